@@ -1,0 +1,1 @@
+//! An in-process, JIT-style linker for x86-64.

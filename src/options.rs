@@ -1,0 +1,71 @@
+//! What a rewrite should do, as a plain value.
+
+use std::path::PathBuf;
+
+/// The settings of one rewrite. Start from [`Options::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The profile that guides the layout.
+    pub profile: Option<PathBuf>,
+    /// Whether functions that the profile never saw stay where they are.
+    /// Unset, they do if there is a profile.
+    pub lite: Option<bool>,
+    /// The order of blocks within a function.
+    pub block_order: BlockOrder,
+    /// The order of functions.
+    pub function_order: FunctionOrder,
+    /// How functions are cut into fragments, if at all.
+    pub split: Option<SplitStrategy>,
+    /// Split off every block that never ran, even where the jumps to it cost more than it frees.
+    pub split_all_cold: bool,
+    /// Let landing pads leave their function's first fragment.
+    pub split_landing_pads: bool,
+    /// Overwrite old bodies that nothing can reach with traps.
+    pub trap_old_code: bool,
+    /// Regular expressions for whole profile names. Functions that match are pinned.
+    pub skip_functions: Vec<String>,
+    /// Regular expressions for whole profile names. If any is given, only matches are rewritten.
+    pub only_functions: Vec<String>,
+    /// Worker threads. Unset, there is one for each core.
+    pub threads: Option<usize>,
+    /// Fill in [`Report::dynamic_statistics`](crate::Report::dynamic_statistics).
+    pub dynamic_statistics: bool,
+    /// Fill in [`Report::functions`](crate::Report::functions).
+    pub list_functions: bool,
+}
+
+/// The order of blocks within a function.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BlockOrder {
+    /// As in the input.
+    #[default]
+    Input,
+    /// The entry, then the rest backwards. For testing.
+    Reverse,
+    /// The order with the best extended-TSP score: hot edges fall through or stay short.
+    ExtTsp,
+}
+
+/// The order of functions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FunctionOrder {
+    /// As in the input.
+    #[default]
+    Input,
+    /// Cache-directed sort: hot callers and callees share pages.
+    CdSort,
+}
+
+/// How functions are cut into fragments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SplitStrategy {
+    /// One fragment for blocks that ran, and one for the rest.
+    #[default]
+    HotCold,
+    /// A fragment for every block. For testing.
+    EveryBlock,
+}
