@@ -1,1 +1,40 @@
 //! An in-process, JIT-style linker for x86-64.
+//!
+//! Workers fill [`Batch`]es with blocks and edges, and append them to a [`LinkGraph`]. A
+//! [`Linker`] gives the blocks addresses, then streams their fixed-up bytes to an [`Output`].
+//!
+//! ```
+//! use relace_linker::{Batch, EdgeKind, LinkGraph, Linker, Protection, Section, Sequential, Target};
+//!
+//! let mut graph = LinkGraph::new();
+//! let text = graph.add_section(Section::new(".text", Protection::ReadExecute));
+//!
+//! let mut batch = Batch::default();
+//! let caller = batch.start_block(text, 1);
+//! batch.extend(&[0xe8]); // call the next block
+//! batch.push_field(EdgeKind::Delta32, Target::Local(caller.offset(1)), -4);
+//! batch.start_block(text, 8);
+//! batch.extend(&[0xc3]);
+//! graph.append(batch);
+//!
+//! Linker::new().lay_out(&mut graph, &mut Sequential::new(0x1000, 0x1000))?;
+//! assert_eq!(graph.read_section(text)?, [0xe8, 3, 0, 0, 0, 0xcc, 0xcc, 0xcc, 0xc3]);
+//! # Ok::<(), relace_linker::LinkError>(())
+//! ```
+
+mod address_map;
+mod error;
+mod graph;
+mod linker;
+mod placement;
+mod stages;
+
+pub use address_map::{AddressMap, Run};
+pub use error::{EdgeError, EdgeProblem, LinkError};
+pub use graph::{
+    Appended, Batch, BlockId, Edge, EdgeKind, LinkGraph, LocalBlock, Protection, Section,
+    SectionId, SymbolId, Target,
+};
+pub use linker::{Linker, Stage};
+pub use placement::{Placement, SectionRequest, Sequential};
+pub use stages::write::Output;

@@ -1,0 +1,96 @@
+//! Why a link fails.
+
+use crate::{BlockId, EdgeKind};
+
+/// Why a link failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LinkError {
+    /// An edge could not be fixed up.
+    #[error(transparent)]
+    Edge(Box<EdgeError>),
+    /// The graph or one of its batches was built wrongly.
+    #[error("malformed link graph: {0}")]
+    Malformed(&'static str),
+    /// The blocks of a section were changed after it got its address.
+    #[error("section {0} is already placed, so its blocks cannot change")]
+    AlreadyPlaced(String),
+    /// A section was written or read before it got its address.
+    #[error("section {0} has not been laid out")]
+    NotPlaced(String),
+    /// A new order left out or repeated a block, or named a block of another section.
+    #[error("the new order of section {0} is not a permutation of its blocks")]
+    NotAPermutation(String),
+    /// A section runs past the highest address.
+    #[error("section {0} does not fit in the address space")]
+    AddressSpace(String),
+    /// A [`Placement`](crate::Placement) gave an answer that cannot be used.
+    #[error("bad placement: {0}")]
+    Placement(String),
+    /// Bytes given as an address map are not one.
+    #[error("malformed address map: {0}")]
+    AddressMap(&'static str),
+    /// The [`Output`](crate::Output) failed.
+    #[error("cannot write section {section}")]
+    Output {
+        /// The name of the section.
+        section: String,
+        /// What the output reported.
+        source: std::io::Error,
+    },
+    /// A hook or a placement failed for a reason of its own.
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl LinkError {
+    /// Wraps the error or message of a hook or a placement.
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+/// An edge that could not be fixed up.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "section {section}, block {}, offset {offset:#x}: {kind:?} edge to {target}: {problem}",
+    .block.index()
+)]
+#[non_exhaustive]
+pub struct EdgeError {
+    /// The name of the section that holds the edge.
+    pub section: String,
+    /// The block that holds the edge.
+    pub block: BlockId,
+    /// Where the field starts in the block.
+    pub offset: u32,
+    /// The kind of the edge.
+    pub kind: EdgeKind,
+    /// The target and addend, in words.
+    pub target: String,
+    /// What is wrong.
+    pub problem: EdgeProblem,
+}
+
+/// What is wrong with an edge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message describes its variant")]
+pub enum EdgeProblem {
+    #[error("the target is not defined")]
+    Unresolved,
+    #[error("the target has not been laid out")]
+    NotPlaced,
+    #[error("the target was pruned")]
+    Pruned,
+    #[error("a link-only section has no address")]
+    LinkOnly,
+    #[error("an absolute address has no size")]
+    NoSize,
+    #[error("the field lies outside its block, or inside the block's tail jump")]
+    OutsideBlock,
+    #[error("the field is not that of a `jmp rel32` that ends its block")]
+    NotATailJump,
+    #[error("the value {0} does not fit the field")]
+    Overflow(i64),
+}

@@ -1,0 +1,188 @@
+//! One worker's blocks, built without touching the graph.
+
+use super::block::{Alignment, Block, Content, Tail};
+use super::edge::PackedEdge;
+use super::{BlockId, Edge, EdgeKind, LocalBlock, SectionId, Target};
+
+/// Blocks under construction. The block started last is the *open* one.
+///
+/// No method fails. The first misuse, such as adding bytes when no block is open, is remembered
+/// and fails the link. A batch holds up to 4 GiB of its own bytes.
+#[derive(Default)]
+pub struct Batch<'data> {
+    pub(crate) blocks: Vec<Block>,
+    pub(crate) storage: Storage<'data>,
+    pub(crate) fault: Option<&'static str>,
+}
+
+/// The part of a batch that the graph takes over as it is.
+#[derive(Default)]
+pub(crate) struct Storage<'data> {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) borrowed: Vec<&'data [u8]>,
+    pub(crate) edges: Vec<PackedEdge>,
+    pub(crate) wide_addends: Vec<i64>,
+    /// Each tail jump's block and edge, so that relaxation need not search for them.
+    pub(crate) tail_jumps: Vec<(LocalBlock, u32)>,
+    pub(crate) first_block: u32,
+    pub(crate) block_count: u32,
+}
+
+impl Storage<'_> {
+    /// Unpacks one of the batch's edges. A local target becomes a block of the graph, and stays
+    /// local only if the batch has no such block.
+    #[inline]
+    pub(crate) fn edge(&self, packed: PackedEdge) -> Edge {
+        let mut edge = packed.unpack(&self.wide_addends);
+        if let Target::Local(local) = edge.target
+            && local.0 < self.block_count
+        {
+            edge.target = Target::Block(BlockId(self.first_block + local.0));
+        }
+        edge
+    }
+}
+
+impl<'data> Batch<'data> {
+    /// Makes room for this many more bytes and edges.
+    pub fn reserve(&mut self, bytes: usize, edges: usize) {
+        self.storage.bytes.reserve(bytes);
+        self.storage.edges.reserve(edges);
+    }
+
+    /// The id that the next block will get.
+    #[inline]
+    pub fn next_block(&self) -> LocalBlock {
+        LocalBlock(self.blocks.len() as u32)
+    }
+
+    /// Opens an empty block. The alignment is a power of two; 0 means 1, as in ELF.
+    #[inline]
+    pub fn start_block(&mut self, section: SectionId, alignment: u32) -> LocalBlock {
+        let start = self.storage.bytes.len();
+        self.push_block(section, alignment, Content::Owned, start, 0)
+    }
+
+    /// Opens a block whose bytes are not copied. It can take edges, but no more bytes.
+    pub fn borrow_block(
+        &mut self,
+        section: SectionId,
+        alignment: u32,
+        bytes: &'data [u8],
+    ) -> LocalBlock {
+        let size = u32::try_from(bytes.len()).unwrap_or_else(|_| {
+            self.fail("a block is larger than 4 GiB");
+            0
+        });
+        let start = self.storage.borrowed.len();
+        self.storage.borrowed.push(bytes);
+        self.push_block(section, alignment, Content::Borrowed, start, size)
+    }
+
+    /// Opens a block of zeros, which are not stored. It can take edges, but no more bytes.
+    pub fn zero_block(&mut self, section: SectionId, alignment: u32, size: u32) -> LocalBlock {
+        self.push_block(section, alignment, Content::Zero, 0, size)
+    }
+
+    /// Aligns the open block as asked only if that takes at most `max_bytes` of padding, and
+    /// otherwise to 2.
+    pub fn limit_padding(&mut self, max_bytes: u8) {
+        match self.blocks.last_mut() {
+            Some(block) => block.alignment.limit(max_bytes),
+            None => self.fail("padding was limited with no block open"),
+        }
+    }
+
+    /// Appends bytes to the open block.
+    #[inline]
+    pub fn extend(&mut self, bytes: &[u8]) {
+        match self.blocks.last_mut() {
+            Some(block) if block.content == Content::Owned => {
+                if self.storage.bytes.len() + bytes.len() > u32::MAX as usize {
+                    return self.fail("a batch is larger than 4 GiB");
+                }
+                block.emitted_size += bytes.len() as u32;
+                self.storage.bytes.extend_from_slice(bytes);
+            }
+            _ => self.fail("bytes were added outside a block that `start_block` opened"),
+        }
+    }
+
+    /// How many bytes the open block has.
+    #[inline]
+    pub fn offset(&self) -> u32 {
+        self.blocks.last().map_or(0, |block| block.emitted_size)
+    }
+
+    /// The bytes of the open block. Empty unless [`start_block`](Self::start_block) opened it.
+    #[inline]
+    pub fn content_mut(&mut self) -> &mut [u8] {
+        match self.blocks.last() {
+            Some(block) if block.content == Content::Owned => {
+                &mut self.storage.bytes[block.start as usize..]
+            }
+            _ => &mut [],
+        }
+    }
+
+    /// Adds an edge to the open block. Edges may come in any order, and before their bytes.
+    #[inline]
+    pub fn add_edge(&mut self, edge: Edge) {
+        let index = self.storage.edges.len();
+        if index >= u32::MAX as usize {
+            return self.fail("a batch has too many edges");
+        }
+        let Some(block) = self.blocks.last_mut() else {
+            return self.fail("an edge was added with no block open");
+        };
+        if edge.kind == EdgeKind::TailJump {
+            if block.tail != Tail::None {
+                return self.fail("a block has two tail jumps");
+            }
+            block.tail = Tail::Long;
+            let open = LocalBlock(self.blocks.len() as u32 - 1);
+            self.storage.tail_jumps.push((open, index as u32));
+        }
+        let packed = PackedEdge::pack(edge, &mut self.storage.wide_addends);
+        self.storage.edges.push(packed);
+    }
+
+    /// Appends a zeroed field of the kind's width to the open block, with its edge.
+    #[inline]
+    pub fn push_field(&mut self, kind: EdgeKind, target: Target, addend: i64) {
+        self.add_edge(Edge::new(self.offset(), kind, target, addend));
+        self.extend(&[0; 8][..kind.width() as usize]);
+    }
+
+    #[inline]
+    fn push_block(
+        &mut self,
+        section: SectionId,
+        alignment: u32,
+        content: Content,
+        start: usize,
+        size: u32,
+    ) -> LocalBlock {
+        let alignment = alignment.max(1);
+        if !alignment.is_power_of_two() {
+            self.fail("a block's alignment is not a power of two");
+        }
+        let id = self.next_block();
+        self.blocks.push(Block {
+            section,
+            batch: 0,
+            start: start as u32,
+            emitted_size: size,
+            first_edge: self.storage.edges.len() as u32,
+            alignment: Alignment::new(alignment),
+            content,
+            tail: Tail::None,
+        });
+        id
+    }
+
+    #[cold]
+    pub(crate) fn fail(&mut self, fault: &'static str) {
+        self.fault.get_or_insert(fault);
+    }
+}

@@ -1,0 +1,115 @@
+//! The record of a block: a run of bytes that moves as one.
+
+use super::SectionId;
+
+/// The length of `jmp rel32`.
+pub(crate) const LONG_JUMP: u32 = 5;
+/// The length of `jmp rel8`.
+pub(crate) const SHORT_JUMP: u32 = 2;
+
+/// A block's address is kept in a table of its own, as fixups read nothing else of their target.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub(crate) section: SectionId,
+    pub(crate) batch: u32,
+    /// An index into the batch's table that `content` names.
+    pub(crate) start: u32,
+    /// The size before relaxation.
+    pub(crate) emitted_size: u32,
+    /// The block's edges run from here to the first edge of the batch's next block.
+    pub(crate) first_edge: u32,
+    pub(crate) alignment: Alignment,
+    pub(crate) content: Content,
+    pub(crate) tail: Tail,
+}
+
+impl Block {
+    /// The size after relaxation.
+    #[inline]
+    pub(crate) fn size(&self) -> u32 {
+        match self.tail {
+            Tail::None | Tail::Long => self.emitted_size,
+            Tail::Short | Tail::ShortToNext => self.emitted_size - (LONG_JUMP - SHORT_JUMP),
+            Tail::Deleted => self.emitted_size - LONG_JUMP,
+        }
+    }
+
+    /// The size without the tail jump, which no relaxation changes.
+    #[inline]
+    pub(crate) fn body_size(&self) -> u32 {
+        match self.tail {
+            Tail::None => self.emitted_size,
+            _ => self.emitted_size.saturating_sub(LONG_JUMP),
+        }
+    }
+}
+
+/// Where a block's bytes are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Content {
+    Owned,
+    Borrowed,
+    Zero,
+}
+
+/// The form of the jump that ends a block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tail {
+    None,
+    Long,
+    Short,
+    /// Aimed at the next block, with padding in the way.
+    ShortToNext,
+    /// Aimed at the next block, which follows at once.
+    Deleted,
+}
+
+/// A power of two, and perhaps a limit on the padding that may be spent to reach it.
+#[derive(Clone, Copy)]
+pub(crate) struct Alignment {
+    /// The exponent, with `LIMITED` set if `max_padding` applies.
+    bits: u8,
+    max_padding: u8,
+}
+
+impl Alignment {
+    const LIMITED: u8 = 0x80;
+
+    pub(crate) fn new(power_of_two: u32) -> Self {
+        Self {
+            bits: power_of_two.trailing_zeros() as u8,
+            max_padding: 0,
+        }
+    }
+
+    pub(crate) fn limit(&mut self, max_padding: u8) {
+        self.bits |= Self::LIMITED;
+        self.max_padding = max_padding;
+    }
+
+    #[inline]
+    pub(crate) fn bytes(self) -> u64 {
+        1 << (self.bits & !Self::LIMITED)
+    }
+
+    /// The padding that goes before a block whose predecessor ends at `address`.
+    #[inline]
+    pub(crate) fn padding_at(self, address: u64) -> u64 {
+        let padding = address.wrapping_neg() & (self.bytes() - 1);
+        if self.bits & Self::LIMITED != 0 && padding > u64::from(self.max_padding) {
+            address & 1
+        } else {
+            padding
+        }
+    }
+
+    /// The most that `padding_at` returns for any address.
+    pub(crate) fn worst_padding(self) -> u64 {
+        let padding = self.bytes() - 1;
+        if self.bits & Self::LIMITED != 0 {
+            padding.min(u64::from(self.max_padding.max(1)))
+        } else {
+            padding
+        }
+    }
+}

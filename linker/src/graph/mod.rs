@@ -1,0 +1,276 @@
+//! The link graph: sections, blocks, symbols and edges, all named by `u32` ids.
+
+mod batch;
+pub(crate) mod block;
+mod edge;
+mod ids;
+mod section;
+mod symbols;
+
+use std::ops::Range;
+
+use hashbrown::HashMap;
+
+pub use batch::Batch;
+pub use edge::{Edge, EdgeKind, Target};
+pub use ids::{Appended, BlockId, LocalBlock, SectionId, SymbolId};
+pub use section::{Protection, Section};
+
+use crate::{EdgeProblem, LinkError};
+use batch::Storage;
+use block::{Block, Content};
+use section::SectionRecord;
+use symbols::Symbol;
+
+/// In the address table: the block is not placed yet, or is link-only.
+const NO_ADDRESS: u64 = u64::MAX;
+/// In the address table: the block was pruned. Every real address is lower.
+pub(crate) const PRUNED: u64 = u64::MAX - 1;
+
+/// Everything that is linked together. Blocks may borrow their bytes for `'data`.
+///
+/// Building does not fail: the first misuse is remembered and fails the link. Methods that
+/// describe a section or a block panic if its id comes from another graph.
+#[derive(Default)]
+pub struct LinkGraph<'data> {
+    pub(crate) sections: Vec<SectionRecord>,
+    pub(crate) blocks: Vec<Block>,
+    pub(crate) addresses: Vec<u64>,
+    pub(crate) batches: Vec<Storage<'data>>,
+    symbols: Vec<Symbol>,
+    names: HashMap<String, SymbolId>,
+    fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Malformed(&'static str),
+    AlreadyPlaced(SectionId),
+}
+
+impl<'data> LinkGraph<'data> {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an empty section.
+    pub fn add_section(&mut self, section: Section) -> SectionId {
+        if !section.alignment.is_power_of_two() {
+            self.fail("a section's alignment is not a power of two");
+        }
+        let id = SectionId(self.sections.len() as u32);
+        self.sections.push(SectionRecord {
+            alignment: section.alignment,
+            section,
+            blocks: Vec::new(),
+            start: 0,
+            size: 0,
+            placed: false,
+        });
+        id
+    }
+
+    /// Puts a batch's blocks at the ends of their sections. Its bytes and edges are not touched.
+    pub fn append(&mut self, batch: Batch<'data>) -> Appended {
+        let first = self.blocks.len() as u32;
+        if let Some(fault) = batch.fault {
+            self.fail(fault);
+        }
+        if self.blocks.len() + batch.blocks.len() >= u32::MAX as usize {
+            self.fail("too many blocks");
+            return Appended { first };
+        }
+        let storage = Storage {
+            first_block: first,
+            block_count: batch.blocks.len() as u32,
+            ..batch.storage
+        };
+        self.blocks.reserve(batch.blocks.len());
+        for (mut block, id) in batch.blocks.into_iter().zip(first..) {
+            block.batch = self.batches.len() as u32;
+            self.blocks.push(block);
+            match self.sections.get_mut(block.section.index()) {
+                Some(record) if !record.placed => {
+                    record.blocks.push(BlockId(id));
+                    record.alignment = record.alignment.max(block.alignment.bytes());
+                }
+                Some(_) => {
+                    _ = self
+                        .fault
+                        .get_or_insert(Fault::AlreadyPlaced(block.section))
+                }
+                None => self.fail("a block lies in a section of another graph"),
+            }
+        }
+        self.addresses.resize(self.blocks.len(), NO_ADDRESS);
+        self.batches.push(storage);
+        Appended { first }
+    }
+
+    /// Gives a section's blocks a new order.
+    pub fn reorder(&mut self, section: SectionId, order: Vec<BlockId>) -> Result<(), LinkError> {
+        let record = &self.sections[section.index()];
+        if record.placed {
+            return Err(LinkError::AlreadyPlaced(self.section_name(section)));
+        }
+        let mut awaited = vec![false; self.blocks.len()];
+        for block in &record.blocks {
+            awaited[block.index()] = true;
+        }
+        let arrives = |block: &BlockId| awaited.get_mut(block.index()).is_some_and(std::mem::take);
+        if order.len() != record.blocks.len() || !order.iter().all(arrives) {
+            return Err(LinkError::NotAPermutation(self.section_name(section)));
+        }
+        self.sections[section.index()].blocks = order;
+        Ok(())
+    }
+
+    /// Every section, in order of creation.
+    pub fn sections(&self) -> impl ExactSizeIterator<Item = SectionId> + use<> {
+        (0..self.sections.len() as u32).map(SectionId)
+    }
+
+    /// A section's description.
+    pub fn section(&self, section: SectionId) -> &Section {
+        &self.sections[section.index()].section
+    }
+
+    /// A section's addresses. `None` before placement, and for a link-only section.
+    pub fn section_range(&self, section: SectionId) -> Option<Range<u64>> {
+        let record = &self.sections[section.index()];
+        record
+            .placed
+            .then(|| record.start..record.start + record.size)
+    }
+
+    /// The greatest alignment that a section or any of its blocks asked for.
+    pub fn section_alignment(&self, section: SectionId) -> u64 {
+        self.sections[section.index()].alignment
+    }
+
+    /// A section's live blocks, in order.
+    pub fn section_blocks(&self, section: SectionId) -> &[BlockId] {
+        &self.sections[section.index()].blocks
+    }
+
+    /// A block's address. `None` before placement, and for a pruned or link-only block.
+    #[inline]
+    pub fn block_address(&self, block: BlockId) -> Option<u64> {
+        let address = self.addresses.get(block.index()).copied();
+        address.filter(|&address| address < PRUNED)
+    }
+
+    /// A block's size, which relaxation may have reduced.
+    #[inline]
+    pub fn block_size(&self, block: BlockId) -> u32 {
+        self.blocks[block.index()].size()
+    }
+
+    /// A block's edges, in the order they were added. Local targets appear as blocks of the
+    /// graph, and an absolute target includes its addend.
+    #[inline]
+    pub fn edges(&self, id: BlockId) -> impl ExactSizeIterator<Item = Edge> {
+        let block = &self.blocks[id.index()];
+        let batch = &self.batches[block.batch as usize];
+        let end = match self.blocks.get(id.index() + 1) {
+            Some(next) if next.batch == block.batch => next.first_edge as usize,
+            _ => batch.edges.len(),
+        };
+        let edges = &batch.edges[block.first_edge as usize..end];
+        edges.iter().map(|&edge| batch.edge(edge))
+    }
+
+    /// A block's bytes as they were emitted, unless it is a zero block.
+    #[inline]
+    pub(crate) fn content(&self, block: &Block) -> Option<&[u8]> {
+        let batch = &self.batches[block.batch as usize];
+        let start = block.start as usize;
+        match block.content {
+            Content::Owned => Some(&batch.bytes[start..][..block.emitted_size as usize]),
+            Content::Borrowed => Some(batch.borrowed[start]),
+            Content::Zero => None,
+        }
+    }
+
+    /// The block that a target lies in, and its offset there.
+    #[inline]
+    pub(crate) fn target_block(&self, target: Target) -> Option<(BlockId, u32)> {
+        let (block, offset) = match target {
+            Target::Block(block) => (block, 0),
+            Target::Symbol(symbol) => match *self.symbols.get(symbol.index())? {
+                Symbol::InBlock { block, offset } => (block, offset),
+                Symbol::Undefined | Symbol::Absolute(_) => return None,
+            },
+            Target::Local(_) | Target::Absolute(_) => return None,
+        };
+        (block.index() < self.blocks.len()).then_some((block, offset))
+    }
+
+    #[inline]
+    pub(crate) fn target_address(&self, target: Target) -> Result<u64, EdgeProblem> {
+        let (block, offset) = match target {
+            Target::Absolute(address) => return Ok(address),
+            Target::Block(block) => (block, 0),
+            Target::Local(_) => return Err(EdgeProblem::Unresolved),
+            Target::Symbol(symbol) => match self.symbols.get(symbol.index()) {
+                Some(&Symbol::InBlock { block, offset }) => (block, offset),
+                Some(&Symbol::Absolute(address)) => return Ok(u64::from_le_bytes(address)),
+                Some(Symbol::Undefined) | None => return Err(EdgeProblem::Unresolved),
+            },
+        };
+        match self.block_address(block) {
+            Some(address) => Ok(address.wrapping_add(offset.into())),
+            None => Err(self.why_no_address(block)),
+        }
+    }
+
+    #[cold]
+    fn why_no_address(&self, id: BlockId) -> EdgeProblem {
+        let Some(block) = self.blocks.get(id.index()) else {
+            return EdgeProblem::Unresolved;
+        };
+        let record = self.sections.get(block.section.index());
+        if self.is_pruned(id) {
+            EdgeProblem::Pruned
+        } else if record.is_some_and(|record| record.section.is_link_only()) {
+            EdgeProblem::LinkOnly
+        } else {
+            EdgeProblem::NotPlaced
+        }
+    }
+
+    pub(crate) fn is_pruned(&self, block: BlockId) -> bool {
+        self.addresses[block.index()] == PRUNED
+    }
+
+    pub(crate) fn section_name(&self, section: SectionId) -> String {
+        self.section(section).name().to_owned()
+    }
+
+    /// Reports the first misuse. Every stage relies on there being none.
+    pub(crate) fn check(&self) -> Result<(), LinkError> {
+        match self.fault {
+            None => Ok(()),
+            Some(Fault::Malformed(fault)) => Err(LinkError::Malformed(fault)),
+            Some(Fault::AlreadyPlaced(id)) => Err(LinkError::AlreadyPlaced(self.section_name(id))),
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, fault: &'static str) {
+        self.fault.get_or_insert(Fault::Malformed(fault));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_stay_small() {
+        assert_eq!(size_of::<edge::PackedEdge>(), 16);
+        assert_eq!(size_of::<Block>() + size_of_val(&NO_ADDRESS), 32);
+        assert_eq!(size_of::<Symbol>(), 12);
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs the stages in order, with the client's hooks between them.
+
+use crate::stages::{place, prune, relax, write};
+use crate::{LinkError, LinkGraph, Output, Placement, Target};
+
+/// A step of a link. [`Linker::lay_out`] runs the first four, and [`Linker::write`] the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stage {
+    /// Drops dead blocks, if asked to. Afterwards, blocks can still be added and reordered.
+    Prune,
+    /// Gives every block a provisional address.
+    Place,
+    /// Shrinks tail jumps. Afterwards, addresses are final.
+    Relax,
+    /// Asks the resolver for named symbols that have no definition.
+    Resolve,
+    /// Computes every field and hands the bytes to the output.
+    FixUp,
+    /// Lets the output complete itself.
+    Finish,
+}
+
+type Hook<'hooks> = Box<dyn FnMut(&mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks>;
+type Resolver<'hooks> = Box<dyn FnMut(&str) -> Option<u64> + 'hooks>;
+
+/// Links graphs. Parallel work runs on the current rayon pool.
+#[derive(Default)]
+pub struct Linker<'hooks> {
+    hooks: Vec<(Stage, Hook<'hooks>)>,
+    roots: Option<Vec<Target>>,
+    resolver: Option<Resolver<'hooks>>,
+}
+
+impl<'hooks> Linker<'hooks> {
+    /// A linker with no hooks, to which every block is live.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Calls `hook` each time `stage` ends, after the hooks that were added before it.
+    pub fn after(
+        &mut self,
+        stage: Stage,
+        hook: impl FnMut(&mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks,
+    ) -> &mut Self {
+        self.hooks.push((stage, Box::new(hook)));
+        self
+    }
+
+    /// Prunes blocks that cannot be reached from these roots, from roots given earlier, or from
+    /// a section that is fixed or already placed.
+    pub fn dead_strip(&mut self, roots: impl IntoIterator<Item: Into<Target>>) -> &mut Self {
+        let all = self.roots.get_or_insert_default();
+        all.extend(roots.into_iter().map(Into::into));
+        self
+    }
+
+    /// Asks `resolver` for the address of each named symbol that has no definition.
+    pub fn resolve_with(
+        &mut self,
+        resolver: impl FnMut(&str) -> Option<u64> + 'hooks,
+    ) -> &mut Self {
+        self.resolver = Some(Box::new(resolver));
+        self
+    }
+
+    /// Prunes, places, relaxes and resolves the sections that have no address yet.
+    ///
+    /// It may be called again after more sections are added, so a symbol may stay undefined
+    /// until an edge to it is written or read.
+    pub fn lay_out(
+        &mut self,
+        graph: &mut LinkGraph<'_>,
+        placement: &mut dyn Placement,
+    ) -> Result<(), LinkError> {
+        graph.check()?;
+        if let Some(roots) = &self.roots {
+            prune::dead_strip(graph, roots)?;
+        }
+        self.run_hooks(Stage::Prune, graph)?;
+
+        let sections = place::measure(graph)?;
+        place::assign(graph, &sections, placement)?;
+        self.run_hooks(Stage::Place, graph)?;
+
+        if relax::shrink_tail_jumps(graph, &sections)? {
+            place::assign(graph, &sections, placement)?;
+        }
+        self.run_hooks(Stage::Relax, graph)?;
+
+        self.resolve(graph);
+        self.run_hooks(Stage::Resolve, graph)
+    }
+
+    /// Fixes up every section that is not link-only, and streams it to `output`. Of several
+    /// errors, it returns the first in order of section and address.
+    pub fn write(
+        &mut self,
+        graph: &mut LinkGraph<'_>,
+        output: &dyn Output,
+    ) -> Result<(), LinkError> {
+        graph.check()?;
+        write::stream(graph, output)?;
+        self.run_hooks(Stage::FixUp, graph)?;
+
+        output.finish().map_err(LinkError::other)?;
+        self.run_hooks(Stage::Finish, graph)
+    }
+
+    fn resolve(&mut self, graph: &mut LinkGraph<'_>) {
+        let Some(resolver) = &mut self.resolver else {
+            return;
+        };
+        let found: Vec<_> = graph
+            .undefined_symbols()
+            .into_iter()
+            .filter_map(|(symbol, name)| Some((symbol, resolver(name)?)))
+            .collect();
+        for (symbol, address) in found {
+            graph.define_absolute(symbol, address);
+        }
+    }
+
+    fn run_hooks(&mut self, stage: Stage, graph: &mut LinkGraph<'_>) -> Result<(), LinkError> {
+        for (_, hook) in self.hooks.iter_mut().filter(|(after, _)| *after == stage) {
+            hook(graph)?;
+            graph.check()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! Dead stripping.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rayon::prelude::*;
+
+use crate::graph::PRUNED;
+use crate::{BlockId, LinkError, LinkGraph, Target};
+
+/// Fewer waiting blocks than this are not worth sharing out; a long chain never has more.
+const PARALLEL_FRONTIER: usize = 1024;
+
+pub(crate) fn dead_strip(graph: &mut LinkGraph<'_>, roots: &[Target]) -> Result<(), LinkError> {
+    let live = mark(graph, roots)?;
+    for record in &mut graph.sections {
+        record.blocks.retain(|block| {
+            let is_live = live[block.index()].load(Relaxed);
+            if !is_live {
+                graph.addresses[block.index()] = PRUNED;
+            }
+            is_live
+        });
+    }
+    Ok(())
+}
+
+fn mark(graph: &LinkGraph<'_>, roots: &[Target]) -> Result<Vec<AtomicBool>, LinkError> {
+    let live: Vec<_> = graph.blocks.iter().map(|_| false.into()).collect();
+    let is_new = |block: &BlockId| {
+        let flag: &AtomicBool = &live[block.index()];
+        !flag.load(Relaxed) && !flag.swap(true, Relaxed)
+    };
+    let newly_reached = |block| {
+        let edges = graph.edges(block);
+        let targets = edges.filter_map(|edge| graph.target_block(edge.target));
+        targets.map(|(block, _)| block).filter(is_new)
+    };
+
+    let mut frontier = Vec::new();
+    for &root in roots {
+        match graph.target_block(root) {
+            Some((block, _)) => frontier.push(block),
+            None if graph.target_address(root).is_ok() => {}
+            None => return Err(LinkError::Malformed("a root is not defined")),
+        }
+    }
+    for record in &graph.sections {
+        // Dropping one of these blocks would move the others.
+        if record.placed || record.section.fixed_address.is_some() {
+            frontier.extend(&record.blocks);
+        }
+    }
+    frontier.retain(is_new);
+
+    loop {
+        if frontier.len() >= PARALLEL_FRONTIER {
+            let blocks = frontier.into_par_iter();
+            frontier = blocks.flat_map_iter(newly_reached).collect();
+        } else if let Some(block) = frontier.pop() {
+            frontier.extend(newly_reached(block));
+        } else {
+            return Ok(live);
+        }
+    }
+}

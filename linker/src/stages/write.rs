@@ -1,0 +1,170 @@
+//! Turns sections into fixed-up bytes, a piece at a time and in parallel.
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rayon::prelude::*;
+
+use super::fixup::fix_up_block;
+use crate::{BlockId, LinkError, LinkGraph, SectionId};
+
+/// Small enough to stay in the cache from the copy through the fixups to the output.
+const PIECE_SIZE: u64 = 256 << 10;
+
+/// Receives the linked bytes.
+pub trait Output: Sync {
+    /// Takes one piece of a section. Pieces arrive in any order, from several threads at once,
+    /// and together cover each section exactly once, padding included.
+    fn write(&self, section: SectionId, address: u64, bytes: &[u8]) -> io::Result<()>;
+
+    /// Called once every piece is written.
+    fn finish(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Consecutive blocks of a section, with the padding around them.
+struct Piece<'graph> {
+    section: SectionId,
+    blocks: &'graph [BlockId],
+    /// In a link-only section, an offset.
+    start: u64,
+    size: usize,
+}
+
+pub(crate) fn stream(graph: &LinkGraph<'_>, output: &dyn Output) -> Result<(), LinkError> {
+    let mut pieces = Vec::new();
+    for section in graph.sections() {
+        if !graph.section(section).is_link_only() {
+            cut(graph, section, &mut pieces)?;
+        }
+    }
+    // Pieces are claimed in order, so all those before a failure are still finished, and the
+    // earliest failure is found whatever the threads do.
+    let next = AtomicUsize::new(0);
+    let work = |_| {
+        let mut buffer = Vec::new();
+        loop {
+            let index = next.fetch_add(1, Relaxed);
+            if let Err(error) = write_piece(graph, pieces.get(index)?, &mut buffer, output) {
+                next.fetch_max(pieces.len(), Relaxed);
+                return Some((index, error));
+            }
+        }
+    };
+    let workers = (0..rayon::current_num_threads()).into_par_iter();
+    let failure = workers.filter_map(work).min_by_key(|&(index, _)| index);
+    failure.map_or(Ok(()), |(_, error)| Err(error))
+}
+
+impl LinkGraph<'_> {
+    /// A section's bytes, fixed up. This is how a link-only section is read back.
+    pub fn read_section(&self, section: SectionId) -> Result<Vec<u8>, LinkError> {
+        self.check()?;
+        let mut pieces = Vec::new();
+        cut(self, section, &mut pieces)?;
+        let mut bytes = vec![0; pieces.iter().map(|piece| piece.size).sum()];
+        let mut rest = bytes.as_mut_slice();
+        let buffers: Vec<_> = pieces
+            .iter()
+            .map_while(|piece| rest.split_off_mut(..piece.size))
+            .collect();
+        let jobs = pieces.par_iter().zip(buffers);
+        let failure = jobs.find_map_first(|(piece, buffer)| render(self, piece, buffer).err());
+        failure.map_or(Ok(bytes), Err)
+    }
+}
+
+/// Cuts a section on block boundaries. A large block is a piece by itself, with no padding, so
+/// that it may need no copy.
+fn cut<'graph>(
+    graph: &'graph LinkGraph<'_>,
+    section: SectionId,
+    pieces: &mut Vec<Piece<'graph>>,
+) -> Result<(), LinkError> {
+    let record = &graph.sections[section.index()];
+    if !record.placed && !record.section.is_link_only() {
+        return Err(LinkError::NotPlaced(graph.section_name(section)));
+    }
+    let (mut first, mut start, mut end) = (0, record.start, record.start);
+    let mut after_large = false;
+    let mut push = |blocks: &'graph [BlockId], start: u64, end: u64| {
+        pieces.push(Piece {
+            section,
+            blocks,
+            start,
+            size: (end - start) as usize,
+        });
+    };
+    for (position, id) in record.blocks.iter().enumerate() {
+        let block = &graph.blocks[id.index()];
+        let size = u64::from(block.size());
+        if after_large || end - start >= PIECE_SIZE {
+            push(&record.blocks[first..position], start, end);
+            (first, start) = (position, end);
+        }
+        end += block.alignment.padding_at(end);
+        after_large = size >= PIECE_SIZE;
+        // Cut after the padding only where `render` would add no more, as it may under a limit.
+        if after_large && end != start && block.alignment.padding_at(end) == 0 {
+            push(&record.blocks[first..position], start, end);
+            (first, start) = (position, end);
+        }
+        end += size;
+    }
+    push(&record.blocks[first..], start, end);
+    Ok(())
+}
+
+fn write_piece(
+    graph: &LinkGraph<'_>,
+    piece: &Piece<'_>,
+    buffer: &mut Vec<u8>,
+    output: &dyn Output,
+) -> Result<(), LinkError> {
+    let bytes = match ready_bytes(graph, piece) {
+        Some(bytes) => bytes,
+        None => {
+            if buffer.len() < piece.size {
+                buffer.resize(piece.size, 0);
+            }
+            render(graph, piece, &mut buffer[..piece.size])?;
+            &buffer[..piece.size]
+        }
+    };
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    let written = output.write(piece.section, piece.start, bytes);
+    written.map_err(|source| LinkError::Output {
+        section: graph.section_name(piece.section),
+        source,
+    })
+}
+
+/// The bytes of a piece that is one block with no edges and no padding.
+fn ready_bytes<'graph>(graph: &'graph LinkGraph<'_>, piece: &Piece<'_>) -> Option<&'graph [u8]> {
+    let &[id] = piece.blocks else {
+        return None;
+    };
+    let bytes = graph.content(&graph.blocks[id.index()])?;
+    (bytes.len() == piece.size && graph.edges(id).len() == 0).then_some(bytes)
+}
+
+/// Overwrites the whole of `buffer` with the piece.
+fn render(graph: &LinkGraph<'_>, piece: &Piece<'_>, buffer: &mut [u8]) -> Result<(), LinkError> {
+    buffer.fill(graph.section(piece.section).padding_byte());
+    let mut end = 0;
+    for &id in piece.blocks {
+        let block = &graph.blocks[id.index()];
+        let start = end + block.alignment.padding_at(piece.start + end as u64) as usize;
+        end = start + block.size() as usize;
+        let bytes = &mut buffer[start..end];
+        match graph.content(block) {
+            Some(content) => bytes.copy_from_slice(&content[..end - start]),
+            None => bytes.fill(0),
+        }
+        fix_up_block(graph, id, bytes)?;
+    }
+    Ok(())
+}
