@@ -1,0 +1,5 @@
+//! Input files.
+
+mod mapped;
+
+pub(crate) use mapped::MappedFile;

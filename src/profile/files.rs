@@ -1,0 +1,68 @@
+//! Reads profiles of any format from files and folders.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::{Profile, fdata, text};
+use crate::input::MappedFile;
+
+/// Reads one profile, whose format is told by its content.
+pub(crate) fn read(path: &Path) -> Result<Profile> {
+    let file = MappedFile::open(path)?;
+    parse(&file).with_context(|| format!("cannot use the profile {}", path.display()))
+}
+
+pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
+    match text::content(bytes) {
+        [] => bail!("it is empty"),
+        content if content.starts_with(b"PERFILE2") => {
+            bail!("it is a perf recording; turn it into a profile with `relace convert`")
+        }
+        content if content.starts_with(b"\x7fELF") => bail!("it is an ELF file"),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16 text; save it as UTF-8"),
+        _ => fdata::parse(bytes),
+    }
+}
+
+/// Merges profiles. A folder stands for every file below it.
+pub(crate) fn read_all(paths: &[impl AsRef<Path>]) -> Result<Profile> {
+    let mut files = Vec::new();
+    for path in paths {
+        files.extend(files_at(path.as_ref())?);
+    }
+    let (first, others) = files.split_first().context("no profile was given")?;
+    let mut merged = read(first)?;
+    // The file to blame in a conflict: the one that gave the build id, if any has.
+    let mut witness = first;
+    for path in others {
+        let had_build_id = merged.build_id().is_some();
+        merged.merge(&read(path)?).with_context(|| {
+            format!("cannot merge {} and {}", witness.display(), path.display())
+        })?;
+        if !had_build_id && merged.build_id().is_some() {
+            witness = path;
+        }
+    }
+    Ok(merged)
+}
+
+fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut files = Vec::new();
+    for entry in walkdir::WalkDir::new(path)
+        .follow_links(true)
+        .sort_by_file_name()
+    {
+        let entry = entry.with_context(|| format!("cannot list {}", path.display()))?;
+        if entry.file_type().is_file() {
+            files.push(entry.into_path());
+        }
+    }
+    if files.is_empty() {
+        bail!("the folder {} holds no profile", path.display());
+    }
+    Ok(files)
+}

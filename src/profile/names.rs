@@ -1,0 +1,245 @@
+//! The names by which profiles know symbols.
+//!
+//! A global or weak symbol goes by its own name, whatever its visibility or `@VERSION`. A local one
+//! is `name/N`, the Nth local of that name by address, or `name/file/N`, the Nth in that file.
+
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use hashbrown::HashMap;
+use rayon::prelude::*;
+use regex::bytes::RegexSetBuilder;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::text;
+
+/// A defined symbol that is not a file, section or TLS symbol.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct NamedSymbol<'a> {
+    pub(crate) name: &'a [u8],
+    /// The name of the preceding `STT_FILE` symbol, or empty.
+    pub(crate) file: &'a [u8],
+    pub(crate) address: u64,
+    pub(crate) size: u64,
+    /// Whether the binding is `STB_LOCAL`.
+    pub(crate) local: bool,
+}
+
+/// A name's hash above a symbol's index, so that sorting compares plain integers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key(u64);
+
+impl Key {
+    fn new(name: &[u8], index: usize) -> Self {
+        Self(xxh3_64(name) << 32 | index as u64)
+    }
+
+    fn hash(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// The addresses that one symbol names, in [`Names::location`].
+struct Span {
+    start: u64,
+    end: u64,
+    index: usize,
+}
+
+/// Translates between the addresses of one binary and profile names.
+pub(crate) struct Names<'a> {
+    symbols: Vec<NamedSymbol<'a>>,
+    /// Sorted by hash, name, binding and address, so the locals of a name stand in their order.
+    keys: Vec<Key>,
+    spans: OnceLock<Vec<Span>>,
+}
+
+impl<'a> Names<'a> {
+    /// `symbols` must be in symbol-table order.
+    pub(crate) fn new(symbols: Vec<NamedSymbol<'a>>) -> Self {
+        let mut keys: Vec<Key> = symbols
+            .par_iter()
+            .enumerate()
+            .map(|(index, symbol)| Key::new(symbol.name, index))
+            .collect();
+        keys.par_sort_unstable();
+        keys.par_chunk_by_mut(|a, b| a.hash() == b.hash())
+            .for_each(|alike| {
+                alike.sort_by_key(|key| {
+                    let symbol = &symbols[key.index()];
+                    (symbol.name, symbol.local, symbol.address)
+                });
+            });
+        Self {
+            symbols,
+            keys,
+            spans: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn address(&self, profile_name: &[u8]) -> Option<u64> {
+        self.symbol(profile_name).map(|symbol| symbol.address)
+    }
+
+    pub(super) fn symbols(&self) -> &[NamedSymbol<'a>] {
+        &self.symbols
+    }
+
+    pub(super) fn symbol(&self, profile_name: &[u8]) -> Option<&NamedSymbol<'a>> {
+        self.local(profile_name)
+            .or_else(|| self.named(profile_name, false).first())
+            .map(|key| &self.symbols[key.index()])
+    }
+
+    fn local(&self, profile_name: &[u8]) -> Option<&Key> {
+        let slash = memchr::memrchr(b'/', profile_name)?;
+        let stem = &profile_name[..slash];
+        let rank = text::number(&profile_name[slash + 1..], 10)?.checked_sub(1)? as usize;
+        self.named(stem, true).get(rank).or_else(|| {
+            // Both the name and the file may hold slashes of their own.
+            memchr::memchr_iter(b'/', stem).take(8).find_map(|slash| {
+                let in_file = |key: &&Key| self.symbols[key.index()].file == &stem[slash + 1..];
+                self.named(&stem[..slash], true)
+                    .iter()
+                    .filter(in_file)
+                    .nth(rank)
+            })
+        })
+    }
+
+    /// The local or the other symbols of one name, by address.
+    fn named(&self, name: &[u8], local: bool) -> &[Key] {
+        let hash = Key::new(name, 0).hash();
+        let compare = |key: &Key| {
+            key.hash().cmp(&hash).then_with(|| {
+                let symbol = &self.symbols[key.index()];
+                (symbol.name, symbol.local).cmp(&(name, local))
+            })
+        };
+        let rest = &self.keys[self.keys.partition_point(|key| compare(key).is_lt())..];
+        // Nearly every name is unique, and is spared a second search.
+        let unique = rest.get(1).is_none_or(|key| key.hash() != hash);
+        let rest = if unique {
+            &rest[..rest.len().min(1)]
+        } else {
+            rest
+        };
+        &rest[..rest.partition_point(|key| compare(key).is_eq())]
+    }
+
+    /// The profile name of the symbol that holds `address`, and the offset from it.
+    ///
+    /// A label inside a sized symbol is passed over. A symbol with no size reaches to the next.
+    pub(crate) fn location(&self, address: u64) -> Option<(Cow<'a, [u8]>, u64)> {
+        let index = self.holder(address)?;
+        Some((
+            self.profile_name(index),
+            address - self.symbols[index].address,
+        ))
+    }
+
+    /// The index of the symbol that [`Self::location`] names.
+    pub(super) fn holder(&self, address: u64) -> Option<usize> {
+        let spans = self.spans.get_or_init(|| spans(&self.symbols));
+        let span = spans[..spans.partition_point(|span| span.start <= address)].last()?;
+        (address < span.end).then_some(span.index)
+    }
+
+    pub(super) fn profile_name(&self, index: usize) -> Cow<'a, [u8]> {
+        let symbol = &self.symbols[index];
+        if !symbol.local {
+            return Cow::Borrowed(symbol.name);
+        }
+        let rank = self.named(symbol.name, true).partition_point(|key| {
+            (self.symbols[key.index()].address, key.index()) < (symbol.address, index)
+        });
+        Cow::Owned(numbered(&[symbol.name], rank + 1))
+    }
+
+    /// The sorted addresses of the symbols for which a pattern matches a whole profile name, or the
+    /// bare name of a local.
+    pub(crate) fn matching(&self, patterns: &[String]) -> Result<Vec<u64>> {
+        if patterns.is_empty() {
+            return Ok(Vec::new());
+        }
+        for pattern in patterns {
+            // Alone, since a stray parenthesis could pair up with those added below.
+            regex::bytes::Regex::new(pattern)
+                .with_context(|| format!("`{pattern}` is not a regular expression"))?;
+        }
+        let set = RegexSetBuilder::new(patterns.iter().map(|pattern| format!("^(?:{pattern})$")))
+            .size_limit(1 << 30)
+            .build()
+            .context("cannot use the function name patterns")?;
+        let same_name = |a: &Key, b: &Key| {
+            let (first, second) = (&self.symbols[a.index()], &self.symbols[b.index()]);
+            a.hash() == b.hash() && (first.name, first.local) == (second.name, second.local)
+        };
+        let mut addresses: Vec<u64> = self
+            .keys
+            .par_chunk_by(same_name)
+            .flat_map_iter(|namesakes| {
+                let mut seen_in_file: HashMap<&[u8], usize> = HashMap::new();
+                let set = &set;
+                (1..).zip(namesakes).filter_map(move |(number, key)| {
+                    let NamedSymbol {
+                        name,
+                        file,
+                        address,
+                        local,
+                        ..
+                    } = self.symbols[key.index()];
+                    let in_file = seen_in_file.entry(file).or_default();
+                    *in_file += 1;
+                    let matches = set.is_match(name)
+                        || local && set.is_match(&numbered(&[name], number))
+                        || local
+                            && !file.is_empty()
+                            && set.is_match(&numbered(&[name, file], *in_file));
+                    matches.then_some(address)
+                })
+            })
+            .collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        Ok(addresses)
+    }
+}
+
+fn numbered(parts: &[&[u8]], number: usize) -> Vec<u8> {
+    let mut name = parts.join(&b'/');
+    name.push(b'/');
+    name.extend_from_slice(number.to_string().as_bytes());
+    name
+}
+
+/// Serial on purpose: a worker that waited for others inside `get_or_init` could be handed a task
+/// that asks for the same value.
+fn spans(symbols: &[NamedSymbol]) -> Vec<Span> {
+    let mut sorted: Vec<_> = symbols
+        .iter()
+        .enumerate()
+        .filter(|(_, symbol)| !symbol.name.is_empty())
+        .map(|(index, symbol)| (symbol.address, Reverse(symbol.size), symbol.local, index))
+        .collect();
+    sorted.sort_unstable();
+    sorted.dedup_by_key(|symbol| symbol.0);
+    let mut spans: Vec<Span> = Vec::with_capacity(sorted.len());
+    for (position, &(start, Reverse(size), _, index)) in sorted.iter().enumerate() {
+        let covered = spans.last().map_or(0, |span| span.end);
+        let mut end = start.saturating_add(size.max(1));
+        if end > covered {
+            if let (0, Some(next)) = (size, sorted.get(position + 1)) {
+                end = next.0;
+            }
+            spans.push(Span { start, end, index });
+        }
+    }
+    spans
+}

@@ -1,0 +1,74 @@
+//! Tests of the formats, through the interface that the rest of the crate uses.
+
+mod fdata;
+mod names;
+
+use super::files::parse;
+use super::{Branch, NamedSymbol, Profile};
+
+fn global(name: &str, address: u64, size: u64) -> NamedSymbol<'_> {
+    NamedSymbol {
+        name: name.as_bytes(),
+        file: b"",
+        address,
+        size,
+        local: false,
+    }
+}
+
+fn local<'a>(name: &'a str, file: &'a str, address: u64, size: u64) -> NamedSymbol<'a> {
+    NamedSymbol {
+        file: file.as_bytes(),
+        local: true,
+        ..global(name, address, size)
+    }
+}
+
+fn branches(list: &[(u64, u64, u64)]) -> Vec<Branch> {
+    list.iter()
+        .map(|&(from, to, count)| Branch { from, to, count })
+        .collect()
+}
+
+fn profile(text: &str) -> Profile {
+    parse(text.as_bytes()).unwrap()
+}
+
+fn fdata_of(profile: &Profile) -> String {
+    let mut text = Vec::new();
+    profile.write_fdata(&mut text).unwrap();
+    String::from_utf8(text).unwrap()
+}
+
+fn error_of<T>(result: anyhow::Result<T>) -> String {
+    format!("{:#}", result.err().expect("the input should be refused"))
+}
+
+/// The same text as editors and other systems save it.
+fn resaved(text: &str) -> [String; 5] {
+    [
+        text.replace('\n', "\r\n"),
+        format!("\u{feff}{text}"),
+        format!("\n{}", text.replace('\n', "\n\n")),
+        text.trim_end().to_owned(),
+        format!("\u{feff}\r\n{}", text.replace('\n', " \r\n\r\n").trim_end()),
+    ]
+}
+
+/// Copies of `bytes`, each cut short or with a few bytes replaced by others of the same file.
+fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let mut random = fastrand::Rng::with_seed(7);
+    (0..2000).map(move |_| {
+        let mut copy = bytes.to_vec();
+        for _ in 0..random.usize(1..4) {
+            let byte = if random.bool() {
+                bytes[random.usize(..bytes.len())]
+            } else {
+                random.u8(..)
+            };
+            copy[random.usize(..bytes.len())] = byte;
+        }
+        copy.truncate(random.usize(..4 * bytes.len()));
+        copy
+    })
+}
