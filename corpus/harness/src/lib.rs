@@ -1,0 +1,10 @@
+//! Builds, rewrites and runs programs for the corpus runner, the command-line tests and the
+//! benchmarks. It sees Relace only as users do: a command, its files and its JSON report.
+
+pub mod build;
+pub mod elf;
+pub mod process;
+pub mod profile;
+pub mod program;
+pub mod relace;
+pub mod tools;

@@ -1,0 +1,116 @@
+//! Runs the `relace` command and reads its JSON report.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::process::{command, succeed};
+
+/// The layout that users want, given a profile.
+pub const BEST_LAYOUT: &[&str] = &[
+    "-reorder-blocks=ext-tsp",
+    "-reorder-functions=cdsort",
+    "-split-functions",
+    "-split-all-cold",
+    "-split-eh",
+];
+
+/// The layout that is most likely to expose a mistake.
+pub const WORST_LAYOUT: &[&str] = &[
+    "-lite=0",
+    "-reorder-blocks=reverse",
+    "-split-functions",
+    "-split-strategy=all",
+    "-split-eh",
+    "-trap-old-code",
+];
+
+/// Every function is rewritten as it stands.
+pub const FULL_JOB: &[&str] = &["-lite=0"];
+
+/// The command under test.
+#[derive(Clone, Debug)]
+pub struct Relace {
+    /// Where it is.
+    pub path: PathBuf,
+}
+
+impl Relace {
+    /// The command that `RELACE` names, or else the one that Cargo `built`.
+    pub fn locate(built: Option<&str>) -> Result<Self> {
+        let path = env::var_os("RELACE").or(built.map(Into::into));
+        let path = path.context("Cargo built no relace, and RELACE is not set")?;
+        Ok(Self { path: path.into() })
+    }
+
+    /// The command line `relace INPUT -o OUTPUT`.
+    pub fn command(&self, input: &Path, output: &Path) -> Command {
+        let mut command = command(&self.path);
+        command.arg(input).arg("-o").arg(output);
+        command
+    }
+
+    /// Rewrites `input`, and keeps the report beside `output`.
+    pub fn rewrite(
+        &self,
+        input: &Path,
+        output: &Path,
+        flags: &[impl AsRef<OsStr>],
+    ) -> Result<Report> {
+        let report = output.with_added_extension("json");
+        let mut command = self.command(input, output);
+        succeed(command.arg("--report").arg(&report).args(flags))?;
+        Ok(serde_json::from_slice(&fs::read(report)?)?)
+    }
+}
+
+/// The parts of the JSON report that tests read.
+#[derive(Debug, Deserialize)]
+pub struct Report {
+    /// Every function that was found.
+    pub total: Tally,
+    /// Functions that have a new body.
+    pub moved: Tally,
+    /// Each function.
+    pub functions: Vec<Function>,
+}
+
+/// A number of functions and their size.
+#[derive(Debug, Deserialize)]
+pub struct Tally {
+    /// How many functions.
+    pub functions: u64,
+    /// Their bytes of code.
+    pub bytes: u64,
+}
+
+/// What became of one function.
+#[derive(Debug, Deserialize)]
+pub struct Function {
+    /// One of its names.
+    pub name: String,
+    /// Where it starts in the input.
+    pub address: u64,
+    /// What was done with it.
+    pub fate: String,
+    /// Why it was pinned.
+    pub reason: Option<String>,
+    /// Where its new body starts.
+    pub output_address: Option<u64>,
+    /// How many fragments its new body has.
+    pub fragments: u32,
+    /// How often the profile saw it entered.
+    pub count: u64,
+}
+
+impl Report {
+    /// The function that starts at `address` in the input.
+    pub fn function_at(&self, address: u64) -> Result<&Function> {
+        let found = self.functions.iter().find(|entry| entry.address == address);
+        found.with_context(|| format!("the report has no function at {address:#x}"))
+    }
+}
