@@ -1,0 +1,49 @@
+//! The cost of one process, as GNU time reports it.
+
+use std::fs;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use relace_harness::process::succeed;
+use tempfile::NamedTempFile;
+
+pub struct Cost {
+    pub wall_seconds: f64,
+    pub cpu_seconds: f64,
+    pub peak_megabytes: f64,
+    /// What the process printed.
+    pub messages: String,
+}
+
+/// Runs `command`, which must succeed.
+pub fn cost(command: &Command) -> Result<Cost> {
+    let figures = NamedTempFile::new()?;
+    let mut timed = Command::new("/usr/bin/time");
+    timed
+        .args(["--format=%U %S %M", "--output"])
+        .arg(figures.path());
+    timed.arg(command.get_program()).args(command.get_args());
+    timed.envs(
+        command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    timed.current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
+
+    let start = Instant::now();
+    let output = succeed(&mut timed)?;
+    let wall_seconds = start.elapsed().as_secs_f64();
+
+    let figures = fs::read_to_string(figures)?;
+    let numbers = figures.split_whitespace().map(str::parse);
+    let [user, system, kibibytes] = numbers.collect::<Result<Vec<f64>, _>>()?[..] else {
+        bail!("GNU time printed {figures:?}");
+    };
+    Ok(Cost {
+        wall_seconds,
+        cpu_seconds: user + system,
+        peak_megabytes: kibibytes * 1024.0 / 1e6,
+        messages: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+    })
+}

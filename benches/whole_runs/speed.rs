@@ -1,0 +1,67 @@
+//! How fast the rewritten program is.
+//!
+//! A shared machine's speed drifts by more than a layout gains. So the two sides of a comparison
+//! run at the same time on one core, where any drift hits both, and their CPU times are compared.
+
+use std::path::Path;
+use std::thread;
+
+use anyhow::{Context, Result};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::measure;
+use crate::rewrite::{Bench, Job, Tool};
+use crate::subject::{Subject, Workload};
+
+pub fn run(bench: &Bench, subject: &Subject) -> Result<()> {
+    let ours = bench.output(Tool::Relace, subject, Job::Hot)?;
+    let peers = bench.output(Tool::Bolt, subject, Job::Hot)?;
+    println!("\nSpeed of {} after the hot job", subject.title);
+    for (title, candidate, baseline) in [
+        ("relace against the input", &ours, &subject.input),
+        ("relace against llvm-bolt", &ours, &peers),
+        (
+            "control: the input against itself",
+            &subject.input,
+            &subject.input,
+        ),
+    ] {
+        let rounds = (0..bench.rounds).map(|_| speedup(bench, subject, candidate, baseline));
+        let mut ratios = rounds.collect::<Result<Vec<_>>>()?;
+        ratios.sort_by(f64::total_cmp);
+        println!(
+            "  {title:<34} {:.3}x (median of {} pairs, {:.3} to {:.3})",
+            ratios[ratios.len() / 2],
+            ratios.len(),
+            ratios[0],
+            ratios[ratios.len() - 1],
+        );
+    }
+    Ok(())
+}
+
+/// One pair of runs. Each has fresh copies, as where a file lies in memory is worth a percent or two.
+fn speedup(bench: &Bench, subject: &Subject, candidate: &Path, baseline: &Path) -> Result<f64> {
+    let candidate = subject.install(candidate, &bench.scratch)?;
+    let baseline = subject.install(baseline, &bench.scratch)?;
+    let core = last_core()?;
+    let cpu_seconds = |folder: &Path| -> Result<f64> {
+        // Children inherit the affinity of the thread that starts them.
+        sched_setaffinity(None, &core)?;
+        Ok(measure::cost(&subject.command(folder, Workload::Measuring))?.cpu_seconds)
+    };
+    let [candidate, baseline] = thread::scope(|scope| {
+        let sides = [candidate.path(), baseline.path()];
+        let running = sides.map(|folder| scope.spawn(|| cpu_seconds(folder)));
+        running.map(|side| side.join().expect("measuring does not panic"))
+    });
+    Ok(baseline? / candidate?)
+}
+
+fn last_core() -> Result<CpuSet> {
+    let allowed = sched_getaffinity(None)?;
+    let last = (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core));
+    let mut only = CpuSet::new();
+    only.set(last.context("no core to run on")?);
+    Ok(only)
+}

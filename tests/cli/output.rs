@@ -1,0 +1,95 @@
+//! What the output holds. The corpus runner checks the program headers of every output.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Context, Result};
+use relace_harness::elf::Elf;
+use relace_harness::process::write_executable;
+use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, WORST_LAYOUT};
+
+use crate::case::{PLAIN, messages, with_program};
+
+#[test]
+fn each_layout_has_its_own_build_id() -> Result<()> {
+    with_program(PLAIN, &[], |case| {
+        let mut ids = BTreeSet::from([Elf::read(&case.input)?.build_id]);
+        for layout in [FULL_JOB, WORST_LAYOUT] {
+            case.rewrite(layout)?;
+            let id = Elf::read(&case.output)?.build_id;
+            assert!(id.is_some() && ids.insert(id));
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn stale_sections_are_dropped_with_a_message() -> Result<()> {
+    with_program(PLAIN, &[], |case| {
+        let message = messages(case.command().args(FULL_JOB))?;
+        assert!(message.to_lowercase().contains("debug"), "{message}");
+        let (input, output) = (Elf::read(&case.input)?, Elf::read(&case.output)?);
+        for name in [".debug_info", ".debug_line", ".rela.text"] {
+            assert!(input.section(name).is_some(), "the input lacks {name}");
+            assert!(output.section(name).is_none(), "{name} was kept");
+        }
+        Ok(())
+    })
+}
+
+/// The input has `.cold` names of its own, two of which belong to other functions.
+#[test]
+fn symbols_name_the_new_code_and_each_fragment_once() -> Result<()> {
+    with_program("cold_parts::gcc-misnamed", &[], |case| {
+        let report = case.rewrite(WORST_LAYOUT)?;
+        let output = Elf::read(&case.output)?;
+        for name in ["rejoin", "catcher"] {
+            let function = case.function(&report, name)?;
+            let symbol = output.symbol(name).context(name)?;
+            assert_eq!(Some(symbol.range.start), function.output_address);
+            assert!(symbol.is_function && !symbol.range.is_empty());
+
+            let prefix = format!("{name}.cold.");
+            let mut names = BTreeSet::new();
+            let mut addresses = BTreeSet::new();
+            for part in &output.symbols {
+                if part.name.starts_with(&prefix) {
+                    assert!(names.insert(&part.name), "{} is named twice", part.name);
+                    addresses.insert(part.range.start);
+                }
+            }
+            assert!(function.fragments > 3);
+            assert!(addresses.len() + 1 >= function.fragments as usize);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn an_appended_payload_stays_at_the_end() -> Result<()> {
+    with_program(PLAIN, &[], |case| {
+        let mut payload = vec![0; 5003];
+        fastrand::Rng::with_seed(1).fill(&mut payload);
+        let bytes = [fs::read(&case.input)?, payload.clone()].concat();
+        write_executable(&case.input, &bytes)?;
+        case.rewrite(WORST_LAYOUT)?;
+        assert!(fs::read(&case.output)?.ends_with(&payload));
+        Ok(())
+    })
+}
+
+#[test]
+fn the_thread_count_changes_no_byte() -> Result<()> {
+    with_program("exceptions::gcc-static", &[], |case| {
+        let data = case.data_flag(&case.profile()?)?;
+        for layout in [WORST_LAYOUT, &[BEST_LAYOUT, &[&data]].concat()] {
+            let mut outputs = BTreeSet::new();
+            for threads in ["-thread-count=1", "-thread-count=2", "-thread-count=8"] {
+                case.rewrite(&[layout, &[threads]].concat())?;
+                outputs.insert(fs::read(&case.output)?);
+            }
+            assert_eq!(outputs.len(), 1, "{layout:?}");
+        }
+        Ok(())
+    })
+}
