@@ -1,0 +1,9 @@
+//! Tests of the linker through its public API.
+
+mod address_map;
+mod edges;
+mod layout;
+mod relaxation;
+mod stages;
+mod support;
+mod writing;
