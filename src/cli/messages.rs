@@ -1,0 +1,39 @@
+//! Everything that is printed. Nothing here panics when a stream is closed.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::error::ErrorKind;
+
+/// Prints to stdout. A reader that has gone away is no error.
+pub(super) fn print(lines: &[String]) -> Result<()> {
+    match writeln!(io::stdout(), "{}", lines.join("\n")) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+pub(super) fn warn(warning: &str) {
+    let _ = writeln!(io::stderr(), "relace: warning: {warning}");
+}
+
+pub(super) fn failure(error: &anyhow::Error) -> ExitCode {
+    let _ = writeln!(io::stderr(), "relace: error: {}", one_line(error));
+    ExitCode::FAILURE
+}
+
+/// Prints help, the version, or what is wrong with the command line.
+pub(super) fn usage(error: &clap::Error) -> ExitCode {
+    if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        let _ = write!(io::stderr(), "relace: ");
+    }
+    let _ = error.print();
+    ExitCode::from(if error.use_stderr() { 2 } else { 0 })
+}
+
+/// An error and its causes. Some, such as those of regular expressions, span lines.
+pub(super) fn one_line(error: &anyhow::Error) -> String {
+    let chain = format!("{error:#}");
+    chain.lines().map(str::trim).collect::<Vec<_>>().join(" ")
+}

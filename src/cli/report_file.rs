@@ -1,0 +1,110 @@
+//! Writes the JSON report, whole or not at all.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use relace::Report;
+use tempfile::NamedTempFile;
+
+/// As many as Linux follows.
+const MAX_SYMLINKS: usize = 40;
+
+/// A place where a report can be written.
+pub(super) struct ReportFile<'path> {
+    path: &'path Path,
+    /// A pipe or a device, which is written to and never replaced.
+    stream: Option<File>,
+}
+
+impl<'path> ReportFile<'path> {
+    /// Fails if `path` cannot be written. Leaves no file behind.
+    pub(super) fn check(path: &'path Path) -> Result<Self> {
+        let stream = probe(path).with_context(|| cannot_write(path))?;
+        Ok(Self { path, stream })
+    }
+
+    pub(super) fn write(self, report: &Report) -> Result<()> {
+        let written = match &self.stream {
+            Some(stream) => serialise(report, stream),
+            None => replace(self.path, report),
+        };
+        written.with_context(|| cannot_write(self.path))
+    }
+}
+
+/// Whether two paths name one file, which need not exist yet.
+pub(super) fn is_same_file(first: &Path, second: &Path) -> bool {
+    if let (Ok(first), Ok(second)) = (first.metadata(), second.metadata()) {
+        return (first.dev(), first.ino()) == (second.dev(), second.ino());
+    }
+    matches!((resolve(first), resolve(second)), (Ok(first), Ok(second)) if first == second)
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write the report to {}", path.display())
+}
+
+fn probe(path: &Path) -> io::Result<Option<File>> {
+    match File::options().write(true).open(path) {
+        Ok(file) if !file.metadata()?.is_file() => Ok(Some(file)),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => temporary_sibling(&resolve(path)?).map(|_| None),
+    }
+}
+
+fn replace(path: &Path, report: &Report) -> io::Result<()> {
+    let path = resolve(path)?;
+    let temporary = temporary_sibling(&path)?;
+    if let Ok(existing) = path.metadata() {
+        temporary
+            .as_file()
+            .set_permissions(existing.permissions())?;
+    }
+    serialise(report, temporary.as_file())?;
+    temporary.persist(path)?;
+    Ok(())
+}
+
+fn serialise(report: &Report, file: &File) -> io::Result<()> {
+    let mut writer = BufWriter::new(file);
+    serde_json::to_writer_pretty(&mut writer, report)?;
+    writeln!(writer)?;
+    writer.flush()
+}
+
+fn temporary_sibling(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(".relace-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(directory_of(path))
+}
+
+/// Like `canonicalize`, but the file itself need not exist.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_SYMLINKS {
+        let Ok(target) = fs::read_link(&path) else {
+            // `file_name` overlooks a final slash or dot.
+            let ends_path = |name: &&OsStr| path.as_os_str().as_bytes().ends_with(name.as_bytes());
+            let name = path
+                .file_name()
+                .filter(ends_path)
+                .ok_or(io::ErrorKind::IsADirectory)?;
+            return Ok(directory_of(&path).canonicalize()?.join(name));
+        };
+        path = directory_of(&path).join(target);
+    }
+    Err(rustix::io::Errno::LOOP.into())
+}
+
+fn directory_of(path: &Path) -> &Path {
+    let parent = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty());
+    parent.unwrap_or(Path::new("."))
+}

@@ -1,0 +1,208 @@
+//! The flags of a rewrite, spelt as BOLT's are, and the [`Options`] that they stand for.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Arg, ArgAction, Args, ValueEnum};
+use relace::{BlockOrder, FunctionOrder, Options, SplitStrategy};
+
+use super::text_file;
+
+const LAYOUT: &str = "Layout";
+const SELECTION: &str = "Which functions";
+const REPORTING: &str = "Reporting";
+const THREADS: &str = "Threads";
+
+#[derive(Args, Debug)]
+pub(super) struct RewriteFlags {
+    /// The executable or shared library to rewrite
+    pub(super) input: PathBuf,
+
+    /// Where to write the result; it may be the input
+    #[arg(short = 'o', value_name = "OUTPUT")]
+    pub(super) output: PathBuf,
+
+    /// The profile that guides the layout
+    #[arg(long, short = 'b', value_name = "PROFILE")]
+    pub(super) data: Option<PathBuf>,
+
+    /// The order of blocks within a function
+    #[arg(long, value_name = "ORDER", default_value = "none", help_heading = LAYOUT)]
+    reorder_blocks: Blocks,
+
+    /// The order of functions
+    #[arg(long, value_name = "ORDER", default_value = "none", help_heading = LAYOUT)]
+    reorder_functions: Functions,
+
+    /// Move the cold blocks of each function away from the hot ones
+    #[arg(long, switch = split_level, help_heading = LAYOUT)]
+    split_functions: Option<bool>,
+
+    /// How -split-functions cuts: into hot and cold, or at every block (for testing)
+    #[arg(long, value_name = "STRATEGY", default_value = "profile2", help_heading = LAYOUT)]
+    split_strategy: Strategy,
+
+    /// Split off every block that never ran, however small
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    split_all_cold: Option<bool>,
+
+    /// Split off landing pads too
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    split_eh: Option<bool>,
+
+    /// Overwrite old code that nothing can reach with traps (for testing)
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    trap_old_code: Option<bool>,
+
+    /// Leave functions that the profile never saw where they are [default: on with a profile]
+    #[arg(long, switch = on_or_off, help_heading = SELECTION)]
+    lite: Option<bool>,
+
+    /// Pin functions whose whole name matches one of these regular expressions
+    #[arg(long, value_name = "REGEX,...", value_delimiter = ',', help_heading = SELECTION)]
+    skip_funcs: Vec<String>,
+
+    /// As -skip-funcs, with one expression on each line of a file
+    #[arg(long, value_name = "FILE", help_heading = SELECTION)]
+    skip_funcs_file: Vec<PathBuf>,
+
+    /// Rewrite only functions whose whole name matches one of these regular expressions
+    #[arg(long, value_name = "REGEX,...", value_delimiter = ',', help_heading = SELECTION)]
+    funcs: Vec<String>,
+
+    /// As -funcs, with one expression on each line of a file
+    #[arg(long, value_name = "FILE", help_heading = SELECTION)]
+    funcs_file: Vec<PathBuf>,
+
+    /// Print the branches that the profiled run executes, before and after
+    #[arg(long, switch = on_or_off, help_heading = REPORTING)]
+    dyno_stats: Option<bool>,
+
+    /// Print the time of each phase
+    #[arg(long, switch = on_or_off, help_heading = REPORTING)]
+    pub(super) time: Option<bool>,
+
+    /// Write the summary and each function's fate as JSON
+    #[arg(long, value_name = "FILE", help_heading = REPORTING)]
+    pub(super) report: Option<PathBuf>,
+
+    /// How many threads to use; 0, the default, means one for each core
+    #[arg(long, value_name = "N", help_heading = THREADS)]
+    #[arg(value_parser = clap::value_parser!(u16).range(..=1024))]
+    thread_count: Option<u16>,
+
+    /// Use one thread, whatever -thread-count says
+    #[arg(long, switch = on_or_off, help_heading = THREADS)]
+    no_threads: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Blocks {
+    None,
+    Reverse,
+    #[value(alias = "cache+")]
+    ExtTsp,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Functions {
+    None,
+    #[value(alias = "hfsort+")]
+    Cdsort,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Strategy {
+    Profile2,
+    All,
+}
+
+/// Lets `#[arg(switch = on_or_off)]` declare a flag that is on by itself, and takes `=0` or `=1`.
+pub(super) trait Switch {
+    fn switch(self, parser: fn(&str) -> Result<bool, &'static str>) -> Self;
+}
+
+impl Switch for Arg {
+    fn switch(self, parser: fn(&str) -> Result<bool, &'static str>) -> Self {
+        self.action(ArgAction::Set)
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("1")
+            .value_parser(parser)
+            .value_name("0|1")
+    }
+}
+
+fn on_or_off(value: &str) -> Result<bool, &'static str> {
+    match value.to_ascii_lowercase().as_str() {
+        "0" | "false" => Ok(false),
+        "1" | "true" => Ok(true),
+        _ => Err("expected 0, 1, false or true"),
+    }
+}
+
+/// Levels 2 and 3 are old spellings of 1.
+fn split_level(value: &str) -> Result<bool, &'static str> {
+    match value {
+        "2" | "3" => Ok(true),
+        _ => on_or_off(value).map_err(|_| "expected 0 to 3, false or true"),
+    }
+}
+
+impl RewriteFlags {
+    /// Reads the files of function names, so it can fail.
+    pub(super) fn options(&self) -> Result<Options> {
+        let is_on = |switch: Option<bool>| switch == Some(true);
+        let mut options = Options::default();
+        options.profile = self.data.clone();
+        options.lite = self.lite;
+        options.block_order = match self.reorder_blocks {
+            Blocks::None => BlockOrder::Input,
+            Blocks::Reverse => BlockOrder::Reverse,
+            Blocks::ExtTsp => BlockOrder::ExtTsp,
+        };
+        options.function_order = match self.reorder_functions {
+            Functions::None => FunctionOrder::Input,
+            Functions::Cdsort => FunctionOrder::CdSort,
+        };
+        options.split = is_on(self.split_functions).then_some(match self.split_strategy {
+            Strategy::Profile2 => SplitStrategy::HotCold,
+            Strategy::All => SplitStrategy::EveryBlock,
+        });
+        options.split_all_cold = is_on(self.split_all_cold);
+        options.split_landing_pads = is_on(self.split_eh);
+        options.trap_old_code = is_on(self.trap_old_code);
+        options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
+        options.only_functions = patterns(&self.funcs, &self.funcs_file)?;
+        // To the library, an empty list means every function.
+        let is_restricted = !self.funcs.is_empty() || !self.funcs_file.is_empty();
+        ensure!(
+            !is_restricted || !options.only_functions.is_empty(),
+            "-funcs and -funcs-file name no function; leave them out to rewrite all"
+        );
+        options.threads = match self.thread_count {
+            _ if is_on(self.no_threads) => Some(1),
+            None | Some(0) => None,
+            Some(count) => Some(count.into()),
+        };
+        options.dynamic_statistics = is_on(self.dyno_stats);
+        options.list_functions = self.report.is_some();
+        Ok(options)
+    }
+
+    /// The files besides the input that the run reads, each with what it is.
+    pub(super) fn side_inputs(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let lists = self.skip_funcs_file.iter().chain(&self.funcs_file);
+        let profile = self.data.iter().map(|path| ("the profile", path));
+        profile.chain(lists.map(|path| ("a list of functions", path)))
+    }
+}
+
+fn patterns(given: &[String], files: &[PathBuf]) -> Result<Vec<String>> {
+    let mut patterns = given.to_vec();
+    for file in files {
+        patterns.extend(text_file::lines(file)?);
+    }
+    let trimmed = patterns.iter().map(|pattern| pattern.trim().to_owned());
+    Ok(trimmed.filter(|pattern| !pattern.is_empty()).collect())
+}

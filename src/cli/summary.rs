@@ -1,0 +1,92 @@
+//! A report, as lines for people.
+
+use std::cmp::Reverse;
+
+use indicatif::{HumanBytes, HumanCount};
+use relace::{DynamicStatistics, PhaseTime, Report};
+
+/// What moved, what could not, and how well the profile fitted.
+pub(super) fn outcome(report: &Report) -> Vec<String> {
+    let of_code = |bytes| share(bytes, report.total.bytes);
+    let mut lines = vec![format!(
+        "moved     {} of {}, {} of the code",
+        HumanCount(report.moved.functions),
+        functions(report.total.functions),
+        of_code(report.moved.bytes),
+    )];
+    let mut pinned: Vec<_> = report.pinned.iter().collect();
+    pinned.sort_by_key(|(_, tally)| Reverse(tally.bytes));
+    for (reason, tally) in pinned {
+        let (count, share) = (functions(tally.functions), of_code(tally.bytes));
+        lines.push(format!("pinned    {count}, {share} of the code: {reason}"));
+    }
+    if let Some(profile) = report.profile {
+        let used = share(profile.used_count, profile.total_count);
+        let count = functions(profile.functions);
+        let stale = match profile.stale_functions {
+            0 => String::new(),
+            stale => format!("; {} stale", HumanCount(stale)),
+        };
+        lines.push(format!(
+            "profile   {used} of its counts used, in {count}{stale}"
+        ));
+    }
+    let (hot, cold) = (HumanBytes(report.hot_bytes), HumanBytes(report.cold_bytes));
+    lines.push(format!("new code  {hot} hot, {cold} cold"));
+    lines
+}
+
+/// The table of `-dyno-stats`.
+pub(super) fn branches(statistics: &DynamicStatistics) -> Vec<String> {
+    let row = |name: &str, before: &str, after: &str, change: &str| {
+        format!("{name:<28}{before:>18}{after:>18}{change:>10}")
+    };
+    let mut lines = vec![String::new(), row("executed", "before", "after", "change")];
+    for (name, [before, after]) in [
+        ("conditional branches", statistics.conditional_branches),
+        (
+            "taken conditional branches",
+            statistics.taken_conditional_branches,
+        ),
+        ("unconditional jumps", statistics.unconditional_jumps),
+    ] {
+        let change = match before {
+            0 => "-".to_owned(),
+            _ => format!("{:+.1}%", (after as f64 / before as f64 - 1.0) * 100.0),
+        };
+        let [before, after] = [before, after].map(|count| HumanCount(count).to_string());
+        lines.push(row(name, &before, &after, &change));
+    }
+    lines
+}
+
+/// The table of `--time`.
+pub(super) fn times(phases: &[PhaseTime]) -> Vec<String> {
+    let total: f64 = phases.iter().map(|phase| phase.seconds).sum();
+    let rows = phases.iter().map(|phase| (phase.name, phase.seconds));
+    let mut lines = vec![
+        String::new(),
+        format!("{:<28}{:>9}{:>8}", "phase", "seconds", "share"),
+    ];
+    for (name, seconds) in rows.chain([("total", total)]) {
+        let percent = 100.0 * seconds / total.max(f64::MIN_POSITIVE);
+        lines.push(format!("{name:<28}{seconds:>9.3}{percent:>7.1}%"));
+    }
+    lines
+}
+
+fn functions(count: u64) -> String {
+    format!(
+        "{} function{}",
+        HumanCount(count),
+        if count == 1 { "" } else { "s" }
+    )
+}
+
+/// Rounds down, so that 100% means all.
+fn share(part: u64, whole: u64) -> String {
+    match u128::from(part) * 1000 / u128::from(whole.max(1)) {
+        0 if part != 0 => "under 0.1%".to_owned(),
+        tenths => format!("{}.{}%", tenths / 10, tenths % 10),
+    }
+}
