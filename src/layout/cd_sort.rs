@@ -85,23 +85,25 @@ fn misses(count: f64, size: f64, total_count: f64) -> f64 {
     count * (1.0 - page_share).max(0.0).powi(CACHED_PAGES)
 }
 
+/// How often control enters each function: by a call, or by a return if that is more.
+fn heat(nodes: &[Node], calls: &[Call]) -> Vec<f64> {
+    let mut traffic = vec![(0.0, 0.0); nodes.len()];
+    for call in calls.iter().filter(|call| call.from != call.to) {
+        traffic[call.to as usize].0 += call.count as f64;
+        traffic[call.from as usize].1 += call.count as f64;
+    }
+    let heat = |(node, (calls, returns)): (&Node, _)| (node.count as f64).max(calls).max(returns);
+    nodes.iter().zip(traffic).map(heat).collect()
+}
+
 impl<'a> Sorter<'a> {
     fn new(nodes: &[Node], calls: &'a [Call]) -> Self {
-        let mut counts: Vec<u64> = nodes.iter().map(|node| node.count).collect();
-        for call in calls {
-            for end in [call.from as usize, call.to as usize] {
-                counts[end] = counts[end].max(call.count);
-            }
-        }
-        let total_count = counts
-            .iter()
-            .map(|&count| count as f64)
-            .sum::<f64>()
-            .max(1.0);
+        let counts = heat(nodes, calls);
+        let total_count = counts.iter().sum::<f64>().max(1.0);
         let chains: Vec<_> = (0..)
             .zip(nodes.iter().zip(counts))
             .map(|(index, (node, count))| {
-                let (size, count) = (f64::from(node.size.max(1)), count as f64);
+                let size = f64::from(node.size.max(1));
                 Chain {
                     head: index,
                     tail: index,

@@ -62,10 +62,8 @@ impl Binding {
             Self::Unknown => None,
             Self::Outside => Some(OUTSIDE),
             Self::Symbol { address, size } => {
-                let limit = if size == 0 { u32::MAX.into() } else { size };
-                address
-                    .checked_add(offset.into())
-                    .filter(|_| u64::from(offset) < limit)
+                let fits = offset != Location::UNPLACED && (size == 0 || u64::from(offset) < size);
+                address.checked_add(offset.into()).filter(|_| fits)
             }
         }
     }

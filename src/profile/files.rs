@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::{Profile, fdata, text};
+use super::{Profile, fdata, recording, text, yaml};
 use crate::input::MappedFile;
 
 /// Reads one profile, whose format is told by its content.
@@ -16,11 +16,12 @@ pub(crate) fn read(path: &Path) -> Result<Profile> {
 pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
     match text::content(bytes) {
         [] => bail!("it is empty"),
-        content if content.starts_with(b"PERFILE2") => {
+        content if content.starts_with(recording::PERF_MAGIC) => {
             bail!("it is a perf recording; turn it into a profile with `relace convert`")
         }
         content if content.starts_with(b"\x7fELF") => bail!("it is an ELF file"),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16 text; save it as UTF-8"),
+        content if yaml::is_yaml(content) => yaml::parse(bytes),
         _ => fdata::parse(bytes),
     }
 }

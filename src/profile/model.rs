@@ -18,14 +18,17 @@ impl Location {
         offset: 0,
     };
 
-    /// The place `offset` bytes after the same name. Offsets stop at 4 GiB, where nothing binds.
+    /// The offset of a record that lies somewhere in its function. It counts, but never binds.
+    pub(super) const UNPLACED: u32 = u32::MAX;
+
+    /// The place `offset` bytes after the same name; unplaced from 4 GiB on.
     pub(crate) fn at(self, offset: u64) -> Self {
         if self == Self::OUTSIDE {
             return self;
         }
         Self {
             name: self.name,
-            offset: u32::try_from(offset).unwrap_or(u32::MAX),
+            offset: u32::try_from(offset).unwrap_or(Self::UNPLACED),
         }
     }
 }

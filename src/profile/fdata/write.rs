@@ -44,6 +44,9 @@ impl Profile {
             .map(|branch| branch.renamed(&ranks))
             .collect();
         sum_branches(&mut branches);
+        // One record that does not fit would make llvm-bolt drop all those of its function.
+        let is_placed = |location: Location| location.offset != Location::UNPLACED;
+        branches.retain(|branch| is_placed(branch.from) && is_placed(branch.to));
         for branch in branches {
             write_location(&mut output, branch.from)?;
             write_location(&mut output, branch.to)?;
@@ -57,6 +60,7 @@ impl Profile {
             .map(|sample| sample.renamed(&ranks))
             .collect();
         sum_samples(&mut samples);
+        samples.retain(|sample| is_placed(sample.at));
         for sample in samples {
             write_location(&mut output, sample.at)?;
             writeln!(output, "{}", sample.count.min(LARGEST_COUNT))?;

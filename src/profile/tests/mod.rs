@@ -2,9 +2,13 @@
 
 mod fdata;
 mod names;
+mod perf;
+pub(crate) mod perf_builder;
+mod preaggregated;
+mod yaml;
 
 use super::files::parse;
-use super::{Branch, NamedSymbol, Profile};
+use super::{Branch, NamedSymbol, Profile, Run, Sample, Target};
 
 fn global(name: &str, address: u64, size: u64) -> NamedSymbol<'_> {
     NamedSymbol {
@@ -71,4 +75,28 @@ fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         copy.truncate(random.usize(..4 * bytes.len()));
         copy
     })
+}
+
+const BUILD_ID: &[u8] = &[0xab; 8];
+
+/// A library whose code lies at 0x3000 to 0x5000, a page above its place in the file.
+fn library() -> Target<'static> {
+    Target {
+        path: "build/libx.so".as_ref(),
+        build_id: Some(BUILD_ID),
+        segments: vec![(0..0x2000, 0), (0x2000..0x4000, 0x3000)],
+        position_independent: true,
+    }
+}
+
+fn samples(list: &[(u64, u64)]) -> Vec<Sample> {
+    list.iter()
+        .map(|&(address, count)| Sample { address, count })
+        .collect()
+}
+
+fn runs(list: &[(u64, u64, u64)]) -> Vec<Run> {
+    list.iter()
+        .map(|&(start, end, count)| Run { start, end, count })
+        .collect()
 }

@@ -1,0 +1,173 @@
+//! What a sampling profiler saw, as addresses of one binary.
+
+mod container;
+mod mappings;
+mod perf;
+mod preaggregated;
+mod sample;
+
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use hashbrown::HashMap;
+
+use super::{Branch, OUTSIDE, Sample};
+use crate::input::MappedFile;
+
+pub(super) const PERF_MAGIC: &[u8] = b"PERFILE2";
+
+/// The binary whose share of a recording is wanted.
+#[derive(Clone, Debug)]
+pub(crate) struct Target<'a> {
+    pub(crate) path: &'a Path,
+    pub(crate) build_id: Option<&'a [u8]>,
+    /// The file offsets of each loaded segment, and the link-time address of the first.
+    pub(crate) segments: Vec<(Range<u64>, u64)>,
+    pub(crate) position_independent: bool,
+}
+
+impl Target<'_> {
+    fn holds(&self, address: u64) -> bool {
+        let holds = |(offsets, start): &(Range<u64>, u64)| {
+            address
+                .checked_sub(*start)
+                .is_some_and(|within| within < offsets.end - offsets.start)
+        };
+        self.segments.iter().any(holds)
+    }
+
+    fn address_at(&self, offset: u64) -> Option<u64> {
+        let (offsets, start) = self
+            .segments
+            .iter()
+            .find(|(offsets, _)| offsets.contains(&offset))?;
+        start.checked_add(offset - offsets.start)
+    }
+
+    /// perf keeps 20 bytes of an id, and older versions pad a shorter one with zeros.
+    fn has_build_id(&self, recorded: &[u8]) -> bool {
+        let padded =
+            |id: &[u8]| -> [u8; 20] { std::array::from_fn(|at| id.get(at).copied().unwrap_or(0)) };
+        self.build_id
+            .is_some_and(|id| padded(id) == padded(recorded))
+    }
+}
+
+/// Code that ran from `start` to the instruction at `end` with no branch taken.
+///
+/// A run that is known to follow a return starts one byte early, inside the call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Run {
+    pub(crate) start: u64,
+    pub(crate) end: u64,
+    pub(crate) count: u64,
+}
+
+/// Each list is sorted by link-time address, with duplicates summed.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Recording {
+    /// Filled from perf's samples whether or not they have branch stacks.
+    pub(crate) samples: Vec<Sample>,
+    /// Taken branches of every kind, returns included. One end may be [`OUTSIDE`].
+    pub(crate) branches: Vec<Branch>,
+    pub(crate) runs: Vec<Run>,
+    /// The names of the sampled events, with spaces between.
+    pub(crate) event: String,
+    /// How many samples were taken, in any program.
+    pub(crate) total: u64,
+    /// How many of them say something about the target. Never zero.
+    pub(crate) matched: u64,
+}
+
+impl Recording {
+    /// Reads `perf.data` or pre-aggregated text, told apart by content.
+    pub(crate) fn read(path: &Path, target: &Target) -> Result<Self> {
+        let file = MappedFile::open(path)?;
+        Self::parse(&file, target)
+            .with_context(|| format!("cannot use the recording {}", path.display()))
+    }
+
+    pub(super) fn parse(file: &[u8], target: &Target) -> Result<Self> {
+        if file.starts_with(PERF_MAGIC) {
+            perf::parse(file, target)
+        } else {
+            preaggregated::parse(file, target)
+        }
+    }
+}
+
+/// Sums records as they come. Each `add_` method says whether the record concerns the target.
+#[derive(Default)]
+struct Tally {
+    samples: HashMap<u64, u64>,
+    branches: HashMap<(u64, u64), u64>,
+    runs: HashMap<(u64, u64), u64>,
+    events: Vec<String>,
+    total: u64,
+    matched: u64,
+}
+
+fn add(sum: &mut u64, count: u64) {
+    *sum = sum.saturating_add(count);
+}
+
+fn sorted<K: Ord>(counts: HashMap<K, u64>) -> impl Iterator<Item = (K, u64)> {
+    let mut counts: Vec<_> = counts.into_iter().filter(|&(_, count)| count > 0).collect();
+    counts.sort_unstable();
+    counts.into_iter()
+}
+
+impl Tally {
+    fn add_sample(&mut self, address: u64, count: u64) -> bool {
+        let inside = address != OUTSIDE;
+        if inside {
+            add(self.samples.entry(address).or_default(), count);
+        }
+        inside
+    }
+
+    fn add_branch(&mut self, from: u64, to: u64, count: u64) -> bool {
+        let inside = from != OUTSIDE || to != OUTSIDE;
+        if inside {
+            add(self.branches.entry((from, to)).or_default(), count);
+        }
+        inside
+    }
+
+    fn add_run(&mut self, start: u64, end: u64, count: u64) -> bool {
+        let inside = start <= end && end != OUTSIDE;
+        if inside {
+            add(self.runs.entry((start, end)).or_default(), count);
+        }
+        inside
+    }
+
+    fn count(&mut self, count: u64, matched: bool) {
+        add(&mut self.total, count);
+        add(&mut self.matched, if matched { count } else { 0 });
+    }
+
+    fn name_event(&mut self, name: &str) {
+        if !self.events.iter().any(|event| event == name) {
+            self.events.push(name.to_owned());
+        }
+    }
+
+    fn finish(self) -> Recording {
+        Recording {
+            samples: sorted(self.samples)
+                .map(|(address, count)| Sample { address, count })
+                .collect(),
+            branches: sorted(self.branches)
+                .map(|((from, to), count)| Branch { from, to, count })
+                .collect(),
+            runs: sorted(self.runs)
+                .map(|((start, end), count)| Run { start, end, count })
+                .collect(),
+            event: self.events.join(" "),
+            total: self.total,
+            matched: self.matched,
+        }
+    }
+}

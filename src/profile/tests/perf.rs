@@ -1,0 +1,191 @@
+use super::perf_builder::{self as perf, PerfBuilder};
+use super::{BUILD_ID, branches, damaged, error_of, library, runs, samples};
+use crate::profile::{OUTSIDE, Recording, Target};
+
+const BASE: u64 = 0x7f00_0000_0000;
+/// The library's code, such that `BASE + x` is the link-time address `0x3000 + x`.
+const CODE: [u64; 3] = [BASE, 0x2000, 0x2000];
+const KERNEL: u64 = 0xffff_ffff_8100_0000;
+
+fn read(builder: &PerfBuilder) -> anyhow::Result<Recording> {
+    Recording::parse(&builder.finish(), &library())
+}
+
+fn add_stacks(builder: &mut PerfBuilder) {
+    let stack = [
+        (0, 0),
+        (0x1000, BASE + 0x10),
+        (BASE + 0x18, KERNEL),
+        (KERNEL + 9, BASE + 0x18),
+        (BASE + 0x20, BASE + 0x100),
+        (BASE + 0x130, 0x1005),
+        (0x1010, 0x1020),
+    ];
+    builder
+        .map(1, CODE, "/lib/libx.so", Some(BUILD_ID))
+        .build_id("/lib/other.so", &[1; 20]);
+    builder
+        .sample(1, 0x1024, &stack)
+        .sample(1, BASE + 4, &stack)
+        .sample(2, BASE + 4, &stack);
+}
+
+#[test]
+fn branch_stacks_are_found_behind_any_other_fields() {
+    let optional = [
+        perf::ADDR,
+        perf::READ,
+        perf::CALLCHAIN,
+        perf::ID,
+        perf::CPU,
+        perf::STREAM_ID,
+        perf::RAW,
+        perf::IDENTIFIER,
+    ];
+    let mut random = fastrand::Rng::with_seed(5);
+    for _ in 0..300 {
+        let mut builder = PerfBuilder::with_branch_stacks();
+        builder.sample_type |= optional.iter().sum::<u64>() & random.u64(..);
+        builder.read_format = random.u64(..32);
+        builder.branch_type |= perf::BRANCH_HW_INDEX & random.u64(..);
+        add_stacks(&mut builder);
+        let expected = Recording {
+            samples: samples(&[(0x3004, 1)]),
+            branches: branches(&[
+                (0x3020, 0x3100, 2),
+                (0x3130, OUTSIDE, 2),
+                (OUTSIDE, 0x3010, 2),
+            ]),
+            runs: runs(&[(0x3010, 0x3020, 2), (0x3100, 0x3130, 2)]),
+            event: "cycles".to_owned(),
+            total: 3,
+            matched: 2,
+        };
+        assert_eq!(read(&builder).unwrap(), expected);
+    }
+}
+
+#[test]
+fn call_stacks_are_not_taken_for_branch_stacks() {
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder.branch_type = perf::BRANCH_CALL_STACK;
+    add_stacks(&mut builder);
+    let recording = read(&builder).unwrap();
+    assert_eq!(
+        (
+            recording.samples.len(),
+            recording.branches.len(),
+            recording.runs.len()
+        ),
+        (1, 0, 0)
+    );
+}
+
+#[test]
+fn mappings_follow_fork_exec_and_replacement() {
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder
+        .sample(1, BASE, &[])
+        .map(1, CODE, "/lib/libx.so (deleted)", None);
+    builder
+        .fork(1, 1)
+        .fork(1, 2)
+        .fork(1, 3)
+        .fork(1, 4)
+        .exec(3)
+        .fork(9, 4);
+    builder.map(2, [BASE + 0x800, 0x800, 0], "/lib/other.so", None);
+    builder.map(3, [BASE - 0x10_0000, 0x4000, 0], "/lib/libx.so", None);
+    for process in 1..=4 {
+        for offset in [0x10, 0x900, 0x1100] {
+            builder.sample(process, BASE + offset, &[]);
+        }
+    }
+    builder.sample(3, BASE - 0x10_0000 + 0x2020, &[]);
+    let expected = samples(&[(0x3010, 2), (0x3020, 1), (0x3900, 1), (0x4100, 2)]);
+    assert_eq!(read(&builder).unwrap().samples, expected);
+}
+
+#[test]
+fn records_count_in_time_order() {
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder.time = 100;
+    builder.sample(1, BASE, &[]).time = 0;
+    builder.map(1, CODE, "/lib/libx.so", None);
+    assert_eq!(read(&builder).unwrap().samples, samples(&[(0x3000, 1)]));
+}
+
+#[test]
+fn the_build_id_outranks_the_name() {
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder
+        .map(1, CODE, "/old/libx.so", None)
+        .build_id("/old/libx.so", &[0xcd; 4])
+        .sample(1, BASE, &[]);
+    assert_eq!(
+        error_of(read(&builder)),
+        "it is of another build: the build id was cdcdcdcd, and build/libx.so has abababababababab"
+    );
+    for (process, path) in [(2, "/new/libx.so"), (3, "/new/renamed.so")] {
+        builder
+            .map(process, CODE, path, None)
+            .build_id(path, BUILD_ID)
+            .sample(process, BASE + 8, &[]);
+    }
+    assert_eq!(read(&builder).unwrap().samples, samples(&[(0x3008, 2)]));
+}
+
+#[test]
+fn a_fixed_executable_keeps_its_addresses() {
+    let target = Target {
+        segments: vec![(0x1000..0x2000, 0x40_1000)],
+        position_independent: false,
+        ..library()
+    };
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder.map(1, [0x40_1000, 0x1000, 0x5000], "/stripped", Some(BUILD_ID));
+    builder.sample(1, 0x40_1234, &[]).sample(2, 0x40_1234, &[]);
+    assert_eq!(
+        Recording::parse(&builder.finish(), &target)
+            .unwrap()
+            .samples,
+        samples(&[(0x40_1234, 1)])
+    );
+}
+
+#[test]
+fn useless_recordings_are_refused_with_the_cause() {
+    let mut builder = PerfBuilder::with_branch_stacks();
+    assert!(error_of(read(&builder)).contains("perf may have been killed"));
+    assert_eq!(error_of(read(builder.exec(1))), "it holds no samples");
+    assert_eq!(
+        error_of(read(builder.sample(1, BASE, &[]))),
+        "none of its 1 samples lies in build/libx.so"
+    );
+    assert!(error_of(read(builder.side_record(81, 0, 1, &[]))).contains("without -z"));
+}
+
+#[test]
+fn damage_gives_an_error_or_a_sane_result() {
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder.sample_type |= perf::READ | perf::CALLCHAIN | perf::RAW;
+    add_stacks(builder.fork(1, 2).exec(2));
+    let file = builder.finish();
+    for length in 8..file.len() {
+        assert_eq!(
+            error_of(Recording::parse(&file[..length], &library())),
+            "it is cut short or damaged"
+        );
+    }
+    let saturated = (0..file.len()).map(|at| [&file[..at], &[0xff], &file[at + 1..]].concat());
+    for bytes in damaged(&file).chain(saturated) {
+        if let Ok(recording) = Recording::parse(&bytes, &library()) {
+            assert!(
+                recording
+                    .samples
+                    .iter()
+                    .all(|sample| sample.address < 0x5000)
+            );
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Builds `perf.data` to the layout of `linux/perf_event.h`, for what this machine cannot record.
+
+pub(crate) const IP_TID_TIME: u64 = 0b111;
+pub(crate) const ADDR: u64 = 1 << 3;
+pub(crate) const READ: u64 = 1 << 4;
+pub(crate) const CALLCHAIN: u64 = 1 << 5;
+pub(crate) const ID: u64 = 1 << 6;
+pub(crate) const CPU: u64 = 1 << 7;
+pub(crate) const PERIOD: u64 = 1 << 8;
+pub(crate) const STREAM_ID: u64 = 1 << 9;
+pub(crate) const RAW: u64 = 1 << 10;
+pub(crate) const BRANCH_STACK: u64 = 1 << 11;
+pub(crate) const IDENTIFIER: u64 = 1 << 16;
+
+pub(crate) const BRANCH_ANY: u64 = 1 << 3;
+pub(crate) const BRANCH_CALL_STACK: u64 = 1 << 11;
+pub(crate) const BRANCH_HW_INDEX: u64 = 1 << 17;
+
+const READ_GROUP: u64 = 1 << 3;
+const MISC_USER: u16 = 2;
+const ATTRIBUTE_SIZE: u64 = 128;
+const EVENT_ID: u64 = 77;
+
+/// A recording of one event, `cycles`. Each record is stamped one tick after the last.
+pub(crate) struct PerfBuilder {
+    pub(crate) sample_type: u64,
+    pub(crate) read_format: u64,
+    pub(crate) branch_type: u64,
+    pub(crate) time: u64,
+    records: Vec<u8>,
+    build_ids: Vec<u8>,
+}
+
+fn words(values: &[u64]) -> Vec<u8> {
+    values
+        .iter()
+        .flat_map(|value| value.to_le_bytes())
+        .collect()
+}
+
+fn pair(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+fn padded(text: &str) -> Vec<u8> {
+    let mut bytes = text.as_bytes().to_vec();
+    bytes.resize((text.len() + 1).next_multiple_of(8), 0);
+    bytes
+}
+
+fn record(kind: u32, misc: u16, body: &[u8]) -> Vec<u8> {
+    let size = u16::try_from(body.len() + 8).unwrap();
+    [
+        &kind.to_le_bytes()[..],
+        &misc.to_le_bytes(),
+        &size.to_le_bytes(),
+        body,
+    ]
+    .concat()
+}
+
+impl PerfBuilder {
+    /// As `perf record -j any,u` writes.
+    pub(crate) fn with_branch_stacks() -> Self {
+        Self {
+            sample_type: IP_TID_TIME | PERIOD | BRANCH_STACK,
+            read_format: 0,
+            branch_type: BRANCH_ANY,
+            time: 0,
+            records: Vec::new(),
+            build_ids: Vec::new(),
+        }
+    }
+
+    /// The values whose bit is in the sample type.
+    fn selected(&self, fields: &[(u64, u64)]) -> Vec<u64> {
+        fields
+            .iter()
+            .filter(|(bit, _)| self.sample_type & bit != 0)
+            .map(|&(_, value)| value)
+            .collect()
+    }
+
+    pub(crate) fn side_record(
+        &mut self,
+        kind: u32,
+        misc: u16,
+        process: u32,
+        body: &[u8],
+    ) -> &mut Self {
+        self.time += 1;
+        let ids = self.selected(&[
+            (ID, EVENT_ID),
+            (STREAM_ID, 5),
+            (CPU, 1),
+            (IDENTIFIER, EVENT_ID),
+        ]);
+        let body = [
+            body,
+            &words(&[pair(process, process), self.time]),
+            &words(&ids),
+        ]
+        .concat();
+        self.records.extend(record(kind, misc, &body));
+        self
+    }
+
+    /// `place` is the address, the length and the file offset. A build id goes into the record
+    /// itself, as with `--buildid-mmap`.
+    pub(crate) fn map(
+        &mut self,
+        process: u32,
+        place: [u64; 3],
+        path: &str,
+        build_id: Option<&[u8]>,
+    ) -> &mut Self {
+        let mut identity = [0; 24];
+        if let Some(id) = build_id {
+            identity[0] = id.len() as u8;
+            identity[4..4 + id.len()].copy_from_slice(id);
+        }
+        let (ids, protection) = (words(&[pair(process, process)]), words(&[pair(5, 2)]));
+        let body = [
+            ids,
+            words(&place),
+            identity.to_vec(),
+            protection,
+            padded(path),
+        ]
+        .concat();
+        self.side_record(
+            10,
+            MISC_USER | u16::from(build_id.is_some()) << 14,
+            process,
+            &body,
+        )
+    }
+
+    pub(crate) fn fork(&mut self, parent: u32, child: u32) -> &mut Self {
+        self.side_record(
+            7,
+            0,
+            child,
+            &words(&[pair(child, parent), pair(child, parent), self.time]),
+        )
+    }
+
+    pub(crate) fn exec(&mut self, process: u32) -> &mut Self {
+        self.side_record(
+            3,
+            1 << 13,
+            process,
+            &[words(&[pair(process, process)]), padded("name")].concat(),
+        )
+    }
+
+    /// `branches` are given oldest first.
+    pub(crate) fn sample(
+        &mut self,
+        process: u32,
+        address: u64,
+        branches: &[(u64, u64)],
+    ) -> &mut Self {
+        self.time += 1;
+        let mut body = self.selected(&[(IDENTIFIER, EVENT_ID)]);
+        body.extend([address, pair(process, process + 1000), self.time]);
+        body.extend(self.selected(&[
+            (ADDR, 9),
+            (ID, EVENT_ID),
+            (STREAM_ID, 5),
+            (CPU, 1),
+            (PERIOD, 4000),
+        ]));
+        if self.sample_type & READ != 0 {
+            let times = (self.read_format & 0b11).count_ones() as usize;
+            let per_value = 1 + (self.read_format & 0b10100).count_ones() as usize;
+            let values = if self.read_format & READ_GROUP == 0 {
+                1
+            } else {
+                3
+            };
+            body.extend((values > 1).then_some(values as u64));
+            body.extend(vec![1 << 40; times + values * per_value]);
+        }
+        body.extend(self.selected(&[(CALLCHAIN, 2), (CALLCHAIN, address), (CALLCHAIN, 0x1234)]));
+        body.extend(self.selected(&[(RAW, pair(12, 0xabcd)), (RAW, u64::MAX)]));
+        if self.sample_type & BRANCH_STACK != 0 {
+            body.push(branches.len() as u64);
+            body.extend((self.branch_type & BRANCH_HW_INDEX != 0).then_some(u64::MAX));
+            body.extend(branches.iter().rev().flat_map(|&(from, to)| [from, to, 2]));
+        }
+        self.records.extend(record(9, MISC_USER, &words(&body)));
+        self
+    }
+
+    /// Adds to the table of build ids at the end of the file.
+    pub(crate) fn build_id(&mut self, path: &str, id: &[u8]) -> &mut Self {
+        let mut body = [0; 28];
+        body[..4].fill(0xff);
+        body[4..4 + id.len()].copy_from_slice(id);
+        body[24] = id.len() as u8;
+        self.build_ids.extend(record(
+            0,
+            MISC_USER | 1 << 15,
+            &[&body[..], &padded(path)].concat(),
+        ));
+        self
+    }
+
+    pub(crate) fn finish(&self) -> Vec<u8> {
+        const HEADER_SIZE: u64 = 104;
+        const SAMPLE_ID_ALL: u64 = 1 << 18;
+        let mut attribute = [0; ATTRIBUTE_SIZE as usize / 8];
+        attribute[0] = pair(0, ATTRIBUTE_SIZE as u32);
+        attribute[2..6].copy_from_slice(&[4000, self.sample_type, self.read_format, SAMPLE_ID_ALL]);
+        attribute[9] = self.branch_type;
+        let attribute = words(&attribute);
+        let description = [
+            words(&[pair(1, ATTRIBUTE_SIZE as u32)]),
+            attribute.clone(),
+            words(&[pair(1, 8)]),
+            padded("cycles"),
+            words(&[EVENT_ID]),
+        ]
+        .concat();
+        let (attributes_at, entry_size) = (HEADER_SIZE + 8, ATTRIBUTE_SIZE + 16);
+        let (records_at, records_size) = (attributes_at + entry_size, self.records.len() as u64);
+        let (ids_at, ids_size) = (records_at + records_size + 32, self.build_ids.len() as u64);
+        let features = 1 << 2 | 1 << 12;
+        [
+            b"PERFILE2".to_vec(),
+            words(&[
+                HEADER_SIZE,
+                entry_size,
+                attributes_at,
+                entry_size,
+                records_at,
+                records_size,
+            ]),
+            words(&[0, 0, features, 0, 0, 0, EVENT_ID]),
+            attribute,
+            words(&[HEADER_SIZE, 8]),
+            self.records.clone(),
+            words(&[
+                ids_at,
+                ids_size,
+                ids_at + ids_size,
+                description.len() as u64,
+            ]),
+            self.build_ids.clone(),
+            description,
+        ]
+        .concat()
+    }
+}
