@@ -100,8 +100,9 @@ impl Bench {
             Tool::Relace => Command::new(&self.relace.path),
             Tool::Bolt => Command::new("llvm-bolt-22"),
         };
-        command.arg(&subject.input).args(self.flags(subject, job)?);
-        command.arg("-o").arg(self.output_path(tool, subject, job));
+        let output = self.output_path(tool, subject, job);
+        command.arg(&subject.input).arg("-o").arg(output);
+        command.args(self.flags(subject, job)?);
         if let Tool::Relace = tool {
             command.arg("--time");
         }
