@@ -3,6 +3,7 @@
 mod bind;
 mod fdata;
 mod files;
+pub(crate) mod inference;
 mod model;
 mod names;
 mod recording;

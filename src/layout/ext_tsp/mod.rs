@@ -18,6 +18,9 @@ use graph::HotGraph;
 
 /// A pair that was turned down may gain after other merges, so the survivors are asked again.
 const ROUNDS: usize = 3;
+/// After giving way this often, a pair is merged out of turn. Otherwise each merge beside a huge
+/// `switch` would have all its cases appraised again.
+const PATIENCE: u8 = 8;
 
 /// Orders the blocks of one function, which must be listed in input order.
 ///
@@ -57,6 +60,7 @@ struct Candidate {
 
 fn merge_by_gain(graph: &HotGraph, chains: &mut Chains) {
     let mut candidates = vec![Candidate::default(); graph.jumps.len()];
+    let mut deferrals = vec![0; graph.jumps.len()];
     let mut appraiser = Appraiser::default();
     let mut heap = BinaryHeap::with_capacity(graph.jumps.len());
     for _ in 0..ROUNDS {
@@ -92,7 +96,8 @@ fn merge_by_gain(graph: &HotGraph, chains: &mut Chains) {
                 candidates[index].superseded = false;
                 candidates[index].merge = Some(merge);
                 let priority = Priority::new(gain, top.index());
-                if heap.peek().is_some_and(|&next| next > priority) {
+                if deferrals[index] < PATIENCE && heap.peek().is_some_and(|&next| next > priority) {
+                    deferrals[index] += 1;
                     heap.push(priority);
                     continue;
                 }

@@ -180,7 +180,7 @@ impl PerfBuilder {
                 3
             };
             body.extend((values > 1).then_some(values as u64));
-            body.extend(vec![1 << 40; times + values * per_value]);
+            body.extend(vec![EVENT_ID; times + values * per_value]);
         }
         body.extend(self.selected(&[(CALLCHAIN, 2), (CALLCHAIN, address), (CALLCHAIN, 0x1234)]));
         body.extend(self.selected(&[(RAW, pair(12, 0xabcd)), (RAW, u64::MAX)]));
