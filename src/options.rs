@@ -69,3 +69,40 @@ pub enum SplitStrategy {
     /// A fragment for every block. For testing.
     EveryBlock,
 }
+
+impl Options {
+    /// The flags that shape the output, each after a space: no path, and no thread count.
+    pub(crate) fn normalised(&self) -> String {
+        let flags = [
+            (self.profile.is_some(), "-data"),
+            (self.lite == Some(false), "-lite=0"),
+            (
+                self.block_order == BlockOrder::Reverse,
+                "-reorder-blocks=reverse",
+            ),
+            (
+                self.block_order == BlockOrder::ExtTsp,
+                "-reorder-blocks=ext-tsp",
+            ),
+            (
+                self.function_order == FunctionOrder::CdSort,
+                "-reorder-functions=cdsort",
+            ),
+            (self.split.is_some(), "-split-functions"),
+            (
+                self.split == Some(SplitStrategy::EveryBlock),
+                "-split-strategy=all",
+            ),
+            (self.split_all_cold, "-split-all-cold"),
+            (self.split_landing_pads, "-split-eh"),
+            (self.trap_old_code, "-trap-old-code"),
+            (!self.skip_functions.is_empty(), "-skip-funcs"),
+            (!self.only_functions.is_empty(), "-funcs"),
+        ];
+        flags
+            .iter()
+            .filter(|flag| flag.0)
+            .flat_map(|flag| [" ", flag.1])
+            .collect()
+    }
+}

@@ -56,6 +56,13 @@ pub struct ProfileUse {
     pub stale_functions: u64,
 }
 
+impl ProfileUse {
+    /// The share of the counts that was used, from 0 to 1.
+    pub fn share(&self) -> f64 {
+        self.used_count as f64 / self.total_count.max(1) as f64
+    }
+}
+
 /// Branches that the profiled run executes in moved functions, as `[before, after]`.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]

@@ -1,5 +1,100 @@
-//! Input files.
+//! The input file as typed views, and the functions in it.
 
+mod discovery;
+mod elf;
+mod functions;
 mod mapped;
+mod notes;
+mod refusals;
+mod symbols;
 
-pub(crate) use mapped::MappedFile;
+use std::borrow::Cow;
+
+use anyhow::{Context, Result};
+use object::elf::{SHT_DYNSYM, SHT_SYMTAB, STT_FILE};
+
+pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
+pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_at};
+pub(crate) use self::mapped::MappedFile;
+pub(crate) use self::notes::{build_id, notes};
+pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION};
+pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
+use crate::metadata::unwind::Frames;
+use crate::profile::{NamedSymbol, Names};
+
+/// What the file says about itself, before any function is decoded.
+pub(crate) struct Input<'data> {
+    pub(crate) file: Elf<'data>,
+    pub(crate) symbols: SymbolTable<'data>,
+    pub(crate) dynamic_symbols: SymbolTable<'data>,
+    pub(crate) frames: Frames<'data>,
+    pub(crate) functions: Functions,
+}
+
+impl<'data> Input<'data> {
+    pub(crate) fn read(bytes: &'data [u8]) -> Result<Self> {
+        let file = Elf::parse(bytes)?;
+        refusals::check(&file)?;
+        let symbols = SymbolTable::read(&file, SHT_SYMTAB);
+        let dynamic_symbols = SymbolTable::read(&file, SHT_DYNSYM);
+        let frames = Frames::read(&file).context("cannot read .eh_frame")?;
+        let naming = if symbols.symbols.is_empty() {
+            &dynamic_symbols
+        } else {
+            &symbols
+        };
+        let functions = discovery::discover(&file, naming, &frames)?;
+        Ok(Self {
+            file,
+            symbols,
+            dynamic_symbols,
+            frames,
+            functions,
+        })
+    }
+
+    /// The table that [`Function::symbol`] indexes.
+    pub(crate) fn naming_symbols(&self) -> &SymbolTable<'data> {
+        if self.symbols.symbols.is_empty() {
+            &self.dynamic_symbols
+        } else {
+            &self.symbols
+        }
+    }
+
+    pub(crate) fn code(&self, id: FunctionId) -> &'data [u8] {
+        self.file.bytes_in(self.functions[id].range())
+    }
+
+    /// The function's symbol, or a name made from its address.
+    pub(crate) fn name(&self, id: FunctionId) -> Cow<'data, [u8]> {
+        let (function, table) = (&self.functions[id], self.naming_symbols());
+        match function.symbol() {
+            Some(index) => table.name(&table.symbols[index]).into(),
+            None => format!("function_{:x}", function.address)
+                .into_bytes()
+                .into(),
+        }
+    }
+
+    /// The names that profiles and function lists use.
+    pub(crate) fn profile_names(&self) -> Names<'data> {
+        let table = self.naming_symbols();
+        let mut file: &[u8] = &[];
+        let mut named = Vec::with_capacity(table.symbols.len());
+        for symbol in table.symbols {
+            if symbol.st_info.st_type() == STT_FILE {
+                file = table.name(symbol);
+            } else if symbol.names_an_address() {
+                named.push(NamedSymbol {
+                    name: table.name(symbol),
+                    file,
+                    address: symbol.value(),
+                    size: symbol.size(),
+                    local: symbol.is_local(),
+                });
+            }
+        }
+        Names::new(named)
+    }
+}

@@ -1,5 +1,6 @@
 //! Profiles: one model that names code by symbol, and a file for each format.
 
+mod attach;
 mod bind;
 mod fdata;
 mod files;
@@ -12,6 +13,7 @@ mod tests;
 mod text;
 mod yaml;
 
+pub(crate) use attach::{Counts, Heat};
 pub(crate) use bind::{BoundProfile, Branch, OUTSIDE, Sample};
 pub(crate) use files::{read, read_all};
 pub(crate) use model::{Location, Profile};

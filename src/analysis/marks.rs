@@ -1,0 +1,119 @@
+//! What references to a function demand of it. Any thread adds marks; none is ever taken back,
+//! so the result does not depend on their order.
+
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
+use crate::input::{FunctionId, Input};
+use crate::x86;
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Mark: u16 {
+        /// Its address is a value somewhere.
+        const ADDRESS_TAKEN = 1;
+        /// Some copy of its address cannot be changed, so none may be.
+        const ADDRESS_HELD = 1 << 1;
+        /// Code that is not patched can arrive at its old entry.
+        const ENTRY_REACHED = 1 << 2;
+        /// Its old body can run, or is read.
+        const BODY_NEEDED = 1 << 3;
+        /// No jump may be written over its old entry.
+        const ENTRY_KEPT = 1 << 4;
+        /// None of its old bytes may change, as some may be data.
+        const FROZEN = 1 << 5;
+        /// The addresses of its labels keep their old values.
+        const LABELS_HELD = 1 << 6;
+        /// Its code is changed at run time.
+        const WRITTEN = 1 << 7;
+        /// Something depends on where its instructions run.
+        const WATCHED = 1 << 8;
+        /// A probe note names one of its instructions.
+        const PROBED = 1 << 9;
+    }
+}
+
+pub(crate) struct Marks<'a> {
+    input: &'a Input<'a>,
+    marks: Vec<AtomicU16>,
+}
+
+impl<'a> Marks<'a> {
+    pub(super) fn new(input: &'a Input<'a>) -> Self {
+        Self {
+            input,
+            marks: input.functions.ids().map(|_| AtomicU16::new(0)).collect(),
+        }
+    }
+
+    pub(crate) fn get(&self, id: FunctionId) -> Mark {
+        Mark::from_bits_retain(self.marks[id.index()].load(Relaxed))
+    }
+
+    pub(super) fn add(&self, id: FunctionId, mark: Mark) {
+        // Most marks are repeats, and a load keeps the cache line shared.
+        if !self.get(id).contains(mark) {
+            self.marks[id.index()].fetch_or(mark.bits(), Relaxed);
+        }
+    }
+
+    /// Marks the function that holds `address`, if one does.
+    pub(super) fn add_at(&self, address: u64, mark: Mark) {
+        if let Some(id) = self.input.functions.containing(address) {
+            self.add(id, mark);
+        }
+    }
+
+    /// `address` is known to something that we cannot change, for a purpose that we cannot see.
+    pub(crate) fn hold(&self, address: u64) {
+        let functions = &self.input.functions;
+        let Some(id) = functions
+            .at_or_after(address)
+            .filter(|_| functions.is_code(address))
+        else {
+            return;
+        };
+        self.add(id, Mark::ADDRESS_HELD);
+        if address > functions[id].address {
+            self.add(id, Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
+            self.block_starts_at(id, address);
+        }
+    }
+
+    /// Code that is not patched may branch to `address`, or into the padding before a function.
+    pub(crate) fn reach(&self, address: u64) {
+        let Some(id) = self.input.functions.at_or_after(address) else {
+            return;
+        };
+        if address <= self.input.functions[id].address {
+            self.add(id, Mark::ENTRY_REACHED);
+        } else {
+            self.add(id, Mark::BODY_NEEDED);
+            self.block_starts_at(id, address);
+        }
+    }
+
+    /// Execution may arrive at `address` in the old body, so no jump may cover it.
+    #[inline]
+    pub(super) fn block_starts_at(&self, id: FunctionId, address: u64) {
+        let offset = address - self.input.functions[id].address;
+        if offset < 2 * x86::ENTRY_JUMP_SIZE {
+            let jump = x86::entry_jump_offset(self.input.code(id));
+            if (jump + 1..jump + x86::ENTRY_JUMP_SIZE).contains(&offset) {
+                self.add(id, Mark::ENTRY_KEPT);
+            }
+        }
+    }
+
+    /// Holds whatever the bytes of `range` might refer to, as they are not understood.
+    pub(super) fn hold_possible_targets(&self, range: std::ops::Range<u64>) {
+        x86::possible_references(
+            self.input.file.bytes_in(range.clone()),
+            range.start,
+            |usage, target| match usage {
+                x86::FieldUse::Branch if range.contains(&target) => {}
+                x86::FieldUse::Branch => self.reach(target),
+                x86::FieldUse::Operand => self.hold(target),
+            },
+        );
+    }
+}

@@ -1,0 +1,78 @@
+//! References to the inside of functions. Only the function's own control flow can explain one.
+
+use std::ops::Range;
+
+use super::marks::{Mark, Marks};
+use crate::input::Input;
+use crate::x86::Usage;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Mention {
+    pub(crate) address: u64,
+    pub(crate) kind: MentionKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum MentionKind {
+    /// A direct jump from another function.
+    Jump,
+    Call,
+    /// The address is taken or stored.
+    Value,
+    /// The address is that of the function's end.
+    End,
+}
+
+/// The mentions in a range, given all of them in order.
+pub(super) fn mentions_in(mentions: &[Mention], range: Range<u64>) -> &[Mention] {
+    let first = mentions.partition_point(|mention| mention.address < range.start);
+    let count = mentions[first..]
+        .iter()
+        .take_while(|it| it.address < range.end)
+        .count();
+    &mentions[first..first + count]
+}
+
+/// Notes that a code address is a value, in an instruction or in data.
+pub(super) fn take_address(
+    input: &Input,
+    marks: &Marks,
+    address: u64,
+    usage: Usage,
+    mentions: &mut Vec<Mention>,
+) {
+    let functions = &input.functions;
+    let Some(id) = functions.containing(address) else {
+        marks.hold(address);
+        if functions.containing(address - 1).is_some()
+            && crate::input::range_at(&functions.gaps, address).is_none()
+        {
+            mentions.push(Mention {
+                address: address - 1,
+                kind: MentionKind::End,
+            });
+        }
+        return;
+    };
+    if functions[id].address == address {
+        marks.add(id, Mark::ADDRESS_TAKEN);
+    } else {
+        mentions.push(Mention {
+            address,
+            kind: MentionKind::Value,
+        });
+    }
+    if usage > Usage::Plain {
+        marks.add(
+            id,
+            Mark::ADDRESS_HELD
+                | Mark::BODY_NEEDED
+                | Mark::LABELS_HELD
+                | Mark::ENTRY_KEPT
+                | Mark::FROZEN,
+        );
+    }
+    if usage == Usage::Written {
+        marks.add(id, Mark::WRITTEN);
+    }
+}

@@ -1,0 +1,153 @@
+//! Control flow, jump tables and references: the evidence for what may move.
+
+mod inspection;
+mod kept_relocations;
+mod marks;
+mod mentions;
+mod references;
+mod summaries;
+mod tables;
+mod units;
+mod values;
+
+use std::ops::Range;
+
+use bumpalo::Bump;
+use rayon::prelude::*;
+use smallvec::SmallVec;
+
+pub(crate) use self::inspection::Findings;
+use self::inspection::Inspector;
+pub(crate) use self::marks::{Mark, Marks};
+use self::mentions::{Mention, take_address};
+use self::references::References;
+pub(crate) use self::summaries::{Shape, Summaries};
+use self::tables::{Table, TableFinder};
+use self::units::Units;
+use crate::input::{FunctionId, Input, SymbolFacts};
+use crate::ir::{self, Body, Entry, Source};
+use crate::metadata::probes;
+use crate::x86::Usage;
+
+/// What one pass over all code and relocations shows.
+pub(crate) struct Survey<'a> {
+    pub(crate) input: &'a Input<'a>,
+    pub(crate) references: References,
+    pub(crate) summaries: Summaries<'a>,
+    pub(crate) units: Units,
+    pub(crate) marks: Marks<'a>,
+    /// The lowest address, past the program headers, that any code names.
+    pub(crate) lowest_reference: Option<u64>,
+    /// Sorted.
+    mentions: Vec<Mention>,
+    /// By unit, then by address.
+    tables: Vec<Table>,
+    /// The routines that `-fsplit-stack` code calls.
+    stack_growers: Vec<u64>,
+}
+
+impl<'a> Survey<'a> {
+    pub(crate) fn take(input: &'a Input<'a>) -> Self {
+        let marks = Marks::new(input);
+        let references = References::collect(input, &marks);
+        let (summaries, links) = Summaries::build(input, &references, &marks);
+        let units = Units::join(input, &links.jumps);
+        let mut mentions = links.mentions;
+        for pointer in &references.pointers {
+            take_address(input, &marks, pointer.target, Usage::Plain, &mut mentions);
+        }
+        for address in probes::addresses(&input.file) {
+            marks.add_at(address, Mark::PROBED);
+        }
+        let finder = TableFinder {
+            input,
+            references: &references,
+            summaries: &summaries,
+            units: &units,
+            marks: &marks,
+        };
+        let tables = finder.find(links.table_bases, &mut mentions);
+        mentions.par_sort_unstable();
+        mentions.dedup();
+        let survey = Self {
+            input,
+            references,
+            summaries,
+            units,
+            marks,
+            lowest_reference: links.lowest_reference,
+            mentions,
+            tables,
+            stack_growers: stack_growers(input),
+        };
+        input.functions.gaps.par_iter().for_each(|gap| {
+            survey.hold_all_in(gap.clone());
+            survey.marks.hold(gap.start);
+        });
+        survey
+    }
+
+    /// Findings for each function that leads a unit. `is_selected` is asked of leaders.
+    pub(crate) fn inspect(
+        &self,
+        is_selected: impl Fn(FunctionId) -> bool + Sync,
+    ) -> Vec<Option<Box<Findings>>> {
+        (0..self.input.functions.len() as u32)
+            .into_par_iter()
+            .with_min_len(64)
+            .map(FunctionId)
+            .map_init(Inspector::default, |inspector, id| {
+                (self.units.leader(id) == id)
+                    .then(|| inspector.inspect(self, id, is_selected(id)))?
+            })
+            .collect()
+    }
+
+    /// Builds the body of the unit that `id` belongs to.
+    pub(crate) fn lift<'arena>(
+        &'arena self,
+        arena: &'arena Bump,
+        id: FunctionId,
+        entries: &[Entry],
+    ) -> Body<'arena> {
+        let source = |id| Source {
+            id,
+            code: self.summaries.decoded(id),
+            falls_to: self.summaries.falls_to(id),
+            keeps_padding: self.marks.get(id).contains(Mark::PROBED),
+        };
+        let sources: SmallVec<[Source; 2]> = self.units.parts(id).map(source).collect();
+        ir::lift(arena, &sources, entries)
+    }
+
+    fn tables_of(&self, leader: FunctionId) -> &[Table] {
+        let first = self.tables.partition_point(|table| table.unit < leader);
+        let count = self.tables[first..]
+            .iter()
+            .take_while(|table| table.unit == leader)
+            .count();
+        &self.tables[first..first + count]
+    }
+
+    /// Holds everything that bytes which are not understood might refer to.
+    fn hold_all_in(&self, range: Range<u64>) {
+        for field in self.references.fields_in(range.clone()) {
+            self.marks.hold(field.target);
+        }
+        self.marks.hold_possible_targets(range);
+    }
+}
+
+fn stack_growers(input: &Input) -> Vec<u64> {
+    let table = input.naming_symbols();
+    if memchr::memmem::find(table.strings, b"__morestack").is_none() {
+        return Vec::new();
+    }
+    let growers = table.symbols.iter().filter(|symbol| {
+        matches!(
+            table.name(symbol),
+            b"__morestack" | b"__morestack_non_split" | b"__morestack_large_model"
+        )
+    });
+    growers.map(SymbolFacts::value).collect()
+}

@@ -1,0 +1,348 @@
+//! Decodes every function once, in parallel, into a small summary.
+
+use rayon::prelude::*;
+
+use super::marks::{Mark, Marks};
+use super::mentions::{Mention, MentionKind, take_address};
+use super::references::References;
+use crate::input::{FunctionId, Input};
+use crate::ir::{Decoded, Site, SiteKind, bits};
+use crate::x86::{self, UsageTracer};
+
+/// Functions whose sites share one allocation and one parallel task.
+const GROUP_SIZE: usize = 256;
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Shape: u8 {
+        /// It does not decode cleanly from end to end.
+        const IRREGULAR = 1;
+        const JUMPS_INDIRECTLY = 1 << 1;
+        /// It has code that none of its own direct branches leads to.
+        const HAS_ORPHANS = 1 << 2;
+        /// It has a branch to another function that is too narrow to redirect.
+        const LEAVES_NARROWLY = 1 << 3;
+        /// Execution might run off its end.
+        const FALLS_OFF = 1 << 4;
+        const TAKES_OWN_ADDRESS = 1 << 5;
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Summary {
+    sites: [u32; 2],
+    first_word: u32,
+    shape: Shape,
+}
+
+struct Group {
+    summaries: Vec<Summary>,
+    sites: Box<[Site]>,
+    boundaries: Vec<u64>,
+}
+
+pub(crate) struct Summaries<'a> {
+    input: &'a Input<'a>,
+    groups: Vec<Group>,
+}
+
+/// How functions refer to one another and to tables, beyond plain calls and pointers.
+#[derive(Default)]
+pub(super) struct Links {
+    pub(super) mentions: Vec<Mention>,
+    /// Jumps from one function to an address in another.
+    pub(super) jumps: Vec<(FunctionId, u64)>,
+    /// Addresses of stored distances that code takes, and the function that takes each.
+    pub(super) table_bases: Vec<(u64, FunctionId)>,
+    /// The lowest address, past the program headers, that any code names.
+    pub(super) lowest_reference: Option<u64>,
+}
+
+struct Scanner<'a> {
+    input: &'a Input<'a>,
+    references: &'a References,
+    marks: &'a Marks<'a>,
+    tracer: UsageTracer,
+    sites: Vec<Site>,
+    targets: Vec<u64>,
+}
+
+impl<'a> Summaries<'a> {
+    pub(super) fn build(
+        input: &'a Input<'a>,
+        references: &References,
+        marks: &Marks,
+    ) -> (Self, Links) {
+        let new_scanner = || Scanner {
+            input,
+            references,
+            marks,
+            tracer: UsageTracer::default(),
+            sites: Vec::new(),
+            targets: Vec::new(),
+        };
+        let count = input.functions.len();
+        let (groups, parts): (Vec<Group>, Vec<Links>) = (0..count.div_ceil(GROUP_SIZE))
+            .into_par_iter()
+            .map_init(new_scanner, |scanner, group| {
+                scanner.group(group * GROUP_SIZE..count.min((group + 1) * GROUP_SIZE))
+            })
+            .unzip();
+        let mut links = Links::default();
+        for part in parts {
+            links.mentions.extend(part.mentions);
+            links.jumps.extend(part.jumps);
+            links.table_bases.extend(part.table_bases);
+            links.lowest_reference = links
+                .lowest_reference
+                .into_iter()
+                .chain(part.lowest_reference)
+                .min();
+        }
+        (Self { input, groups }, links)
+    }
+
+    pub(crate) fn shape(&self, id: FunctionId) -> Shape {
+        self.groups[id.index() / GROUP_SIZE].summaries[id.index() % GROUP_SIZE].shape
+    }
+
+    pub(crate) fn decoded(&self, id: FunctionId) -> Decoded<'_> {
+        let group = &self.groups[id.index() / GROUP_SIZE];
+        let Summary {
+            sites, first_word, ..
+        } = group.summaries[id.index() % GROUP_SIZE];
+        let bytes = self.input.code(id);
+        Decoded {
+            address: self.input.functions[id].address,
+            bytes,
+            sites: &group.sites[sites[0] as usize..sites[1] as usize],
+            boundaries: &group.boundaries[first_word as usize..][..bits::words_for(bytes.len())],
+        }
+    }
+
+    /// Where execution would go on after running off the function's end.
+    pub(crate) fn falls_to(&self, id: FunctionId) -> Option<u64> {
+        self.shape(id)
+            .contains(Shape::FALLS_OFF)
+            .then(|| code_after(self.input, id))?
+    }
+}
+
+/// The first address after a function that is not a no-operation, unless execution would trap.
+fn code_after(input: &Input, id: FunctionId) -> Option<u64> {
+    let end = input.functions[id].end();
+    let next = input
+        .functions
+        .at_or_after(end)
+        .map_or(end, |next| input.functions[next].address);
+    let between = input.file.bytes_in(end..next);
+    let skipped = x86::skip_no_operations(between);
+    let is_dead_end = skipped < between.len() && x86::is_padding(between);
+    Some(end + skipped as u64).filter(|&address| !is_dead_end && input.functions.is_code(address))
+}
+
+impl Scanner<'_> {
+    fn group(&mut self, ids: std::ops::Range<usize>) -> (Group, Links) {
+        let ids = (ids.start as u32..ids.end as u32).map(FunctionId);
+        let words_of = |id| bits::words_for(self.input.functions[id].size as usize);
+        let mut boundaries = vec![0; ids.clone().map(words_of).sum()];
+        let mut links = Links::default();
+        let mut sites = std::mem::take(&mut self.sites);
+        let mut first_word = 0;
+        let summaries = ids
+            .map(|id| {
+                let (function, bytes) = (&self.input.functions[id], self.input.code(id));
+                let words = &mut boundaries[first_word..][..bits::words_for(bytes.len())];
+                let first_site = sites.len();
+                let fields = self.references.fields_in(function.range());
+                let is_clean = x86::scan(bytes, function.address, fields, &mut sites, words);
+                self.find_anchors(function.address, bytes, &mut sites[first_site..]);
+                let code = Decoded {
+                    address: function.address,
+                    bytes,
+                    sites: &sites[first_site..],
+                    boundaries: words,
+                };
+                let mut shape =
+                    self.follow_sites(id, &code, &mut links) | self.check_end(id, &code);
+                shape.set(Shape::IRREGULAR, !is_clean);
+                let summary = Summary {
+                    sites: [first_site as u32, sites.len() as u32],
+                    first_word: first_word as u32,
+                    shape,
+                };
+                first_word += words.len();
+                summary
+            })
+            .collect();
+        let group = Group {
+            summaries,
+            sites: sites.as_slice().into(),
+            boundaries,
+        };
+        sites.clear();
+        self.sites = sites;
+        (group, links)
+    }
+
+    fn find_anchors(&self, address: u64, bytes: &[u8], sites: &mut [Site]) {
+        let takes_itself =
+            |site: &&mut Site| site.kind == SiteKind::Address && site.reach as u32 == site.offset;
+        for site in sites.iter_mut().filter(takes_itself) {
+            let is_anchor = match self.references.are_complete {
+                true => self
+                    .references
+                    .anchors
+                    .binary_search(&site.target(address))
+                    .is_ok(),
+                false => x86::finds_the_got(&bytes[site.offset as usize..]),
+            };
+            if is_anchor {
+                site.kind = SiteKind::Anchor;
+            }
+        }
+    }
+
+    fn follow_sites(&mut self, id: FunctionId, code: &Decoded, links: &mut Links) -> Shape {
+        self.targets.clear();
+        self.targets.resize(code.boundaries.len(), 0);
+        let mut shape = Shape::empty();
+        for site in code.sites {
+            let target = site.target(code.address);
+            match site.kind {
+                SiteKind::Jump | SiteKind::Branch(_) if code.contains(target) => {
+                    bits::set(&mut self.targets, site.reach as usize);
+                    self.marks.block_starts_at(id, target);
+                }
+                SiteKind::Jump | SiteKind::Branch(_) => {
+                    shape.set(
+                        Shape::LEAVES_NARROWLY,
+                        shape.contains(Shape::LEAVES_NARROWLY) || !site.is_wide(),
+                    );
+                    if self.lands_in_function(target, MentionKind::Jump, links) {
+                        links.jumps.push((id, target));
+                    }
+                }
+                SiteKind::Call | SiteKind::IndirectCall => {
+                    if site.kind == SiteKind::Call {
+                        self.lands_in_function(target, MentionKind::Call, links);
+                    }
+                    self.marks
+                        .block_starts_at(id, code.address + u64::from(site.end()));
+                }
+                SiteKind::IndirectJump => shape |= Shape::JUMPS_INDIRECTLY,
+                SiteKind::Access | SiteKind::Address | SiteKind::Field(_) => {
+                    if code.contains(target) {
+                        shape |= Shape::TAKES_OWN_ADDRESS;
+                    }
+                    self.follow_address(id, code, site, links);
+                }
+                _ => {}
+            }
+        }
+        shape.set(Shape::HAS_ORPHANS, self.has_orphans(code));
+        shape
+    }
+
+    /// Notes a direct transfer to another function, or a call within one.
+    #[inline]
+    fn lands_in_function(&self, target: u64, kind: MentionKind, links: &mut Links) -> bool {
+        let functions = &self.input.functions;
+        match functions.containing(target) {
+            Some(id) if functions[id].address != target => links.mentions.push(Mention {
+                address: target,
+                kind,
+            }),
+            Some(_) => {}
+            None if functions.is_code(target) => {
+                self.marks.reach(target);
+                return false;
+            }
+            None => return false,
+        }
+        true
+    }
+
+    fn follow_address(&mut self, id: FunctionId, code: &Decoded, site: &Site, links: &mut Links) {
+        let target = site.target(code.address);
+        if self.input.functions.is_code(target) {
+            // An offset from the GOT is always added to something.
+            let is_offset = site.kind == SiteKind::Field(crate::ir::Form::FromGot);
+            let usage = if is_offset {
+                x86::Usage::Plain
+            } else {
+                self.tracer.usage(code, site)
+            };
+            take_address(self.input, self.marks, target, usage, &mut links.mentions);
+        } else if site.takes_address() && self.references.distances_at(target).is_some() {
+            links.table_bases.push((target, id));
+        } else if target >= self.input.file.headers_end()
+            && links.lowest_reference.is_none_or(|it| target < it)
+        {
+            links.lowest_reference = Some(target);
+        }
+    }
+
+    fn has_orphans(&self, code: &Decoded) -> bool {
+        let mut barriers = code
+            .sites
+            .iter()
+            .enumerate()
+            .filter(|(_, site)| site.is_barrier());
+        barriers.any(|(index, barrier)| {
+            let mut offset = barrier.end();
+            for site in &code.sites[index + 1..] {
+                if site.offset != offset
+                    || site.kind != SiteKind::Padding
+                    || bits::get(&self.targets, offset as usize)
+                {
+                    break;
+                }
+                offset = site.end();
+            }
+            (offset as usize) < code.bytes.len() && !bits::get(&self.targets, offset as usize)
+        })
+    }
+
+    fn check_end(&self, id: FunctionId, code: &Decoded) -> Shape {
+        let mut end = code.bytes.len() as u32;
+        let mut last = None;
+        for site in code.sites.iter().rev() {
+            if site.end() != end {
+                break;
+            } else if site.kind != SiteKind::Padding {
+                last = Some(site);
+                break;
+            }
+            end = site.offset;
+        }
+        let padding_is_reached =
+            || (end as usize..code.bytes.len()).any(|it| bits::get(&self.targets, it));
+        match last {
+            Some(site)
+                if (site.is_barrier() || site.kind == SiteKind::Trap) && !padding_is_reached() =>
+            {
+                return Shape::empty();
+            }
+            // A call at the very end is nearly always one that does not return.
+            Some(Site {
+                kind: SiteKind::Call | SiteKind::IndirectCall,
+                ..
+            }) => {}
+            // It may be a header that is read through the next function's address, as KCFI's is.
+            _ => {
+                if let Some(next) = code_after(self.input, id) {
+                    self.marks
+                        .add(id, Mark::BODY_NEEDED | Mark::ENTRY_KEPT | Mark::FROZEN);
+                    self.marks.hold(next);
+                }
+            }
+        }
+        Shape::FALLS_OFF
+    }
+}
+
+#[test]
+fn a_summary_takes_sixteen_bytes() {
+    assert_eq!(size_of::<Summary>(), 16);
+}

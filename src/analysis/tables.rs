@@ -1,0 +1,188 @@
+//! Jump tables, and which of the stored distances to code they explain.
+
+use rayon::prelude::*;
+
+use super::marks::{Mark, Marks};
+use super::mentions::{Mention, MentionKind};
+use super::references::{Distances, References};
+use super::summaries::{Shape, Summaries};
+use super::units::Units;
+use crate::input::{Elf, FunctionId, Input};
+
+/// How far before a run of distances their base might lie, as it does in a relative vtable.
+const BASE_SLACK: u64 = 256;
+
+/// A table of distances from its own start to blocks of one unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Table {
+    /// The leader of the unit that uses it.
+    pub(crate) unit: FunctionId,
+    pub(crate) address: u64,
+    pub(crate) length: u32,
+    pub(crate) width: u8,
+}
+
+impl Table {
+    /// Each entry's place, and the address that it leads to.
+    pub(crate) fn entries(&self, file: &Elf) -> impl Iterator<Item = (u64, u64)> {
+        let bytes = file.bytes_in(self.address..self.end());
+        let places = (self.address..).step_by(self.width.into());
+        places.zip(
+            bytes
+                .chunks_exact(self.width.into())
+                .map(|entry| self.address.wrapping_add(signed(entry))),
+        )
+    }
+
+    fn end(&self) -> u64 {
+        self.address + u64::from(self.length) * u64::from(self.width)
+    }
+}
+
+fn signed(entry: &[u8]) -> u64 {
+    match *entry {
+        [a, b, c, d] => i32::from_le_bytes([a, b, c, d]) as u64,
+        _ => entry.first_chunk().copied().map_or(0, u64::from_le_bytes),
+    }
+}
+
+pub(super) struct TableFinder<'a> {
+    pub(super) input: &'a Input<'a>,
+    pub(super) references: &'a References,
+    pub(super) summaries: &'a Summaries<'a>,
+    pub(super) units: &'a Units,
+    pub(super) marks: &'a Marks<'a>,
+}
+
+impl TableFinder<'_> {
+    /// The tables that relocations suggest, by unit. Data flow has yet to confirm them.
+    /// Every distance that none of them explains holds whatever it may point to.
+    pub(super) fn find(
+        &self,
+        mut bases: Vec<(u64, FunctionId)>,
+        mentions: &mut Vec<Mention>,
+    ) -> Vec<Table> {
+        bases.par_sort_unstable();
+        let groups: Vec<&[(u64, FunctionId)]> = bases.chunk_by(|a, b| a.0 == b.0).collect();
+        let mut tables: Vec<Table> = (groups.par_iter().enumerate())
+            .filter_map(|(index, users)| {
+                let limit = groups.get(index + 1).map_or(u64::MAX, |next| next[0].0);
+                users
+                    .iter()
+                    .find_map(|&(base, user)| self.measure(base, limit, self.units.leader(user)))
+            })
+            .collect();
+        let mut explained = tables.iter().peekable();
+        for run in &self.references.distances {
+            let mut place = run.places.start;
+            while place < run.places.end {
+                if let Some(table) = explained.next_if(|table| table.address <= place) {
+                    place = place.max(table.end());
+                    continue;
+                }
+                let nearest = bases[..bases.partition_point(|it| it.0 <= place)]
+                    .last()
+                    .map(|it| it.0);
+                self.hold_unexplained(
+                    run,
+                    place,
+                    nearest.filter(|&it| it >= run.places.start),
+                    mentions,
+                );
+                place += u64::from(run.width);
+            }
+        }
+        tables.par_sort_by_key(|table| table.unit);
+        tables
+    }
+
+    fn measure(&self, address: u64, limit: u64, unit: FunctionId) -> Option<Table> {
+        let functions = &self.input.functions;
+        let run = self.references.distances_at(address)?;
+        let room = (run.places.end.min(limit) - address) / u64::from(run.width);
+        let longest = Table {
+            unit,
+            address,
+            length: room.try_into().ok()?,
+            width: run.width,
+        };
+        let own = |address| {
+            functions
+                .containing(address)
+                .filter(|&id| self.units.leader(id) == unit)
+        };
+        let mut leads_inside = false;
+        let mut is_plausible = |target: u64| match own(target) {
+            Some(id) => {
+                leads_inside |= target != functions[id].address;
+                self.summaries.decoded(id).starts_instruction(target)
+            }
+            // Cases that cannot happen lead to the function's end; cold ones to another's start.
+            None => {
+                own(target.wrapping_sub(1)).is_some() || functions.starting_at(target).is_some()
+            }
+        };
+        let mut previous = None;
+        let length = (longest.entries(&self.input.file))
+            .take_while(|&(_, target)| {
+                previous.replace(target) == Some(target) || is_plausible(target)
+            })
+            .count();
+        let jumps = self
+            .units
+            .parts(unit)
+            .any(|id| self.summaries.shape(id).contains(Shape::JUMPS_INDIRECTLY));
+        (jumps && leads_inside).then_some(Table {
+            length: length as u32,
+            ..longest
+        })
+    }
+
+    /// `nearest` is the last address in the run, up to `place`, that code takes.
+    fn hold_unexplained(
+        &self,
+        run: &Distances,
+        place: u64,
+        nearest: Option<u64>,
+        mentions: &mut Vec<Mention>,
+    ) {
+        let functions = &self.input.functions;
+        let distance = signed(
+            self.input
+                .file
+                .bytes_in(place..place + u64::from(run.width)),
+        );
+        let from_place = place.wrapping_add(distance);
+        let from_base = nearest.unwrap_or(run.places.start).wrapping_add(distance);
+        let lowest = if nearest.is_some() {
+            from_base
+        } else {
+            from_base.saturating_sub(BASE_SLACK)
+        };
+        for id in functions.overlapping(lowest.min(from_place)..from_place.saturating_add(1)) {
+            self.marks.add(
+                id,
+                Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD,
+            );
+        }
+        let possible_bases = (lowest..=from_place)
+            .rev()
+            .step_by(run.width.into())
+            .take(1024);
+        if !possible_bases
+            .chain([from_base])
+            .any(|target| functions.starting_at(target).is_some())
+        {
+            self.marks.hold(from_base);
+            self.marks.hold(from_place);
+            if functions.containing(from_place).is_some() {
+                mentions.push(Mention {
+                    address: from_place,
+                    kind: MentionKind::Value,
+                });
+            }
+        } else if let Some(id) = functions.containing(from_base) {
+            self.marks.block_starts_at(id, from_base);
+        }
+    }
+}

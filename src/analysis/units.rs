@@ -1,0 +1,80 @@
+//! Joins functions that share a frame into units, which move or stay as a whole.
+
+use rayon::prelude::*;
+
+use crate::input::{FunctionId, Input, Traits};
+use crate::metadata::unwind::Rules;
+
+const LAST: u32 = u32::MAX;
+
+pub(crate) struct Units {
+    /// For each function, the first of its unit.
+    leaders: Vec<u32>,
+    /// For each function, the next of its unit.
+    next: Vec<u32>,
+}
+
+impl Units {
+    /// A jump joins two functions unless it is a tail call: one to the start of a true function.
+    pub(super) fn join(input: &Input, jumps: &[(FunctionId, u64)]) -> Self {
+        let pairs: Vec<(FunctionId, FunctionId)> = (jumps.par_iter())
+            .map_init(Rules::default, |rules, &(from, target)| {
+                let to = input.functions.containing(target)?;
+                (input.functions[to].address != target || is_split_part(input, to, rules))
+                    .then_some((from, to))
+            })
+            .flatten()
+            .collect();
+        let mut leaders: Vec<u32> = input.functions.ids().map(|id| id.0).collect();
+        for (from, to) in pairs {
+            let (from, to) = (root(&mut leaders, from.0), root(&mut leaders, to.0));
+            leaders[from.max(to) as usize] = from.min(to);
+        }
+        // Every parent has a lower index, so one pass upwards flattens the trees.
+        for index in 0..leaders.len() {
+            leaders[index] = leaders[leaders[index] as usize];
+        }
+        let mut next = vec![LAST; leaders.len()];
+        for (index, &leader) in leaders.iter().enumerate().rev() {
+            if index != leader as usize {
+                next[index] = std::mem::replace(&mut next[leader as usize], index as u32);
+            }
+        }
+        Self { leaders, next }
+    }
+
+    pub(crate) fn leader(&self, id: FunctionId) -> FunctionId {
+        FunctionId(self.leaders[id.index()])
+    }
+
+    /// The functions of the unit that `id` belongs to, by address.
+    pub(crate) fn parts(&self, id: FunctionId) -> impl Iterator<Item = FunctionId> + Clone {
+        std::iter::successors(Some(self.leader(id)), |part| {
+            Some(self.next[part.index()])
+                .filter(|&next| next != LAST)
+                .map(FunctionId)
+        })
+    }
+}
+
+fn root(parents: &mut [u32], mut index: u32) -> u32 {
+    while parents[index as usize] != index {
+        parents[index as usize] = parents[parents[index as usize] as usize];
+        index = parents[index as usize];
+    }
+    index
+}
+
+/// Whether the compiler split `id` off another function, by its name or else its unwind rules.
+pub(super) fn is_split_part<'a>(input: &Input<'a>, id: FunctionId, rules: &mut Rules<'a>) -> bool {
+    let function = &input.functions[id];
+    match (function.symbol(), function.frame()) {
+        (None, Some(frame)) => {
+            rules
+                .load(&input.frames, &input.frames.entries[frame])
+                .is_ok()
+                && rules.starts_inside_a_frame()
+        }
+        _ => function.traits.contains(Traits::SPLIT_PART),
+    }
+}

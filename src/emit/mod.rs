@@ -1,0 +1,218 @@
+//! Turns the functions that move into blocks and edges of the link graph.
+
+mod fragment;
+mod patches;
+mod sizing;
+mod worker;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use bumpalo::Bump;
+use rayon::prelude::*;
+use relace_linker::{
+    AddressMap, Appended, BlockId, LinkGraph, LocalBlock, Protection, Section, SectionId,
+};
+
+use self::fragment::Targets;
+pub(crate) use self::patches::{Change, Patch, patches};
+use self::worker::{Job, Worker};
+use crate::analysis::Survey;
+use crate::input::FunctionId;
+use crate::metadata::exceptions::CallSite;
+use crate::plan::Plan;
+use crate::profile::Heat;
+use crate::progress::Phase;
+use crate::{DynamicStatistics, Options, passes};
+
+/// Functions per parallel task. Fixed, so that the output does not depend on the threads.
+const TASK_SIZE: u32 = 256;
+
+/// A stretch of a fragment, and the input code that it stands for. It ends where the next starts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) input: u64,
+    pub(crate) offset: u32,
+    /// How many bytes are copied from `input`. None are if the code is our own.
+    pub(crate) copied: u32,
+    /// How far our own code has moved the stack pointer down.
+    pub(crate) stack_depth: u16,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct CodeSections {
+    pub(crate) hot: SectionId,
+    pub(crate) cold: SectionId,
+    pub(crate) address_map: SectionId,
+}
+
+/// One linker block of new code: a function, or a piece of one.
+pub(crate) struct Fragment {
+    block: LocalBlock,
+    pub(crate) function: FunctionId,
+    /// Its position among the fragments of its function. The first holds the entry.
+    pub(crate) ordinal: u32,
+    pub(crate) is_cold: bool,
+    unwind_program: [u32; 2],
+    call_sites: [u32; 2],
+}
+
+/// The fragments of one task. Those of a function are adjacent.
+pub(crate) struct Group {
+    appended: Appended,
+    pub(crate) fragments: Vec<Fragment>,
+    unwind_programs: Vec<u8>,
+    call_sites: Vec<CallSite>,
+}
+
+/// All new code.
+pub(crate) struct Code {
+    pub(crate) sections: CodeSections,
+    pub(crate) groups: Vec<Group>,
+    pub(crate) statistics: DynamicStatistics,
+}
+
+impl Group {
+    fn block(&self, fragment: &Fragment) -> BlockId {
+        self.appended.block(fragment.block)
+    }
+
+    /// Where the linker put a fragment.
+    pub(crate) fn range(&self, fragment: &Fragment, graph: &LinkGraph) -> Range<u64> {
+        let block = self.block(fragment);
+        let address = graph.block_address(block).unwrap_or_default();
+        address..address + u64::from(graph.block_size(block))
+    }
+
+    pub(crate) fn unwind_program(&self, fragment: &Fragment) -> &[u8] {
+        &self.unwind_programs
+            [fragment.unwind_program[0] as usize..fragment.unwind_program[1] as usize]
+    }
+
+    pub(crate) fn call_sites(&self, fragment: &Fragment) -> &[CallSite] {
+        &self.call_sites[fragment.call_sites[0] as usize..fragment.call_sites[1] as usize]
+    }
+}
+
+/// Where a function's entry fragment went.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct NewBody {
+    pub(crate) address: u64,
+    pub(crate) size: u32,
+    /// Zero if the function did not move.
+    pub(crate) fragments: u32,
+}
+
+impl Code {
+    /// For each of `count` functions, once the code is placed.
+    pub(crate) fn new_bodies(&self, count: usize, graph: &LinkGraph) -> Vec<NewBody> {
+        let mut bodies = vec![NewBody::default(); count];
+        for group in &self.groups {
+            for fragments in group.fragments.chunk_by(|a, b| a.function == b.function) {
+                let Range {
+                    start: address,
+                    end,
+                } = group.range(&fragments[0], graph);
+                bodies[fragments[0].function.index()] = NewBody {
+                    address,
+                    size: (end - address) as u32,
+                    fragments: fragments.len() as u32,
+                };
+            }
+        }
+        bodies
+    }
+
+    /// Puts the hot fragments in the order that the options ask for.
+    pub(crate) fn order(
+        &self,
+        survey: &Survey,
+        heat: Option<&Heat>,
+        options: &Options,
+        graph: &mut LinkGraph,
+    ) -> Result<()> {
+        let mut hot = Vec::new();
+        for group in &self.groups {
+            let blocks = group
+                .fragments
+                .iter()
+                .filter(|it| !it.is_cold)
+                .map(|it| (it.function, group.block(it)));
+            hot.extend(blocks.map(|(function, block)| (function, graph.block_size(block), block)));
+        }
+        passes::order_functions(
+            &mut hot,
+            &survey.input.functions,
+            heat,
+            options.function_order,
+        );
+        Ok(graph.reorder(
+            self.sections.hot,
+            hot.into_iter().map(|(.., block)| block).collect(),
+        )?)
+    }
+}
+
+/// Lifts, optimises and emits every unit that the plan moves.
+pub(crate) fn emit<'a>(
+    survey: &'a Survey<'a>,
+    plan: &'a Plan<'a>,
+    heat: Option<&'a Heat>,
+    options: &'a Options,
+    phase: &Phase,
+    graph: &mut LinkGraph,
+) -> Code {
+    let sections = CodeSections {
+        hot: graph.add_section(Section::new(".text", Protection::ReadExecute)),
+        cold: graph.add_section(Section::new(".text.cold", Protection::ReadExecute)),
+        address_map: graph
+            .add_section(Section::new(AddressMap::SECTION_NAME, Protection::Read).link_only()),
+    };
+    let targets = Targets {
+        plan,
+        first_symbol: graph.add_symbols(plan.entry_count()),
+    };
+    let job = Job {
+        survey,
+        heat,
+        options,
+        targets,
+        sections,
+    };
+    let count = survey.input.functions.len() as u32;
+    let tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
+        .into_par_iter()
+        .map_init(
+            || (Worker::new(job), Bump::new()),
+            |(worker, arena), task| {
+                let ids = task * TASK_SIZE..count.min((task + 1) * TASK_SIZE);
+                phase.advance(ids.len() as u64, count.into());
+                worker.emit_all(arena, ids)
+            },
+        )
+        .collect();
+    let mut code = Code {
+        sections,
+        groups: Vec::new(),
+        statistics: DynamicStatistics::default(),
+    };
+    for task in tasks.into_iter().filter(|task| !task.fragments.is_empty()) {
+        let appended = graph.append(task.batch);
+        for (symbol, block, offset) in task.definitions {
+            graph.define(symbol, appended.block(block), offset);
+        }
+        code.statistics.add(&task.statistics);
+        code.groups.push(Group {
+            appended,
+            fragments: task.fragments,
+            unwind_programs: task.unwind_programs,
+            call_sites: task.call_sites,
+        });
+    }
+    code
+}
+
+#[test]
+fn a_fragment_takes_32_bytes() {
+    assert_eq!(size_of::<Fragment>(), 32);
+}

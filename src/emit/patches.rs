@@ -1,0 +1,209 @@
+//! The changes to the input's own bytes, with addresses from the address map.
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+use relace_linker::{AddressMap, EdgeKind};
+
+use super::fragment::field_rule;
+use crate::Fate;
+use crate::analysis::Survey;
+use crate::input::FunctionId;
+use crate::ir::{Form, SiteKind};
+use crate::plan::{Plan, Treatment};
+use crate::x86;
+
+/// Functions or pointers per parallel task.
+const TASK_SIZE: usize = 2048;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patch {
+    /// An input address.
+    pub(crate) place: u64,
+    pub(crate) value: u64,
+    pub(crate) change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Change {
+    /// A field whose target, addend included, is the value.
+    Field(EdgeKind),
+    /// A jump to the value.
+    Jump,
+    /// As many traps as the value says.
+    Traps,
+}
+
+impl Patch {
+    pub(crate) fn field(place: u64, kind: EdgeKind, value: u64) -> Self {
+        Self {
+            place,
+            value,
+            change: Change::Field(kind),
+        }
+    }
+
+    pub(crate) fn end(&self) -> u64 {
+        self.place
+            + match self.change {
+                Change::Field(kind) => kind.width().into(),
+                Change::Jump => x86::ENTRY_JUMP_SIZE,
+                Change::Traps => self.value,
+            }
+    }
+}
+
+struct Patcher<'a> {
+    survey: &'a Survey<'a>,
+    plan: &'a Plan<'a>,
+    map: &'a AddressMap,
+    trap_old_code: bool,
+}
+
+/// Patches to old code, jump tables and pointers, in no particular order.
+pub(crate) fn patches(
+    survey: &Survey,
+    plan: &Plan,
+    map: &AddressMap,
+    trap_old_code: bool,
+) -> Result<Vec<Patch>> {
+    let patcher = Patcher {
+        survey,
+        plan,
+        map,
+        trap_old_code,
+    };
+    let ids: Vec<FunctionId> = survey.input.functions.ids().collect();
+    let of_functions = ids.par_chunks(TASK_SIZE).map(|ids| {
+        let mut patches = Vec::new();
+        ids.iter()
+            .try_for_each(|&id| patcher.function(id, &mut patches))?;
+        Ok(patches)
+    });
+    let of_pointers = survey
+        .references
+        .pointers
+        .par_chunks(TASK_SIZE)
+        .map(|pointers| {
+            let moved = pointers
+                .iter()
+                .filter(|pointer| plan.moved_pointer(pointer.target).is_some());
+            moved
+                .map(|pointer| {
+                    let kind = if pointer.form == Form::Absolute32 {
+                        EdgeKind::Pointer32Signed
+                    } else {
+                        EdgeKind::Pointer64
+                    };
+                    Ok(Patch::field(
+                        pointer.place,
+                        kind,
+                        patcher.output(pointer.target)?,
+                    ))
+                })
+                .collect()
+        });
+    let all: Vec<Result<Vec<Patch>>> = of_functions.chain(of_pointers).collect();
+    Ok(all.into_iter().collect::<Result<Vec<_>>>()?.concat())
+}
+
+impl Patcher<'_> {
+    fn output(&self, address: u64) -> Result<u64> {
+        self.map.output(address).with_context(|| {
+            format!("the code at {address:#x} moved, but the address map lacks it")
+        })
+    }
+
+    fn function(&self, id: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
+        let (fate, treatment) = (self.plan.fate(id), self.plan.treatment(id));
+        let code = self.survey.summaries.decoded(id);
+        let mut untouched = code.address;
+        if treatment.contains(Treatment::FORWARD_ENTRY) {
+            let place = code.address + x86::entry_jump_offset(code.bytes);
+            patches.push(Patch {
+                place,
+                value: self.output(code.address)?,
+                change: Change::Jump,
+            });
+            untouched = place + x86::ENTRY_JUMP_SIZE;
+        }
+        if fate == Fate::Reclaimed && self.trap_old_code && untouched < code.end() {
+            patches.push(Patch {
+                place: untouched,
+                value: code.end() - untouched,
+                change: Change::Traps,
+            });
+        }
+        if treatment.intersects(Treatment::PATCH_BRANCHES | Treatment::PATCH_ADDRESSES) {
+            for site in code
+                .sites
+                .iter()
+                .filter(|site| code.address + u64::from(site.offset) >= untouched)
+            {
+                let target = site.target(code.address);
+                let moves = if site.is_direct() {
+                    let leaves = site.kind == SiteKind::Call || !code.contains(target);
+                    leaves
+                        && treatment.contains(Treatment::PATCH_BRANCHES)
+                        && site.is_wide()
+                        && self.plan.moved_code(target).is_some()
+                } else {
+                    site.takes_address()
+                        && treatment.contains(Treatment::PATCH_ADDRESSES)
+                        && self.plan.moved_pointer(target).is_some()
+                };
+                if moves {
+                    let (kind, addend) =
+                        field_rule(site, &code.bytes[site.offset as usize..], target);
+                    let place = code.address + u64::from(site.offset) + u64::from(site.field);
+                    patches.push(Patch::field(
+                        place,
+                        kind,
+                        self.output(target)?.wrapping_add_signed(addend),
+                    ));
+                }
+            }
+        }
+        if fate.is_moved() {
+            self.tables(id, patches)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn tables(&self, leader: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
+        let input = self.survey.input;
+        for table in self
+            .plan
+            .findings(leader)
+            .iter()
+            .flat_map(|findings| &findings.tables)
+        {
+            let kind = if table.width == 4 {
+                EdgeKind::Delta32
+            } else {
+                EdgeKind::Delta64
+            };
+            let mut previous: Option<(u64, Option<u64>)> = None;
+            for (place, target) in table.entries(&input.file) {
+                let output = match previous.filter(|it| it.0 == target) {
+                    Some((_, output)) => output,
+                    None => {
+                        let owner = input
+                            .functions
+                            .containing(target)
+                            .map(|id| self.survey.units.leader(id));
+                        (owner == Some(leader))
+                            .then(|| self.output(target))
+                            .transpose()?
+                    }
+                };
+                previous = Some((target, output));
+                patches.extend(
+                    output
+                        .map(|output| Patch::field(place, kind, output + (place - table.address))),
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! Chooses the branches that close each block, and the shortest form of each.
+
+use bumpalo::Bump;
+
+use crate::ir::{Block, Body, Condition, Destination, Exit, Roles};
+use crate::passes::Piece;
+use crate::profile::Counts;
+use crate::x86::{self, Transfer};
+
+/// Every round leaves valid code, so stopping early only costs a few bytes.
+const SHRINKING_ROUNDS: usize = 6;
+
+/// Where a block goes, and how it ends there.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub(super) piece: u32,
+    pub(super) offset: u32,
+    /// The bytes before its closing branches.
+    pub(super) size: u32,
+    pub(super) branch: Option<(Condition, Leap)>,
+    /// A jump to nowhere stands for a trap, where execution would run off a function's end.
+    pub(super) jump: Option<Leap>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Leap {
+    pub(super) to: Destination,
+    pub(super) is_short: bool,
+    pub(super) size: u8,
+}
+
+pub(super) struct Sizes<'a> {
+    /// By block.
+    pub(super) slots: &'a [Slot],
+    /// By piece.
+    pub(super) pieces: &'a [u32],
+}
+
+pub(super) fn transfer<'a>(body: &Body<'a>, block: &Block, condition: Condition) -> Transfer<'a> {
+    let opcode = if x86::inverse(condition).is_some() {
+        &[]
+    } else {
+        body.branch_opcode(block)
+    };
+    Transfer::Branch { condition, opcode }
+}
+
+pub(super) fn size<'a>(
+    arena: &'a Bump,
+    body: &Body,
+    pieces: &[Piece],
+    counts: Option<&Counts>,
+) -> Sizes<'a> {
+    let unplaced = Slot {
+        piece: u32::MAX,
+        offset: 0,
+        size: 0,
+        branch: None,
+        jump: None,
+    };
+    let slots = arena.alloc_slice_fill_copy(body.blocks.len(), unplaced);
+    for (piece, Piece { blocks, .. }) in (0..).zip(pieces) {
+        for (position, &index) in blocks.iter().enumerate() {
+            let block = &body.blocks[index as usize];
+            let exits = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
+            let (branch, jump) = close(block, blocks.get(position + 1).copied(), exits);
+            let leap = |to, size: u32| Leap {
+                to,
+                is_short: false,
+                size: size as u8,
+            };
+            slots[index as usize] = Slot {
+                piece,
+                offset: 0,
+                size: block.size,
+                branch: branch.map(|(condition, to)| {
+                    (
+                        condition,
+                        leap(to, transfer(body, block, condition).size(false)),
+                    )
+                }),
+                jump: jump.map(|to| {
+                    leap(
+                        to,
+                        if to == Destination::NOWHERE {
+                            1
+                        } else {
+                            Transfer::Jump.size(false)
+                        },
+                    )
+                }),
+            };
+        }
+    }
+    let sizes = arena.alloc_slice_fill_iter(pieces.iter().map(|piece| {
+        let start = u32::from(starts_with_landing_pad(body, piece, slots));
+        let mut size = place(piece, start, slots);
+        for _ in 0..SHRINKING_ROUNDS {
+            if !shrink(body, piece, slots) {
+                break;
+            }
+            size = place(piece, start, slots);
+        }
+        size
+    }));
+    Sizes {
+        slots,
+        pieces: sizes,
+    }
+}
+
+/// The conditional branch and the jump that `block` needs before `following`.
+fn close(
+    block: &Block,
+    following: Option<u32>,
+    [taken, next]: [u64; 2],
+) -> (Option<(Condition, Destination)>, Option<Destination>) {
+    let unless_following =
+        |to: Destination| (following.is_none() || to.block() != following).then_some(to);
+    match block.exit {
+        Exit::Fall => (None, unless_following(block.next)),
+        Exit::Jump => (None, unless_following(block.taken)),
+        Exit::Branch(condition) => {
+            let (to_taken, to_next) = (unless_following(block.taken), unless_following(block.next));
+            // With neither side following, the likelier one takes the single branch.
+            let prefers_inverse = to_next.is_some_and(|it| it != Destination::NOWHERE)
+                && (to_taken.is_none() || next > taken);
+            match x86::inverse(condition).filter(|_| prefers_inverse) {
+                Some(inverse) => (Some((inverse, block.next)), to_taken),
+                None => (Some((condition, block.taken)), to_next),
+            }
+        }
+        _ => (None, None),
+    }
+}
+
+/// To an exception table, offset zero means no landing pad; such a fragment opens with a filler.
+fn starts_with_landing_pad(body: &Body, piece: &Piece, slots: &[Slot]) -> bool {
+    for &index in piece.blocks {
+        if body.blocks[index as usize]
+            .roles
+            .contains(Roles::LANDING_PAD)
+        {
+            return true;
+        } else if slots[index as usize].whole_size() > 0 {
+            break;
+        }
+    }
+    false
+}
+
+impl Slot {
+    fn whole_size(&self) -> u32 {
+        self.size
+            + u32::from(self.branch.map_or(0, |it| it.1.size))
+            + u32::from(self.jump.map_or(0, |it| it.size))
+    }
+}
+
+fn place(piece: &Piece, mut offset: u32, slots: &mut [Slot]) -> u32 {
+    for &index in piece.blocks {
+        slots[index as usize].offset = offset;
+        offset += slots[index as usize].whole_size();
+    }
+    offset
+}
+
+/// Shortens every branch that reaches even if no other does. Returns whether any did.
+fn shrink(body: &Body, piece: &Piece, slots: &mut [Slot]) -> bool {
+    let mut has_changed = false;
+    for &index in piece.blocks {
+        let mut slot = slots[index as usize];
+        let (own_piece, mut start) = (slot.piece, slot.offset + slot.size);
+        let mut shorten = |leap: &mut Leap, transfer: Transfer| {
+            let (own_start, own_end) = (start, start + u32::from(leap.size));
+            start = own_end;
+            let target = leap
+                .to
+                .block()
+                .map(|it| &slots[it as usize])
+                .filter(|it| it.piece == own_piece);
+            let Some(target) = target.filter(|_| !leap.is_short && transfer.has_short_form())
+            else {
+                return;
+            };
+            let reaches = match target.offset.checked_sub(own_end) {
+                Some(forward) => forward <= 127,
+                None => own_start + transfer.size(true) - target.offset <= 128,
+            };
+            if reaches {
+                (leap.is_short, leap.size, has_changed) = (true, transfer.size(true) as u8, true);
+            }
+        };
+        if let Some((condition, leap)) = &mut slot.branch {
+            shorten(
+                leap,
+                transfer(body, &body.blocks[index as usize], *condition),
+            );
+        }
+        if let Some(leap) = &mut slot.jump {
+            shorten(leap, Transfer::Jump);
+        }
+        slots[index as usize] = slot;
+    }
+    has_changed
+}

@@ -1,0 +1,263 @@
+//! Lifts, optimises and emits units, one after another, with one arena.
+
+use std::ops::Range;
+
+use bumpalo::Bump;
+use relace_linker::{AddressMap, Batch, LocalBlock, SymbolId};
+
+use super::fragment::{FragmentWriter, Targets};
+use super::sizing::{self, Sizes};
+use super::{CodeSections, Fragment, Span};
+use crate::analysis::{Mark, Survey};
+use crate::input::FunctionId;
+use crate::ir::{Body, Roles};
+use crate::metadata::exceptions::{CallSite, ExceptionTable, translate_call_sites};
+use crate::metadata::unwind::{Rules, write_program};
+use crate::passes::{self, Piece};
+use crate::plan::EntryId;
+use crate::profile::Heat;
+use crate::{DynamicStatistics, Options};
+
+/// What all workers share.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub(super) survey: &'a Survey<'a>,
+    pub(super) heat: Option<&'a Heat>,
+    pub(super) options: &'a Options,
+    pub(super) targets: Targets<'a>,
+    pub(super) sections: CodeSections,
+}
+
+/// The units of one task, emitted but not yet in the graph.
+#[derive(Default)]
+pub(super) struct Emitted<'data> {
+    pub(super) batch: Batch<'data>,
+    pub(super) fragments: Vec<Fragment>,
+    pub(super) unwind_programs: Vec<u8>,
+    pub(super) call_sites: Vec<CallSite>,
+    pub(super) definitions: Vec<(SymbolId, LocalBlock, u32)>,
+    pub(super) statistics: DynamicStatistics,
+}
+
+/// An entry of the address map.
+struct Pair {
+    input: u64,
+    length: u32,
+    block: LocalBlock,
+    offset: u32,
+}
+
+pub(super) struct Worker<'a> {
+    job: Job<'a>,
+    rules: Rules<'a>,
+    spans: Vec<Span>,
+    pairs: Vec<Pair>,
+}
+
+impl<'a> Worker<'a> {
+    pub(super) fn new(job: Job<'a>) -> Self {
+        Self {
+            job,
+            rules: Rules::default(),
+            spans: Vec::new(),
+            pairs: Vec::new(),
+        }
+    }
+
+    /// Emits the units that functions in `ids` lead.
+    pub(super) fn emit_all<'data>(&mut self, arena: &mut Bump, ids: Range<u32>) -> Emitted<'data> {
+        let Job {
+            survey, targets, ..
+        } = self.job;
+        let leaders = ids
+            .map(FunctionId)
+            .filter(|&id| survey.units.leader(id) == id && targets.plan.fate(id).is_moved());
+        let parts = leaders
+            .clone()
+            .flat_map(|leader| survey.units.parts(leader));
+        let size: usize = parts
+            .map(|id| survey.input.functions[id].size as usize + 32)
+            .sum();
+        let mut emitted = Emitted::default();
+        emitted.batch.reserve(size + size / 8, size / 32);
+        for leader in leaders {
+            self.emit_unit(arena, leader, &mut emitted);
+            arena.reset();
+        }
+        emitted.batch.start_block(self.job.sections.address_map, 8);
+        for Pair {
+            input,
+            length,
+            block,
+            offset,
+        } in self.pairs.drain(..)
+        {
+            AddressMap::push_pair(&mut emitted.batch, input, length, block.into(), offset);
+        }
+        emitted
+    }
+
+    fn emit_unit(&mut self, arena: &Bump, leader: FunctionId, emitted: &mut Emitted) {
+        let Job {
+            survey,
+            heat,
+            options,
+            targets,
+            ..
+        } = self.job;
+        let body = survey.lift(arena, leader, targets.plan.entries(leader));
+        let counts = heat.map(|heat| heat.counts(arena, &body));
+        let pieces = passes::arrange(arena, &body, counts.as_ref(), options);
+        if let Some(counts) = counts.as_ref().filter(|_| options.dynamic_statistics) {
+            passes::count_branches(&body, pieces, counts, &mut emitted.statistics);
+        }
+        let sizes = sizing::size(arena, &body, pieces, counts.as_ref());
+        let first_block = emitted.batch.next_block();
+        self.name_entries(&body, &sizes, first_block, emitted);
+        let mut sizes_left = sizes.pieces;
+        for pieces in pieces.chunk_by(|a, b| a.part == b.part) {
+            let id = body.parts[pieces[0].part as usize].id;
+            let exception_table = self.load_frame(id);
+            for (piece, &size) in pieces.iter().zip(sizes_left) {
+                let block = self.open_block(id, piece, size, &mut emitted.batch);
+                let (batch, spans) = (&mut emitted.batch, &mut self.spans);
+                FragmentWriter {
+                    batch,
+                    spans,
+                    targets,
+                    body: &body,
+                    slots: sizes.slots,
+                    first_block,
+                }
+                .write(piece);
+                self.describe(id, piece, block, exception_table.as_ref(), emitted);
+            }
+            sizes_left = &sizes_left[pieces.len()..];
+        }
+    }
+
+    /// Inspection has read both already, so neither can fail for a function that moves.
+    fn load_frame(&mut self, id: FunctionId) -> Option<ExceptionTable> {
+        let input = self.job.survey.input;
+        let frame = &input.frames.entries[input.functions[id].frame()?];
+        self.rules.load(&input.frames, frame).ok()?;
+        ExceptionTable::read(&input.file, frame).ok()?
+    }
+
+    fn open_block(
+        &self,
+        id: FunctionId,
+        piece: &Piece,
+        size: u32,
+        batch: &mut Batch,
+    ) -> LocalBlock {
+        let Job {
+            survey,
+            heat,
+            targets,
+            sections,
+            ..
+        } = self.job;
+        let alignment = passes::alignment(
+            &survey.input.functions[id],
+            targets.plan.treatment(id),
+            piece,
+            size,
+            heat.is_some(),
+        );
+        let block = batch.start_block(
+            if piece.is_cold {
+                sections.cold
+            } else {
+                sections.hot
+            },
+            alignment.bytes,
+        );
+        if let Some(limit) = alignment.padding_limit {
+            batch.limit_padding(limit);
+        }
+        block
+    }
+
+    /// Gives every block that is reached by address its pair, and its symbol if it has one.
+    fn name_entries(
+        &mut self,
+        body: &Body,
+        sizes: &Sizes,
+        first_block: LocalBlock,
+        emitted: &mut Emitted,
+    ) {
+        let targets = self.job.targets;
+        for (entry, slot) in body
+            .blocks
+            .iter()
+            .zip(sizes.slots)
+            .filter(|(block, _)| block.is_entry())
+        {
+            let (block, offset) = (first_block.offset(slot.piece), slot.offset);
+            self.pairs.push(Pair {
+                input: entry.address,
+                length: 0,
+                block,
+                offset,
+            });
+            let start = entry
+                .roles
+                .contains(Roles::START)
+                .then(|| EntryId(body.part_of(entry).id.0));
+            let inner = (entry.roles & (Roles::CALLED | Roles::LABEL))
+                .iter()
+                .filter_map(|role| targets.plan.inner_entry(entry.address, role));
+            emitted.definitions.extend(
+                start
+                    .into_iter()
+                    .chain(inner)
+                    .map(|it| (targets.symbol(it), block, offset)),
+            );
+        }
+    }
+
+    /// Records what tables will need to know of the fragment that was just written.
+    fn describe(
+        &mut self,
+        id: FunctionId,
+        piece: &Piece,
+        block: LocalBlock,
+        exception_table: Option<&ExceptionTable>,
+        emitted: &mut Emitted,
+    ) {
+        let survey = self.job.survey;
+        let starts = [
+            emitted.unwind_programs.len() as u32,
+            emitted.call_sites.len() as u32,
+        ];
+        if survey.input.functions[id].frame().is_some() {
+            write_program(&self.rules, &self.spans, &mut emitted.unwind_programs);
+        }
+        if let Some(table) = exception_table {
+            translate_call_sites(
+                &table.call_sites,
+                &self.spans,
+                emitted.batch.offset(),
+                &mut emitted.call_sites,
+            );
+        }
+        if survey.marks.get(id).contains(Mark::PROBED) {
+            let copies = self.spans.iter().filter(|span| span.copied > 0);
+            self.pairs.extend(copies.map(|span| Pair {
+                input: span.input,
+                length: span.copied,
+                block,
+                offset: span.offset,
+            }));
+        }
+        emitted.fragments.push(Fragment {
+            block,
+            function: id,
+            ordinal: piece.ordinal,
+            is_cold: piece.is_cold,
+            unwind_program: [starts[0], emitted.unwind_programs.len() as u32],
+            call_sites: [starts[1], emitted.call_sites.len() as u32],
+        });
+    }
+}

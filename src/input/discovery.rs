@@ -1,0 +1,188 @@
+//! Finds functions. Unwind entries give the extents; symbols name them and fill the holes.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+
+use super::functions::{ABSENT, Function, Functions, Traits, range_at};
+use super::{Elf, Section, SymbolFacts, SymbolTable};
+use crate::metadata::unwind::Frames;
+use crate::x86;
+
+/// Offsets within the code must fit a 32-bit displacement.
+const CODE_SPAN_LIMIT: u64 = 1 << 31;
+
+/// A symbol in the code.
+#[derive(Clone, Copy)]
+struct Mark {
+    address: u64,
+    size: u64,
+    symbol: u32,
+    is_function: bool,
+}
+
+pub(super) fn discover(file: &Elf, symbols: &SymbolTable, frames: &Frames) -> Result<Functions> {
+    let mut sections: Vec<&Section> = file
+        .sections
+        .iter()
+        .filter(|it| holds_functions(it))
+        .collect();
+    sections.sort_by_key(|section| section.address);
+    let code: Vec<_> = sections.iter().map(|section| section.range()).collect();
+    if let (Some(first), Some(last)) = (code.first(), code.last()) {
+        ensure!(
+            last.end - first.start < CODE_SPAN_LIMIT,
+            "its code spans more than 2 GiB"
+        );
+    }
+    let (marks, framed) = rayon::join(|| marks(symbols, &code), || from_frames(frames, &code));
+    let (mut list, inner_symbols) = merge(framed, &marks, &code);
+    let gaps = find_gaps(file, &list, &code);
+    list.par_iter_mut().for_each(|function| {
+        let section = range_at(&code, function.address).map_or(1, |it| sections[it].alignment);
+        function.alignment_log = (function.address | section).trailing_zeros() as u8;
+        let prefixed = range_at(&gaps, function.address.wrapping_sub(1)).is_some();
+        function.traits.set(Traits::PREFIXED, prefixed);
+        let name = function
+            .symbol()
+            .map(|index| symbols.name(&symbols.symbols[index]));
+        function
+            .traits
+            .set(Traits::SPLIT_PART, name.is_some_and(names_a_split_part));
+    });
+    Ok(Functions::new(list, code, gaps, inner_symbols))
+}
+
+/// PLTs come in too many layouts to decode, and nothing in them needs to change.
+fn holds_functions(section: &Section) -> bool {
+    let is_plt = section.name.starts_with(b".plt") || section.name == b".iplt";
+    section.is_executable() && !section.data.is_empty() && !is_plt
+}
+
+fn names_a_split_part(name: &[u8]) -> bool {
+    let digits = name
+        .iter()
+        .rev()
+        .take_while(|byte| byte.is_ascii_digit())
+        .count();
+    let stem = &name[..name.len() - digits];
+    let stem = stem.strip_suffix(b".").unwrap_or(stem);
+    [&b".cold"[..], b".warm", b".__part", b".eh"]
+        .iter()
+        .any(|suffix| stem.ends_with(suffix))
+}
+
+/// Sorted by address; at one address, the best name for a function comes first.
+fn marks(symbols: &SymbolTable, code: &[Range<u64>]) -> Vec<Mark> {
+    let mut marks: Vec<Mark> = (symbols.symbols.par_iter().enumerate())
+        .filter(|(_, symbol)| symbol.names_an_address() && range_at(code, symbol.value()).is_some())
+        .map(|(index, symbol)| Mark {
+            address: symbol.value(),
+            size: symbol.size(),
+            symbol: index as u32,
+            is_function: symbol.is_function(),
+        })
+        .collect();
+    marks.par_sort_unstable_by_key(|mark| {
+        let is_local = symbols.symbols[mark.symbol as usize].is_local();
+        (
+            mark.address,
+            !mark.is_function,
+            !mark.size,
+            is_local,
+            mark.symbol,
+        )
+    });
+    marks
+}
+
+fn function(range: Range<u64>, frame: u32, traits: Traits) -> Function {
+    let size = (range.end - range.start) as u32;
+    Function {
+        address: range.start,
+        size,
+        frame,
+        symbol: ABSENT,
+        traits,
+        alignment_log: 0,
+    }
+}
+
+fn from_frames(frames: &Frames, code: &[Range<u64>]) -> Vec<Function> {
+    let mut list: Vec<Function> = Vec::with_capacity(frames.entries.len());
+    for (index, frame) in frames.entries.iter().enumerate() {
+        let Some(section) = range_at(code, frame.address) else {
+            continue;
+        };
+        let end = frame.end().min(code[section].end);
+        match list.last_mut() {
+            Some(last) if last.end() > frame.address => {
+                last.size = last.size.max((end - last.address) as u32);
+                last.traits |= Traits::CONFLICTING_FRAMES;
+            }
+            _ => list.push(function(frame.address..end, index as u32, Traits::empty())),
+        }
+    }
+    list
+}
+
+/// Names the framed functions and adds those that only a symbol shows.
+fn merge(framed: Vec<Function>, marks: &[Mark], code: &[Range<u64>]) -> (Vec<Function>, Vec<u64>) {
+    let mut list: Vec<Function> = Vec::with_capacity(framed.len() + 16);
+    let mut inner_symbols = Vec::new();
+    let mut framed = framed.into_iter().peekable();
+    let mut groups = marks
+        .chunk_by(|a, b| a.address == b.address)
+        .map(|it| it[0])
+        .peekable();
+    while let Some(mark) = groups.next() {
+        list.extend(std::iter::from_fn(|| {
+            framed.next_if(|it| it.address <= mark.address)
+        }));
+        if let Some(last) = list.last_mut().filter(|last| last.end() > mark.address) {
+            if last.address == mark.address {
+                last.symbol = mark.symbol;
+            } else if mark.is_function {
+                inner_symbols.push(mark.address);
+            }
+        } else if mark.is_function {
+            let section_end = range_at(code, mark.address).map_or(mark.address, |it| code[it].end);
+            let limit = framed
+                .peek()
+                .map_or(section_end, |next| next.address.min(section_end));
+            let (end, traits) = match mark.size {
+                0 => (
+                    groups.peek().map_or(limit, |next| next.address),
+                    Traits::UNSIZED,
+                ),
+                size => (mark.address.saturating_add(size), Traits::empty()),
+            };
+            let found = function(mark.address..end.min(limit), ABSENT, traits);
+            list.push(Function {
+                symbol: mark.symbol,
+                ..found
+            });
+        }
+    }
+    list.extend(framed);
+    (list, inner_symbols)
+}
+
+fn find_gaps(file: &Elf, list: &[Function], code: &[Range<u64>]) -> Vec<Range<u64>> {
+    let of_section = |section: &Range<u64>| {
+        let first = list.partition_point(|it| it.address < section.start);
+        let inside = &list[first..list.partition_point(|it| it.address < section.end)];
+        (0..inside.len() + 1)
+            .into_par_iter()
+            .map(|index| {
+                let start = index
+                    .checked_sub(1)
+                    .map_or(section.start, |it| inside[it].end());
+                start..inside.get(index).map_or(section.end, |next| next.address)
+            })
+            .filter(|gap| !x86::is_padding(file.bytes_in(gap.clone())))
+            .collect::<Vec<_>>()
+    };
+    code.iter().flat_map(of_section).collect()
+}

@@ -1,0 +1,369 @@
+//! The input file's headers, checked once so that later phases can trust them.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail, ensure};
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramFlags, ProgramType, SectionFlags, SectionType};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+
+/// User space ends here, so sums of addresses and sizes cannot overflow.
+pub(crate) const ADDRESS_LIMIT: u64 = 1 << 47;
+/// Section indices above this need an extension table, and the output adds a few sections.
+const SECTION_LIMIT: usize = 65_000;
+const SEGMENT_LIMIT: usize = 1_000;
+const ALIGNMENT_LIMIT: u64 = 1 << 30;
+
+/// An x86-64 executable or shared library.
+pub(crate) struct Elf<'data> {
+    pub(crate) bytes: &'data [u8],
+    pub(crate) header: &'data FileHeader64<LE>,
+    pub(crate) segments: Vec<Segment>,
+    pub(crate) sections: Vec<Section<'data>>,
+    /// The `PT_LOAD` segments, by address.
+    pub(crate) loads: Vec<Segment>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Segment {
+    pub(crate) kind: ProgramType,
+    pub(crate) flags: ProgramFlags,
+    pub(crate) offset: u64,
+    pub(crate) address: u64,
+    pub(crate) physical_address: u64,
+    pub(crate) file_size: u64,
+    pub(crate) memory_size: u64,
+    pub(crate) alignment: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Section<'data> {
+    pub(crate) name: &'data [u8],
+    pub(crate) kind: SectionType,
+    pub(crate) flags: SectionFlags,
+    pub(crate) address: u64,
+    pub(crate) offset: u64,
+    pub(crate) size: u64,
+    pub(crate) link: u32,
+    pub(crate) info: u32,
+    pub(crate) alignment: u64,
+    pub(crate) entry_size: u64,
+    /// Empty for `SHT_NOBITS`.
+    pub(crate) data: &'data [u8],
+}
+
+impl Segment {
+    /// The addresses that are backed by the file.
+    pub(crate) fn stored(&self) -> Range<u64> {
+        self.address..self.address + self.file_size
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.flags.0 & elf::PF_W.0 != 0
+    }
+}
+
+impl<'data> Section<'data> {
+    pub(crate) fn has(&self, flag: SectionFlags) -> bool {
+        self.flags.0 & flag.0 != 0
+    }
+
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.has(elf::SHF_ALLOC)
+    }
+
+    pub(crate) fn is_executable(&self) -> bool {
+        self.is_loaded() && self.has(elf::SHF_EXECINSTR)
+    }
+
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.address..self.address + self.size
+    }
+
+    /// The content as records of one type. A partial record at the end is left out.
+    pub(crate) fn records<T: object::Pod>(&self) -> &'data [T] {
+        let count = self.data.len() / size_of::<T>();
+        object::pod::slice_from_bytes(self.data, count).map_or(&[], |(records, _)| records)
+    }
+}
+
+impl<'data> Elf<'data> {
+    pub(crate) fn parse(bytes: &'data [u8]) -> Result<Self> {
+        let header = identify(bytes)?;
+        let segments = read_segments(header, bytes)?;
+        let sections = read_sections(header, bytes)?;
+        let loads = segments
+            .iter()
+            .filter(|segment| segment.kind == elf::PT_LOAD);
+        let loads = loads.copied().collect();
+        let file = Self {
+            bytes,
+            header,
+            segments,
+            sections,
+            loads,
+        };
+        file.check_loads()?;
+        Ok(file)
+    }
+
+    pub(crate) fn is_position_independent(&self) -> bool {
+        self.header.e_type(LE) == elf::ET_DYN
+    }
+
+    pub(crate) fn entry(&self) -> u64 {
+        self.header.e_entry(LE)
+    }
+
+    pub(crate) fn section(&self, name: &str) -> Option<&Section<'data>> {
+        self.sections
+            .iter()
+            .find(|section| section.name == name.as_bytes())
+    }
+
+    pub(crate) fn section_of_kind(&self, kind: SectionType) -> Option<&Section<'data>> {
+        self.sections.iter().find(|section| section.kind == kind)
+    }
+
+    pub(crate) fn load_at(&self, address: u64) -> Option<&Segment> {
+        self.loads
+            .iter()
+            .find(|load| load.stored().contains(&address))
+    }
+
+    /// The stored bytes from `address` to the end of its segment; empty if there are none.
+    pub(crate) fn bytes_from(&self, address: u64) -> &'data [u8] {
+        self.load_at(address).map_or(&[], |load| {
+            let start = load.offset + (address - load.address);
+            &self.bytes[start as usize..(load.offset + load.file_size) as usize]
+        })
+    }
+
+    /// The bytes of a range that is known to be stored.
+    pub(crate) fn bytes_in(&self, range: Range<u64>) -> &'data [u8] {
+        let length = range.end.saturating_sub(range.start) as usize;
+        self.bytes_from(range.start)
+            .get(..length)
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn read_u64(&self, address: u64) -> Option<u64> {
+        self.bytes_from(address)
+            .first_chunk()
+            .copied()
+            .map(u64::from_le_bytes)
+    }
+
+    pub(crate) fn read_i32(&self, address: u64) -> Option<i32> {
+        self.bytes_from(address)
+            .first_chunk()
+            .copied()
+            .map(i32::from_le_bytes)
+    }
+
+    /// The address just past the program headers, if they are where linkers put them.
+    pub(crate) fn headers_end(&self) -> u64 {
+        self.loads[0].address + headers_size(self.segments.len())
+    }
+
+    /// The first address past everything that is loaded.
+    pub(crate) fn memory_end(&self) -> u64 {
+        self.loads
+            .last()
+            .map_or(0, |load| load.address + load.memory_size)
+    }
+
+    /// The entries of `.dynamic` as (address of the value, tag, value).
+    pub(crate) fn dynamic_entries(&self) -> impl Iterator<Item = (u64, elf::DynamicTag, u64)> {
+        let section = self
+            .section_of_kind(elf::SHT_DYNAMIC)
+            .filter(|it| it.is_loaded());
+        let (address, entries) = section.map_or((0, &[][..]), |it| {
+            (it.address, it.records::<elf::Dyn64<LE>>())
+        });
+        (0..)
+            .zip(entries)
+            .map(move |(index, entry)| {
+                (
+                    address + index * 16 + 8,
+                    entry.d_tag.get(LE),
+                    entry.d_val.get(LE),
+                )
+            })
+            .take_while(|&(_, tag, _)| tag != elf::DT_NULL)
+    }
+
+    /// Bytes past all sections and headers, such as an appended archive or signature.
+    pub(crate) fn payload(&self) -> &'data [u8] {
+        let table_size = self.sections.len() * size_of::<elf::SectionHeader64<LE>>();
+        let stored = self
+            .sections
+            .iter()
+            .filter(|section| !section.data.is_empty());
+        let end = (stored.map(|section| section.offset + section.size))
+            .chain(self.loads.iter().map(|load| load.offset + load.file_size))
+            .fold(self.header.e_shoff(LE) + table_size as u64, u64::max);
+        self.bytes.get(end as usize..).unwrap_or_default()
+    }
+
+    fn check_loads(&self) -> Result<()> {
+        ensure!(!self.loads.is_empty(), "it has no loadable segment");
+        for pair in self.loads.windows(2) {
+            ensure!(
+                pair[0].address + pair[0].memory_size <= pair[1].address,
+                "its segments overlap or are out of order at {:#x}",
+                pair[1].address
+            );
+        }
+        let mut stored: Vec<_> = self
+            .loads
+            .iter()
+            .filter(|load| load.file_size > 0)
+            .collect();
+        stored.sort_by_key(|load| load.offset);
+        ensure!(
+            stored
+                .windows(2)
+                .all(|pair| pair[0].offset + pair[0].file_size <= pair[1].offset),
+            "two of its segments load the same bytes of the file"
+        );
+        let mut ranges = Vec::new();
+        for section in self
+            .sections
+            .iter()
+            .filter(|it| it.is_loaded() && !it.data.is_empty())
+        {
+            let loaded = self.bytes_in(section.range());
+            ensure!(
+                std::ptr::eq(loaded, section.data),
+                "section {} disagrees with the segment that loads it",
+                section.name.escape_ascii()
+            );
+            ranges.push(section.range());
+        }
+        ranges.sort_by_key(|range| range.start);
+        ensure!(
+            ranges.windows(2).all(|pair| pair[0].end <= pair[1].start),
+            "its sections overlap in memory"
+        );
+        Ok(())
+    }
+}
+
+/// The size of the ELF header with this many program headers after it.
+pub(crate) fn headers_size(segments: usize) -> u64 {
+    (size_of::<FileHeader64<LE>>() + segments * size_of::<elf::ProgramHeader64<LE>>()) as u64
+}
+
+fn identify(bytes: &[u8]) -> Result<&FileHeader64<LE>> {
+    ensure!(bytes.starts_with(&elf::ELFMAG), "not an ELF file");
+    let (header, _) = object::pod::from_bytes::<FileHeader64<LE>>(bytes)
+        .ok()
+        .context("truncated: the ELF header is incomplete")?;
+    ensure!(
+        header.e_ident.class == elf::ELFCLASS64,
+        "a 32-bit ELF file; only x86-64 is supported"
+    );
+    let machine = header.e_machine(LE);
+    if header.e_ident.data != elf::ELFDATA2LSB || machine != elf::EM_X86_64 {
+        let name = match machine {
+            elf::EM_AARCH64 => "AArch64".into(),
+            elf::EM_RISCV => "RISC-V".into(),
+            other => format!("ELF machine {}", other.0),
+        };
+        bail!("built for another CPU ({name}); only x86-64 is supported");
+    }
+    match header.e_type(LE) {
+        elf::ET_EXEC | elf::ET_DYN => Ok(header),
+        elf::ET_REL => bail!("a relocatable object; link it into an executable or library first"),
+        _ => bail!("neither an executable nor a shared library"),
+    }
+}
+
+fn read_segments(header: &FileHeader64<LE>, bytes: &[u8]) -> Result<Vec<Segment>> {
+    let table = header.program_headers(LE, bytes);
+    let table = table.context("truncated or damaged: cannot read the program headers")?;
+    ensure!(
+        table.len() <= SEGMENT_LIMIT,
+        "it has more than {SEGMENT_LIMIT} program headers"
+    );
+    let read = |raw: &elf::ProgramHeader64<LE>| {
+        let segment = Segment {
+            kind: raw.p_type(LE),
+            flags: raw.p_flags(LE),
+            offset: raw.p_offset(LE),
+            address: raw.p_vaddr(LE),
+            physical_address: raw.p_paddr(LE),
+            file_size: raw.p_filesz(LE),
+            memory_size: raw.p_memsz(LE),
+            alignment: raw.p_align(LE),
+        };
+        let numbers = [
+            segment.offset,
+            segment.address,
+            segment.file_size,
+            segment.memory_size,
+        ];
+        ensure!(
+            numbers.iter().all(|&number| number < ADDRESS_LIMIT / 4),
+            "a segment lies outside user space"
+        );
+        if segment.kind == elf::PT_LOAD {
+            ensure!(
+                segment.file_size == 0 || segment.offset + segment.file_size <= bytes.len() as u64,
+                "truncated: a segment runs past the end of the file"
+            );
+            ensure!(
+                segment.file_size <= segment.memory_size,
+                "a segment stores more than it loads"
+            );
+        }
+        Ok(segment)
+    };
+    table.iter().map(read).collect()
+}
+
+fn read_sections<'data>(
+    header: &FileHeader64<LE>,
+    bytes: &'data [u8],
+) -> Result<Vec<Section<'data>>> {
+    let table = header.sections(LE, bytes);
+    let table = table.context("truncated or damaged: cannot read the section headers")?;
+    ensure!(!table.is_empty(), "it has no section headers");
+    ensure!(
+        table.len() <= SECTION_LIMIT,
+        "it has more than {SECTION_LIMIT} sections"
+    );
+    let read = |raw: &'data elf::SectionHeader64<LE>| {
+        let name = table
+            .section_name(LE, raw)
+            .context("damaged: a section has no name")?;
+        let damaged = || format!("truncated or damaged: section {}", name.escape_ascii());
+        let section = Section {
+            name,
+            kind: raw.sh_type(LE),
+            flags: raw.sh_flags(LE),
+            address: raw.sh_addr(LE),
+            offset: raw.sh_offset(LE),
+            size: raw.sh_size(LE),
+            link: raw.sh_link(LE),
+            info: raw.sh_info(LE),
+            alignment: raw.sh_addralign(LE).max(1),
+            entry_size: raw.sh_entsize(LE),
+            data: raw.data(LE, bytes).with_context(damaged)?,
+        };
+        let in_range = [section.address, section.offset, section.size]
+            .iter()
+            .all(|&number| number < ADDRESS_LIMIT / 4);
+        let aligned = section.alignment.is_power_of_two() && section.alignment <= ALIGNMENT_LIMIT;
+        ensure!(in_range && aligned, damaged());
+        Ok(section)
+    };
+    let null = Section {
+        alignment: 1,
+        ..Section::default()
+    };
+    std::iter::once(Ok(null))
+        .chain(table.iter().skip(1).map(read))
+        .collect()
+}

@@ -1,0 +1,242 @@
+//! Cuts decoded functions into basic blocks, from their sites alone.
+
+use bumpalo::Bump;
+use bumpalo::collections::Vec as ArenaVec;
+
+use super::{Block, Body, Decoded, Destination, Entry, Exit, Part, Roles, SiteKind, bits};
+use crate::input::FunctionId;
+
+/// One function of a unit.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    pub(crate) id: FunctionId,
+    pub(crate) code: Decoded<'a>,
+    /// Where execution goes on if it runs off the end.
+    pub(crate) falls_to: Option<u64>,
+    /// Something may name one of its no-operations, so none is dropped.
+    pub(crate) keeps_padding: bool,
+}
+
+/// The block starts of one function.
+struct Starts<'a> {
+    words: &'a mut [u64],
+    /// The index of the first block that starts in each word.
+    ranks: &'a mut [u32],
+}
+
+struct Lifter<'a, 'sources> {
+    sources: &'sources [Source<'a>],
+    starts: &'a mut [Starts<'a>],
+    outside: ArenaVec<'a, u64>,
+}
+
+/// `sources` are in address order. Entries that start no instruction are ignored.
+pub(crate) fn lift<'a>(arena: &'a Bump, sources: &[Source<'a>], entries: &[Entry]) -> Body<'a> {
+    let starts = arena.alloc_slice_fill_iter(sources.iter().map(|source| Starts {
+        words: arena.alloc_slice_fill_copy(source.code.boundaries.len(), 0),
+        ranks: arena.alloc_slice_fill_copy(source.code.boundaries.len(), 0),
+    }));
+    let mut lifter = Lifter {
+        sources,
+        starts,
+        outside: ArenaVec::new_in(arena),
+    };
+    let count = lifter.find_starts(entries);
+    let mut blocks = ArenaVec::with_capacity_in(count as usize, arena);
+    let parts = arena.alloc_slice_fill_with(sources.len(), |part| {
+        let first = blocks.len() as u32;
+        lifter.cut(part, &mut blocks);
+        blocks[first as usize].roles |= Roles::START;
+        Part {
+            id: sources[part].id,
+            code: sources[part].code,
+            blocks: first..blocks.len() as u32,
+        }
+    });
+    for entry in entries {
+        if let Some(Some(block)) = lifter.block_starting_at(0, entry.address) {
+            blocks[block as usize].roles |= entry.role;
+        }
+    }
+    let outside = lifter.outside.into_bump_slice();
+    let mut body = Body {
+        parts,
+        blocks: blocks.into_bump_slice_mut(),
+        outside,
+    };
+    mark_live(arena, &mut body);
+    body
+}
+
+impl Lifter<'_, '_> {
+    /// The part that holds `address`. Nearly always it is the one that asks.
+    #[inline]
+    fn part_at(&self, asking: usize, address: u64) -> Option<usize> {
+        if self.sources[asking].code.contains(address) {
+            return Some(asking);
+        }
+        let part = self
+            .sources
+            .partition_point(|source| source.code.end() <= address);
+        self.sources
+            .get(part)
+            .is_some_and(|it| it.code.contains(address))
+            .then_some(part)
+    }
+
+    #[inline]
+    fn start_block(&mut self, asking: usize, address: u64) {
+        if let Some(part) = self.part_at(asking, address)
+            && self.sources[part].code.starts_instruction(address)
+        {
+            bits::set(
+                self.starts[part].words,
+                (address - self.sources[part].code.address) as usize,
+            );
+        }
+    }
+
+    /// Returns the number of blocks.
+    fn find_starts(&mut self, entries: &[Entry]) -> u32 {
+        for (part, Source { code, .. }) in self.sources.iter().enumerate() {
+            bits::set(self.starts[part].words, 0);
+            for site in code.sites.iter().filter(|site| site.ends_block()) {
+                if (site.end() as usize) < code.bytes.len() {
+                    bits::set(self.starts[part].words, site.end() as usize);
+                }
+                if site.is_direct() {
+                    self.start_block(part, site.target(code.address));
+                }
+            }
+        }
+        for entry in entries {
+            self.start_block(0, entry.address);
+        }
+        let mut count = 0;
+        for starts in self.starts.iter_mut() {
+            for (word, rank) in starts.words.iter().zip(starts.ranks.iter_mut()) {
+                *rank = count;
+                count += word.count_ones();
+            }
+        }
+        count
+    }
+
+    /// `None` outside the unit, and `Some(None)` where no block starts.
+    #[inline]
+    fn block_starting_at(&self, asking: usize, address: u64) -> Option<Option<u32>> {
+        let part = self.part_at(asking, address)?;
+        let offset = (address - self.sources[part].code.address) as usize;
+        let Starts { words, ranks } = &self.starts[part];
+        let earlier = (words[offset / 64] & ((1 << (offset % 64)) - 1)).count_ones();
+        Some(bits::get(words, offset).then_some(ranks[offset / 64] + earlier))
+    }
+
+    /// `None` if `address` lies inside an instruction of the unit.
+    #[inline]
+    fn destination(&mut self, asking: usize, address: u64) -> Option<Destination> {
+        match self.block_starting_at(asking, address) {
+            Some(block) => block.map(Destination::inside),
+            None => {
+                self.outside.push(address);
+                Some(Destination::outside(self.outside.len() - 1))
+            }
+        }
+    }
+
+    fn cut(&mut self, part: usize, blocks: &mut ArenaVec<Block>) {
+        let Source {
+            code,
+            falls_to,
+            keeps_padding,
+            ..
+        } = self.sources[part];
+        let first = blocks.len();
+        blocks.extend(bits::ones(self.starts[part].words).map(|offset| Block {
+            address: code.address + offset as u64,
+            size: 0,
+            sites: [0; 2],
+            taken: Destination::NOWHERE,
+            next: Destination::NOWHERE,
+            part: part as u32,
+            exit: Exit::Fall,
+            roles: Roles::empty(),
+        }));
+        let mut site = 0;
+        for index in first..blocks.len() {
+            let following = blocks.get(index + 1).map(|next| next.address);
+            let block = &mut blocks[index];
+            let start = (block.address - code.address) as u32;
+            let mut end = (following.unwrap_or(code.end()) - code.address) as u32;
+            block.sites[0] = site as u32;
+            site += code.sites[site..]
+                .iter()
+                .take_while(|it| it.offset < end)
+                .count();
+            block.sites[1] = site as u32;
+            let last = code.sites[block.sites[0] as usize..site]
+                .last()
+                .filter(|it| it.end() >= end);
+            if let Some(last) = last {
+                block.exit = match last.kind {
+                    SiteKind::Jump => Exit::Jump,
+                    SiteKind::Branch(condition) => Exit::Branch(condition),
+                    SiteKind::IndirectJump => Exit::Indirect,
+                    SiteKind::Return => Exit::Return,
+                    SiteKind::Invalid => Exit::Undecodable,
+                    _ => Exit::Fall,
+                };
+                let is_branch = matches!(block.exit, Exit::Jump | Exit::Branch(_));
+                if is_branch || (last.kind == SiteKind::Padding && !keeps_padding) {
+                    end = last.offset;
+                    block.sites[1] -= 1;
+                }
+                if is_branch {
+                    match self.destination(part, last.target(code.address)) {
+                        Some(taken) => block.taken = taken,
+                        None => block.exit = Exit::Overlapping,
+                    }
+                }
+            }
+            block.size = end - start;
+            if matches!(block.exit, Exit::Fall | Exit::Branch(_)) {
+                block.next = match following {
+                    Some(_) => Destination::inside(index as u32 + 1),
+                    None => falls_to
+                        .and_then(|it| self.destination(part, it))
+                        .unwrap_or(Destination::NOWHERE),
+                };
+            }
+        }
+    }
+}
+
+/// Follows control flow from every entry, steering edges past padding on the way.
+fn mark_live(arena: &Bump, body: &mut Body) {
+    let mut pending = ArenaVec::with_capacity_in(body.blocks.len(), arena);
+    for (index, block) in body
+        .blocks
+        .iter_mut()
+        .enumerate()
+        .filter(|(_, it)| it.is_entry())
+    {
+        block.roles |= Roles::LIVE;
+        pending.push(index);
+    }
+    while let Some(index) = pending.pop() {
+        let Block { next, taken, .. } = body.blocks[index];
+        let [next, taken] = [next, taken].map(|destination| {
+            let Some(successor) = destination.block() else {
+                return destination;
+            };
+            let successor = body.past_padding(successor);
+            let block = &mut body.blocks[successor as usize];
+            if !block.is_live() {
+                block.roles |= Roles::LIVE;
+                pending.push(successor as usize);
+            }
+            Destination::inside(successor)
+        });
+        (body.blocks[index].next, body.blocks[index].taken) = (next, taken);
+    }
+}

@@ -1,0 +1,143 @@
+//! Sites: the instructions that transfer control or hold an address. All others are only copied.
+
+/// One such instruction. One that does both, such as `jmp *slot(%rip)`, has two sites.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Site {
+    /// Where the instruction starts in its function.
+    pub(crate) offset: u32,
+    /// The address it names, counted from the start of its function.
+    pub(crate) reach: i32,
+    pub(crate) length: u8,
+    /// Where the address field starts in the instruction.
+    pub(crate) field: u8,
+    pub(crate) kind: SiteKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SiteKind {
+    Call,
+    Jump,
+    Branch(Condition),
+    IndirectCall,
+    IndirectJump,
+    Return,
+    /// Raises a signal. A handler may resume after it.
+    Trap,
+    /// Bytes that are no instruction, or one that we cannot move.
+    Invalid,
+    /// A run of no-operations.
+    Padding,
+    /// Reads or writes memory at a distance from itself.
+    Access,
+    /// Takes an address at a distance from itself.
+    Address,
+    /// Takes its own address to find the GOT. The copy goes on using the old one.
+    Anchor,
+    /// Holds an address that a relocation vouches for.
+    Field(Form),
+}
+
+/// When a branch is taken. Only the CPU's module knows what the numbers mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Condition(pub(crate) u8);
+
+/// How an address is stored in code or data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Form {
+    Absolute32,
+    Absolute64,
+    /// 64 bits, counted from the GOT.
+    FromGot,
+}
+
+impl Form {
+    pub(crate) fn width(self) -> u8 {
+        if self == Self::Absolute32 { 4 } else { 8 }
+    }
+}
+
+/// A stored address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Pointer {
+    pub(crate) place: u64,
+    pub(crate) target: u64,
+    pub(crate) form: Form,
+}
+
+impl Site {
+    pub(crate) fn end(&self) -> u32 {
+        self.offset + u32::from(self.length)
+    }
+
+    pub(crate) fn target(&self, function: u64) -> u64 {
+        function.wrapping_add_signed(self.reach.into())
+    }
+
+    /// A direct call, jump or conditional branch.
+    pub(crate) fn is_direct(&self) -> bool {
+        matches!(
+            self.kind,
+            SiteKind::Call | SiteKind::Jump | SiteKind::Branch(_)
+        )
+    }
+
+    pub(crate) fn takes_address(&self) -> bool {
+        matches!(self.kind, SiteKind::Address | SiteKind::Field(_))
+    }
+
+    /// Whether a direct site's field is wide enough to point anywhere.
+    pub(crate) fn is_wide(&self) -> bool {
+        self.length - self.field >= 4
+    }
+
+    pub(crate) fn ends_block(&self) -> bool {
+        use SiteKind::{Branch, IndirectJump, Invalid, Jump, Return, Trap};
+        matches!(
+            self.kind,
+            Jump | Branch(_) | IndirectJump | Return | Trap | Invalid
+        )
+    }
+
+    /// Whether execution never goes on to the next instruction.
+    pub(crate) fn is_barrier(&self) -> bool {
+        matches!(
+            self.kind,
+            SiteKind::Jump | SiteKind::IndirectJump | SiteKind::Return
+        )
+    }
+}
+
+/// One decoded function: what the scan keeps in place of its instructions.
+#[derive(Clone, Copy)]
+pub(crate) struct Decoded<'a> {
+    pub(crate) address: u64,
+    pub(crate) bytes: &'a [u8],
+    /// By offset.
+    pub(crate) sites: &'a [Site],
+    /// A bit for each byte that starts an instruction.
+    pub(crate) boundaries: &'a [u64],
+}
+
+impl<'a> Decoded<'a> {
+    pub(crate) fn end(&self) -> u64 {
+        self.address + self.bytes.len() as u64
+    }
+
+    pub(crate) fn contains(&self, address: u64) -> bool {
+        address.wrapping_sub(self.address) < self.bytes.len() as u64
+    }
+
+    pub(crate) fn starts_instruction(&self, address: u64) -> bool {
+        self.contains(address)
+            && super::bits::get(self.boundaries, (address - self.address) as usize)
+    }
+
+    /// The sites of the instruction at `address`.
+    pub(crate) fn sites_at(&self, address: u64) -> impl Iterator<Item = &'a Site> + use<'a> {
+        let offset = (address - self.address) as u32;
+        let first = self.sites.partition_point(|site| site.offset < offset);
+        self.sites[first..]
+            .iter()
+            .take_while(move |site| site.offset == offset)
+    }
+}

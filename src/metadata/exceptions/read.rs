@@ -1,0 +1,201 @@
+//! Reads a function's language-specific data area (LSDA).
+
+use gimli::DwEhPe;
+
+use crate::input::Elf;
+use crate::metadata::pointer::{Cursor, Encoding, Unreadable};
+use crate::metadata::unwind::Frame;
+
+/// Action chains and type lists longer than this are taken for damage.
+const CHAIN_LIMIT: usize = 4096;
+
+/// What happens when the code in a range throws.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CallSite {
+    pub(crate) start: u64,
+    /// The input address of the landing pad, or zero to go on unwinding.
+    pub(crate) landing_pad: u64,
+    pub(crate) length: u32,
+    /// One more than the offset of the first action, or zero for clean-up only.
+    pub(crate) action: u32,
+}
+
+pub(crate) struct ExceptionTable {
+    /// Disjoint, by input address.
+    pub(crate) call_sites: Vec<CallSite>,
+}
+
+/// The part of a table that names no code.
+#[derive(Clone, Copy)]
+pub(super) struct Handlers<'data> {
+    /// From the action table to the end of the segment, as the format gives no size.
+    pub(super) actions: Cursor<'data>,
+    /// The encoding of type entries, and the offset from `actions` at which they end.
+    pub(super) types: Option<(Encoding, usize)>,
+}
+
+/// How much of each sub-table some actions use.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extent {
+    pub(super) action_bytes: usize,
+    pub(super) types: usize,
+    pub(super) specification_bytes: usize,
+}
+
+impl ExceptionTable {
+    /// Reads and checks the frame's table, if it has one.
+    pub(crate) fn read(file: &Elf, frame: &Frame) -> Result<Option<Self>, Unreadable> {
+        if frame.exception_table == 0 {
+            return Ok(None);
+        }
+        let (base, encoding, mut records, handlers) = read_header(file, frame)?;
+        let mut call_sites: Vec<CallSite> = Vec::new();
+        while !records.rest().is_empty() {
+            let start = frame.address.wrapping_add(records.number(encoding)?);
+            let previous_end = call_sites
+                .last()
+                .map_or(frame.address, |it| it.start + u64::from(it.length));
+            // Clang lets the tables of a function's sections run on into one another, and relies
+            // on the personality routine to stop at the first record that is out of order.
+            if start < previous_end || start >= frame.end() {
+                break;
+            }
+            let length = u32::try_from(records.number(encoding)?).or(Err(Unreadable))?;
+            let pad = records.number(encoding)?;
+            let action = u32::try_from(records.unsigned()?).or(Err(Unreadable))?;
+            let landing_pad = if pad == 0 { 0 } else { base.wrapping_add(pad) };
+            call_sites.push(CallSite {
+                start,
+                landing_pad,
+                length,
+                action,
+            });
+        }
+        let extent = handlers.extent(&call_sites)?;
+        for index in 1..=extent.types {
+            let is_absolute = handlers
+                .types
+                .is_some_and(|(encoding, _)| encoding.is_absolute());
+            handlers.type_entry(index)?;
+            if is_absolute && file.is_position_independent() {
+                return Err(Unreadable);
+            }
+        }
+        Ok(Some(Self { call_sites }))
+    }
+}
+
+/// Returns the base of landing pads, the call-site records with their encoding, and the rest.
+pub(super) fn read_header<'data>(
+    file: &Elf<'data>,
+    frame: &Frame,
+) -> Result<(u64, DwEhPe, Cursor<'data>, Handlers<'data>), Unreadable> {
+    let mut cursor = Cursor::new(
+        file.bytes_from(frame.exception_table),
+        frame.exception_table,
+    );
+    let base = match DwEhPe(cursor.byte()?) {
+        gimli::DW_EH_PE_omit => frame.address,
+        encoding if encoding.is_indirect() => return Err(Unreadable),
+        encoding => cursor.pointer(encoding)?,
+    };
+    let types = match DwEhPe(cursor.byte()?) {
+        gimli::DW_EH_PE_omit => None,
+        encoding => {
+            let distance = cursor.unsigned()?;
+            Some((
+                Encoding::new(encoding)?,
+                cursor.address().wrapping_add(distance),
+            ))
+        }
+    };
+    let encoding = DwEhPe(cursor.byte()?);
+    if encoding != encoding.format() {
+        return Err(Unreadable);
+    }
+    let length = cursor.unsigned()?;
+    let records = cursor.take(length)?;
+    let types =
+        types.map(|(encoding, end)| (encoding, end.wrapping_sub(cursor.address()) as usize));
+    Ok((
+        base,
+        encoding,
+        records,
+        Handlers {
+            actions: cursor,
+            types,
+        },
+    ))
+}
+
+impl<'data> Handlers<'data> {
+    fn at(&self, offset: usize) -> Result<Cursor<'data>, Unreadable> {
+        let mut cursor = self.actions;
+        cursor.take(offset as u64)?;
+        Ok(cursor)
+    }
+
+    /// The exception specifications, which follow the type entries.
+    pub(super) fn specifications(&self) -> Result<Cursor<'data>, Unreadable> {
+        self.at(self.types.ok_or(Unreadable)?.1)
+    }
+
+    /// Type entries count backwards from their end, from 1.
+    pub(super) fn type_entry(&self, index: usize) -> Result<u64, Unreadable> {
+        let (encoding, end) = self.types.ok_or(Unreadable)?;
+        let offset = index
+            .checked_mul(encoding.width)
+            .and_then(|it| end.checked_sub(it));
+        self.at(offset.ok_or(Unreadable)?)?.pointer(encoding.raw)
+    }
+
+    pub(super) fn extent(&self, call_sites: &[CallSite]) -> Result<Extent, Unreadable> {
+        let mut extent = Extent::default();
+        for run in call_sites
+            .chunk_by(|a, b| a.action == b.action)
+            .filter(|run| run[0].action != 0)
+        {
+            self.measure_chain(run[0].action as usize - 1, &mut extent)?;
+        }
+        Ok(extent)
+    }
+
+    fn measure_chain(&self, mut offset: usize, extent: &mut Extent) -> Result<(), Unreadable> {
+        let offset_of = |cursor: &Cursor| (cursor.address() - self.actions.address()) as usize;
+        for _ in 0..CHAIN_LIMIT {
+            let mut cursor = self.at(offset)?;
+            match cursor.signed()? {
+                filter @ 0.. => extent.types = extent.types.max(filter as usize),
+                filter => self.measure_specification(!filter as u64, extent)?,
+            }
+            let link = offset_of(&cursor);
+            let distance = cursor.signed()?;
+            extent.action_bytes = extent.action_bytes.max(offset_of(&cursor));
+            if distance == 0 {
+                return Ok(());
+            }
+            offset = link
+                .checked_add_signed(distance as isize)
+                .ok_or(Unreadable)?;
+        }
+        Err(Unreadable)
+    }
+
+    fn measure_specification(&self, offset: u64, extent: &mut Extent) -> Result<(), Unreadable> {
+        let mut cursor = self.specifications()?;
+        let start = cursor.address();
+        cursor.take(offset)?;
+        for _ in 0..CHAIN_LIMIT {
+            match cursor.unsigned()? {
+                0 => {
+                    extent.specification_bytes = extent
+                        .specification_bytes
+                        .max((cursor.address() - start) as usize);
+                    return Ok(());
+                }
+                index => extent.types = extent.types.max(index as usize),
+            }
+        }
+        Err(Unreadable)
+    }
+}

@@ -1,0 +1,157 @@
+//! The `DW_EH_PE` pointer encodings that unwind and exception tables use.
+
+use gimli::leb128::write::Leb128;
+use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader as _};
+use relace_linker::{Batch, EdgeKind, Target};
+
+/// A table is damaged, or uses a form that no x86-64 toolchain writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a damaged or unsupported record")]
+pub(crate) struct Unreadable;
+
+impl From<gimli::Error> for Unreadable {
+    fn from(_: gimli::Error) -> Self {
+        Self
+    }
+}
+
+/// Reads bytes and knows their address.
+#[derive(Clone, Copy)]
+pub(crate) struct Cursor<'data> {
+    reader: EndianSlice<'data, LittleEndian>,
+    end: u64,
+}
+
+impl<'data> Cursor<'data> {
+    pub(crate) fn new(bytes: &'data [u8], address: u64) -> Self {
+        Self {
+            reader: EndianSlice::new(bytes, LittleEndian),
+            end: address + bytes.len() as u64,
+        }
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.end - self.reader.len() as u64
+    }
+
+    pub(crate) fn rest(&self) -> &'data [u8] {
+        self.reader.slice()
+    }
+
+    /// Takes the next `length` bytes as a cursor of their own.
+    pub(crate) fn take(&mut self, length: u64) -> Result<Self, Unreadable> {
+        let address = self.address();
+        Ok(Self::new(
+            self.reader.split(length as usize)?.slice(),
+            address,
+        ))
+    }
+
+    pub(crate) fn string(&mut self) -> Result<&'data [u8], Unreadable> {
+        Ok(self.reader.read_null_terminated_slice()?.slice())
+    }
+
+    pub(crate) fn byte(&mut self) -> Result<u8, Unreadable> {
+        Ok(self.reader.read_u8()?)
+    }
+
+    pub(crate) fn u16(&mut self) -> Result<u16, Unreadable> {
+        Ok(self.reader.read_u16()?)
+    }
+
+    pub(crate) fn u32(&mut self) -> Result<u32, Unreadable> {
+        Ok(self.reader.read_u32()?)
+    }
+
+    pub(crate) fn unsigned(&mut self) -> Result<u64, Unreadable> {
+        Ok(self.reader.read_uleb128()?)
+    }
+
+    pub(crate) fn signed(&mut self) -> Result<i64, Unreadable> {
+        Ok(self.reader.read_sleb128()?)
+    }
+
+    /// A number in the encoding's format, with no base added.
+    pub(crate) fn number(&mut self, encoding: DwEhPe) -> Result<u64, Unreadable> {
+        Ok(match encoding.format() {
+            gimli::DW_EH_PE_absptr | gimli::DW_EH_PE_udata8 | gimli::DW_EH_PE_sdata8 => {
+                self.reader.read_u64()?
+            }
+            gimli::DW_EH_PE_udata4 => self.u32()?.into(),
+            gimli::DW_EH_PE_sdata4 => self.reader.read_i32()? as u64,
+            gimli::DW_EH_PE_udata2 => self.u16()?.into(),
+            gimli::DW_EH_PE_sdata2 => self.reader.read_i16()? as u64,
+            gimli::DW_EH_PE_uleb128 => self.unsigned()?,
+            gimli::DW_EH_PE_sleb128 => self.signed()? as u64,
+            _ => return Err(Unreadable),
+        })
+    }
+
+    /// An address; for an indirect encoding, that of the slot. Zero stays zero, as in unwinders.
+    pub(crate) fn pointer(&mut self, encoding: DwEhPe) -> Result<u64, Unreadable> {
+        let field = self.address();
+        match (self.number(encoding)?, encoding.application()) {
+            (0, _) => Ok(0),
+            (value, gimli::DW_EH_PE_absptr) => Ok(value),
+            (value, gimli::DW_EH_PE_pcrel) => Ok(field.wrapping_add(value)),
+            _ => Err(Unreadable),
+        }
+    }
+}
+
+/// A pointer encoding that the linker can write.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Encoding {
+    pub(crate) raw: DwEhPe,
+    pub(crate) edge: EdgeKind,
+    pub(crate) width: usize,
+}
+
+impl Encoding {
+    pub(crate) fn new(raw: DwEhPe) -> Result<Self, Unreadable> {
+        use gimli::{
+            DW_EH_PE_absptr, DW_EH_PE_pcrel, DW_EH_PE_sdata4, DW_EH_PE_sdata8, DW_EH_PE_udata4,
+            DW_EH_PE_udata8,
+        };
+        #[allow(non_upper_case_globals, reason = "the specification's names")]
+        let (edge, width) = match (raw.application(), raw.format()) {
+            (DW_EH_PE_pcrel, DW_EH_PE_sdata4) => (EdgeKind::Delta32, 4),
+            (DW_EH_PE_absptr, DW_EH_PE_udata4) => (EdgeKind::Pointer32, 4),
+            (DW_EH_PE_absptr, DW_EH_PE_sdata4) => (EdgeKind::Pointer32Signed, 4),
+            (DW_EH_PE_pcrel, DW_EH_PE_absptr | DW_EH_PE_sdata8 | DW_EH_PE_udata8) => {
+                (EdgeKind::Delta64, 8)
+            }
+            (DW_EH_PE_absptr, DW_EH_PE_absptr | DW_EH_PE_sdata8 | DW_EH_PE_udata8) => {
+                (EdgeKind::Pointer64, 8)
+            }
+            _ => return Err(Unreadable),
+        };
+        Ok(Self { raw, edge, width })
+    }
+
+    /// Whether a position-independent file would need the loader to write such a pointer.
+    pub(crate) fn is_absolute(self) -> bool {
+        self.raw.application() == gimli::DW_EH_PE_absptr
+    }
+
+    /// Appends a pointer, or a null one.
+    pub(crate) fn push(self, batch: &mut Batch, target: Option<Target>) {
+        match target {
+            Some(target) => batch.push_field(self.edge, target, 0),
+            None => batch.extend(&[0; 8][..self.width]),
+        }
+    }
+}
+
+/// An input address as a link target, where zero means none.
+pub(crate) fn unless_null(address: u64) -> Option<Target> {
+    (address != 0).then_some(Target::Absolute(address))
+}
+
+pub(crate) fn push_unsigned(bytes: &mut Vec<u8>, value: u64) {
+    bytes.extend_from_slice(Leb128::unsigned(value).bytes());
+}
+
+pub(crate) fn push_signed(bytes: &mut Vec<u8>, value: i64) {
+    bytes.extend_from_slice(Leb128::signed(value).bytes());
+}

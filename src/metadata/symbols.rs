@@ -1,0 +1,290 @@
+//! `.symtab` names the new code and its fragments; `.dynsym` follows the addresses that moved.
+
+use std::borrow::Cow;
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use hashbrown::HashSet;
+use object::elf::{self, SymbolInfo, SymbolSection};
+use object::{LittleEndian as LE, U16, U32, U64, pod};
+use rayon::prelude::*;
+use relace_linker::{AddressMap, EdgeKind, LinkGraph};
+
+use crate::Fate;
+use crate::emit::{Code, Group, NewBody, Patch};
+use crate::input::{Input, Section, Symbol, SymbolFacts};
+use crate::output::Content;
+use crate::plan::Plan;
+
+const SYMBOLS_PER_TASK: usize = 16 * 1024;
+const FRAGMENT_MARK: &str = ".cold.";
+/// The file symbol that BOLT puts before the symbols it adds, so they join no real file.
+const PSEUDO_FILE: &[u8] = b"bolt-pseudo.o";
+
+/// The output's sections, and the index there of each input section, or zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Placing<'a> {
+    pub(crate) indices: &'a [u16],
+    pub(crate) sections: &'a [Section<'a>],
+}
+
+pub(crate) struct SymbolTables<'data> {
+    pub(crate) symbols: Content<'data>,
+    /// The index of the first symbol that is not local.
+    pub(crate) locals: u32,
+    pub(crate) names: Content<'data>,
+}
+
+pub(crate) struct SymbolWriter<'a, 'data> {
+    pub(crate) input: &'a Input<'data>,
+    pub(crate) plan: &'a Plan<'a>,
+    pub(crate) map: &'a AddressMap,
+    pub(crate) bodies: &'a [NewBody],
+    pub(crate) placing: Placing<'a>,
+}
+
+/// New symbols, whose names count from the start of `names`.
+#[derive(Default)]
+struct Additions {
+    symbols: Vec<Symbol>,
+    names: Vec<u8>,
+}
+
+impl Additions {
+    /// Ends the name that was written to `names` from `name` on, and adds its symbol.
+    fn finish(
+        &mut self,
+        name: usize,
+        kind: elf::SymbolType,
+        section: SymbolSection,
+        address: u64,
+        size: u64,
+    ) {
+        self.names.push(0);
+        self.symbols.push(Symbol {
+            st_name: U32::new(LE, name as u32),
+            st_info: SymbolInfo::new(elf::STB_LOCAL, kind),
+            st_other: elf::SymbolOther(0),
+            st_shndx: U16::new(LE, section),
+            st_value: U64::new(LE, address),
+            st_size: U64::new(LE, size),
+        });
+    }
+}
+
+impl<'data> SymbolWriter<'_, 'data> {
+    /// The output section that holds new code at `address`. New sections come last.
+    fn section_at(&self, address: u64) -> SymbolSection {
+        let sections = self.placing.sections;
+        SymbolSection(
+            sections
+                .iter()
+                .rposition(|it| it.is_executable() && it.range().contains(&address))
+                .unwrap_or(0) as u16,
+        )
+    }
+
+    /// The symbol as the output has it, or `None` if its section is gone.
+    /// `follows` says whether a function's symbol names the new body.
+    fn updated(&self, symbol: &Symbol, follows: impl Fn(u64) -> bool) -> Option<Symbol> {
+        let Some(old_index) = symbol.section() else {
+            return Some(*symbol);
+        };
+        let index = *self
+            .placing
+            .indices
+            .get(old_index)
+            .filter(|&&index| index != 0)?;
+        let moved = (symbol.is_function() && follows(symbol.value()))
+            .then(|| self.map.output(symbol.value()))
+            .flatten();
+        let (section, address, size) =
+            match moved.zip(self.input.functions.containing(symbol.value())) {
+                Some((address, id)) => {
+                    let body = self.bodies[id.index()];
+                    let size = if self.input.functions[id].address == symbol.value() {
+                        (body.address + u64::from(body.size)).saturating_sub(address)
+                    } else {
+                        0
+                    };
+                    (self.section_at(address), address, size)
+                }
+                None => {
+                    let shift = self.placing.sections[usize::from(index)]
+                        .address
+                        .wrapping_sub(self.input.file.sections[old_index].address);
+                    (
+                        SymbolSection(index),
+                        symbol.value().wrapping_add(shift),
+                        symbol.size(),
+                    )
+                }
+            };
+        Some(Symbol {
+            st_shndx: U16::new(LE, section),
+            st_value: U64::new(LE, address),
+            st_size: U64::new(LE, size),
+            ..*symbol
+        })
+    }
+
+    /// An exported function's address is the one that pointers to it hold.
+    pub(crate) fn dynamic_patches(&self) -> Vec<Patch> {
+        let table = &self.input.dynamic_symbols;
+        let patches = table
+            .symbols
+            .par_iter()
+            .enumerate()
+            .with_min_len(SYMBOLS_PER_TASK)
+            .flat_map_iter(|(index, old)| {
+                let new = self
+                    .updated(old, |address| self.plan.moved_pointer(address).is_some())
+                    .unwrap_or(*old);
+                let place = table.address + (index * size_of::<Symbol>()) as u64;
+                let section = |symbol: &Symbol| u64::from(symbol.st_shndx.get(LE).0);
+                [
+                    (6, EdgeKind::Pointer16, section(old), section(&new)),
+                    (8, EdgeKind::Pointer64, old.value(), new.value()),
+                    (16, EdgeKind::Pointer64, old.size(), new.size()),
+                ]
+                .into_iter()
+                .filter(|(.., old, new)| old != new)
+                .map(move |(offset, kind, _, new)| Patch::field(place + offset, kind, new))
+            });
+        patches.collect()
+    }
+
+    /// `None` for a stripped input, whose output is stripped too.
+    pub(crate) fn tables(
+        &self,
+        code: &Code,
+        graph: &LinkGraph,
+    ) -> Result<Option<SymbolTables<'data>>> {
+        let old = &self.input.symbols;
+        if old.symbols.is_empty() {
+            return Ok(None);
+        }
+        let update = |symbols: &[Symbol]| -> Content<'data> {
+            let tasks = symbols.par_chunks(SYMBOLS_PER_TASK).map(|symbols| {
+                let mut bytes = Vec::with_capacity(size_of_val(symbols));
+                let updated = symbols.iter().filter_map(|it| {
+                    self.updated(it, |address| self.plan.moved_code(address).is_some())
+                });
+                updated.for_each(|symbol| bytes.extend_from_slice(pod::bytes_of(&symbol)));
+                Cow::Owned(bytes)
+            });
+            tasks.collect()
+        };
+        let (locals, globals) = old
+            .symbols
+            .split_at(old.symbols.iter().take_while(|it| it.is_local()).count());
+        let mut symbols = update(locals);
+        let mut names: Content = vec![old.strings.into()];
+        let mut names_size = old.strings.len();
+        for mut additions in self.additions(code, graph) {
+            ensure!(
+                u32::try_from(names_size + additions.names.len()).is_ok(),
+                "the symbol names outgrow 4 GiB"
+            );
+            for symbol in &mut additions.symbols {
+                symbol.st_name = U32::new(LE, symbol.st_name.get(LE) + names_size as u32);
+            }
+            names_size += additions.names.len();
+            symbols.push(pod::bytes_of_slice(&additions.symbols).to_vec().into());
+            names.push(additions.names.into());
+        }
+        let locals =
+            (symbols.iter().map(|piece| piece.len()).sum::<usize>() / size_of::<Symbol>()) as u32;
+        symbols.extend(update(globals));
+        Ok(Some(SymbolTables {
+            symbols,
+            locals,
+            names,
+        }))
+    }
+
+    fn additions(&self, code: &Code, graph: &LinkGraph) -> Vec<Additions> {
+        let old = &self.input.symbols;
+        let mut taken = HashSet::new();
+        if memchr::memmem::find(old.strings, FRAGMENT_MARK.as_bytes()).is_some() {
+            let finder = memchr::memmem::Finder::new(FRAGMENT_MARK);
+            taken.extend(
+                old.symbols
+                    .iter()
+                    .map(|it| old.name(it))
+                    .filter(|name| finder.find(name).is_some()),
+            );
+        }
+        let mut file = Additions {
+            names: PSEUDO_FILE.to_vec(),
+            ..Additions::default()
+        };
+        file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
+        let mut all = vec![file];
+        all.par_extend(
+            code.groups
+                .par_iter()
+                .map(|group| self.name_fragments(group, graph, &taken)),
+        );
+        all
+    }
+
+    /// `NAME.cold.N` for each fragment after the first, and `NAME.org.0` for an old body that runs.
+    fn name_fragments(
+        &self,
+        group: &Group,
+        graph: &LinkGraph,
+        taken: &HashSet<&[u8]>,
+    ) -> Additions {
+        let mut added = Additions::default();
+        for fragments in group.fragments.chunk_by(|a, b| a.function == b.function) {
+            let id = fragments[0].function;
+            let function = &self.input.functions[id];
+            let old_body_runs = self.plan.fate(id) != Fate::Reclaimed;
+            if fragments.len() == 1 && !old_body_runs && function.symbol().is_some() {
+                continue;
+            }
+            let name = self.input.name(id);
+            let mut numbers = 0u32..;
+            for fragment in fragments
+                .iter()
+                .filter(|it| it.ordinal > 0 || function.symbol().is_none())
+            {
+                let start = added.names.len();
+                added.names.extend_from_slice(&name);
+                while fragment.ordinal > 0
+                    && (added.names.len() == start + name.len()
+                        || taken.contains(&added.names[start..]))
+                {
+                    added.names.truncate(start + name.len());
+                    write!(
+                        added.names,
+                        "{FRAGMENT_MARK}{}",
+                        numbers.next().unwrap_or_default()
+                    )
+                    .ok();
+                }
+                let range = group.range(fragment, graph);
+                added.finish(
+                    start,
+                    elf::STT_FUNC,
+                    self.section_at(range.start),
+                    range.start,
+                    range.end - range.start,
+                );
+            }
+            if old_body_runs {
+                let start = added.names.len();
+                added.names.extend(name.iter().chain(b".org.0"));
+                added.finish(
+                    start,
+                    elf::STT_FUNC,
+                    self.section_at(function.address),
+                    function.address,
+                    function.size.into(),
+                );
+            }
+        }
+        added
+    }
+}

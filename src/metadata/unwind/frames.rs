@@ -1,0 +1,221 @@
+//! The records of the input's `.eh_frame`.
+
+use anyhow::{Context, Result, ensure};
+use gimli::DwEhPe;
+use hashbrown::HashMap;
+use rayon::slice::ParallelSliceMut;
+
+use crate::input::{ADDRESS_LIMIT, Elf};
+use crate::metadata::pointer::{Cursor, Encoding, Unreadable};
+
+/// A common information entry (CIE).
+pub(crate) struct Common<'data> {
+    /// The whole record, length included.
+    pub(super) record: &'data [u8],
+    pub(super) code_alignment: u64,
+    pub(super) data_alignment: i64,
+    pub(super) has_augmentation_data: bool,
+    pub(super) address_encoding: Encoding,
+    pub(super) exception_table_encoding: Option<Encoding>,
+    pub(crate) personality: Option<Personality>,
+    pub(crate) is_signal_frame: bool,
+    pub(super) instructions: &'data [u8],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Personality {
+    /// Where the pointer lies in its record.
+    pub(super) field: u32,
+    pub(super) encoding: Encoding,
+    /// The routine, or the slot that holds its address.
+    pub(crate) address: u64,
+}
+
+/// A frame description entry (FDE).
+#[derive(Clone, Copy)]
+pub(crate) struct Frame {
+    pub(crate) address: u64,
+    /// The address of its language-specific data area, or zero.
+    pub(crate) exception_table: u64,
+    pub(super) size: u32,
+    pub(super) common: u32,
+    instructions: [u32; 2],
+}
+
+impl Frame {
+    pub(crate) fn end(&self) -> u64 {
+        self.address + u64::from(self.size)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Frames<'data> {
+    bytes: &'data [u8],
+    pub(crate) commons: Vec<Common<'data>>,
+    /// By address. Those of discarded or empty functions are left out.
+    pub(crate) entries: Vec<Frame>,
+}
+
+impl<'data> Frames<'data> {
+    pub(crate) fn read(file: &Elf<'data>) -> Result<Self> {
+        let Some(section) = file.section(".eh_frame").filter(|it| it.is_loaded()) else {
+            let has_header = file
+                .segments
+                .iter()
+                .any(|it| it.kind == object::elf::PT_GNU_EH_FRAME && it.file_size > 12);
+            ensure!(
+                !has_header,
+                "the unwind tables are not in a section of that name"
+            );
+            return Ok(Self::default());
+        };
+        ensure!(section.size <= u32::MAX.into(), "it is larger than 4 GiB");
+        let mut frames = Self {
+            bytes: section.data,
+            ..Self::default()
+        };
+        let mut cursor = Cursor::new(section.data, section.address);
+        let mut commons = HashMap::new();
+        while cursor.rest().len() >= 4 {
+            let address = cursor.address();
+            frames
+                .read_record(&mut cursor, section.address, &mut commons)
+                .with_context(|| format!("at {address:#x}"))?;
+        }
+        let needs_loader = |common: &Common| {
+            let personality = common.personality.map(|it| it.encoding);
+            [
+                Some(common.address_encoding),
+                common.exception_table_encoding,
+                personality,
+            ]
+            .into_iter()
+            .flatten()
+            .any(Encoding::is_absolute)
+        };
+        ensure!(
+            !(file.is_position_independent() && frames.commons.iter().any(needs_loader)),
+            "it holds absolute addresses that the loader must relocate"
+        );
+        frames
+            .entries
+            .retain(|frame| frame.size > 0 && file.load_at(frame.address).is_some());
+        frames.entries.par_sort_by_key(|frame| frame.address);
+        Ok(frames)
+    }
+
+    pub(crate) fn common(&self, frame: &Frame) -> &Common<'data> {
+        &self.commons[frame.common as usize]
+    }
+
+    pub(super) fn instructions(&self, frame: &Frame) -> &'data [u8] {
+        &self.bytes[frame.instructions[0] as usize..frame.instructions[1] as usize]
+    }
+
+    fn read_record(
+        &mut self,
+        cursor: &mut Cursor<'data>,
+        base: u64,
+        commons: &mut HashMap<u64, u32>,
+    ) -> Result<(), Unreadable> {
+        let (start, whole) = (cursor.address(), cursor.rest());
+        let length = cursor.u32()?;
+        // A terminator need not be last: unwinders find later records through the header.
+        if length == 0 {
+            return Ok(());
+        }
+        let mut record = cursor.take(length.into())?;
+        match record.u32()? {
+            0 => {
+                commons.insert(start, self.commons.len() as u32);
+                self.commons
+                    .push(read_common(record, start, &whole[..length as usize + 4])?);
+            }
+            distance => {
+                let common = (start + 4).wrapping_sub(distance.into());
+                let common = *commons.get(&common).ok_or(Unreadable)?;
+                let frame = read_frame(record, base, common, &self.commons[common as usize])?;
+                self.entries.push(frame);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_common<'data>(
+    mut cursor: Cursor<'data>,
+    start: u64,
+    record: &'data [u8],
+) -> Result<Common<'data>, Unreadable> {
+    let version = cursor.byte()?;
+    let augmentation = cursor.string()?;
+    let mut common = Common {
+        record,
+        code_alignment: cursor.unsigned()?,
+        data_alignment: cursor.signed()?,
+        has_augmentation_data: !augmentation.is_empty(),
+        address_encoding: Encoding::new(gimli::DW_EH_PE_absptr)?,
+        exception_table_encoding: None,
+        personality: None,
+        is_signal_frame: false,
+        instructions: &[],
+    };
+    let _return_address_column = match version {
+        1 => cursor.byte()?.into(),
+        3 => cursor.unsigned()?,
+        _ => return Err(Unreadable),
+    };
+    if common.has_augmentation_data {
+        let length = cursor.unsigned()?;
+        let mut data = cursor.take(length)?;
+        for letter in augmentation.strip_prefix(b"z").ok_or(Unreadable)? {
+            match letter {
+                b'R' => common.address_encoding = Encoding::new(DwEhPe(data.byte()?))?,
+                b'L' => {
+                    let raw = Some(DwEhPe(data.byte()?)).filter(|it| !it.is_absent());
+                    common.exception_table_encoding = raw.map(Encoding::new).transpose()?;
+                }
+                b'P' => {
+                    let encoding = Encoding::new(DwEhPe(data.byte()?))?;
+                    let field = (data.address() - start) as u32;
+                    let address = data.pointer(encoding.raw)?;
+                    common.personality = Some(Personality {
+                        field,
+                        encoding,
+                        address,
+                    });
+                }
+                b'S' => common.is_signal_frame = true,
+                _ => return Err(Unreadable),
+            }
+        }
+    }
+    common.instructions = cursor.rest();
+    Ok(common)
+}
+
+fn read_frame(
+    mut cursor: Cursor,
+    base: u64,
+    index: u32,
+    common: &Common,
+) -> Result<Frame, Unreadable> {
+    let address = cursor.pointer(common.address_encoding.raw)?;
+    let size = u32::try_from(cursor.number(common.address_encoding.raw)?).or(Err(Unreadable))?;
+    let mut exception_table = 0;
+    if common.has_augmentation_data {
+        let length = cursor.unsigned()?;
+        let mut data = cursor.take(length)?;
+        if let Some(encoding) = common.exception_table_encoding.filter(|_| length > 0) {
+            exception_table = data.pointer(encoding.raw)?;
+        }
+    }
+    let start = (cursor.address() - base) as u32;
+    Ok(Frame {
+        address: address.min(ADDRESS_LIMIT),
+        exception_table,
+        size,
+        common: index,
+        instructions: [start, start + cursor.rest().len() as u32],
+    })
+}

@@ -1,0 +1,134 @@
+//! Puts the input's own bytes into the link graph, at fixed addresses, with their patches as edges.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+use relace_linker::{Batch, Edge, EdgeKind, LinkGraph, Protection, Section, SectionId, Target};
+
+use super::front::Front;
+use crate::emit::{Change, Patch};
+use crate::input::Elf;
+use crate::x86;
+
+/// Small enough to stay in the cache while it is patched and written.
+const PIECE_SIZE: u64 = 256 * 1024;
+static TRAPS: [u8; 4096] = [x86::TRAP; 4096];
+
+/// Input bytes that one task turns into blocks.
+struct Piece<'a> {
+    section: SectionId,
+    range: Range<u64>,
+    patches: &'a [Patch],
+}
+
+pub(super) fn add_image<'data>(
+    file: &Elf<'data>,
+    front: &Front,
+    mut patches: Vec<Patch>,
+    graph: &mut LinkGraph<'data>,
+) -> Result<()> {
+    patches.par_sort_by_key(|patch| patch.place);
+    if let Some(pair) = patches
+        .windows(2)
+        .find(|pair| pair[0].end() > pair[1].place)
+    {
+        anyhow::bail!("two references overlap at {:#x}", pair[1].place);
+    }
+    let displaced = front
+        .displaced()
+        .map(|it| (file.sections[it.index].range(), it.address));
+    let loads = file
+        .loads
+        .iter()
+        .map(|load| load.address.max(front.kept_from)..load.stored().end);
+    let loads = loads.map(|range| (range.clone(), range.start));
+    let mut pieces = Vec::new();
+    for (range, address) in displaced
+        .chain(loads)
+        .filter(|(range, _)| !range.is_empty())
+    {
+        let section = graph.add_section(
+            Section::new(format!("input at {:#x}", range.start), Protection::Read).at(address),
+        );
+        let mut start = range.start;
+        while start < range.end {
+            let cut = range.end.min(start + PIECE_SIZE);
+            let rest = &patches[patches.partition_point(|patch| patch.place < start)..];
+            let patches = &rest[..rest.partition_point(|patch| patch.place < cut)];
+            let end = patches.last().map_or(cut, |last| last.end().max(cut));
+            ensure!(
+                end <= range.end,
+                "a reference runs past the end of its segment, at {:#x}",
+                range.end
+            );
+            pieces.push(Piece {
+                section,
+                range: start..end,
+                patches,
+            });
+            start = end;
+        }
+    }
+    let placed: usize = pieces.iter().map(|piece| piece.patches.len()).sum();
+    ensure!(
+        placed == patches.len(),
+        "a reference to code lies among the ELF headers"
+    );
+    for batch in pieces
+        .par_iter()
+        .map(|piece| piece.to_blocks(file))
+        .collect::<Vec<_>>()
+    {
+        graph.append(batch);
+    }
+    Ok(())
+}
+
+impl Piece<'_> {
+    fn to_blocks<'data>(&self, file: &Elf<'data>) -> Batch<'data> {
+        let mut batch = Batch::default();
+        batch.reserve(0, self.patches.len());
+        let mut start = self.range.start;
+        // Fields are edges of borrowed bytes; the other patches need bytes of their own.
+        for run in self
+            .patches
+            .split_inclusive(|patch| !matches!(patch.change, Change::Field(_)))
+            .chain([&[][..]])
+        {
+            let replacement = run
+                .last()
+                .filter(|patch| !matches!(patch.change, Change::Field(_)));
+            let end = replacement.map_or(self.range.end, |patch| patch.place);
+            if start < end {
+                batch.borrow_block(self.section, 1, file.bytes_in(start..end));
+            }
+            for patch in run {
+                match patch.change {
+                    Change::Field(kind) => batch.add_edge(Edge::new(
+                        (patch.place - start) as u32,
+                        kind,
+                        Target::Absolute(patch.value),
+                        0,
+                    )),
+                    Change::Jump => {
+                        batch.start_block(self.section, 1);
+                        batch.extend(&[x86::JUMP_OPCODE]);
+                        batch.push_field(EdgeKind::Delta32, Target::Absolute(patch.value), -4);
+                    }
+                    Change::Traps => {
+                        for done in (0..patch.value as usize).step_by(TRAPS.len()) {
+                            batch.borrow_block(
+                                self.section,
+                                1,
+                                &TRAPS[..TRAPS.len().min(patch.value as usize - done)],
+                            );
+                        }
+                    }
+                }
+            }
+            start = replacement.map_or(end, Patch::end);
+        }
+        batch
+    }
+}

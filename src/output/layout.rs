@@ -1,0 +1,160 @@
+//! Decides where everything but the code goes: the second link.
+
+use anyhow::Result;
+use object::elf;
+use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
+
+use super::front::Front;
+use super::sections::{SectionTable, loaded};
+use super::segments::{Named, Segments};
+use super::{PAGE_SIZE, headers};
+use crate::input::{Elf, Section, build_id};
+
+const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
+const BUILD_ID_SIZE: usize = 20;
+
+/// The addresses and file offsets of all that is loaded.
+pub(crate) struct Layout<'data> {
+    pub(super) front: Front,
+    pub(super) segments: Segments,
+    pub(super) sections: SectionTable<'data>,
+    /// The address and size of the build id itself, if it is loaded.
+    pub(super) build_id: Option<(u64, usize)>,
+}
+
+/// A section of the graph that the output names.
+#[derive(Clone, Copy)]
+pub(crate) struct NewSection {
+    pub(crate) id: SectionId,
+    pub(crate) name: &'static str,
+    pub(crate) kind: elf::SectionType,
+}
+
+/// Where the first new section goes.
+pub(crate) fn first_free_page(file: &Elf) -> u64 {
+    file.memory_end().next_multiple_of(PAGE_SIZE)
+}
+
+impl<'data> Layout<'data> {
+    /// `placed` are the sections of the first link, read-only ones last. `tables` are placed here.
+    pub(crate) fn decide(
+        file: &Elf<'data>,
+        lowest_reference: Option<u64>,
+        placed: &[NewSection],
+        tables: &[NewSection],
+        graph: &mut LinkGraph<'data>,
+    ) -> Result<Self> {
+        let mut added: Vec<Section> = placed
+            .iter()
+            .filter_map(|section| section.describe(graph))
+            .collect();
+        let old_id = build_id(file);
+        let mut tables = tables.to_vec();
+        tables.extend(old_id.is_none().then(|| add_build_id(graph)));
+
+        let runs = added
+            .chunk_by(|a, b| a.flags == b.flags)
+            .filter(|run| run[0].flags != elf::SHF_ALLOC)
+            .count();
+        let lacks_search_table = !file
+            .segments
+            .iter()
+            .any(|it| it.kind == elf::PT_GNU_EH_FRAME);
+        let extra_headers =
+            runs + 1 + usize::from(lacks_search_table) + usize::from(old_id.is_none());
+        let mut front = Front::plan(file, extra_headers, lowest_reference)?;
+
+        let start = added.last().map_or(first_free_page(file), |last| {
+            last.range().end.next_multiple_of(PAGE_SIZE)
+        });
+        let tables_start = front.place_evicted(start);
+        Linker::new().lay_out(graph, &mut Sequential::new(tables_start, PAGE_SIZE))?;
+        added.extend(front.evicted.iter().map(|it| Section {
+            address: it.address,
+            ..file.sections[it.index]
+        }));
+        let first_table = added.len();
+        added.extend(tables.iter().filter_map(|section| section.describe(graph)));
+        added[first_table..].sort_by_key(|section| section.address);
+
+        let header_kind = |section: &Section| match section.name {
+            b".eh_frame_hdr" => Some(elf::PT_GNU_EH_FRAME),
+            _ => (section.kind == elf::SHT_NOTE).then_some(elf::PT_NOTE),
+        };
+        let named = added[first_table..].iter().filter_map(|section| {
+            Some(Named {
+                kind: header_kind(section)?,
+                section,
+            })
+        });
+        let named: Vec<Named> = named.collect();
+        let segments = Segments::build(file, &front, &added, &named);
+        let sections = SectionTable::build(file, &front, &added, &segments);
+        let build_id = match old_id {
+            Some((index, note)) => Some(&sections.headers[usize::from(sections.indices[index])])
+                .filter(|section| section.is_loaded())
+                .map(|section| (section.address + note.offset as u64, note.content.len())),
+            None => named
+                .iter()
+                .find(|it| it.kind == elf::PT_NOTE)
+                .map(|it| (it.section.address + headers::GNU_NOTE_HEAD, BUILD_ID_SIZE)),
+        };
+        Ok(Self {
+            front,
+            segments,
+            sections,
+            build_id,
+        })
+    }
+}
+
+impl NewSection {
+    pub(crate) fn new(id: SectionId, name: &'static str) -> Self {
+        Self {
+            id,
+            name,
+            kind: elf::SHT_PROGBITS,
+        }
+    }
+
+    /// `None` if it is empty.
+    fn describe(&self, graph: &LinkGraph) -> Option<Section<'static>> {
+        let range = graph
+            .section_range(self.id)
+            .filter(|range| !range.is_empty())?;
+        let access = match graph.section(self.id).protection() {
+            Protection::ReadExecute => elf::SHF_EXECINSTR.0,
+            Protection::ReadWrite => elf::SHF_WRITE.0,
+            _ => 0,
+        };
+        Some(Section {
+            flags: elf::SectionFlags(elf::SHF_ALLOC.0 | access),
+            address: range.start,
+            size: range.end - range.start,
+            ..loaded(
+                self.name.as_bytes(),
+                self.kind,
+                graph.section_alignment(self.id),
+            )
+        })
+    }
+}
+
+fn add_build_id(graph: &mut LinkGraph) -> NewSection {
+    let id = graph.add_section(relace_linker::Section::new(
+        BUILD_ID_SECTION,
+        Protection::Read,
+    ));
+    let mut batch = Batch::default();
+    batch.start_block(id, 4);
+    batch.extend(&headers::gnu_note(
+        elf::NT_GNU_BUILD_ID,
+        &[0; BUILD_ID_SIZE],
+    ));
+    graph.append(batch);
+    NewSection {
+        id,
+        name: BUILD_ID_SECTION,
+        kind: elf::SHT_NOTE,
+    }
+}

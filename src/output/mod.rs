@@ -1,0 +1,162 @@
+//! The output file, laid out as a linker could have.
+
+mod file;
+mod front;
+mod headers;
+mod image;
+mod layout;
+mod sections;
+mod segments;
+mod sink;
+
+use anyhow::Result;
+use object::{LittleEndian as LE, U64, elf, pod};
+use rayon::prelude::*;
+use relace_linker::{AddressMap, EdgeKind, LinkGraph, Linker, Sequential};
+
+pub(crate) use self::file::OutputFile;
+pub(crate) use self::layout::{Layout, NewSection, first_free_page};
+pub(crate) use self::sections::Content;
+use self::sections::unloaded;
+use self::sink::Sink;
+use crate::Options;
+use crate::emit::Patch;
+use crate::input::{Elf, INFO_SECTION, Section, Symbol, headers_size};
+use crate::metadata::probes;
+use crate::metadata::symbols::{Placing, SymbolTables};
+use crate::progress::Phase;
+
+pub(crate) const PAGE_SIZE: u64 = 4096;
+
+pub(crate) fn warnings(file: &Elf) -> Vec<String> {
+    sections::dropped_section_warnings(file)
+}
+
+impl<'data> Layout<'data> {
+    /// Where sections went, for the symbol tables.
+    pub(crate) fn placing(&self) -> Placing<'_> {
+        Placing {
+            indices: &self.sections.indices,
+            sections: &self.sections.headers,
+        }
+    }
+
+    /// Adds the input's bytes to the graph, with `patches` and those that this layout needs.
+    pub(crate) fn add_input(
+        &self,
+        file: &Elf<'data>,
+        mut patches: Vec<Patch>,
+        graph: &mut LinkGraph<'data>,
+    ) -> Result<()> {
+        for (place, _, value) in file
+            .dynamic_entries()
+            .filter(|&(_, tag, _)| front::is_table_tag(tag))
+        {
+            let moved = self
+                .front
+                .displaced()
+                .find(|it| file.sections[it.index].address == value);
+            patches.extend(moved.map(|it| Patch::field(place, EdgeKind::Pointer64, it.address)));
+        }
+        image::add_image(file, &self.front, patches, graph)?;
+        Ok(Linker::new().lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)
+    }
+
+    /// Adds and updates the sections that are not loaded.
+    pub(crate) fn add_unloaded(
+        &mut self,
+        symbols: Option<SymbolTables<'data>>,
+        map: &AddressMap,
+        options: &Options,
+    ) {
+        let table = &mut self.sections;
+        table.replace(probes::SECTION, |section| probes::rewrite(section, map));
+        table.add(
+            unloaded(INFO_SECTION.as_bytes(), elf::SHT_NOTE, 4),
+            vec![headers::info_note(options).into()],
+        );
+        if let Some(SymbolTables {
+            symbols,
+            locals,
+            names,
+        }) = symbols
+        {
+            let link = table.headers.len() as u32 + 1;
+            let entry_size = size_of::<Symbol>() as u64;
+            table.add(
+                Section {
+                    link,
+                    info: locals,
+                    entry_size,
+                    ..unloaded(b".symtab", elf::SHT_SYMTAB, 8)
+                },
+                symbols,
+            );
+            table.add(unloaded(b".strtab", elf::SHT_STRTAB, 1), names);
+        }
+    }
+
+    /// Fixes up the graph into `output`, and writes all else around it.
+    pub(crate) fn write(
+        mut self,
+        file: &Elf,
+        entry: u64,
+        graph: &mut LinkGraph,
+        output: &OutputFile,
+        phase: &Phase,
+    ) -> Result<()> {
+        let names = self.sections.add_names();
+        let table_offset = self
+            .sections
+            .place_contents(self.segments.file_end())
+            .next_multiple_of(8);
+        let Self {
+            segments, sections, ..
+        } = &self;
+        let section_headers = headers::section_headers(&sections.headers, &names);
+        let payload_offset = table_offset + section_headers.len() as u64;
+        output.reserve(payload_offset + file.payload().len() as u64)?;
+
+        let sink = Sink::new(output, segments, phase);
+        Linker::new().write(graph, &sink)?;
+
+        let header = headers::file_header(
+            file.header,
+            entry,
+            segments.headers.len(),
+            sections.headers.len(),
+            table_offset,
+        );
+        let program_headers = headers::program_headers(&segments.headers);
+        // Whoever finds the old header by its address is led to the new table, a page below it.
+        let old_header = elf::FileHeader64 {
+            e_phoff: U64::new(LE, headers_size(0).wrapping_sub(PAGE_SIZE)),
+            ..header
+        };
+        let build_id = self
+            .build_id
+            .map(|(address, size)| (segments.offset_of(address), sink.build_id(size)));
+        let mut writes: Vec<(u64, &[u8])> = vec![
+            (0, pod::bytes_of(&header)),
+            (headers_size(0), &program_headers),
+            (table_offset, &section_headers),
+            (payload_offset, file.payload()),
+        ];
+        writes.extend(
+            self.front
+                .adds_page
+                .then_some((PAGE_SIZE, pod::bytes_of(&old_header))),
+        );
+        writes.extend(build_id.as_ref().map(|(offset, id)| (*offset, &id[..])));
+        for (index, pieces) in &sections.contents {
+            let mut offset = sections.headers[*index].offset;
+            for piece in pieces {
+                writes.push((offset, piece));
+                offset += piece.len() as u64;
+            }
+        }
+        Ok(writes
+            .into_par_iter()
+            .try_for_each(|(offset, bytes)| output.write_at(offset, bytes))?)
+    }
+}

@@ -1,0 +1,250 @@
+//! Which sections the output has, under which names and in which order.
+
+use std::borrow::Cow;
+
+use object::elf::{self, SectionType};
+
+use super::PAGE_SIZE;
+use super::front::Front;
+use super::segments::Segments;
+use crate::input::{Elf, INFO_SECTION, Section, headers_size};
+
+/// Superseded sections stay, under the names that BOLT gives them and scripts look for.
+const SUPERSEDED: [(&[u8], &[u8]); 6] = [
+    (b".text", b".bolt.org.text"),
+    (b".text.cold", b".bolt.org.text.cold"),
+    (b".eh_frame", b".bolt.org.eh_frame"),
+    (b".eh_frame_hdr", b".bolt.org.eh_frame_hdr"),
+    (b".gcc_except_table", b".bolt.org.gcc_except_table"),
+    (b".sframe", b".bolt.org.sframe"),
+];
+const DEBUG_PREFIXES: [&[u8]; 5] = [
+    b".debug",
+    b".zdebug",
+    b".stab",
+    b".gdb_index",
+    b".gnu_debug",
+];
+/// Other tables that describe the old code and are not updated.
+const STALE_PREFIXES: [&[u8]; 4] = [
+    b".pseudo_probe",
+    b".llvm_bb_addr_map",
+    b".stack_sizes",
+    b".note.bolt_bat",
+];
+
+/// The bytes of a section that is not loaded, in pieces.
+pub(crate) type Content<'data> = Vec<Cow<'data, [u8]>>;
+
+pub(super) struct SectionTable<'data> {
+    pub(super) headers: Vec<Section<'data>>,
+    /// For each input section, its index in the output, or zero if it is dropped.
+    pub(super) indices: Vec<u16>,
+    /// Sections that are not loaded, by their index in `headers`.
+    pub(super) contents: Vec<(usize, Content<'data>)>,
+}
+
+fn has_prefix(section: &Section, prefixes: &[&[u8]]) -> bool {
+    !section.is_loaded()
+        && prefixes
+            .iter()
+            .any(|prefix| section.name.starts_with(prefix))
+}
+
+/// What the user should know about the sections that are left out.
+pub(super) fn dropped_section_warnings(file: &Elf) -> Vec<String> {
+    let debug = file
+        .sections
+        .iter()
+        .any(|it| has_prefix(it, &DEBUG_PREFIXES));
+    let debug = debug.then(|| "dropped the debug sections, which describe the old code".to_owned());
+    let stale = file
+        .sections
+        .iter()
+        .filter(|it| has_prefix(it, &STALE_PREFIXES));
+    let stale = stale.map(|it| {
+        format!(
+            "dropped {}, which describes the old code",
+            it.name.escape_ascii()
+        )
+    });
+    debug.into_iter().chain(stale).collect()
+}
+
+fn is_carried_over(file: &Elf, section: &Section) -> bool {
+    let is_rebuilt = match section.kind {
+        elf::SHT_STRTAB => {
+            section.name == b".shstrtab"
+                || file
+                    .section_of_kind(elf::SHT_SYMTAB)
+                    .is_some_and(|symbols| {
+                        file.sections
+                            .get(symbols.link as usize)
+                            .is_some_and(|strings| std::ptr::eq(strings, section))
+                    })
+        }
+        elf::SHT_NULL
+        | elf::SHT_SYMTAB
+        | elf::SHT_SYMTAB_SHNDX
+        | elf::SHT_RELA
+        | elf::SHT_REL
+        | elf::SHT_CREL => true,
+        _ => section.name == INFO_SECTION.as_bytes() || section.name == b".llvm_addrsig",
+    };
+    !is_rebuilt && !has_prefix(section, &DEBUG_PREFIXES) && !has_prefix(section, &STALE_PREFIXES)
+}
+
+impl<'data> SectionTable<'data> {
+    /// `added` are the sections past the input's memory, by address, the evicted ones included.
+    pub(super) fn build(
+        file: &Elf<'data>,
+        front: &Front,
+        added: &[Section<'data>],
+        segments: &Segments,
+    ) -> Self {
+        let mut table = Self {
+            headers: vec![file.sections[0]],
+            indices: vec![0; file.sections.len()],
+            contents: Vec::new(),
+        };
+        let shift = if front.adds_page { PAGE_SIZE } else { 0 };
+        if front.adds_page {
+            // Programs still find the old ELF header by its address, so strip must keep it.
+            let (address, size) = (file.loads[0].address, headers_size(0));
+            table.headers.push(Section {
+                address,
+                size,
+                offset: shift,
+                ..loaded(b".bolt.org.header", elf::SHT_PROGBITS, 8)
+            });
+        }
+        for (index, section) in file
+            .sections
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.is_loaded())
+        {
+            let mut section = Section {
+                offset: section.offset + shift,
+                ..*section
+            };
+            if let Some(slid) = front.slid.iter().find(|it| it.index == index) {
+                (section.address, section.offset) =
+                    (slid.address, segments.offset_of(slid.address));
+            } else if front.evicted.iter().any(|it| it.index == index) {
+                continue;
+            }
+            if let Some(&(_, name)) = SUPERSEDED
+                .iter()
+                .find(|it| it.0 == section.name && added.iter().any(|new| new.name == it.0))
+            {
+                section.name = name;
+            }
+            table.push(Some(index), section);
+        }
+        for section in added {
+            let index = front
+                .evicted
+                .iter()
+                .find(|it| it.address == section.address)
+                .map(|it| it.index);
+            table.push(
+                index,
+                Section {
+                    offset: segments.offset_of(section.address),
+                    ..*section
+                },
+            );
+        }
+        for (index, section) in file
+            .sections
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| !it.is_loaded() && is_carried_over(file, it))
+        {
+            table
+                .contents
+                .push((table.headers.len(), vec![section.data.into()]));
+            table.push(Some(index), *section);
+        }
+        let index_of = |old: u32| table.indices.get(old as usize).map_or(0, |&it| it.into());
+        for header in &mut table.headers {
+            header.link = index_of(header.link);
+            if header.has(elf::SHF_INFO_LINK) || matches!(header.kind, elf::SHT_RELA | elf::SHT_REL)
+            {
+                header.info = index_of(header.info);
+            }
+        }
+        table
+    }
+
+    fn push(&mut self, input_index: Option<usize>, section: Section<'data>) {
+        if let Some(index) = input_index {
+            self.indices[index] = self.headers.len() as u16;
+        }
+        self.headers.push(section);
+    }
+
+    /// Adds a section that is not loaded, and returns its index.
+    pub(super) fn add(&mut self, section: Section<'data>, content: Content<'data>) -> u32 {
+        self.contents.push((self.headers.len(), content));
+        self.headers.push(section);
+        self.headers.len() as u32 - 1
+    }
+
+    /// Replaces the content of a section that was carried over.
+    pub(super) fn replace(&mut self, name: &str, content: impl FnOnce(&Section) -> Vec<u8>) {
+        if let Some((index, pieces)) = self
+            .contents
+            .iter_mut()
+            .find(|it| self.headers[it.0].name == name.as_bytes())
+        {
+            *pieces = vec![content(&self.headers[*index]).into()];
+        }
+    }
+
+    /// Adds the table of section names, which must be the last, and returns each name's offset.
+    pub(super) fn add_names(&mut self) -> Vec<u32> {
+        let own = unloaded(b".shstrtab", elf::SHT_STRTAB, 1);
+        let mut names = Vec::new();
+        let offsets = (self.headers.iter().chain([&own]))
+            .map(|header| {
+                let offset = names.len() as u32;
+                names.extend(header.name.iter().chain([&0]));
+                offset
+            })
+            .collect();
+        self.add(own, vec![names.into()]);
+        offsets
+    }
+
+    /// Gives the sections that are not loaded their places from `offset` on, and returns the end.
+    pub(super) fn place_contents(&mut self, mut offset: u64) -> u64 {
+        for (index, pieces) in &self.contents {
+            let header = &mut self.headers[*index];
+            header.offset = offset.next_multiple_of(header.alignment.min(PAGE_SIZE));
+            let size: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
+            if header.kind != elf::SHT_NOBITS {
+                header.size = size;
+            }
+            offset = header.offset + size;
+        }
+        offset
+    }
+}
+
+pub(super) fn unloaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
+    Section {
+        name,
+        kind,
+        alignment,
+        ..Section::default()
+    }
+}
+
+pub(super) fn loaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
+    Section {
+        flags: elf::SHF_ALLOC,
+        ..unloaded(name, kind, alignment)
+    }
+}

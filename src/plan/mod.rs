@@ -1,0 +1,193 @@
+//! The plan: each function's fate, decided once from summaries and never changed.
+
+mod liveness;
+mod selection;
+
+use self::liveness::OldBody;
+pub(crate) use self::selection::{Choice, select};
+use crate::analysis::{Findings, Mark, Survey};
+use crate::input::{FunctionId, Functions};
+use crate::ir::{Entry, Roles};
+use crate::{Fate, PinReason};
+
+bitflags::bitflags! {
+    /// What happens to a function's old bytes, and what its new address must honour.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Treatment: u8 {
+        /// A jump to the new body goes over the old entry.
+        const FORWARD_ENTRY = 1;
+        /// Its old direct calls and jumps are pointed at new bodies.
+        const PATCH_BRANCHES = 1 << 1;
+        /// The addresses that its old instructions take follow what was repointed.
+        const PATCH_ADDRESSES = 1 << 2;
+        /// Its new address becomes a value, so it keeps the alignment of the old one.
+        const KEEP_ALIGNMENT = 1 << 3;
+        /// The addresses of its labels become those in the new body.
+        const MOVE_LABELS = 1 << 4;
+    }
+}
+
+/// Numbers the places in new code that other units can name: each function's start, by its id,
+/// and after those the inner entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct EntryId(pub(crate) u32);
+
+pub(crate) struct Plan<'a> {
+    functions: &'a Functions,
+    decisions: Vec<(Fate, Treatment)>,
+    /// By the unit's leader.
+    findings: Vec<Option<Box<Findings>>>,
+    /// Inner entries that are called, and labels whose addresses move. Sorted.
+    inner_entries: Vec<Entry>,
+}
+
+impl<'a> Plan<'a> {
+    /// `choices` has one element for each function, the same for all of a unit.
+    pub(crate) fn make(survey: &Survey<'a>, choices: &[Choice]) -> Self {
+        let functions = &survey.input.functions;
+        let findings = survey.inspect(|leader| choices[leader.index()] == Choice::Rewrite);
+        let stays: Vec<Option<Fate>> = (functions.ids())
+            .map(|id| match choices[id.index()] {
+                Choice::Leave => Some(Fate::Left),
+                Choice::Skip => Some(Fate::Pinned(PinReason::Skipped)),
+                Choice::Rewrite => findings[survey.units.leader(id).index()]
+                    .as_ref()?
+                    .pin
+                    .map(Fate::Pinned),
+            })
+            .collect();
+        let old_bodies = liveness::settle(survey, &stays);
+        let decisions = (functions.ids())
+            .map(|id| {
+                decide(
+                    survey,
+                    id,
+                    stays[id.index()],
+                    old_bodies[survey.units.leader(id).index()],
+                )
+            })
+            .collect();
+        let mut plan = Self {
+            functions,
+            decisions,
+            findings,
+            inner_entries: Vec::new(),
+        };
+        plan.inner_entries = plan.list_inner_entries();
+        plan
+    }
+
+    fn list_inner_entries(&self) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for id in self.functions.ids().filter(|&id| self.fate(id).is_moved()) {
+            let labels_move = self.treatment(id).contains(Treatment::MOVE_LABELS);
+            let exposed = if labels_move {
+                Roles::CALLED | Roles::LABEL
+            } else {
+                Roles::CALLED
+            };
+            entries.extend(
+                self.entries(id)
+                    .iter()
+                    .filter(|entry| exposed.contains(entry.role)),
+            );
+        }
+        entries.sort_unstable();
+        entries
+    }
+
+    pub(crate) fn fate(&self, id: FunctionId) -> Fate {
+        self.decisions[id.index()].0
+    }
+
+    pub(crate) fn treatment(&self, id: FunctionId) -> Treatment {
+        self.decisions[id.index()].1
+    }
+
+    /// `None` unless `leader` leads a unit of which inspection had something to say.
+    pub(crate) fn findings(&self, leader: FunctionId) -> Option<&Findings> {
+        self.findings[leader.index()].as_deref()
+    }
+
+    /// The blocks of a unit that are reached by their address.
+    pub(crate) fn entries(&self, leader: FunctionId) -> &[Entry] {
+        self.findings(leader)
+            .map_or(&[], |findings| &findings.entries)
+    }
+
+    pub(crate) fn entry_count(&self) -> u32 {
+        (self.decisions.len() + self.inner_entries.len()) as u32
+    }
+
+    pub(crate) fn inner_entry(&self, address: u64, role: Roles) -> Option<EntryId> {
+        let index = self
+            .inner_entries
+            .binary_search(&Entry { address, role })
+            .ok()?;
+        Some(EntryId((self.decisions.len() + index) as u32))
+    }
+
+    /// Where a direct call or jump to `address` now goes, if not to the old code.
+    #[inline]
+    pub(crate) fn moved_code(&self, address: u64) -> Option<EntryId> {
+        let id = self
+            .functions
+            .containing(address)
+            .filter(|&id| self.fate(id).is_moved())?;
+        if self.functions[id].address == address {
+            Some(EntryId(id.0))
+        } else {
+            self.inner_entry(address, Roles::CALLED)
+        }
+    }
+
+    /// What a pointer with the value `address` now points to, if not to the old code.
+    #[inline]
+    pub(crate) fn moved_pointer(&self, address: u64) -> Option<EntryId> {
+        let id = self.functions.containing(address)?;
+        if self.functions[id].address == address {
+            matches!(self.fate(id), Fate::Repointed | Fate::Reclaimed).then_some(EntryId(id.0))
+        } else {
+            self.inner_entry(address, Roles::LABEL)
+        }
+    }
+}
+
+fn decide(
+    survey: &Survey,
+    id: FunctionId,
+    stays: Option<Fate>,
+    old_body: OldBody,
+) -> (Fate, Treatment) {
+    let mark = survey.marks.get(id);
+    let is_complete = survey.references.are_complete;
+    let is_held = mark.contains(Mark::ADDRESS_HELD) || !is_complete;
+    let mut treatment = Treatment::empty();
+    treatment.set(
+        Treatment::PATCH_ADDRESSES,
+        old_body.may_run && !old_body.is_frozen && is_complete,
+    );
+    if let Some(fate) = stays {
+        treatment.set(Treatment::PATCH_BRANCHES, !old_body.is_frozen);
+        return (fate, treatment);
+    }
+    let is_reached = is_held || mark.contains(Mark::ENTRY_REACHED);
+    treatment.set(
+        Treatment::FORWARD_ENTRY,
+        is_reached && liveness::can_forward(survey, id),
+    );
+    treatment.set(
+        Treatment::KEEP_ALIGNMENT,
+        !is_held && mark.contains(Mark::ADDRESS_TAKEN),
+    );
+    treatment.set(
+        Treatment::MOVE_LABELS,
+        is_complete && !old_body.holds_labels,
+    );
+    let fate = match (is_held, old_body.may_run) {
+        (true, _) => Fate::Forwarded,
+        (false, true) => Fate::Repointed,
+        (false, false) => Fate::Reclaimed,
+    };
+    (fate, treatment)
+}

@@ -1,0 +1,75 @@
+//! Fills in the report.
+
+use relace_linker::LinkGraph;
+
+use crate::emit::{Code, NewBody};
+use crate::input::Input;
+use crate::plan::Plan;
+use crate::profile::Heat;
+use crate::{Fate, FunctionReport, Options, Report, Tally};
+
+const REPORT_VERSION: u32 = 1;
+
+impl Tally {
+    fn add(&mut self, bytes: u32) {
+        self.functions += 1;
+        self.bytes += u64::from(bytes);
+    }
+}
+
+impl Report {
+    pub(crate) fn describe(
+        input: &Input,
+        plan: &Plan,
+        heat: Option<&Heat>,
+        code: &Code,
+        bodies: &[NewBody],
+        graph: &LinkGraph,
+        options: &Options,
+    ) -> Self {
+        let size = |section| {
+            graph
+                .section_range(section)
+                .map_or(0, |range| range.end - range.start)
+        };
+        let mut report = Self {
+            version: REPORT_VERSION,
+            hot_bytes: size(code.sections.hot),
+            cold_bytes: size(code.sections.cold),
+            profile: heat.map(|heat| heat.usage),
+            dynamic_statistics: (options.dynamic_statistics && heat.is_some())
+                .then_some(code.statistics),
+            ..Self::default()
+        };
+        for id in input.functions.ids() {
+            let (function, fate, body) = (&input.functions[id], plan.fate(id), bodies[id.index()]);
+            report.total.add(function.size);
+            match fate {
+                Fate::Pinned(reason) => report.pinned.entry(reason).or_default().add(function.size),
+                Fate::Left => {}
+                _ => report.moved.add(function.size),
+            }
+            if options.list_functions {
+                report.functions.push(FunctionReport {
+                    name: String::from_utf8_lossy(&input.name(id)).into_owned(),
+                    address: function.address,
+                    size: function.size.into(),
+                    fate,
+                    output_address: fate.is_moved().then_some(body.address),
+                    fragments: body.fragments,
+                    count: heat.map_or(0, |heat| heat.entry_count(id)),
+                });
+            }
+        }
+        if let Some(stale) = report
+            .profile
+            .map(|usage| usage.stale_functions)
+            .filter(|&stale| stale > 0)
+        {
+            report.warnings.push(format!(
+                "the profile does not fit {stale} of the functions, so their counts were dropped"
+            ));
+        }
+        report
+    }
+}

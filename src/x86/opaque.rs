@@ -1,0 +1,44 @@
+//! Recognises address fields from the bytes before them, where nothing can be decoded for sure.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FieldUse {
+    Branch,
+    /// A RIP-relative operand.
+    Operand,
+}
+
+/// What a 32-bit relative field would be if it came after these two bytes.
+pub(crate) fn field_use(before: [u8; 2]) -> Option<FieldUse> {
+    match before {
+        [_, 0xe8 | 0xe9] | [0x0f, 0x80..=0x8f] | [0xc7, 0xf8] => Some(FieldUse::Branch),
+        [_, mode] if mode & 0xc7 == 0x05 => Some(FieldUse::Operand),
+        _ => None,
+    }
+}
+
+/// Every address that `bytes` could name relative to themselves, wherever instructions start.
+pub(crate) fn possible_references(
+    bytes: &[u8],
+    address: u64,
+    mut found: impl FnMut(FieldUse, u64),
+) {
+    for field in 1..bytes.len() {
+        let before = [
+            field.checked_sub(2).map_or(0, |it| bytes[it]),
+            bytes[field - 1],
+        ];
+        let place = address + field as u64;
+        if matches!(before[1], 0x70..=0x7f | 0xe0..=0xe3 | 0xeb) {
+            found(
+                FieldUse::Branch,
+                (place + 1).wrapping_add_signed((bytes[field] as i8).into()),
+            );
+        }
+        if let Some((usage, value)) = field_use(before).zip(bytes[field..].first_chunk()) {
+            found(
+                usage,
+                (place + 4).wrapping_add_signed(i32::from_le_bytes(*value).into()),
+            );
+        }
+    }
+}

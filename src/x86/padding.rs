@@ -1,0 +1,45 @@
+//! The bytes that assemblers and linkers put between functions.
+
+use super::TRAP;
+
+/// The length of the no-operation that `bytes` start with.
+fn no_operation(bytes: &[u8]) -> Option<usize> {
+    let prefixes = bytes
+        .iter()
+        .take(14)
+        .take_while(|&&byte| byte == 0x66 || byte == 0x2e)
+        .count();
+    let length = match bytes[prefixes..] {
+        [0x90, ..] => 1,
+        [0x0f, 0x1f, 0x00, ..] => 3,
+        [0x0f, 0x1f, 0x40, 0, ..] => 4,
+        [0x0f, 0x1f, 0x44, 0, 0, ..] => 5,
+        [0x0f, 0x1f, 0x80, 0, 0, 0, 0, ..] => 7,
+        [0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0, ..] => 8,
+        _ => return None,
+    };
+    Some(prefixes + length)
+}
+
+/// How many bytes of no-operations `bytes` start with.
+pub(crate) fn skip_no_operations(bytes: &[u8]) -> usize {
+    let mut offset = 0;
+    while let Some(length) = no_operation(&bytes[offset..]) {
+        offset += length;
+    }
+    offset
+}
+
+/// Whether `bytes` are only no-operations, traps and zeros.
+pub(crate) fn is_padding(mut bytes: &[u8]) -> bool {
+    loop {
+        bytes = match bytes {
+            [] => return true,
+            [TRAP | 0, rest @ ..] => rest,
+            _ => match no_operation(bytes) {
+                Some(length) => &bytes[length..],
+                None => return false,
+            },
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Decodes a function once, keeping only its sites and instruction boundaries.
+
+use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
+
+use super::branches::{ON_ABORT, ON_COUNTER};
+use super::{decoder, skip_no_operations};
+use crate::ir::{Condition, Pointer, Site, SiteKind, bits};
+
+/// Appends the function's sites and fills `boundaries`, which start out clear. `fields` are the
+/// relocated addresses in it. Returns whether it decoded cleanly from one end to the other.
+pub(crate) fn scan(
+    bytes: &[u8],
+    address: u64,
+    fields: &[Pointer],
+    sites: &mut Vec<Site>,
+    boundaries: &mut [u64],
+) -> bool {
+    let first = sites.len();
+    sweep::<false>(bytes, address, fields, &[], sites, boundaries);
+    let is_clean = sites[first..].iter().all(|site| {
+        let is_inner = site.is_direct() && (site.reach as usize) < bytes.len();
+        site.kind != SiteKind::Invalid && (!is_inner || bits::get(boundaries, site.reach as usize))
+    });
+    if !is_clean {
+        // Probably data among the code: let control flow say where instructions must start.
+        sites.truncate(first);
+        boundaries.fill(0);
+        sweep::<true>(
+            bytes,
+            address,
+            fields,
+            &follow(bytes, address),
+            sites,
+            boundaries,
+        );
+    }
+    is_clean
+}
+
+/// The instruction starts that direct control flow reaches from the entry.
+fn follow(bytes: &[u8], address: u64) -> Vec<u64> {
+    let mut reached = vec![0; bits::words_for(bytes.len())];
+    let mut pending = vec![0];
+    while let Some(offset) = pending.pop() {
+        if offset >= bytes.len() || bits::get(&reached, offset) {
+            continue;
+        }
+        bits::set(&mut reached, offset);
+        let instruction = decoder(&bytes[offset..], address + offset as u64).decode();
+        let flow = instruction.flow_control();
+        if matches!(
+            flow,
+            FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
+        ) {
+            pending.push(instruction.near_branch_target().wrapping_sub(address) as usize);
+        }
+        let stops = matches!(
+            flow,
+            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch | FlowControl::Return
+        );
+        if !stops && !instruction.is_invalid() {
+            pending.push(offset + instruction.len());
+        }
+    }
+    reached
+}
+
+/// With `GUIDED`, an instruction that would cover one of the `certain` starts is invalid.
+fn sweep<const GUIDED: bool>(
+    bytes: &[u8],
+    address: u64,
+    mut fields: &[Pointer],
+    certain: &[u64],
+    sites: &mut Vec<Site>,
+    boundaries: &mut [u64],
+) {
+    let mut decoder = decoder(bytes, address);
+    let mut instruction = Instruction::default();
+    let mut offset = 0;
+    let first = sites.len();
+    while offset < bytes.len() {
+        decoder.decode_out(&mut instruction);
+        bits::set(boundaries, offset);
+        let end = offset + instruction.len();
+        let site = Site {
+            offset: offset as u32,
+            reach: 0,
+            length: instruction.len() as u8,
+            field: 0,
+            kind: SiteKind::Invalid,
+        };
+        if instruction.is_invalid()
+            || (GUIDED && (offset + 1..end).any(|it| bits::get(certain, it)))
+        {
+            sites.push(Site { length: 1, ..site });
+            offset += 1;
+            decoder = super::decoder(&bytes[offset..], address + offset as u64);
+            continue;
+        }
+        let mut is_understood = true;
+        if matches!(instruction.memory_base(), Register::RIP | Register::EIP) {
+            is_understood &= relative_operand(&decoder, &instruction, address, site)
+                .map(|it| sites.push(it))
+                .is_some();
+        }
+        while let Some((field, rest)) = fields.split_first()
+            && field.place < address + end as u64
+        {
+            is_understood &= relocated_field(&decoder, &instruction, address, field, site)
+                .map(|it| sites.push(it))
+                .is_some();
+            fields = rest;
+        }
+        if !is_understood {
+            sites.push(site);
+        } else if instruction.flow_control() != FlowControl::Next {
+            sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
+        } else if instruction.mnemonic() == Mnemonic::Nop
+            && skip_no_operations(&bytes[offset..end]) > 0
+        {
+            match sites[first..].last_mut() {
+                Some(run)
+                    if run.kind == SiteKind::Padding
+                        && run.end() == site.offset
+                        && run.length < 240 =>
+                {
+                    run.length += site.length;
+                }
+                _ => sites.push(Site {
+                    kind: SiteKind::Padding,
+                    ..site
+                }),
+            }
+        }
+        offset = end;
+    }
+}
+
+fn reach(target: u64, function: u64) -> Option<i32> {
+    (target.wrapping_sub(function) as i64).try_into().ok()
+}
+
+fn relative_operand(
+    decoder: &Decoder,
+    instruction: &Instruction,
+    address: u64,
+    site: Site,
+) -> Option<Site> {
+    (instruction.memory_base() == Register::RIP).then_some(())?;
+    let is_address = instruction.mnemonic() == Mnemonic::Lea;
+    Some(Site {
+        reach: reach(instruction.memory_displacement64(), address)?,
+        field: decoder
+            .get_constant_offsets(instruction)
+            .displacement_offset() as u8,
+        kind: if is_address {
+            SiteKind::Address
+        } else {
+            SiteKind::Access
+        },
+        ..site
+    })
+}
+
+/// `None` unless the relocated bytes are exactly an operand of the instruction.
+fn relocated_field(
+    decoder: &Decoder,
+    instruction: &Instruction,
+    address: u64,
+    pointer: &Pointer,
+    site: Site,
+) -> Option<Site> {
+    let offsets = decoder.get_constant_offsets(instruction);
+    let field = (
+        pointer.place.checked_sub(instruction.ip())? as usize,
+        usize::from(pointer.form.width()),
+    );
+    let operands = [
+        (offsets.immediate_offset(), offsets.immediate_size()),
+        (offsets.displacement_offset(), offsets.displacement_size()),
+    ];
+    (operands.contains(&field) && instruction.near_branch_target() == 0).then_some(())?;
+    let kind = SiteKind::Field(pointer.form);
+    Some(Site {
+        reach: reach(pointer.target, address)?,
+        field: field.0 as u8,
+        kind,
+        ..site
+    })
+}
+
+/// `None` for instructions such as `syscall`, after which execution simply goes on.
+#[inline]
+fn transfer(instruction: &Instruction, bytes: &[u8], address: u64, site: Site) -> Option<Site> {
+    let direct = |kind, width: u8| match reach(instruction.near_branch64(), address) {
+        Some(reach) => Site {
+            reach,
+            field: site.length - width,
+            kind,
+            ..site
+        },
+        None => site,
+    };
+    let on_flags = |width: u8| {
+        let opcode = bytes[bytes.len() - usize::from(width) - 1];
+        direct(SiteKind::Branch(Condition(opcode & 0x0f)), width)
+    };
+    let kind = match instruction.flow_control() {
+        FlowControl::Call => {
+            return instruction
+                .is_call_near()
+                .then(|| direct(SiteKind::Call, 4));
+        }
+        FlowControl::UnconditionalBranch => {
+            return Some(direct(
+                SiteKind::Jump,
+                if instruction.is_jmp_short() { 1 } else { 4 },
+            ));
+        }
+        FlowControl::ConditionalBranch if instruction.is_jcc_short() => return Some(on_flags(1)),
+        FlowControl::ConditionalBranch if instruction.is_jcc_near() => return Some(on_flags(4)),
+        FlowControl::ConditionalBranch => return Some(direct(SiteKind::Branch(ON_COUNTER), 1)),
+        FlowControl::XbeginXabortXend => match instruction.code() {
+            Code::Xbegin_rel32 => return Some(direct(SiteKind::Branch(ON_ABORT), 4)),
+            Code::Xbegin_rel16 => SiteKind::Invalid,
+            _ => return None,
+        },
+        FlowControl::IndirectCall => SiteKind::IndirectCall,
+        FlowControl::IndirectBranch => SiteKind::IndirectJump,
+        FlowControl::Return => SiteKind::Return,
+        FlowControl::Interrupt | FlowControl::Exception => SiteKind::Trap,
+        FlowControl::Next => return None,
+    };
+    Some(Site { kind, ..site })
+}

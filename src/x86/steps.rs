@@ -1,0 +1,196 @@
+//! Describes instructions as [`Step`]s.
+
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+
+use super::decoder;
+use crate::ir::{Memory, Operand, Operation, Register, Step};
+
+const RETURN_VALUE: Register = Register(0);
+const STACK_POINTER: Register = Register(4);
+const FRAME_POINTER: Register = Register(5);
+
+/// Whether `memory` looks like a place where a register is spilled.
+pub(crate) fn is_stack_slot(memory: Memory) -> bool {
+    memory.index.is_none() && matches!(memory.base, Some(STACK_POINTER | FRAME_POINTER))
+}
+
+pub(crate) struct StepDecoder(InstructionInfoFactory);
+
+impl Default for StepDecoder {
+    fn default() -> Self {
+        Self(InstructionInfoFactory::new())
+    }
+}
+
+impl StepDecoder {
+    /// A call changes only the return value: GCC keeps values in scratch registers across calls
+    /// that it knows to leave them alone.
+    pub(crate) fn decode(&mut self, bytes: &[u8], address: u64, steps: &mut impl Extend<Step>) {
+        steps.extend(decoder(bytes, address).into_iter().map(|instruction| {
+            let info = self.0.info(&instruction);
+            let written = info
+                .used_registers()
+                .iter()
+                .filter(|used| is_write(used.access()));
+            let is_call = matches!(
+                instruction.flow_control(),
+                FlowControl::Call | FlowControl::IndirectCall
+            );
+            let written = (written.filter_map(|used| general(used.register())))
+                .chain(is_call.then_some(RETURN_VALUE))
+                .fold(0, |mask, register| mask | 1 << register.0);
+            let stores = instruction.op0_kind() == OpKind::Memory && is_write(info.op0_access());
+            Step {
+                address: instruction.ip(),
+                written,
+                stored: if stores { memory(&instruction) } else { None },
+                operation: operation(&instruction).unwrap_or(
+                    if instruction.rflags_modified() != 0 || instruction.mnemonic() == Mnemonic::Lea
+                    {
+                        Operation::Compute
+                    } else {
+                        Operation::Other
+                    },
+                ),
+            }
+        }));
+    }
+}
+
+pub(super) fn is_write(access: OpAccess) -> bool {
+    matches!(
+        access,
+        OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite
+    )
+}
+
+pub(super) fn is_conditional_move(mnemonic: Mnemonic) -> bool {
+    use Mnemonic::*;
+    matches!(
+        mnemonic,
+        Cmova
+            | Cmovae
+            | Cmovb
+            | Cmovbe
+            | Cmove
+            | Cmovg
+            | Cmovge
+            | Cmovl
+            | Cmovle
+            | Cmovne
+            | Cmovno
+            | Cmovnp
+            | Cmovns
+            | Cmovo
+            | Cmovp
+            | Cmovs
+    )
+}
+
+pub(super) fn general(register: iced_x86::Register) -> Option<Register> {
+    register
+        .is_gpr()
+        .then(|| Register(register.full_register().number() as u8))
+}
+
+fn memory(instruction: &Instruction) -> Option<Memory> {
+    let is_thread_local = matches!(
+        instruction.segment_prefix(),
+        iced_x86::Register::FS | iced_x86::Register::GS
+    );
+    (!is_thread_local).then(|| Memory {
+        base: general(instruction.memory_base()),
+        index: general(instruction.memory_index()),
+        scale: instruction.memory_index_scale() as u8,
+        displacement: instruction.memory_displacement64(),
+    })
+}
+
+/// An operand and its width in bytes.
+fn operand(instruction: &Instruction, index: u32) -> Option<(Operand, u8)> {
+    match instruction.op_kind(index) {
+        OpKind::Register => {
+            let register = instruction.op_register(index);
+            Some((Operand::Register(general(register)?), register.size() as u8))
+        }
+        OpKind::Memory => Some((
+            Operand::Memory(memory(instruction)?),
+            instruction.memory_size().size() as u8,
+        )),
+        _ => Some((Operand::Constant(instruction.try_immediate(index).ok()?), 8)),
+    }
+}
+
+fn operation(instruction: &Instruction) -> Option<Operation> {
+    let register = || {
+        instruction
+            .op0_register()
+            .is_gpr64()
+            .then(|| general(instruction.op0_register()))?
+    };
+    let copy = |signed| {
+        let ((to, to_width), (from, width)) = (operand(instruction, 0)?, operand(instruction, 1)?);
+        // Writing one or two bytes of a register leaves the rest of it.
+        (to_width >= 4).then_some(Operation::Copy {
+            to,
+            from,
+            width: width.min(to_width),
+            signed,
+        })
+    };
+    match instruction.mnemonic() {
+        Mnemonic::Mov | Mnemonic::Movzx => copy(false),
+        Mnemonic::Movsxd | Mnemonic::Movsx => copy(true),
+        Mnemonic::Cdqe => {
+            let to = Operand::Register(RETURN_VALUE);
+            Some(Operation::Copy {
+                to,
+                from: to,
+                width: 4,
+                signed: true,
+            })
+        }
+        Mnemonic::Add => {
+            let to = register()?;
+            Some(Operation::Add {
+                to,
+                left: Operand::Register(to),
+                right: operand(instruction, 1)?.0,
+            })
+        }
+        Mnemonic::Lea => {
+            let (to, address) = (register()?, memory(instruction)?);
+            let constant = Operand::Constant(address.displacement);
+            match (
+                address.base,
+                address.index,
+                address.scale,
+                address.displacement,
+            ) {
+                (None, None, ..) => Some(Operation::Copy {
+                    to: Operand::Register(to),
+                    from: constant,
+                    width: 8,
+                    signed: false,
+                }),
+                (Some(base), None, ..) => Some(Operation::Add {
+                    to,
+                    left: Operand::Register(base),
+                    right: constant,
+                }),
+                (Some(base), Some(index), 1, 0) => Some(Operation::Add {
+                    to,
+                    left: Operand::Register(base),
+                    right: Operand::Register(index),
+                }),
+                _ => None,
+            }
+        }
+        Mnemonic::Jmp => Some(Operation::Jump(operand(instruction, 0)?.0)),
+        mnemonic if is_conditional_move(mnemonic) => Some(Operation::Select {
+            to: register()?,
+            from: operand(instruction, 1)?.0,
+        }),
+        _ => None,
+    }
+}
