@@ -22,7 +22,7 @@ mod summary;
 mod x86;
 
 pub use error::Error;
-pub use options::{BlockOrder, FunctionOrder, Options, SplitStrategy};
+pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 pub use pipeline::rewrite;
 pub use progress::Progress;
 pub use report::{

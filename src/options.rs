@@ -1,5 +1,6 @@
 //! What a rewrite should do, as a plain value.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 /// The settings of one rewrite. Start from [`Options::default`] and set fields.
@@ -27,12 +28,43 @@ pub struct Options {
     pub skip_functions: Vec<String>,
     /// Regular expressions for whole profile names. If any is given, only matches are rewritten.
     pub only_functions: Vec<String>,
+    /// Input addresses where no byte may change. Functions that overlap one are pinned.
+    pub excluded_ranges: Vec<Range<u64>>,
+    /// Add counters instead of optimising.
+    pub instrumentation: Option<Instrumentation>,
     /// Worker threads. Unset, there is one for each core.
     pub threads: Option<usize>,
     /// Fill in [`Report::dynamic_statistics`](crate::Report::dynamic_statistics).
     pub dynamic_statistics: bool,
     /// Fill in [`Report::functions`](crate::Report::functions).
     pub list_functions: bool,
+}
+
+/// How an instrumented program records its profile.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Instrumentation {
+    /// The counter file. At run time, [`Instrumentation::FILE_VARIABLE`] overrides it.
+    pub file: PathBuf,
+    /// Give concurrent processes a file each, named `FILE.N.fdata`.
+    pub file_per_process: bool,
+    /// Count every edge, atomically: slower, but exact with threads.
+    pub conservative: bool,
+}
+
+impl Instrumentation {
+    /// The environment variable that names the counter file at run time.
+    pub const FILE_VARIABLE: &str = "RELACE_PROFILE";
+}
+
+impl Default for Instrumentation {
+    fn default() -> Self {
+        Self {
+            file: "/tmp/prof.fdata".into(),
+            file_per_process: false,
+            conservative: false,
+        }
+    }
 }
 
 /// The order of blocks within a function.
@@ -74,6 +106,7 @@ impl Options {
     /// The flags that shape the output, each after a space: no path, and no thread count.
     pub(crate) fn normalised(&self) -> String {
         let flags = [
+            (self.instrumentation.is_some(), "-instrument"),
             (self.profile.is_some(), "-data"),
             (self.lite == Some(false), "-lite=0"),
             (
