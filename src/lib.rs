@@ -8,6 +8,7 @@ mod error;
 mod input;
 mod ir;
 mod layout;
+mod merge;
 mod metadata;
 mod options;
 mod output;
@@ -22,6 +23,7 @@ mod summary;
 mod x86;
 
 pub use error::Error;
+pub use merge::{Profile, merge};
 pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 pub use pipeline::rewrite;
 pub use progress::Progress;

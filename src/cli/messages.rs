@@ -8,7 +8,12 @@ use clap::error::ErrorKind;
 
 /// Prints to stdout. A reader that has gone away is no error.
 pub(super) fn print(lines: &[String]) -> Result<()> {
-    match writeln!(io::stdout(), "{}", lines.join("\n")) {
+    printed(writeln!(io::stdout(), "{}", lines.join("\n")))
+}
+
+/// Judges the result of a write to stdout.
+pub(super) fn printed(result: io::Result<()>) -> Result<()> {
+    match result {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }
@@ -16,6 +21,10 @@ pub(super) fn print(lines: &[String]) -> Result<()> {
 
 pub(super) fn warn(warning: &str) {
     let _ = writeln!(io::stderr(), "relace: warning: {warning}");
+}
+
+pub(super) fn note(note: &str) {
+    let _ = writeln!(io::stderr(), "relace: note: {note}");
 }
 
 pub(super) fn failure(error: &anyhow::Error) -> ExitCode {

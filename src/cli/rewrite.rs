@@ -3,14 +3,17 @@
 use anyhow::{Result, ensure};
 
 use super::progress::ProgressDisplay;
-use super::report_file::{ReportFile, is_same_file};
 use super::rewrite_flags::RewriteFlags;
+use super::side_file::{SideFile, is_same_file};
 use super::{messages, summary};
 
 pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
     let options = flags.options()?;
     refuse_clashes(flags)?;
-    let report_file = flags.report.as_deref().map(ReportFile::check).transpose()?;
+    let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
+    for note in flags.ignored.notes() {
+        messages::note(&note);
+    }
 
     let display = ProgressDisplay::new();
     let show = |progress| display.show(progress);
@@ -21,7 +24,7 @@ pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
         messages::warn(warning);
     }
     if let Some(file) = report_file {
-        file.write(&report)?;
+        file.write_report(&report)?;
     }
     let mut lines = summary::outcome(&report);
     lines.extend(report.dynamic_statistics.iter().flat_map(summary::branches));

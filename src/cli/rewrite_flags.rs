@@ -1,14 +1,17 @@
 //! The flags of a rewrite, spelt as BOLT's are, and the [`Options`] that they stand for.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, Args, ValueEnum};
-use relace::{BlockOrder, FunctionOrder, Options, SplitStrategy};
+use relace::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 
+use super::ignored_flags::IgnoredFlags;
 use super::text_file;
 
 const LAYOUT: &str = "Layout";
+const INSTRUMENTATION: &str = "Instrumentation";
 const SELECTION: &str = "Which functions";
 const REPORTING: &str = "Reporting";
 const THREADS: &str = "Threads";
@@ -54,6 +57,22 @@ pub(super) struct RewriteFlags {
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
     trap_old_code: Option<bool>,
 
+    /// Add counters, so that running the output records a profile
+    #[arg(long, switch = on_or_off, help_heading = INSTRUMENTATION)]
+    instrument: Option<bool>,
+
+    /// Where the counts go, unless RELACE_PROFILE is set at run time [default: /tmp/prof.fdata]
+    #[arg(long, value_name = "FILE", help_heading = INSTRUMENTATION)]
+    instrumentation_file: Option<PathBuf>,
+
+    /// Give concurrent processes a file each, named FILE.N.fdata
+    #[arg(long, switch = on_or_off, help_heading = INSTRUMENTATION)]
+    instrumentation_file_append_pid: Option<bool>,
+
+    /// Count every edge atomically: slower, but exact with threads
+    #[arg(long, switch = on_or_off, help_heading = INSTRUMENTATION)]
+    conservative_instrumentation: Option<bool>,
+
     /// Leave functions that the profile never saw where they are [default: on with a profile]
     #[arg(long, switch = on_or_off, help_heading = SELECTION)]
     lite: Option<bool>,
@@ -73,6 +92,10 @@ pub(super) struct RewriteFlags {
     /// As -funcs, with one expression on each line of a file
     #[arg(long, value_name = "FILE", help_heading = SELECTION)]
     funcs_file: Vec<PathBuf>,
+
+    /// Change no byte from START up to END, which are hexadecimal addresses; may be repeated
+    #[arg(long, value_name = "START-END", value_parser = address_range, help_heading = SELECTION)]
+    exclude_range: Vec<Range<u64>>,
 
     /// Print the branches that the profiled run executes, before and after
     #[arg(long, switch = on_or_off, help_heading = REPORTING)]
@@ -94,6 +117,9 @@ pub(super) struct RewriteFlags {
     /// Use one thread, whatever -thread-count says
     #[arg(long, switch = on_or_off, help_heading = THREADS)]
     no_threads: Option<bool>,
+
+    #[command(flatten)]
+    pub(super) ignored: IgnoredFlags,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -133,7 +159,7 @@ impl Switch for Arg {
     }
 }
 
-fn on_or_off(value: &str) -> Result<bool, &'static str> {
+pub(super) fn on_or_off(value: &str) -> Result<bool, &'static str> {
     match value.to_ascii_lowercase().as_str() {
         "0" | "false" => Ok(false),
         "1" | "true" => Ok(true),
@@ -147,6 +173,21 @@ fn split_level(value: &str) -> Result<bool, &'static str> {
         "2" | "3" => Ok(true),
         _ => on_or_off(value).map_err(|_| "expected 0 to 3, false or true"),
     }
+}
+
+fn address_range(value: &str) -> Result<Range<u64>, &'static str> {
+    let address = |text: &str| {
+        let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+        u64::from_str_radix(digits.unwrap_or(text), 16).ok()
+    };
+    let range = value
+        .split_once('-')
+        .and_then(|(start, end)| Some(address(start)?..address(end)?))
+        .ok_or("expected two hexadecimal addresses, such as 0x1000-0x1200")?;
+    if range.is_empty() {
+        return Err("the end must lie above the start");
+    }
+    Ok(range)
 }
 
 impl RewriteFlags {
@@ -180,6 +221,16 @@ impl RewriteFlags {
             !is_restricted || !options.only_functions.is_empty(),
             "-funcs and -funcs-file name no function; leave them out to rewrite all"
         );
+        options.excluded_ranges = self.exclude_range.clone();
+        options.instrumentation = is_on(self.instrument).then(|| {
+            let mut instrumentation = Instrumentation::default();
+            if let Some(file) = &self.instrumentation_file {
+                instrumentation.file = file.clone();
+            }
+            instrumentation.file_per_process = is_on(self.instrumentation_file_append_pid);
+            instrumentation.conservative = is_on(self.conservative_instrumentation);
+            instrumentation
+        });
         options.threads = match self.thread_count {
             _ if is_on(self.no_threads) => Some(1),
             None | Some(0) => None,

@@ -8,13 +8,20 @@ use clap::error::ErrorKind;
 use relace::{BlockOrder, FunctionOrder, Options, PinReason, ProfileUse, Report, SplitStrategy};
 use tempfile::tempdir;
 
-use super::report_file::ReportFile;
+use super::side_file::SideFile;
 use super::*;
 
 /// Parses a line as a shell would split it.
 fn try_flags(line: &str) -> Result<RewriteFlags, clap::Error> {
     let words = shlex::split(&format!("relace {line}")).unwrap();
-    parse(words.into_iter().map(OsString::from)).map(|Job::Rewrite(flags)| flags)
+    parse(words.into_iter().map(OsString::from)).map(rewrite_flags_of)
+}
+
+fn rewrite_flags_of(job: Job) -> RewriteFlags {
+    match job {
+        Job::Rewrite(flags) => *flags,
+        other => panic!("not a rewrite: {other:?}"),
+    }
 }
 
 fn options(flags: &str) -> Options {
@@ -116,7 +123,7 @@ fn the_input_may_stand_anywhere() {
 #[test]
 fn paths_need_not_be_unicode() {
     let words = [&b"relace"[..], b"\xff", b"-o=\xfe"].map(|word| OsString::from_vec(word.into()));
-    let Job::Rewrite(flags) = parse(words).unwrap();
+    let flags = rewrite_flags_of(parse(words).unwrap());
     assert_eq!(flags.input.into_os_string().into_vec(), b"\xff");
     assert_eq!(flags.output.into_os_string().into_vec(), b"\xfe");
 }
@@ -235,12 +242,12 @@ fn a_report_replaces_the_file_behind_a_symlink_and_only_when_written() {
     fs::write(path("real"), "old").unwrap();
     let link = path("link");
     symlink("real", &link).unwrap();
-    let file = ReportFile::check(&link).unwrap();
+    let file = SideFile::check("the report", &link).unwrap();
     assert_eq!(fs::read(path("real")).unwrap(), b"old");
 
     let mut report = Report::default();
     report.hot_bytes = 7;
-    file.write(&report).unwrap();
+    file.write_report(&report).unwrap();
     let json: serde_json::Value = serde_json::from_slice(&fs::read(path("real")).unwrap()).unwrap();
     assert_eq!(json["hot_bytes"], 7);
     assert!(link.is_symlink());
@@ -248,7 +255,7 @@ fn a_report_replaces_the_file_behind_a_symlink_and_only_when_written() {
 
     for unwritable in ["", "missing/report", "missing/", "real/report"] {
         assert!(
-            ReportFile::check(&path(unwritable)).is_err(),
+            SideFile::check("the report", &path(unwritable)).is_err(),
             "{unwritable}"
         );
     }
@@ -261,9 +268,9 @@ fn a_report_streams_into_a_pipe() {
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
     let received = std::thread::scope(|scope| {
         let reader = scope.spawn(|| fs::read_to_string(&pipe).unwrap());
-        ReportFile::check(&pipe)
+        SideFile::check("the report", &pipe)
             .unwrap()
-            .write(&Report::default())
+            .write_report(&Report::default())
             .unwrap();
         reader.join().unwrap()
     });

@@ -1,4 +1,4 @@
-//! Writes the JSON report, whole or not at all.
+//! Writes a report or a profile, whole or not at all.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -14,26 +14,39 @@ use tempfile::NamedTempFile;
 /// As many as Linux follows.
 const MAX_SYMLINKS: usize = 40;
 
-/// A place where a report can be written.
-pub(super) struct ReportFile<'path> {
+/// A place where a file can be written.
+pub(super) struct SideFile<'path> {
+    /// What the file is, for messages.
+    role: &'static str,
     path: &'path Path,
     /// A pipe or a device, which is written to and never replaced.
     stream: Option<File>,
 }
 
-impl<'path> ReportFile<'path> {
+impl<'path> SideFile<'path> {
     /// Fails if `path` cannot be written. Leaves no file behind.
-    pub(super) fn check(path: &'path Path) -> Result<Self> {
-        let stream = probe(path).with_context(|| cannot_write(path))?;
-        Ok(Self { path, stream })
+    pub(super) fn check(role: &'static str, path: &'path Path) -> Result<Self> {
+        let stream = probe(path).with_context(|| cannot_write(role, path))?;
+        Ok(Self { role, path, stream })
     }
 
-    pub(super) fn write(self, report: &Report) -> Result<()> {
+    pub(super) fn check_given(
+        role: &'static str,
+        path: Option<&'path Path>,
+    ) -> Result<Option<Self>> {
+        path.map(|path| Self::check(role, path)).transpose()
+    }
+
+    pub(super) fn write(self, content: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
         let written = match &self.stream {
-            Some(stream) => serialise(report, stream),
-            None => replace(self.path, report),
+            Some(stream) => content(stream),
+            None => replace(self.path, content),
         };
-        written.with_context(|| cannot_write(self.path))
+        written.with_context(|| cannot_write(self.role, self.path))
+    }
+
+    pub(super) fn write_report(self, report: &Report) -> Result<()> {
+        self.write(|file| serialise(report, file))
     }
 }
 
@@ -45,8 +58,8 @@ pub(super) fn is_same_file(first: &Path, second: &Path) -> bool {
     matches!((resolve(first), resolve(second)), (Ok(first), Ok(second)) if first == second)
 }
 
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write the report to {}", path.display())
+fn cannot_write(role: &str, path: &Path) -> String {
+    format!("cannot write {role} to {}", path.display())
 }
 
 fn probe(path: &Path) -> io::Result<Option<File>> {
@@ -57,7 +70,7 @@ fn probe(path: &Path) -> io::Result<Option<File>> {
     }
 }
 
-fn replace(path: &Path, report: &Report) -> io::Result<()> {
+fn replace(path: &Path, content: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let path = resolve(path)?;
     let temporary = temporary_sibling(&path)?;
     if let Ok(existing) = path.metadata() {
@@ -65,7 +78,7 @@ fn replace(path: &Path, report: &Report) -> io::Result<()> {
             .as_file()
             .set_permissions(existing.permissions())?;
     }
-    serialise(report, temporary.as_file())?;
+    content(temporary.as_file())?;
     temporary.persist(path)?;
     Ok(())
 }
