@@ -1,8 +1,10 @@
 //! A post-link optimiser for x86-64 ELF executables and shared libraries.
 //!
 //! [`rewrite`] does the whole job, as [`Options`] ask, and returns a [`Report`].
+//! [`optimize`] also makes the profile, by a training run. [`merge`] and [`convert`] prepare profiles.
 
 mod analysis;
+mod convert;
 mod emit;
 mod error;
 mod input;
@@ -10,20 +12,22 @@ mod ir;
 mod layout;
 mod merge;
 mod metadata;
+mod optimize;
 mod options;
 mod output;
 mod passes;
 mod pipeline;
 mod plan;
-#[allow(dead_code, unused_imports)]
 mod profile;
 mod progress;
 mod report;
 mod summary;
 mod x86;
 
+pub use convert::{Conversion, ConvertOptions, convert};
 pub use error::Error;
 pub use merge::{Profile, merge};
+pub use optimize::{OptimizeOptions, optimize};
 pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 pub use pipeline::rewrite;
 pub use progress::Progress;

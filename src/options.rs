@@ -7,8 +7,10 @@ use std::path::PathBuf;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The profile that guides the layout.
+    /// The profile that guides the layout: a file of any format, or a folder of them.
     pub profile: Option<PathBuf>,
+    /// Use only the plain samples of a recording, even if it has branch stacks.
+    pub plain_samples: bool,
     /// Whether functions that the profile never saw stay where they are.
     /// Unset, they do if there is a profile.
     pub lite: Option<bool>,

@@ -13,7 +13,7 @@ use crate::metadata::symbols::SymbolWriter;
 use crate::metadata::unwind::{self, Frame};
 use crate::output::{self, Layout, NewSection, OutputFile, PAGE_SIZE};
 use crate::plan::{self, Plan, Treatment};
-use crate::profile::{self, Heat};
+use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
 use crate::{Error, Fate, Options, Progress, Report};
 
@@ -75,7 +75,10 @@ fn run(
             .as_ref()
             .zip(names.as_ref())
             .map(|(path, names)| {
-                let profile = profile::read(path)?;
+                let subject = Subject::new(input_path, &input, names);
+                let profile = subject
+                    .read(path, options.plain_samples, || &survey)?
+                    .profile;
                 Heat::attach(profile.bind(names), &survey)
                     .with_context(|| format!("cannot use the profile {}", path.display()))
             });

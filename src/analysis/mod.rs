@@ -120,6 +120,21 @@ impl<'a> Survey<'a> {
         ir::lift(arena, &sources, entries)
     }
 
+    /// Where the indirect jumps of a unit may lead: the targets of each table, with its address,
+    /// and then the addresses inside the unit that are values.
+    pub(crate) fn indirect_targets(&self, leader: FunctionId) -> Vec<(Option<u64>, u64)> {
+        let in_tables = self.tables_of(leader).iter().flat_map(|table| {
+            let entries = table.entries(&self.input.file);
+            entries.map(|(_, target)| (Some(table.address), target))
+        });
+        let labels = (self.units.parts(leader))
+            .flat_map(|id| mentions::mentions_in(&self.mentions, self.input.functions[id].range()))
+            .filter(|mention| mention.kind == mentions::MentionKind::Value);
+        in_tables
+            .chain(labels.map(|it| (None, it.address)))
+            .collect()
+    }
+
     fn tables_of(&self, leader: FunctionId) -> &[Table] {
         let first = self.tables.partition_point(|table| table.unit < leader);
         let count = self.tables[first..]

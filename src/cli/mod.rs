@@ -1,9 +1,11 @@
 //! The command line. It uses only the library's public API.
 
+mod convert;
 mod ignored_flags;
 mod merge;
 mod messages;
 mod normalise;
+mod optimize;
 mod progress;
 mod rewrite;
 mod rewrite_flags;
@@ -12,10 +14,11 @@ mod summary;
 mod text_file;
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use rewrite_flags::RewriteFlags;
 
@@ -23,6 +26,9 @@ const EXAMPLES: &str = "\
 Flags take one dash or two, and `=VALUE` or a separate value. @FILE reads arguments from a file.
 
 Examples:
+  Make a program faster, by training on a typical run:
+    relace optimize app -o app.fast -- {} typical-input.txt
+
   Lay out a program by its profile:
     relace app -o app.fast -data app.fdata -reorder-blocks=ext-tsp -reorder-functions=cdsort \\
       -split-functions -split-all-cold -split-eh
@@ -49,6 +55,10 @@ struct CommandLine {
 enum Job {
     #[command(skip)]
     Rewrite(Box<RewriteFlags>),
+    /// Profile a training command and apply the best layout, in one step
+    Optimize(optimize::OptimizeFlags),
+    /// Turn a perf recording into a profile
+    Convert(convert::ConvertFlags),
     /// Add up profiles, and write the sum as fdata
     Merge(merge::MergeFlags),
 }
@@ -57,6 +67,8 @@ enum Job {
 pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let outcome = match parse(arguments) {
         Ok(Job::Rewrite(flags)) => rewrite::run(&flags),
+        Ok(Job::Optimize(flags)) => optimize::run(&flags),
+        Ok(Job::Convert(flags)) => convert::run(&flags),
         Ok(Job::Merge(flags)) => merge::run(&flags),
         Err(usage) => return messages::usage(&usage),
     };
@@ -69,23 +81,45 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Job, clap::Error> {
     let mut arguments = arguments.into_iter();
     let program = arguments.next().unwrap_or_default();
+    let arguments = normalise::expand_response_files(arguments)
+        .map_err(|error| grammar().error(ErrorKind::Io, messages::one_line(&error)))?;
+    let tool = tool_name(program.as_ref());
+    let matches = |grammar: Command| {
+        let command = (arguments.first()).and_then(|name| grammar.find_subcommand(name));
+        let words = normalise::respell(arguments.clone(), command.unwrap_or(&grammar));
+        let grammar = grammar.args_override_self(true);
+        grammar.try_get_matches_from([program.clone()].into_iter().chain(words))
+    };
+    let alone = |name| {
+        let command = grammar().find_subcommand(name).cloned();
+        let command = command.expect("the name is that of a command");
+        command.name("relace").version(env!("CARGO_PKG_VERSION"))
+    };
+    if tool == "merge-fdata" {
+        FromArgMatches::from_arg_matches(&matches(alone("merge"))?).map(Job::Merge)
+    } else if tool == "perf2bolt" || normalise::has_flag(&arguments, "aggregate-only") {
+        FromArgMatches::from_arg_matches(&matches(alone("convert"))?).map(Job::Convert)
+    } else {
+        let matches = matches(grammar())?;
+        match matches.subcommand() {
+            Some(_) => Job::from_arg_matches(&matches),
+            None => FromArgMatches::from_arg_matches(&matches).map(Job::Rewrite),
+        }
+    }
+}
+
+fn grammar() -> Command {
     let line = CommandLine::command();
     // The commands bring descriptions of their own, which must not replace this one.
     let about = line.get_about().cloned().unwrap_or_default();
-    let mut grammar = Job::augment_subcommands(line).about(about);
-    let arguments = normalise::expand_response_files(arguments)
-        .map_err(|error| grammar.error(ErrorKind::Io, messages::one_line(&error)))?;
-    let command = arguments
-        .first()
-        .and_then(|name| grammar.find_subcommand(name));
-    let arguments = normalise::respell(arguments, command.unwrap_or(&grammar));
-    let matches = grammar.try_get_matches_from([program].into_iter().chain(arguments))?;
-    match matches.subcommand() {
-        Some(_) => Job::from_arg_matches(&matches),
-        None => Ok(Job::Rewrite(
-            RewriteFlags::from_arg_matches(&matches)?.into(),
-        )),
-    }
+    Job::augment_subcommands(line).about(about)
+}
+
+/// The name that the program was started under, without a version such as `-22` or `-22.1`.
+fn tool_name(program: &Path) -> &str {
+    let name = program.file_name().and_then(|name| name.to_str());
+    let is_version = |letter: char| letter.is_ascii_digit() || "-.".contains(letter);
+    name.unwrap_or_default().trim_end_matches(is_version)
 }
 
 #[cfg(test)]

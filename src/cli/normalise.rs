@@ -64,6 +64,13 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &clap::Command) -> Vec<
     respelt
 }
 
+/// Whether the switch `name` stands before any `--`.
+pub(super) fn has_flag(arguments: &[OsString], name: &str) -> bool {
+    let flags = arguments.iter().take_while(|&word| word != "--");
+    let mut flags = flags.filter_map(|word| word.to_str()?.strip_prefix('-'));
+    flags.any(|flag| flag.trim_start_matches('-') == name)
+}
+
 fn takes_separate_value(grammar: &clap::Command, name: &[u8]) -> bool {
     grammar.get_arguments().any(|flag| {
         let is_named = match *name {

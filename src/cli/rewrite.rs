@@ -1,10 +1,13 @@
 //! Runs a rewrite and tells the user how it went.
 
+use std::io::Write;
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
-use super::side_file::{SideFile, is_same_file};
+use super::side_file::{SideFile, refuse_overwriting};
 use super::{messages, summary};
 
 pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
@@ -13,6 +16,10 @@ pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
     let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
     for note in flags.ignored.notes() {
         messages::note(&note);
+    }
+    let yaml_file = SideFile::check_given("the YAML profile", flags.yaml.as_deref())?;
+    if let Some((profile, file)) = flags.data.as_ref().zip(yaml_file) {
+        write_yaml(flags, profile, file)?;
     }
 
     let display = ProgressDisplay::new();
@@ -34,23 +41,35 @@ pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
     messages::print(&lines)
 }
 
+/// Comes before the rewrite, which may replace the input.
+fn write_yaml(flags: &RewriteFlags, profile: &Path, file: SideFile) -> Result<()> {
+    ensure!(
+        profile
+            .metadata()
+            .map_or(true, |it| it.is_file() || it.is_dir()),
+        "-w reads the profile twice; save {} to a file first",
+        profile.display()
+    );
+    let conversion = relace::convert(&flags.input, profile, &flags.recording.options())?;
+    let yaml = conversion.profile.to_yaml(&flags.input)?;
+    file.write(|mut file| file.write_all(yaml.as_bytes()))
+}
+
 /// Only the output may replace a file of the run, and only the input.
 pub(super) fn refuse_clashes(flags: &RewriteFlags) -> Result<()> {
-    for (role, path) in flags.side_inputs() {
-        let name = flags.output.display();
-        ensure!(
-            !is_same_file(&flags.output, path),
-            "-o {name} would overwrite {role}"
-        );
-    }
-    if let Some(report) = &flags.report {
-        let binaries = [("the input", &flags.input), ("the output", &flags.output)];
-        for (role, path) in binaries.into_iter().chain(flags.side_inputs()) {
-            let name = report.display();
-            ensure!(
-                !is_same_file(report, path),
-                "--report {name} would overwrite {role}"
-            );
+    let mut files: Vec<_> = flags.side_inputs().collect();
+    refuse_overwriting("-o", &flags.output, &files)?;
+    files.splice(
+        ..0,
+        [("the input", &flags.input), ("the output", &flags.output)],
+    );
+    for (flag, role, path) in [
+        ("--report", "the report", &flags.report),
+        ("-w", "the YAML profile", &flags.yaml),
+    ] {
+        if let Some(path) = path {
+            refuse_overwriting(flag, path, &files)?;
+            files.push((role, path));
         }
     }
     Ok(())

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, Args, ValueEnum};
 use relace::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 
+use super::convert::RecordingFlags;
 use super::ignored_flags::IgnoredFlags;
 use super::text_file;
 
@@ -25,9 +26,22 @@ pub(super) struct RewriteFlags {
     #[arg(short = 'o', value_name = "OUTPUT")]
     pub(super) output: PathBuf,
 
-    /// The profile that guides the layout
-    #[arg(long, short = 'b', value_name = "PROFILE")]
+    /// The profile that guides the layout: a file of any format, or a folder of them
+    #[arg(
+        long,
+        short = 'b',
+        short_alias = 'p',
+        alias = "perfdata",
+        value_name = "PROFILE"
+    )]
     pub(super) data: Option<PathBuf>,
+
+    /// Also write that profile as YAML
+    #[arg(short = 'w', value_name = "FILE", requires = "data")]
+    pub(super) yaml: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub(super) recording: RecordingFlags,
 
     /// The order of blocks within a function
     #[arg(long, value_name = "ORDER", default_value = "none", help_heading = LAYOUT)]
@@ -196,6 +210,7 @@ impl RewriteFlags {
         let is_on = |switch: Option<bool>| switch == Some(true);
         let mut options = Options::default();
         options.profile = self.data.clone();
+        options.plain_samples = is_on(self.recording.basic_events);
         options.lite = self.lite;
         options.block_order = match self.reorder_blocks {
             Blocks::None => BlockOrder::Input,

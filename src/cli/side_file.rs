@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use relace::Report;
 use tempfile::NamedTempFile;
 
@@ -48,6 +48,22 @@ impl<'path> SideFile<'path> {
     pub(super) fn write_report(self, report: &Report) -> Result<()> {
         self.write(|file| serialise(report, file))
     }
+}
+
+/// Fails if `path`, the value of `flag`, names one of `files`, each given with what it is.
+pub(super) fn refuse_overwriting(
+    flag: &str,
+    path: &Path,
+    files: &[(&str, &PathBuf)],
+) -> Result<()> {
+    for (role, other) in files {
+        let name = path.display();
+        ensure!(
+            !is_same_file(path, other),
+            "{flag} {name} would overwrite {role}"
+        );
+    }
+    Ok(())
 }
 
 /// Whether two paths name one file, which need not exist yet.

@@ -7,8 +7,7 @@ use anyhow::{Context, Result, bail};
 use super::{Profile, fdata, recording, text, yaml};
 use crate::input::MappedFile;
 
-/// Reads one profile, whose format is told by its content.
-pub(crate) fn read(path: &Path) -> Result<Profile> {
+fn read(path: &Path, parse: &mut impl FnMut(&[u8]) -> Result<Profile>) -> Result<Profile> {
     let file = MappedFile::open(path)?;
     parse(&file).with_context(|| format!("cannot use the profile {}", path.display()))
 }
@@ -16,8 +15,10 @@ pub(crate) fn read(path: &Path) -> Result<Profile> {
 pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
     match text::content(bytes) {
         [] => bail!("it is empty"),
-        content if content.starts_with(recording::PERF_MAGIC) => {
-            bail!("it is a perf recording; turn it into a profile with `relace convert`")
+        _ if recording::is_recording(bytes) => {
+            bail!(
+                "it is a recording, which needs its binary; turn it into a profile with `relace convert`"
+            )
         }
         content if content.starts_with(b"\x7fELF") => bail!("it is an ELF file"),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16 text; save it as UTF-8"),
@@ -28,17 +29,24 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
 
 /// Merges profiles. A folder stands for every file below it.
 pub(crate) fn read_all(paths: &[impl AsRef<Path>]) -> Result<Profile> {
+    read_all_with(paths, parse)
+}
+
+pub(super) fn read_all_with(
+    paths: &[impl AsRef<Path>],
+    mut parse: impl FnMut(&[u8]) -> Result<Profile>,
+) -> Result<Profile> {
     let mut files = Vec::new();
     for path in paths {
         files.extend(files_at(path.as_ref())?);
     }
     let (first, others) = files.split_first().context("no profile was given")?;
-    let mut merged = read(first)?;
+    let mut merged = read(first, &mut parse)?;
     // The file to blame in a conflict: the one that gave the build id, if any has.
     let mut witness = first;
     for path in others {
         let had_build_id = merged.build_id().is_some();
-        merged.merge(&read(path)?).with_context(|| {
+        merged.merge(&read(path, &mut parse)?).with_context(|| {
             format!("cannot merge {} and {}", witness.display(), path.display())
         })?;
         if !had_build_id && merged.build_id().is_some() {

@@ -2,21 +2,31 @@
 
 mod attach;
 mod bind;
+mod blocks;
+mod counts;
 mod fdata;
 mod files;
-pub(crate) mod inference;
+mod inference;
 mod model;
 mod names;
+mod outline;
 mod recording;
+mod sampled;
+mod stacks;
+mod subject;
 #[cfg(test)]
 mod tests;
 mod text;
 mod yaml;
 
-pub(crate) use attach::{Counts, Heat};
+pub(crate) use attach::Heat;
 pub(crate) use bind::{BoundProfile, Branch, OUTSIDE, Sample};
-pub(crate) use files::{read, read_all};
+pub(crate) use blocks::count_blocks;
+pub(crate) use counts::Counts;
+pub(crate) use files::read_all;
 pub(crate) use model::{Location, Profile};
 pub(crate) use names::{NamedSymbol, Names};
-pub(crate) use recording::{Recording, Run, Target};
-pub(crate) use yaml::{BlockCounts, CallCounts, FunctionCounts, SuccessorCounts, write_yaml};
+use recording::{Recording, Run, Target};
+pub(crate) use subject::Subject;
+pub(crate) use yaml::write_yaml;
+use yaml::{BlockCounts, CallCounts, FunctionCounts, SuccessorCounts};

@@ -83,7 +83,8 @@ impl<'a> Names<'a> {
         }
     }
 
-    pub(crate) fn address(&self, profile_name: &[u8]) -> Option<u64> {
+    #[cfg(test)]
+    pub(super) fn address(&self, profile_name: &[u8]) -> Option<u64> {
         self.symbol(profile_name).map(|symbol| symbol.address)
     }
 

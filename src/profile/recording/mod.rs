@@ -9,13 +9,17 @@ mod sample;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use hashbrown::HashMap;
 
-use super::{Branch, OUTSIDE, Sample};
-use crate::input::MappedFile;
+use super::{Branch, OUTSIDE, Sample, text};
 
-pub(super) const PERF_MAGIC: &[u8] = b"PERFILE2";
+const PERF_MAGIC: &[u8] = b"PERFILE2";
+
+pub(super) fn is_recording(file: &[u8]) -> bool {
+    file.starts_with(PERF_MAGIC)
+        || matches!(text::content(file), [kind, b' ' | b'\t', ..] if b"BFfrTRSE".contains(kind))
+}
 
 /// The binary whose share of a recording is wanted.
 #[derive(Clone, Debug)]
@@ -46,7 +50,7 @@ impl Target<'_> {
     }
 
     /// perf keeps 20 bytes of an id, and older versions pad a shorter one with zeros.
-    fn has_build_id(&self, recorded: &[u8]) -> bool {
+    pub(super) fn has_build_id(&self, recorded: &[u8]) -> bool {
         let padded =
             |id: &[u8]| -> [u8; 20] { std::array::from_fn(|at| id.get(at).copied().unwrap_or(0)) };
         self.build_id
@@ -82,12 +86,6 @@ pub(crate) struct Recording {
 
 impl Recording {
     /// Reads `perf.data` or pre-aggregated text, told apart by content.
-    pub(crate) fn read(path: &Path, target: &Target) -> Result<Self> {
-        let file = MappedFile::open(path)?;
-        Self::parse(&file, target)
-            .with_context(|| format!("cannot use the recording {}", path.display()))
-    }
-
     pub(super) fn parse(file: &[u8], target: &Target) -> Result<Self> {
         if file.starts_with(PERF_MAGIC) {
             perf::parse(file, target)

@@ -1,10 +1,9 @@
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::os::fd::AsRawFd;
-use std::path::Path;
 
 use super::{damaged, error_of, fdata_of, parse, profile, resaved};
-use crate::profile::{read, read_all};
+use crate::profile::read_all;
 
 const BRANCHES: &str = "\
 boltedcollection
@@ -122,16 +121,12 @@ fn large_files_read_alike_on_any_number_of_threads() {
 }
 
 #[test]
-fn a_pipe_is_read_and_a_folder_is_not() {
+fn a_pipe_is_read() {
     let (reader, mut writer) = std::io::pipe().unwrap();
     writer.write_all(BRANCHES.as_bytes()).unwrap();
     drop(writer);
     let path = format!("/dev/fd/{}", reader.as_raw_fd());
-    assert_eq!(fdata_of(&read(Path::new(&path)).unwrap()), BRANCHES);
-    assert_eq!(
-        error_of(read(Path::new("/"))),
-        "cannot read /: it is a directory, not a file"
-    );
+    assert_eq!(fdata_of(&read_all(&[path]).unwrap()), BRANCHES);
 }
 
 #[test]

@@ -1,0 +1,116 @@
+//! `relace convert`, which is also `perf2bolt`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use indicatif::HumanCount;
+use relace::ConvertOptions;
+
+use super::messages;
+use super::rewrite_flags::{Switch, on_or_off};
+use super::side_file::{SideFile, refuse_overwriting};
+
+/// Fewer samples than this say too little to lay out even a small program.
+const FEW_SAMPLES: u64 = 100;
+
+#[derive(Args, Debug)]
+#[command(args_override_self = true)]
+pub(super) struct ConvertFlags {
+    /// The executable or shared library that was recorded
+    binary: PathBuf,
+
+    /// perf.data, pre-aggregated text or any other profile, or a folder of them
+    #[arg(long, short = 'p', alias = "data", value_name = "RECORDING")]
+    perfdata: PathBuf,
+
+    /// Where to write the profile
+    #[arg(short = 'o', value_name = "OUTPUT")]
+    output: PathBuf,
+
+    /// The format of the output
+    #[arg(long, value_name = "FORMAT", default_value = "fdata")]
+    profile_format: Format,
+
+    /// Also write the profile as YAML
+    #[arg(short = 'w', value_name = "FILE")]
+    yaml: Option<PathBuf>,
+
+    #[command(flatten)]
+    recording: RecordingFlags,
+
+    /// What makes llvm-bolt convert.
+    #[arg(long, hide = true)]
+    aggregate_only: bool,
+}
+
+#[derive(Args, Debug)]
+pub(super) struct RecordingFlags {
+    /// Use only the plain samples of a recording, even if it has branch stacks
+    #[arg(long, visible_aliases = ["ba", "nl"], switch = on_or_off)]
+    pub(super) basic_events: Option<bool>,
+
+    /// Pre-aggregated text is told by its content anyway.
+    #[arg(long, hide = true, switch = on_or_off)]
+    pa: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Format {
+    Fdata,
+    Yaml,
+}
+
+impl RecordingFlags {
+    pub(super) fn options(&self) -> ConvertOptions {
+        let mut options = ConvertOptions::default();
+        options.plain_samples = self.basic_events == Some(true);
+        options
+    }
+}
+
+pub(super) fn run(flags: &ConvertFlags) -> Result<()> {
+    let inputs = [
+        ("the binary", &flags.binary),
+        ("the recording", &flags.perfdata),
+    ];
+    refuse_overwriting("-o", &flags.output, &inputs)?;
+    let mut outputs = vec![(
+        flags.profile_format,
+        SideFile::check("the profile", &flags.output)?,
+    )];
+    if let Some(path) = &flags.yaml {
+        refuse_overwriting("-w", path, &inputs)?;
+        if flags.profile_format != Format::Yaml {
+            refuse_overwriting("-w", path, &[("the output", &flags.output)])?;
+        }
+        outputs.push((Format::Yaml, SideFile::check("the YAML profile", path)?));
+    }
+
+    let conversion = relace::convert(&flags.binary, &flags.perfdata, &flags.recording.options())?;
+    let yaml = match outputs.iter().any(|output| output.0 == Format::Yaml) {
+        true => conversion.profile.to_yaml(&flags.binary)?,
+        false => String::new(),
+    };
+    for (format, file) in outputs {
+        file.write(|mut file| match format {
+            Format::Fdata => conversion.profile.write_fdata(file),
+            Format::Yaml => file.write_all(yaml.as_bytes()),
+        })?;
+    }
+
+    let share = format!(
+        "{} of the {} samples in {} concern {}",
+        HumanCount(conversion.matched_samples),
+        HumanCount(conversion.recorded_samples),
+        flags.perfdata.display(),
+        flags.binary.display()
+    );
+    match conversion.matched_samples {
+        0 => {}
+        1..FEW_SAMPLES => messages::warn(&format!("only {share}; record a longer run")),
+        _ => messages::note(&share),
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! `relace optimize`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, RwLock};
+
+use anyhow::Result;
+use clap::Args;
+use relace::{OptimizeOptions, Progress};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use super::progress::ProgressDisplay;
+use super::rewrite_flags::{Switch, on_or_off};
+use super::side_file::{SideFile, refuse_overwriting};
+use super::{messages, summary};
+
+#[derive(Args, Debug)]
+#[command(args_override_self = true)]
+pub(super) struct OptimizeFlags {
+    /// The executable or shared library to make faster; it is never changed
+    binary: PathBuf,
+
+    /// Where to write the result
+    #[arg(short = 'o', value_name = "OUTPUT")]
+    output: PathBuf,
+
+    /// Save the profile, as fdata
+    #[arg(long, value_name = "FILE")]
+    keep_profile: Option<PathBuf>,
+
+    /// Sample with `perf record` in place of instrumenting
+    #[arg(long, switch = on_or_off)]
+    perf: Option<bool>,
+
+    /// Write the summary and each function's fate as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+
+    /// The training command. {} stands for the instrumented copy; that of a library is also found
+    /// through LD_LIBRARY_PATH
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
+    refuse_clashes(flags)?;
+    let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
+    let mut options = OptimizeOptions::default();
+    options.keep_profile = flags.keep_profile.clone();
+    options.perf = flags.perf == Some(true);
+    options.rewrite.list_functions = report_file.is_some();
+    // A signal ends this process only once the temporary files are gone.
+    let caught = Arc::new(AtomicUsize::new(0));
+    for signal in fatal_signals() {
+        signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)?;
+        signal_hook::flag::register(signal, options.stop.clone())?;
+    }
+
+    let display = RwLock::new(ProgressDisplay::new());
+    let show = |progress: Progress| {
+        if progress.phase != OptimizeOptions::TRAINING_PHASE {
+            display
+                .read()
+                .iter()
+                .for_each(|display| display.show(progress));
+        } else if let Ok(mut display) = display.write() {
+            *display = ProgressDisplay::new();
+        }
+    };
+    let outcome = relace::optimize(
+        &flags.binary,
+        &flags.output,
+        &flags.command,
+        &options,
+        &show,
+    );
+    drop(display);
+    if let (Err(_), signal @ 1..) = (&outcome, caught.load(Ordering::SeqCst)) {
+        signal_hook::low_level::emulate_default_handler(signal as i32)?;
+    }
+
+    let report = outcome?;
+    for warning in &report.warnings {
+        messages::warn(warning);
+    }
+    if let Some(file) = report_file {
+        file.write_report(&report)?;
+    }
+    let mut lines = summary::outcome(&report);
+    // Counts that were inferred from samples have no unit.
+    let counted = report.dynamic_statistics.filter(|_| !options.perf);
+    lines.extend(counted.iter().flat_map(summary::branches));
+    messages::print(&lines)
+}
+
+/// The signals by which users end a run, without those that it ignores, as it does under `nohup`.
+fn fatal_signals() -> impl Iterator<Item = i32> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let signals = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter();
+    signals.filter(move |signal| ignored.unwrap_or(0) >> (signal - 1) & 1 == 0)
+}
+
+fn refuse_clashes(flags: &OptimizeFlags) -> Result<()> {
+    let mut files = vec![("the input", &flags.binary)];
+    for (flag, role, path) in [
+        ("-o", "the output", Some(&flags.output)),
+        ("--keep-profile", "the profile", flags.keep_profile.as_ref()),
+        ("--report", "the report", flags.report.as_ref()),
+    ] {
+        if let Some(path) = path {
+            refuse_overwriting(flag, path, &files)?;
+            files.push((role, path));
+        }
+    }
+    Ok(())
+}

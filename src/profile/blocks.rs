@@ -1,0 +1,71 @@
+//! A profile block by block, as YAML holds it.
+
+use bumpalo::Bump;
+use rayon::prelude::*;
+
+use super::attach::is_call;
+use super::outline::{Outline, edge_source, instruction_count};
+use super::{BlockCounts, CallCounts, Counts, FunctionCounts, Heat, SuccessorCounts};
+use crate::analysis::Survey;
+use crate::ir::{Body, Part};
+
+/// The counts of every function that ran, by address.
+pub(crate) fn count_blocks(heat: &Heat, survey: &Survey) -> Vec<FunctionCounts> {
+    let ran = survey.input.functions.ids().filter(|&id| heat.ran(id));
+    let mut leaders: Vec<_> = ran.map(|id| survey.units.leader(id)).collect();
+    leaders.sort_unstable();
+    leaders.dedup();
+    let mut functions: Vec<FunctionCounts> = leaders
+        .into_par_iter()
+        .map_init(Bump::new, |arena, leader| {
+            arena.reset();
+            let body = Outline::new(survey, arena, leader).body;
+            let counts = heat.counts(arena, &body);
+            let parts = body.parts.iter().filter(|part| heat.ran(part.id));
+            Vec::from_iter(parts.map(|part| function(heat, &body, part, &counts)))
+        })
+        .flatten_iter()
+        .collect();
+    functions.sort_unstable_by_key(|function| function.address);
+    functions
+}
+
+fn function(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionCounts {
+    let block = |index: u32| {
+        let block = &body.blocks[index as usize];
+        let records = heat.leaving(block.address..edge_source(body, block) + 1);
+        let calls = records.iter().filter(|record| {
+            !part.code.contains(record.to)
+                || (record.to == part.code.address && is_call(&part.code, record.from))
+        });
+        let direct = [block.taken, block.next]
+            .into_iter()
+            .zip(counts.exits[index as usize]);
+        let direct = direct.filter_map(|(to, count)| Some((to.block()?, count)));
+        let indirect = &counts.indirect[counts.indirect.partition_point(|edge| edge.0 < index)..];
+        let indirect = indirect.iter().take_while(|edge| edge.0 == index);
+        BlockCounts {
+            offset: (block.address - part.code.address) as u32,
+            instructions: instruction_count(body, block),
+            count: counts.blocks[index as usize],
+            calls: Vec::from_iter(calls.map(|call| CallCounts {
+                offset: (call.from - block.address) as u32,
+                target: call.to,
+                count: call.count,
+            })),
+            successors: direct
+                .chain(indirect.map(|&(_, to, count)| (to, count)))
+                .filter(|(to, _)| part.blocks.contains(to))
+                .map(|(to, count)| SuccessorCounts {
+                    block: to - part.blocks.start,
+                    count,
+                })
+                .collect(),
+        }
+    };
+    FunctionCounts {
+        address: part.code.address,
+        entry_count: heat.entry_count(part.id),
+        blocks: part.blocks.clone().map(block).collect(),
+    }
+}

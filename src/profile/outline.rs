@@ -1,0 +1,49 @@
+//! The blocks of a unit, as far as they are known before a plan is made.
+
+use bumpalo::Bump;
+
+use crate::analysis::Survey;
+use crate::input::FunctionId;
+use crate::ir::{Block, Body, Entry, Exit, Roles};
+
+pub(super) struct Outline<'a> {
+    pub(super) body: Body<'a>,
+    /// The blocks that indirect jumps may lead to, each after the address of its table. Sorted.
+    pub(super) indirect_targets: Vec<(Option<u64>, u32)>,
+}
+
+impl<'a> Outline<'a> {
+    pub(super) fn new(survey: &'a Survey, arena: &'a Bump, leader: FunctionId) -> Self {
+        let targets = survey.indirect_targets(leader);
+        let entry = |&(_, address): &(_, u64)| Entry {
+            address,
+            role: Roles::TABLE_TARGET,
+        };
+        let body = survey.lift(arena, leader, &Vec::from_iter(targets.iter().map(entry)));
+        let mut indirect_targets: Vec<_> = (targets.iter())
+            .filter_map(|&(table, address)| Some((table, body.block_at(address)?)))
+            .collect();
+        indirect_targets.sort_unstable();
+        indirect_targets.dedup();
+        Self {
+            body,
+            indirect_targets,
+        }
+    }
+}
+
+/// Where the edges that leave `block` start in a profile: at its last instruction.
+pub(super) fn edge_source(body: &Body, block: &Block) -> u64 {
+    if matches!(block.exit, Exit::Jump | Exit::Branch(_)) {
+        return block.end();
+    }
+    let code = &body.part_of(block).code;
+    let last = (block.address..block.end()).rfind(|&address| code.starts_instruction(address));
+    last.unwrap_or(block.address)
+}
+
+pub(super) fn instruction_count(body: &Body, block: &Block) -> u32 {
+    let code = &body.part_of(block).code;
+    let addresses = block.address..=edge_source(body, block);
+    addresses.filter(|&it| code.starts_instruction(it)).count() as u32
+}

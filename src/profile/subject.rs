@@ -1,0 +1,93 @@
+//! Reads profiles for one binary, which lets recordings in and keeps other builds out.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::{BoundProfile, Names, Profile, Recording, Target, files, recording, stacks};
+use crate::analysis::Survey;
+use crate::input::{Input, build_id};
+
+/// The binary that a profile should be of.
+pub(crate) struct Subject<'a> {
+    target: Target<'a>,
+    names: &'a Names<'a>,
+}
+
+/// A profile, and what the recordings that went into it held.
+pub(crate) struct Reading {
+    pub(crate) profile: Profile,
+    /// Samples of any program.
+    pub(crate) recorded: u64,
+    /// Samples that concern the binary.
+    pub(crate) matched: u64,
+}
+
+impl<'a> Subject<'a> {
+    pub(crate) fn new(path: &'a Path, input: &'a Input, names: &'a Names<'a>) -> Self {
+        let segments = input.file.loads.iter();
+        let target = Target {
+            path,
+            build_id: build_id(&input.file).map(|(_, note)| note.content),
+            segments: segments
+                .map(|load| (load.offset..load.offset + load.file_size, load.address))
+                .collect(),
+            position_independent: input.file.is_position_independent(),
+        };
+        Self { target, names }
+    }
+
+    /// Reads a file or a folder. `survey` is called only for branch stacks.
+    pub(crate) fn read<'survey>(
+        &self,
+        path: &Path,
+        plain_samples: bool,
+        survey: impl Fn() -> &'survey Survey<'survey>,
+    ) -> Result<Reading> {
+        let (mut recorded, mut matched) = (0u64, 0u64);
+        let profile = files::read_all_with(&[path], |bytes| {
+            if !recording::is_recording(bytes) {
+                return self.check_build(files::parse(bytes)?);
+            }
+            let recording = Recording::parse(bytes, &self.target)?;
+            recorded = recorded.saturating_add(recording.total);
+            matched = matched.saturating_add(recording.matched);
+            let has_stacks = !recording.branches.is_empty() || !recording.runs.is_empty();
+            let mut bound = BoundProfile::default();
+            if has_stacks && !plain_samples {
+                bound.branches = stacks::edges(&recording, survey());
+            } else {
+                ensure!(!recording.samples.is_empty(), "it holds no plain samples");
+                bound.samples = recording.samples;
+            }
+            let mut profile = Profile::from_bound(&bound, self.names);
+            let name = self.target.path.display();
+            ensure!(
+                !profile.is_empty(),
+                "none of it lies in a function of {name}"
+            );
+            if profile.is_sampled() {
+                profile.set_event(&recording.event);
+            }
+            Ok(profile)
+        })?;
+        Ok(Reading {
+            profile,
+            recorded,
+            matched,
+        })
+    }
+
+    fn check_build(&self, profile: Profile) -> Result<Profile> {
+        if let Some((theirs, ours)) = profile.build_id().zip(self.target.build_id) {
+            ensure!(
+                self.target.has_build_id(theirs),
+                "it is of another build: the build id was {}, and {} has {}",
+                hex::encode(theirs),
+                self.target.path.display(),
+                hex::encode(ours)
+            );
+        }
+        Ok(profile)
+    }
+}
