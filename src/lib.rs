@@ -22,6 +22,7 @@ mod profile;
 mod progress;
 mod report;
 mod summary;
+mod verify;
 mod x86;
 
 pub use convert::{Conversion, ConvertOptions, convert};
@@ -34,3 +35,4 @@ pub use progress::Progress;
 pub use report::{
     DynamicStatistics, Fate, FunctionReport, PhaseTime, PinReason, ProfileUse, Report, Tally,
 };
+pub use verify::{Checked, Mismatch, Verification, verify};

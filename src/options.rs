@@ -34,6 +34,10 @@ pub struct Options {
     pub excluded_ranges: Vec<Range<u64>>,
     /// Add counters instead of optimising.
     pub instrumentation: Option<Instrumentation>,
+    /// Where to save the address map, which [`verify`](crate::verify) reads.
+    pub address_map: Option<PathBuf>,
+    /// Check the finished file against the input. A mismatch is an error, and leaves no output.
+    pub verify: bool,
     /// Worker threads. Unset, there is one for each core.
     pub threads: Option<usize>,
     /// Fill in [`Report::dynamic_statistics`](crate::Report::dynamic_statistics).
@@ -105,6 +109,11 @@ pub enum SplitStrategy {
 }
 
 impl Options {
+    /// Whether the address map must hold every copied run, and not only the entry points.
+    pub(crate) fn needs_whole_map(&self) -> bool {
+        self.verify || self.address_map.is_some()
+    }
+
     /// The flags that shape the output, each after a space: no path, and no thread count.
     pub(crate) fn normalised(&self) -> String {
         let flags = [

@@ -15,6 +15,7 @@ use crate::output::{self, Layout, NewSection, OutputFile, PAGE_SIZE};
 use crate::plan::{self, Plan, Treatment};
 use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
+use crate::verify::SignOff;
 use crate::{Error, Fate, Options, Progress, Report};
 
 /// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
@@ -64,6 +65,7 @@ fn run(
         .run("find functions", |_| Input::read(&bytes))
         .with_context(failed)?;
     let output = OutputFile::create(output_path)?;
+    let sign_off = SignOff::prepare(options)?;
     let survey = phases.run("summarise", |_| Survey::take(&input));
     let needs_names = options.profile.is_some()
         || !options.skip_functions.is_empty()
@@ -118,9 +120,10 @@ fn run(
     phases.run("write", |phase| {
         layout
             .write(&input.file, entry, &mut graph, &output, phase)
-            .with_context(|| format!("cannot write {}", output_path.display()))?;
-        output.commit(output_mode(input_path, &mut report.warnings))
+            .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
+    let mode = output_mode(input_path, &mut report.warnings);
+    sign_off.commit(&input.file, output, mode, &map, &mut phases)?;
     report.phases = phases.times;
     Ok(report)
 }

@@ -12,6 +12,7 @@ mod rewrite_flags;
 mod side_file;
 mod summary;
 mod text_file;
+mod verify;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -61,6 +62,8 @@ enum Job {
     Convert(convert::ConvertFlags),
     /// Add up profiles, and write the sum as fdata
     Merge(merge::MergeFlags),
+    /// Check a rewritten file against its input
+    Verify(verify::VerifyFlags),
 }
 
 /// Runs a command line, the program's name included.
@@ -70,6 +73,7 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Ok(Job::Optimize(flags)) => optimize::run(&flags),
         Ok(Job::Convert(flags)) => convert::run(&flags),
         Ok(Job::Merge(flags)) => merge::run(&flags),
+        Ok(Job::Verify(flags)) => verify::run(&flags),
         Err(usage) => return messages::usage(&usage),
     };
     match outcome {

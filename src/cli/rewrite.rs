@@ -66,6 +66,7 @@ pub(super) fn refuse_clashes(flags: &RewriteFlags) -> Result<()> {
     for (flag, role, path) in [
         ("--report", "the report", &flags.report),
         ("-w", "the YAML profile", &flags.yaml),
+        ("--address-map", "the address map", &flags.address_map),
     ] {
         if let Some(path) = path {
             refuse_overwriting(flag, path, &files)?;

@@ -123,6 +123,14 @@ pub(super) struct RewriteFlags {
     #[arg(long, value_name = "FILE", help_heading = REPORTING)]
     pub(super) report: Option<PathBuf>,
 
+    /// Check the result against the input, and write nothing if they disagree
+    #[arg(long, switch = on_or_off, help_heading = REPORTING)]
+    verify: Option<bool>,
+
+    /// Save the address map, which `relace verify` reads
+    #[arg(long, value_name = "FILE", help_heading = REPORTING)]
+    pub(super) address_map: Option<PathBuf>,
+
     /// How many threads to use; 0, the default, means one for each core
     #[arg(long, value_name = "N", help_heading = THREADS)]
     #[arg(value_parser = clap::value_parser!(u16).range(..=1024))]
@@ -253,6 +261,8 @@ impl RewriteFlags {
         };
         options.dynamic_statistics = is_on(self.dyno_stats);
         options.list_functions = self.report.is_some();
+        options.verify = is_on(self.verify);
+        options.address_map = self.address_map.clone();
         Ok(options)
     }
 

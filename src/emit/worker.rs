@@ -242,7 +242,7 @@ impl<'a> Worker<'a> {
                 &mut emitted.call_sites,
             );
         }
-        if survey.marks.get(id).contains(Mark::PROBED) {
+        if self.job.options.needs_whole_map() || survey.marks.get(id).contains(Mark::PROBED) {
             let copies = self.spans.iter().filter(|span| span.copied > 0);
             self.pairs.extend(copies.map(|span| Pair {
                 input: span.input,

@@ -3,5 +3,6 @@
 pub(crate) mod exceptions;
 mod pointer;
 pub(crate) mod probes;
+pub(crate) mod saved_map;
 pub(crate) mod symbols;
 pub(crate) mod unwind;

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use tempfile::{Builder, TempPath};
 
+use crate::input::MappedFile;
+
 /// Symbolic links followed before giving up, as in Linux.
 const LINK_LIMIT: usize = 40;
 
@@ -62,6 +64,14 @@ impl OutputFile {
 
     pub(crate) fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all_at(bytes, offset)
+    }
+
+    /// What has been written so far.
+    pub(crate) fn contents(&self) -> Result<MappedFile> {
+        match &self.name {
+            Some(name) => MappedFile::open(name),
+            None => MappedFile::open(&descriptor_path(&self.file)),
+        }
     }
 
     /// Puts the finished file in place.

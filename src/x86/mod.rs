@@ -1,5 +1,6 @@
 //! Everything that knows x86-64 instructions. No other module names iced-x86.
 
+pub(crate) mod audit;
 mod branches;
 mod opaque;
 mod padding;

@@ -1,0 +1,103 @@
+//! The address map, sorted into its three kinds of record.
+
+use relace_linker::Run;
+
+use super::findings::Place;
+use super::sorted::{Addressed, ByteSet, Sorted};
+use crate::input::Elf;
+
+/// A longer run is recorded in parts of this length, which may cut an instruction.
+const LONGEST_RECORD: u32 = u16::MAX as u32;
+
+impl Addressed for Run {
+    #[inline]
+    fn address(&self) -> u64 {
+        self.input
+    }
+}
+
+pub(super) fn start_of(run: &Run) -> Place {
+    Place {
+        output: run.output,
+        input: run.input,
+    }
+}
+
+pub(super) struct Map<'a> {
+    /// Copied instructions.
+    pub(super) runs: Sorted<Run>,
+    /// Blocks that are reached by their address.
+    pub(super) points: Sorted<Run>,
+    /// Copied jump tables.
+    pub(super) copies: Sorted<Run>,
+    /// Where runs start in the output.
+    pub(super) run_starts: ByteSet<'a>,
+}
+
+impl<'a> Map<'a> {
+    /// `records` are in the order of their input addresses.
+    pub(super) fn new(records: &[Run], output: &'a Elf<'a>) -> Self {
+        let new_data = output.sections.iter().rev().find(|section| {
+            section.name == b".rodata" && section.is_loaded() && !section.is_executable()
+        });
+        let new_data = new_data.map_or(0..0, |section| section.range());
+        let run_starts = ByteSet::new(output);
+        let mut runs = Vec::with_capacity(records.len());
+        let (mut points, mut copies) = (Vec::new(), Vec::new());
+        for &record in records {
+            if record.length == 0 {
+                points.push(record);
+            } else if new_data.contains(&record.output) {
+                copies.push(record);
+            } else {
+                run_starts.insert(record.output);
+                runs.push(record);
+            }
+        }
+        Self {
+            runs: Sorted::new(runs),
+            points: Sorted::new(points),
+            copies: Sorted::new(copies),
+            run_starts,
+        }
+    }
+
+    /// Whether `new` is where code that seeks `old` by its address now finds it.
+    #[inline]
+    pub(super) fn is_point(&self, old: u64, new: u64) -> bool {
+        self.points.at(old).any(|point| point.output == new)
+    }
+
+    #[inline]
+    pub(super) fn has_point(&self, old: u64) -> bool {
+        self.points.at(old).next().is_some()
+    }
+
+    pub(super) fn starts_block(&self, old: u64) -> bool {
+        self.has_point(old) || self.runs.at(old).next().is_some()
+    }
+
+    pub(super) fn is_copy(&self, old: u64, new: u64) -> bool {
+        self.copies.at(old).any(|copy| copy.output == new)
+    }
+}
+
+/// The run that starts at `index`, with all its parts. `None` if it is itself a later part.
+#[inline]
+pub(super) fn whole_run(records: &[Run], index: usize) -> Option<Run> {
+    let continues = |pair: &[Run]| {
+        pair[0].length == LONGEST_RECORD
+            && start_of(&pair[0]).plus(LONGEST_RECORD.into()) == start_of(&pair[1])
+    };
+    if index > 0 && continues(&records[index - 1..]) {
+        return None;
+    }
+    let parts = records[index..].windows(2).take_while(|it| continues(it));
+    let length = parts.fold(records[index].length, |sum, pair| {
+        sum.saturating_add(pair[1].length)
+    });
+    Some(Run {
+        length,
+        ..records[index]
+    })
+}

@@ -1,0 +1,126 @@
+//! Which of the output's sections are the input's, and which are new.
+
+use std::ops::Range;
+
+use object::elf;
+
+use super::findings::{Findings, Place};
+use super::instructions::Twins;
+use crate::input::{Elf, Section};
+
+/// A loaded section of the input, and the same one in the output.
+pub(super) struct Kept<'a> {
+    index: usize,
+    pub(super) old: Section<'a>,
+    pub(super) new: Section<'a>,
+}
+
+impl<'a> Kept<'a> {
+    pub(super) fn bytes(&self) -> Twins<'a> {
+        Twins {
+            place: Place {
+                output: self.new.address,
+                input: self.old.address,
+            },
+            old: self.old.data,
+            new: self.new.data,
+        }
+    }
+
+    pub(super) fn is_displaced(&self) -> bool {
+        self.old.address != self.new.address
+    }
+}
+
+pub(super) struct Sections<'a> {
+    /// Those with contents, in the input's order.
+    pub(super) kept: Vec<Kept<'a>>,
+    /// The routines that instrumentation adds. They stand for nothing in the input.
+    pub(super) injected: Range<u64>,
+    new_code: Vec<Range<u64>>,
+    new_data: Vec<Range<u64>>,
+    displaced: Vec<Range<u64>>,
+    constructors: Vec<Range<u64>>,
+}
+
+impl<'a> Sections<'a> {
+    pub(super) fn pair(input: &Elf<'a>, output: &Elf<'a>, findings: &mut Findings) -> Self {
+        let mut candidates: Vec<_> = output.sections.iter().filter(|it| it.is_loaded()).collect();
+        candidates.sort_by_key(|section| section.address);
+        let mut kept = Vec::new();
+        for (index, &old) in input.sections.iter().enumerate() {
+            if !old.is_loaded() || old.data.is_empty() {
+                continue;
+            }
+            let is_alike = |new: &&&Section| {
+                (new.kind, new.flags, new.data.len()) == (old.kind, old.flags, old.data.len())
+            };
+            let first = candidates.partition_point(|it| it.address < old.address);
+            let in_place = candidates[first..].iter();
+            let in_place = in_place.take_while(|it| it.address == old.address);
+            let elsewhere = (candidates.iter()).filter(|it| it.name == old.name && may_move(&old));
+            let is_itself = |new: &&&Section| !may_move(&old) || new.name == old.name;
+            match in_place.filter(is_itself).chain(elsewhere).find(is_alike) {
+                Some(&&new) => kept.push(Kept { index, old, new }),
+                None => findings.report(
+                    Place::bare(old.address),
+                    format!("section {} is gone or changed", old.name.escape_ascii()),
+                ),
+            }
+        }
+        let injected = output.section(".text.injected");
+        let injected = injected.map_or(0..0, |section| section.range());
+        let added = |flag| {
+            let added = candidates
+                .iter()
+                .filter(|it| it.address >= input.memory_end() && it.has(flag));
+            let ranges = added.map(|section| section.range());
+            ranges.filter(|range| *range != injected).collect()
+        };
+        let ranges_of = |wanted: fn(&&Kept) -> bool| {
+            let chosen = kept.iter().filter(wanted);
+            chosen.map(|it| it.old.range()).collect()
+        };
+        Self {
+            new_code: added(elf::SHF_EXECINSTR),
+            new_data: added(elf::SHF_WRITE),
+            displaced: ranges_of(|it| it.is_displaced()),
+            constructors: ranges_of(|it| {
+                matches!(it.old.kind, elf::SHT_INIT_ARRAY | elf::SHT_PREINIT_ARRAY)
+            }),
+            injected,
+            kept,
+        }
+    }
+
+    /// The section with this index in the input.
+    pub(super) fn kept_at(&self, index: usize) -> Option<&Kept<'a>> {
+        let position = self.kept.binary_search_by_key(&index, |it| it.index);
+        position.ok().map(|position| &self.kept[position])
+    }
+
+    #[inline]
+    pub(super) fn is_new_code(&self, address: u64, length: usize) -> bool {
+        let holds = |it: &Range<u64>| it.contains(&address) && length as u64 <= it.end - address;
+        self.new_code.iter().any(holds)
+    }
+
+    pub(super) fn is_new_data(&self, address: u64) -> bool {
+        self.new_data.iter().any(|it| it.contains(&address))
+    }
+
+    #[inline]
+    pub(super) fn was_displaced(&self, address: u64) -> bool {
+        self.displaced.iter().any(|it| it.contains(&address))
+    }
+
+    pub(super) fn holds_constructor(&self, address: u64) -> bool {
+        self.constructors.iter().any(|it| it.contains(&address))
+    }
+}
+
+/// Whether only `.dynamic` or a program header should know where the section is.
+fn may_move(section: &Section) -> bool {
+    let is_plain = matches!(section.kind, elf::SHT_PROGBITS | elf::SHT_X86_64_UNWIND);
+    !section.has(elf::SHF_WRITE) && (!is_plain || section.name == b".interp")
+}

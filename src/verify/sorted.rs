@@ -1,0 +1,139 @@
+//! Lookup by address: sorted lists with an index, and sets of bytes.
+
+use std::ops::{Deref, Range};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::input::Elf;
+
+pub(super) trait Addressed {
+    fn address(&self) -> u64;
+}
+
+/// A list in address order that finds its way to any address in a few steps.
+pub(super) struct Sorted<T> {
+    items: Vec<T>,
+    /// For each slice of the addresses from `start` on, how many items come before it.
+    buckets: Vec<u32>,
+    start: u64,
+    shift: u32,
+}
+
+impl<T: Addressed> Sorted<T> {
+    pub(super) fn new(items: Vec<T>) -> Self {
+        let start = items.first().map_or(0, T::address);
+        let span = items.last().map_or(0, T::address) - start;
+        let shift = (span / (items.len() as u64 / 2 + 1)).max(1).ilog2();
+        let mut buckets = Vec::with_capacity((span >> shift) as usize + 2);
+        for (index, item) in (0..).zip(&items) {
+            buckets.resize(((item.address() - start) >> shift) as usize + 1, index);
+        }
+        buckets.push(items.len() as u32);
+        Self {
+            items,
+            buckets,
+            start,
+            shift,
+        }
+    }
+
+    /// How many items lie below `address`.
+    #[inline]
+    pub(super) fn rank(&self, address: u64) -> usize {
+        let bucket = (address.saturating_sub(self.start) >> self.shift) as usize;
+        let Some(&[first, last, ..]) = self.buckets.get(bucket..) else {
+            return self.items.len();
+        };
+        let near = &self.items[first as usize..last as usize];
+        first as usize + near.partition_point(|item| item.address() < address)
+    }
+
+    #[inline]
+    pub(super) fn within(&self, range: Range<u64>) -> impl Iterator<Item = &T> {
+        let rest = self.items[self.rank(range.start)..].iter();
+        rest.take_while(move |item| item.address() < range.end)
+    }
+
+    #[inline]
+    pub(super) fn at(&self, address: u64) -> impl Iterator<Item = &T> {
+        self.within(address..address.saturating_add(1))
+    }
+
+    /// The last item at or below `address`, and those after it.
+    #[inline]
+    pub(super) fn around(&self, address: u64) -> (Option<&T>, &[T]) {
+        let (before, after) = self.items.split_at(self.rank(address.saturating_add(1)));
+        (before.last(), after)
+    }
+}
+
+impl<T> Deref for Sorted<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.items
+    }
+}
+
+/// A set of a file's loaded bytes, which many threads can add to.
+pub(super) struct ByteSet<'a> {
+    file: &'a Elf<'a>,
+    words: Vec<AtomicU64>,
+}
+
+impl<'a> ByteSet<'a> {
+    pub(super) fn new(file: &'a Elf<'a>) -> Self {
+        let stored = file.loads.iter().filter(|load| load.file_size > 0);
+        let size = stored.map(|load| load.offset + load.file_size).max();
+        let words = (0..size.unwrap_or(0).div_ceil(64)).map(|_| AtomicU64::new(0));
+        Self {
+            file,
+            words: words.collect(),
+        }
+    }
+
+    #[inline]
+    fn locate(&self, address: u64) -> Option<(&AtomicU64, u64)> {
+        let load = self.file.load_at(address)?;
+        let offset = load.offset + (address - load.address);
+        Some((&self.words[(offset / 64) as usize], 1 << (offset % 64)))
+    }
+
+    /// Returns whether the byte is loaded and was not yet in the set.
+    #[inline]
+    pub(super) fn insert(&self, address: u64) -> bool {
+        self.locate(address)
+            .is_some_and(|(word, bit)| word.fetch_or(bit, Relaxed) & bit == 0)
+    }
+
+    pub(super) fn insert_all(&self, address: u64, length: usize) {
+        for offset in 0..length as u64 {
+            self.insert(address.wrapping_add(offset));
+        }
+    }
+
+    #[inline]
+    pub(super) fn contains(&self, address: u64) -> bool {
+        self.locate(address)
+            .is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
+    }
+}
+
+#[test]
+fn the_index_agrees_with_a_plain_search() {
+    impl Addressed for u64 {
+        fn address(&self) -> u64 {
+            *self
+        }
+    }
+    let mut random = fastrand::Rng::with_seed(1);
+    for length in 0..60 {
+        let mut items: Vec<u64> = (0..length).map(|_| random.u64(20..200)).collect();
+        items.extend((length % 7 == 6).then_some(u64::MAX - 1));
+        items.sort_unstable();
+        let sorted = Sorted::new(items.clone());
+        for address in (0..220).chain([u64::MAX]) {
+            let expected = items.partition_point(|&item| item < address);
+            assert_eq!(sorted.rank(address), expected);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Jump tables of distances that were edited in place, and tables of any kind that were copied.
+
+use std::collections::BTreeSet;
+
+use rayon::prelude::*;
+use relace_linker::Run;
+
+use super::findings::{Findings, Place};
+use super::map::start_of;
+use super::{Subject, signed};
+
+const ENTRY: &str = "the table entry";
+
+#[derive(Clone, Copy)]
+struct Form {
+    width: usize,
+    is_relative: bool,
+}
+
+impl Form {
+    fn target(self, table: u64, entry: &[u8]) -> u64 {
+        signed(entry).wrapping_add(if self.is_relative { table } else { 0 })
+    }
+}
+
+impl Subject<'_> {
+    pub(super) fn may_be_table(&self, address: u64) -> bool {
+        let leads_to_code =
+            |first: i32| self.is_near_code(address.wrapping_add_signed(first.into()));
+        self.may_be_distance(address) && self.input.read_i32(address).is_some_and(leads_to_code)
+    }
+
+    fn may_be_distance(&self, address: u64) -> bool {
+        (self.distances.as_ref()).is_none_or(|places| places.contains(address))
+    }
+
+    /// A case that cannot happen may lead just past the last function.
+    fn is_near_code(&self, address: u64) -> bool {
+        self.functions.is_code(address) || self.functions.is_code(address.wrapping_sub(1))
+    }
+
+    /// Walks the tables that were found since the last call, each up to the next at most.
+    pub(super) fn check_tables(&self, known: &mut BTreeSet<u64>, findings: &mut Findings) {
+        let mut tables = std::mem::take(&mut findings.tables);
+        tables.par_sort_unstable();
+        tables.retain(|&(table, _)| known.insert(table));
+        findings.check_each(tables.len(), |index, findings| {
+            let (table, user) = tables[index];
+            let next = known.range(table + 1..).next().copied();
+            let copied = self.map.copies.around(table).1.first().map(|it| it.input);
+            let limit = next.into_iter().chain(copied).min().unwrap_or(u64::MAX);
+            self.check_table(table, limit, user, findings);
+        });
+    }
+
+    fn check_table(&self, table: u64, limit: u64, user: u64, findings: &mut Findings) {
+        let Some(user) = self.functions.containing(user) else {
+            return;
+        };
+        // As an entry of its own, 0 or -1 would lead into the table.
+        let is_wide = matches!(self.input.read_i32(table + 4), Some(0 | -1))
+            && self.input.read_u64(table) == self.input.read_i32(table).map(|it| it as u64);
+        let form = Form {
+            width: if is_wide { 8 } else { 4 },
+            is_relative: true,
+        };
+        let [old, new] = [&self.input, &self.output].map(|file| {
+            let entries = file.bytes_from(table).chunks_exact(form.width);
+            entries.map(move |entry| form.target(table, entry))
+        });
+        let entries = (table..limit).step_by(form.width).zip(old.zip(new));
+        for (address, (old, new)) in entries {
+            let is_own = user.range.contains(&old);
+            // With no relocation to vouch for it, a word is an entry only if it leads to a block.
+            let is_entry = match self.distances {
+                Some(_) => self.may_be_distance(address) && self.is_near_code(old),
+                None => old == user.range.end || (is_own && self.map.starts_block(old)),
+            };
+            if !is_entry {
+                break;
+            }
+            let place = Place {
+                output: address,
+                input: user.range.start,
+            };
+            findings.checked.table_entries += 1;
+            if old != new {
+                self.check_target(place, ENTRY, old, new, findings);
+                self.explained.insert_all(address, form.width);
+            } else if old != user.range.end && self.map.starts_block(old) {
+                self.reach(place, ENTRY, old, findings);
+            }
+        }
+    }
+
+    pub(super) fn check_copy(&self, copy: Run, findings: &mut Findings) {
+        let Some(table) = self.twins(start_of(&copy), copy.length as usize) else {
+            let problem = "the address map names a table that is not there";
+            return findings.report(Place::bare(copy.output), problem);
+        };
+        let forms = [(4, true), (8, true), (8, false)];
+        let forms = forms.map(|(width, is_relative)| Form { width, is_relative });
+        let targets = |form: Form| {
+            let entries = table.old.chunks_exact(form.width);
+            entries.map(move |entry| form.target(copy.input, entry))
+        };
+        // A copy may be longer than the table, so only its first entries tell the form.
+        let bytes_of_sense = |form: &Form| {
+            let sensible = targets(*form).take_while(|&it| self.is_near_code(it));
+            sensible.count() * form.width
+        };
+        let form = (forms.into_iter().max_by_key(bytes_of_sense)).unwrap_or(forms[0]);
+        let entries = (copy.output..).step_by(form.width);
+        let entries = entries.zip(table.new.chunks_exact(form.width));
+        for ((address, entry), old) in entries.zip(targets(form)) {
+            let place = Place {
+                output: address,
+                input: old,
+            };
+            let new = form.target(copy.output, entry);
+            findings.checked.table_entries += 1;
+            // A word past the real table need not be within reach of the copy.
+            let is_wrapped = form.width == 4 && new as u32 == old as u32;
+            if self.map.has_point(old) || (new != old && (self.is_near_code(old) || !is_wrapped)) {
+                self.check_target(place, ENTRY, old, new, findings);
+            }
+        }
+    }
+}
