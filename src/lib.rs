@@ -5,9 +5,11 @@
 
 mod analysis;
 mod convert;
+mod disjoint;
 mod emit;
 mod error;
 mod input;
+mod instrument;
 mod ir;
 mod layout;
 mod merge;

@@ -11,7 +11,7 @@ use crate::emit::{self, Code, NewBody};
 use crate::input::{Input, MappedFile};
 use crate::metadata::symbols::SymbolWriter;
 use crate::metadata::unwind::{self, Frame};
-use crate::output::{self, Layout, NewSection, OutputFile, PAGE_SIZE};
+use crate::output::{self, Layout, OutputFile, PAGE_SIZE};
 use crate::plan::{self, Plan, Treatment};
 use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
@@ -67,23 +67,25 @@ fn run(
     let output = OutputFile::create(output_path)?;
     let sign_off = SignOff::prepare(options)?;
     let survey = phases.run("summarise", |_| Survey::take(&input));
-    let needs_names = options.profile.is_some()
+    // Counters do not depend on an earlier profile.
+    let profile = options
+        .profile
+        .as_ref()
+        .filter(|_| options.instrumentation.is_none());
+    let needs_names = profile.is_some()
+        || options.instrumentation.is_some()
         || !options.skip_functions.is_empty()
         || !options.only_functions.is_empty();
     let (names, heat) = phases.run("read profile", |_| -> Result<_> {
         let names = needs_names.then(|| input.profile_names());
-        let heat = options
-            .profile
-            .as_ref()
-            .zip(names.as_ref())
-            .map(|(path, names)| {
-                let subject = Subject::new(input_path, &input, names);
-                let profile = subject
-                    .read(path, options.plain_samples, || &survey)?
-                    .profile;
-                Heat::attach(profile.bind(names), &survey)
-                    .with_context(|| format!("cannot use the profile {}", path.display()))
-            });
+        let heat = profile.zip(names.as_ref()).map(|(path, names)| {
+            let subject = Subject::new(input_path, &input, names);
+            let profile = subject
+                .read(path, options.plain_samples, || &survey)?
+                .profile;
+            Heat::attach(profile.bind(names), &survey)
+                .with_context(|| format!("cannot use the profile {}", path.display()))
+        });
         let heat = heat.transpose()?;
         Ok((names, heat))
     })?;
@@ -94,9 +96,11 @@ fn run(
     })?;
 
     let mut graph = LinkGraph::new();
-    let code = phases.run("emit", |phase| {
-        emit::emit(&survey, &plan, heat, options, phase, &mut graph)
-    });
+    let code = phases
+        .run("emit", |phase| {
+            emit::emit(&survey, &plan, heat, options, phase, &mut graph)
+        })
+        .with_context(failed)?;
     phases.run("order functions", |_| {
         code.order(&survey, heat, options, &mut graph)
     })?;
@@ -106,20 +110,18 @@ fn run(
     let bodies = code.new_bodies(input.functions.len(), &graph);
     let layout = phases
         .run("link tables", |_| {
+            if let Some((runtime, names)) = code.runtime.as_ref().zip(names.as_ref()) {
+                runtime.add_description(&input, names, &plan, &map, &mut graph);
+            }
             link_tables(&survey, &plan, &code, &bodies, &map, options, &mut graph)
         })
         .with_context(failed)?;
 
-    let entry = input.file.entry();
-    let entry = plan
-        .moved_pointer(entry)
-        .and_then(|_| map.output(entry))
-        .unwrap_or(entry);
     let mut report = Report::describe(&input, &plan, heat, &code, &bodies, &graph, options);
     report.warnings.extend(output::warnings(&input.file));
     phases.run("write", |phase| {
         layout
-            .write(&input.file, entry, &mut graph, &output, phase)
+            .write(&input.file, &mut graph, &output, phase)
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
     let mode = output_mode(input_path, &mut report.warnings);
@@ -160,23 +162,8 @@ fn link_tables<'data>(
                 .starting_at(frame.address)
                 .is_some_and(is_all_traps))
     };
-    let tables = unwind::write_tables(input, code, map, keeps, graph)?;
-    let placed = [
-        NewSection::new(code.sections.hot, ".text"),
-        NewSection::new(code.sections.cold, ".text.cold"),
-    ];
-    let tables = [
-        NewSection::new(tables.header, ".eh_frame_hdr"),
-        NewSection::new(tables.frames, ".eh_frame"),
-        NewSection::new(tables.exception_tables, ".gcc_except_table"),
-    ];
-    let mut layout = Layout::decide(
-        &input.file,
-        survey.lowest_reference,
-        &placed,
-        &tables,
-        graph,
-    )?;
+    unwind::write_tables(input, code, map, keeps, graph)?;
+    let mut layout = Layout::decide(&input.file, survey.lowest_reference, graph)?;
 
     let writer = SymbolWriter {
         input,
@@ -188,6 +175,16 @@ fn link_tables<'data>(
     let mut patches = emit::patches(survey, plan, map, options.trap_old_code)?;
     patches.extend(writer.dynamic_patches());
     let symbols = writer.tables(code, graph)?;
+    if let Some(entry) = plan
+        .moved_pointer(layout.entry)
+        .and_then(|_| map.output(layout.entry))
+    {
+        layout.entry = entry;
+    }
+    if let Some(runtime) = &code.runtime {
+        runtime.install(graph, &mut layout.entry, &mut patches);
+    }
+
     layout.add_input(&input.file, patches, graph)?;
     layout.add_unloaded(symbols, map, options);
     Ok(layout)

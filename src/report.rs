@@ -138,6 +138,10 @@ impl Fate {
 pub enum PinReason {
     #[error("skipped on request")]
     Skipped,
+    #[error("in an excluded address range")]
+    Excluded,
+    #[error("belongs to a runtime that keeps its own tables of code addresses")]
+    ForeignRuntime,
     #[error("runs into bytes that do not decode")]
     Undecodable,
     #[error("a branch lands inside an instruction")]

@@ -61,6 +61,9 @@ impl Report {
                 });
             }
         }
+        report
+            .warnings
+            .extend(code.runtime.as_ref().and_then(|runtime| runtime.warning()));
         if let Some(stale) = report
             .profile
             .map(|usage| usage.stale_functions)

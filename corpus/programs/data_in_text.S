@@ -6,7 +6,8 @@
 //@ moved: pool_after pool_inside reads_disguised reads_unnamed after_no_return reads_code plain main
 //@ pinned: inline_argument_user inner_call
 //@ pinned: undecodable undecodable
-//@ pinned: skips_prefix overlapping_instructions
+//@ moved: skips_prefix
+//@ pinned: skips_opcode overlapping_instructions
 
 .macro function name
   .globl \name
@@ -131,6 +132,18 @@ function skips_prefix
   ret
 end skips_prefix
 
+// The branch lands on the immediate, which is also code.
+function skips_opcode
+  mov $3, %eax
+  test %edi, %edi
+  jz 1f
+  .byte 0xb8
+1:
+  inc %eax
+  inc %eax
+  ret
+end skips_opcode
+
 function main
   push %rbx
   .cfi_adjust_cfa_offset 8
@@ -150,6 +163,8 @@ function main
   expect 1000, undecodable
   expect 8, skips_prefix, 0
   expect 8, skips_prefix, 1
+  expect 5, skips_opcode, 0
+  expect 0xc0ffc0ff, skips_opcode, 1
   mov $42, %edi
   call exit@PLT
 fail:

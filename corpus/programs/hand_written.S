@@ -5,6 +5,7 @@
 //@ build mold-fixed: clang -no-pie -fuse-ld=mold
 //@ moved: counted_loop zero_counts conditional_loops prefixed every_condition falls_through
 //@ moved: fallen_into jumps_inside two_entries loops_to_entry red_zone edge_of_reach main
+//@ pinned: marked_inside instruction_address_used
 
 .macro function name
   .globl \name
@@ -136,6 +137,15 @@ untyped_entry:
   ret
 end two_entries
 
+// A pointer to an instruction that is no function may be an entry, or be compared with a
+// faulting address.
+function marked_inside
+  inc %edi
+marked:
+  lea 499(%rdi), %eax
+  ret
+end marked_inside
+
 function loops_to_entry
   shr %edi
   cmp $9, %edi
@@ -178,7 +188,7 @@ end fail_elsewhere
   .data
   .balign 8
 entries:
-  .quad second_entry, untyped_entry, fallen_into
+  .quad second_entry, marked, fallen_into
   .text
 
 function main
@@ -200,7 +210,7 @@ function main
   expect 504, second_entry, 3
   expect 503, untyped_entry, 3
   expect 504, *entries(%rip), 3
-  expect 503, *entries+8(%rip), 3
+  expect 502, *entries+8(%rip), 3
   expect 1103, *entries+16(%rip), 3
   expect 6, loops_to_entry, 100
   expect 7, red_zone, 3

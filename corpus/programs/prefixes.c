@@ -4,7 +4,10 @@
 //@ build signatures: clang -O2 -fsanitize=function -fsanitize-trap=function -DSIGNATURE -fuse-ld=mold
 //@ build patchable: gcc -O2 -fpatchable-function-entry=7,5 -DPREFIX=5 -fcf-protection
 //@ has kcfi kcfi-patchable: __cfi_scale
-//@ moved: apply scale shift
+//@ moved: apply
+//@ moved kcfi signatures: scale shift
+// A tracer would patch the old entries, which direct calls to new bodies never pass.
+//@ pinned kcfi-patchable patchable: scale instruction_address_used
 #include <assert.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,6 +17,7 @@ typedef long Operation(long);
 KEEP long scale(long x) { return x > 3 ? x * 1000 : x + 77; }
 KEEP static long shift(long x) { return x > 5 ? x << 20 : x - 99; }
 Operation *volatile operations[] = {scale, shift};
+__attribute__((patchable_function_entry(0, 0)))
 KEEP long apply(int which, long x) { return operations[which](x) + 1; }
 
 int main(void) {

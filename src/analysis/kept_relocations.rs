@@ -18,17 +18,6 @@ const DESCRIPTIVE: [&[u8]; 4] = [
     b".sframe",
     b".kcfi_traps",
 ];
-/// Tables through which a runtime patches or recognises particular instructions.
-const WATCHING: [&[u8]; 8] = [
-    b"__patchable_function_entries",
-    b"__mcount_loc",
-    b"xray_instr_map",
-    b"__rseq_cs",
-    b"__jump_table",
-    b"__ex_table",
-    b".llvm_stackmaps",
-    b".llvm_faultmaps",
-];
 
 struct Reader<'a> {
     input: &'a Input<'a>,
@@ -73,10 +62,8 @@ pub(super) fn collect(input: &Input, marks: &Marks) -> References {
                         section,
                         found: References::default(),
                     };
-                    let is_watching = WATCHING.contains(&section.name);
-                    entries
-                        .iter()
-                        .for_each(|entry| reader.read(entry, is_watching));
+
+                    entries.iter().for_each(|entry| reader.read(entry));
                     reader.found
                 })
         })
@@ -92,7 +79,6 @@ pub(super) fn collect(input: &Input, marks: &Marks) -> References {
         all.pointers.extend(part.pointers);
         all.fields.extend(part.fields);
         all.distances.extend(part.distances);
-        all.anchors.extend(part.anchors);
     }
     all
 }
@@ -108,7 +94,7 @@ impl Relocation<'_> {
 }
 
 impl Reader<'_> {
-    fn read(&mut self, entry: &Rela64<LE>, is_watching: bool) {
+    fn read(&mut self, entry: &Rela64<LE>) {
         let Some(symbol) = self
             .input
             .symbols
@@ -138,9 +124,7 @@ impl Reader<'_> {
             sum: symbol.value().wrapping_add_signed(addend),
             stored,
         };
-        if is_watching && let Some(id) = self.input.functions.at_or_after(relocation.sum) {
-            self.marks.add(id, Mark::WATCHED);
-        }
+
         match entry.r_type(LE, false) {
             elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 | elf::R_X86_64_GOTPC32 => {
                 self.relative(&relocation, 4)
@@ -154,7 +138,7 @@ impl Reader<'_> {
                 self.absolute(&relocation, Form::Absolute32, relocation.stored_signed())
             }
             elf::R_X86_64_GOTOFF64 | elf::R_X86_64_PLTOFF64 => self.got_relative(&relocation),
-            elf::R_X86_64_GOTPC64 => self.found.anchors.push(place.wrapping_sub(addend as u64)),
+
             elf::R_X86_64_GOTPCREL
             | elf::R_X86_64_GOTPCRELX
             | elf::R_X86_64_REX_GOTPCRELX

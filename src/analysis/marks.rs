@@ -29,6 +29,10 @@ bitflags::bitflags! {
         const WATCHED = 1 << 8;
         /// A probe note names one of its instructions.
         const PROBED = 1 << 9;
+        /// An address in it is read through, or takes part in arithmetic.
+        const COMPUTED_WITH = 1 << 10;
+        /// Its unit's jump tables must not be edited.
+        const TABLES_KEPT = 1 << 11;
     }
 }
 

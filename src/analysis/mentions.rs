@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::marks::{Mark, Marks};
-use crate::input::Input;
-use crate::x86::Usage;
+use crate::input::{FunctionId, Input};
+use crate::x86::{self, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Mention {
@@ -19,6 +19,8 @@ pub(crate) enum MentionKind {
     Call,
     /// The address is taken or stored.
     Value,
+    /// A number has this value, and no relocation says whether it is an address.
+    Possible,
     /// The address is that of the function's end.
     End,
 }
@@ -62,14 +64,48 @@ pub(super) fn take_address(
             kind: MentionKind::Value,
         });
     }
+    mark_usage(input, marks, id, address, usage);
+}
+
+/// Notes a number that may be a code address.
+pub(super) fn suspect_address(
+    input: &Input,
+    marks: &Marks,
+    address: u64,
+    usage: Usage,
+    mentions: &mut Vec<Mention>,
+) {
+    let Some(id) = input.functions.containing(address) else {
+        return;
+    };
+    if input.functions[id].address != address {
+        marks.block_starts_at(id, address);
+        mentions.push(Mention {
+            address,
+            kind: MentionKind::Possible,
+        });
+    }
+    mark_usage(input, marks, id, address, usage);
+}
+
+fn mark_usage(input: &Input, marks: &Marks, id: FunctionId, address: u64, usage: Usage) {
     if usage > Usage::Plain {
+        let near_entry = address - input.functions[id].address < 2 * x86::ENTRY_JUMP_SIZE;
         marks.add(
             id,
             Mark::ADDRESS_HELD
                 | Mark::BODY_NEEDED
                 | Mark::LABELS_HELD
-                | Mark::ENTRY_KEPT
-                | Mark::FROZEN,
+                | Mark::FROZEN
+                | Mark::COMPUTED_WITH,
+        );
+        marks.add(
+            id,
+            if near_entry {
+                Mark::ENTRY_KEPT
+            } else {
+                Mark::empty()
+            },
         );
     }
     if usage == Usage::Written {

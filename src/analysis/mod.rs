@@ -1,13 +1,18 @@
 //! Control flow, jump tables and references: the evidence for what may move.
 
+mod findings;
 mod inspection;
+mod jumps;
 mod kept_relocations;
 mod marks;
 mod mentions;
 mod references;
+mod stubs;
 mod summaries;
+mod table_copies;
 mod tables;
 mod units;
+mod uses;
 mod values;
 
 use std::ops::Range;
@@ -16,17 +21,19 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
-pub(crate) use self::inspection::Findings;
+pub(crate) use self::findings::{Findings, Redirect};
 use self::inspection::Inspector;
 pub(crate) use self::marks::{Mark, Marks};
-use self::mentions::{Mention, take_address};
+use self::mentions::{Mention, suspect_address, take_address};
 use self::references::References;
 pub(crate) use self::summaries::{Shape, Summaries};
-use self::tables::{Table, TableFinder};
+pub(crate) use self::tables::Table;
+use self::tables::TableFinder;
 use self::units::Units;
 use crate::input::{FunctionId, Input, SymbolFacts};
 use crate::ir::{self, Body, Entry, Source};
 use crate::metadata::probes;
+use crate::metadata::unwind::Rules;
 use crate::x86::Usage;
 
 /// What one pass over all code and relocations shows.
@@ -44,15 +51,31 @@ pub(crate) struct Survey<'a> {
     tables: Vec<Table>,
     /// The routines that `-fsplit-stack` code calls.
     stack_growers: Vec<u64>,
+    /// Sorted addresses that some function calls as its very last instruction.
+    final_callees: Vec<u64>,
 }
 
 impl<'a> Survey<'a> {
     pub(crate) fn take(input: &'a Input<'a>) -> Self {
         let marks = Marks::new(input);
         let references = References::collect(input, &marks);
-        let (summaries, links) = Summaries::build(input, &references, &marks);
-        let units = Units::join(input, &links.jumps);
+        let (summaries, mut links) = Summaries::build(input, &references, &marks);
+        links.table_bases.par_sort_unstable();
+        let sharers = links
+            .table_bases
+            .windows(2)
+            .filter(|pair| pair[0].0 == pair[1].0);
+        links
+            .ties
+            .extend(sharers.map(|pair| (pair[0].1, pair[1].1)));
+        links.final_callees.sort_unstable();
+        links.final_callees.dedup();
+        let units = Units::join(input, &links.jumps, &links.ties);
         let mut mentions = links.mentions;
+        for word in suspect_words(input, &references.suspects(input)) {
+            suspect_address(input, &marks, word, Usage::Plain, &mut mentions);
+        }
+        stubs::hold_rows(input, &summaries, &marks);
         for pointer in &references.pointers {
             take_address(input, &marks, pointer.target, Usage::Plain, &mut mentions);
         }
@@ -66,7 +89,7 @@ impl<'a> Survey<'a> {
             units: &units,
             marks: &marks,
         };
-        let tables = finder.find(links.table_bases, &mut mentions);
+        let tables = finder.find(&links.table_bases, &mut mentions);
         mentions.par_sort_unstable();
         mentions.dedup();
         let survey = Self {
@@ -79,12 +102,33 @@ impl<'a> Survey<'a> {
             mentions,
             tables,
             stack_growers: stack_growers(input),
+            final_callees: links.final_callees,
         };
         input.functions.gaps.par_iter().for_each(|gap| {
             survey.hold_all_in(gap.clone());
             survey.marks.hold(gap.start);
         });
         survey
+    }
+
+    /// Holds whatever would otherwise be patched in the data of `range`.
+    pub(crate) fn exclude(&self, range: &Range<u64>) {
+        let overlaps = |start, end| start < range.end && range.start < end;
+        for pointer in self
+            .references
+            .pointers
+            .iter()
+            .filter(|it| overlaps(it.place, it.place + u64::from(it.form.width())))
+        {
+            self.marks.hold(pointer.target);
+        }
+        for table in self
+            .tables
+            .iter()
+            .filter(|table| overlaps(table.address, table.end()))
+        {
+            self.marks.add(table.unit, Mark::TABLES_KEPT);
+        }
     }
 
     /// Findings for each function that leads a unit. `is_selected` is asked of leaders.
@@ -135,6 +179,16 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
+    fn is_split_part(&self, id: FunctionId) -> bool {
+        units::is_split_part(self.input, id, &mut Rules::default())
+    }
+
+    /// Whether an instruction of `id` starts at `address`, or its decoding leaves that open.
+    fn may_start_instruction(&self, id: FunctionId, address: u64) -> bool {
+        self.summaries.decoded(id).starts_instruction(address)
+            || self.summaries.shape(id).contains(Shape::IRREGULAR)
+    }
+
     fn tables_of(&self, leader: FunctionId) -> &[Table] {
         let first = self.tables.partition_point(|table| table.unit < leader);
         let count = self.tables[first..]
@@ -151,6 +205,28 @@ impl<'a> Survey<'a> {
         }
         self.marks.hold_possible_targets(range);
     }
+}
+
+/// The words of data whose values lie in `suspects`.
+fn suspect_words(input: &Input, suspects: &Range<u64>) -> Vec<u64> {
+    let sections = input
+        .file
+        .sections
+        .par_iter()
+        .filter(|it| it.is_loaded() && !it.is_executable() && !suspects.is_empty());
+    let words = sections.flat_map_iter(|section| {
+        let aligned = section
+            .data
+            .get((section.address.wrapping_neg() % 8) as usize..)
+            .unwrap_or_default();
+        aligned
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u64::from_le_bytes)
+    });
+    words.filter(|word| suspects.contains(word)).collect()
 }
 
 fn stack_growers(input: &Input) -> Vec<u64> {

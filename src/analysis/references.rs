@@ -25,8 +25,6 @@ pub(crate) struct References {
     pub(super) fields: Vec<Pointer>,
     /// Stretches of data that hold distances to code, by address.
     pub(super) distances: Vec<Distances>,
-    /// Sorted addresses from which large-model code measures the way to the GOT.
-    pub(super) anchors: Vec<u64>,
 }
 
 /// Adjacent entries that each hold the distance to some code from an unknown base.
@@ -47,14 +45,24 @@ impl References {
         references.pointers.dedup_by_key(|pointer| pointer.place);
         references.fields.par_sort();
         references.fields.dedup_by_key(|field| field.place);
-        references.anchors.sort_unstable();
+
         let mut runs = std::mem::take(&mut references.distances);
         runs.par_sort_by_key(|run| run.places.start);
         runs.into_iter()
             .for_each(|run| references.add_distances(run));
         references.are_complete &= !input.file.sections.iter().any(has_unknown_relocations);
         mark_outside_names(input, marks);
+        mark_watched(input, marks);
         references
+    }
+
+    /// The numbers that may be code addresses although nothing marks them so.
+    pub(super) fn suspects(&self, input: &Input) -> Range<u64> {
+        if self.are_complete || input.file.is_position_independent() {
+            0..0
+        } else {
+            input.functions.span.clone()
+        }
     }
 
     pub(super) fn add_distances(&mut self, run: Distances) {
@@ -198,5 +206,57 @@ fn mark_outside_names(input: &Input, marks: &Marks) {
         .filter_map(|common| common.personality)
     {
         marks.hold(personality.address);
+    }
+}
+
+/// Tables through which a runtime patches or recognises particular instructions.
+const WATCHING: [&[u8]; 8] = [
+    b"__patchable_function_entries",
+    b"__mcount_loc",
+    b"xray_instr_map",
+    b"__rseq_cs",
+    b"__jump_table",
+    b"__ex_table",
+    b".llvm_stackmaps",
+    b".llvm_faultmaps",
+];
+
+/// Pins every function that such a table may name, whichever way its entries are encoded.
+fn mark_watched(input: &Input, marks: &Marks) {
+    let watch = |address| {
+        let id = input
+            .functions
+            .at_or_after(address)
+            .filter(|_| input.functions.is_code(address));
+        id.into_iter().for_each(|id| marks.add(id, Mark::WATCHED));
+    };
+    let sections = input
+        .file
+        .sections
+        .iter()
+        .filter(|section| section.is_loaded());
+    for table in sections
+        .clone()
+        .filter(|section| WATCHING.contains(&section.name))
+    {
+        for (place, word) in (table.address..).step_by(4).zip(table.data.as_chunks().0) {
+            watch(place.wrapping_add_signed(i32::from_le_bytes(*word).into()));
+            input.file.read_u64(place).into_iter().for_each(watch);
+        }
+        let loaded = sections
+            .clone()
+            .filter(|it| it.kind == elf::SHT_RELA)
+            .flat_map(Section::records::<Rela64<LE>>);
+        for entry in loaded.filter(|entry| table.range().contains(&entry.r_offset.get(LE))) {
+            let symbol = input
+                .dynamic_symbols
+                .symbols
+                .get(entry.r_sym(LE, false) as usize);
+            watch(
+                symbol
+                    .map_or(0, SymbolFacts::value)
+                    .wrapping_add_signed(entry.r_addend.get(LE)),
+            );
+        }
     }
 }

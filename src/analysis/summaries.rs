@@ -3,14 +3,17 @@
 use rayon::prelude::*;
 
 use super::marks::{Mark, Marks};
-use super::mentions::{Mention, MentionKind, take_address};
+use super::mentions::{Mention, MentionKind, suspect_address, take_address};
 use super::references::References;
 use crate::input::{FunctionId, Input};
 use crate::ir::{Decoded, Site, SiteKind, bits};
-use crate::x86::{self, UsageTracer};
+use crate::metadata::exceptions::ExceptionTable;
+use crate::x86::{self, Evidence, UsageTracer};
 
 /// Functions whose sites share one allocation and one parallel task.
 const GROUP_SIZE: usize = 256;
+/// How far after an anchor its constant is looked for.
+const ANCHOR_REACH: usize = 1024;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +28,7 @@ bitflags::bitflags! {
         /// Execution might run off its end.
         const FALLS_OFF = 1 << 4;
         const TAKES_OWN_ADDRESS = 1 << 5;
+const CALLS_INSIDE = 1 << 6;
     }
 }
 
@@ -52,6 +56,10 @@ pub(super) struct Links {
     pub(super) mentions: Vec<Mention>,
     /// Jumps from one function to an address in another.
     pub(super) jumps: Vec<(FunctionId, u64)>,
+    /// Functions that belong together for another reason, such as a landing pad.
+    pub(super) ties: Vec<(FunctionId, FunctionId)>,
+    /// What the last instruction of some function calls, and so does not return.
+    pub(super) final_callees: Vec<u64>,
     /// Addresses of stored distances that code takes, and the function that takes each.
     pub(super) table_bases: Vec<(u64, FunctionId)>,
     /// The lowest address, past the program headers, that any code names.
@@ -92,6 +100,8 @@ impl<'a> Summaries<'a> {
         for part in parts {
             links.mentions.extend(part.mentions);
             links.jumps.extend(part.jumps);
+            links.ties.extend(part.ties);
+            links.final_callees.extend(part.final_callees);
             links.table_bases.extend(part.table_bases);
             links.lowest_reference = links
                 .lowest_reference
@@ -149,13 +159,17 @@ impl Scanner<'_> {
         let mut links = Links::default();
         let mut sites = std::mem::take(&mut self.sites);
         let mut first_word = 0;
+        let suspects = self.references.suspects(self.input);
         let summaries = ids
             .map(|id| {
                 let (function, bytes) = (&self.input.functions[id], self.input.code(id));
                 let words = &mut boundaries[first_word..][..bits::words_for(bytes.len())];
                 let first_site = sites.len();
-                let fields = self.references.fields_in(function.range());
-                let is_clean = x86::scan(bytes, function.address, fields, &mut sites, words);
+                let evidence = Evidence {
+                    fields: self.references.fields_in(function.range()),
+                    suspects: suspects.clone(),
+                };
+                let is_clean = x86::scan(bytes, function.address, &evidence, &mut sites, words);
                 self.find_anchors(function.address, bytes, &mut sites[first_site..]);
                 let code = Decoded {
                     address: function.address,
@@ -163,8 +177,9 @@ impl Scanner<'_> {
                     sites: &sites[first_site..],
                     boundaries: words,
                 };
-                let mut shape =
-                    self.follow_sites(id, &code, &mut links) | self.check_end(id, &code);
+                let mut shape = self.follow_sites(id, &code, &mut links)
+                    | self.check_end(id, &code, &mut links);
+                self.tie_landing_pads(id, &mut links);
                 shape.set(Shape::IRREGULAR, !is_clean);
                 let summary = Summary {
                     sites: [first_site as u32, sites.len() as u32],
@@ -185,21 +200,49 @@ impl Scanner<'_> {
         (group, links)
     }
 
+    /// Large-model code finds the GOT by adding a 64-bit constant to an address of its own.
     fn find_anchors(&self, address: u64, bytes: &[u8], sites: &mut [Site]) {
-        let takes_itself =
-            |site: &&mut Site| site.kind == SiteKind::Address && site.reach as u32 == site.offset;
-        for site in sites.iter_mut().filter(takes_itself) {
-            let is_anchor = match self.references.are_complete {
-                true => self
-                    .references
-                    .anchors
-                    .binary_search(&site.target(address))
-                    .is_ok(),
-                false => x86::finds_the_got(&bytes[site.offset as usize..]),
-            };
-            if is_anchor {
+        let takes_own = |site: &&mut Site| {
+            site.kind == SiteKind::Address && (0..=site.offset).contains(&(site.reach as u32))
+        };
+        for site in sites.iter_mut().filter(takes_own) {
+            let nearby =
+                &bytes[site.reach as usize..bytes.len().min(site.reach as usize + ANCHOR_REACH)];
+            let mut tables = self
+                .input
+                .file
+                .sections
+                .iter()
+                .filter(|section| section.name.starts_with(b".got"));
+            if tables.any(|got| {
+                memchr::memmem::find(
+                    nearby,
+                    &got.address.wrapping_sub(site.target(address)).to_le_bytes(),
+                )
+                .is_some()
+            }) {
                 site.kind = SiteKind::Anchor;
             }
+        }
+    }
+
+    /// Clang puts the landing pads of a split function in one of its parts.
+    fn tie_landing_pads(&self, id: FunctionId, links: &mut Links) {
+        let Input {
+            file,
+            frames,
+            functions,
+            ..
+        } = self.input;
+        let Some(frame) = functions[id].frame().map(|index| &frames.entries[index]) else {
+            return;
+        };
+        for pad in ExceptionTable::landing_pads(file, frame)
+            .filter(|pad| !functions[id].range().contains(pad))
+        {
+            links
+                .ties
+                .extend(functions.containing(pad).map(|other| (id, other)));
         }
     }
 
@@ -224,11 +267,17 @@ impl Scanner<'_> {
                     }
                 }
                 SiteKind::Call | SiteKind::IndirectCall => {
-                    if site.kind == SiteKind::Call {
+                    if site.kind == SiteKind::Call && site.reach > 0 && code.contains(target) {
+                        shape |= Shape::CALLS_INSIDE;
+                    } else if site.kind == SiteKind::Call {
                         self.lands_in_function(target, MentionKind::Call, links);
                     }
                     self.marks
                         .block_starts_at(id, code.address + u64::from(site.end()));
+                }
+                SiteKind::Constant => {
+                    let usage = self.tracer.usage(code, site);
+                    suspect_address(self.input, self.marks, target, usage, &mut links.mentions);
                 }
                 SiteKind::IndirectJump => shape |= Shape::JUMPS_INDIRECTLY,
                 SiteKind::Access | SiteKind::Address | SiteKind::Field(_) => {
@@ -244,7 +293,7 @@ impl Scanner<'_> {
         shape
     }
 
-    /// Notes a direct transfer to another function, or a call within one.
+    /// Notes a direct transfer to another function, and returns whether it leads into one.
     #[inline]
     fn lands_in_function(&self, target: u64, kind: MentionKind, links: &mut Links) -> bool {
         let functions = &self.input.functions;
@@ -304,7 +353,7 @@ impl Scanner<'_> {
         })
     }
 
-    fn check_end(&self, id: FunctionId, code: &Decoded) -> Shape {
+    fn check_end(&self, id: FunctionId, code: &Decoded, links: &mut Links) -> Shape {
         let mut end = code.bytes.len() as u32;
         let mut last = None;
         for site in code.sites.iter().rev() {
@@ -325,10 +374,10 @@ impl Scanner<'_> {
                 return Shape::empty();
             }
             // A call at the very end is nearly always one that does not return.
-            Some(Site {
-                kind: SiteKind::Call | SiteKind::IndirectCall,
-                ..
-            }) => {}
+            Some(site) if site.kind == SiteKind::Call => {
+                links.final_callees.push(site.target(code.address))
+            }
+            Some(site) if site.kind == SiteKind::IndirectCall => {}
             // It may be a header that is read through the next function's address, as KCFI's is.
             _ => {
                 if let Some(next) = code_after(self.input, id) {

@@ -12,7 +12,7 @@ use crate::input::{Elf, FunctionId, Input};
 /// How far before a run of distances their base might lie, as it does in a relative vtable.
 const BASE_SLACK: u64 = 256;
 
-/// A table of distances from its own start to blocks of one unit.
+/// A table of ways into the blocks of one unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Table {
     /// The leader of the unit that uses it.
@@ -20,21 +20,24 @@ pub(crate) struct Table {
     pub(crate) address: u64,
     pub(crate) length: u32,
     pub(crate) width: u8,
+    /// Whether entries are distances from the table's start, and not addresses.
+    pub(crate) is_relative: bool,
 }
 
 impl Table {
     /// Each entry's place, and the address that it leads to.
     pub(crate) fn entries(&self, file: &Elf) -> impl Iterator<Item = (u64, u64)> {
         let bytes = file.bytes_in(self.address..self.end());
+        let base = if self.is_relative { self.address } else { 0 };
         let places = (self.address..).step_by(self.width.into());
         places.zip(
             bytes
                 .chunks_exact(self.width.into())
-                .map(|entry| self.address.wrapping_add(signed(entry))),
+                .map(move |entry| base.wrapping_add(signed(entry))),
         )
     }
 
-    fn end(&self) -> u64 {
+    pub(crate) fn end(&self) -> u64 {
         self.address + u64::from(self.length) * u64::from(self.width)
     }
 }
@@ -59,10 +62,9 @@ impl TableFinder<'_> {
     /// Every distance that none of them explains holds whatever it may point to.
     pub(super) fn find(
         &self,
-        mut bases: Vec<(u64, FunctionId)>,
+        bases: &[(u64, FunctionId)],
         mentions: &mut Vec<Mention>,
     ) -> Vec<Table> {
-        bases.par_sort_unstable();
         let groups: Vec<&[(u64, FunctionId)]> = bases.chunk_by(|a, b| a.0 == b.0).collect();
         let mut tables: Vec<Table> = (groups.par_iter().enumerate())
             .filter_map(|(index, users)| {
@@ -105,6 +107,7 @@ impl TableFinder<'_> {
             address,
             length: room.try_into().ok()?,
             width: run.width,
+            is_relative: true,
         };
         let own = |address| {
             functions
@@ -175,7 +178,15 @@ impl TableFinder<'_> {
         {
             self.marks.hold(from_base);
             self.marks.hold(from_place);
-            if functions.containing(from_place).is_some() {
+            // Unless its base explains it, it may mark an instruction, as in a table of faults.
+            let starts_instruction = |address| {
+                functions
+                    .containing(address)
+                    .is_some_and(|id| self.summaries.decoded(id).starts_instruction(address))
+            };
+            if starts_instruction(from_place)
+                && (from_base == from_place || nearest.is_none() || !starts_instruction(from_base))
+            {
                 mentions.push(Mention {
                     address: from_place,
                     kind: MentionKind::Value,

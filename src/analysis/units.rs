@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use crate::disjoint::DisjointSets;
 use crate::input::{FunctionId, Input, Traits};
 use crate::metadata::unwind::Rules;
 
@@ -16,7 +17,12 @@ pub(crate) struct Units {
 
 impl Units {
     /// A jump joins two functions unless it is a tail call: one to the start of a true function.
-    pub(super) fn join(input: &Input, jumps: &[(FunctionId, u64)]) -> Self {
+    /// `ties` always do.
+    pub(super) fn join(
+        input: &Input,
+        jumps: &[(FunctionId, u64)],
+        ties: &[(FunctionId, FunctionId)],
+    ) -> Self {
         let pairs: Vec<(FunctionId, FunctionId)> = (jumps.par_iter())
             .map_init(Rules::default, |rules, &(from, target)| {
                 let to = input.functions.containing(target)?;
@@ -25,15 +31,11 @@ impl Units {
             })
             .flatten()
             .collect();
-        let mut leaders: Vec<u32> = input.functions.ids().map(|id| id.0).collect();
-        for (from, to) in pairs {
-            let (from, to) = (root(&mut leaders, from.0), root(&mut leaders, to.0));
-            leaders[from.max(to) as usize] = from.min(to);
+        let mut sets = DisjointSets::new(input.functions.len());
+        for (from, to) in pairs.iter().chain(ties) {
+            sets.join(from.0, to.0);
         }
-        // Every parent has a lower index, so one pass upwards flattens the trees.
-        for index in 0..leaders.len() {
-            leaders[index] = leaders[leaders[index] as usize];
-        }
+        let leaders = sets.into_least_members();
         let mut next = vec![LAST; leaders.len()];
         for (index, &leader) in leaders.iter().enumerate().rev() {
             if index != leader as usize {
@@ -55,14 +57,6 @@ impl Units {
                 .map(FunctionId)
         })
     }
-}
-
-fn root(parents: &mut [u32], mut index: u32) -> u32 {
-    while parents[index as usize] != index {
-        parents[index as usize] = parents[parents[index as usize] as usize];
-        index = parents[index as usize];
-    }
-    index
 }
 
 /// Whether the compiler split `id` off another function, by its name or else its unwind rules.

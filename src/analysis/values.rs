@@ -27,6 +27,7 @@ pub(super) enum Value {
     Relative {
         read: TableRead,
         origin: Option<u64>,
+        added_at: u64,
     },
     /// Loaded or received as it is.
     Opaque,
@@ -39,6 +40,7 @@ pub(super) struct TableRead {
     pub(super) table: u64,
     /// The instruction that holds the table's address.
     pub(super) origin: Option<u64>,
+    pub(super) loaded_at: u64,
     pub(super) width: u8,
     pub(super) signed: bool,
 }
@@ -54,7 +56,7 @@ struct Point {
 
 pub(super) struct Tracer<'a> {
     arena: &'a Bump,
-    body: &'a Body<'a>,
+    pub(super) body: &'a Body<'a>,
     decoder: &'a mut StepDecoder,
     steps: &'a mut [Option<&'a [Step]>],
     /// Each block's predecessors, as a range of `edges`. An extra node stands between the
@@ -63,7 +65,7 @@ pub(super) struct Tracer<'a> {
     edges: &'a [u32],
     visited: &'a mut [u32],
     search: u32,
-    budget: usize,
+    pub(super) budget: usize,
 }
 
 impl<'a> Tracer<'a> {
@@ -131,7 +133,30 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    fn steps(&mut self, block: u32) -> &'a [Step] {
+    /// The largest number that is compared or masked with just before the jump that ends `block`.
+    pub(super) fn nearby_limit(&mut self, block: u32) -> u64 {
+        let predecessors = &self.edges[self.first_edge[block as usize] as usize
+            ..self.first_edge[block as usize + 1] as usize];
+        let limits = predecessors
+            .iter()
+            .take(4)
+            .chain([&block])
+            .filter_map(|&block| {
+                self.steps(block).iter().rev().find_map(|step| {
+                    if let Operation::Limit(limit) = step.operation {
+                        Some(limit)
+                    } else {
+                        None
+                    }
+                })
+            });
+        limits
+            .filter(|&limit| limit < 1 << 16)
+            .max()
+            .unwrap_or_default()
+    }
+
+    pub(super) fn steps(&mut self, block: u32) -> &'a [Step] {
         let Some(slot) = self.steps.get_mut(block as usize) else {
             return &[];
         };
@@ -238,6 +263,7 @@ impl<'a> Tracer<'a> {
                 values
             }
             Operation::Add { left, right, .. } => {
+                let address = self.steps(at.block)[at.step as usize].address;
                 let (lefts, rights) = (
                     self.read(left, 8, false, at, depth),
                     self.read(right, 8, false, at, depth),
@@ -246,30 +272,31 @@ impl<'a> Tracer<'a> {
                 for &left in &lefts {
                     rights
                         .iter()
-                        .for_each(|&right| add(&mut values, sum(left, right)));
+                        .for_each(|&right| add(&mut values, sum(left, right, address)));
                 }
                 values
             }
-            Operation::Compute => smallvec![Value::Computed],
-            Operation::Jump(_) | Operation::Other => smallvec![Value::Opaque],
+            Operation::Compute | Operation::Limit(_) => smallvec![Value::Computed],
+            Operation::Jump(_) | Operation::Call(_) | Operation::Other => smallvec![Value::Opaque],
         }
     }
 
     fn load(&mut self, memory: Memory, width: u8, signed: bool, at: Point, depth: u8) -> Values {
+        let loaded_at = self.steps(at.block)[at.step as usize].address;
         let entry = |table, origin| {
             Value::Entry(TableRead {
                 table,
                 origin,
+                loaded_at,
                 width,
                 signed,
             })
         };
         let mut values = Values::new();
         match (memory.base, memory.index) {
-            (None, Some(_)) => values.push(entry(
-                memory.displacement,
-                Some(self.steps(at.block)[at.step as usize].address),
-            )),
+            (None, Some(_)) if memory.scale == width => {
+                values.push(entry(memory.displacement, Some(loaded_at)))
+            }
             (Some(base), Some(index)) if memory.displacement == 0 => {
                 // Unoptimised code scales the index itself, and may then swap the two registers.
                 for register in std::iter::once(base).chain((memory.scale == 1).then_some(index)) {
@@ -300,7 +327,7 @@ fn add(values: &mut Values, value: Value) {
     }
 }
 
-fn sum(left: Value, right: Value) -> Value {
+fn sum(left: Value, right: Value, added_at: u64) -> Value {
     match (left, right) {
         (Value::Constant(left, _), Value::Constant(right, _)) => {
             Value::Constant(left.wrapping_add(right), None)
@@ -309,7 +336,11 @@ fn sum(left: Value, right: Value) -> Value {
         | (Value::Constant(base, origin), Value::Entry(read))
             if base == read.table && (read.signed || read.width == 8) =>
         {
-            Value::Relative { read, origin }
+            Value::Relative {
+                read,
+                origin,
+                added_at,
+            }
         }
         _ => Value::Computed,
     }

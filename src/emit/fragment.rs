@@ -1,17 +1,20 @@
 //! Writes one fragment's bytes and edges.
 
+use std::ops::Range;
+
 use relace_linker::{Batch, Edge, EdgeKind, LocalBlock, SymbolId, Target};
 
 use super::Span;
 use super::sizing::{Leap, Slot, transfer};
-use crate::ir::{Block, Body, Destination, Exit, Form, Site, SiteKind};
+use crate::analysis::Redirect;
+use crate::ir::{Block, Body, Decoded, Destination, Exit, Form, Insertion, Site, SiteKind};
 use crate::passes::Piece;
 use crate::plan::{EntryId, Plan};
 use crate::x86::{self, Transfer};
 
 /// Turns input addresses into link targets.
 #[derive(Clone, Copy)]
-pub(super) struct Targets<'a> {
+pub(crate) struct Targets<'a> {
     pub(super) plan: &'a Plan<'a>,
     /// The symbol of the first entry; the others follow.
     pub(super) first_symbol: SymbolId,
@@ -22,7 +25,7 @@ impl Targets<'_> {
         self.first_symbol.offset(entry.0)
     }
 
-    fn code(&self, address: u64) -> Target {
+    pub(crate) fn code(&self, address: u64) -> Target {
         self.plan
             .moved_code(address)
             .map_or(Target::Absolute(address), |it| self.symbol(it).into())
@@ -66,6 +69,8 @@ pub(super) struct FragmentWriter<'a, 'data> {
     pub(super) slots: &'a [Slot],
     /// The linker block of the unit's first piece; the others follow.
     pub(super) first_block: LocalBlock,
+    /// The unit's instructions that name a copy of a table, and the linker block of the first copy.
+    pub(super) redirects: (&'a [Redirect], LocalBlock),
 }
 
 impl FragmentWriter<'_, '_> {
@@ -81,7 +86,7 @@ impl FragmentWriter<'_, '_> {
                 &self.body.blocks[index as usize],
                 &self.slots[index as usize],
             );
-            self.copy(block);
+            self.write_body(index, block, slot);
             if let Some((condition, leap)) = slot.branch {
                 self.open_span(block.end(), 0);
                 self.leap(
@@ -128,22 +133,97 @@ impl FragmentWriter<'_, '_> {
         }
     }
 
-    fn copy(&mut self, block: &Block) {
-        if block.size == 0 {
+    /// The block's own bytes, with the code that is inserted among them.
+    fn write_body(&mut self, index: u32, block: &Block, slot: &Slot) {
+        let insertions = self
+            .body
+            .insertions
+            .get(slot.first_insertion as usize..)
+            .unwrap_or_default();
+        let (mut start, mut sites) = (block.address, self.body.sites(block));
+        let code = &self.body.part_of(block).code;
+        for insertion in insertions
+            .iter()
+            .take_while(|insertion| insertion.block == index)
+        {
+            let before = sites
+                .iter()
+                .take_while(|site| code.address + u64::from(site.offset) < insertion.address)
+                .count();
+            self.copy(code, start..insertion.address, &sites[..before]);
+            (start, sites) = (insertion.address, &sites[before..]);
+            self.insert(insertion);
+        }
+        self.copy(code, start..block.end(), sites);
+    }
+
+    fn insert(
+        &mut self,
+        Insertion {
+            address, snippet, ..
+        }: &Insertion,
+    ) {
+        let start = self.batch.offset();
+        for &(offset, stack_depth) in [(0, 0)].iter().chain(snippet.depths) {
+            if usize::from(offset) < snippet.bytes.len() {
+                self.spans.push(Span {
+                    input: *address,
+                    offset: start + u32::from(offset),
+                    copied: 0,
+                    stack_depth,
+                });
+            }
+        }
+        self.batch.extend(snippet.bytes);
+        for &(offset, target, addend) in snippet.fields {
+            self.batch.add_edge(Edge::new(
+                start + u32::from(offset),
+                EdgeKind::Delta32,
+                target,
+                i64::from(addend) - 4,
+            ));
+        }
+    }
+
+    fn copy(&mut self, code: &Decoded, range: Range<u64>, sites: &[Site]) {
+        if range.is_empty() {
             return;
         }
-        let code = &self.body.part_of(block).code;
-        let shift = self
-            .batch
-            .offset()
-            .wrapping_sub((block.address - code.address) as u32);
-        self.open_span(block.address, block.size);
-        self.batch.extend(self.body.bytes(block));
-        for site in self.body.sites(block) {
+        let offsets = (range.start - code.address) as usize..(range.end - code.address) as usize;
+        let shift = self.batch.offset().wrapping_sub(offsets.start as u32);
+        self.open_span(range.start, offsets.len() as u32);
+        self.batch.extend(&code.bytes[offsets]);
+        let (redirects, first_copy) = self.redirects;
+        let position = |address| redirects.partition_point(|redirect| redirect.address < address);
+        let redirects = &redirects[position(range.start)..position(range.end)];
+        for Redirect {
+            address,
+            copy,
+            field,
+            kind,
+            addend,
+        } in redirects
+        {
+            let field = shift.wrapping_add((address - code.address) as u32) + u32::from(*field);
+            self.batch.add_edge(Edge::new(
+                field,
+                *kind,
+                first_copy.offset(*copy).into(),
+                *addend,
+            ));
+        }
+        for site in sites {
             let address = site.target(code.address);
+            let is_redirected = || {
+                redirects
+                    .iter()
+                    .any(|it| it.address == code.address + u64::from(site.offset))
+            };
             let target = match site.kind {
                 SiteKind::Call => self.targets.code(address),
-                SiteKind::Address | SiteKind::Field(_) => self.targets.pointer(address),
+                SiteKind::Address | SiteKind::Field(_) if !is_redirected() => {
+                    self.targets.pointer(address)
+                }
                 SiteKind::Access | SiteKind::Anchor => Target::Absolute(address),
                 _ => continue,
             };

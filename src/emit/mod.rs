@@ -3,6 +3,7 @@
 mod fragment;
 mod patches;
 mod sizing;
+mod tables;
 mod worker;
 
 use std::ops::Range;
@@ -14,11 +15,12 @@ use relace_linker::{
     AddressMap, Appended, BlockId, LinkGraph, LocalBlock, Protection, Section, SectionId,
 };
 
-use self::fragment::Targets;
+pub(crate) use self::fragment::Targets;
 pub(crate) use self::patches::{Change, Patch, patches};
 use self::worker::{Job, Worker};
 use crate::analysis::Survey;
 use crate::input::FunctionId;
+use crate::instrument::{Counting, Runtime};
 use crate::metadata::exceptions::CallSite;
 use crate::plan::Plan;
 use crate::profile::Heat;
@@ -43,6 +45,11 @@ pub(crate) struct Span {
 pub(crate) struct CodeSections {
     pub(crate) hot: SectionId,
     pub(crate) cold: SectionId,
+    /// Instrumentation's routines and counters.
+    pub(crate) injected: SectionId,
+    pub(crate) counters: SectionId,
+    /// Copies of jump tables.
+    pub(crate) tables: SectionId,
     pub(crate) address_map: SectionId,
 }
 
@@ -70,9 +77,15 @@ pub(crate) struct Code {
     pub(crate) sections: CodeSections,
     pub(crate) groups: Vec<Group>,
     pub(crate) statistics: DynamicStatistics,
+    pub(crate) runtime: Option<Runtime>,
 }
 
 impl Group {
+    /// The fragments of each function.
+    pub(crate) fn functions(&self) -> impl Iterator<Item = &[Fragment]> {
+        self.fragments.chunk_by(|a, b| a.function == b.function)
+    }
+
     fn block(&self, fragment: &Fragment) -> BlockId {
         self.appended.block(fragment.block)
     }
@@ -108,7 +121,7 @@ impl Code {
     pub(crate) fn new_bodies(&self, count: usize, graph: &LinkGraph) -> Vec<NewBody> {
         let mut bodies = vec![NewBody::default(); count];
         for group in &self.groups {
-            for fragments in group.fragments.chunk_by(|a, b| a.function == b.function) {
+            for fragments in group.functions() {
                 let Range {
                     start: address,
                     end,
@@ -161,10 +174,13 @@ pub(crate) fn emit<'a>(
     options: &'a Options,
     phase: &Phase,
     graph: &mut LinkGraph,
-) -> Code {
+) -> Result<Code> {
     let sections = CodeSections {
         hot: graph.add_section(Section::new(".text", Protection::ReadExecute)),
         cold: graph.add_section(Section::new(".text.cold", Protection::ReadExecute)),
+        injected: graph.add_section(Section::new(".text.injected", Protection::ReadExecute)),
+        counters: graph.add_section(Section::new(".relace.counters", Protection::ReadWrite)),
+        tables: graph.add_section(Section::new(".rodata", Protection::Read)),
         address_map: graph
             .add_section(Section::new(AddressMap::SECTION_NAME, Protection::Read).link_only()),
     };
@@ -172,27 +188,40 @@ pub(crate) fn emit<'a>(
         plan,
         first_symbol: graph.add_symbols(plan.entry_count()),
     };
+    let count = survey.input.functions.len() as u32;
+    let instrumentation = options.instrumentation.as_ref();
+    let counting = instrumentation
+        .map(|it| Counting::prepare(survey.input, it, count.div_ceil(TASK_SIZE), graph))
+        .transpose()?;
     let job = Job {
         survey,
         heat,
         options,
         targets,
         sections,
+        counting: counting.as_ref(),
     };
-    let count = survey.input.functions.len() as u32;
-    let tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
+    let mut tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
         .into_par_iter()
         .map_init(
             || (Worker::new(job), Bump::new()),
             |(worker, arena), task| {
                 let ids = task * TASK_SIZE..count.min((task + 1) * TASK_SIZE);
                 phase.advance(ids.len() as u64, count.into());
-                worker.emit_all(arena, ids)
+                worker.emit_all(arena, task, ids)
             },
         )
         .collect();
+    let counted = tasks
+        .iter_mut()
+        .filter_map(|task| task.counted.take())
+        .collect();
+    let runtime = counting
+        .map(|counting| counting.add_runtime(counted, targets, sections, graph))
+        .transpose()?;
     let mut code = Code {
         sections,
+        runtime,
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
     };
@@ -209,7 +238,7 @@ pub(crate) fn emit<'a>(
             call_sites: task.call_sites,
         });
     }
-    code
+    Ok(code)
 }
 
 #[test]

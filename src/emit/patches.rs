@@ -8,7 +8,7 @@ use super::fragment::field_rule;
 use crate::Fate;
 use crate::analysis::Survey;
 use crate::input::FunctionId;
-use crate::ir::{Form, SiteKind};
+use crate::ir::{Decoded, Form, SiteKind};
 use crate::plan::{Plan, Treatment};
 use crate::x86;
 
@@ -118,13 +118,19 @@ impl Patcher<'_> {
         let code = self.survey.summaries.decoded(id);
         let mut untouched = code.address;
         if treatment.contains(Treatment::FORWARD_ENTRY) {
-            let place = code.address + x86::entry_jump_offset(code.bytes);
-            patches.push(Patch {
-                place,
-                value: self.output(code.address)?,
-                change: Change::Jump,
-            });
-            untouched = place + x86::ENTRY_JUMP_SIZE;
+            untouched = self.forward(&code, code.address, patches)?;
+        }
+        if treatment.contains(Treatment::FORWARD_LABELS) {
+            let labels = self
+                .plan
+                .findings(self.survey.units.leader(id))
+                .map_or(&[][..], |findings| &findings.roomy_labels);
+            for &label in labels[labels.partition_point(|&it| it < code.address)..]
+                .iter()
+                .take_while(|&&it| it < code.end())
+            {
+                self.forward(&code, label, patches)?;
+            }
         }
         if fate == Fate::Reclaimed && self.trap_old_code && untouched < code.end() {
             patches.push(Patch {
@@ -168,6 +174,18 @@ impl Patcher<'_> {
         } else {
             Ok(())
         }
+    }
+
+    /// Puts a jump to the new copy of the block at `address` over the old one. Returns its end.
+    fn forward(&self, code: &Decoded, address: u64, patches: &mut Vec<Patch>) -> Result<u64> {
+        let place =
+            address + x86::entry_jump_offset(&code.bytes[(address - code.address) as usize..]);
+        patches.push(Patch {
+            place,
+            value: self.output(address)?,
+            change: Change::Jump,
+        });
+        Ok(place + x86::ENTRY_JUMP_SIZE)
     }
 
     fn tables(&self, leader: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {

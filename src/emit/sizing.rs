@@ -15,8 +15,10 @@ const SHRINKING_ROUNDS: usize = 6;
 pub(super) struct Slot {
     pub(super) piece: u32,
     pub(super) offset: u32,
-    /// The bytes before its closing branches.
+    /// The bytes before its closing branches, inserted code included.
     pub(super) size: u32,
+    /// The index of its first insertion.
+    pub(super) first_insertion: u32,
     pub(super) branch: Option<(Condition, Leap)>,
     /// A jump to nowhere stands for a trap, where execution would run off a function's end.
     pub(super) jump: Option<Leap>,
@@ -55,6 +57,7 @@ pub(super) fn size<'a>(
         piece: u32::MAX,
         offset: 0,
         size: 0,
+        first_insertion: u32::MAX,
         branch: None,
         jump: None,
     };
@@ -73,6 +76,7 @@ pub(super) fn size<'a>(
                 piece,
                 offset: 0,
                 size: block.size,
+                first_insertion: u32::MAX,
                 branch: branch.map(|(condition, to)| {
                     (
                         condition,
@@ -91,6 +95,11 @@ pub(super) fn size<'a>(
                 }),
             };
         }
+    }
+    for (index, insertion) in body.insertions.iter().enumerate().rev() {
+        let slot = &mut slots[insertion.block as usize];
+        slot.size += insertion.snippet.bytes.len() as u32;
+        slot.first_insertion = index as u32;
     }
     let sizes = arena.alloc_slice_fill_iter(pieces.iter().map(|piece| {
         let start = u32::from(starts_with_landing_pad(body, piece, slots));

@@ -7,9 +7,10 @@ use relace_linker::{AddressMap, Batch, LocalBlock, SymbolId};
 
 use super::fragment::{FragmentWriter, Targets};
 use super::sizing::{self, Sizes};
-use super::{CodeSections, Fragment, Span};
-use crate::analysis::{Mark, Survey};
+use super::{CodeSections, Fragment, Span, tables};
+use crate::analysis::{Findings, Mark, Survey};
 use crate::input::FunctionId;
+use crate::instrument::{Counted, Counting, Instrumenter};
 use crate::ir::{Body, Roles};
 use crate::metadata::exceptions::{CallSite, ExceptionTable, translate_call_sites};
 use crate::metadata::unwind::{Rules, write_program};
@@ -26,6 +27,7 @@ pub(super) struct Job<'a> {
     pub(super) options: &'a Options,
     pub(super) targets: Targets<'a>,
     pub(super) sections: CodeSections,
+    pub(super) counting: Option<&'a Counting<'a>>,
 }
 
 /// The units of one task, emitted but not yet in the graph.
@@ -37,6 +39,7 @@ pub(super) struct Emitted<'data> {
     pub(super) call_sites: Vec<CallSite>,
     pub(super) definitions: Vec<(SymbolId, LocalBlock, u32)>,
     pub(super) statistics: DynamicStatistics,
+    pub(super) counted: Option<Counted>,
 }
 
 /// An entry of the address map.
@@ -65,7 +68,12 @@ impl<'a> Worker<'a> {
     }
 
     /// Emits the units that functions in `ids` lead.
-    pub(super) fn emit_all<'data>(&mut self, arena: &mut Bump, ids: Range<u32>) -> Emitted<'data> {
+    pub(super) fn emit_all<'data>(
+        &mut self,
+        arena: &mut Bump,
+        task: u32,
+        ids: Range<u32>,
+    ) -> Emitted<'data> {
         let Job {
             survey, targets, ..
         } = self.job;
@@ -80,10 +88,15 @@ impl<'a> Worker<'a> {
             .sum();
         let mut emitted = Emitted::default();
         emitted.batch.reserve(size + size / 8, size / 32);
+        let mut instrumenter = self
+            .job
+            .counting
+            .map(|counting| counting.instrumenter(task));
         for leader in leaders {
-            self.emit_unit(arena, leader, &mut emitted);
+            self.emit_unit(arena, leader, instrumenter.as_mut(), &mut emitted);
             arena.reset();
         }
+        emitted.counted = instrumenter.map(Instrumenter::finish);
         emitted.batch.start_block(self.job.sections.address_map, 8);
         for Pair {
             input,
@@ -97,7 +110,13 @@ impl<'a> Worker<'a> {
         emitted
     }
 
-    fn emit_unit(&mut self, arena: &Bump, leader: FunctionId, emitted: &mut Emitted) {
+    fn emit_unit(
+        &mut self,
+        arena: &Bump,
+        leader: FunctionId,
+        instrumenter: Option<&mut Instrumenter>,
+        emitted: &mut Emitted,
+    ) {
         let Job {
             survey,
             heat,
@@ -105,15 +124,23 @@ impl<'a> Worker<'a> {
             targets,
             ..
         } = self.job;
-        let body = survey.lift(arena, leader, targets.plan.entries(leader));
+        let findings = targets.plan.findings(leader);
+        let mut body = survey.lift(arena, leader, targets.plan.entries(leader));
         let counts = heat.map(|heat| heat.counts(arena, &body));
-        let pieces = passes::arrange(arena, &body, counts.as_ref(), options);
+        let pieces = match instrumenter {
+            Some(instrumenter) => instrumenter.instrument(arena, &mut body, findings),
+            None => passes::arrange(arena, &body, counts.as_ref(), options),
+        };
         if let Some(counts) = counts.as_ref().filter(|_| options.dynamic_statistics) {
             passes::count_branches(&body, pieces, counts, &mut emitted.statistics);
         }
         let sizes = sizing::size(arena, &body, pieces, counts.as_ref());
         let first_block = emitted.batch.next_block();
         self.name_entries(&body, &sizes, first_block, emitted);
+        let redirects = (
+            findings.map_or(&[][..], |it| &it.redirects),
+            first_block.offset(pieces.len() as u32),
+        );
         let mut sizes_left = sizes.pieces;
         for pieces in pieces.chunk_by(|a, b| a.part == b.part) {
             let id = body.parts[pieces[0].part as usize].id;
@@ -128,11 +155,42 @@ impl<'a> Worker<'a> {
                     body: &body,
                     slots: sizes.slots,
                     first_block,
+                    redirects,
                 }
                 .write(piece);
                 self.describe(id, piece, block, exception_table.as_ref(), emitted);
             }
             sizes_left = &sizes_left[pieces.len()..];
+        }
+        if let Some(findings) = findings {
+            self.copy_tables(findings, &body, &sizes, first_block, &mut emitted.batch);
+        }
+    }
+
+    fn copy_tables(
+        &mut self,
+        findings: &Findings,
+        body: &Body,
+        sizes: &Sizes,
+        first_block: LocalBlock,
+        batch: &mut Batch,
+    ) {
+        for table in &findings.copies {
+            let block = batch.start_block(self.job.sections.tables, table.width.into());
+            tables::write_copy(
+                self.job.survey.input,
+                table,
+                body,
+                sizes.slots,
+                first_block,
+                batch,
+            );
+            self.pairs.push(Pair {
+                input: table.address,
+                length: batch.offset(),
+                block,
+                offset: 0,
+            });
         }
     }
 

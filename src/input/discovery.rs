@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::functions::{ABSENT, Function, Functions, Traits, range_at};
-use super::{Elf, Section, SymbolFacts, SymbolTable};
+use super::{Elf, Section, SymbolFacts, SymbolTable, unframed};
 use crate::metadata::unwind::Frames;
 use crate::x86;
 
@@ -37,8 +37,19 @@ pub(super) fn discover(file: &Elf, symbols: &SymbolTable, frames: &Frames) -> Re
         );
     }
     let (marks, framed) = rayon::join(|| marks(symbols, &code), || from_frames(frames, &code));
-    let (mut list, inner_symbols) = merge(framed, &marks, &code);
-    let gaps = find_gaps(file, &list, &code);
+    let (mut list, inner_symbols) = merge(file, framed, &marks, &code);
+    let mut gaps = find_gaps(file, &list, &code);
+    // With a symbol table, what it leaves nameless is more likely data than code.
+    if file.section_of_kind(object::elf::SHT_SYMTAB).is_none() && !gaps.is_empty() {
+        let found = unframed::find(file, &list, &gaps);
+        list.extend(
+            found
+                .into_iter()
+                .map(|range| function(without_padding(file, range), ABSENT)),
+        );
+        list.sort_by_key(|function| function.address);
+        gaps = find_gaps(file, &list, &code);
+    }
     list.par_iter_mut().for_each(|function| {
         let section = range_at(&code, function.address).map_or(1, |it| sections[it].alignment);
         function.alignment_log = (function.address | section).trailing_zeros() as u8;
@@ -97,14 +108,19 @@ fn marks(symbols: &SymbolTable, code: &[Range<u64>]) -> Vec<Mark> {
     marks
 }
 
-fn function(range: Range<u64>, frame: u32, traits: Traits) -> Function {
+/// Trims an extent that was only guessed from where the next thing starts.
+fn without_padding(file: &Elf, range: Range<u64>) -> Range<u64> {
+    range.start..range.start + x86::code_length(file.bytes_in(range)) as u64
+}
+
+fn function(range: Range<u64>, frame: u32) -> Function {
     let size = (range.end - range.start) as u32;
     Function {
         address: range.start,
         size,
         frame,
         symbol: ABSENT,
-        traits,
+        traits: Traits::empty(),
         alignment_log: 0,
     }
 }
@@ -121,14 +137,19 @@ fn from_frames(frames: &Frames, code: &[Range<u64>]) -> Vec<Function> {
                 last.size = last.size.max((end - last.address) as u32);
                 last.traits |= Traits::CONFLICTING_FRAMES;
             }
-            _ => list.push(function(frame.address..end, index as u32, Traits::empty())),
+            _ => list.push(function(frame.address..end, index as u32)),
         }
     }
     list
 }
 
 /// Names the framed functions and adds those that only a symbol shows.
-fn merge(framed: Vec<Function>, marks: &[Mark], code: &[Range<u64>]) -> (Vec<Function>, Vec<u64>) {
+fn merge(
+    file: &Elf,
+    framed: Vec<Function>,
+    marks: &[Mark],
+    code: &[Range<u64>],
+) -> (Vec<Function>, Vec<u64>) {
     let mut list: Vec<Function> = Vec::with_capacity(framed.len() + 16);
     let mut inner_symbols = Vec::new();
     let mut framed = framed.into_iter().peekable();
@@ -151,14 +172,14 @@ fn merge(framed: Vec<Function>, marks: &[Mark], code: &[Range<u64>]) -> (Vec<Fun
             let limit = framed
                 .peek()
                 .map_or(section_end, |next| next.address.min(section_end));
-            let (end, traits) = match mark.size {
-                0 => (
-                    groups.peek().map_or(limit, |next| next.address),
-                    Traits::UNSIZED,
+            let range = match mark.size {
+                0 => without_padding(
+                    file,
+                    mark.address..groups.peek().map_or(limit, |next| next.address.min(limit)),
                 ),
-                size => (mark.address.saturating_add(size), Traits::empty()),
+                size => mark.address..mark.address.saturating_add(size).min(limit),
             };
-            let found = function(mark.address..end.min(limit), ABSENT, traits);
+            let found = function(range, ABSENT);
             list.push(Function {
                 symbol: mark.symbol,
                 ..found

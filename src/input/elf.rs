@@ -155,10 +155,8 @@ impl<'data> Elf<'data> {
     }
 
     pub(crate) fn read_i32(&self, address: u64) -> Option<i32> {
-        self.bytes_from(address)
-            .first_chunk()
-            .copied()
-            .map(i32::from_le_bytes)
+        let bytes = self.bytes_from(address).first_chunk();
+        bytes.copied().map(i32::from_le_bytes)
     }
 
     /// The address just past the program headers, if they are where linkers put them.

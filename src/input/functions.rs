@@ -36,8 +36,7 @@ bitflags::bitflags! {
         const PREFIXED = 2;
         /// Its name says that the compiler split it off another function.
         const SPLIT_PART = 4;
-        /// Its size is a guess, so it may end in padding or data.
-        const UNSIZED = 8;
+
     }
 }
 
@@ -69,11 +68,12 @@ pub(crate) struct Functions {
     /// Stretches of those sections that are neither function nor padding.
     pub(crate) gaps: Vec<Range<u64>>,
     /// Sorted addresses of function symbols that lie inside a function.
-    pub(crate) inner_symbols: Vec<u64>,
+    inner_symbols: Vec<u64>,
     /// For each slice of `span`, the first function that ends after the slice starts.
     buckets: Vec<u32>,
     bucket_shift: u32,
-    span: Range<u64>,
+    /// From the start of the first of `code` to the end of the last.
+    pub(crate) span: Range<u64>,
 }
 
 impl Functions {
@@ -145,6 +145,12 @@ impl Functions {
     pub(crate) fn starting_at(&self, address: u64) -> Option<FunctionId> {
         self.at_or_after(address)
             .filter(|&id| self[id].address == address)
+    }
+
+    /// The sorted addresses of function symbols past the start of `id`.
+    pub(crate) fn inner_symbols_of(&self, id: FunctionId) -> &[u64] {
+        let position = |address| self.inner_symbols.partition_point(|&it| it < address);
+        &self.inner_symbols[position(self[id].address)..position(self[id].end())]
     }
 
     pub(crate) fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = FunctionId> {

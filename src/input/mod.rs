@@ -6,9 +6,12 @@ mod functions;
 mod mapped;
 mod notes;
 mod refusals;
+mod runtimes;
 mod symbols;
+mod unframed;
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB, STT_FILE};
@@ -18,6 +21,7 @@ pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_
 pub(crate) use self::mapped::MappedFile;
 pub(crate) use self::notes::{build_id, notes};
 pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION};
+pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
 use crate::metadata::unwind::Frames;
 use crate::profile::{NamedSymbol, Names};
@@ -29,6 +33,8 @@ pub(crate) struct Input<'data> {
     pub(crate) dynamic_symbols: SymbolTable<'data>,
     pub(crate) frames: Frames<'data>,
     pub(crate) functions: Functions,
+    /// The made-up names of the functions that have no symbol, each followed by a zero byte.
+    made_names: OnceLock<Vec<u8>>,
 }
 
 impl<'data> Input<'data> {
@@ -50,6 +56,7 @@ impl<'data> Input<'data> {
             dynamic_symbols,
             frames,
             functions,
+            made_names: OnceLock::new(),
         })
     }
 
@@ -78,7 +85,7 @@ impl<'data> Input<'data> {
     }
 
     /// The names that profiles and function lists use.
-    pub(crate) fn profile_names(&self) -> Names<'data> {
+    pub(crate) fn profile_names(&self) -> Names<'_> {
         let table = self.naming_symbols();
         let mut file: &[u8] = &[];
         let mut named = Vec::with_capacity(table.symbols.len());
@@ -95,6 +102,30 @@ impl<'data> Input<'data> {
                 });
             }
         }
+        let nameless = || {
+            self.functions
+                .ids()
+                .filter(|&id| self.functions[id].symbol().is_none())
+        };
+        let made = self.made_names.get_or_init(|| {
+            nameless()
+                .flat_map(|id| self.name(id).into_owned().into_iter().chain([0]))
+                .collect()
+        });
+        named.extend(
+            nameless()
+                .zip(made.split(|&byte| byte == 0))
+                .map(|(id, name)| {
+                    let Function { address, size, .. } = self.functions[id];
+                    NamedSymbol {
+                        name,
+                        file: &[],
+                        address,
+                        size: size.into(),
+                        local: false,
+                    }
+                }),
+        );
         Names::new(named)
     }
 }

@@ -2,17 +2,19 @@
 
 use std::ops::Range;
 
-use super::{Condition, Decoded, Site};
+use super::{Condition, Decoded, Insertion, Site};
 use crate::input::FunctionId;
 
 /// Lives in a worker's arena, from lifting until it is emitted.
 pub(crate) struct Body<'a> {
     /// By address.
     pub(crate) parts: &'a [Part<'a>],
-    /// By address, covering every byte of the parts.
+    /// By address, covering every byte of the parts. Blocks that a pass adds come last.
     pub(crate) blocks: &'a mut [Block],
     /// Addresses outside the unit that blocks lead to.
     pub(crate) outside: &'a [u64],
+    /// By block, then by address.
+    pub(crate) insertions: &'a [Insertion<'a>],
 }
 
 pub(crate) struct Part<'a> {

@@ -63,6 +63,7 @@ pub(crate) fn lift<'a>(arena: &'a Bump, sources: &[Source<'a>], entries: &[Entry
         parts,
         blocks: blocks.into_bump_slice_mut(),
         outside,
+        insertions: &[],
     };
     mark_live(arena, &mut body);
     body

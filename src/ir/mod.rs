@@ -3,11 +3,13 @@
 
 pub(crate) mod bits;
 mod body;
+mod insertion;
 mod lift;
 mod site;
 mod step;
 
 pub(crate) use body::{Block, Body, Destination, Entry, Exit, Part, Roles};
+pub(crate) use insertion::{Insertion, Snippet};
 pub(crate) use lift::{Source, lift};
 pub(crate) use site::{Condition, Decoded, Form, Pointer, Site, SiteKind};
 pub(crate) use step::{Memory, Operand, Operation, Register, Step};

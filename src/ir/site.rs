@@ -35,6 +35,8 @@ pub(crate) enum SiteKind {
     Anchor,
     /// Holds an address that a relocation vouches for.
     Field(Form),
+    /// Holds a number that may or may not be an address, so it never changes.
+    Constant,
 }
 
 /// When a branch is taken. Only the CPU's module knows what the numbers mean.

@@ -42,9 +42,13 @@ pub(crate) enum Operation {
         right: Operand,
     },
     Jump(Operand),
+    /// With its target, if that is direct.
+    Call(Option<u64>),
+    /// Compares with this number or masks with it, as a bounds check does.
+    Limit(u64),
     /// Any other arithmetic or logic.
     Compute,
-    /// Anything else, calls included.
+
     Other,
 }
 
@@ -53,12 +57,23 @@ pub(crate) struct Step {
     pub(crate) address: u64,
     /// A bit for each register that it may change.
     pub(crate) written: u16,
+    pub(crate) read: u16,
+    /// The memory that it may read.
+    pub(crate) loaded: Option<Memory>,
     /// The memory that it may change.
     pub(crate) stored: Option<Memory>,
     pub(crate) operation: Operation,
 }
 
 impl Step {
+    pub(crate) fn reads(&self, location: Operand) -> bool {
+        match location {
+            Operand::Register(register) => self.read >> register.0 & 1 != 0,
+            Operand::Memory(memory) => self.loaded == Some(memory),
+            Operand::Constant(_) => false,
+        }
+    }
+
     pub(crate) fn changes(&self, location: Operand) -> bool {
         match location {
             Operand::Register(register) => self.written >> register.0 & 1 != 0,

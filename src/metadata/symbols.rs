@@ -4,14 +4,14 @@ use std::borrow::Cow;
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-use hashbrown::HashSet;
+use hashbrown::HashMap;
 use object::elf::{self, SymbolInfo, SymbolSection};
 use object::{LittleEndian as LE, U16, U32, U64, pod};
 use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind, LinkGraph};
 
 use crate::Fate;
-use crate::emit::{Code, Group, NewBody, Patch};
+use crate::emit::{Code, Fragment, Group, NewBody, Patch};
 use crate::input::{Input, Section, Symbol, SymbolFacts};
 use crate::output::Content;
 use crate::plan::Plan;
@@ -204,17 +204,7 @@ impl<'data> SymbolWriter<'_, 'data> {
     }
 
     fn additions(&self, code: &Code, graph: &LinkGraph) -> Vec<Additions> {
-        let old = &self.input.symbols;
-        let mut taken = HashSet::new();
-        if memchr::memmem::find(old.strings, FRAGMENT_MARK.as_bytes()).is_some() {
-            let finder = memchr::memmem::Finder::new(FRAGMENT_MARK);
-            taken.extend(
-                old.symbols
-                    .iter()
-                    .map(|it| old.name(it))
-                    .filter(|name| finder.find(name).is_some()),
-            );
-        }
+        let first_numbers = self.first_numbers(code);
         let mut file = Additions {
             names: PSEUDO_FILE.to_vec(),
             ..Additions::default()
@@ -224,20 +214,57 @@ impl<'data> SymbolWriter<'_, 'data> {
         all.par_extend(
             code.groups
                 .par_iter()
-                .map(|group| self.name_fragments(group, graph, &taken)),
+                .zip(&first_numbers)
+                .map(|(group, numbers)| self.name_fragments(group, graph, numbers)),
         );
         all
     }
 
+    /// For each group's split functions, the number of the first fragment. Local functions share
+    /// names, and some compilers number cold parts too, so numbering goes on where those stop.
+    fn first_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
+        let old = &self.input.symbols;
+        let mut next: HashMap<Cow<[u8]>, u32> = HashMap::new();
+        let finder = memchr::memmem::FinderRev::new(FRAGMENT_MARK);
+        if memchr::memmem::find(old.strings, FRAGMENT_MARK.as_bytes()).is_some() {
+            for name in old.symbols.iter().map(|symbol| old.name(symbol)) {
+                let Some((stem, mark)) = finder.rfind(name).map(|position| name.split_at(position))
+                else {
+                    continue;
+                };
+                let number = str::from_utf8(&mark[FRAGMENT_MARK.len()..])
+                    .ok()
+                    .and_then(|it| it.parse::<u32>().ok());
+                let first_free = next.entry(stem.into()).or_default();
+                *first_free = number.map_or(0, |it| it.saturating_add(1)).max(*first_free);
+            }
+        }
+        let mut take = |fragments: &[Fragment]| {
+            let first_free = next
+                .entry(self.input.name(fragments[0].function))
+                .or_default();
+            std::mem::replace(
+                first_free,
+                first_free.saturating_add(fragments.len() as u32 - 1),
+            )
+        };
+        code.groups
+            .iter()
+            .map(|group| {
+                group
+                    .functions()
+                    .filter(|it| it.len() > 1)
+                    .map(&mut take)
+                    .collect()
+            })
+            .collect()
+    }
+
     /// `NAME.cold.N` for each fragment after the first, and `NAME.org.0` for an old body that runs.
-    fn name_fragments(
-        &self,
-        group: &Group,
-        graph: &LinkGraph,
-        taken: &HashSet<&[u8]>,
-    ) -> Additions {
+    fn name_fragments(&self, group: &Group, graph: &LinkGraph, first_numbers: &[u32]) -> Additions {
         let mut added = Additions::default();
-        for fragments in group.fragments.chunk_by(|a, b| a.function == b.function) {
+        let mut first_numbers = first_numbers.iter().copied();
+        for fragments in group.functions() {
             let id = fragments[0].function;
             let function = &self.input.functions[id];
             let old_body_runs = self.plan.fate(id) != Fate::Reclaimed;
@@ -245,22 +272,22 @@ impl<'data> SymbolWriter<'_, 'data> {
                 continue;
             }
             let name = self.input.name(id);
-            let mut numbers = 0u32..;
+            let first_number = if fragments.len() > 1 {
+                first_numbers.next()
+            } else {
+                None
+            };
             for fragment in fragments
                 .iter()
                 .filter(|it| it.ordinal > 0 || function.symbol().is_none())
             {
                 let start = added.names.len();
                 added.names.extend_from_slice(&name);
-                while fragment.ordinal > 0
-                    && (added.names.len() == start + name.len()
-                        || taken.contains(&added.names[start..]))
-                {
-                    added.names.truncate(start + name.len());
+                if let Some(first) = first_number.filter(|_| fragment.ordinal > 0) {
                     write!(
                         added.names,
                         "{FRAGMENT_MARK}{}",
-                        numbers.next().unwrap_or_default()
+                        u64::from(first) + u64::from(fragment.ordinal) - 1
                     )
                     .ok();
                 }

@@ -12,22 +12,29 @@ use crate::input::{Elf, Section, build_id};
 
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
 const BUILD_ID_SIZE: usize = 20;
+/// The sections of the graph that the output names.
+const NEW_SECTIONS: [(&str, elf::SectionType); 10] = [
+    (".text", elf::SHT_PROGBITS),
+    (".text.cold", elf::SHT_PROGBITS),
+    (".text.injected", elf::SHT_PROGBITS),
+    (".relace.counters", elf::SHT_NOBITS),
+    (".rodata", elf::SHT_PROGBITS),
+    (".eh_frame_hdr", elf::SHT_PROGBITS),
+    (".eh_frame", elf::SHT_PROGBITS),
+    (".gcc_except_table", elf::SHT_PROGBITS),
+    (".relace.description", elf::SHT_PROGBITS),
+    (BUILD_ID_SECTION, elf::SHT_NOTE),
+];
 
 /// The addresses and file offsets of all that is loaded.
 pub(crate) struct Layout<'data> {
+    /// The entry point.
+    pub(crate) entry: u64,
     pub(super) front: Front,
     pub(super) segments: Segments,
     pub(super) sections: SectionTable<'data>,
     /// The address and size of the build id itself, if it is loaded.
     pub(super) build_id: Option<(u64, usize)>,
-}
-
-/// A section of the graph that the output names.
-#[derive(Clone, Copy)]
-pub(crate) struct NewSection {
-    pub(crate) id: SectionId,
-    pub(crate) name: &'static str,
-    pub(crate) kind: elf::SectionType,
 }
 
 /// Where the first new section goes.
@@ -36,21 +43,25 @@ pub(crate) fn first_free_page(file: &Elf) -> u64 {
 }
 
 impl<'data> Layout<'data> {
-    /// `placed` are the sections of the first link, read-only ones last. `tables` are placed here.
+    /// Places the tables of the graph after its code, whose read-only sections must come last.
     pub(crate) fn decide(
         file: &Elf<'data>,
         lowest_reference: Option<u64>,
-        placed: &[NewSection],
-        tables: &[NewSection],
+
         graph: &mut LinkGraph<'data>,
     ) -> Result<Self> {
-        let mut added: Vec<Section> = placed
-            .iter()
-            .filter_map(|section| section.describe(graph))
+        let mut added: Vec<Section> = graph
+            .sections()
+            .filter_map(|id| describe(id, graph))
             .collect();
         let old_id = build_id(file);
-        let mut tables = tables.to_vec();
-        tables.extend(old_id.is_none().then(|| add_build_id(graph)));
+        if old_id.is_none() {
+            add_build_id(graph);
+        }
+        let tables: Vec<SectionId> = graph
+            .sections()
+            .filter(|&id| graph.section_range(id).is_none())
+            .collect();
 
         let runs = added
             .chunk_by(|a, b| a.flags == b.flags)
@@ -74,8 +85,11 @@ impl<'data> Layout<'data> {
             ..file.sections[it.index]
         }));
         let first_table = added.len();
-        added.extend(tables.iter().filter_map(|section| section.describe(graph)));
-        added[first_table..].sort_by_key(|section| section.address);
+        added.extend(
+            tables
+                .iter()
+                .filter_map(|section| describe(*section, graph)),
+        );
 
         let header_kind = |section: &Section| match section.name {
             b".eh_frame_hdr" => Some(elf::PT_GNU_EH_FRAME),
@@ -100,6 +114,7 @@ impl<'data> Layout<'data> {
                 .map(|it| (it.section.address + headers::GNU_NOTE_HEAD, BUILD_ID_SIZE)),
         };
         Ok(Self {
+            entry: file.entry(),
             front,
             segments,
             sections,
@@ -108,39 +123,25 @@ impl<'data> Layout<'data> {
     }
 }
 
-impl NewSection {
-    pub(crate) fn new(id: SectionId, name: &'static str) -> Self {
-        Self {
-            id,
-            name,
-            kind: elf::SHT_PROGBITS,
-        }
-    }
-
-    /// `None` if it is empty.
-    fn describe(&self, graph: &LinkGraph) -> Option<Section<'static>> {
-        let range = graph
-            .section_range(self.id)
-            .filter(|range| !range.is_empty())?;
-        let access = match graph.section(self.id).protection() {
-            Protection::ReadExecute => elf::SHF_EXECINSTR.0,
-            Protection::ReadWrite => elf::SHF_WRITE.0,
-            _ => 0,
-        };
-        Some(Section {
-            flags: elf::SectionFlags(elf::SHF_ALLOC.0 | access),
-            address: range.start,
-            size: range.end - range.start,
-            ..loaded(
-                self.name.as_bytes(),
-                self.kind,
-                graph.section_alignment(self.id),
-            )
-        })
-    }
+/// A section of the graph as the output has it. `None` if it is empty.
+fn describe(id: SectionId, graph: &LinkGraph) -> Option<Section<'static>> {
+    let range = graph.section_range(id).filter(|range| !range.is_empty())?;
+    let section = graph.section(id);
+    let &(name, kind) = NEW_SECTIONS.iter().find(|it| it.0 == section.name())?;
+    let access = match section.protection() {
+        Protection::ReadExecute => elf::SHF_EXECINSTR.0,
+        Protection::ReadWrite => elf::SHF_WRITE.0,
+        _ => 0,
+    };
+    Some(Section {
+        flags: elf::SectionFlags(elf::SHF_ALLOC.0 | access),
+        address: range.start,
+        size: range.end - range.start,
+        ..loaded(name.as_bytes(), kind, graph.section_alignment(id))
+    })
 }
 
-fn add_build_id(graph: &mut LinkGraph) -> NewSection {
+fn add_build_id(graph: &mut LinkGraph) {
     let id = graph.add_section(relace_linker::Section::new(
         BUILD_ID_SECTION,
         Protection::Read,
@@ -152,9 +153,4 @@ fn add_build_id(graph: &mut LinkGraph) -> NewSection {
         &[0; BUILD_ID_SIZE],
     ));
     graph.append(batch);
-    NewSection {
-        id,
-        name: BUILD_ID_SECTION,
-        kind: elf::SHT_NOTE,
-    }
 }

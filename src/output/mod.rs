@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind, LinkGraph, Linker, Sequential};
 
 pub(crate) use self::file::OutputFile;
-pub(crate) use self::layout::{Layout, NewSection, first_free_page};
+pub(crate) use self::layout::{Layout, first_free_page};
 pub(crate) use self::sections::Content;
 use self::sections::unloaded;
 use self::sink::Sink;
@@ -100,7 +100,6 @@ impl<'data> Layout<'data> {
     pub(crate) fn write(
         mut self,
         file: &Elf,
-        entry: u64,
         graph: &mut LinkGraph,
         output: &OutputFile,
         phase: &Phase,
@@ -122,7 +121,7 @@ impl<'data> Layout<'data> {
 
         let header = headers::file_header(
             file.header,
-            entry,
+            self.entry,
             segments.headers.len(),
             sections.headers.len(),
             table_offset,

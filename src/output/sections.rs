@@ -16,7 +16,7 @@ const SUPERSEDED: [(&[u8], &[u8]); 6] = [
     (b".eh_frame", b".bolt.org.eh_frame"),
     (b".eh_frame_hdr", b".bolt.org.eh_frame_hdr"),
     (b".gcc_except_table", b".bolt.org.gcc_except_table"),
-    (b".sframe", b".bolt.org.sframe"),
+    (b".rodata", b".bolt.org.rodata"),
 ];
 const DEBUG_PREFIXES: [&[u8]; 5] = [
     b".debug",

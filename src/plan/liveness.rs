@@ -44,8 +44,8 @@ pub(super) fn settle(survey: &Survey, stays: &[Option<Fate>]) -> Vec<OldBody> {
         body.may_run |= may_run;
         body.is_frozen |= is_frozen;
         body.holds_labels |= mark.contains(Mark::LABELS_HELD);
-        // Without relocations every old body stays and every address is held already.
-        if is_news && survey.references.are_complete {
+        // Without relocations every old body stays, and only frozen code can hold more: labels.
+        if is_news && (survey.references.are_complete || body.is_frozen) {
             let patches_branches = stays[id.index()].is_some() && !body.is_frozen;
             for part in survey.units.parts(id) {
                 follow(survey, part, patches_branches, body.is_frozen, &mut pending);

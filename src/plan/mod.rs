@@ -5,10 +5,10 @@ mod selection;
 
 use self::liveness::OldBody;
 pub(crate) use self::selection::{Choice, select};
+use crate::Fate;
 use crate::analysis::{Findings, Mark, Survey};
 use crate::input::{FunctionId, Functions};
 use crate::ir::{Entry, Roles};
-use crate::{Fate, PinReason};
 
 bitflags::bitflags! {
     /// What happens to a function's old bytes, and what its new address must honour.
@@ -24,6 +24,8 @@ bitflags::bitflags! {
         const KEEP_ALIGNMENT = 1 << 3;
         /// The addresses of its labels become those in the new body.
         const MOVE_LABELS = 1 << 4;
+/// Its labels keep their addresses, so jumps to the new body go over those that have room.
+const FORWARD_LABELS = 1 << 5;
     }
 }
 
@@ -49,7 +51,7 @@ impl<'a> Plan<'a> {
         let stays: Vec<Option<Fate>> = (functions.ids())
             .map(|id| match choices[id.index()] {
                 Choice::Leave => Some(Fate::Left),
-                Choice::Skip => Some(Fate::Pinned(PinReason::Skipped)),
+                Choice::Pin(reason) => Some(Fate::Pinned(reason)),
                 Choice::Rewrite => findings[survey.units.leader(id).index()]
                     .as_ref()?
                     .pin
@@ -163,9 +165,11 @@ fn decide(
     let is_complete = survey.references.are_complete;
     let is_held = mark.contains(Mark::ADDRESS_HELD) || !is_complete;
     let mut treatment = Treatment::empty();
+    // Position-independent code can hold a label's address only where the loader or decoding shows it.
+    let labels_are_known = is_complete || survey.input.file.is_position_independent();
     treatment.set(
         Treatment::PATCH_ADDRESSES,
-        old_body.may_run && !old_body.is_frozen && is_complete,
+        old_body.may_run && !old_body.is_frozen && labels_are_known,
     );
     if let Some(fate) = stays {
         treatment.set(Treatment::PATCH_BRANCHES, !old_body.is_frozen);
@@ -180,9 +184,11 @@ fn decide(
         Treatment::KEEP_ALIGNMENT,
         !is_held && mark.contains(Mark::ADDRESS_TAKEN),
     );
+    let labels_move = labels_are_known && !old_body.holds_labels;
+    treatment.set(Treatment::MOVE_LABELS, labels_move);
     treatment.set(
-        Treatment::MOVE_LABELS,
-        is_complete && !old_body.holds_labels,
+        Treatment::FORWARD_LABELS,
+        !labels_are_known && !old_body.is_frozen && !old_body.holds_labels,
     );
     let fate = match (is_held, old_body.may_run) {
         (true, _) => Fate::Forwarded,

@@ -2,16 +2,17 @@
 
 use anyhow::{Context, Result};
 
-use crate::Options;
 use crate::analysis::Survey;
+use crate::input::foreign_code;
 use crate::profile::{Heat, Names};
+use crate::{Options, PinReason};
 
 /// Ordered so that a unit takes the greatest choice of its parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Choice {
     Leave,
     Rewrite,
-    Skip,
+    Pin(PinReason),
 }
 
 /// `names` is needed only if the options list functions.
@@ -54,7 +55,21 @@ pub(crate) fn select(
     for id in
         matching(&options.skip_functions).context("cannot use the list of functions to skip")?
     {
-        choices[id.index()] = Choice::Skip;
+        choices[id.index()] = Choice::Pin(PinReason::Skipped);
+    }
+    let foreign = foreign_code(survey.input)
+        .into_iter()
+        .map(|range| (range, PinReason::ForeignRuntime));
+    for (range, reason) in foreign.chain(
+        options
+            .excluded_ranges
+            .iter()
+            .map(|range| (range.clone(), PinReason::Excluded)),
+    ) {
+        survey.exclude(&range);
+        functions
+            .overlapping(range)
+            .for_each(|id| choices[id.index()] = Choice::Pin(reason));
     }
     for id in functions.ids() {
         let leader = survey.units.leader(id).index();

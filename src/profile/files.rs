@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::{Profile, fdata, recording, text, yaml};
+use super::{Profile, counters, fdata, recording, text, yaml};
 use crate::input::MappedFile;
 
 fn read(path: &Path, parse: &mut impl FnMut(&[u8]) -> Result<Profile>) -> Result<Profile> {
@@ -15,6 +15,7 @@ fn read(path: &Path, parse: &mut impl FnMut(&[u8]) -> Result<Profile>) -> Result
 pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
     match text::content(bytes) {
         [] => bail!("it is empty"),
+        _ if counters::is_counter_file(bytes) => counters::parse(bytes),
         _ if recording::is_recording(bytes) => {
             bail!(
                 "it is a recording, which needs its binary; turn it into a profile with `relace convert`"

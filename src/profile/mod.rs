@@ -3,6 +3,7 @@
 mod attach;
 mod bind;
 mod blocks;
+mod counters;
 mod counts;
 mod fdata;
 mod files;

@@ -2,8 +2,10 @@
 
 pub(crate) mod audit;
 mod branches;
+mod counting;
 mod opaque;
 mod padding;
+mod runtime;
 mod scan;
 mod steps;
 mod usage;
@@ -11,11 +13,17 @@ mod usage;
 pub(crate) use branches::{
     ENTRY_JUMP_SIZE, JUMP_OPCODE, NO_OPERATION, TRAP, Transfer, entry_jump_offset, inverse,
 };
-pub(crate) use opaque::{FieldUse, field_use, possible_references};
+pub(crate) use counting::{
+    FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
+};
+pub(crate) use opaque::{FieldUse, field_use, possible_calls, possible_references};
 pub(crate) use padding::{is_padding, skip_no_operations};
-pub(crate) use scan::scan;
-pub(crate) use steps::{StepDecoder, is_stack_slot};
-pub(crate) use usage::{Usage, UsageTracer, finds_the_got};
+pub(crate) use runtime::{
+    Environment, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder, start_up,
+};
+pub(crate) use scan::{Evidence, calls_from, code_length, scan};
+pub(crate) use steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};
+pub(crate) use usage::{Usage, UsageTracer};
 
 fn decoder(bytes: &[u8], address: u64) -> iced_x86::Decoder<'_> {
     iced_x86::Decoder::with_ip(64, bytes, address, iced_x86::DecoderOptions::NONE)

@@ -42,3 +42,15 @@ pub(crate) fn possible_references(
         }
     }
 }
+
+/// Where every byte that could open a call or a long jump would lead.
+pub(crate) fn possible_calls(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
+    for opcode in memchr::memchr2_iter(0xe8, 0xe9, bytes) {
+        if let Some(value) = bytes[opcode + 1..].first_chunk() {
+            found(
+                (address + opcode as u64 + 5)
+                    .wrapping_add_signed(i32::from_le_bytes(*value).into()),
+            );
+        }
+    }
+}

@@ -1,22 +1,33 @@
 //! Decodes a function once, keeping only its sites and instruction boundaries.
 
+use std::ops::Range;
+
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::branches::{ON_ABORT, ON_COUNTER};
-use super::{decoder, skip_no_operations};
+use super::{decoder, is_padding, skip_no_operations};
 use crate::ir::{Condition, Pointer, Site, SiteKind, bits};
 
-/// Appends the function's sites and fills `boundaries`, which start out clear. `fields` are the
-/// relocated addresses in it. Returns whether it decoded cleanly from one end to the other.
+/// What shows that an operand is an absolute address.
+#[derive(Clone)]
+pub(crate) struct Evidence<'a> {
+    /// The relocated addresses in the function.
+    pub(crate) fields: &'a [Pointer],
+    /// Without relocations, any number in this range might be one.
+    pub(crate) suspects: Range<u64>,
+}
+
+/// Appends the function's sites and fills `boundaries`, which start out clear.
+/// Returns whether it decoded cleanly from one end to the other.
 pub(crate) fn scan(
     bytes: &[u8],
     address: u64,
-    fields: &[Pointer],
+    evidence: &Evidence,
     sites: &mut Vec<Site>,
     boundaries: &mut [u64],
 ) -> bool {
     let first = sites.len();
-    sweep::<false>(bytes, address, fields, &[], sites, boundaries);
+    sweep::<false>(bytes, address, evidence, &[], sites, boundaries);
     let is_clean = sites[first..].iter().all(|site| {
         let is_inner = site.is_direct() && (site.reach as usize) < bytes.len();
         site.kind != SiteKind::Invalid && (!is_inner || bits::get(boundaries, site.reach as usize))
@@ -28,8 +39,8 @@ pub(crate) fn scan(
         sweep::<true>(
             bytes,
             address,
-            fields,
-            &follow(bytes, address),
+            evidence,
+            &follow(bytes, address, 0, |_| {}),
             sites,
             boundaries,
         );
@@ -37,10 +48,37 @@ pub(crate) fn scan(
     is_clean
 }
 
-/// The instruction starts that direct control flow reaches from the entry.
-fn follow(bytes: &[u8], address: u64) -> Vec<u64> {
+/// The length of `bytes` without the padding after their last instruction.
+pub(crate) fn code_length(bytes: &[u8]) -> usize {
+    let mut instructions = decoder(bytes, 0).into_iter();
+    let mut end = 0;
+    while end == 0 || !is_padding(&bytes[end..]) {
+        let Some(instruction) = instructions.next() else {
+            return bytes.len();
+        };
+        end = bytes.len().min(instruction.next_ip() as usize);
+    }
+    end
+}
+
+/// Reports where the direct calls lead that control flow reaches from `start`, and the jumps that
+/// leave `bytes`.
+pub(crate) fn calls_from(bytes: &[u8], address: u64, start: usize, found: impl FnMut(u64)) {
+    follow(bytes, address, start, found);
+}
+
+/// Old glibc branches over a lock prefix while there is one thread. Such a branch is copied along
+/// with the instruction that it leads into.
+fn skips_lock_prefix(instruction: &Instruction, following: &[u8]) -> bool {
+    instruction.is_jcc_short()
+        && instruction.near_branch64() == instruction.next_ip() + 1
+        && following.first() == Some(&0xf0)
+}
+
+/// The instruction starts that direct control flow reaches from `start`.
+fn follow(bytes: &[u8], address: u64, start: usize, mut leaves_for: impl FnMut(u64)) -> Vec<u64> {
     let mut reached = vec![0; bits::words_for(bytes.len())];
-    let mut pending = vec![0];
+    let mut pending = vec![start];
     while let Some(offset) = pending.pop() {
         if offset >= bytes.len() || bits::get(&reached, offset) {
             continue;
@@ -48,11 +86,14 @@ fn follow(bytes: &[u8], address: u64) -> Vec<u64> {
         bits::set(&mut reached, offset);
         let instruction = decoder(&bytes[offset..], address + offset as u64).decode();
         let flow = instruction.flow_control();
-        if matches!(
-            flow,
-            FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
-        ) {
-            pending.push(instruction.near_branch_target().wrapping_sub(address) as usize);
+        let target = instruction.near_branch_target();
+        let is_inside = target.wrapping_sub(address) < bytes.len() as u64;
+        if target != 0 && (flow == FlowControl::Call || !is_inside) {
+            leaves_for(target);
+        } else if target != 0
+            && !skips_lock_prefix(&instruction, &bytes[offset + instruction.len()..])
+        {
+            pending.push((target - address) as usize);
         }
         let stops = matches!(
             flow,
@@ -65,11 +106,12 @@ fn follow(bytes: &[u8], address: u64) -> Vec<u64> {
     reached
 }
 
-/// With `GUIDED`, an instruction that would cover one of the `certain` starts is invalid.
+/// With `GUIDED`, an instruction that would cover one of the `certain` starts is invalid,
+/// unless its own start is certain too.
 fn sweep<const GUIDED: bool>(
     bytes: &[u8],
     address: u64,
-    mut fields: &[Pointer],
+    evidence: &Evidence,
     certain: &[u64],
     sites: &mut Vec<Site>,
     boundaries: &mut [u64],
@@ -77,6 +119,7 @@ fn sweep<const GUIDED: bool>(
     let mut decoder = decoder(bytes, address);
     let mut instruction = Instruction::default();
     let mut offset = 0;
+    let mut fields = evidence.fields;
     let first = sites.len();
     while offset < bytes.len() {
         decoder.decode_out(&mut instruction);
@@ -90,7 +133,9 @@ fn sweep<const GUIDED: bool>(
             kind: SiteKind::Invalid,
         };
         if instruction.is_invalid()
-            || (GUIDED && (offset + 1..end).any(|it| bits::get(certain, it)))
+            || (GUIDED
+                && !bits::get(certain, offset)
+                && (offset + 1..end).any(|it| bits::get(certain, it)))
         {
             sites.push(Site { length: 1, ..site });
             offset += 1;
@@ -111,10 +156,21 @@ fn sweep<const GUIDED: bool>(
                 .is_some();
             fields = rest;
         }
+        if !evidence.suspects.is_empty() {
+            sites.extend(suspect_operands(
+                &decoder,
+                &instruction,
+                address,
+                &evidence.suspects,
+                site,
+            ));
+        }
         if !is_understood {
             sites.push(site);
         } else if instruction.flow_control() != FlowControl::Next {
-            sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
+            if !skips_lock_prefix(&instruction, &bytes[end..]) {
+                sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
+            }
         } else if instruction.mnemonic() == Mnemonic::Nop
             && skip_no_operations(&bytes[offset..end]) > 0
         {
@@ -187,6 +243,40 @@ fn relocated_field(
         kind,
         ..site
     })
+}
+
+fn suspect_operands(
+    decoder: &Decoder,
+    instruction: &Instruction,
+    address: u64,
+    suspects: &Range<u64>,
+    site: Site,
+) -> impl Iterator<Item = Site> + use<> {
+    let values = [
+        u64::from(instruction.immediate32()),
+        instruction.memory_displacement64(),
+    ];
+    let mut sites = [None; 2];
+    if values.iter().any(|value| suspects.contains(value)) && instruction.near_branch_target() == 0
+    {
+        let offsets = decoder.get_constant_offsets(instruction);
+        let is_absolute = !instruction.is_ip_rel_memory_operand();
+        let fields = [
+            (offsets.immediate_size() >= 4).then(|| offsets.immediate_offset()),
+            (offsets.displacement_size() >= 4 && is_absolute)
+                .then(|| offsets.displacement_offset()),
+        ];
+        sites = [0, 1].map(|index| {
+            let field = fields[index].filter(|_| suspects.contains(&values[index]))? as u8;
+            Some(Site {
+                reach: reach(values[index], address)?,
+                field,
+                kind: SiteKind::Constant,
+                ..site
+            })
+        });
+    }
+    sites.into_iter().flatten()
 }
 
 /// `None` for instructions such as `syscall`, after which execution simply goes on.

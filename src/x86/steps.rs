@@ -1,6 +1,8 @@
 //! Describes instructions as [`Step`]s.
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+
+use relace_linker::EdgeKind;
 
 use super::decoder;
 use crate::ir::{Memory, Operand, Operation, Register, Step};
@@ -8,6 +10,45 @@ use crate::ir::{Memory, Operand, Operation, Register, Step};
 const RETURN_VALUE: Register = Register(0);
 const STACK_POINTER: Register = Register(4);
 const FRAME_POINTER: Register = Register(5);
+/// The registers that a call preserves: rbx, rbp and r12 to r15.
+pub(super) const PRESERVED: u16 = 0xf028;
+
+pub(crate) fn survives_calls(register: Register) -> bool {
+    PRESERVED >> register.0 & 1 != 0
+}
+
+/// The field through which the first instruction of `bytes` names `value`: its offset, and the
+/// kind and addend of an edge that would make it name something else.
+pub(crate) fn constant_field(
+    bytes: &[u8],
+    address: u64,
+    value: u64,
+) -> Option<(u8, EdgeKind, i64)> {
+    let mut decoder = decoder(bytes, address);
+    let instruction = decoder.decode();
+    let offsets = decoder.get_constant_offsets(&instruction);
+    if offsets.displacement_size() == 4 && instruction.memory_displacement64() == value {
+        let field = offsets.displacement_offset() as u8;
+        return Some(match instruction.is_ip_rel_memory_operand() {
+            true => (
+                field,
+                EdgeKind::Delta32,
+                i64::from(field) - instruction.len() as i64,
+            ),
+            false => (field, EdgeKind::Pointer32Signed, 0),
+        });
+    }
+    let kind = match offsets.immediate_size() {
+        4 => EdgeKind::Pointer32Signed,
+        8 => EdgeKind::Pointer64,
+        _ => return None,
+    };
+    (instruction.try_immediate(1).ok()? == value).then_some((
+        offsets.immediate_offset() as u8,
+        kind,
+        0,
+    ))
+}
 
 /// Whether `memory` looks like a place where a register is spilled.
 pub(crate) fn is_stack_slot(memory: Memory) -> bool {
@@ -26,35 +67,53 @@ impl StepDecoder {
     /// A call changes only the return value: GCC keeps values in scratch registers across calls
     /// that it knows to leave them alone.
     pub(crate) fn decode(&mut self, bytes: &[u8], address: u64, steps: &mut impl Extend<Step>) {
-        steps.extend(decoder(bytes, address).into_iter().map(|instruction| {
-            let info = self.0.info(&instruction);
-            let written = info
-                .used_registers()
-                .iter()
-                .filter(|used| is_write(used.access()));
-            let is_call = matches!(
-                instruction.flow_control(),
-                FlowControl::Call | FlowControl::IndirectCall
-            );
-            let written = (written.filter_map(|used| general(used.register())))
-                .chain(is_call.then_some(RETURN_VALUE))
-                .fold(0, |mask, register| mask | 1 << register.0);
-            let stores = instruction.op0_kind() == OpKind::Memory && is_write(info.op0_access());
-            Step {
-                address: instruction.ip(),
-                written,
-                stored: if stores { memory(&instruction) } else { None },
-                operation: operation(&instruction).unwrap_or(
-                    if instruction.rflags_modified() != 0 || instruction.mnemonic() == Mnemonic::Lea
-                    {
-                        Operation::Compute
-                    } else {
-                        Operation::Other
-                    },
-                ),
-            }
-        }));
+        steps.extend(
+            decoder(bytes, address)
+                .into_iter()
+                .map(|instruction| self.step(&instruction)),
+        );
     }
+
+    fn step(&mut self, instruction: &Instruction) -> Step {
+        let info = self.0.info(instruction);
+        let computes =
+            instruction.rflags_modified() != 0 || instruction.mnemonic() == Mnemonic::Lea;
+        let operation = operation(instruction).unwrap_or(if computes {
+            Operation::Compute
+        } else {
+            Operation::Other
+        });
+        let written = u16::from(matches!(operation, Operation::Call(_))) << RETURN_VALUE.0;
+        let mut step = Step {
+            address: instruction.ip(),
+            written,
+            read: 0,
+            loaded: None,
+            stored: None,
+            operation,
+        };
+        for used in info.used_registers() {
+            let bit = general(used.register()).map_or(0, |register| 1 << register.0);
+            step.written |= if is_write(used.access()) { bit } else { 0 };
+            step.read |= if is_read(used.access()) { bit } else { 0 };
+        }
+        if let Some(index) = instruction
+            .op_kinds()
+            .position(|kind| kind == OpKind::Memory)
+        {
+            let access = info.op_access(index as u32);
+            step.loaded = memory(instruction).filter(|_| is_read(access));
+            step.stored = memory(instruction).filter(|_| is_write(access));
+        }
+        step
+    }
+}
+
+fn is_read(access: OpAccess) -> bool {
+    matches!(
+        access,
+        OpAccess::Read | OpAccess::CondRead | OpAccess::ReadWrite | OpAccess::ReadCondWrite
+    )
 }
 
 pub(super) fn is_write(access: OpAccess) -> bool {
@@ -186,6 +245,12 @@ fn operation(instruction: &Instruction) -> Option<Operation> {
                 _ => None,
             }
         }
+        Mnemonic::Cmp | Mnemonic::And => Some(Operation::Limit(instruction.try_immediate(1).ok()?)),
+        Mnemonic::Call => Some(Operation::Call(
+            instruction
+                .is_call_near()
+                .then(|| instruction.near_branch64()),
+        )),
         Mnemonic::Jmp => Some(Operation::Jump(operand(instruction, 0)?.0)),
         mnemonic if is_conditional_move(mnemonic) => Some(Operation::Select {
             to: register()?,

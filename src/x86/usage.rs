@@ -4,13 +4,11 @@ use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAcc
 use smallvec::SmallVec;
 
 use super::decoder;
-use super::steps::{general, is_conditional_move, is_write};
+use super::steps::{PRESERVED, general, is_conditional_move, is_write};
 use crate::ir::{Decoded, Site, SiteKind};
 
 /// Uses further away than this many instructions are not seen.
 const HORIZON: usize = 48;
-/// The registers that a call preserves: rbx, rbp and r12 to r15.
-const PRESERVED: u16 = 0xf028;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Usage {
@@ -146,22 +144,4 @@ impl UsageTracer {
             _ => Usage::Computed,
         }
     }
-}
-
-/// Whether `bytes` start with the large code model's way to the GOT: the instruction's own
-/// address, to which a 64-bit constant is soon added.
-pub(crate) fn finds_the_got(bytes: &[u8]) -> bool {
-    let mut instructions = decoder(bytes, 0).into_iter().take(12);
-    let Some(anchor) = instructions.next().map(|it| it.op0_register()) else {
-        return false;
-    };
-    let constant = instructions.find(|it| it.code() == iced_x86::Code::Mov_r64_imm64);
-    constant.is_some_and(|constant| {
-        instructions.any(|it| {
-            let operands = [it.op0_register(), it.op1_register()];
-            it.mnemonic() == Mnemonic::Add
-                && operands.contains(&anchor)
-                && operands.contains(&constant.op0_register())
-        })
-    })
 }

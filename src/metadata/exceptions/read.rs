@@ -43,34 +43,25 @@ pub(super) struct Extent {
 }
 
 impl ExceptionTable {
+    /// The frame's landing pads, as far as its table can be read.
+    pub(crate) fn landing_pads(file: &Elf, frame: &Frame) -> impl Iterator<Item = u64> + use<> {
+        let mut call_sites = Vec::new();
+        if frame.exception_table != 0 {
+            read_call_sites(file, frame, &mut call_sites).ok();
+        }
+        call_sites
+            .into_iter()
+            .map(|site| site.landing_pad)
+            .filter(|&pad| pad != 0)
+    }
+
     /// Reads and checks the frame's table, if it has one.
     pub(crate) fn read(file: &Elf, frame: &Frame) -> Result<Option<Self>, Unreadable> {
         if frame.exception_table == 0 {
             return Ok(None);
         }
-        let (base, encoding, mut records, handlers) = read_header(file, frame)?;
-        let mut call_sites: Vec<CallSite> = Vec::new();
-        while !records.rest().is_empty() {
-            let start = frame.address.wrapping_add(records.number(encoding)?);
-            let previous_end = call_sites
-                .last()
-                .map_or(frame.address, |it| it.start + u64::from(it.length));
-            // Clang lets the tables of a function's sections run on into one another, and relies
-            // on the personality routine to stop at the first record that is out of order.
-            if start < previous_end || start >= frame.end() {
-                break;
-            }
-            let length = u32::try_from(records.number(encoding)?).or(Err(Unreadable))?;
-            let pad = records.number(encoding)?;
-            let action = u32::try_from(records.unsigned()?).or(Err(Unreadable))?;
-            let landing_pad = if pad == 0 { 0 } else { base.wrapping_add(pad) };
-            call_sites.push(CallSite {
-                start,
-                landing_pad,
-                length,
-                action,
-            });
-        }
+        let mut call_sites = Vec::new();
+        let handlers = read_call_sites(file, frame, &mut call_sites)?;
         let extent = handlers.extent(&call_sites)?;
         for index in 1..=extent.types {
             let is_absolute = handlers
@@ -83,6 +74,36 @@ impl ExceptionTable {
         }
         Ok(Some(Self { call_sites }))
     }
+}
+
+fn read_call_sites<'data>(
+    file: &Elf<'data>,
+    frame: &Frame,
+    call_sites: &mut Vec<CallSite>,
+) -> Result<Handlers<'data>, Unreadable> {
+    let (base, encoding, mut records, handlers) = read_header(file, frame)?;
+    while !records.rest().is_empty() {
+        let start = frame.address.wrapping_add(records.number(encoding)?);
+        let previous_end = call_sites
+            .last()
+            .map_or(frame.address, |it| it.start + u64::from(it.length));
+        // Clang lets the tables of a function's sections run on into one another, and relies
+        // on the personality routine to stop at the first record that is out of order.
+        if start < previous_end || start >= frame.end() {
+            break;
+        }
+        let length = records.number(encoding)?;
+        let pad = records.number(encoding)?;
+        let action = records.unsigned()?;
+
+        call_sites.push(CallSite {
+            start,
+            landing_pad: if pad == 0 { 0 } else { base.wrapping_add(pad) },
+            length: length.try_into().or(Err(Unreadable))?,
+            action: action.try_into().or(Err(Unreadable))?,
+        });
+    }
+    Ok(handlers)
 }
 
 /// Returns the base of landing pads, the call-site records with their encoding, and the rest.

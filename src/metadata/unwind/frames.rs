@@ -104,6 +104,13 @@ impl<'data> Frames<'data> {
         Ok(frames)
     }
 
+    /// A table that holds only this common entry.
+    pub(super) fn of_common(record: &'data [u8]) -> Result<Self, Unreadable> {
+        let mut frames = Self::default();
+        frames.read_record(&mut Cursor::new(record, 0), 0, &mut HashMap::new())?;
+        Ok(frames)
+    }
+
     pub(crate) fn common(&self, frame: &Frame) -> &Common<'data> {
         &self.commons[frame.common as usize]
     }

@@ -8,4 +8,4 @@ mod write;
 pub(crate) use frames::{Frame, Frames};
 pub(crate) use program::write_program;
 pub(crate) use rules::Rules;
-pub(crate) use write::write_tables;
+pub(crate) use write::{OwnFrame, write_tables};

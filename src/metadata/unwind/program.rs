@@ -40,6 +40,8 @@ pub(crate) fn write_program(rules: &Rules, spans: &[Span], bytes: &mut Vec<u8>) 
 
 /// The state while inserted code has moved the stack pointer down.
 fn lowered(mut state: State, depth: u16) -> State {
+    // Should the code fault and throw, its landing pad needs the stack pointer back up.
+    state.arguments_size = state.arguments_size.saturating_add(depth.into());
     if let FrameAddress::Register {
         register: STACK_POINTER,
         offset,

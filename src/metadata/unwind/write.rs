@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 use relace_linker::{
-    AddressMap, Batch, Edge, EdgeKind, LinkGraph, LocalBlock, Protection, Section, SectionId,
-    Target,
+    AddressMap, Batch, BlockId, Edge, EdgeKind, LinkGraph, LocalBlock, Protection, Section,
+    SectionId, Target,
 };
 use smallvec::SmallVec;
 
@@ -18,10 +18,18 @@ use crate::metadata::pointer::unless_null;
 const TASK_SIZE: usize = 8192;
 
 #[derive(Clone, Copy)]
-pub(crate) struct UnwindSections {
-    pub(crate) header: SectionId,
-    pub(crate) frames: SectionId,
-    pub(crate) exception_tables: SectionId,
+struct UnwindSections {
+    header: SectionId,
+    frames: SectionId,
+    exception_tables: SectionId,
+}
+
+/// The unwind rules of a routine of our own.
+pub(crate) struct OwnFrame {
+    pub(crate) block: BlockId,
+    /// A whole common entry, which uses 32-bit relative pointers.
+    pub(crate) common: &'static [u8],
+    pub(crate) program: Vec<u8>,
 }
 
 /// What one entry says.
@@ -48,7 +56,7 @@ pub(crate) fn write_tables<'data>(
     map: &AddressMap,
     keeps: impl Fn(&Frame) -> bool + Sync,
     graph: &mut LinkGraph<'data>,
-) -> Result<UnwindSections> {
+) -> Result<()> {
     let mut add = |name, alignment| {
         graph.add_section(Section::new(name, Protection::Read).aligned(alignment))
     };
@@ -80,6 +88,9 @@ pub(crate) fn write_tables<'data>(
         .map(|group| describe(input, group, map, placed, sections))
         .collect();
     all.extend(new?);
+    if let Some(runtime) = &code.runtime {
+        all.push(describe_own(&runtime.recorder, graph, sections.frames)?);
+    }
 
     let mut index = Vec::with_capacity(all.iter().map(|entries| entries.index.len()).sum());
     for entries in all.into_iter().filter(|entries| !entries.index.is_empty()) {
@@ -104,7 +115,7 @@ pub(crate) fn write_tables<'data>(
     for batch in write_header(sections.header, first.into(), &index) {
         graph.append(batch);
     }
-    Ok(sections)
+    Ok(())
 }
 
 fn describe<'data>(
@@ -153,6 +164,26 @@ fn describe<'data>(
         sections.frames,
         &input.frames,
         descriptions.into_iter(),
+    ))
+}
+
+fn describe_own<'data>(
+    frame: &OwnFrame,
+    graph: &LinkGraph,
+    section: SectionId,
+) -> Result<Entries<'data>> {
+    let description = Description {
+        common: 0,
+        address: graph.block_address(frame.block).unwrap_or_default(),
+        size: graph.block_size(frame.block),
+        exception_table: None,
+        instructions: &frame.program,
+    };
+    Ok(write_entries(
+        Batch::default(),
+        section,
+        &Frames::of_common(frame.common)?,
+        [description].into_iter(),
     ))
 }
 

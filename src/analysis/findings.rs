@@ -1,0 +1,44 @@
+//! What inspection learnt of a unit. Most units need none of it.
+
+use relace_linker::EdgeKind;
+
+use super::tables::Table;
+use crate::PinReason;
+use crate::ir::Entry;
+
+#[derive(Default)]
+pub(crate) struct Findings {
+    pub(crate) pin: Option<PinReason>,
+    /// Blocks that are reached by their address, sorted.
+    pub(crate) entries: Vec<Entry>,
+    /// Tables whose entries, each proved by a relocation, will lead to the new body.
+    pub(crate) tables: Vec<Table>,
+    /// Tables of which the new body gets a copy. Their lengths are only upper limits.
+    pub(crate) copies: Vec<Table>,
+    /// By address.
+    pub(crate) redirects: Vec<Redirect>,
+    /// Labels that have room for a jump to the new body, should their addresses stay old.
+    pub(crate) roomy_labels: Vec<u64>,
+    /// The sets of blocks that indirect jumps may lead to.
+    pub(crate) groups: Vec<Vec<u64>>,
+    /// Each such jump's address, in order, and its set.
+    pub(super) jumps: Vec<(u64, u32)>,
+}
+
+/// An instruction that names a table's copy in the new body.
+#[derive(Clone, Copy)]
+pub(crate) struct Redirect {
+    pub(crate) address: u64,
+    /// An index into [`Findings::copies`].
+    pub(crate) copy: u32,
+    pub(crate) field: u8,
+    pub(crate) kind: EdgeKind,
+    pub(crate) addend: i64,
+}
+
+impl Findings {
+    pub(crate) fn group_of(&self, jump: u64) -> Option<u32> {
+        let index = self.jumps.binary_search_by_key(&jump, |it| it.0).ok()?;
+        Some(self.jumps[index].1)
+    }
+}

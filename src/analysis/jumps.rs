@@ -1,0 +1,96 @@
+//! A unit's indirect jumps, and the tables that they go through.
+
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
+use super::findings::Findings;
+use super::values::{TableRead, Tracer, Value};
+use crate::ir::{Block, Exit};
+
+pub(super) struct Jump {
+    pub(super) address: u64,
+    pub(super) block: u32,
+    /// Its ways through tables.
+    pub(super) routes: SmallVec<[Route; 1]>,
+    /// On some path its target is the result of other arithmetic.
+    pub(super) computes: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Route {
+    pub(super) read: TableRead,
+    /// For a table of distances: the instruction that adds its address, and the one that supplies it.
+    pub(super) sum: Option<(u64, Option<u64>)>,
+}
+
+/// Traces the jump of every block for which `wanted` holds.
+pub(super) fn trace(tracer: &mut Tracer, wanted: impl Fn(&Block) -> bool) -> Vec<Jump> {
+    let blocks = (0..)
+        .zip(tracer.body.blocks.iter())
+        .filter(|(_, block)| block.exit == Exit::Indirect && wanted(block));
+    blocks
+        .map(|(block, _)| {
+            let values = tracer.jump_targets(block);
+            let routes = values.iter().filter_map(|value| match *value {
+                Value::Entry(read) if read.width == 8 => Some(Route { read, sum: None }),
+                Value::Relative {
+                    read,
+                    origin,
+                    added_at,
+                } if read.width >= 4 => Some(Route {
+                    read,
+                    sum: Some((added_at, origin)),
+                }),
+                _ => None,
+            });
+            let computes = values
+                .iter()
+                .any(|value| matches!(value, Value::Computed | Value::Relative { .. }));
+            Jump {
+                address: tracer.steps(block).last().map_or(0, |step| step.address),
+                block,
+                routes: routes.collect(),
+                computes,
+            }
+        })
+        .collect()
+}
+
+/// Sorts `jumps` into groups by where they may lead. `targets` has the blocks of each table that
+/// is understood; a jump through none of those may lead to any of the `labels`.
+pub(super) fn group(
+    jumps: &[Jump],
+    targets: &BTreeMap<u64, Vec<u64>>,
+    labels: &[u64],
+    findings: &mut Findings,
+) {
+    let mut known: BTreeMap<SmallVec<[u64; 1]>, u32> = BTreeMap::new();
+    for jump in jumps {
+        let tables: SmallVec<[u64; 1]> = jump
+            .routes
+            .iter()
+            .map(|route| route.read.table)
+            .filter(|it| targets.contains_key(it))
+            .collect();
+        if tables.is_empty() && labels.is_empty() {
+            continue;
+        }
+        let group = *known.entry(tables).or_insert_with_key(|tables| {
+            let mut members: Vec<u64> = tables
+                .iter()
+                .flat_map(|table| &targets[table])
+                .copied()
+                .collect();
+            members.sort_unstable();
+            members.dedup();
+            findings.groups.push(if tables.is_empty() {
+                labels.to_vec()
+            } else {
+                members
+            });
+            findings.groups.len() as u32 - 1
+        });
+        findings.jumps.push((jump.address, group));
+    }
+}

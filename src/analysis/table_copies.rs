@@ -1,0 +1,281 @@
+//! Jump tables where no relocation proves an entry. The old table is left alone, and the new body
+//! gets a copy that is certainly long enough.
+
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
+use super::Survey;
+use super::findings::{Findings, Redirect};
+use super::jumps::{Jump, Route};
+use super::tables::Table;
+use super::uses::Paths;
+use super::values::Tracer;
+use crate::input::FunctionId;
+use crate::x86;
+
+/// A table that may be longer than this is not copied.
+const LENGTH_LIMIT: usize = 1 << 20;
+/// So many null entries in a row end a table.
+const HOLE_LIMIT: usize = 4096;
+/// A real table leads into the middle of no other function than its own cold part.
+const FOREIGN_LIMIT: usize = 2;
+
+/// The tables that `jumps` go through, by address, each with the blocks it is believed to lead to.
+pub(super) fn measure(
+    survey: &Survey,
+    unit: FunctionId,
+    jumps: &[Jump],
+    tracer: &mut Tracer,
+) -> Vec<(Table, Vec<u64>)> {
+    let mut tables: BTreeMap<u64, Table> = BTreeMap::new();
+    for jump in jumps {
+        let least = tracer.nearby_limit(jump.block) as u32 + 1;
+        for Route { read, sum } in &jump.routes {
+            let table = Table {
+                unit,
+                address: read.table,
+                length: 0,
+                width: read.width,
+                is_relative: sum.is_some(),
+            };
+            let table = tables.entry(read.table).or_insert(table);
+            table.length = table.length.max(least);
+        }
+    }
+    let mut measured = Vec::new();
+    let mut previous_end = 0;
+    for table in tables.values() {
+        let next = tables
+            .range(table.address + 1..)
+            .next()
+            .map_or(u64::MAX, |(&address, _)| address);
+        let Some(table) = upper_limit(survey, table, previous_end) else {
+            continue;
+        };
+        let entries = table
+            .entries(&survey.input.file)
+            .take_while(|&(place, _)| place < next);
+        let mut targets: Vec<u64> = entries
+            .map(|(_, target)| target)
+            .filter(|&target| is_own(survey, unit, target))
+            .collect();
+        targets.sort_unstable();
+        targets.dedup();
+        previous_end = table.end();
+        measured.extend((!targets.is_empty()).then_some((table, targets)));
+    }
+    measured
+}
+
+/// Whether an instruction of the unit starts at `target`, and its address is no function's.
+fn is_own(survey: &Survey, unit: FunctionId, target: u64) -> bool {
+    let functions = &survey.input.functions;
+    functions.containing(target).is_some_and(|id| {
+        let is_inner = functions[id].address != target
+            || survey.units.parts(unit).nth(1).is_some() && survey.is_split_part(id);
+        survey.units.leader(id) == unit
+            && is_inner
+            && survey.summaries.decoded(id).starts_instruction(target)
+    })
+}
+
+/// A real entry leads to an instruction, so the table has ended by the first one that does not.
+/// `table.length` is what a nearby comparison suggests, and the result is never less.
+fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Table> {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    let segment = file
+        .load_at(table.address)
+        .filter(|segment| !segment.is_writable())?;
+    let room = (segment.stored().end - table.address) / u64::from(table.width);
+    let longest = Table {
+        length: room.min(LENGTH_LIMIT as u64) as u32,
+        ..*table
+    };
+    // A table of labels may be indexed from its middle, unless the word before is no label.
+    let before = file
+        .read_u64(table.address.wrapping_sub(8))
+        .filter(|_| !table.is_relative && previous_end < table.address);
+    if before.is_some_and(|word| is_own(survey, table.unit, word)) {
+        return None;
+    }
+    let null = if table.is_relative { table.address } else { 0 };
+    let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
+    let (mut length, mut previous) = (0, None);
+    for (index, (_, target)) in longest.entries(file).enumerate() {
+        if target == null && index - length < HOLE_LIMIT {
+            continue;
+        }
+        let is_plausible = previous.replace(target) == Some(target)
+            || match functions.containing(target) {
+                Some(id) => {
+                    if survey.units.leader(id) != table.unit
+                        && functions[id].address != target
+                        && !foreign.contains(&id)
+                    {
+                        foreign.push(id);
+                    }
+                    foreign.len() <= FOREIGN_LIMIT && survey.may_start_instruction(id, target)
+                }
+                None => file.sections.iter().any(|it| {
+                    it.is_executable() && (it.address..=it.range().end).contains(&target)
+                }),
+            };
+        if !is_plausible {
+            break;
+        }
+        length = index + 1;
+    }
+    (length > 0 && length < LENGTH_LIMIT).then(|| Table {
+        length: (length as u32).max(table.length).min(longest.length),
+        ..*table
+    })
+}
+
+/// Adds a copy of each table, as far as its address, and a label loaded from it, feed only jumps.
+/// Returns the jumps whose every route now leads to the new body.
+pub(super) fn redirect(
+    survey: &Survey,
+    jumps: &[Jump],
+    tables: &[(Table, Vec<u64>)],
+    tracer: &mut Tracer,
+    findings: &mut Findings,
+) -> Vec<bool> {
+    let body = tracer.body;
+    let index_of = |route: &Route| {
+        tables
+            .binary_search_by_key(&route.read.table, |it| it.0.address)
+            .ok()
+    };
+    let blocks_of: Vec<Vec<u32>> = tables
+        .iter()
+        .map(|(_, targets)| targets.iter().filter_map(|&it| body.block_at(it)).collect())
+        .collect();
+    let unknown: Vec<u32> = (0..)
+        .zip(body.blocks.iter())
+        .filter(|(_, it)| {
+            it.size > 0
+                && (it.is_entry() || !it.is_live())
+                && !it.roles.contains(crate::ir::Roles::START)
+        })
+        .map(|it| it.0)
+        .collect();
+    let targets = |block| {
+        let jump = jumps
+            .binary_search_by_key(&block, |jump| jump.block)
+            .ok()
+            .map(|index| &jumps[index]);
+        match jump.map(|jump| (&jump.routes[..], jump.computes)) {
+            Some(([route], _)) => index_of(route).map_or(&unknown[..], |index| &blocks_of[index]),
+            // A plain pointer is a tail call, unless the unit has labels, which are entries.
+            Some(([], false))
+                if tables.iter().all(|it| it.0.is_relative)
+                    && !body
+                        .blocks
+                        .iter()
+                        .any(|it| it.roles.contains(crate::ir::Roles::LABEL)) =>
+            {
+                &[]
+            }
+            _ => &unknown[..],
+        }
+    };
+    let paths = Paths {
+        targets: &targets,
+        final_callees: &survey.final_callees,
+    };
+    let mut routes_of: Vec<Vec<Route>> = vec![Vec::new(); tables.len()];
+    for route in jumps.iter().flat_map(|jump| &jump.routes) {
+        index_of(route)
+            .into_iter()
+            .for_each(|index| routes_of[index].push(*route));
+    }
+    for ((table, _), routes) in tables.iter().zip(routes_of) {
+        // Entries that count from the table's start need the load and the sum to agree on it.
+        let sets: Vec<Vec<Route>> = if table.is_relative {
+            vec![routes]
+        } else {
+            by_origin(routes)
+        };
+        let copy = findings.copies.len() as u32;
+        let redirects: Vec<Redirect> = sets
+            .iter()
+            .filter_map(|routes| redirect_all(table, copy, routes, tracer, &paths))
+            .flatten()
+            .collect();
+        findings
+            .copies
+            .extend((!redirects.is_empty()).then_some(*table));
+        findings.redirects.extend(redirects);
+    }
+    findings.redirects.sort_by_key(|redirect| redirect.address);
+    let is_redirected = |route: &Route| {
+        route.read.origin.is_some_and(|origin| {
+            findings
+                .redirects
+                .binary_search_by_key(&origin, |it| it.address)
+                .is_ok()
+        })
+    };
+    jumps
+        .iter()
+        .map(|jump| jump.routes.iter().any(is_redirected))
+        .collect()
+}
+
+fn by_origin(mut routes: Vec<Route>) -> Vec<Vec<Route>> {
+    routes.sort_by_key(|route| route.read.origin);
+    routes
+        .chunk_by(|a, b| a.read.origin == b.read.origin)
+        .map(<[Route]>::to_vec)
+        .collect()
+}
+
+/// A redirect for each instruction that gives `routes` the table's address, or none at all.
+fn redirect_all(
+    table: &Table,
+    copy: u32,
+    routes: &[Route],
+    tracer: &mut Tracer,
+    paths: &Paths,
+) -> Option<Vec<Redirect>> {
+    let (mut origins, mut allowed) = (Vec::new(), Vec::new());
+    for Route { read, sum } in routes {
+        (read.width == table.width && sum.is_some() == table.is_relative).then_some(())?;
+        origins.push(read.origin?);
+        allowed.push(read.loaded_at);
+        match *sum {
+            Some((added_at, origin)) => {
+                origins.push(origin?);
+                allowed.push(added_at);
+            }
+            None => tracer
+                .only_feeds(read.loaded_at, &[], paths)
+                .then_some(())?,
+        }
+    }
+    allowed.sort_unstable();
+    origins.sort_unstable();
+    origins.dedup();
+    let redirect = |address: u64| {
+        (allowed.binary_search(&address).is_ok() || tracer.only_feeds(address, &allowed, paths))
+            .then_some(())?;
+        let code = &tracer
+            .body
+            .part_of(&tracer.body.blocks[tracer.body.block_at(address)? as usize])
+            .code;
+        let (field, kind, addend) = x86::constant_field(
+            &code.bytes[(address - code.address) as usize..],
+            address,
+            table.address,
+        )?;
+        Some(Redirect {
+            address,
+            copy,
+            field,
+            kind,
+            addend,
+        })
+    };
+    origins.into_iter().map(redirect).collect()
+}

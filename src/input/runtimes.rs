@@ -1,0 +1,52 @@
+//! Code that a language runtime describes in address tables of its own, which we cannot update.
+
+use std::ops::Range;
+
+use memchr::memmem;
+
+use super::{Input, SymbolFacts};
+
+/// Texts by which the runtimes of OCaml and GHC, and code for them, are known even when stripped.
+const SIGNATURES: [&[u8]; 2] = [b"OCAMLRUNPARAM\0", b"\"GHC RTS\""];
+const IMPORTS: [&[u8]; 4] = [
+    b"\0caml_call_gc\0",
+    b"\0caml_plugin_header\0",
+    b"\0stg_gc_noregs\0",
+    b"\0stg_upd_frame_info\0",
+];
+/// V8 checks its embedded builtins against a hash, and finds them by their offsets.
+const V8_PREFIXES: [&[u8]; 2] = [b"Builtins_", b"v8_Default_embedded_blob_code_"];
+
+pub(crate) fn foreign_code(input: &Input) -> Vec<Range<u64>> {
+    let table = input.naming_symbols();
+    let has_name = |text: &[u8]| memmem::find(table.strings, text).is_some();
+    let constants = input
+        .file
+        .section(".rodata")
+        .map_or(&[][..], |section| section.data);
+    // Reading the constants of a large C++ library would cost more than finding its functions.
+    let may_be_hidden = input.symbols.symbols.is_empty() && input.file.entry() != 0;
+    if IMPORTS.iter().any(|name| has_name(name))
+        || (may_be_hidden
+            && SIGNATURES
+                .iter()
+                .any(|text| memmem::find(constants, text).is_some()))
+    {
+        return vec![input.functions.span.clone()];
+    }
+    if !has_name(V8_PREFIXES[0]) && !has_name(V8_PREFIXES[1]) {
+        return Vec::new();
+    }
+    let builtins = table.symbols.iter().filter(|symbol| {
+        input.functions.is_code(symbol.value())
+            && V8_PREFIXES
+                .iter()
+                .any(|prefix| table.name(symbol).starts_with(prefix))
+    });
+    let extents =
+        builtins.map(|symbol| symbol.value()..symbol.value().saturating_add(symbol.size().max(1)));
+    extents
+        .reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))
+        .into_iter()
+        .collect()
+}

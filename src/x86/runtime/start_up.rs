@@ -1,0 +1,476 @@
+//! Maps the counter file over the counter pages, by raw Linux system calls.
+//!
+//! On any failure the private pages stay and the program runs on.
+
+use iced_x86::IcedError;
+use iced_x86::code_asm::*;
+use relace_linker::{Batch, Target};
+
+use super::Routine;
+use crate::instrument::format::header;
+use crate::x86::JUMP_OPCODE;
+
+mod call {
+    pub const CLOSE: u32 = 3;
+    pub const OPEN: u32 = 2;
+    pub const FSTAT: u32 = 5;
+    pub const MMAP: u32 = 9;
+    pub const MUNMAP: u32 = 11;
+    pub const PREAD: u32 = 17;
+    pub const PWRITE: u32 = 18;
+    pub const MREMAP: u32 = 25;
+    pub const NANOSLEEP: u32 = 35;
+    pub const FLOCK: u32 = 73;
+    pub const UNLINK: u32 = 87;
+    pub const GETRLIMIT: u32 = 97;
+    pub const GETUID: u32 = 102;
+    pub const GETGID: u32 = 104;
+    pub const GETEUID: u32 = 107;
+    pub const GETEGID: u32 = 108;
+    pub const PRCTL: u32 = 157;
+}
+
+const PR_GET_DUMPABLE: u32 = 3;
+const RLIMIT_FSIZE: u32 = 1;
+/// `O_RDWR | O_CREAT | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC`
+const OPEN_FLAGS: u32 = 0o2 | 0o100 | 0o400 | 0o4000 | 0o400_000 | 0o2_000_000;
+const LOCK_EXCLUSIVE_OR_FAIL: u32 = 2 | 4;
+const UNLOCK: u32 = 8;
+const WOULD_BLOCK: i32 = -11;
+/// Offsets in `struct stat`.
+const STAT_MODE: i32 = 24;
+const STAT_OWNER: i32 = 28;
+const STAT_SIZE: i32 = 48;
+
+/// The longest name, to which `.N.fdata` is added.
+pub(crate) const NAME_LIMIT: i32 = 4000;
+const POOL_LIMIT: i32 = 10_000;
+const FAILED_OPEN_LIMIT: i32 = 16;
+/// Milliseconds to wait while another process sets up a shared file.
+const PATIENCE: i32 = 2000;
+
+/// The frame: scratch space for system calls, a few variables, and the path.
+const SCRATCH: i32 = 0;
+const FAILED_OPENS: i32 = 160;
+const WAITS: i32 = 164;
+const OWNER: i32 = 168;
+const IS_NEW: i32 = 172;
+const PATH: i32 = 176;
+const FRAME: i32 = PATH + NAME_LIMIT + 32;
+const SAVED: [AsmRegister64; 15] = [
+    rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15,
+];
+
+/// The header that the file starts with, in our own memory.
+const HEADER: AsmRegister64 = rbx;
+const FILE: AsmRegister64 = rbp;
+/// The end of the name within the path.
+const NAME_END: AsmRegister64 = r12;
+/// The position in the pool; -1 stands for the bare name.
+const NUMBER: AsmRegister64 = r13;
+const COUNTERS: AsmRegister64 = r14;
+const MAPPING: AsmRegister64 = r15;
+
+/// Where the routine finds the environment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Environment {
+    /// It is the entry point.
+    OnStack,
+    /// It is `DT_INIT`, called by glibc.
+    ThirdArgument,
+    /// It is `DT_INIT`, called by a loader that may pass nothing.
+    Unavailable,
+}
+
+pub(crate) struct StartUp<'a> {
+    pub(crate) environment: Environment,
+    /// What ran first before, if anything did.
+    pub(crate) continues_at: Option<Target>,
+    /// The header and the description that follows it.
+    pub(crate) header: Target,
+    /// The target table, then the counters.
+    pub(crate) counters: Target,
+    pub(crate) variable: &'a str,
+    pub(crate) name: &'a [u8],
+    pub(crate) file_per_process: bool,
+}
+
+struct Writer<'a> {
+    it: Routine,
+    settings: &'a StartUp<'a>,
+    done: CodeLabel,
+    close_and_stop: CodeLabel,
+    close_and_go_on: CodeLabel,
+    next_name: CodeLabel,
+}
+
+/// Fills the open block.
+pub(crate) fn start_up(settings: &StartUp, batch: &mut Batch) -> Result<(), IcedError> {
+    let mut it = Routine::new()?;
+    let [
+        done,
+        close_and_stop,
+        close_and_go_on,
+        next_name,
+        mut variable,
+        mut name,
+    ] = [(); 6].map(|()| it.code.create_label());
+    let mut writer = Writer {
+        it,
+        settings,
+        done,
+        close_and_stop,
+        close_and_go_on,
+        next_name,
+    };
+    writer.enter()?;
+    writer.choose_name(variable, name)?;
+    writer.check_process()?;
+    writer.open_next()?;
+    writer.lock()?;
+    writer.check_content()?;
+    writer.map()?;
+    writer.leave()?;
+    let mut it = writer.it;
+    it.place(&mut variable)?;
+    it.code.db(format!("{}=", settings.variable).as_bytes())?;
+    it.place(&mut name)?;
+    it.code.db(&[settings.name, &[0]].concat())?;
+    it.finish(batch, name).map(drop)
+}
+
+impl Writer<'_> {
+    fn system_call(&mut self, number: u32) -> Result<(), IcedError> {
+        self.it.code.mov(eax, number)?;
+        self.it.code.syscall()
+    }
+
+    fn on_file(&mut self, number: u32) -> Result<(), IcedError> {
+        self.it.code.mov(rdi, FILE)?;
+        self.system_call(number)
+    }
+
+    fn enter(&mut self) -> Result<(), IcedError> {
+        let code = &mut self.it.code;
+        code.endbr64()?;
+        SAVED.iter().try_for_each(|&register| code.push(register))?;
+        match self.settings.environment {
+            Environment::OnStack => {
+                let arguments = 8 * SAVED.len() as i32;
+                code.mov(rax, ptr(rsp + arguments))?;
+                code.lea(rdx, ptr(rsp + rax * 8 + (arguments + 16)))?;
+            }
+            Environment::ThirdArgument => {}
+            Environment::Unavailable => code.xor(edx, edx)?,
+        }
+        code.sub(rsp, FRAME)?;
+        code.mov(qword_ptr(rsp + FAILED_OPENS), 0)?;
+        code.mov(
+            NUMBER,
+            if self.settings.file_per_process {
+                -1i64
+            } else {
+                -2
+            },
+        )?;
+        self.it.load_address(HEADER, self.settings.header)?;
+        self.it.load_address(COUNTERS, self.settings.counters)
+    }
+
+    /// Copies the variable's value, or else the built-in name, to the path. `rdx` is the environment.
+    fn choose_name(&mut self, variable: CodeLabel, name: CodeLabel) -> Result<(), IcedError> {
+        let it = &mut self.it;
+        let [mut built_in, mut copy] = [(); 2].map(|()| it.code.create_label());
+        it.code.test(rdx, rdx)?;
+        it.code.jz(built_in)?;
+        let next_variable = it.here()?;
+        it.code.mov(rsi, ptr(rdx))?;
+        it.code.add(rdx, 8)?;
+        it.code.test(rsi, rsi)?;
+        it.code.jz(built_in)?;
+        it.code.lea(rdi, ptr(variable))?;
+        it.code.mov(ecx, self.settings.variable.len() as u32 + 1)?;
+        it.code.repe().cmpsb()?;
+        it.code.jne(next_variable)?;
+        it.code.cmp(byte_ptr(rsi), 0)?;
+        it.code.jne(copy)?;
+        it.place(&mut built_in)?;
+        it.code.lea(rsi, ptr(name))?;
+        it.place(&mut copy)?;
+        it.code.xor(ecx, ecx)?;
+        let next_byte = it.here()?;
+        it.code.cmp(ecx, NAME_LIMIT)?;
+        it.code.ja(self.done)?;
+        it.code.mov(al, ptr(rsi + rcx))?;
+        it.code.lea(NAME_END, ptr(rsp + rcx + PATH))?;
+        it.code.mov(ptr(NAME_END), al)?;
+        it.code.inc(ecx)?;
+        it.code.test(al, al)?;
+        it.code.jnz(next_byte)
+    }
+
+    /// Stops in a process with raised privileges, or one that a write of this size would kill.
+    fn check_process(&mut self) -> Result<(), IcedError> {
+        for (real, effective) in [(call::GETGID, call::GETEGID), (call::GETUID, call::GETEUID)] {
+            self.system_call(real)?;
+            self.it.code.mov(ptr(rsp + OWNER), eax)?;
+            self.system_call(effective)?;
+            self.it.code.cmp(ptr(rsp + OWNER), eax)?;
+            self.it.code.jne(self.done)?;
+        }
+        // File capabilities leave the ids alone, but not this.
+        self.it.code.mov(edi, PR_GET_DUMPABLE)?;
+        self.system_call(call::PRCTL)?;
+        self.it.code.test(eax, !2)?;
+        self.it.code.jz(self.done)?;
+        self.it.code.mov(edi, RLIMIT_FSIZE)?;
+        self.it.code.lea(rsi, ptr(rsp + SCRATCH))?;
+        self.system_call(call::GETRLIMIT)?;
+        self.it.code.test(eax, eax)?;
+        self.it.code.jnz(self.done)?;
+        self.it.code.mov(rax, ptr(rsp + SCRATCH))?;
+        self.it.code.cmp(rax, ptr(HEADER + header::FILE_SIZE))?;
+        self.it.code.jb(self.done)
+    }
+
+    /// Opens the next name of the pool that is a regular file of ours.
+    fn open_next(&mut self) -> Result<(), IcedError> {
+        let [mut named, mut opened] = [(); 2].map(|()| self.it.code.create_label());
+        self.it.place(&mut self.next_name)?;
+        self.it.code.inc(NUMBER)?;
+        self.it.code.js(named)?;
+        self.it.code.cmp(NUMBER, POOL_LIMIT)?;
+        self.it.code.jae(self.done)?;
+        self.write_suffix()?;
+        self.it.place(&mut named)?;
+        self.it.code.lea(rdi, ptr(rsp + PATH))?;
+        self.it.code.mov(esi, OPEN_FLAGS)?;
+        self.it.code.mov(edx, 0o644)?;
+        self.system_call(call::OPEN)?;
+        self.it.code.mov(FILE, rax)?;
+        self.it.code.test(rax, rax)?;
+        self.it.code.jns(opened)?;
+        self.it.code.inc(dword_ptr(rsp + FAILED_OPENS))?;
+        self.it
+            .code
+            .cmp(dword_ptr(rsp + FAILED_OPENS), FAILED_OPEN_LIMIT)?;
+        self.it.code.jb(self.next_name)?;
+        self.it.code.jmp(self.done)?;
+        self.it.place(&mut self.close_and_go_on)?;
+        self.on_file(call::CLOSE)?;
+        self.it.code.jmp(self.next_name)?;
+        self.it.place(&mut opened)?;
+        self.read_status()?;
+        let code = &mut self.it.code;
+        code.mov(eax, ptr(rsp + (SCRATCH + STAT_MODE)))?;
+        code.and(eax, 0o170_000)?;
+        code.cmp(eax, 0o100_000)?;
+        code.jne(self.close_and_stop)?;
+        code.mov(eax, ptr(rsp + (SCRATCH + STAT_OWNER)))?;
+        code.cmp(eax, ptr(rsp + OWNER))?;
+        code.jne(self.close_and_go_on)
+    }
+
+    fn read_status(&mut self) -> Result<(), IcedError> {
+        self.it.code.lea(rsi, ptr(rsp + SCRATCH))?;
+        self.on_file(call::FSTAT)?;
+        self.it.code.test(eax, eax)?;
+        self.it.code.jnz(self.close_and_stop)
+    }
+
+    /// Writes `.N.fdata` after the name.
+    fn write_suffix(&mut self) -> Result<(), IcedError> {
+        let it = &mut self.it;
+        it.code.mov(rax, NUMBER)?;
+        it.code.mov(ecx, 10)?;
+        it.code.push(0)?;
+        let next_digit = it.here()?;
+        it.code.xor(edx, edx)?;
+        it.code.div(ecx)?;
+        it.code.add(edx, u32::from(b'0'))?;
+        it.code.push(rdx)?;
+        it.code.test(eax, eax)?;
+        it.code.jnz(next_digit)?;
+        it.code.mov(rdi, NAME_END)?;
+        it.code.mov(eax, u32::from(b'.'))?;
+        let next_character = it.here()?;
+        it.code.stosb()?;
+        it.code.pop(rax)?;
+        it.code.test(eax, eax)?;
+        it.code.jnz(next_character)?;
+        it.code.mov(rax, u64::from_le_bytes(*b".fdata\0\0"))?;
+        it.code.mov(ptr(rdi), rax)
+    }
+
+    /// A file of the pool stays locked while it is mapped; a shared one only while it is set up.
+    fn lock(&mut self) -> Result<(), IcedError> {
+        let mut locked = self.it.code.create_label();
+        let attempt = self.it.here()?;
+        self.it.code.mov(esi, LOCK_EXCLUSIVE_OR_FAIL)?;
+        self.on_file(call::FLOCK)?;
+        // A file system without locks is no reason to lose the profile.
+        self.it.code.cmp(eax, WOULD_BLOCK)?;
+        self.it.code.jne(locked)?;
+        if !self.settings.file_per_process {
+            self.it.code.mov(qword_ptr(rsp + SCRATCH), 0)?;
+            self.it
+                .code
+                .mov(qword_ptr(rsp + (SCRATCH + 8)), 1_000_000)?;
+            self.it.code.lea(rdi, ptr(rsp + SCRATCH))?;
+            self.it.code.xor(esi, esi)?;
+            self.system_call(call::NANOSLEEP)?;
+            self.it.code.inc(dword_ptr(rsp + WAITS))?;
+            self.it.code.cmp(dword_ptr(rsp + WAITS), PATIENCE)?;
+            self.it.code.jb(attempt)?;
+        }
+        self.it.code.jmp(self.close_and_go_on)?;
+        self.it.place(&mut locked)
+    }
+
+    /// Accepts a whole file of this binary, fills an empty or unfinished one, and passes over others.
+    fn check_content(&mut self) -> Result<(), IcedError> {
+        let [mut fill, mut ready] = [(); 2].map(|()| self.it.code.create_label());
+        self.it.code.mov(dword_ptr(rsp + IS_NEW), 0)?;
+        self.read_status()?;
+        self.it
+            .code
+            .mov(MAPPING, ptr(rsp + (SCRATCH + STAT_SIZE)))?;
+        self.it.code.test(MAPPING, MAPPING)?;
+        self.it.code.jz(fill)?;
+        self.it.code.lea(rsi, ptr(rsp + SCRATCH))?;
+        self.it.code.mov(edx, header::SIZE)?;
+        self.it.code.xor(r10d, r10d)?;
+        self.on_file(call::PREAD)?;
+        let code = &mut self.it.code;
+        code.cmp(rax, header::SIZE)?;
+        code.jne(self.close_and_go_on)?;
+        code.lea(rsi, ptr(rsp + (SCRATCH + header::VERSION)))?;
+        code.lea(rdi, ptr(HEADER + header::VERSION))?;
+        code.mov(ecx, header::SIZE - header::VERSION)?;
+        code.repe().cmpsb()?;
+        code.jne(self.close_and_go_on)?;
+        code.mov(rax, ptr(rsp + SCRATCH))?;
+        code.test(rax, rax)?;
+        code.jz(fill)?;
+        code.cmp(rax, ptr(HEADER))?;
+        code.jne(self.close_and_go_on)?;
+        code.cmp(MAPPING, ptr(HEADER + header::FILE_SIZE))?;
+        code.jne(self.close_and_go_on)?;
+        code.jmp(ready)?;
+        self.it.place(&mut fill)?;
+        self.fill(ready)?;
+        self.it.place(&mut ready)
+    }
+
+    /// Writing the counters reserves their blocks, so a full disk cannot raise SIGBUS later.
+    /// The magic goes last: until then the file is unfinished.
+    fn fill(&mut self, ready: CodeLabel) -> Result<(), IcedError> {
+        let mut failed = self.it.code.create_label();
+        let write = |writer: &mut Self| {
+            writer.on_file(call::PWRITE)?;
+            writer.it.code.cmp(rax, rdx)?;
+            writer.it.code.jne(failed)
+        };
+        self.it.code.lea(rsi, ptr(HEADER + header::VERSION))?;
+        self.it.code.mov(r10d, header::VERSION)?;
+        self.it
+            .code
+            .mov(rdx, ptr(HEADER + header::DESCRIPTION_END))?;
+        self.it.code.sub(rdx, r10)?;
+        write(self)?;
+        self.it.code.mov(rsi, COUNTERS)?;
+        self.counters_extent(rdx, r10)?;
+        write(self)?;
+        self.it.code.mov(rsi, HEADER)?;
+        self.it.code.mov(edx, header::VERSION)?;
+        self.it.code.xor(r10d, r10d)?;
+        write(self)?;
+        self.it.code.inc(dword_ptr(rsp + IS_NEW))?;
+        self.it.code.jmp(ready)?;
+        self.it.place(&mut failed)?;
+        self.it.code.lea(rdi, ptr(rsp + PATH))?;
+        self.system_call(call::UNLINK)?;
+        self.it.code.jmp(self.close_and_stop)
+    }
+
+    fn counters_extent(
+        &mut self,
+        size: AsmRegister64,
+        offset: AsmRegister64,
+    ) -> Result<(), IcedError> {
+        self.it.code.mov(offset, ptr(HEADER + header::COUNTERS))?;
+        self.it.code.mov(size, ptr(HEADER + header::FILE_SIZE))?;
+        self.it.code.sub(size, offset)
+    }
+
+    /// Maps the file elsewhere, adds what was counted so far, and moves it over the counters.
+    fn map(&mut self) -> Result<(), IcedError> {
+        let mut added = self.it.code.create_label();
+        if !self.settings.file_per_process {
+            self.it.code.mov(esi, UNLOCK)?;
+            self.on_file(call::FLOCK)?;
+        }
+        self.counters_extent(rsi, r9)?;
+        self.it.code.xor(edi, edi)?;
+        self.it.code.mov(edx, 3)?; // PROT_READ | PROT_WRITE
+        self.it.code.mov(r10d, 1)?; // MAP_SHARED
+        self.it.code.mov(r8, FILE)?;
+        self.system_call(call::MMAP)?;
+        self.it.code.mov(MAPPING, rax)?;
+        self.it.code.test(rax, rax)?;
+        self.it.code.js(self.close_and_stop)?;
+        self.it.code.cmp(dword_ptr(rsp + IS_NEW), 0)?;
+        self.it.code.jne(added)?;
+        self.add_early_counts()?;
+        self.it.place(&mut added)?;
+        self.it.code.mov(rdi, MAPPING)?;
+        self.it.code.mov(rdx, rsi)?;
+        self.it.code.mov(r10d, 3)?; // MREMAP_MAYMOVE | MREMAP_FIXED
+        self.it.code.mov(r8, COUNTERS)?;
+        self.system_call(call::MREMAP)?;
+        self.it.code.test(rax, rax)?;
+        self.it.code.jns(self.close_and_stop)?;
+        self.system_call(call::MUNMAP)
+    }
+
+    /// IFUNC resolvers and other libraries' constructors run before we do. `rsi` is the size.
+    fn add_early_counts(&mut self) -> Result<(), IcedError> {
+        let it = &mut self.it;
+        let [mut add, mut advance] = [(); 2].map(|()| it.code.create_label());
+        it.code.xor(ecx, ecx)?;
+        let next_word = it.here()?;
+        it.code.mov(rdx, ptr(COUNTERS + rcx))?;
+        it.code.test(rdx, rdx)?;
+        it.code.jz(advance)?;
+        it.code.cmp(rcx, ptr(HEADER + header::TABLE_SIZE))?;
+        it.code.jae(add)?;
+        // A key of the target table: its count is added only if the slot is free or the same.
+        it.code.xor(eax, eax)?;
+        it.code.lock().cmpxchg(ptr(MAPPING + rcx), rdx)?;
+        it.code.add(rcx, 8)?;
+        it.code.cmp(rdx, ptr(MAPPING + rcx - 8))?;
+        it.code.jne(advance)?;
+        it.code.mov(rdx, ptr(COUNTERS + rcx))?;
+        it.place(&mut add)?;
+        it.code.lock().add(ptr(MAPPING + rcx), rdx)?;
+        it.place(&mut advance)?;
+        it.code.add(rcx, 8)?;
+        it.code.cmp(rcx, rsi)?;
+        it.code.jb(next_word)
+    }
+
+    fn leave(&mut self) -> Result<(), IcedError> {
+        self.it.place(&mut self.close_and_stop)?;
+        self.on_file(call::CLOSE)?;
+        self.it.place(&mut self.done)?;
+        self.it.code.add(rsp, FRAME)?;
+        SAVED
+            .iter()
+            .rev()
+            .try_for_each(|&register| self.it.code.pop(register))?;
+        match self.settings.continues_at {
+            Some(target) => self.it.with_field(&[JUMP_OPCODE], target),
+            None => self.it.code.ret(),
+        }
+    }
+}
