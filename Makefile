@@ -4,11 +4,17 @@
 INPUTS ?= target/inputs
 # Arguments of the whole-run benchmark, such as "hot check --on python".
 BENCH ?=
+# Arguments of the sweep, such as "files --sample 40" or "work --work perl,git".
+SWEEP ?=
+# The fuzz targets to run, and how long each runs.
+FUZZ ?= counter_files exception_tables profiles recordings whole_run
+FUZZ_SECONDS ?= 600
 
-SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs
+SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs corpus/sweep/work \
+    fuzz/run
 INSTALL := corpus/install-packages
 
-.PHONY: build demo test inputs bench
+.PHONY: build demo test inputs bench sweep fuzz
 
 build:
 	$(INSTALL) gcc libc6-dev
@@ -19,22 +25,34 @@ demo: build
 	corpus/demo/run target/release/relace target/demo
 
 test:
-	$(INSTALL) binutils clang-22 elfutils g++ gcc libc++-22-dev libc++abi-22-dev libc6-dev \
-	    lld-22 llvm-22 mold patchelf shellcheck
+	$(INSTALL) binutils bolt-22 clang-22 elfutils g++ gcc libc++-22-dev libc++abi-22-dev \
+	    libc6-dev linux-perf lld-22 llvm-22 mold patchelf shellcheck systemtap-sdt-dev util-linux
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck $(SCRIPTS)
 	cargo test --workspace --locked --no-fail-fast
 
 inputs:
-	$(INSTALL) bolt-22 clang-22 g++ gcc libbolt-22-dev libedit-dev libexpat1-dev libffi-dev \
+	$(INSTALL) bolt-22 clang-22 g++ g++-12 gcc libedit-dev libexpat1-dev libffi-dev \
 	    libpolly-22-dev libpython3.11-dev libpython3.11-testsuite libxml2-dev libz3-dev \
-	    libzstd-dev lld-22 llvm-22-dev time zlib1g-dev
+	    libzstd-dev linux-perf lld-22 llvm-22-dev python3.11 systemtap-sdt-dev time zlib1g-dev \
+	    libbolt-22-dev libc++-22-dev
 	corpus/make-inputs "$(INPUTS)"
 
 # With BENCH set, only those whole runs happen.
 bench: inputs
-	$(if $(BENCH),,cargo bench --workspace --locked --bench references)
+	$(if $(BENCH),,cargo bench --workspace --locked --bench references --bench layout)
 	cargo bench --locked --bench whole_runs -- --inputs "$(INPUTS)" $(BENCH)
+
+sweep: build
+	$(INSTALL) g++ gdb git iproute2 libpython3.11-testsuite llvm-22 openssl perl python3.11 \
+	    sqlite3 util-linux
+	RELACE="$(CURDIR)/target/release/relace" cargo run --locked --package relace-sweep -- $(SWEEP)
+
+fuzz: build
+	$(INSTALL) binutils clang-22 g++ linux-perf lld-22
+	cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
+	fuzz/run target/release/relace $(FUZZ_SECONDS) $(FUZZ)

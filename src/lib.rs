@@ -8,6 +8,8 @@ mod convert;
 mod disjoint;
 mod emit;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod input;
 mod instrument;
 mod ir;

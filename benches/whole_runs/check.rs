@@ -5,61 +5,75 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use relace_harness::process::succeed;
-use relace_harness::relace::Report;
+use relace_harness::relace::{Function, Report};
 
 use crate::rewrite::{Bench, Job, Tool};
-use crate::subject::{Name, OBJECT, Subject, Workload};
+use crate::subject::{OBJECT, Subject, Workload};
 
 const INTERPRETER_LOOP: &str = "_PyEval_EvalFrameDefault";
 const LEAST_PERCENT_MOVED: f64 = 99.0;
 
-pub fn run(bench: &Bench, subject: &Subject) -> Result<()> {
-    println!("\nWorkloads on {}", subject.title);
-    let worst = bench.output_path(Tool::Relace, subject, Job::Worst);
-    let flags = bench.flags(subject, Job::Worst)?;
-    let report = bench.relace.rewrite(&subject.input, &worst, &flags)?;
-
-    if subject.name == Name::Llvm {
-        let expected = objects(bench, subject, &subject.input)?;
-        for job in [Job::Hot, Job::Worst] {
-            let output = bench.output(Tool::Relace, subject, job)?;
-            ensure!(
-                objects(bench, subject, &output)? == expected,
-                "{job:?} layout: clang wrote other objects"
-            );
-            println!("  {job:?} layout: clang writes identical objects");
-        }
-    } else {
-        let folder = subject.install(&worst, &bench.scratch)?;
-        for workload in [Workload::Training, Workload::Measuring] {
-            succeed(&mut subject.command(folder.path(), workload))?;
-            println!("  Worst layout: the {workload:?} workload passes");
-        }
-    }
-    check_share_moved(subject, &report)
-}
-
-/// What clang writes for each workload when `library` is its libLLVM.
-fn objects(bench: &Bench, subject: &Subject, library: &Path) -> Result<Vec<Vec<u8>>> {
-    let folder = subject.install(library, &bench.scratch)?;
-    let compile = |workload| {
-        succeed(&mut subject.command(folder.path(), workload))?;
-        Ok(fs::read(folder.path().join(OBJECT))?)
-    };
-    let workloads = [Workload::Training, Workload::Measuring];
-    workloads.into_iter().map(compile).collect()
-}
-
-/// Passing proves little if the hard parts stayed where they were.
-fn check_share_moved(subject: &Subject, report: &Report) -> Result<()> {
+/// Passing proves little if the hard parts stayed where they were, so this checks both.
+pub fn worst_layout(bench: &Bench, subject: &Subject) -> Result<()> {
+    let report = bench.report(subject, Job::Worst)?;
+    workloads(bench, subject, Job::Worst)?;
     let percent = 100.0 * report.moved.bytes as f64 / report.total.bytes as f64;
-    println!("  Worst layout: {percent:.2}% of the code moved");
+    println!("  {percent:.2}% of the code moved");
     ensure!(percent >= LEAST_PERCENT_MOVED, "too little code moved");
-    if subject.name != Name::Llvm {
-        let mut functions = report.functions.iter();
-        let function = functions.find(|function| function.name == INTERPRETER_LOOP);
-        let address = function.and_then(|function| function.output_address);
-        address.with_context(|| format!("{INTERPRETER_LOOP} did not move"))?;
+    if !subject.is_compiler() {
+        moved_interpreter(&report)?;
     }
     Ok(())
+}
+
+/// Instruments, trains, merges and optimises, as CPython's build does.
+pub fn hot_layout(bench: &Bench, subject: &Subject) -> Result<()> {
+    let report = bench.report(subject, Job::Hot)?;
+    workloads(bench, subject, Job::Hot)?;
+    println!(
+        "  {} functions have counts and moved",
+        report.moved.functions
+    );
+    if !subject.is_compiler() {
+        let count = moved_interpreter(&report)?.count;
+        println!("  {INTERPRETER_LOOP} was entered {count} times");
+        ensure!(count > 0, "{INTERPRETER_LOOP} has no counts");
+    }
+    Ok(())
+}
+
+fn workloads(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
+    println!("\nWorkloads on {} after the {job:?} job", subject.title);
+    let objects = run(bench, subject, &bench.output(Tool::Relace, subject, job)?)?;
+    println!("  Both pass");
+    if subject.is_compiler() {
+        ensure!(
+            objects == run(bench, subject, &subject.input)?,
+            "the objects differ"
+        );
+        println!("  The objects are identical");
+    }
+    Ok(())
+}
+
+/// Runs both workloads on `file`, and returns what a compiler wrote.
+fn run(bench: &Bench, subject: &Subject, file: &Path) -> Result<Vec<Vec<u8>>> {
+    let folder = subject.install(file, &bench.scratch)?;
+    let mut objects = Vec::new();
+    for workload in [Workload::Training, Workload::Measuring] {
+        succeed(&mut subject.command(folder.path(), workload))?;
+        if subject.is_compiler() {
+            objects.push(fs::read(folder.path().join(OBJECT))?);
+        }
+    }
+    Ok(objects)
+}
+
+fn moved_interpreter(report: &Report) -> Result<&Function> {
+    let function = report
+        .functions
+        .iter()
+        .find(|it| it.name == INTERPRETER_LOOP);
+    let function = function.filter(|function| function.output_address.is_some());
+    function.with_context(|| format!("{INTERPRETER_LOOP} did not move"))
 }

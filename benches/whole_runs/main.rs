@@ -1,9 +1,11 @@
 //! Whole runs of `relace` beside `llvm-bolt`, as separate processes. `make bench` runs this.
 
 mod check;
+mod cost;
 mod measure;
 mod rewrite;
 mod speed;
+mod stress;
 mod subject;
 
 use std::path::PathBuf;
@@ -12,14 +14,14 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use relace_harness::relace::Relace;
 
-use crate::rewrite::Bench;
+use crate::rewrite::{Bench, Job};
 use crate::subject::{Name, Subject};
 
 #[derive(Parser)]
 struct Arguments {
     /// What to run. By default, everything.
     parts: Vec<Part>,
-    /// What to run it on. By default, libLLVM; `check` takes both Python builds too.
+    /// What to run it on. Each part has its own default.
     #[arg(long, value_delimiter = ',')]
     on: Vec<Name>,
     /// The folder that `corpus/make-inputs` filled.
@@ -28,6 +30,15 @@ struct Arguments {
     /// How often Relace does each job, and how many pairs each comparison of speed runs.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Leave out llvm-bolt and perf2bolt.
+    #[arg(long)]
+    alone: bool,
+    /// Also compare each gain with the one from this profile of the same input.
+    #[arg(long)]
+    other_profile: Option<PathBuf>,
+    /// How many sources `stress` compiles.
+    #[arg(long, default_value_t = 200)]
+    compilations: usize,
     /// Cargo passes this to every benchmark.
     #[arg(long, hide = true)]
     bench: bool,
@@ -39,10 +50,56 @@ enum Part {
     Hot,
     /// Time and memory of the full job, beside llvm-bolt.
     Full,
-    /// The workloads give the same results on the hot and worst layouts.
+    /// Time and memory of the full job with and without `--verify`.
+    Verify,
+    /// Time and memory of instrumenting, beside llvm-bolt.
+    Instrument,
+    /// CPU time of the instrumented program.
+    Slowdown,
+    /// Many compilations, and a ThinLTO link, on the instrumented libLLVM.
+    Stress,
+    /// The workloads give the same results on the worst layout.
     Check,
-    /// Speed of the output, against the input and llvm-bolt's output.
+    /// They do after instrumenting, training and the hot job.
+    Train,
+    /// Speed of the hot job's output, against the input and llvm-bolt's output.
     Speed,
+    /// Time and memory of converting plain samples, beside perf2bolt.
+    Convert,
+    /// Speed of the hot job's output from those samples.
+    Samples,
+    /// `train` and `speed` on Debian's own stripped files.
+    Stock,
+}
+
+impl Part {
+    fn default_subjects(self) -> &'static [Name] {
+        match self {
+            Self::Check | Self::Train => &[Name::Llvm, Name::Python, Name::Libpython],
+            Self::Stock => &[Name::StockLlvm, Name::StockCc1plus, Name::StockPython],
+            _ => &[Name::Llvm],
+        }
+    }
+
+    fn run(self, bench: &Bench, subject: &Subject, arguments: &Arguments) -> Result<()> {
+        match self {
+            Self::Hot => cost::beside_peer(bench, subject, Job::Hot),
+            Self::Full => cost::beside_peer(bench, subject, Job::Full),
+            Self::Verify => cost::of_verifying(bench, subject),
+            Self::Instrument => cost::beside_peer(bench, subject, Job::Instrument),
+            Self::Slowdown => speed::slowdown(bench, subject),
+            Self::Stress => stress::run(bench, subject, arguments.compilations),
+            Self::Check => check::worst_layout(bench, subject),
+            Self::Train => check::hot_layout(bench, subject),
+            Self::Speed => speed::gain(bench, subject, Job::Hot),
+            Self::Convert => cost::beside_peer(bench, subject, Job::Convert),
+            Self::Samples => speed::gain(bench, subject, Job::Sampled),
+            Self::Stock => {
+                check::hot_layout(bench, subject)?;
+                speed::gain(bench, subject, Job::Hot)
+            }
+        }
+    }
 }
 
 fn main() -> Result<()> {
@@ -56,25 +113,20 @@ fn main() -> Result<()> {
         relace: Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?,
         scratch: scratch.path().to_owned(),
         rounds: arguments.rounds,
+        alone: arguments.alone,
+        other_profile: arguments.other_profile.clone(),
     };
     let parts = match &arguments.parts[..] {
         [] => Part::value_variants(),
         parts => parts,
     };
     for part in parts {
-        let names = match (&arguments.on[..], part) {
-            ([], Part::Check) => Name::value_variants(),
-            ([], _) => &[Name::Llvm],
-            (names, _) => names,
+        let names = match &arguments.on[..] {
+            [] => part.default_subjects(),
+            names => names,
         };
         for &name in names {
-            let subject = Subject::new(name, &arguments.inputs)?;
-            match part {
-                Part::Hot => bench.compare(&subject, rewrite::Job::Hot)?,
-                Part::Full => bench.compare(&subject, rewrite::Job::Full)?,
-                Part::Check => check::run(&bench, &subject)?,
-                Part::Speed => speed::run(&bench, &subject)?,
-            }
+            part.run(&bench, &Subject::new(name, &arguments.inputs)?, &arguments)?;
         }
     }
     Ok(())

@@ -23,13 +23,7 @@ pub fn cost(command: &Command) -> Result<Cost> {
     timed
         .args(["--format=%U %S %M", "--output"])
         .arg(figures.path());
-    timed.arg(command.get_program()).args(command.get_args());
-    timed.envs(
-        command
-            .get_envs()
-            .filter_map(|(name, value)| Some((name, value?))),
-    );
-    timed.current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
+    wrap(&mut timed, command);
 
     let start = Instant::now();
     let output = succeed(&mut timed)?;
@@ -46,4 +40,15 @@ pub fn cost(command: &Command) -> Result<Cost> {
         peak_megabytes: kibibytes * 1024.0 / 1e6,
         messages: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
     })
+}
+
+/// Makes `outer` start `inner`, with its folder and variables.
+pub fn wrap<'a>(outer: &'a mut Command, inner: &Command) -> &'a mut Command {
+    outer.arg(inner.get_program()).args(inner.get_args());
+    outer.envs(
+        inner
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    outer.current_dir(inner.get_current_dir().unwrap_or(".".as_ref()))
 }

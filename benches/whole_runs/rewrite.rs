@@ -1,4 +1,4 @@
-//! Runs both rewriters, and compares their time and memory.
+//! The jobs of both rewriters. Each is done once, when a part first needs its result.
 
 use std::fs;
 use std::path::PathBuf;
@@ -6,22 +6,38 @@ use std::process::Command;
 
 use anyhow::Result;
 use relace_harness::process::succeed;
-use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, Relace, WORST_LAYOUT};
+use relace_harness::relace::{
+    BEST_LAYOUT, FULL_JOB, PROFILE_VARIABLE, Relace, Report, WORST_LAYOUT, instrumenting,
+};
 
-use crate::measure::{self, Cost};
-use crate::subject::Subject;
+use crate::measure;
+use crate::subject::{Subject, Workload};
 
 pub struct Bench {
     pub relace: Relace,
     pub scratch: PathBuf,
     pub rounds: u32,
+    /// Whether to leave out BOLT's tools.
+    pub alone: bool,
+    /// A profile from elsewhere, to compare ours with.
+    pub other_profile: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Job {
+    /// The best layout, from the counts of the training workload.
     Hot,
+    /// The same, from plain samples.
+    Sampled,
+    /// The same, from the profile that the command line names.
+    OtherProfile,
     Full,
+    /// The full job with `--verify`.
+    Verified,
     Worst,
+    Instrument,
+    /// Turns a recording of the training workload into a profile.
+    Convert,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,35 +47,8 @@ pub enum Tool {
 }
 
 impl Bench {
-    /// Prints what `job` costs each tool. The slow peer runs once.
-    pub fn compare(&self, subject: &Subject, job: Job) -> Result<()> {
-        let mut runs = Vec::new();
-        for _ in 0..self.rounds {
-            runs.push(self.measure(Tool::Relace, subject, job)?);
-        }
-        runs.sort_by(|a, b| a.wall_seconds.total_cmp(&b.wall_seconds));
-        let ours = &runs[runs.len() / 2];
-        let peers = self.measure(Tool::Bolt, subject, job)?;
-
-        println!("\n{job:?} job on {}", subject.title);
-        for (tool, cost) in [("llvm-bolt", &peers), ("relace", ours)] {
-            println!(
-                "  {tool:<10} {:>7.2} s wall {:>7.2} s CPU {:>7.0} MB",
-                cost.wall_seconds, cost.cpu_seconds, cost.peak_megabytes
-            );
-        }
-        println!(
-            "  {:.1} times as fast, in 1/{:.1} of the memory (median of {} runs, {:.2} to {:.2} s)",
-            peers.wall_seconds / ours.wall_seconds,
-            peers.peak_megabytes / ours.peak_megabytes,
-            runs.len(),
-            runs[0].wall_seconds,
-            runs[runs.len() - 1].wall_seconds,
-        );
-        for line in ours.messages.lines() {
-            println!("  | {line}");
-        }
-        Ok(())
+    pub fn has_peer(&self, subject: &Subject) -> bool {
+        !self.alone && !subject.is_stock
     }
 
     /// The result of `job`, which is done now unless an earlier part did it.
@@ -71,41 +60,108 @@ impl Bench {
         Ok(path)
     }
 
+    /// Does `job` for its report.
+    pub fn report(&self, subject: &Subject, job: Job) -> Result<Report> {
+        let path = self.scratch.join("report.json");
+        succeed(
+            self.command(Tool::Relace, subject, job)?
+                .arg("--report")
+                .arg(&path),
+        )?;
+        Report::read(&path)
+    }
+
     pub fn output_path(&self, tool: Tool, subject: &Subject, job: Job) -> PathBuf {
         self.scratch
             .join(format!("{}-{job:?}-{tool:?}", subject.title))
     }
 
-    pub fn flags(&self, subject: &Subject, job: Job) -> Result<Vec<String>> {
-        let (layout, profile) = match job {
-            Job::Hot => (BEST_LAYOUT, Some(subject.profile(&self.scratch)?)),
-            Job::Full => (FULL_JOB, None),
-            Job::Worst => (WORST_LAYOUT, None),
+    pub fn command(&self, tool: Tool, subject: &Subject, job: Job) -> Result<Command> {
+        let mut command = Command::new(match (tool, job) {
+            (Tool::Relace, Job::Convert) => self.alias("perf2bolt")?,
+            (Tool::Relace, _) => self.relace.path.clone(),
+            (Tool::Bolt, Job::Convert) => "perf2bolt-22".into(),
+            (Tool::Bolt, _) => "llvm-bolt-22".into(),
+        });
+        command
+            .arg(&subject.input)
+            .arg("-o")
+            .arg(self.output_path(tool, subject, job));
+        match job {
+            Job::Hot => command
+                .args(BEST_LAYOUT)
+                .arg("-data")
+                .arg(self.profile(subject)?),
+            Job::Sampled => {
+                let profile = self.output(tool, subject, Job::Convert)?;
+                command.args(BEST_LAYOUT).arg("-data").arg(profile)
+            }
+            Job::OtherProfile => command
+                .args(BEST_LAYOUT)
+                .arg("-data")
+                .args(&self.other_profile),
+            Job::Full => command.args(FULL_JOB),
+            Job::Verified => command.args(FULL_JOB).arg("--verify"),
+            Job::Worst => command.args(WORST_LAYOUT),
+            Job::Instrument => command
+                .args(instrumenting(&self.scratch.join(subject.title)))
+                .arg("-instrumentation-file-append-pid"),
+            Job::Convert => command.args(["-ba", "-p"]).arg(self.recording(subject)?),
         };
-        let data = profile.map(|path| format!("-data={}", path.display()));
-        Ok(layout.iter().map(|&flag| flag.into()).chain(data).collect())
-    }
-
-    fn measure(&self, tool: Tool, subject: &Subject, job: Job) -> Result<Cost> {
-        // Freeing the last run's output is no part of this one.
-        let path = self.output_path(tool, subject, job);
-        if path.exists() {
-            fs::remove_file(path)?;
-        }
-        measure::cost(&self.command(tool, subject, job)?)
-    }
-
-    fn command(&self, tool: Tool, subject: &Subject, job: Job) -> Result<Command> {
-        let mut command = match tool {
-            Tool::Relace => Command::new(&self.relace.path),
-            Tool::Bolt => Command::new("llvm-bolt-22"),
-        };
-        let output = self.output_path(tool, subject, job);
-        command.arg(&subject.input).arg("-o").arg(output);
-        command.args(self.flags(subject, job)?);
-        if let Tool::Relace = tool {
+        if matches!(tool, Tool::Relace) && !matches!(job, Job::Convert) {
             command.arg("--time");
         }
         Ok(command)
+    }
+
+    /// Relace under the name of one of BOLT's tools, as a pipeline made for those would start it.
+    fn alias(&self, name: &str) -> Result<PathBuf> {
+        let path = self.scratch.join(name);
+        if !path.exists() {
+            std::os::unix::fs::symlink(&self.relace.path, &path)?;
+        }
+        Ok(path)
+    }
+
+    /// The counts of the training workload, by the steps of CPython's build.
+    fn profile(&self, subject: &Subject) -> Result<PathBuf> {
+        let path = self.scratch.join(subject.title).with_extension("fdata");
+        if !path.exists() {
+            let instrumented = self.output(Tool::Relace, subject, Job::Instrument)?;
+            let folder = subject.install(&instrumented, &self.scratch)?;
+            let counts = tempfile::tempdir_in(&self.scratch)?;
+            let mut training = subject.command(folder.path(), Workload::Training);
+            succeed(training.env(PROFILE_VARIABLE, counts.path().join("counts")))?;
+            let mut merge = Command::new(self.alias("merge-fdata")?);
+            for entry in fs::read_dir(&counts)? {
+                merge.arg(entry?.path());
+            }
+            fs::write(&path, succeed(&mut merge)?.stdout)?;
+        }
+        Ok(path)
+    }
+
+    /// Plain samples of the training workload.
+    fn recording(&self, subject: &Subject) -> Result<PathBuf> {
+        let path = self.scratch.join(subject.title).with_extension("perf");
+        if !path.exists() {
+            let folder = subject.install(&subject.input, &self.scratch)?;
+            let mut perf = Command::new("perf");
+            perf.args([
+                "record",
+                "--no-buildid-cache",
+                "-e",
+                "cpu-clock",
+                "-F",
+                "20000",
+                "-o",
+            ]);
+            perf.arg(&path);
+            succeed(measure::wrap(
+                &mut perf,
+                &subject.command(folder.path(), Workload::Training),
+            ))?;
+        }
+        Ok(path)
     }
 }

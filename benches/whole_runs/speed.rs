@@ -13,30 +13,70 @@ use crate::measure;
 use crate::rewrite::{Bench, Job, Tool};
 use crate::subject::{Subject, Workload};
 
-pub fn run(bench: &Bench, subject: &Subject) -> Result<()> {
-    let ours = bench.output(Tool::Relace, subject, Job::Hot)?;
-    let peers = bench.output(Tool::Bolt, subject, Job::Hot)?;
-    println!("\nSpeed of {} after the hot job", subject.title);
-    for (title, candidate, baseline) in [
-        ("relace against the input", &ours, &subject.input),
-        ("relace against llvm-bolt", &ours, &peers),
-        (
-            "control: the input against itself",
-            &subject.input,
-            &subject.input,
-        ),
-    ] {
-        let rounds = (0..bench.rounds).map(|_| speedup(bench, subject, candidate, baseline));
-        let mut ratios = rounds.collect::<Result<Vec<_>>>()?;
-        ratios.sort_by(f64::total_cmp);
-        println!(
-            "  {title:<34} {:.3}x (median of {} pairs, {:.3} to {:.3})",
-            ratios[ratios.len() / 2],
-            ratios.len(),
-            ratios[0],
-            ratios[ratios.len() - 1],
-        );
+/// Prints the gain from the layout that `job` makes.
+pub fn gain(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
+    let ours = bench.output(Tool::Relace, subject, job)?;
+    println!("\nSpeed of {} after the {job:?} job", subject.title);
+    compare(
+        bench,
+        subject,
+        "relace against the input",
+        &ours,
+        &subject.input,
+    )?;
+    if bench.has_peer(subject) {
+        let peers = bench.output(Tool::Bolt, subject, job)?;
+        compare(bench, subject, "relace against llvm-bolt", &ours, &peers)?;
     }
+    if bench.other_profile.is_some() {
+        let other = bench.output(Tool::Relace, subject, Job::OtherProfile)?;
+        compare(
+            bench,
+            subject,
+            "this profile against the other",
+            &ours,
+            &other,
+        )?;
+    }
+    compare(
+        bench,
+        subject,
+        "control: the input against itself",
+        &subject.input,
+        &subject.input,
+    )
+}
+
+/// Prints what the counters cost.
+pub fn slowdown(bench: &Bench, subject: &Subject) -> Result<()> {
+    let instrumented = bench.output(Tool::Relace, subject, Job::Instrument)?;
+    println!("\nCPU time of {} with counters", subject.title);
+    compare(
+        bench,
+        subject,
+        "as a multiple of the input's",
+        &subject.input,
+        &instrumented,
+    )
+}
+
+fn compare(
+    bench: &Bench,
+    subject: &Subject,
+    title: &str,
+    candidate: &Path,
+    baseline: &Path,
+) -> Result<()> {
+    let rounds = (0..bench.rounds).map(|_| speedup(bench, subject, candidate, baseline));
+    let mut ratios = rounds.collect::<Result<Vec<_>>>()?;
+    ratios.sort_by(f64::total_cmp);
+    println!(
+        "  {title:<34} {:.3}x (median of {} pairs, {:.3} to {:.3})",
+        ratios[ratios.len() / 2],
+        ratios.len(),
+        ratios[0],
+        ratios[ratios.len() - 1],
+    );
     Ok(())
 }
 

@@ -1,27 +1,26 @@
 //! The ways in which each program is rewritten.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::path::Path;
-use std::{fmt, fs};
 
-use anyhow::Result;
 use fastrand::Rng;
+use relace_harness::build::Variant;
 use relace_harness::elf::{Elf, Symbol};
-use relace_harness::profile;
 use relace_harness::program::Recipe;
-use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, WORST_LAYOUT};
+use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, WORST_LAYOUT, instrumenting};
+use xxhash_rust::xxh3::xxh3_64;
 
 /// About how many names a filter lists at most. Linux limits one argument to 128 KiB.
 const FILTER_NAMES: usize = 300;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
     Worst,
     Full,
-    /// The best layout for an invented profile.
-    Hot {
-        seed: u64,
-    },
+    Instrumented,
+    /// The best layout for the counts that `Instrumented` left.
+    Hot,
     /// The worst layout for a random half of the functions, so that old and new code call each other.
     Only {
         seed: u64,
@@ -32,91 +31,133 @@ pub enum Layout {
     },
 }
 
-impl Layout {
-    pub fn all(seeds: u64) -> impl Iterator<Item = Self> {
-        let random = (0..seeds)
-            .flat_map(|seed| [Self::Hot { seed }, Self::Only { seed }, Self::Skip { seed }]);
-        [Self::Worst, Self::Full].into_iter().chain(random)
+/// One variant of a build in one layout.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub variant: Variant,
+    pub layout: Layout,
+}
+
+impl Job {
+    /// Each seed deals three layouts to the three variants, so three seeds make every pair.
+    pub fn all(recipe: &Recipe, seeds: u64) -> Vec<Self> {
+        let first_turn = xxh3_64(recipe.name.as_bytes()) % 3;
+        let mut jobs = Vec::new();
+        for (turn, variant) in (first_turn..).zip(Variant::ALL) {
+            let mut layouts = vec![Layout::Worst];
+            if variant != Variant::Symbols || seeds > 1 {
+                layouts.extend([Layout::Instrumented, Layout::Hot]);
+            }
+            for seed in 0..seeds {
+                let dealt = [Layout::Full, Layout::Only { seed }, Layout::Skip { seed }];
+                let layout = dealt[((turn + seed) % 3) as usize];
+                if !layouts.contains(&layout) {
+                    layouts.push(layout);
+                }
+            }
+            jobs.extend(layouts.into_iter().map(|layout| Self { variant, layout }));
+        }
+        jobs
     }
 
-    /// Whether every function is offered to the rewriter.
-    pub fn is_whole(self) -> bool {
-        matches!(self, Self::Worst | Self::Full)
+    /// The functions that must move. A filter is sure to pass only the first.
+    pub fn must_move(self, recipe: &Recipe) -> impl Iterator<Item = &String> {
+        let count = match self.layout {
+            Layout::Only { .. } | Layout::Skip { .. } => 1,
+            _ => usize::MAX,
+        };
+        let named = recipe.moved.iter().take(count);
+        named.filter(move |name| self.has_evidence_for(recipe, name))
     }
 
-    /// The functions that must move and run. A filter is sure to pass only the first.
-    pub fn must_move(self, recipe: &Recipe) -> &[String] {
-        match self {
-            Self::Only { .. } | Self::Skip { .. } => &recipe.moved[..1],
-            _ => &recipe.moved,
+    /// The functions that must be pinned, with their reasons, if all are offered to the rewriter.
+    pub fn must_pin(self, recipe: &Recipe) -> impl Iterator<Item = &(String, String)> {
+        let is_whole = matches!(self.layout, Layout::Worst | Layout::Full);
+        let named = recipe.pinned.iter();
+        named.filter(move |(name, _)| is_whole && self.has_evidence_for(recipe, name))
+    }
+
+    /// How many of the moved functions get a run with a breakpoint, which is the costly check.
+    pub fn breakpoints(self) -> usize {
+        match self.layout {
+            Layout::Worst => usize::MAX,
+            // The hot layout moves only what has counts, so it proves that the counters ran.
+            Layout::Instrumented => 0,
+            _ => 1,
         }
     }
 
-    /// The flags that rewrite `input` to `output`. A profile is written beside `output`.
-    pub fn flags(self, recipe: &Recipe, input: &Elf, output: &Path) -> Result<Vec<String>> {
-        let (fixed, extra) = match self {
-            Self::Worst => (WORST_LAYOUT, None),
-            Self::Full => (FULL_JOB, None),
-            Self::Hot { seed } => {
-                let path = output.with_added_extension("fdata");
-                fs::write(&path, profile::synthesise(input, &recipe.moved, seed)?)?;
-                (BEST_LAYOUT, Some(format!("-data={}", path.display())))
-            }
-            Self::Only { seed } => {
-                let (mut half, mut needed) = random_half(recipe, input, seed);
+    /// The flags that rewrite this variant of `linked`, whose counter file is `counts`.
+    pub fn flags(self, recipe: &Recipe, linked: &Elf, counts: &Path) -> Vec<String> {
+        let (fixed, extra) = match self.layout {
+            Layout::Worst => (WORST_LAYOUT, None),
+            Layout::Full => (FULL_JOB, None),
+            Layout::Instrumented => return instrumenting(counts),
+            Layout::Hot => (BEST_LAYOUT, Some(format!("-data={}", counts.display()))),
+            Layout::Only { seed } => {
+                let (mut half, mut needed) = random_half(recipe, linked, seed);
                 half.append(&mut needed);
-                (WORST_LAYOUT, Some(filter("-funcs", &half)))
+                (WORST_LAYOUT, Some(self.filter("-funcs", &half)))
             }
-            Self::Skip { seed } => {
-                let (half, _) = random_half(recipe, input, seed);
-                (WORST_LAYOUT, Some(filter("-skip-funcs", &half)))
+            Layout::Skip { seed } => {
+                // Functions that share a cold part or a table are skipped together.
+                let (mut half, _) = random_half(recipe, linked, seed);
+                half.retain(|it| !recipe.moved.contains(&it.name) && !it.name.contains(".cold"));
+                (WORST_LAYOUT, Some(self.filter("-skip-funcs", &half)))
             }
         };
-        Ok(fixed.iter().map(|&flag| flag.into()).chain(extra).collect())
+        fixed.iter().map(|&flag| flag.into()).chain(extra).collect()
+    }
+
+    fn has_evidence_for(self, recipe: &Recipe, name: &String) -> bool {
+        (self.variant == Variant::Relocations || !recipe.needs_relocations.contains(name))
+            && (self.variant != Variant::Stripped || !recipe.needs_symbols.contains(name))
+    }
+
+    fn filter(self, flag: &str, symbols: &[&Symbol]) -> String {
+        let pattern = |symbol: &&Symbol| {
+            let name = regex::escape(&symbol.name);
+            match self.variant {
+                Variant::Stripped => format!("({name}|function_{:x})", symbol.range.start),
+                // The profile name of a local function ends in a slash and a number.
+                _ => format!("{name}(/[0-9]+)?"),
+            }
+        };
+        let patterns: BTreeSet<String> = symbols.iter().map(pattern).collect();
+        format!("{flag}={}", Vec::from_iter(patterns).join(","))
     }
 }
 
-impl fmt::Display for Layout {
+impl fmt::Display for Job {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Worst => write!(formatter, "worst"),
-            Self::Full => write!(formatter, "full"),
-            Self::Hot { seed } => write!(formatter, "hot-{seed}"),
-            Self::Only { seed } => write!(formatter, "only-{seed}"),
-            Self::Skip { seed } => write!(formatter, "skip-{seed}"),
-        }
+        let layout = match self.layout {
+            Layout::Only { seed } => format!("only-{seed}"),
+            Layout::Skip { seed } => format!("skip-{seed}"),
+            layout => format!("{layout:?}"),
+        };
+        formatter.write_str(&format!("{:?}-{layout}", self.variant).to_lowercase())
     }
 }
 
-/// Random function names, and apart from them the aliases and parts of the one that must move.
+/// Random functions, and apart from them the aliases and parts of the one that must move.
 fn random_half<'elf>(
     recipe: &Recipe,
-    input: &'elf Elf,
+    linked: &'elf Elf,
     seed: u64,
-) -> (BTreeSet<&'elf str>, BTreeSet<&'elf str>) {
+) -> (Vec<&'elf Symbol>, Vec<&'elf Symbol>) {
     let first = &recipe.moved[0];
-    let address = input.symbol(first).map(|symbol| symbol.range.start);
+    let address = linked.symbol(first).map(|symbol| symbol.range.start);
     let is_needed = |symbol: &&Symbol| {
         Some(symbol.range.start) == address || symbol.name.split('.').next() == Some(first)
     };
-    let functions = input.symbols.iter().filter(|symbol| symbol.is_function);
-    let (needed, others): (Vec<_>, Vec<_>) = functions.partition(is_needed);
+    let functions = linked.symbols.iter().filter(|symbol| symbol.is_function);
+    let (needed, mut others): (Vec<_>, Vec<_>) = functions.partition(is_needed);
 
-    let mut random = Rng::with_seed(seed ^ xxhash_rust::xxh3::xxh3_64(recipe.name.as_bytes()));
+    let mut random = Rng::with_seed(seed ^ xxh3_64(recipe.name.as_bytes()));
     let one_in = (others.len() / FILTER_NAMES).max(2);
-    let half = others.iter().filter(|symbol| {
+    others.retain(|symbol| {
         let is_named = recipe.moved.contains(&symbol.name);
         random.usize(..if is_named { 2 } else { one_in }) == 0
     });
-    (
-        half.map(|symbol| symbol.name.as_str()).collect(),
-        needed.iter().map(|symbol| symbol.name.as_str()).collect(),
-    )
-}
-
-fn filter(flag: &str, names: &BTreeSet<&str>) -> String {
-    // The profile name of a local function ends in a slash and a number.
-    let pattern = |name: &&str| format!("{}(/[0-9]+)?", regex::escape(name));
-    let patterns: Vec<String> = names.iter().map(pattern).collect();
-    format!("{flag}={}", patterns.join(","))
+    (others, needed)
 }

@@ -1,25 +1,27 @@
-//! The corpus: one test for each build of each program in `corpus/programs/`.
+//! The corpus: one test for each build of each program in `corpus/programs/`, and of random ones.
 //!
-//! A test builds its program, rewrites it in every layout, runs each result, and proves that
-//! the new code ran. A failed test leaves its files in `target/tmp/corpus/`.
+//! A test builds its program, rewrites each variant of it in several layouts, runs each result, and
+//! proves that the new code ran. A failed test leaves its files in `target/tmp/corpus/`.
 
 mod layout;
 mod rewritten;
+mod subject;
 
 use std::path::Path;
 use std::process::ExitCode;
 use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use libtest_mimic::{Arguments, Trial};
-use relace_harness::build::Built;
+use relace_harness::build::Variant;
 use relace_harness::program::{self, Recipe};
 use relace_harness::relace::Relace;
-use relace_harness::tools;
+use relace_harness::{random, tools};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::layout::Layout;
+use crate::layout::Job;
 use crate::rewritten::Rewritten;
+use crate::subject::Subject;
 
 fn main() -> Result<ExitCode> {
     // Thousands of programs are about to die by SIGTRAP.
@@ -29,35 +31,55 @@ fn main() -> Result<ExitCode> {
     };
     setrlimit(Resource::Core, nothing)?;
 
-    let seeds = env::var("CORPUS_SEEDS").map_or(Ok(1), |seeds| seeds.parse())?;
-    let trials = program::all_recipes()?.into_iter().map(|recipe| {
-        let excuse = tools::excuse(recipe.tools());
+    let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("corpus");
+    let mut recipes = program::all_recipes()?;
+    for seed in 0..number("CORPUS_RANDOM", 8)? {
+        let folder = root.join("random").join(seed.to_string());
+        fs::create_dir_all(&folder)?;
+        let source = folder.join("random.cpp");
+        fs::write(&source, random::program(seed))?;
+        recipes.extend(program::read(&source)?);
+    }
+
+    let seeds = number("CORPUS_SEEDS", 1)?;
+    let wanted = env::var("CORPUS_JOBS").unwrap_or_default();
+    let wanted = regex::Regex::new(&wanted).context("CORPUS_JOBS")?;
+    let trials = recipes.into_iter().filter_map(|recipe| {
+        let mut jobs = Job::all(&recipe, seeds);
+        jobs.retain(|job| wanted.is_match(&job.to_string()));
+        if jobs.is_empty() {
+            return None;
+        }
+        let excuse = tools::excuse(recipe.tools().into_iter().chain([Variant::TOOL]));
         if let Some(excuse) = &excuse {
             eprintln!("skipping {}: {excuse}", recipe.name);
         }
         let name = recipe.name.clone();
-        let run = move || test(&recipe, seeds).map_err(|error| format!("{error:#}").into());
-        Trial::test(name, run).with_ignored_flag(excuse.is_some())
+        let folder = root.join(name.replace("::", "."));
+        let run =
+            move || test(&recipe, &jobs, &folder).map_err(|error| format!("{error:#}").into());
+        Some(Trial::test(name, run).with_ignored_flag(excuse.is_some()))
     });
     Ok(libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code())
 }
 
-fn test(recipe: &Recipe, seeds: u64) -> Result<()> {
-    let relace = Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?;
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("corpus");
-    let folder = folder.join(recipe.name.replace("::", "."));
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    let built = Built::new(recipe, &folder.join("input"))?;
+fn number(variable: &'static str, default: u64) -> Result<u64> {
+    env::var(variable).map_or(Ok(default), |text| text.parse().context(variable))
+}
 
-    // Which layouts fail says much about the cause, so try them all.
+fn test(recipe: &Recipe, jobs: &[Job], folder: &Path) -> Result<()> {
+    let relace = Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?;
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    let subject = Subject::new(recipe, folder)?;
+
+    // Which jobs fail says much about the cause, so try them all.
     let mut failures = Vec::new();
-    for layout in Layout::all(seeds) {
-        let output = folder.join(layout.to_string());
-        let rewritten = Rewritten::new(&relace, recipe, &built, layout, &output);
+    for &job in jobs {
+        let rewritten = Rewritten::new(&relace, &subject, job);
         if let Err(error) = rewritten.and_then(|rewritten| rewritten.check()) {
-            failures.push(format!("[{layout}] {error:#}"));
+            failures.push(format!("[{job}] {error:#}"));
         }
     }
     ensure!(

@@ -1,80 +1,83 @@
-//! Rewrites a built program in one layout and checks the result.
+//! Does one job on a built program and checks the result.
 
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use relace_harness::build::{Built, EXECUTABLE};
+use relace_harness::build::EXECUTABLE;
 use relace_harness::elf::{Elf, Symbol};
 use relace_harness::process::{corpus_command, write_executable};
-use relace_harness::program::Recipe;
 use relace_harness::relace::{Function, Relace, Report};
 use rustix::process::Signal;
 
-use crate::layout::Layout;
+use crate::layout::Job;
+use crate::subject::Subject;
 
 const INT3: u8 = 0xcc;
 
 pub struct Rewritten<'a> {
-    recipe: &'a Recipe,
-    built: &'a Built,
-    layout: Layout,
-    folder: &'a Path,
-    files: Vec<File>,
+    subject: &'a Subject<'a>,
+    job: Job,
+    folder: PathBuf,
+    files: Vec<File<'a>>,
 }
 
 /// The executable or its library.
-struct File {
+struct File<'a> {
     name: &'static str,
-    input: Elf,
+    linked: &'a Elf,
     output: Elf,
     report: Report,
 }
 
 impl<'a> Rewritten<'a> {
-    pub fn new(
-        relace: &Relace,
-        recipe: &'a Recipe,
-        built: &'a Built,
-        layout: Layout,
-        folder: &'a Path,
-    ) -> Result<Self> {
-        fs::create_dir(folder)?;
-        let rewrite = |&name: &&'static str| {
-            let (from, to) = (built.folder.join(name), folder.join(name));
-            let input = Elf::read(&from)?;
-            let report = relace.rewrite(&from, &to, &layout.flags(recipe, &input, &to)?)?;
-            Ok(File {
+    pub fn new(relace: &Relace, subject: &'a Subject, job: Job) -> Result<Self> {
+        let folder = subject.folder.join(job.to_string());
+        fs::create_dir(&folder)?;
+        let mut files = Vec::new();
+        for (&name, linked) in subject.built.files.iter().zip(&subject.linked) {
+            let (from, to) = (subject.inputs(job.variant).join(name), folder.join(name));
+            let mut flags = job.flags(subject.recipe, linked, &from.with_added_extension("counts"));
+            flags.push("--verify".into());
+            if let Some(range) = subject.excluded(name, linked)? {
+                flags.push(format!(
+                    "--exclude-range={:#x}-{:#x}",
+                    range.start, range.end
+                ));
+            }
+            files.push(File {
                 name,
-                input,
+                linked,
+                report: relace.rewrite(&from, &to, &flags)?,
                 output: Elf::read(&to)?,
-                report,
-            })
-        };
+            });
+        }
         Ok(Self {
-            recipe,
-            built,
-            layout,
+            subject,
+            job,
             folder,
-            files: built.files.iter().map(rewrite).collect::<Result<_>>()?,
+            files,
         })
     }
 
     /// Behaviour comes first, so that a lesser complaint never hides a miscompile.
     pub fn check(&self) -> Result<()> {
-        self.built.check_copy(self.folder)?;
+        let recipe = self.subject.recipe;
+        self.subject.built.check_copy(&self.folder)?;
         for file in &self.files {
-            let structure = file.output.check_structure(&file.input);
-            structure.context(file.name)?;
+            file.check().context(file.name)?;
         }
-        if self.layout.is_whole() {
-            for (name, reason) in &self.recipe.pinned {
-                self.check_pinned(name, reason).context(name.clone())?;
+        for (name, reason) in self.job.must_pin(recipe) {
+            self.check_pinned(name, reason).context(name.clone())?;
+        }
+        for (index, name) in self.job.must_move(recipe).enumerate() {
+            let (file, _, function) = self.find(name).context(name.clone())?;
+            let address = function.output_address;
+            let address = address.with_context(|| format!("{name} did not move: {function:x?}"))?;
+            if index < self.job.breakpoints() {
+                self.check_reached(file, address).context(name.clone())?;
             }
-        }
-        for name in self.layout.must_move(self.recipe) {
-            self.check_new_body_runs(name).context(name.clone())?;
         }
         Ok(())
     }
@@ -86,21 +89,18 @@ impl<'a> Rewritten<'a> {
             "should be pinned for {reason}: {function:x?}"
         );
         ensure!(
-            file.input.loaded(&symbol.range)? == file.output.loaded(&symbol.range)?,
+            file.linked.loaded(&symbol.range)? == file.output.loaded(&symbol.range)?,
             "is pinned, but its bytes changed"
         );
         Ok(())
     }
 
-    /// Runs a copy of the program that has a breakpoint at the start of the function's new body.
-    fn check_new_body_runs(&self, name: &str) -> Result<()> {
-        let (home, _, function) = self.find(name)?;
-        let address = function.output_address;
-        let address = address.with_context(|| format!("did not move: {function:x?}"))?;
+    /// Runs a copy of the program that has a breakpoint at `address` in `home`.
+    fn check_reached(&self, home: &File, address: u64) -> Result<()> {
         let mut bytes = home.output.bytes.clone();
         bytes[home.output.file_offset(address)?] = INT3;
 
-        let folder = self.folder.join(format!("trap-{name}"));
+        let folder = self.folder.join("trap");
         fs::create_dir(&folder)?;
         write_executable(&folder.join(home.name), &bytes)?;
         for file in self.files.iter().filter(|file| file.name != home.name) {
@@ -114,11 +114,24 @@ impl<'a> Rewritten<'a> {
         Ok(fs::remove_dir_all(folder)?)
     }
 
-    /// Goes by address, as the report may know the function under another name.
-    fn find(&self, name: &str) -> Result<(&File, &Symbol, &Function)> {
+    /// Goes by address, as the report may know the function under another name, or none.
+    fn find(&self, name: &str) -> Result<(&File<'a>, &Symbol, &Function)> {
         let mut files = self.files.iter();
-        let found = files.find_map(|file| Some((file, file.input.symbol(name)?)));
+        let found = files.find_map(|file| Some((file, file.linked.symbol(name)?)));
         let (file, symbol) = found.context("no such symbol")?;
         Ok((file, symbol, file.report.function_at(symbol.range.start)?))
+    }
+}
+
+impl File<'_> {
+    fn check(&self) -> Result<()> {
+        self.output.check_structure(self.linked)?;
+        if let Some(profile) = &self.report.profile {
+            ensure!(
+                profile.used_count == profile.total_count && profile.stale_functions == 0,
+                "its own profile does not fit it: {profile:?}"
+            );
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,5 @@
 // What clang compiles while it is measured. It shares few templates with train.cpp, so a layout
-// gains nothing by fitting the training run too closely. It never runs.
+// gains nothing by fitting the training run too closely.
 #include <algorithm>
 #include <deque>
 #include <future>

@@ -1,4 +1,4 @@
-// What clang compiles while libLLVM is profiled. The templates make it large; it never runs.
+// What clang compiles while libLLVM is profiled. The templates make it large.
 #include <iostream>
 #include <map>
 #include <regex>

@@ -116,3 +116,17 @@ fn a_damaged_profile() -> Result<()> {
         is_refused(case, &[&data], "program.fdata")
     })
 }
+
+#[test]
+fn ocaml_and_haskell_code_stays_where_it_is() -> Result<()> {
+    for symbol in ["caml_call_gc", "stg_upd_frame_info"] {
+        with_program(PLAIN, &["objcopy"], |case| {
+            let flag = format!("--add-symbol={symbol}=.text:0,global");
+            succeed(command("objcopy").arg(flag).arg(&case.input))?;
+            let report = case.rewrite(FULL_JOB)?;
+            assert_eq!(report.pinned["foreign_runtime"].bytes, report.total.bytes);
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

@@ -8,10 +8,10 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use relace_harness::build::{Built, EXECUTABLE};
 use relace_harness::elf::Elf;
-use relace_harness::process::succeed;
+use relace_harness::process::{SUCCESS, command, expect_exit, succeed};
 use relace_harness::program::{self, Recipe};
-use relace_harness::relace::{Function, Relace, Report};
-use relace_harness::{profile, tools};
+use relace_harness::relace::{Function, Relace, Report, instrumenting};
+use relace_harness::tools;
 
 /// An ordinary position-independent executable, with debug information.
 pub const PLAIN: &str = "file_kinds::bfd-pie";
@@ -72,9 +72,17 @@ impl Case {
         report.function_at(input.symbol(name).context("no such symbol")?.range.start)
     }
 
-    /// An invented profile that fits the executable.
+    /// The profile of one run of the executable, as fdata.
     pub fn profile(&self) -> Result<String> {
-        profile::synthesise(&Elf::read(&self.input)?, &self.recipe.moved, 0)
+        let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let [copy, counts] = [EXECUTABLE, "counts"].map(|name| scratch.path().join(name));
+        self.relace
+            .rewrite(&self.input, &copy, &instrumenting(&counts))?;
+        expect_exit(
+            command(copy).env("LD_LIBRARY_PATH", &self.built.folder),
+            SUCCESS,
+        )?;
+        self.relace.merge(&[counts])
     }
 
     /// Saves `profile` beside the input, and returns the flag that names it.

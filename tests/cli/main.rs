@@ -5,5 +5,8 @@ mod bad_input;
 mod case;
 mod files;
 mod flags;
+mod instrumentation;
+mod limits;
 mod output;
 mod packaging;
+mod rewritten_input;

@@ -14,6 +14,48 @@ pub const EXECUTABLE: &str = "program";
 /// The file name of every corpus library.
 pub const LIBRARY: &str = "libcorpus.so";
 
+/// How much a file says about its own code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variant {
+    /// It has symbols and kept relocations.
+    Relocations,
+    /// It has symbols.
+    Symbols,
+    /// It has neither.
+    Stripped,
+}
+
+impl Variant {
+    /// Every variant.
+    pub const ALL: [Self; 3] = [Self::Relocations, Self::Symbols, Self::Stripped];
+
+    /// The tool that [`Variant::derive`] runs.
+    pub const TOOL: &str = "llvm-objcopy";
+
+    /// Copies `linked`, which has kept relocations, to `copy` as this variant. No address changes.
+    pub fn derive(self, linked: &Path, copy: &Path) -> Result<()> {
+        let mut objcopy = command(Self::TOOL);
+        match self {
+            Self::Relocations => return Ok(fs::hard_link(linked, copy)?),
+            Self::Symbols => {
+                let sections = Elf::read(linked)?.sections.into_iter();
+                let kept = sections.filter(|section| section.is_kept_relocations);
+                objcopy.args(kept.map(|section| format!("--remove-section={}", section.name)))
+            }
+            Self::Stripped => objcopy.arg("--strip-all-gnu"),
+        };
+        succeed(objcopy.arg(linked).arg(copy))?;
+        let copy = Elf::read(copy)?;
+        ensure!(
+            !copy.sections.iter().any(|it| it.is_kept_relocations)
+                && copy.symbols.is_empty() == (self == Self::Stripped),
+            "{} did not make the {self:?} variant",
+            Self::TOOL
+        );
+        Ok(())
+    }
+}
+
 /// A program that was built and has passed as it is.
 #[derive(Debug)]
 pub struct Built {

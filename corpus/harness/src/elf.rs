@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use object::elf::{self, ProgramHeader64};
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, SymbolKind};
+use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 const LE: LittleEndian = LittleEndian;
 const ELF_HEADER_SIZE: u64 = 64;
@@ -46,6 +46,10 @@ pub struct Section {
     pub name: String,
     /// Where its bytes are in the file.
     pub file_range: Range<usize>,
+    /// Whether it holds relocations that `--emit-relocs` kept.
+    pub is_kept_relocations: bool,
+    /// Whether it holds instructions.
+    pub is_code: bool,
 }
 
 impl Elf {
@@ -75,6 +79,8 @@ impl Elf {
             sections.push(Section {
                 name: section.name()?.to_owned(),
                 file_range: offset as usize..(offset + size) as usize,
+                is_kept_relocations: section.address() == 0 && section.name()?.starts_with(".rela"),
+                is_code: section.kind() == SectionKind::Text,
             });
         }
         Ok(Self {
@@ -90,6 +96,12 @@ impl Elf {
     /// The first symbol called `name`.
     pub fn symbol(&self, name: &str) -> Option<&Symbol> {
         self.symbols.iter().find(|symbol| symbol.name == name)
+    }
+
+    /// The address of the first symbol called `name`.
+    pub fn address(&self, name: &str) -> Result<u64> {
+        let address = self.symbol(name).map(|symbol| symbol.range.start);
+        address.with_context(|| format!("no symbol is called {name}"))
     }
 
     /// The first section called `name`.

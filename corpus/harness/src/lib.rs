@@ -4,7 +4,7 @@
 pub mod build;
 pub mod elf;
 pub mod process;
-pub mod profile;
 pub mod program;
+pub mod random;
 pub mod relace;
 pub mod tools;

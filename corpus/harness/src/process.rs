@@ -14,8 +14,13 @@ pub const SUCCESS: i32 = 42;
 
 /// A command that is killed if it hangs, as wrongly rewritten programs may.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
+    command_within(120, program)
+}
+
+/// A command that is killed after `seconds`.
+pub fn command_within(seconds: u32, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--foreground", "--kill-after=5", "120"]);
+    command.args(["--foreground", "--kill-after=5", &seconds.to_string()]);
     command.arg(program).env("PATH", tools::search_path());
     command
 }
@@ -43,6 +48,11 @@ pub fn expect_exit(command: &mut Command, code: i32) -> Result<Output> {
 /// Runs `command` and fails unless it succeeds.
 pub fn succeed(command: &mut Command) -> Result<Output> {
     expect_exit(command, 0)
+}
+
+/// Runs `command`, which must succeed, and returns its standard output.
+pub fn stdout_of(command: &mut Command) -> Result<String> {
+    Ok(String::from_utf8(succeed(command)?.stdout)?)
 }
 
 /// Runs a corpus program, which must pass, and returns what it printed.

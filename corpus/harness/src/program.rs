@@ -26,6 +26,12 @@ pub struct Recipe {
     pub moved: Vec<String>,
     /// Functions that must be pinned, with the reason as the report spells it.
     pub pinned: Vec<(String, String)>,
+    /// Functions of which nothing is expected without kept relocations.
+    pub needs_relocations: Vec<String>,
+    /// Functions of which nothing is expected in a stripped file.
+    pub needs_symbols: Vec<String>,
+    /// The symbols at both ends of a range of the executable where no byte may change.
+    pub exclude: Option<(String, String)>,
 }
 
 impl Recipe {
@@ -56,6 +62,14 @@ impl Recipe {
                 };
                 self.pinned.push((function.clone(), reason.clone()));
             }
+            "needs-relocations" => self.needs_relocations.extend(words),
+            "needs-symbols" => self.needs_symbols.extend(words),
+            "exclude" => {
+                let [start, end] = &words[..] else {
+                    bail!("expected two symbols");
+                };
+                self.exclude = Some((start.clone(), end.clone()));
+            }
             _ => bail!("unknown directive"),
         }
         Ok(())
@@ -84,7 +98,8 @@ pub fn recipe(name: &str) -> Result<Recipe> {
     found.with_context(|| format!("the corpus has no {name}"))
 }
 
-fn read(source: &Path) -> Result<Vec<Recipe>> {
+/// The builds of the program at `source`.
+pub fn read(source: &Path) -> Result<Vec<Recipe>> {
     let program = source.file_stem().context("no file name")?.display();
     let mut recipes = Vec::new();
     for line in fs::read_to_string(source)?.lines() {

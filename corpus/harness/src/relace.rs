@@ -1,5 +1,6 @@
 //! Runs the `relace` command and reads its JSON report.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,7 +9,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::process::{command, succeed};
+use crate::process::{command, stdout_of, succeed};
 
 /// The layout that users want, given a profile.
 pub const BEST_LAYOUT: &[&str] = &[
@@ -31,6 +32,15 @@ pub const WORST_LAYOUT: &[&str] = &[
 
 /// Every function is rewritten as it stands.
 pub const FULL_JOB: &[&str] = &["-lite=0"];
+
+/// The variable that names an instrumented program's counter file at run time.
+pub const PROFILE_VARIABLE: &str = "RELACE_PROFILE";
+
+/// The flags that add counters, which go to the file `counts`.
+pub fn instrumenting(counts: &Path) -> Vec<String> {
+    let file = format!("-instrumentation-file={}", counts.display());
+    vec!["-instrument".into(), file]
+}
 
 /// The command under test.
 #[derive(Clone, Debug)]
@@ -64,7 +74,12 @@ impl Relace {
         let report = output.with_added_extension("json");
         let mut command = self.command(input, output);
         succeed(command.arg("--report").arg(&report).args(flags))?;
-        Ok(serde_json::from_slice(&fs::read(report)?)?)
+        Report::read(&report)
+    }
+
+    /// The sum of the profiles at `paths`, as fdata.
+    pub fn merge(&self, paths: &[impl AsRef<OsStr>]) -> Result<String> {
+        stdout_of(command(&self.path).arg("merge").args(paths))
     }
 }
 
@@ -75,12 +90,27 @@ pub struct Report {
     pub total: Tally,
     /// Functions that have a new body.
     pub moved: Tally,
+    /// Functions that had to stay, by reason.
+    pub pinned: BTreeMap<String, Tally>,
+    /// How much of the profile fitted the input.
+    pub profile: Option<ProfileUse>,
     /// Each function.
     pub functions: Vec<Function>,
 }
 
-/// A number of functions and their size.
+/// How much of a profile fitted the input.
 #[derive(Debug, Deserialize)]
+pub struct ProfileUse {
+    /// The sum of all its counts.
+    pub total_count: u64,
+    /// The sum of those that fit.
+    pub used_count: u64,
+    /// Functions whose counts were dropped.
+    pub stale_functions: u64,
+}
+
+/// A number of functions and their size.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
 pub struct Tally {
     /// How many functions.
     pub functions: u64,
@@ -95,6 +125,8 @@ pub struct Function {
     pub name: String,
     /// Where it starts in the input.
     pub address: u64,
+    /// Its size in the input.
+    pub size: u64,
     /// What was done with it.
     pub fate: String,
     /// Why it was pinned.
@@ -108,9 +140,15 @@ pub struct Function {
 }
 
 impl Report {
-    /// The function that starts at `address` in the input.
+    /// Reads the file that `--report` wrote.
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(path)?)?)
+    }
+
+    /// The function that holds `address` in the input.
     pub fn function_at(&self, address: u64) -> Result<&Function> {
-        let found = self.functions.iter().find(|entry| entry.address == address);
+        let holds = |it: &&Function| (it.address..it.address + it.size.max(1)).contains(&address);
+        let found = self.functions.iter().rfind(holds);
         found.with_context(|| format!("the report has no function at {address:#x}"))
     }
 }

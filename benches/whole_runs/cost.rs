@@ -1,0 +1,67 @@
+//! The time and memory of a job.
+
+use std::fs;
+
+use anyhow::Result;
+
+use crate::measure::{self, Cost};
+use crate::rewrite::{Bench, Job, Tool};
+use crate::subject::Subject;
+
+/// Prints what `job` costs each tool. The slow peer runs once.
+pub fn beside_peer(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
+    println!("\n{job:?} job on {}", subject.title);
+    let ours = median(bench, subject, job, "relace")?;
+    for line in ours.messages.lines() {
+        println!("  | {line}");
+    }
+    if bench.has_peer(subject) {
+        let peers = once(bench, Tool::Bolt, subject, job)?;
+        println!("{}", row("BOLT", &peers));
+        println!(
+            "  {:.1} times as fast, in 1/{:.1} of the memory",
+            peers.wall_seconds / ours.wall_seconds,
+            peers.peak_megabytes / ours.peak_megabytes,
+        );
+    }
+    Ok(())
+}
+
+pub fn of_verifying(bench: &Bench, subject: &Subject) -> Result<()> {
+    println!("\nFull job on {}", subject.title);
+    let plain = median(bench, subject, Job::Full, "plain")?;
+    let verified = median(bench, subject, Job::Verified, "--verify")?;
+    println!(
+        "  {:.2} times as long",
+        verified.wall_seconds / plain.wall_seconds
+    );
+    Ok(())
+}
+
+/// Prints and returns Relace's median run.
+fn median(bench: &Bench, subject: &Subject, job: Job, title: &str) -> Result<Cost> {
+    let runs = (0..bench.rounds).map(|_| once(bench, Tool::Relace, subject, job));
+    let mut runs = runs.collect::<Result<Vec<_>>>()?;
+    runs.sort_by(|a, b| a.wall_seconds.total_cmp(&b.wall_seconds));
+    let (least, most) = (runs[0].wall_seconds, runs[runs.len() - 1].wall_seconds);
+    let median = runs.swap_remove(runs.len() / 2);
+    let (row, rounds) = (row(title, &median), bench.rounds);
+    println!("{row} (median of {rounds} runs, {least:.2} to {most:.2} s)");
+    Ok(median)
+}
+
+fn once(bench: &Bench, tool: Tool, subject: &Subject, job: Job) -> Result<Cost> {
+    // Freeing the last run's output is no part of this one.
+    let path = bench.output_path(tool, subject, job);
+    if path.exists() {
+        fs::remove_file(path)?;
+    }
+    measure::cost(&bench.command(tool, subject, job)?)
+}
+
+fn row(title: &str, cost: &Cost) -> String {
+    format!(
+        "  {title:<10} {:>7.2} s wall {:>7.2} s CPU {:>7.0} MB",
+        cost.wall_seconds, cost.cpu_seconds, cost.peak_megabytes
+    )
+}

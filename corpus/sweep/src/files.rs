@@ -1,0 +1,138 @@
+//! Finds the x86-64 ELF files of the system, and rewrites each in the worst layout.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+use relace_harness::elf::Elf;
+use relace_harness::process::command_within;
+use relace_harness::relace::{Relace, Report, Tally, WORST_LAYOUT};
+
+use crate::{PATIENCE, harmless};
+
+const FILES_BETWEEN_MESSAGES: usize = 100;
+/// A shorter gap between two functions is taken for padding.
+const SHORTEST_CODE: u64 = 64;
+
+pub enum Outcome {
+    Rewritten(Figures),
+    /// With the cause that Relace gave.
+    Refused(String),
+    /// A crash, an output that does not verify, or a program that behaves differently.
+    Failed(String),
+}
+
+pub struct Figures {
+    /// The size of the executable sections, without PLTs and padding.
+    pub code_bytes: u64,
+    pub moved: Tally,
+    pub pinned: BTreeMap<String, Tally>,
+    pub was_run: bool,
+}
+
+/// Each file once, however many names it has.
+pub fn find(roots: &[PathBuf], sample: Option<usize>) -> Result<Vec<PathBuf>> {
+    let (mut paths, mut seen) = (Vec::new(), BTreeSet::new());
+    for entry in roots
+        .iter()
+        .flat_map(|root| walkdir::WalkDir::new(root).sort_by_file_name())
+    {
+        match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
+            Ok((metadata, path)) => {
+                let identity = (metadata.dev(), metadata.ino());
+                if metadata.is_file() && is_x86_64_elf(&path) && seen.insert(identity) {
+                    paths.push(path);
+                }
+            }
+            Err(error) => eprintln!("skipping: {error}"),
+        }
+    }
+    ensure!(!paths.is_empty(), "found no x86-64 ELF file");
+    let count = sample.unwrap_or(usize::MAX).min(paths.len());
+    Ok((0..count)
+        .map(|index| paths[index * paths.len() / count].clone())
+        .collect())
+}
+
+fn is_x86_64_elf(path: &Path) -> bool {
+    let mut header = [0; 20];
+    let read = File::open(path).and_then(|mut file| file.read_exact(&mut header));
+    read.is_ok() && header.starts_with(b"\x7fELF\x02\x01") && header.ends_with(&[62, 0])
+}
+
+pub fn rewrite_all(
+    relace: &Relace,
+    paths: Vec<PathBuf>,
+    scratch: &Path,
+) -> Vec<(PathBuf, Outcome)> {
+    let (count, done) = (paths.len(), AtomicUsize::new(1));
+    let outcomes = paths.into_par_iter().with_max_len(1).map(|path| {
+        let outcome = rewrite(relace, &path, scratch);
+        let done = done.fetch_add(1, Ordering::Relaxed);
+        if done.is_multiple_of(FILES_BETWEEN_MESSAGES) {
+            eprintln!("{done} of {count} files");
+        }
+        (
+            path,
+            outcome.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}"))),
+        )
+    });
+    outcomes.collect()
+}
+
+fn rewrite(relace: &Relace, input: &Path, scratch: &Path) -> Result<Outcome> {
+    let folder = tempfile::tempdir_in(scratch)?;
+    let output = folder.path().join(input.file_name().context("no name")?);
+    let report = output.with_added_extension("json");
+    let refusal = |extra_flags: &[&str]| -> Result<Option<String>> {
+        let mut command = command_within(PATIENCE, &relace.path);
+        command
+            .arg(input)
+            .arg("-o")
+            .arg(&output)
+            .arg("--report")
+            .arg(&report);
+        let ended = command.args(WORST_LAYOUT).args(extra_flags).output()?;
+        let message = String::from_utf8_lossy(&ended.stderr);
+        match ended.status.code() {
+            Some(0) => Ok(None),
+            Some(1..=99) => Ok(Some(
+                message.trim().replace(&*input.to_string_lossy(), "FILE"),
+            )),
+            _ => bail!("crashed with {}: {message:.600}", ended.status),
+        }
+    };
+    if let Some(message) = refusal(&["--verify"])? {
+        // The verifier's complaints have the status of a refusal, but go away without it.
+        let Some(cause) = refusal(&[])? else {
+            bail!("does not verify: {message:.600}");
+        };
+        return Ok(Outcome::Refused(cause));
+    }
+    let report = Report::read(&report)?;
+    let file = Elf::read(input)?;
+    Ok(Outcome::Rewritten(Figures {
+        code_bytes: code_bytes(&file, &report),
+        moved: report.moved,
+        pinned: report.pinned,
+        was_run: harmless::compare(input, &output)?,
+    }))
+}
+
+/// The report's own total would leave out the code in which no function was found.
+fn code_bytes(file: &Elf, report: &Report) -> u64 {
+    let sections = file
+        .sections
+        .iter()
+        .filter(|it| it.is_code && !it.name.contains("plt"));
+    let size: u64 = sections.map(|it| it.file_range.len() as u64).sum();
+    let pairs = report.functions.array_windows();
+    let gaps = pairs.map(|[first, next]| next.address.saturating_sub(first.address + first.size));
+    let padding = gaps.filter(|&gap| gap < SHORTEST_CODE).sum();
+    size.saturating_sub(padding).max(report.total.bytes)
+}

@@ -1,0 +1,75 @@
+//! Tries Relace on the system's own files, which it only reads. `make sweep` runs this.
+
+mod files;
+mod harmless;
+mod table;
+mod work;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
+use relace_harness::relace::Relace;
+
+/// Far longer than the largest file or the longest work needs: only a hang takes this many seconds.
+const PATIENCE: u32 = 3 * 3600;
+
+#[derive(Parser)]
+struct Arguments {
+    /// What to run. By default, both.
+    parts: Vec<Part>,
+    /// The files and folders to rewrite.
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "/usr/bin,/usr/lib/x86_64-linux-gnu"
+    )]
+    under: Vec<PathBuf>,
+    /// Take only this many of the files, evenly spread.
+    #[arg(long)]
+    sample: Option<usize>,
+    /// The real work to do. By default, all that `corpus/sweep/work list` prints.
+    #[arg(long, value_delimiter = ',')]
+    work: Vec<String>,
+    /// The modules of Python's test suite to run. By default, all.
+    #[arg(long, value_delimiter = ',')]
+    python_tests: Vec<String>,
+    /// Where the outputs go. Each is deleted after use.
+    #[arg(long, default_value = "target/sweep")]
+    scratch: PathBuf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// Rewrite and verify every file, and tabulate what moved.
+    Files,
+    /// Do real work with rewritten programs and with the originals.
+    Work,
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let relace = Relace::locate(None)?;
+    std::fs::create_dir_all(&arguments.scratch)?;
+    let scratch = arguments.scratch.canonicalize()?;
+    let parts = match &arguments.parts[..] {
+        [] => Part::value_variants(),
+        parts => parts,
+    };
+    let mut failures = Vec::new();
+    for part in parts {
+        failures.extend(match part {
+            Part::Files => {
+                let paths = files::find(&arguments.under, arguments.sample)?;
+                table::print(&files::rewrite_all(&relace, paths, &scratch))
+            }
+            Part::Work => work::run(&relace, &arguments.work, &arguments.python_tests, &scratch)?,
+        });
+    }
+    ensure!(
+        failures.is_empty(),
+        "the sweep failed:\n{}",
+        failures.join("\n")
+    );
+    Ok(())
+}

@@ -1,0 +1,5 @@
+//! Damaged `perf.data` and pre-aggregated text.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| relace_fuzz::use_as_profile(bytes));
