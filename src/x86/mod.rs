@@ -2,6 +2,7 @@
 
 pub(crate) mod audit;
 mod branches;
+mod comparison;
 mod counting;
 mod opaque;
 mod padding;
@@ -13,10 +14,12 @@ mod usage;
 pub(crate) use branches::{
     ENTRY_JUMP_SIZE, JUMP_OPCODE, NO_OPERATION, TRAP, Transfer, entry_jump_offset, inverse,
 };
+pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
 pub(crate) use opaque::{FieldUse, field_use, possible_calls, possible_references};
+pub(crate) use opaque::{FieldUse, field_use, possible_references};
 pub(crate) use padding::{is_padding, skip_no_operations};
 pub(crate) use runtime::{
     Environment, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder, start_up,

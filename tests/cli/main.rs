@@ -3,10 +3,13 @@
 mod architecture;
 mod bad_input;
 mod case;
+mod desk;
 mod files;
 mod flags;
 mod instrumentation;
 mod limits;
+mod optimize;
 mod output;
 mod packaging;
+mod profiles;
 mod rewritten_input;

@@ -12,7 +12,7 @@ const SWEEPS: usize = 6;
 /// The share of a new tilt that is applied. The nodes of one path would otherwise overshoot.
 const STEP: f64 = 0.5;
 /// How far one sample, found or missing, moves the logarithm of a node's weight.
-const TRUST: f64 = 2.0;
+const TRUST: f64 = 1.0;
 /// Stalls spread samples unevenly, so those that a node is expected to have beyond about this many
 /// say little more about its count.
 const SATURATION: f64 = 2.0;

@@ -7,10 +7,8 @@ use super::SampledBlock;
 /// The odds of a second entry against the first, and of a dead end against a return.
 const RARE: f64 = 1e-3;
 
-/// How often a conditional branch falls through, and how often when its target is out of line.
-/// Both are rounded from exact counts of Clang at work.
-const FALL_THROUGH: f64 = 0.52;
-const PAST_OUT_OF_LINE: f64 = 0.68;
+/// The fit divides by costs.
+const LEAST_COST: f64 = 0.25;
 
 pub(super) struct Node {
     /// The index of the block.
@@ -99,10 +97,7 @@ impl FlowGraph {
             let (block, listed) = (&blocks[index], outgoing.get(index));
             let ways = listed.len() + usize::from(block.exit);
             let first_arc = graph.arcs.len();
-            let fall_through = match *listed {
-                [_, taken] if is_out_of_line(edges[taken], edges, &outgoing) => PAST_OUT_OF_LINE,
-                _ => FALL_THROUGH,
-            };
+            let fall_through = 1.0 / (1.0 + block.taken_odds.exp());
             graph
                 .arcs
                 .extend(listed.iter().enumerate().map(|(rank, &edge)| {
@@ -128,7 +123,7 @@ impl FlowGraph {
             graph.nodes.push(Node {
                 block: index,
                 samples: block.samples as f64,
-                cost: cost(block),
+                cost: block.cost.max(LEAST_COST),
                 entry,
                 exit: if block.exit { 1.0 / ways as f64 } else { 0.0 },
                 arcs: first_arc..graph.arcs.len(),
@@ -162,20 +157,6 @@ impl FlowGraph {
             }
         }
     }
-}
-
-/// Time goes into fetching bytes as much as into running instructions, of four bytes on average.
-fn cost(block: &SampledBlock) -> f64 {
-    f64::midpoint(block.instructions.into(), f64::from(block.size) / 4.0).max(1.0)
-}
-
-/// Whether an edge leads ahead to a block that nothing falls into: where compilers put rare code.
-fn is_out_of_line((from, to): (u32, u32), edges: &[(u32, u32)], outgoing: &Groups) -> bool {
-    to > from
-        && outgoing
-            .get(to as usize - 1)
-            .first()
-            .is_none_or(|&edge| edges[edge].1 != to)
 }
 
 /// The blocks that an entry or a sampled block leads to, and whether the search started there.

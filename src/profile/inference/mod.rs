@@ -1,8 +1,8 @@
 //! Block and edge counts from plain samples.
 //!
 //! A minimum-cost flow runs everything along a few cheapest paths and declares the rest cold, which
-//! a handful of samples cannot justify. Here every path starts with a prior weight that favours the
-//! compiler's fall-throughs, and the samples tilt those weights: a few a little, many a lot. Only
+//! a handful of samples cannot justify. Here every path starts with a prior weight that follows the
+//! odds of its branches, and the samples tilt those weights: a few a little, many a lot. Only
 //! what remains unlikely after that gets a count of zero.
 
 mod estimate;
@@ -18,9 +18,10 @@ pub(crate) const SCALE: f64 = 65_536.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SampledBlock {
-    /// Bytes of code.
-    pub(crate) size: u32,
-    pub(crate) instructions: u32,
+    /// How long one execution takes, in instructions.
+    pub(crate) cost: f64,
+    /// The logarithm of the odds of its second edge against its first, before any sample is seen.
+    pub(crate) taken_odds: f64,
     pub(crate) samples: u64,
     /// Whether control can arrive from outside. The first such block is taken for the usual way in.
     pub(crate) entry: bool,

@@ -3,8 +3,8 @@ use super::{Inferred, SCALE, SampledBlock, infer};
 /// Blocks from their instructions and samples. The first is the entry and the last the exit.
 fn function(blocks: &[(u32, u64)]) -> Vec<SampledBlock> {
     let block = |(index, &(instructions, samples))| SampledBlock {
-        size: 4 * instructions,
-        instructions,
+        cost: f64::from(instructions),
+        taken_odds: -0.1,
         samples,
         entry: index == 0,
         exit: index == blocks.len() - 1,
@@ -57,8 +57,8 @@ fn flow_is_conserved_and_connected_in_any_graph() {
         let most = [1, 5, 10_000, u64::MAX][random.usize(..4)];
         let blocks: Vec<_> = (0..length)
             .map(|index| SampledBlock {
-                size: random.u32(..100),
-                instructions: [0, 1, 5, 30, u32::MAX][random.usize(..5)],
+                taken_odds: 10.0 * random.f64() - 5.0,
+                cost: [0, 1, 5, 30, u32::MAX][random.usize(..5)].into(),
                 samples: if random.u8(..3) == 0 {
                     random.u64(..=most)
                 } else {
@@ -114,7 +114,7 @@ fn samples_measure_time_and_not_executions() {
 }
 
 #[test]
-fn without_evidence_the_fall_through_wins_and_nothing_is_cold() {
+fn without_evidence_the_likelier_edge_wins_and_nothing_is_cold() {
     let inferred = infer(&function(&[(10, 1), (3, 0), (3, 0), (10, 1)]), &DIAMOND);
     assert!(
         inferred.edges[0] > inferred.edges[1] && inferred.edges[1] > 0,
@@ -123,7 +123,7 @@ fn without_evidence_the_fall_through_wins_and_nothing_is_cold() {
 }
 
 #[test]
-fn one_sample_outweighs_the_fall_through() {
+fn one_sample_outweighs_the_likelier_edge() {
     let inferred = infer(&function(&[(10, 0), (3, 0), (3, 1), (10, 0)]), &DIAMOND);
     assert!(inferred.edges[1] > 2 * inferred.edges[0], "{inferred:?}");
 }

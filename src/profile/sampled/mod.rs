@@ -1,8 +1,9 @@
 //! Branch and call counts from plain samples, for the whole binary.
 //!
 //! Most functions that ran have no sample. Left behind, each would keep a page of old code in use,
-//! so the functions that the sampled ones probably call, or are called by, get counts as well.
+//! so the functions that the sampled ones probably call get counts as well.
 
+mod odds;
 mod unit;
 
 use std::collections::BTreeMap;
@@ -21,7 +22,6 @@ const DEPTH: u32 = 3;
 const LEAST_COUNT: u64 = 8;
 /// The most samples that a unit with none can be expected to have.
 const UNSEEN_SAMPLES: f64 = 0.3;
-const MOST_LONE_CALLERS: usize = 3;
 
 /// By the leader of each unit.
 type Flows = BTreeMap<FunctionId, Flow>;
@@ -33,12 +33,8 @@ pub(super) fn infer_branches(samples: &[Sample], survey: &Survey) -> Vec<Branch>
         .filter_map(|sample| unit_at(survey, sample.address));
     let mut flows = Flows::new();
     let mut newest = infer_all(survey, samples, sampled.map(|id| (id, None)).collect());
-    let mut callers = lone_callers(survey, &newest);
     for _ in 0..DEPTH {
         let mut wanted = calls_by_unit(survey, &newest);
-        for (id, count) in std::mem::take(&mut callers) {
-            wanted.entry(id).or_insert(count);
-        }
         flows.append(&mut newest);
         wanted.retain(|id, &mut count| count >= LEAST_COUNT && !flows.contains_key(id));
         newest = infer_all(
@@ -56,7 +52,7 @@ fn unit_at(survey: &Survey, address: u64) -> Option<FunctionId> {
     holder.map(|id| survey.units.leader(id))
 }
 
-/// A unit with no samples comes with the count that its neighbours suggest.
+/// A unit with no samples comes with the count that its callers suggest.
 fn infer_all(
     survey: &Survey,
     samples: &[Sample],
@@ -87,39 +83,6 @@ fn calls_by_unit(survey: &Survey, flows: &Flows) -> BTreeMap<FunctionId, u64> {
         }
     }
     sums
-}
-
-/// The few direct callers of each sampled unit that no sampled code calls. One of them must have run.
-fn lone_callers(survey: &Survey, flows: &Flows) -> BTreeMap<FunctionId, u64> {
-    let called = calls_by_unit(survey, flows);
-    let mut is_unexplained = vec![false; survey.input.functions.len()];
-    for id in flows.keys() {
-        is_unexplained[id.index()] = !called.contains_key(id);
-    }
-    let is_unexplained = &is_unexplained;
-    let mut pairs: Vec<(FunctionId, FunctionId)> = (0..is_unexplained.len() as u32)
-        .into_par_iter()
-        .map(FunctionId)
-        .flat_map_iter(|id| {
-            let code = survey.summaries.decoded(id);
-            let sites = code.sites.iter().filter(|site| site.is_direct());
-            sites
-                .map(move |site| site.target(code.address))
-                .filter(move |&target| !code.contains(target))
-                .filter_map(|target| unit_at(survey, target))
-                .filter(|callee| is_unexplained[callee.index()])
-                .map(move |callee| (callee, survey.units.leader(id)))
-        })
-        .collect();
-    pairs.sort_unstable();
-    pairs.dedup();
-    let groups = pairs
-        .chunk_by(|a, b| a.0 == b.0)
-        .filter(|group| group.len() <= MOST_LONE_CALLERS);
-    let share = |group: &[(FunctionId, _)]| flows[&group[0].0].entry.count / group.len() as u64;
-    groups
-        .flat_map(|group| group.iter().map(move |&(_, caller)| (caller, share(group))))
-        .collect()
 }
 
 /// Makes the calls of each unit add up to its entries, which its own samples show best.

@@ -2,6 +2,7 @@
 
 use bumpalo::Bump;
 
+use super::odds::taken_odds;
 use crate::analysis::Survey;
 use crate::input::{FunctionId, Traits};
 use crate::ir::{Block, Body, Exit, SiteKind};
@@ -105,6 +106,7 @@ impl Graph {
             blocks: Vec::with_capacity(common_hub as usize + 1),
             edges: Vec::with_capacity(2 * body.blocks.len()),
         };
+        let odds = taken_odds(body);
         let mut is_claimed = vec![false; groups.len()];
         for (index, block) in (0..).zip(body.blocks.iter()) {
             graph.edges.extend(block.successors().map(|to| (index, to)));
@@ -124,9 +126,8 @@ impl Graph {
                 }
             }
             graph.blocks.push(SampledBlock {
-                size: block.size
-                    + 2 * u32::from(matches!(block.exit, Exit::Jump | Exit::Branch(_))),
-                instructions: instruction_count(body, block),
+                cost: instruction_count(body, block).into(),
+                taken_odds: odds[index as usize],
                 exit,
                 ..SampledBlock::default()
             });

@@ -1,0 +1,287 @@
+//! `convert`, `merge`, the formats that `-data` takes, and the names of BOLT's tools.
+
+#[allow(dead_code, reason = "the unit tests use the rest")]
+#[path = "../../src/profile/tests/perf_builder.rs"]
+mod perf_builder;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use anyhow::{Context, Result};
+use relace_harness::elf::Elf;
+use relace_harness::relace::BEST_LAYOUT;
+
+use self::perf_builder::PerfBuilder;
+use crate::case::{expect_refusal, messages};
+use crate::desk::{Desk, LONG_RUN, at_desk};
+
+/// What the branch stack of [`record_stack`] means.
+const EDGES: &str = "\
+1 walk 6 1 walk 8 0 1
+1 walk 6 1 walk d 0 1
+1 walk 8 1 helper 0 0 1
+1 walk 8 1 walk d 0 1
+1 walk f 1 walk 3 0 3
+";
+
+/// The addresses of `walk` and `helper`.
+fn addresses(desk: &Desk) -> Result<(u64, u64)> {
+    let app = Elf::read(&desk.path("app"))?;
+    let address = |name| app.symbol(name).map(|it| it.range.start).context(name);
+    Ok((address("walk")?, address("helper")?))
+}
+
+/// Writes `stack.data`, in which `walk` goes through an odd and an even round.
+fn record_stack(desk: &Desk) -> Result<()> {
+    const BASE: u64 = 0x5555_0000_0000;
+    let app = Elf::read(&desk.path("app"))?;
+    let (walk, helper) = addresses(desk)?;
+    let [walk, helper] =
+        [app.file_offset(walk)?, app.file_offset(helper)?].map(|it| BASE + it as u64);
+    let back = (walk + 0xf, walk + 3);
+    let stack = [
+        back,
+        (walk + 8, helper),
+        (helper, walk + 0xd),
+        back,
+        (walk + 6, walk + 0xd),
+        back,
+    ];
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder.map(1, [BASE, 0x10000, 0], "/bin/app", app.build_id.as_deref());
+    desk.write("stack.data", builder.sample(1, walk + 3, &stack).finish())
+}
+
+/// Lays out `app` by `data`, checks that it still works, and returns the output.
+fn lay_out(desk: &Desk, data: &str) -> Result<Vec<u8>> {
+    let layout = BEST_LAYOUT.join(" ");
+    desk.run(&format!(
+        "relace app -o fast -data {data} {layout} --report report.json"
+    ))?;
+    assert_eq!(desk.run("./fast")?, desk.run("./app")?);
+    Ok(fs::read(desk.path("fast"))?)
+}
+
+#[test]
+fn branch_stacks_gain_fall_throughs_and_lose_returns() -> Result<()> {
+    at_desk(&[], |desk| {
+        record_stack(desk)?;
+        desk.run("relace convert app -p stack.data -o out")?;
+        assert_eq!(desk.read("out")?, EDGES);
+        assert!(lay_out(desk, "stack.data")? == lay_out(desk, "out")?);
+        for flag in ["-ba", "-nl", "--basic-events"] {
+            desk.run(&format!("relace convert app {flag} -p stack.data -o out"))?;
+            assert_eq!(desk.read("out")?, "no_lbr cycles\n1 walk 3 1\n");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn pre_aggregated_text_means_the_same_as_the_stack() -> Result<()> {
+    at_desk(&[], |desk| {
+        let (walk, helper) = addresses(desk)?;
+        let [top, skip, call, next, back, end] = [3, 6, 8, 0xd, 0xf, 0x12].map(|it| walk + it);
+        // The last run would have to pass over a return.
+        let text = format!(
+            "T {back:x} {top:x} {call:x} 1\nB {call:x} {helper:x} 1 0\n\
+             R {helper:x} {next:x} {back:x} 1\nB {back:x} {top:x} 2 0\n\
+             T {skip:x} {next:x} {back:x} 1\nF {helper:x} {end:x} 9\n"
+        );
+        desk.write("text", text)?;
+        desk.run("relace convert app --pa -p text -o out")?;
+        assert_eq!(desk.read("out")?, EDGES);
+        expect_refusal(
+            &mut desk.command("relace convert app -ba -p text -o out"),
+            "no plain samples",
+        )?;
+        expect_refusal(&mut desk.command("relace merge text"), "relace convert")
+    })
+}
+
+#[test]
+fn yaml_from_any_command_gives_the_layout_of_its_source() -> Result<()> {
+    at_desk(&[], |desk| {
+        desk.write("edges", EDGES)?;
+        let expected = lay_out(desk, "edges -w first.yaml")?;
+        record_stack(desk)?;
+        desk.run("relace convert app -p stack.data -o out -w second.yaml")?;
+        desk.run("relace convert app -p edges -o third.yaml --profile-format=yaml")?;
+        let yaml = desk.read("first.yaml")?;
+        assert!(
+            yaml.contains("succ: [ { bid: 3, cnt: 1 }, { bid: 2, cnt: 1 } ]"),
+            "{yaml}"
+        );
+        assert_eq!(
+            [desk.read("second.yaml")?, desk.read("third.yaml")?],
+            [&*yaml; 2]
+        );
+        assert!(lay_out(desk, "first.yaml")? == expected);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_real_recording_moves_and_splits_the_hot_function() -> Result<()> {
+    at_desk(&["perf", "llvm-bolt"], |desk| {
+        desk.run(&format!(
+            "perf record -N -e cpu-clock:u -F 20000 ./app {LONG_RUN}"
+        ))?;
+        symlink(&desk.relace.path, desk.path("perf2bolt-22"))?;
+        desk.run("./perf2bolt-22 app -ba -p perf.data -o samples")?;
+        assert!(desk.read("samples")?.starts_with("no_lbr cpu-clock"));
+        assert!(lay_out(desk, "perf.data")? == lay_out(desk, "samples")?);
+        assert_eq!(desk.reported("spin")?.fragments, 2);
+        assert_eq!(desk.reported("never_called")?.fate, "left");
+        let bolt = desk.run("llvm-bolt app -o bolted -data samples")?;
+        assert!(
+            bolt.contains("have non-empty execution profile") && !bolt.contains(": 0 out of"),
+            "{bolt}"
+        );
+
+        desk.build("-O1 -o app")?;
+        expect_refusal(
+            &mut desk.command("relace app -o fast -data perf.data"),
+            "another build",
+        )
+    })
+}
+
+#[test]
+fn samples_bring_along_the_callees_that_have_none() -> Result<()> {
+    at_desk(&[], |desk| {
+        desk.write("samples", "no_lbr\n1 walk 8 20\n1 walk f 30\n")?;
+        lay_out(desk, "samples")?;
+        for name in ["walk", "helper"] {
+            assert!(desk.reported(name)?.output_address.is_some(), "{name}");
+        }
+        assert_eq!(desk.reported("never_called")?.fate, "left");
+        desk.write(
+            "samples",
+            format!("no_lbr\n1 walk 8 {0}\n1 helper 0 {0}\n", u64::MAX),
+        )?;
+        lay_out(desk, "samples").map(drop)
+    })
+}
+
+#[test]
+fn merge_adds_up_files_and_folders() -> Result<()> {
+    at_desk(&[], |desk| {
+        fs::create_dir_all(desk.path("runs/deep"))?;
+        desk.write("runs/a", "1 walk f 1 walk 3 0 3\n")?;
+        desk.write(
+            "runs/deep/b",
+            "\u{feff}1 walk f 1 walk 3 1 4\r\n\r\n1 walk 6 1 walk d 0 1",
+        )?;
+        let sum = "1 walk 6 1 walk d 0 1\n1 walk f 1 walk 3 1 7\n";
+        assert_eq!(desk.run("relace merge runs")?, sum);
+        assert_eq!(desk.run("relace merge runs/a runs/deep -o sum")?, "");
+        assert_eq!(desk.read("sum")?, sum);
+        assert!(lay_out(desk, "runs")? == lay_out(desk, "sum")?);
+
+        desk.write("samples", "no_lbr\n1 walk 3 1\n")?;
+        expect_refusal(
+            &mut desk.command("relace merge runs samples -o sum"),
+            "plain samples",
+        )?;
+        desk.write("runs/c", "1 walk f 1 walk 3 0 3\n1 walk")?;
+        expect_refusal(
+            &mut desk.command("relace merge runs -o sum"),
+            "runs/c: line 2",
+        )?;
+        assert_eq!(desk.read("sum")?, sum);
+        Ok(())
+    })
+}
+
+#[test]
+fn it_answers_to_the_names_of_bolts_tools() -> Result<()> {
+    at_desk(&[], |desk| {
+        record_stack(desk)?;
+        for version in ["", "-22", "-19.1"] {
+            for tool in ["llvm-bolt", "perf2bolt", "merge-fdata"] {
+                symlink(&desk.relace.path, desk.path(format!("{tool}{version}")))?;
+            }
+            desk.run(&format!(
+                "./perf2bolt{version} -p=stack.data app -o a{version}"
+            ))?;
+            desk.run(&format!(
+                "./llvm-bolt{version} app --aggregate-only -p stack.data -o b{version}"
+            ))?;
+            assert_eq!(desk.read(&format!("a{version}"))?, EDGES);
+            assert_eq!(
+                desk.run(&format!("./merge-fdata{version} b{version}"))?,
+                EDGES
+            );
+            assert_eq!(
+                desk.run(&format!("./merge-fdata{version} -q b{version}"))?,
+                ""
+            );
+            let line = format!("./llvm-bolt{version} app -p stack.data -o fast -icf=safe");
+            assert!(messages(&mut desk.command(&line))?.contains("-icf has no effect"));
+            assert_eq!(desk.run("./fast")?, desk.run("./app")?);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn bolts_tools_accept_our_fdata() -> Result<()> {
+    at_desk(&["llvm-bolt", "merge-fdata"], |desk| {
+        record_stack(desk)?;
+        desk.run("relace convert app -p stack.data -o ours")?;
+        let sorted = |text: String| {
+            let mut lines: Vec<_> = text.lines().map(str::to_owned).collect();
+            lines.sort();
+            lines
+        };
+        assert_eq!(
+            sorted(desk.run("merge-fdata ours ours")?),
+            sorted(desk.run("relace merge ours ours")?)
+        );
+        let bolt = messages(&mut desk.command("llvm-bolt app -o bolted -data ours -dyno-stats"))?;
+        assert!(bolt.contains(" 4 : taken conditional branches"), "{bolt}");
+        assert!(!bolt.contains("stale"), "{bolt}");
+        Ok(())
+    })
+}
+
+#[test]
+fn profiles_that_cannot_be_right_are_refused_with_the_file_and_the_cause() -> Result<()> {
+    at_desk(&[], |desk| {
+        record_stack(desk)?;
+        desk.run("relace convert app -p stack.data -o edges -w app.yaml")?;
+        desk.build("-O1 -o other")?;
+        desk.run("relace convert other -p edges -o other.yaml --profile-format=yaml")?;
+        let stack = fs::read(desk.path("stack.data"))?;
+        desk.write("short.data", &stack[..stack.len() / 2])?;
+        desk.write("askew", "no_lbr\n1 walk 4 50\n1 nothing 0 50\n")?;
+        desk.write("elsewhere", "S fffff000 5\n")?;
+        for (line, cause) in [
+            (
+                "app -o out -data other.yaml",
+                "other.yaml: it is of another build",
+            ),
+            (
+                "merge app.yaml other.yaml -o out",
+                "app.yaml and other.yaml: they are of different builds",
+            ),
+            (
+                "convert other -p stack.data -o out",
+                "stack.data: none of its 1 samples",
+            ),
+            ("convert app -p short.data -o out", "short.data"),
+            ("convert app -p elsewhere -o out", "elsewhere"),
+            ("app -o out -data askew", "askew: only 0.0%"),
+            (
+                "convert app -p stack.data -o stack.data",
+                "overwrite the recording",
+            ),
+            ("app -o out -data edges -w edges", "overwrite the profile"),
+        ] {
+            expect_refusal(&mut desk.command(&format!("relace {line}")), cause).context(line)?;
+            assert!(!desk.path("out").exists(), "{line}");
+        }
+        Ok(())
+    })
+}
