@@ -9,7 +9,7 @@ void walk(int rounds);
 
 #ifndef USER
 __asm__(".text\n"
-        ".globl helper; .hidden helper; .type helper, @function\n"
+        ".type helper, @function\n"
         "helper: .cfi_startproc; ret; .cfi_endproc; .size helper, . - helper\n"
         ".p2align 4; .globl walk; .type walk, @function\n"
         "walk: .cfi_startproc\n"

@@ -19,7 +19,7 @@ use crate::desk::{Desk, LONG_RUN, at_desk};
 const EDGES: &str = "\
 1 walk 6 1 walk 8 0 1
 1 walk 6 1 walk d 0 1
-1 walk 8 1 helper 0 0 1
+1 walk 8 1 helper/1 0 0 1
 1 walk 8 1 walk d 0 1
 1 walk f 1 walk 3 0 3
 ";
@@ -125,7 +125,7 @@ fn yaml_from_any_command_gives_the_layout_of_its_source() -> Result<()> {
 fn a_real_recording_moves_and_splits_the_hot_function() -> Result<()> {
     at_desk(&["perf", "llvm-bolt"], |desk| {
         desk.run(&format!(
-            "perf record -N -e cpu-clock:u -F 20000 ./app {LONG_RUN}"
+            "perf record -o perf.data -N -e cpu-clock:u -F 20000 ./app {LONG_RUN}"
         ))?;
         symlink(&desk.relace.path, desk.path("perf2bolt-22"))?;
         desk.run("./perf2bolt-22 app -ba -p perf.data -o samples")?;
@@ -158,7 +158,7 @@ fn samples_bring_along_the_callees_that_have_none() -> Result<()> {
         assert_eq!(desk.reported("never_called")?.fate, "left");
         desk.write(
             "samples",
-            format!("no_lbr\n1 walk 8 {0}\n1 helper 0 {0}\n", u64::MAX),
+            format!("no_lbr\n1 walk 8 {0}\n1 helper/1 0 {0}\n", u64::MAX),
         )?;
         lay_out(desk, "samples").map(drop)
     })

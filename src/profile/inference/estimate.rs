@@ -12,10 +12,15 @@ const SWEEPS: usize = 6;
 /// The share of a new tilt that is applied. The nodes of one path would otherwise overshoot.
 const STEP: f64 = 0.5;
 /// How far one sample, found or missing, moves the logarithm of a node's weight.
-const TRUST: f64 = 1.0;
+const TRUST: f64 = 2.0;
 /// Stalls spread samples unevenly, so those that a node is expected to have beyond about this many
 /// say little more about its count.
 const SATURATION: f64 = 2.0;
+/// A node that has no sample at all, where it should have had more than this many, is less likely
+/// in proportion.
+const SURPRISE: f64 = 10.0;
+/// An interrupt seldom names the first instruction of a block.
+const UNSEEN_COST: f64 = 1.0;
 /// The logarithm of zero, finite so that differences stay numbers.
 const NEVER: f64 = -1e9;
 
@@ -185,7 +190,8 @@ fn tilt(node: &Node, untilted: f64, nearby: f64) -> f64 {
     let trust = TRUST * rate / (1.0 + rate * node.cost / SATURATION);
     let penalty = trust * node.cost;
     if node.samples == 0.0 {
-        return -penalty;
+        let visible = (node.cost - UNSEEN_COST).max(0.0);
+        return -penalty * visible / node.cost - (nearby * visible / SURPRISE).ln_1p();
     }
     let pull = (trust * node.samples).ln() - untilted;
     // Winitzki's approximation of Lambert's W, at exp(pull + penalty).

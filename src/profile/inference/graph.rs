@@ -10,6 +10,11 @@ const RARE: f64 = 1e-3;
 /// The fit divides by costs.
 const LEAST_COST: f64 = 0.25;
 
+/// Tilts alone find few of the rounds of a hot loop. So where both sides of a branch show how often
+/// they ran, samples beyond this many for each instruction set its odds, up to a limit.
+const DENSE: f64 = 2.0;
+const MOST_ODDS: f64 = 100.0;
+
 pub(super) struct Node {
     /// The index of the block.
     pub(super) block: usize,
@@ -92,12 +97,28 @@ impl FlowGraph {
             block_count: blocks.len(),
             edge_count: edges.len(),
         };
+        let mut ways_in = vec![0u32; blocks.len()];
+        edges.iter().for_each(|edge| ways_in[edge.1 as usize] += 1);
         let usual_entry = blocks.iter().position(|block| block.entry);
         for (from, &(index, is_root)) in order.iter().enumerate() {
             let (block, listed) = (&blocks[index], outgoing.get(index));
             let ways = listed.len() + usize::from(block.exit);
             let first_arc = graph.arcs.len();
-            let fall_through = 1.0 / (1.0 + block.taken_odds.exp());
+            // Its count is that of the edge, if it has no other way in or heads a loop.
+            let shows_edge = |to: usize| ways_in[to] == 1 || position[to] <= from;
+            let seen_odds = match *listed {
+                [next, taken] => {
+                    let ends = [next, taken].map(|edge| edges[edge].1 as usize);
+                    let [next, taken] = ends.map(|to| density(&blocks[to]));
+                    if ends.into_iter().all(shows_edge) {
+                        (taken / next).clamp(1.0 / MOST_ODDS, MOST_ODDS)
+                    } else {
+                        1.0
+                    }
+                }
+                _ => 1.0,
+            };
+            let fall_through = 1.0 / (1.0 + seen_odds * block.taken_odds.exp());
             graph
                 .arcs
                 .extend(listed.iter().enumerate().map(|(rank, &edge)| {
@@ -157,6 +178,10 @@ impl FlowGraph {
             }
         }
     }
+}
+
+fn density(block: &SampledBlock) -> f64 {
+    DENSE + block.samples as f64 / block.cost.max(LEAST_COST)
 }
 
 /// The blocks that an entry or a sampled block leads to, and whether the search started there.

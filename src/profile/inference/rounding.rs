@@ -9,7 +9,7 @@ use super::{Inferred, SCALE};
 
 /// A flow counts as none when it is below both this share of the function's entries and this many
 /// samples per instruction.
-const COLD_SHARE: f64 = 0.02;
+const COLD_SHARE: f64 = 0.05;
 const COLD_FLOW: f64 = 0.004;
 /// Keeps sums far from overflow, whatever the samples claim.
 const LARGEST_COUNT: f64 = (1u64 << 40) as f64;

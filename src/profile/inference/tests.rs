@@ -190,3 +190,12 @@ fn a_huge_function_keeps_its_precision() {
             .all(|diamond| diamond[1] > 2 * diamond[0])
     );
 }
+
+#[test]
+fn thousands_of_samples_in_a_loop_make_its_unsampled_ways_out_cold() {
+    let mut blocks = function(&[(5, 0), (5, 5322), (1, 0), (2, 1124), (1, 0), (8, 0)]);
+    (blocks[4].exit, blocks[5].exit) = (true, false);
+    let inferred = infer(&blocks, &[(0, 3), (1, 2), (1, 5), (2, 3), (3, 4), (3, 1)]);
+    assert!(inferred.blocks[1] > 10 * inferred.blocks[0], "{inferred:?}");
+    assert_eq!(inferred.blocks[5], 0, "{inferred:?}");
+}
