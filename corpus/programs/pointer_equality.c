@@ -8,7 +8,7 @@
 //@ build mold-lto: gcc -O2 -flto -fuse-ld=mold
 //@ flags: -rdynamic
 //@ library:
-//@ moved: in_library in_executable twin_a twin_b library_checks
+//@ moved: in_library in_executable twin_a library_checks
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>

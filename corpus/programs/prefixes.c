@@ -4,8 +4,8 @@
 //@ build signatures: clang -O2 -fsanitize=function -fsanitize-trap=function -DSIGNATURE -fuse-ld=mold
 //@ build patchable: gcc -O2 -fpatchable-function-entry=7,5 -DPREFIX=5 -fcf-protection
 //@ has kcfi kcfi-patchable: __cfi_scale
-//@ moved: apply
-//@ moved kcfi signatures: scale shift
+//@ moved: untraced
+//@ moved kcfi signatures: apply scale shift
 // A tracer would patch the old entries, which direct calls to new bodies never pass.
 //@ pinned kcfi-patchable patchable: scale instruction_address_used
 #include <assert.h>
@@ -17,12 +17,12 @@ typedef long Operation(long);
 KEEP long scale(long x) { return x > 3 ? x * 1000 : x + 77; }
 KEEP static long shift(long x) { return x > 5 ? x << 20 : x - 99; }
 Operation *volatile operations[] = {scale, shift};
-__attribute__((patchable_function_entry(0, 0)))
 KEEP long apply(int which, long x) { return operations[which](x) + 1; }
+__attribute__((patchable_function_entry(0, 0))) KEEP long untraced(long x) { return x * 1000 + 7; }
 
 int main(void) {
   for (int i = 0; i < 8; i++) {
-    printf("%ld\n", apply(i & 1, i));
+    printf("%ld\n", apply(i & 1, untraced(i) / 1000));
     const unsigned char *entry = (const unsigned char *)operations[i & 1];
 #ifdef PREFIX
     for (int back = 1; back <= PREFIX; back++) assert(entry[-back] == 0x90);

@@ -67,6 +67,14 @@ pub(super) fn take_address(
     mark_usage(input, marks, id, address, usage);
 }
 
+/// Notes that an instruction reads or writes at a code address. The old bytes will do for reading.
+pub(super) fn access_address(input: &Input, marks: &Marks, address: u64, usage: Usage) {
+    marks.hold(address);
+    if let Some(id) = input.functions.containing(address) {
+        mark_usage(input, marks, id, address, usage);
+    }
+}
+
 /// Notes a number that may be a code address.
 pub(super) fn suspect_address(
     input: &Input,

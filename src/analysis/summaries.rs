@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::marks::{Mark, Marks};
-use super::mentions::{Mention, MentionKind, suspect_address, take_address};
+use super::mentions::{Mention, MentionKind, access_address, suspect_address, take_address};
 use super::references::References;
 use crate::input::{FunctionId, Input};
 use crate::ir::{Decoded, Site, SiteKind, bits};
@@ -322,7 +322,11 @@ impl Scanner<'_> {
             } else {
                 self.tracer.usage(code, site)
             };
-            take_address(self.input, self.marks, target, usage, &mut links.mentions);
+            if site.kind == SiteKind::Access {
+                access_address(self.input, self.marks, target, usage);
+            } else {
+                take_address(self.input, self.marks, target, usage, &mut links.mentions);
+            }
         } else if site.takes_address() && self.references.distances_at(target).is_some() {
             links.table_bases.push((target, id));
         } else if target >= self.input.file.headers_end()
