@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use relace_linker::{AddressMap, LinkGraph, Linker, Sequential};
 
 use crate::analysis::Survey;
@@ -124,6 +124,7 @@ fn run(
             .write(&input.file, &mut graph, &output, phase)
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
+    bytes.ensure_unchanged(input_path)?;
     let mode = output_mode(input_path, &mut report.warnings);
     sign_off.commit(&input.file, output, mode, &map, &mut phases)?;
     report.phases = phases.times;
@@ -132,6 +133,11 @@ fn run(
 
 /// The first link: it relaxes and places the new code, and resolves the address map.
 fn link_code(input: &Input, code: &Code, graph: &mut LinkGraph) -> Result<AddressMap> {
+    let distance = output::first_free_page(&input.file) - input.functions.span.start;
+    ensure!(
+        distance < 1 << 31,
+        "2 GiB or more of data follow its code, which puts new code out of reach of the old"
+    );
     Linker::new().lay_out(
         graph,
         &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),

@@ -242,6 +242,13 @@ impl<'a> Unit<'a, '_> {
                     self.survey.marks.hold(address)
                 }
                 MentionKind::Value => self.values.push(address),
+                // Too unlikely for chance: a table of return addresses, as collectors keep.
+                MentionKind::Possible
+                    if !self.shape.contains(Shape::JUMPS_INDIRECTLY)
+                        && code.follows_call(address) =>
+                {
+                    return Err(PinReason::InstructionAddressUsed);
+                }
                 MentionKind::Possible => self
                     .possible_values
                     .extend(is_instruction.then_some(address)),

@@ -61,13 +61,9 @@ impl<'a> Survey<'a> {
         let references = References::collect(input, &marks);
         let (summaries, mut links) = Summaries::build(input, &references, &marks);
         links.table_bases.par_sort_unstable();
-        let sharers = links
-            .table_bases
-            .windows(2)
-            .filter(|pair| pair[0].0 == pair[1].0);
         links
             .ties
-            .extend(sharers.map(|pair| (pair[0].1, pair[1].1)));
+            .extend(tables::ties(input, &references, &links.table_bases));
         links.final_callees.sort_unstable();
         links.final_callees.dedup();
         let units = Units::join(input, &links.jumps, &links.ties);

@@ -7,7 +7,7 @@ use super::mentions::{Mention, MentionKind};
 use super::references::{Distances, References};
 use super::summaries::{Shape, Summaries};
 use super::units::Units;
-use crate::input::{Elf, FunctionId, Input};
+use crate::input::{Elf, FunctionId, Input, Traits};
 
 /// How far before a run of distances their base might lie, as it does in a relative vtable.
 const BASE_SLACK: u64 = 256;
@@ -25,6 +25,18 @@ pub(crate) struct Table {
 }
 
 impl Table {
+    /// The longest table at `address` that lies in `run` and ends by `limit`.
+    fn within(run: &Distances, address: u64, limit: u64, unit: FunctionId) -> Self {
+        let room = (run.places.end.min(limit) - address) / u64::from(run.width);
+        Self {
+            unit,
+            address,
+            length: room.try_into().unwrap_or(u32::MAX),
+            width: run.width,
+            is_relative: true,
+        }
+    }
+
     /// Each entry's place, and the address that it leads to.
     pub(crate) fn entries(&self, file: &Elf) -> impl Iterator<Item = (u64, u64)> {
         let bytes = file.bytes_in(self.address..self.end());
@@ -47,6 +59,40 @@ fn signed(entry: &[u8]) -> u64 {
         [a, b, c, d] => i32::from_le_bytes([a, b, c, d]) as u64,
         _ => entry.first_chunk().copied().map_or(0, u64::from_le_bytes),
     }
+}
+
+/// Pairs of functions that share one of the tables at the sorted `bases`, or where one's table
+/// leads into the other, which the compiler split off it.
+pub(super) fn ties(
+    input: &Input,
+    references: &References,
+    bases: &[(u64, FunctionId)],
+) -> Vec<(FunctionId, FunctionId)> {
+    let ties = bases
+        .par_iter()
+        .enumerate()
+        .flat_map_iter(|(index, &(address, user))| {
+            let next = bases.get(index + 1);
+            let sharer = next.filter(|next| next.0 == address).map(|next| next.1);
+            let table = references
+                .distances_at(address)
+                .map(|run| Table::within(run, address, next.map_or(u64::MAX, |it| it.0), user));
+            let targets = table
+                .iter()
+                .flat_map(|table| table.entries(&input.file))
+                .map(|(_, target)| target);
+            let others = targets
+                .filter(|target| !input.functions[user].range().contains(target))
+                .filter_map(|it| input.functions.containing(it));
+            let parts: Vec<FunctionId> = others
+                .filter(|&id| input.functions[id].traits.contains(Traits::SPLIT_PART))
+                .collect();
+            sharer
+                .into_iter()
+                .chain(parts)
+                .map(move |other| (user, other))
+        });
+    ties.collect()
 }
 
 pub(super) struct TableFinder<'a> {
@@ -100,15 +146,7 @@ impl TableFinder<'_> {
 
     fn measure(&self, address: u64, limit: u64, unit: FunctionId) -> Option<Table> {
         let functions = &self.input.functions;
-        let run = self.references.distances_at(address)?;
-        let room = (run.places.end.min(limit) - address) / u64::from(run.width);
-        let longest = Table {
-            unit,
-            address,
-            length: room.try_into().ok()?,
-            width: run.width,
-            is_relative: true,
-        };
+        let longest = Table::within(self.references.distances_at(address)?, address, limit, unit);
         let own = |address| {
             functions
                 .containing(address)

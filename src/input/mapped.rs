@@ -1,6 +1,6 @@
 //! A whole file as bytes.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::Read;
 use std::ops::Deref;
 use std::path::Path;
@@ -12,7 +12,8 @@ use memmap2::Mmap;
 pub(crate) struct MappedFile(Contents);
 
 enum Contents {
-    Mapped(Mmap),
+    /// With the open file, and what it was like when it was mapped.
+    Mapped(Mmap, File, Metadata),
     Read(Vec<u8>),
 }
 
@@ -21,6 +22,19 @@ impl MappedFile {
         contents(path)
             .map(Self)
             .with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Fails if someone has written to the file since it was opened as `path`.
+    pub(crate) fn ensure_unchanged(&self, path: &Path) -> Result<()> {
+        if let Contents::Mapped(_, file, before) = &self.0 {
+            let state = |metadata: &Metadata| (metadata.len(), metadata.modified().ok());
+            ensure!(
+                state(&file.metadata()?) == state(before),
+                "{} changed during the run",
+                path.display()
+            );
+        }
+        Ok(())
     }
 }
 
@@ -35,7 +49,11 @@ fn contents(path: &Path) -> Result<Contents> {
     if metadata.is_file() && metadata.len() > 0 {
         // SAFETY: the mapping is read-only, and Relace replaces files by renaming, never by writing
         // into them. Like a linker, it relies on nobody else changing an input during the run.
-        return Ok(Contents::Mapped(unsafe { Mmap::map(&file) }?));
+        return Ok(Contents::Mapped(
+            unsafe { Mmap::map(&file) }?,
+            file,
+            metadata,
+        ));
     }
     let mut bytes = Vec::new();
     let length = file.take(LONGEST_STREAM).read_to_end(&mut bytes)?;
@@ -51,7 +69,7 @@ impl Deref for MappedFile {
 
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Contents::Mapped(map) => map,
+            Contents::Mapped(map, ..) => map,
             Contents::Read(bytes) => bytes,
         }
     }

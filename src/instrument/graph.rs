@@ -85,10 +85,6 @@ struct Builder<'a> {
     facts: &'a mut [Facts],
 }
 
-fn is_call(site: &Site) -> bool {
-    matches!(site.kind, SiteKind::Call | SiteKind::IndirectCall)
-}
-
 /// The straight-line stretches of a block: each one's bytes, address, and closing call.
 fn stretches<'a>(
     body: &Body<'a>,
@@ -99,7 +95,7 @@ fn stretches<'a>(
         (block.address - code.address) as u32,
         (block.end() - code.address) as u32,
     );
-    let calls = body.sites(block).iter().filter(|site| is_call(site));
+    let calls = body.sites(block).iter().filter(|site| site.is_call());
     let mut start = first;
     calls.map(Some).chain([None]).filter_map(move |call| {
         let range = start..call.map_or(end, Site::end);
@@ -183,7 +179,7 @@ impl Builder<'_> {
                 {
                     FirstFlagUse::None => self.flags_dead_after(
                         block,
-                        body.sites(block).iter().find(|site| is_call(site)),
+                        body.sites(block).iter().find(|site| site.is_call()),
                     ),
                     first_use => first_use == FirstFlagUse::Overwrites,
                 };

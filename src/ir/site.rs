@@ -83,6 +83,10 @@ impl Site {
         )
     }
 
+    pub(crate) fn is_call(&self) -> bool {
+        matches!(self.kind, SiteKind::Call | SiteKind::IndirectCall)
+    }
+
     pub(crate) fn takes_address(&self) -> bool {
         matches!(self.kind, SiteKind::Address | SiteKind::Field(_))
     }
@@ -132,6 +136,15 @@ impl<'a> Decoded<'a> {
     pub(crate) fn starts_instruction(&self, address: u64) -> bool {
         self.contains(address)
             && super::bits::get(self.boundaries, (address - self.address) as usize)
+    }
+
+    /// Whether `address` is where a call returns to.
+    pub(crate) fn follows_call(&self, address: u64) -> bool {
+        let offset = (address - self.address) as u32;
+        let before = &self.sites[..self.sites.partition_point(|site| site.offset < offset)];
+        before
+            .last()
+            .is_some_and(|site| site.is_call() && site.end() == offset)
     }
 
     /// The sites of the instruction at `address`.

@@ -110,7 +110,10 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
         let is_named_by_header =
             sections().all(|section| section.kind == elf::SHT_NOTE || section.name == b".interp");
         if end > limit
-            || !(is_named_by_header || sections().all(|section| is_named_by_dynamic(file, section)))
+            || !(is_named_by_header
+                || sections().all(|section| {
+                    is_named_by_dynamic(file, section) || is_superseded(file, section)
+                }))
         {
             return None;
         }
@@ -131,8 +134,14 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
         }));
         *cursor = new_start + (end - start);
     }
-    (needed <= first.stored().end).then_some(Front {
-        kept_from: first.stored().end,
+    // All of the segment has moved, and it may grow into the rest of its page.
+    let is_free = |load: &Segment| {
+        needed <= load.address & !(PAGE_SIZE - 1) && needed - first.address <= load.offset
+    };
+    let fits = needed <= first.stored().end
+        || (first.file_size == first.memory_size && file.loads[1..].iter().all(is_free));
+    fits.then_some(Front {
+        kept_from: needed.max(first.stored().end),
         ..front
     })
 }
@@ -159,6 +168,11 @@ pub(super) fn is_table_tag(tag: elf::DynamicTag) -> bool {
             | elf::DT_JMPREL
             | elf::DT_RELR
     )
+}
+
+/// A library's old unwind tables are found only through a header, which will name the new ones.
+fn is_superseded(file: &Elf, section: &Section) -> bool {
+    file.is_position_independent() && matches!(section.name, b".eh_frame" | b".eh_frame_hdr")
 }
 
 fn is_named_by_dynamic(file: &Elf, section: &Section) -> bool {

@@ -107,6 +107,15 @@ impl<'data> SectionTable<'data> {
             indices: vec![0; file.sections.len()],
             contents: Vec::new(),
         };
+        let old_name = |section: &Section<'data>| {
+            let is_replaced = added
+                .iter()
+                .any(|new| new.name == section.name && new.data.is_empty());
+            SUPERSEDED
+                .iter()
+                .find(|it| it.0 == section.name && is_replaced)
+                .map_or(section.name, |it| it.1)
+        };
         let shift = if front.adds_page { PAGE_SIZE } else { 0 };
         if front.adds_page {
             // Programs still find the old ELF header by its address, so strip must keep it.
@@ -134,13 +143,13 @@ impl<'data> SectionTable<'data> {
             } else if front.evicted.iter().any(|it| it.index == index) {
                 continue;
             }
-            if let Some(&(_, name)) = SUPERSEDED
-                .iter()
-                .find(|it| it.0 == section.name && added.iter().any(|new| new.name == it.0))
-            {
-                section.name = name;
-            }
-            table.push(Some(index), section);
+            table.push(
+                Some(index),
+                Section {
+                    name: old_name(&section),
+                    ..section
+                },
+            );
         }
         for section in added {
             let index = front
@@ -148,9 +157,15 @@ impl<'data> SectionTable<'data> {
                 .iter()
                 .find(|it| it.address == section.address)
                 .map(|it| it.index);
+            let name = if index.is_some() {
+                old_name(section)
+            } else {
+                section.name
+            };
             table.push(
                 index,
                 Section {
+                    name,
                     offset: segments.offset_of(section.address),
                     ..*section
                 },

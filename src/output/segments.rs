@@ -47,6 +47,13 @@ impl Segments {
     /// among them falls on a new page.
     pub(super) fn build(file: &Elf, front: &Front, added: &[Section], named: &[Named]) -> Self {
         let mut headers = file.segments.clone();
+        if let Some(first) = headers
+            .iter_mut()
+            .find(|header| header.kind == elf::PT_LOAD)
+        {
+            first.file_size = first.file_size.max(front.kept_from - first.address);
+            first.memory_size = first.memory_size.max(first.file_size);
+        }
         if front.adds_page {
             add_page(&mut headers, file.loads[0].address);
         }

@@ -82,7 +82,11 @@ fn read_call_sites<'data>(
     call_sites: &mut Vec<CallSite>,
 ) -> Result<Handlers<'data>, Unreadable> {
     let (base, encoding, mut records, handlers) = read_header(file, frame)?;
-    while !records.rest().is_empty() {
+    while !records.rest().is_empty()
+        && call_sites
+            .last()
+            .is_none_or(|it| it.start + u64::from(it.length) < frame.end())
+    {
         let start = frame.address.wrapping_add(records.number(encoding)?);
         let previous_end = call_sites
             .last()
@@ -95,7 +99,11 @@ fn read_call_sites<'data>(
         let length = records.number(encoding)?;
         let pad = records.number(encoding)?;
         let action = records.unsigned()?;
-
+        if length == 0 {
+            continue;
+        }
+        // Without a landing pad the action is never read, and may be another table's header.
+        let action = if pad == 0 { 0 } else { action };
         call_sites.push(CallSite {
             start,
             landing_pad: if pad == 0 { 0 } else { base.wrapping_add(pad) },
