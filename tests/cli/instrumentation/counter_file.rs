@@ -54,7 +54,7 @@ fn finish(mut child: Child) -> Result<()> {
 
 #[test]
 fn runs_add_up() -> Result<()> {
-    with_program("known_counts::gcc", &[], |case| {
+    with_program("switches::clang-pie", &[], |case| {
         let program = Instrumented::new(case, &[])?;
         program.run()?;
         let mut expected = program.counts(EXECUTABLE)?.edges;
@@ -230,7 +230,7 @@ fn a_limit_on_file_size_or_descriptors_changes_nothing() -> Result<()> {
         assert_eq!(runs_in(program, &program.profiles)?, 1);
         Ok(())
     })?;
-    with_program("file_kinds::bfd-static", &[], |case| {
+    with_program("backtrace::gcc-static-Os", &[], |case| {
         let program = Instrumented::new(case, &[])?;
         program.check(command("prlimit").arg("--nofile=3").arg(&case.output))
     })

@@ -5,7 +5,7 @@ use std::fs;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
-use iced_x86::{Decoder, FlowControl};
+use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic};
 use relace_harness::build::EXECUTABLE;
 use relace_harness::elf::Elf;
 use relace_harness::process::{command, succeed};
@@ -56,6 +56,18 @@ fn trace(case: &Case, argument: &str) -> Result<(Edges, ExitStatus)> {
     Ok((steps, status))
 }
 
+fn decode(file: &Elf, address: u64) -> Result<Instruction> {
+    Ok(Decoder::with_ip(64, &file.bytes[file.file_offset(address)?..], address, 0).decode())
+}
+
+/// A profile may name the block that follows padding, in place of the padding.
+fn past_padding(file: &Elf, address: u64) -> Result<u64> {
+    match decode(file, address)? {
+        padding if padding.mnemonic() == Mnemonic::Nop => past_padding(file, padding.next_ip()),
+        _ => Ok(address),
+    }
+}
+
 /// The edges that leave a conditional branch, a call or an indirect jump in the functions `names`,
 /// for another address that a symbol covers.
 fn decisions(edges: &Edges, file: &Elf, names: &[String]) -> Result<Edges> {
@@ -69,11 +81,17 @@ fn decisions(edges: &Edges, file: &Elf, names: &[String]) -> Result<Edges> {
         if to == OUTSIDE || function_at(to).is_none() || !names.iter().any(is_named) {
             continue;
         }
-        let instruction = Decoder::new(64, &file.bytes[file.file_offset(from)?..], 0).decode();
+        let instruction = decode(file, from)?;
         let keys = match instruction.flow_control() {
-            FlowControl::Next | FlowControl::UnconditionalBranch | FlowControl::Return => vec![],
-            FlowControl::IndirectBranch => vec![(from, ANY), (ANY, to)],
-            _ => vec![(from, to)],
+            FlowControl::IndirectBranch => vec![(from, ANY), (ANY, past_padding(file, to)?)],
+            FlowControl::ConditionalBranch => vec![(from, past_padding(file, to)?)],
+            // Where a call ends a block, the profile also has the edge to the next one.
+            FlowControl::Call | FlowControl::IndirectCall
+                if past_padding(file, to)? != past_padding(file, instruction.next_ip())? =>
+            {
+                vec![(from, to)]
+            }
+            _ => vec![],
         };
         for key in keys {
             *chosen.entry(key).or_default() += count;
