@@ -49,7 +49,9 @@ fn with_guards(operation: u8, then: &dyn Fn(i64) -> i64) -> i64 {
 fn frame_count(depth: u32) -> usize {
     if depth == 0 {
         let trace = Backtrace::force_capture().to_string();
-        return trace.matches("frame_count").count();
+        // A stripped file has no names, but each frame still has a numbered line.
+        let is_frame = |line: &&str| line.trim_start().starts_with(char::is_numeric);
+        return trace.lines().filter(is_frame).count();
     }
     black_box(frame_count(black_box(depth - 1)))
 }
@@ -64,6 +66,6 @@ fn main() {
     }
     println!("{results:?}");
     assert!(thread::spawn(|| with_guards(4, &|x| x)).join().is_err());
-    assert_eq!(frame_count(black_box(4)), 5);
+    assert_eq!(frame_count(black_box(4)), frame_count(black_box(0)) + 4);
     process::exit(42);
 }

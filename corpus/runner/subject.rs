@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use relace_harness::build::{Built, EXECUTABLE, Variant};
 use relace_harness::elf::Elf;
 use relace_harness::program::Recipe;
@@ -33,6 +33,8 @@ impl<'a> Subject<'a> {
             for name in &subject.built.files {
                 variant.derive(&subject.built.folder.join(name), &inputs.join(name))?;
             }
+            let passed = subject.built.check_copy(&inputs);
+            passed.with_context(|| format!("the {variant:?} variant, before rewriting"))?;
         }
         Ok(subject)
     }

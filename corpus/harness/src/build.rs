@@ -30,21 +30,16 @@ impl Variant {
     pub const ALL: [Self; 3] = [Self::Relocations, Self::Symbols, Self::Stripped];
 
     /// The tool that [`Variant::derive`] runs.
-    pub const TOOL: &str = "llvm-objcopy";
+    pub const TOOL: &str = "objcopy";
 
     /// Copies `linked`, which has kept relocations, to `copy` as this variant. No address changes.
     pub fn derive(self, linked: &Path, copy: &Path) -> Result<()> {
-        let mut objcopy = command(Self::TOOL);
-        match self {
+        let flag = match self {
             Self::Relocations => return Ok(fs::hard_link(linked, copy)?),
-            Self::Symbols => {
-                let sections = Elf::read(linked)?.sections.into_iter();
-                let kept = sections.filter(|section| section.is_kept_relocations);
-                objcopy.args(kept.map(|section| format!("--remove-section={}", section.name)))
-            }
-            Self::Stripped => objcopy.arg("--strip-all-gnu"),
+            Self::Symbols => "--remove-relocations=*",
+            Self::Stripped => "--strip-all",
         };
-        succeed(objcopy.arg(linked).arg(copy))?;
+        succeed(command(Self::TOOL).arg(flag).arg(linked).arg(copy))?;
         let copy = Elf::read(copy)?;
         ensure!(
             !copy.sections.iter().any(|it| it.is_kept_relocations)
