@@ -2,14 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::{Profile, counters, fdata, recording, text, yaml};
 use crate::input::MappedFile;
 
 fn read(path: &Path, parse: &mut impl FnMut(&[u8]) -> Result<Profile>) -> Result<Profile> {
     let file = MappedFile::open(path)?;
-    parse(&file).with_context(|| format!("cannot use the profile {}", path.display()))
+    let explain = |error| match text::has_old_mac_line_ends(&file) {
+        true => anyhow!("its lines end in CR alone; save it with LF or CRLF"),
+        false => error,
+    };
+    parse(&file)
+        .map_err(explain)
+        .with_context(|| format!("cannot use the profile {}", path.display()))
 }
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {

@@ -7,6 +7,11 @@ pub(super) fn content(text: &[u8]) -> &[u8] {
         .trim_ascii_start()
 }
 
+/// Whether `file` is text of several lines, with no line feed between them.
+pub(super) fn has_old_mac_line_ends(file: &[u8]) -> bool {
+    memchr::memchr2(b'\n', 0, file).is_none() && file.trim_ascii().contains(&b'\r')
+}
+
 /// The number of the line that holds byte `position`, from 1.
 pub(super) fn line_number(text: &[u8], position: usize) -> usize {
     memchr::memchr_iter(b'\n', &text[..position]).count() + 1

@@ -257,7 +257,9 @@ fn profiles_that_cannot_be_right_are_refused_with_the_file_and_the_cause() -> Re
         desk.write("short.data", &stack[..stack.len() / 2])?;
         desk.write("askew", "no_lbr\n1 walk 4 50\n1 nothing 0 50\n")?;
         desk.write("elsewhere", "S fffff000 5\n")?;
+        desk.write("mac", EDGES.replace('\n', "\r"))?;
         for (line, cause) in [
+            ("merge mac -o out", "mac: its lines end in CR alone"),
             (
                 "app -o out -data other.yaml",
                 "other.yaml: it is of another build",
