@@ -28,11 +28,11 @@ enum Stop {
     Other,
 }
 
-/// A place to go on from in both files, and the input's conditional branch that led there.
+/// A place to go on from in both files, and the conditional branch that led there.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Fork {
     place: Place,
-    branch: Option<u64>,
+    branch: Option<Place>,
 }
 
 /// The output's instructions on the way to a stop, each with the stack depth at it.
@@ -76,8 +76,12 @@ impl Subject<'_> {
                 return None;
             }
         };
-        // The last step is the likeliest culprit; with none, it is the way that led here.
-        let culprit = at(steps.last().map_or(from.output, |step| step.0));
+        // The last step is the likeliest culprit; with none, it is the branch that led here.
+        let culprit = at(steps
+            .last()
+            .map_or(fork.branch.map_or(from.output, |it| it.output), |step| {
+                step.0
+            }));
         let mut path = SmallVec::<[u64; 8]>::new();
         let (old_stop, input) = self.walk_input(from.input, (stop, output), &mut path);
         let onward = match (old_stop, stop) {
@@ -94,7 +98,7 @@ impl Subject<'_> {
                     old.reverse();
                 }
                 let ways = [(old[0], new_taken), (old[1], new_next)];
-                let branch = Some(input);
+                let branch = Some(Place { output, input });
                 Some(ways.map(|(input, output)| Fork {
                     place: Place { output, input },
                     branch,
@@ -119,7 +123,7 @@ impl Subject<'_> {
         }
         findings.checked.branches += steps.len() as u64;
         // A jump that completes a branch may keep the branch's rules.
-        path.extend(fork.branch);
+        path.extend(fork.branch.map(|branch| branch.input));
         if let Some(address) = self.misdescribed(&steps, &path) {
             let problem = format!("the unwind rules differ from those at {:#x}", from.input);
             findings.report(at(address), problem);

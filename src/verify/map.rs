@@ -3,6 +3,7 @@
 use relace_linker::Run;
 
 use super::findings::Place;
+use super::sections::Sections;
 use super::sorted::{Addressed, ByteSet, Sorted};
 use crate::input::Elf;
 
@@ -36,18 +37,14 @@ pub(super) struct Map<'a> {
 
 impl<'a> Map<'a> {
     /// `records` are in the order of their input addresses.
-    pub(super) fn new(records: &[Run], output: &'a Elf<'a>) -> Self {
-        let new_data = output.sections.iter().rev().find(|section| {
-            section.name == b".rodata" && section.is_loaded() && !section.is_executable()
-        });
-        let new_data = new_data.map_or(0..0, |section| section.range());
+    pub(super) fn new(records: &[Run], output: &'a Elf<'a>, sections: &Sections) -> Self {
         let run_starts = ByteSet::new(output);
         let mut runs = Vec::with_capacity(records.len());
         let (mut points, mut copies) = (Vec::new(), Vec::new());
         for &record in records {
             if record.length == 0 {
                 points.push(record);
-            } else if new_data.contains(&record.output) {
+            } else if sections.is_new_constant(record.output) {
                 copies.push(record);
             } else {
                 run_starts.insert(record.output);

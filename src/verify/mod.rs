@@ -131,7 +131,7 @@ fn compare(input: &Elf, output: &[u8], records: Option<&[Run]>) -> Verification 
         records.map(|_| Unwinding::read(&output, &entries))
     };
     let read_input = || {
-        let map = Map::new(records?, &output);
+        let map = Map::new(records?, &output, &sections);
         let (entries, _) = Entries::read(input);
         let ranges: Vec<_> = entries.list.iter().map(|it| it.0.clone()).collect();
         let functions = Functions::find(input, &ranges, &map);

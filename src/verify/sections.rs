@@ -39,6 +39,7 @@ pub(super) struct Sections<'a> {
     pub(super) injected: Range<u64>,
     new_code: Vec<Range<u64>>,
     new_data: Vec<Range<u64>>,
+    new_constants: Vec<Range<u64>>,
     displaced: Vec<Range<u64>>,
     constructors: Vec<Range<u64>>,
 }
@@ -70,10 +71,11 @@ impl<'a> Sections<'a> {
         }
         let injected = output.section(".text.injected");
         let injected = injected.map_or(0..0, |section| section.range());
-        let added = |flag| {
+        let added = |access: u64| {
+            let all = elf::SHF_EXECINSTR.0 | elf::SHF_WRITE.0;
             let added = candidates
                 .iter()
-                .filter(|it| it.address >= input.memory_end() && it.has(flag));
+                .filter(|it| it.address >= input.memory_end() && it.flags.0 & all == access);
             let ranges = added.map(|section| section.range());
             ranges.filter(|range| *range != injected).collect()
         };
@@ -82,8 +84,9 @@ impl<'a> Sections<'a> {
             chosen.map(|it| it.old.range()).collect()
         };
         Self {
-            new_code: added(elf::SHF_EXECINSTR),
-            new_data: added(elf::SHF_WRITE),
+            new_code: added(elf::SHF_EXECINSTR.0),
+            new_data: added(elf::SHF_WRITE.0),
+            new_constants: added(0),
             displaced: ranges_of(|it| it.is_displaced()),
             constructors: ranges_of(|it| {
                 matches!(it.old.kind, elf::SHT_INIT_ARRAY | elf::SHT_PREINIT_ARRAY)
@@ -103,6 +106,11 @@ impl<'a> Sections<'a> {
     pub(super) fn is_new_code(&self, address: u64, length: usize) -> bool {
         let holds = |it: &Range<u64>| it.contains(&address) && length as u64 <= it.end - address;
         self.new_code.iter().any(holds)
+    }
+
+    #[inline]
+    pub(super) fn is_new_constant(&self, address: u64) -> bool {
+        self.new_constants.iter().any(|it| it.contains(&address))
     }
 
     pub(super) fn is_new_data(&self, address: u64) -> bool {

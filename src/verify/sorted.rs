@@ -118,13 +118,15 @@ impl<'a> ByteSet<'a> {
     }
 }
 
+#[cfg(test)]
+impl Addressed for u64 {
+    fn address(&self) -> u64 {
+        *self
+    }
+}
+
 #[test]
 fn the_index_agrees_with_a_plain_search() {
-    impl Addressed for u64 {
-        fn address(&self) -> u64 {
-            *self
-        }
-    }
     let mut random = fastrand::Rng::with_seed(1);
     for length in 0..60 {
         let mut items: Vec<u64> = (0..length).map(|_| random.u64(20..200)).collect();

@@ -1,0 +1,188 @@
+//! Damage to instructions, new and old.
+
+use anyhow::{Result, ensure};
+use relace_harness::relace::{FULL_JOB, WORST_LAYOUT};
+
+use crate::fixture::{
+    Damaged, FIXED, Fixture, RELOCATED, Record, TRAPPED, UNRELOCATED, with_rewrite, with_subject,
+};
+
+const INT3: u8 = 0xcc;
+
+#[test]
+fn a_changed_instruction() -> Result<()> {
+    with_subject(|it| {
+        let place = it.after("at_constant")?;
+        let damaged = it.damage().add(place + 2, 1, 1)?;
+        damaged.expect(Some("leaf"), place, "is 8d4703, but this is 8d4704")
+    })
+}
+
+#[test]
+fn a_call_to_another_function() -> Result<()> {
+    with_subject(|it| {
+        let (call, leaf, other) = (it.after("at_call")?, it.after("leaf")?, it.after("other")?);
+        let damaged = it.damage().redirect(call + 1, 4, leaf, other)?;
+        damaged.expect(Some("caller"), call, &format!("leads to {other:#x}"))
+    })
+}
+
+#[test]
+fn an_old_address_is_a_good_target_unless_it_is_trapped() -> Result<()> {
+    fn call_old_body(it: &Fixture) -> Result<Damaged<'_>> {
+        let field = it.after("at_call")? + 1;
+        (it.damage()).redirect(field, 4, it.after("leaf")?, it.before("leaf")?)
+    }
+    with_subject(|it| {
+        ensure!(call_old_body(it)?.verify()?.mismatches.is_empty());
+        // Once it can run, the old body must be whole.
+        let inner = it.before("leaf")? + 3;
+        let damaged = call_old_body(it)?.write(inner, &[INT3])?;
+        damaged.expect(Some("leaf"), inner, "but this is cc")
+    })?;
+    with_rewrite(RELOCATED, TRAPPED, |it| {
+        call_old_body(it)?.expect(Some("caller"), it.after("at_call")?, "was overwritten")
+    })
+}
+
+#[test]
+fn a_wrong_branch() -> Result<()> {
+    with_subject(|it| {
+        let branch = it.after("at_branch")?;
+        let other_test = it.damage().add(branch, 1, 2)?;
+        other_test.expect(Some("caller"), branch, "tests something else")?;
+        let inverted = it.damage().write(branch, &[0x74])?;
+        inverted.expect(Some("caller"), branch, "control goes to")?;
+        let elsewhere = it.damage().write(branch + 1, &[0])?;
+        elsewhere.expect(Some("caller"), branch, "control goes to")?;
+        let unconditional = it.damage().write(branch, &[0xeb])?;
+        unconditional.expect(Some("caller"), branch, "control goes to")
+    })
+}
+
+#[test]
+fn a_load_from_other_data() -> Result<()> {
+    with_subject(|it| {
+        let (load, wrong) = (it.after("at_load")?, it.before("at_number")? + 4);
+        let damaged = it.damage().add(load + 2, 4, 4)?;
+        damaged.expect(Some("caller"), load, &format!("leads to {wrong:#x}"))
+    })
+}
+
+#[test]
+fn a_function_with_two_addresses() -> Result<()> {
+    with_subject(|it| {
+        let place = it.after("at_address")?;
+        let damaged = (it.damage()).redirect(place + 3, 4, it.after("other")?, it.before("other")?);
+        damaged?.expect(Some("other"), place, "pointers disagree")
+    })
+}
+
+#[test]
+fn absolute_operands() -> Result<()> {
+    with_rewrite(FIXED, TRAPPED, |it| {
+        let (address, plain) = (it.after("at_immediate")?, it.after("at_lookalike")?);
+        let stale = (it.damage()).redirect(address + 1, 4, it.after("other")?, it.before("other")?);
+        stale?.expect(Some("absolute"), address, "was overwritten")?;
+        let changed = it.damage().add(plain + 1, 4, 1)?;
+        changed.expect(Some("absolute"), plain, "is 0x1235 in place of 0x1234")
+    })
+}
+
+#[test]
+fn code_that_stayed() -> Result<()> {
+    with_rewrite(RELOCATED, TRAPPED, |it| {
+        let start = it.before("stayer")?;
+        let trapped = it.damage().write(start, &[INT3])?;
+        trapped.expect(Some("stayer"), start, "but this is cc")?;
+        let jump = it.before("at_old_jump")?;
+        let astray = it.damage().add(jump + 1, 4, 0x1000)?;
+        astray.expect(Some("stayer"), jump, "the call or jump leads to")
+    })
+}
+
+#[test]
+fn a_wrong_forwarding_jump() -> Result<()> {
+    with_rewrite(UNRELOCATED, FULL_JOB, |it| {
+        let jump = it.before("other")? + 4;
+        ensure!(it.read(jump, 1)? == 0xe9, "other is not forwarded");
+        let damaged = (it.damage()).redirect(jump + 1, 4, it.after("other")?, it.after("leaf")?);
+        damaged?.expect(Some("other"), jump, "but this is e9")
+    })
+}
+
+/// Drops the subject's sixteen no-operations at `label` from the map, and puts `code` there.
+fn insert<'a>(it: &'a Fixture, label: &str, code: &[u8]) -> Result<Damaged<'a>> {
+    let (input, output) = (it.before(label)?, it.after(label)?);
+    let mut damaged = it.damage().write(output, code)?;
+    let split = |&record: &Record| {
+        let end = record.input + record.length;
+        if !(record.input..end).contains(&input) {
+            return vec![record];
+        }
+        let length = input - record.input;
+        let rest = Record {
+            input: input + 16,
+            output: output + 16,
+            length: end - (input + 16),
+        };
+        vec![Record { length, ..record }, rest]
+    };
+    damaged.records = it.records.iter().flat_map(split).collect();
+    Ok(damaged)
+}
+
+#[test]
+fn inserted_code() -> Result<()> {
+    const PUSH: u8 = 0x50;
+    const POP: u8 = 0x58;
+    with_subject(|it| {
+        let (room, framed) = ("at_room_by_frame", Some("framed"));
+        let place = it.after(room)?;
+        ensure!(
+            insert(it, room, &[PUSH, POP])?
+                .verify()?
+                .mismatches
+                .is_empty()
+        );
+        insert(it, room, &[PUSH])?.expect(framed, place + 15, "leaves 8 bytes")?;
+        insert(it, room, &[POP, PUSH])?.expect(framed, place, "pops the program's stack")?;
+        let increment = [0xff, 0x05, 0, 0, 0, 0];
+        insert(it, room, &increment)?.expect(framed, place, "no counter")?;
+        let exclusive_or = [0x90, 0x31, 0xc0];
+        insert(it, room, &exclusive_or)?.expect(framed, place, "control goes to")?;
+
+        let room = "at_room_by_stack";
+        insert(it, room, &[PUSH, POP])?.expect(framed, it.after(room)? + 1, "unwind rules")
+    })
+}
+
+#[test]
+fn every_byte_of_a_scattered_function_matters() -> Result<()> {
+    with_rewrite(RELOCATED, WORST_LAYOUT, |it| {
+        let is_fragment = |name: &str| {
+            let function = name.split('.').next().unwrap_or_default();
+            ["caller", "counted", "chooser"].contains(&function)
+        };
+        let symbols = it.output.symbols.iter().filter(|it| is_fragment(&it.name));
+        let new_code = it.section(".text")?.start;
+        let bytes = symbols.flat_map(|symbol| symbol.range.clone());
+        let bytes: Vec<u64> = bytes.filter(|&address| address >= new_code).collect();
+        ensure!(bytes.len() > 70, "only {} bytes were found", bytes.len());
+        for address in bytes {
+            let mismatches = it.damage().add(address, 1, 0x41)?.verify()?.mismatches;
+            ensure!(!mismatches.is_empty(), "damage at {address:#x} passed");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_map_cannot_hide_a_run() -> Result<()> {
+    with_subject(|it| {
+        let (old, new) = (it.before("leaf")?, it.after("leaf")?);
+        let mut damaged = it.damage();
+        (damaged.records).retain(|record| record.input != old || record.length == 0);
+        damaged.expect(Some("leaf"), new, "control goes to")
+    })
+}

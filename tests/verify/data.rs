@@ -1,0 +1,79 @@
+//! Damage to tables, pointers and other data.
+
+use anyhow::Result;
+
+use crate::fixture::{FIXED, RELOCATED, TRAPPED, number, with_rewrite, with_subject};
+
+#[test]
+fn a_wrong_table_entry() -> Result<()> {
+    with_rewrite(RELOCATED, TRAPPED, |it| {
+        let (first, second) = (it.before("at_table")?, it.before("at_table")? + 4);
+        let other_case = it.output.loaded(&(first..second))?;
+        let swapped = it.damage().write(second, other_case)?;
+        swapped.expect(Some("chooser"), second, "the table entry leads to")?;
+        let old_entry = it.input.loaded(&(second..second + 4))?;
+        let stale = it.damage().write(second, old_entry)?;
+        stale.expect(Some("chooser"), second, "was overwritten")
+    })
+}
+
+#[test]
+fn a_wrong_pointer() -> Result<()> {
+    with_rewrite(FIXED, TRAPPED, |it| {
+        let (place, new) = (it.before("at_pointer")?, it.after("other")?);
+        let astray = it.damage().redirect(place, 8, new, it.after("leaf")?)?;
+        astray.expect(Some("other"), place, &format!("moved to {new:#x}"))?;
+        let stale = it.damage().redirect(place, 8, new, it.before("other")?)?;
+        stale.expect(Some("other"), place, "was overwritten")
+    })
+}
+
+#[test]
+fn a_wrong_packed_pointer() -> Result<()> {
+    let packed = [RELOCATED, &["-Wl,-z,pack-relative-relocs"]].concat();
+    with_rewrite(&packed, TRAPPED, |it| {
+        it.section(".relr.dyn")?;
+        let place = it.before("at_pointer")?;
+        let stale = (it.damage()).redirect(place, 8, it.after("other")?, it.before("other")?);
+        stale?.expect(Some("other"), place, "was overwritten")
+    })
+}
+
+#[test]
+fn addresses_that_the_loader_reads() -> Result<()> {
+    with_subject(|it| {
+        for (section, function, words) in [
+            (".rela.dyn", "other", "the relocation leads to"),
+            (".dynsym", "counted", "the dynamic symbol leads to"),
+            (".dynamic", "_init", "the dynamic entry leads to"),
+        ] {
+            let place = (it.find_word(section, it.after(function)?))
+                .or_else(|_| it.find_word(section, it.before(function)?))?;
+            let damaged = it.damage().add(place, 8, 1)?;
+            damaged.expect(Some(function), place, words)?;
+        }
+        let place = it.find_word(".dynamic", it.section(".gnu.hash")?.start)?;
+        (it.damage().add(place, 8, 8)?).expect(None, place, ".gnu.hash is at")
+    })
+}
+
+#[test]
+fn a_wrong_entry_point() -> Result<()> {
+    const ENTRY_FIELD: u64 = 24;
+    with_subject(|it| {
+        let (entry, main) = (number(&it.output.bytes[24..32]), it.after("main")?);
+        let damaged = it.damage().redirect(ENTRY_FIELD, 8, entry, main)?;
+        damaged.expect(Some("_start"), main, "the entry point")
+    })
+}
+
+#[test]
+fn a_change_that_the_map_does_not_explain() -> Result<()> {
+    with_subject(|it| {
+        let place = it.before("at_number")?;
+        let damaged = it.damage().add(place, 1, 1)?;
+        damaged.expect(None, place, "a byte of .rodata changed from 0x07 to 0x08")?;
+        let place = it.section(".plt")?.start;
+        (it.damage().write(place, &[0xcc])?).expect(None, place, "a byte of .plt changed")
+    })
+}

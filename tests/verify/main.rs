@@ -1,0 +1,8 @@
+//! Shows that the verifier can fail: each test damages a good output, and sees it caught.
+
+mod code;
+mod command;
+mod data;
+mod fixture;
+mod structure;
+mod unwinding;
