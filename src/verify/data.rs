@@ -131,7 +131,25 @@ impl<'a> Subject<'a> {
         });
     }
 
+    /// A library with no `DT_INIT` gets one, for the start-up routine, in place of a spare entry.
+    fn explain_added_hook(&self) {
+        let mut entries = self.output.dynamic_entries();
+        let Some((address, _, routine)) = entries.find(|entry| entry.1 == elf::DT_INIT) else {
+            return;
+        };
+        let has_tag =
+            |value: u64, tag: elf::DynamicTag| self.input.read_u64(value - 8) == Some(tag.0 as u64);
+        let is_spare = has_tag(address, elf::DT_RELACOUNT)
+            || has_tag(address, elf::DT_SYMENT)
+            || (has_tag(address, elf::DT_NULL) && has_tag(address + 16, elf::DT_NULL));
+        let had_one = (self.input.dynamic_entries()).any(|entry| entry.1 == elf::DT_INIT);
+        if is_spare && !had_one && self.sections.injected.contains(&routine) {
+            self.explained.insert_all(address - 8, 16);
+        }
+    }
+
     fn check_dynamic(&self, kept: &Kept, findings: &mut Findings) {
+        self.explain_added_hook();
         for (address, tag, old) in self.input.dynamic_entries() {
             let slot = kept.bytes().part((address - kept.old.address) as usize, 8);
             let table = (self.sections.kept.iter()).find(|it| it.old.address == old);

@@ -23,7 +23,8 @@ const TASK_SIZE: usize = 2048;
 /// How to unwind from an instruction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Rules {
-    /// Of all but `stack_offset`, the personality routine included. Zero where no entry applies.
+    /// Of the other rules and the personality routine, plus the size of the arguments on the
+    /// stack. Zero where no entry applies.
     digest: u32,
     /// The frame's distance from the stack pointer, or zero if it is found in another way.
     stack_offset: i32,
@@ -39,8 +40,9 @@ impl Rules {
     #[inline]
     pub(super) fn stand_for(self, old: Self, depth: i64) -> bool {
         let shift = if old.stack_offset == 0 { 0 } else { depth };
+        let arguments = if old.digest == 0 { 0 } else { depth as u32 };
         old == Self::UNREADABLE
-            || (self.digest == old.digest
+            || (self.digest == old.digest.wrapping_add(arguments)
                 && i64::from(self.stack_offset) == i64::from(old.stack_offset) + shift)
     }
 }
@@ -271,7 +273,7 @@ fn read_rules(
             },
             CfaRule::Expression(ref expression) => (spelling(expression), 0),
         };
-        let mut digest = mix(mix(common, row.saved_args_size()), frame);
+        let mut digest = mix(common, frame);
         for (register, rule) in row.registers() {
             let (kind, operand) = match rule {
                 RegisterRule::Undefined => (0, 0),
@@ -288,7 +290,7 @@ fn read_rules(
             digest = digest.wrapping_add(mix(u64::from(register.0) << 48 | kind << 40, operand));
         }
         let rules = Rules {
-            digest: ((digest >> 32) as u32).max(1),
+            digest: ((digest >> 33) as u32 + 1).wrapping_add(row.saved_args_size() as u32),
             stack_offset,
         };
         changes.push(row.start_address(), rules);

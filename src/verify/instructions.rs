@@ -5,7 +5,9 @@ use relace_linker::Run;
 use super::findings::{Findings, Place};
 use super::map::start_of;
 use super::{Subject, signed, unsigned};
-use crate::x86::audit::{Field, LANDING_MARK, Role, Sequel, Sweep, WIDE_JUMP_SIZE};
+use crate::x86::audit::{
+    Field, LANDING_MARK, Role, Sequel, Sweep, WIDE_JUMP_SIZE, skips_lock_prefix,
+};
 
 /// One instruction, or the rest of a stretch, in both files.
 #[derive(Clone, Copy)]
@@ -76,7 +78,9 @@ impl<'a> Subject<'a> {
                 let place = start.plus(offset as u64);
                 return findings.report(place, "the copied bytes are no whole instruction");
             }
-            if sweep.is_relative() || difference.min(relocation) < next {
+            // Such a branch moves as one with the instruction after it.
+            let is_tied = || difference >= next && skips_lock_prefix(&code.old[offset..]);
+            if (sweep.is_relative() && !is_tied()) || difference.min(relocation) < next {
                 self.check_instruction(&sweep, code.part(offset, size), findings);
                 if difference < next {
                     difference = code.next_difference(next);

@@ -81,18 +81,22 @@ impl<'a> Map<'a> {
 
 /// The run that starts at `index`, with all its parts. `None` if it is itself a later part.
 #[inline]
-pub(super) fn whole_run(records: &[Run], index: usize) -> Option<Run> {
-    let continues = |pair: &[Run]| {
-        pair[0].length == LONGEST_RECORD
-            && start_of(&pair[0]).plus(LONGEST_RECORD.into()) == start_of(&pair[1])
+pub(super) fn whole_run(records: &Sorted<Run>, index: usize) -> Option<Run> {
+    let step = u64::from(LONGEST_RECORD);
+    let is_sequel = |first: &Run, second: &Run| {
+        first.length == LONGEST_RECORD && start_of(first).plus(step) == start_of(second)
     };
-    if index > 0 && continues(&records[index - 1..]) {
+    let mut part = &records[index];
+    let mut earlier = records.at(part.input.wrapping_sub(step));
+    if earlier.any(|first| is_sequel(first, part)) {
         return None;
     }
-    let parts = records[index..].windows(2).take_while(|it| continues(it));
-    let length = parts.fold(records[index].length, |sum, pair| {
-        sum.saturating_add(pair[1].length)
-    });
+    let mut length = part.length;
+    while part.length == LONGEST_RECORD
+        && let Some(next) = records.at(part.input + step).find(|it| is_sequel(part, it))
+    {
+        (part, length) = (next, length.saturating_add(next.length));
+    }
     Some(Run {
         length,
         ..records[index]

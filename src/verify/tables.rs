@@ -119,9 +119,9 @@ impl Subject<'_> {
             };
             let new = form.target(copy.output, entry);
             findings.checked.table_entries += 1;
-            // A word past the real table need not be within reach of the copy.
-            let is_wrapped = form.width == 4 && new as u32 == old as u32;
-            if self.map.has_point(old) || (new != old && (self.is_near_code(old) || !is_wrapped)) {
+            // A word that leads out of the file is past the real table, and may become zero.
+            let is_void = new == copy.output && self.input.load_at(old).is_none();
+            if !is_void && (new != old || self.map.has_point(old)) {
                 self.check_target(place, ENTRY, old, new, findings);
             }
         }

@@ -62,6 +62,12 @@ pub(crate) fn link(bytes: &[u8], address: u64) -> (Link, u64) {
     }
 }
 
+/// Whether `bytes` start with a branch over just the `lock` of the next instruction.
+#[inline]
+pub(crate) fn skips_lock_prefix(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x70..=0x7f, 1, 0xf0, _, ..])
+}
+
 fn classify(instruction: &Instruction) -> Link {
     let target = instruction.near_branch_target();
     if instruction.is_jcc_short_or_near() {

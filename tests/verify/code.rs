@@ -1,6 +1,6 @@
 //! Damage to instructions, new and old.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use relace_harness::relace::{FULL_JOB, WORST_LAYOUT};
 
 use crate::fixture::{
@@ -136,11 +136,12 @@ fn insert<'a>(it: &'a Fixture, label: &str, code: &[u8]) -> Result<Damaged<'a>> 
 fn inserted_code() -> Result<()> {
     const PUSH: u8 = 0x50;
     const POP: u8 = 0x58;
+    const SAVE_AND_RESTORE_FLAGS: [u8; 2] = [0x9f, 0x9e];
     with_subject(|it| {
-        let (room, framed) = ("at_room_by_frame", Some("framed"));
+        let (room, framed) = ("at_room", Some("framed"));
         let place = it.after(room)?;
         ensure!(
-            insert(it, room, &[PUSH, POP])?
+            insert(it, room, &SAVE_AND_RESTORE_FLAGS)?
                 .verify()?
                 .mismatches
                 .is_empty()
@@ -151,9 +152,23 @@ fn inserted_code() -> Result<()> {
         insert(it, room, &increment)?.expect(framed, place, "no counter")?;
         let exclusive_or = [0x90, 0x31, 0xc0];
         insert(it, room, &exclusive_or)?.expect(framed, place, "control goes to")?;
+        insert(it, room, &[PUSH, POP])?.expect(framed, place + 1, "unwind rules")
+    })
+}
 
-        let room = "at_room_by_stack";
-        insert(it, room, &[PUSH, POP])?.expect(framed, it.after(room)? + 1, "unwind rules")
+#[test]
+fn a_counter_among_the_programs_data() -> Result<()> {
+    const INCREMENT: u64 = 0x05ff48;
+    let counts = tempfile::tempdir()?;
+    let file = format!("-instrumentation-file={}/counts", counts.path().display());
+    with_rewrite(RELOCATED, &["-instrument", &file], |it| {
+        let leaf = it.output.symbol("leaf").context("leaf has no symbol")?;
+        let mut places = leaf.range.clone();
+        let place = places.find(|&place| it.read(place, 3).is_ok_and(|it| it == INCREMENT));
+        let place = place.context("leaf has no counter")?;
+        let distance = it.before("at_pointer")?.wrapping_sub(place + 7) as u32;
+        let damaged = it.damage().write(place + 3, &distance.to_le_bytes())?;
+        damaged.expect(Some("leaf"), place, "no counter")
     })
 }
 

@@ -1,8 +1,9 @@
 //! Damage to tables, pointers and other data.
 
 use anyhow::Result;
+use relace_harness::relace::FULL_JOB;
 
-use crate::fixture::{FIXED, RELOCATED, TRAPPED, number, with_rewrite, with_subject};
+use crate::fixture::{FIXED, RELOCATED, TRAPPED, UNRELOCATED, number, with_rewrite, with_subject};
 
 #[test]
 fn a_wrong_table_entry() -> Result<()> {
@@ -14,6 +15,18 @@ fn a_wrong_table_entry() -> Result<()> {
         let old_entry = it.input.loaded(&(second..second + 4))?;
         let stale = it.damage().write(second, old_entry)?;
         stale.expect(Some("chooser"), second, "was overwritten")
+    })
+}
+
+#[test]
+fn a_wrong_entry_in_a_private_copy() -> Result<()> {
+    with_rewrite(UNRELOCATED, FULL_JOB, |it| {
+        let (first, second) = (it.after("at_table")?, it.after("at_table")? + 4);
+        let other_case = it.output.loaded(&(first..second))?;
+        let swapped = it.damage().write(second, other_case)?;
+        swapped.expect(Some("chooser"), second, "the table entry leads to")?;
+        let zero = it.damage().write(second, &[0; 4])?;
+        zero.expect(Some("chooser"), second, "the table entry leads to")
     })
 }
 

@@ -83,11 +83,9 @@ function framed
   push %rbp
   .cfi_def_cfa_offset 16
   .cfi_offset %rbp, -16
-at_room_by_stack:
-  .fill 16, 1, 0x90
   mov %rsp, %rbp
   .cfi_def_cfa_register %rbp
-at_room_by_frame:
+at_room:
   .fill 16, 1, 0x90
   mov %edi, %eax
   pop %rbp
