@@ -14,7 +14,7 @@ use super::values::Tracer;
 use super::{Survey, table_copies};
 use crate::PinReason;
 use crate::input::{FunctionId, Traits};
-use crate::ir::{Body, Entry, Exit, Roles, SiteKind};
+use crate::ir::{Body, Entry, Exit, Part, Roles, SiteKind};
 use crate::metadata::exceptions::ExceptionTable;
 use crate::metadata::unwind::Rules;
 use crate::x86::{self, StepDecoder};
@@ -173,18 +173,11 @@ impl<'a> Unit<'a, '_> {
 
     fn check_marks(&self, id: FunctionId) -> Result<(), PinReason> {
         let (survey, mark) = (self.survey, self.survey.marks.get(id));
-        // The stack-growing routine calls back to one byte past its return address.
-        let grows_stack = |target| {
-            let code = survey.summaries.decoded(id);
-            code.sites
-                .iter()
-                .any(|site| site.is_direct() && site.target(code.address) == target)
-        };
         if mark.contains(Mark::WRITTEN) {
             Err(PinReason::ModifiedCode)
         } else if mark.contains(Mark::WATCHED) {
             Err(PinReason::InstructionAddressUsed)
-        } else if survey.stack_growers.iter().copied().any(grows_stack) {
+        } else if survey.summaries.shape(id).contains(Shape::GROWS_STACK) {
             Err(PinReason::SplitStack)
         } else {
             Ok(())
@@ -497,9 +490,12 @@ impl<'survey> Unit<'_, 'survey> {
     /// `computes` says that a jump may lead to any instruction of the old body.
     fn conclude(&mut self, body: &Body, jumps: &[Jump], labels: &[u64], computes: bool) {
         if computes || (!labels.is_empty() && self.has_mark(Mark::COMPUTED_WITH)) {
-            self.mark(
-                Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::ENTRY_KEPT,
-            );
+            self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD);
+            for Part { id, code, .. } in body.parts {
+                let early = (code.address..code.address + 2 * x86::ENTRY_JUMP_SIZE)
+                    .filter(|&it| code.starts_instruction(it));
+                early.for_each(|address| self.survey.marks.block_starts_at(*id, address));
+            }
         } else {
             self.findings.roomy_labels = labels
                 .iter()

@@ -30,7 +30,7 @@ pub(crate) use self::summaries::{Shape, Summaries};
 pub(crate) use self::tables::Table;
 use self::tables::TableFinder;
 use self::units::Units;
-use crate::input::{FunctionId, Input, SymbolFacts};
+use crate::input::{FunctionId, Input};
 use crate::ir::{self, Body, Entry, Source};
 use crate::metadata::probes;
 use crate::metadata::unwind::Rules;
@@ -49,8 +49,6 @@ pub(crate) struct Survey<'a> {
     mentions: Vec<Mention>,
     /// By unit, then by address.
     tables: Vec<Table>,
-    /// The routines that `-fsplit-stack` code calls.
-    stack_growers: Vec<u64>,
     /// Sorted addresses that some function calls as its very last instruction.
     final_callees: Vec<u64>,
 }
@@ -97,7 +95,7 @@ impl<'a> Survey<'a> {
             lowest_reference: links.lowest_reference,
             mentions,
             tables,
-            stack_growers: stack_growers(input),
+
             final_callees: links.final_callees,
         };
         input.functions.gaps.par_iter().for_each(|gap| {
@@ -223,18 +221,4 @@ fn suspect_words(input: &Input, suspects: &Range<u64>) -> Vec<u64> {
             .map(u64::from_le_bytes)
     });
     words.filter(|word| suspects.contains(word)).collect()
-}
-
-fn stack_growers(input: &Input) -> Vec<u64> {
-    let table = input.naming_symbols();
-    if memchr::memmem::find(table.strings, b"__morestack").is_none() {
-        return Vec::new();
-    }
-    let growers = table.symbols.iter().filter(|symbol| {
-        matches!(
-            table.name(symbol),
-            b"__morestack" | b"__morestack_non_split" | b"__morestack_large_model"
-        )
-    });
-    growers.map(SymbolFacts::value).collect()
 }

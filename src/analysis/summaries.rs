@@ -29,6 +29,8 @@ bitflags::bitflags! {
         const FALLS_OFF = 1 << 4;
         const TAKES_OWN_ADDRESS = 1 << 5;
 const CALLS_INSIDE = 1 << 6;
+/// It asks `-fsplit-stack`'s routine for more stack, which resumes it past a `ret`.
+const GROWS_STACK = 1 << 7;
     }
 }
 
@@ -272,8 +274,15 @@ impl Scanner<'_> {
                     } else if site.kind == SiteKind::Call {
                         self.lands_in_function(target, MentionKind::Call, links);
                     }
+                    if x86::asks_for_stack(code.bytes, site) {
+                        shape |= Shape::GROWS_STACK;
+                    }
                     self.marks
                         .block_starts_at(id, code.address + u64::from(site.end()));
+                }
+                // Such code can take a label's address as a distance from the GOT, which nothing shows.
+                SiteKind::Anchor if !self.references.are_complete => {
+                    self.marks.add(id, Mark::LABELS_HELD)
                 }
                 SiteKind::Constant => {
                     let usage = self.tracer.usage(code, site);

@@ -18,7 +18,7 @@ pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
-pub(crate) use opaque::{FieldUse, field_use, possible_calls, possible_references};
+pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_calls, possible_references};
 pub(crate) use padding::{is_padding, skip_no_operations};
 pub(crate) use runtime::{
     Environment, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder, start_up,

@@ -1,4 +1,6 @@
-//! Recognises address fields from the bytes before them, where nothing can be decoded for sure.
+//! Recognises address fields and idioms by their bytes, without decoding.
+
+use crate::ir::Site;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FieldUse {
@@ -52,5 +54,18 @@ pub(crate) fn possible_calls(bytes: &[u8], address: u64, mut found: impl FnMut(u
                     .wrapping_add_signed(i32::from_le_bytes(*value).into()),
             );
         }
+    }
+}
+
+/// Whether `call` is the one to `__morestack`: sizes go in r10 and r11 first, and `ret` follows.
+pub(crate) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
+    code.get(call.end() as usize) == Some(&0xc3) && {
+        let before = &code[(call.offset as usize).saturating_sub(32)..call.offset as usize];
+        let sets = |opcode| {
+            before
+                .windows(2)
+                .any(|pair| pair[0] & 0xf7 == 0x41 && pair[1] == opcode)
+        };
+        sets(0xba) && (sets(0xbb) || before.ends_with(&[0x45, 0x31, 0xdb]))
     }
 }

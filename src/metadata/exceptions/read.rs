@@ -92,18 +92,20 @@ fn read_call_sites<'data>(
             .last()
             .map_or(frame.address, |it| it.start + u64::from(it.length));
         // Clang lets the tables of a function's sections run on into one another, and relies
-        // on the personality routine to stop at the first record that is out of order.
+        // on nothing throwing where the next header passes for a record.
         if start < previous_end || start >= frame.end() {
             break;
         }
         let length = records.number(encoding)?;
         let pad = records.number(encoding)?;
         let action = records.unsigned()?;
+        if length > frame.end() - start && base != frame.address {
+            break;
+        }
         if length == 0 {
             continue;
         }
-        // Without a landing pad the action is never read, and may be another table's header.
-        let action = if pad == 0 { 0 } else { action };
+
         call_sites.push(CallSite {
             start,
             landing_pad: if pad == 0 { 0 } else { base.wrapping_add(pad) },
