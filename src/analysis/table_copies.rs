@@ -18,6 +18,8 @@ use crate::x86;
 const LENGTH_LIMIT: usize = 1 << 20;
 /// So many null entries in a row end a table.
 const HOLE_LIMIT: usize = 4096;
+/// So many do, unless a label of the unit follows.
+const FOREIGN_HOLE_LIMIT: usize = 256;
 /// A real table leads into the middle of no other function than its own cold part.
 const FOREIGN_LIMIT: usize = 2;
 
@@ -81,7 +83,7 @@ fn is_own(survey: &Survey, unit: FunctionId, target: u64) -> bool {
 }
 
 /// A real entry leads to an instruction, so the table has ended by the first one that does not.
-/// `table.length` is what a nearby comparison suggests, and the result is never less.
+/// `table.length` is what a nearby comparison suggests, and counts if a label lies in the extra part.
 fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Table> {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
     let segment = file
@@ -105,6 +107,8 @@ fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Tabl
     for (index, (_, target)) in longest.entries(file).enumerate() {
         if target == null && index - length < HOLE_LIMIT {
             continue;
+        } else if index - length > FOREIGN_HOLE_LIMIT && !is_own(survey, table.unit, target) {
+            break;
         }
         let is_plausible = previous.replace(target) == Some(target)
             || match functions.containing(target) {
@@ -126,8 +130,19 @@ fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Tabl
         }
         length = index + 1;
     }
-    (length > 0 && length < LENGTH_LIMIT).then(|| Table {
-        length: (length as u32).max(table.length).min(longest.length),
+    let suggested = Table {
+        length: table.length.min(longest.length),
+        ..*table
+    };
+    if suggested
+        .entries(file)
+        .skip(length)
+        .any(|(_, target)| is_own(survey, table.unit, target))
+    {
+        return Some(suggested);
+    }
+    (length > 0 && length < LENGTH_LIMIT).then_some(Table {
+        length: length as u32,
         ..*table
     })
 }

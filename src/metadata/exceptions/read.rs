@@ -82,38 +82,46 @@ fn read_call_sites<'data>(
     call_sites: &mut Vec<CallSite>,
 ) -> Result<Handlers<'data>, Unreadable> {
     let (base, encoding, mut records, handlers) = read_header(file, frame)?;
-    while !records.rest().is_empty()
-        && call_sites
-            .last()
-            .is_none_or(|it| it.start + u64::from(it.length) < frame.end())
-    {
+    let has_own_base =
+        file.bytes_from(frame.exception_table).first() != Some(&gimli::DW_EH_PE_omit.0);
+    while !records.rest().is_empty() {
+        if has_own_base && starts_sibling(file, frame, &records, &handlers) {
+            break;
+        }
         let start = frame.address.wrapping_add(records.number(encoding)?);
         let previous_end = call_sites
             .last()
             .map_or(frame.address, |it| it.start + u64::from(it.length));
-        // Clang lets the tables of a function's sections run on into one another, and relies
-        // on nothing throwing where the next header passes for a record.
-        if start < previous_end || start >= frame.end() {
+        // Personality routines stop at the first record that starts past the throwing address.
+        if start >= frame.end() {
             break;
+        } else if start < previous_end {
+            return Err(Unreadable);
         }
-        let length = records.number(encoding)?;
+        let length = records.number(encoding)?.try_into().or(Err(Unreadable))?;
         let pad = records.number(encoding)?;
-        let action = records.unsigned()?;
-        if length > frame.end() - start && base != frame.address {
-            break;
-        }
-        if length == 0 {
-            continue;
-        }
-
+        let action = records.unsigned()?.try_into().or(Err(Unreadable))?;
+        let landing_pad = if pad == 0 { 0 } else { base.wrapping_add(pad) };
         call_sites.push(CallSite {
             start,
-            landing_pad: if pad == 0 { 0 } else { base.wrapping_add(pad) },
-            length: length.try_into().or(Err(Unreadable))?,
-            action: action.try_into().or(Err(Unreadable))?,
+            landing_pad,
+            length,
+            action,
         });
     }
     Ok(handlers)
+}
+
+/// Clang lets the call sites of a function's sections run on over the tables of the later ones,
+/// which all share its actions. Whether the next of those starts at `records`, after padding.
+fn starts_sibling(file: &Elf, frame: &Frame, records: &Cursor, handlers: &Handlers) -> bool {
+    let exception_table = records.address().next_multiple_of(4);
+    let padding = records
+        .rest()
+        .get(..(exception_table - records.address()) as usize);
+    padding.is_some_and(|padding| padding.iter().all(|&byte| byte == 0))
+        && read_header(file, &frame.with_exception_table(exception_table))
+            .is_ok_and(|(.., sibling)| sibling.actions.address() == handlers.actions.address())
 }
 
 /// Returns the base of landing pads, the call-site records with their encoding, and the rest.

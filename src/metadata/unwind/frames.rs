@@ -43,6 +43,13 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
+    pub(crate) fn with_exception_table(self, exception_table: u64) -> Self {
+        Self {
+            exception_table,
+            ..self
+        }
+    }
+
     pub(crate) fn end(&self) -> u64 {
         self.address + u64::from(self.size)
     }
