@@ -12,6 +12,8 @@
 //@ build clang-large-shared: clang -O2 -mcmodel=large -fPIC -DSPLIT -fuse-ld=lld
 //@ build clang-high-base: clang -O2 -mcmodel=large -fno-pic -no-pie -fuse-ld=lld -nostartfiles -DOWN_START -Wl,--image-base=0x500000000
 //@ library gcc-large-shared clang-large-shared:
+// Without relocations, a label that is an offset from the GOT could be anywhere, the entry included.
+//@ needs-relocations clang-large-pic clang-large-shared: with_labels
 //@ moved: late_base local_callee exported_callee address_of_local with_labels main
 #include <assert.h>
 #include <stdio.h>

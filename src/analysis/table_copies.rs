@@ -46,15 +46,20 @@ pub(super) fn measure(
         }
     }
     let mut measured = Vec::new();
-    let mut previous_end = 0;
+    let mut previous: Option<Table> = None;
     for table in tables.values() {
         let next = tables
             .range(table.address + 1..)
             .next()
             .map_or(u64::MAX, |(&address, _)| address);
-        let Some(table) = upper_limit(survey, table, previous_end) else {
-            continue;
+        let table = match previous.filter(|previous| previous.includes(table)) {
+            Some(outer) => Some(Table {
+                length: ((outer.end() - table.address) / 8) as u32,
+                ..*table
+            }),
+            None => upper_limit(survey, table, previous.map_or(0, |it| it.end())),
         };
+        let Some(table) = table else { continue };
         let entries = table
             .entries(&survey.input.file)
             .take_while(|&(place, _)| place < next);
@@ -64,7 +69,7 @@ pub(super) fn measure(
             .collect();
         targets.sort_unstable();
         targets.dedup();
-        previous_end = table.end();
+        previous = Some(table);
         measured.extend((!targets.is_empty()).then_some((table, targets)));
     }
     measured
@@ -212,16 +217,25 @@ pub(super) fn redirect(
         } else {
             by_origin(routes)
         };
-        let copy = findings.copies.len() as u32;
-        let redirects: Vec<Redirect> = sets
+        // Adjacent tables of addresses cannot be told apart, so they share one copy.
+        let shared = findings
+            .copies
+            .last()
+            .filter(|copy| copy.includes(table))
+            .map(|copy| table.address - copy.address);
+        let copy = findings.copies.len() as u32 - u32::from(shared.is_some());
+        let redirects = sets
             .iter()
             .filter_map(|routes| redirect_all(table, copy, routes, tracer, &paths))
-            .flatten()
-            .collect();
-        findings
-            .copies
-            .extend((!redirects.is_empty()).then_some(*table));
-        findings.redirects.extend(redirects);
+            .flatten();
+        let before = findings.redirects.len();
+        findings.redirects.extend(redirects.map(|it| Redirect {
+            addend: it.addend + shared.unwrap_or(0) as i64,
+            ..it
+        }));
+        if shared.is_none() && findings.redirects.len() > before {
+            findings.copies.push(*table);
+        }
     }
     findings.redirects.sort_by_key(|redirect| redirect.address);
     let is_redirected = |route: &Route| {

@@ -49,6 +49,14 @@ impl Table {
         )
     }
 
+    /// Whether both hold addresses, and `other` starts at one of our entries.
+    pub(super) fn includes(&self, other: &Self) -> bool {
+        !self.is_relative
+            && !other.is_relative
+            && (self.address..self.end()).contains(&other.address)
+            && (other.address - self.address).is_multiple_of(8)
+    }
+
     pub(crate) fn end(&self) -> u64 {
         self.address + u64::from(self.length) * u64::from(self.width)
     }

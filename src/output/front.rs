@@ -99,7 +99,7 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
         let sections = || group.iter().map(|&index| &file.sections[index]);
         let (start, end) = (
             file.sections[group[0]].address,
-            sections().last()?.range().end,
+            sections().next_back()?.range().end,
         );
         if needed <= start {
             return Some(Front {
