@@ -90,6 +90,49 @@ struct Handlers<'a> {
     types: Option<(DwEhPe, u64)>,
 }
 
+struct Header<'a> {
+    pad_base: Option<u64>,
+    encoding: DwEhPe,
+    handlers: Handlers<'a>,
+    records: Cursor<'a>,
+}
+
+impl<'a> Header<'a> {
+    fn read(file: &'a Elf<'a>, address: u64) -> Option<Self> {
+        let mut cursor = Cursor::new(file, address);
+        let pad_base = match cursor.encoding()? {
+            gimli::DW_EH_PE_omit => None,
+            encoding => Some(cursor.pointer(encoding)?),
+        };
+        let types = match cursor.encoding()? {
+            gimli::DW_EH_PE_omit => None,
+            encoding => Some((encoding, cursor.reach()?)),
+        };
+        let encoding = cursor.encoding()?;
+        let actions = cursor.reach()?;
+        Some(Self {
+            pad_base,
+            encoding,
+            handlers: Handlers {
+                file,
+                actions,
+                types,
+            },
+            records: cursor,
+        })
+    }
+}
+
+/// Clang gives each section of a function a table, whose records seem to run on over the later
+/// tables up to the actions that all share. Whether the next table follows `address`.
+fn precedes_sibling(handlers: &Handlers, address: u64) -> bool {
+    let aligned = address.next_multiple_of(4);
+    let padding = handlers.file.bytes_in(address..aligned);
+    padding.iter().all(|&byte| byte == 0)
+        && Header::read(handlers.file, aligned)
+            .is_some_and(|it| it.pad_base.is_some() && it.handlers.actions == handlers.actions)
+}
+
 /// Lists the call sites of the table at `address`, which describes the code from `start` on.
 pub(super) fn read(
     file: &Elf,
@@ -97,31 +140,23 @@ pub(super) fn read(
     start: u64,
     changes: &mut Changes<Handling>,
 ) -> Option<()> {
-    let mut cursor = Cursor::new(file, address);
-    let pad_base = match cursor.encoding()? {
-        gimli::DW_EH_PE_omit => start,
-        encoding => cursor.pointer(encoding)?,
-    };
-    let types = match cursor.encoding()? {
-        gimli::DW_EH_PE_omit => None,
-        encoding => Some((encoding, cursor.reach()?)),
-    };
-    let encoding = cursor.encoding()?;
-    let handlers = Handlers {
-        file,
-        actions: cursor.reach()?,
-        types,
-    };
+    let Header {
+        pad_base,
+        encoding,
+        handlers,
+        records: mut cursor,
+    } = Header::read(file, address)?;
     changes.push(start, Handling::Unlisted);
-    // Clang lets the records of one section run on into the next section's table.
-    while cursor.address() < handlers.actions && !changes.is_complete() {
+    while cursor.address() < handlers.actions
+        && !(pad_base.is_some() && precedes_sibling(&handlers, cursor.address()))
+    {
         let first = start.wrapping_add(cursor.number(encoding)?);
         let end = first.wrapping_add(cursor.number(encoding)?);
         let handling = match (cursor.number(encoding)?, cursor.rest.read_uleb128().ok()?) {
             _ if !changes.covers(first) => break,
             (0, _) => Handling::Passes,
             (pad, action) => Handling::Lands {
-                pad: pad_base.wrapping_add(pad),
+                pad: pad_base.unwrap_or(start).wrapping_add(pad),
                 actions: (handlers.digest(action)? >> 32) as u32,
             },
         };

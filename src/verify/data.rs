@@ -117,7 +117,8 @@ impl<'a> Subject<'a> {
                 }
                 section.is_some_and(|it| it.address == home.new.address)
             } else {
-                section.is_some()
+                // Strip can leave a symbol with the index of a section that is gone.
+                section.is_some() || old_section >= self.input.sections.len()
             };
             // A symbol with a wrong value has been reported as such.
             if !is_in_section && (old.value() == new.value() || self.map.has_point(old.value())) {

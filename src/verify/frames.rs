@@ -21,13 +21,25 @@ type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 const TASK_SIZE: usize = 2048;
 
 /// How to unwind from an instruction.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Rules {
     /// Of the other rules and the personality routine, plus the size of the arguments on the
     /// stack. Zero where no entry applies.
     digest: u32,
-    /// The frame's distance from the stack pointer, or zero if it is found in another way.
+    /// The frame's distance from the stack pointer, or [`OTHER_BASE`].
     stack_offset: i32,
+}
+
+/// The frame is not found from the stack pointer.
+const OTHER_BASE: i32 = i32::MIN;
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            digest: 0,
+            stack_offset: OTHER_BASE,
+        }
+    }
 }
 
 impl Rules {
@@ -39,7 +51,11 @@ impl Rules {
     /// Whether these rules say what `old` do, once the stack pointer is `depth` bytes lower.
     #[inline]
     pub(super) fn stand_for(self, old: Self, depth: i64) -> bool {
-        let shift = if old.stack_offset == 0 { 0 } else { depth };
+        let shift = if old.stack_offset == OTHER_BASE {
+            0
+        } else {
+            depth
+        };
         let arguments = if old.digest == 0 { 0 } else { depth as u32 };
         old == Self::UNREADABLE
             || (self.digest == old.digest.wrapping_add(arguments)
@@ -73,10 +89,6 @@ impl<T: Default> Changes<'_, T> {
         self.range.start = address;
         self.list.pop_if(|last| last.address == address);
         self.list.push(Change { address, value });
-    }
-
-    pub(super) fn is_complete(&self) -> bool {
-        self.range.is_empty()
     }
 
     pub(super) fn covers(&self, address: u64) -> bool {
@@ -268,10 +280,10 @@ fn read_rules(
     while let Some(row) = rows.next_row()? {
         let (frame, stack_offset) = match *row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => match i32::try_from(offset) {
-                Ok(offset @ 1..) if register == X86_64::RSP => (0, offset),
-                _ => (mix(u64::from(register.0) << 48, offset as u64), 0),
+                Ok(offset @ 0..) if register == X86_64::RSP => (0, offset),
+                _ => (mix(u64::from(register.0) << 48, offset as u64), OTHER_BASE),
             },
-            CfaRule::Expression(ref expression) => (spelling(expression), 0),
+            CfaRule::Expression(ref expression) => (spelling(expression), OTHER_BASE),
         };
         let mut digest = mix(common, frame);
         for (register, rule) in row.registers() {

@@ -9,6 +9,9 @@ use crate::x86::audit::{
     Field, LANDING_MARK, Role, Sequel, Sweep, WIDE_JUMP_SIZE, skips_lock_prefix,
 };
 
+/// How far apart the two instructions that find the GOT may be.
+const ANCHOR_REACH: u64 = 256;
+
 /// One instruction, or the rest of a stretch, in both files.
 #[derive(Clone, Copy)]
 pub(super) struct Twins<'a> {
@@ -143,8 +146,7 @@ impl<'a> Subject<'a> {
                 findings.checked.branches += 1;
                 self.check_target(place, "the call or jump", old, new, findings);
             }
-            // Large-model code finds the GOT from its own address, and a copy keeps the old one.
-            Role::Address if old == place.input && new == old => {}
+            Role::Address if new == old && self.finds_the_got(end.input, old) => {}
             Role::Address => self.check_address(place, old, new, findings),
             Role::Access(size) => self.check_access(place, old, new, size, findings),
             Role::Number => {
@@ -158,6 +160,22 @@ impl<'a> Subject<'a> {
                 }
             }
         }
+    }
+
+    /// Large-model code takes an address of its own, and adds a number that it loads nearby to
+    /// find the GOT. That address is no pointer, and stays as it was.
+    fn finds_the_got(&self, near: u64, address: u64) -> bool {
+        let Some(function) = self.functions.containing(near - 1).map(|it| &it.range) else {
+            return false;
+        };
+        let start = near.saturating_sub(ANCHOR_REACH).max(function.start);
+        let code = (self.input).bytes_in(start..function.end.min(near + ANCHOR_REACH));
+        let leads_to_got = |number| {
+            self.sections
+                .got
+                .contains(&address.wrapping_add(unsigned(number)))
+        };
+        function.contains(&address) && code.windows(8).any(leads_to_got)
     }
 
     fn check_address(&self, place: Place, old: u64, new: u64, findings: &mut Findings) {

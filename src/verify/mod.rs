@@ -145,7 +145,7 @@ fn compare(input: &Elf, output: &[u8], records: Option<&[Run]>) -> Verification 
     let subject = Subject {
         input,
         output: &output,
-        relocated: relocated::read(input, &functions),
+        relocated: relocated::read(input, &functions, &sections.got),
         distances: relocated::distances(input),
         explained: ByteSet::new(input),
         map,

@@ -61,13 +61,9 @@ pub(super) fn distances<'a>(input: &'a Elf<'a>) -> Option<ByteSet<'a>> {
 }
 
 /// Absolute addresses of code, and distances from the GOT in instructions.
-pub(super) fn read(input: &Elf, functions: &Functions) -> Sorted<Relocated> {
+pub(super) fn read(input: &Elf, functions: &Functions, got: &[u64]) -> Sorted<Relocated> {
     let symbols = SymbolTable::read(input, elf::SHT_SYMTAB).symbols;
     let is_fixed = !input.is_position_independent();
-    let got: Vec<u64> = (input.sections.iter())
-        .filter(|section| section.name.starts_with(b".got"))
-        .map(|section| section.address)
-        .collect();
     let mut found = Vec::new();
     let tables = kept_tables(input).filter(|(_, section)| is_fixed || section.is_executable());
     for (entries, section) in tables {

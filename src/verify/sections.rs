@@ -37,6 +37,8 @@ pub(super) struct Sections<'a> {
     pub(super) kept: Vec<Kept<'a>>,
     /// The routines that instrumentation adds. They stand for nothing in the input.
     pub(super) injected: Range<u64>,
+    /// Where the sections of the GOT start.
+    pub(super) got: Vec<u64>,
     new_code: Vec<Range<u64>>,
     new_data: Vec<Range<u64>>,
     new_constants: Vec<Range<u64>>,
@@ -84,6 +86,10 @@ impl<'a> Sections<'a> {
             chosen.map(|it| it.old.range()).collect()
         };
         Self {
+            got: (input.sections.iter())
+                .filter(|section| section.name.starts_with(b".got"))
+                .map(|section| section.address)
+                .collect(),
             new_code: added(elf::SHF_EXECINSTR.0),
             new_data: added(elf::SHF_WRITE.0),
             new_constants: added(0),

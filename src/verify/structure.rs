@@ -190,6 +190,10 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
         let end = |segment: &Segment| segment.address + segment.memory_size;
         let is_same = |new: &Segment| match old.kind {
             elf::PT_PHDR | elf::PT_GNU_EH_FRAME => true,
+            // The first may grow at either end, to hold more program headers.
+            elf::PT_LOAD if old.offset == 0 && old.file_size == old.memory_size => {
+                new.address <= old.address && new.stored().end >= end(old)
+            }
             elf::PT_LOAD => {
                 new.address <= old.address
                     && (end(new), new.stored().end) == (end(old), old.stored().end)

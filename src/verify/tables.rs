@@ -109,7 +109,9 @@ impl Subject<'_> {
             let sensible = targets(*form).take_while(|&it| self.is_near_code(it));
             sensible.count() * form.width
         };
-        let form = (forms.into_iter().max_by_key(bytes_of_sense)).unwrap_or(forms[0]);
+        let is_possible = |form: &Form| form.is_relative || !self.input.is_position_independent();
+        let possible = forms.into_iter().filter(is_possible);
+        let form = possible.max_by_key(bytes_of_sense).unwrap_or(forms[0]);
         let entries = (copy.output..).step_by(form.width);
         let entries = entries.zip(table.new.chunks_exact(form.width));
         for ((address, entry), old) in entries.zip(targets(form)) {
