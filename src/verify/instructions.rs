@@ -179,7 +179,7 @@ impl<'a> Subject<'a> {
     }
 
     fn check_address(&self, place: Place, old: u64, new: u64, findings: &mut Findings) {
-        if self.map.is_copy(old, new) {
+        if new != old && self.map.is_copy(old, new) {
             findings.checked.references += 1;
         } else if self.functions.is_code(old) {
             self.check_pointer(place, "the operand", old, new, findings);

@@ -31,6 +31,7 @@ pub(super) struct Map<'a> {
     pub(super) points: Sorted<Run>,
     /// Copied jump tables.
     pub(super) copies: Sorted<Run>,
+    copies_by_output: Vec<Run>,
     /// Where runs start in the output.
     pub(super) run_starts: ByteSet<'a>,
 }
@@ -51,7 +52,10 @@ impl<'a> Map<'a> {
                 runs.push(record);
             }
         }
+        let mut copies_by_output = copies.clone();
+        copies_by_output.sort_by_key(|copy| copy.output);
         Self {
+            copies_by_output,
             runs: Sorted::new(runs),
             points: Sorted::new(points),
             copies: Sorted::new(copies),
@@ -74,8 +78,14 @@ impl<'a> Map<'a> {
         self.has_point(old) || self.runs.at(old).next().is_some()
     }
 
+    /// Whether `new` is a copy of the table entry at `old`. Adjacent tables may share one run.
     pub(super) fn is_copy(&self, old: u64, new: u64) -> bool {
-        self.copies.at(old).any(|copy| copy.output == new)
+        let copies = &self.copies_by_output;
+        let earlier = &copies[..copies.partition_point(|copy| copy.output <= new)];
+        earlier.last().is_some_and(|copy| {
+            let offset = new - copy.output;
+            offset < copy.length.into() && old == copy.input + offset
+        })
     }
 }
 
