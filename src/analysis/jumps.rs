@@ -44,9 +44,14 @@ pub(super) fn trace(tracer: &mut Tracer, wanted: impl Fn(&Block) -> bool) -> Vec
                 }),
                 _ => None,
             });
-            let computes = values
+            // Large-model code adds two constants for a tail call; on other paths one may be lost.
+            let is_from_got = values
                 .iter()
-                .any(|value| matches!(value, Value::Computed | Value::Relative { .. }));
+                .any(|value| matches!(value, Value::Constant(_, None)));
+            let computes = !is_from_got
+                && values
+                    .iter()
+                    .any(|value| matches!(value, Value::Computed | Value::Relative { .. }));
             Jump {
                 address: tracer.steps(block).last().map_or(0, |step| step.address),
                 block,
