@@ -16,6 +16,8 @@ pub struct Report {
     pub moved: Tally,
     /// Functions that had to stay, by reason.
     pub pinned: BTreeMap<PinReason, Tally>,
+    /// Bytes of the code sections that are neither in a function nor padding. They stay.
+    pub unidentified_bytes: u64,
     /// Bytes of new code in `.text`.
     pub hot_bytes: u64,
     /// Bytes of new code in `.text.cold`.

@@ -34,6 +34,12 @@ impl Report {
         };
         let mut report = Self {
             version: REPORT_VERSION,
+            unidentified_bytes: input
+                .functions
+                .gaps
+                .iter()
+                .map(|gap| gap.end - gap.start)
+                .sum(),
             hot_bytes: size(code.sections.hot),
             cold_bytes: size(code.sections.cold),
             profile: heat.map(|heat| heat.usage),

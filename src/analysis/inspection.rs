@@ -215,6 +215,9 @@ impl<'a> Unit<'a, '_> {
     fn collect_mentions(&mut self, id: FunctionId) -> Result<(), PinReason> {
         let code = self.survey.summaries.decoded(id);
         let symbols = self.survey.input.functions.inner_symbols_of(id);
+        let is_guessed = self.survey.input.functions[id]
+            .traits
+            .contains(Traits::GUESSED);
         for &address in symbols.iter().filter(|&&it| code.starts_instruction(it)) {
             self.enter(&[address], Roles::CALLED);
         }
@@ -234,6 +237,8 @@ impl<'a> Unit<'a, '_> {
                 {
                     self.survey.marks.hold(address)
                 }
+                // Most likely another function, which must keep its address and alignment.
+                MentionKind::Value if is_guessed => self.survey.marks.hold(address),
                 MentionKind::Value => self.values.push(address),
                 // Too unlikely for chance: a table of return addresses, as collectors keep.
                 MentionKind::Possible
@@ -502,6 +507,14 @@ impl<'survey> Unit<'_, 'survey> {
                 .copied()
                 .filter(|&label| has_room_for_jump(body, label))
                 .collect();
+        }
+        // A lone inner address that no jump is seen to take is more likely a constant than a label.
+        if let [lone] = *labels
+            && !jumps
+                .iter()
+                .any(|jump| jump.is_to_constant || !jump.routes.is_empty())
+        {
+            self.survey.marks.hold(lone);
         }
         self.read_label_tables(jumps, labels);
         jumps::group(jumps, &self.targets, labels, &mut self.findings);

@@ -15,6 +15,8 @@ pub(super) struct Jump {
     pub(super) routes: SmallVec<[Route; 1]>,
     /// On some path its target is the result of other arithmetic.
     pub(super) computes: bool,
+    /// On some path its target is a constant.
+    pub(super) is_to_constant: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +59,9 @@ pub(super) fn trace(tracer: &mut Tracer, wanted: impl Fn(&Block) -> bool) -> Vec
                 block,
                 routes: routes.collect(),
                 computes,
+                is_to_constant: values
+                    .iter()
+                    .any(|value| matches!(value, Value::Constant(..))),
             }
         })
         .collect()

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::marks::{Mark, Marks};
 use super::mentions::{Mention, MentionKind, access_address, suspect_address, take_address};
 use super::references::References;
-use crate::input::{FunctionId, Input};
+use crate::input::{FunctionId, Input, range_at};
 use crate::ir::{Decoded, Site, SiteKind, bits};
 use crate::metadata::exceptions::ExceptionTable;
 use crate::x86::{self, Evidence, UsageTracer};
@@ -290,7 +290,10 @@ impl Scanner<'_> {
                 }
                 SiteKind::IndirectJump => shape |= Shape::JUMPS_INDIRECTLY,
                 SiteKind::Access | SiteKind::Address | SiteKind::Field(_) => {
-                    if code.contains(target) {
+                    // A table just outside the function may lead into it without any relocation.
+                    if code.contains(target)
+                        || range_at(&self.input.functions.gaps, target).is_some()
+                    {
                         shape |= Shape::TAKES_OWN_ADDRESS;
                     }
                     self.follow_address(id, code, site, links);
@@ -311,6 +314,9 @@ impl Scanner<'_> {
                 address: target,
                 kind,
             }),
+            Some(id) if kind == MentionKind::Call && !self.references.are_complete => {
+                self.marks.add(id, Mark::CALLED)
+            }
             Some(_) => {}
             None if functions.is_code(target) => {
                 self.marks.reach(target);

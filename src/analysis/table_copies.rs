@@ -16,10 +16,8 @@ use crate::x86;
 
 /// A table that may be longer than this is not copied.
 const LENGTH_LIMIT: usize = 1 << 20;
-/// So many null entries in a row end a table.
-const HOLE_LIMIT: usize = 4096;
-/// So many do, unless a label of the unit follows.
-const FOREIGN_HOLE_LIMIT: usize = 256;
+/// So many words in a row that are no entry end a table.
+const GAP_LIMIT: usize = 512;
 /// A real table leads into the middle of no other function than its own cold part.
 const FOREIGN_LIMIT: usize = 2;
 
@@ -70,6 +68,18 @@ pub(super) fn measure(
         targets.sort_unstable();
         targets.dedup();
         previous = Some(table);
+        // What is not copied still leads into old code.
+        for (_, target) in table
+            .entries(&survey.input.file)
+            .take_while(|&(place, _)| place < next)
+        {
+            survey
+                .input
+                .functions
+                .containing(target)
+                .into_iter()
+                .for_each(|id| survey.marks.block_starts_at(id, target));
+        }
         measured.extend((!targets.is_empty()).then_some((table, targets)));
     }
     measured
@@ -99,41 +109,48 @@ fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Tabl
         length: room.min(LENGTH_LIMIT as u64) as u32,
         ..*table
     };
-    // A table of labels may be indexed from its middle, unless the word before is no label.
-    let before = file
-        .read_u64(table.address.wrapping_sub(8))
-        .filter(|_| !table.is_relative && previous_end < table.address);
-    if before.is_some_and(|word| is_own(survey, table.unit, word)) {
+    let is_label = |word: u64| is_own(survey, table.unit, word);
+    // A table of labels may be indexed from its middle.
+    let earlier = (1..=GAP_LIMIT as u64).map_while(|words| {
+        table
+            .address
+            .checked_sub(8 * words)
+            .filter(|&place| place >= previous_end)
+    });
+    if !table.is_relative
+        && earlier
+            .filter_map(|place| file.read_u64(place))
+            .any(is_label)
+    {
         return None;
     }
     let null = if table.is_relative { table.address } else { 0 };
     let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
-    let (mut length, mut previous) = (0, None);
+    let mut may_be_entry = |target| match functions.containing(target) {
+        Some(id) => {
+            if survey.units.leader(id) != table.unit
+                && functions[id].address != target
+                && !foreign.contains(&id)
+            {
+                foreign.push(id);
+            }
+            foreign.len() <= FOREIGN_LIMIT && survey.may_start_instruction(id, target)
+        }
+        None => file
+            .sections
+            .iter()
+            .any(|it| it.is_executable() && (it.address..=it.range().end).contains(&target)),
+    };
+    let (mut length, mut is_unbroken) = (0, true);
     for (index, (_, target)) in longest.entries(file).enumerate() {
-        if target == null && index - length < HOLE_LIMIT {
-            continue;
-        } else if index - length > FOREIGN_HOLE_LIMIT && !is_own(survey, table.unit, target) {
+        if index - length > GAP_LIMIT || (table.is_relative && !is_unbroken) {
             break;
+        } else if target != null {
+            // Labels may also be fields of structures, so after other data only a label counts.
+            is_unbroken =
+                (is_unbroken && may_be_entry(target)) || (!table.is_relative && is_label(target));
+            length = if is_unbroken { index + 1 } else { length };
         }
-        let is_plausible = previous.replace(target) == Some(target)
-            || match functions.containing(target) {
-                Some(id) => {
-                    if survey.units.leader(id) != table.unit
-                        && functions[id].address != target
-                        && !foreign.contains(&id)
-                    {
-                        foreign.push(id);
-                    }
-                    foreign.len() <= FOREIGN_LIMIT && survey.may_start_instruction(id, target)
-                }
-                None => file.sections.iter().any(|it| {
-                    it.is_executable() && (it.address..=it.range().end).contains(&target)
-                }),
-            };
-        if !is_plausible {
-            break;
-        }
-        length = index + 1;
     }
     let suggested = Table {
         length: table.length.min(longest.length),

@@ -11,6 +11,8 @@ use crate::input::{Elf, FunctionId, Input, Traits};
 
 /// How far before a run of distances their base might lie, as it does in a relative vtable.
 const BASE_SLACK: u64 = 256;
+/// How far before an entry its base might lie, if that is not where its run starts.
+const BASE_REACH: u64 = 8192;
 
 /// A table of ways into the blocks of one unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -208,16 +210,17 @@ impl TableFinder<'_> {
         } else {
             from_base.saturating_sub(BASE_SLACK)
         };
-        for id in functions.overlapping(lowest.min(from_place)..from_place.saturating_add(1)) {
+        let lowest = lowest.max(from_place.saturating_sub(BASE_REACH));
+        for id in functions
+            .overlapping(lowest..from_place.saturating_add(1))
+            .chain(functions.containing(from_base))
+        {
             self.marks.add(
                 id,
                 Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD,
             );
         }
-        let possible_bases = (lowest..=from_place)
-            .rev()
-            .step_by(run.width.into())
-            .take(1024);
+        let possible_bases = (lowest..=from_place).rev().step_by(run.width.into());
         if !possible_bases
             .chain([from_base])
             .any(|target| functions.starting_at(target).is_some())

@@ -297,7 +297,9 @@ impl<'a> Tracer<'a> {
             (None, Some(_)) if memory.scale == width => {
                 values.push(entry(memory.displacement, Some(loaded_at)))
             }
-            (Some(base), Some(index)) if memory.displacement == 0 => {
+            (Some(base), Some(index))
+                if memory.displacement == 0 && [1, width].contains(&memory.scale) =>
+            {
                 // Unoptimised code scales the index itself, and may then swap the two registers.
                 for register in std::iter::once(base).chain((memory.scale == 1).then_some(index)) {
                     for value in self.held_in(Operand::Register(register), at, depth) {

@@ -7,7 +7,7 @@ use relace::{DynamicStatistics, PhaseTime, Report};
 
 /// What moved, what could not, and how well the profile fitted.
 pub(super) fn outcome(report: &Report) -> Vec<String> {
-    let of_code = |bytes| share(bytes, report.total.bytes);
+    let of_code = |bytes| share(bytes, report.total.bytes + report.unidentified_bytes);
     let mut lines = vec![format!(
         "moved     {} of {}, {} of the code",
         HumanCount(report.moved.functions),

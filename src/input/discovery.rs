@@ -53,8 +53,12 @@ pub(super) fn discover(file: &Elf, symbols: &SymbolTable, frames: &Frames) -> Re
     list.par_iter_mut().for_each(|function| {
         let section = range_at(&code, function.address).map_or(1, |it| sections[it].alignment);
         function.alignment_log = (function.address | section).trailing_zeros() as u8;
-        let prefixed = range_at(&gaps, function.address.wrapping_sub(1)).is_some();
-        function.traits.set(Traits::PREFIXED, prefixed);
+        let is_sized = function
+            .symbol()
+            .is_some_and(|index| symbols.symbols[index].size() > 0);
+        function
+            .traits
+            .set(Traits::GUESSED, !is_sized && function.frame().is_none());
         let name = function
             .symbol()
             .map(|index| symbols.name(&symbols.symbols[index]));
@@ -67,8 +71,7 @@ pub(super) fn discover(file: &Elf, symbols: &SymbolTable, frames: &Frames) -> Re
 
 /// PLTs come in too many layouts to decode, and nothing in them needs to change.
 fn holds_functions(section: &Section) -> bool {
-    let is_plt = section.name.starts_with(b".plt") || section.name == b".iplt";
-    section.is_executable() && !section.data.is_empty() && !is_plt
+    section.is_executable() && !section.data.is_empty() && !section.is_plt()
 }
 
 fn names_a_split_part(name: &[u8]) -> bool {

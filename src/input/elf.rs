@@ -76,6 +76,10 @@ impl<'data> Section<'data> {
         self.is_loaded() && self.has(elf::SHF_EXECINSTR)
     }
 
+    pub(crate) fn is_plt(&self) -> bool {
+        self.name.starts_with(b".plt") || self.name == b".iplt"
+    }
+
     pub(crate) fn range(&self) -> Range<u64> {
         self.address..self.address + self.size
     }
@@ -92,6 +96,14 @@ impl<'data> Elf<'data> {
         let header = identify(bytes)?;
         let segments = read_segments(header, bytes)?;
         let sections = read_sections(header, bytes)?;
+        let stored: u64 = sections
+            .iter()
+            .map(|section| section.data.len() as u64)
+            .sum();
+        ensure!(
+            stored <= bytes.len() as u64,
+            "damaged: its sections overlap in the file"
+        );
         let loads = segments
             .iter()
             .filter(|segment| segment.kind == elf::PT_LOAD);

@@ -32,10 +32,10 @@ bitflags::bitflags! {
     pub(crate) struct Traits: u8 {
         /// Several unwind entries overlap here.
         const CONFLICTING_FRAMES = 1;
-        /// Bytes that are not padding lie just before it, and may be found through its address.
-        const PREFIXED = 2;
         /// Its name says that the compiler split it off another function.
-        const SPLIT_PART = 4;
+        const SPLIT_PART = 2;
+/// Nothing states its size, so it may run on over other functions.
+const GUESSED = 4;
 
     }
 }

@@ -1,6 +1,9 @@
 //! Finds the functions that have neither an unwind entry nor a symbol, from what leads to them.
+//!
+//! What is called is code. What is only pointed to, or only follows a function, may be data, and
+//! counts as code only if it decodes cleanly and calls a function that is already known.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use object::LittleEndian as LE;
@@ -12,44 +15,108 @@ use super::{Elf, Section};
 use crate::ir::{SiteKind, bits};
 use crate::x86::{self, Evidence};
 
-/// Control flow is followed this far from each start, which keeps the search linear.
+/// Control flow is followed this far from each start.
 const WINDOW: u64 = 64 * 1024;
+/// The search stops once it has covered the gaps this many times over.
+const PASSES: u64 = 64;
+
+#[derive(Default)]
+struct Leads {
+    called: Vec<u64>,
+    possible: Vec<u64>,
+}
 
 /// The extents of the functions that start in `gaps`, in order. `known` are those around them.
 pub(super) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<Range<u64>> {
-    let mut pending = named_by_loader(file);
-    pending.par_extend(
-        known
-            .par_iter()
-            .flat_map_iter(|function| calls_into(file, function, gaps)),
-    );
-    let mut starts = BTreeSet::new();
-    while let Some(start) = pending.pop() {
-        if let Some(gap) = range_at(gaps, start).filter(|_| starts.insert(start)) {
-            let bytes = file.bytes_in(start..gaps[gap].end.min(start + WINDOW));
-            x86::calls_from(bytes, start, 0, |target| pending.push(target));
-        }
+    let mut leads = named_by_loader(file);
+    for found in known
+        .par_iter()
+        .filter_map(|function| leads_from(file, function, gaps))
+        .collect::<Vec<_>>()
+    {
+        leads.called.extend(found.called);
+        leads.possible.extend(found.possible);
     }
-    let extent = |&start: &u64| {
-        let gap_end = range_at(gaps, start).map_or(start, |gap| gaps[gap].end);
+    let mut budget = PASSES * gaps.iter().map(|gap| gap.end - gap.start).sum::<u64>();
+    // Each function's start, and where it ends unless another starts first.
+    let mut found: BTreeMap<u64, u64> = BTreeMap::new();
+    let mut tried = BTreeSet::new();
+    while let Some((start, is_called)) = leads
+        .called
+        .pop()
+        .map(|it| (it, true))
+        .or_else(|| Some((leads.possible.pop()?, false)))
+    {
+        let is_new = |_: &usize| !found.contains_key(&start) && (is_called || tried.insert(start));
+        let Some(gap) = range_at(gaps, start)
+            .filter(is_new)
+            .map(|index| &gaps[index])
+        else {
+            continue;
+        };
+        let next = found
+            .range(start..)
+            .next()
+            .map_or(gap.end, |(&next, _)| next.min(gap.end));
+        let explored = x86::explore(file.bytes_in(start..next.min(start + WINDOW)), start);
+        let Some(left) = budget.checked_sub(explored.end as u64) else {
+            break;
+        };
+        budget = left;
+        let is_function = |callee: &u64| {
+            found.contains_key(callee)
+                || known.binary_search_by_key(callee, |it| it.address).is_ok()
+                || is_in_plt(file, *callee)
+        };
+        if !is_called && (explored.is_implausible || !explored.callees.iter().any(is_function)) {
+            continue;
+        }
+        // The cases of a jump table may lie anywhere before the next function.
+        let is_open_ended = explored.jumps_through_register || explored.end as u64 >= WINDOW;
+        let end = if is_open_ended {
+            gap.end
+        } else {
+            start + explored.end as u64
+        };
+        found.insert(start, end);
+        leads
+            .called
+            .extend(explored.callees.iter().filter(|_| !explored.is_implausible));
+        leads.possible.extend(explored.addresses);
+        leads
+            .possible
+            .push(end + x86::padding_length(file.bytes_in(end..gap.end)) as u64);
+    }
+    let extent = |(&start, &end): (&u64, &u64)| {
         start
-            ..starts
+            ..found
                 .range(start + 1..)
                 .next()
-                .map_or(gap_end, |&next| next.min(gap_end))
+                .map_or(end, |(&next, _)| next.min(end))
     };
-    starts.iter().map(extent).collect()
+    found.iter().map(extent).collect()
 }
 
-/// The entry point, and what runs at start-up and at exit.
-fn named_by_loader(file: &Elf) -> Vec<u64> {
+fn is_in_plt(file: &Elf, address: u64) -> bool {
+    address.is_multiple_of(8)
+        && file
+            .sections
+            .iter()
+            .any(|section| section.is_plt() && section.range().contains(&address))
+}
+
+/// The entry point, what runs at start-up and at exit, and the addresses that the loader stores.
+fn named_by_loader(file: &Elf) -> Leads {
     let hooks = file
         .dynamic_entries()
         .filter(|(_, tag, _)| matches!(*tag, elf::DT_INIT | elf::DT_FINI));
-    let mut starts: Vec<u64> = hooks
-        .map(|(.., address)| address)
-        .chain([file.entry()])
-        .collect();
+    let mut leads = Leads {
+        called: hooks
+            .map(|(.., address)| address)
+            .chain([file.entry()])
+            .collect(),
+        possible: Vec::new(),
+    };
     let is_array = |section: &&Section| {
         matches!(
             section.kind,
@@ -57,7 +124,7 @@ fn named_by_loader(file: &Elf) -> Vec<u64> {
         )
     };
     let arrays: Vec<&Section> = file.sections.iter().filter(is_array).take(8).collect();
-    starts.extend(
+    leads.called.extend(
         arrays
             .iter()
             .flat_map(|array| array.data.as_chunks().0)
@@ -74,22 +141,21 @@ fn named_by_loader(file: &Elf) -> Vec<u64> {
                 .iter()
                 .any(|array| array.range().contains(&entry.r_offset.get(LE)))
         };
+        let target = entry.r_addend.get(LE) as u64;
         match entry.r_type(LE, false) {
-            elf::R_X86_64_RELATIVE if !is_in_array() => {}
-            elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => {
-                starts.push(entry.r_addend.get(LE) as u64)
-            }
+            elf::R_X86_64_RELATIVE if !is_in_array() => leads.possible.push(target),
+            elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => leads.called.push(target),
             _ => {}
         }
     }
-    starts
+    leads
 }
 
-/// Where the function's calls and tail calls lead into `gaps`. It is decoded only if some might.
-fn calls_into(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Vec<u64> {
+/// What the function calls or takes in `gaps`. It is decoded only if its bytes suggest any.
+fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Leads> {
     let bytes = file.bytes_in(function.range());
     let mut might = false;
-    x86::possible_calls(bytes, function.address, |target| {
+    x86::possible_leads(bytes, function.address, |target| {
         might |= range_at(gaps, target).is_some()
     });
     let mut sites = Vec::new();
@@ -106,13 +172,18 @@ fn calls_into(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Vec<u64> 
             &mut vec![0; bits::words_for(bytes.len())],
         )
     {
-        return Vec::new();
+        return None;
     }
-    let calls = sites
-        .iter()
-        .filter(|site| matches!(site.kind, SiteKind::Call | SiteKind::Jump) && site.is_wide());
-    calls
-        .map(|site| site.target(function.address))
-        .filter(|&target| target != function.end() && range_at(gaps, target).is_some())
-        .collect()
+    let mut leads = Leads::default();
+    for site in sites {
+        let target = site.target(function.address);
+        match site.kind {
+            SiteKind::Call | SiteKind::Jump if site.is_wide() && target != function.end() => {
+                leads.called.push(target)
+            }
+            SiteKind::Address => leads.possible.push(target),
+            _ => {}
+        }
+    }
+    Some(leads)
 }

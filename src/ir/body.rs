@@ -156,8 +156,8 @@ impl<'a> Body<'a> {
 
     /// The block whose input bytes include `address`.
     pub(crate) fn block_at(&self, address: u64) -> Option<u32> {
-        let index = self
-            .blocks
+        let lifted = &self.blocks[..self.parts.last()?.blocks.end as usize];
+        let index = lifted
             .partition_point(|block| block.address <= address)
             .checked_sub(1)?;
         self.part_of(&self.blocks[index])

@@ -148,15 +148,19 @@ fn misfit(survey: &Survey, branch: &Branch) -> Option<FunctionId> {
     };
     if let Some((id, code)) = decoded(branch.from) {
         let agrees = |site: &crate::ir::Site| {
-            let (target, next) = (site.target(code.address), site.end() as usize);
-            let falls_to = || {
-                let padding = x86::skip_no_operations(&code.bytes[next..]);
-                (next..=next + padding).contains(&(branch.to.wrapping_sub(code.address) as usize))
+            let (target, next) = (
+                site.target(code.address),
+                code.address + u64::from(site.end()),
+            );
+            // A record may name the block that follows padding.
+            let leads_from = |start: u64| {
+                let padding = x86::skip_no_operations(survey.input.file.bytes_from(start));
+                (start..=start + padding as u64).contains(&branch.to)
             };
             match site.kind {
                 _ if target == branch.to || !functions.is_code(target) => true,
-                SiteKind::Jump => false,
-                SiteKind::Branch(_) => falls_to(),
+                SiteKind::Jump => leads_from(target),
+                SiteKind::Branch(_) => leads_from(next) || leads_from(target),
                 _ => true,
             }
         };

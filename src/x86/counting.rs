@@ -18,6 +18,9 @@ const FLAGS_OF_INCREMENT: u32 =
     RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
 const ACCUMULATOR: Register = Register(0);
 const STACK_POINTER: Register = Register(4);
+const FRAME_POINTER: Register = Register(5);
+/// rbx, which code that realigns the stack uses as one.
+const SECOND_FRAME_POINTER: Register = Register(3);
 
 /// How a counter is incremented, cheapest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,7 +122,8 @@ fn flag_use(instruction: &Instruction) -> FirstFlagUse {
 
 fn overwritten_register(instruction: &Instruction) -> Option<Register> {
     let whole = instruction.op0_register();
-    let register = general(whole).filter(|&it| whole.size() >= 4 && it != STACK_POINTER)?;
+    let register = general(whole)
+        .filter(|&it| whole.size() >= 4 && it != STACK_POINTER && it != FRAME_POINTER)?;
     let reads = [
         instruction.op1_register(),
         instruction.memory_base(),
@@ -130,7 +134,9 @@ fn overwritten_register(instruction: &Instruction) -> Option<Register> {
         Mnemonic::Mov | Mnemonic::Movzx | Mnemonic::Movsx | Mnemonic::Movsxd => {
             instruction.op1_kind() != OpKind::Memory
         }
-        Mnemonic::Lea | Mnemonic::Pop => true,
+        Mnemonic::Lea => true,
+        // Until it is popped, it may be the register through which unwinders find the frame.
+        Mnemonic::Pop => register != SECOND_FRAME_POINTER,
         _ => false,
     };
     (is_free && !reads.iter().any(|&read| general(read) == Some(register))).then_some(register)

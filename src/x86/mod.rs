@@ -4,6 +4,7 @@ pub(crate) mod audit;
 mod branches;
 mod comparison;
 mod counting;
+mod explore;
 mod opaque;
 mod padding;
 mod runtime;
@@ -18,12 +19,13 @@ pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
-pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_calls, possible_references};
-pub(crate) use padding::{is_padding, skip_no_operations};
+pub(crate) use explore::{code_length, explore};
+pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
+pub(crate) use padding::{is_padding, padding_length, skip_no_operations};
 pub(crate) use runtime::{
     Environment, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder, start_up,
 };
-pub(crate) use scan::{Evidence, calls_from, code_length, scan};
+pub(crate) use scan::{Evidence, scan};
 pub(crate) use steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};
 pub(crate) use usage::{Usage, UsageTracer};
 

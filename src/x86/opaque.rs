@@ -45,13 +45,17 @@ pub(crate) fn possible_references(
     }
 }
 
-/// Where every byte that could open a call or a long jump would lead.
-pub(crate) fn possible_calls(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
-    for opcode in memchr::memchr2_iter(0xe8, 0xe9, bytes) {
-        if let Some(value) = bytes[opcode + 1..].first_chunk() {
+/// Where every byte that could be the opcode of a call, a long jump or a relative `lea` would lead.
+pub(crate) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
+    for opcode in memchr::memchr3_iter(0xe8, 0xe9, 0x8d, bytes) {
+        let field = match bytes[opcode..] {
+            [0x8d, mode, ..] if mode & 0xc7 == 0x05 => opcode + 2,
+            [0x8d, ..] => continue,
+            _ => opcode + 1,
+        };
+        if let Some(value) = bytes[field..].first_chunk() {
             found(
-                (address + opcode as u64 + 5)
-                    .wrapping_add_signed(i32::from_le_bytes(*value).into()),
+                (address + field as u64 + 4).wrapping_add_signed(i32::from_le_bytes(*value).into()),
             );
         }
     }

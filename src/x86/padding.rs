@@ -30,16 +30,18 @@ pub(crate) fn skip_no_operations(bytes: &[u8]) -> usize {
     offset
 }
 
-/// Whether `bytes` are only no-operations, traps and zeros.
-pub(crate) fn is_padding(mut bytes: &[u8]) -> bool {
-    loop {
-        bytes = match bytes {
-            [] => return true,
-            [TRAP | 0, rest @ ..] => rest,
-            _ => match no_operation(bytes) {
-                Some(length) => &bytes[length..],
-                None => return false,
-            },
-        }
+/// How many bytes of no-operations, traps and zeros `bytes` start with.
+pub(crate) fn padding_length(bytes: &[u8]) -> usize {
+    let mut offset = 0;
+    while let Some(length) = matches!(bytes.get(offset), Some(&(TRAP | 0)))
+        .then_some(1)
+        .or_else(|| no_operation(&bytes[offset..]))
+    {
+        offset += length;
     }
+    offset
+}
+
+pub(crate) fn is_padding(bytes: &[u8]) -> bool {
+    padding_length(bytes) == bytes.len()
 }

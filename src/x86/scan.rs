@@ -5,7 +5,8 @@ use std::ops::Range;
 use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::branches::{ON_ABORT, ON_COUNTER};
-use super::{decoder, is_padding, skip_no_operations};
+use super::explore::{explore, skips_lock_prefix};
+use super::{decoder, skip_no_operations};
 use crate::ir::{Condition, Pointer, Site, SiteKind, bits};
 
 /// What shows that an operand is an absolute address.
@@ -40,70 +41,12 @@ pub(crate) fn scan(
             bytes,
             address,
             evidence,
-            &follow(bytes, address, 0, |_| {}),
+            &explore(bytes, address).reached,
             sites,
             boundaries,
         );
     }
     is_clean
-}
-
-/// The length of `bytes` without the padding after their last instruction.
-pub(crate) fn code_length(bytes: &[u8]) -> usize {
-    let mut instructions = decoder(bytes, 0).into_iter();
-    let mut end = 0;
-    while end == 0 || !is_padding(&bytes[end..]) {
-        let Some(instruction) = instructions.next() else {
-            return bytes.len();
-        };
-        end = bytes.len().min(instruction.next_ip() as usize);
-    }
-    end
-}
-
-/// Reports where the direct calls lead that control flow reaches from `start`, and the jumps that
-/// leave `bytes`.
-pub(crate) fn calls_from(bytes: &[u8], address: u64, start: usize, found: impl FnMut(u64)) {
-    follow(bytes, address, start, found);
-}
-
-/// Old glibc branches over a lock prefix while there is one thread. Such a branch is copied along
-/// with the instruction that it leads into.
-fn skips_lock_prefix(instruction: &Instruction, following: &[u8]) -> bool {
-    instruction.is_jcc_short()
-        && instruction.near_branch64() == instruction.next_ip() + 1
-        && following.first() == Some(&0xf0)
-}
-
-/// The instruction starts that direct control flow reaches from `start`.
-fn follow(bytes: &[u8], address: u64, start: usize, mut leaves_for: impl FnMut(u64)) -> Vec<u64> {
-    let mut reached = vec![0; bits::words_for(bytes.len())];
-    let mut pending = vec![start];
-    while let Some(offset) = pending.pop() {
-        if offset >= bytes.len() || bits::get(&reached, offset) {
-            continue;
-        }
-        bits::set(&mut reached, offset);
-        let instruction = decoder(&bytes[offset..], address + offset as u64).decode();
-        let flow = instruction.flow_control();
-        let target = instruction.near_branch_target();
-        let is_inside = target.wrapping_sub(address) < bytes.len() as u64;
-        if target != 0 && (flow == FlowControl::Call || !is_inside) {
-            leaves_for(target);
-        } else if target != 0
-            && !skips_lock_prefix(&instruction, &bytes[offset + instruction.len()..])
-        {
-            pending.push((target - address) as usize);
-        }
-        let stops = matches!(
-            flow,
-            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch | FlowControl::Return
-        );
-        if !stops && !instruction.is_invalid() {
-            pending.push(offset + instruction.len());
-        }
-    }
-    reached
 }
 
 /// With `GUIDED`, an instruction that would cover one of the `certain` starts is invalid,

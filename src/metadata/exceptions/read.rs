@@ -1,12 +1,14 @@
 //! Reads a function's language-specific data area (LSDA).
 
+use std::ops::Range;
+
 use gimli::DwEhPe;
 
 use crate::input::Elf;
 use crate::metadata::pointer::{Cursor, Encoding, Unreadable};
 use crate::metadata::unwind::Frame;
 
-/// Action chains and type lists longer than this are taken for damage.
+/// A call site whose actions and type lists together are longer than this is taken for damaged.
 const CHAIN_LIMIT: usize = 4096;
 
 /// What happens when the code in a range throws.
@@ -201,11 +203,12 @@ impl<'data> Handlers<'data> {
 
     fn measure_chain(&self, mut offset: usize, extent: &mut Extent) -> Result<(), Unreadable> {
         let offset_of = |cursor: &Cursor| (cursor.address() - self.actions.address()) as usize;
-        for _ in 0..CHAIN_LIMIT {
+        let mut steps = 0..CHAIN_LIMIT;
+        while steps.next().is_some() {
             let mut cursor = self.at(offset)?;
             match cursor.signed()? {
                 filter @ 0.. => extent.types = extent.types.max(filter as usize),
-                filter => self.measure_specification(!filter as u64, extent)?,
+                filter => self.measure_specification(!filter as u64, &mut steps, extent)?,
             }
             let link = offset_of(&cursor);
             let distance = cursor.signed()?;
@@ -220,11 +223,16 @@ impl<'data> Handlers<'data> {
         Err(Unreadable)
     }
 
-    fn measure_specification(&self, offset: u64, extent: &mut Extent) -> Result<(), Unreadable> {
+    fn measure_specification(
+        &self,
+        offset: u64,
+        steps: &mut Range<usize>,
+        extent: &mut Extent,
+    ) -> Result<(), Unreadable> {
         let mut cursor = self.specifications()?;
         let start = cursor.address();
         cursor.take(offset)?;
-        for _ in 0..CHAIN_LIMIT {
+        for _ in steps {
             match cursor.unsigned()? {
                 0 => {
                     extent.specification_bytes = extent
