@@ -5,7 +5,7 @@
 //@ build gcc-static-Os: gcc -Os -static
 //@ build clang: clang -O2 -fuse-ld=lld
 //@ build clang-block-sections: clang -O2 -fbasic-block-sections=all -fuse-ld=mold
-//@ build gcc-frame-pointer: gcc -O0
+//@ build gcc-O0: gcc -O0
 //@ moved: several_exits leaf realigned with_table count_frames
 #define _GNU_SOURCE
 #include <assert.h>

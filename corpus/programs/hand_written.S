@@ -6,6 +6,7 @@
 //@ moved: counted_loop zero_counts conditional_loops prefixed every_condition falls_through
 //@ moved: fallen_into jumps_inside two_entries loops_to_entry red_zone edge_of_reach main
 //@ needs-symbols: two_entries
+//@ needs-relocations gold-fixed mold-fixed: marked_inside
 //@ pinned: marked_inside instruction_address_used
 
 .macro function name

@@ -33,8 +33,7 @@ bitflags::bitflags! {
         const COMPUTED_WITH = 1 << 10;
         /// Its unit's jump tables must not be edited.
         const TABLES_KEPT = 1 << 11;
-/// A direct call leads to its entry. Noted only for files without relocations.
-const CALLED = 1 << 12;
+
     }
 }
 

@@ -92,8 +92,6 @@ pub(super) fn suspect_address(
             address,
             kind: MentionKind::Possible,
         });
-    } else {
-        marks.add(id, Mark::ADDRESS_TAKEN);
     }
     mark_usage(input, marks, id, address, usage);
 }

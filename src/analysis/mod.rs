@@ -98,6 +98,12 @@ impl<'a> Survey<'a> {
 
             final_callees: links.final_callees,
         };
+        if !survey.references.are_complete {
+            let ids = (0..input.functions.len() as u32)
+                .into_par_iter()
+                .map(FunctionId);
+            ids.for_each(|id| table_copies::guard_possible_targets(&survey, id));
+        }
         input.functions.gaps.par_iter().for_each(|gap| {
             survey.hold_all_in(gap.clone());
             survey.marks.hold(gap.start);

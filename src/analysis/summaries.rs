@@ -314,9 +314,6 @@ impl Scanner<'_> {
                 address: target,
                 kind,
             }),
-            Some(id) if kind == MentionKind::Call && !self.references.are_complete => {
-                self.marks.add(id, Mark::CALLED)
-            }
             Some(_) => {}
             None if functions.is_code(target) => {
                 self.marks.reach(target);

@@ -8,10 +8,12 @@ use smallvec::SmallVec;
 use super::Survey;
 use super::findings::{Findings, Redirect};
 use super::jumps::{Jump, Route};
+use super::summaries::Shape;
 use super::tables::Table;
 use super::uses::Paths;
 use super::values::Tracer;
 use crate::input::FunctionId;
+use crate::ir::{Roles, SiteKind};
 use crate::x86;
 
 /// A table that may be longer than this is not copied.
@@ -68,21 +70,50 @@ pub(super) fn measure(
         targets.sort_unstable();
         targets.dedup();
         previous = Some(table);
-        // What is not copied still leads into old code.
-        for (_, target) in table
-            .entries(&survey.input.file)
-            .take_while(|&(place, _)| place < next)
-        {
-            survey
-                .input
-                .functions
-                .containing(target)
-                .into_iter()
-                .for_each(|id| survey.marks.block_starts_at(id, target));
-        }
+
         measured.extend((!targets.is_empty()).then_some((table, targets)));
     }
     measured
+}
+
+/// Keeps forwarding jumps off the targets of anything that could be a table of distances, whether
+/// or not its user moves: a cold part that only a table reaches looks like a function.
+pub(super) fn guard_possible_targets(survey: &Survey, id: FunctionId) {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    if !survey.units.parts(id).take(8).any(|part| {
+        survey
+            .summaries
+            .shape(part)
+            .contains(Shape::JUMPS_INDIRECTLY)
+    }) {
+        return;
+    }
+    let code = survey.summaries.decoded(id);
+    let bases = code
+        .sites
+        .iter()
+        .filter(|site| site.kind == SiteKind::Address)
+        .map(|site| site.target(code.address));
+    for (address, width) in bases.flat_map(|base| [(base, 4), (base, 8)]) {
+        let length = (file.bytes_from(address).len() / usize::from(width)).min(LENGTH_LIMIT) as u32;
+        for (_, target) in (Table {
+            unit: id,
+            address,
+            length,
+            width,
+            is_relative: true,
+        })
+        .entries(file)
+        {
+            match functions.containing(target) {
+                Some(other) if target != address && survey.may_start_instruction(other, target) => {
+                    survey.marks.block_starts_at(other, target)
+                }
+                None if target != address && functions.is_code(target) => {}
+                _ => break,
+            }
+        }
+    }
 }
 
 /// Whether an instruction of the unit starts at `target`, and its address is no function's.
@@ -191,9 +222,7 @@ pub(super) fn redirect(
     let unknown: Vec<u32> = (0..)
         .zip(body.blocks.iter())
         .filter(|(_, it)| {
-            it.size > 0
-                && (it.is_entry() || !it.is_live())
-                && !it.roles.contains(crate::ir::Roles::START)
+            it.size > 0 && (it.is_entry() || !it.is_live()) && !it.roles.contains(Roles::START)
         })
         .map(|it| it.0)
         .collect();
@@ -207,10 +236,7 @@ pub(super) fn redirect(
             // A plain pointer is a tail call, unless the unit has labels, which are entries.
             Some(([], false))
                 if tables.iter().all(|it| it.0.is_relative)
-                    && !body
-                        .blocks
-                        .iter()
-                        .any(|it| it.roles.contains(crate::ir::Roles::LABEL)) =>
+                    && !body.blocks.iter().any(|it| it.roles.contains(Roles::LABEL)) =>
             {
                 &[]
             }

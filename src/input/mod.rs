@@ -84,6 +84,17 @@ impl<'data> Input<'data> {
         }
     }
 
+    /// A symbol's size, or the rest of its function if the symbol claims less.
+    fn extent(&self, symbol: &Symbol) -> u64 {
+        let function = self
+            .functions
+            .containing(symbol.value())
+            .filter(|_| symbol.size() > 0);
+        function
+            .map_or(0, |id| self.functions[id].end() - symbol.value())
+            .max(symbol.size())
+    }
+
     /// The names that profiles and function lists use.
     pub(crate) fn profile_names(&self) -> Names<'_> {
         let table = self.naming_symbols();
@@ -97,7 +108,7 @@ impl<'data> Input<'data> {
                     name: table.name(symbol),
                     file,
                     address: symbol.value(),
-                    size: symbol.size(),
+                    size: self.extent(symbol),
                     local: symbol.is_local(),
                 });
             }

@@ -18,14 +18,7 @@ pub(super) struct OldBody {
 /// Whether a jump to the new body can go over the old entry.
 pub(super) fn can_forward(survey: &Survey, id: FunctionId) -> bool {
     let code = survey.input.code(id);
-    // What is only jumped to may be a cold part, with a table's targets in its first bytes.
-    let is_function = survey.references.are_complete
-        || survey
-            .marks
-            .get(id)
-            .intersects(Mark::CALLED | Mark::ADDRESS_TAKEN);
-    is_function
-        && x86::entry_jump_offset(code) + x86::ENTRY_JUMP_SIZE <= code.len() as u64
+    x86::entry_jump_offset(code) + x86::ENTRY_JUMP_SIZE <= code.len() as u64
         && !survey.marks.get(id).contains(Mark::ENTRY_KEPT)
         && !survey.input.functions[id]
             .traits
