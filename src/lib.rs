@@ -14,6 +14,7 @@ mod input;
 mod instrument;
 mod ir;
 mod layout;
+mod links;
 mod merge;
 mod metadata;
 mod optimize;

@@ -1,22 +1,18 @@
 //! The way through a rewrite. Each phase borrows earlier results and returns a new value.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use relace_linker::{AddressMap, LinkGraph, Linker, Sequential};
+use anyhow::{Context, Result};
+use relace_linker::LinkGraph;
 
 use crate::analysis::Survey;
-use crate::emit::{self, Code, NewBody};
 use crate::input::{Input, MappedFile};
-use crate::metadata::symbols::SymbolWriter;
-use crate::metadata::unwind::{self, Frame};
-use crate::output::{self, Layout, OutputFile, PAGE_SIZE};
-use crate::plan::{self, Plan, Treatment};
+use crate::output::{self, OutputFile};
+use crate::plan::{self, Plan};
 use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
 use crate::verify::SignOff;
-use crate::{Error, Fate, Options, Progress, Report};
+use crate::{Error, Options, Progress, Report, emit, links};
 
 /// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
 ///
@@ -105,7 +101,7 @@ fn run(
         code.order(&survey, heat, options, &mut graph)
     })?;
     let map = phases
-        .run("link code", |_| link_code(&input, &code, &mut graph))
+        .run("link code", |_| links::link_code(&input, &code, &mut graph))
         .with_context(failed)?;
     let bodies = code.new_bodies(input.functions.len(), &graph);
     let layout = phases
@@ -113,7 +109,7 @@ fn run(
             if let Some((runtime, names)) = code.runtime.as_ref().zip(names.as_ref()) {
                 runtime.add_description(&input, names, &plan, &map, &mut graph);
             }
-            link_tables(&survey, &plan, &code, &bodies, &map, options, &mut graph)
+            links::link_tables(&survey, &plan, &code, &bodies, &map, options, &mut graph)
         })
         .with_context(failed)?;
 
@@ -125,87 +121,8 @@ fn run(
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
     bytes.ensure_unchanged(input_path)?;
-    let mode = output_mode(input_path, &mut report.warnings);
+    let mode = output::permissions_for(input_path, &mut report.warnings);
     sign_off.commit(&input.file, output, mode, &map, &mut phases)?;
     report.phases = phases.times;
     Ok(report)
-}
-
-/// The first link: it relaxes and places the new code, and resolves the address map.
-fn link_code(input: &Input, code: &Code, graph: &mut LinkGraph) -> Result<AddressMap> {
-    let distance = output::first_free_page(&input.file) - input.functions.span.start;
-    ensure!(
-        distance < 1 << 31,
-        "2 GiB or more of data follow its code, which puts new code out of reach of the old"
-    );
-    Linker::new().lay_out(
-        graph,
-        &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),
-    )?;
-    Ok(AddressMap::parse(
-        &graph.read_section(code.sections.address_map)?,
-    )?)
-}
-
-/// The second link: everything that names code is built from the map, and joins the same graph.
-fn link_tables<'data>(
-    survey: &Survey<'data>,
-    plan: &Plan,
-    code: &Code,
-    bodies: &[NewBody],
-    map: &AddressMap,
-    options: &Options,
-    graph: &mut LinkGraph<'data>,
-) -> Result<Layout<'data>> {
-    let input = survey.input;
-    let is_all_traps = |id| {
-        plan.fate(id) == Fate::Reclaimed && !plan.treatment(id).contains(Treatment::FORWARD_ENTRY)
-    };
-    let keeps = |frame: &Frame| {
-        !(options.trap_old_code
-            && input
-                .functions
-                .starting_at(frame.address)
-                .is_some_and(is_all_traps))
-    };
-    unwind::write_tables(input, code, map, keeps, graph)?;
-    let mut layout = Layout::decide(&input.file, survey.lowest_reference, graph)?;
-
-    let writer = SymbolWriter {
-        input,
-        plan,
-        map,
-        bodies,
-        placing: layout.placing(),
-    };
-    let mut patches = emit::patches(survey, plan, map, options.trap_old_code)?;
-    patches.extend(writer.dynamic_patches());
-    let symbols = writer.tables(code, graph)?;
-    if let Some(entry) = plan
-        .moved_pointer(layout.entry)
-        .and_then(|_| map.output(layout.entry))
-    {
-        layout.entry = entry;
-    }
-    if let Some(runtime) = &code.runtime {
-        runtime.install(graph, &mut layout.entry, &mut patches);
-    }
-
-    layout.add_input(&input.file, patches, graph)?;
-    layout.add_unloaded(symbols, map, options);
-    Ok(layout)
-}
-
-/// The input's permissions. The output belongs to whoever runs us, so it gets no privileges.
-fn output_mode(input: &Path, warnings: &mut Vec<String>) -> u32 {
-    let metadata = std::fs::metadata(input)
-        .ok()
-        .filter(|metadata| metadata.is_file());
-    let mode = metadata.map_or(0o755, |metadata| metadata.permissions().mode());
-    let has_capabilities =
-        rustix::fs::getxattr(input, "security.capability", &mut [0u8; 0]).is_ok();
-    if mode & 0o6000 != 0 || has_capabilities {
-        warnings.push("dropped the input's setuid or setgid bits or capabilities; set them again if they are needed".into());
-    }
-    mode & 0o777
 }

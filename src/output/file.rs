@@ -105,6 +105,20 @@ impl OutputFile {
     }
 }
 
+/// The input's permissions. The output belongs to whoever runs us, so it gets no privileges.
+pub(crate) fn permissions_for(input: &Path, warnings: &mut Vec<String>) -> u32 {
+    let metadata = fs::metadata(input)
+        .ok()
+        .filter(|metadata| metadata.is_file());
+    let mode = metadata.map_or(0o755, |metadata| metadata.permissions().mode());
+    let has_capabilities =
+        rustix::fs::getxattr(input, "security.capability", &mut [0u8; 0]).is_ok();
+    if mode & 0o6000 != 0 || has_capabilities {
+        warnings.push("dropped the input's setuid or setgid bits or capabilities; set them again if they are needed".into());
+    }
+    mode & 0o777
+}
+
 fn descriptor_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

@@ -1,0 +1,117 @@
+//! What marks, unwind tables and references say of a unit, before its control flow is followed.
+
+use super::Unit;
+use crate::PinReason;
+use crate::analysis::mentions::{MentionKind, mentions_in};
+use crate::analysis::{Mark, Shape};
+use crate::input::{FunctionId, Traits};
+use crate::ir::Roles;
+use crate::metadata::exceptions::ExceptionTable;
+use crate::metadata::unwind::Rules;
+
+/// A tag in the low bits of a function pointer is less than this.
+const TAG_LIMIT: u64 = 16;
+
+impl<'a> Unit<'a, '_> {
+    pub(super) fn check_marks(&self, id: FunctionId) -> Result<(), PinReason> {
+        let (survey, mark) = (self.survey, self.survey.marks.get(id));
+        if mark.contains(Mark::WRITTEN) {
+            Err(PinReason::ModifiedCode)
+        } else if mark.contains(Mark::WATCHED) {
+            Err(PinReason::InstructionAddressUsed)
+        } else if survey.summaries.shape(id).contains(Shape::GROWS_STACK) {
+            Err(PinReason::SplitStack)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn check_frame(
+        &mut self,
+        id: FunctionId,
+        rules: &mut Rules<'a>,
+    ) -> Result<(), PinReason> {
+        let input = self.survey.input;
+        let function = &input.functions[id];
+        let Some(frame) = function.frame().map(|index| &input.frames.entries[index]) else {
+            return Ok(());
+        };
+        if input.frames.common(frame).is_signal_frame {
+            return Err(PinReason::SignalFrame);
+        }
+        if function.traits.contains(Traits::CONFLICTING_FRAMES)
+            || rules.load(&input.frames, frame).is_err()
+        {
+            return Err(PinReason::UnwindRules);
+        }
+        let table = ExceptionTable::read(&input.file, frame).or(Err(PinReason::ExceptionTable))?;
+        for site in table
+            .iter()
+            .flat_map(|table| &table.call_sites)
+            .filter(|site| site.landing_pad != 0)
+        {
+            if !self.starts_instruction(site.landing_pad) {
+                return Err(PinReason::ExceptionTable);
+            }
+            self.enter(&[site.landing_pad], Roles::LANDING_PAD);
+        }
+        Ok(())
+    }
+
+    pub(super) fn collect_mentions(&mut self, id: FunctionId) -> Result<(), PinReason> {
+        let code = self.survey.summaries.decoded(id);
+        let symbols = self.survey.input.functions.inner_symbols_of(id);
+        let is_guessed = self.survey.input.functions[id]
+            .traits
+            .contains(Traits::GUESSED);
+        for &address in symbols.iter().filter(|&&it| code.starts_instruction(it)) {
+            self.enter(&[address], Roles::CALLED);
+        }
+        for mention in mentions_in(&self.survey.mentions, code.address..code.end()) {
+            let (address, is_instruction) =
+                (mention.address, code.starts_instruction(mention.address));
+            let is_named = symbols.binary_search(&address).is_ok();
+            match mention.kind {
+                MentionKind::Jump | MentionKind::Call if !is_instruction => {
+                    return Err(PinReason::OverlappingInstructions);
+                }
+                MentionKind::Jump => self.survey.marks.block_starts_at(id, address),
+                MentionKind::Call => self.enter(&[address], Roles::CALLED),
+                // A second entry and a tagged pointer keep their values, and the function its own.
+                MentionKind::Value
+                    if is_named || (!is_instruction && address - code.address < TAG_LIMIT) =>
+                {
+                    self.survey.marks.hold(address)
+                }
+                // Most likely another function, which must keep its address and alignment.
+                MentionKind::Value if is_guessed => self.survey.marks.hold(address),
+                MentionKind::Value => self.values.push(address),
+                // Too unlikely for chance: a table of return addresses, as collectors keep.
+                MentionKind::Possible
+                    if !self.shape.contains(Shape::JUMPS_INDIRECTLY)
+                        && code.follows_call(address) =>
+                {
+                    return Err(PinReason::InstructionAddressUsed);
+                }
+                MentionKind::Possible => self
+                    .possible_values
+                    .extend(is_instruction.then_some(address)),
+                // Jump tables lead there for cases that cannot happen. Anything else marks a range.
+                MentionKind::End if self.shape.contains(Shape::JUMPS_INDIRECTLY) => {}
+                MentionKind::End => return Err(PinReason::InstructionAddressUsed),
+            }
+        }
+        Ok(())
+    }
+
+    /// Without any of these, the scan has shown that all of it is code, and is reached.
+    pub(super) fn needs_flow(&self) -> bool {
+        self.shape
+            .intersects(Shape::IRREGULAR | Shape::HAS_ORPHANS | Shape::CALLS_INSIDE)
+            || self
+                .shape
+                .contains(Shape::JUMPS_INDIRECTLY | Shape::TAKES_OWN_ADDRESS)
+            || !self.values.is_empty()
+            || !self.survey.tables_of(self.leader).is_empty()
+    }
+}

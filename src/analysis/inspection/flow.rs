@@ -1,0 +1,185 @@
+//! Follows a unit's control flow, through its jump tables.
+
+use bumpalo::Bump;
+
+use super::Unit;
+use crate::PinReason;
+use crate::analysis::values::Tracer;
+use crate::analysis::{Mark, Shape, Table, jumps, table_copies};
+use crate::ir::{Body, Exit, Roles, Site, SiteKind};
+use crate::x86::{self, StepDecoder};
+
+impl Unit<'_, '_> {
+    /// Relocations have suggested the tables, and data flow must confirm each.
+    pub(super) fn follow_flow(
+        &mut self,
+        arena: &Bump,
+        steps: &mut StepDecoder,
+    ) -> Result<(), PinReason> {
+        let tables = self.survey.tables_of(self.leader);
+        tables.iter().for_each(|table| self.enter_table(table));
+        let (body, labels) = self.lift_with_labels(arena)?;
+        self.check_unreached(&body);
+        if !self.shape.contains(Shape::JUMPS_INDIRECTLY) {
+            return Ok(());
+        }
+        let jumps = jumps::trace(&mut Tracer::new(arena, &body, steps), |block| {
+            block.is_live()
+        });
+        let table_of = |route: &jumps::Route| {
+            let index = tables
+                .binary_search_by_key(&route.read.table, |table| table.address)
+                .ok()?;
+            (route.sum.is_some() && tables[index].width == route.read.width).then_some(index)
+        };
+        let mut is_confirmed = vec![false; tables.len()];
+        let may_edit = !self.has_mark(Mark::TABLES_KEPT);
+        jumps
+            .iter()
+            .flat_map(|jump| &jump.routes)
+            .filter_map(table_of)
+            .for_each(|index| is_confirmed[index] = may_edit);
+        for (table, is_confirmed) in tables.iter().zip(is_confirmed) {
+            if is_confirmed {
+                self.findings.tables.push(*table)
+            } else {
+                self.keep_tables(&[*table])
+            }
+        }
+        let computes = jumps
+            .iter()
+            .any(|jump| jump.computes && jump.routes.iter().all(|route| table_of(route).is_none()));
+        let knows_own_address = !labels.is_empty() || self.shape.contains(Shape::TAKES_OWN_ADDRESS);
+        self.conclude(&body, &jumps, &labels, computes && knows_own_address);
+        Ok(())
+    }
+
+    /// Without relocations, only data flow finds the tables.
+    pub(super) fn follow_bare_jumps(
+        &mut self,
+        arena: &Bump,
+        steps: &mut StepDecoder,
+    ) -> Result<(), PinReason> {
+        let (survey, certain) = (self.survey, self.findings.entries.len());
+        let body = survey.lift(arena, self.leader, &self.findings.entries);
+        let mut tracer = Tracer::new(arena, &body, steps);
+        let mut jumps = jumps::trace(&mut tracer, |_| true);
+        let mut tables = table_copies::measure(survey, self.leader, &jumps, &mut tracer);
+        tables
+            .iter()
+            .for_each(|(_, targets)| self.enter(targets, Roles::TABLE_TARGET));
+        if !tables.is_empty()
+            && self
+                .check_flow(&survey.lift(arena, self.leader, &self.findings.entries))
+                .is_err()
+        {
+            self.findings.entries.truncate(certain);
+            tables.clear();
+        }
+        // A table among the code is data, whatever it decodes as.
+        for (table, _) in &tables {
+            self.values.retain(|&value| value != table.address);
+            survey.marks.hold(table.address);
+        }
+        let (mut body, mut labels) = self.lift_with_labels(arena)?;
+        jumps
+            .iter_mut()
+            .for_each(|jump| jump.block = body.block_at(jump.address).unwrap_or_default());
+        let is_redirected = table_copies::redirect(
+            survey,
+            &jumps,
+            &tables,
+            &mut Tracer::new(arena, &body, steps),
+            &mut self.findings,
+        );
+        let stray = || {
+            jumps
+                .iter()
+                .zip(&is_redirected)
+                .filter(|(_, is_redirected)| !**is_redirected)
+                .map(|it| it.0)
+        };
+        let is_measured = |route: &jumps::Route| {
+            tables
+                .binary_search_by_key(&route.read.table, |it| it.0.address)
+                .is_ok()
+        };
+        let computes = stray().any(|jump| jump.computes && !jump.routes.iter().any(is_measured));
+        if stray().next().is_some() && !self.possible_values.is_empty() {
+            let possible = std::mem::take(&mut self.possible_values);
+            if let Some(wider) = self.lift_also(arena, &possible) {
+                (body, labels) = (wider, possible);
+            }
+        }
+        self.targets.extend(
+            tables
+                .into_iter()
+                .map(|(table, targets)| (table.address, targets)),
+        );
+        self.check_unreached(&body);
+        self.conclude(&body, &jumps, &labels, computes);
+        Ok(())
+    }
+
+    fn enter_table(&mut self, table: &Table) {
+        let mut targets: Vec<u64> = table
+            .entries(&self.survey.input.file)
+            .map(|(_, target)| target)
+            .collect();
+        targets.dedup();
+        targets.sort_unstable();
+        targets.dedup();
+        targets
+            .extract_if(.., |target| self.own(*target).is_none())
+            .for_each(|target| self.survey.marks.reach(target));
+        self.enter(&targets, Roles::TABLE_TARGET);
+        self.targets.insert(table.address, targets);
+    }
+
+    pub(super) fn check_flow(&self, body: &Body) -> Result<(), PinReason> {
+        body.live_blocks().try_for_each(|(_, block)| {
+            let part = body.part_of(block);
+            let calls_inside = |site: &Site| {
+                let target = site.target(part.code.address);
+                site.kind == SiteKind::Call
+                    && site.reach > 0
+                    && part.code.contains(target)
+                    && !self
+                        .survey
+                        .input
+                        .functions
+                        .inner_symbols_of(part.id)
+                        .contains(&target)
+            };
+            match block.exit {
+                _ if self.shape.contains(Shape::CALLS_INSIDE)
+                    && body.sites(block).iter().any(calls_inside) =>
+                {
+                    Err(PinReason::InnerCall)
+                }
+                Exit::Undecodable => Err(PinReason::Undecodable),
+                Exit::Overlapping => Err(PinReason::OverlappingInstructions),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// Bytes that nothing is known to reach are data, or code that is reached in unknown ways.
+    fn check_unreached(&self, body: &Body) {
+        let mut unreached = body.blocks.iter().filter(|block| {
+            let is_filler = || {
+                x86::is_padding(body.bytes(block))
+                    || matches!(body.sites(block), [site] if site.kind == SiteKind::Trap && u32::from(site.length) == block.size)
+            };
+            !(block.is_live() || (block.exit == Exit::Fall && is_filler()))
+        });
+        if let Some(first) = unreached.next() {
+            self.distrust();
+            for block in std::iter::once(first).chain(unreached) {
+                self.survey
+                    .marks
+                    .block_starts_at(body.part_of(block).id, block.address);
+            }
+        }
+    }
+}

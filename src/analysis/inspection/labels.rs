@@ -1,0 +1,149 @@
+//! Decides which addresses inside a unit are labels, and whether their values may change.
+
+use bumpalo::Bump;
+
+use super::Unit;
+use crate::PinReason;
+use crate::analysis::jumps::{self, Jump};
+use crate::analysis::{Mark, Shape};
+use crate::ir::{Body, Exit, Part, Roles};
+use crate::x86;
+
+impl<'survey> Unit<'_, 'survey> {
+    /// The body with `labels` as further entries, if it can jump to them and code follows each.
+    pub(super) fn lift_also<'arena>(
+        &mut self,
+        arena: &'arena Bump,
+        labels: &[u64],
+    ) -> Option<Body<'arena>>
+    where
+        'survey: 'arena,
+    {
+        let certain = self.findings.entries.len();
+        self.enter(labels, Roles::LABEL);
+        let body = self.survey.lift(arena, self.leader, &self.findings.entries);
+        if body
+            .live_blocks()
+            .any(|(_, block)| block.exit == Exit::Indirect)
+            && self.check_flow(&body).is_ok()
+        {
+            return Some(body);
+        }
+        self.findings.entries.truncate(certain);
+        None
+    }
+
+    /// An address inside the unit that is no label must be data, or code that only the old body runs.
+    pub(super) fn lift_with_labels<'arena>(
+        &mut self,
+        arena: &'arena Bump,
+    ) -> Result<(Body<'arena>, Vec<u64>), PinReason>
+    where
+        'survey: 'arena,
+    {
+        let values = std::mem::take(&mut self.values);
+        let may_be_labels = !values.is_empty()
+            && self.shape.contains(Shape::JUMPS_INDIRECTLY)
+            && values.iter().all(|&it| self.starts_instruction(it));
+        if let Some(body) = may_be_labels
+            .then(|| self.lift_also(arena, &values))
+            .flatten()
+        {
+            return Ok((body, values));
+        }
+        let body = self.survey.lift(arena, self.leader, &self.findings.entries);
+        self.check_flow(&body)?;
+        for address in values {
+            if body
+                .block_at(address)
+                .is_some_and(|block| body.blocks[block as usize].is_live())
+            {
+                return Err(PinReason::InstructionAddressUsed);
+            }
+            self.survey.marks.hold(address);
+        }
+        Ok((body, Vec::new()))
+    }
+
+    /// `computes` says that a jump may lead to any instruction of the old body.
+    pub(super) fn conclude(&mut self, body: &Body, jumps: &[Jump], labels: &[u64], computes: bool) {
+        if computes || (!labels.is_empty() && self.has_mark(Mark::COMPUTED_WITH)) {
+            self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD);
+            for Part { id, code, .. } in body.parts {
+                let early = (code.address..code.address + 2 * x86::ENTRY_JUMP_SIZE)
+                    .filter(|&it| code.starts_instruction(it));
+                early.for_each(|address| self.survey.marks.block_starts_at(*id, address));
+            }
+        } else {
+            self.findings.roomy_labels = labels
+                .iter()
+                .copied()
+                .filter(|&label| has_room_for_jump(body, label))
+                .collect();
+        }
+        // A lone inner address that no jump is seen to take is more likely a constant than a label.
+        if let [lone] = *labels
+            && !jumps
+                .iter()
+                .any(|jump| jump.is_to_constant || !jump.routes.is_empty())
+        {
+            self.survey.marks.hold(lone);
+        }
+        self.read_label_tables(jumps, labels);
+        jumps::group(jumps, &self.targets, labels, &mut self.findings);
+    }
+
+    /// Learns which of the sorted `labels` each table of addresses holds, where the file shows it.
+    fn read_label_tables(&mut self, jumps: &[Jump], labels: &[u64]) {
+        let routes = jumps
+            .iter()
+            .flat_map(|jump| &jump.routes)
+            .filter(|route| route.sum.is_none());
+        let mut bases: Vec<u64> = routes
+            .map(|route| route.read.table)
+            .filter(|base| !self.targets.contains_key(base))
+            .collect();
+        bases.sort_unstable();
+        bases.dedup();
+        let input = self.survey.input;
+        for (index, &base) in bases.iter().enumerate() {
+            let places = (base..bases.get(index + 1).copied().unwrap_or(u64::MAX)).step_by(8);
+            let words = places.map_while(|place| {
+                input
+                    .file
+                    .read_u64(place)
+                    .filter(|&word| input.functions.is_code(word))
+            });
+            let is_near = |word: &u64| {
+                self.own(*word).or(self.own(word - 1)).is_some()
+                    || input.functions.starting_at(*word).is_some()
+            };
+            let targets: Vec<u64> = words
+                .take_while(is_near)
+                .filter(|&word| {
+                    labels.binary_search(&word).is_ok()
+                        || self
+                            .own(word)
+                            .is_some_and(|id| input.functions[id].address == word)
+                })
+                .collect();
+            self.targets
+                .extend((!targets.is_empty()).then_some((base, targets)));
+        }
+    }
+}
+
+/// Whether a jump fits at `label` without covering the start of another block, or the entry's jump.
+fn has_room_for_jump(body: &Body, label: u64) -> bool {
+    body.block_at(label).is_some_and(|index| {
+        let code = &body.part_of(&body.blocks[index as usize]).code;
+        let end = body
+            .blocks
+            .get(index as usize + 1)
+            .map_or(code.end(), |next| next.address.min(code.end()));
+        let offset = label - code.address;
+        offset >= 2 * x86::ENTRY_JUMP_SIZE
+            && label + x86::entry_jump_offset(&code.bytes[offset as usize..]) + x86::ENTRY_JUMP_SIZE
+                <= end
+    })
+}

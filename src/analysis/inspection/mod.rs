@@ -1,0 +1,167 @@
+//! Follows the control flow of one unit, to learn whether it can move and how it is entered.
+
+mod evidence;
+mod flow;
+mod labels;
+
+use std::collections::BTreeMap;
+
+use bumpalo::Bump;
+
+use super::findings::Findings;
+use super::mentions::mentions_in;
+use super::{Mark, Shape, Survey, Table};
+use crate::PinReason;
+use crate::input::FunctionId;
+use crate::ir::{Entry, Roles};
+use crate::metadata::unwind::Rules;
+use crate::x86::StepDecoder;
+
+/// One worker's scratch space.
+#[derive(Default)]
+pub(super) struct Inspector<'a> {
+    arena: Bump,
+    rules: Rules<'a>,
+    steps: StepDecoder,
+}
+
+struct Unit<'a, 'survey> {
+    survey: &'survey Survey<'a>,
+    leader: FunctionId,
+    shape: Shape,
+    findings: Findings,
+    /// Addresses inside the unit that are values, and numbers that might be such addresses.
+    values: Vec<u64>,
+    possible_values: Vec<u64>,
+    /// The blocks that each table leads to.
+    targets: BTreeMap<u64, Vec<u64>>,
+}
+
+impl<'a> Inspector<'a> {
+    /// A unit that is not `selected` stays, so it matters only whether its bytes can be patched.
+    pub(super) fn inspect(
+        &mut self,
+        survey: &Survey<'a>,
+        leader: FunctionId,
+        selected: bool,
+    ) -> Option<Box<Findings>> {
+        let mut parts = survey.units.parts(leader);
+        let shape = parts.clone().map(|id| survey.summaries.shape(id)).collect();
+        let mut unit = Unit {
+            survey,
+            leader,
+            shape,
+            findings: Findings::default(),
+            values: Vec::new(),
+            possible_values: Vec::new(),
+            targets: BTreeMap::new(),
+        };
+        let is_doubtful = shape.contains(Shape::IRREGULAR)
+            || parts.any(|id| {
+                !mentions_in(&survey.mentions, survey.input.functions[id].range()).is_empty()
+            });
+        if selected || (is_doubtful && survey.references.are_complete) {
+            self.arena.reset();
+            unit.findings.pin = self.examine(&mut unit).err();
+        } else if !survey.references.are_complete
+            && (is_doubtful || shape.contains(Shape::HAS_ORPHANS))
+        {
+            // Nothing would show data in it. Its calls reach new code through the old entries.
+            unit.mark(Mark::FROZEN);
+        }
+        if !selected || unit.findings.pin.is_some() {
+            unit.keep_tables(survey.tables_of(leader));
+        }
+        if unit.findings.pin.is_some() || shape.contains(Shape::IRREGULAR) {
+            unit.distrust();
+        }
+        (selected && (unit.findings.pin.is_some() || !unit.findings.entries.is_empty()))
+            .then(|| Box::new(unit.findings))
+    }
+
+    fn examine(&mut self, unit: &mut Unit<'a, '_>) -> Result<(), PinReason> {
+        let survey = unit.survey;
+        for id in survey.units.parts(unit.leader) {
+            unit.check_marks(id)?;
+            unit.check_frame(id, &mut self.rules)?;
+            unit.collect_mentions(id)?;
+        }
+        let jumps_indirectly = unit.shape.contains(Shape::JUMPS_INDIRECTLY);
+        if jumps_indirectly && !survey.references.are_complete {
+            unit.follow_bare_jumps(&self.arena, &mut self.steps)?;
+        } else if unit.needs_flow() {
+            unit.follow_flow(&self.arena, &mut self.steps)?;
+        }
+        unit.findings.entries.sort_unstable();
+        unit.findings.entries.dedup();
+        for entry in &unit.findings.entries {
+            if let Some(id) = survey.input.functions.containing(entry.address) {
+                survey.marks.block_starts_at(id, entry.address);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Unit<'_, '_> {
+    fn mark(&self, mark: Mark) {
+        self.survey
+            .units
+            .parts(self.leader)
+            .for_each(|id| self.survey.marks.add(id, mark));
+    }
+
+    fn has_mark(&self, mark: Mark) -> bool {
+        self.survey
+            .units
+            .parts(self.leader)
+            .any(|id| self.survey.marks.get(id).contains(mark))
+    }
+
+    fn own(&self, address: u64) -> Option<FunctionId> {
+        self.survey
+            .input
+            .functions
+            .containing(address)
+            .filter(|&id| self.survey.units.leader(id) == self.leader)
+    }
+
+    fn starts_instruction(&self, address: u64) -> bool {
+        self.own(address).is_some_and(|id| {
+            self.survey
+                .summaries
+                .decoded(id)
+                .starts_instruction(address)
+        })
+    }
+
+    fn enter(&mut self, addresses: &[u64], role: Roles) {
+        self.findings
+            .entries
+            .extend(addresses.iter().map(|&address| Entry { address, role }));
+    }
+
+    /// Its sites cannot be trusted to show all that its old bytes refer to.
+    fn distrust(&self) {
+        self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
+        if self.shape.intersects(Shape::IRREGULAR | Shape::HAS_ORPHANS) {
+            for id in self.survey.units.parts(self.leader) {
+                self.survey
+                    .hold_all_in(self.survey.input.functions[id].range());
+            }
+        }
+    }
+
+    /// These tables stay as they are, so what they lead to must too.
+    fn keep_tables(&self, tables: &[Table]) {
+        for table in tables {
+            let mut previous = None;
+            let targets = table
+                .entries(&self.survey.input.file)
+                .map(|(_, target)| target);
+            targets
+                .filter(|&it| previous.replace(it) != Some(it))
+                .for_each(|it| self.survey.marks.reach(it));
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Decodes every function once, in parallel, into a small summary.
+
+mod scanner;
+
+use rayon::prelude::*;
+
+use self::scanner::Scanner;
+use super::marks::Marks;
+use super::mentions::Mention;
+use super::references::References;
+use crate::input::{FunctionId, Input};
+use crate::ir::{Decoded, Site, bits};
+use crate::x86;
+
+/// Functions whose sites share one allocation and one parallel task.
+const GROUP_SIZE: usize = 256;
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Shape: u8 {
+        /// It does not decode cleanly from end to end.
+        const IRREGULAR = 1;
+        const JUMPS_INDIRECTLY = 1 << 1;
+        /// It has code that none of its own direct branches leads to.
+        const HAS_ORPHANS = 1 << 2;
+        /// It has a branch to another function that is too narrow to redirect.
+        const LEAVES_NARROWLY = 1 << 3;
+        /// Execution might run off its end.
+        const FALLS_OFF = 1 << 4;
+        const TAKES_OWN_ADDRESS = 1 << 5;
+const CALLS_INSIDE = 1 << 6;
+/// It asks `-fsplit-stack`'s routine for more stack, which resumes it past a `ret`.
+const GROWS_STACK = 1 << 7;
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Summary {
+    sites: [u32; 2],
+    first_word: u32,
+    shape: Shape,
+}
+
+struct Group {
+    summaries: Vec<Summary>,
+    sites: Box<[Site]>,
+    boundaries: Vec<u64>,
+}
+
+pub(crate) struct Summaries<'a> {
+    input: &'a Input<'a>,
+    groups: Vec<Group>,
+}
+
+/// How functions refer to one another and to tables, beyond plain calls and pointers.
+#[derive(Default)]
+pub(super) struct Links {
+    pub(super) mentions: Vec<Mention>,
+    /// Jumps from one function to an address in another.
+    pub(super) jumps: Vec<(FunctionId, u64)>,
+    /// Functions that belong together for another reason, such as a landing pad.
+    pub(super) ties: Vec<(FunctionId, FunctionId)>,
+    /// What the last instruction of some function calls, and so does not return.
+    pub(super) final_callees: Vec<u64>,
+    /// Addresses of stored distances that code takes, and the function that takes each.
+    pub(super) table_bases: Vec<(u64, FunctionId)>,
+    /// The lowest address, past the program headers, that any code names.
+    pub(super) lowest_reference: Option<u64>,
+}
+
+impl<'a> Summaries<'a> {
+    pub(super) fn build(
+        input: &'a Input<'a>,
+        references: &References,
+        marks: &Marks,
+    ) -> (Self, Links) {
+        let count = input.functions.len();
+        let (groups, parts): (Vec<Group>, Vec<Links>) = (0..count.div_ceil(GROUP_SIZE))
+            .into_par_iter()
+            .map_init(
+                || Scanner::new(input, references, marks),
+                |scanner, group| {
+                    scanner.group(group * GROUP_SIZE..count.min((group + 1) * GROUP_SIZE))
+                },
+            )
+            .unzip();
+        let mut links = Links::default();
+        for part in parts {
+            links.mentions.extend(part.mentions);
+            links.jumps.extend(part.jumps);
+            links.ties.extend(part.ties);
+            links.final_callees.extend(part.final_callees);
+            links.table_bases.extend(part.table_bases);
+            links.lowest_reference = links
+                .lowest_reference
+                .into_iter()
+                .chain(part.lowest_reference)
+                .min();
+        }
+        (Self { input, groups }, links)
+    }
+
+    pub(crate) fn shape(&self, id: FunctionId) -> Shape {
+        self.groups[id.index() / GROUP_SIZE].summaries[id.index() % GROUP_SIZE].shape
+    }
+
+    pub(crate) fn decoded(&self, id: FunctionId) -> Decoded<'_> {
+        let group = &self.groups[id.index() / GROUP_SIZE];
+        let Summary {
+            sites, first_word, ..
+        } = group.summaries[id.index() % GROUP_SIZE];
+        let bytes = self.input.code(id);
+        Decoded {
+            address: self.input.functions[id].address,
+            bytes,
+            sites: &group.sites[sites[0] as usize..sites[1] as usize],
+            boundaries: &group.boundaries[first_word as usize..][..bits::words_for(bytes.len())],
+        }
+    }
+
+    /// Where execution would go on after running off the function's end.
+    pub(crate) fn falls_to(&self, id: FunctionId) -> Option<u64> {
+        self.shape(id)
+            .contains(Shape::FALLS_OFF)
+            .then(|| code_after(self.input, id))?
+    }
+}
+
+/// The first address after a function that is not a no-operation, unless execution would trap.
+fn code_after(input: &Input, id: FunctionId) -> Option<u64> {
+    let end = input.functions[id].end();
+    let next = input
+        .functions
+        .at_or_after(end)
+        .map_or(end, |next| input.functions[next].address);
+    let between = input.file.bytes_in(end..next);
+    let skipped = x86::skip_no_operations(between);
+    let is_dead_end = skipped < between.len() && x86::is_padding(between);
+    Some(end + skipped as u64).filter(|&address| !is_dead_end && input.functions.is_code(address))
+}
+
+#[test]
+fn a_summary_takes_sixteen_bytes() {
+    assert_eq!(size_of::<Summary>(), 16);
+}

@@ -1,0 +1,78 @@
+//! The two links of a rewrite.
+
+use anyhow::{Result, ensure};
+use relace_linker::{AddressMap, LinkGraph, Linker, Sequential};
+
+use crate::analysis::Survey;
+use crate::emit::{self, Code, NewBody};
+use crate::input::Input;
+use crate::metadata::symbols::SymbolWriter;
+use crate::metadata::unwind::{self, Frame};
+use crate::output::{self, Layout, PAGE_SIZE};
+use crate::plan::{Plan, Treatment};
+use crate::{Fate, Options};
+
+/// The first link: it relaxes and places the new code, and resolves the address map.
+pub(crate) fn link_code(input: &Input, code: &Code, graph: &mut LinkGraph) -> Result<AddressMap> {
+    let distance = output::first_free_page(&input.file) - input.functions.span.start;
+    ensure!(
+        distance < 1 << 31,
+        "2 GiB or more of data follow its code, which puts new code out of reach of the old"
+    );
+    Linker::new().lay_out(
+        graph,
+        &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),
+    )?;
+    Ok(AddressMap::parse(
+        &graph.read_section(code.sections.address_map)?,
+    )?)
+}
+
+/// The second link: everything that names code is built from the map, and joins the same graph.
+pub(crate) fn link_tables<'data>(
+    survey: &Survey<'data>,
+    plan: &Plan,
+    code: &Code,
+    bodies: &[NewBody],
+    map: &AddressMap,
+    options: &Options,
+    graph: &mut LinkGraph<'data>,
+) -> Result<Layout<'data>> {
+    let input = survey.input;
+    let is_all_traps = |id| {
+        plan.fate(id) == Fate::Reclaimed && !plan.treatment(id).contains(Treatment::FORWARD_ENTRY)
+    };
+    let keeps = |frame: &Frame| {
+        !(options.trap_old_code
+            && input
+                .functions
+                .starting_at(frame.address)
+                .is_some_and(is_all_traps))
+    };
+    unwind::write_tables(input, code, map, keeps, graph)?;
+    let mut layout = Layout::decide(&input.file, survey.lowest_reference, graph)?;
+
+    let writer = SymbolWriter {
+        input,
+        plan,
+        map,
+        bodies,
+        placing: layout.placing(),
+    };
+    let mut patches = emit::patches(survey, plan, map, options.trap_old_code)?;
+    patches.extend(writer.dynamic_patches());
+    let symbols = writer.tables(code, graph)?;
+    if let Some(entry) = plan
+        .moved_pointer(layout.entry)
+        .and_then(|_| map.output(layout.entry))
+    {
+        layout.entry = entry;
+    }
+    if let Some(runtime) = &code.runtime {
+        runtime.install(graph, &mut layout.entry, &mut patches);
+    }
+
+    layout.add_input(&input.file, patches, graph)?;
+    layout.add_unloaded(symbols, map, options);
+    Ok(layout)
+}
