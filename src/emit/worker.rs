@@ -17,7 +17,7 @@ use crate::metadata::unwind::{Rules, write_program};
 use crate::passes::{self, Piece};
 use crate::plan::EntryId;
 use crate::profile::Heat;
-use crate::{DynamicStatistics, Options};
+use crate::{BlockOrder, DynamicStatistics, Options};
 
 /// What all workers share.
 #[derive(Clone, Copy)]
@@ -126,13 +126,17 @@ impl<'a> Worker<'a> {
         } = self.job;
         let findings = targets.plan.findings(leader);
         let mut body = survey.lift(arena, leader, targets.plan.entries(leader));
-        let counts = heat.map(|heat| heat.counts(arena, &body));
+        let mut counts = heat.map(|heat| heat.counts(arena, &body));
+        let reordered = counts
+            .as_mut()
+            .filter(|_| options.block_order == BlockOrder::ExtTsp);
+        let threaded = reordered.map_or(0, |counts| passes::thread_jumps(arena, &mut body, counts));
         let pieces = match instrumenter {
             Some(instrumenter) => instrumenter.instrument(arena, &mut body, findings),
             None => passes::arrange(arena, &body, counts.as_ref(), options),
         };
         if let Some(counts) = counts.as_ref().filter(|_| options.dynamic_statistics) {
-            passes::count_branches(&body, pieces, counts, &mut emitted.statistics);
+            passes::count_branches(&body, pieces, counts, threaded, &mut emitted.statistics);
         }
         let sizes = sizing::size(arena, &body, pieces, counts.as_ref());
         let first_block = emitted.batch.next_block();

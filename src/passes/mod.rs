@@ -5,6 +5,7 @@ mod order_blocks;
 mod order_functions;
 mod split;
 mod statistics;
+mod thread_jumps;
 
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
@@ -12,6 +13,7 @@ use bumpalo::collections::Vec as ArenaVec;
 pub(crate) use self::align::alignment;
 pub(crate) use self::order_functions::order_functions;
 pub(crate) use self::statistics::count_branches;
+pub(crate) use self::thread_jumps::thread_jumps;
 use crate::Options;
 use crate::ir::Body;
 use crate::profile::Counts;

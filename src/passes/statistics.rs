@@ -8,13 +8,16 @@ use crate::profile::Counts;
 const BEFORE: usize = 0;
 const AFTER: usize = 1;
 
+/// `threaded` is how many executed jumps have left the body already.
 pub(crate) fn count_branches(
     body: &Body,
     pieces: &[Piece],
     counts: &Counts,
+    threaded: u64,
     totals: &mut DynamicStatistics,
 ) {
     let add = |total: &mut u64, count: u64| *total = total.saturating_add(count);
+    add(&mut totals.unconditional_jumps[BEFORE], threaded);
     for piece in pieces {
         for (position, &index) in piece.blocks.iter().enumerate() {
             let (block, [taken, next]) =
