@@ -1,6 +1,7 @@
 //! Jump tables where no relocation proves an entry. The old table is left alone, and the new body
 //! gets a copy that is certainly long enough.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
@@ -226,22 +227,46 @@ pub(super) fn redirect(
         })
         .map(|it| it.0)
         .collect();
-    let targets = |block| {
-        let jump = jumps
-            .binary_search_by_key(&block, |jump| jump.block)
-            .ok()
-            .map(|index| &jumps[index]);
-        match jump.map(|jump| (&jump.routes[..], jump.computes)) {
-            Some(([route], _)) => index_of(route).map_or(&unknown[..], |index| &blocks_of[index]),
-            // A plain pointer is a tail call, unless the unit has labels, which are entries.
-            Some(([], false))
-                if tables.iter().all(|it| it.0.is_relative)
-                    && !body.blocks.iter().any(|it| it.roles.contains(Roles::LABEL)) =>
-            {
-                &[]
-            }
-            _ => &unknown[..],
+    let has_labels = tables.iter().any(|it| !it.0.is_relative)
+        || body.blocks.iter().any(|it| it.roles.contains(Roles::LABEL));
+    // Paths that cannot happen suggest routes through strings and the like.
+    let leads_to_code = |route: &&Route| {
+        let first = Table {
+            address: route.read.table,
+            length: 1,
+            width: route.read.width,
+            is_relative: true,
+            unit: body.parts[0].id,
+        };
+        route.sum.is_none()
+            || first
+                .entries(&survey.input.file)
+                .any(|(_, target)| survey.input.functions.is_code(target))
+    };
+    let successors = |jump: &Jump| -> Cow<[u32]> {
+        let indices: Option<Vec<usize>> = jump
+            .routes
+            .iter()
+            .filter(leads_to_code)
+            .map(index_of)
+            .collect();
+        match indices.as_deref() {
+            Some(&[index]) => blocks_of[index][..].into(),
+            // A plain pointer is a tail call, unless the unit has labels.
+            Some([]) if !jump.computes && !has_labels => Cow::default(),
+            Some(indices @ [_, _, ..]) => indices
+                .iter()
+                .flat_map(|&index| &blocks_of[index])
+                .copied()
+                .collect(),
+            _ => unknown[..].into(),
         }
+    };
+    let successors: Vec<Cow<[u32]>> = jumps.iter().map(successors).collect();
+    let targets = |block| {
+        jumps
+            .binary_search_by_key(&block, |jump| jump.block)
+            .map_or(&unknown[..], |index| &successors[index])
     };
     let paths = Paths {
         targets: &targets,

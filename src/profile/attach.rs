@@ -35,6 +35,9 @@ impl Heat {
             mut samples,
             ..
         } = profile;
+        branches
+            .par_iter_mut()
+            .for_each(|branch| aim_at_inner_target(survey, branch));
         let mut is_stale = vec![false; functions.len()];
         let misfits: Vec<FunctionId> = branches
             .par_iter()
@@ -169,6 +172,24 @@ fn misfit(survey: &Survey, branch: &Branch) -> Option<FunctionId> {
         }
     }
     stray(survey, branch.to)
+}
+
+/// llvm-bolt records a jump into another function, such as a cold part, as one to its start.
+fn aim_at_inner_target(survey: &Survey, branch: &mut Branch) {
+    let functions = &survey.input.functions;
+    let ends = functions
+        .containing(branch.from)
+        .zip(functions.starting_at(branch.to));
+    if let Some((from, to)) = ends.filter(|(from, to)| from != to) {
+        let code = survey.summaries.decoded(from);
+        let mut targets = code
+            .sites_at(branch.from)
+            .filter(|site| site.is_direct())
+            .map(|site| site.target(code.address));
+        branch.to = targets
+            .find(|target| functions[to].range().contains(target))
+            .unwrap_or(branch.to);
+    }
 }
 
 /// The function that holds `address`, if no instruction of it starts there.

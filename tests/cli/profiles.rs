@@ -287,3 +287,22 @@ fn profiles_that_cannot_be_right_are_refused_with_the_file_and_the_cause() -> Re
         Ok(())
     })
 }
+
+#[test]
+fn a_jump_into_a_cold_part_may_be_recorded_as_one_to_its_start() -> Result<()> {
+    at_desk(&[], |desk| {
+        let source = "
+            .globl main; .type main, @function; .type main.cold, @function
+            main: .cfi_startproc; jmp 1f; .cfi_endproc; .size main, . - main
+            main.cold: .cfi_startproc; ud2; 1: xor %eax, %eax; ret; .cfi_endproc
+            .size main.cold, . - main.cold
+            .section .note.GNU-stack\n";
+        desk.write("cold.s", source)?;
+        desk.run("gcc cold.s -Wl,-q -o cold")?;
+        // This is how llvm-bolt's counters put it.
+        desk.write("counts", "1 main 0 1 main.cold/1 0 0 9\n")?;
+        let summary = desk.run("relace cold -o fast -data counts")?;
+        assert!(summary.contains("100.0% of its counts used"), "{summary}");
+        desk.run("./fast").map(drop)
+    })
+}
