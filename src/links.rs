@@ -62,12 +62,7 @@ pub(crate) fn link_tables<'data>(
     let mut patches = emit::patches(survey, plan, map, options.trap_old_code)?;
     patches.extend(writer.dynamic_patches());
     let symbols = writer.tables(code, graph)?;
-    if let Some(entry) = plan
-        .moved_pointer(layout.entry)
-        .and_then(|_| map.output(layout.entry))
-    {
-        layout.entry = entry;
-    }
+    layout.entry = plan.pointer_value(layout.entry, map);
     if let Some(runtime) = &code.runtime {
         runtime.install(graph, &mut layout.entry, &mut patches);
     }

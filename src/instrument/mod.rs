@@ -200,10 +200,7 @@ impl Runtime {
             for &id in ids {
                 let (address, size) =
                     (input.functions[id].address, input.functions[id].size.into());
-                let pointer = plan
-                    .moved_pointer(address)
-                    .and_then(|_| map.output(address))
-                    .unwrap_or(address);
+                let pointer = plan.pointer_value(address, map);
                 let (name, offset) = names
                     .location(address)
                     .unwrap_or_else(|| (input.name(id), 0));

@@ -3,6 +3,8 @@
 mod liveness;
 mod selection;
 
+use relace_linker::AddressMap;
+
 use self::liveness::OldBody;
 pub(crate) use self::selection::{Choice, select};
 use crate::Fate;
@@ -141,6 +143,13 @@ impl<'a> Plan<'a> {
         } else {
             self.inner_entry(address, Roles::CALLED)
         }
+    }
+
+    /// The value that a pointer holding `address` has in the output, once the code is linked.
+    pub(crate) fn pointer_value(&self, address: u64, map: &AddressMap) -> u64 {
+        self.moved_pointer(address)
+            .and_then(|_| map.output(address))
+            .unwrap_or(address)
     }
 
     /// What a pointer with the value `address` now points to, if not to the old code.

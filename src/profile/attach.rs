@@ -137,8 +137,7 @@ impl Heat {
 }
 
 pub(super) fn is_call(code: &Decoded, address: u64) -> bool {
-    code.sites_at(address)
-        .any(|site| matches!(site.kind, SiteKind::Call | SiteKind::IndirectCall))
+    code.sites_at(address).any(|site| site.is_call())
 }
 
 /// The function whose code contradicts a record, if one does.

@@ -47,7 +47,7 @@ fn is_return(survey: &Survey, branch: &Branch) -> bool {
         let offset = (branch.to - code.address) as u32;
         let earlier = &code.sites[..code.sites.partition_point(|site| site.offset < offset)];
         let mut last = earlier.iter().rev().take_while(|site| site.end() == offset);
-        last.any(|site| matches!(site.kind, SiteKind::Call | SiteKind::IndirectCall))
+        last.any(|site| site.is_call())
     })
 }
 

@@ -3,7 +3,7 @@
 //! Each sign adds to the logarithm of the odds. The weights are rounded from a logistic regression
 //! on exact counts of Clang at work.
 
-use crate::ir::{Block, Body, Exit, SiteKind};
+use crate::ir::{Block, Body, Exit};
 use crate::x86::{self, Question};
 
 /// For each block, the logarithm of the odds that it leaves by its branch.
@@ -24,7 +24,7 @@ fn by_shape(body: &Body, predecessors: &[u32], index: u32) -> Option<f64> {
     let (taken, next) = (block(to_taken), block(to_next));
     let calls = |block| {
         let mut sites = body.sites(block).iter();
-        sites.any(|site| matches!(site.kind, SiteKind::Call | SiteKind::IndirectCall))
+        sites.any(|site| site.is_call())
     };
     // Compilers put rare code ahead, where nothing falls into it. It often jumps right back.
     let is_out_of_line = to_taken > index && block(to_taken - 1).next.block() != Some(to_taken);
