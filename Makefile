@@ -14,7 +14,7 @@ SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs co
     fuzz/run
 INSTALL := corpus/install-packages
 
-.PHONY: build demo test inputs bench sweep fuzz
+.PHONY: docs build demo test inputs bench sweep fuzz
 
 build:
 	$(INSTALL) gcc libc6-dev
@@ -34,6 +34,9 @@ test:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	shellcheck $(SCRIPTS)
 	cargo test --workspace --locked --no-fail-fast
+
+docs:
+	UPDATE_DOCS=1 cargo test --locked --bin relace is_current
 
 inputs:
 	$(INSTALL) bolt-22 clang-22 g++ g++-12 gcc libedit-dev libexpat1-dev libffi-dev \

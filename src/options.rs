@@ -38,6 +38,8 @@ pub struct Options {
     pub address_map: Option<PathBuf>,
     /// Check the finished file against the input. A mismatch is an error, and leaves no output.
     pub verify: bool,
+    /// Call the note that marks the output `.note.relace`, in place of `.note.bolt_info`.
+    pub omit_bolt_info: bool,
     /// Worker threads. Unset, there is one for each core.
     pub threads: Option<usize>,
     /// Fill in [`Report::dynamic_statistics`](crate::Report::dynamic_statistics).

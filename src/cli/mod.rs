@@ -1,7 +1,7 @@
 //! The command line. It uses only the library's public API.
 
+mod bolt_flags;
 mod convert;
-mod ignored_flags;
 mod merge;
 mod messages;
 mod normalise;
@@ -9,6 +9,7 @@ mod optimize;
 mod progress;
 mod rewrite;
 mod rewrite_flags;
+mod shims;
 mod side_file;
 mod summary;
 mod text_file;
@@ -18,7 +19,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use rewrite_flags::RewriteFlags;
@@ -64,16 +65,28 @@ enum Job {
     Merge(merge::MergeFlags),
     /// Check a rewritten file against its input
     Verify(verify::VerifyFlags),
+    /// Make links called llvm-bolt, perf2bolt and merge-fdata, for scripts that call those
+    Shims(shims::ShimsFlags),
+}
+
+/// A job, and what to say of the flags that it will not heed.
+struct Request {
+    job: Job,
+    notes: Vec<String>,
 }
 
 /// Runs a command line, the program's name included.
 pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let outcome = match parse(arguments) {
+    let request = parse(arguments).inspect(|request| {
+        request.notes.iter().for_each(|note| messages::note(note));
+    });
+    let outcome = match request.map(|request| request.job) {
         Ok(Job::Rewrite(flags)) => rewrite::run(&flags),
         Ok(Job::Optimize(flags)) => optimize::run(&flags),
         Ok(Job::Convert(flags)) => convert::run(&flags),
         Ok(Job::Merge(flags)) => merge::run(&flags),
         Ok(Job::Verify(flags)) => verify::run(&flags),
+        Ok(Job::Shims(flags)) => shims::run(&flags),
         Err(usage) => return messages::usage(&usage),
     };
     match outcome {
@@ -82,34 +95,74 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     }
 }
 
-fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Job, clap::Error> {
+fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Request, clap::Error> {
     let mut arguments = arguments.into_iter();
     let program = arguments.next().unwrap_or_default();
-    let arguments = normalise::expand_response_files(arguments)
+    let mut arguments = normalise::expand_response_files(arguments)
         .map_err(|error| grammar().error(ErrorKind::Io, messages::one_line(&error)))?;
-    let tool = tool_name(program.as_ref());
-    let matches = |grammar: Command| {
-        let command = (arguments.first()).and_then(|name| grammar.find_subcommand(name));
-        let words = normalise::respell(arguments.clone(), command.unwrap_or(&grammar));
-        let grammar = grammar.args_override_self(true);
-        grammar.try_get_matches_from([program.clone()].into_iter().chain(words))
-    };
+    let grammar = grammar();
+    let named = (arguments.first()).and_then(|name| grammar.find_subcommand(name));
+    let tool = Path::new(&program).file_name().unwrap_or_default();
+    let tool = tool.to_string_lossy();
     let alone = |name| {
-        let command = grammar().find_subcommand(name).cloned();
+        let command = grammar.find_subcommand(name).cloned();
         let command = command.expect("the name is that of a command");
-        command.name("relace").version(env!("CARGO_PKG_VERSION"))
+        command
+            .version(env!("CARGO_PKG_VERSION"))
+            .display_name("relace")
     };
-    if tool == "merge-fdata" {
-        FromArgMatches::from_arg_matches(&matches(alone("merge"))?).map(Job::Merge)
-    } else if tool == "perf2bolt" || normalise::has_flag(&arguments, "aggregate-only") {
-        FromArgMatches::from_arg_matches(&matches(alone("convert"))?).map(Job::Convert)
+    // A version such as `-22` may follow the name of one of BOLT's tools.
+    let command = if tool.starts_with("merge-fdata") {
+        alone("merge")
+    } else if tool.starts_with("perf2bolt") {
+        alone("convert")
+    } else if let Some(named) = named {
+        arguments.remove(0);
+        named.clone()
+    } else if normalise::has_flag(&arguments, "aggregate-only") {
+        alone("convert")
     } else {
-        let matches = matches(grammar())?;
-        match matches.subcommand() {
-            Some(_) => Job::from_arg_matches(&matches),
-            None => FromArgMatches::from_arg_matches(&matches).map(Job::Rewrite),
-        }
+        grammar.clone()
+    };
+    parse_as(command, arguments)
+}
+
+/// Reads the `arguments` of `command`, which is the whole grammar or one of its commands.
+fn parse_as(command: Command, arguments: Vec<OsString>) -> Result<Request, clap::Error> {
+    let name = command.get_name();
+    let bolt_flags = match name {
+        "relace" | "convert" => bolt_flags::LLVM_BOLT,
+        "merge" => bolt_flags::MERGE_FDATA,
+        _ => &[],
+    };
+    let complete = bolt_flags::accept(command.clone(), bolt_flags);
+    let words = normalise::respell(arguments, &complete);
+    let complete = complete.args_override_self(true);
+    let (job, matches);
+    if name == "relace" {
+        matches = complete
+            .no_binary_name(true)
+            .try_get_matches_from(words)
+            .map_err(plain_tips)?;
+        job = Job::Rewrite(FromArgMatches::from_arg_matches(&matches)?);
+    } else {
+        let holder = Command::new("relace")
+            .bin_name("relace")
+            .no_binary_name(true);
+        let words = [name.into()].into_iter().chain(words);
+        let outer = holder.subcommand(complete);
+        let mut outer = outer.try_get_matches_from(words).map_err(plain_tips)?;
+        job = Job::from_arg_matches(&outer)?;
+        matches = outer.remove_subcommand().unwrap_or_default().1;
     }
+    let notes = bolt_flags::notes(&command, bolt_flags, &matches);
+    Ok(Request { job, notes })
+}
+
+/// An unknown flag is a misspelt one far more often than a path that starts with a dash.
+fn plain_tips(mut error: clap::Error) -> clap::Error {
+    error.remove(ContextKind::Suggested);
+    error
 }
 
 fn grammar() -> Command {
@@ -117,13 +170,6 @@ fn grammar() -> Command {
     // The commands bring descriptions of their own, which must not replace this one.
     let about = line.get_about().cloned().unwrap_or_default();
     Job::augment_subcommands(line).about(about)
-}
-
-/// The name that the program was started under, without a version such as `-22` or `-22.1`.
-fn tool_name(program: &Path) -> &str {
-    let name = program.file_name().and_then(|name| name.to_str());
-    let is_version = |letter: char| letter.is_ascii_digit() || "-.".contains(letter);
-    name.unwrap_or_default().trim_end_matches(is_version)
 }
 
 #[cfg(test)]

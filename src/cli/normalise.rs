@@ -5,6 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use clap::{Arg, Command};
 
 use super::text_file;
 
@@ -39,7 +40,7 @@ pub(super) fn expand_response_files(
 }
 
 /// Gives one-letter flags one dash and all others two, and drops empty arguments.
-pub(super) fn respell(arguments: Vec<OsString>, grammar: &clap::Command) -> Vec<OsString> {
+pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<OsString> {
     let mut respelt = Vec::new();
     let mut arguments = arguments.into_iter().peekable();
     while let Some(argument) = arguments.next() {
@@ -50,6 +51,10 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &clap::Command) -> Vec<
                 respelt.extend(&mut arguments);
             }
             [b'-', b'-', flag @ ..] | [b'-', flag @ ..] if !flag.is_empty() => {
+                let flag = match flag {
+                    b"help-hidden" | b"help-list" | b"help-list-hidden" => b"help",
+                    _ => flag,
+                };
                 let is_letter = matches!(flag, [_] | [_, b'=', ..]);
                 let dashes: &[u8] = if is_letter { b"-" } else { b"--" };
                 respelt.push(OsString::from_vec([dashes, flag].concat()));
@@ -71,12 +76,22 @@ pub(super) fn has_flag(arguments: &[OsString], name: &str) -> bool {
     flags.any(|flag| flag.trim_start_matches('-') == name)
 }
 
-fn takes_separate_value(grammar: &clap::Command, name: &[u8]) -> bool {
-    grammar.get_arguments().any(|flag| {
-        let is_named = match *name {
-            [letter] => flag.get_short() == Some(letter.into()),
-            _ => flag.get_long().map(str::as_bytes) == Some(name),
-        };
-        is_named && flag.get_action().takes_values() && !flag.is_require_equals_set()
+/// The flag of `grammar` that has this name or alias, given without dashes.
+pub(super) fn find_flag<'a>(grammar: &'a Command, name: &str) -> Option<&'a Arg> {
+    let letter = name.parse::<char>().ok();
+    grammar.get_arguments().find(|flag| match letter {
+        Some(letter) => {
+            flag.get_short() == Some(letter)
+                || (flag.get_all_short_aliases()).is_some_and(|it| it.contains(&letter))
+        }
+        None => {
+            flag.get_long() == Some(name)
+                || (flag.get_all_aliases()).is_some_and(|it| it.contains(&name))
+        }
     })
+}
+
+fn takes_separate_value(grammar: &Command, name: &[u8]) -> bool {
+    find_flag(grammar, &String::from_utf8_lossy(name))
+        .is_some_and(|flag| flag.get_action().takes_values() && !flag.is_require_equals_set())
 }

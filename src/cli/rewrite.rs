@@ -14,9 +14,6 @@ pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
     let options = flags.options()?;
     refuse_clashes(flags)?;
     let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
-    for note in flags.ignored.notes() {
-        messages::note(&note);
-    }
     let yaml_file = SideFile::check_given("the YAML profile", flags.yaml.as_deref())?;
     if let Some((profile, file)) = flags.data.as_ref().zip(yaml_file) {
         write_yaml(flags, profile, file)?;

@@ -8,7 +8,6 @@ use clap::{Arg, ArgAction, Args, ValueEnum};
 use relace::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 
 use super::convert::RecordingFlags;
-use super::ignored_flags::IgnoredFlags;
 use super::text_file;
 
 const LAYOUT: &str = "Layout";
@@ -107,6 +106,14 @@ pub(super) struct RewriteFlags {
     #[arg(long, value_name = "FILE", help_heading = SELECTION)]
     funcs_file: Vec<PathBuf>,
 
+    /// As -funcs, with names that are taken literally
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', help_heading = SELECTION)]
+    funcs_no_regex: Vec<String>,
+
+    /// As -funcs-file, with names that are taken literally
+    #[arg(long, value_name = "FILE", help_heading = SELECTION)]
+    funcs_file_no_regex: Vec<PathBuf>,
+
     /// Change no byte from START up to END, which are hexadecimal addresses; may be repeated
     #[arg(long, value_name = "START-END", value_parser = address_range, help_heading = SELECTION)]
     exclude_range: Vec<Range<u64>>,
@@ -131,6 +138,10 @@ pub(super) struct RewriteFlags {
     #[arg(long, value_name = "FILE", help_heading = REPORTING)]
     pub(super) address_map: Option<PathBuf>,
 
+    /// Record the flags in .note.bolt_info, and not in .note.relace [default: on]
+    #[arg(long, switch = on_or_off, help_heading = REPORTING)]
+    bolt_info: Option<bool>,
+
     /// How many threads to use; 0, the default, means one for each core
     #[arg(long, value_name = "N", help_heading = THREADS)]
     #[arg(value_parser = clap::value_parser!(u16).range(..=1024))]
@@ -139,9 +150,6 @@ pub(super) struct RewriteFlags {
     /// Use one thread, whatever -thread-count says
     #[arg(long, switch = on_or_off, help_heading = THREADS)]
     no_threads: Option<bool>,
-
-    #[command(flatten)]
-    pub(super) ignored: IgnoredFlags,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -238,8 +246,11 @@ impl RewriteFlags {
         options.trap_old_code = is_on(self.trap_old_code);
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
         options.only_functions = patterns(&self.funcs, &self.funcs_file)?;
+        let names = patterns(&self.funcs_no_regex, &self.funcs_file_no_regex)?;
+        (options.only_functions).extend(names.iter().map(|name| regex::escape(name)));
         // To the library, an empty list means every function.
-        let is_restricted = !self.funcs.is_empty() || !self.funcs_file.is_empty();
+        let is_restricted = self.funcs.len() + self.funcs_no_regex.len() > 0
+            || self.funcs_file.len() + self.funcs_file_no_regex.len() > 0;
         ensure!(
             !is_restricted || !options.only_functions.is_empty(),
             "-funcs and -funcs-file name no function; leave them out to rewrite all"
@@ -261,6 +272,7 @@ impl RewriteFlags {
         };
         options.dynamic_statistics = is_on(self.dyno_stats);
         options.list_functions = self.report.is_some();
+        options.omit_bolt_info = self.bolt_info == Some(false);
         options.verify = is_on(self.verify);
         options.address_map = self.address_map.clone();
         Ok(options)
@@ -269,6 +281,7 @@ impl RewriteFlags {
     /// The files besides the input that the run reads, each with what it is.
     pub(super) fn side_inputs(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let lists = self.skip_funcs_file.iter().chain(&self.funcs_file);
+        let lists = lists.chain(&self.funcs_file_no_regex);
         let profile = self.data.iter().map(|path| ("the profile", path));
         profile.chain(lists.map(|path| ("a list of functions", path)))
     }

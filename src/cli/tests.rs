@@ -17,8 +17,8 @@ fn try_flags(line: &str) -> Result<RewriteFlags, clap::Error> {
     parse(words.into_iter().map(OsString::from)).map(rewrite_flags_of)
 }
 
-fn rewrite_flags_of(job: Job) -> RewriteFlags {
-    match job {
+fn rewrite_flags_of(request: Request) -> RewriteFlags {
+    match request.job {
         Job::Rewrite(flags) => *flags,
         other => panic!("not a rewrite: {other:?}"),
     }
@@ -163,6 +163,9 @@ fn lists_accumulate_from_flags_and_files_however_they_were_saved() {
         ["a", "b.*", "c", "d/1", "e{1,2}", "f"]
     );
     assert_eq!(given.only_functions, ["d/1", "e{1,2}", "f"]);
+
+    let literal = options(&format!("-funcs-no-regex=a.b -funcs-file-no-regex={path}"));
+    assert_eq!(literal.only_functions, [r"a\.b", "d/1", r"e\{1,2\}", "f"]);
 
     fs::write(&list, "\n").unwrap();
     for flag in [

@@ -20,7 +20,7 @@ pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
 pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_at};
 pub(crate) use self::mapped::MappedFile;
 pub(crate) use self::notes::{build_id, notes};
-pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION};
+pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION};
 pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
 use crate::metadata::unwind::Frames;

@@ -6,6 +6,8 @@ use super::{Elf, notes};
 
 /// The section that marks our own output.
 pub(crate) const INFO_SECTION: &str = ".note.bolt_info";
+/// The name of that section with `-bolt-info=0`.
+pub(crate) const OWN_INFO_SECTION: &str = ".note.relace";
 /// How the text of that note starts when we wrote it.
 pub(crate) const INFO_PREFIX: &str = "BOLT revision: relace ";
 
@@ -19,9 +21,12 @@ pub(super) fn check(file: &Elf) -> Result<()> {
         !is_go,
         "a Go program: its runtime keeps its own tables of code addresses"
     );
-    let is_ours = file.section(INFO_SECTION).is_some_and(|section| {
-        notes(section).any(|note| note.content.starts_with(INFO_PREFIX.as_bytes()))
-    });
+    let is_ours = file
+        .section(INFO_SECTION)
+        .or(file.section(OWN_INFO_SECTION))
+        .is_some_and(|section| {
+            notes(section).any(|note| note.content.starts_with(INFO_PREFIX.as_bytes()))
+        });
     ensure!(
         !is_ours,
         "already rewritten by Relace; start from the original file"

@@ -1,6 +1,7 @@
 //! The tables that name code addresses, each read from the input and written for the new code.
 
 pub(crate) mod exceptions;
+mod hot_marks;
 pub(crate) mod pointer;
 pub(crate) mod probes;
 pub(crate) mod saved_map;

@@ -10,6 +10,7 @@ use object::{LittleEndian as LE, U16, U32, U64, pod};
 use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind, LinkGraph};
 
+use super::hot_marks::hot_marks;
 use crate::Fate;
 use crate::emit::{Code, Fragment, Group, NewBody, Patch};
 use crate::input::{Input, Section, Symbol, SymbolFacts};
@@ -196,6 +197,9 @@ impl<'data> SymbolWriter<'_, 'data> {
         let locals =
             (symbols.iter().map(|piece| piece.len()).sum::<usize>() / size_of::<Symbol>()) as u32;
         symbols.extend(update(globals));
+        let (marks, mark_names) = hot_marks(old.strings, self.placing.sections, names_size);
+        symbols.push(pod::bytes_of_slice(&marks).to_vec().into());
+        names.push(mark_names.into());
         Ok(Some(SymbolTables {
             symbols,
             locals,

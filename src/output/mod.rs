@@ -21,7 +21,7 @@ use self::sections::unloaded;
 use self::sink::Sink;
 use crate::Options;
 use crate::emit::Patch;
-use crate::input::{Elf, INFO_SECTION, Section, Symbol, headers_size};
+use crate::input::{Elf, INFO_SECTION, OWN_INFO_SECTION, Section, Symbol, headers_size};
 use crate::metadata::probes;
 use crate::metadata::symbols::{Placing, SymbolTables};
 use crate::progress::Phase;
@@ -71,8 +71,12 @@ impl<'data> Layout<'data> {
     ) {
         let table = &mut self.sections;
         table.replace(probes::SECTION, |section| probes::rewrite(section, map));
+        let info = match options.omit_bolt_info {
+            true => OWN_INFO_SECTION,
+            false => INFO_SECTION,
+        };
         table.add(
-            unloaded(INFO_SECTION.as_bytes(), elf::SHT_NOTE, 4),
+            unloaded(info.as_bytes(), elf::SHT_NOTE, 4),
             vec![headers::info_note(options).into()],
         );
         if let Some(SymbolTables {

@@ -217,8 +217,8 @@ fn it_answers_to_the_names_of_bolts_tools() -> Result<()> {
                 desk.run(&format!("./merge-fdata{version} -q b{version}"))?,
                 ""
             );
-            let line = format!("./llvm-bolt{version} app -p stack.data -o fast -icf=safe");
-            assert!(messages(&mut desk.command(&line))?.contains("-icf has no effect"));
+            let line = format!("./llvm-bolt{version} app -p stack.data -o fast -frame-opt=hot");
+            assert!(messages(&mut desk.command(&line))?.contains("-frame-opt has no effect"));
             assert_eq!(desk.run("./fast")?, desk.run("./app")?);
         }
         Ok(())

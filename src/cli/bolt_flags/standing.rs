@@ -1,0 +1,52 @@
+//! What Relace makes of a flag of BOLT's, and why.
+
+use Standing::{Needless, NeedlessNoted, NoEffect};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::cli) enum Standing {
+    /// A command declares it.
+    Implemented,
+    /// What it asks for holds anyway, so it passes in silence.
+    Needless(&'static str),
+    /// Needless, but its users expect something that they will not see, so they are told.
+    NeedlessNoted(&'static str),
+    /// Accepted, with a note.
+    NoEffect(&'static str),
+}
+
+macro_rules! standings {
+    ($($name:ident = $standing:expr;)*) => { $(pub(super) const $name: Standing = $standing;)* };
+}
+
+standings! {
+    ALWAYS_STRIPPED = Needless("stripped files are always accepted");
+    DETERMINISTIC = Needless("the output is the same at any thread count");
+    FORWARDED = Needless("an old entry that can be reached leads to the new code wherever a jump fits");
+    HEADERS = Needless("the program headers stay at the front, and the stack stays non-executable");
+    NO_HASHES = Needless("the blocks of a YAML profile are placed by their offsets");
+    PADDING = Needless("code is padded to huge pages only on request");
+    RELOCATIONS = Needless("kept relocations are used where they exist, and are never required");
+    LIVE_COUNTS = NeedlessNoted("the counter file is always up to date, and never cleared");
+    NO_RUNTIME = NeedlessNoted("there is no run-time library to configure");
+    OTHER_TARGET = NeedlessNoted("it concerns only AArch64");
+    ALL_SAMPLES = NoEffect("every sample that concerns the binary is used as it was recorded");
+    CALLS_COUNTED = NoEffect("calls are always counted");
+    CHECKS = NoEffect("--verify checks the output");
+    DATA = NoEffect("data stays as it is, and memory profiles are not used");
+    DEBUG_FILES = NoEffect("the debug files and indexes that are written follow from the input");
+    DIAGNOSTICS = NoEffect("BOLT's listings are not made; see --report");
+    FRAMES = NoEffect("stack frames and registers stay as the compiler chose them");
+    HOT_TEXT = NoEffect("a program's own __hot_start and __hot_end keep their values; see -hugify");
+    KERNEL = NoEffect("the Linux kernel cannot be rewritten");
+    NO_PASS = NoEffect("there is no such pass");
+    NO_TRUST = NoEffect("the analysis is always the same, and pins what it cannot prove safe");
+    NOT_YET = NoEffect("it is not implemented yet");
+    OTHER_BUILD = NoEffect("a profile of another build is always refused");
+    PLACEMENT = NoEffect("new code is not placed by hand");
+    RETPOLINES = NoEffect("retpolines are not inserted; ask the compiler for them");
+    SELECTION = NoEffect("choose functions with -funcs or -skip-funcs");
+    STALE = NoEffect("counts that do not fit the code are dropped");
+    SYMBOLS = NoEffect("run strip on the output");
+    TIMES = NoEffect("--time prints the time of each phase");
+    TUNING = NoEffect("it tunes one of BOLT's own heuristics");
+}

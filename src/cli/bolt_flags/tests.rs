@@ -1,0 +1,154 @@
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt::Write;
+use std::{env, fs};
+
+use relace_harness::process::{command, stdout_of};
+use relace_harness::tools;
+
+use super::*;
+use crate::cli::{grammar, parse};
+
+fn notes_for(line: &str) -> Result<Vec<String>, clap::Error> {
+    parse(line.split(' ').map(OsString::from)).map(|request| request.notes)
+}
+
+#[test]
+fn implemented_flags_are_exactly_the_declared_ones() {
+    let rewrite = grammar();
+    let [convert, merge] = ["convert", "merge"].map(|it| rewrite.find_subcommand(it).unwrap());
+    for (flags, commands) in [(LLVM_BOLT, [&rewrite, convert]), (MERGE_FDATA, [merge; 2])] {
+        assert!(flags.is_sorted_by(|a, b| a.0 < b.0));
+        for flag in flags {
+            let is_declared = |command| undeclared(command, &[*flag]).next().is_none();
+            let is_implemented = flag.2 == Standing::Implemented;
+            let name = flag.0;
+            assert_eq!(
+                commands.into_iter().any(is_declared),
+                is_implemented,
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_flag_and_value_in_bolts_help_is_accepted() {
+    if let Some(excuse) = tools::excuse(["llvm-bolt", "perf2bolt", "merge-fdata"]) {
+        return eprintln!("skipping a test of BOLT's flags: {excuse}");
+    }
+    let entry = regex::Regex::new(r"^  --?([\w-]+)([= ]<)?|^    =([\w+-]+)").unwrap();
+    for (tool, rest, least) in [
+        ("llvm-bolt", "in -o out -data p", 300),
+        ("perf2bolt", "in -o out -p p", 20),
+        ("merge-fdata", "p", 8),
+    ] {
+        let help = stdout_of(command(tool).arg("--help-hidden")).unwrap();
+        let (mut name, mut words) = ("", Vec::new());
+        for found in help.lines().filter_map(|line| entry.captures(line)) {
+            name = found.get(1).map_or(name, |it| it.as_str());
+            match found.get(3) {
+                Some(value) => words.push(format!("-{name}={}", value.as_str())),
+                None => words.push(format!("-{name}")),
+            }
+        }
+        assert!(words.len() >= least, "{tool}: {words:?}");
+        let is_refused = |word: &&String| {
+            let error = notes_for(&format!("{tool} {rest} {word}")).err();
+            error.is_some_and(|it| it.use_stderr() && !it.to_string().contains("value is required"))
+        };
+        let refused: Vec<_> = words.iter().filter(is_refused).collect();
+        assert!(refused.is_empty(), "{tool} {refused:?}");
+    }
+}
+
+#[test]
+fn only_flags_that_ask_for_something_in_vain_get_a_note() {
+    for (line, expected) in [
+        (
+            "relace in -o out -frame-opt=hot",
+            "-frame-opt has no effect: stack frames",
+        ),
+        ("relace -v 1 in -o out", "-v has no effect"),
+        (
+            "relace in -o out --instrument-calls=0",
+            "-instrument-calls has no effect",
+        ),
+        (
+            "relace in -o out -instrumentation-max-size 0x10",
+            "is needless",
+        ),
+        (
+            "relace convert in -o out -p p -lite",
+            "no effect on this command",
+        ),
+        ("merge-fdata --print=exec p", "-print has no effect"),
+    ] {
+        let notes = notes_for(line).unwrap();
+        assert!(notes.len() == 1 && notes[0].contains(expected), "{notes:?}");
+    }
+    let quiet = "-use-gnu-stack -relocs -frame-opt=none -print-all=0 -instrument-calls -lite";
+    assert!(
+        notes_for(&format!("relace in -o out {quiet}"))
+            .unwrap()
+            .is_empty()
+    );
+}
+
+#[test]
+fn mistakes_get_a_suggestion() {
+    for (line, hint) in [
+        ("llvm-bolt in -o out -use-gnu-stak", "use-gnu-stack"),
+        ("llvm-bolt in -o out -frame-opt=hott", "'hot'"),
+        ("llvm-bolt in -o out -zzzz", "--help"),
+        ("perf2bolt in -o out -p p -basic-event", "basic-events"),
+        ("merge-fdata p -prnt=exec", "--print"),
+    ] {
+        let error = notes_for(line).unwrap_err().to_string();
+        assert!(error.contains(hint) && !error.contains("-- -"), "{error}");
+    }
+}
+
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/bolt-flags.md");
+const MARKER: &str = "<!-- `make docs` writes the rest from src/cli/bolt_flags/table.rs. -->\n";
+
+fn tables() -> String {
+    let mut text = String::new();
+    for (tools, flags) in [
+        ("llvm-bolt and perf2bolt", LLVM_BOLT),
+        ("merge-fdata", MERGE_FDATA),
+    ] {
+        let mut groups: BTreeMap<Standing, Vec<String>> = BTreeMap::new();
+        for (name, _, standing) in flags {
+            groups
+                .entry(*standing)
+                .or_default()
+                .push(format!("`-{name}`"));
+        }
+        text += &format!("\n## {tools}\n\n| Standing | Why | Flags |\n|---|---|---|\n");
+        for (standing, names) in groups {
+            let (standing, why) = match standing {
+                Standing::Implemented => ("Implemented", "see [flags.md](flags.md)"),
+                Standing::Needless(why) => ("Needless", why),
+                Standing::NeedlessNoted(why) => ("Needless, with a note", why),
+                Standing::NoEffect(why) => ("No effect", why),
+            };
+            let why = why.replace("__", r"\_\_");
+            writeln!(text, "| {standing} | {why} | {} |", names.join(", ")).unwrap();
+        }
+    }
+    text
+}
+
+#[test]
+fn the_page_of_flags_is_current() {
+    let page = fs::read_to_string(PAGE).unwrap();
+    let current = [page.split_once(MARKER).unwrap().0, MARKER, &tables()].concat();
+    if env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(PAGE, &current).unwrap();
+    }
+    assert!(
+        fs::read_to_string(PAGE).unwrap() == current,
+        "run `make docs`"
+    );
+}
