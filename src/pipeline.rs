@@ -114,7 +114,7 @@ fn run(
         .with_context(failed)?;
 
     let mut report = Report::describe(&input, &plan, heat, &code, &bodies, &graph, options);
-    report.warnings.extend(output::warnings(&input.file));
+    report.warnings.extend(layout.warnings(&input.file));
     phases.run("write", |phase| {
         layout
             .write(&input.file, &mut graph, &output, phase)

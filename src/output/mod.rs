@@ -16,8 +16,7 @@ use relace_linker::{AddressMap, EdgeKind, LinkGraph, Linker, Sequential};
 
 pub(crate) use self::file::{OutputFile, permissions_for};
 pub(crate) use self::layout::{Layout, first_free_page};
-pub(crate) use self::sections::Content;
-use self::sections::unloaded;
+pub(crate) use self::sections::{Content, unloaded};
 use self::sink::Sink;
 use crate::Options;
 use crate::emit::Patch;
@@ -27,10 +26,6 @@ use crate::metadata::symbols::{Placing, SymbolTables};
 use crate::progress::Phase;
 
 pub(crate) const PAGE_SIZE: u64 = 4096;
-
-pub(crate) fn warnings(file: &Elf) -> Vec<String> {
-    sections::dropped_section_warnings(file)
-}
 
 impl<'data> Layout<'data> {
     /// Where sections went, for the symbol tables.
@@ -62,6 +57,17 @@ impl<'data> Layout<'data> {
         Ok(Linker::new().lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)
     }
 
+    /// Gives the output a section that is not loaded, in place of the input's of that name, if
+    /// there is one. Its `link` is an index of the input; its place and size are worked out.
+    pub(crate) fn supply(&mut self, section: Section<'data>, content: Content<'data>) {
+        self.sections.supply(section, content);
+    }
+
+    /// Names the input's sections that describe the old code, and that nobody supplied anew.
+    pub(crate) fn warnings(&self, file: &Elf) -> Vec<String> {
+        self.sections.warnings(file)
+    }
+
     /// Adds and updates the sections that are not loaded.
     pub(crate) fn add_unloaded(
         &mut self,
@@ -69,16 +75,16 @@ impl<'data> Layout<'data> {
         map: &AddressMap,
         options: &Options,
     ) {
-        let table = &mut self.sections;
-        table.replace(probes::SECTION, |section| probes::rewrite(section, map));
         let info = match options.omit_bolt_info {
             true => OWN_INFO_SECTION,
             false => INFO_SECTION,
         };
-        table.add(
+        self.supply(
             unloaded(info.as_bytes(), elf::SHT_NOTE, 4),
             vec![headers::info_note(options).into()],
         );
+        let table = &mut self.sections;
+        table.replace(probes::SECTION, |section| probes::rewrite(section, map));
         if let Some(SymbolTables {
             symbols,
             locals,

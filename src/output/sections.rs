@@ -51,26 +51,6 @@ fn has_prefix(section: &Section, prefixes: &[&[u8]]) -> bool {
             .any(|prefix| section.name.starts_with(prefix))
 }
 
-/// What the user should know about the sections that are left out.
-pub(super) fn dropped_section_warnings(file: &Elf) -> Vec<String> {
-    let debug = file
-        .sections
-        .iter()
-        .any(|it| has_prefix(it, &DEBUG_PREFIXES));
-    let debug = debug.then(|| "dropped the debug sections, which describe the old code".to_owned());
-    let stale = file
-        .sections
-        .iter()
-        .filter(|it| has_prefix(it, &STALE_PREFIXES));
-    let stale = stale.map(|it| {
-        format!(
-            "dropped {}, which describes the old code",
-            it.name.escape_ascii()
-        )
-    });
-    debug.into_iter().chain(stale).collect()
-}
-
 fn is_carried_over(file: &Elf, section: &Section) -> bool {
     let is_rebuilt = match section.kind {
         elf::SHT_STRTAB => {
@@ -207,6 +187,35 @@ impl<'data> SectionTable<'data> {
         self.headers.len() as u32 - 1
     }
 
+    /// Adds a section that is not loaded, or takes the place of the one of its name.
+    pub(super) fn supply(&mut self, mut section: Section<'data>, content: Content<'data>) {
+        let link = self.indices.get(section.link as usize);
+        section.link = link.map_or(0, |&it| it.into());
+        let mut present = self.contents.iter_mut();
+        match present.find(|it| self.headers[it.0].name == section.name) {
+            Some((index, pieces)) => (self.headers[*index], *pieces) = (section, content),
+            None => _ = self.add(section, content),
+        }
+    }
+
+    /// What the user should know about the sections that are left out.
+    pub(super) fn warnings(&self, file: &Elf) -> Vec<String> {
+        let is_debug = |section: &Section| has_prefix(section, &DEBUG_PREFIXES);
+        let is_updated = self.headers.iter().any(is_debug);
+        let mut warnings = Vec::new();
+        if !is_updated && file.sections.iter().any(is_debug) {
+            warnings.push("dropped the debug sections, which describe the old code".to_owned());
+        }
+        let stale = (file.sections.iter())
+            .filter(|it| has_prefix(it, &STALE_PREFIXES) || is_updated && is_debug(it))
+            .filter(|old| !self.headers.iter().any(|new| new.name == old.name));
+        warnings.extend(stale.map(|it| {
+            let name = it.name.escape_ascii();
+            format!("dropped {name}, which describes the old code")
+        }));
+        warnings
+    }
+
     /// Replaces the content of a section that was carried over.
     pub(super) fn replace(&mut self, name: &str, content: impl FnOnce(&Section) -> Vec<u8>) {
         if let Some((index, pieces)) = self
@@ -248,7 +257,7 @@ impl<'data> SectionTable<'data> {
     }
 }
 
-pub(super) fn unloaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
+pub(crate) fn unloaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
     Section {
         name,
         kind,
