@@ -3,10 +3,11 @@
 use std::cell::OnceCell;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::analysis::Survey;
-use crate::input::{Input, MappedFile, build_id};
+use crate::input::{Elf, Input, MappedFile, build_id, is_our_output};
+use crate::metadata::translation::Translation;
 use crate::profile::{self, Heat, Subject};
 use crate::{Error, Profile};
 
@@ -16,6 +17,8 @@ use crate::{Error, Profile};
 pub struct ConvertOptions {
     /// Use only the plain samples of a recording, even if it has branch stacks.
     pub plain_samples: bool,
+    /// Make a profile of the binary itself, even if `-enable-bat` left a way back to its input.
+    pub ignore_translation: bool,
 }
 
 /// The outcome of [`convert`].
@@ -28,27 +31,58 @@ pub struct Conversion {
     pub recorded_samples: u64,
     /// How many of them concern the binary.
     pub matched_samples: u64,
+    /// Whether the profile is one of the binary's input, as it was written with `-enable-bat`.
+    pub is_translated: bool,
 }
 
 /// Takes the share of `binary` from `perf.data` or pre-aggregated text.
 ///
+/// If `binary` was written with `-enable-bat`, the result is a profile of its input.
 /// `source` may also be any other profile of this build, or a folder of them.
 pub fn convert(
     binary: &Path,
     source: &Path,
     options: &ConvertOptions,
 ) -> Result<Conversion, Error> {
-    with_input(binary, |input| {
-        let (names, survey) = (input.profile_names(), OnceCell::new());
-        let survey = || survey.get_or_init(|| Survey::take(input));
-        let reading =
-            Subject::new(binary, input, &names).read(source, options.plain_samples, survey)?;
-        Ok(Conversion {
-            profile: Profile(reading.profile),
-            recorded_samples: reading.recorded,
-            matched_samples: reading.matched,
-        })
+    let bytes = MappedFile::open(binary).map_err(Error)?;
+    let (input, translation) = read_binary(&bytes, options)
+        .with_context(|| format!("cannot use {}", binary.display()))
+        .map_err(Error)?;
+    let nameless = translation.as_ref().map(Translation::nameless);
+    let names = match translation.as_ref().zip(nameless.as_ref()) {
+        Some((translation, nameless)) => translation.input_names(input.naming_symbols(), nameless),
+        None => input.profile_names(),
+    };
+    let survey = OnceCell::new();
+    let survey = || survey.get_or_init(|| Survey::take(&input));
+    let subject = Subject::new(binary, &input, &names).through(translation.as_ref());
+    let reading = (subject.read(source, options.plain_samples, survey)).map_err(Error)?;
+    Ok(Conversion {
+        profile: Profile(reading.profile),
+        recorded_samples: reading.recorded,
+        matched_samples: reading.matched,
+        is_translated: translation.is_some() && reading.recorded > 0,
     })
+}
+
+fn read_binary<'data>(
+    bytes: &'data [u8],
+    options: &ConvertOptions,
+) -> Result<(Input<'data>, Option<Translation>)> {
+    let file = Elf::parse(bytes)?;
+    if !options.ignore_translation
+        && let Some(translation) = Translation::read(&file)?
+    {
+        let input = Input::of_any(file)?;
+        translation.ensure_named(!input.symbols.symbols.is_empty())?;
+        return Ok((input, Some(translation)));
+    }
+    ensure!(
+        options.ignore_translation || !is_our_output(&file),
+        "already rewritten by Relace, without -enable-bat; record the original file, or rewrite it \
+         with that flag"
+    );
+    Ok((Input::read(bytes)?, None))
 }
 
 impl Profile {

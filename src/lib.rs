@@ -27,6 +27,7 @@ mod profile;
 mod progress;
 mod report;
 mod summary;
+mod translator;
 mod verify;
 mod x86;
 
@@ -40,4 +41,5 @@ pub use progress::Progress;
 pub use report::{
     DynamicStatistics, Fate, FunctionReport, PhaseTime, PinReason, ProfileUse, Report, Tally,
 };
+pub use translator::{Place, Translator};
 pub use verify::{Checked, Mismatch, Verification, verify};

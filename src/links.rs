@@ -8,6 +8,7 @@ use crate::emit::{self, Code, NewBody};
 use crate::input::Input;
 use crate::metadata::symbols::SymbolWriter;
 use crate::metadata::unwind::{self, Frame};
+use crate::metadata::{probes, translation};
 use crate::output::{self, Layout, PAGE_SIZE};
 use crate::plan::{Plan, Treatment};
 use crate::{Fate, Options};
@@ -67,7 +68,17 @@ pub(crate) fn link_tables<'data>(
         runtime.install(graph, &mut layout.entry, &mut patches);
     }
 
+    for (section, content) in probes::sections(survey, plan, map, &patches)? {
+        layout.supply(section, vec![content]);
+    }
+    if options.address_translation {
+        for (name, note) in translation::write_notes(survey, plan, code, map, graph)? {
+            let section = output::unloaded(name.as_bytes(), object::elf::SHT_NOTE, 4);
+            layout.supply(section, vec![note.into()]);
+        }
+    }
+
     layout.add_input(&input.file, patches, graph)?;
-    layout.add_unloaded(symbols, map, options);
+    layout.add_unloaded(symbols, options);
     Ok(layout)
 }

@@ -36,6 +36,9 @@ pub struct Options {
     pub instrumentation: Option<Instrumentation>,
     /// Where to save the address map, which [`verify`](crate::verify) reads.
     pub address_map: Option<PathBuf>,
+    /// Add the notes by which [`convert`](crate::convert) and [`Translator`](crate::Translator)
+    /// lead from the output back to the input.
+    pub address_translation: bool,
     /// Check the finished file against the input. A mismatch is an error, and leaves no output.
     pub verify: bool,
     /// Call the note that marks the output `.note.relace`, in place of `.note.bolt_info`.
@@ -46,6 +49,8 @@ pub struct Options {
     pub dynamic_statistics: bool,
     /// Fill in [`Report::functions`](crate::Report::functions).
     pub list_functions: bool,
+    /// The input has probes, which must be found again.
+    pub(crate) has_probes: bool,
 }
 
 /// How an instrumented program records its profile.
@@ -113,7 +118,7 @@ pub enum SplitStrategy {
 impl Options {
     /// Whether the address map must hold every copied run, and not only the entry points.
     pub(crate) fn needs_whole_map(&self) -> bool {
-        self.verify || self.address_map.is_some()
+        self.verify || self.address_map.is_some() || self.address_translation || self.has_probes
     }
 
     /// The flags that shape the output, each after a space: no path, and no thread count.
@@ -142,6 +147,7 @@ impl Options {
             (self.split_all_cold, "-split-all-cold"),
             (self.split_landing_pads, "-split-eh"),
             (self.trap_old_code, "-trap-old-code"),
+            (self.address_translation, "-enable-bat"),
             (!self.skip_functions.is_empty(), "-skip-funcs"),
             (!self.only_functions.is_empty(), "-funcs"),
         ];

@@ -7,6 +7,7 @@ use relace_linker::LinkGraph;
 
 use crate::analysis::Survey;
 use crate::input::{Input, MappedFile};
+use crate::metadata::{probes, unknown_tables};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
 use crate::profile::{Heat, Subject};
@@ -60,6 +61,10 @@ fn run(
     let input = phases
         .run("find functions", |_| Input::read(&bytes))
         .with_context(failed)?;
+    let options = &Options {
+        has_probes: probes::are_in(&input.file),
+        ..options.clone()
+    };
     let output = OutputFile::create(output_path)?;
     let sign_off = SignOff::prepare(options)?;
     let survey = phases.run("summarise", |_| Survey::take(&input));
@@ -115,6 +120,8 @@ fn run(
 
     let mut report = Report::describe(&input, &plan, heat, &code, &bodies, &graph, options);
     report.warnings.extend(layout.warnings(&input.file));
+    let stale = unknown_tables::warnings(&input, &plan, |it| layout.keeps_unchanged(it));
+    report.warnings.extend(stale);
     phases.run("write", |phase| {
         layout
             .write(&input.file, &mut graph, &output, phase)

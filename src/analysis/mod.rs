@@ -73,7 +73,7 @@ impl<'a> Survey<'a> {
         for pointer in &references.pointers {
             take_address(input, &marks, pointer.target, Usage::Plain, &mut mentions);
         }
-        for address in probes::addresses(&input.file) {
+        for address in probes::systemtap::addresses(&input.file) {
             marks.add_at(address, Mark::PROBED);
         }
         let finder = TableFinder {

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use indicatif::HumanCount;
 use relace::ConvertOptions;
@@ -89,7 +89,14 @@ pub(super) fn run(flags: &ConvertFlags) -> Result<()> {
     }
 
     let conversion = relace::convert(&flags.binary, &flags.perfdata, &flags.recording.options())?;
-    let yaml = match outputs.iter().any(|output| output.0 == Format::Yaml) {
+    let wants_yaml = outputs.iter().any(|output| output.0 == Format::Yaml);
+    ensure!(
+        !(wants_yaml && conversion.is_translated),
+        "YAML needs the code of the file that {} was made from; write fdata, and convert that with \
+         the original file",
+        flags.binary.display()
+    );
+    let yaml = match wants_yaml {
         true => conversion.profile.to_yaml(&flags.binary)?,
         false => String::new(),
     };
@@ -111,6 +118,9 @@ pub(super) fn run(flags: &ConvertFlags) -> Result<()> {
         0 => {}
         1..FEW_SAMPLES => messages::warn(&format!("only {share}; record a longer run")),
         _ => messages::note(&share),
+    }
+    if conversion.is_translated {
+        messages::note("the profile was translated: use it with the original file");
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod bolt_flags;
 mod convert;
+mod map;
 mod merge;
 mod messages;
 mod normalise;
@@ -63,6 +64,8 @@ enum Job {
     Convert(convert::ConvertFlags),
     /// Add up profiles, and write the sum as fdata
     Merge(merge::MergeFlags),
+    /// Translate addresses between a rewritten file and its input
+    Map(map::MapFlags),
     /// Check a rewritten file against its input
     Verify(verify::VerifyFlags),
     /// Make links called llvm-bolt, perf2bolt and merge-fdata, for scripts that call those
@@ -85,6 +88,7 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Ok(Job::Optimize(flags)) => optimize::run(&flags),
         Ok(Job::Convert(flags)) => convert::run(&flags),
         Ok(Job::Merge(flags)) => merge::run(&flags),
+        Ok(Job::Map(flags)) => map::run(&flags),
         Ok(Job::Verify(flags)) => verify::run(&flags),
         Ok(Job::Shims(flags)) => shims::run(&flags),
         Err(usage) => return messages::usage(&usage),

@@ -47,7 +47,9 @@ fn write_yaml(flags: &RewriteFlags, profile: &Path, file: SideFile) -> Result<()
         "-w reads the profile twice; save {} to a file first",
         profile.display()
     );
-    let conversion = relace::convert(&flags.input, profile, &flags.recording.options())?;
+    let mut options = flags.recording.options();
+    options.ignore_translation = true;
+    let conversion = relace::convert(&flags.input, profile, &options)?;
     let yaml = conversion.profile.to_yaml(&flags.input)?;
     file.write(|mut file| file.write_all(yaml.as_bytes()))
 }

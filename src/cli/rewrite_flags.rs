@@ -134,7 +134,11 @@ pub(super) struct RewriteFlags {
     #[arg(long, switch = on_or_off, help_heading = REPORTING)]
     verify: Option<bool>,
 
-    /// Save the address map, which `relace verify` reads
+    /// Let `relace convert` and `relace map` lead from the output back to the input
+    #[arg(long, switch = on_or_off, help_heading = REPORTING)]
+    enable_bat: Option<bool>,
+
+    /// Save the address map, which `relace verify` and `relace map` read
     #[arg(long, value_name = "FILE", help_heading = REPORTING)]
     pub(super) address_map: Option<PathBuf>,
 
@@ -273,6 +277,7 @@ impl RewriteFlags {
         options.dynamic_statistics = is_on(self.dyno_stats);
         options.list_functions = self.report.is_some();
         options.omit_bolt_info = self.bolt_info == Some(false);
+        options.address_translation = is_on(self.enable_bat);
         options.verify = is_on(self.verify);
         options.address_map = self.address_map.clone();
         Ok(options)

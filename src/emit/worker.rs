@@ -8,7 +8,7 @@ use relace_linker::{AddressMap, Batch, LocalBlock, SymbolId};
 use super::fragment::{FragmentWriter, Targets};
 use super::sizing::{self, Sizes};
 use super::{CodeSections, Fragment, Span, tables};
-use crate::analysis::{Findings, Mark, Survey};
+use crate::analysis::{Findings, Survey};
 use crate::input::FunctionId;
 use crate::instrument::{Counted, Counting, Instrumenter};
 use crate::ir::{Body, Roles};
@@ -304,7 +304,7 @@ impl<'a> Worker<'a> {
                 &mut emitted.call_sites,
             );
         }
-        if self.job.options.needs_whole_map() || survey.marks.get(id).contains(Mark::PROBED) {
+        if self.job.options.needs_whole_map() {
             let copies = self.spans.iter().filter(|span| span.copied > 0);
             self.pairs.extend(copies.map(|span| Pair {
                 input: span.input,

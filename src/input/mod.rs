@@ -14,17 +14,22 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use object::elf::{SHT_DYNSYM, SHT_SYMTAB, STT_FILE};
+use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
 pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
 pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_at};
 pub(crate) use self::mapped::MappedFile;
-pub(crate) use self::notes::{build_id, notes};
-pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION};
+pub(crate) use self::notes::{Note, build_id, notes};
+pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};
 pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
 use crate::metadata::unwind::Frames;
 use crate::profile::{NamedSymbol, Names};
+
+/// The name of a function that has no symbol.
+pub(crate) fn made_up_name(address: u64) -> String {
+    format!("function_{address:x}")
+}
 
 /// What the file says about itself, before any function is decoded.
 pub(crate) struct Input<'data> {
@@ -41,6 +46,11 @@ impl<'data> Input<'data> {
     pub(crate) fn read(bytes: &'data [u8]) -> Result<Self> {
         let file = Elf::parse(bytes)?;
         refusals::check(&file)?;
+        Self::of_any(file)
+    }
+
+    /// Also takes the files that must not be rewritten, such as our own output.
+    pub(crate) fn of_any(file: Elf<'data>) -> Result<Self> {
         let symbols = SymbolTable::read(&file, SHT_SYMTAB);
         let dynamic_symbols = SymbolTable::read(&file, SHT_DYNSYM);
         let frames = Frames::read(&file).context("cannot read .eh_frame")?;
@@ -78,9 +88,7 @@ impl<'data> Input<'data> {
         let (function, table) = (&self.functions[id], self.naming_symbols());
         match function.symbol() {
             Some(index) => table.name(&table.symbols[index]).into(),
-            None => format!("function_{:x}", function.address)
-                .into_bytes()
-                .into(),
+            None => made_up_name(function.address).into_bytes().into(),
         }
     }
 
@@ -98,21 +106,7 @@ impl<'data> Input<'data> {
     /// The names that profiles and function lists use.
     pub(crate) fn profile_names(&self) -> Names<'_> {
         let table = self.naming_symbols();
-        let mut file: &[u8] = &[];
-        let mut named = Vec::with_capacity(table.symbols.len());
-        for symbol in table.symbols {
-            if symbol.st_info.st_type() == STT_FILE {
-                file = table.name(symbol);
-            } else if symbol.names_an_address() {
-                named.push(NamedSymbol {
-                    name: table.name(symbol),
-                    file,
-                    address: symbol.value(),
-                    size: self.extent(symbol),
-                    local: symbol.is_local(),
-                });
-            }
-        }
+        let mut named = table.named(|symbol| Some((symbol.value(), self.extent(symbol))));
         let nameless = || {
             self.functions
                 .ids()

@@ -11,6 +11,14 @@ pub(crate) const OWN_INFO_SECTION: &str = ".note.relace";
 /// How the text of that note starts when we wrote it.
 pub(crate) const INFO_PREFIX: &str = "BOLT revision: relace ";
 
+pub(crate) fn is_our_output(file: &Elf) -> bool {
+    file.section(INFO_SECTION)
+        .or(file.section(OWN_INFO_SECTION))
+        .is_some_and(|section| {
+            notes(section).any(|note| note.content.starts_with(INFO_PREFIX.as_bytes()))
+        })
+}
+
 pub(super) fn check(file: &Elf) -> Result<()> {
     let is_go = file.sections.iter().any(|section| {
         section.name.ends_with(b".gopclntab")
@@ -21,14 +29,8 @@ pub(super) fn check(file: &Elf) -> Result<()> {
         !is_go,
         "a Go program: its runtime keeps its own tables of code addresses"
     );
-    let is_ours = file
-        .section(INFO_SECTION)
-        .or(file.section(OWN_INFO_SECTION))
-        .is_some_and(|section| {
-            notes(section).any(|note| note.content.starts_with(INFO_PREFIX.as_bytes()))
-        });
     ensure!(
-        !is_ours,
+        !is_our_output(file),
         "already rewritten by Relace; start from the original file"
     );
     ensure!(

@@ -4,6 +4,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, SectionType, Sym64};
 
 use super::Elf;
+use crate::profile::NamedSymbol;
 
 pub(crate) type Symbol = Sym64<LE>;
 
@@ -27,6 +28,36 @@ impl<'data> SymbolTable<'data> {
             strings: strings.unwrap_or_default(),
             address: section.address,
         }
+    }
+
+    /// `.symtab`, or `.dynsym` if the file is stripped.
+    pub(crate) fn naming(file: &Elf<'data>) -> Self {
+        Some(Self::read(file, elf::SHT_SYMTAB))
+            .filter(|table| !table.symbols.is_empty())
+            .unwrap_or_else(|| Self::read(file, elf::SHT_DYNSYM))
+    }
+
+    /// The symbols that name an address, if `extent` gives them an address and a size.
+    pub(crate) fn named(
+        &self,
+        mut extent: impl FnMut(&Symbol) -> Option<(u64, u64)>,
+    ) -> Vec<NamedSymbol<'data>> {
+        let mut file: &[u8] = &[];
+        let mut named = Vec::with_capacity(self.symbols.len());
+        for symbol in self.symbols {
+            if symbol.st_info.st_type() == elf::STT_FILE {
+                file = self.name(symbol);
+            } else if symbol.names_an_address() {
+                named.extend(extent(symbol).map(|(address, size)| NamedSymbol {
+                    name: self.name(symbol),
+                    file,
+                    address,
+                    size,
+                    local: symbol.is_local(),
+                }));
+            }
+        }
+        named
     }
 
     pub(crate) fn name(&self, symbol: &Symbol) -> &'data [u8] {

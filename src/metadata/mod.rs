@@ -2,8 +2,11 @@
 
 pub(crate) mod exceptions;
 mod hot_marks;
+mod note;
 pub(crate) mod pointer;
 pub(crate) mod probes;
 pub(crate) mod saved_map;
 pub(crate) mod symbols;
+pub(crate) mod translation;
+pub(crate) mod unknown_tables;
 pub(crate) mod unwind;

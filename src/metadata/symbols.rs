@@ -48,6 +48,9 @@ pub(crate) struct SymbolWriter<'a, 'data> {
 #[derive(Default)]
 struct Additions {
     symbols: Vec<Symbol>,
+    /// Those of local functions, each with the index of the function's symbol. They stand beside
+    /// it, as only the file tells perf2bolt which of several namesakes a fragment is of.
+    beside: Vec<(usize, Symbol)>,
     names: Vec<u8>,
 }
 
@@ -165,13 +168,22 @@ impl<'data> SymbolWriter<'_, 'data> {
         if old.symbols.is_empty() {
             return Ok(None);
         }
-        let update = |symbols: &[Symbol]| -> Content<'data> {
-            let tasks = symbols.par_chunks(SYMBOLS_PER_TASK).map(|symbols| {
+        let update = |symbols: &[Symbol], beside: &[(usize, Symbol)]| -> Content<'data> {
+            let tasks = symbols.par_chunks(SYMBOLS_PER_TASK).enumerate();
+            let tasks = tasks.map(|(task, symbols)| {
+                let first = task * SYMBOLS_PER_TASK;
+                let mut beside = beside[beside.partition_point(|it| it.0 < first)..]
+                    .iter()
+                    .peekable();
                 let mut bytes = Vec::with_capacity(size_of_val(symbols));
-                let updated = symbols.iter().filter_map(|it| {
-                    self.updated(it, |address| self.plan.moved_code(address).is_some())
-                });
-                updated.for_each(|symbol| bytes.extend_from_slice(pod::bytes_of(&symbol)));
+                for (index, old) in (first..).zip(symbols) {
+                    while let Some((_, added)) = beside.next_if(|it| it.0 == index) {
+                        bytes.extend_from_slice(pod::bytes_of(added));
+                    }
+                    if let Some(new) = self.updated(old, |it| self.plan.moved_code(it).is_some()) {
+                        bytes.extend_from_slice(pod::bytes_of(&new));
+                    }
+                }
                 Cow::Owned(bytes)
             });
             tasks.collect()
@@ -179,7 +191,7 @@ impl<'data> SymbolWriter<'_, 'data> {
         let (locals, globals) = old
             .symbols
             .split_at(old.symbols.iter().take_while(|it| it.is_local()).count());
-        let mut symbols = update(locals);
+        let (mut added, mut beside): (Content, _) = (Vec::new(), Vec::new());
         let mut names: Content = vec![old.strings.into()];
         let mut names_size = old.strings.len();
         for mut additions in self.additions(code, graph) {
@@ -187,16 +199,21 @@ impl<'data> SymbolWriter<'_, 'data> {
                 u32::try_from(names_size + additions.names.len()).is_ok(),
                 "the symbol names outgrow 4 GiB"
             );
-            for symbol in &mut additions.symbols {
+            let of_locals = additions.beside.iter_mut().map(|it| &mut it.1);
+            for symbol in additions.symbols.iter_mut().chain(of_locals) {
                 symbol.st_name = U32::new(LE, symbol.st_name.get(LE) + names_size as u32);
             }
             names_size += additions.names.len();
-            symbols.push(pod::bytes_of_slice(&additions.symbols).to_vec().into());
+            added.push(pod::bytes_of_slice(&additions.symbols).to_vec().into());
+            beside.append(&mut additions.beside);
             names.push(additions.names.into());
         }
+        beside.par_sort_by_key(|it| it.0);
+        let mut symbols = update(locals, &beside);
+        symbols.extend(added);
         let locals =
             (symbols.iter().map(|piece| piece.len()).sum::<usize>() / size_of::<Symbol>()) as u32;
-        symbols.extend(update(globals));
+        symbols.extend(update(globals, &[]));
         let (marks, mark_names) = hot_marks(old.strings, self.placing.sections, names_size);
         symbols.push(pod::bytes_of_slice(&marks).to_vec().into());
         names.push(mark_names.into());
@@ -275,7 +292,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             if fragments.len() == 1 && !old_body_runs && function.symbol().is_some() {
                 continue;
             }
-            let name = self.input.name(id);
+            let (name, first_added) = (self.input.name(id), added.symbols.len());
             let first_number = if fragments.len() > 1 {
                 first_numbers.next()
             } else {
@@ -314,6 +331,11 @@ impl<'data> SymbolWriter<'_, 'data> {
                     function.address,
                     function.size.into(),
                 );
+            }
+            let is_local = |&index: &usize| self.input.symbols.symbols[index].is_local();
+            if let Some(index) = function.symbol().filter(is_local) {
+                let own = added.symbols.drain(first_added..);
+                added.beside.extend(own.map(|symbol| (index, symbol)));
             }
         }
         added

@@ -171,7 +171,11 @@ fn sample(
     let mut wrapper: Vec<&OsStr> = perf.split(' ').map(OsStr::new).collect();
     wrapper.extend([recording.as_os_str(), OsStr::new("--")]);
     Phases::new(progress).run(OptimizeOptions::TRAINING_PHASE, |_| training.run(&wrapper))?;
-    let conversion = convert(binary, &recording, &ConvertOptions::default());
+    let options = ConvertOptions {
+        ignore_translation: true,
+        ..ConvertOptions::default()
+    };
+    let conversion = convert(binary, &recording, &options);
     Ok(conversion
         .context("the training command counted nothing")?
         .profile)

@@ -12,7 +12,7 @@ mod sink;
 use anyhow::Result;
 use object::{LittleEndian as LE, U64, elf, pod};
 use rayon::prelude::*;
-use relace_linker::{AddressMap, EdgeKind, LinkGraph, Linker, Sequential};
+use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
 pub(crate) use self::file::{OutputFile, permissions_for};
 pub(crate) use self::layout::{Layout, first_free_page};
@@ -21,7 +21,6 @@ use self::sink::Sink;
 use crate::Options;
 use crate::emit::Patch;
 use crate::input::{Elf, INFO_SECTION, OWN_INFO_SECTION, Section, Symbol, headers_size};
-use crate::metadata::probes;
 use crate::metadata::symbols::{Placing, SymbolTables};
 use crate::progress::Phase;
 
@@ -68,13 +67,15 @@ impl<'data> Layout<'data> {
         self.sections.warnings(file)
     }
 
+    /// Whether the output has this section of the input, which is not loaded, as it was.
+    pub(crate) fn keeps_unchanged(&self, section: &Section) -> bool {
+        let mut contents = self.sections.contents.iter();
+        contents
+            .any(|(_, pieces)| matches!(&pieces[..], [only] if std::ptr::eq(&**only, section.data)))
+    }
+
     /// Adds and updates the sections that are not loaded.
-    pub(crate) fn add_unloaded(
-        &mut self,
-        symbols: Option<SymbolTables<'data>>,
-        map: &AddressMap,
-        options: &Options,
-    ) {
+    pub(crate) fn add_unloaded(&mut self, symbols: Option<SymbolTables<'data>>, options: &Options) {
         let info = match options.omit_bolt_info {
             true => OWN_INFO_SECTION,
             false => INFO_SECTION,
@@ -84,7 +85,6 @@ impl<'data> Layout<'data> {
             vec![headers::info_note(options).into()],
         );
         let table = &mut self.sections;
-        table.replace(probes::SECTION, |section| probes::rewrite(section, map));
         if let Some(SymbolTables {
             symbols,
             locals,

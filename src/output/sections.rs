@@ -26,7 +26,10 @@ const DEBUG_PREFIXES: [&[u8]; 5] = [
     b".gnu_debug",
 ];
 /// Other tables that describe the old code and are not updated.
-const STALE_PREFIXES: [&[u8]; 4] = [
+const STALE_PREFIXES: [&[u8]; 7] = [
+    b".llvm.callgraph",
+    b".llvm_func_map",
+    b".llvm_jump_table_sizes",
     b".pseudo_probe",
     b".llvm_bb_addr_map",
     b".stack_sizes",
@@ -214,17 +217,6 @@ impl<'data> SectionTable<'data> {
             format!("dropped {name}, which describes the old code")
         }));
         warnings
-    }
-
-    /// Replaces the content of a section that was carried over.
-    pub(super) fn replace(&mut self, name: &str, content: impl FnOnce(&Section) -> Vec<u8>) {
-        if let Some((index, pieces)) = self
-            .contents
-            .iter_mut()
-            .find(|it| self.headers[it.0].name == name.as_bytes())
-        {
-            *pieces = vec![content(&self.headers[*index]).into()];
-        }
     }
 
     /// Adds the table of section names, which must be the last, and returns each name's offset.

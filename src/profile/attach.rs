@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
+use super::mend::mend;
 use super::{BoundProfile, Branch, Sample, sampled};
 use crate::ProfileUse;
 use crate::analysis::Survey;
@@ -28,7 +29,10 @@ pub(crate) struct Heat {
 }
 
 impl Heat {
-    pub(crate) fn attach(profile: BoundProfile, survey: &Survey) -> Result<Self> {
+    pub(crate) fn attach(mut profile: BoundProfile, survey: &Survey) -> Result<Self> {
+        if profile.translated {
+            mend(&mut profile, survey);
+        }
         let functions = &survey.input.functions;
         let BoundProfile {
             mut branches,

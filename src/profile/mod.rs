@@ -8,6 +8,7 @@ mod counts;
 mod fdata;
 mod files;
 mod inference;
+mod mend;
 mod model;
 mod names;
 mod outline;
@@ -18,6 +19,7 @@ mod subject;
 #[cfg(test)]
 mod tests;
 mod text;
+mod translate;
 mod yaml;
 
 pub(crate) use attach::Heat;

@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
@@ -58,6 +59,8 @@ pub(crate) struct Names<'a> {
     /// Sorted by hash, name, binding and address, so the locals of a name stand in their order.
     keys: Vec<Key>,
     spans: OnceLock<Vec<Span>>,
+    /// Whether locals that have namesakes are written with their files.
+    writes_files: bool,
 }
 
 impl<'a> Names<'a> {
@@ -80,7 +83,22 @@ impl<'a> Names<'a> {
             symbols,
             keys,
             spans: OnceLock::new(),
+            writes_files: false,
         }
+    }
+
+    /// For symbols whose order by address is not the one in the binary that the profile is for.
+    pub(crate) fn with_files(self) -> Self {
+        Self {
+            writes_files: true,
+            ..self
+        }
+    }
+
+    /// Each stretch of addresses that [`Self::location`] names, in order.
+    pub(crate) fn extents(&self) -> impl Iterator<Item = (Range<u64>, Cow<'a, [u8]>)> {
+        let spans = self.spans.get_or_init(|| spans(&self.symbols)).iter();
+        spans.map(|span| (span.start..span.end, self.profile_name(span.index)))
     }
 
     #[cfg(test)]
@@ -157,9 +175,15 @@ impl<'a> Names<'a> {
         if !symbol.local {
             return Cow::Borrowed(symbol.name);
         }
-        let rank = self.named(symbol.name, true).partition_point(|key| {
+        let namesakes = self.named(symbol.name, true);
+        let rank = namesakes.partition_point(|key| {
             (self.symbols[key.index()].address, key.index()) < (symbol.address, index)
         });
+        if self.writes_files && namesakes.len() > 1 && !symbol.file.is_empty() {
+            let in_file = |key: &&Key| self.symbols[key.index()].file == symbol.file;
+            let rank = namesakes[..rank].iter().filter(in_file).count();
+            return Cow::Owned(numbered(&[symbol.name, symbol.file], rank + 1));
+        }
         Cow::Owned(numbered(&[symbol.name], rank + 1))
     }
 

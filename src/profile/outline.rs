@@ -14,12 +14,29 @@ pub(super) struct Outline<'a> {
 
 impl<'a> Outline<'a> {
     pub(super) fn new(survey: &'a Survey, arena: &'a Bump, leader: FunctionId) -> Self {
+        Self::with_cuts(survey, arena, leader, &[])
+    }
+
+    /// Blocks also start at the addresses in `cuts`, which are sorted.
+    pub(super) fn with_cuts(
+        survey: &'a Survey,
+        arena: &'a Bump,
+        leader: FunctionId,
+        cuts: &[u64],
+    ) -> Self {
         let targets = survey.indirect_targets(leader);
-        let entry = |&(_, address): &(_, u64)| Entry {
+        let position = |address| cuts.partition_point(|&cut| cut < address);
+        let parts = survey
+            .units
+            .parts(leader)
+            .map(|id| survey.input.functions[id]);
+        let cuts = parts.flat_map(|part| &cuts[position(part.address)..position(part.end())]);
+        let starts = targets.iter().map(|target| target.1).chain(cuts.copied());
+        let entry = |address| Entry {
             address,
             role: Roles::TABLE_TARGET,
         };
-        let body = survey.lift(arena, leader, &Vec::from_iter(targets.iter().map(entry)));
+        let body = survey.lift(arena, leader, &Vec::from_iter(starts.map(entry)));
         let mut indirect_targets: Vec<_> = (targets.iter())
             .filter_map(|&(table, address)| Some((table, body.block_at(address)?)))
             .collect();

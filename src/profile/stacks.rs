@@ -9,7 +9,8 @@ use super::{Branch, Recording, Run};
 use crate::analysis::Survey;
 use crate::ir::{Body, Exit, SiteKind};
 
-pub(super) fn edges(recording: &Recording, survey: &Survey) -> Vec<Branch> {
+/// Blocks also start at the addresses in `cuts`, which are sorted.
+pub(super) fn edges(recording: &Recording, survey: &Survey, cuts: &[u64]) -> Vec<Branch> {
     let (returns, mut edges): (Vec<Branch>, Vec<Branch>) =
         (recording.branches.par_iter()).partition(|branch| is_return(survey, branch));
     // A return shows that the call before its target fell through. So may a run that starts early.
@@ -20,8 +21,8 @@ pub(super) fn edges(recording: &Recording, survey: &Survey) -> Vec<Branch> {
     };
     let mut over_calls: Vec<Run> = returns.iter().map(over_call).collect();
     over_calls.par_sort_unstable_by_key(|run| run.start);
-    let mut falls = fall_throughs(&recording.runs, survey);
-    falls.extend(fall_throughs(&over_calls, survey));
+    let mut falls = fall_throughs(&recording.runs, survey, cuts);
+    falls.extend(fall_throughs(&over_calls, survey, cuts));
     sum_duplicates(
         &mut falls,
         |fall| (fall.from, fall.to),
@@ -52,7 +53,7 @@ fn is_return(survey: &Survey, branch: &Branch) -> bool {
 }
 
 /// The summed edges that `runs`, which are sorted by their start, pass over.
-fn fall_throughs(runs: &[Run], survey: &Survey) -> Vec<Branch> {
+fn fall_throughs(runs: &[Run], survey: &Survey, cuts: &[u64]) -> Vec<Branch> {
     let holder = |run: &Run| survey.input.functions.containing(run.start);
     let mut edges: Vec<Branch> = runs
         .par_chunk_by(|a, b| holder(a) == holder(b))
@@ -60,7 +61,7 @@ fn fall_throughs(runs: &[Run], survey: &Survey) -> Vec<Branch> {
             arena.reset();
             let leader = survey.units.leader(holder(&runs[0])?);
             Some(passed_edges(
-                &Outline::new(survey, arena, leader).body,
+                &Outline::with_cuts(survey, arena, leader, cuts).body,
                 runs,
             ))
         })

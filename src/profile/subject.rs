@@ -4,14 +4,16 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::{BoundProfile, Names, Profile, Recording, Target, files, recording, stacks};
+use super::{BoundProfile, Names, Profile, Recording, Target, files, recording, stacks, translate};
 use crate::analysis::Survey;
 use crate::input::{Input, build_id};
+use crate::metadata::translation::Translation;
 
 /// The binary that a profile should be of.
 pub(crate) struct Subject<'a> {
     target: Target<'a>,
     names: &'a Names<'a>,
+    translation: Option<&'a Translation>,
 }
 
 /// A profile, and what the recordings that went into it held.
@@ -34,7 +36,19 @@ impl<'a> Subject<'a> {
                 .collect(),
             position_independent: input.file.is_position_independent(),
         };
-        Self { target, names }
+        Self {
+            target,
+            names,
+            translation: None,
+        }
+    }
+
+    /// Recordings become profiles of the binary's own input, whose names must have been given.
+    pub(crate) fn through(self, translation: Option<&'a Translation>) -> Self {
+        Self {
+            translation,
+            ..self
+        }
     }
 
     /// Reads a file or a folder. `survey` is called only for branch stacks.
@@ -53,12 +67,21 @@ impl<'a> Subject<'a> {
             recorded = recorded.saturating_add(recording.total);
             matched = matched.saturating_add(recording.matched);
             let has_stacks = !recording.branches.is_empty() || !recording.runs.is_empty();
-            let mut bound = BoundProfile::default();
+            let mut bound = BoundProfile {
+                translated: self.translation.is_some(),
+                ..BoundProfile::default()
+            };
             if has_stacks && !plain_samples {
-                bound.branches = stacks::edges(&recording, survey());
+                bound.branches = match self.translation {
+                    Some(translation) => translate::edges(&recording, survey(), translation),
+                    None => stacks::edges(&recording, survey(), &[]),
+                };
             } else {
                 ensure!(!recording.samples.is_empty(), "it holds no plain samples");
-                bound.samples = recording.samples;
+                bound.samples = match self.translation {
+                    Some(translation) => translate::samples(&recording.samples, translation),
+                    None => recording.samples,
+                };
             }
             let mut profile = Profile::from_bound(&bound, self.names);
             let name = self.target.path.display();

@@ -11,5 +11,8 @@ mod limits;
 mod optimize;
 mod output;
 mod packaging;
+mod probes;
 mod profiles;
 mod rewritten_input;
+mod translation;
+mod twins;

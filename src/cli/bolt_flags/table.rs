@@ -69,7 +69,7 @@ pub(in crate::cli) const LLVM_BOLT: &[Flag] = &[
     ("dyno-stats-scale", Number, DIAGNOSTICS),
     ("elim-link-veneers", Switch, OTHER_TARGET),
     ("eliminate-unreachable", Switch, NO_PASS),
-    ("enable-bat", Switch, NOT_YET),
+    ("enable-bat", Switch, Implemented),
     ("equalize-bb-counts", Switch, TUNING),
     ("execution-count-threshold", Number, TUNING),
     ("fail-on-invalid-padding", Switch, NO_TRUST),

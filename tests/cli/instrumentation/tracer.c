@@ -23,7 +23,7 @@ static int find_code(struct dl_phdr_info *file, size_t size, void *unused) {
   for (int index = 0; index < file->dlpi_phnum; index++) {
     const Elf64_Phdr *segment = &file->dlpi_phdr[index];
     if (segment->p_type == PT_LOAD && segment->p_flags & PF_X)
-      start = segment->p_vaddr, end = start + segment->p_memsz;
+      start = end ? start : segment->p_vaddr, end = segment->p_vaddr + segment->p_memsz;
   }
   return 1;
 }

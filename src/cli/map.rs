@@ -1,0 +1,138 @@
+//! `relace map`: translates addresses between a rewritten file and its input.
+
+use std::io::{self, BufRead, Read, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use relace::{Place, Translator};
+use serde::Serialize;
+
+use super::messages;
+
+/// Longer lines of standard input are refused, so that one without an end cannot fill the memory.
+const LONGEST_LINE: u64 = 16 << 20;
+
+#[derive(Args, Debug)]
+pub(super) struct MapFlags {
+    /// A file that was written with -enable-bat, or either file of a saved map
+    binary: PathBuf,
+
+    /// Hexadecimal link-time addresses, or NAME+OFFSET in the input [default: standard input]
+    #[arg(value_name = "ADDRESS")]
+    addresses: Vec<String>,
+
+    /// Read the map that the rewrite saved, in place of the note
+    #[arg(long, value_name = "FILE")]
+    address_map: Option<PathBuf>,
+
+    /// Which file the addresses belong to [default: BINARY]
+    #[arg(long, value_name = "SIDE")]
+    from: Option<Side>,
+
+    /// Print one JSON object on a line for each address
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Side {
+    Input,
+    Output,
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    query: &'a str,
+    /// Whether the query named new code, and so was translated backwards.
+    new_code: bool,
+    #[serde(flatten)]
+    place: Place,
+}
+
+pub(super) fn run(flags: &MapFlags) -> Result<()> {
+    let translator = Translator::open(&flags.binary, flags.address_map.as_deref())?;
+    let from_input = (flags.from).map_or(translator.is_of_input(), |it| it == Side::Input);
+    let reply = |query: &str| -> Result<String> {
+        let answer = answer(&translator, query, from_input)?;
+        Ok(match flags.json {
+            true => serde_json::to_string(&answer)?,
+            false => sentence(&answer),
+        })
+    };
+    if !flags.addresses.is_empty() {
+        let lines = flags.addresses.iter().map(|query| reply(query));
+        return messages::print(&lines.collect::<Result<Vec<_>>>()?);
+    }
+    // Each line is answered before the next is read, so that a program can hold a dialogue.
+    let (mut stdin, mut line) = (io::stdin().lock(), String::new());
+    for number in 1u64.. {
+        let place = || format!("line {number} of standard input");
+        line.clear();
+        let length =
+            (stdin.by_ref().take(LONGEST_LINE).read_line(&mut line)).with_context(place)?;
+        ensure!((length as u64) < LONGEST_LINE, "{} is too long", place());
+        if length == 0 {
+            break;
+        }
+        for query in line.trim_start_matches('\u{feff}').split_whitespace() {
+            let written = writeln!(io::stdout(), "{}", reply(query).with_context(place)?);
+            if written.is_err() {
+                return messages::printed(written);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn hexadecimal(text: &str) -> Option<u64> {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    u64::from_str_radix(digits.unwrap_or(text), 16).ok()
+}
+
+fn answer<'a>(translator: &Translator, query: &'a str, from_input: bool) -> Result<Answer<'a>> {
+    let (new_code, place) = match hexadecimal(query) {
+        Some(address) if from_input => (false, translator.input_address(address)),
+        Some(address) => (
+            translator.is_new_code(address),
+            translator.output_address(address),
+        ),
+        None => {
+            let (name, offset) = query.rsplit_once('+').unwrap_or((query, "0"));
+            let place = hexadecimal(offset).and_then(|offset| translator.symbol(name, offset));
+            let problem = "is neither a hexadecimal address nor a place in a symbol of the input";
+            (
+                false,
+                place.with_context(|| format!("{query:?} {problem}"))?,
+            )
+        }
+    };
+    Ok(Answer {
+        query,
+        new_code,
+        place,
+    })
+}
+
+fn sentence(
+    Answer {
+        query,
+        new_code,
+        place,
+    }: &Answer,
+) -> String {
+    let address = place.input.map(|address| format!("{address:#x}"));
+    let symbol = place.function.as_ref().zip(place.offset);
+    let symbol = symbol.map(|(name, offset)| format!("{}+{offset:#x}", name.escape_debug()));
+    let origin = match (address, symbol) {
+        (Some(address), Some(symbol)) => format!("{address} ({symbol})"),
+        (address, symbol) => address.or(symbol).unwrap_or("an unnamed function".into()),
+    };
+    let outputs = Vec::from_iter(place.outputs.iter().map(|it| format!("{it:#x}")));
+    match (new_code, place.moved, &outputs[..]) {
+        (true, ..) => format!("{query} comes from {origin}"),
+        (_, false, _) => format!("{origin} did not move"),
+        (_, _, []) => format!("{origin} has no copy"),
+        _ => format!("{origin} moved to {}", outputs.join(" ")),
+    }
+}

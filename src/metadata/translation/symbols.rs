@@ -1,0 +1,81 @@
+//! Recovers the input's symbols from those of the output.
+
+use anyhow::{Result, ensure};
+use hashbrown::HashSet;
+
+use super::exact_note::tag;
+use super::{Source, Translation};
+use crate::input::{Symbol, SymbolFacts, SymbolTable, made_up_name};
+use crate::profile::{NamedSymbol, Names};
+
+/// How an old body that can still run is named.
+const OLD_BODY_SUFFIX: &[u8] = b".org.0";
+
+impl Translation {
+    /// Fails if the output lost the symbols that a profile of the input is written in.
+    pub(crate) fn ensure_named(&self, has_symbols: bool) -> Result<()> {
+        ensure!(
+            has_symbols || self.source != Source::Exact { had_symbols: true },
+            "it was stripped after the rewrite; use the file as it was written, which has the same \
+             build id"
+        );
+        Ok(())
+    }
+
+    /// The address, size and made-up name of each function of the input that has no symbol.
+    pub(crate) fn nameless(&self) -> Vec<(u64, u64, String)> {
+        let nameless = self.origins.iter().filter(|it| it.tag.is_none());
+        nameless
+            .map(|it| (it.address, it.size.into(), made_up_name(it.address)))
+            .collect()
+    }
+
+    /// The input's names, from the output's `table` and from [`Self::nameless`].
+    pub(crate) fn input_names<'a>(
+        &self,
+        table: &SymbolTable<'a>,
+        nameless: &'a [(u64, u64, String)],
+    ) -> Names<'a> {
+        let mut claimed = HashSet::new();
+        let extent = |symbol: &Symbol| {
+            let (name, address) = (table.name(symbol), symbol.value());
+            if !symbol.is_function() {
+                return Some((address, symbol.size()));
+            }
+            let sharers = self.entered_at(address);
+            let Some(first) = sharers.first() else {
+                return match self.stretch_at(address) {
+                    None if name.ends_with(OLD_BODY_SUFFIX) => None,
+                    None => Some((address, symbol.size())),
+                    Some(_) if self.source != Source::SavedMap || is_fragment(name) => None,
+                    Some(stretch) => Some((stretch.input_of(address), 0)),
+                };
+            };
+            let is_meant = |it: &&super::Origin| {
+                sharers.len() > 1 && it.tag == Some(tag(name)) && claimed.insert(it.address)
+            };
+            let origin = sharers.iter().find(is_meant).unwrap_or(first);
+            origin.tag.map(|_| (origin.address, origin.size.into()))
+        };
+        let mut symbols = table.named(extent);
+        symbols.extend(nameless.iter().map(|(address, size, name)| NamedSymbol {
+            name: name.as_bytes(),
+            file: &[],
+            address: *address,
+            size: *size,
+            local: false,
+        }));
+        match self.source {
+            // The order of the input's addresses is lost, and with it the numbers of locals.
+            Source::Bolt => Names::new(symbols).with_files(),
+            _ => Names::new(symbols),
+        }
+    }
+}
+
+/// Whether `name` is one that a rewrite gives to a further fragment, such as `f.cold.0`.
+fn is_fragment(name: &[u8]) -> bool {
+    let digits = name.iter().rev().take_while(|it| it.is_ascii_digit());
+    let stem = &name[..name.len() - digits.count()];
+    stem.ends_with(b".cold.") || name.ends_with(b".warm")
+}

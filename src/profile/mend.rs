@@ -1,0 +1,67 @@
+//! Fits a profile that was translated from a rewritten file to the code of the input.
+
+use rayon::prelude::*;
+
+use super::{BoundProfile, Branch, Sample};
+use crate::analysis::Survey;
+use crate::ir::{Site, SiteKind};
+use crate::x86;
+
+/// The most jumps in a row that a rewrite is taken to have skipped.
+const LONGEST_DETOUR: usize = 8;
+
+pub(super) fn mend(profile: &mut BoundProfile, survey: &Survey) {
+    // llvm-bolt's notes place a sample only within its block.
+    for sample in &mut profile.samples {
+        if let Some(id) = survey.input.functions.containing(sample.address) {
+            let code = survey.summaries.decoded(id);
+            let start = (code.address..=sample.address).rfind(|&it| code.starts_instruction(it));
+            sample.address = start.unwrap_or(sample.address);
+        }
+    }
+    Sample::sum(&mut profile.samples);
+    profile.branches = (profile.branches.par_iter())
+        .flat_map_iter(|&branch| restore_jumps(survey, branch).unwrap_or_else(|| vec![branch]))
+        .collect();
+    Branch::sum(&mut profile.branches);
+}
+
+/// The direct jump or branch at `address`, with the address of its function.
+fn branch_at<'a>(survey: &'a Survey, address: u64) -> Option<(&'a Site, u64)> {
+    let code = (survey.summaries).decoded(survey.input.functions.containing(address)?);
+    let is_branch = |site: &&Site| matches!(site.kind, SiteKind::Jump | SiteKind::Branch(_));
+    Some((code.sites_at(address).find(is_branch)?, code.address))
+}
+
+/// The edges that `branch` stands for, if it was steered past blocks that are only a jump.
+fn restore_jumps(survey: &Survey, branch: Branch) -> Option<Vec<Branch>> {
+    let (site, function) = branch_at(survey, branch.from)?;
+    let falls_to = (site.kind != SiteKind::Jump).then_some(function + u64::from(site.end()));
+    let detour = |mut to: u64| {
+        let (mut edges, mut from) = (Vec::new(), branch.from);
+        for _ in 0..LONGEST_DETOUR {
+            let padding = x86::skip_no_operations(survey.input.file.bytes_from(to)) as u64;
+            if (to..=to + padding).contains(&branch.to) {
+                edges.push(Branch { from, ..branch });
+                return Some(edges);
+            }
+            edges.push(Branch { from, to, ..branch });
+            from = to + padding;
+            let (jump, function) =
+                branch_at(survey, from).filter(|it| it.0.kind == SiteKind::Jump)?;
+            to = jump.target(function);
+        }
+        None
+    };
+    let detours = falls_to.into_iter().chain([site.target(function)]);
+    let starts_function = |address| survey.input.functions.starting_at(address).is_some();
+    // A tail call of a function that was folded arrives at its twin.
+    let to = site.target(function);
+    let folded = || {
+        (starts_function(to) && starts_function(branch.to)).then(|| vec![Branch { to, ..branch }])
+    };
+    detours
+        .filter_map(detour)
+        .min_by_key(Vec::len)
+        .or_else(folded)
+}
