@@ -4,10 +4,12 @@
 //! [`optimize`] also makes the profile, by a training run. [`merge`] and [`convert`] prepare profiles.
 
 mod analysis;
+mod batch;
 mod convert;
 mod disjoint;
 mod emit;
 mod error;
+mod floor;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod input;
@@ -31,8 +33,10 @@ mod translator;
 mod verify;
 mod x86;
 
+pub use batch::{BatchAction, BatchFile, BatchOptions, BatchReport, BatchRule, batch};
 pub use convert::{Conversion, ConvertOptions, convert};
 pub use error::Error;
+pub use floor::Floor;
 pub use merge::{Profile, merge};
 pub use optimize::{OptimizeOptions, optimize};
 pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};

@@ -122,7 +122,7 @@ impl Options {
     }
 
     /// The flags that shape the output, each after a space: no path, and no thread count.
-    pub(crate) fn normalised(&self) -> String {
+    pub fn normalised(&self) -> String {
         let flags = [
             (self.instrumentation.is_some(), "-instrument"),
             (self.profile.is_some(), "-data"),

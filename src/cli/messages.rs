@@ -41,6 +41,15 @@ pub(super) fn usage(error: &clap::Error) -> ExitCode {
     ExitCode::from(if error.use_stderr() { 2 } else { 0 })
 }
 
+/// What is wrong with a command line that the user did not type, without the usage.
+pub(super) fn without_usage(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    let wanted = paragraphs.enumerate();
+    let wanted = wanted.filter(|(index, text)| *index == 0 || text.trim().starts_with("tip:"));
+    Vec::from_iter(wanted.map(|(_, text)| text.trim())).join("; ")
+}
+
 /// An error and its causes. Some, such as those of regular expressions, span lines.
 pub(super) fn one_line(error: &anyhow::Error) -> String {
     let chain = format!("{error:#}");

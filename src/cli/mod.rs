@@ -1,8 +1,14 @@
 //! The command line. It uses only the library's public API.
 
+mod batch;
+mod bench;
 mod bolt_flags;
 mod convert;
+<<<<<<< HEAD
 mod map;
+=======
+mod manual;
+>>>>>>> bf2fd33 (Add relace batch and relace bench, a manual page and completions)
 mod merge;
 mod messages;
 mod normalise;
@@ -12,6 +18,7 @@ mod rewrite;
 mod rewrite_flags;
 mod shims;
 mod side_file;
+mod signals;
 mod summary;
 mod text_file;
 mod verify;
@@ -60,6 +67,10 @@ enum Job {
     Rewrite(Box<RewriteFlags>),
     /// Profile a training command and apply the best layout, in one step
     Optimize(optimize::OptimizeFlags),
+    /// Mirror a tree, with its binaries rewritten
+    Batch(Box<batch::BatchFlags>),
+    /// Measure the time and memory of a rewrite, also beside another rewriter
+    Bench(Box<bench::BenchFlags>),
     /// Turn a perf recording into a profile
     Convert(convert::ConvertFlags),
     /// Add up profiles, and write the sum as fdata
@@ -70,27 +81,40 @@ enum Job {
     Verify(verify::VerifyFlags),
     /// Make links called llvm-bolt, perf2bolt and merge-fdata, for scripts that call those
     Shims(shims::ShimsFlags),
+    /// Print a script that completes relace's commands and flags in a shell
+    Completions(manual::CompletionsFlags),
+    /// Print the manual page, as roff
+    Man,
 }
 
 /// A job, and what to say of the flags that it will not heed.
 struct Request {
     job: Job,
     notes: Vec<String>,
+    /// The arguments, for the jobs that pass them on.
+    given: Vec<normalise::Given>,
 }
 
 /// Runs a command line, the program's name included.
 pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let request = parse(arguments).inspect(|request| {
+    let mut given = Vec::new();
+    let job = parse(arguments).map(|request| {
         request.notes.iter().for_each(|note| messages::note(note));
+        given = request.given;
+        request.job
     });
-    let outcome = match request.map(|request| request.job) {
+    let outcome = match job {
         Ok(Job::Rewrite(flags)) => rewrite::run(&flags),
         Ok(Job::Optimize(flags)) => optimize::run(&flags),
+        Ok(Job::Batch(flags)) => batch::run(&flags, &given),
+        Ok(Job::Bench(flags)) => bench::run(&flags, &given),
         Ok(Job::Convert(flags)) => convert::run(&flags),
         Ok(Job::Merge(flags)) => merge::run(&flags),
         Ok(Job::Map(flags)) => map::run(&flags),
         Ok(Job::Verify(flags)) => verify::run(&flags),
         Ok(Job::Shims(flags)) => shims::run(&flags),
+        Ok(Job::Completions(flags)) => manual::completions(&flags),
+        Ok(Job::Man) => manual::man(),
         Err(usage) => return messages::usage(&usage),
     };
     match outcome {
@@ -135,12 +159,13 @@ fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Request, clap:
 fn parse_as(command: Command, arguments: Vec<OsString>) -> Result<Request, clap::Error> {
     let name = command.get_name();
     let bolt_flags = match name {
-        "relace" | "convert" => bolt_flags::LLVM_BOLT,
+        "relace" | "batch" | "bench" | "convert" => bolt_flags::LLVM_BOLT,
         "merge" => bolt_flags::MERGE_FDATA,
         _ => &[],
     };
     let complete = bolt_flags::accept(command.clone(), bolt_flags);
-    let words = normalise::respell(arguments, &complete);
+    let given = normalise::respell(arguments, &complete);
+    let words = given.iter().flat_map(|it| it.words.clone());
     let complete = complete.args_override_self(true);
     let (job, matches);
     if name == "relace" {
@@ -160,7 +185,7 @@ fn parse_as(command: Command, arguments: Vec<OsString>) -> Result<Request, clap:
         matches = outer.remove_subcommand().unwrap_or_default().1;
     }
     let notes = bolt_flags::notes(&command, bolt_flags, &matches);
-    Ok(Request { job, notes })
+    Ok(Request { job, notes, given })
 }
 
 /// An unknown flag is a misspelt one far more often than a path that starts with a dash.

@@ -39,17 +39,32 @@ pub(super) fn expand_response_files(
     Ok(expanded)
 }
 
+/// A flag with its value, or arguments that are no flag.
+pub(super) struct Given {
+    /// The flag's name without dashes, or nothing.
+    pub(super) name: String,
+    pub(super) words: Vec<OsString>,
+}
+
+impl Given {
+    pub(super) fn is_flag(&self) -> bool {
+        !self.name.is_empty()
+    }
+
+    pub(super) fn is_any(&self, names: &[&str]) -> bool {
+        names.contains(&self.name.as_str())
+    }
+}
+
 /// Gives one-letter flags one dash and all others two, and drops empty arguments.
-pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<OsString> {
+pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given> {
     let mut respelt = Vec::new();
     let mut arguments = arguments.into_iter().peekable();
     while let Some(argument) = arguments.next() {
+        let (mut name, mut words) = (String::new(), Vec::new());
         match argument.as_bytes() {
-            b"" => {}
-            b"--" => {
-                respelt.push(argument);
-                respelt.extend(&mut arguments);
-            }
+            b"" => continue,
+            b"--" => words.extend([argument].into_iter().chain(&mut arguments)),
             [b'-', b'-', flag @ ..] | [b'-', flag @ ..] if !flag.is_empty() => {
                 let flag = match flag {
                     b"help-hidden" | b"help-list" | b"help-list-hidden" => b"help",
@@ -57,14 +72,16 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<OsStri
                 };
                 let is_letter = matches!(flag, [_] | [_, b'=', ..]);
                 let dashes: &[u8] = if is_letter { b"-" } else { b"--" };
-                respelt.push(OsString::from_vec([dashes, flag].concat()));
+                words.push(OsString::from_vec([dashes, flag].concat()));
                 // An empty value stays, or the flag would take the argument after it.
                 if takes_separate_value(grammar, flag) {
-                    respelt.extend(arguments.next_if(|value| value.is_empty()));
+                    words.extend(arguments.next_if(|it| !matches!(it.as_bytes(), [b'-', _, ..])));
                 }
+                name.extend(String::from_utf8_lossy(flag).split('=').next());
             }
-            _ => respelt.push(argument),
+            _ => words.push(argument),
         }
+        respelt.push(Given { name, words });
     }
     respelt
 }

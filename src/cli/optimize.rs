@@ -2,18 +2,16 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, RwLock};
+use std::sync::RwLock;
 
 use anyhow::Result;
 use clap::Args;
 use relace::{OptimizeOptions, Progress};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::{Switch, on_or_off};
 use super::side_file::{SideFile, refuse_overwriting};
-use super::{messages, summary};
+use super::{messages, signals, summary};
 
 #[derive(Args, Debug)]
 #[command(args_override_self = true)]
@@ -50,12 +48,6 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
     options.keep_profile = flags.keep_profile.clone();
     options.perf = flags.perf == Some(true);
     options.rewrite.list_functions = report_file.is_some();
-    // A signal ends this process only once the temporary files are gone.
-    let caught = Arc::new(AtomicUsize::new(0));
-    for signal in fatal_signals() {
-        signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)?;
-        signal_hook::flag::register(signal, options.stop.clone())?;
-    }
 
     let display = RwLock::new(ProgressDisplay::new());
     let show = |progress: Progress| {
@@ -68,39 +60,27 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
             *display = ProgressDisplay::new();
         }
     };
-    let outcome = relace::optimize(
-        &flags.binary,
-        &flags.output,
-        &flags.command,
-        &options,
-        &show,
-    );
-    drop(display);
-    if let (Err(_), signal @ 1..) = (&outcome, caught.load(Ordering::SeqCst)) {
-        signal_hook::low_level::emulate_default_handler(signal as i32)?;
-    }
+    let report = signals::deferred(&options.stop, || {
+        let OptimizeFlags { binary, output, .. } = flags;
+        let outcome = relace::optimize(binary, output, &flags.command, &options, &show);
+        // The line is cleared before a signal ends the process.
+        if let Ok(mut display) = display.write() {
+            *display = ProgressDisplay::new();
+        }
+        Ok(outcome?)
+    })?;
 
-    let report = outcome?;
     for warning in &report.warnings {
         messages::warn(warning);
     }
     if let Some(file) = report_file {
-        file.write_report(&report)?;
+        file.write_json(&report)?;
     }
     let mut lines = summary::outcome(&report);
     // Counts that were inferred from samples have no unit.
     let counted = report.dynamic_statistics.filter(|_| !options.perf);
     lines.extend(counted.iter().flat_map(summary::branches));
     messages::print(&lines)
-}
-
-/// The signals by which users end a run, without those that it ignores, as it does under `nohup`.
-fn fatal_signals() -> impl Iterator<Item = i32> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    let signals = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter();
-    signals.filter(move |signal| ignored.unwrap_or(0) >> (signal - 1) & 1 == 0)
 }
 
 fn refuse_clashes(flags: &OptimizeFlags) -> Result<()> {

@@ -28,7 +28,7 @@ pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
         messages::warn(warning);
     }
     if let Some(file) = report_file {
-        file.write_report(&report)?;
+        file.write_json(&report)?;
     }
     let mut lines = summary::outcome(&report);
     lines.extend(report.dynamic_statistics.iter().flat_map(summary::branches));

@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use relace::Report;
+use serde::Serialize;
 use tempfile::NamedTempFile;
 
 /// As many as Linux follows.
@@ -45,8 +45,8 @@ impl<'path> SideFile<'path> {
         written.with_context(|| cannot_write(self.role, self.path))
     }
 
-    pub(super) fn write_report(self, report: &Report) -> Result<()> {
-        self.write(|file| serialise(report, file))
+    pub(super) fn write_json(self, value: &impl Serialize) -> Result<()> {
+        self.write(|file| serialise(value, file))
     }
 }
 
@@ -99,9 +99,9 @@ fn replace(path: &Path, content: impl FnOnce(&File) -> io::Result<()>) -> io::Re
     Ok(())
 }
 
-fn serialise(report: &Report, file: &File) -> io::Result<()> {
+fn serialise(value: &impl Serialize, file: &File) -> io::Result<()> {
     let mut writer = BufWriter::new(file);
-    serde_json::to_writer_pretty(&mut writer, report)?;
+    serde_json::to_writer_pretty(&mut writer, value)?;
     writeln!(writer)?;
     writer.flush()
 }

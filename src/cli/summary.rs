@@ -75,6 +75,19 @@ pub(super) fn times(phases: &[PhaseTime]) -> Vec<String> {
     lines
 }
 
+/// Reads the phases back from `text`, which holds the table of [`times`].
+pub(super) fn read_times(text: &str) -> Vec<(&str, f64)> {
+    let rows = text
+        .lines()
+        .skip_while(|line| !line.starts_with("phase "))
+        .skip(1);
+    let rows = rows.map_while(|row| {
+        let (name, seconds) = row.rsplit_once(' ')?.0.trim_end().rsplit_once(' ')?;
+        Some((name.trim_end(), seconds.parse().ok()?))
+    });
+    rows.take_while(|(name, _)| *name != "total").collect()
+}
+
 fn functions(count: u64) -> String {
     format!(
         "{} function{}",

@@ -250,7 +250,7 @@ fn a_report_replaces_the_file_behind_a_symlink_and_only_when_written() {
 
     let mut report = Report::default();
     report.hot_bytes = 7;
-    file.write_report(&report).unwrap();
+    file.write_json(&report).unwrap();
     let json: serde_json::Value = serde_json::from_slice(&fs::read(path("real")).unwrap()).unwrap();
     assert_eq!(json["hot_bytes"], 7);
     assert!(link.is_symlink());
@@ -273,7 +273,7 @@ fn a_report_streams_into_a_pipe() {
         let reader = scope.spawn(|| fs::read_to_string(&pipe).unwrap());
         SideFile::check("the report", &pipe)
             .unwrap()
-            .write_report(&Report::default())
+            .write_json(&Report::default())
             .unwrap();
         reader.join().unwrap()
     });

@@ -39,17 +39,26 @@ impl OptimizeOptions {
     pub const TRAINING_PHASE: &str = "train";
 }
 
+impl Options {
+    /// The settings that make the fastest output from a profile. `optimize` and `batch` start here.
+    pub fn recommended() -> Self {
+        Self {
+            block_order: BlockOrder::ExtTsp,
+            function_order: FunctionOrder::CdSort,
+            split: Some(SplitStrategy::HotCold),
+            split_all_cold: true,
+            split_landing_pads: true,
+            ..Self::default()
+        }
+    }
+}
+
 impl Default for OptimizeOptions {
     fn default() -> Self {
         Self {
             rewrite: Options {
-                block_order: BlockOrder::ExtTsp,
-                function_order: FunctionOrder::CdSort,
-                split: Some(SplitStrategy::HotCold),
-                split_all_cold: true,
-                split_landing_pads: true,
                 dynamic_statistics: true,
-                ..Options::default()
+                ..Options::recommended()
             },
             keep_profile: None,
             perf: false,

@@ -66,6 +66,10 @@ impl OutputFile {
         self.file.write_all_at(bytes, offset)
     }
 
+    pub(crate) fn file(&self) -> &File {
+        &self.file
+    }
+
     /// What has been written so far.
     pub(crate) fn contents(&self) -> Result<MappedFile> {
         match &self.name {
@@ -105,6 +109,9 @@ impl OutputFile {
     }
 }
 
+pub(crate) const PRIVILEGES_DROPPED: &str =
+    "dropped the input's setuid or setgid bits or capabilities; set them again if they are needed";
+
 /// The input's permissions. The output belongs to whoever runs us, so it gets no privileges.
 pub(crate) fn permissions_for(input: &Path, warnings: &mut Vec<String>) -> u32 {
     let metadata = fs::metadata(input)
@@ -114,7 +121,7 @@ pub(crate) fn permissions_for(input: &Path, warnings: &mut Vec<String>) -> u32 {
     let has_capabilities =
         rustix::fs::getxattr(input, "security.capability", &mut [0u8; 0]).is_ok();
     if mode & 0o6000 != 0 || has_capabilities {
-        warnings.push("dropped the input's setuid or setgid bits or capabilities; set them again if they are needed".into());
+        warnings.push(PRIVILEGES_DROPPED.into());
     }
     mode & 0o777
 }

@@ -14,7 +14,7 @@ use object::{LittleEndian as LE, U64, elf, pod};
 use rayon::prelude::*;
 use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
-pub(crate) use self::file::{OutputFile, permissions_for};
+pub(crate) use self::file::{OutputFile, PRIVILEGES_DROPPED, permissions_for};
 pub(crate) use self::layout::{Layout, first_free_page};
 pub(crate) use self::sections::{Content, unloaded};
 use self::sink::Sink;

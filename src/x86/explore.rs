@@ -84,3 +84,14 @@ pub(crate) fn code_length(bytes: &[u8]) -> usize {
     }
     end
 }
+
+/// Decodes `bytes` from one end to the other, and keeps nothing.
+pub(crate) fn count_instructions(bytes: &[u8]) -> u64 {
+    let (mut decoder, mut instruction) = (decoder(bytes, 0), iced_x86::Instruction::default());
+    let mut count = 0;
+    while decoder.can_decode() {
+        decoder.decode_out(&mut instruction);
+        count += 1;
+    }
+    count
+}

@@ -19,7 +19,7 @@ pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
-pub(crate) use explore::{code_length, explore};
+pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
 pub(crate) use padding::{is_padding, padding_length, skip_no_operations};
 pub(crate) use runtime::{

@@ -2,15 +2,19 @@
 
 mod architecture;
 mod bad_input;
+mod batch;
+mod bench;
 mod case;
 mod desk;
 mod files;
 mod flags;
+mod help;
 mod instrumentation;
 mod limits;
 mod optimize;
 mod output;
 mod packaging;
+mod pipelines;
 mod probes;
 mod profiles;
 mod rewritten_input;

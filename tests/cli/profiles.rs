@@ -32,7 +32,7 @@ fn addresses(desk: &Desk) -> Result<(u64, u64)> {
 }
 
 /// Writes `stack.data`, in which `walk` goes through an odd and an even round.
-fn record_stack(desk: &Desk) -> Result<()> {
+pub fn record_stack(desk: &Desk) -> Result<()> {
     const BASE: u64 = 0x5555_0000_0000;
     let app = Elf::read(&desk.path("app"))?;
     let (walk, helper) = addresses(desk)?;

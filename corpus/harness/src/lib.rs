@@ -8,3 +8,4 @@ pub mod program;
 pub mod random;
 pub mod relace;
 pub mod tools;
+pub mod tree;

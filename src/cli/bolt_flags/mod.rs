@@ -49,6 +49,10 @@ pub(super) fn notes(command: &Command, flags: &[Flag], matches: &ArgMatches) -> 
     given.filter_map(note).collect()
 }
 
+pub(super) fn is_bolts(name: &str) -> bool {
+    LLVM_BOLT.iter().any(|flag| flag.0 == name)
+}
+
 fn undeclared<'a>(command: &'a Command, flags: &'a [Flag]) -> impl Iterator<Item = &'a Flag> {
     let is_built_in = |name: &str| name == "h" || name == "version" || name.starts_with("help");
     (flags.iter()).filter(move |flag| !is_built_in(flag.0) && find_flag(command, flag.0).is_none())

@@ -1,0 +1,78 @@
+//! What a batch did. Its JSON report is this module's types, serialised.
+
+use serde::{Deserialize, Serialize};
+
+/// The outcome of a [`batch`](crate::batch()), or what it would be in a dry run.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct BatchReport {
+    /// The version of the JSON layout. Fields may be added without changing it.
+    pub version: u32,
+    /// Whether nothing was written.
+    pub dry_run: bool,
+    /// Everything but the folders, by path. A file with several names appears once.
+    pub files: Vec<BatchFile>,
+    /// Profiles that belong to no binary of the tree.
+    pub unused_profiles: Vec<String>,
+    /// Wall time.
+    pub seconds: f64,
+}
+
+/// What became of one file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BatchFile {
+    /// Its first name, from the top of the tree.
+    pub path: String,
+    /// Its other names.
+    pub hard_links: Vec<String>,
+    /// What was done with it.
+    pub action: BatchAction,
+    /// Whether an earlier run did that, and nothing has changed since.
+    pub up_to_date: bool,
+    /// The profiles that were matched to it.
+    pub profiles: Vec<String>,
+    /// Why it failed.
+    pub error: Option<String>,
+    /// Things that the user should know.
+    pub warnings: Vec<String>,
+    /// The size of the input.
+    pub input_bytes: u64,
+    /// The size of the output.
+    pub output_bytes: u64,
+    /// The functions that were found in it.
+    pub functions: u64,
+    /// Those that have a new body.
+    pub moved_functions: u64,
+    /// The wall time that it took in this run.
+    pub seconds: f64,
+}
+
+/// What a batch does with a file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum BatchAction {
+    /// A binary was laid out anew.
+    Rewritten,
+    /// A binary gained counters.
+    Instrumented,
+    /// It is as in the input. Symbolic links count as copied.
+    #[default]
+    Copied,
+    /// An earlier run made it, and the input no longer has it.
+    Removed,
+    /// It was copied unchanged, if that was possible.
+    Failed,
+}
+
+impl BatchFile {
+    pub(super) fn fail(&mut self, error: &anyhow::Error) {
+        self.action = BatchAction::Failed;
+        self.up_to_date = false;
+        self.error = Some(match self.error.take() {
+            Some(first) => format!("{first}; {error:#}"),
+            None => format!("{error:#}"),
+        });
+    }
+}

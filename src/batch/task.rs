@@ -1,0 +1,232 @@
+//! Brings one file of the output tree up to date.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::journal::{Journal, Made, Stamp};
+use super::tree::Entry;
+use super::{BatchAction, BatchFile, mirror};
+use crate::input::MappedFile;
+use crate::output::PRIVILEGES_DROPPED;
+use crate::{Options, rewrite};
+
+/// A rewrite's peak memory is at most about this many times the size of what it reads.
+const MEMORY_PER_BYTE: u64 = 5;
+const MEMORY_PER_REWRITE: u64 = 8 << 20;
+/// A smaller share of a file is not worth a thread.
+const BYTES_PER_THREAD: u64 = 2 << 20;
+/// The recipe of a plain copy, which no release changes.
+const COPYING: u64 = 0;
+
+/// What all tasks of a run share.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub(super) input: &'a Path,
+    pub(super) output: &'a Path,
+    pub(super) journal: &'a Journal,
+    pub(super) threads: usize,
+    pub(super) dry_run: bool,
+}
+
+pub(super) struct Task<'tree> {
+    pub(super) entry: &'tree Entry,
+    /// Unset, the file is copied.
+    pub(super) options: Option<Options>,
+    pub(super) profiles: Vec<PathBuf>,
+}
+
+impl Task<'_> {
+    pub(super) fn memory(&self) -> u64 {
+        let profiles = self.profiles.iter().filter_map(|it| it.metadata().ok());
+        let largest = profiles.map(|it| it.len()).max().unwrap_or(0);
+        let bytes = self.entry.metadata.len().min(1 << 40) + largest.min(1 << 40);
+        (self.options.as_ref()).map_or(0, |_| MEMORY_PER_REWRITE + MEMORY_PER_BYTE * bytes)
+    }
+
+    pub(super) fn run(&self, site: Site) -> BatchFile {
+        let start = Instant::now();
+        let rewritten = self.options.as_ref().map(|options| {
+            catch_unwind(AssertUnwindSafe(|| self.rewrite(options, site)))
+                .unwrap_or_else(|_| Err(anyhow!("an internal error stopped its rewrite")))
+        });
+        let (mut report, mut errors) = (BatchFile::default(), Vec::new());
+        let made = match rewritten {
+            Some(Ok(report)) => Ok(report),
+            failed => {
+                errors.extend(failed.and_then(Result::err));
+                self.copy(site).context("cannot copy it")
+            }
+        };
+        let linked = made.and_then(|made| {
+            report = made;
+            self.link(site)
+        });
+        errors.extend(linked.err());
+        errors.iter().for_each(|error| report.fail(error));
+        let text = |paths: &[PathBuf]| paths.iter().map(|it| it.display().to_string()).collect();
+        BatchFile {
+            path: self.name().display().to_string(),
+            hard_links: text(&self.entry.names[1..]),
+            profiles: text(&self.profiles),
+            input_bytes: self.entry.metadata.len(),
+            seconds: start.elapsed().as_secs_f64(),
+            ..report
+        }
+    }
+
+    fn name(&self) -> &Path {
+        &self.entry.names[0]
+    }
+
+    fn paths(&self, site: Site) -> [PathBuf; 2] {
+        [site.input, site.output].map(|top| top.join(self.name()))
+    }
+
+    /// What an earlier run made by `recipe`, if the output is still as that run left it.
+    fn earlier<'a>(&self, recipe: u64, site: Site<'a>) -> Option<&'a Made> {
+        let made = site.journal.earlier.get(self.name())?.as_ref()?;
+        let output = fs::symlink_metadata(site.output.join(self.name())).ok()?;
+        (made.recipe == recipe && made.output == Stamp::of_output(&output)).then_some(made)
+    }
+
+    fn copy(&self, site: Site) -> Result<BatchFile> {
+        let input = Stamp::of_input(&self.entry.metadata);
+        if let Some(made) = self.earlier(COPYING, site).filter(|it| it.input == input) {
+            return Ok(up_to_date(made));
+        }
+        if site.dry_run {
+            return Ok(BatchFile::default());
+        }
+        let [source, path] = self.paths(site);
+        mirror::copy(&source, &path, &self.entry.metadata)?;
+        self.finish(BatchFile::default(), COPYING, None, site)
+    }
+
+    fn rewrite(&self, options: &Options, site: Site) -> Result<BatchFile> {
+        let [source, path] = self.paths(site);
+        let recipe = self.recipe(options)?;
+        let input = Stamp::of_input(&self.entry.metadata);
+        let earlier = self.earlier(recipe, site);
+        if let Some(made) = earlier.filter(|made| made.input == input) {
+            return Ok(up_to_date(made));
+        }
+        // A build often installs the same bytes again.
+        let content = Some(xxh3_64(&MappedFile::open(&source)?));
+        if let Some(made) = earlier.filter(|made| made.content == content) {
+            let renewed = made.clone();
+            site.journal
+                .record(self.name(), Made { input, ..renewed })?;
+            return Ok(up_to_date(made));
+        }
+        let mut file = BatchFile {
+            action: match options.instrumentation {
+                Some(_) => BatchAction::Instrumented,
+                None => BatchAction::Rewritten,
+            },
+            ..BatchFile::default()
+        };
+        if site.dry_run {
+            return Ok(file);
+        }
+
+        let pool = (self.profiles.len() > 1).then(|| gather(&self.profiles));
+        let pool = pool.transpose()?;
+        let profile = pool.as_ref().map(|folder| folder.path().to_owned());
+        let threads = (self.entry.metadata.len() / BYTES_PER_THREAD) as usize;
+        let options = Options {
+            profile: profile.or(self.profiles.first().cloned()),
+            threads: Some(threads.clamp(1, site.threads)),
+            list_functions: false,
+            ..options.clone()
+        };
+        mirror::make_way(&path).with_context(|| format!("cannot replace {}", path.display()))?;
+        let report = rewrite(&source, &path, &options, &|_| {})?;
+        (file.functions, file.moved_functions) = (report.total.functions, report.moved.functions);
+        file.warnings = report.warnings;
+        file.warnings.retain(|it| it != PRIVILEGES_DROPPED);
+        self.finish(file, recipe, content, site)
+    }
+
+    /// A hash of all that shapes the output, but the input's bytes.
+    fn recipe(&self, options: &Options) -> Result<u64> {
+        let shaping = Options {
+            profile: None,
+            threads: None,
+            list_functions: false,
+            dynamic_statistics: false,
+            ..options.clone()
+        };
+        let file = &self.entry.metadata;
+        let rights = [file.mode(), file.uid(), file.gid()];
+        let mut hash = Xxh3::new();
+        hash.update(format!("{} {rights:?} {shaping:?}", env!("CARGO_PKG_VERSION")).as_bytes());
+        // Counters change through a mapping, which need not move the file's times.
+        for profile in &self.profiles {
+            for file in walkdir::WalkDir::new(profile)
+                .follow_links(true)
+                .sort_by_file_name()
+            {
+                let file = file?;
+                if file.file_type().is_file() {
+                    hash.update(&xxh3_64(&MappedFile::open(file.path())?).to_le_bytes());
+                }
+            }
+        }
+        Ok(hash.digest())
+    }
+
+    fn finish(
+        &self,
+        mut report: BatchFile,
+        recipe: u64,
+        content: Option<u64>,
+        site: Site,
+    ) -> Result<BatchFile> {
+        let [source, path] = self.paths(site);
+        let lost = mirror::keep_rights(&source, &path, &self.entry.metadata)?;
+        report.warnings.extend(lost);
+        let output = fs::symlink_metadata(path)?;
+        report.output_bytes = output.len();
+        let made = Made {
+            recipe,
+            input: Stamp::of_input(&self.entry.metadata),
+            content,
+            output: Stamp::of_output(&output),
+            report: report.clone(),
+        };
+        site.journal.record(self.name(), made)?;
+        Ok(report)
+    }
+
+    fn link(&self, site: Site) -> Result<()> {
+        for name in self.entry.names[1..].iter().filter(|_| !site.dry_run) {
+            mirror::link(&site.output.join(self.name()), &site.output.join(name))
+                .with_context(|| format!("cannot make the hard link {}", name.display()))?;
+        }
+        Ok(())
+    }
+}
+
+fn up_to_date(made: &Made) -> BatchFile {
+    BatchFile {
+        up_to_date: true,
+        ..made.report.clone()
+    }
+}
+
+/// A folder of links to `profiles`, which a rewrite reads as their sum.
+fn gather(profiles: &[PathBuf]) -> Result<tempfile::TempDir> {
+    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+    for (index, profile) in profiles.iter().enumerate() {
+        let name = profile.file_name().unwrap_or_default().display();
+        let link = folder.path().join(format!("{index}-{name}"));
+        symlink(std::path::absolute(profile)?, link)?;
+    }
+    Ok(folder)
+}

@@ -1,0 +1,101 @@
+//! Lists the input tree, and finds the binaries in it.
+
+use std::fs::{File, Metadata};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use hashbrown::HashMap;
+use object::elf::{ELFMAG, EM_X86_64, ET_DYN, ET_EXEC};
+use rayon::prelude::*;
+
+use crate::input::{Elf, MappedFile, Section, build_id};
+
+/// All paths count from the top of the tree.
+#[derive(Default)]
+pub(super) struct Tree {
+    /// Each comes before those within it, so the first is the top.
+    pub(super) folders: Vec<(PathBuf, Metadata)>,
+    pub(super) entries: Vec<Entry>,
+    /// What could not be listed.
+    pub(super) errors: Vec<(PathBuf, anyhow::Error)>,
+}
+
+/// Anything but a folder.
+pub(super) struct Entry {
+    /// Never empty.
+    pub(super) names: Vec<PathBuf>,
+    pub(super) metadata: Metadata,
+    pub(super) kind: Kind,
+    pub(super) build_id: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// An x86-64 executable or shared library, sound or not.
+    Binary,
+    /// Another ELF file. It is tried only if a profile has its name, as its header may be damaged.
+    OtherElf,
+    Other,
+}
+
+impl Tree {
+    pub(super) fn list(top: &Path) -> Self {
+        let mut tree = Self::default();
+        let mut by_inode = HashMap::new();
+        let relative = |path: &Path| path.strip_prefix(top).unwrap_or(path).to_owned();
+        for found in walkdir::WalkDir::new(top).sort_by_file_name() {
+            match found.and_then(|it| Ok((relative(it.path()), it.metadata()?))) {
+                Ok((name, metadata)) if metadata.is_dir() => tree.folders.push((name, metadata)),
+                Ok((name, metadata)) => {
+                    let index = by_inode.entry((metadata.dev(), metadata.ino()));
+                    let index = *index.or_insert(tree.entries.len());
+                    match tree.entries.get_mut(index) {
+                        Some(entry) => entry.names.push(name),
+                        None => tree.entries.push(Entry {
+                            names: vec![name],
+                            metadata,
+                            kind: Kind::Other,
+                            build_id: None,
+                        }),
+                    }
+                }
+                Err(error) => {
+                    let name = relative(error.path().unwrap_or(top));
+                    tree.errors.push((name, anyhow::anyhow!("{error}")));
+                }
+            }
+        }
+        let files = (tree.entries.par_iter_mut()).filter(|entry| entry.metadata.is_file());
+        files.for_each(|entry| (entry.kind, entry.build_id) = identify(&top.join(&entry.names[0])));
+        tree
+    }
+
+    /// Every path but the top's.
+    pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        let folders = self.folders.iter().skip(1).map(|(name, _)| name);
+        folders.chain(self.entries.iter().flat_map(|entry| &entry.names))
+    }
+}
+
+/// A file that cannot be read fails later, when it is copied.
+fn identify(path: &Path) -> (Kind, Option<Vec<u8>>) {
+    let mut start = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(20).read_to_end(&mut start));
+    if read.is_err() || !start.starts_with(&ELFMAG) {
+        return (Kind::Other, None);
+    }
+    let half = |at: usize| Some(u16::from_le_bytes(*start.get(at..)?.first_chunk()?));
+    let is_linked = [Some(ET_EXEC.0), Some(ET_DYN.0)].contains(&half(16));
+    if !(is_linked && start[4..6] == [2, 1] && half(18) == Some(EM_X86_64.0)) {
+        return (Kind::OtherElf, None);
+    }
+    let bytes = MappedFile::open(path).ok();
+    let has_code = |section: &Section| section.is_executable() && !section.data.is_empty();
+    match bytes.as_ref().and_then(|bytes| Elf::parse(bytes).ok()) {
+        // Such as a file of debug information, which has the build id of its program.
+        Some(file) if !file.sections.iter().any(has_code) => (Kind::Other, None),
+        Some(file) => (Kind::Binary, build_id(&file).map(|it| it.1.content.into())),
+        None => (Kind::Binary, None),
+    }
+}

@@ -1,0 +1,138 @@
+//! The results of a benchmark. Its JSON is these types, serialised.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use relace::Floor;
+use serde::{Deserialize, Serialize};
+
+use super::process::Run;
+use crate::cli::{summary, text_file};
+
+pub(super) const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Figures {
+    pub(super) version: u32,
+    pub(super) input: String,
+    pub(super) flags: Vec<String>,
+    pub(super) floor: Floor,
+    pub(super) relace: Series,
+    pub(super) per_second: Rates,
+    /// The median of each phase.
+    pub(super) phases: Vec<Phase>,
+    /// By rising number of threads.
+    pub(super) scaling: Vec<Series>,
+    pub(super) peer: Option<Series>,
+}
+
+/// Repeated runs of one command.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Series {
+    pub(super) tool: String,
+    pub(super) threads: usize,
+    pub(super) runs: usize,
+    pub(super) wall_seconds: Spread,
+    pub(super) cpu_seconds: Spread,
+    pub(super) peak_megabytes: Spread,
+    pub(super) output_bytes: u64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Spread {
+    pub(super) median: f64,
+    pub(super) least: f64,
+    pub(super) most: f64,
+}
+
+/// Of the whole input, at the median wall time.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Rates {
+    pub(super) functions: f64,
+    pub(super) instructions: f64,
+    pub(super) megabytes: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Phase {
+    pub(super) name: String,
+    pub(super) seconds: f64,
+}
+
+impl Figures {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let text = text_file::lines(path)?.join("\n");
+        let parse = || {
+            let json: serde_json::Value = serde_json::from_str(&text)?;
+            let version = &json["version"];
+            ensure!(
+                version == VERSION,
+                "its version is {version}, not {VERSION}"
+            );
+            Ok(serde_json::from_value(json)?)
+        };
+        parse().with_context(|| format!("{} is not a saved run of relace bench", path.display()))
+    }
+}
+
+impl Series {
+    pub(super) fn of(tool: &str, threads: usize, runs: &[Run], output_bytes: u64) -> Self {
+        let spread = |figure: fn(&Run) -> f64| Spread::of(runs.iter().map(figure).collect());
+        Self {
+            tool: tool.to_owned(),
+            threads,
+            runs: runs.len(),
+            wall_seconds: spread(|run| run.wall_seconds),
+            cpu_seconds: spread(|run| run.cpu_seconds),
+            peak_megabytes: spread(|run| run.peak_bytes as f64 / 1e6),
+            output_bytes,
+        }
+    }
+}
+
+impl Spread {
+    /// There must be a value.
+    fn of(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        Self {
+            median: values[last / 2].midpoint(values[last.div_ceil(2)]),
+            least: values[0],
+            most: values[last],
+        }
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        self.least <= other.most && other.least <= self.most
+    }
+}
+
+impl Rates {
+    pub(super) fn of(floor: &Floor, seconds: f64) -> Self {
+        Self {
+            functions: floor.functions as f64 / seconds,
+            instructions: floor.instructions as f64 / seconds,
+            megabytes: floor.file_bytes as f64 / 1e6 / seconds,
+        }
+    }
+}
+
+/// The median of each phase in what `--time` printed.
+pub(super) fn phases(runs: &[Run]) -> Vec<Phase> {
+    let tables = Vec::from_iter(runs.iter().map(|run| summary::read_times(&run.messages)));
+    let phase = |(index, &(name, _)): (usize, &(&str, f64))| {
+        let times = tables.iter().filter_map(|table| Some(table.get(index)?.1));
+        Phase {
+            name: name.to_owned(),
+            seconds: Spread::of(times.collect()).median,
+        }
+    };
+    tables[0].iter().enumerate().map(phase).collect()
+}
+
+#[test]
+fn the_median_of_an_even_number_of_values_lies_between_two() {
+    let spread = Spread::of(vec![9.0, 1.0, 4.0, 2.0]);
+    assert_eq!([spread.least, spread.median, spread.most], [1.0, 3.0, 9.0]);
+    assert_eq!(Spread::of(vec![9.0, 1.0, 4.0]).median, 4.0);
+}

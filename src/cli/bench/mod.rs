@@ -1,0 +1,219 @@
+//! `relace bench`: repeated whole runs, each in a process of its own.
+
+mod figures;
+mod plot;
+mod process;
+mod table;
+
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+use indicatif::{ProgressBar, ProgressFinish};
+use relace::Floor;
+
+use self::figures::{Figures, Rates, Series};
+use self::process::Run;
+use super::normalise::Given;
+use super::rewrite_flags::RewriteFlags;
+use super::side_file::{SideFile, refuse_overwriting};
+use super::{bolt_flags, messages, signals};
+
+const EXAMPLES: &str = "\
+Examples:
+  Rewrite every function, beside llvm-bolt, and save the figures:
+    relace bench app -lite=0 --peer llvm-bolt-22 --report before.json
+  See later what has changed:
+    relace bench app -lite=0 --compare before.json";
+
+/// The flags that the runs do not get as they were given.
+#[rustfmt::skip]
+const OWN_FLAGS: [&str; 12] = [
+    "peer", "rounds", "peer-rounds", "scaling", "compare", "plot", "report", "json", "o", "time",
+    "thread-count", "no-threads",
+];
+
+#[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
+#[command(mut_arg("input", |it| it.help("The executable or shared library; it is never changed")))]
+#[command(mut_arg("output", |it| it.required(false).default_value("-").hide(true)))]
+#[command(mut_arg("report", |it| it.visible_alias("json").help("Write the figures as JSON")))]
+pub(super) struct BenchFlags {
+    /// Also run this rewriter, with those of the flags that BOLT has
+    #[arg(long, value_name = "PROGRAM")]
+    peer: Option<OsString>,
+
+    /// How many runs to time, after one that warms the caches
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u16).range(1..))]
+    rounds: u16,
+
+    /// How many runs of the peer to time [default: as --rounds]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    peer_rounds: Option<u16>,
+
+    /// Also time these numbers of threads [default: the smaller powers of two]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    #[arg(value_parser = value_parser!(u16).range(1..=1024))]
+    scaling: Vec<u16>,
+
+    /// Compare with the figures that --report saved
+    #[arg(long, value_name = "FILE")]
+    compare: Option<PathBuf>,
+
+    /// Draw the figures as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+
+    #[command(flatten)]
+    rewrite: RewriteFlags,
+}
+
+pub(super) fn run(flags: &BenchFlags, given: &[Given]) -> Result<()> {
+    let RewriteFlags { input, report, .. } = &flags.rewrite;
+    let mut files = Vec::from_iter(flags.rewrite.side_inputs().chain([("the input", input)]));
+    for (flag, path) in [("--report", report), ("--plot", &flags.plot)] {
+        if let Some(path) = path {
+            refuse_overwriting(flag, path, &files)?;
+            files.extend(flags.compare.iter().map(|it| ("the saved run", it)));
+            files.push(("the figures", path));
+        }
+    }
+    let json_file = SideFile::check_given("the figures", report.as_deref())?;
+    let plot_file = SideFile::check_given("the plot", flags.plot.as_deref())?;
+    let saved = flags.compare.as_deref().map(Figures::read).transpose()?;
+    let metadata = input.metadata();
+    let metadata = metadata.with_context(|| format!("cannot read {}", input.display()))?;
+    ensure!(
+        metadata.is_file(),
+        "{} is not a regular file",
+        input.display()
+    );
+    if given.iter().any(|it| it.name == "o") {
+        messages::note("-o has no effect: a benchmark keeps no output");
+    }
+
+    let stop = Arc::default();
+    let figures = signals::deferred(&stop, || measure(flags, given, &stop))?;
+    let mut lines = table::lines(&figures);
+    if let Some(saved) = saved {
+        let job = |it: &Figures| (it.floor.instructions, it.relace.threads, it.flags.clone());
+        if job(&saved) != job(&figures) {
+            messages::warn("the saved run had another input, other flags or other threads");
+        }
+        lines.extend(table::comparison(&saved, &figures));
+    }
+    messages::print(&lines)?;
+    if let Some(file) = json_file {
+        file.write_json(&figures)?;
+    }
+    plot_file.map_or(Ok(()), |file| {
+        file.write(|mut file| file.write_all(plot::svg(&figures).as_bytes()))
+    })
+}
+
+fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Result<Figures> {
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let chosen_threads = flags.rewrite.options()?.threads;
+    let threads = chosen_threads.unwrap_or(cores);
+    let mut counts: Vec<usize> = match &flags.scaling[..] {
+        [] => (0..=threads.ilog2()).map(|power| 1 << power).collect(),
+        counts => counts.iter().map(|&count| count.into()).collect(),
+    };
+    counts.push(threads);
+    counts.sort_unstable();
+    counts.dedup();
+
+    let passed = given
+        .iter()
+        .filter(|it| it.is_flag() && !it.is_any(&OWN_FLAGS));
+    let ours = Vec::from_iter(passed.clone().flat_map(|it| it.words.clone()));
+    let known = passed.filter(|it| bolt_flags::is_bolts(&it.name));
+    let mut theirs = Vec::from_iter(known.flat_map(|it| it.words.clone()));
+    theirs.extend(chosen_threads.map(|count| format!("--thread-count={count}").into()));
+
+    let rounds = usize::from(flags.rounds);
+    let peer_rounds =
+        (flags.peer.as_ref()).map_or(0, |_| flags.peer_rounds.unwrap_or(flags.rounds));
+    let total = 1 + rounds * counts.len() + usize::from(peer_rounds);
+    let runner = Runner {
+        input: &std::path::absolute(&flags.rewrite.input)?,
+        scratch: tempfile::tempdir().context("cannot make a temporary folder")?,
+        bar: ProgressBar::new(total as u64).with_finish(ProgressFinish::AndClear),
+        stop,
+    };
+    let program = env::current_exe().context("cannot find the running program")?;
+    let relace = |threads: usize| {
+        let own = ["--time".into(), format!("--thread-count={threads}").into()];
+        runner.run(program.as_ref(), &[&ours[..], &own].concat())
+    };
+    let output_bytes = relace(threads)?.1;
+
+    // The tools take turns, so that a change in the machine's speed hits them alike.
+    let mut runs: Vec<Vec<Run>> = counts.iter().map(|_| Vec::new()).collect();
+    let (mut peer_runs, mut peer_bytes) = (Vec::new(), 0);
+    for round in 0..rounds.max(peer_rounds.into()) {
+        for (runs, &count) in runs.iter_mut().zip(&counts).filter(|_| round < rounds) {
+            runs.push(relace(count)?.0);
+        }
+        if let Some(peer) = flags.peer.as_ref().filter(|_| round < peer_rounds.into()) {
+            let run;
+            (run, peer_bytes) = runner.run(peer, &theirs)?;
+            peer_runs.push(run);
+        }
+    }
+    // This comes last, as it makes this process large.
+    let floors =
+        (0..rounds).map(|_| Floor::measure(runner.input, runner.scratch.path(), Some(threads)));
+    let mut floors = floors.collect::<Result<Vec<_>, _>>()?;
+    floors.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));
+    let floor = floors[rounds / 2];
+
+    let series = |(runs, &count): (&Vec<Run>, _)| Series::of("relace", count, runs, output_bytes);
+    let scaling: Vec<Series> = runs.iter().zip(&counts).map(series).collect();
+    let main = counts.partition_point(|&count| count < threads);
+    Ok(Figures {
+        version: figures::VERSION,
+        input: flags.rewrite.input.display().to_string(),
+        flags: ours.iter().map(|it| it.display().to_string()).collect(),
+        floor,
+        relace: scaling[main].clone(),
+        per_second: Rates::of(&floor, scaling[main].wall_seconds.median),
+        phases: figures::phases(&runs[main]),
+        scaling,
+        peer: flags.peer.as_ref().map(|peer| {
+            let name = Path::new(peer).file_name().unwrap_or_default();
+            Series::of(&name.to_string_lossy(), threads, &peer_runs, peer_bytes)
+        }),
+    })
+}
+
+struct Runner<'a> {
+    input: &'a Path,
+    scratch: tempfile::TempDir,
+    /// Hidden unless stderr is a terminal.
+    bar: ProgressBar,
+    stop: &'a AtomicBool,
+}
+
+impl Runner<'_> {
+    /// Also returns the size of the output, whose removal is no part of the time.
+    fn run(&self, program: &OsStr, flags: &[OsString]) -> Result<(Run, u64)> {
+        ensure!(!self.stop.load(Ordering::SeqCst), "interrupted");
+        self.bar.tick();
+        let output = self.scratch.path().join("output");
+        let mut command = Command::new(program);
+        let run = process::run(command.arg(self.input).arg("-o").arg(&output).args(flags))?;
+        let written = output.metadata();
+        let written = written.with_context(|| format!("{} wrote no output", program.display()))?;
+        fs::remove_file(output)?;
+        self.bar.inc(1);
+        Ok((run, written.len()))
+    }
+}

@@ -1,0 +1,334 @@
+//! `relace batch` on a tree of real programs.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use relace_harness::elf::Elf;
+use relace_harness::process::{expect_exit, succeed};
+use relace_harness::tree::{difference, snapshot};
+use serde_json::Value;
+
+use crate::case::{expect_refusal, listing, messages};
+use crate::desk::{Desk, at_desk};
+
+const PROFILE: &str = "1 walk f 1 walk 3 0 63\n0 [unknown] 0 1 walk 0 0 7\n";
+
+fn shell(desk: &Desk, script: &str) -> Result<()> {
+    succeed(desk.command("sh -ec").arg(script)).map(drop)
+}
+
+/// `tree` holds two programs, a library and one of every other kind of file.
+fn with_tree(test: impl FnOnce(&Desk) -> Result<()>) -> Result<()> {
+    at_desk(&["objcopy"], |desk| {
+        shell(desk, "mkdir -p tree/bin tree/lib tree/share/empty profiles")?;
+        desk.build("-shared -fPIC -DLIBRARY -o tree/lib/libspin.so")?;
+        desk.build("-DUSER -Ltree/lib -lspin -Wl,-rpath,$ORIGIN/../lib -o tree/bin/user")?;
+        desk.write("tree/share/notes", "notes\n")?;
+        fs::write(desk.path("tree").join(OsStr::from_bytes(b"a \xff\n")), "")?;
+        shell(
+            desk,
+            "cp app tree/bin; cd tree; ln bin/app bin/twin; ln share/notes share/same
+             objcopy --only-keep-debug bin/app lib/app.debug
+             ln -s app bin/link; ln -s nowhere dangling; ln -s share data; mkfifo pipe
+             chmod 2750 bin/app; chmod 400 share/notes; chmod 750 share; touch -d @1 share/notes",
+        )?;
+        test(desk)
+    })
+}
+
+/// Runs a batch, and returns `ACTION PATH` for each file that it worked on.
+fn batch(desk: &Desk, flags: &str, status: i32) -> Result<Vec<String>> {
+    let line = format!("relace batch tree -o out --profiles profiles --report r.json {flags}");
+    expect_exit(&mut desk.command(&line), status)?;
+    let report: Value = serde_json::from_str(&desk.read("r.json")?)?;
+    let files = report["files"].as_array().unwrap().iter();
+    let text = |file: &Value, field| file[field].as_str().unwrap().to_owned();
+    let done = files.filter(|file| file["up_to_date"] == false);
+    Ok(Vec::from_iter(
+        done.map(|it| text(it, "action") + " " + &text(it, "path")),
+    ))
+}
+
+fn without_copies(mut actions: Vec<String>) -> Vec<String> {
+    actions.retain(|action| !action.starts_with("copied"));
+    actions
+}
+
+/// The names whose kind, mode, links or content differ between `tree` and `out`.
+fn changed(desk: &Desk) -> Result<Vec<String>> {
+    Ok(difference(
+        &snapshot(&desk.path("tree"))?,
+        &snapshot(&desk.path("out"))?,
+    ))
+}
+
+#[test]
+fn the_tree_is_mirrored_and_only_profiled_binaries_change() -> Result<()> {
+    with_tree(|desk| {
+        desk.write("profiles/twin.fdata", PROFILE)?;
+        desk.write("profiles/nobody.fdata", PROFILE)?;
+        let line = "relace batch tree -o out --profiles profiles";
+        let plan = desk.run(&format!("{line} --dry-run"))?;
+        assert!(plan.contains("bin/app  by profiles/twin.fdata"), "{plan}");
+        assert!(
+            !listing(&desk.folder)?
+                .iter()
+                .any(|it| it.starts_with("out"))
+        );
+
+        let said = messages(&mut desk.command(line))?;
+        assert!(
+            said.contains("rewritten") && said.contains("nobody.fdata"),
+            "{said}"
+        );
+        assert_eq!(changed(desk)?, ["bin/app: content", "bin/twin: content"]);
+        assert_eq!(desk.path("out/share/notes").metadata()?.mtime(), 1);
+        assert_eq!(desk.run("out/bin/link")?, desk.run("./app")?);
+        let layout = relace::Options::recommended().normalised();
+
+        desk.run(&format!(
+            "relace app -o alone -data profiles/twin.fdata {layout}"
+        ))?;
+        assert!(fs::read(desk.path("alone"))? == fs::read(desk.path("out/bin/app"))?);
+
+        let all = [
+            "rewritten bin/app",
+            "rewritten bin/user",
+            "rewritten lib/libspin.so",
+        ];
+        assert_eq!(batch(desk, "-lite=0 --memory 1M", 0)?, all);
+        assert_eq!(desk.run("out/bin/user")?, desk.run("./app")?);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_second_run_redoes_only_what_changed() -> Result<()> {
+    with_tree(|desk| {
+        desk.write("profiles/app.fdata", PROFILE)?;
+        batch(desk, "", 0)?;
+        for (change, expected) in [
+            ("true", &[][..]),
+            ("touch tree/bin/app profiles/app.fdata", &[]),
+            ("sed -i s/63/64/ profiles/app.fdata", &["rewritten bin/app"]),
+            ("echo payload >>tree/bin/app", &["rewritten bin/app"]),
+            ("chmod 755 tree/bin/app", &["rewritten bin/app"]),
+            ("echo damage >out/bin/app", &["rewritten bin/app"]),
+            ("rm out/bin/twin; touch out/bin/.relaceAb3dE9", &[]),
+            ("rm out/share/notes", &["copied share/notes"]),
+            ("rm tree/pipe", &["removed pipe"]),
+            // A link that an earlier run made must not be written through.
+            (
+                "rm tree/bin/link; echo text >tree/bin/link",
+                &["copied bin/link"],
+            ),
+            (
+                "rm tree/data; mkdir tree/data; touch tree/data/new",
+                &["copied data/new"],
+            ),
+            (
+                "rm -r tree/data; touch tree/data",
+                &["copied data", "removed data/new"],
+            ),
+            ("printf '{\"path\":\"6' >>out.relace-state", &[]),
+        ] {
+            shell(desk, change)?;
+            assert_eq!(batch(desk, "", 0)?, expected, "{change}");
+            let expected = ["bin/app: content", "bin/twin: content"];
+            assert_eq!(changed(desk)?, expected, "{change}");
+        }
+        assert!(batch(desk, "-thread-count=1", 0)?.is_empty());
+        assert_eq!(batch(desk, "-split-functions=0", 0)?, ["rewritten bin/app"]);
+        shell(desk, "rm profiles/app.fdata; touch out/mine")?;
+        assert_eq!(batch(desk, "", 0)?, ["copied bin/app"]);
+        assert_eq!(changed(desk)?, ["mine: extra"]);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_training_copy_counts_where_profiles_are_read() -> Result<()> {
+    with_tree(|desk| {
+        // Another program of the same name.
+        desk.build("-O0 -o tree/lib/app")?;
+        for pool in ["", "-instrumentation-file-append-pid"] {
+            shell(desk, "rm -r profiles")?;
+            let line = "relace batch tree -o training --profiles profiles -instrument";
+            desk.run(&format!("{line} {pool}"))?;
+            shell(desk, "cd tmp; ../training/bin/user; ../training/lib/app")?;
+            let expected = [
+                "rewritten bin/user",
+                "rewritten lib/app",
+                "rewritten lib/libspin.so",
+            ];
+            shell(desk, "rm -rf out")?;
+            assert_eq!(without_copies(batch(desk, "", 0)?), expected);
+            assert_eq!(desk.run("out/bin/user")?, desk.run("./app")?);
+        }
+        shell(
+            desk,
+            "cp profiles/user.fdata.0.fdata profiles/user.fdata.1.fdata",
+        )?;
+        assert_eq!(batch(desk, "", 0)?, ["rewritten bin/user"]);
+        // Only the build id can match this one, and the counts are the same.
+        shell(
+            desk,
+            "mv profiles/libspin.so.fdata.0.fdata profiles/any-name",
+        )?;
+        assert!(batch(desk, "", 0)?.is_empty());
+
+        let id = hex::encode(Elf::read(&desk.path("app"))?.build_id.unwrap());
+        desk.write(&format!("profiles/{id}.fdata"), PROFILE)?;
+        assert_eq!(batch(desk, "", 0)?, ["rewritten bin/app"]);
+        desk.run(&format!(
+            "relace convert app -p profiles/{id}.fdata -o profiles/y --profile-format=yaml"
+        ))?;
+        fs::remove_file(desk.path(format!("profiles/{id}.fdata")))?;
+        assert_eq!(batch(desk, "", 0)?, ["rewritten bin/app"]);
+
+        desk.build("-O1 -o tree/lib/app")?;
+        assert_eq!(batch(desk, "", 1)?, ["failed lib/app"]);
+        assert!(desk.read("r.json")?.contains("another build"));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_file_that_fails_is_copied_and_the_rest_go_on() -> Result<()> {
+    with_tree(|desk| {
+        shell(
+            desk,
+            "head -c 3000 app >tree/cut; head -c 9 app >tree/stub; cp tree/cut tree/idle",
+        )?;
+        for name in ["app", "cut", "stub"] {
+            desk.write(&format!("profiles/{name}.fdata"), PROFILE)?;
+        }
+        let expected = ["rewritten bin/app", "failed cut", "failed stub"];
+        assert_eq!(without_copies(batch(desk, "", 1)?), expected);
+        assert_eq!(changed(desk)?, ["bin/app: content", "bin/twin: content"]);
+        assert_eq!(batch(desk, "", 1)?, expected[1..]);
+
+        desk.write("profiles/app.fdata", "nonsense")?;
+        assert_eq!(batch(desk, "", 1)?[0], "failed bin/app");
+        assert!(changed(desk)?.is_empty());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_manifest_gives_flags_by_pattern_however_it_was_saved() -> Result<()> {
+    with_tree(|desk| {
+        let manifest = "[[files]]\npattern = '*'\nflags = ['-lite=0']\n\n\
+                        [[files]]\npattern = 'bin/u*'\nskip = true\n\
+                        [[files]]\npattern = '*.so'\nflags = ['-skip-funcs', 'spin']\n";
+        desk.write("m.toml", manifest)?;
+        let expected = ["rewritten bin/app", "rewritten lib/libspin.so"];
+        assert_eq!(
+            without_copies(batch(desk, "--manifest m.toml", 0)?),
+            expected
+        );
+        let stayed = |name: &str| -> Result<bool> {
+            let spin = |top: &str| -> Result<_> {
+                let file = Elf::read(&desk.path(top).join(name))?;
+                Ok(file.symbol("spin").unwrap().range.clone())
+            };
+            Ok(spin("tree")? == spin("out")?)
+        };
+        assert!(stayed("lib/libspin.so")? && !stayed("bin/app")?);
+        desk.write(
+            "m.toml",
+            format!("\u{feff}{}", manifest.replace('\n', "\r\n")),
+        )?;
+        assert!(batch(desk, "--manifest m.toml", 0)?.is_empty());
+
+        for (text, cause) in [
+            ("[[files]]\npattern = '*'\nflag = []", "line 3"),
+            (
+                "[[files]]\npattern = 'x'\nflags = ['-split-ehh']",
+                "--split-eh",
+            ),
+            ("[[files]]\npattern = '['", "bad pattern"),
+            ("version = 2", "version 2"),
+        ] {
+            desk.write("m.toml", text)?;
+            let line = "relace batch tree -o new --manifest m.toml";
+            expect_refusal(&mut desk.command(line), cause)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn mistakes_are_refused_before_anything_is_written() -> Result<()> {
+    with_tree(|desk| {
+        let before = snapshot(&desk.folder)?;
+        for (flags, cause) in [
+            ("tree -o tree/data/new -lite=0", "overlap"),
+            ("tree -o new/../tree -lite=0", "overlap"),
+            ("tree/bin -o tree -lite=0", "overlap"),
+            ("app -o new -lite=0", "cannot list app"),
+            ("tree -o app -lite=0", "cannot make the folder"),
+            ("tree -o new", "--profiles"),
+            ("tree -o new --profiles missing", "missing"),
+            ("tree -o new -data app", "--profiles"),
+            ("tree -o new -lite=0 --address-map map", "single binary"),
+            ("tree -o tmp -lite=0 --state lopsided.c", "not the state"),
+        ] {
+            expect_refusal(&mut desk.command(&format!("relace batch {flags}")), cause)?;
+        }
+        let holder = fs::File::open(desk.path("tmp"))?;
+        holder.lock()?;
+        expect_refusal(
+            &mut desk.command("relace batch tree -o tmp -lite=0"),
+            "another batch",
+        )?;
+        assert!(difference(&before, &snapshot(&desk.folder)?).is_empty());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_killed_run_leaves_whole_files_and_resumes() -> Result<()> {
+    const COPIES: usize = 40;
+    with_tree(|desk| {
+        shell(
+            desk,
+            &format!("mkdir tree/many; for n in $(seq {COPIES}); do cp app tree/many/$n; done"),
+        )?;
+        let mut run = Command::new(&desk.relace.path);
+        run.args("batch tree -o out -lite=0 -no-threads".split(' '));
+        let mut run = run
+            .current_dir(&desk.folder)
+            .stdout(Stdio::null())
+            .spawn()?;
+        let count = || fs::read_dir(desk.path("out/many")).map_or(0, Iterator::count);
+        let deadline = Instant::now() + Duration::from_secs(100);
+        while count() < 4 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        run.kill()?;
+        run.wait()?;
+        let (finished, left) = (count(), snapshot(&desk.path("out"))?);
+
+        let redone = batch(desk, "-lite=0", 0)?;
+        let redone = redone.iter().filter(|it| it.contains("many/")).count();
+        assert!(
+            finished >= 4 && redone + finished <= COPIES + 1,
+            "{finished} + {redone}"
+        );
+        let resumed = snapshot(&desk.path("out"))?;
+        assert!(
+            !difference(&left, &resumed)
+                .iter()
+                .any(|it| it.ends_with("content"))
+        );
+        desk.run("relace batch tree -o whole -lite=0")?;
+        assert!(difference(&resumed, &snapshot(&desk.path("whole"))?).is_empty());
+        Ok(())
+    })
+}
