@@ -4,11 +4,8 @@ mod batch;
 mod bench;
 mod bolt_flags;
 mod convert;
-<<<<<<< HEAD
-mod map;
-=======
 mod manual;
->>>>>>> bf2fd33 (Add relace batch and relace bench, a manual page and completions)
+mod map;
 mod merge;
 mod messages;
 mod normalise;
