@@ -1,6 +1,8 @@
 //! Why a link fails.
 
-use crate::{BlockId, EdgeKind};
+use std::fmt::{self, Display};
+
+use crate::{BlockId, EdgeKind, demangle};
 
 /// Why a link failed.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +40,17 @@ pub enum LinkError {
         /// What the output reported.
         source: std::io::Error,
     },
+    /// An object, an archive or a library is damaged, missing, or of a kind that is not supported.
+    #[error("{name}: {problem}")]
+    Input {
+        /// The file, or the archive and its member.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// Symbols are undefined, defined twice, or used in a way that cannot work.
+    #[error("{}", SymbolError::list(.0))]
+    Symbols(Vec<SymbolError>),
     /// A hook or a placement failed for a reason of its own.
     #[error(transparent)]
     Other(Box<dyn std::error::Error + Send + Sync>),
@@ -47,6 +60,68 @@ impl LinkError {
     /// Wraps the error or message of a hook or a placement.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other(error.into())
+    }
+
+    pub(crate) fn input(name: impl Display, problem: impl Display) -> Self {
+        Self::Input {
+            name: name.to_string(),
+            problem: problem.to_string(),
+        }
+    }
+}
+
+/// A symbol that stops a link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SymbolError {
+    /// Its name, as the object spells it.
+    pub name: String,
+    /// What is wrong.
+    pub problem: SymbolProblem,
+    /// The objects that define it.
+    pub definers: Vec<String>,
+    /// Who refers to it, each as a function or section with its object.
+    pub referrers: Vec<String>,
+}
+
+/// What is wrong with a symbol.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SymbolProblem {
+    /// Live code or data refers to it, and nothing defines it.
+    Undefined,
+    /// Several objects define it, and not weakly.
+    Duplicate,
+    /// It cannot be reached in the way that it is referred to. The text says what helps.
+    Unreachable(String),
+}
+
+impl SymbolError {
+    const LISTED_REFERRERS: usize = 5;
+
+    fn list(errors: &[Self]) -> String {
+        Vec::from_iter(errors.iter().map(Self::to_string)).join("\n")
+    }
+}
+
+impl Display for SymbolError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = demangle(&self.name);
+        match &self.problem {
+            SymbolProblem::Undefined => write!(out, "undefined symbol `{name}`")?,
+            SymbolProblem::Duplicate => write!(out, "duplicate symbol `{name}`")?,
+            SymbolProblem::Unreachable(why) => write!(out, "cannot reach `{name}`: {why}")?,
+        }
+        for definer in &self.definers {
+            write!(out, "\n  defined in {definer}")?;
+        }
+        for referrer in self.referrers.iter().take(Self::LISTED_REFERRERS) {
+            write!(out, "\n  referred to by {referrer}")?;
+        }
+        match self.referrers.len().saturating_sub(Self::LISTED_REFERRERS) {
+            0 => Ok(()),
+            more => write!(out, "\n  and by {more} more"),
+        }
     }
 }
 
@@ -91,6 +166,10 @@ pub enum EdgeProblem {
     OutsideBlock,
     #[error("the field is not that of a `jmp rel32` that ends its block")]
     NotATailJump,
+    #[error("the field is not that of a `mov`, `call` or `jmp` through a pointer")]
+    NotAGotLoad,
+    #[error("the base, section or thread offset that the field counts from is not known")]
+    NoOrigin,
     #[error("the value {0} does not fit the field")]
     Overflow(i64),
 }

@@ -25,16 +25,24 @@
 mod address_map;
 mod error;
 mod graph;
+mod inspect;
 mod linker;
+mod objects;
 mod placement;
+mod process;
 mod stages;
 
 pub use address_map::{AddressMap, Run};
-pub use error::{EdgeError, EdgeProblem, LinkError};
+pub use error::{EdgeError, EdgeProblem, LinkError, SymbolError, SymbolProblem};
 pub use graph::{
     Appended, Batch, BlockId, Edge, EdgeKind, LinkGraph, LocalBlock, Protection, Section,
     SectionId, SymbolId, Target,
 };
+pub use inspect::{Format, Label, Names, StageStatistics, View, demangle};
 pub use linker::{Linker, Stage};
+pub use objects::{
+    Definition, Frame, Input, Keep, Loaded, Loader, Outside, Request, ThreadLocal, ThreadStorage,
+};
 pub use placement::{Placement, SectionRequest, Sequential};
+pub use process::{InputFile, LinkId, Main, Memory, Pending, Session};
 pub use stages::write::Output;

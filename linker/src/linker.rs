@@ -1,14 +1,16 @@
 //! Runs the stages in order, with the client's hooks between them.
 
+use std::time::Instant;
+
 use crate::stages::{place, prune, relax, write};
-use crate::{LinkError, LinkGraph, Output, Placement, Target};
+use crate::{LinkError, LinkGraph, Output, Placement, StageStatistics, Target};
 
 /// A step of a link. [`Linker::lay_out`] runs the first four, and [`Linker::write`] the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
     /// Drops dead blocks, if asked to. Afterwards, blocks can still be added and reordered.
     Prune,
-    /// Gives every block a provisional address.
+    /// Gives every block a provisional address. Afterwards, blocks can still be resized.
     Place,
     /// Shrinks tail jumps. Afterwards, addresses are final.
     Relax,
@@ -20,15 +22,42 @@ pub enum Stage {
     Finish,
 }
 
-type Hook<'hooks> = Box<dyn FnMut(&mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks>;
+impl Stage {
+    /// Every stage, in order.
+    pub const ALL: [Self; 6] = [
+        Self::Prune,
+        Self::Place,
+        Self::Relax,
+        Self::Resolve,
+        Self::FixUp,
+        Self::Finish,
+    ];
+
+    /// The stage's name in reports and on command lines.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Prune => "prune",
+            Self::Place => "place",
+            Self::Relax => "relax",
+            Self::Resolve => "resolve",
+            Self::FixUp => "fix-up",
+            Self::Finish => "finish",
+        }
+    }
+}
+
+type Hook<'hooks> = Box<dyn FnMut(Stage, &mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks>;
 type Resolver<'hooks> = Box<dyn FnMut(&str) -> Option<u64> + 'hooks>;
 
 /// Links graphs. Parallel work runs on the current rayon pool.
 #[derive(Default)]
 pub struct Linker<'hooks> {
-    hooks: Vec<(Stage, Hook<'hooks>)>,
+    hooks: Vec<Hook<'hooks>>,
     roots: Option<Vec<Target>>,
     resolver: Option<Resolver<'hooks>>,
+    /// When the running stage began, if statistics are recorded.
+    clock: Option<Instant>,
+    statistics: Vec<StageStatistics>,
 }
 
 impl<'hooks> Linker<'hooks> {
@@ -41,10 +70,29 @@ impl<'hooks> Linker<'hooks> {
     pub fn after(
         &mut self,
         stage: Stage,
-        hook: impl FnMut(&mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks,
+        mut hook: impl FnMut(&mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks,
     ) -> &mut Self {
-        self.hooks.push((stage, Box::new(hook)));
+        self.after_each(move |ended, graph| if ended == stage { hook(graph) } else { Ok(()) })
+    }
+
+    /// Calls `hook` when any stage ends, after the hooks that were added before it.
+    pub fn after_each(
+        &mut self,
+        hook: impl FnMut(Stage, &mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks,
+    ) -> &mut Self {
+        self.hooks.push(Box::new(hook));
         self
+    }
+
+    /// Times each stage from now on, and counts what it leaves.
+    pub fn record_statistics(&mut self) -> &mut Self {
+        self.clock = Some(Instant::now());
+        self
+    }
+
+    /// A record for each stage that has ended since [`record_statistics`](Self::record_statistics).
+    pub fn statistics(&self) -> &[StageStatistics] {
+        &self.statistics
     }
 
     /// Prunes blocks that cannot be reached from these roots, from roots given earlier, or from
@@ -73,23 +121,38 @@ impl<'hooks> Linker<'hooks> {
         graph: &mut LinkGraph<'_>,
         placement: &mut dyn Placement,
     ) -> Result<(), LinkError> {
+        self.lay_out_until_resolve(graph, placement)?;
+        self.run_hooks(Stage::Resolve, graph)
+    }
+
+    /// Leaves the last stage open, for a caller that has more to resolve before the hooks see it.
+    pub(crate) fn lay_out_until_resolve(
+        &mut self,
+        graph: &mut LinkGraph<'_>,
+        placement: &mut dyn Placement,
+    ) -> Result<(), LinkError> {
+        self.start_clock();
         graph.check()?;
         if let Some(roots) = &self.roots {
             prune::dead_strip(graph, roots)?;
         }
         self.run_hooks(Stage::Prune, graph)?;
 
+        placement.prepare(graph);
         let sections = place::measure(graph)?;
         place::assign(graph, &sections, placement)?;
         self.run_hooks(Stage::Place, graph)?;
 
+        if place::settle_sizes(graph, &sections)? {
+            place::assign(graph, &sections, placement)?;
+        }
         if relax::shrink_tail_jumps(graph, &sections)? {
             place::assign(graph, &sections, placement)?;
         }
         self.run_hooks(Stage::Relax, graph)?;
 
         self.resolve(graph);
-        self.run_hooks(Stage::Resolve, graph)
+        Ok(())
     }
 
     /// Fixes up every section that is not link-only, and streams it to `output`. Of several
@@ -99,6 +162,7 @@ impl<'hooks> Linker<'hooks> {
         graph: &mut LinkGraph<'_>,
         output: &dyn Output,
     ) -> Result<(), LinkError> {
+        self.start_clock();
         graph.check()?;
         write::stream(graph, output)?;
         self.run_hooks(Stage::FixUp, graph)?;
@@ -121,11 +185,24 @@ impl<'hooks> Linker<'hooks> {
         }
     }
 
-    fn run_hooks(&mut self, stage: Stage, graph: &mut LinkGraph<'_>) -> Result<(), LinkError> {
-        for (_, hook) in self.hooks.iter_mut().filter(|(after, _)| *after == stage) {
-            hook(graph)?;
+    pub(crate) fn run_hooks(
+        &mut self,
+        stage: Stage,
+        graph: &mut LinkGraph<'_>,
+    ) -> Result<(), LinkError> {
+        if let Some(started) = self.clock {
+            let statistics = StageStatistics::take(stage, started.elapsed(), graph);
+            self.statistics.push(statistics);
+        }
+        for hook in &mut self.hooks {
+            hook(stage, graph)?;
             graph.check()?;
         }
+        self.start_clock();
         Ok(())
+    }
+
+    fn start_clock(&mut self) {
+        self.clock = self.clock.map(|_| Instant::now());
     }
 }

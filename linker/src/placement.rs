@@ -1,6 +1,6 @@
 //! Choosing the addresses of sections.
 
-use crate::{LinkError, Protection, SectionId};
+use crate::{LinkError, LinkGraph, Protection, SectionId};
 
 /// A section that needs an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,9 @@ pub struct SectionRequest {
 
 /// Chooses the addresses of sections that are neither fixed nor link-only.
 pub trait Placement {
+    /// Shows the pruned graph, before the first request of a layout.
+    fn prepare(&mut self, _graph: &LinkGraph<'_>) {}
+
     /// Returns an address for each request. Requests are the sections that are not placed yet,
     /// in order of creation. If relaxation changes a size, the same sections are requested
     /// again, and the second answer replaces the first.

@@ -3,7 +3,7 @@
 use super::{BlockId, LocalBlock, SymbolId};
 
 /// What an edge refers to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     /// The start of a block that is in the graph.
     Block(BlockId),
@@ -54,6 +54,27 @@ pub enum EdgeKind {
     Delta16,
     /// `target + addend - field`, as `i8`.
     Delta8,
+    /// `field - (target + addend)`, as `i32`.
+    NegativeDelta32,
+    /// As `Delta32`, in a `mov`, `call` or `jmp` that reads a pointer from the target. It tells
+    /// a pass that the edge may become a `DirectLoad32` to what that pointer names.
+    GotLoad32,
+    /// As `Delta32`, and the instruction of a `GotLoad32` is rewritten to read no memory: `mov`
+    /// becomes `lea`, and `call` and `jmp` become direct.
+    DirectLoad32,
+    /// `target + addend - base`, as `i32`. See [`LinkGraph::set_base`](crate::LinkGraph::set_base).
+    BaseOffset32,
+    /// `target + addend - base`, as `i64`.
+    BaseOffset64,
+    /// `target + addend - start of the target's section`, as `i32`.
+    SectionOffset32,
+    /// `target + addend - start of the target's section`, as `i64`.
+    SectionOffset64,
+    /// The section offset, plus the distance from the thread pointer to a thread's copy of that
+    /// section, as `i32`. See [`LinkGraph::set_thread_offset`](crate::LinkGraph::set_thread_offset).
+    ThreadOffset32,
+    /// The same as `i64`.
+    ThreadOffset64,
     /// The size of the target's block after relaxation, plus the addend, as `u32`.
     Size32,
     /// The size of the target's block after relaxation, plus the addend, as `u64`.
@@ -72,6 +93,9 @@ impl EdgeKind {
     pub fn width(self) -> u32 {
         match self {
             Self::Pointer64 | Self::Delta64 | Self::Size64 => 8,
+            Self::BaseOffset64 | Self::SectionOffset64 | Self::ThreadOffset64 => 8,
+            Self::NegativeDelta32 | Self::GotLoad32 | Self::DirectLoad32 => 4,
+            Self::BaseOffset32 | Self::SectionOffset32 | Self::ThreadOffset32 => 4,
             Self::Pointer32
             | Self::Pointer32Signed
             | Self::Delta32

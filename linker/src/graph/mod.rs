@@ -3,6 +3,7 @@
 mod batch;
 pub(crate) mod block;
 mod edge;
+mod edit;
 mod ids;
 mod section;
 mod symbols;
@@ -19,7 +20,7 @@ pub use section::{Protection, Section};
 use crate::{EdgeProblem, LinkError};
 use batch::Storage;
 use block::{Block, Content};
-use section::SectionRecord;
+pub(crate) use section::{SectionRecord, Sizes};
 use symbols::Symbol;
 
 /// In the address table: the block is not placed yet, or is link-only.
@@ -40,6 +41,10 @@ pub struct LinkGraph<'data> {
     symbols: Vec<Symbol>,
     names: HashMap<String, SymbolId>,
     fault: Option<Fault>,
+    /// What base offsets count from.
+    pub(crate) base: Option<Target>,
+    /// What the last dead stripping started from, if there was one.
+    pub(crate) roots: Option<Vec<BlockId>>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +72,8 @@ impl<'data> LinkGraph<'data> {
             start: 0,
             size: 0,
             placed: false,
+            sizes: Sizes::Open,
+            thread_offset: None,
         });
         id
     }

@@ -17,7 +17,7 @@ pub enum Protection {
 #[derive(Clone, Debug)]
 pub struct Section {
     name: String,
-    protection: Protection,
+    pub(crate) protection: Protection,
     link_only: bool,
     pub(crate) fixed_address: Option<u64>,
     pub(crate) alignment: u64,
@@ -90,4 +90,17 @@ pub(crate) struct SectionRecord {
     pub(crate) start: u64,
     pub(crate) size: u64,
     pub(crate) placed: bool,
+    pub(crate) sizes: Sizes,
+    /// For thread-local data: where a thread's copy lies, counted from the thread pointer.
+    pub(crate) thread_offset: Option<i64>,
+}
+
+/// Whether a pass may still resize a section's blocks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sizes {
+    Open,
+    /// A block was resized since the section was arranged.
+    Changed,
+    /// Relaxation has begun.
+    Final,
 }

@@ -66,6 +66,11 @@ impl LinkGraph<'_> {
         undefined
     }
 
+    /// Every symbol that has a name, in no particular order.
+    pub(crate) fn named_symbols(&self) -> impl Iterator<Item = (SymbolId, &str)> {
+        self.names.iter().map(|(name, &id)| (id, name.as_str()))
+    }
+
     /// Searches every name, so it suits only error messages.
     pub(crate) fn symbol_name(&self, symbol: SymbolId) -> Option<&str> {
         let (name, _) = self.names.iter().find(|&(_, &id)| id == symbol)?;

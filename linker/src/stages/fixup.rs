@@ -1,10 +1,18 @@
 //! Computes the fields of a block. Every fixup of every link goes through `apply`.
 
+use crate::graph::SectionRecord;
 use crate::graph::block::{Block, LONG_JUMP, SHORT_JUMP, Tail};
 use crate::{BlockId, Edge, EdgeError, EdgeKind, EdgeProblem, LinkError, LinkGraph, Target};
 
 const JMP_REL32: u8 = 0xe9;
 const JMP_REL8: u8 = 0xeb;
+const MOV: u8 = 0x8b;
+const LEA: u8 = 0x8d;
+const NOP: u8 = 0x90;
+const CALL_INDIRECT: [u8; 2] = [0xff, 0x15];
+const JMP_INDIRECT: [u8; 2] = [0xff, 0x25];
+/// `addr32 call rel32`, which is as long as the indirect call.
+const PREFIXED_CALL: [u8; 2] = [0x67, 0xe8];
 
 /// Fixes up `bytes`, a copy of the block cut to its relaxed size.
 #[inline]
@@ -29,6 +37,22 @@ pub(super) fn fix_up_block(
     }
 }
 
+/// Every live edge that cannot be fixed up, for a message that lists them all.
+#[cold]
+pub(crate) fn failures(graph: &LinkGraph<'_>) -> Vec<(BlockId, Edge, EdgeProblem)> {
+    let mut failures = Vec::new();
+    for id in graph.live_blocks().filter(|&id| graph.edges(id).len() != 0) {
+        let block = &graph.blocks[id.index()];
+        let mut bytes = graph.content(block).unwrap_or_default().to_vec();
+        bytes.resize(block.size() as usize, 0);
+        for edge in graph.edges(id) {
+            let result = apply(graph, block, graph.block_address(id), edge, &mut bytes);
+            failures.extend(result.err().map(|problem| (id, edge, problem)));
+        }
+    }
+    failures
+}
+
 #[inline]
 fn apply(
     graph: &LinkGraph<'_>,
@@ -47,6 +71,15 @@ fn apply(
     };
     let delta = || delta_from(edge.offset);
     let size = || Ok(i64::from(target_size(graph, edge.target)?).wrapping_add(edge.addend));
+    let from_base = || {
+        let base = graph.target_address(graph.base.ok_or(EdgeProblem::NoOrigin)?)?;
+        Ok(pointer()?.wrapping_sub(base as i64))
+    };
+    let from_section = || Ok(pointer()?.wrapping_sub(section_of(graph, edge.target)?.start as i64));
+    let from_thread = || {
+        let copy = section_of(graph, edge.target)?.thread_offset;
+        Ok(from_section()?.wrapping_add(copy.ok_or(EdgeProblem::NoOrigin)?))
+    };
 
     let (body, jump) = bytes.split_at_mut(block.body_size() as usize);
     let field = body.get_mut(edge.offset as usize..);
@@ -59,6 +92,15 @@ fn apply(
         EdgeKind::Delta32 => store(field, delta()?, i32::to_le_bytes),
         EdgeKind::Delta16 => store(field, delta()?, i16::to_le_bytes),
         EdgeKind::Delta8 => store(field, delta()?, i8::to_le_bytes),
+        EdgeKind::NegativeDelta32 => store(field, delta()?.wrapping_neg(), i32::to_le_bytes),
+        EdgeKind::GotLoad32 => store(field, delta()?, i32::to_le_bytes),
+        EdgeKind::DirectLoad32 => load_directly(body, edge.offset as usize, delta()?),
+        EdgeKind::BaseOffset32 => store(field, from_base()?, i32::to_le_bytes),
+        EdgeKind::BaseOffset64 => store(field, from_base()?, i64::to_le_bytes),
+        EdgeKind::SectionOffset32 => store(field, from_section()?, i32::to_le_bytes),
+        EdgeKind::SectionOffset64 => store(field, from_section()?, i64::to_le_bytes),
+        EdgeKind::ThreadOffset32 => store(field, from_thread()?, i32::to_le_bytes),
+        EdgeKind::ThreadOffset64 => store(field, from_thread()?, i64::to_le_bytes),
         EdgeKind::Size32 => store(field, size()?, u32::to_le_bytes),
         EdgeKind::Size64 => store(field, size()?, u64::to_le_bytes),
         EdgeKind::KeepAlive if edge.offset > block.emitted_size => Err(EdgeProblem::OutsideBlock),
@@ -90,6 +132,38 @@ fn store<T: TryFrom<i64>, const WIDTH: usize>(
     let field = field.ok_or(EdgeProblem::OutsideBlock)?;
     *field = encode(T::try_from(value).map_err(|_| EdgeProblem::Overflow(value))?);
     Ok(())
+}
+
+/// Whether the field at `offset` is that of an instruction that `DirectLoad32` can rewrite.
+pub(crate) fn is_got_load(bytes: &[u8], offset: usize) -> bool {
+    let opcode = bytes.get(..offset).and_then(<[u8]>::last_chunk);
+    matches!(opcode, Some(&([MOV, _] | CALL_INDIRECT | JMP_INDIRECT)))
+}
+
+/// The rewritings are those of the psABI's section on linker optimisation.
+fn load_directly(bytes: &mut [u8], offset: usize, delta: i64) -> Result<(), EdgeProblem> {
+    let start = offset.checked_sub(2).ok_or(EdgeProblem::NotAGotLoad)?;
+    let instruction = bytes.get_mut(start..).and_then(<[u8]>::first_chunk_mut);
+    let instruction: &mut [u8; 6] = instruction.ok_or(EdgeProblem::OutsideBlock)?;
+    match [instruction[0], instruction[1]] {
+        [MOV, _] => instruction[0] = LEA,
+        CALL_INDIRECT => instruction[..2].copy_from_slice(&PREFIXED_CALL),
+        JMP_INDIRECT => {
+            (instruction[0], instruction[5]) = (JMP_REL32, NOP);
+            let field = instruction.get_mut(1..);
+            return store(field, delta.wrapping_add(1), i32::to_le_bytes);
+        }
+        _ => return Err(EdgeProblem::NotAGotLoad),
+    }
+    store(instruction.get_mut(2..), delta, i32::to_le_bytes)
+}
+
+fn section_of<'graph>(
+    graph: &'graph LinkGraph<'_>,
+    target: Target,
+) -> Result<&'graph SectionRecord, EdgeProblem> {
+    let (block, _) = graph.target_block(target).ok_or(EdgeProblem::NoOrigin)?;
+    Ok(&graph.sections[graph.block_section(block).index()])
 }
 
 fn short_jump(distance: i8) -> [u8; SHORT_JUMP as usize] {

@@ -1,6 +1,6 @@
 //! The stages of a link: prune, place, relax, then fix up and write.
 
-mod fixup;
+pub(crate) mod fixup;
 pub(crate) mod place;
 pub(crate) mod prune;
 pub(crate) mod relax;

@@ -3,8 +3,8 @@
 //! A section is as aligned as any of its blocks, so the padding inside it does not depend on
 //! where it goes. Its blocks are arranged once, and then shifted together.
 
-use crate::graph::PRUNED;
 use crate::graph::block::Tail;
+use crate::graph::{PRUNED, Sizes};
 use crate::{LinkError, LinkGraph, Placement, SectionId, SectionRequest};
 
 /// Arranges every section that still needs an address, and returns those sections.
@@ -14,11 +14,28 @@ pub(crate) fn measure(graph: &mut LinkGraph<'_>) -> Result<Vec<SectionId>, LinkE
         let record = &mut graph.sections[id.index()];
         if !record.placed && !record.section.is_link_only() {
             record.start = record.section.fixed_address.unwrap_or(0);
+            record.sizes = Sizes::Open;
             arrange(graph, id)?;
             pending.push(id);
         }
     }
     Ok(pending)
+}
+
+/// Ends the time in which passes may resize blocks. Returns whether any section changed.
+pub(crate) fn settle_sizes(
+    graph: &mut LinkGraph<'_>,
+    sections: &[SectionId],
+) -> Result<bool, LinkError> {
+    let mut changed = false;
+    for &id in sections {
+        let sizes = &mut graph.sections[id.index()].sizes;
+        if std::mem::replace(sizes, Sizes::Final) == Sizes::Changed {
+            arrange(graph, id)?;
+            changed = true;
+        }
+    }
+    Ok(changed)
 }
 
 /// Lays a section's blocks end to end from its start.

@@ -11,7 +11,9 @@ use crate::{BlockId, LinkError, LinkGraph, Target};
 const PARALLEL_FRONTIER: usize = 1024;
 
 pub(crate) fn dead_strip(graph: &mut LinkGraph<'_>, roots: &[Target]) -> Result<(), LinkError> {
-    let live = mark(graph, roots)?;
+    let roots = root_blocks(graph, roots)?;
+    let live = mark(graph, roots.clone());
+    graph.roots = Some(roots);
     for record in &mut graph.sections {
         record.blocks.retain(|block| {
             let is_live = live[block.index()].load(Relaxed);
@@ -24,7 +26,29 @@ pub(crate) fn dead_strip(graph: &mut LinkGraph<'_>, roots: &[Target]) -> Result<
     Ok(())
 }
 
-fn mark(graph: &LinkGraph<'_>, roots: &[Target]) -> Result<Vec<AtomicBool>, LinkError> {
+pub(crate) fn root_blocks(
+    graph: &LinkGraph<'_>,
+    roots: &[Target],
+) -> Result<Vec<BlockId>, LinkError> {
+    let mut blocks = Vec::new();
+    for &root in roots {
+        match graph.target_block(root) {
+            Some((block, _)) => blocks.push(block),
+            None if graph.target_address(root).is_ok() => {}
+            None => return Err(LinkError::Malformed("a root is not defined")),
+        }
+    }
+    for record in &graph.sections {
+        // Dropping one of these blocks would move the others.
+        if record.placed || record.section.fixed_address.is_some() {
+            blocks.extend(&record.blocks);
+        }
+    }
+    Ok(blocks)
+}
+
+/// For each block, whether one of `frontier` reaches it.
+pub(crate) fn mark(graph: &LinkGraph<'_>, mut frontier: Vec<BlockId>) -> Vec<AtomicBool> {
     let live: Vec<_> = graph.blocks.iter().map(|_| false.into()).collect();
     let is_new = |block: &BlockId| {
         let flag: &AtomicBool = &live[block.index()];
@@ -36,20 +60,6 @@ fn mark(graph: &LinkGraph<'_>, roots: &[Target]) -> Result<Vec<AtomicBool>, Link
         targets.map(|(block, _)| block).filter(is_new)
     };
 
-    let mut frontier = Vec::new();
-    for &root in roots {
-        match graph.target_block(root) {
-            Some((block, _)) => frontier.push(block),
-            None if graph.target_address(root).is_ok() => {}
-            None => return Err(LinkError::Malformed("a root is not defined")),
-        }
-    }
-    for record in &graph.sections {
-        // Dropping one of these blocks would move the others.
-        if record.placed || record.section.fixed_address.is_some() {
-            frontier.extend(&record.blocks);
-        }
-    }
     frontier.retain(is_new);
 
     loop {
@@ -59,7 +69,7 @@ fn mark(graph: &LinkGraph<'_>, roots: &[Target]) -> Result<Vec<AtomicBool>, Link
         } else if let Some(block) = frontier.pop() {
             frontier.extend(newly_reached(block));
         } else {
-            return Ok(live);
+            return live;
         }
     }
 }

@@ -17,6 +17,11 @@ pub trait Output: Sync {
     /// and together cover each section exactly once, padding included.
     fn write(&self, section: SectionId, address: u64, bytes: &[u8]) -> io::Result<()>;
 
+    /// Whether the output starts as zeros, so that pieces of nothing else may be left out.
+    fn starts_zeroed(&self) -> bool {
+        false
+    }
+
     /// Called once every piece is written.
     fn finish(&self) -> io::Result<()> {
         Ok(())
@@ -122,6 +127,9 @@ fn write_piece(
     buffer: &mut Vec<u8>,
     output: &dyn Output,
 ) -> Result<(), LinkError> {
+    if output.starts_zeroed() && is_all_zeros(graph, piece) {
+        return Ok(());
+    }
     let bytes = match ready_bytes(graph, piece) {
         Some(bytes) => bytes,
         None => {
@@ -140,6 +148,11 @@ fn write_piece(
         section: graph.section_name(piece.section),
         source,
     })
+}
+
+fn is_all_zeros(graph: &LinkGraph<'_>, piece: &Piece<'_>) -> bool {
+    let is_zero = |&id: &BlockId| graph.block_content(id).is_none() && graph.edges(id).len() == 0;
+    graph.section(piece.section).padding_byte() == 0 && piece.blocks.iter().all(is_zero)
 }
 
 /// The bytes of a piece that is one block with no edges and no padding.

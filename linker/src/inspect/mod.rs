@@ -1,0 +1,106 @@
+//! Ways to see a graph: dumps, a link map, why a block is live, and checks of its bytes.
+
+mod check;
+mod dump;
+mod liveness;
+mod map;
+mod names;
+mod statistics;
+
+pub use dump::Format;
+pub use names::{Label, Names, demangle};
+pub use statistics::StageStatistics;
+
+use crate::{BlockId, Edge, EdgeKind, LinkGraph, Target};
+
+/// A graph with names for its parts. It can be taken after any stage.
+#[derive(Clone, Copy)]
+pub struct View<'view> {
+    graph: &'view LinkGraph<'view>,
+    names: &'view Names,
+}
+
+impl<'view> View<'view> {
+    /// A view of `graph`. [`Names::of`] and [`Loaded::names`](crate::Loaded::names) give names.
+    pub fn new(graph: &'view LinkGraph<'view>, names: &'view Names) -> Self {
+        Self { graph, names }
+    }
+
+    /// What a name stands for, as a target and an offset: a symbol, or else the first live label.
+    /// Labels also answer to their demangled names.
+    pub fn find(&self, name: &str) -> Option<(Target, u32)> {
+        if let Some(symbol) = self.names.find_symbol(name) {
+            return Some((symbol.into(), 0));
+        }
+        let labels = self.names.labels().iter();
+        let matches = labels.filter(|label| label.name == name || demangle(&label.name) == name);
+        let label = matches.min_by_key(|label| self.graph.is_pruned(label.block))?;
+        Some((label.block.into(), label.offset))
+    }
+
+    /// A place in a block, in words: the label before it, or else where the block came from.
+    pub fn describe(&self, block: BlockId, offset: i64) -> String {
+        let labels = self.names.labels_in(block);
+        let before = labels.partition_point(|label| i64::from(label.offset) <= offset);
+        match (labels[..before].last(), self.names.origin(block)) {
+            (Some(label), _) => {
+                with_offset(&demangle(&label.name), offset - i64::from(label.offset))
+            }
+            (None, Some(origin)) => with_offset(origin, offset),
+            (None, None) => with_offset(&format!("block {}", block.index()), offset),
+        }
+    }
+
+    /// An edge's target and addend, in words.
+    fn describe_target(&self, edge: Edge) -> String {
+        // An instruction's field mostly counts from its own end.
+        let is_relative = matches!(
+            edge.kind,
+            EdgeKind::Delta32 | EdgeKind::GotLoad32 | EdgeKind::DirectLoad32
+        );
+        if let Target::Symbol(symbol) = edge.target
+            && let Some(name) = self.names.symbol(symbol)
+        {
+            return with_offset(&demangle(name), edge.addend);
+        }
+        match (self.graph.locate(edge.target), edge.target) {
+            (Some((block, offset)), _) => {
+                let offset = edge.addend.saturating_add(offset.into());
+                let labels = self.names.labels_in(block);
+                let end = offset.saturating_add(4);
+                match labels.binary_search_by_key(&end, |label| label.offset.into()) {
+                    Ok(_) if is_relative => with_offset(&self.describe(block, end), -4),
+                    _ => self.describe(block, offset),
+                }
+            }
+            (None, Target::Absolute(address)) => format!("{address:#x}"),
+            (None, Target::Symbol(symbol)) => {
+                with_offset(&format!("symbol {}", symbol.index()), edge.addend)
+            }
+            (None, _) => "nothing".to_owned(),
+        }
+    }
+}
+
+fn with_offset(name: &str, offset: i64) -> String {
+    match offset {
+        0 => name.to_owned(),
+        1.. => format!("{name}+{offset:#x}"),
+        _ => format!("{name}-{:#x}", offset.unsigned_abs()),
+    }
+}
+
+/// Keeps a name on its line, and terminals out of its hands.
+pub(crate) fn printable(text: &str) -> String {
+    let escape = |letter: char| {
+        if letter.is_control() {
+            letter.escape_default().to_string()
+        } else {
+            letter.to_string()
+        }
+    };
+    match text.contains(char::is_control) {
+        true => text.chars().map(escape).collect(),
+        false => text.to_owned(),
+    }
+}

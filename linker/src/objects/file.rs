@@ -1,0 +1,269 @@
+//! One relocatable object, as typed views of its bytes.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+
+use object::elf::{self, FileHeader64, Rela64, SectionHeader64, Sym64};
+use object::read::elf::{FileHeader, SectionHeader, Sym, SymbolTable};
+use object::{LittleEndian as LE, SymbolIndex, U32};
+use rayon::prelude::*;
+
+use super::interner::{Hasher, Name};
+use crate::LinkError;
+
+pub(super) type Section = SectionHeader64<LE>;
+pub(super) type Symbol = Sym64<LE>;
+pub(super) type Relocation = Rela64<LE>;
+
+/// Fewer symbols or sections than this are not worth sharing out.
+pub(super) const TASK_SIZE: usize = 8192;
+/// The psABI's index of a common symbol in the large model.
+const SHN_X86_64_LCOMMON: u16 = 0xff02;
+
+pub(super) struct Object<'data> {
+    pub(super) name: String,
+    bytes: &'data [u8],
+    pub(super) sections: &'data [Section],
+    section_names: &'data [u8],
+    symbol_table: SymbolTable<'data, FileHeader64<LE>>,
+    symbol_names: &'data [u8],
+    /// Symbols before this one are local.
+    pub(super) first_global: usize,
+    /// For each section, the section of its relocations, or 0.
+    relocations: Vec<u32>,
+    /// For each section, whether another object's copy of its COMDAT group is used instead.
+    pub(super) is_discarded: Vec<bool>,
+    /// For each symbol that is not local, its number in the link.
+    pub(super) globals: Vec<u32>,
+}
+
+/// What resolution needs of an object, prepared in parallel.
+pub(super) struct Names<'data> {
+    pub(super) globals: Vec<Name<'data>>,
+    /// Each COMDAT group's signature and sections.
+    pub(super) groups: Vec<(Name<'data>, &'data [U32<LE>])>,
+}
+
+/// Where a symbol is defined.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Undefined,
+    Absolute,
+    Common,
+    Section(usize),
+}
+
+fn string(table: &[u8], offset: u32) -> &[u8] {
+    let rest = table.get(offset as usize..).unwrap_or_default();
+    &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
+}
+
+pub(super) fn text(name: &[u8]) -> Cow<'_, str> {
+    String::from_utf8_lossy(name)
+}
+
+pub(super) fn has_flag(section: &Section, flag: elf::SectionFlags) -> bool {
+    section.sh_flags(LE).0 & flag.0 != 0
+}
+
+fn header(bytes: &[u8]) -> Result<&FileHeader64<LE>, &'static str> {
+    if bytes.starts_with(b"BC\xc0\xde") {
+        return Err("it is LLVM bitcode; compile it without -flto");
+    }
+    if !bytes.starts_with(&elf::ELFMAG) {
+        return Err("it is neither an ELF object nor an archive");
+    }
+    let header = FileHeader64::<LE>::parse(bytes).ok();
+    let header = header.filter(|it| it.is_little_endian() && it.e_machine(LE) == elf::EM_X86_64);
+    let header = header.ok_or("it has no header of a 64-bit ELF file for x86-64")?;
+    match header.e_type(LE) {
+        elf::ET_REL => Ok(header),
+        _ => Err("it is a linked file, not an object; compile it with -c"),
+    }
+}
+
+impl<'data> Object<'data> {
+    pub(super) fn read(
+        name: String,
+        bytes: &'data [u8],
+        hasher: &Hasher,
+    ) -> Result<(Self, Names<'data>), LinkError> {
+        let header = header(bytes).map_err(|problem| LinkError::input(&name, problem))?;
+        let object = Self::view(name.clone(), header, bytes);
+        let mut object =
+            object.map_err(|error| LinkError::input(name, format!("damaged object: {error}")))?;
+        if object.first_global > object.symbols().len() {
+            return Err(object.damaged("its symbol table has fewer symbols than local ones"));
+        }
+        let groups = object.index_sections(hasher)?;
+        let globals = object.symbols()[object.first_global..]
+            .par_iter()
+            .with_min_len(TASK_SIZE);
+        let globals = globals
+            .map(|symbol| hasher.name(object.global_name(symbol)))
+            .collect();
+        Ok((object, Names { globals, groups }))
+    }
+
+    fn view(name: String, header: &FileHeader64<LE>, bytes: &'data [u8]) -> object::Result<Self> {
+        let table = header.sections(LE, bytes)?;
+        let symbol_table = table.symbols(LE, bytes, elf::SHT_SYMTAB)?;
+        let sections = table.iter().as_slice();
+        let data = |index| table.section(index)?.data(LE, bytes);
+        let (symbol_names, first_global) = match symbol_table.is_empty() {
+            true => (&[][..], 0),
+            false => (
+                data(symbol_table.string_section())?,
+                table.section(symbol_table.section())?.sh_info(LE),
+            ),
+        };
+        Ok(Self {
+            name,
+            bytes,
+            sections,
+            section_names: data(header.section_strings_index(LE, bytes)?)?,
+            symbol_table,
+            symbol_names,
+            first_global: first_global as usize,
+            relocations: vec![0; sections.len()],
+            is_discarded: vec![false; sections.len()],
+            globals: Vec::new(),
+        })
+    }
+
+    /// Finds each section's relocations, and returns the COMDAT groups.
+    fn index_sections(
+        &mut self,
+        hasher: &Hasher,
+    ) -> Result<Vec<(Name<'data>, &'data [U32<LE>])>, LinkError> {
+        let mut groups = Vec::new();
+        for (index, section) in self.sections.iter().enumerate() {
+            let info = section.sh_info(LE) as usize;
+            match section.sh_type(LE) {
+                elf::SHT_RELA => match self.relocations.get_mut(info) {
+                    Some(slot @ 0) => *slot = index as u32,
+                    _ => {
+                        return Err(
+                            self.damaged("relocations name no section, or one that has others")
+                        );
+                    }
+                },
+                elf::SHT_REL | elf::SHT_CREL => {
+                    return Err(self.error(
+                        "its relocations are not of type RELA; assemble it without --crel",
+                    ));
+                }
+                elf::SHT_GROUP => {
+                    let group = section
+                        .group(LE, self.bytes)
+                        .map_err(|error| self.damaged(error))?;
+                    let Some((elf::GRP_COMDAT, members)) = group else {
+                        continue;
+                    };
+                    if members
+                        .iter()
+                        .any(|member| member.get(LE) as usize >= self.sections.len())
+                    {
+                        return Err(self.damaged("a group holds a section that does not exist"));
+                    }
+                    groups.push((hasher.name(self.symbol_name(info)?), members));
+                }
+                _ => {}
+            }
+        }
+        Ok(groups)
+    }
+
+    pub(super) fn error(&self, problem: impl Display) -> LinkError {
+        LinkError::input(&self.name, problem)
+    }
+
+    #[cold]
+    pub(super) fn damaged(&self, problem: impl Display) -> LinkError {
+        self.error(format!("damaged object: {problem}"))
+    }
+
+    pub(super) fn section_name(&self, section: usize) -> &'data [u8] {
+        string(self.section_names, self.sections[section].sh_name(LE))
+    }
+
+    pub(super) fn data(&self, section: usize) -> Result<&'data [u8], LinkError> {
+        let data = self.sections[section].data(LE, self.bytes);
+        data.map_err(|error| self.damaged(error))
+    }
+
+    pub(super) fn relocations(&self, section: usize) -> Result<&'data [Relocation], LinkError> {
+        match self.relocations[section] {
+            0 => Ok(&[]),
+            index => {
+                let records = self.sections[index as usize].data_as_array(LE, self.bytes);
+                records.map_err(|error| self.damaged(error))
+            }
+        }
+    }
+
+    pub(super) fn symbols(&self) -> &'data [Symbol] {
+        self.symbol_table.symbols()
+    }
+
+    #[inline]
+    pub(super) fn symbol(&self, index: usize) -> Result<&'data Symbol, LinkError> {
+        let symbol = self.symbols().get(index);
+        symbol.ok_or_else(|| self.damaged(format_args!("it has no symbol {index}")))
+    }
+
+    /// The default version of a symbol, `NAME@@VERSION`, is what a plain `NAME` refers to.
+    fn global_name(&self, symbol: &Symbol) -> &'data [u8] {
+        let name = string(self.symbol_names, symbol.st_name(LE));
+        match memchr::memchr(b'@', name) {
+            Some(at) if name[at..].starts_with(b"@@") => &name[..at],
+            _ => name,
+        }
+    }
+
+    /// A section's own symbol goes by the section's name.
+    pub(super) fn symbol_name(&self, index: usize) -> Result<&'data [u8], LinkError> {
+        let symbol = self.symbol(index)?;
+        if symbol.st_type() == elf::STT_SECTION
+            && let Place::Section(section) = self.place(index)?
+        {
+            return Ok(self.section_name(section));
+        }
+        Ok(self.global_name(symbol))
+    }
+
+    #[inline]
+    pub(super) fn place(&self, index: usize) -> Result<Place, LinkError> {
+        let symbol = self.symbol(index)?;
+        if symbol.is_absolute(LE) {
+            return Ok(Place::Absolute);
+        }
+        if symbol.is_common(LE) || symbol.st_shndx(LE).0 == SHN_X86_64_LCOMMON {
+            return Ok(Place::Common);
+        }
+        match self
+            .symbol_table
+            .symbol_section(LE, symbol, SymbolIndex(index))
+        {
+            Ok(None) => Ok(Place::Undefined),
+            Ok(Some(section)) if section.0 < self.sections.len() => Ok(Place::Section(section.0)),
+            _ => Err(self.damaged(format_args!(
+                "symbol {index} lies in a section that does not exist"
+            ))),
+        }
+    }
+
+    /// The symbols that name a function or a variable: each one's index and section.
+    pub(super) fn labels(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.symbols()
+            .iter()
+            .enumerate()
+            .filter_map(|(index, symbol)| {
+                let is_named = symbol.st_name(LE) != 0 && symbol.st_type() != elf::STT_SECTION;
+                match self.place(index) {
+                    Ok(Place::Section(section)) if is_named => Some((index, section)),
+                    _ => None,
+                }
+            })
+    }
+}

@@ -1,0 +1,73 @@
+//! Numbers names without copying them. Hashes are computed beforehand, in parallel.
+
+use std::hash::BuildHasher;
+
+use hashbrown::hash_table::Entry;
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+/// A name with its hash.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Name<'data> {
+    pub(super) bytes: &'data [u8],
+    hash: u32,
+}
+
+/// Names must come from the same hasher to meet in one table.
+#[derive(Default)]
+pub(super) struct Hasher(DefaultHashBuilder);
+
+impl Hasher {
+    #[inline]
+    pub(super) fn name<'data>(&self, bytes: &'data [u8]) -> Name<'data> {
+        let hash = self.0.hash_one(bytes) as u32;
+        Name { bytes, hash }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Interner<'data> {
+    /// Hashes and numbers.
+    table: HashTable<(u32, u32)>,
+    pub(super) names: Vec<&'data [u8]>,
+}
+
+/// The table takes its tag from the top bits, and its bucket from the bottom ones.
+#[inline]
+fn widen(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
+}
+
+impl<'data> Interner<'data> {
+    pub(super) fn reserve(&mut self, more: usize) {
+        self.table.reserve(more, |&(hash, _)| widen(hash));
+        self.names.reserve(more);
+    }
+
+    /// The name's number, and whether it is new.
+    #[inline]
+    pub(super) fn insert(&mut self, name: Name<'data>) -> (u32, bool) {
+        let is_same =
+            |&(hash, id): &(u32, u32)| hash == name.hash && self.names[id as usize] == name.bytes;
+        match self
+            .table
+            .entry(widen(name.hash), is_same, |&(hash, _)| widen(hash))
+        {
+            Entry::Occupied(entry) => (entry.get().1, false),
+            Entry::Vacant(entry) => {
+                let id = self.names.len() as u32;
+                entry.insert((name.hash, id));
+                self.names.push(name.bytes);
+                (id, true)
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn find(&self, name: Name<'_>) -> Option<u32> {
+        let is_same =
+            |&(hash, id): &(u32, u32)| hash == name.hash && self.names[id as usize] == name.bytes;
+        self.table
+            .find(widen(name.hash), is_same)
+            .map(|&(_, id)| id)
+    }
+}

@@ -1,0 +1,308 @@
+//! What a load added to the graph.
+
+use std::borrow::Cow;
+
+use object::LittleEndian as LE;
+use object::elf;
+use object::read::elf::Sym;
+
+use super::blocks::Layout;
+use super::file::text;
+use super::frames::CODE_POINTER;
+use super::indirection::{self, Entry, Referent, Table, Use};
+use super::outputs::{Outputs, TABLES, priority};
+use super::resolve::{Resolution, State};
+use super::{Keep, Loader};
+use crate::{Batch, BlockId, LinkError, LinkGraph, SectionId, SymbolId, Target};
+
+/// The objects of one load: their symbols, and what they need at run time.
+pub struct Loaded<'data> {
+    pub(super) resolution: Resolution<'data>,
+    pub(super) layouts: Vec<Layout<'data>>,
+    pub(super) outputs: Outputs,
+    pub(super) table: Table,
+    pub(super) uses: Vec<Use>,
+    /// `None` if everything is kept.
+    pub(super) roots: Option<Vec<Target>>,
+    /// The only globals that are offered to others, if that is limited.
+    pub(super) exports: Option<Vec<u32>>,
+}
+
+/// A global symbol that the objects define.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Definition<'data> {
+    /// Its name, as the object spells it.
+    pub name: Cow<'data, str>,
+    /// Its symbol in the graph. Every edge to it follows if a pass defines it anew.
+    pub symbol: SymbolId,
+    /// Its size in bytes, if the object says.
+    pub size: u64,
+    /// Whether it is a function.
+    pub is_function: bool,
+    /// Whether another definition may take its place.
+    pub is_weak: bool,
+    /// Whether it is meant for this link alone.
+    pub is_hidden: bool,
+    /// Whether each thread has its own copy.
+    pub is_thread_local: bool,
+}
+
+/// The unwind entry of a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Frame {
+    /// The address of the code.
+    pub code: u64,
+    /// The address of its FDE.
+    pub entry: u64,
+}
+
+/// A link's thread-local variables. Whoever runs the link defines `module` and, for the
+/// initial-exec and local-exec models, calls [`LinkGraph::set_thread_offset`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ThreadStorage {
+    /// The first values, which each thread copies.
+    pub section: SectionId,
+    /// The symbol whose address is the module's number, for `__tls_get_addr`.
+    pub module: SymbolId,
+}
+
+impl<'data> Loaded<'data> {
+    /// Sorts constructors and destructors by priority, ends the unwind table, and finds the roots.
+    pub(super) fn complete(
+        &mut self,
+        loader: &Loader<'data>,
+        graph: &mut LinkGraph<'data>,
+    ) -> Result<(), LinkError> {
+        let mut roots: Vec<Target> = Vec::new();
+        for (&section, table) in self.outputs.tables.iter().zip(TABLES) {
+            let mut order = graph.section_blocks(section).to_vec();
+            order.sort_by_cached_key(|&block| {
+                let origin = self.origin(block);
+                origin.map(|(object, section, _)| {
+                    priority(self.resolution.objects[object].section_name(section), table)
+                })
+            });
+            roots.extend(order.iter().map(|&block| Target::from(block)));
+            graph.reorder(section, order)?;
+        }
+        if !graph.section_blocks(self.outputs.frames).is_empty() {
+            let mut batch = Batch::default();
+            let terminator = batch.zero_block(self.outputs.frames, 1, 4);
+            roots.push(graph.append(batch).block(terminator).into());
+            graph.sections[self.outputs.frames.index()].alignment = 8;
+        }
+        if loader.keep == Keep::Everything {
+            return Ok(());
+        }
+        let link_only = self
+            .outputs
+            .link_only
+            .iter()
+            .flat_map(|&(_, section)| graph.section_blocks(section));
+        let retained = self
+            .layouts
+            .iter()
+            .flat_map(|layout| layout.retained.iter().map(|&it| layout.block_at(it)));
+        let base = graph
+            .base
+            .and_then(|base| graph.locate(base))
+            .map(|(block, _)| block);
+        roots.extend(
+            link_only
+                .copied()
+                .chain(retained)
+                .chain(base)
+                .map(Target::from),
+        );
+
+        let mut symbols =
+            Vec::from_iter(loader.required.iter().filter_map(|name| self.symbol(name)));
+        if loader.keep == Keep::Exported {
+            symbols.extend(
+                self.definitions()
+                    .filter(|it| !it.is_hidden)
+                    .map(|it| it.symbol),
+            );
+        }
+        if loader.keep == Keep::Required {
+            let required = loader.required.iter();
+            self.exports = Some(
+                required
+                    .filter_map(|name| self.resolution.find(name))
+                    .collect(),
+            );
+        }
+        symbols.retain(|&symbol| graph.locate(symbol).is_some());
+        self.roots = Some(symbols.into_iter().map(Target::from).chain(roots).collect());
+        Ok(())
+    }
+
+    /// The object and input section that a block came from, and its offset there.
+    pub(super) fn origin(&self, block: BlockId) -> Option<(usize, usize, u32)> {
+        let object = self
+            .layouts
+            .partition_point(|layout| layout.blocks().end <= block.0);
+        let layout = self
+            .layouts
+            .get(object)
+            .filter(|it| it.blocks().contains(&block.0))?;
+        let (section, offset) = layout.origin(block);
+        Some((object, section, offset))
+    }
+
+    /// What to give [`Linker::dead_strip`](crate::Linker::dead_strip). `None` with
+    /// [`Keep::Everything`]. Otherwise the link must strip, as dead blocks may lack symbols.
+    pub fn roots(&self) -> Option<&[Target]> {
+        self.roots.as_deref()
+    }
+
+    /// The names of the objects and archive members that were loaded, in that order.
+    pub fn objects(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.resolution.objects.iter().map(|it| it.name.as_str())
+    }
+
+    /// The symbol of a global that the objects define or refer to. It has no name in the graph.
+    pub fn symbol(&self, name: &str) -> Option<SymbolId> {
+        Some(self.resolution.symbol(self.resolution.find(name)?))
+    }
+
+    /// The global of this name, if the objects define it.
+    pub fn definition(&self, name: &str) -> Option<Definition<'data>> {
+        self.describe(self.resolution.find(name)?)
+    }
+
+    /// Every global that the objects define, in the order of first mention.
+    pub fn definitions(&self) -> impl Iterator<Item = Definition<'data>> {
+        (0..self.resolution.globals.len() as u32).filter_map(|id| self.describe(id))
+    }
+
+    /// The definitions that others may use: the required ones with [`Keep::Required`], and
+    /// otherwise all that are not hidden.
+    pub fn exports(&self) -> Vec<Definition<'data>> {
+        match &self.exports {
+            Some(required) => required
+                .iter()
+                .filter_map(|&id| self.describe(id))
+                .collect(),
+            None => self.definitions().filter(|it| !it.is_hidden).collect(),
+        }
+    }
+
+    fn describe(&self, id: u32) -> Option<Definition<'data>> {
+        let global = Some(self.resolution.globals[id as usize]).filter(|it| it.is_in_object())?;
+        let symbol =
+            &self.resolution.objects[global.object as usize].symbols()[global.index as usize];
+        Some(Definition {
+            name: text(self.resolution.name(id)),
+            symbol: self.resolution.symbol(id),
+            size: symbol.st_size(LE),
+            is_function: matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC),
+            is_weak: global.state == State::Weak,
+            is_hidden: global.is_hidden,
+            is_thread_local: global.is_thread_local,
+        })
+    }
+
+    /// The GOT entry that holds a global's address, if any code needs one.
+    pub fn got_entry(&self, name: &str) -> Option<BlockId> {
+        self.entry(Entry::Address, name)
+    }
+
+    /// The stub that jumps to a global, if any code needs one.
+    pub fn stub(&self, name: &str) -> Option<BlockId> {
+        self.entry(Entry::Stub, name)
+    }
+
+    fn entry(&self, entry: Entry, name: &str) -> Option<BlockId> {
+        let target = self.resolution.target(self.resolution.find(name)?);
+        self.table
+            .entries
+            .get(&(entry, Referent { target, offset: 0 }))
+            .copied()
+    }
+
+    /// Aims calls of stubs and loads from the GOT straight at [`Far`](crate::Outside::Far) targets
+    /// that prove to be in reach, and returns how many. Addresses must be final, and those of the
+    /// targets the ones that they have at run time.
+    pub fn bypass_indirection(&self, graph: &mut LinkGraph<'_>) -> Result<usize, LinkError> {
+        indirection::bypass(&self.uses, &self.table, graph)
+    }
+
+    /// The section of the stubs.
+    pub fn stub_section(&self) -> SectionId {
+        self.outputs.stubs
+    }
+
+    /// The `.eh_frame` section, which ends with a terminator unless it is empty.
+    pub fn frame_section(&self) -> SectionId {
+        self.outputs.frames
+    }
+
+    /// The live unwind entries, once they are laid out.
+    pub fn frames(&self, graph: &LinkGraph<'_>) -> Vec<Frame> {
+        let frame = |&block| {
+            // Only an FDE has an edge here: in a CIE these bytes are the version and augmentation.
+            let edge = graph
+                .edges(block)
+                .find(|edge| edge.offset == CODE_POINTER)?;
+            Some(Frame {
+                code: graph
+                    .address_of(edge.target)?
+                    .wrapping_add_signed(edge.addend),
+                entry: graph.block_address(block)?,
+            })
+        };
+        graph
+            .section_blocks(self.outputs.frames)
+            .iter()
+            .filter_map(frame)
+            .collect()
+    }
+
+    /// The 8-byte slots that hold the address of an indirect function's resolver. Before any other
+    /// code runs, each must be replaced with what that resolver returns.
+    pub fn indirect_slots(&self) -> SectionId {
+        self.outputs.indirect
+    }
+
+    /// Where the thread-local variables are.
+    pub fn thread_storage(&self) -> ThreadStorage {
+        ThreadStorage {
+            section: self.outputs.thread_local,
+            module: self.outputs.module,
+        }
+    }
+
+    /// The addresses of the constructors, in the order in which they run.
+    pub fn constructors(&self, graph: &LinkGraph<'_>) -> Result<Vec<u64>, LinkError> {
+        let [early, array, reversed, ..] = self.outputs.tables;
+        let mut functions = pointers(graph, early)?;
+        functions.extend(pointers(graph, reversed)?.into_iter().rev());
+        functions.extend(pointers(graph, array)?);
+        Ok(functions)
+    }
+
+    /// The addresses of the destructors, in the order in which they run.
+    pub fn destructors(&self, graph: &LinkGraph<'_>) -> Result<Vec<u64>, LinkError> {
+        let [.., forward, array] = self.outputs.tables;
+        let mut functions = Vec::from_iter(pointers(graph, array)?.into_iter().rev());
+        functions.extend(pointers(graph, forward)?);
+        Ok(functions)
+    }
+}
+
+/// Padding reads as 0, and old tables begin with -1.
+fn pointers(graph: &LinkGraph<'_>, table: SectionId) -> Result<Vec<u64>, LinkError> {
+    let bytes = graph.read_section(table)?;
+    let words = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&word| u64::from_le_bytes(word));
+    Ok(words
+        .filter(|&word| word != 0 && word != u64::MAX)
+        .collect())
+}

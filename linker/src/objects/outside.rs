@@ -1,0 +1,40 @@
+//! The loader's questions about symbols that lie outside its inputs, and the answers.
+
+use crate::Target;
+
+/// A symbol that the loader asks about.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Request<'name> {
+    /// Its name, as the object spells it.
+    pub name: &'name str,
+    /// Whether an archive member or a weak definition will serve if there is no answer. Answer
+    /// such a request only with something that should come first, such as an earlier link.
+    pub has_fallback: bool,
+    /// Whether the objects take it for a thread-local variable.
+    pub is_thread_local: bool,
+}
+
+/// A symbol that lies outside the inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outside {
+    /// In the same image, so it is called and addressed directly.
+    Near(Target),
+    /// At any distance. Calls go through a stub, and GOT references keep their entry, which is a
+    /// `Pointer64` edge to this target. Other references are direct.
+    Far(Target),
+    /// A thread-local variable of another module.
+    ThreadLocal(ThreadLocal),
+}
+
+/// Where a thread-local variable is. Each field is a target whose address is the value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThreadLocal {
+    /// The number of its module, for `__tls_get_addr`.
+    pub module: Target,
+    /// Its offset in that module's storage.
+    pub offset: Target,
+    /// Its distance from the thread pointer, which only some models of access need.
+    pub thread_offset: Target,
+}

@@ -1,0 +1,235 @@
+//! Tells gdb and perf the names of linked code.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
+use std::{fs, process, ptr};
+
+use object::elf::{self, SectionHeader64};
+use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
+
+use super::elf::{append, blank, file_header, global_symbol};
+use crate::inspect::printable;
+use crate::{Label, LinkError, LinkGraph, Names, Protection, SectionId, demangle};
+
+/// The live labels of a section, each with its address.
+fn labels<'names>(
+    graph: &LinkGraph<'_>,
+    names: &'names Names,
+    section: SectionId,
+) -> impl Iterator<Item = (u64, &'names Label)> {
+    let labels = graph
+        .section_blocks(section)
+        .iter()
+        .flat_map(|&block| names.labels_in(block));
+    let labels = labels.filter(|label| !label.name.starts_with(".L"));
+    labels.filter_map(|label| {
+        Some((
+            graph.block_address(label.block)? + u64::from(label.offset),
+            label,
+        ))
+    })
+}
+
+fn is_code(graph: &LinkGraph<'_>, section: SectionId) -> bool {
+    graph.section(section).protection() == Protection::ReadExecute
+}
+
+pub(super) fn write_perf_map(graph: &LinkGraph<'_>, names: &Names) -> Result<(), LinkError> {
+    let path = format!("/tmp/perf-{}.map", process::id());
+    let write = || {
+        // Anyone may have put something there.
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .custom_flags(flags)
+            .open(&path)?;
+        if file.metadata()?.uid() != fs::metadata("/proc/self")?.uid() {
+            return Err(io::Error::other("it belongs to another user"));
+        }
+        let mut out = BufWriter::new(file);
+        for section in graph.sections().filter(|&id| is_code(graph, id)) {
+            for (address, label) in labels(graph, names, section).filter(|(_, it)| it.size != 0) {
+                writeln!(
+                    out,
+                    "{address:x} {:x} {}",
+                    label.size,
+                    printable(&demangle(&label.name))
+                )?;
+            }
+        }
+        out.flush()
+    };
+    write().map_err(|error| LinkError::other(format!("cannot write {path}: {error}")))
+}
+
+/// An ELF file with the sections' addresses, the symbols and the unwind entries, but no code.
+fn symbol_file(
+    graph: &LinkGraph<'_>,
+    names: &Names,
+    frames: SectionId,
+) -> Result<Vec<u8>, LinkError> {
+    let mut header = file_header(elf::ET_EXEC);
+    let mut image = vec![0; size_of_val(&header)];
+    let (mut strings, mut symbols, mut sections) = (vec![0], vec![blank()], vec![blank()]);
+    let mut add_string =
+        |text: &str| append(&mut strings, 1, &[text.as_bytes(), b"\0"].concat()) as u32;
+    let mut section = |name, kind, bytes: &[u8]| {
+        let mut section: SectionHeader64<LE> = blank();
+        section.sh_name.set(LE, name);
+        section.sh_type.set(LE, kind);
+        section.sh_offset.set(LE, append(&mut image, 8, bytes));
+        section.sh_size.set(LE, bytes.len() as u64);
+        section
+    };
+    let placed = graph
+        .sections()
+        .filter_map(|id| Some((id, graph.section_range(id)?)));
+    for (id, range) in placed
+        .filter(|(_, range)| !range.is_empty())
+        .take(usize::from(elf::SHN_LORESERVE) - 3)
+    {
+        let name = add_string(graph.section(id).name());
+        let mut record = match id == frames {
+            true => section(name, elf::SHT_PROGBITS, &graph.read_section(id)?),
+            false => section(name, elf::SHT_NOBITS, &[]),
+        };
+        let (flags, kind) = match is_code(graph, id) {
+            true => (elf::SHF_ALLOC | elf::SHF_EXECINSTR, elf::STT_FUNC),
+            false => (elf::SHF_ALLOC, elf::STT_OBJECT),
+        };
+        record.sh_flags.set(LE, flags);
+        record.sh_addr.set(LE, range.start);
+        record.sh_size.set(LE, range.end - range.start);
+        for (address, label) in labels(graph, names, id) {
+            let mut symbol = global_symbol(add_string(&label.name), kind);
+            symbol
+                .st_shndx
+                .set(LE, elf::SymbolSection(sections.len() as u16));
+            symbol.st_value.set(LE, address);
+            symbol.st_size.set(LE, label.size);
+            symbols.push(symbol);
+        }
+        sections.push(record);
+    }
+    let string_index = sections.len() as u16 + 1;
+    let mut table = section(
+        add_string(".symtab"),
+        elf::SHT_SYMTAB,
+        bytes_of_slice(&symbols),
+    );
+    table.sh_link.set(LE, string_index.into());
+    table.sh_info.set(LE, 1);
+    table.sh_entsize.set(LE, size_of_val(&symbols[0]) as u64);
+    sections.extend([
+        table,
+        section(add_string(".strtab"), elf::SHT_STRTAB, &strings),
+    ]);
+
+    header
+        .e_shoff
+        .set(LE, append(&mut image, 8, bytes_of_slice(&sections)));
+    header.e_shnum.set(LE, sections.len() as u16);
+    header.e_shstrndx.set(LE, elf::SymbolSection(string_index));
+    image[..size_of_val(&header)].copy_from_slice(bytes_of(&header));
+    Ok(image)
+}
+
+// The records and names below are those of gdb's JIT interface.
+
+#[repr(C)]
+struct Entry {
+    next: AtomicPtr<Entry>,
+    previous: AtomicPtr<Entry>,
+    file: usize,
+    size: u64,
+}
+
+#[repr(C)]
+struct Descriptor {
+    version: u32,
+    action: AtomicU32,
+    relevant: AtomicPtr<Entry>,
+    first: AtomicPtr<Entry>,
+}
+
+const REGISTER: u32 = 1;
+const UNREGISTER: u32 = 2;
+
+// SAFETY: the name is reserved for this purpose.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+static __jit_debug_descriptor: Descriptor = Descriptor {
+    version: 1,
+    action: AtomicU32::new(0),
+    relevant: AtomicPtr::new(ptr::null_mut()),
+    first: AtomicPtr::new(ptr::null_mut()),
+};
+
+/// The debugger keeps a breakpoint here.
+// SAFETY: the name is reserved for this purpose.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn __jit_debug_register_code() {
+    std::hint::black_box(&__jit_debug_descriptor);
+}
+
+/// Owns what the descriptor's list points to: each entry, and its file.
+static FILES: Mutex<Vec<(Box<Entry>, Vec<u8>)>> = Mutex::new(Vec::new());
+
+fn pointer(entry: Option<&(Box<Entry>, Vec<u8>)>) -> *mut Entry {
+    entry.map_or(ptr::null_mut(), |(entry, _)| {
+        ptr::from_ref(&**entry).cast_mut()
+    })
+}
+
+fn announce(files: &[(Box<Entry>, Vec<u8>)], action: u32, relevant: *mut Entry) {
+    for (index, (entry, _)) in files.iter().enumerate() {
+        entry.previous.store(pointer(files[..index].last()), SeqCst);
+        entry.next.store(pointer(files.get(index + 1)), SeqCst);
+    }
+    __jit_debug_descriptor
+        .first
+        .store(pointer(files.first()), SeqCst);
+    __jit_debug_descriptor.relevant.store(relevant, SeqCst);
+    __jit_debug_descriptor.action.store(action, SeqCst);
+    __jit_debug_register_code();
+}
+
+/// A link that debuggers know of, until this is dropped. It holds the address of its file.
+pub(super) struct Registration(usize);
+
+impl Registration {
+    pub(super) fn new(
+        graph: &LinkGraph<'_>,
+        names: &Names,
+        frames: SectionId,
+    ) -> Result<Self, LinkError> {
+        let image = symbol_file(graph, names, frames)?;
+        let (file, size) = (image.as_ptr() as usize, image.len() as u64);
+        let entry = Entry {
+            next: AtomicPtr::default(),
+            previous: AtomicPtr::default(),
+            file,
+            size,
+        };
+        let mut files = FILES.lock().expect("nothing panics under the lock");
+        files.push((Box::new(entry), image));
+        announce(&files, REGISTER, pointer(files.last()));
+        Ok(Self(file))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut files = FILES.lock().expect("nothing panics under the lock");
+        let removed = files
+            .extract_if(.., |(entry, _)| entry.file == self.0)
+            .next();
+        announce(&files, UNREGISTER, pointer(removed.as_ref()));
+    }
+}

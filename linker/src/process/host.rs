@@ -1,0 +1,102 @@
+//! The dynamic loader of this process.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_void};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// The address of a function or variable of the process. `NAME@VERSION` asks for that version.
+pub(super) fn address_of(name: &str) -> Option<u64> {
+    let (name, version) = name.split_once('@').unwrap_or((name, ""));
+    let (name, version) = (CString::new(name).ok()?, CString::new(version).ok()?);
+    // SAFETY: both strings outlive the call.
+    let address = unsafe {
+        match version.is_empty() {
+            true => libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()),
+            false => libc::dlvsym(libc::RTLD_DEFAULT, name.as_ptr(), version.as_ptr()),
+        }
+    };
+    if address.is_null() {
+        // Otherwise the linked program would find the failure.
+        last_error();
+    }
+    (!address.is_null()).then_some(address as u64)
+}
+
+fn last_error() -> io::Error {
+    // SAFETY: the message, if there is one, is valid until this thread next calls the loader.
+    let message = unsafe {
+        libc::dlerror()
+            .as_ref()
+            .map(|start| CStr::from_ptr(std::ptr::from_ref(start)))
+    };
+    io::Error::other(message.unwrap_or_default().to_string_lossy())
+}
+
+/// # Safety
+/// The library's constructors run.
+pub(super) unsafe fn open(path: &Path, scope: i32) -> io::Result<*mut c_void> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the string outlives the call, and the caller answers for the library.
+    let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | scope) };
+    if handle.is_null() {
+        Err(last_error())
+    } else {
+        Ok(handle)
+    }
+}
+
+/// A shared library that exists only in memory.
+pub(super) struct Library {
+    handle: usize,
+    /// The loader knows a library by its path, so the descriptor's number must stay taken.
+    _file: File,
+}
+
+impl Library {
+    /// # Safety
+    /// `image` must be a sound library.
+    pub(super) unsafe fn load(image: &[u8]) -> io::Result<Self> {
+        // SAFETY: the name is a C string.
+        let descriptor = unsafe { libc::memfd_create(c"relace-tls".as_ptr(), libc::MFD_CLOEXEC) };
+        if descriptor < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let mut file = unsafe { File::from_raw_fd(descriptor) };
+        file.write_all(image)?;
+        // A debugger opens the path too, and to it `self` is another process.
+        let path = fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
+        // SAFETY: the caller answers for the image.
+        let handle = unsafe { open(&path, libc::RTLD_LOCAL) }? as usize;
+        Ok(Self {
+            handle,
+            _file: file,
+        })
+    }
+
+    /// # Safety
+    /// The library must have an aligned word at `address`.
+    pub(super) unsafe fn word(&self, address: u64) -> u64 {
+        let mut map: *const u64 = std::ptr::null();
+        // SAFETY: the handle is open, and a link map begins with its library's load bias.
+        unsafe {
+            libc::dlinfo(
+                self.handle as *mut _,
+                libc::RTLD_DI_LINKMAP,
+                (&raw mut map).cast(),
+            );
+            *((*map + address) as *const u64)
+        }
+    }
+}
+
+impl Drop for Library {
+    fn drop(&mut self) {
+        // SAFETY: the handle is open, and is not used again.
+        unsafe { libc::dlclose(self.handle as *mut _) };
+    }
+}

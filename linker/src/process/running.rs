@@ -1,0 +1,160 @@
+//! Calls into linked code: starting a link, running a program, and stopping a link.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::ops::Range;
+use std::{mem, ptr};
+
+use super::host;
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+    static mut program_invocation_name: *mut c_char;
+    static mut program_invocation_short_name: *mut c_char;
+    fn __cxa_atexit(
+        function: *const c_void,
+        argument: *const c_void,
+        handle: *const c_void,
+    ) -> c_int;
+    fn __cxa_finalize(handle: *const c_void);
+    fn __register_frame(table: *const c_void);
+    fn __deregister_frame(table: *const c_void);
+}
+
+/// LLVM's libunwind keeps a list of its own, if the process has it.
+const LLVM_REGISTER: &str = "__unw_add_dynamic_eh_frame_section";
+const LLVM_DEREGISTER: &str = "__unw_remove_dynamic_eh_frame_section";
+
+/// Calls `function` as a C library calls `main`. To an unwinder the stack ends here, so that an
+/// uncaught exception or `pthread_exit` does what it would in a program of its own.
+#[unsafe(naked)]
+unsafe extern "C" fn call(
+    count: c_int,
+    arguments: *mut *mut c_char,
+    variables: *mut *mut c_char,
+    function: u64,
+) -> c_int {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        ".cfi_undefined rip",
+        "push rax",
+        ".cfi_adjust_cfa_offset 8",
+        "call rcx",
+        "pop rcx",
+        ".cfi_adjust_cfa_offset -8",
+        "ret",
+        ".cfi_endproc",
+    )
+}
+
+/// The arguments of a program. Code may keep pointers to them, so they are never freed.
+#[derive(Clone, Copy, Debug)]
+pub struct Main {
+    count: c_int,
+    arguments: *mut *mut c_char,
+}
+
+impl Main {
+    /// The first argument is the program's name.
+    pub fn new(arguments: impl IntoIterator<Item = CString>) -> Self {
+        let pointers = arguments.into_iter().map(CString::into_raw);
+        let pointers = Vec::from_iter(pointers.chain([ptr::null_mut()])).leak();
+        Self {
+            count: pointers.len() as c_int - 1,
+            arguments: pointers.as_mut_ptr(),
+        }
+    }
+
+    /// Calls `int function(int argc, char **argv, char **envp)`.
+    ///
+    /// # Safety
+    /// `function` must be such a function, and sound to call.
+    pub unsafe fn call(self, function: u64) -> i32 {
+        // SAFETY: the caller answers for the function, and the arguments live for ever.
+        unsafe { call(self.count, self.arguments, environ, function) }
+    }
+
+    /// Makes the process look as a C program finds it: with its name, and with `SIGPIPE`, which
+    /// Rust ignores, back to its default.
+    ///
+    /// # Safety
+    /// No other thread may be using the program's name.
+    pub unsafe fn take_over_process(self) {
+        // SAFETY: the name lives for ever, and the caller answers for other threads.
+        unsafe {
+            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            let name = *self.arguments;
+            if !name.is_null() {
+                let slash = libc::strrchr(name, b'/'.into());
+                program_invocation_name = name;
+                program_invocation_short_name = if slash.is_null() { name } else { slash.add(1) };
+            }
+        }
+    }
+}
+
+/// What starting and stopping a link involves, as addresses in its memory.
+pub(super) struct Lifecycle {
+    pub(super) handle: u64,
+    pub(super) frames: Option<u64>,
+    pub(super) indirect_slots: Range<u64>,
+    pub(super) constructors: Vec<u64>,
+    pub(super) destructors: Vec<u64>,
+}
+
+impl Lifecycle {
+    /// # Safety
+    /// The link must be installed, sound to run, and not started yet.
+    pub(super) unsafe fn start(&self, main: Main) {
+        // SAFETY: the addresses are the link's own, and the caller answers for its code.
+        unsafe {
+            if let Some(frames) = self.frames {
+                __register_frame(frames as *const _);
+                tell_llvm_unwinder(LLVM_REGISTER, frames);
+            }
+            for slot in self
+                .indirect_slots
+                .clone()
+                .step_by(8)
+                .map(|it| it as *mut u64)
+            {
+                *slot = mem::transmute::<u64, extern "C" fn() -> u64>(*slot)();
+            }
+            // Handlers run in reverse, so these come after all that the link's code registers.
+            for &destructor in self.destructors.iter().rev() {
+                __cxa_atexit(destructor as *const _, ptr::null(), self.handle as *const _);
+            }
+            for &constructor in &self.constructors {
+                main.call(constructor);
+            }
+        }
+    }
+
+    /// Runs the link's `atexit` handlers and destructors.
+    ///
+    /// # Safety
+    /// The link must be started.
+    pub(super) unsafe fn finalise(&self) {
+        // SAFETY: whoever started the link answered for its code.
+        unsafe { __cxa_finalize(self.handle as *const _) }
+    }
+
+    /// # Safety
+    /// The link must be started, and none of its code may run again.
+    pub(super) unsafe fn forget_frames(&self) {
+        if let Some(frames) = self.frames {
+            // SAFETY: `start` registered the table.
+            unsafe {
+                tell_llvm_unwinder(LLVM_DEREGISTER, frames);
+                __deregister_frame(frames as *const _);
+            }
+        }
+    }
+}
+
+unsafe fn tell_llvm_unwinder(function: &str, frames: u64) {
+    if let Some(function) = host::address_of(function) {
+        // SAFETY: both functions take the address of a table.
+        unsafe { mem::transmute::<u64, extern "C" fn(u64)>(function)(frames) }
+    }
+}

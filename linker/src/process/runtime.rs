@@ -1,0 +1,53 @@
+//! What a C compiler's start files and `libc_nonshared.a` would add to a link.
+
+use super::host;
+use crate::{Batch, BlockId, EdgeKind, LinkGraph, Outside, Protection, Section, SectionId, Target};
+
+/// Each function, the C library's function behind it, and the code that sets that one's further
+/// arguments. The code ends in a `lea` of the link's handle, less the field.
+const WRAPPERS: [(&str, &str, &[u8]); 3] = [
+    // xor %esi, %esi; lea FIELD(%rip), %rdx
+    ("atexit", "__cxa_atexit", &[0x31, 0xf6, 0x48, 0x8d, 0x15]),
+    // lea FIELD(%rip), %rsi
+    ("at_quick_exit", "__cxa_at_quick_exit", &[0x48, 0x8d, 0x35]),
+    // lea FIELD(%rip), %rcx
+    ("pthread_atfork", "__register_atfork", &[0x48, 0x8d, 0x0d]),
+];
+const MOVABS_RAX: [u8; 2] = [0x48, 0xb8];
+const JMP_RAX: [u8; 2] = [0xff, 0xe0];
+
+pub(super) struct Runtime {
+    section: SectionId,
+    /// `__dso_handle`. Its address tells the C library which handlers belong to this link.
+    pub(super) handle: BlockId,
+}
+
+impl Runtime {
+    pub(super) fn add(graph: &mut LinkGraph<'_>) -> Self {
+        let section = graph.add_section(Section::new(".runtime", Protection::ReadExecute));
+        let mut batch = Batch::default();
+        let handle = batch.zero_block(section, 8, 8);
+        let handle = graph.append(batch).block(handle);
+        Self { section, handle }
+    }
+
+    /// Adds `name`, if it is one of ours.
+    pub(super) fn provide(&self, name: &str, graph: &mut LinkGraph<'_>) -> Option<Outside> {
+        if name == "__dso_handle" {
+            return Some(Outside::Near(self.handle.into()));
+        }
+        let &(_, callee, code) = WRAPPERS.iter().find(|(it, ..)| *it == name)?;
+        let mut batch = Batch::default();
+        let wrapper = batch.start_block(self.section, 8);
+        batch.extend(code);
+        batch.push_field(EdgeKind::Delta32, self.handle.into(), -4);
+        batch.extend(&MOVABS_RAX);
+        batch.push_field(
+            EdgeKind::Pointer64,
+            Target::Absolute(host::address_of(callee)?),
+            0,
+        );
+        batch.extend(&JMP_RAX);
+        Some(Outside::Near(graph.append(batch).block(wrapper).into()))
+    }
+}

@@ -1,0 +1,319 @@
+//! The links that live in this process, and the symbols that they offer each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use hashbrown::HashMap;
+
+use super::carrier::Location;
+use super::debugger::{self, Registration};
+use super::host::{self, Library};
+use super::running::Lifecycle;
+use super::runtime::Runtime;
+use super::thread_local::{self, ThreadImports};
+use super::{Main, Memory};
+use crate::{LinkError, LinkGraph, Linker, Loaded, Loader, Outside, Request, Stage, Target};
+
+/// A link of a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LinkId(u64);
+
+/// Links objects into this process. Dropping it unloads every link, the latest first.
+///
+/// A symbol that a link's objects do not define, or define weakly, is looked for in turn among
+/// those given to [`define`](Self::define), in earlier links from the latest on, in its archives,
+/// and in the process.
+#[derive(Default)]
+pub struct Session {
+    defined: HashMap<String, u64>,
+    links: BTreeMap<LinkId, Link>,
+    next: u64,
+}
+
+/// Objects that are in a graph but not linked yet, so passes may still change anything.
+pub struct Pending<'data> {
+    /// What was loaded.
+    pub loaded: Loaded<'data>,
+    /// Whether calls and loads bypass stubs and the GOT where their target is in reach. The
+    /// default is `true`.
+    pub relax: bool,
+    /// Whether gdb is told the names and unwind entries.
+    pub tell_debugger: bool,
+    /// Whether the names are added to `/tmp/perf-PID.map`, where perf looks for them.
+    pub tell_perf: bool,
+    runtime: Runtime,
+    thread_imports: ThreadImports,
+    uses: BTreeSet<LinkId>,
+}
+
+#[derive(Clone, Copy)]
+enum Export {
+    Address(u64),
+    ThreadLocal(Location),
+}
+
+/// Its parts are dropped in this order.
+struct Link {
+    exports: HashMap<String, Export>,
+    uses: BTreeSet<LinkId>,
+    lifecycle: Lifecycle,
+    is_started: bool,
+    /// Whether threads may hold destructors of its variables, which nothing can take back.
+    has_thread_destructors: bool,
+    _debugger: Option<Registration>,
+    _storage: Option<Library>,
+    _memory: Memory,
+}
+
+impl Session {
+    /// A session with no links.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives later links a symbol, such as a function of the host program.
+    pub fn define(&mut self, name: impl Into<String>, address: u64) {
+        self.defined.insert(name.into(), address);
+    }
+
+    /// Adds a shared library to the process, for good.
+    ///
+    /// # Safety
+    /// The library's constructors run.
+    #[allow(unsafe_code)]
+    pub unsafe fn open_library(&mut self, path: impl AsRef<Path>) -> Result<(), LinkError> {
+        // SAFETY: the caller answers for the library.
+        let opened = unsafe { host::open(path.as_ref(), libc::RTLD_GLOBAL) };
+        opened
+            .map(drop)
+            .map_err(|error| LinkError::other(format!("cannot load a library: {error}")))
+    }
+
+    /// Adds the loader's inputs to `graph`, and binds what they lack.
+    pub fn load<'data>(
+        &self,
+        loader: &Loader<'data>,
+        graph: &mut LinkGraph<'data>,
+    ) -> Result<Pending<'data>, LinkError> {
+        let runtime = Runtime::add(graph);
+        let (mut thread_imports, mut uses) = (ThreadImports::default(), BTreeSet::new());
+        let far = |address| Outside::Far(Target::Absolute(address));
+        let loaded = loader.load(
+            graph,
+            |&Request {
+                 name,
+                 has_fallback,
+                 is_thread_local,
+             },
+             graph| {
+                if let Some(&address) = self.defined.get(name) {
+                    return Ok(Some(far(address)));
+                }
+                let mut earlier = self.links.iter().rev();
+                if let Some((&id, &export)) =
+                    earlier.find_map(|(id, link)| Some((id, link.exports.get(name)?)))
+                {
+                    uses.insert(id);
+                    return Ok(Some(match export {
+                        Export::Address(address) => far(address),
+                        Export::ThreadLocal(location) => ThreadImports::at(location, graph),
+                    }));
+                }
+                Ok(match () {
+                    () if has_fallback => None,
+                    () if is_thread_local => thread_imports.find(name, graph),
+                    () => runtime
+                        .provide(name, graph)
+                        .or_else(|| host::address_of(name).map(far)),
+                })
+            },
+        )?;
+        Ok(Pending {
+            loaded,
+            relax: true,
+            tell_debugger: false,
+            tell_perf: false,
+            runtime,
+            thread_imports,
+            uses,
+        })
+    }
+
+    /// Links the graph into new memory, through every stage and hook of `linker`. None of its code
+    /// runs yet.
+    pub fn link(
+        &mut self,
+        pending: &Pending<'_>,
+        graph: &mut LinkGraph<'_>,
+        linker: &mut Linker<'_>,
+    ) -> Result<LinkId, LinkError> {
+        if !pending.uses.iter().all(|id| self.links.contains_key(id)) {
+            return Err(LinkError::other(
+                "a link that these objects use was unloaded",
+            ));
+        }
+        let link = pending.install(graph, linker);
+        let link = link.map_err(|error| pending.loaded.explain(error, graph))?;
+        let id = LinkId(self.next);
+        self.next += 1;
+        self.links.insert(id, link);
+        Ok(id)
+    }
+
+    /// The address of a function or variable that a link [exports](Loaded::exports).
+    pub fn address(&self, link: LinkId, name: &str) -> Option<u64> {
+        match *self.links.get(&link)?.exports.get(name)? {
+            Export::Address(address) => Some(address),
+            Export::ThreadLocal(_) => None,
+        }
+    }
+
+    /// Makes a link ready to be called, after the links that it uses: registers its unwind
+    /// entries, resolves its indirect functions, and runs its constructors. A second call does
+    /// nothing.
+    ///
+    /// # Safety
+    /// The code must be sound, its destructors included, and must not be in use when it is unloaded.
+    #[allow(unsafe_code)]
+    pub unsafe fn start(&mut self, link: LinkId, main: Main) {
+        let mut wanted = BTreeSet::from([link]);
+        for (id, link) in self.links.iter().rev() {
+            if wanted.contains(id) {
+                wanted.extend(&link.uses);
+            }
+        }
+        for (_, link) in self.links.iter_mut().filter(|(id, _)| wanted.contains(id)) {
+            if !std::mem::replace(&mut link.is_started, true) {
+                // SAFETY: the link is installed, and the caller answers for its code.
+                unsafe { link.lifecycle.start(main) };
+            }
+        }
+    }
+
+    /// Runs a link's `atexit` handlers and destructors, and frees its memory. It fails while a
+    /// later link uses this one.
+    ///
+    /// If the link has `thread_local` objects with destructors, which run when their threads end,
+    /// its memory stays, and so does that of the links that it uses.
+    #[allow(unsafe_code)]
+    pub fn unload(&mut self, id: LinkId) -> Result<(), LinkError> {
+        if self
+            .links
+            .range(id..)
+            .any(|(_, later)| later.uses.contains(&id))
+        {
+            return Err(LinkError::other(
+                "a later link uses this one; unload that first",
+            ));
+        }
+        let link = self
+            .links
+            .remove(&id)
+            .ok_or_else(|| LinkError::other("the link is not loaded"))?;
+        if !link.is_started {
+            return Ok(());
+        }
+        // SAFETY: the link is started.
+        unsafe { link.lifecycle.finalise() };
+        if link.has_thread_destructors {
+            for used in &link.uses {
+                self.links
+                    .entry(*used)
+                    .and_modify(|it| it.has_thread_destructors = true);
+            }
+            std::mem::forget(link);
+        } else {
+            // SAFETY: whoever started the link promised that it is not in use now.
+            unsafe { link.lifecycle.forget_frames() };
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        while let Some((&id, _)) = self.links.last_key_value() {
+            self.unload(id).expect("no link uses the latest one");
+        }
+    }
+}
+
+impl Pending<'_> {
+    fn install(
+        &self,
+        graph: &mut LinkGraph<'_>,
+        linker: &mut Linker<'_>,
+    ) -> Result<Link, LinkError> {
+        let loaded = &self.loaded;
+        if let Some(roots) = loaded.roots() {
+            linker
+                .dead_strip(roots.iter().copied())
+                .dead_strip([self.runtime.handle]);
+        }
+        let mut memory = Memory::new();
+        linker.lay_out_until_resolve(graph, &mut memory)?;
+        self.thread_imports.settle(graph);
+        let storage = thread_local::allocate(loaded.thread_storage(), graph)?;
+        if self.relax {
+            loaded.bypass_indirection(graph)?;
+        }
+        linker.run_hooks(Stage::Resolve, graph)?;
+        memory.install(linker, graph)?;
+
+        let names = (self.tell_debugger || self.tell_perf).then(|| loaded.names(graph));
+        if let Some(names) = names.as_ref().filter(|_| self.tell_perf) {
+            debugger::write_perf_map(graph, names)?;
+        }
+        let debugger = names.filter(|_| self.tell_debugger);
+        let debugger =
+            debugger.map(|names| Registration::new(graph, &names, loaded.frame_section()));
+        let frames = graph.section_range(loaded.frame_section());
+        let lifecycle = Lifecycle {
+            handle: graph
+                .block_address(self.runtime.handle)
+                .ok_or(LinkError::Malformed("`__dso_handle` was pruned"))?,
+            frames: frames
+                .filter(|range| !range.is_empty())
+                .map(|range| range.start),
+            indirect_slots: graph
+                .section_range(loaded.indirect_slots())
+                .unwrap_or_default(),
+            constructors: loaded.constructors(graph)?,
+            destructors: loaded.destructors(graph)?,
+        };
+        Ok(Link {
+            exports: self.exports(graph, storage.as_ref().map(|&(_, location)| location)),
+            uses: self.uses.clone(),
+            lifecycle,
+            is_started: false,
+            has_thread_destructors: ["__cxa_thread_atexit", "__cxa_thread_atexit_impl"]
+                .iter()
+                .any(|name| loaded.symbol(name).is_some()),
+            _debugger: debugger.transpose()?,
+            _storage: storage.map(|(library, _)| library),
+            _memory: memory,
+        })
+    }
+
+    fn exports(&self, graph: &LinkGraph<'_>, storage: Option<Location>) -> HashMap<String, Export> {
+        let template = graph.section_range(self.loaded.thread_storage().section);
+        let exports = self.loaded.exports().into_iter().filter_map(|definition| {
+            let address = graph.symbol_address(definition.symbol)?;
+            let export = if definition.is_thread_local {
+                let offset = address.wrapping_sub(template.as_ref()?.start);
+                let thread_offset = storage?
+                    .thread_offset
+                    .map(|start| start.wrapping_add(offset));
+                Export::ThreadLocal(Location {
+                    module: storage?.module,
+                    offset,
+                    thread_offset,
+                })
+            } else {
+                Export::Address(address)
+            };
+            Some((definition.name.into_owned(), export))
+        });
+        exports.collect()
+    }
+}
