@@ -42,6 +42,7 @@ pub use optimize::{OptimizeOptions, optimize};
 pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 pub use pipeline::rewrite;
 pub use progress::Progress;
+pub use relace_linker as linker;
 pub use report::{
     DynamicStatistics, Fate, FunctionReport, PhaseTime, PinReason, ProfileUse, Report, Tally,
 };

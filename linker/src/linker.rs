@@ -47,6 +47,7 @@ impl Stage {
 }
 
 type Hook<'hooks> = Box<dyn FnMut(Stage, &mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks>;
+type Meter<'hooks> = Box<dyn FnMut(StageStatistics) + 'hooks>;
 type Resolver<'hooks> = Box<dyn FnMut(&str) -> Option<u64> + 'hooks>;
 
 /// Links graphs. Parallel work runs on the current rayon pool.
@@ -55,9 +56,8 @@ pub struct Linker<'hooks> {
     hooks: Vec<Hook<'hooks>>,
     roots: Option<Vec<Target>>,
     resolver: Option<Resolver<'hooks>>,
-    /// When the running stage began, if statistics are recorded.
-    clock: Option<Instant>,
-    statistics: Vec<StageStatistics>,
+    /// With the time at which the running stage began.
+    meter: Option<(Meter<'hooks>, Instant)>,
 }
 
 impl<'hooks> Linker<'hooks> {
@@ -84,15 +84,10 @@ impl<'hooks> Linker<'hooks> {
         self
     }
 
-    /// Times each stage from now on, and counts what it leaves.
-    pub fn record_statistics(&mut self) -> &mut Self {
-        self.clock = Some(Instant::now());
+    /// Gives `meter` the time and counts of each stage as it ends, before any hook runs.
+    pub fn measure(&mut self, meter: impl FnMut(StageStatistics) + 'hooks) -> &mut Self {
+        self.meter = Some((Box::new(meter), Instant::now()));
         self
-    }
-
-    /// A record for each stage that has ended since [`record_statistics`](Self::record_statistics).
-    pub fn statistics(&self) -> &[StageStatistics] {
-        &self.statistics
     }
 
     /// Prunes blocks that cannot be reached from these roots, from roots given earlier, or from
@@ -190,9 +185,8 @@ impl<'hooks> Linker<'hooks> {
         stage: Stage,
         graph: &mut LinkGraph<'_>,
     ) -> Result<(), LinkError> {
-        if let Some(started) = self.clock {
-            let statistics = StageStatistics::take(stage, started.elapsed(), graph);
-            self.statistics.push(statistics);
+        if let Some((meter, started)) = &mut self.meter {
+            meter(StageStatistics::take(stage, started.elapsed(), graph));
         }
         for hook in &mut self.hooks {
             hook(stage, graph)?;
@@ -203,6 +197,8 @@ impl<'hooks> Linker<'hooks> {
     }
 
     fn start_clock(&mut self) {
-        self.clock = self.clock.map(|_| Instant::now());
+        if let Some((_, started)) = &mut self.meter {
+            *started = Instant::now();
+        }
     }
 }

@@ -27,6 +27,11 @@ pub(super) fn note(note: &str) {
     let _ = writeln!(io::stderr(), "relace: note: {note}");
 }
 
+/// Prints lines to stderr as they are.
+pub(super) fn details(lines: &str) {
+    let _ = writeln!(io::stderr(), "{lines}");
+}
+
 pub(super) fn failure(error: &anyhow::Error) -> ExitCode {
     let _ = writeln!(io::stderr(), "relace: error: {}", one_line(error));
     ExitCode::FAILURE

@@ -4,6 +4,8 @@ mod batch;
 mod bench;
 mod bolt_flags;
 mod convert;
+mod graph_flags;
+mod link;
 mod manual;
 mod map;
 mod merge;
@@ -76,6 +78,8 @@ enum Job {
     Map(map::MapFlags),
     /// Check a rewritten file against its input
     Verify(verify::VerifyFlags),
+    /// Link objects and archives into memory, and run them
+    Link(Box<link::LinkFlags>),
     /// Make links called llvm-bolt, perf2bolt and merge-fdata, for scripts that call those
     Shims(shims::ShimsFlags),
     /// Print a script that completes relace's commands and flags in a shell
@@ -109,6 +113,7 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Ok(Job::Merge(flags)) => merge::run(&flags),
         Ok(Job::Map(flags)) => map::run(&flags),
         Ok(Job::Verify(flags)) => verify::run(&flags),
+        Ok(Job::Link(flags)) => link::run(&flags),
         Ok(Job::Shims(flags)) => shims::run(&flags),
         Ok(Job::Completions(flags)) => manual::completions(&flags),
         Ok(Job::Man) => manual::man(),

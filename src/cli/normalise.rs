@@ -56,7 +56,8 @@ impl Given {
     }
 }
 
-/// Gives one-letter flags one dash and all others two, and drops empty arguments.
+/// Gives one-letter flags one dash and all others two, and drops empty arguments. A linker's
+/// `-lm` and `-Lfolder` stay as they are.
 pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given> {
     let mut respelt = Vec::new();
     let mut arguments = arguments.into_iter().peekable();
@@ -65,6 +66,7 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given>
         match argument.as_bytes() {
             b"" => continue,
             b"--" => words.extend([argument].into_iter().chain(&mut arguments)),
+            [b'-', b'l' | b'L', _, ..] if grammar.get_name() == "link" => words.push(argument),
             [b'-', b'-', flag @ ..] | [b'-', flag @ ..] if !flag.is_empty() => {
                 let flag = match flag {
                     b"help-hidden" | b"help-list" | b"help-list-hidden" => b"help",

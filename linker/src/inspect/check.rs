@@ -200,7 +200,7 @@ impl<'script> Reader<'_, 'script> {
             "u64" | "i64" => i64::from_le_bytes(self.load()?),
             "start" | "end" => {
                 let (name, graph) = (self.word()?, self.view.graph);
-self.close()?;
+                self.close()?;
                 let mut named = self
                     .view
                     .used_sections()

@@ -1,5 +1,6 @@
 //! Counts and times of a link's stages.
 
+use std::fmt;
 use std::time::Duration;
 
 use crate::{LinkGraph, Stage};
@@ -37,24 +38,20 @@ impl StageStatistics {
             bytes: blocks().map(|id| u64::from(graph.block_size(id))).sum(),
         }
     }
+}
 
-    /// The lines of a table with a row for each record.
-    pub fn table(records: &[Self]) -> Vec<String> {
-        let head = format!(
-            "{:<8} {:>9} {:>8} {:>9} {:>10} {:>11}",
-            "stage", "seconds", "sections", "blocks", "edges", "bytes"
-        );
-        let rows = records.iter().map(|record| {
-            let Self {
-                sections,
-                blocks,
-                edges,
-                bytes,
-                ..
-            } = record;
-            let (stage, seconds) = (record.stage.name(), record.time.as_secs_f64());
-            format!("{stage:<8} {seconds:>9.4} {sections:>8} {blocks:>9} {edges:>10} {bytes:>11}")
-        });
-        [head].into_iter().chain(rows).collect()
+impl fmt::Display for StageStatistics {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (stage, seconds) = (self.stage.name(), self.time.as_secs_f64());
+        write!(
+            out,
+            "{stage:<7} {seconds:>8.4} s {:>3} sections ",
+            self.sections
+        )?;
+        write!(
+            out,
+            "{:>8} blocks {:>9} edges {:>10} bytes",
+            self.blocks, self.edges, self.bytes
+        )
     }
 }

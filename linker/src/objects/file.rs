@@ -14,6 +14,8 @@ use crate::LinkError;
 pub(super) type Section = SectionHeader64<LE>;
 pub(super) type Symbol = Sym64<LE>;
 pub(super) type Relocation = Rela64<LE>;
+/// A COMDAT group's signature and sections.
+type Group<'data> = (Name<'data>, &'data [U32<LE>]);
 
 /// Fewer symbols or sections than this are not worth sharing out.
 pub(super) const TASK_SIZE: usize = 8192;
@@ -40,8 +42,7 @@ pub(super) struct Object<'data> {
 /// What resolution needs of an object, prepared in parallel.
 pub(super) struct Names<'data> {
     pub(super) globals: Vec<Name<'data>>,
-    /// Each COMDAT group's signature and sections.
-    pub(super) groups: Vec<(Name<'data>, &'data [U32<LE>])>,
+    pub(super) groups: Vec<Group<'data>>,
 }
 
 /// Where a symbol is defined.
@@ -132,10 +133,7 @@ impl<'data> Object<'data> {
     }
 
     /// Finds each section's relocations, and returns the COMDAT groups.
-    fn index_sections(
-        &mut self,
-        hasher: &Hasher,
-    ) -> Result<Vec<(Name<'data>, &'data [U32<LE>])>, LinkError> {
+    fn index_sections(&mut self, hasher: &Hasher) -> Result<Vec<Group<'data>>, LinkError> {
         let mut groups = Vec::new();
         for (index, section) in self.sections.iter().enumerate() {
             let info = section.sh_info(LE) as usize;

@@ -1,0 +1,144 @@
+//! Finds the files that a command line's paths and `-l` names stand for.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use relace::linker::InputFile;
+
+const SYSTEM_FOLDERS: [&str; 6] = [
+    "/usr/local/lib",
+    "/usr/lib/x86_64-linux-gnu",
+    "/lib/x86_64-linux-gnu",
+    "/usr/lib64",
+    "/lib64",
+    "/usr/lib",
+];
+/// Holds a folder for each target, and in that one for each release of GCC.
+const GCC_FOLDER: &str = "/usr/lib/gcc";
+/// Ends the recursion of a script that names itself.
+const MAX_NESTING: usize = 8;
+/// Where an ELF header says that its file is a shared library, and how.
+const SHARED_TYPE: (usize, &[u8]) = (16, &[3, 0]);
+
+#[derive(Default)]
+pub(super) struct Files {
+    folders: Vec<PathBuf>,
+    /// Objects and archives, each with whether all its members are wanted.
+    pub(super) inputs: Vec<(InputFile, bool)>,
+    pub(super) shared: Vec<PathBuf>,
+}
+
+impl Files {
+    /// Libraries are looked for in `folders`, then where a C compiler would look.
+    pub(super) fn new(folders: &[PathBuf]) -> Self {
+        let folders = folders.iter().cloned().chain(newest_gcc());
+        Self {
+            folders: folders.chain(SYSTEM_FOLDERS.map(PathBuf::from)).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn add_path(&mut self, path: &Path, is_whole: bool) -> Result<()> {
+        self.add(path, is_whole, 0)
+    }
+
+    pub(super) fn add_library(&mut self, name: &str) -> Result<()> {
+        self.add(&self.library(name)?, false, 0)
+    }
+
+    /// Compilers call its routines, as for 128-bit division and `__builtin_cpu_supports`.
+    pub(super) fn add_compiler_support(&mut self) -> Result<()> {
+        let archive = self.search(&["libgcc.a"]);
+        archive.map_or(Ok(()), |path| self.add_path(&path, false))
+    }
+
+    fn search(&self, names: &[impl AsRef<Path>]) -> Option<PathBuf> {
+        let folders = self.folders.iter();
+        let mut paths = folders.flat_map(|folder| names.iter().map(|name| folder.join(name)));
+        paths.find(|path| path.is_file())
+    }
+
+    fn library(&self, name: &str) -> Result<PathBuf> {
+        let names = match name.strip_prefix(':') {
+            Some(exact) => vec![exact.to_owned()],
+            None => vec![format!("lib{name}.so"), format!("lib{name}.a")],
+        };
+        let missing = || {
+            format!(
+                "cannot find {} for -l {name}; name its folder with -L",
+                names.join(" or ")
+            )
+        };
+        self.search(&names).with_context(missing)
+    }
+
+    fn add(&mut self, path: &Path, is_whole: bool, depth: usize) -> Result<()> {
+        let file = InputFile::open(path)?;
+        let (bytes, (offset, kind)) = (file.bytes(), SHARED_TYPE);
+        if bytes.starts_with(b"\x7fELF") && bytes.get(offset..offset + kind.len()) == Some(kind) {
+            // Without a slash, the dynamic loader would search for it.
+            self.shared.push(std::path::absolute(path)?);
+        } else if let Some(names) = str::from_utf8(bytes).ok().and_then(script_inputs) {
+            ensure!(
+                depth < MAX_NESTING,
+                "{} is nested more than {MAX_NESTING} scripts deep",
+                path.display()
+            );
+            for name in names {
+                let found = match name.strip_prefix("-l") {
+                    Some(library) => self.library(library)?,
+                    // Joining an absolute name leaves it as it is.
+                    None => match self.search(&[path.with_file_name(name), name.into()]) {
+                        Some(found) => found,
+                        None => bail!("cannot find {name}, which {} names", path.display()),
+                    },
+                };
+                self.add(&found, is_whole, depth + 1)?;
+            }
+        } else {
+            self.inputs.push((file, is_whole));
+        }
+        Ok(())
+    }
+}
+
+/// The files in the `INPUT` and `GROUP` commands of a linker script such as `libm.so`.
+fn script_inputs(script: &str) -> Option<Vec<&str>> {
+    let mut parts = script.split("/*");
+    let code = parts
+        .next()
+        .into_iter()
+        .chain(parts.filter_map(|part| Some(part.split_once("*/")?.1)));
+    let words = code.flat_map(|part| {
+        part.split(|letter: char| letter.is_whitespace() || "(),".contains(letter))
+    });
+    let is_command = |word: &&str| matches!(*word, "INPUT" | "GROUP");
+    let mut words = words.skip_while(|word| !is_command(word));
+    words.next().filter(|_| !script.starts_with("!<"))?;
+    Some(
+        words
+            .filter(|word| !word.is_empty() && !is_command(word) && *word != "AS_NEEDED")
+            .collect(),
+    )
+}
+
+fn newest_gcc() -> Option<PathBuf> {
+    let children = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
+    let targets = children(GCC_FOLDER.as_ref()).filter(|target| {
+        let name = target.file_name().to_string_lossy().into_owned();
+        name.starts_with("x86_64") && name.contains("linux")
+    });
+    let releases = targets
+        .flat_map(|target| children(&target.path()))
+        .filter_map(|release| {
+            let major: u32 = release
+                .file_name()
+                .to_str()?
+                .split('.')
+                .next()?
+                .parse()
+                .ok()?;
+            Some((major, release.path())).filter(|(_, path)| path.join("libgcc.a").exists())
+        });
+    releases.max().map(|(_, path)| path)
+}

@@ -1,0 +1,195 @@
+//! `relace link`: links objects and archives into this process, and runs them.
+
+mod libraries;
+
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use relace::linker::{Keep, LinkError, LinkGraph, LinkId, Linker, Loader, Main, Session, View};
+
+use super::graph_flags::GraphFlags;
+use super::messages;
+use libraries::Files;
+
+#[derive(Args, Debug)]
+pub(super) struct LinkFlags {
+    /// Objects, archives and shared libraries
+    #[arg(required_unless_present_any = ["libraries", "whole_archive"])]
+    inputs: Vec<PathBuf>,
+
+    /// Add libNAME.so or libNAME.a; with a colon first, the file of exactly that name
+    #[arg(short = 'l', long = "library", value_name = "NAME")]
+    libraries: Vec<String>,
+
+    /// Look for libraries in this folder first
+    #[arg(short = 'L', long = "library-path", value_name = "FOLDER")]
+    folders: Vec<PathBuf>,
+
+    /// Add every member of this archive
+    #[arg(long, value_name = "ARCHIVE")]
+    whole_archive: Vec<PathBuf>,
+
+    /// The function to call, as main would be
+    #[arg(short, long, value_name = "SYMBOL", default_value = "main")]
+    entry: String,
+
+    /// Stop after linking
+    #[arg(long)]
+    no_run: bool,
+
+    /// Keep code and data that nothing refers to
+    #[arg(long)]
+    no_dead_strip: bool,
+
+    /// Reach every symbol of the process through its stub or GOT entry
+    #[arg(long)]
+    no_relax: bool,
+
+    /// Tell gdb the names and unwind entries
+    #[arg(long)]
+    gdb: bool,
+
+    /// Write the names to /tmp/perf-PID.map, for perf
+    #[arg(long, visible_alias = "perf")]
+    perf_map: bool,
+
+    /// Print the chain of references that keeps this symbol live
+    #[arg(long, value_name = "SYMBOL")]
+    why_live: Vec<String>,
+
+    /// How many threads link; by default, one for each core
+    #[arg(long, value_name = "N", visible_alias = "thread-count")]
+    threads: Option<usize>,
+
+    /// The program's arguments
+    #[arg(last = true)]
+    arguments: Vec<OsString>,
+
+    #[command(flatten)]
+    graph: GraphFlags,
+}
+
+/// Returns only if the link fails or nothing is to run.
+#[allow(unsafe_code)]
+pub(super) fn run(flags: &LinkFlags) -> Result<()> {
+    let paths = || flags.inputs.iter().chain(&flags.whole_archive);
+    flags
+        .graph
+        .check_files(&Vec::from_iter(paths().map(|path| ("an input", path))))?;
+    let files = find_files(flags)?;
+    let mut session = Session::new();
+    for library in &files.shared {
+        // SAFETY: the user asked for this library to be loaded.
+        unsafe { session.open_library(library) }?;
+    }
+    // The workers end with the link, so that the program starts alone.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(flags.threads.unwrap_or(0));
+    let linked = pool.build_scoped(
+        |worker| worker.run(),
+        |pool| pool.install(|| link(flags, &files, &mut session)),
+    );
+    let id = linked
+        .context("cannot start the worker threads")?
+        .map_err(in_full)?;
+    drop(files);
+    if flags.no_run {
+        return Ok(());
+    }
+
+    let entry = session.address(id, &flags.entry);
+    let entry =
+        entry.with_context(|| format!("no object defines the function `{}`", flags.entry))?;
+    let name = paths().next().map_or("relace".into(), OsString::from);
+    let arguments = [name].into_iter().chain(flags.arguments.iter().cloned());
+    let main = Main::new(
+        arguments
+            .map(|word| CString::new(word.into_vec()))
+            .collect::<Result<Vec<_>, _>>()?,
+    );
+    // SAFETY: the user asked for this code to run, and no other thread is left. The session is
+    // never dropped, as the program's threads may outlive its `main`.
+    let status = unsafe {
+        main.take_over_process();
+        session.start(id, main);
+        main.call(entry)
+    };
+    std::process::exit(status)
+}
+
+fn find_files(flags: &LinkFlags) -> Result<Files> {
+    let mut files = Files::new(&flags.folders);
+    for (paths, is_whole) in [(&flags.inputs, false), (&flags.whole_archive, true)] {
+        paths
+            .iter()
+            .try_for_each(|path| files.add_path(path, is_whole))?;
+    }
+    flags
+        .libraries
+        .iter()
+        .try_for_each(|name| files.add_library(name))?;
+    files.add_compiler_support()?;
+    Ok(files)
+}
+
+fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkId, LinkError> {
+    let mut loader = Loader::new();
+    for (file, is_whole) in &files.inputs {
+        loader.add(if *is_whole {
+            file.input().whole()
+        } else {
+            file.input()
+        });
+    }
+    loader.require(&flags.entry);
+    loader.keep(if flags.no_dead_strip {
+        Keep::Everything
+    } else {
+        Keep::Required
+    });
+
+    let started = Instant::now();
+    let mut graph = LinkGraph::new();
+    let mut pending = session.load(&loader, &mut graph)?;
+    (pending.relax, pending.tell_debugger, pending.tell_perf) =
+        (!flags.no_relax, flags.gdb, flags.perf_map);
+    let loaded = &pending.loaded;
+
+    let mut linker = Linker::new();
+    if flags.graph.link_stats {
+        let (objects, seconds) = (loaded.objects().len(), started.elapsed().as_secs_f64());
+        let blocks = graph.live_blocks().count();
+        messages::details(&format!(
+            "load    {seconds:>8.4} s {objects:>3} objects  {blocks:>8} blocks"
+        ));
+        linker.measure(|statistics| messages::details(&statistics.to_string()));
+    }
+    linker.after_each(|stage, graph| {
+        let shown = flags.graph.after(stage, graph, &|| loaded.names(graph));
+        shown.map_err(LinkError::other)
+    });
+    let id = session.link(&pending, &mut graph, &mut linker)?;
+    if !flags.why_live.is_empty() {
+        let names = loaded.names(&graph);
+        for name in &flags.why_live {
+            messages::print(&View::new(&graph, &names).why_live(name)?)
+                .map_err(LinkError::other)?;
+        }
+    }
+    Ok(id)
+}
+
+/// Lists the symbols that stopped a link, for which one line is too little.
+fn in_full(error: LinkError) -> anyhow::Error {
+    let LinkError::Symbols(symbols) = &error else {
+        return error.into();
+    };
+    messages::details(&error.to_string());
+    match symbols.len() {
+        1 => anyhow!("cannot link, because of the symbol above"),
+        count => anyhow!("cannot link, because of the {count} symbols above"),
+    }
+}
