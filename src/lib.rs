@@ -12,6 +12,8 @@ mod error;
 mod floor;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod hook;
+mod huge_pages;
 mod input;
 mod instrument;
 mod ir;
@@ -28,6 +30,7 @@ mod plan;
 mod profile;
 mod progress;
 mod report;
+mod reuse;
 mod summary;
 mod translator;
 mod verify;

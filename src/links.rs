@@ -3,15 +3,15 @@
 use anyhow::{Result, ensure};
 use relace_linker::{AddressMap, LinkGraph, Linker, Sequential};
 
+use crate::Options;
 use crate::analysis::Survey;
 use crate::emit::{self, Code, NewBody};
 use crate::input::Input;
 use crate::metadata::symbols::SymbolWriter;
-use crate::metadata::unwind::{self, Frame};
+use crate::metadata::unwind;
 use crate::metadata::{probes, translation};
 use crate::output::{self, Layout, PAGE_SIZE};
-use crate::plan::{Plan, Treatment};
-use crate::{Fate, Options};
+use crate::plan::Plan;
 
 /// The first link: it relaxes and places the new code, and resolves the address map.
 pub(crate) fn link_code(input: &Input, code: &Code, graph: &mut LinkGraph) -> Result<AddressMap> {
@@ -40,32 +40,28 @@ pub(crate) fn link_tables<'data>(
     graph: &mut LinkGraph<'data>,
 ) -> Result<Layout<'data>> {
     let input = survey.input;
-    let is_all_traps = |id| {
-        plan.fate(id) == Fate::Reclaimed && !plan.treatment(id).contains(Treatment::FORWARD_ENTRY)
-    };
-    let keeps = |frame: &Frame| {
-        !(options.trap_old_code
-            && input
-                .functions
-                .starting_at(frame.address)
-                .is_some_and(is_all_traps))
-    };
-    unwind::write_tables(input, code, map, keeps, graph)?;
-    let mut layout = Layout::decide(&input.file, survey.lowest_reference, graph)?;
+    unwind::write_tables(input, code, map, graph)?;
+    let mut layout = Layout::decide(&input.file, survey.lowest_reference, &code.reuse, graph)?;
 
     let writer = SymbolWriter {
         input,
         plan,
         map,
         bodies,
+        reuse: &code.reuse,
         placing: layout.placing(),
     };
-    let mut patches = emit::patches(survey, plan, map, options.trap_old_code)?;
+    let mut patches = emit::patches(survey, plan, map)?;
+    let reused = code.reuse.new_code(graph);
+    patches.extend(code.reuse.traps(&reused));
     patches.extend(writer.dynamic_patches());
     let symbols = writer.tables(code, graph)?;
     layout.entry = plan.pointer_value(layout.entry, map);
     if let Some(runtime) = &code.runtime {
         runtime.install(graph, &mut layout.entry, &mut patches);
+    }
+    if let Some(huge_pages) = &code.huge_pages {
+        huge_pages.install(plan, map, graph, &mut layout.entry, &mut patches);
     }
 
     for (section, content) in probes::sections(survey, plan, map, &patches)? {
@@ -78,7 +74,7 @@ pub(crate) fn link_tables<'data>(
         }
     }
 
-    layout.add_input(&input.file, patches, graph)?;
+    layout.add_input(&input.file, patches, reused, graph)?;
     layout.add_unloaded(symbols, options);
     Ok(layout)
 }

@@ -26,6 +26,10 @@ pub struct Options {
     pub split_landing_pads: bool,
     /// Overwrite old bodies that nothing can reach with traps.
     pub trap_old_code: bool,
+    /// Put new code and tables where those that they supersede were, as far as there is room.
+    pub use_old_text: bool,
+    /// Align the hot code to huge pages, and add a start-up routine that moves it onto them.
+    pub huge_pages: bool,
     /// Regular expressions for whole profile names. Functions that match are pinned.
     pub skip_functions: Vec<String>,
     /// Regular expressions for whole profile names. If any is given, only matches are rewritten.
@@ -121,6 +125,11 @@ impl Options {
         self.verify || self.address_map.is_some() || self.address_translation || self.has_probes
     }
 
+    /// Counters have a start-up routine of their own.
+    pub(crate) fn uses_huge_pages(&self) -> bool {
+        self.huge_pages && self.instrumentation.is_none()
+    }
+
     /// The flags that shape the output, each after a space: no path, and no thread count.
     pub fn normalised(&self) -> String {
         let flags = [
@@ -148,6 +157,8 @@ impl Options {
             (self.split_landing_pads, "-split-eh"),
             (self.trap_old_code, "-trap-old-code"),
             (self.address_translation, "-enable-bat"),
+            (self.use_old_text, "-use-old-text"),
+            (self.huge_pages, "-hugify"),
             (!self.skip_functions.is_empty(), "-skip-funcs"),
             (!self.only_functions.is_empty(), "-funcs"),
         ];

@@ -6,12 +6,14 @@ use anyhow::{Context, Result};
 use relace_linker::LinkGraph;
 
 use crate::analysis::Survey;
+use crate::huge_pages::HugePages;
 use crate::input::{Input, MappedFile};
 use crate::metadata::{probes, unknown_tables};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
 use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
+use crate::reuse::Prospect;
 use crate::verify::SignOff;
 use crate::{Error, Options, Progress, Report, emit, links};
 
@@ -91,13 +93,14 @@ fn run(
         Ok((names, heat))
     })?;
     let heat = heat.as_ref();
-    let plan = phases.run("plan", |_| {
-        plan::select(&survey, heat, names.as_ref(), options)
-            .map(|choices| Plan::make(&survey, &choices))
+    let (plan, prospect) = phases.run("plan", |_| -> Result<_> {
+        let mut choices = plan::select(&survey, heat, names.as_ref(), options)?;
+        let prospect = Prospect::open(&survey, heat, options, &mut choices);
+        Ok((Plan::make(&survey, &choices), prospect))
     })?;
 
     let mut graph = LinkGraph::new();
-    let code = phases
+    let mut code = phases
         .run("emit", |phase| {
             emit::emit(&survey, &plan, heat, options, phase, &mut graph)
         })
@@ -106,7 +109,13 @@ fn run(
         code.order(&survey, heat, options, &mut graph)
     })?;
     let map = phases
-        .run("link code", |_| links::link_code(&input, &code, &mut graph))
+        .run("link code", |_| {
+            code.reuse = prospect.fill(&survey, &plan, code.sections, options, &mut graph)?;
+            if options.uses_huge_pages() {
+                code.huge_pages = HugePages::add(&input, code.sections, &mut graph)?;
+            }
+            links::link_code(&input, &code, &mut graph)
+        })
         .with_context(failed)?;
     let bodies = code.new_bodies(input.functions.len(), &graph);
     let layout = phases
@@ -129,7 +138,8 @@ fn run(
     })?;
     bytes.ensure_unchanged(input_path)?;
     let mode = output::permissions_for(input_path, &mut report.warnings);
-    sign_off.commit(&input.file, output, mode, &map, &mut phases)?;
+    let reused = code.reuse.new_code(&graph);
+    sign_off.commit(&input.file, output, mode, &map, &reused, &mut phases)?;
     report.phases = phases.times;
     Ok(report)
 }

@@ -18,10 +18,12 @@ pub struct Report {
     pub pinned: BTreeMap<PinReason, Tally>,
     /// Bytes of the code sections that are neither in a function nor padding. They stay.
     pub unidentified_bytes: u64,
-    /// Bytes of new code in `.text`.
+    /// Bytes of hot code: what `.text` holds, unless the old code is reused.
     pub hot_bytes: u64,
-    /// Bytes of new code in `.text.cold`.
+    /// Bytes of cold code, likewise of `.text.cold`.
     pub cold_bytes: u64,
+    /// Bytes of new code that lie where old code was.
+    pub reused_bytes: u64,
     /// How much of the profile fitted the input.
     pub profile: Option<ProfileUse>,
     /// What the profiled run would execute in each layout.

@@ -1,5 +1,7 @@
 //! Fills in the report.
 
+use std::ops::Range;
+
 use relace_linker::LinkGraph;
 
 use crate::emit::{Code, NewBody};
@@ -27,11 +29,8 @@ impl Report {
         graph: &LinkGraph,
         options: &Options,
     ) -> Self {
-        let size = |section| {
-            graph
-                .section_range(section)
-                .map_or(0, |range| range.end - range.start)
-        };
+        let length = |range: Range<u64>| range.end - range.start;
+        let size = |section| code.reuse.ranges_of(section, graph).map(length).sum();
         let mut report = Self {
             version: REPORT_VERSION,
             unidentified_bytes: input
@@ -42,6 +41,8 @@ impl Report {
                 .sum(),
             hot_bytes: size(code.sections.hot),
             cold_bytes: size(code.sections.cold),
+            reused_bytes: code.reuse.new_code(graph).into_iter().map(length).sum(),
+            warnings: code.reuse.warning.iter().cloned().collect(),
             profile: heat.map(|heat| heat.usage),
             dynamic_statistics: (options.dynamic_statistics && heat.is_some())
                 .then_some(code.statistics),

@@ -4,6 +4,7 @@ mod check;
 mod cost;
 mod measure;
 mod rewrite;
+mod size;
 mod speed;
 mod stress;
 mod subject;
@@ -64,6 +65,12 @@ enum Part {
     Train,
     /// Speed of the hot job's output, against the input and llvm-bolt's output.
     Speed,
+    /// The file's size after the hot job, with and without `-use-old-text`.
+    Size,
+    /// Speed of the hot job's output with `-use-old-text`, against that without.
+    OldText,
+    /// The same for `-hugify`.
+    Hugify,
     /// Time and memory of converting plain samples, beside perf2bolt.
     Convert,
     /// Speed of the hot job's output from those samples.
@@ -92,6 +99,9 @@ impl Part {
             Self::Check => check::worst_layout(bench, subject),
             Self::Train => check::hot_layout(bench, subject),
             Self::Speed => speed::gain(bench, subject, Job::Hot),
+            Self::Size => size::growth(bench, subject),
+            Self::OldText => speed::of_flag(bench, subject, Job::InPlace),
+            Self::Hugify => speed::of_flag(bench, subject, Job::HugePages),
             Self::Convert => cost::beside_peer(bench, subject, Job::Convert),
             Self::Samples => speed::gain(bench, subject, Job::Sampled),
             Self::Stock => {

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use relace_harness::process::succeed;
 use relace_harness::relace::{
-    BEST_LAYOUT, FULL_JOB, PROFILE_VARIABLE, Relace, Report, WORST_LAYOUT, instrumenting,
+    BEST_LAYOUT, FULL_JOB, OLD_TEXT, PROFILE_VARIABLE, Relace, Report, WORST_LAYOUT, instrumenting,
 };
 
 use crate::measure;
@@ -27,6 +27,10 @@ pub struct Bench {
 pub enum Job {
     /// The best layout, from the counts of the training workload.
     Hot,
+    /// The same, with `-use-old-text`.
+    InPlace,
+    /// The same, with `-hugify`.
+    HugePages,
     /// The same, from plain samples.
     Sampled,
     /// The same, from the profile that the command line names.
@@ -88,8 +92,10 @@ impl Bench {
             .arg("-o")
             .arg(self.output_path(tool, subject, job));
         match job {
-            Job::Hot => command
+            Job::Hot | Job::InPlace | Job::HugePages => command
                 .args(BEST_LAYOUT)
+                .args(matches!(job, Job::InPlace).then_some(OLD_TEXT))
+                .args(matches!(job, Job::HugePages).then_some("-hugify"))
                 .arg("-data")
                 .arg(self.profile(subject)?),
             Job::Sampled => {

@@ -47,6 +47,21 @@ pub fn gain(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
     )
 }
 
+/// Prints the gain from the flag that `job` adds to the hot job.
+pub fn of_flag(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
+    let with = bench.output(Tool::Relace, subject, job)?;
+    let without = bench.output(Tool::Relace, subject, Job::Hot)?;
+    println!("\nSpeed of {} after the {job:?} job", subject.title);
+    compare(bench, subject, "against the hot job", &with, &without)?;
+    compare(
+        bench,
+        subject,
+        "control: that against itself",
+        &without,
+        &without,
+    )
+}
+
 /// Prints what the counters cost.
 pub fn slowdown(bench: &Bench, subject: &Subject) -> Result<()> {
     let instrumented = bench.output(Tool::Relace, subject, Job::Instrument)?;

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use relace_harness::build::Variant;
 use relace_harness::elf::{Elf, Symbol};
 use relace_harness::program::Recipe;
-use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, WORST_LAYOUT, instrumenting};
+use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, OLD_TEXT, WORST_LAYOUT, instrumenting};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// About how many names a filter lists at most. Linux limits one argument to 128 KiB.
@@ -21,6 +21,10 @@ pub enum Layout {
     Instrumented,
     /// The best layout for the counts that `Instrumented` left.
     Hot,
+    /// `Hot`, in the room that the old code leaves.
+    HotInPlace,
+    /// `Worst`, likewise.
+    WorstInPlace,
     /// The worst layout for a random half of the functions, so that old and new code call each other.
     Only {
         seed: u64,
@@ -47,6 +51,9 @@ impl Job {
             let mut layouts = vec![Layout::Worst];
             if variant != Variant::Symbols || seeds > 1 {
                 layouts.extend([Layout::Instrumented, Layout::Hot]);
+            }
+            if variant == Variant::Relocations {
+                layouts.extend([Layout::HotInPlace, Layout::WorstInPlace]);
             }
             for seed in 0..seeds {
                 let dealt = [Layout::Full, Layout::Only { seed }, Layout::Skip { seed }];
@@ -89,11 +96,17 @@ impl Job {
 
     /// The flags that rewrite this variant of `linked`, whose counter file is `counts`.
     pub fn flags(self, recipe: &Recipe, linked: &Elf, counts: &Path) -> Vec<String> {
+        let in_place = |layout| {
+            let flags = Self { layout, ..self }.flags(recipe, linked, counts);
+            [flags, vec![OLD_TEXT.into()]].concat()
+        };
         let (fixed, extra) = match self.layout {
             Layout::Worst => (WORST_LAYOUT, None),
             Layout::Full => (FULL_JOB, None),
             Layout::Instrumented => return instrumenting(counts),
             Layout::Hot => (BEST_LAYOUT, Some(format!("-data={}", counts.display()))),
+            Layout::HotInPlace => return in_place(Layout::Hot),
+            Layout::WorstInPlace => return in_place(Layout::Worst),
             Layout::Only { seed } => {
                 let (mut half, mut needed) = random_half(recipe, linked, seed);
                 half.append(&mut needed);

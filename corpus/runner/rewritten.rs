@@ -40,6 +40,7 @@ impl<'a> Rewritten<'a> {
             let (from, to) = (subject.inputs(job.variant).join(name), folder.join(name));
             let mut flags = job.flags(subject.recipe, linked, &from.with_added_extension("counts"));
             flags.push("--verify".into());
+            flags.extend(subject.recipe.rewrite_flags.iter().cloned());
             if let Some(range) = subject.excluded(name, linked)? {
                 flags.push(format!(
                     "--exclude-range={:#x}-{:#x}",

@@ -27,6 +27,12 @@ pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
     for warning in &report.warnings {
         messages::warn(warning);
     }
+    let has_other_plans = options.instrumentation.is_some() || options.huge_pages;
+    if options.use_old_text && !has_other_plans && report.reused_bytes == 0 {
+        messages::warn(
+            "-use-old-text reused no code; only a file linked with --emit-relocs has room",
+        );
+    }
     if let Some(file) = report_file {
         file.write_json(&report)?;
     }

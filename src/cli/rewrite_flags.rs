@@ -66,6 +66,14 @@ pub(super) struct RewriteFlags {
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
     split_eh: Option<bool>,
 
+    /// Put new code where old code that nothing can reach was, so that the file hardly grows
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    use_old_text: Option<bool>,
+
+    /// Move the hot code onto 2 MiB pages when the program starts
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    hugify: Option<bool>,
+
     /// Overwrite old code that nothing can reach with traps (for testing)
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
     trap_old_code: Option<bool>,
@@ -247,6 +255,8 @@ impl RewriteFlags {
         });
         options.split_all_cold = is_on(self.split_all_cold);
         options.split_landing_pads = is_on(self.split_eh);
+        options.use_old_text = is_on(self.use_old_text);
+        options.huge_pages = is_on(self.hugify);
         options.trap_old_code = is_on(self.trap_old_code);
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
         options.only_functions = patterns(&self.funcs, &self.funcs_file)?;

@@ -32,7 +32,11 @@ pub(super) fn outcome(report: &Report) -> Vec<String> {
         ));
     }
     let (hot, cold) = (HumanBytes(report.hot_bytes), HumanBytes(report.cold_bytes));
-    lines.push(format!("new code  {hot} hot, {cold} cold"));
+    let reused = match report.reused_bytes {
+        0 => String::new(),
+        bytes => format!("; {} of it in place of old code", HumanBytes(bytes)),
+    };
+    lines.push(format!("new code  {hot} hot, {cold} cold{reused}"));
     lines
 }
 

@@ -19,12 +19,15 @@ pub(crate) use self::fragment::Targets;
 pub(crate) use self::patches::{Change, Patch, patches};
 use self::worker::{Job, Worker};
 use crate::analysis::Survey;
+use crate::huge_pages::HugePages;
 use crate::input::FunctionId;
 use crate::instrument::{Counting, Runtime};
 use crate::metadata::exceptions::CallSite;
 use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::progress::Phase;
+use crate::reuse::Reuse;
+use crate::x86::HUGE_PAGE_SIZE;
 use crate::{DynamicStatistics, Options, passes};
 
 /// Functions per parallel task. Fixed, so that the output does not depend on the threads.
@@ -53,6 +56,13 @@ pub(crate) struct CodeSections {
     pub(crate) address_map: SectionId,
 }
 
+impl CodeSections {
+    /// The sections whose order matters, as they follow each other.
+    pub(crate) fn in_order(self) -> [SectionId; 1] {
+        [self.hot]
+    }
+}
+
 /// One linker block of new code: a function, or a piece of one.
 pub(crate) struct Fragment {
     block: LocalBlock,
@@ -78,6 +88,8 @@ pub(crate) struct Code {
     pub(crate) groups: Vec<Group>,
     pub(crate) statistics: DynamicStatistics,
     pub(crate) runtime: Option<Runtime>,
+    pub(crate) reuse: Reuse,
+    pub(crate) huge_pages: Option<HugePages>,
 }
 
 impl Group {
@@ -175,8 +187,13 @@ pub(crate) fn emit<'a>(
     phase: &Phase,
     graph: &mut LinkGraph,
 ) -> Result<Code> {
+    let boundary = if options.uses_huge_pages() {
+        HUGE_PAGE_SIZE
+    } else {
+        1
+    };
     let sections = CodeSections {
-        hot: graph.add_section(Section::new(".text", Protection::ReadExecute)),
+        hot: graph.add_section(Section::new(".text", Protection::ReadExecute).aligned(boundary)),
         cold: graph.add_section(Section::new(".text.cold", Protection::ReadExecute)),
         injected: graph.add_section(Section::new(".text.injected", Protection::ReadExecute)),
         counters: graph.add_section(Section::new(".relace.counters", Protection::ReadWrite)),
@@ -222,6 +239,8 @@ pub(crate) fn emit<'a>(
     let mut code = Code {
         sections,
         runtime,
+        reuse: Reuse::default(),
+        huge_pages: None,
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
     };

@@ -5,7 +5,6 @@ use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind};
 
 use super::fragment::field_rule;
-use crate::Fate;
 use crate::analysis::Survey;
 use crate::input::FunctionId;
 use crate::ir::{Decoded, Form, SiteKind};
@@ -56,22 +55,11 @@ struct Patcher<'a> {
     survey: &'a Survey<'a>,
     plan: &'a Plan<'a>,
     map: &'a AddressMap,
-    trap_old_code: bool,
 }
 
 /// Patches to old code, jump tables and pointers, in no particular order.
-pub(crate) fn patches(
-    survey: &Survey,
-    plan: &Plan,
-    map: &AddressMap,
-    trap_old_code: bool,
-) -> Result<Vec<Patch>> {
-    let patcher = Patcher {
-        survey,
-        plan,
-        map,
-        trap_old_code,
-    };
+pub(crate) fn patches(survey: &Survey, plan: &Plan, map: &AddressMap) -> Result<Vec<Patch>> {
+    let patcher = Patcher { survey, plan, map };
     let ids: Vec<FunctionId> = survey.input.functions.ids().collect();
     let of_functions = ids.par_chunks(TASK_SIZE).map(|ids| {
         let mut patches = Vec::new();
@@ -131,13 +119,6 @@ impl Patcher<'_> {
             {
                 self.forward(&code, label, patches)?;
             }
-        }
-        if fate == Fate::Reclaimed && self.trap_old_code && untouched < code.end() {
-            patches.push(Patch {
-                place: untouched,
-                value: code.end() - untouched,
-                change: Change::Traps,
-            });
         }
         if treatment.intersects(Treatment::PATCH_BRANCHES | Treatment::PATCH_ADDRESSES) {
             for site in code

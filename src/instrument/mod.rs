@@ -4,7 +4,6 @@
 mod counters;
 pub(crate) mod format;
 mod graph;
-mod hook;
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -19,9 +18,9 @@ use self::counters::Setting;
 pub(crate) use self::counters::{Counted, Instrumenter};
 use self::format::{FunctionRecord, chunk, encode_chunk, header};
 use self::graph::FlagsAtEntries;
-use self::hook::Hook;
 use crate::Instrumentation;
 use crate::emit::{CodeSections, Patch, Targets};
+use crate::hook::Hook;
 use crate::input::{FunctionId, Input, build_id};
 use crate::metadata::unwind::OwnFrame;
 use crate::output::PAGE_SIZE;

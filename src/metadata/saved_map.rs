@@ -1,5 +1,7 @@
 //! The address map as a file. `docs/verify.md` describes the format.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use relace_linker::Run;
 use xxhash_rust::xxh3::xxh3_64;
@@ -7,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::input::{ADDRESS_LIMIT, Elf, build_id};
 
 const MAGIC: &[u8; 8] = b"RELACMAP";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const RECORD_SIZE: usize = 20;
 
 /// The runs of one rewrite, and which files they are about.
@@ -15,6 +17,8 @@ pub(crate) struct SavedMap {
     input: u64,
     output: u64,
     pub(crate) runs: Vec<Run>,
+    /// Where new code lies over old code, by address.
+    pub(crate) reused: Vec<Range<u64>>,
 }
 
 /// An output is known by its build id, so that a damaged one can still be diagnosed.
@@ -23,10 +27,14 @@ fn output_identity(output: &Elf) -> u64 {
 }
 
 /// `runs` are in the order of their input addresses.
-pub(crate) fn encode(input: &Elf, output: &Elf, runs: &[Run]) -> Vec<u8> {
+pub(crate) fn encode(input: &Elf, output: &Elf, runs: &[Run], reused: &[Range<u64>]) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(RECORD_SIZE * (runs.len() + 2));
     bytes.extend(MAGIC);
-    for word in [VERSION, xxh3_64(input.bytes), output_identity(output)] {
+    let version = if reused.is_empty() { 1 } else { VERSION };
+    let head = [version, xxh3_64(input.bytes), output_identity(output)];
+    let count = (version > 1).then_some(reused.len() as u64);
+    let ranges = reused.iter().flat_map(|range| [range.start, range.end]);
+    for word in head.into_iter().chain(count).chain(ranges) {
         bytes.extend(word.to_le_bytes());
     }
     for run in runs {
@@ -51,8 +59,8 @@ impl SavedMap {
             .context("it is not an address map")?;
         let version = u64::from_le_bytes(take(&mut rest)?);
         ensure!(
-            version == VERSION,
-            "it has version {version}, and this Relace reads version {VERSION}"
+            (1..=VERSION).contains(&version),
+            "it has version {version}, and this Relace reads up to version {VERSION}"
         );
         let input = u64::from_le_bytes(take(&mut rest)?);
         let output = u64::from_le_bytes(take(&mut rest)?);
@@ -61,6 +69,16 @@ impl SavedMap {
             u64::from_le_bytes(*checksum) == xxh3_64(&bytes[..bytes.len() - checksum.len()]),
             "it is truncated or damaged"
         );
+        let mut reused: Vec<Range<u64>> = Vec::new();
+        let mut word = || take(&mut records).map(u64::from_le_bytes);
+        for _ in 0..if version > 1 { word()? } else { 0 } {
+            let (floor, range) = (reused.last().map_or(0, |it| it.end), word()?..word()?);
+            ensure!(
+                [floor, range.start, range.end, ADDRESS_LIMIT].is_sorted(),
+                "its reused ranges are out of order"
+            );
+            reused.push(range);
+        }
         let mut runs = Vec::with_capacity(records.len() / RECORD_SIZE);
         while !records.is_empty() {
             let run = Run {
@@ -82,6 +100,7 @@ impl SavedMap {
             input,
             output,
             runs,
+            reused,
         })
     }
 

@@ -16,6 +16,7 @@ use crate::emit::{Code, Fragment, Group, NewBody, Patch};
 use crate::input::{Input, Section, Symbol, SymbolFacts};
 use crate::output::Content;
 use crate::plan::Plan;
+use crate::reuse::Reuse;
 
 const SYMBOLS_PER_TASK: usize = 16 * 1024;
 const FRAGMENT_MARK: &str = ".cold.";
@@ -41,6 +42,7 @@ pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) plan: &'a Plan<'a>,
     pub(crate) map: &'a AddressMap,
     pub(crate) bodies: &'a [NewBody],
+    pub(crate) reuse: &'a Reuse,
     pub(crate) placing: Placing<'a>,
 }
 
@@ -88,7 +90,7 @@ impl<'data> SymbolWriter<'_, 'data> {
         )
     }
 
-    /// The symbol as the output has it, or `None` if its section is gone.
+    /// The symbol as the output has it, or `None` if what it names is gone.
     /// `follows` says whether a function's symbol names the new body.
     fn updated(&self, symbol: &Symbol, follows: impl Fn(u64) -> bool) -> Option<Symbol> {
         let Some(old_index) = symbol.section() else {
@@ -99,7 +101,8 @@ impl<'data> SymbolWriter<'_, 'data> {
             .indices
             .get(old_index)
             .filter(|&&index| index != 0)?;
-        let moved = (symbol.is_function() && follows(symbol.value()))
+        let is_overwritten = symbol.names_an_address() && self.reuse.overwrites(symbol.value());
+        let moved = ((symbol.is_function() || is_overwritten) && follows(symbol.value()))
             .then(|| self.map.output(symbol.value()))
             .flatten();
         let (section, address, size) =
@@ -113,6 +116,7 @@ impl<'data> SymbolWriter<'_, 'data> {
                     };
                     (self.section_at(address), address, size)
                 }
+                None if is_overwritten => return None,
                 None => {
                     let shift = self.placing.sections[usize::from(index)]
                         .address
@@ -214,7 +218,12 @@ impl<'data> SymbolWriter<'_, 'data> {
         let locals =
             (symbols.iter().map(|piece| piece.len()).sum::<usize>() / size_of::<Symbol>()) as u32;
         symbols.extend(update(globals, &[]));
-        let (marks, mark_names) = hot_marks(old.strings, self.placing.sections, names_size);
+        let (marks, mark_names) = hot_marks(
+            old.strings,
+            self.placing.sections,
+            self.reuse.window.clone(),
+            names_size,
+        );
         symbols.push(pod::bytes_of_slice(&marks).to_vec().into());
         names.push(mark_names.into());
         Ok(Some(SymbolTables {

@@ -48,6 +48,7 @@ impl Options {
             split: Some(SplitStrategy::HotCold),
             split_all_cold: true,
             split_landing_pads: true,
+            use_old_text: true,
             ..Self::default()
         }
     }

@@ -1,5 +1,7 @@
 //! Makes room for more program headers right after the ELF header, where every tool expects them.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail};
 use object::elf;
 
@@ -28,6 +30,8 @@ pub(super) struct Front {
     pub(super) evicted_size: u64,
     /// The input's bytes are carried over from this address on.
     pub(super) kept_from: u64,
+    /// What the evicted sections leave free below that.
+    pub(super) vacated: Range<u64>,
 }
 
 impl Front {
@@ -104,6 +108,7 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
         if needed <= start {
             return Some(Front {
                 kept_from: start,
+                vacated: needed..start,
                 ..front
             });
         }

@@ -9,6 +9,7 @@ use relace_linker::{Batch, Edge, EdgeKind, LinkGraph, Protection, Section, Secti
 use super::front::Front;
 use crate::emit::{Change, Patch};
 use crate::input::Elf;
+use crate::reuse::without;
 use crate::x86;
 
 /// Small enough to stay in the cache while it is patched and written.
@@ -25,6 +26,7 @@ struct Piece<'a> {
 pub(super) fn add_image<'data>(
     file: &Elf<'data>,
     front: &Front,
+    vacated: &[Range<u64>],
     mut patches: Vec<Patch>,
     graph: &mut LinkGraph<'data>,
 ) -> Result<()> {
@@ -38,10 +40,12 @@ pub(super) fn add_image<'data>(
     let displaced = front
         .displaced()
         .map(|it| (file.sections[it.index].range(), it.address));
-    let loads = file
-        .loads
-        .iter()
-        .map(|load| load.address.max(front.kept_from)..load.stored().end);
+    let loads = file.loads.iter().flat_map(|load| {
+        without(
+            load.address.max(front.kept_from)..load.stored().end,
+            vacated,
+        )
+    });
     let loads = loads.map(|range| (range.clone(), range.start));
     let mut pieces = Vec::new();
     for (range, address) in displaced
@@ -73,7 +77,7 @@ pub(super) fn add_image<'data>(
     let placed: usize = pieces.iter().map(|piece| piece.patches.len()).sum();
     ensure!(
         placed == patches.len(),
-        "a reference to code lies among the ELF headers"
+        "a reference to code lies in bytes that are not carried over"
     );
     for batch in pieces
         .par_iter()

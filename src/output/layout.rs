@@ -5,10 +5,12 @@ use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
 use super::front::Front;
+use super::rooms::{Room, RoomsFirst};
 use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
 use super::{PAGE_SIZE, headers};
 use crate::input::{Elf, Section, build_id};
+use crate::reuse::Reuse;
 
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
 const BUILD_ID_SIZE: usize = 20;
@@ -31,6 +33,7 @@ pub(crate) struct Layout<'data> {
     /// The entry point.
     pub(crate) entry: u64,
     pub(super) front: Front,
+    pub(super) rooms: Vec<Room>,
     pub(super) segments: Segments,
     pub(super) sections: SectionTable<'data>,
     /// The address and size of the build id itself, if it is loaded.
@@ -47,13 +50,20 @@ impl<'data> Layout<'data> {
     pub(crate) fn decide(
         file: &Elf<'data>,
         lowest_reference: Option<u64>,
-
+        reuse: &Reuse,
         graph: &mut LinkGraph<'data>,
     ) -> Result<Self> {
         let mut added: Vec<Section> = graph
             .sections()
             .filter_map(|id| describe(id, graph))
             .collect();
+        // The old section holds most of the new code, so it keeps its name.
+        for hot in added
+            .iter_mut()
+            .filter(|it| it.name == b".text" && reuse.has_new_code())
+        {
+            hot.name = b".text.hot";
+        }
         let old_id = build_id(file);
         if old_id.is_none() {
             add_build_id(graph);
@@ -79,23 +89,29 @@ impl<'data> Layout<'data> {
             last.range().end.next_multiple_of(PAGE_SIZE)
         });
         let tables_start = front.place_evicted(start);
-        Linker::new().lay_out(graph, &mut Sequential::new(tables_start, PAGE_SIZE))?;
+        let mut rooms = Room::find(file, &front, reuse.tables.as_ref());
+        let mut placement = RoomsFirst {
+            rooms: &mut rooms,
+            rest: Sequential::new(tables_start, PAGE_SIZE),
+        };
+        Linker::new().lay_out(graph, &mut placement)?;
         added.extend(front.evicted.iter().map(|it| Section {
             address: it.address,
             ..file.sections[it.index]
         }));
-        let first_table = added.len();
-        added.extend(
-            tables
-                .iter()
-                .filter_map(|section| describe(*section, graph)),
-        );
+        let mut tables: Vec<Section> = tables
+            .iter()
+            .filter_map(|&it| describe(it, graph))
+            .collect();
+        rooms.iter_mut().for_each(|room| room.claim(&mut tables));
+        added.extend(&tables);
+        let in_rooms = rooms.iter().flat_map(|room| &room.sections);
 
         let header_kind = |section: &Section| match section.name {
             b".eh_frame_hdr" => Some(elf::PT_GNU_EH_FRAME),
             _ => (section.kind == elf::SHT_NOTE).then_some(elf::PT_NOTE),
         };
-        let named = added[first_table..].iter().filter_map(|section| {
+        let named = tables.iter().chain(in_rooms).filter_map(|section| {
             Some(Named {
                 kind: header_kind(section)?,
                 section,
@@ -103,7 +119,7 @@ impl<'data> Layout<'data> {
         });
         let named: Vec<Named> = named.collect();
         let segments = Segments::build(file, &front, &added, &named);
-        let sections = SectionTable::build(file, &front, &added, &segments);
+        let sections = SectionTable::build(file, &front, &rooms, &added, &segments);
         let build_id = match old_id {
             Some((index, note)) => Some(&sections.headers[usize::from(sections.indices[index])])
                 .filter(|section| section.is_loaded())
@@ -116,6 +132,7 @@ impl<'data> Layout<'data> {
         Ok(Self {
             entry: file.entry(),
             front,
+            rooms,
             segments,
             sections,
             build_id,

@@ -5,9 +5,12 @@ mod front;
 mod headers;
 mod image;
 mod layout;
+mod rooms;
 mod sections;
 mod segments;
 mod sink;
+
+use std::ops::Range;
 
 use anyhow::Result;
 use object::{LittleEndian as LE, U64, elf, pod};
@@ -36,10 +39,12 @@ impl<'data> Layout<'data> {
     }
 
     /// Adds the input's bytes to the graph, with `patches` and those that this layout needs.
+    /// It leaves out the `vacated` ranges, which other sections of the graph fill.
     pub(crate) fn add_input(
         &self,
         file: &Elf<'data>,
         mut patches: Vec<Patch>,
+        mut vacated: Vec<Range<u64>>,
         graph: &mut LinkGraph<'data>,
     ) -> Result<()> {
         for (place, _, value) in file
@@ -52,7 +57,9 @@ impl<'data> Layout<'data> {
                 .find(|it| file.sections[it.index].address == value);
             patches.extend(moved.map(|it| Patch::field(place, EdgeKind::Pointer64, it.address)));
         }
-        image::add_image(file, &self.front, patches, graph)?;
+        vacated.extend(self.rooms.iter().map(|room| room.range.clone()));
+        vacated.sort_by_key(|range| range.start);
+        image::add_image(file, &self.front, &vacated, patches, graph)?;
         Ok(Linker::new().lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)
     }
 

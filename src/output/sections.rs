@@ -6,6 +6,7 @@ use object::elf::{self, SectionType};
 
 use super::PAGE_SIZE;
 use super::front::Front;
+use super::rooms::Room;
 use super::segments::Segments;
 use crate::input::{Elf, INFO_SECTION, Section, headers_size};
 
@@ -82,6 +83,7 @@ impl<'data> SectionTable<'data> {
     pub(super) fn build(
         file: &Elf<'data>,
         front: &Front,
+        rooms: &[Room],
         added: &[Section<'data>],
         segments: &Segments,
     ) -> Self {
@@ -91,8 +93,7 @@ impl<'data> SectionTable<'data> {
             contents: Vec::new(),
         };
         let old_name = |section: &Section<'data>| {
-            let is_replaced = added
-                .iter()
+            let is_replaced = (added.iter().chain(rooms.iter().flat_map(|it| &it.sections)))
                 .any(|new| new.name == section.name && new.data.is_empty());
             SUPERSEDED
                 .iter()
@@ -116,6 +117,14 @@ impl<'data> SectionTable<'data> {
             .enumerate()
             .filter(|(_, it)| it.is_loaded())
         {
+            let opened = rooms.iter().filter(|it| it.replaces.start == index);
+            for new in opened.flat_map(|room| &room.sections) {
+                let offset = segments.offset_of(new.address);
+                table.push(None, Section { offset, ..*new });
+            }
+            if rooms.iter().any(|it| it.replaces.contains(&index)) {
+                continue;
+            }
             let mut section = Section {
                 offset: section.offset + shift,
                 ..*section

@@ -116,9 +116,10 @@ impl Segments {
     }
 
     fn add_load(&mut self, sections: &[Section]) {
-        let offset = self.file_end().next_multiple_of(PAGE_SIZE) + sections[0].address % PAGE_SIZE;
+        let alignment = sections[0].alignment.max(PAGE_SIZE);
+        let offset = self.file_end().next_multiple_of(alignment) + sections[0].address % alignment;
         let mut load = Segment {
-            alignment: PAGE_SIZE,
+            alignment,
             ..describe(elf::PT_LOAD, &sections[0], offset)
         };
         for section in sections {

@@ -198,6 +198,8 @@ impl<'a> Subject<'a> {
                 let problem = format!("the operand leads to {new:#x} in place of {old:#x}");
                 findings.report(place, problem);
             }
+        } else if self.sections.was_unwind_table(old) {
+            self.check_registered(place, old, findings);
         } else if self.sections.was_displaced(old)
             || (self.functions.is_code(old) && !self.is_unchanged(old, size.into()))
         {

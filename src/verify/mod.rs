@@ -13,6 +13,7 @@ mod instructions;
 mod map;
 mod old_code;
 mod relocated;
+mod reuse;
 mod sections;
 mod sign_off;
 mod sorted;
@@ -22,6 +23,7 @@ mod targets;
 mod unwinding;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -90,7 +92,8 @@ fn verify_files(
     };
     let map = map_path.map(read_map).transpose()?;
     let records = map.as_ref().map(|map| &map.runs[..]);
-    Ok(compare(&input, &output, records))
+    let reused = map.as_ref().map_or(&[][..], |map| &map.reused);
+    Ok(compare(&input, &output, records, reused))
 }
 
 /// What has been read from the two files and the map. The checks only add to `explained`.
@@ -108,7 +111,12 @@ struct Subject<'a> {
     explained: ByteSet<'a>,
 }
 
-fn compare(input: &Elf, output: &[u8], records: Option<&[Run]>) -> Verification {
+fn compare(
+    input: &Elf,
+    output: &[u8],
+    records: Option<&[Run]>,
+    reused: &[Range<u64>],
+) -> Verification {
     let mut findings = Findings::default();
     let output = match Elf::parse(output) {
         Ok(output) => output,
@@ -118,7 +126,7 @@ fn compare(input: &Elf, output: &[u8], records: Option<&[Run]>) -> Verification 
         }
     };
     structure::check(input, &output, &mut findings);
-    let sections = Sections::pair(input, &output, &mut findings);
+    let sections = Sections::pair(input, &output, reused, &mut findings);
     let read_output = || {
         let (entries, outcome) = Entries::read(&output);
         match outcome {
@@ -166,6 +174,7 @@ impl Subject<'_> {
             copies,
             ..
         } = &self.map;
+        self.check_reuse(findings);
         findings.check_each(points.len(), |index, findings| {
             self.check_point(start_of(&points[index]), findings);
         });

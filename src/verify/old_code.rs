@@ -55,6 +55,9 @@ impl Subject<'_> {
         findings.checked.instructions += 1;
         let (address, is_changed) = (code.place.input, code.old != code.new);
         let mut relocated = (self.relocated).within(address..address + code.old.len() as u64);
+        if self.sections.is_reused(address, code.old.len()) {
+            return findings.report(code.place, "old code runs on into new code");
+        }
         if is_changed || sweep.is_relative() || relocated.next().is_some() {
             self.check_instruction(sweep, code, findings);
         }

@@ -6,7 +6,7 @@ use object::elf;
 
 use super::findings::{Findings, Place};
 use super::instructions::Twins;
-use crate::input::{Elf, Section};
+use crate::input::{Elf, Section, range_at};
 
 /// A loaded section of the input, and the same one in the output.
 pub(super) struct Kept<'a> {
@@ -39,6 +39,10 @@ pub(super) struct Sections<'a> {
     pub(super) injected: Range<u64>,
     /// Where the sections of the GOT start.
     pub(super) got: Vec<u64>,
+    /// Where new code lies over old code, by address.
+    pub(super) reused: Vec<Range<u64>>,
+    /// The input's unwind tables, if they are gone or describe code that is.
+    unwind_tables: Vec<Range<u64>>,
     new_code: Vec<Range<u64>>,
     new_data: Vec<Range<u64>>,
     new_constants: Vec<Range<u64>>,
@@ -47,13 +51,26 @@ pub(super) struct Sections<'a> {
 }
 
 impl<'a> Sections<'a> {
-    pub(super) fn pair(input: &Elf<'a>, output: &Elf<'a>, findings: &mut Findings) -> Self {
+    pub(super) fn pair(
+        input: &Elf<'a>,
+        output: &Elf<'a>,
+        reused: &[Range<u64>],
+        findings: &mut Findings,
+    ) -> Self {
         let mut candidates: Vec<_> = output.sections.iter().filter(|it| it.is_loaded()).collect();
         candidates.sort_by_key(|section| section.address);
-        let mut kept = Vec::new();
+        let (mut kept, mut unwind_tables) = (Vec::new(), Vec::new());
         for (index, &old) in input.sections.iter().enumerate() {
             if !old.is_loaded() || old.data.is_empty() {
                 continue;
+            }
+            if matches!(old.name, b".eh_frame" | b".eh_frame_hdr") {
+                let name = [b".bolt.org", old.name].concat();
+                let stays = |it: &&Section| it.name == name && it.address == old.address;
+                if !reused.is_empty() || !candidates.iter().any(stays) {
+                    unwind_tables.push(old.range());
+                    continue;
+                }
             }
             let is_alike = |new: &&&Section| {
                 (new.kind, new.flags, new.data.len()) == (old.kind, old.flags, old.data.len())
@@ -97,6 +114,8 @@ impl<'a> Sections<'a> {
             constructors: ranges_of(|it| {
                 matches!(it.old.kind, elf::SHT_INIT_ARRAY | elf::SHT_PREINIT_ARRAY)
             }),
+            reused: reused.to_vec(),
+            unwind_tables,
             injected,
             kept,
         }
@@ -112,6 +131,19 @@ impl<'a> Sections<'a> {
     pub(super) fn is_new_code(&self, address: u64, length: usize) -> bool {
         let holds = |it: &Range<u64>| it.contains(&address) && length as u64 <= it.end - address;
         self.new_code.iter().any(holds)
+            || range_at(&self.reused, address).is_some_and(|index| holds(&self.reused[index]))
+    }
+
+    /// Whether new code lies over any of these bytes.
+    #[inline]
+    pub(super) fn is_reused(&self, address: u64, length: usize) -> bool {
+        let next = self.reused.partition_point(|it| it.end <= address);
+        (self.reused.get(next)).is_some_and(|it| it.start < address.saturating_add(length as u64))
+    }
+
+    #[inline]
+    pub(super) fn was_unwind_table(&self, address: u64) -> bool {
+        self.unwind_tables.iter().any(|it| it.contains(&address))
     }
 
     #[inline]

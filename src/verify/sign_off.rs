@@ -1,5 +1,7 @@
 //! The last step of a rewrite: verifies the finished file, saves its map, and puts both in place.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, bail};
 use relace_linker::AddressMap;
 
@@ -31,13 +33,15 @@ impl SignOff {
         output: OutputFile,
         mode: u32,
         map: &AddressMap,
+        reused: &[Range<u64>],
         phases: &mut Phases,
     ) -> Result<()> {
         if self.verifies {
-            phases.run("verify", |_| require_sound(input, &output, map))?;
+            phases.run("verify", |_| require_sound(input, &output, map, reused))?;
         }
         if let Some(file) = &self.map_file {
-            let bytes = saved_map::encode(input, &Elf::parse(&output.contents()?)?, map.runs());
+            let bytes =
+                saved_map::encode(input, &Elf::parse(&output.contents()?)?, map.runs(), reused);
             (file.write_at(0, &bytes)).context("cannot write the address map")?;
         }
         output.commit(mode)?;
@@ -46,8 +50,13 @@ impl SignOff {
     }
 }
 
-fn require_sound(input: &Elf, output: &OutputFile, map: &AddressMap) -> Result<()> {
-    let verification = super::compare(input, &output.contents()?, Some(map.runs()));
+fn require_sound(
+    input: &Elf,
+    output: &OutputFile,
+    map: &AddressMap,
+    reused: &[Range<u64>],
+) -> Result<()> {
+    let verification = super::compare(input, &output.contents()?, Some(map.runs()), reused);
     match &verification.mismatches[..] {
         [] => Ok(()),
         [only] => bail!("the output fails verification: {only}"),

@@ -88,7 +88,7 @@ impl Subject<'_> {
                 self.check_target(place, ENTRY, old, new, findings);
                 self.explained.insert_all(address, form.width);
             } else if old != user.range.end && self.map.starts_block(old) {
-                self.reach(place, ENTRY, old, findings);
+                self.check_target(place, ENTRY, old, new, findings);
             }
         }
     }

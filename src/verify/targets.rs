@@ -17,7 +17,8 @@ impl Subject<'_> {
         new: u64,
         findings: &mut Findings,
     ) {
-        if new == old {
+        // A new body may start just where its old one did.
+        if new == old && !(self.sections.is_reused(old, 1) && self.map.is_point(old, new)) {
             self.reach(place, what, old, findings);
         } else if !self.map.is_point(old, new) {
             findings.report(place, self.astray(what, old, new));
@@ -90,6 +91,7 @@ impl Subject<'_> {
         let (old, new) = (&self.input, &self.output);
         let old = old.bytes_from(address).iter().take(length);
         old.eq(new.bytes_from(address).iter().take(length))
+            && !self.sections.is_reused(address, length)
     }
 
     /// Where the jump lies that sends the old entry at `entry` on to its new body.
@@ -99,6 +101,12 @@ impl Subject<'_> {
         let jump = bytes.strip_prefix(if is_marked { LANDING_MARK } else { &[] })?;
         let address = entry + (bytes.len() - jump.len()) as u64;
         match audit::link(jump, address) {
+            _ if self
+                .sections
+                .is_reused(entry, (address + WIDE_JUMP_SIZE - entry) as usize) =>
+            {
+                None
+            }
             (Link::Jump(new), WIDE_JUMP_SIZE) if self.map.is_point(entry, new) => Some(address),
             _ => None,
         }

@@ -23,7 +23,8 @@ pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
 pub(crate) use padding::{is_padding, padding_length, skip_no_operations};
 pub(crate) use runtime::{
-    Environment, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder, start_up,
+    Environment, HUGE_PAGE_SIZE, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder,
+    start_up, use_huge_pages,
 };
 pub(crate) use scan::{Evidence, scan};
 pub(crate) use steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use relace_harness::process::{command, succeed};
-use relace_harness::relace::WORST_LAYOUT;
+use relace_harness::relace::{OLD_TEXT, WORST_LAYOUT};
 
 use crate::case::{Case, with_program};
 
@@ -37,21 +37,27 @@ const DYNAMIC_EDITS: &[&str] = &[
 
 fn survives_packaging(build: &str) -> Result<()> {
     with_program(&format!("file_kinds::{build}"), TOOLS, |case| {
-        for file in &case.built.files {
-            let output = case.folder.join(file);
-            let input = case.built.folder.join(file);
-            case.relace.rewrite(&input, &output, WORST_LAYOUT)?;
-            let readelf = succeed(command("readelf").args(["--all", "--wide"]).arg(output))?;
-            let complaints = String::from_utf8(readelf.stderr)?;
-            ensure!(complaints.is_empty(), "{file}: {complaints}");
-        }
-        let is_static = build.contains("static");
-        let dynamic_edits = if is_static { &[] } else { DYNAMIC_EDITS };
-        for edit in EDITS.iter().chain(dynamic_edits) {
-            survives_edit(case, edit).context(edit)?;
-        }
-        Ok(())
+        // In the second, the new tables are small enough to take the place of the old.
+        survives_tools(case, build, WORST_LAYOUT)?;
+        survives_tools(case, build, &[OLD_TEXT]).context(OLD_TEXT)
     })
+}
+
+fn survives_tools(case: &Case, build: &str, flags: &[&str]) -> Result<()> {
+    for file in &case.built.files {
+        let output = case.folder.join(file);
+        let input = case.built.folder.join(file);
+        case.relace.rewrite(&input, &output, flags)?;
+        let readelf = succeed(command("readelf").args(["--all", "--wide"]).arg(output))?;
+        let complaints = String::from_utf8(readelf.stderr)?;
+        ensure!(complaints.is_empty(), "{file}: {complaints}");
+    }
+    let is_static = build.contains("static");
+    let dynamic_edits = if is_static { &[] } else { DYNAMIC_EDITS };
+    for edit in EDITS.iter().chain(dynamic_edits) {
+        survives_edit(case, edit).context(edit)?;
+    }
+    Ok(())
 }
 
 fn survives_edit(case: &Case, edit: &str) -> Result<()> {

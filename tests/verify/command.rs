@@ -96,7 +96,7 @@ fn a_damaged_map_is_refused() -> Result<()> {
             flipped[index] ^= 2;
             let cause = match index {
                 0..8 => "not an address map",
-                8..16 => "reads version 1",
+                8..16 => "reads up to version",
                 _ => "damaged",
             };
             ensure!(refusal(&flipped)?.contains(cause));

@@ -34,6 +34,7 @@ pub struct Fixture {
     pub input: Elf,
     pub output: Elf,
     pub records: Vec<Record>,
+    reused: Vec<Range<u64>>,
 }
 
 /// Runs `test` on the full job, for a position-independent file with relocations.
@@ -68,7 +69,17 @@ pub fn with_rewrite(
     ensure!(run_program(&input)? == run_program(&output)?);
 
     let map = fs::read(map)?;
-    let records = map[MAP_HEADER_SIZE..].chunks_exact(20).map(|it| Record {
+    let (mut rest, mut reused) = (&map[MAP_HEADER_SIZE..], Vec::new());
+    if map[8] == 2 {
+        let ranges;
+        (ranges, rest) = rest[8..].split_at(16 * number(&rest[..8]) as usize);
+        reused.extend(
+            ranges
+                .chunks(16)
+                .map(|it| number(&it[..8])..number(&it[8..])),
+        );
+    }
+    let records = rest.chunks_exact(20).map(|it| Record {
         input: number(&it[..8]),
         output: number(&it[8..16]),
         length: number(&it[16..]),
@@ -79,6 +90,7 @@ pub fn with_rewrite(
         input: Elf::read(&input)?,
         output: Elf::read(&output)?,
         records: records.collect(),
+        reused,
     };
     let good = fixture.damage().verify()?;
     ensure!(good.mismatches.is_empty(), "{:#x?}", good.mismatches);
@@ -133,6 +145,7 @@ impl Fixture {
             fixture: self,
             bytes: self.output.bytes.clone(),
             records: self.records.clone(),
+            reused: self.reused.clone(),
         }
     }
 }
@@ -141,6 +154,7 @@ impl Fixture {
 pub struct Damaged<'a> {
     fixture: &'a Fixture,
     pub bytes: Vec<u8>,
+    pub reused: Vec<Range<u64>>,
     pub records: Vec<Record>,
 }
 
@@ -166,6 +180,11 @@ impl Damaged<'_> {
     pub fn save(&self) -> Result<()> {
         let mut map = fs::read(self.fixture.path("map"))?;
         map.truncate(MAP_HEADER_SIZE);
+        if map[8] == 2 {
+            map.extend((self.reused.len() as u64).to_le_bytes());
+            let words = self.reused.iter().flat_map(|it| [it.start, it.end]);
+            map.extend(words.flat_map(u64::to_le_bytes));
+        }
         for record in &self.records {
             map.extend(record.input.to_le_bytes());
             map.extend(record.output.to_le_bytes());

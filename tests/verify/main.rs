@@ -4,5 +4,6 @@ mod code;
 mod command;
 mod data;
 mod fixture;
+mod reuse;
 mod structure;
 mod unwinding;

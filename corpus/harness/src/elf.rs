@@ -162,8 +162,12 @@ impl Elf {
             "the output has no build id of its own"
         );
         // A fragment for every block costs several times the code, but padding costs megabytes.
+        let note = self.section(".note.bolt_info");
+        let flags = note.map_or(&[][..], |it| &self.bytes[it.file_range.clone()]);
+        let is_on_request = flags.windows(8).any(|it| it == b" -hugify");
+        let allowance = if is_on_request { 5 << 20 } else { 1 << 20 };
         ensure!(
-            self.bytes.len() < 16 * input.bytes.len() + (1 << 20),
+            self.bytes.len() < 16 * input.bytes.len() + allowance,
             "the file grew from {} to {} bytes",
             input.bytes.len(),
             self.bytes.len()

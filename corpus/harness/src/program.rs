@@ -20,6 +20,8 @@ pub struct Recipe {
     pub library: Option<Vec<String>>,
     /// A command that edits each linked file, whose path is appended.
     pub then: Vec<String>,
+    /// Flags that every rewrite gets.
+    pub rewrite_flags: Vec<String>,
     /// Symbols or sections that prove that the toolchain made the hazard.
     pub has: Vec<String>,
     /// Functions that must move, and whose new body must run.
@@ -54,6 +56,7 @@ impl Recipe {
             "flags" => self.flags.extend(words),
             "library" => self.library = Some(words),
             "then" => self.then = words,
+            "rewrite" => self.rewrite_flags.extend(words),
             "has" => self.has.extend(words),
             "moved" => self.moved.extend(words),
             "pinned" => {

@@ -33,6 +33,9 @@ pub const WORST_LAYOUT: &[&str] = &[
 /// Every function is rewritten as it stands.
 pub const FULL_JOB: &[&str] = &["-lite=0"];
 
+/// New code goes where old code was.
+pub const OLD_TEXT: &str = "-use-old-text";
+
 /// The variable that names an instrumented program's counter file at run time.
 pub const PROFILE_VARIABLE: &str = "RELACE_PROFILE";
 
@@ -92,6 +95,8 @@ pub struct Report {
     pub moved: Tally,
     /// Functions that had to stay, by reason.
     pub pinned: BTreeMap<String, Tally>,
+    /// Bytes of new code that lie where old code was.
+    pub reused_bytes: u64,
     /// How much of the profile fitted the input.
     pub profile: Option<ProfileUse>,
     /// Each function.

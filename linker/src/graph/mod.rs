@@ -5,6 +5,7 @@ pub(crate) mod block;
 mod edge;
 mod edit;
 mod ids;
+mod regroup;
 mod section;
 mod symbols;
 

@@ -8,7 +8,7 @@ use relace_linker::{
 };
 use smallvec::SmallVec;
 
-use super::frames::{Common, Frame, Frames};
+use super::frames::{Common, Frames};
 use crate::emit::{Code, Group};
 use crate::input::Input;
 use crate::metadata::exceptions;
@@ -48,13 +48,12 @@ struct Entries<'data> {
     index: Vec<(u64, u32)>,
 }
 
-/// Describes the new code, and again the old code for which `keeps` holds: debuggers read only
+/// Describes the new code, and again the old code that survives: debuggers read only
 /// the one section that is named `.eh_frame`.
 pub(crate) fn write_tables<'data>(
     input: &Input,
     code: &Code,
     map: &AddressMap,
-    keeps: impl Fn(&Frame) -> bool + Sync,
     graph: &mut LinkGraph<'data>,
 ) -> Result<()> {
     let mut add = |name, alignment| {
@@ -68,16 +67,18 @@ pub(crate) fn write_tables<'data>(
     let frames = &input.frames;
     let mut all: Vec<Entries> = (frames.entries.par_chunks(TASK_SIZE))
         .map(|old| {
-            let descriptions = old
-                .iter()
-                .filter(|frame| keeps(frame))
-                .map(|frame| Description {
+            let descriptions = old.iter().filter_map(|frame| {
+                let size = code.reuse.surviving(frame.address..frame.end()) as u32;
+                (size > 0).then(|| Description {
                     common: frame.common,
                     address: frame.address,
-                    size: frame.size,
-                    exception_table: unless_null(frame.exception_table),
+                    size,
+                    // If only the jump at the entry is left, the landing pads are gone.
+                    exception_table: unless_null(frame.exception_table)
+                        .filter(|_| size == frame.size),
                     instructions: frames.instructions(frame),
-                });
+                })
+            });
             write_entries(Batch::default(), sections.frames, frames, descriptions)
         })
         .collect();

@@ -1,15 +1,46 @@
-//! The two routines that an instrumented file gains. They use no library, no thread-local storage
-//! and no vector register.
+//! The routines that a file can gain. They use no library, no thread-local storage and no vector
+//! register.
 
+mod huge_pages;
 mod recorder;
 mod start_up;
 
-use iced_x86::code_asm::{AsmRegister64, CodeAssembler, CodeLabel};
+use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, IcedError};
 use relace_linker::{Batch, Edge, EdgeKind, Target};
 
+pub(crate) use self::huge_pages::{HUGE_PAGE_SIZE, use_huge_pages};
 pub(crate) use self::recorder::{RECORDER_UNWIND, Recorder, recorder};
 pub(crate) use self::start_up::{Environment, NAME_LIMIT, StartUp, start_up};
+use super::JUMP_OPCODE;
+
+/// Linux's system calls.
+mod call {
+    pub const READ: u32 = 0;
+    pub const OPEN: u32 = 2;
+    pub const CLOSE: u32 = 3;
+    pub const FSTAT: u32 = 5;
+    pub const MMAP: u32 = 9;
+    pub const MPROTECT: u32 = 10;
+    pub const MUNMAP: u32 = 11;
+    pub const PREAD: u32 = 17;
+    pub const PWRITE: u32 = 18;
+    pub const MREMAP: u32 = 25;
+    pub const MADVISE: u32 = 28;
+    pub const NANOSLEEP: u32 = 35;
+    pub const FLOCK: u32 = 73;
+    pub const UNLINK: u32 = 87;
+    pub const GETRLIMIT: u32 = 97;
+    pub const GETUID: u32 = 102;
+    pub const GETGID: u32 = 104;
+    pub const GETEUID: u32 = 107;
+    pub const GETEGID: u32 = 108;
+    pub const PRCTL: u32 = 157;
+}
+
+const SAVED: [AsmRegister64; 15] = [
+    rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15,
+];
 
 /// An assembler whose code can name link targets.
 struct Routine {
@@ -53,6 +84,26 @@ impl Routine {
             &[0x48 | (number >> 3) << 2, 0x8d, (number & 7) << 3 | 5],
             target,
         )
+    }
+
+    fn system_call(&mut self, number: u32) -> Result<(), IcedError> {
+        self.code.mov(eax, number)?;
+        self.code.syscall()
+    }
+
+    /// Opens a start-up routine.
+    fn save_registers(&mut self) -> Result<(), IcedError> {
+        self.code.endbr64()?;
+        SAVED.iter().try_for_each(|&it| self.code.push(it))
+    }
+
+    /// Closes one: it goes on to what ran first before, if anything did.
+    fn restore_and_leave(&mut self, continues_at: Option<Target>) -> Result<(), IcedError> {
+        SAVED.iter().rev().try_for_each(|&it| self.code.pop(it))?;
+        match continues_at {
+            Some(target) => self.with_field(&[JUMP_OPCODE], target),
+            None => self.code.ret(),
+        }
     }
 
     /// Fills the open block, and returns the offset of `label`.

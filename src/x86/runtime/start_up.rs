@@ -6,29 +6,8 @@ use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 use relace_linker::{Batch, Target};
 
-use super::Routine;
+use super::{Routine, SAVED, call};
 use crate::instrument::format::header;
-use crate::x86::JUMP_OPCODE;
-
-mod call {
-    pub const CLOSE: u32 = 3;
-    pub const OPEN: u32 = 2;
-    pub const FSTAT: u32 = 5;
-    pub const MMAP: u32 = 9;
-    pub const MUNMAP: u32 = 11;
-    pub const PREAD: u32 = 17;
-    pub const PWRITE: u32 = 18;
-    pub const MREMAP: u32 = 25;
-    pub const NANOSLEEP: u32 = 35;
-    pub const FLOCK: u32 = 73;
-    pub const UNLINK: u32 = 87;
-    pub const GETRLIMIT: u32 = 97;
-    pub const GETUID: u32 = 102;
-    pub const GETGID: u32 = 104;
-    pub const GETEUID: u32 = 107;
-    pub const GETEGID: u32 = 108;
-    pub const PRCTL: u32 = 157;
-}
 
 const PR_GET_DUMPABLE: u32 = 3;
 const RLIMIT_FSIZE: u32 = 1;
@@ -57,9 +36,6 @@ const OWNER: i32 = 168;
 const IS_NEW: i32 = 172;
 const PATH: i32 = 176;
 const FRAME: i32 = PATH + NAME_LIMIT + 32;
-const SAVED: [AsmRegister64; 15] = [
-    rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15,
-];
 
 /// The header that the file starts with, in our own memory.
 const HEADER: AsmRegister64 = rbx;
@@ -140,20 +116,14 @@ pub(crate) fn start_up(settings: &StartUp, batch: &mut Batch) -> Result<(), Iced
 }
 
 impl Writer<'_> {
-    fn system_call(&mut self, number: u32) -> Result<(), IcedError> {
-        self.it.code.mov(eax, number)?;
-        self.it.code.syscall()
-    }
-
     fn on_file(&mut self, number: u32) -> Result<(), IcedError> {
         self.it.code.mov(rdi, FILE)?;
-        self.system_call(number)
+        self.it.system_call(number)
     }
 
     fn enter(&mut self) -> Result<(), IcedError> {
+        self.it.save_registers()?;
         let code = &mut self.it.code;
-        code.endbr64()?;
-        SAVED.iter().try_for_each(|&register| code.push(register))?;
         match self.settings.environment {
             Environment::OnStack => {
                 let arguments = 8 * SAVED.len() as i32;
@@ -212,20 +182,20 @@ impl Writer<'_> {
     /// Stops in a process with raised privileges, or one that a write of this size would kill.
     fn check_process(&mut self) -> Result<(), IcedError> {
         for (real, effective) in [(call::GETGID, call::GETEGID), (call::GETUID, call::GETEUID)] {
-            self.system_call(real)?;
+            self.it.system_call(real)?;
             self.it.code.mov(ptr(rsp + OWNER), eax)?;
-            self.system_call(effective)?;
+            self.it.system_call(effective)?;
             self.it.code.cmp(ptr(rsp + OWNER), eax)?;
             self.it.code.jne(self.done)?;
         }
         // File capabilities leave the ids alone, but not this.
         self.it.code.mov(edi, PR_GET_DUMPABLE)?;
-        self.system_call(call::PRCTL)?;
+        self.it.system_call(call::PRCTL)?;
         self.it.code.test(eax, !2)?;
         self.it.code.jz(self.done)?;
         self.it.code.mov(edi, RLIMIT_FSIZE)?;
         self.it.code.lea(rsi, ptr(rsp + SCRATCH))?;
-        self.system_call(call::GETRLIMIT)?;
+        self.it.system_call(call::GETRLIMIT)?;
         self.it.code.test(eax, eax)?;
         self.it.code.jnz(self.done)?;
         self.it.code.mov(rax, ptr(rsp + SCRATCH))?;
@@ -246,7 +216,7 @@ impl Writer<'_> {
         self.it.code.lea(rdi, ptr(rsp + PATH))?;
         self.it.code.mov(esi, OPEN_FLAGS)?;
         self.it.code.mov(edx, 0o644)?;
-        self.system_call(call::OPEN)?;
+        self.it.system_call(call::OPEN)?;
         self.it.code.mov(FILE, rax)?;
         self.it.code.test(rax, rax)?;
         self.it.code.jns(opened)?;
@@ -318,7 +288,7 @@ impl Writer<'_> {
                 .mov(qword_ptr(rsp + (SCRATCH + 8)), 1_000_000)?;
             self.it.code.lea(rdi, ptr(rsp + SCRATCH))?;
             self.it.code.xor(esi, esi)?;
-            self.system_call(call::NANOSLEEP)?;
+            self.it.system_call(call::NANOSLEEP)?;
             self.it.code.inc(dword_ptr(rsp + WAITS))?;
             self.it.code.cmp(dword_ptr(rsp + WAITS), PATIENCE)?;
             self.it.code.jb(attempt)?;
@@ -389,7 +359,7 @@ impl Writer<'_> {
         self.it.code.jmp(ready)?;
         self.it.place(&mut failed)?;
         self.it.code.lea(rdi, ptr(rsp + PATH))?;
-        self.system_call(call::UNLINK)?;
+        self.it.system_call(call::UNLINK)?;
         self.it.code.jmp(self.close_and_stop)
     }
 
@@ -415,7 +385,7 @@ impl Writer<'_> {
         self.it.code.mov(edx, 3)?; // PROT_READ | PROT_WRITE
         self.it.code.mov(r10d, 1)?; // MAP_SHARED
         self.it.code.mov(r8, FILE)?;
-        self.system_call(call::MMAP)?;
+        self.it.system_call(call::MMAP)?;
         self.it.code.mov(MAPPING, rax)?;
         self.it.code.test(rax, rax)?;
         self.it.code.js(self.close_and_stop)?;
@@ -427,10 +397,10 @@ impl Writer<'_> {
         self.it.code.mov(rdx, rsi)?;
         self.it.code.mov(r10d, 3)?; // MREMAP_MAYMOVE | MREMAP_FIXED
         self.it.code.mov(r8, COUNTERS)?;
-        self.system_call(call::MREMAP)?;
+        self.it.system_call(call::MREMAP)?;
         self.it.code.test(rax, rax)?;
         self.it.code.jns(self.close_and_stop)?;
-        self.system_call(call::MUNMAP)
+        self.it.system_call(call::MUNMAP)
     }
 
     /// IFUNC resolvers and other libraries' constructors run before we do. `rsi` is the size.
@@ -464,13 +434,6 @@ impl Writer<'_> {
         self.on_file(call::CLOSE)?;
         self.it.place(&mut self.done)?;
         self.it.code.add(rsp, FRAME)?;
-        SAVED
-            .iter()
-            .rev()
-            .try_for_each(|&register| self.it.code.pop(register))?;
-        match self.settings.continues_at {
-            Some(target) => self.it.with_field(&[JUMP_OPCODE], target),
-            None => self.it.code.ret(),
-        }
+        self.it.restore_and_leave(self.settings.continues_at)
     }
 }

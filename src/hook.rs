@@ -1,4 +1,4 @@
-//! Makes the start-up routine the first code of the file to run.
+//! Makes a start-up routine the first code of the file to run.
 
 use anyhow::{Context, Result, bail};
 use object::elf::{self, DynamicTag};
@@ -9,16 +9,16 @@ use crate::input::{Elf, Input, notes};
 use crate::x86::Environment;
 
 #[derive(Clone, Copy)]
-pub(super) struct Hook {
+pub(crate) struct Hook {
     /// What ran first before.
-    pub(super) original: Option<u64>,
-    pub(super) environment: Environment,
+    pub(crate) original: Option<u64>,
+    pub(crate) environment: Environment,
     /// The value of the `.dynamic` entry that becomes `DT_INIT`; `None` for the entry point.
     slot: Option<u64>,
 }
 
 impl Hook {
-    pub(super) fn find(input: &Input) -> Result<Self> {
+    pub(crate) fn find(input: &Input) -> Result<Self> {
         let file = &input.file;
         refuse_other_systems(file)?;
         let entry = |wanted: DynamicTag| file.dynamic_entries().find(|&(_, tag, _)| tag == wanted);
@@ -69,7 +69,7 @@ impl Hook {
     }
 
     /// Points the hook at `routine`, in `entry` or in `patches`.
-    pub(super) fn install(&self, routine: u64, entry: &mut u64, patches: &mut Vec<Patch>) {
+    pub(crate) fn install(&self, routine: u64, entry: &mut u64, patches: &mut Vec<Patch>) {
         let Some(slot) = self.slot else {
             return *entry = routine;
         };
@@ -113,5 +113,5 @@ fn refuse_other_systems(file: &Elf) -> Result<()> {
         None if matches!(abi, elf::ELFOSABI_NONE | elf::ELFOSABI_GNU) => return Ok(()),
         None => "another system",
     };
-    bail!("it is marked for {system}, and the code that saves counters makes Linux's system calls")
+    bail!("it is marked for {system}, and the start-up routine makes Linux's system calls")
 }

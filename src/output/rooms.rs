@@ -1,0 +1,115 @@
+//! Puts new tables where the input's unwind tables were, and where sections made way for headers.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use object::elf;
+use relace_linker::{LinkError, Placement, Protection, SectionRequest, Sequential};
+
+use super::front::Front;
+use super::sections::loaded;
+use crate::input::{Elf, Section};
+use crate::reuse::OldTables;
+
+/// A range whose bytes are not carried over.
+pub(super) struct Room {
+    /// The indices of the input's sections that it replaces, or at which it comes between them.
+    pub(super) replaces: Range<usize>,
+    pub(super) range: Range<u64>,
+    /// What may take new tables. It fills from above.
+    free: Range<u64>,
+    /// The sections that lie in it now, by address.
+    pub(super) sections: Vec<Section<'static>>,
+}
+
+impl Room {
+    pub(super) fn find(file: &Elf, front: &Front, tables: Option<&OldTables>) -> Vec<Self> {
+        let Some(tables) = tables else {
+            return Vec::new();
+        };
+        let mut stay = tables.sections.clone();
+        stay.retain(|&index| !front.displaced().any(|it| it.index == index));
+        let are_adjacent = |&low: &usize, &high: &usize| {
+            let (end, next) = (file.sections[low].range().end, &file.sections[high]);
+            let between =
+                |it: &Section| !it.data.is_empty() && (end..next.address).contains(&it.address);
+            let load = file.load_at(end - 1);
+            file.sections[low + 1..high]
+                .iter()
+                .all(|it| !it.is_loaded())
+                && end <= next.address
+                && load.is_some_and(|it| it.stored().contains(&next.address))
+                && !file.sections.iter().any(between)
+        };
+        let room = |run: &[usize]| {
+            let (first, last) = (run[0], run[run.len() - 1]);
+            let range = file.sections[first].address..file.sections[last].range().end;
+            Self {
+                replaces: first..last + 1,
+                free: tables.registered_end.clamp(range.start, range.end)..range.end,
+                range,
+                sections: Vec::new(),
+            }
+        };
+        let is_next = |it: &Section| it.is_loaded() && it.address == front.kept_from;
+        let next = file.sections.iter().position(is_next);
+        let at_front = next
+            .filter(|_| !front.vacated.is_empty())
+            .map(|index| Self {
+                replaces: index..index,
+                range: front.vacated.clone(),
+                free: front.vacated.clone(),
+                sections: Vec::new(),
+            });
+        // The front is the last choice, and comes first in the file.
+        let rooms = stay.chunk_by(are_adjacent).map(room);
+        at_front.into_iter().chain(rooms).collect()
+    }
+
+    /// Takes those of `tables` that were placed in it. A section of zeros covers the rest, so that
+    /// tools which rebuild a file from its sections keep the segment whole.
+    pub(super) fn claim(&mut self, tables: &mut Vec<Section<'static>>) {
+        let is_inside = |it: &mut Section| self.range.contains(&it.address);
+        self.sections = tables.extract_if(.., is_inside).collect();
+        if self.range.start < self.free.end && !self.replaces.is_empty() {
+            self.sections.push(Section {
+                address: self.range.start,
+                size: self.free.end - self.range.start,
+                ..loaded(b".bolt.org.unused", elf::SHT_PROGBITS, 1)
+            });
+        }
+        self.sections.sort_by_key(|section| section.address);
+    }
+
+    fn take(&mut self, request: &SectionRequest) -> Option<u64> {
+        let address = self.free.end.checked_sub(request.size)? & !(request.alignment - 1);
+        (address >= self.free.start).then(|| {
+            self.free.end = address;
+            address
+        })
+    }
+}
+
+/// The largest tables choose a room first, and those that find none go to the new segment.
+pub(super) struct RoomsFirst<'a> {
+    pub(super) rooms: &'a mut [Room],
+    pub(super) rest: Sequential,
+}
+
+impl Placement for RoomsFirst<'_> {
+    fn place(&mut self, requests: &[SectionRequest]) -> Result<Vec<u64>, LinkError> {
+        let mut order: Vec<usize> = (0..requests.len()).collect();
+        order.retain(|&it| requests[it].size > 0 && requests[it].protection == Protection::Read);
+        order.sort_by_key(|&it| Reverse(requests[it].size));
+        let mut addresses = vec![None; requests.len()];
+        for index in order {
+            addresses[index] =
+                (self.rooms.iter_mut().rev()).find_map(|it| it.take(&requests[index]));
+        }
+        let others = requests.iter().zip(&addresses).filter(|it| it.1.is_none());
+        let others: Vec<SectionRequest> = others.map(|it| *it.0).collect();
+        let mut others = self.rest.place(&others)?.into_iter();
+        let all = addresses.into_iter().map(|it| it.or_else(|| others.next()));
+        Ok(all.flatten().collect())
+    }
+}
