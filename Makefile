@@ -6,15 +6,20 @@ INPUTS ?= target/inputs
 BENCH ?=
 # Arguments of the sweep, such as "files --sample 40" or "work --work perl,git".
 SWEEP ?=
+# The modules of Python's test suite for trial-cpython. By default, all.
+PYTHON_TESTS ?=
 # The fuzz targets to run, and how long each runs.
 FUZZ ?= counter_files exception_tables profiles recordings whole_run
 FUZZ_SECONDS ?= 600
 
 SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs corpus/sweep/work \
-    fuzz/run
+    corpus/lint-starlark fuzz/run $(wildcard corpus/trials/*) recipes/cargo/optimize
 INSTALL := corpus/install-packages
+RELEASE := target/release/relace
+export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
 .PHONY: docs build demo test inputs bench sweep fuzz
+.PHONY: trials trial-bazel trial-cargo-pgo trial-cpython trial-install
 
 build:
 	$(INSTALL) gcc libc6-dev
@@ -27,12 +32,16 @@ demo: build
 test:
 	$(INSTALL) binutils bolt-22 clang-22 elfutils g++ gcc libc++-22-dev libc++abi-22-dev \
 	    libc6-dev linux-perf lld-22 llvm-22 mold patchelf shellcheck systemtap-sdt-dev util-linux
+	$(INSTALL) bsdutils cmake groff-base
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo fmt --manifest-path recipes/cargo/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --manifest-path recipes/cargo/Cargo.toml --target-dir target/recipe -- -D warnings
 	shellcheck $(SCRIPTS)
+	corpus/lint-starlark recipes
 	cargo test --workspace --locked --no-fail-fast
 
 docs:
@@ -47,13 +56,34 @@ inputs:
 
 # With BENCH set, only those whole runs happen.
 bench: inputs
+	$(INSTALL) llvm-22
+	$(if $(if $(BENCH),$(findstring million,$(BENCH)),all),corpus/make-inputs "$(INPUTS)" million)
 	$(if $(BENCH),,cargo bench --workspace --locked --bench references --bench layout)
 	cargo bench --locked --bench whole_runs -- --inputs "$(INPUTS)" $(BENCH)
 
 sweep: build
 	$(INSTALL) g++ gdb git iproute2 libpython3.11-testsuite llvm-22 openssl perl python3.11 \
-	    sqlite3 util-linux
+	    sqlite3 time util-linux bolt-22 cmake linux-perf
 	RELACE="$(CURDIR)/target/release/relace" cargo run --locked --package relace-sweep -- $(SWEEP)
+
+trials: trial-bazel trial-cargo-pgo trial-cpython trial-install
+
+trial-bazel: build
+	$(INSTALL) bazel-bootstrap binutils g++
+	corpus/trials/bazel $(RELEASE) target/trials
+
+trial-cargo-pgo: build
+	$(INSTALL) binutils
+	command -v cargo-pgo || cargo install --locked --debug --root target/tools cargo-pgo@0.3.0
+	corpus/trials/cargo-pgo $(RELEASE) target/trials
+
+trial-cpython: build inputs
+	$(INSTALL) binutils iproute2 util-linux
+	corpus/trials/cpython $(RELEASE) target/trials "$(INPUTS)" $(PYTHON_TESTS)
+
+trial-install:
+	$(INSTALL) gcc git libc6-dev
+	corpus/trials/install target/trials
 
 fuzz: build
 	$(INSTALL) binutils clang-22 g++ linux-perf lld-22

@@ -2,9 +2,11 @@
 //!
 //! [`rewrite`] does the whole job, as [`Options`] ask, and returns a [`Report`].
 //! [`optimize`] also makes the profile, by a training run. [`merge`] and [`convert`] prepare profiles.
+//! [`rewrite_bytes`] takes its input from memory, and [`batch()`] takes a whole tree.
 
 mod analysis;
 mod batch;
+mod bytes;
 mod convert;
 mod disjoint;
 mod emit;
@@ -37,6 +39,7 @@ mod verify;
 mod x86;
 
 pub use batch::{BatchAction, BatchFile, BatchOptions, BatchReport, BatchRule, batch};
+pub use bytes::rewrite_bytes;
 pub use convert::{Conversion, ConvertOptions, convert};
 pub use error::Error;
 pub use floor::Floor;
@@ -51,3 +54,7 @@ pub use report::{
 };
 pub use translator::{Place, Translator};
 pub use verify::{Checked, Mismatch, Verification, verify};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/install.md")]
+struct InstallPage;

@@ -42,7 +42,7 @@ pub fn hot_layout(bench: &Bench, subject: &Subject) -> Result<()> {
     Ok(())
 }
 
-fn workloads(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
+pub fn workloads(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
     println!("\nWorkloads on {} after the {job:?} job", subject.title);
     let objects = run(bench, subject, &bench.output(Tool::Relace, subject, job)?)?;
     println!("  Both pass");

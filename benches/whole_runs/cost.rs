@@ -1,10 +1,10 @@
-//! The time and memory of a job.
+//! The time and memory of the jobs that `relace bench` does not measure.
 
 use std::fs;
 
 use anyhow::Result;
+use relace_harness::cost::{self, Cost};
 
-use crate::measure::{self, Cost};
 use crate::rewrite::{Bench, Job, Tool};
 use crate::subject::Subject;
 
@@ -56,7 +56,7 @@ fn once(bench: &Bench, tool: Tool, subject: &Subject, job: Job) -> Result<Cost> 
     if path.exists() {
         fs::remove_file(path)?;
     }
-    measure::cost(&bench.command(tool, subject, job)?)
+    cost::of(&bench.command(tool, subject, job)?)
 }
 
 fn row(title: &str, cost: &Cost) -> String {

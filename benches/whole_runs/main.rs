@@ -2,7 +2,7 @@
 
 mod check;
 mod cost;
-mod measure;
+mod figures;
 mod rewrite;
 mod size;
 mod speed;
@@ -51,6 +51,8 @@ enum Part {
     Hot,
     /// Time and memory of the full job, beside llvm-bolt.
     Full,
+    /// The full job on a million functions, against that on libLLVM.
+    Million,
     /// Time and memory of the full job with and without `--verify`.
     Verify,
     /// Time and memory of instrumenting, beside llvm-bolt.
@@ -83,6 +85,7 @@ impl Part {
     fn default_subjects(self) -> &'static [Name] {
         match self {
             Self::Check | Self::Train => &[Name::Llvm, Name::Python, Name::Libpython],
+            Self::Million => &[Name::Million],
             Self::Stock => &[Name::StockLlvm, Name::StockCc1plus, Name::StockPython],
             _ => &[Name::Llvm],
         }
@@ -90,8 +93,13 @@ impl Part {
 
     fn run(self, bench: &Bench, subject: &Subject, arguments: &Arguments) -> Result<()> {
         match self {
-            Self::Hot => cost::beside_peer(bench, subject, Job::Hot),
-            Self::Full => cost::beside_peer(bench, subject, Job::Full),
+            Self::Hot => figures::beside_peer(bench, subject, Job::Hot),
+            Self::Full => figures::beside_peer(bench, subject, Job::Full),
+            Self::Million => figures::scale(
+                bench,
+                subject,
+                &Subject::new(Name::Llvm, &arguments.inputs)?,
+            ),
             Self::Verify => cost::of_verifying(bench, subject),
             Self::Instrument => cost::beside_peer(bench, subject, Job::Instrument),
             Self::Slowdown => speed::slowdown(bench, subject),

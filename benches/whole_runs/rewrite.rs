@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
+use relace_harness::cost;
 use relace_harness::process::succeed;
 use relace_harness::relace::{
     BEST_LAYOUT, FULL_JOB, OLD_TEXT, PROFILE_VARIABLE, Relace, Report, WORST_LAYOUT, instrumenting,
 };
 
-use crate::measure;
 use crate::subject::{Subject, Workload};
 
 pub struct Bench {
@@ -52,7 +52,8 @@ pub enum Tool {
 
 impl Bench {
     pub fn has_peer(&self, subject: &Subject) -> bool {
-        !self.alone && !subject.is_stock
+        // On a million functions the peer needs more memory than most machines have.
+        !self.alone && !subject.is_stock && subject.title != "million"
     }
 
     /// The result of `job`, which is done now unless an earlier part did it.
@@ -91,6 +92,20 @@ impl Bench {
             .arg(&subject.input)
             .arg("-o")
             .arg(self.output_path(tool, subject, job));
+        self.add_flags(&mut command, tool, subject, job)?;
+        if matches!(tool, Tool::Relace) && !matches!(job, Job::Convert) {
+            command.arg("--time");
+        }
+        Ok(command)
+    }
+
+    pub fn add_flags(
+        &self,
+        command: &mut Command,
+        tool: Tool,
+        subject: &Subject,
+        job: Job,
+    ) -> Result<()> {
         match job {
             Job::Hot | Job::InPlace | Job::HugePages => command
                 .args(BEST_LAYOUT)
@@ -114,10 +129,7 @@ impl Bench {
                 .arg("-instrumentation-file-append-pid"),
             Job::Convert => command.args(["-ba", "-p"]).arg(self.recording(subject)?),
         };
-        if matches!(tool, Tool::Relace) && !matches!(job, Job::Convert) {
-            command.arg("--time");
-        }
-        Ok(command)
+        Ok(())
     }
 
     /// Relace under the name of one of BOLT's tools, as a pipeline made for those would start it.
@@ -163,7 +175,7 @@ impl Bench {
                 "-o",
             ]);
             perf.arg(&path);
-            succeed(measure::wrap(
+            succeed(cost::wrap(
                 &mut perf,
                 &subject.command(folder.path(), Workload::Training),
             ))?;

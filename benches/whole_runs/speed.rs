@@ -7,9 +7,9 @@ use std::path::Path;
 use std::thread;
 
 use anyhow::{Context, Result};
+use relace_harness::cost;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::measure;
 use crate::rewrite::{Bench, Job, Tool};
 use crate::subject::{Subject, Workload};
 
@@ -103,7 +103,7 @@ fn speedup(bench: &Bench, subject: &Subject, candidate: &Path, baseline: &Path) 
     let cpu_seconds = |folder: &Path| -> Result<f64> {
         // Children inherit the affinity of the thread that starts them.
         sched_setaffinity(None, &core)?;
-        Ok(measure::cost(&subject.command(folder, Workload::Measuring))?.cpu_seconds)
+        Ok(cost::of(&subject.command(folder, Workload::Measuring))?.cpu_seconds)
     };
     let [candidate, baseline] = thread::scope(|scope| {
         let sides = [candidate.path(), baseline.path()];

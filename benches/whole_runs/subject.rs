@@ -21,6 +21,8 @@ const MEASURING_TESTS: &str = "test_argparse test_dataclasses test_typing test_f
 pub enum Name {
     /// libLLVM, under clang.
     Llvm,
+    /// libLLVM with seven more copies of its code, under clang.
+    Million,
     /// CPython as one executable.
     Python,
     /// CPython's shared library.
@@ -62,6 +64,7 @@ impl Subject {
     pub fn new(name: Name, inputs: &Path) -> Result<Self> {
         let (title, host, file) = match name {
             Name::Llvm => ("libLLVM", Host::Clang, "llvm/libLLVM.so.22.1"),
+            Name::Million => ("million", Host::Clang, "million/libLLVM.so.22.1"),
             Name::Python => ("python", Host::Python, "python/python"),
             Name::Libpython => (
                 "libpython",

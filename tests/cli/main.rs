@@ -6,6 +6,7 @@ mod batch;
 mod bench;
 mod case;
 mod desk;
+mod documentation;
 mod files;
 mod flags;
 mod help;

@@ -2,7 +2,9 @@
 //! benchmarks. It sees Relace only as users do: a command, its files and its JSON report.
 
 pub mod build;
+pub mod cost;
 pub mod elf;
+pub mod manual;
 pub mod process;
 pub mod program;
 pub mod random;

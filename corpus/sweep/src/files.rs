@@ -120,7 +120,7 @@ fn rewrite(relace: &Relace, input: &Path, scratch: &Path) -> Result<Outcome> {
         code_bytes: code_bytes(&file, &report),
         moved: report.moved,
         pinned: report.pinned,
-        was_run: harmless::compare(input, &output)?,
+        was_run: harmless::compare(input, &output, None)?,
     }))
 }
 

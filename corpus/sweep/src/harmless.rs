@@ -1,7 +1,7 @@
 //! The only programs that the sweep of files runs. With these arguments each just reads and prints.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use relace_harness::process::{command, succeed};
@@ -61,21 +61,29 @@ const PROGRAMS: &[(&str, &[&str])] = &[
 
 const TEXT: &str = include_str!("harmless.rs");
 
+/// Those on the list that this system has, as files of their own.
+pub fn programs() -> impl Iterator<Item = PathBuf> {
+    let paths = PROGRAMS.iter().map(|it| Path::new("/usr/bin").join(it.0));
+    paths.filter(|path| path.symlink_metadata().is_ok_and(|it| it.is_file()))
+}
+
 /// If `original` is on the list, checks that `copy` prints what it does, and returns true.
-pub fn compare(original: &Path, copy: &Path) -> Result<bool> {
+/// The copy finds its libraries in `libraries` first.
+pub fn compare(original: &Path, copy: &Path, libraries: Option<&Path>) -> Result<bool> {
     let is_it = |(name, _): &&(&str, _)| original == Path::new("/usr/bin").join(name);
     let Some((_, arguments)) = PROGRAMS.iter().find(is_it) else {
         return Ok(false);
     };
     let text = copy.with_added_extension("txt");
     fs::write(&text, TEXT)?;
-    let run = |program| -> Result<_> {
+    let run = |program, libraries: Option<&Path>| -> Result<_> {
         let mut command = command(program);
+        command.envs(libraries.map(|folder| ("LD_LIBRARY_PATH", folder)));
         command.args(*arguments).stdin(File::open(&text)?);
         Ok(succeed(&mut command)?.stdout)
     };
     ensure!(
-        run(original)? == run(copy)?,
+        run(original, None)? == run(copy, libraries)?,
         "prints something else than the original"
     );
     Ok(true)

@@ -1,5 +1,7 @@
 //! Tries Relace on the system's own files, which it only reads. `make sweep` runs this.
 
+mod batch;
+mod docs;
 mod files;
 mod harmless;
 mod table;
@@ -9,6 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+use relace_harness::manual::Need;
 use relace_harness::relace::Relace;
 
 /// Far longer than the largest file or the longest work needs: only a hang takes this many seconds.
@@ -16,7 +19,7 @@ const PATIENCE: u32 = 3 * 3600;
 
 #[derive(Parser)]
 struct Arguments {
-    /// What to run. By default, both.
+    /// What to run. By default, everything.
     parts: Vec<Part>,
     /// The files and folders to rewrite.
     #[arg(
@@ -34,6 +37,9 @@ struct Arguments {
     /// The modules of Python's test suite to run. By default, all.
     #[arg(long, value_delimiter = ',')]
     python_tests: Vec<String>,
+    /// Let `docs` also run the tests and benchmarks that the pages name, which takes hours.
+    #[arg(long)]
+    hours: bool,
     /// Where the outputs go. Each is deleted after use.
     #[arg(long, default_value = "target/sweep")]
     scratch: PathBuf,
@@ -45,6 +51,10 @@ enum Part {
     Files,
     /// Do real work with rewritten programs and with the originals.
     Work,
+    /// Rewrite a tree of the files in one batch, repeat it, and kill it.
+    Batch,
+    /// Run the commands of the README and the docs in a fresh clone.
+    Docs,
 }
 
 fn main() -> Result<()> {
@@ -63,6 +73,12 @@ fn main() -> Result<()> {
                 let paths = files::find(&arguments.under, arguments.sample)?;
                 table::print(&files::rewrite_all(&relace, paths, &scratch))
             }
+            Part::Batch => batch::run(&relace, &arguments.under, arguments.sample, &scratch)?,
+            Part::Docs => docs::run(if arguments.hours {
+                Need::Hours
+            } else {
+                Need::Checkout
+            })?,
             Part::Work => work::run(&relace, &arguments.work, &arguments.python_tests, &scratch)?,
         });
     }

@@ -5,19 +5,24 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use relace_harness::process::succeed;
 use tempfile::NamedTempFile;
 
+use crate::process::succeed;
+
+/// What a process took.
 pub struct Cost {
+    /// From its start to its end.
     pub wall_seconds: f64,
+    /// In user and system mode.
     pub cpu_seconds: f64,
+    /// Its largest resident size.
     pub peak_megabytes: f64,
     /// What the process printed.
     pub messages: String,
 }
 
 /// Runs `command`, which must succeed.
-pub fn cost(command: &Command) -> Result<Cost> {
+pub fn of(command: &Command) -> Result<Cost> {
     let figures = NamedTempFile::new()?;
     let mut timed = Command::new("/usr/bin/time");
     timed
