@@ -14,6 +14,7 @@ FUZZ_SECONDS ?= 600
 
 SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs corpus/sweep/work \
     corpus/lint-starlark fuzz/run $(wildcard corpus/trials/*) recipes/cargo/optimize
+PAGE := src/html/page
 INSTALL := corpus/install-packages
 RELEASE := target/release/relace
 export PATH := $(PATH):$(CURDIR)/target/tools/bin
@@ -33,6 +34,7 @@ test:
 	$(INSTALL) binutils bolt-22 clang-22 elfutils g++ gcc libc++-22-dev libc++abi-22-dev \
 	    libc6-dev linux-perf lld-22 llvm-22 mold patchelf shellcheck systemtap-sdt-dev util-linux
 	$(INSTALL) bsdutils cmake groff-base
+	$(INSTALL) chromium eslint graphviz node-typescript
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check
@@ -42,6 +44,8 @@ test:
 	cargo clippy --manifest-path recipes/cargo/Cargo.toml --target-dir target/recipe -- -D warnings
 	shellcheck $(SCRIPTS)
 	corpus/lint-starlark recipes
+	NODE_PATH=/usr/share/nodejs eslint --format unix $(PAGE)
+	tsc --project $(PAGE)
 	cargo test --workspace --locked --no-fail-fast
 
 docs:

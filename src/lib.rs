@@ -15,8 +15,10 @@ mod floor;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hook;
+mod html;
 mod huge_pages;
 mod input;
+mod inspect;
 mod instrument;
 mod ir;
 mod layout;
@@ -43,12 +45,15 @@ pub use bytes::rewrite_bytes;
 pub use convert::{Conversion, ConvertOptions, convert};
 pub use error::Error;
 pub use floor::Floor;
+pub use inspect::{InspectOptions, InspectedFunction, inspect};
 pub use merge::{Profile, merge};
 pub use optimize::{OptimizeOptions, optimize};
 pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 pub use pipeline::rewrite;
+pub use profile::{BlockFlow, FlowEdge, FlowKind};
 pub use progress::Progress;
 pub use relace_linker as linker;
+pub use relace_linker::demangle;
 pub use report::{
     DynamicStatistics, Fate, FunctionReport, PhaseTime, PinReason, ProfileUse, Report, Tally,
 };

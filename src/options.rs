@@ -53,6 +53,8 @@ pub struct Options {
     pub dynamic_statistics: bool,
     /// Fill in [`Report::functions`](crate::Report::functions).
     pub list_functions: bool,
+    /// Work out where the profiled run's instructions lie, for the HTML report.
+    pub(crate) heat_map: bool,
     /// The input has probes, which must be found again.
     pub(crate) has_probes: bool,
 }
@@ -120,9 +122,25 @@ pub enum SplitStrategy {
 }
 
 impl Options {
+    /// The same rewrite, with all in its report that [`Report::write_html`](crate::Report::write_html)
+    /// shows.
+    #[must_use]
+    pub fn for_html_report(self) -> Self {
+        Self {
+            dynamic_statistics: true,
+            list_functions: true,
+            heat_map: true,
+            ..self
+        }
+    }
+
     /// Whether the address map must hold every copied run, and not only the entry points.
     pub(crate) fn needs_whole_map(&self) -> bool {
-        self.verify || self.address_map.is_some() || self.address_translation || self.has_probes
+        self.verify
+            || self.address_map.is_some()
+            || self.address_translation
+            || self.has_probes
+            || (self.heat_map && self.profile.is_some())
     }
 
     /// Counters have a start-up routine of their own.

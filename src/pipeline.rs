@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use relace_linker::LinkGraph;
 
 use crate::analysis::Survey;
+use crate::html::HeatMap;
 use crate::huge_pages::HugePages;
 use crate::input::{Input, MappedFile};
 use crate::metadata::{probes, unknown_tables};
@@ -128,6 +129,8 @@ fn run(
         .with_context(failed)?;
 
     let mut report = Report::describe(&input, &plan, heat, &code, &bodies, &graph, options);
+    report.heat_map = (heat.filter(|_| options.heat_map))
+        .map(|heat| HeatMap::draw(&survey, &plan, heat, &code, &map, &graph));
     report.warnings.extend(layout.warnings(&input.file));
     let stale = unknown_tables::warnings(&input, &plan, |it| layout.keeps_unchanged(it));
     report.warnings.extend(stale);

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::html::HeatMap;
+
 /// The outcome of a rewrite.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -34,6 +36,8 @@ pub struct Report {
     pub phases: Vec<PhaseTime>,
     /// Each function, by input address.
     pub functions: Vec<FunctionReport>,
+    #[serde(skip)]
+    pub(crate) heat_map: Option<HeatMap>,
 }
 
 /// A number of functions and their size in the input.

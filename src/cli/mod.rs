@@ -5,6 +5,7 @@ mod bench;
 mod bolt_flags;
 mod convert;
 mod graph_flags;
+mod inspect;
 mod link;
 mod manual;
 mod map;
@@ -74,6 +75,8 @@ enum Job {
     Convert(convert::ConvertFlags),
     /// Add up profiles, and write the sum as fdata
     Merge(merge::MergeFlags),
+    /// List a file's functions, or print the blocks of one with their counts
+    Inspect(inspect::InspectFlags),
     /// Translate addresses between a rewritten file and its input
     Map(map::MapFlags),
     /// Check a rewritten file against its input
@@ -111,6 +114,7 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Ok(Job::Bench(flags)) => bench::run(&flags, &given),
         Ok(Job::Convert(flags)) => convert::run(&flags),
         Ok(Job::Merge(flags)) => merge::run(&flags),
+        Ok(Job::Inspect(flags)) => inspect::run(&flags),
         Ok(Job::Map(flags)) => map::run(&flags),
         Ok(Job::Verify(flags)) => verify::run(&flags),
         Ok(Job::Link(flags)) => link::run(&flags),

@@ -31,7 +31,7 @@ pub(super) struct OptimizeFlags {
     #[arg(long, switch = on_or_off)]
     perf: Option<bool>,
 
-    /// Write the summary and each function's fate as JSON
+    /// Write the summary and each function's fate as JSON, or as a web page if FILE ends in .html
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 
@@ -48,6 +48,9 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
     options.keep_profile = flags.keep_profile.clone();
     options.perf = flags.perf == Some(true);
     options.rewrite.list_functions = report_file.is_some();
+    if report_file.as_ref().is_some_and(SideFile::is_html) {
+        options.rewrite = options.rewrite.for_html_report();
+    }
 
     let display = RwLock::new(ProgressDisplay::new());
     let show = |progress: Progress| {
@@ -74,7 +77,7 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
         messages::warn(warning);
     }
     if let Some(file) = report_file {
-        file.write_json(&report)?;
+        file.write_report(&report, &flags.binary)?;
     }
     let mut lines = summary::outcome(&report);
     // Counts that were inferred from samples have no unit.

@@ -11,9 +11,13 @@ use super::side_file::{SideFile, refuse_overwriting};
 use super::{messages, summary};
 
 pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
-    let options = flags.options()?;
+    let mut options = flags.options()?;
     refuse_clashes(flags)?;
     let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
+    let prints_branches = options.dynamic_statistics;
+    if report_file.as_ref().is_some_and(SideFile::is_html) {
+        options = options.for_html_report();
+    }
     let yaml_file = SideFile::check_given("the YAML profile", flags.yaml.as_deref())?;
     if let Some((profile, file)) = flags.data.as_ref().zip(yaml_file) {
         write_yaml(flags, profile, file)?;
@@ -34,10 +38,11 @@ pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
         );
     }
     if let Some(file) = report_file {
-        file.write_json(&report)?;
+        file.write_report(&report, &flags.input)?;
     }
     let mut lines = summary::outcome(&report);
-    lines.extend(report.dynamic_statistics.iter().flat_map(summary::branches));
+    let branches = report.dynamic_statistics.filter(|_| prints_branches);
+    lines.extend(branches.iter().flat_map(summary::branches));
     if flags.time == Some(true) {
         lines.extend(summary::times(&report.phases));
     }

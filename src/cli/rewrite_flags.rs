@@ -134,7 +134,7 @@ pub(super) struct RewriteFlags {
     #[arg(long, switch = on_or_off, help_heading = REPORTING)]
     pub(super) time: Option<bool>,
 
-    /// Write the summary and each function's fate as JSON
+    /// Write the summary and each function's fate as JSON, or as a web page if FILE ends in .html
     #[arg(long, value_name = "FILE", help_heading = REPORTING)]
     pub(super) report: Option<PathBuf>,
 

@@ -8,6 +8,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use relace::Report;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
@@ -43,6 +44,21 @@ impl<'path> SideFile<'path> {
             None => replace(self.path, content),
         };
         written.with_context(|| cannot_write(self.role, self.path))
+    }
+
+    /// Whether its name asks for a web page.
+    pub(super) fn is_html(&self) -> bool {
+        let extension = self.path.extension().unwrap_or_default();
+        extension.eq_ignore_ascii_case("html") || extension.eq_ignore_ascii_case("htm")
+    }
+
+    /// Writes the report of a rewrite of `input`, as JSON or as a web page.
+    pub(super) fn write_report(self, report: &Report, input: &Path) -> Result<()> {
+        let title = input.file_name().unwrap_or_default().to_string_lossy();
+        match self.is_html() {
+            true => self.write(|file| report.write_html(&title, file)),
+            false => self.write_json(report),
+        }
     }
 
     pub(super) fn write_json(self, value: &impl Serialize) -> Result<()> {

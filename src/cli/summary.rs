@@ -101,7 +101,7 @@ fn functions(count: u64) -> String {
 }
 
 /// Rounds down, so that 100% means all.
-fn share(part: u64, whole: u64) -> String {
+pub(super) fn share(part: u64, whole: u64) -> String {
     match u128::from(part) * 1000 / u128::from(whole.max(1)) {
         0 if part != 0 => "under 0.1%".to_owned(),
         tenths => format!("{}.{}%", tenths / 10, tenths % 10),

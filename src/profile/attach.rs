@@ -26,6 +26,8 @@ pub(crate) struct Heat {
     /// Whether each function ran at all.
     ran: Vec<bool>,
     pub(crate) usage: ProfileUse,
+    /// Whether the counts were inferred from plain samples.
+    pub(crate) is_inferred: bool,
 }
 
 impl Heat {
@@ -59,6 +61,7 @@ impl Heat {
             branches: Vec::new(),
             entries: vec![0; functions.len()],
             ran: vec![false; functions.len()],
+            is_inferred: !samples.is_empty(),
             usage: ProfileUse {
                 total_count: profile.total_count,
                 ..ProfileUse::default()
@@ -108,6 +111,15 @@ impl Heat {
 
     pub(crate) fn ran(&self, id: FunctionId) -> bool {
         self.ran[id.index()]
+    }
+
+    /// Their leaders, sorted.
+    pub(super) fn units_that_ran(&self, survey: &Survey) -> Vec<FunctionId> {
+        let ran = survey.input.functions.ids().filter(|&id| self.ran(id));
+        let mut leaders: Vec<_> = ran.map(|id| survey.units.leader(id)).collect();
+        leaders.sort_unstable();
+        leaders.dedup();
+        leaders
     }
 
     pub(crate) fn entry_count(&self, id: FunctionId) -> u64 {

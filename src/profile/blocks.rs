@@ -11,11 +11,8 @@ use crate::ir::{Body, Part};
 
 /// The counts of every function that ran, by address.
 pub(crate) fn count_blocks(heat: &Heat, survey: &Survey) -> Vec<FunctionCounts> {
-    let ran = survey.input.functions.ids().filter(|&id| heat.ran(id));
-    let mut leaders: Vec<_> = ran.map(|id| survey.units.leader(id)).collect();
-    leaders.sort_unstable();
-    leaders.dedup();
-    let mut functions: Vec<FunctionCounts> = leaders
+    let mut functions: Vec<FunctionCounts> = heat
+        .units_that_ran(survey)
         .into_par_iter()
         .map_init(Bump::new, |arena, leader| {
             arena.reset();

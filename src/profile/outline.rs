@@ -1,5 +1,7 @@
 //! The blocks of a unit, as far as they are known before a plan is made.
 
+use std::ops::Range;
+
 use bumpalo::Bump;
 
 use crate::analysis::Survey;
@@ -57,6 +59,13 @@ pub(super) fn edge_source(body: &Body, block: &Block) -> u64 {
     let code = &body.part_of(block).code;
     let last = (block.address..block.end()).rfind(|&address| code.starts_instruction(address));
     last.unwrap_or(block.address)
+}
+
+/// The bytes of `block`, with its closing branch.
+pub(super) fn block_range(body: &Body, block: &Block) -> Range<u64> {
+    let branch = body.part_of(block).code.sites_at(block.end()).next();
+    let branch = branch.filter(|_| matches!(block.exit, Exit::Jump | Exit::Branch(_)));
+    block.address..block.end() + branch.map_or(0, |site| site.length.into())
 }
 
 pub(super) fn instruction_count(body: &Body, block: &Block) -> u32 {

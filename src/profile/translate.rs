@@ -4,6 +4,7 @@ use super::attach::is_call;
 use super::{Branch, Recording, Sample, stacks};
 use crate::analysis::Survey;
 use crate::metadata::translation::{Source, Translation};
+use crate::x86;
 
 pub(super) fn samples(samples: &[Sample], translation: &Translation) -> Vec<Sample> {
     let back = |sample: &Sample| Sample {
@@ -54,7 +55,10 @@ fn edge_of_input(edge: &Branch, translation: &Translation, survey: &Survey) -> O
     // A jump within what one instruction became, or from an old body to its copy.
     let stays = match source {
         Some(stretch) => stretch.copied == 0 && from == to,
-        None => holder.is_some_and(|id| to != edge.to && functions[id].range().contains(&to)),
+        None => {
+            entered.is_some() && from.wrapping_sub(to) < x86::ENTRY_JUMP_SIZE
+                || holder.is_some_and(|id| to != edge.to && functions[id].range().contains(&to))
+        }
     };
     (calls || !stays).then_some(Branch { from, to, ..*edge })
 }

@@ -97,8 +97,7 @@ fn pseudo_probes_lie_at_the_copies_of_their_instructions() -> Result<()> {
             twins::executions(&twins::steps(desk, "twins")?),
         );
         assert!(before.len() > 50 && before.keys().any(|it| it.contains("Inlined")));
-        let [best, worst] = twins::layouts();
-        for layout in [best, worst] {
+        for layout in twins::layouts() {
             let said = messages(&mut desk.command(&format!("relace twins -o new {layout}")))?;
             assert!(!said.contains("pseudo_probe"), "{said}");
             let new = Elf::read(&desk.path("new"))?;

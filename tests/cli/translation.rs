@@ -150,10 +150,10 @@ fn recordings_of_an_output_give_the_profile_of_the_input() -> Result<()> {
 #[test]
 fn llvm_bolts_note_is_read_too() -> Result<()> {
     at_desk(&["llvm-bolt"], |desk| {
-        // llvm-bolt splits no function that has a probe.
-        twins::build(desk, "gcc -DNO_PROBES")?;
+        // llvm-bolt would not understand the relative jump table, and so split nothing.
+        twins::build(desk, "gcc -fno-pic -no-pie")?;
         record(desk, "twins")?;
-        let [best, _] = twins::layouts();
+        let [best, ..] = twins::layouts();
         desk.run(&format!("llvm-bolt twins -o new -enable-bat {best}"))?;
         record(desk, "new")?;
         desk.run("relace convert new -p new.stacks -o back.fdata")?;
@@ -211,7 +211,7 @@ fn spelt<'a>(addresses: impl IntoIterator<Item = &'a u64>) -> String {
 fn map_leads_every_instruction_to_its_copy_and_back() -> Result<()> {
     at_desk(&[], |desk| {
         twins::build(desk, "gcc")?;
-        let [_, worst] = twins::layouts();
+        let [_, worst, _] = twins::layouts();
         desk.run(&format!(
             "relace twins -o new -enable-bat --address-map saved {worst} -skip-funcs=second"
         ))?;
@@ -280,7 +280,7 @@ fn real_samples_of_a_stripped_programs_output_fit_the_input() -> Result<()> {
     at_desk(&["perf", "strip"], |desk| {
         let spin = Elf::read(&desk.path("app"))?.address("spin")?;
         desk.run("strip app")?;
-        let [_, worst] = twins::layouts();
+        let [_, worst, _] = twins::layouts();
         desk.run(&format!("relace app -o new -enable-bat {worst}"))?;
         desk.run(&format!(
             "perf record -q --no-buildid-cache -e cpu-clock:u -o perf.data ./new {LONG_RUN}"

@@ -1,12 +1,7 @@
 // Compiled twice, as a.c and with -DSECOND as b.c, so that its static functions have namesakes.
 // With an argument it also takes the paths that a run without one leaves cold.
 #include <stdio.h>
-#ifdef NO_PROBES
-#define STAP_PROBE(...)
-#define STAP_PROBE1(...)
-#else
 #include <sys/sdt.h>
-#endif
 #define KEEP __attribute__((noipa, noinline, used))
 
 static volatile long total;

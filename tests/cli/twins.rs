@@ -24,10 +24,11 @@ pub fn build(desk: &Desk, compiler: &str) -> Result<()> {
     desk.run("relace merge counts -o twins.fdata").map(drop)
 }
 
-/// The flags of the best layout, and those of the worst.
-pub fn layouts() -> [String; 2] {
+/// The flags of the best layout, of the worst, and of one that puts new code over old.
+pub fn layouts() -> [String; 3] {
     let best = format!("-data twins.fdata {}", BEST_LAYOUT.join(" "));
-    [best, WORST_LAYOUT.join(" ")]
+    let reusing = format!("{best} -use-old-text");
+    [best, WORST_LAYOUT.join(" "), reusing]
 }
 
 pub fn decode(file: &Elf, address: u64) -> Result<Instruction> {

@@ -1,6 +1,7 @@
 //! Builds, rewrites and runs programs for the corpus runner, the command-line tests and the
 //! benchmarks. It sees Relace only as users do: a command, its files and its JSON report.
 
+pub mod browser;
 pub mod build;
 pub mod cost;
 pub mod elf;

@@ -1,14 +1,16 @@
 //! Ways to see a graph: dumps, a link map, why a block is live, and checks of its bytes.
 
 mod check;
+mod demangle;
 mod dump;
 mod liveness;
 mod map;
 mod names;
 mod statistics;
 
+pub use demangle::demangle;
 pub use dump::Format;
-pub use names::{Label, Names, demangle};
+pub use names::{Label, Names};
 pub use statistics::StageStatistics;
 
 use crate::{BlockId, Edge, EdgeKind, LinkGraph, Target};

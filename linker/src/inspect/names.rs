@@ -1,7 +1,5 @@
 //! Names for people to read.
 
-use std::borrow::Cow;
-
 use hashbrown::HashMap;
 
 use crate::{BlockId, LinkGraph, SymbolId};
@@ -97,17 +95,4 @@ impl Names {
         let matches = self.symbols.iter().filter(|(_, it)| *it == name);
         matches.map(|(&symbol, _)| symbol).max()
     }
-}
-
-/// A C++ or Rust symbol as its source spells it. Any other name is returned as it is.
-pub fn demangle(name: &str) -> Cow<'_, str> {
-    if !name.starts_with("_Z") && !name.starts_with("_R") {
-        return name.into();
-    }
-    // Rust's older scheme is a subset of C++'s, which ends in a hash.
-    let rust = rustc_demangle::try_demangle(name).ok();
-    let rust = rust.filter(|_| name.starts_with("_R") || name.contains("17h"));
-    let cpp = || cpp_demangle::Symbol::new(name).ok()?.demangle().ok();
-    let text = rust.map(|name| format!("{name:#}")).or_else(cpp);
-    text.map_or(name.into(), Cow::Owned)
 }

@@ -1,0 +1,72 @@
+//! Symbol names as their source spells them.
+
+use std::borrow::Cow;
+use std::fmt::{self, Write};
+
+/// Substitutions let a short symbol stand for megabytes of text.
+const LONGEST_NAME: usize = 2000;
+
+/// Takes text up to the limit, and then fails, which stops the demangler.
+#[derive(Default)]
+struct Limited {
+    text: String,
+    is_cut: bool,
+}
+
+impl Write for Limited {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let room = text.floor_char_boundary(LONGEST_NAME - self.text.len());
+        self.text.push_str(&text[..room]);
+        self.is_cut |= room < text.len();
+        if self.is_cut { Err(fmt::Error) } else { Ok(()) }
+    }
+}
+
+/// The C++ or Rust name that `symbol` encodes, cut to 2000 bytes. Any other name stays as it is.
+///
+/// ```
+/// assert_eq!(relace_linker::demangle("_ZN4llvm4sortEPii"), "llvm::sort(int*, int)");
+/// assert_eq!(relace_linker::demangle("main"), "main");
+/// ```
+pub fn demangle(symbol: &str) -> Cow<'_, str> {
+    if !symbol.starts_with("_Z") && !symbol.starts_with("_R") {
+        return symbol.into();
+    }
+    let (name, version) = symbol.split_at(symbol.find('@').unwrap_or(symbol.len()));
+    let mut limited = Limited::default();
+    // Rust's older scheme is a subset of C++'s, which ends in a hash.
+    let rust = rustc_demangle::try_demangle(name).ok();
+    let written =
+        if let Some(rust) = rust.filter(|_| name.starts_with("_R") || name.contains("17h")) {
+            write!(limited, "{rust:#}")
+        } else if let Ok(cpp) = cpp_demangle::Symbol::new(name) {
+            cpp.structured_demangle(&mut limited, &Default::default())
+        } else {
+            Err(fmt::Error)
+        };
+    match (written, limited.is_cut) {
+        (_, true) => (limited.text + "…").into(),
+        (Ok(()), _) => (limited.text + version).into(),
+        (Err(_), _) => symbol.into(),
+    }
+}
+
+#[test]
+fn names_of_both_languages_are_demangled_within_a_limit() {
+    for (symbol, name) in [
+        ("_ZN4core3fmt5write17h0123456789abcdefE", "core::fmt::write"),
+        ("_RNvCs1234_5crate4main", "crate::main"),
+        ("_Z1fv.cold", "f() [clone .cold]"),
+        ("_Z1fv@@V1", "f()@@V1"),
+        ("_Zebra", "_Zebra"),
+    ] {
+        assert_eq!(demangle(symbol), name);
+    }
+    // Each parameter is a pair of the one before.
+    let doubling = ('0'..='9')
+        .chain('A'..='Z')
+        .map(|it| format!("S_IS{it}_S{it}_E"));
+    let name = format!("_Z1f1pIiiE{}", String::from_iter(doubling));
+    let name = demangle(&name);
+    assert!(name.starts_with("f(p<int, int>, p<p<") && name.ends_with('…') && name.len() < 2010);
+}
