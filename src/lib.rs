@@ -49,6 +49,7 @@ pub use inspect::{InspectOptions, InspectedFunction, inspect};
 pub use merge::{Profile, merge};
 pub use optimize::{OptimizeOptions, optimize};
 pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
+pub use passes::Pass;
 pub use pipeline::rewrite;
 pub use profile::{BlockFlow, FlowEdge, FlowKind};
 pub use progress::Progress;

@@ -1,7 +1,10 @@
 //! What a rewrite should do, as a plain value.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
+
+use crate::Pass;
 
 /// The settings of one rewrite. Start from [`Options::default`] and set fields.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +21,11 @@ pub struct Options {
     pub block_order: BlockOrder,
     /// The order of functions.
     pub function_order: FunctionOrder,
+    /// For [`FunctionOrder::Listed`]: names as profiles spell them, or bare ones.
+    pub listed_functions: Vec<String>,
+    /// Passes that are turned on or off. Of the others, those that measure as a gain run with
+    /// [`BlockOrder::ExtTsp`] and a profile.
+    pub passes: BTreeMap<Pass, bool>,
     /// How functions are cut into fragments, if at all.
     pub split: Option<SplitStrategy>,
     /// Split off every block that never ran, even where the jumps to it cost more than it frees.
@@ -97,6 +105,12 @@ pub enum BlockOrder {
     Reverse,
     /// The order with the best extended-TSP score: hot edges fall through or stay short.
     ExtTsp,
+    /// Chains along the heaviest edges, the densest first.
+    Greedy,
+    /// Such chains, ordered so that the less likely side of a branch lies ahead.
+    BranchPredictor,
+    /// Such chains, in a random order. For testing.
+    ShuffledChains,
 }
 
 /// The order of functions.
@@ -108,6 +122,16 @@ pub enum FunctionOrder {
     Input,
     /// Cache-directed sort: hot callers and callees share pages.
     CdSort,
+    /// The most often called first.
+    EntryCount,
+    /// Each function after its most frequent caller.
+    CallChains,
+    /// The two ends of the most frequent calls side by side.
+    PettisHansen,
+    /// A random order, the same in every run. For testing.
+    Random,
+    /// As [`Options::listed_functions`] has them, and then the rest.
+    Listed,
 }
 
 /// How functions are cut into fragments.
@@ -119,6 +143,51 @@ pub enum SplitStrategy {
     HotCold,
     /// A fragment for every block. For testing.
     EveryBlock,
+    /// As [`Self::HotCold`], with a third fragment for blocks that seldom run.
+    HotWarmCold,
+    /// One cut at a random block. For testing.
+    RandomInTwo,
+    /// Many such cuts. For testing.
+    RandomInMany,
+}
+
+impl BlockOrder {
+    fn flag(self) -> &'static str {
+        match self {
+            Self::Input => "-reorder-blocks=none",
+            Self::Reverse => "-reorder-blocks=reverse",
+            Self::ExtTsp => "-reorder-blocks=ext-tsp",
+            Self::Greedy => "-reorder-blocks=normal",
+            Self::BranchPredictor => "-reorder-blocks=branch-predictor",
+            Self::ShuffledChains => "-reorder-blocks=cluster-shuffle",
+        }
+    }
+}
+
+impl FunctionOrder {
+    fn flag(self) -> &'static str {
+        match self {
+            Self::Input => "-reorder-functions=none",
+            Self::CdSort => "-reorder-functions=cdsort",
+            Self::EntryCount => "-reorder-functions=exec-count",
+            Self::CallChains => "-reorder-functions=hfsort",
+            Self::PettisHansen => "-reorder-functions=pettis-hansen",
+            Self::Random => "-reorder-functions=random",
+            Self::Listed => "-reorder-functions=user",
+        }
+    }
+}
+
+impl SplitStrategy {
+    fn flags(self) -> &'static str {
+        match self {
+            Self::HotCold => "-split-functions",
+            Self::EveryBlock => "-split-functions -split-strategy=all",
+            Self::HotWarmCold => "-split-functions -split-strategy=cdsplit",
+            Self::RandomInTwo => "-split-functions -split-strategy=random2",
+            Self::RandomInMany => "-split-functions -split-strategy=randomN",
+        }
+    }
 }
 
 impl Options {
@@ -132,6 +201,12 @@ impl Options {
             heat_map: true,
             ..self
         }
+    }
+
+    pub(crate) fn runs(&self, pass: Pass) -> bool {
+        let by_default =
+            pass.is_default() && self.block_order == BlockOrder::ExtTsp && self.profile.is_some();
+        self.instrumentation.is_none() && self.passes.get(&pass).copied().unwrap_or(by_default)
     }
 
     /// Whether the address map must hold every copied run, and not only the entry points.
@@ -155,22 +230,14 @@ impl Options {
             (self.profile.is_some(), "-data"),
             (self.lite == Some(false), "-lite=0"),
             (
-                self.block_order == BlockOrder::Reverse,
-                "-reorder-blocks=reverse",
+                self.block_order != BlockOrder::Input,
+                self.block_order.flag(),
             ),
             (
-                self.block_order == BlockOrder::ExtTsp,
-                "-reorder-blocks=ext-tsp",
+                self.function_order != FunctionOrder::Input,
+                self.function_order.flag(),
             ),
-            (
-                self.function_order == FunctionOrder::CdSort,
-                "-reorder-functions=cdsort",
-            ),
-            (self.split.is_some(), "-split-functions"),
-            (
-                self.split == Some(SplitStrategy::EveryBlock),
-                "-split-strategy=all",
-            ),
+            (self.split.is_some(), self.split.unwrap_or_default().flags()),
             (self.split_all_cold, "-split-all-cold"),
             (self.split_landing_pads, "-split-eh"),
             (self.trap_old_code, "-trap-old-code"),
@@ -180,10 +247,12 @@ impl Options {
             (!self.skip_functions.is_empty(), "-skip-funcs"),
             (!self.only_functions.is_empty(), "-funcs"),
         ];
-        flags
+        let flags = flags
             .iter()
             .filter(|flag| flag.0)
-            .flat_map(|flag| [" ", flag.1])
-            .collect()
+            .flat_map(|flag| [" ", flag.1]);
+        let passes = (self.passes.iter())
+            .flat_map(|(pass, &is_on)| [if is_on { " -pass=" } else { " -no-pass=" }, pass.name()]);
+        flags.chain(passes).collect()
     }
 }

@@ -16,7 +16,7 @@ use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
 use crate::reuse::Prospect;
 use crate::verify::SignOff;
-use crate::{Error, Options, Progress, Report, emit, links};
+use crate::{Error, FunctionOrder, Options, Progress, Report, emit, links};
 
 /// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
 ///
@@ -79,6 +79,7 @@ fn run(
     let needs_names = profile.is_some()
         || options.instrumentation.is_some()
         || !options.skip_functions.is_empty()
+        || options.function_order == FunctionOrder::Listed
         || !options.only_functions.is_empty();
     let (names, heat) = phases.run("read profile", |_| -> Result<_> {
         let names = needs_names.then(|| input.profile_names());
@@ -95,9 +96,9 @@ fn run(
     })?;
     let heat = heat.as_ref();
     let (plan, prospect) = phases.run("plan", |_| -> Result<_> {
-        let mut choices = plan::select(&survey, heat, names.as_ref(), options)?;
-        let prospect = Prospect::open(&survey, heat, options, &mut choices);
-        Ok((Plan::make(&survey, &choices), prospect))
+        let mut selection = plan::select(&survey, heat, names.as_ref(), options)?;
+        let prospect = Prospect::open(&survey, heat, options, &mut selection.choices);
+        Ok((Plan::make(&survey, selection, options), prospect))
     })?;
 
     let mut graph = LinkGraph::new();
@@ -107,7 +108,7 @@ fn run(
         })
         .with_context(failed)?;
     phases.run("order functions", |_| {
-        code.order(&survey, heat, options, &mut graph)
+        code.order(&survey, &plan, heat, options, &mut graph)
     })?;
     let map = phases
         .run("link code", |_| {
@@ -118,7 +119,7 @@ fn run(
             links::link_code(&input, &code, &mut graph)
         })
         .with_context(failed)?;
-    let bodies = code.new_bodies(input.functions.len(), &graph);
+    let bodies = code.new_bodies(input.functions.len(), &plan, &graph);
     let layout = phases
         .run("link tables", |_| {
             if let Some((runtime, names)) = code.runtime.as_ref().zip(names.as_ref()) {

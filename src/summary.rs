@@ -40,6 +40,8 @@ impl Report {
                 .map(|gap| gap.end - gap.start)
                 .sum(),
             hot_bytes: size(code.sections.hot),
+            warm_bytes: size(code.sections.warm),
+            changes: code.changes.by_pass(),
             cold_bytes: size(code.sections.cold),
             reused_bytes: code.reuse.new_code(graph).into_iter().map(length).sum(),
             warnings: code.reuse.warning.iter().cloned().collect(),

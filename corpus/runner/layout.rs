@@ -8,7 +8,7 @@ use fastrand::Rng;
 use relace_harness::build::Variant;
 use relace_harness::elf::{Elf, Symbol};
 use relace_harness::program::Recipe;
-use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, OLD_TEXT, WORST_LAYOUT, instrumenting};
+use relace_harness::relace::{ALL_PASSES, BEST_LAYOUT, FULL_JOB, OLD_TEXT, WORST_LAYOUT, instrumenting};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// About how many names a filter lists at most. Linux limits one argument to 128 KiB.
@@ -25,6 +25,10 @@ pub enum Layout {
     HotInPlace,
     /// `Worst`, likewise.
     WorstInPlace,
+    /// That layout with every pass.
+    Passes,
+    /// Every pass that needs no counts, in the worst layout.
+    WorstPasses,
     /// The worst layout for a random half of the functions, so that old and new code call each other.
     Only {
         seed: u64,
@@ -50,7 +54,10 @@ impl Job {
         for (turn, variant) in (first_turn..).zip(Variant::ALL) {
             let mut layouts = vec![Layout::Worst];
             if variant != Variant::Symbols || seeds > 1 {
-                layouts.extend([Layout::Instrumented, Layout::Hot]);
+                layouts.extend([Layout::Instrumented, Layout::Hot, Layout::Passes]);
+            }
+            if turn % 3 == 0 || seeds > 1 {
+                layouts.push(Layout::WorstPasses);
             }
             if variant == Variant::Relocations {
                 layouts.extend([Layout::HotInPlace, Layout::WorstInPlace]);
@@ -90,6 +97,8 @@ impl Job {
             Layout::Worst => usize::MAX,
             // The hot layout moves only what has counts, so it proves that the counters ran.
             Layout::Instrumented => 0,
+            // A function may run only as copies in its callers.
+            Layout::Passes | Layout::WorstPasses => 0,
             _ => 1,
         }
     }
@@ -107,6 +116,21 @@ impl Job {
             Layout::Hot => (BEST_LAYOUT, Some(format!("-data={}", counts.display()))),
             Layout::HotInPlace => return in_place(Layout::Hot),
             Layout::WorstInPlace => return in_place(Layout::Worst),
+            Layout::Passes => {
+                let data = format!("-data={}", counts.display());
+                let flags = BEST_LAYOUT
+                    .iter()
+                    .chain(ALL_PASSES)
+                    .chain(&["-split-strategy=cdsplit", "-trap-old-code"]);
+                return flags.map(|&flag| flag.into()).chain([data]).collect();
+            }
+            Layout::WorstPasses => {
+                return WORST_LAYOUT
+                    .iter()
+                    .chain(ALL_PASSES)
+                    .map(|&flag| flag.into())
+                    .collect();
+            }
             Layout::Only { seed } => {
                 let (mut half, mut needed) = random_half(recipe, linked, seed);
                 half.append(&mut needed);

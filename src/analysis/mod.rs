@@ -135,6 +135,7 @@ impl<'a> Survey<'a> {
     pub(crate) fn inspect(
         &self,
         is_selected: impl Fn(FunctionId) -> bool + Sync,
+        moves_tables: bool,
     ) -> Vec<Option<Box<Findings>>> {
         (0..self.input.functions.len() as u32)
             .into_par_iter()
@@ -142,7 +143,7 @@ impl<'a> Survey<'a> {
             .map(FunctionId)
             .map_init(Inspector::default, |inspector, id| {
                 (self.units.leader(id) == id)
-                    .then(|| inspector.inspect(self, id, is_selected(id)))?
+                    .then(|| inspector.inspect(self, id, is_selected(id), moves_tables))?
             })
             .collect()
     }
@@ -179,7 +180,7 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
-    fn is_split_part(&self, id: FunctionId) -> bool {
+    pub(crate) fn is_split_part(&self, id: FunctionId) -> bool {
         units::is_split_part(self.input, id, &mut Rules::default())
     }
 

@@ -13,6 +13,7 @@ mod merge;
 mod messages;
 mod normalise;
 mod optimize;
+mod pass_flags;
 mod progress;
 mod rewrite;
 mod rewrite_flags;

@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::{Arg, ArgAction, Args, ValueEnum};
-use relace::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
+use clap::{Arg, ArgAction, Args};
+use relace::{Instrumentation, Options};
 
 use super::convert::RecordingFlags;
+use super::pass_flags::PassFlags;
 use super::text_file;
 
 const LAYOUT: &str = "Layout";
@@ -42,29 +43,8 @@ pub(super) struct RewriteFlags {
     #[command(flatten)]
     pub(super) recording: RecordingFlags,
 
-    /// The order of blocks within a function
-    #[arg(long, value_name = "ORDER", default_value = "none", help_heading = LAYOUT)]
-    reorder_blocks: Blocks,
-
-    /// The order of functions
-    #[arg(long, value_name = "ORDER", default_value = "none", help_heading = LAYOUT)]
-    reorder_functions: Functions,
-
-    /// Move the cold blocks of each function away from the hot ones
-    #[arg(long, switch = split_level, help_heading = LAYOUT)]
-    split_functions: Option<bool>,
-
-    /// How -split-functions cuts: into hot and cold, or at every block (for testing)
-    #[arg(long, value_name = "STRATEGY", default_value = "profile2", help_heading = LAYOUT)]
-    split_strategy: Strategy,
-
-    /// Split off every block that never ran, however small
-    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
-    split_all_cold: Option<bool>,
-
-    /// Split off landing pads too
-    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
-    split_eh: Option<bool>,
+    #[command(flatten)]
+    passes: PassFlags,
 
     /// Put new code where old code that nothing can reach was, so that the file hardly grows
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
@@ -164,27 +144,6 @@ pub(super) struct RewriteFlags {
     no_threads: Option<bool>,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Blocks {
-    None,
-    Reverse,
-    #[value(alias = "cache+")]
-    ExtTsp,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Functions {
-    None,
-    #[value(alias = "hfsort+")]
-    Cdsort,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Strategy {
-    Profile2,
-    All,
-}
-
 /// Lets `#[arg(switch = on_or_off)]` declare a flag that is on by itself, and takes `=0` or `=1`.
 pub(super) trait Switch {
     fn switch(self, parser: fn(&str) -> Result<bool, &'static str>) -> Self;
@@ -206,14 +165,6 @@ pub(super) fn on_or_off(value: &str) -> Result<bool, &'static str> {
         "0" | "false" => Ok(false),
         "1" | "true" => Ok(true),
         _ => Err("expected 0, 1, false or true"),
-    }
-}
-
-/// Levels 2 and 3 are old spellings of 1.
-fn split_level(value: &str) -> Result<bool, &'static str> {
-    match value {
-        "2" | "3" => Ok(true),
-        _ => on_or_off(value).map_err(|_| "expected 0 to 3, false or true"),
     }
 }
 
@@ -240,23 +191,9 @@ impl RewriteFlags {
         options.profile = self.data.clone();
         options.plain_samples = is_on(self.recording.basic_events);
         options.lite = self.lite;
-        options.block_order = match self.reorder_blocks {
-            Blocks::None => BlockOrder::Input,
-            Blocks::Reverse => BlockOrder::Reverse,
-            Blocks::ExtTsp => BlockOrder::ExtTsp,
-        };
-        options.function_order = match self.reorder_functions {
-            Functions::None => FunctionOrder::Input,
-            Functions::Cdsort => FunctionOrder::CdSort,
-        };
-        options.split = is_on(self.split_functions).then_some(match self.split_strategy {
-            Strategy::Profile2 => SplitStrategy::HotCold,
-            Strategy::All => SplitStrategy::EveryBlock,
-        });
-        options.split_all_cold = is_on(self.split_all_cold);
-        options.split_landing_pads = is_on(self.split_eh);
-        options.use_old_text = is_on(self.use_old_text);
-        options.huge_pages = is_on(self.hugify);
+self.passes.apply(&mut options)?;
+options.use_old_text = is_on(self.use_old_text);
+options.huge_pages = is_on(self.hugify);
         options.trap_old_code = is_on(self.trap_old_code);
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
         options.only_functions = patterns(&self.funcs, &self.funcs_file)?;
@@ -296,7 +233,9 @@ impl RewriteFlags {
     /// The files besides the input that the run reads, each with what it is.
     pub(super) fn side_inputs(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let lists = self.skip_funcs_file.iter().chain(&self.funcs_file);
-        let lists = lists.chain(&self.funcs_file_no_regex);
+        let lists = lists
+            .chain(&self.funcs_file_no_regex)
+            .chain(&self.passes.function_order);
         let profile = self.data.iter().map(|path| ("the profile", path));
         profile.chain(lists.map(|path| ("a list of functions", path)))
     }

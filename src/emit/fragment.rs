@@ -7,7 +7,7 @@ use relace_linker::{Batch, Edge, EdgeKind, LocalBlock, SymbolId, Target};
 use super::Span;
 use super::sizing::{Leap, Slot, transfer};
 use crate::analysis::Redirect;
-use crate::ir::{Block, Body, Decoded, Destination, Exit, Form, Insertion, Site, SiteKind};
+use crate::ir::{Aim, Block, Body, Decoded, Destination, Exit, Insertion, Site};
 use crate::passes::Piece;
 use crate::plan::{EntryId, Plan};
 use crate::x86::{self, Transfer};
@@ -38,28 +38,6 @@ impl Targets<'_> {
     }
 }
 
-/// How the field of `site` is computed from the address that it names: the kind, and the addend.
-/// `instruction` starts with its bytes, and `target` is what it names in the input.
-#[inline]
-pub(super) fn field_rule(site: &Site, instruction: &[u8], target: u64) -> (EdgeKind, i64) {
-    match site.kind {
-        SiteKind::Field(Form::Absolute32) if target >> 31 == 0 => (EdgeKind::Pointer32Signed, 0),
-        SiteKind::Field(Form::Absolute32) => (EdgeKind::Pointer32, 0),
-        SiteKind::Field(Form::Absolute64) => (EdgeKind::Pointer64, 0),
-        SiteKind::Field(Form::FromGot) => {
-            let stored = instruction[site.field.into()..]
-                .first_chunk()
-                .copied()
-                .map_or(0, u64::from_le_bytes);
-            (EdgeKind::Pointer64, stored.wrapping_sub(target) as i64)
-        }
-        _ => (
-            EdgeKind::Delta32,
-            i64::from(site.field) - i64::from(site.length),
-        ),
-    }
-}
-
 pub(super) struct FragmentWriter<'a, 'data> {
     pub(super) batch: &'a mut Batch<'data>,
     /// Which input code each stretch of the fragment stands for.
@@ -73,22 +51,24 @@ pub(super) struct FragmentWriter<'a, 'data> {
     pub(super) redirects: (&'a [Redirect], LocalBlock),
 }
 
-impl FragmentWriter<'_, '_> {
+impl<'a> FragmentWriter<'a, '_> {
     /// Fills the open block.
     pub(super) fn write(&mut self, piece: &Piece) {
         self.spans.clear();
-        if self.slots[piece.blocks[0] as usize].offset > 0 {
-            self.open_span(self.body.blocks[piece.blocks[0] as usize].address, 0);
-            self.batch.extend(&[x86::NO_OPERATION]);
-        }
         for (position, &index) in piece.blocks.iter().enumerate() {
             let (block, slot) = (
                 &self.body.blocks[index as usize],
                 &self.slots[index as usize],
             );
+            if slot.offset > self.batch.offset() {
+                self.open_span(block.address, 0);
+                x86::no_operations(slot.offset - self.batch.offset(), |bytes| {
+                    self.batch.extend(bytes)
+                });
+            }
             self.write_body(index, block, slot);
             if let Some((condition, leap)) = slot.branch {
-                self.open_span(block.end(), 0);
+                self.open_stand_in(block.end(), !self.is_guard(index, slot));
                 self.leap(
                     transfer(self.body, block, condition),
                     leap,
@@ -105,7 +85,9 @@ impl FragmentWriter<'_, '_> {
                     self.batch.extend(&[x86::TRAP]);
                 }
                 Some(leap) => {
-                    self.open_span(self.stands_for(block, leap.to), 0);
+                    let is_original =
+                        block.exit == Exit::Jump && (block.size > 0 || slot.size == 0);
+                    self.open_stand_in(self.stands_for(block, leap.to), is_original);
                     // A block that is only this jump must keep it, or its address would be another's.
                     let may_vanish = position + 1 == piece.blocks.len() && slot.size > 0;
                     self.leap(Transfer::Jump, leap, slot.piece, may_vanish);
@@ -121,7 +103,53 @@ impl FragmentWriter<'_, '_> {
             offset: self.batch.offset(),
             copied,
             stack_depth: 0,
+            stands_in: false,
         });
+    }
+
+    /// Opens a span of our own code, which may do the work of the instruction at `input`.
+    fn open_stand_in(&mut self, input: u64, stands_in: bool) {
+        self.spans.push(Span {
+            input,
+            offset: self.batch.offset(),
+            copied: 0,
+            stack_depth: 0,
+            stands_in,
+        });
+    }
+
+    fn insertions(
+        &self,
+        index: u32,
+        slot: &Slot,
+    ) -> impl Iterator<Item = &'a Insertion<'a>> + use<'a> {
+        let all = self.body.insertions.get(slot.first_insertion as usize..);
+        all.unwrap_or_default()
+            .iter()
+            .take_while(move |it| it.block == index)
+    }
+
+    /// Whether a block's branch is none of the input's, but tests what inserted code has compared.
+    fn is_guard(&self, index: u32, slot: &Slot) -> bool {
+        let block = &self.body.blocks[index as usize];
+        let mut sites = self.body.part_of(block).code.sites_at(block.end());
+        self.insertions(index, slot).any(|it| it.replaces.is_none())
+            && !sites.any(|it| it.is_direct())
+    }
+
+    fn target(&self, aim: Aim) -> (Target, i64) {
+        match aim {
+            Aim::Fixed(target) => (target, 0),
+            Aim::Code(address) => (self.targets.code(address), 0),
+            Aim::Pointer(address) => (self.targets.pointer(address), 0),
+            Aim::Block(index) => {
+                let slot = &self.slots[index as usize];
+                (
+                    self.first_block.offset(slot.piece).into(),
+                    slot.offset.into(),
+                )
+            }
+        }
     }
 
     /// The input address whose unwind rules hold at the jump that closes `block`.
@@ -135,52 +163,45 @@ impl FragmentWriter<'_, '_> {
 
     /// The block's own bytes, with the code that is inserted among them.
     fn write_body(&mut self, index: u32, block: &Block, slot: &Slot) {
-        let insertions = self
-            .body
-            .insertions
-            .get(slot.first_insertion as usize..)
-            .unwrap_or_default();
         let (mut start, mut sites) = (block.address, self.body.sites(block));
         let code = &self.body.part_of(block).code;
-        for insertion in insertions
-            .iter()
-            .take_while(|insertion| insertion.block == index)
-        {
-            let before = sites
-                .iter()
-                .take_while(|site| code.address + u64::from(site.offset) < insertion.address)
-                .count();
-            self.copy(code, start..insertion.address, &sites[..before]);
-            (start, sites) = (insertion.address, &sites[before..]);
+        for insertion in self.insertions(index, slot) {
+            let before = |address| {
+                sites.partition_point(|site| code.address + u64::from(site.offset) < address)
+            };
+            self.copy(
+                code,
+                start..insertion.address,
+                &sites[..before(insertion.address)],
+            );
+            start = insertion.address + u64::from(insertion.replaces.unwrap_or(0));
+            sites = &sites[before(start)..];
             self.insert(insertion);
         }
         self.copy(code, start..block.end(), sites);
     }
 
-    fn insert(
-        &mut self,
-        Insertion {
-            address, snippet, ..
-        }: &Insertion,
-    ) {
-        let start = self.batch.offset();
+    fn insert(&mut self, insertion: &Insertion) {
+        let (start, snippet) = (self.batch.offset(), insertion.snippet);
         for &(offset, stack_depth) in [(0, 0)].iter().chain(snippet.depths) {
             if usize::from(offset) < snippet.bytes.len() {
                 self.spans.push(Span {
-                    input: *address,
+                    input: insertion.address,
                     offset: start + u32::from(offset),
                     copied: 0,
                     stack_depth,
+                    stands_in: insertion.replaces.is_some(),
                 });
             }
         }
         self.batch.extend(snippet.bytes);
-        for &(offset, target, addend) in snippet.fields {
+        for field in snippet.fields {
+            let (target, offset) = self.target(field.aim);
             self.batch.add_edge(Edge::new(
-                start + u32::from(offset),
-                EdgeKind::Delta32,
+                start + u32::from(field.offset),
+                field.kind,
                 target,
-                i64::from(addend) - 4,
+                offset + field.addend,
             ));
         }
     }
@@ -219,15 +240,12 @@ impl FragmentWriter<'_, '_> {
                     .iter()
                     .any(|it| it.address == code.address + u64::from(site.offset))
             };
-            let target = match site.kind {
-                SiteKind::Call => self.targets.code(address),
-                SiteKind::Address | SiteKind::Field(_) if !is_redirected() => {
-                    self.targets.pointer(address)
-                }
-                SiteKind::Access | SiteKind::Anchor => Target::Absolute(address),
-                _ => continue,
+            let target = match site.aim(address) {
+                Some(Aim::Pointer(_)) if is_redirected() => continue,
+                Some(aim) => self.target(aim).0,
+                None => continue,
             };
-            let (kind, addend) = field_rule(site, &code.bytes[site.offset as usize..], address);
+            let (kind, addend) = site.field_rule(&code.bytes[site.offset as usize..], address);
             let field = shift.wrapping_add(site.offset) + u32::from(site.field);
             self.batch.add_edge(Edge::new(field, kind, target, addend));
         }

@@ -6,6 +6,7 @@ mod sizing;
 mod tables;
 mod worker;
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -23,12 +24,13 @@ use crate::huge_pages::HugePages;
 use crate::input::FunctionId;
 use crate::instrument::{Counting, Runtime};
 use crate::metadata::exceptions::CallSite;
+use crate::passes::{Changes, Optimiser, Temperature};
 use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::progress::Phase;
 use crate::reuse::Reuse;
 use crate::x86::HUGE_PAGE_SIZE;
-use crate::{DynamicStatistics, Options, passes};
+use crate::{DynamicStatistics, Options, Pass, passes};
 
 /// Functions per parallel task. Fixed, so that the output does not depend on the threads.
 const TASK_SIZE: u32 = 256;
@@ -42,11 +44,14 @@ pub(crate) struct Span {
     pub(crate) copied: u32,
     /// How far our own code has moved the stack pointer down.
     pub(crate) stack_depth: u16,
+    /// Whether our own code does the work of the instruction at `input`.
+    pub(crate) stands_in: bool,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct CodeSections {
     pub(crate) hot: SectionId,
+    pub(crate) warm: SectionId,
     pub(crate) cold: SectionId,
     /// Instrumentation's routines and counters.
     pub(crate) injected: SectionId,
@@ -69,7 +74,7 @@ pub(crate) struct Fragment {
     pub(crate) function: FunctionId,
     /// Its position among the fragments of its function. The first holds the entry.
     pub(crate) ordinal: u32,
-    pub(crate) is_cold: bool,
+    pub(crate) temperature: Temperature,
     unwind_program: [u32; 2],
     call_sites: [u32; 2],
 }
@@ -87,6 +92,7 @@ pub(crate) struct Code {
     pub(crate) sections: CodeSections,
     pub(crate) groups: Vec<Group>,
     pub(crate) statistics: DynamicStatistics,
+    pub(crate) changes: Changes,
     pub(crate) runtime: Option<Runtime>,
     pub(crate) reuse: Reuse,
     pub(crate) huge_pages: Option<HugePages>,
@@ -130,7 +136,7 @@ pub(crate) struct NewBody {
 
 impl Code {
     /// For each of `count` functions, once the code is placed.
-    pub(crate) fn new_bodies(&self, count: usize, graph: &LinkGraph) -> Vec<NewBody> {
+    pub(crate) fn new_bodies(&self, count: usize, plan: &Plan, graph: &LinkGraph) -> Vec<NewBody> {
         let mut bodies = vec![NewBody::default(); count];
         for group in &self.groups {
             for fragments in group.functions() {
@@ -143,38 +149,50 @@ impl Code {
                     size: (end - address) as u32,
                     fragments: fragments.len() as u32,
                 };
+                for twin in plan.folds.twins(fragments[0].function) {
+                    bodies[twin.index()] = bodies[fragments[0].function.index()];
+                }
             }
         }
         bodies
     }
 
-    /// Puts the hot fragments in the order that the options ask for.
+    /// Puts the hot fragments in the order that the options ask for, and the warm ones likewise.
     pub(crate) fn order(
         &self,
         survey: &Survey,
+        plan: &Plan,
         heat: Option<&Heat>,
         options: &Options,
         graph: &mut LinkGraph,
     ) -> Result<()> {
-        let mut hot = Vec::new();
-        for group in &self.groups {
-            let blocks = group
-                .fragments
-                .iter()
-                .filter(|it| !it.is_cold)
-                .map(|it| (it.function, group.block(it)));
-            hot.extend(blocks.map(|(function, block)| (function, graph.block_size(block), block)));
-        }
-        passes::order_functions(
-            &mut hot,
+        let [hot, warm] = [Temperature::Hot, Temperature::Warm].map(|wanted| {
+            let mut blocks = Vec::new();
+            for group in &self.groups {
+                let fragments = group.fragments.iter().filter(|it| it.temperature == wanted);
+                blocks.extend(fragments.map(|it| (it.function, group.block(it))));
+            }
+            blocks.sort_by_key(|&(id, _)| id);
+            blocks
+        });
+        let sizes: Vec<_> = hot
+            .iter()
+            .map(|&(id, block)| (id, graph.block_size(block)))
+            .collect();
+        let order = passes::order_functions(
+            &sizes,
             &survey.input.functions,
+            plan,
             heat,
             options.function_order,
         );
-        Ok(graph.reorder(
-            self.sections.hot,
-            hot.into_iter().map(|(.., block)| block).collect(),
-        )?)
+        let hot = order.iter().map(|&position| hot[position as usize]);
+        let warm_block = |(id, _)| Some(warm[warm.binary_search_by_key(&id, |it| it.0).ok()?].1);
+        graph.reorder(
+            self.sections.warm,
+            hot.clone().filter_map(warm_block).collect(),
+        )?;
+        Ok(graph.reorder(self.sections.hot, hot.map(|it| it.1).collect())?)
     }
 }
 
@@ -193,7 +211,8 @@ pub(crate) fn emit<'a>(
         1
     };
     let sections = CodeSections {
-        hot: graph.add_section(Section::new(".text", Protection::ReadExecute).aligned(boundary)),
+hot: graph.add_section(Section::new(".text", Protection::ReadExecute).aligned(boundary)),
+warm: graph.add_section(Section::new(".text.warm", Protection::ReadExecute)),
         cold: graph.add_section(Section::new(".text.cold", Protection::ReadExecute)),
         injected: graph.add_section(Section::new(".text.injected", Protection::ReadExecute)),
         counters: graph.add_section(Section::new(".relace.counters", Protection::ReadWrite)),
@@ -210,10 +229,12 @@ pub(crate) fn emit<'a>(
     let counting = instrumentation
         .map(|it| Counting::prepare(survey.input, it, count.div_ceil(TASK_SIZE), graph))
         .transpose()?;
+    let optimiser = Optimiser::new(survey, plan, heat, options);
     let job = Job {
         survey,
         heat,
         options,
+        optimiser: &optimiser,
         targets,
         sections,
         counting: counting.as_ref(),
@@ -243,13 +264,21 @@ pub(crate) fn emit<'a>(
         huge_pages: None,
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
+        changes: Changes::default(),
     };
+    let mut tables = Vec::new();
     for task in tasks.into_iter().filter(|task| !task.fragments.is_empty()) {
         let appended = graph.append(task.batch);
         for (symbol, block, offset) in task.definitions {
             graph.define(symbol, appended.block(block), offset);
         }
         code.statistics.add(&task.statistics);
+        code.changes.add(&task.changes);
+        tables.extend(
+            task.tables
+                .iter()
+                .map(|&(uses, block)| (uses, appended.block(block))),
+        );
         code.groups.push(Group {
             appended,
             fragments: task.fragments,
@@ -257,6 +286,13 @@ pub(crate) fn emit<'a>(
             call_sites: task.call_sites,
         });
     }
+    code.changes
+        .note(Pass::FoldFunctions, plan.folds.len() as u64);
+    if options.runs(Pass::MoveJumpTables) {
+        code.changes.note(Pass::MoveJumpTables, tables.len() as u64);
+    }
+    tables.sort_by_key(|&(uses, _)| Reverse(uses));
+    graph.reorder(sections.tables, tables.into_iter().map(|it| it.1).collect())?;
     Ok(code)
 }
 

@@ -4,7 +4,6 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind};
 
-use super::fragment::field_rule;
 use crate::analysis::Survey;
 use crate::input::FunctionId;
 use crate::ir::{Decoded, Form, SiteKind};
@@ -140,7 +139,7 @@ impl Patcher<'_> {
                 };
                 if moves {
                     let (kind, addend) =
-                        field_rule(site, &code.bytes[site.offset as usize..], target);
+                        site.field_rule(&code.bytes[site.offset as usize..], target);
                     let place = code.address + u64::from(site.offset) + u64::from(site.field);
                     patches.push(Patch::field(
                         place,

@@ -3,12 +3,14 @@
 use bumpalo::Bump;
 
 use crate::ir::{Block, Body, Condition, Destination, Exit, Roles};
-use crate::passes::Piece;
+use crate::passes::{CACHE_LINE, Piece};
 use crate::profile::Counts;
 use crate::x86::{self, Transfer};
 
 /// Every round leaves valid code, so stopping early only costs a few bytes.
 const SHRINKING_ROUNDS: usize = 6;
+/// The most padding that a loop gets.
+const LOOP_PADDING_LIMIT: u32 = 24;
 
 /// Where a block goes, and how it ends there.
 #[derive(Clone, Copy)]
@@ -98,19 +100,25 @@ pub(super) fn size<'a>(
     }
     for (index, insertion) in body.insertions.iter().enumerate().rev() {
         let slot = &mut slots[insertion.block as usize];
-        slot.size += insertion.snippet.bytes.len() as u32;
+        slot.size = slot.size.wrapping_add_signed(insertion.growth());
         slot.first_insertion = index as u32;
     }
     let sizes = arena.alloc_slice_fill_iter(pieces.iter().map(|piece| {
         let start = u32::from(starts_with_landing_pad(body, piece, slots));
-        let mut size = place(piece, start, slots);
+        // Branches that reach past the most padding also reach past less.
+        let worst = |_, _| LOOP_PADDING_LIMIT;
+        let mut size = place(piece, start, slots, worst);
         for _ in 0..SHRINKING_ROUNDS {
             if !shrink(body, piece, slots) {
                 break;
             }
-            size = place(piece, start, slots);
+            size = place(piece, start, slots, worst);
         }
-        size
+        if piece.loops.is_empty() {
+            size
+        } else {
+            place(piece, start, slots, loop_padding)
+        }
     }));
     Sizes {
         slots,
@@ -166,12 +174,36 @@ impl Slot {
     }
 }
 
-fn place(piece: &Piece, mut offset: u32, slots: &mut [Slot]) -> u32 {
-    for &index in piece.blocks {
+/// `padding` is asked with the offset and the size of each loop.
+fn place(
+    piece: &Piece,
+    mut offset: u32,
+    slots: &mut [Slot],
+    padding: impl Fn(u32, u32) -> u32,
+) -> u32 {
+    let mut loops = piece.loops.iter().peekable();
+    for (position, &index) in piece.blocks.iter().enumerate() {
+        if let Some(positions) = loops.next_if(|it| it.start == position) {
+            let sizes = piece.blocks[positions.clone()]
+                .iter()
+                .map(|&it| slots[it as usize].whole_size());
+            offset += padding(offset, sizes.sum());
+        }
         slots[index as usize].offset = offset;
         offset += slots[index as usize].whole_size();
     }
     offset
+}
+
+/// The padding to the next cache line, if that is short and the loop then touches one line fewer.
+fn loop_padding(offset: u32, size: u32) -> u32 {
+    let padding = offset.wrapping_neg() % CACHE_LINE;
+    let saves_line = (offset % CACHE_LINE + size).div_ceil(CACHE_LINE) > size.div_ceil(CACHE_LINE);
+    if saves_line && padding <= LOOP_PADDING_LIMIT {
+        padding
+    } else {
+        0
+    }
 }
 
 /// Shortens every branch that reaches even if no other does. Returns whether any did.

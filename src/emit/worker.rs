@@ -8,16 +8,16 @@ use relace_linker::{AddressMap, Batch, LocalBlock, SymbolId};
 use super::fragment::{FragmentWriter, Targets};
 use super::sizing::{self, Sizes};
 use super::{CodeSections, Fragment, Span, tables};
-use crate::analysis::{Findings, Survey};
+use crate::analysis::Survey;
 use crate::input::FunctionId;
 use crate::instrument::{Counted, Counting, Instrumenter};
 use crate::ir::{Body, Roles};
 use crate::metadata::exceptions::{CallSite, ExceptionTable, translate_call_sites};
 use crate::metadata::unwind::{Rules, write_program};
-use crate::passes::{self, Piece};
+use crate::passes::{self, Changes, Draft, Optimiser, Piece, Temperature};
 use crate::plan::EntryId;
 use crate::profile::Heat;
-use crate::{BlockOrder, DynamicStatistics, Options};
+use crate::{DynamicStatistics, Options};
 
 /// What all workers share.
 #[derive(Clone, Copy)]
@@ -25,6 +25,7 @@ pub(super) struct Job<'a> {
     pub(super) survey: &'a Survey<'a>,
     pub(super) heat: Option<&'a Heat>,
     pub(super) options: &'a Options,
+    pub(super) optimiser: &'a Optimiser<'a>,
     pub(super) targets: Targets<'a>,
     pub(super) sections: CodeSections,
     pub(super) counting: Option<&'a Counting<'a>>,
@@ -39,10 +40,14 @@ pub(super) struct Emitted<'data> {
     pub(super) call_sites: Vec<CallSite>,
     pub(super) definitions: Vec<(SymbolId, LocalBlock, u32)>,
     pub(super) statistics: DynamicStatistics,
+    pub(super) changes: Changes,
+    /// Each copy of a table, with how often it is used.
+    pub(super) tables: Vec<(u64, LocalBlock)>,
     pub(super) counted: Option<Counted>,
 }
 
 /// An entry of the address map.
+#[derive(Clone, Copy)]
 struct Pair {
     input: u64,
     length: u32,
@@ -79,7 +84,8 @@ impl<'a> Worker<'a> {
         } = self.job;
         let leaders = ids
             .map(FunctionId)
-            .filter(|&id| survey.units.leader(id) == id && targets.plan.fate(id).is_moved());
+            .filter(|&id| survey.units.leader(id) == id && targets.plan.fate(id).is_moved())
+            .filter(|&id| !targets.plan.folds.is_folded(id));
         let parts = leaders
             .clone()
             .flat_map(|leader| survey.units.parts(leader));
@@ -117,30 +123,25 @@ impl<'a> Worker<'a> {
         instrumenter: Option<&mut Instrumenter>,
         emitted: &mut Emitted,
     ) {
-        let Job {
-            survey,
-            heat,
-            options,
-            targets,
-            ..
-        } = self.job;
-        let findings = targets.plan.findings(leader);
-        let mut body = survey.lift(arena, leader, targets.plan.entries(leader));
-        let mut counts = heat.map(|heat| heat.counts(arena, &body));
-        let reordered = counts
-            .as_mut()
-            .filter(|_| options.block_order == BlockOrder::ExtTsp);
-        let threaded = reordered.map_or(0, |counts| passes::thread_jumps(arena, &mut body, counts));
-        let pieces = match instrumenter {
-            Some(instrumenter) => instrumenter.instrument(arena, &mut body, findings),
-            None => passes::arrange(arena, &body, counts.as_ref(), options),
-        };
-        if let Some(counts) = counts.as_ref().filter(|_| options.dynamic_statistics) {
-            passes::count_branches(&body, pieces, counts, threaded, &mut emitted.statistics);
+        let (mut draft, options) = (self.lift(arena, leader), self.job.options);
+        if options.dynamic_statistics {
+            emitted.statistics.count_before(&draft);
         }
-        let sizes = sizing::size(arena, &body, pieces, counts.as_ref());
+        let pieces = match instrumenter {
+            Some(instrumenter) => instrumenter.instrument(arena, &mut draft.body, draft.findings),
+            None => self
+                .job
+                .optimiser
+                .optimise(&mut draft, &mut emitted.changes),
+        };
+        if options.dynamic_statistics {
+            emitted.statistics.count_after(&draft, pieces);
+        }
+        let (body, findings, targets) = (&draft.body, draft.findings, self.job.targets);
+        let sizes = sizing::size(arena, body, pieces, draft.counts.as_ref());
+        let first_pair = self.pairs.len();
         let first_block = emitted.batch.next_block();
-        self.name_entries(&body, &sizes, first_block, emitted);
+        self.name_entries(body, &sizes, first_block, emitted);
         let redirects = (
             findings.map_or(&[][..], |it| &it.redirects),
             first_block.offset(pieces.len() as u32),
@@ -156,7 +157,7 @@ impl<'a> Worker<'a> {
                     batch,
                     spans,
                     targets,
-                    body: &body,
+                    body,
                     slots: sizes.slots,
                     first_block,
                     redirects,
@@ -166,25 +167,71 @@ impl<'a> Worker<'a> {
             }
             sizes_left = &sizes_left[pieces.len()..];
         }
-        if let Some(findings) = findings {
-            self.copy_tables(findings, &body, &sizes, first_block, &mut emitted.batch);
+        self.copy_tables(&draft, &sizes, first_block, emitted);
+        self.share_with_twins(leader, first_pair, first_block, emitted);
+    }
+
+    /// The counts of folded functions are those of the body that they share.
+    fn lift<'unit>(&self, arena: &'unit Bump, leader: FunctionId) -> Draft<'unit>
+    where
+        'a: 'unit,
+    {
+        let (survey, plan) = (self.job.survey, self.job.targets.plan);
+        let body = survey.lift(arena, leader, plan.entries(leader));
+        let counts = self.job.heat.map(|heat| {
+            let mut counts = heat.counts(arena, &body);
+            for twin in plan.folds.twins(leader) {
+                counts.absorb(&heat.counts(arena, &survey.lift(arena, twin, &[])));
+            }
+            counts
+        });
+        Draft {
+            arena,
+            body,
+            counts,
+            findings: plan.findings(leader),
+        }
+    }
+
+    /// Repeats the pairs of `owner`, which start at `first_pair`, for each function that is folded into it.
+    fn share_with_twins(
+        &mut self,
+        owner: FunctionId,
+        first_pair: usize,
+        entry: LocalBlock,
+        emitted: &mut Emitted,
+    ) {
+        let (functions, targets) = (&self.job.survey.input.functions, self.job.targets);
+        let own = first_pair..self.pairs.len();
+        for twin in targets.plan.folds.twins(owner) {
+            emitted
+                .definitions
+                .push((targets.symbol(EntryId(twin.0)), entry, 0));
+            for index in own.clone() {
+                let pair = self.pairs[index];
+                let input = pair.input - functions[owner].address + functions[twin].address;
+                self.pairs.push(Pair { input, ..pair });
+            }
         }
     }
 
     fn copy_tables(
         &mut self,
-        findings: &Findings,
-        body: &Body,
+        draft: &Draft,
         sizes: &Sizes,
         first_block: LocalBlock,
-        batch: &mut Batch,
+        emitted: &mut Emitted,
     ) {
+        let Some(findings) = draft.findings else {
+            return;
+        };
+        let (batch, first_table) = (&mut emitted.batch, emitted.tables.len());
         for table in &findings.copies {
             let block = batch.start_block(self.job.sections.tables, table.width.into());
             tables::write_copy(
                 self.job.survey.input,
                 table,
-                body,
+                &draft.body,
                 sizes.slots,
                 first_block,
                 batch,
@@ -195,6 +242,17 @@ impl<'a> Worker<'a> {
                 block,
                 offset: 0,
             });
+            emitted.tables.push((0, block));
+        }
+        for redirect in &findings.redirects {
+            let user = draft
+                .counts
+                .as_ref()
+                .zip(draft.body.block_at(redirect.address));
+            let uses = &mut emitted.tables[first_table + redirect.copy as usize].0;
+            *uses = user
+                .map_or(0, |(counts, block)| counts.blocks[block as usize])
+                .max(*uses);
         }
     }
 
@@ -227,14 +285,12 @@ impl<'a> Worker<'a> {
             size,
             heat.is_some(),
         );
-        let block = batch.start_block(
-            if piece.is_cold {
-                sections.cold
-            } else {
-                sections.hot
-            },
-            alignment.bytes,
-        );
+        let section = match piece.temperature {
+            Temperature::Hot => sections.hot,
+            Temperature::Warm => sections.warm,
+            Temperature::Cold => sections.cold,
+        };
+        let block = batch.start_block(section, alignment.bytes);
         if let Some(limit) = alignment.padding_limit {
             batch.limit_padding(limit);
         }
@@ -304,8 +360,8 @@ impl<'a> Worker<'a> {
                 &mut emitted.call_sites,
             );
         }
-        if self.job.options.needs_whole_map() {
-            let copies = self.spans.iter().filter(|span| span.copied > 0);
+if self.job.options.needs_whole_map() {
+let copies = self.spans.iter().filter(|span| span.copied > 0 || span.stands_in);
             self.pairs.extend(copies.map(|span| Pair {
                 input: span.input,
                 length: span.copied,
@@ -317,7 +373,7 @@ impl<'a> Worker<'a> {
             block,
             function: id,
             ordinal: piece.ordinal,
-            is_cold: piece.is_cold,
+            temperature: piece.temperature,
             unwind_program: [starts[0], emitted.unwind_programs.len() as u32],
             call_sites: [starts[1], emitted.call_sites.len() as u32],
         });

@@ -9,7 +9,7 @@ use super::graph::{Candidate, FlagsAtEntries, Graph, Place};
 use crate::analysis::Findings;
 use crate::disjoint::DisjointSets;
 use crate::ir::{Block, Body, Destination, Exit, Insertion, Roles};
-use crate::passes::Piece;
+use crate::passes::{Piece, Temperature};
 use crate::x86;
 
 /// What the counting code of one task refers to.
@@ -71,7 +71,7 @@ impl<'a> Instrumenter<'a> {
         self.graph.flow.encode(&mut self.description);
 
         let mut blocks = ArenaVec::with_capacity_in(2 * body.blocks.len(), arena);
-        blocks.extend_from_slice_copy(body.blocks);
+        blocks.extend_from_slice_copy(&body.blocks);
         let mut insertions = ArenaVec::with_capacity_in(2 * body.blocks.len(), arena);
         for (arc, candidate) in self.graph.flow.arcs.iter().zip(&self.graph.candidates) {
             if arc.is_counted {
@@ -84,6 +84,7 @@ impl<'a> Instrumenter<'a> {
                     8 * self.counters,
                 );
                 insertions.push(Insertion {
+                    replaces: None,
                     block,
                     address,
                     snippet,
@@ -101,6 +102,7 @@ impl<'a> Instrumenter<'a> {
                     self.setting.recorder,
                 );
                 insertions.extend(snippet.map(|snippet| Insertion {
+                    replaces: None,
                     block: candidate.block,
                     address: from,
                     snippet,
@@ -110,8 +112,8 @@ impl<'a> Instrumenter<'a> {
         }
         insertions.sort_by_key(|insertion| (insertion.block, insertion.address));
         let first_new = body.blocks.len() as u32;
-        body.blocks = blocks.into_bump_slice_mut();
-        body.insertions = insertions.into_bump_slice();
+        body.blocks = blocks;
+        body.insertions = insertions;
         arrange(arena, body, first_new)
     }
 
@@ -181,7 +183,8 @@ fn arrange<'a>(arena: &'a Bump, body: &Body, first_new: u32) -> &'a [Piece<'a>] 
         Piece {
             part: part as u32,
             ordinal: 0,
-            is_cold: false,
+            temperature: Temperature::Hot,
+            loops: &[],
             blocks: blocks.into_bump_slice(),
         }
     })

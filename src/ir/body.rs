@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bumpalo::collections::Vec as ArenaVec;
+
 use super::{Condition, Decoded, Insertion, Site};
 use crate::input::FunctionId;
 
@@ -10,11 +12,11 @@ pub(crate) struct Body<'a> {
     /// By address.
     pub(crate) parts: &'a [Part<'a>],
     /// By address, covering every byte of the parts. Blocks that a pass adds come last.
-    pub(crate) blocks: &'a mut [Block],
+    pub(crate) blocks: ArenaVec<'a, Block>,
     /// Addresses outside the unit that blocks lead to.
     pub(crate) outside: &'a [u64],
-    /// By block, then by address.
-    pub(crate) insertions: &'a [Insertion<'a>],
+    /// By block, then by address, once the passes are done.
+    pub(crate) insertions: ArenaVec<'a, Insertion<'a>>,
 }
 
 pub(crate) struct Part<'a> {

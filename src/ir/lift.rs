@@ -61,9 +61,9 @@ pub(crate) fn lift<'a>(arena: &'a Bump, sources: &[Source<'a>], entries: &[Entry
     let outside = lifter.outside.into_bump_slice();
     let mut body = Body {
         parts,
-        blocks: blocks.into_bump_slice_mut(),
+        blocks,
         outside,
-        insertions: &[],
+        insertions: ArenaVec::new_in(arena),
     };
     mark_live(arena, &mut body);
     body

@@ -9,7 +9,7 @@ mod site;
 mod step;
 
 pub(crate) use body::{Block, Body, Destination, Entry, Exit, Part, Roles};
-pub(crate) use insertion::{Insertion, Snippet};
+pub(crate) use insertion::{Aim, Insertion, Reference, Snippet};
 pub(crate) use lift::{Source, lift};
 pub(crate) use site::{Condition, Decoded, Form, Pointer, Site, SiteKind};
 pub(crate) use step::{Memory, Operand, Operation, Register, Step};

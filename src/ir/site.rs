@@ -1,5 +1,9 @@
 //! Sites: the instructions that transfer control or hold an address. All others are only copied.
 
+use relace_linker::{EdgeKind, Target};
+
+use super::Aim;
+
 /// One such instruction. One that does both, such as `jmp *slot(%rip)`, has two sites.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Site {
@@ -102,6 +106,42 @@ impl Site {
             self.kind,
             Jump | Branch(_) | IndirectJump | Return | Trap | Invalid
         )
+    }
+
+    /// What a copy's address field must name, if the input's names `target`.
+    /// `None` if it has no such field, or is a closing branch.
+    #[inline]
+    pub(crate) fn aim(&self, target: u64) -> Option<Aim> {
+        match self.kind {
+            SiteKind::Call => Some(Aim::Code(target)),
+            SiteKind::Address | SiteKind::Field(_) => Some(Aim::Pointer(target)),
+            SiteKind::Access | SiteKind::Anchor => Some(Aim::Fixed(Target::Absolute(target))),
+            _ => None,
+        }
+    }
+
+    /// How its field is computed from the address that it names: the kind, and the addend.
+    /// `instruction` starts with its bytes, and `target` is what it names in the input.
+    #[inline]
+    pub(crate) fn field_rule(&self, instruction: &[u8], target: u64) -> (EdgeKind, i64) {
+        match self.kind {
+            SiteKind::Field(Form::Absolute32) if target >> 31 == 0 => {
+                (EdgeKind::Pointer32Signed, 0)
+            }
+            SiteKind::Field(Form::Absolute32) => (EdgeKind::Pointer32, 0),
+            SiteKind::Field(Form::Absolute64) => (EdgeKind::Pointer64, 0),
+            SiteKind::Field(Form::FromGot) => {
+                let stored = instruction[self.field.into()..]
+                    .first_chunk()
+                    .copied()
+                    .map_or(0, u64::from_le_bytes);
+                (EdgeKind::Pointer64, stored.wrapping_sub(target) as i64)
+            }
+            _ => (
+                EdgeKind::Delta32,
+                i64::from(self.field) - i64::from(self.length),
+            ),
+        }
     }
 
     /// Whether execution never goes on to the next instruction.

@@ -1,7 +1,9 @@
 //! Orders for blocks and functions, computed from sizes and counts alone.
 
+pub(crate) mod call_clusters;
 pub(crate) mod cd_sort;
 pub(crate) mod ext_tsp;
+pub(crate) mod greedy;
 #[cfg(test)]
 mod tests;
 
@@ -33,6 +35,21 @@ pub(crate) struct Call {
 
 /// The end of a linked list, or an index that is absent.
 const NONE: u32 = u32::MAX;
+
+/// A number that looks random, and is the same in every run.
+pub(crate) fn scramble(seed: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&seed.to_le_bytes())
+}
+
+/// Sorts chains of nodes by falling count per byte.
+fn by_density(chains: &mut [Vec<u32>], nodes: &[Node]) {
+    chains.sort_by_cached_key(|chain| {
+        let sum =
+            |of: fn(&Node) -> f64| chain.iter().map(|&it| of(&nodes[it as usize])).sum::<f64>();
+        let density = sum(|it| it.count as f64) / sum(|it| it.size.into()).max(1.0);
+        std::cmp::Reverse(density.abs().to_bits())
+    });
+}
 
 /// A heap key: the highest gain comes first and, among equals, the lowest index.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -15,8 +15,9 @@ use crate::reuse::Reuse;
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
 const BUILD_ID_SIZE: usize = 20;
 /// The sections of the graph that the output names.
-const NEW_SECTIONS: [(&str, elf::SectionType); 10] = [
+const NEW_SECTIONS: [(&str, elf::SectionType); 11] = [
     (".text", elf::SHT_PROGBITS),
+    (".text.warm", elf::SHT_PROGBITS),
     (".text.cold", elf::SHT_PROGBITS),
     (".text.injected", elf::SHT_PROGBITS),
     (".relace.counters", elf::SHT_NOBITS),

@@ -1,10 +1,10 @@
 //! Aligns fragments.
 
-use super::Piece;
+use super::{Piece, Temperature};
 use crate::input::Function;
 use crate::plan::Treatment;
 
-const CACHE_LINE: u32 = 64;
+pub(crate) const CACHE_LINE: u32 = 64;
 /// The most padding that starting on a cache line is worth.
 const HOT_PADDING_LIMIT: u32 = 32;
 /// Loaders promise no more than a page.
@@ -31,15 +31,21 @@ pub(crate) fn alignment(
     } else if treatment.contains(Treatment::KEEP_ALIGNMENT) {
         // Programs keep tags in the low bits of function pointers, as C++ member pointers do.
         (as_before(LARGEST_LOG), None)
-    } else if piece.is_cold {
+    } else if piece.temperature == Temperature::Cold {
         (2, None)
     } else if is_profiled {
         (CACHE_LINE, Some(size.min(HOT_PADDING_LIMIT) as u8))
     } else {
         (as_before(USUAL_LOG), None)
     };
+    // The padding before a loop counts from the start of a line.
+    let has_loops = !piece.loops.is_empty();
     Alignment {
-        bytes,
-        padding_limit,
+        bytes: if has_loops {
+            bytes.max(CACHE_LINE)
+        } else {
+            bytes
+        },
+        padding_limit: padding_limit.filter(|_| !has_loops),
     }
 }

@@ -1,22 +1,40 @@
 //! The optimisations, a file for each.
 
 mod align;
+mod align_loops;
+mod bypass_plt;
+mod catalogue;
+mod draft;
+mod duplicate_tails;
+mod inline;
+mod invert_loops;
 mod order_blocks;
 mod order_functions;
+mod peepholes;
+mod promote_calls;
+mod promote_jumps;
+mod remove_nops;
+mod shorten;
 mod split;
 mod statistics;
 mod thread_jumps;
 
-use bumpalo::Bump;
+use std::ops::Range;
+
 use bumpalo::collections::Vec as ArenaVec;
 
-pub(crate) use self::align::alignment;
+pub(crate) use self::align::{CACHE_LINE, alignment};
+use self::bypass_plt::Detours;
+pub(crate) use self::catalogue::Changes;
+pub use self::catalogue::Pass;
+pub(crate) use self::draft::Draft;
+use self::inline::Inliner;
 pub(crate) use self::order_functions::order_functions;
-pub(crate) use self::statistics::count_branches;
-pub(crate) use self::thread_jumps::thread_jumps;
+use self::thread_jumps::{Jumps, thread_jumps};
 use crate::Options;
-use crate::ir::Body;
-use crate::profile::Counts;
+use crate::analysis::Survey;
+use crate::plan::Plan;
+use crate::profile::Heat;
 
 /// Blocks of one part that are emitted together, in order.
 #[derive(Clone, Copy)]
@@ -24,21 +42,132 @@ pub(crate) struct Piece<'a> {
     pub(crate) part: u32,
     /// Its position among the pieces of its part. The first holds the entry.
     pub(crate) ordinal: u32,
-    pub(crate) is_cold: bool,
+    pub(crate) temperature: Temperature,
     pub(crate) blocks: &'a [u32],
+    /// Positions in `blocks` that should touch as few cache lines as they can.
+    pub(crate) loops: &'a [Range<usize>],
 }
 
-/// Orders and splits the live blocks of each part.
-pub(crate) fn arrange<'a>(
-    arena: &'a Bump,
-    body: &Body,
-    counts: Option<&Counts>,
-    options: &Options,
-) -> &'a [Piece<'a>] {
-    let mut pieces = ArenaVec::new_in(arena);
-    for part in 0..body.parts.len() as u32 {
-        let order = order_blocks::order_blocks(arena, body, part, counts, options.block_order);
-        split::split(arena, body, order, counts, options, &mut pieces);
+/// Which section a piece goes to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Temperature {
+    Hot,
+    Warm,
+    Cold,
+}
+
+/// The passes of one rewrite, with what they know of the whole program.
+pub(crate) struct Optimiser<'a> {
+    survey: &'a Survey<'a>,
+    plan: &'a Plan<'a>,
+    heat: Option<&'a Heat>,
+    options: &'a Options,
+    /// Those that were asked for, and are safe in this program.
+    passes: Vec<Pass>,
+    detours: Option<Detours<'a>>,
+}
+
+impl<'a> Optimiser<'a> {
+    pub(crate) fn new(
+        survey: &'a Survey<'a>,
+        plan: &'a Plan<'a>,
+        heat: Option<&'a Heat>,
+        options: &'a Options,
+    ) -> Self {
+        let is_safe = |pass| match pass {
+            // The callee's probes would miss the runs of its copies.
+            Pass::Inline => survey.input.file.section(".pseudo_probe").is_none(),
+            Pass::PromoteCalls => promote_calls::flags_are_no_arguments(survey),
+            _ => true,
+        };
+        let passes = Pass::ALL.iter().copied();
+        Self {
+            survey,
+            plan,
+            heat,
+            options,
+            passes: passes
+                .filter(|&pass| options.runs(pass) && is_safe(pass))
+                .collect(),
+            detours: options
+                .runs(Pass::BypassPlt)
+                .then(|| Detours::find(survey.input)),
+        }
     }
-    pieces.into_bump_slice()
+
+    /// Changes the control flow, lays out the blocks, and then changes single instructions.
+    pub(crate) fn optimise<'unit>(
+        &'unit self,
+        draft: &mut Draft<'unit>,
+        changes: &mut Changes,
+    ) -> &'unit [Piece<'unit>] {
+        let Self {
+            survey,
+            plan,
+            heat,
+            options,
+            ..
+        } = *self;
+        let detours = self.detours.as_ref();
+        let mut run = |pass, apply: &mut dyn FnMut() -> u64| {
+            if self.passes.contains(&pass) {
+                changes.note(pass, apply());
+            }
+        };
+        run(Pass::ThreadJumps, &mut || thread_jumps(draft, Jumps::Inner));
+        run(Pass::ConditionalTailCalls, &mut || {
+            thread_jumps(draft, Jumps::TailCalls)
+        });
+        run(Pass::RemoveUselessBranches, &mut || {
+            peepholes::remove_useless_branches(draft)
+        });
+        run(Pass::Inline, &mut || {
+            Inliner {
+                survey,
+                plan,
+                heat,
+                detours,
+            }
+            .inline(draft)
+        });
+        run(Pass::PromoteCalls, &mut || {
+            heat.map_or(0, |heat| promote_calls::promote_calls(draft, survey, heat))
+        });
+        run(Pass::PromoteJumps, &mut || {
+            promote_jumps::promote_jumps(draft, survey)
+        });
+
+        let mut pieces = ArenaVec::new_in(draft.arena);
+        let sizes = draft.sizes();
+        for order in order_blocks::order_blocks(draft, sizes, options.block_order) {
+            split::split(draft, sizes, order, options, &mut pieces);
+        }
+        run(Pass::InvertLoops, &mut || {
+            invert_loops::invert_loops(draft, &mut pieces)
+        });
+        run(Pass::DuplicateTails, &mut || {
+            duplicate_tails::duplicate_tails(draft, &mut pieces)
+        });
+        run(Pass::AlignLoops, &mut || {
+            align_loops::align_loops(draft, &mut pieces)
+        });
+
+        run(Pass::BypassPlt, &mut || {
+            detours.map_or(0, |it| bypass_plt::bypass_plt(draft, it))
+        });
+        run(Pass::ShortenInstructions, &mut || {
+            shorten::shorten_instructions(draft, survey)
+        });
+        run(Pass::RemoveNops, &mut || {
+            remove_nops::remove_nops(draft, survey)
+        });
+        run(Pass::TrapAfterJumps, &mut || {
+            peepholes::trap_after_jumps(draft)
+        });
+        draft
+            .body
+            .insertions
+            .sort_by_key(|it| (it.block, it.address));
+        pieces.into_bump_slice()
+    }
 }

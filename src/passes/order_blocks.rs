@@ -1,57 +1,90 @@
 //! Orders the blocks of a function.
 
-use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
+use super::Draft;
 use crate::BlockOrder;
-use crate::ir::{Body, Exit};
+use crate::ir::Exit;
+use crate::layout::greedy::{self, ChainOrder};
 use crate::layout::{Edge, Node, ext_tsp};
-use crate::profile::Counts;
 
-/// The live blocks of a part, with its entry first.
+/// The live blocks of each part, with its entry first.
 pub(super) fn order_blocks<'a>(
-    arena: &'a Bump,
-    body: &Body,
-    part: u32,
-    counts: Option<&Counts>,
+    draft: &Draft<'a>,
+    sizes: &[u32],
     order: BlockOrder,
-) -> &'a mut [u32] {
-    let range = body.parts[part as usize].blocks.clone();
-    let mut blocks = ArenaVec::with_capacity_in(range.len(), arena);
-    blocks.extend(range.filter(|&block| body.blocks[block as usize].is_live()));
-    let blocks = blocks.into_bump_slice_mut();
-    match (order, counts) {
-        (BlockOrder::Reverse, _) => blocks[1..].reverse(),
-        (BlockOrder::ExtTsp, Some(counts)) if blocks.len() > 2 && counts.shows_flow(blocks) => {
-            return by_ext_tsp(arena, body, blocks, counts);
-        }
-        _ => {}
+) -> impl Iterator<Item = &'a [u32]> + use<'a> {
+    let blocks = draft.arena.alloc_slice_copy(draft.live());
+    let lifted = draft.body.parts.last().map_or(0, |it| it.blocks.end);
+    if draft.body.blocks.len() > lifted as usize {
+        // Added blocks take the place of the code that they stand for.
+        blocks.sort_by_key(|&it| {
+            (
+                draft.block(it).part,
+                draft.block(it).address,
+                it >= lifted && draft.block(it).size > 0,
+            )
+        });
     }
-    blocks
+    let mut orders = ArenaVec::with_capacity_in(draft.body.parts.len(), draft.arena);
+    for blocks in blocks.chunk_by_mut(|&a, &b| draft.block(a).part == draft.block(b).part) {
+        let has_flow = blocks.len() > 2
+            && draft
+                .counts
+                .as_ref()
+                .is_some_and(|it| it.shows_flow(blocks));
+        match order {
+            BlockOrder::Input => {}
+            BlockOrder::Reverse => blocks[1..].reverse(),
+            _ if has_flow => by_counts(draft, sizes, blocks, order),
+            _ => {}
+        }
+        orders.push(&*blocks);
+    }
+    orders.into_iter()
 }
 
-fn by_ext_tsp<'a>(arena: &'a Bump, body: &Body, blocks: &[u32], counts: &Counts) -> &'a mut [u32] {
-    let range = &body.part_of(&body.blocks[blocks[0] as usize]).blocks;
-    let nodes_by_block = arena.alloc_slice_fill_copy(range.len(), None);
+fn by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [u32], order: BlockOrder) {
+    let (nodes, edges) = flow_graph(draft, sizes, blocks);
+    let chained = |chains| greedy::order(nodes, &edges, chains);
+    let positions = match order {
+        BlockOrder::Greedy => chained(ChainOrder::Density),
+        BlockOrder::BranchPredictor => chained(ChainOrder::ForwardBranches),
+        BlockOrder::ShuffledChains => chained(ChainOrder::Shuffled(draft.block(blocks[0]).address)),
+        _ => ext_tsp::order(nodes, &edges),
+    };
+    let before = draft.arena.alloc_slice_copy(blocks);
+    blocks
+        .iter_mut()
+        .zip(positions)
+        .for_each(|(block, position)| *block = before[position as usize]);
+}
+
+/// Nodes are positions in `blocks`.
+fn flow_graph<'a>(
+    draft: &Draft<'a>,
+    sizes: &[u32],
+    blocks: &[u32],
+) -> (&'a [Node], ArenaVec<'a, Edge>) {
+    let first = blocks[0];
+    let span = blocks.iter().max().map_or(0, |last| last - first + 1);
+    let nodes_by_block = draft.arena.alloc_slice_fill_copy(span as usize, None);
     for (node, &block) in (0u32..).zip(blocks) {
-        nodes_by_block[(block - range.start) as usize] = Some(node);
+        nodes_by_block[(block - first) as usize] = Some(node);
     }
-    let node_of = |block: u32| *nodes_by_block.get(block.wrapping_sub(range.start) as usize)?;
-    let nodes = arena.alloc_slice_fill_iter(blocks.iter().map(|&index| {
-        let block = &body.blocks[index as usize];
-        let branch_size = if matches!(block.exit, Exit::Branch(_)) {
-            2
-        } else {
-            0
-        };
-        Node {
-            size: (block.size + branch_size).max(1),
-            count: counts.blocks[index as usize],
-        }
-    }));
-    let mut edges = ArenaVec::with_capacity_in(2 * blocks.len(), arena);
+    let node_of = |block: u32| *nodes_by_block.get(block.wrapping_sub(first) as usize)?;
+    let nodes = draft
+        .arena
+        .alloc_slice_fill_iter(blocks.iter().map(|&index| {
+            let branch_size = 2 * u32::from(matches!(draft.block(index).exit, Exit::Branch(_)));
+            Node {
+                size: (sizes[index as usize] + branch_size).max(1),
+                count: draft.count(index),
+            }
+        }));
+    let mut edges = ArenaVec::with_capacity_in(2 * blocks.len(), draft.arena);
     for (from, &index) in (0..).zip(blocks) {
-        let (block, [taken, next]) = (&body.blocks[index as usize], counts.exits[index as usize]);
+        let (block, [taken, next]) = (draft.block(index), draft.exits(index));
         for (destination, count) in [(block.next, next), (block.taken, taken)] {
             edges.extend(
                 destination
@@ -61,7 +94,7 @@ fn by_ext_tsp<'a>(arena: &'a Bump, body: &Body, blocks: &[u32], counts: &Counts)
             );
         }
     }
-    let indirect = counts.indirect.iter();
+    let indirect = draft.counts.iter().flat_map(|it| &it.indirect);
     edges.extend(indirect.filter_map(|&(from, to, count)| {
         Some(Edge {
             from: node_of(from)?,
@@ -69,9 +102,5 @@ fn by_ext_tsp<'a>(arena: &'a Bump, body: &Body, blocks: &[u32], counts: &Counts)
             count,
         })
     }));
-    arena.alloc_slice_fill_iter(
-        ext_tsp::order(nodes, &edges)
-            .into_iter()
-            .map(|node| blocks[node as usize]),
-    )
+    (nodes, edges)
 }

@@ -1,53 +1,85 @@
-//! Orders the hot fragments.
+//! Orders the functions that have a hot fragment.
+
+use std::cmp::Reverse;
 
 use crate::FunctionOrder;
 use crate::input::{FunctionId, Functions};
-use crate::layout::{Call, Node, cd_sort};
+use crate::layout::{Call, Node, call_clusters, cd_sort, scramble};
+use crate::plan::Plan;
 use crate::profile::Heat;
 
-/// Sorts `hot`: for each function that has a hot fragment, its id, that fragment's size, and
-/// whatever the caller wants carried along.
-pub(crate) fn order_functions<T: Copy>(
-    hot: &mut Vec<(FunctionId, u32, T)>,
+/// The positions in `hot`, in their new order. It holds ids, ascending, and sizes of hot fragments.
+pub(crate) fn order_functions(
+    hot: &[(FunctionId, u32)],
     functions: &Functions,
+    plan: &Plan,
     heat: Option<&Heat>,
     order: FunctionOrder,
-) {
-    hot.sort_by_key(|&(id, ..)| id);
-    let (FunctionOrder::CdSort, Some(heat)) = (order, heat) else {
-        return;
+) -> Vec<u32> {
+    let mut positions: Vec<u32> = (0..hot.len() as u32).collect();
+    let id = |position: &u32| hot[*position as usize].0;
+    let sort = match (order, heat) {
+        (FunctionOrder::Listed, _) => {
+            positions.sort_by_key(|it| plan.rank(id(it)));
+            return positions;
+        }
+        (FunctionOrder::Random, _) => {
+            positions.sort_by_key(|it| scramble(id(it).0.into()));
+            return positions;
+        }
+        (FunctionOrder::CdSort, Some(_)) => cd_sort::order,
+        (FunctionOrder::CallChains, Some(_)) => call_clusters::by_hottest_caller,
+        (FunctionOrder::PettisHansen, Some(_)) => call_clusters::by_heaviest_call,
+        (FunctionOrder::EntryCount, Some(heat)) => {
+            positions.sort_by_key(|it| Reverse(heat.entry_count(id(it))));
+            return positions;
+        }
+        _ => return positions,
     };
+    let (nodes, calls) = heat
+        .map(|heat| call_graph(hot, functions, plan, heat))
+        .unwrap_or_default();
+    sort(&nodes, &calls)
+}
+
+/// Nodes are positions in `hot`. A folded function counts for the one whose body it shares.
+fn call_graph(
+    hot: &[(FunctionId, u32)],
+    functions: &Functions,
+    plan: &Plan,
+    heat: &Heat,
+) -> (Vec<Node>, Vec<Call>) {
     let mut nodes_by_function = vec![None; functions.len()];
-    for (node, (id, ..)) in (0u32..).zip(hot.iter()) {
-        nodes_by_function[id.index()] = Some(node);
-    }
-    let nodes: Vec<Node> = hot
-        .iter()
-        .map(|&(id, size, _)| Node {
+    let mut nodes = Vec::with_capacity(hot.len());
+    for (node, &(id, size)) in (0u32..).zip(hot) {
+        let sharers = [id].into_iter().chain(plan.folds.twins(id));
+        sharers
+            .clone()
+            .for_each(|id| nodes_by_function[id.index()] = Some(node));
+        let count = sharers
+            .map(|id| heat.entry_count(id))
+            .fold(0, u64::saturating_add);
+        nodes.push(Node {
             size,
-            count: heat.entry_count(id).max(1),
+            count: count.max(1),
+        });
+    }
+    let calls = heat.calls(functions).into_iter().filter_map(|call| {
+        let (from, to) = (
+            nodes_by_function[call.from as usize]?,
+            nodes_by_function[call.to as usize]?,
+        );
+        // Blocks have moved and left, so only the site's rough position is known.
+        let old_size = functions[FunctionId(call.from)].size;
+        let offset =
+            u64::from(call.offset) * u64::from(nodes[from as usize].size) / u64::from(old_size);
+        (from != to).then_some(Call {
+            from,
+            to,
+            offset: offset as u32,
+            count: call.count,
         })
-        .collect();
-    let calls: Vec<Call> = (heat.calls(functions).into_iter())
-        .filter_map(|call| {
-            let (from, to) = (
-                nodes_by_function[call.from as usize]?,
-                nodes_by_function[call.to as usize]?,
-            );
-            // Blocks have moved and left, so only the site's rough position is known.
-            let old_size = functions[FunctionId(call.from)].size;
-            let offset =
-                u64::from(call.offset) * u64::from(nodes[from as usize].size) / u64::from(old_size);
-            Some(Call {
-                from,
-                to,
-                offset: offset as u32,
-                count: call.count,
-            })
-        })
-        .collect();
-    *hot = cd_sort::order(&nodes, &calls)
-        .into_iter()
-        .map(|node| hot[node as usize])
-        .collect();
+    });
+    let calls = calls.collect();
+    (nodes, calls)
 }

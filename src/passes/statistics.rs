@@ -1,73 +1,67 @@
-//! Counts the branches that the profiled run executes, before and after the layout.
+//! Counts the branches that the profiled run executes, before and after the passes.
 
-use super::Piece;
+use super::{Draft, Piece};
 use crate::DynamicStatistics;
-use crate::ir::{Body, Destination, Exit};
-use crate::profile::Counts;
+use crate::ir::{Destination, Exit};
 
 const BEFORE: usize = 0;
 const AFTER: usize = 1;
 
-/// `threaded` is how many executed jumps have left the body already.
-pub(crate) fn count_branches(
-    body: &Body,
-    pieces: &[Piece],
-    counts: &Counts,
-    threaded: u64,
-    totals: &mut DynamicStatistics,
-) {
-    let add = |total: &mut u64, count: u64| *total = total.saturating_add(count);
-    add(&mut totals.unconditional_jumps[BEFORE], threaded);
-    for piece in pieces {
-        for (position, &index) in piece.blocks.iter().enumerate() {
-            let (block, [taken, next]) =
-                (&body.blocks[index as usize], counts.exits[index as usize]);
-            let following = piece.blocks.get(position + 1).copied();
-            let follows =
-                |destination: Destination| following.is_some() && destination.block() == following;
-            match block.exit {
-                Exit::Jump => {
-                    add(&mut totals.unconditional_jumps[BEFORE], taken);
-                    add(
-                        &mut totals.unconditional_jumps[AFTER],
-                        if follows(block.taken) { 0 } else { taken },
-                    );
-                }
-                Exit::Fall if !follows(block.next) => {
-                    add(&mut totals.unconditional_jumps[AFTER], next)
-                }
-                Exit::Branch(_) => {
-                    totals
-                        .conditional_branches
-                        .iter_mut()
-                        .for_each(|total| add(total, taken.saturating_add(next)));
-                    add(&mut totals.taken_conditional_branches[BEFORE], taken);
-                    let (branched, jumped) = match (follows(block.next), follows(block.taken)) {
-                        (true, _) => (taken, 0),
-                        (_, true) => (next, 0),
-                        _ => (taken.max(next), taken.min(next)),
-                    };
-                    add(&mut totals.taken_conditional_branches[AFTER], branched);
-                    add(&mut totals.unconditional_jumps[AFTER], jumped);
+impl DynamicStatistics {
+    /// Adds a body as it was lifted.
+    pub(crate) fn count_before(&mut self, draft: &Draft) {
+        for (index, block) in draft.body.live_blocks() {
+            match (block.exit, draft.exits(index)) {
+                (Exit::Jump, [taken, _]) => self.count(BEFORE, [0, 0, taken]),
+                (Exit::Branch(_), [taken, next]) => {
+                    self.count(BEFORE, [taken.saturating_add(next), taken, 0])
                 }
                 _ => {}
             }
         }
     }
-}
 
-impl DynamicStatistics {
+    /// Adds a body as it is laid out.
+    pub(crate) fn count_after(&mut self, draft: &Draft, pieces: &[Piece]) {
+        for piece in pieces {
+            for (position, &index) in piece.blocks.iter().enumerate() {
+                let (block, [taken, next]) = (draft.block(index), draft.exits(index));
+                let following = piece.blocks.get(position + 1).copied();
+                let follows = |to: Destination| following.is_some() && to.block() == following;
+                let both = taken.saturating_add(next);
+                let counts = match block.exit {
+                    Exit::Jump if !follows(block.taken) => [0, 0, taken],
+                    Exit::Fall if !follows(block.next) => [0, 0, next],
+                    Exit::Branch(_) if follows(block.next) => [both, taken, 0],
+                    Exit::Branch(_) if follows(block.taken) => [both, next, 0],
+                    Exit::Branch(_) => [both, taken.max(next), taken.min(next)],
+                    _ => continue,
+                };
+                self.count(AFTER, counts);
+            }
+        }
+    }
+
     pub(crate) fn add(&mut self, other: &Self) {
-        let pairs = [
-            (&mut self.conditional_branches, other.conditional_branches),
-            (
-                &mut self.taken_conditional_branches,
-                other.taken_conditional_branches,
-            ),
-            (&mut self.unconditional_jumps, other.unconditional_jumps),
+        let totals = [
+            other.conditional_branches,
+            other.taken_conditional_branches,
+            other.unconditional_jumps,
         ];
-        for (totals, counts) in pairs {
-            *totals = [BEFORE, AFTER].map(|side| totals[side].saturating_add(counts[side]));
+        for side in [BEFORE, AFTER] {
+            self.count(side, totals.map(|it| it[side]));
+        }
+    }
+
+    /// Adds conditional branches, those of them that are taken, and jumps.
+    fn count(&mut self, side: usize, counts: [u64; 3]) {
+        let totals = [
+            &mut self.conditional_branches,
+            &mut self.taken_conditional_branches,
+            &mut self.unconditional_jumps,
+        ];
+        for (total, count) in totals.into_iter().zip(counts) {
+            total[side] = total[side].saturating_add(count);
         }
     }
 }

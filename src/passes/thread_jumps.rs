@@ -1,61 +1,64 @@
-//! Steers edges past blocks that are only a jump.
+//! Steers edges past blocks that are only a jump: within the unit, or out of it as a tail call.
 
-use bumpalo::Bump;
-
-use crate::ir::{Block, Body, Destination, Exit, Roles};
-use crate::profile::Counts;
+use super::Draft;
+use crate::ir::{Block, Exit, Roles};
 
 /// Jumps can form a loop, so only this many are followed.
 const LONGEST_CHAIN: usize = 4;
 
-/// Returns how many executed jumps that saves.
-pub(crate) fn thread_jumps(arena: &Bump, body: &mut Body, counts: &mut Counts) -> u64 {
-    let is_only_jump =
-        |block: &Block| block.size == 0 && block.exit == Exit::Jump && !block.is_entry();
-    let is_wanted = arena.alloc_slice_fill_copy(body.blocks.len(), false);
-    let mut saved = 0u64;
-    for index in 0..body.blocks.len() {
-        let block = body.blocks[index];
-        if !block.is_live() {
-            continue;
-        }
-        let [taken, next] = [(0, block.taken), (1, block.next)].map(
-            |(exit, mut destination): (usize, Destination)| {
-                // What enters such a block is moved to the end of its chain, so it has none of its own.
-                let count = if is_only_jump(&block) {
-                    0
-                } else {
-                    counts.exits[index][exit]
-                };
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Jumps {
+    Inner,
+    TailCalls,
+}
+
+/// Returns how many edges changed. No code may have been inserted yet.
+pub(super) fn thread_jumps(draft: &mut Draft, jumps: Jumps) -> u64 {
+    let is_passable = |block: &Block| {
+        block.size == 0
+            && block.exit == Exit::Jump
+            && !block.is_entry()
+            && block.taken.block().is_some() == (jumps == Jumps::Inner)
+    };
+    let is_wanted = draft
+        .arena
+        .alloc_slice_fill_copy(draft.body.blocks.len(), false);
+    let mut changes = 0;
+    for &index in draft.live() {
+        let block = draft.block(index);
+        // What enters such a block is moved to the end of its chain, so it has no count of its own.
+        let exits = if is_passable(&block) {
+            [0; 2]
+        } else {
+            draft.exits(index)
+        };
+        let [taken, next] =
+            [(block.taken, exits[0]), (block.next, exits[1])].map(|(mut to, count)| {
                 for _ in 0..LONGEST_CHAIN {
-                    let Some(passed) = destination
-                        .block()
-                        .map(|it| it as usize)
-                        .filter(|&it| is_only_jump(&body.blocks[it]))
+                    let Some(passed) = to.block().filter(|&it| is_passable(&draft.block(it)))
                     else {
                         break;
                     };
-                    counts.blocks[passed] = counts.blocks[passed].saturating_sub(count);
-                    counts.exits[passed][0] = counts.exits[passed][0].saturating_sub(count);
-                    saved = saved.saturating_add(count);
-                    destination = body.blocks[passed].taken;
+                    let left = draft.count(passed).saturating_sub(count);
+                    draft.set_counts(passed, left, [left, 0]);
+                    to = draft.block(passed).taken;
+                    changes += 1;
                 }
-                destination
-                    .block()
+                to.block()
                     .into_iter()
                     .for_each(|it| is_wanted[it as usize] = true);
-                destination
-            },
-        );
-        (body.blocks[index].taken, body.blocks[index].next) = (taken, next);
+                to
+            });
+        *draft.block_mut(index) = Block {
+            taken,
+            next,
+            ..block
+        };
     }
-    for (block, _) in body
-        .blocks
-        .iter_mut()
-        .zip(is_wanted)
-        .filter(|(block, is_wanted)| is_only_jump(block) && !**is_wanted)
-    {
-        block.roles.remove(Roles::LIVE);
+    for (block, is_wanted) in draft.body.blocks.iter_mut().zip(is_wanted) {
+        if is_passable(block) && !*is_wanted {
+            block.roles.remove(Roles::LIVE);
+        }
     }
-    saved
+    changes
 }

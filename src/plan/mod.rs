@@ -1,16 +1,18 @@
 //! The plan: each function's fate, decided once from summaries and never changed.
 
+mod folding;
 mod liveness;
 mod selection;
 
 use relace_linker::AddressMap;
 
+use self::folding::Folds;
 use self::liveness::OldBody;
-pub(crate) use self::selection::{Choice, select};
-use crate::Fate;
+pub(crate) use self::selection::{Choice, Selection, select};
 use crate::analysis::{Findings, Mark, Survey};
 use crate::input::{FunctionId, Functions};
 use crate::ir::{Entry, Roles};
+use crate::{Fate, Options, Pass};
 
 bitflags::bitflags! {
     /// What happens to a function's old bytes, and what its new address must honour.
@@ -43,13 +45,17 @@ pub(crate) struct Plan<'a> {
     findings: Vec<Option<Box<Findings>>>,
     /// Inner entries that are called, and labels whose addresses move. Sorted.
     inner_entries: Vec<Entry>,
+    pub(crate) folds: Folds,
+    /// Each function's place in the user's order. Empty if there is none.
+    ranks: Vec<u32>,
 }
 
 impl<'a> Plan<'a> {
-    /// `choices` has one element for each function, the same for all of a unit.
-    pub(crate) fn make(survey: &Survey<'a>, choices: &[Choice]) -> Self {
+    pub(crate) fn make(survey: &Survey<'a>, selection: Selection, options: &Options) -> Self {
+        let Selection { choices, ranks } = selection;
         let functions = &survey.input.functions;
-        let findings = survey.inspect(|leader| choices[leader.index()] == Choice::Rewrite);
+        let is_selected = |leader: FunctionId| choices[leader.index()] == Choice::Rewrite;
+        let findings = survey.inspect(is_selected, options.runs(Pass::MoveJumpTables));
         let stays: Vec<Option<Fate>> = (functions.ids())
             .map(|id| match choices[id.index()] {
                 Choice::Leave => Some(Fate::Left),
@@ -76,8 +82,13 @@ impl<'a> Plan<'a> {
             decisions,
             findings,
             inner_entries: Vec::new(),
+            folds: Folds::default(),
+            ranks,
         };
         plan.inner_entries = plan.list_inner_entries();
+        if options.runs(Pass::FoldFunctions) {
+            plan.folds = Folds::find(survey, &plan);
+        }
         plan
     }
 
@@ -106,6 +117,22 @@ impl<'a> Plan<'a> {
 
     pub(crate) fn treatment(&self, id: FunctionId) -> Treatment {
         self.decisions[id.index()].1
+    }
+
+    /// Its place in the order that the user listed. Unlisted functions come last.
+    pub(crate) fn rank(&self, id: FunctionId) -> u32 {
+        self.ranks.get(id.index()).copied().unwrap_or(u32::MAX)
+    }
+
+    /// Whether `id` moves, is entered only at its start, and has no parts, tables or handlers.
+    pub(crate) fn is_self_contained(&self, survey: &Survey, id: FunctionId) -> bool {
+        let frame = self.functions[id]
+            .frame()
+            .map(|it| &survey.input.frames.entries[it]);
+        self.fate(id).is_moved()
+            && survey.units.parts(id).nth(1).is_none()
+            && self.findings(id).is_none()
+            && frame.is_none_or(|frame| frame.exception_table == 0)
     }
 
     /// `None` unless `leader` leads a unit of which inspection had something to say.

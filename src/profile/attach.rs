@@ -127,7 +127,7 @@ impl Heat {
     }
 
     /// The records whose source lies in `range`.
-    pub(super) fn leaving(&self, range: Range<u64>) -> &[Branch] {
+    pub(crate) fn leaving(&self, range: Range<u64>) -> &[Branch] {
         let [start, end] = [range.start, range.end]
             .map(|bound| self.branches.partition_point(|branch| branch.from < bound));
         &self.branches[start..end]

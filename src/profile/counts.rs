@@ -9,9 +9,9 @@ use crate::ir::{Body, Exit, SiteKind};
 
 /// The counts of one body. A part of which the profile says nothing has zeros throughout.
 pub(crate) struct Counts<'a> {
-    pub(crate) blocks: &'a mut [u64],
+    pub(crate) blocks: ArenaVec<'a, u64>,
     /// How often each block left by its `taken` and by its `next` destination.
-    pub(crate) exits: &'a mut [[u64; 2]],
+    pub(crate) exits: ArenaVec<'a, [u64; 2]>,
     /// Indirect jumps within the unit, as (from, to, count).
     pub(crate) indirect: ArenaVec<'a, (u32, u32, u64)>,
     has_records: bool,
@@ -20,8 +20,8 @@ pub(crate) struct Counts<'a> {
 impl Heat {
     pub(crate) fn counts<'a>(&self, arena: &'a Bump, body: &Body) -> Counts<'a> {
         let mut counts = Counts {
-            blocks: arena.alloc_slice_fill_copy(body.blocks.len(), 0),
-            exits: arena.alloc_slice_fill_copy(body.blocks.len(), [0; 2]),
+            blocks: bumpalo::vec![in arena; 0; body.blocks.len()],
+            exits: bumpalo::vec![in arena; [0; 2]; body.blocks.len()],
             indirect: ArenaVec::new_in(arena),
             has_records: false,
         };
@@ -41,6 +41,15 @@ impl Counts<'_> {
     /// Whether the profile saw inside the function that `blocks` make up, and not only its entry.
     pub(crate) fn shows_flow(&self, blocks: &[u32]) -> bool {
         self.has_records && blocks.iter().any(|&block| self.blocks[block as usize] > 0)
+    }
+
+    /// Adds the counts of an identical body.
+    pub(crate) fn absorb(&mut self, twin: &Counts) {
+        let own = self.blocks.iter_mut().chain(self.exits.as_flattened_mut());
+        let added = twin.blocks.iter().chain(twin.exits.as_flattened());
+        own.zip(added)
+            .for_each(|(sum, &count)| saturate(sum, count));
+        self.has_records |= twin.has_records;
     }
 
     fn add(&mut self, body: &Body, branch: &Branch, inflow: &mut [u64]) {

@@ -101,8 +101,7 @@ impl<'a> Names<'a> {
         spans.map(|span| (span.start..span.end, self.profile_name(span.index)))
     }
 
-    #[cfg(test)]
-    pub(super) fn address(&self, profile_name: &[u8]) -> Option<u64> {
+    pub(crate) fn address(&self, profile_name: &[u8]) -> Option<u64> {
         self.symbol(profile_name).map(|symbol| symbol.address)
     }
 

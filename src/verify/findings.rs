@@ -103,6 +103,8 @@ pub(super) struct Vote {
 pub(super) struct Findings {
     problems: Vec<(Place, String)>,
     pub(super) checked: Checked,
+    /// Points that something leads to, and that are yet to be followed.
+    pub(super) entered: Vec<Place>,
     /// Old code that can still run, and is yet to be followed.
     pub(super) reached: Vec<u64>,
     pub(super) votes: Vec<Vote>,
@@ -121,6 +123,7 @@ impl Findings {
     pub(super) fn absorb(&mut self, other: Self) {
         self.problems.extend(other.problems);
         self.problems.truncate(MISMATCH_LIMIT);
+        self.entered.extend(other.entered);
         self.reached.extend(other.reached);
         self.votes.extend(other.votes);
         self.tables.extend(other.tables);

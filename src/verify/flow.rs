@@ -30,9 +30,30 @@ enum Stop {
 
 /// A place to go on from in both files, and the conditional branch that led there.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Fork {
-    place: Place,
-    branch: Option<Place>,
+pub(super) struct Fork {
+    pub(super) place: Place,
+    pub(super) branch: Option<Place>,
+    /// A call that the input has made, and the output has not.
+    pub(super) inside: Option<Call>,
+    /// Where a guard has found that the input's indirect call goes, in the output.
+    pub(super) expected: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Call {
+    pub(super) site: u64,
+    pub(super) returns_to: u64,
+}
+
+impl Fork {
+    pub(super) fn at(place: Place) -> Self {
+        Self {
+            place,
+            branch: None,
+            inside: None,
+            expected: None,
+        }
+    }
 }
 
 /// The output's instructions on the way to a stop, each with the stack depth at it.
@@ -43,10 +64,7 @@ impl Subject<'_> {
     #[inline]
     pub(super) fn follow(&self, start: Place, owner: u64, findings: &mut Findings) {
         let mut forks: SmallVec<[Fork; 8]> = SmallVec::new();
-        forks.push(Fork {
-            place: start,
-            branch: None,
-        });
+        forks.push(Fork::at(start));
         let mut done = 0;
         while let Some(&from) = forks.get(done) {
             done += 1;
@@ -62,7 +80,12 @@ impl Subject<'_> {
     }
 
     /// Goes to the next stop in both files. At a conditional branch, returns the two ways on.
-    fn advance(&self, fork: Fork, owner: u64, findings: &mut Findings) -> Option<[Fork; 2]> {
+    fn advance(
+        &self,
+        fork: Fork,
+        owner: u64,
+        findings: &mut Findings,
+    ) -> Option<SmallVec<[Fork; 2]>> {
         let from = fork.place;
         let at = |output| Place {
             output,
@@ -83,7 +106,13 @@ impl Subject<'_> {
                 step.0
             }));
         let mut path = SmallVec::<[u64; 8]>::new();
-        let (old_stop, input) = self.walk_input(from.input, (stop, output), &mut path);
+        let mut inside = fork.inside;
+        let (old_stop, input) = self.walk_input(from.input, (stop, output), &mut inside, &mut path);
+        let here = Fork {
+            inside,
+            expected: fork.expected,
+            ..Fork::at(Place { output, input })
+        };
         let onward = match (old_stop, stop) {
             (
                 Stop::Branch { test, taken, next },
@@ -98,11 +127,23 @@ impl Subject<'_> {
                     old.reverse();
                 }
                 let ways = [(old[0], new_taken), (old[1], new_next)];
-                let branch = Some(Place { output, input });
-                Some(ways.map(|(input, output)| Fork {
-                    place: Place { output, input },
-                    branch,
-                }))
+                let branch = Some(Place {
+                    output,
+                    input: inside.map_or(input, |call| call.site),
+                });
+                Some(
+                    ways.map(|(input, output)| Fork {
+                        branch,
+                        inside,
+                        ..Fork::at(Place { output, input })
+                    })
+                    .into(),
+                )
+            }
+            (Stop::Other, Stop::Other)
+                if let Some(onward) = self.pass_replacement(here, findings) =>
+            {
+                Some(onward)
             }
             (Stop::Branch { .. }, Stop::Branch { .. }) => {
                 let problem = format!("the branch tests something else than that at {input:#x}");
@@ -150,6 +191,9 @@ impl Subject<'_> {
             match link {
                 Link::Jump(target) => (next, jumps) = (target, jumps + 1),
                 Link::NoOperation => {}
+                Link::Call(_) | Link::Bookkeeping { .. } if !self.sections.has_counters => {
+                    break Stop::Other;
+                }
                 Link::Call(target) if self.sections.injected.contains(&target) => {}
                 Link::Bookkeeping { descent, store } => {
                     depth += descent;
@@ -166,7 +210,7 @@ impl Subject<'_> {
                     break Stop::Branch { test, taken, next };
                 }
                 Link::Trap => break Stop::Trap,
-                Link::Call(_) | Link::Other => break Stop::Other,
+                Link::Call(_) | Link::Return | Link::Other => break Stop::Other,
             }
             steps.push(step);
             address = next;
@@ -180,17 +224,31 @@ impl Subject<'_> {
         }
     }
 
-    /// Goes past jumps and no-operations, unless it meets what the output came to first.
+    /// Goes past jumps and no-operations, and into and out of a call, unless it meets what the
+    /// output came to first.
     fn walk_input(
         &self,
         mut address: u64,
         (wanted, output): (Stop, u64),
+        inside: &mut Option<Call>,
         path: &mut SmallVec<[u64; 8]>,
     ) -> (Stop, u64) {
+        let callee = match wanted {
+            Stop::Other
+                if let (Link::Call(target), _) =
+                    audit::link(self.output.bytes_from(output), output) =>
+            {
+                Some(target)
+            }
+            _ => None,
+        };
         let mut jumps = 0;
         loop {
-            path.push(address);
+            path.push(inside.map_or(address, |call| call.site));
             let has_arrived = match wanted {
+                _ if inside.is_some() => {
+                    callee.is_some_and(|it| it == address || self.map.is_point(address, it))
+                }
                 Stop::Run => self.map.runs.at(address).any(|run| run.output == output),
                 Stop::OldCode => address == output,
                 Stop::Trap => self.is_dead_end(address),
@@ -205,12 +263,30 @@ impl Subject<'_> {
             if bytes.is_empty() {
                 return (Stop::Other, address);
             }
-            match audit::link(bytes, address) {
-                (Link::Jump(target), _) => (address, jumps) = (target, jumps + 1),
-                (Link::NoOperation, length) => address += length,
-                (Link::Branch(test, taken), length) => {
-                    let next = address + length;
-                    return (Stop::Branch { test, taken, next }, address);
+            let (mut link, length) = audit::link(bytes, address);
+            if link == Link::Other
+                && let Some(direct) = self.without_slot(address)
+            {
+                link = direct;
+            }
+            let next = address + length;
+            match link {
+                Link::Jump(target) => (address, jumps) = (target, jumps + 1),
+                Link::NoOperation => address = next,
+                Link::Branch(test, taken) => return (Stop::Branch { test, taken, next }, address),
+                Link::Call(target) if inside.is_none() => {
+                    *inside = Some(Call {
+                        site: address,
+                        returns_to: next,
+                    });
+                    (address, jumps) = (target, jumps + 1);
+                }
+                Link::Return if let Some(call) = inside.take() => address = call.returns_to,
+                // Nothing lands on the mark of an inlined function, or of a PLT entry that is skipped.
+                _ if bytes.starts_with(audit::LANDING_MARK)
+                    && (inside.is_some() || !self.functions.is_code(address)) =>
+                {
+                    address = next
                 }
                 _ => return (Stop::Other, address),
             }
@@ -245,7 +321,7 @@ impl Subject<'_> {
 
     /// The first step whose unwind rules are not those of any instruction on the input's `path`.
     #[inline]
-    fn misdescribed(&self, steps: &Steps, path: &[u64]) -> Option<u64> {
+    pub(super) fn misdescribed(&self, steps: &Steps, path: &[u64]) -> Option<u64> {
         let rules_at = |address| self.old_unwinding.rules_at(address);
         // Control that runs off a function's end keeps the rules of its last instruction.
         let is_past_end =

@@ -109,14 +109,28 @@ impl<'a> Subject<'a> {
         if !self.sections.is_new_code(point.output, 1) || !self.functions.is_code(point.input) {
             return findings.report(point, "the address map names code that is not there");
         }
+        if let Some(jump) = self.forwarding_jump(point.input) {
+            self.explained.insert_all(jump, WIDE_JUMP_SIZE as usize);
+            self.enter(point.input, findings);
+        }
+    }
+
+    /// Notes that control can arrive at the point for `old`. Only such a point must do all that the
+    /// input does from there: others merely say which instruction some code stands for.
+    #[inline]
+    pub(super) fn enter(&self, old: u64, findings: &mut Findings) {
+        if !self.entered.contains(old) && self.entered.insert(old) {
+            findings
+                .entered
+                .extend(self.map.points.at(old).next().map(start_of));
+        }
+    }
+
+    pub(super) fn check_entry(&self, point: Place, findings: &mut Findings) {
         if self.input.bytes_from(point.input).starts_with(LANDING_MARK)
             && !(self.output.bytes_from(point.output)).starts_with(LANDING_MARK)
         {
             findings.report(point, "the block no longer opens with endbr64");
-        }
-        if let Some(jump) = self.forwarding_jump(point.input) {
-            let size = WIDE_JUMP_SIZE as usize;
-            self.explained.insert_all(jump, size);
         }
         self.follow(point, point.input, findings);
     }

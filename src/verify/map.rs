@@ -27,7 +27,7 @@ pub(super) fn start_of(run: &Run) -> Place {
 pub(super) struct Map<'a> {
     /// Copied instructions.
     pub(super) runs: Sorted<Run>,
-    /// Blocks that are reached by their address.
+    /// Blocks that are reached by their address, and code that stands for an instruction.
     pub(super) points: Sorted<Run>,
     /// Copied jump tables.
     pub(super) copies: Sorted<Run>,
@@ -66,7 +66,10 @@ impl<'a> Map<'a> {
     /// Whether `new` is where code that seeks `old` by its address now finds it.
     #[inline]
     pub(super) fn is_point(&self, old: u64, new: u64) -> bool {
-        self.points.at(old).any(|point| point.output == new)
+        self.points
+            .at(old)
+            .next()
+            .is_some_and(|point| point.output == new)
     }
 
     #[inline]

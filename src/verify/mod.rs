@@ -13,6 +13,7 @@ mod instructions;
 mod map;
 mod old_code;
 mod relocated;
+mod replacements;
 mod reuse;
 mod sections;
 mod sign_off;
@@ -96,7 +97,7 @@ fn verify_files(
     Ok(compare(&input, &output, records, reused))
 }
 
-/// What has been read from the two files and the map. The checks only add to `explained`.
+/// What has been read from the two files and the map. The checks only add to its sets.
 struct Subject<'a> {
     input: &'a Elf<'a>,
     output: &'a Elf<'a>,
@@ -105,10 +106,13 @@ struct Subject<'a> {
     functions: Functions<'a>,
     relocated: Sorted<Relocated>,
     distances: Option<ByteSet<'a>>,
+    constant_slots: Vec<(u64, u64)>,
     old_unwinding: Unwinding,
     new_unwinding: Unwinding,
     /// The input's bytes whose changes some check has passed judgement on.
     explained: ByteSet<'a>,
+    /// The input addresses of the points that something leads to.
+    entered: ByteSet<'a>,
 }
 
 fn compare(
@@ -156,6 +160,8 @@ fn compare(
         relocated: relocated::read(input, &functions, &sections.got),
         distances: relocated::distances(input),
         explained: ByteSet::new(input),
+        entered: ByteSet::new(input),
+        constant_slots: relocated::constant_slots(input),
         map,
         sections,
         functions,
@@ -193,10 +199,18 @@ impl Subject<'_> {
             self.check_stretch(&stretches[index], findings);
         });
         self.check_stored_addresses(findings);
-        // Old code and tables lead to each other.
+        // Points, old code and tables lead to each other.
         let visited = ByteSet::new(self.input);
         let mut known_tables = BTreeSet::new();
-        while !findings.reached.is_empty() || !findings.tables.is_empty() {
+        while !(findings.entered.is_empty()
+            && findings.reached.is_empty()
+            && findings.tables.is_empty())
+        {
+            let mut entered = std::mem::take(&mut findings.entered);
+            entered.sort_unstable();
+            findings.check_each(entered.len(), |index, findings| {
+                self.check_entry(entered[index], findings)
+            });
             self.check_reached(&visited, findings);
             self.check_tables(&mut known_tables, findings);
         }

@@ -101,3 +101,19 @@ pub(super) fn read(input: &Elf, functions: &Functions, got: &[u64]) -> Sorted<Re
     found.par_sort_by_key(|it| it.place);
     Sorted::new(found)
 }
+
+/// GOT slots that the loader fills with an address in the file itself, and that address. Sorted.
+pub(super) fn constant_slots(input: &Elf) -> Vec<(u64, u64)> {
+    let got = input.section(".got").map_or(0..0, Section::range);
+    let tables = input
+        .sections
+        .iter()
+        .filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
+    let mut slots: Vec<_> = (tables.flat_map(Section::records::<Rela64<LE>>))
+        .filter(|entry| entry.r_type(LE, false) == elf::R_X86_64_RELATIVE)
+        .map(|entry| (entry.r_offset.get(LE), entry.r_addend.get(LE) as u64))
+        .filter(|slot| got.contains(&slot.0))
+        .collect();
+    slots.sort_unstable();
+    slots
+}

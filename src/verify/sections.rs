@@ -37,6 +37,8 @@ pub(super) struct Sections<'a> {
     pub(super) kept: Vec<Kept<'a>>,
     /// The routines that instrumentation adds. They stand for nothing in the input.
     pub(super) injected: Range<u64>,
+    /// Whether the output is instrumented.
+    pub(super) has_counters: bool,
     /// Where the sections of the GOT start.
     pub(super) got: Vec<u64>,
     /// Where new code lies over old code, by address.
@@ -116,6 +118,7 @@ impl<'a> Sections<'a> {
             }),
             reused: reused.to_vec(),
             unwind_tables,
+            has_counters: output.section(".relace.counters").is_some(),
             injected,
             kept,
         }

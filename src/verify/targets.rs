@@ -20,7 +20,9 @@ impl Subject<'_> {
         // A new body may start just where its old one did.
         if new == old && !(self.sections.is_reused(old, 1) && self.map.is_point(old, new)) {
             self.reach(place, what, old, findings);
-        } else if !self.map.is_point(old, new) {
+        } else if self.map.is_point(old, new) {
+            self.enter(old, findings);
+        } else {
             findings.report(place, self.astray(what, old, new));
         }
     }

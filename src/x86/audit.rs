@@ -16,6 +16,8 @@ pub(crate) enum Test {
 }
 
 impl Test {
+    pub(crate) const EQUAL: Self = Self::Flags(4);
+
     pub(crate) fn is_opposite_of(self, other: Self) -> bool {
         matches!((self, other), (Self::Flags(a), Self::Flags(b)) if a ^ b == 1)
     }
@@ -29,6 +31,8 @@ pub(crate) enum Link {
     NoOperation,
     Trap,
     Call(u64),
+    /// One that pops only its address.
+    Return,
     /// One of those that counters are made of.
     Bookkeeping {
         /// How far it moves the stack pointer down.
@@ -76,6 +80,7 @@ fn classify(instruction: &Instruction) -> Link {
     }
     match instruction.mnemonic() {
         Mnemonic::Nop => Link::NoOperation,
+        _ if instruction.code() == Code::Retnq => Link::Return,
         Mnemonic::Int3 => Link::Trap,
         _ if target == 0 => bookkeeping(instruction).unwrap_or(Link::Other),
         Mnemonic::Jmp => Link::Jump(target),

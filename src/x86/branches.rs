@@ -3,7 +3,7 @@
 use crate::ir::Condition;
 
 pub(crate) const TRAP: u8 = 0xcc;
-pub(crate) const NO_OPERATION: u8 = 0x90;
+
 pub(crate) const JUMP_OPCODE: u8 = 0xe9;
 pub(crate) const ENTRY_JUMP_SIZE: u64 = 5;
 const SHORT_JUMP_OPCODE: u8 = 0xeb;

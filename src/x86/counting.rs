@@ -6,14 +6,12 @@
 use bumpalo::Bump;
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, RflagsBits};
 use relace_linker::Target;
-use smallvec::SmallVec;
 
+use super::snippet::{Builder, RED_ZONE};
 use super::steps::general;
 use super::{decoder, entry_jump_offset};
-use crate::ir::{Register, Snippet};
+use crate::ir::{Aim, Register, Snippet};
 
-/// The bytes below the stack pointer that belong to the running function.
-const RED_ZONE: u16 = 128;
 const FLAGS_OF_INCREMENT: u32 =
     RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
 const ACCUMULATOR: Register = Register(0);
@@ -142,44 +140,9 @@ fn overwritten_register(instruction: &Instruction) -> Option<Register> {
     (is_free && !reads.iter().any(|&read| general(read) == Some(register))).then_some(register)
 }
 
-#[derive(Default)]
-struct Builder {
-    bytes: SmallVec<[u8; 64]>,
-    fields: SmallVec<[(u8, Target, u32); 2]>,
-    depths: SmallVec<[(u8, u16); 4]>,
-    depth: u16,
-}
-
 impl Builder {
-    fn code(&mut self, bytes: &[u8]) -> &mut Self {
-        self.bytes.extend_from_slice(bytes);
-        self
-    }
-
-    fn field(&mut self, target: Target, addend: u32) -> &mut Self {
-        self.fields.push((self.bytes.len() as u8, target, addend));
-        self.code(&[0; 4])
-    }
-
-    /// The last instruction moved the stack pointer down by `bytes`.
-    fn lowered(&mut self, bytes: i16) -> &mut Self {
-        self.depth = self.depth.wrapping_add_signed(bytes);
-        self.depths.push((self.bytes.len() as u8, self.depth));
-        self
-    }
-
-    /// `lea -128(%rsp), %rsp`
-    fn skip_red_zone(&mut self) -> &mut Self {
-        self.code(&[0x48, 0x8d, 0x64, 0x24, 0x80])
-            .lowered(RED_ZONE as i16)
-    }
-
-    /// `lea DEPTH(%rsp), %rsp`
-    fn restore_stack(&mut self) -> &mut Self {
-        let depth = self.depth;
-        self.code(&[0x48, 0x8d, 0xa4, 0x24])
-            .code(&u32::from(depth).to_le_bytes())
-            .lowered(-(depth as i16))
+    fn counter(&mut self, target: Target, offset: u32) -> &mut Self {
+        self.distance(Aim::Fixed(target), offset.into())
     }
 
     /// A load, `lea 1(%reg), %reg` and a store.
@@ -191,7 +154,7 @@ impl Builder {
     ) -> &mut Self {
         let (high, low) = (number >> 3, number & 7);
         self.code(&[0x48 | high << 2, 0x8b, low << 3 | 5])
-            .field(counters, offset);
+            .counter(counters, offset);
         self.code(&[0x48 | high << 2 | high, 0x8d, 0x40 | low << 3 | low]);
         self.code(if low == STACK_POINTER.0 {
             &[0x24, 1]
@@ -199,15 +162,7 @@ impl Builder {
             &[1]
         });
         self.code(&[0x48 | high << 2, 0x89, low << 3 | 5])
-            .field(counters, offset)
-    }
-
-    fn finish<'a>(&self, arena: &'a Bump) -> Snippet<'a> {
-        Snippet {
-            bytes: arena.alloc_slice_copy(&self.bytes),
-            fields: arena.alloc_slice_copy(&self.fields),
-            depths: arena.alloc_slice_copy(&self.depths),
-        }
+            .counter(counters, offset)
     }
 }
 
@@ -224,7 +179,7 @@ pub(crate) fn count(
     match (method, is_atomic) {
         (Method::Increment, _) => code
             .code(&LOCKED_INCREMENT[usize::from(!is_atomic)..])
-            .field(counters, offset),
+            .counter(counters, offset),
         (Method::Through(register), false) => code.count_through(register, counters, offset),
         (Method::Spill, false) => {
             code.skip_red_zone().code(&[0x50]).lowered(8); // push %rax
@@ -233,7 +188,7 @@ pub(crate) fn count(
         }
         (_, true) => {
             code.skip_red_zone().code(&[0x9c]).lowered(8); // pushfq
-            code.code(&LOCKED_INCREMENT).field(counters, offset);
+            code.code(&LOCKED_INCREMENT).counter(counters, offset);
             code.code(&[0x9d]).lowered(-8).restore_stack() // popfq
         }
     }
@@ -259,16 +214,18 @@ pub(crate) fn record_target<'a>(
     let mut code = Builder::default();
     code.skip_red_zone();
     // `push` takes the same operand. Segment, address-size and REX prefixes are part of that.
-    code.bytes.extend(
-        prefixes
-            .iter()
-            .copied()
-            .filter(|prefix| matches!(prefix, 0x40..=0x4f | 0x64 | 0x65 | 0x67)),
-    );
+    for prefix in prefixes
+        .iter()
+        .filter(|it| matches!(it, 0x40..=0x4f | 0x64 | 0x65 | 0x67))
+    {
+        code.code(&[*prefix]);
+    }
     let mode = operand[1] & 0xc7 | 6 << 3;
     if instruction.is_ip_rel_memory_operand() {
-        code.code(&[0xff, mode])
-            .field(Target::Absolute(instruction.memory_displacement64()), 0);
+        code.code(&[0xff, mode]).distance(
+            Aim::Fixed(Target::Absolute(instruction.memory_displacement64())),
+            0,
+        );
     } else if general(instruction.memory_base()) == Some(STACK_POINTER) {
         let displacement =
             (instruction.memory_displacement64() as i32).checked_add(RED_ZONE.into())?;
@@ -283,7 +240,7 @@ pub(crate) fn record_target<'a>(
         .lowered(8);
     Some(
         code.code(&[0xe8])
-            .field(recorder, 0)
+            .distance(Aim::Fixed(recorder), 0)
             .restore_stack()
             .finish(arena),
     )

@@ -2,31 +2,42 @@
 
 pub(crate) mod audit;
 mod branches;
+mod calls;
 mod comparison;
 mod counting;
 mod explore;
+mod flags;
+pub(crate) mod likeness;
 mod opaque;
 mod padding;
 mod runtime;
 mod scan;
+mod shorten;
+mod snippet;
 mod steps;
 mod usage;
 
 pub(crate) use branches::{
-    ENTRY_JUMP_SIZE, JUMP_OPCODE, NO_OPERATION, TRAP, Transfer, entry_jump_offset, inverse,
+    ENTRY_JUMP_SIZE, JUMP_OPCODE, TRAP, Transfer, entry_jump_offset, inverse,
+};
+pub(crate) use calls::{
+    Departure, EQUAL, depart_through, depart_to, guard, ignores_the_stack, is_plain_return,
+    slot_of, slot_of_stub,
 };
 pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
 pub(crate) use explore::{code_length, count_instructions, explore};
+pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
-pub(crate) use padding::{is_padding, padding_length, skip_no_operations};
+pub(crate) use padding::{is_padding, no_operations, padding_length, skip_no_operations};
 pub(crate) use runtime::{
     Environment, HUGE_PAGE_SIZE, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder,
     start_up, use_huge_pages,
 };
 pub(crate) use scan::{Evidence, scan};
+pub(crate) use shorten::shorter_encodings;
 pub(crate) use steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};
 pub(crate) use usage::{Usage, UsageTracer};
 

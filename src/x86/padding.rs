@@ -45,3 +45,22 @@ pub(crate) fn padding_length(bytes: &[u8]) -> usize {
 pub(crate) fn is_padding(bytes: &[u8]) -> bool {
     padding_length(bytes) == bytes.len()
 }
+
+/// Writes `length` bytes of no-operations, as few as will do.
+pub(crate) fn no_operations(mut length: u32, mut write: impl FnMut(&[u8])) {
+    const BY_LENGTH: [&[u8]; 8] = [
+        &[0x90],
+        &[0x66, 0x90],
+        &[0x0f, 0x1f, 0x00],
+        &[0x0f, 0x1f, 0x40, 0],
+        &[0x0f, 0x1f, 0x44, 0, 0],
+        &[0x66, 0x0f, 0x1f, 0x44, 0, 0],
+        &[0x0f, 0x1f, 0x80, 0, 0, 0, 0],
+        &[0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0],
+    ];
+    while length > 0 {
+        let bytes = BY_LENGTH[length.min(8) as usize - 1];
+        write(bytes);
+        length -= bytes.len() as u32;
+    }
+}

@@ -30,6 +30,22 @@ pub const WORST_LAYOUT: &[&str] = &[
     "-trap-old-code",
 ];
 
+/// Every pass, in BOLT's spelling.
+pub const ALL_PASSES: &[&str] = &[
+    "-icf",
+    "-indirect-call-promotion=all",
+    "-inline-all",
+    "-jump-tables=move",
+    "-plt=all",
+    "-simplify-conditional-tail-calls",
+    "-peepholes=all",
+    "-shorten-instructions",
+    "-keep-nops=0",
+    "-loop-inversion-opt",
+    "-tail-duplication=moderate",
+    "-align-blocks",
+];
+
 /// Every function is rewritten as it stands.
 pub const FULL_JOB: &[&str] = &["-lite=0"];
 
@@ -99,6 +115,8 @@ pub struct Report {
     pub reused_bytes: u64,
     /// How much of the profile fitted the input.
     pub profile: Option<ProfileUse>,
+    /// How many changes each pass made.
+    pub changes: BTreeMap<String, u64>,
     /// Each function.
     pub functions: Vec<Function>,
 }

@@ -46,12 +46,37 @@ impl Unit<'_, '_> {
                 self.keep_tables(&[*table])
             }
         }
+        if self.moves_tables {
+            self.copy_confirmed_tables(&jumps, &mut Tracer::new(arena, &body, steps));
+        }
         let computes = jumps
             .iter()
             .any(|jump| jump.computes && jump.routes.iter().all(|route| table_of(route).is_none()));
         let knows_own_address = !labels.is_empty() || self.shape.contains(Shape::TAKES_OWN_ADDRESS);
         self.conclude(&body, &jumps, &labels, computes && knows_own_address);
         Ok(())
+    }
+
+    /// A table is copied only where it surely ends: at the next, or where no entry can follow.
+    fn copy_confirmed_tables(&mut self, jumps: &[jumps::Jump], tracer: &mut Tracer) {
+        let limits = table_copies::measure(self.survey, self.leader, jumps, tracer);
+        let confirmed = &self.findings.tables;
+        let is_whole = |table: &&Table| {
+            let limit = limits.binary_search_by_key(&table.address, |it| it.0.address);
+            limit.is_ok_and(|it| {
+                limits[it].0.length <= table.length
+                    || confirmed
+                        .binary_search_by_key(&table.end(), |it| it.address)
+                        .is_ok()
+            })
+        };
+        let with_targets = |table: &Table| (*table, self.targets[&table.address].clone());
+        let tables: Vec<_> = confirmed
+            .iter()
+            .filter(is_whole)
+            .map(with_targets)
+            .collect();
+        table_copies::redirect(self.survey, jumps, &tables, tracer, &mut self.findings);
     }
 
     /// Without relocations, only data flow finds the tables.

@@ -29,6 +29,8 @@ struct Unit<'a, 'survey> {
     survey: &'survey Survey<'a>,
     leader: FunctionId,
     shape: Shape,
+    /// Whether tables that could be edited in place are also copied.
+    moves_tables: bool,
     findings: Findings,
     /// Addresses inside the unit that are values, and numbers that might be such addresses.
     values: Vec<u64>,
@@ -44,6 +46,7 @@ impl<'a> Inspector<'a> {
         survey: &Survey<'a>,
         leader: FunctionId,
         selected: bool,
+        moves_tables: bool,
     ) -> Option<Box<Findings>> {
         let mut parts = survey.units.parts(leader);
         let shape = parts.clone().map(|id| survey.summaries.shape(id)).collect();
@@ -51,6 +54,7 @@ impl<'a> Inspector<'a> {
             survey,
             leader,
             shape,
+            moves_tables,
             findings: Findings::default(),
             values: Vec::new(),
             possible_values: Vec::new(),

@@ -38,7 +38,7 @@ pub(crate) struct Frame {
     /// The address of its language-specific data area, or zero.
     pub(crate) exception_table: u64,
     pub(super) size: u32,
-    pub(super) common: u32,
+    pub(crate) common: u32,
     instructions: [u32; 2],
 }
 
@@ -122,7 +122,7 @@ impl<'data> Frames<'data> {
         &self.commons[frame.common as usize]
     }
 
-    pub(super) fn instructions(&self, frame: &Frame) -> &'data [u8] {
+    pub(crate) fn instructions(&self, frame: &Frame) -> &'data [u8] {
         &self.bytes[frame.instructions[0] as usize..frame.instructions[1] as usize]
     }
 

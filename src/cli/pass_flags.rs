@@ -1,0 +1,294 @@
+//! The flags that choose the layout and the passes.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use relace::{BlockOrder, FunctionOrder, Options, Pass, SplitStrategy};
+
+use super::rewrite_flags::{Switch, on_or_off};
+use super::text_file;
+
+const LAYOUT: &str = "Layout";
+const PASSES: &str = "Passes";
+
+#[derive(Args, Debug)]
+pub(super) struct PassFlags {
+    /// The order of blocks within a function
+    #[arg(long, value_name = "ORDER", default_value = "none", help_heading = LAYOUT)]
+    reorder_blocks: Blocks,
+
+    /// The order of functions [default: user with -function-order, or else none]
+    #[arg(long, value_name = "ORDER", help_heading = LAYOUT)]
+    reorder_functions: Option<Functions>,
+
+    /// The order for -reorder-functions=user: a name on each line
+    #[arg(long, value_name = "FILE", help_heading = LAYOUT)]
+    pub(super) function_order: Option<PathBuf>,
+
+    /// Move the cold blocks of each function away from the hot ones
+    #[arg(long, switch = split_level, help_heading = LAYOUT)]
+    split_functions: Option<bool>,
+
+    /// How -split-functions cuts: hot and cold, also warm, or for testing at random or everywhere
+    #[arg(long, value_name = "STRATEGY", default_value = "profile2", help_heading = LAYOUT)]
+    split_strategy: Strategy,
+
+    /// Split off every block that never ran, however small
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    split_all_cold: Option<bool>,
+
+    /// Split off landing pads too
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    split_eh: Option<bool>,
+
+    /// Run these passes, whatever the flags below say
+    #[arg(long, value_name = "PASS,...", value_delimiter = ',', value_parser = pass(), help_heading = PASSES)]
+    pass: Vec<Pass>,
+
+    /// Leave these passes out, whatever any other flag says
+    #[arg(long, value_name = "PASS,...", value_delimiter = ',', value_parser = pass(), help_heading = PASSES)]
+    #[arg(hide_possible_values = true)]
+    no_pass: Vec<Pass>,
+
+    /// Let identical functions share a body; pointers to them stay distinct
+    #[arg(long, switch = folding_mode, value_name = "none|safe|all", help_heading = PASSES)]
+    icf: Option<bool>,
+
+    /// Test for the usual target of indirect calls, of jumps through tables, or of both
+    #[arg(long, alias = "icp", value_name = "KIND", help_heading = PASSES)]
+    indirect_call_promotion: Option<Promotion>,
+
+    /// Copy small functions that have no frame into their callers
+    #[arg(long, alias = "inline-all", switch = on_or_off, help_heading = PASSES)]
+    inline_small_functions: Option<bool>,
+
+    /// Inline nothing
+    #[arg(long, switch = on_or_off, help_heading = PASSES)]
+    no_inline: Option<bool>,
+
+    /// From `move` on, put copies of jump tables side by side, the hottest first
+    #[arg(long, value_name = "MODE", help_heading = PASSES)]
+    #[arg(value_parser = choice(&["none", "basic"], &["move", "split", "aggressive"]))]
+    jump_tables: Option<bool>,
+
+    /// Call past the PLT, and past GOT slots that hold a function of the same file
+    #[arg(long, value_name = "MODE", value_parser = choice(&["none"], &["hot", "all"]), help_heading = PASSES)]
+    plt: Option<bool>,
+
+    /// Branch straight to the callee of a tail call
+    #[arg(long, switch = on_or_off, help_heading = PASSES)]
+    simplify_conditional_tail_calls: Option<bool>,
+
+    /// Small changes at the ends of blocks
+    #[arg(long, value_name = "KIND,...", value_delimiter = ',', help_heading = PASSES)]
+    peepholes: Vec<Peephole>,
+
+    /// Give instructions their shortest encodings
+    #[arg(long, switch = on_or_off, help_heading = PASSES)]
+    shorten_instructions: Option<bool>,
+
+    /// With 0, drop the no-operations within blocks
+    #[arg(long, switch = on_or_off, help_heading = PASSES)]
+    keep_nops: Option<bool>,
+
+    /// Copy a loop's test to its end, where that saves a jump
+    #[arg(long, switch = on_or_off, help_heading = PASSES)]
+    loop_inversion_opt: Option<bool>,
+
+    /// Replace jumps to short blocks by copies of them
+    #[arg(long, value_name = "MODE", help_heading = PASSES)]
+    #[arg(value_parser = choice(&["none"], &["moderate", "aggressive", "cache"]))]
+    tail_duplication: Option<bool>,
+
+    /// Start hot loops on a cache line where that saves one
+    #[arg(long, switch = on_or_off, help_heading = PASSES)]
+    align_blocks: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Blocks {
+    None,
+    Reverse,
+    #[value(alias = "cache")]
+    Normal,
+    BranchPredictor,
+    ClusterShuffle,
+    #[value(alias = "cache+")]
+    ExtTsp,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Functions {
+    None,
+    ExecCount,
+    Hfsort,
+    #[value(alias = "hfsort+")]
+    Cdsort,
+    PettisHansen,
+    Random,
+    User,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Strategy {
+    Profile2,
+    Cdsplit,
+    Random2,
+    #[value(name = "randomN")]
+    RandomN,
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Promotion {
+    None,
+    Calls,
+    JumpTables,
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Peephole {
+    None,
+    DoubleJumps,
+    TailcallTraps,
+    UselessBranches,
+    All,
+}
+
+fn pass() -> impl TypedValueParser<Value = Pass> {
+    let named = |name: String| {
+        Pass::ALL
+            .iter()
+            .copied()
+            .find(|it| it.name() == name)
+            .ok_or("no such pass")
+    };
+    PossibleValuesParser::new(Pass::ALL.iter().map(|it| it.name())).try_map(named)
+}
+
+/// Words that turn a pass off, and words that all turn it on.
+fn choice(
+    off: &'static [&'static str],
+    on: &'static [&'static str],
+) -> impl TypedValueParser<Value = bool> {
+    PossibleValuesParser::new(off.iter().chain(on).copied())
+        .map(move |word| on.contains(&word.as_str()))
+}
+
+/// Levels 2 and 3 are old spellings of 1.
+fn split_level(value: &str) -> Result<bool, &'static str> {
+    match value {
+        "2" | "3" => Ok(true),
+        _ => on_or_off(value).map_err(|_| "expected 0 to 3, false or true"),
+    }
+}
+
+fn folding_mode(value: &str) -> Result<bool, &'static str> {
+    match value {
+        "none" => Ok(false),
+        "all" | "safe" | "" => Ok(true),
+        _ => on_or_off(value).map_err(|_| "expected none, safe or all"),
+    }
+}
+
+impl PassFlags {
+    /// Reads the file of the function order, so it can fail.
+    pub(super) fn apply(&self, options: &mut Options) -> Result<()> {
+        options.block_order = match self.reorder_blocks {
+            Blocks::None => BlockOrder::Input,
+            Blocks::Reverse => BlockOrder::Reverse,
+            Blocks::Normal => BlockOrder::Greedy,
+            Blocks::BranchPredictor => BlockOrder::BranchPredictor,
+            Blocks::ClusterShuffle => BlockOrder::ShuffledChains,
+            Blocks::ExtTsp => BlockOrder::ExtTsp,
+        };
+        let implied = self
+            .function_order
+            .as_ref()
+            .map_or(Functions::None, |_| Functions::User);
+        options.function_order = match self.reorder_functions.unwrap_or(implied) {
+            Functions::None => FunctionOrder::Input,
+            Functions::ExecCount => FunctionOrder::EntryCount,
+            Functions::Hfsort => FunctionOrder::CallChains,
+            Functions::Cdsort => FunctionOrder::CdSort,
+            Functions::PettisHansen => FunctionOrder::PettisHansen,
+            Functions::Random => FunctionOrder::Random,
+            Functions::User => {
+                let file = self
+                    .function_order
+                    .as_ref()
+                    .context("-reorder-functions=user needs -function-order=FILE")?;
+                options.listed_functions = text_file::lines(file)?
+                    .iter()
+                    .map(|line| line.trim().to_owned())
+                    .collect();
+                FunctionOrder::Listed
+            }
+        };
+        options.split = (self.split_functions == Some(true)).then_some(match self.split_strategy {
+            Strategy::Profile2 => SplitStrategy::HotCold,
+            Strategy::Cdsplit => SplitStrategy::HotWarmCold,
+            Strategy::Random2 => SplitStrategy::RandomInTwo,
+            Strategy::RandomN => SplitStrategy::RandomInMany,
+            Strategy::All => SplitStrategy::EveryBlock,
+        });
+        options.split_all_cold = self.split_all_cold == Some(true);
+        options.split_landing_pads = self.split_eh == Some(true);
+        options.passes.extend(self.bolt_passes());
+        options
+            .passes
+            .extend(self.pass.iter().map(|&pass| (pass, true)));
+        options
+            .passes
+            .extend(self.no_pass.iter().map(|&pass| (pass, false)));
+        Ok(())
+    }
+
+    /// What BOLT's flags turn on and off.
+    fn bolt_passes(&self) -> impl Iterator<Item = (Pass, bool)> {
+        let promotes = |kind| {
+            self.indirect_call_promotion
+                .map(|it| it == kind || it == Promotion::All)
+        };
+        let peephole = |kind| {
+            let is_on = self
+                .peepholes
+                .iter()
+                .any(|&it| it == kind || it == Peephole::All);
+            (!self.peepholes.is_empty()).then_some(is_on)
+        };
+        let forbids_inlining = (self.no_inline == Some(true)).then_some(false);
+        let choices = [
+            (Pass::FoldFunctions, self.icf),
+            (Pass::PromoteCalls, promotes(Promotion::Calls)),
+            (Pass::PromoteJumps, promotes(Promotion::JumpTables)),
+            (
+                Pass::Inline,
+                forbids_inlining.or(self.inline_small_functions),
+            ),
+            (Pass::MoveJumpTables, self.jump_tables),
+            (Pass::BypassPlt, self.plt),
+            (
+                Pass::ConditionalTailCalls,
+                self.simplify_conditional_tail_calls,
+            ),
+            (Pass::ThreadJumps, peephole(Peephole::DoubleJumps)),
+            (
+                Pass::RemoveUselessBranches,
+                peephole(Peephole::UselessBranches),
+            ),
+            (Pass::TrapAfterJumps, peephole(Peephole::TailcallTraps)),
+            (Pass::ShortenInstructions, self.shorten_instructions),
+            (Pass::RemoveNops, self.keep_nops.map(|keeps| !keeps)),
+            (Pass::InvertLoops, self.loop_inversion_opt),
+            (Pass::DuplicateTails, self.tail_duplication),
+            (Pass::AlignLoops, self.align_blocks),
+        ];
+        choices
+            .into_iter()
+            .filter_map(|(pass, choice)| Some((pass, choice?)))
+    }
+}

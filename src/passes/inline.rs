@@ -1,0 +1,200 @@
+//! Copies small functions that have no frame into their callers.
+//!
+//! Such a function never looks at the stack, so its instructions do the same without a return
+//! address. A tail call in it becomes a call, which leaves the stack as the two together did. To
+//! unwinders and debuggers the copy is the call that it replaces.
+
+use bumpalo::Bump;
+use bumpalo::collections::Vec as ArenaVec;
+
+use super::Draft;
+use super::bypass_plt::Detours;
+use super::draft::share;
+use crate::analysis::{Mark, Survey};
+use crate::ir::{Block, Body, Destination, Exit, Reference, SiteKind, Snippet};
+use crate::plan::Plan;
+use crate::profile::Heat;
+use crate::x86::{self, Departure};
+
+/// The largest function that is looked at. Offsets in a snippet take one byte.
+const SIZE_LIMIT: u32 = 240;
+/// So many bytes cost hardly more than the call.
+const TINY: u32 = 16;
+/// At a hot call, so many bytes may run.
+const SMALL: u32 = 96;
+/// A call is hot if it has one in so many of the profile's counts.
+const HOT_SHARE: u64 = 200_000;
+
+pub(super) struct Inliner<'a> {
+    pub(super) survey: &'a Survey<'a>,
+    pub(super) plan: &'a Plan<'a>,
+    pub(super) heat: Option<&'a Heat>,
+    pub(super) detours: Option<&'a Detours<'a>>,
+}
+
+impl<'a> Inliner<'a> {
+    /// Returns how many calls went.
+    pub(super) fn inline(&self, draft: &mut Draft<'a>) -> u64 {
+        let mut changes = 0;
+        for &(mut index) in draft.live() {
+            if !draft.may_matter(index) {
+                continue;
+            }
+            for site in draft.body.sites(&draft.block(index)) {
+                let (address, target) = draft.locate(index, site);
+                if site.kind == SiteKind::Call
+                    && let Some(callee) = self.callee(draft.arena, target, draft.count(index))
+                {
+                    let call = draft.cut(index, address);
+                    let rest = draft.cut(call, address + u64::from(site.length));
+                    draft.block_mut(call).roles = Default::default();
+                    self.splice(draft, &callee, index, rest);
+                    (index, changes) = (rest, changes + 1);
+                }
+            }
+        }
+        changes
+    }
+
+    /// The function at `address`, if it can be copied and that is worth it for `count` calls.
+    fn callee(&self, arena: &'a Bump, address: u64, count: u64) -> Option<Draft<'a>> {
+        let Self {
+            survey, plan, heat, ..
+        } = *self;
+        let id = survey.input.functions.starting_at(address)?;
+        let function = &survey.input.functions[id];
+        let is_simple = function.size <= SIZE_LIMIT
+            && plan.is_self_contained(survey, id)
+            && !survey.marks.get(id).contains(Mark::PROBED)
+            && survey.summaries.decoded(id).sites.iter().all(|site| {
+                use SiteKind::{Access, Address, Branch, Constant, Field, Jump, Padding, Return};
+                matches!(
+                    site.kind,
+                    Jump | Branch(_) | Return | Padding | Access | Address | Field(_) | Constant
+                )
+            });
+        is_simple.then_some(())?;
+        let body = survey.lift(arena, id, &[]);
+        let counts = heat.map(|heat| heat.counts(arena, &body));
+        let callee = Draft {
+            arena,
+            body,
+            counts,
+            findings: None,
+        };
+        let (mut running, mut is_empty) = (0, true);
+        for (index, block) in callee.body.live_blocks() {
+            let bytes = straight_part(&callee.body, block)?;
+            is_empty &= bytes.len() == x86::skip_no_operations(bytes) && block.exit == Exit::Return;
+            running += if index == 0 || callee.may_matter(index) {
+                block.size + 2
+            } else {
+                0
+            };
+        }
+        let is_hot = heat.is_some_and(|heat| count >= heat.usage.used_count / HOT_SHARE);
+        let is_worthwhile = if is_hot {
+            running <= SMALL
+        } else {
+            function.size <= TINY
+        };
+        // An empty function is there for a debugger to stop at.
+        let is_plain =
+            |(_, block)| straight_part(&callee.body, block).is_some_and(x86::ignores_the_stack);
+        (is_worthwhile && !is_empty && callee.body.live_blocks().all(is_plain)).then_some(callee)
+    }
+
+    /// Puts the blocks of `callee` between `before` and `rest`.
+    fn splice(&self, draft: &mut Draft<'a>, callee: &Draft<'a>, before: u32, rest: u32) {
+        let (arena, calls) = (draft.arena, draft.count(before));
+        let live = callee.live();
+        let first = draft.body.blocks.len() as u32;
+        let scaled =
+            |count| share(count, calls, callee.count(0)).max(u64::from(count > 0 && calls > 0));
+        let returned = Destination::inside(rest);
+        for &index in live {
+            let snippet = snippet_of(arena, &callee.body, &callee.block(index));
+            let count = if index == 0 {
+                calls
+            } else {
+                scaled(callee.count(index))
+            };
+            draft.add_stand_in(before, snippet, returned, count);
+        }
+        for (copy, &index) in (first..).zip(live) {
+            let (block, exits) = (callee.block(index), callee.exits(index).map(scaled));
+            let mut translate = |to: Destination, count| match to.block() {
+                Some(to) => Destination::inside(first + live.partition_point(|&it| it < to) as u32),
+                None => {
+                    let target = callee.body.address_of(to).unwrap_or_default();
+                    let shortcut = self
+                        .detours
+                        .and_then(|it| it.past_stub(arena, Departure::Call, target));
+                    let call =
+                        shortcut.unwrap_or_else(|| x86::depart_to(arena, Departure::Call, target));
+                    Destination::inside(draft.add_stand_in(before, call, returned, count))
+                }
+            };
+            let count = exits[0]
+                .max(exits[1])
+                .max(if index == 0 { calls } else { 0 });
+            match block.exit {
+                Exit::Branch(_) => {
+                    let (taken, next) = (
+                        translate(block.taken, exits[0]),
+                        translate(block.next, exits[1]),
+                    );
+                    *draft.block_mut(copy) = Block {
+                        taken,
+                        next,
+                        exit: block.exit,
+                        ..draft.block(copy)
+                    };
+                    draft.set_counts(copy, draft.count(copy), exits);
+                }
+                Exit::Jump => draft.block_mut(copy).taken = translate(block.taken, count),
+                Exit::Fall => draft.block_mut(copy).taken = translate(block.next, count),
+                _ => {}
+            }
+        }
+        draft.block_mut(before).next = Destination::inside(first);
+    }
+}
+
+/// A block's bytes without `endbr64` and the return. `None` if it ends in a way that cannot be copied.
+fn straight_part<'a>(body: &Body<'a>, block: &Block) -> Option<&'a [u8]> {
+    let bytes = body.bytes(block);
+    let end = match block.exit {
+        Exit::Return => {
+            let end = bytes.len() - usize::from(body.sites(block).last()?.length);
+            x86::is_plain_return(&bytes[end..]).then_some(end)?
+        }
+        Exit::Jump => bytes.len(),
+        _ if block.next == Destination::NOWHERE => return None,
+        Exit::Branch(condition) => x86::inverse(condition).map(|_| bytes.len())?,
+        _ => bytes.len(),
+    };
+    Some(&bytes[x86::entry_jump_offset(bytes) as usize..end])
+}
+
+fn snippet_of<'a>(arena: &'a Bump, body: &Body<'a>, block: &Block) -> Snippet<'a> {
+    let code = &body.part_of(block).code;
+    let start = block.address - code.address + x86::entry_jump_offset(body.bytes(block));
+    let fields = body.sites(block).iter().filter_map(|site| {
+        let target = site.target(code.address);
+        let (kind, addend) = site.field_rule(&code.bytes[site.offset as usize..], target);
+        let aim = site.aim(target)?;
+        let offset = (site.offset - start as u32) as u8 + site.field;
+        Some(Reference {
+            offset,
+            kind,
+            aim,
+            addend,
+        })
+    });
+    Snippet {
+        bytes: straight_part(body, block).unwrap_or_default(),
+        fields: ArenaVec::from_iter_in(fields, arena).into_bump_slice(),
+        depths: &[],
+    }
+}

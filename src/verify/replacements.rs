@@ -1,0 +1,164 @@
+//! Code in the output that is no copy, but must do what one instruction of the input does: a shorter
+//! encoding, an inlined function, a call that skips a detour, or a test for a usual target.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::Subject;
+use super::findings::{Findings, Place};
+use super::flow::{Call, Fork};
+use crate::x86::audit::{self, Link, Sweep, Test};
+use crate::x86::likeness::{self, Likeness};
+
+/// Jumps between a guard and the target that it has found.
+const JUMP_LIMIT: usize = 8;
+
+impl Subject<'_> {
+    /// The ways on if the output's instruction at `at.place` is right, or else `None`.
+    pub(super) fn pass_replacement(
+        &self,
+        at: Fork,
+        findings: &mut Findings,
+    ) -> Option<SmallVec<[Fork; 2]>> {
+        let Place { input, output } = at.place;
+        let (old, new) = (self.input.bytes_from(input), self.output.bytes_from(output));
+        let (link, length) = audit::link(new, output);
+        let site = at.inside.map_or(input, |call| call.site);
+        let returned = |call: Call| {
+            let place = Place {
+                input: call.returns_to,
+                output: output + length,
+            };
+            smallvec![Fork {
+                branch: Some(Place {
+                    input: site,
+                    output
+                }),
+                ..Fork::at(place)
+            }]
+        };
+        let onward = match (link, at.inside, at.expected) {
+            (Link::Call(target), Some(call), _) => {
+                self.check_target(at.place, "the call", input, target, findings);
+                returned(call)
+            }
+            (Link::Call(target), None, Some(value)) => {
+                if value != target || !self.sections.is_new_code(value, 1) {
+                    self.check_target(at.place, "the promoted call", value, target, findings);
+                }
+                returned(Call {
+                    site,
+                    returns_to: input + audit::link(old, input).1,
+                })
+            }
+            _ => match (likeness::compare(old, input, new, output)?, at.inside) {
+                (Likeness::CallForJump, Some(call)) => returned(call),
+                (Likeness::Leaves, None) => SmallVec::new(),
+                (Likeness::Guard(guard), None) => {
+                    return self.pass_guard(at.place, &guard, findings);
+                }
+                (
+                    Likeness::Same {
+                        length: old_length,
+                        uses_stack,
+                        has_fields,
+                    },
+                    inside,
+                ) => {
+                    (inside.is_none() || !uses_stack).then_some(())?;
+                    if has_fields
+                        || self
+                            .relocated
+                            .within(input..input + old_length)
+                            .next()
+                            .is_some()
+                    {
+                        (old_length == length).then_some(())?;
+                        let mut sweep = Sweep::new(old, input);
+                        sweep.advance();
+                        self.check_instruction(
+                            &sweep,
+                            self.twins(at.place, length as usize)?,
+                            findings,
+                        );
+                    }
+                    let place = Place {
+                        input: input + old_length,
+                        output: output + length,
+                    };
+                    smallvec![Fork {
+                        inside,
+                        ..Fork::at(place)
+                    }]
+                }
+                _ => return None,
+            },
+        };
+        findings.checked.instructions += 1;
+        // A fault looks up the first byte, and a return address the last.
+        for output in [output, output + length - 1] {
+            self.compare_unwinding(
+                Place {
+                    input: site,
+                    output,
+                },
+                1,
+                findings,
+            );
+        }
+        Some(onward)
+    }
+
+    fn pass_guard(
+        &self,
+        place: Place,
+        guard: &likeness::Guard,
+        findings: &mut Findings,
+    ) -> Option<SmallVec<[Fork; 2]>> {
+        let (link, length) = audit::link(self.output.bytes_from(guard.end), guard.end);
+        let (equal, unequal) = match link {
+            Link::Branch(Test::EQUAL, taken) => (taken, guard.end + length),
+            Link::Branch(test, taken) if test.is_opposite_of(Test::EQUAL) => {
+                (guard.end + length, taken)
+            }
+            _ => return None,
+        };
+        if let Some(output) = self.misdescribed(&guard.steps, &[place.input]) {
+            findings.report(
+                Place { output, ..place },
+                "the unwind rules do not follow the guard",
+            );
+        }
+        let way = |output| Fork::at(Place { output, ..place });
+        if guard.is_of_call {
+            return Some(smallvec![
+                way(unequal),
+                Fork {
+                    expected: Some(guard.value),
+                    ..way(equal)
+                }
+            ]);
+        }
+        // The jump would have gone to the value, so the branch must.
+        let path = std::iter::successors(Some(equal), |&address| {
+            match audit::link(self.output.bytes_from(address), address) {
+                (Link::Jump(target), _) => Some(target),
+                (Link::NoOperation, length) => Some(address + length),
+                _ => None,
+            }
+        });
+        path.take(JUMP_LIMIT).find(|&it| it == guard.value)?;
+        Some(smallvec![way(unequal)])
+    }
+
+    /// The direct form of the input's call or jump at `address`, if its slot has only one value.
+    pub(super) fn without_slot(&self, address: u64) -> Option<Link> {
+        let through = likeness::through_slot(self.input.bytes_from(address), address)?;
+        let slots = &self.constant_slots;
+        let target = slots[slots.binary_search_by_key(&through.slot, |it| it.0).ok()?].1;
+        Some(if through.is_call {
+            Link::Call(target)
+        } else {
+            Link::Jump(target)
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Shorter encodings of the same instructions.
+
+use std::ops::Range;
+
+use iced_x86::{Code, Decoder, EncodingKind, FlowControl, Instruction, Mnemonic, OpKind};
+use smallvec::SmallVec;
+
+use super::decoder;
+
+type Encoding = SmallVec<[u8; 16]>;
+
+/// Calls `found` with the extent in `bytes`, and the new bytes, of each instruction that shrinks.
+pub(crate) fn shorter_encodings(bytes: &[u8], mut found: impl FnMut(Range<usize>, &[u8])) {
+    let mut decoder = decoder(bytes, 0);
+    let mut is_tied = false;
+    while decoder.can_decode() {
+        let instruction = decoder.decode();
+        let extent = instruction.ip() as usize..decoder.position();
+        // The only branch within a block skips the lock prefix of the next instruction.
+        if !std::mem::replace(&mut is_tied, instruction.is_jcc_short())
+            && let Some(shorter) = shorten(&decoder, &instruction, &bytes[extent.clone()])
+        {
+            found(extent, &shorter);
+        }
+    }
+}
+
+fn shorten(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option<Encoding> {
+    if bytes == [0xf3, 0xc3] {
+        return Some(bytes[1..].into());
+    }
+    let is_plain = instruction.flow_control() == FlowControl::Next
+        && instruction.encoding() == EncodingKind::Legacy
+        && instruction.mnemonic() != Mnemonic::Nop
+        && !instruction.is_ip_rel_memory_operand()
+        && !bytes.contains(&0x67);
+    is_plain.then_some(())?;
+    move_to_low_half(instruction).or_else(|| narrow_fields(decoder, instruction, bytes))
+}
+
+/// Writing the low half of a register clears the high one.
+fn move_to_low_half(instruction: &Instruction) -> Option<Encoding> {
+    let is_wide = matches!(
+        instruction.code(),
+        Code::Mov_r64_imm64 | Code::Mov_rm64_imm32
+    );
+    (is_wide && instruction.op0_kind() == OpKind::Register).then_some(())?;
+    let value = u32::try_from(instruction.immediate(1)).ok()?;
+    let register = instruction.op0_register().number() as u8;
+    let prefix = (register >= 8).then_some(0x41);
+    Some(
+        prefix
+            .into_iter()
+            .chain([0xb8 | register & 7])
+            .chain(value.to_le_bytes())
+            .collect(),
+    )
+}
+
+/// Cuts an immediate or a displacement of four bytes down to one.
+fn narrow_fields(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option<Encoding> {
+    let offsets = decoder.get_constant_offsets(instruction);
+    let is_small = |offset: usize, size: usize| {
+        let word = bytes[offset..]
+            .first_chunk()
+            .copied()
+            .map(i32::from_le_bytes);
+        size == 4 && word.is_some_and(|it| i8::try_from(it).is_ok())
+    };
+    let mut shorter = Encoding::from(bytes);
+    let opcode = bytes
+        .iter()
+        .position(|byte| !matches!(byte, 0x40..=0x4f | 0xf0 | 0x64 | 0x65))?;
+    let (immediate, displacement) = (offsets.immediate_offset(), offsets.displacement_offset());
+    // Arithmetic, `imul` and `push` each have a twin that extends one byte.
+    if matches!(bytes[opcode], 0x81 | 0x69 | 0x68) && is_small(immediate, offsets.immediate_size())
+    {
+        shorter[opcode] |= 2;
+        shorter.truncate(immediate + 1);
+    }
+    let base = instruction.memory_base();
+    if base.is_gpr64() && is_small(displacement, offsets.displacement_size()) {
+        // An index, or a base of rsp or r12, needs a further byte after the mode. Others may have one.
+        let has_extra = instruction.memory_index().is_gpr64() || base.number() & 7 == 4;
+        let mode = displacement - 1 - usize::from(has_extra);
+        let low_bits = if has_extra {
+            4
+        } else {
+            base.number() as u8 & 7
+        };
+        let may_be_extra = !has_extra && bytes[mode] >> 3 & 7 == 4;
+        if bytes[mode] & 0xc7 == 0x80 | low_bits && !may_be_extra {
+            shorter[mode] ^= 0xc0;
+            shorter.drain(displacement + 1..displacement + 4);
+        }
+    }
+    (shorter.len() < bytes.len()).then_some(shorter)
+}
