@@ -21,11 +21,9 @@ pub enum Layout {
     Instrumented,
     /// The best layout for the counts that `Instrumented` left.
     Hot,
-    /// `Hot`, in the room that the old code leaves.
-    HotInPlace,
-    /// `Worst`, likewise.
+    /// `Worst`, in the room that the old code leaves.
     WorstInPlace,
-    /// That layout with every pass.
+    /// `Hot` with every pass, in the room that the old code leaves.
     Passes,
     /// Every pass that needs no counts, in the worst layout.
     WorstPasses,
@@ -60,7 +58,7 @@ impl Job {
                 layouts.push(Layout::WorstPasses);
             }
             if variant == Variant::Relocations {
-                layouts.extend([Layout::HotInPlace, Layout::WorstInPlace]);
+                layouts.push(Layout::WorstInPlace);
             }
             for seed in 0..seeds {
                 let dealt = [Layout::Full, Layout::Only { seed }, Layout::Skip { seed }];
@@ -114,14 +112,14 @@ impl Job {
             Layout::Full => (FULL_JOB, None),
             Layout::Instrumented => return instrumenting(counts),
             Layout::Hot => (BEST_LAYOUT, Some(format!("-data={}", counts.display()))),
-            Layout::HotInPlace => return in_place(Layout::Hot),
+            
             Layout::WorstInPlace => return in_place(Layout::Worst),
             Layout::Passes => {
                 let data = format!("-data={}", counts.display());
                 let flags = BEST_LAYOUT
                     .iter()
                     .chain(ALL_PASSES)
-                    .chain(&["-split-strategy=cdsplit", "-trap-old-code"]);
+                    .chain(&["-split-strategy=cdsplit", "-use-old-text"]);
                 return flags.map(|&flag| flag.into()).chain([data]).collect();
             }
             Layout::WorstPasses => {

@@ -63,8 +63,8 @@ pub(crate) struct CodeSections {
 
 impl CodeSections {
     /// The sections whose order matters, as they follow each other.
-    pub(crate) fn in_order(self) -> [SectionId; 1] {
-        [self.hot]
+    pub(crate) fn in_order(self) -> [SectionId; 2] {
+        [self.hot, self.warm]
     }
 }
 

@@ -143,6 +143,8 @@ impl Subject<'_> {
             (Stop::Other, Stop::Other)
                 if let Some(onward) = self.pass_replacement(here, findings) =>
             {
+                // A way out may stand in the place of any jump that led to it.
+                steps.extend(onward.is_empty().then_some((output, 0)));
                 Some(onward)
             }
             (Stop::Branch { .. }, Stop::Branch { .. }) => {

@@ -195,6 +195,10 @@ impl<'a> Subject<'a> {
     fn check_address(&self, place: Place, old: u64, new: u64, findings: &mut Findings) {
         if new != old && self.map.is_copy(old, new) {
             findings.checked.references += 1;
+            // Where relocations prove its entries, the original is edited as well.
+            if self.distances.is_some() && self.may_be_table(old) {
+                findings.tables.push((old, place.input));
+            }
         } else if self.functions.is_code(old) {
             self.check_pointer(place, "the operand", old, new, findings);
         } else {

@@ -52,7 +52,7 @@ impl Subject<'_> {
             }
             _ => match (likeness::compare(old, input, new, output)?, at.inside) {
                 (Likeness::CallForJump, Some(call)) => returned(call),
-                (Likeness::Leaves, None) => SmallVec::new(),
+                (Likeness::Leaves, None) => return Some(SmallVec::new()),
                 (Likeness::Guard(guard), None) => {
                     return self.pass_guard(at.place, &guard, findings);
                 }

@@ -19,6 +19,7 @@ mod old_text;
 mod optimize;
 mod output;
 mod packaging;
+mod passes;
 mod pipelines;
 mod probes;
 mod profiles;
