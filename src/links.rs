@@ -44,7 +44,7 @@ pub(crate) fn link_tables<'data>(
     let mut layout = Layout::decide(&input.file, survey.lowest_reference, &code.reuse, graph)?;
 
     let writer = SymbolWriter {
- is_three_way: options.split == Some(crate::SplitStrategy::HotWarmCold),
+        is_three_way: options.split == Some(crate::SplitStrategy::HotWarmCold),
         input,
         plan,
         map,

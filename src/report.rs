@@ -22,14 +22,14 @@ pub struct Report {
     pub unidentified_bytes: u64,
     /// Bytes of hot code: what `.text` holds, unless the old code is reused.
     pub hot_bytes: u64,
-/// Bytes of warm code, likewise of `.text.warm`.
-pub warm_bytes: u64,
-/// Bytes of cold code, likewise of `.text.cold`.
-pub cold_bytes: u64,
-/// Bytes of new code that lie where old code was.
-pub reused_bytes: u64,
-/// How many changes each pass made, if it made any.
-pub changes: BTreeMap<crate::Pass, u64>,
+    /// Bytes of warm code, likewise of `.text.warm`.
+    pub warm_bytes: u64,
+    /// Bytes of cold code, likewise of `.text.cold`.
+    pub cold_bytes: u64,
+    /// Bytes of new code that lie where old code was.
+    pub reused_bytes: u64,
+    /// How many changes each pass made, if it made any.
+    pub changes: BTreeMap<crate::Pass, u64>,
     /// How much of the profile fitted the input.
     pub profile: Option<ProfileUse>,
     /// What the profiled run would execute in each layout.

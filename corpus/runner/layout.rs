@@ -8,7 +8,9 @@ use fastrand::Rng;
 use relace_harness::build::Variant;
 use relace_harness::elf::{Elf, Symbol};
 use relace_harness::program::Recipe;
-use relace_harness::relace::{ALL_PASSES, BEST_LAYOUT, FULL_JOB, OLD_TEXT, WORST_LAYOUT, instrumenting};
+use relace_harness::relace::{
+    ALL_PASSES, BEST_LAYOUT, FULL_JOB, OLD_TEXT, WORST_LAYOUT, instrumenting,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// About how many names a filter lists at most. Linux limits one argument to 128 KiB.
@@ -103,32 +105,23 @@ impl Job {
 
     /// The flags that rewrite this variant of `linked`, whose counter file is `counts`.
     pub fn flags(self, recipe: &Recipe, linked: &Elf, counts: &Path) -> Vec<String> {
-        let in_place = |layout| {
-            let flags = Self { layout, ..self }.flags(recipe, linked, counts);
-            [flags, vec![OLD_TEXT.into()]].concat()
-        };
+        let data = format!("-data={}", counts.display());
         let (fixed, extra) = match self.layout {
             Layout::Worst => (WORST_LAYOUT, None),
             Layout::Full => (FULL_JOB, None),
             Layout::Instrumented => return instrumenting(counts),
-            Layout::Hot => (BEST_LAYOUT, Some(format!("-data={}", counts.display()))),
-            
-            Layout::WorstInPlace => return in_place(Layout::Worst),
-            Layout::Passes => {
-                let data = format!("-data={}", counts.display());
-                let flags = BEST_LAYOUT
-                    .iter()
-                    .chain(ALL_PASSES)
-                    .chain(&["-split-strategy=cdsplit", "-use-old-text"]);
-                return flags.map(|&flag| flag.into()).chain([data]).collect();
-            }
-            Layout::WorstPasses => {
-                return WORST_LAYOUT
-                    .iter()
-                    .chain(ALL_PASSES)
-                    .map(|&flag| flag.into())
-                    .collect();
-            }
+            Layout::Hot => (BEST_LAYOUT, Some(data)),
+            Layout::WorstInPlace => (WORST_LAYOUT, Some(OLD_TEXT.into())),
+            Layout::Passes => (
+                &[
+                    BEST_LAYOUT,
+                    ALL_PASSES,
+                    &["-split-strategy=cdsplit", OLD_TEXT],
+                ]
+                .concat()[..],
+                Some(data),
+            ),
+            Layout::WorstPasses => (&[WORST_LAYOUT, ALL_PASSES].concat()[..], None),
             Layout::Only { seed } => {
                 let (mut half, mut needed) = random_half(recipe, linked, seed);
                 half.append(&mut needed);

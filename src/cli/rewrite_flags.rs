@@ -191,9 +191,9 @@ impl RewriteFlags {
         options.profile = self.data.clone();
         options.plain_samples = is_on(self.recording.basic_events);
         options.lite = self.lite;
-self.passes.apply(&mut options)?;
-options.use_old_text = is_on(self.use_old_text);
-options.huge_pages = is_on(self.hugify);
+        self.passes.apply(&mut options)?;
+        options.use_old_text = is_on(self.use_old_text);
+        options.huge_pages = is_on(self.hugify);
         options.trap_old_code = is_on(self.trap_old_code);
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
         options.only_functions = patterns(&self.funcs, &self.funcs_file)?;

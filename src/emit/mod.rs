@@ -211,8 +211,8 @@ pub(crate) fn emit<'a>(
         1
     };
     let sections = CodeSections {
-hot: graph.add_section(Section::new(".text", Protection::ReadExecute).aligned(boundary)),
-warm: graph.add_section(Section::new(".text.warm", Protection::ReadExecute)),
+        hot: graph.add_section(Section::new(".text", Protection::ReadExecute).aligned(boundary)),
+        warm: graph.add_section(Section::new(".text.warm", Protection::ReadExecute)),
         cold: graph.add_section(Section::new(".text.cold", Protection::ReadExecute)),
         injected: graph.add_section(Section::new(".text.injected", Protection::ReadExecute)),
         counters: graph.add_section(Section::new(".relace.counters", Protection::ReadWrite)),

@@ -360,8 +360,11 @@ impl<'a> Worker<'a> {
                 &mut emitted.call_sites,
             );
         }
-if self.job.options.needs_whole_map() {
-let copies = self.spans.iter().filter(|span| span.copied > 0 || span.stands_in);
+        if self.job.options.needs_whole_map() {
+            let copies = self
+                .spans
+                .iter()
+                .filter(|span| span.copied > 0 || span.stands_in);
             self.pairs.extend(copies.map(|span| Pair {
                 input: span.input,
                 length: span.copied,

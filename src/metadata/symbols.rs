@@ -43,8 +43,8 @@ pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) plan: &'a Plan<'a>,
     pub(crate) map: &'a AddressMap,
     pub(crate) bodies: &'a [NewBody],
-/// Whether fragments are named for their temperature, and not numbered.
-pub(crate) is_three_way: bool,
+    /// Whether fragments are named for their temperature, and not numbered.
+    pub(crate) is_three_way: bool,
     pub(crate) reuse: &'a Reuse,
     pub(crate) placing: Placing<'a>,
 }
@@ -294,15 +294,22 @@ impl<'data> SymbolWriter<'_, 'data> {
     }
 
     /// `NAME.cold.N` for each fragment after the first, and `NAME.org.0` for an old body that runs.
-    fn name_fragments<'group>(&self, group: &'group Group, graph: &LinkGraph, first_numbers: &[u32]) -> Additions {
+    fn name_fragments<'group>(
+        &self,
+        group: &'group Group,
+        graph: &LinkGraph,
+        first_numbers: &[u32],
+    ) -> Additions {
         let mut added = Additions::default();
         let mut first_numbers = first_numbers.iter().copied();
         // A folded function has no fragments of its own.
-let with_twins = |fragments: &'group [Fragment]| {
-let twins = self.plan.folds.twins(fragments[0].function);
-[(fragments[0].function, fragments)].into_iter().chain(twins.map(|id| (id, &[][..])))
-};
-for (id, fragments) in group.functions().flat_map(with_twins) {
+        let with_twins = |fragments: &'group [Fragment]| {
+            let twins = self.plan.folds.twins(fragments[0].function);
+            [(fragments[0].function, fragments)]
+                .into_iter()
+                .chain(twins.map(|id| (id, &[][..])))
+        };
+        for (id, fragments) in group.functions().flat_map(with_twins) {
             let function = &self.input.functions[id];
             let old_body_runs = self.plan.fate(id) != Fate::Reclaimed;
             if fragments.len() <= 1 && !old_body_runs && function.symbol().is_some() {
@@ -321,9 +328,11 @@ for (id, fragments) in group.functions().flat_map(with_twins) {
                 let start = added.names.len();
                 added.names.extend_from_slice(&name);
                 if fragment.ordinal > 0 && self.is_three_way {
-let is_warm = fragment.temperature == Temperature::Warm;
-added.names.extend(if is_warm { b".warm" } else { b".cold" });
-} else if let Some(first) = first_number.filter(|_| fragment.ordinal > 0) {
+                    let is_warm = fragment.temperature == Temperature::Warm;
+                    added
+                        .names
+                        .extend(if is_warm { b".warm" } else { b".cold" });
+                } else if let Some(first) = first_number.filter(|_| fragment.ordinal > 0) {
                     write!(
                         added.names,
                         "{FRAGMENT_MARK}{}",

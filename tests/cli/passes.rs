@@ -64,7 +64,11 @@ impl Trial<'_> {
 }
 
 fn loaded_section<'a>(file: &'a Elf, name: &str) -> Result<&'a [u8]> {
-Ok(&file.bytes[file.section(name).context("no such section")?.file_range.clone()])
+    Ok(&file.bytes[file
+        .section(name)
+        .context("no such section")?
+        .file_range
+        .clone()])
 }
 
 fn count(code: &str, words: &str) -> usize {
@@ -219,9 +223,10 @@ fn tables_move_and_warm_blocks_split_off() -> Result<()> {
         assert_eq!(trial.case.function(&report, "lukewarm")?.fragments, 3);
         let output = Elf::read(&trial.case.output)?;
         let warm = loaded_section(&output, ".text.warm")?;
-        let [hot, middle, cold] = ["", ".warm", ".cold"].map(|it| output.address(&format!("lukewarm{it}")).ok());
-assert!(hot.is_some() && hot < middle && middle < cold && !warm.is_empty());
-        
+        let [hot, middle, cold] =
+            ["", ".warm", ".cold"].map(|it| output.address(&format!("lukewarm{it}")).ok());
+        assert!(hot.is_some() && hot < middle && middle < cold && !warm.is_empty());
+
         Ok(())
     })
 }
@@ -244,7 +249,7 @@ fn every_order_gives_another_working_program() -> Result<()> {
         ] {
             trial.rewrite(&[ALL_PASSES, &[flag]].concat())?;
             let output = Elf::read(&trial.case.output)?;
-            
+
             assert!(
                 layouts.insert(loaded_section(&output, ".text")?.to_vec()),
                 "{flag} changes nothing"
