@@ -30,7 +30,7 @@ KEEP long clamp(long x) { return x < 0 ? reads_second() : x; }
 KEEP size_t length_of(const char *text) { return strlen(text); }
 // A debugger's hook, and a function that looks at the stack.
 KEEP void hook(void) { __asm__ volatile(""); }
-KEEP void *return_address(void) { return __builtin_return_address(0); }
+KEEP void *return_address(void) { sink = 0; return __builtin_return_address(0); }
 KEEP long seventh(long a, long b, long c, long d, long e, long f, long g) { return g; }
 KEEP long calls_often(long x) {
   hook();
@@ -72,7 +72,7 @@ FUNCTION(by_hand,
          "push %rbx\n.cfi_adjust_cfa_offset 8\n"
          ".byte 0x48, 0xb8\n.quad 5\n"                     // movabs $5, %rax
          ".byte 0x48, 0x81, 0xc0\n.long -2\n"              // add $-2, %rax
-         "nopl 0(%rax, %rax, 1)\n"
+         ".byte 0x0f, 0x1f, 0x40, 0\n"                      // nopl
          ".byte 0x48, 0x8d, 0x84, 0x38\n.long 4\n"         // lea 4(%rax, %rdi), %rax
          "movq $-1, %rcx\nadd %rcx, %rax\n"
          "test %rdi, %rdi\njs 1f\n1: jns 2f\ndec %rax\n2: jmp 3f\n"

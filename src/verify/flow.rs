@@ -14,7 +14,7 @@ const FORK_LIMIT: usize = 4096;
 
 /// Where control comes to after any jumps, no-operations and inserted code.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stop {
+pub(super) enum Stop {
     Run,
     OldCode,
     Branch {
@@ -275,6 +275,11 @@ impl Subject<'_> {
             match link {
                 Link::Jump(target) => (address, jumps) = (target, jumps + 1),
                 Link::NoOperation => address = next,
+                Link::Branch(Test::Flags(_), taken)
+                    if self.is_dropped_branch(address, [taken, next], (wanted, output)) =>
+                {
+                    (address, jumps) = (next, jumps + 1)
+                }
                 Link::Branch(test, taken) => return (Stop::Branch { test, taken, next }, address),
                 Link::Call(target) if inside.is_none() => {
                     *inside = Some(Call {

@@ -34,16 +34,19 @@ pub(super) struct Map<'a> {
     copies_by_output: Vec<Run>,
     /// Where runs start in the output.
     pub(super) run_starts: ByteSet<'a>,
+    /// Where points lie in the output.
+    pub(super) point_places: ByteSet<'a>,
 }
 
 impl<'a> Map<'a> {
     /// `records` are in the order of their input addresses.
     pub(super) fn new(records: &[Run], output: &'a Elf<'a>, sections: &Sections) -> Self {
-        let run_starts = ByteSet::new(output);
+        let (run_starts, point_places) = (ByteSet::new(output), ByteSet::new(output));
         let mut runs = Vec::with_capacity(records.len());
         let (mut points, mut copies) = (Vec::new(), Vec::new());
         for &record in records {
             if record.length == 0 {
+                point_places.insert(record.output);
                 points.push(record);
             } else if sections.is_new_constant(record.output) {
                 copies.push(record);
@@ -60,6 +63,7 @@ impl<'a> Map<'a> {
             points: Sorted::new(points),
             copies: Sorted::new(copies),
             run_starts,
+            point_places,
         }
     }
 
@@ -70,6 +74,11 @@ impl<'a> Map<'a> {
             .at(old)
             .next()
             .is_some_and(|point| point.output == new)
+    }
+
+    /// Whether the code at `new` claims to do the work of the instruction at `old`.
+    pub(super) fn stands_for(&self, old: u64, new: u64) -> bool {
+        self.points.at(old).any(|point| point.output == new)
     }
 
     #[inline]

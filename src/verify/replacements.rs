@@ -5,12 +5,13 @@ use smallvec::{SmallVec, smallvec};
 
 use super::Subject;
 use super::findings::{Findings, Place};
-use super::flow::{Call, Fork};
+use super::flow::{Call, Fork, Stop};
+use crate::input::Elf;
 use crate::x86::audit::{self, Link, Sweep, Test};
 use crate::x86::likeness::{self, Likeness};
 
-/// Jumps between a guard and the target that it has found.
-const JUMP_LIMIT: usize = 8;
+/// How far two ways are followed to see whether they meet.
+const JUMP_LIMIT: usize = 64;
 
 impl Subject<'_> {
     /// The ways on if the output's instruction at `at.place` is right, or else `None`.
@@ -64,7 +65,11 @@ impl Subject<'_> {
                     },
                     inside,
                 ) => {
-                    (inside.is_none() || !uses_stack).then_some(())?;
+                    let is_allowed = match inside {
+                        Some(_) => !uses_stack,
+                        None => self.map.stands_for(input, output),
+                    };
+                    is_allowed.then_some(())?;
                     if has_fields
                         || self
                             .relocated
@@ -139,15 +144,22 @@ impl Subject<'_> {
             ]);
         }
         // The jump would have gone to the value, so the branch must.
-        let path = std::iter::successors(Some(equal), |&address| {
-            match audit::link(self.output.bytes_from(address), address) {
-                (Link::Jump(target), _) => Some(target),
-                (Link::NoOperation, length) => Some(address + length),
-                _ => None,
-            }
-        });
-        path.take(JUMP_LIMIT).find(|&it| it == guard.value)?;
+        past_jumps(self.output, equal).find(|&it| it == guard.value)?;
         Some(smallvec![way(unequal)])
+    }
+
+    /// Whether the input's branch at `address` has only one way on, and is not the one at `output`.
+    pub(super) fn is_dropped_branch(
+        &self,
+        address: u64,
+        ways: [u64; 2],
+        (wanted, output): (Stop, u64),
+    ) -> bool {
+        let is_kept = matches!(wanted, Stop::Branch { .. })
+            && (self.map.stands_for(address, output) || !self.map.point_places.contains(output));
+        !is_kept
+            && past_jumps(self.input, ways[0])
+                .any(|it| past_jumps(self.input, ways[1]).any(|other| other == it))
     }
 
     /// The direct form of the input's call or jump at `address`, if its slot has only one value.
@@ -161,4 +173,14 @@ impl Subject<'_> {
             Link::Jump(target)
         })
     }
+}
+
+/// The addresses that control passes from `start` on, while there are only jumps and no-operations.
+fn past_jumps(file: &Elf, start: u64) -> impl Iterator<Item = u64> {
+    let step = |&address: &u64| match audit::link(file.bytes_from(address), address) {
+        (Link::Jump(target), _) => Some(target),
+        (Link::NoOperation, length) => Some(address + length),
+        _ => None,
+    };
+    std::iter::successors(Some(start), step).take(JUMP_LIMIT)
 }

@@ -137,8 +137,18 @@ fn inserted_code() -> Result<()> {
     const PUSH: u8 = 0x50;
     const POP: u8 = 0x58;
     const SAVE_AND_RESTORE_FLAGS: [u8; 2] = [0x9f, 0x9e];
+    let (room, framed) = ("at_room", Some("framed"));
+    // Only counters are made of such instructions.
     with_subject(|it| {
-        let (room, framed) = ("at_room", Some("framed"));
+        insert(it, room, &SAVE_AND_RESTORE_FLAGS)?.expect(
+            framed,
+            it.after(room)?,
+            "control goes to",
+        )
+    })?;
+    let counts = tempfile::tempdir()?;
+    let file = format!("-instrumentation-file={}/counts", counts.path().display());
+    with_rewrite(RELOCATED, &["-instrument", &file], |it| {
         let place = it.after(room)?;
         ensure!(
             insert(it, room, &SAVE_AND_RESTORE_FLAGS)?
