@@ -72,7 +72,7 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
     let weights = heat.map(|heat| weigh(heat, &survey)).unwrap_or_default();
     let executed = sum_by_function(&weights, input.functions.len());
     let choices = plan::select(&survey, None, None, &Options::default())?;
-    let plan = Plan::make(&survey, &choices);
+    let plan = Plan::make(&survey, choices, &Options::default());
 
     let describe = |id: FunctionId, blocks| InspectedFunction {
         name: String::from_utf8_lossy(&input.name(id)).into_owned(),

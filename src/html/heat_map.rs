@@ -148,7 +148,7 @@ fn new_region(code: &Code, graph: &LinkGraph, old_end: u64, is_cold: bool) -> Op
         let fragments = group
             .fragments
             .iter()
-            .filter(move |it| it.is_cold == is_cold);
+            .filter(move |it| (it.temperature == crate::passes::Temperature::Cold) == is_cold);
         fragments.map(|fragment| group.range(fragment, graph))
     });
     let all = ranges
