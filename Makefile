@@ -55,7 +55,7 @@ inputs:
 	$(INSTALL) bolt-22 clang-22 g++ g++-12 gcc libedit-dev libexpat1-dev libffi-dev \
 	    libpolly-22-dev libpython3.11-dev libpython3.11-testsuite libxml2-dev libz3-dev \
 	    libzstd-dev linux-perf lld-22 llvm-22-dev python3.11 systemtap-sdt-dev time zlib1g-dev \
-	    libbolt-22-dev libc++-22-dev
+	    libbolt-22-dev libc++-22-dev chromium gdb
 	corpus/make-inputs "$(INPUTS)"
 
 # With BENCH set, only those whole runs happen.

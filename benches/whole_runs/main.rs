@@ -3,6 +3,8 @@
 mod check;
 mod cost;
 mod figures;
+mod page;
+mod probes;
 mod rewrite;
 mod size;
 mod speed;
@@ -77,6 +79,12 @@ enum Part {
     Convert,
     /// Speed of the hot job's output from those samples.
     Samples,
+    /// The same from samples of an output with `-enable-bat`, against samples of the input.
+    Loop,
+    /// gdb stops at one of CPython's probes as often as in the input.
+    Probes,
+    /// How quick the HTML report is in Chromium.
+    Page,
     /// `train` and `speed` on Debian's own stripped files.
     Stock,
 }
@@ -85,7 +93,8 @@ impl Part {
     fn default_subjects(self) -> &'static [Name] {
         match self {
             Self::Check | Self::Train => &[Name::Llvm, Name::Python, Name::Libpython],
-            Self::Million => &[Name::Million],
+            Self::Million | Self::Page => &[Name::Million],
+            Self::Probes => &[Name::Python, Name::StockPython],
             Self::Stock => &[Name::StockLlvm, Name::StockCc1plus, Name::StockPython],
             _ => &[Name::Llvm],
         }
@@ -112,6 +121,9 @@ impl Part {
             Self::Hugify => speed::of_flag(bench, subject, Job::HugePages),
             Self::Convert => cost::beside_peer(bench, subject, Job::Convert),
             Self::Samples => speed::gain(bench, subject, Job::Sampled),
+            Self::Loop => speed::of_loop(bench, subject),
+            Self::Probes => probes::count_hits(bench, subject),
+            Self::Page => page::time_table(bench, subject),
             Self::Stock => {
                 check::hot_layout(bench, subject)?;
                 speed::gain(bench, subject, Job::Hot)

@@ -1,7 +1,7 @@
 //! The jobs of both rewriters. Each is done once, when a part first needs its result.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -31,8 +31,12 @@ pub enum Job {
     InPlace,
     /// The same, with `-hugify`.
     HugePages,
+    /// The same, with `-enable-bat`.
+    Translatable,
     /// The same, from plain samples.
     Sampled,
+    /// The same, from plain samples of the translatable output.
+    Resampled,
     /// The same, from the profile that the command line names.
     OtherProfile,
     Full,
@@ -107,16 +111,21 @@ impl Bench {
         job: Job,
     ) -> Result<()> {
         match job {
-            Job::Hot | Job::InPlace | Job::HugePages => command
+            Job::Hot | Job::InPlace | Job::HugePages | Job::Translatable => command
                 .args(BEST_LAYOUT)
                 .args(matches!(job, Job::InPlace).then_some(OLD_TEXT))
                 .args(matches!(job, Job::HugePages).then_some("-hugify"))
+                .args(matches!(job, Job::Translatable).then_some("-enable-bat"))
                 .arg("-data")
                 .arg(self.profile(subject)?),
             Job::Sampled => {
                 let profile = self.output(tool, subject, Job::Convert)?;
                 command.args(BEST_LAYOUT).arg("-data").arg(profile)
             }
+            Job::Resampled => command
+                .args(BEST_LAYOUT)
+                .arg("-data")
+                .arg(self.translated_samples(subject)?),
             Job::OtherProfile => command
                 .args(BEST_LAYOUT)
                 .arg("-data")
@@ -127,7 +136,11 @@ impl Bench {
             Job::Instrument => command
                 .args(instrumenting(&self.scratch.join(subject.title)))
                 .arg("-instrumentation-file-append-pid"),
-            Job::Convert => command.args(["-ba", "-p"]).arg(self.recording(subject)?),
+            Job::Convert => {
+                command
+                    .args(["-ba", "-p"])
+                    .arg(self.recording(subject, &subject.input, "perf")?)
+            }
         };
         Ok(())
     }
@@ -159,11 +172,26 @@ impl Bench {
         Ok(path)
     }
 
-    /// Plain samples of the training workload.
-    fn recording(&self, subject: &Subject) -> Result<PathBuf> {
-        let path = self.scratch.join(subject.title).with_extension("perf");
+    /// A profile of the input, from plain samples of an optimised file.
+    fn translated_samples(&self, subject: &Subject) -> Result<PathBuf> {
+        let optimised = self.output(Tool::Relace, subject, Job::Translatable)?;
+        let recording = self.recording(subject, &optimised, "optimised.perf")?;
+        let path = recording.with_extension("fdata");
+        let mut convert = Command::new(&self.relace.path);
+        convert
+            .arg("convert")
+            .arg(optimised)
+            .arg("-p")
+            .arg(recording);
+        succeed(convert.arg("-o").arg(&path))?;
+        Ok(path)
+    }
+
+    /// Plain samples of the training workload on `file`.
+    fn recording(&self, subject: &Subject, file: &Path, extension: &str) -> Result<PathBuf> {
+        let path = self.scratch.join(subject.title).with_extension(extension);
         if !path.exists() {
-            let folder = subject.install(&subject.input, &self.scratch)?;
+            let folder = subject.install(file, &self.scratch)?;
             let mut perf = Command::new("perf");
             perf.args([
                 "record",

@@ -62,6 +62,24 @@ pub fn of_flag(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
     )
 }
 
+/// Prints the gain from samples of an optimised file, beside that from samples of the input.
+pub fn of_loop(bench: &Bench, subject: &Subject) -> Result<()> {
+    let looped = bench.output(Tool::Relace, subject, Job::Resampled)?;
+    let direct = bench.output(Tool::Relace, subject, Job::Sampled)?;
+    println!(
+        "\nSpeed of {} from samples of its own output",
+        subject.title
+    );
+    for (title, candidate, baseline) in [
+        ("against the input", &looped, &subject.input),
+        ("against samples of the input", &looped, &direct),
+        ("control: those against themselves", &direct, &direct),
+    ] {
+        compare(bench, subject, title, candidate, baseline)?;
+    }
+    Ok(())
+}
+
 /// Prints what the counters cost.
 pub fn slowdown(bench: &Bench, subject: &Subject) -> Result<()> {
     let instrumented = bench.output(Tool::Relace, subject, Job::Instrument)?;

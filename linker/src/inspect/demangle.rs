@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
+use cpp_demangle::DemangleOptions;
+
 /// Substitutions let a short symbol stand for megabytes of text.
 const LONGEST_NAME: usize = 2000;
 
@@ -40,7 +42,8 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
         if let Some(rust) = rust.filter(|_| name.starts_with("_R") || name.contains("17h")) {
             write!(limited, "{rust:#}")
         } else if let Ok(cpp) = cpp_demangle::Symbol::new(name) {
-            cpp.structured_demangle(&mut limited, &Default::default())
+            // A template's return type would come first, and hide the name in a narrow column.
+            cpp.structured_demangle(&mut limited, &DemangleOptions::new().no_return_type())
         } else {
             Err(fmt::Error)
         };
@@ -58,6 +61,7 @@ fn names_of_both_languages_are_demangled_within_a_limit() {
         ("_RNvCs1234_5crate4main", "crate::main"),
         ("_Z1fv.cold", "f() [clone .cold]"),
         ("_Z1fv@@V1", "f()@@V1"),
+        ("_Z1fIiEPT_v", "f<int>()"),
         ("_Zebra", "_Zebra"),
     ] {
         assert_eq!(demangle(symbol), name);

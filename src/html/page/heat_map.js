@@ -61,6 +61,8 @@ class Grid {
         this.functions[cell] = side.functions[index];
       }
     });
+    /** Instructions that the rewrite removed are missing from the output's total. */
+    this.total = side.instructions.reduce((all, one) => all + one, 0);
     this.peak = this.sums.reduce((peak, sum) => Math.max(peak, sum), 0);
   }
 }
@@ -73,7 +75,6 @@ class HeatMap {
   constructor(sides, table) {
     this.sides = sides;
     this.table = table;
-    this.total = sides[0].instructions.reduce((all, one) => all + one, 0);
     this.extent = Math.max(...sides[1].regions.map((region) => region.end - region.start));
     this.columns = this.extent > 256 << 10 ? 128 : this.extent > 16 << 10 ? 64 : 32;
     const select = /** @type {HTMLSelectElement} */ (byId("cell-size"));
@@ -100,7 +101,7 @@ class HeatMap {
     const ramp = /** @type {HTMLCanvasElement} */ (byId("ramp"));
     paint(ramp, (pixel) => colour(pixel / (ramp.width - 1)));
     const percent = (/** @type {number} */ sum) =>
-      (sum / this.total).toLocaleString("en-US", { style: "percent", maximumSignificantDigits: 2 });
+      (sum / grids[0][0].total).toLocaleString("en-US", { style: "percent", maximumSignificantDigits: 2 });
     byId("coolest").textContent = `≤ ${percent(floor)}`;
     byId("hottest").textContent = percent(peak);
   }
@@ -133,7 +134,7 @@ class HeatMap {
       if (sums[cell]) this.table.reveal(hex(this.table.columns.address[grid.functions[cell]]), "all");
     });
     const ran = sums.reduce((all, one) => all + one, 0);
-    const title = `${region.name}, ${bytes(region.end - region.start)}: ${share(Math.min(ran, this.total), this.total)} of instructions`;
+    const title = `${region.name}, ${bytes(region.end - region.start)}: ${share(Math.min(ran, grid.total), grid.total)} of instructions`;
     const range = make("span", "code", `${hex(region.start)}–${hex(region.end)}`);
     return make("figure", "", make("figcaption", "", make("span", "", title), range), make("div", "viewport", cells));
   }
@@ -147,7 +148,7 @@ class HeatMap {
     const tip = byId("tip");
     tip.hidden = cell >= grid.sums.length;
     const [start, sum] = [(grid.first + cell) * grid.cellSize, grid.sums[cell]];
-    const heat = sum ? `${share(sum, this.total)} of instructions` : "never ran";
+    const heat = sum ? `${share(sum, grid.total)} of instructions` : "never ran";
     tip.replaceChildren(make("div", "quiet", `${hex(start)}: ${heat}`));
     if (sum) tip.append(make("div", "code", this.table.name(grid.functions[cell]).slice(0, 300)));
     tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;

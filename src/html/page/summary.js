@@ -29,14 +29,16 @@ function showHeadlines(summary, workingSet) {
   /** @type {(title: string, figure: HTMLElement, detail: string) => void} */
   const add = (title, figure, detail) =>
     byId("headlines").append(make("div", "headline", title, figure, make("span", "quiet", detail)));
+  const brief = (/** @type {number} */ value) =>
+    value < 1e6 ? count(value) : value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
   /** @type {(title: string, pair: number[]) => void} */
-  const compare = (title, pair) => add(title, change("strong", pair), pair.map(count).join(" → "));
+  const compare = (title, pair) => add(title, change("strong", pair), pair.map(brief).join(" → "));
   if (workingSet) {
     compare("Pages that run", workingSet.pages);
     compare("Cache lines that run", workingSet.lines);
   }
   if (summary.branches) compare("Taken branches", allTaken(summary.branches));
-  const of = `of ${count(summary.total.functions)}, ${share(summary.moved.bytes, codeBytes(summary))} of the code`;
+  const of = `${share(summary.moved.bytes, codeBytes(summary))} of the code`;
   add("Functions moved", make("strong", "", count(summary.moved.functions)), of);
   const parts = `${bytes(summary.hotBytes)} hot, ${bytes(summary.coldBytes)} cold`;
   add("New code", make("strong", "", bytes(summary.hotBytes + summary.coldBytes)), parts);
