@@ -72,11 +72,12 @@ impl Counts<'_> {
             }
         });
         let to = to.map(|to| body.past_padding(to));
-        let is_transfer = !is_call(&body.part_of(block).code, branch.from)
-            || to != Some(body.part_of(block).blocks.start);
+        let calls = is_call(&body.part_of(block).code, branch.from);
+        let is_transfer = !calls || to != Some(body.part_of(block).blocks.start);
         let leads = |destination: crate::ir::Destination| match destination.block() {
             Some(inside) => Some(inside) == to && is_transfer,
-            None => body.address_of(destination) == Some(branch.to),
+            // A block may call the function that it goes on to jump to.
+            None => !calls && body.address_of(destination) == Some(branch.to),
         };
         let closes = branch.from >= block.end();
         let exit = if leads(block.taken)

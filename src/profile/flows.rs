@@ -7,6 +7,7 @@ use super::{Counts, Heat, OUTSIDE};
 use crate::analysis::Survey;
 use crate::input::FunctionId;
 use crate::ir::{Block, Body, Entry, Exit, Site, SiteKind};
+use crate::x86;
 
 /// A basic block. Calls do not end one.
 #[derive(Clone, Debug)]
@@ -90,8 +91,9 @@ pub(crate) fn block_flows(
         counts: heat.map(|heat| heat.counts(arena, body)),
         indirect_targets,
     };
-    let is_padding =
-        |block: &Block| block.size == 0 && block.exit == Exit::Fall && !block.is_live();
+    let is_padding = |block: &Block| {
+        !block.is_live() && block.exit == Exit::Fall && x86::is_padding(body.bytes(block))
+    };
     let parts = body.parts.iter().map(|part| {
         let shown = (part.blocks.clone()).filter(|&it| !is_padding(&body.blocks[it as usize]));
         (part.id, shown.map(|index| unit.block(index)).collect())

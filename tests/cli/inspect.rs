@@ -105,3 +105,21 @@ fn a_pinned_function_is_shown_with_its_reason() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn calls_do_not_add_to_a_tail_call_of_the_same_function() -> Result<()> {
+    at_desk(&[], |desk| {
+        let source = "void walk(int); void thrice(void) { walk(1); walk(2); walk(3); }
+                      __attribute__((constructor)) void early(void) { for (int i = 0; i < 5; i++) thrice(); }";
+        desk.write("thrice.c", source)?;
+        desk.build("-fno-inline thrice.c -o app")?;
+        train(desk)?;
+        let lines = squeezed(&desk.run("relace inspect app thrice -data counts")?);
+        assert!(
+            lines.len() == 5 && lines[4].starts_with("5 jump"),
+            "{lines:?}"
+        );
+        assert!(lines.iter().all(|it| it.starts_with("5 ")), "{lines:?}");
+        Ok(())
+    })
+}
