@@ -31,7 +31,7 @@ demo: build
 	corpus/demo/run target/release/relace target/demo
 
 test:
-	$(INSTALL) binutils bolt-22 clang-22 elfutils g++ gcc libc++-22-dev libc++abi-22-dev \
+	$(INSTALL) binutils bolt-22 clang-22 dwz elfutils g++ gcc gdb libc++-22-dev libc++abi-22-dev \
 	    libc6-dev linux-perf lld-22 llvm-22 mold patchelf shellcheck systemtap-sdt-dev util-linux
 	$(INSTALL) bsdutils cmake groff-base
 	$(INSTALL) chromium eslint graphviz node-typescript

@@ -46,6 +46,13 @@ pub struct Options {
     pub excluded_ranges: Vec<Range<u64>>,
     /// Add counters instead of optimising.
     pub instrumentation: Option<Instrumentation>,
+    /// Update the debug information. Otherwise it is dropped, with a warning.
+    pub update_debug_sections: bool,
+    /// The separate debug file of a stripped input. Its updated copy is `OUTPUT.debug`.
+    /// Giving one implies [`Options::update_debug_sections`].
+    pub debug_file: Option<PathBuf>,
+    /// The package of split debug information, if it is not `INPUT.dwp`.
+    pub debug_package: Option<PathBuf>,
     /// Where to save the address map, which [`verify`](crate::verify) reads.
     pub address_map: Option<PathBuf>,
     /// Add the notes by which [`convert`](crate::convert) and [`Translator`](crate::Translator)
@@ -216,6 +223,11 @@ impl Options {
             || self.address_translation
             || self.has_probes
             || (self.heat_map && self.profile.is_some())
+            || self.updates_debug_information()
+    }
+
+    pub(crate) fn updates_debug_information(&self) -> bool {
+        self.update_debug_sections || self.debug_file.is_some()
     }
 
     /// Counters have a start-up routine of their own.
@@ -244,6 +256,7 @@ impl Options {
             (self.address_translation, "-enable-bat"),
             (self.use_old_text, "-use-old-text"),
             (self.huge_pages, "-hugify"),
+            (self.updates_debug_information(), "-update-debug-sections"),
             (!self.skip_functions.is_empty(), "-skip-funcs"),
             (!self.only_functions.is_empty(), "-funcs"),
         ];

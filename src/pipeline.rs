@@ -9,6 +9,7 @@ use crate::analysis::Survey;
 use crate::html::HeatMap;
 use crate::huge_pages::HugePages;
 use crate::input::{Input, MappedFile};
+use crate::metadata::dwarf::{DebugInput, DebugOutput, Translation};
 use crate::metadata::{probes, unknown_tables};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
@@ -70,6 +71,7 @@ fn run(
     };
     let output = OutputFile::create(output_path)?;
     let sign_off = SignOff::prepare(options)?;
+    let debug = DebugInput::open(input_path, &input.file, &output, options)?;
     let survey = phases.run("summarise", |_| Survey::take(&input));
     // Counters do not depend on an earlier profile.
     let profile = options
@@ -120,7 +122,7 @@ fn run(
         })
         .with_context(failed)?;
     let bodies = code.new_bodies(input.functions.len(), &plan, &graph);
-    let layout = phases
+    let mut layout = phases
         .run("link tables", |_| {
             if let Some((runtime, names)) = code.runtime.as_ref().zip(names.as_ref()) {
                 runtime.add_description(&input, names, &plan, &map, &mut graph);
@@ -129,9 +131,18 @@ fn run(
         })
         .with_context(failed)?;
 
+    let mut debug = match &debug {
+        Some(debug) => phases.run("debug information", |_| {
+            let translate = || Translation::new(&input, &plan, &map, code.ranges(&graph));
+            debug.update(&input.file, translate, &mut layout)
+        })?,
+        None => DebugOutput::default(),
+    };
+
     let mut report = Report::describe(&input, &plan, heat, &code, &bodies, &graph, options);
     report.heat_map = (heat.filter(|_| options.heat_map))
         .map(|heat| HeatMap::draw(&survey, &plan, heat, &code, &map, &graph));
+    report.warnings.append(&mut debug.warnings);
     report.warnings.extend(layout.warnings(&input.file));
     let stale = unknown_tables::warnings(&input, &plan, |it| layout.keeps_unchanged(it));
     report.warnings.extend(stale);
@@ -140,10 +151,12 @@ fn run(
             .write(&input.file, &mut graph, &output, phase)
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
+    debug.complete(&output)?;
     bytes.ensure_unchanged(input_path)?;
     let mode = output::permissions_for(input_path, &mut report.warnings);
     let reused = code.reuse.new_code(&graph);
     sign_off.commit(&input.file, output, mode, &map, &reused, &mut phases)?;
+    debug.commit(mode)?;
     report.phases = phases.times;
     Ok(report)
 }

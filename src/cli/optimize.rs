@@ -31,6 +31,14 @@ pub(super) struct OptimizeFlags {
     #[arg(long, switch = on_or_off)]
     perf: Option<bool>,
 
+    /// Keep the debug information, updated for the new code [default: on]
+    #[arg(long, switch = on_or_off)]
+    update_debug_sections: Option<bool>,
+
+    /// The separate debug file of a stripped BINARY; its updated copy is OUTPUT.debug
+    #[arg(long, value_name = "FILE")]
+    debug_file: Option<PathBuf>,
+
     /// Write the summary and each function's fate as JSON, or as a web page if FILE ends in .html
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -46,6 +54,8 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
     let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
     let mut options = OptimizeOptions::default();
     options.keep_profile = flags.keep_profile.clone();
+    options.rewrite.update_debug_sections = flags.update_debug_sections != Some(false);
+    options.rewrite.debug_file = flags.debug_file.clone();
     options.perf = flags.perf == Some(true);
     options.rewrite.list_functions = report_file.is_some();
     if report_file.as_ref().is_some_and(SideFile::is_html) {
@@ -88,6 +98,7 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
 
 fn refuse_clashes(flags: &OptimizeFlags) -> Result<()> {
     let mut files = vec![("the input", &flags.binary)];
+    files.extend(flags.debug_file.iter().map(|path| ("the debug file", path)));
     for (flag, role, path) in [
         ("-o", "the output", Some(&flags.output)),
         ("--keep-profile", "the profile", flags.keep_profile.as_ref()),

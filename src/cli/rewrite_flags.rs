@@ -15,6 +15,7 @@ const LAYOUT: &str = "Layout";
 const INSTRUMENTATION: &str = "Instrumentation";
 const SELECTION: &str = "Which functions";
 const REPORTING: &str = "Reporting";
+const DEBUGGING: &str = "Debug information";
 const THREADS: &str = "Threads";
 
 #[derive(Args, Debug)]
@@ -105,6 +106,18 @@ pub(super) struct RewriteFlags {
     /// Change no byte from START up to END, which are hexadecimal addresses; may be repeated
     #[arg(long, value_name = "START-END", value_parser = address_range, help_heading = SELECTION)]
     exclude_range: Vec<Range<u64>>,
+
+    /// Update the debug information for the new code, in place of dropping it
+    #[arg(long, switch = on_or_off, help_heading = DEBUGGING)]
+    update_debug_sections: Option<bool>,
+
+    /// The separate debug file of a stripped input; its updated copy is OUTPUT.debug
+    #[arg(long, value_name = "FILE", help_heading = DEBUGGING)]
+    debug_file: Option<PathBuf>,
+
+    /// The package of split debug information [default: INPUT.dwp, if it exists]
+    #[arg(long, value_name = "FILE", help_heading = DEBUGGING)]
+    dwp: Option<PathBuf>,
 
     /// Print the branches that the profiled run executes, before and after
     #[arg(long, switch = on_or_off, help_heading = REPORTING)]
@@ -221,6 +234,9 @@ impl RewriteFlags {
             None | Some(0) => None,
             Some(count) => Some(count.into()),
         };
+        options.update_debug_sections = is_on(self.update_debug_sections);
+        options.debug_file = self.debug_file.clone();
+        options.debug_package = self.dwp.clone();
         options.dynamic_statistics = is_on(self.dyno_stats);
         options.list_functions = self.report.is_some();
         options.omit_bolt_info = self.bolt_info == Some(false);
@@ -237,7 +253,11 @@ impl RewriteFlags {
             .chain(&self.funcs_file_no_regex)
             .chain(&self.passes.function_order);
         let profile = self.data.iter().map(|path| ("the profile", path));
-        profile.chain(lists.map(|path| ("a list of functions", path)))
+        let debug = self.debug_file.iter().chain(&self.dwp);
+        let debug = debug.map(|path| ("a file of debug information", path));
+        profile
+            .chain(debug)
+            .chain(lists.map(|path| ("a list of functions", path)))
     }
 }
 

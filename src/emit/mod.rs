@@ -135,6 +135,14 @@ pub(crate) struct NewBody {
 }
 
 impl Code {
+    /// Where the linker put each fragment.
+    pub(crate) fn ranges(&self, graph: &LinkGraph) -> Vec<Range<u64>> {
+        let groups = self.groups.iter();
+        let ranges =
+            groups.flat_map(|group| group.fragments.iter().map(|it| group.range(it, graph)));
+        ranges.collect()
+    }
+
     /// For each of `count` functions, once the code is placed.
     pub(crate) fn new_bodies(&self, count: usize, plan: &Plan, graph: &LinkGraph) -> Vec<NewBody> {
         let mut bodies = vec![NewBody::default(); count];

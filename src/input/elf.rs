@@ -265,6 +265,12 @@ pub(crate) fn headers_size(segments: usize) -> u64 {
     (size_of::<FileHeader64<LE>>() + segments * size_of::<elf::ProgramHeader64<LE>>()) as u64
 }
 
+/// The sections of an ELF file of any type, such as one that holds only debug information.
+pub(crate) fn read_any_sections(bytes: &[u8]) -> Result<Vec<Section<'_>>> {
+    let header = FileHeader64::parse(bytes).ok();
+    read_sections(header.context("not a 64-bit ELF file")?, bytes)
+}
+
 fn identify(bytes: &[u8]) -> Result<&FileHeader64<LE>> {
     ensure!(bytes.starts_with(&elf::ELFMAG), "not an ELF file");
     let (header, _) = object::pod::from_bytes::<FileHeader64<LE>>(bytes)

@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
-pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
+pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size, read_any_sections};
 pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_at};
 pub(crate) use self::mapped::MappedFile;
 pub(crate) use self::notes::{Note, build_id, notes};

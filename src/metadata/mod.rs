@@ -1,5 +1,6 @@
 //! The tables that name code addresses, each read from the input and written for the new code.
 
+pub(crate) mod dwarf;
 pub(crate) mod exceptions;
 mod hot_marks;
 mod note;

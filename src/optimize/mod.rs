@@ -13,6 +13,8 @@ use anyhow::{Context, Result, ensure};
 
 use self::stage::Stage;
 use self::training::Training;
+use crate::input::{Elf, MappedFile};
+use crate::metadata::dwarf;
 use crate::output::OutputFile;
 use crate::progress::{Observer, Phases};
 use crate::{
@@ -59,6 +61,7 @@ impl Default for OptimizeOptions {
         Self {
             rewrite: Options {
                 dynamic_statistics: true,
+                update_debug_sections: true,
                 ..Options::recommended()
             },
             keep_profile: None,
@@ -106,6 +109,9 @@ fn run(
         .map(OutputFile::create)
         .transpose()?;
     let stage = Stage::new(binary)?;
+    if let Some(path) = &options.rewrite.debug_file {
+        dwarf::open_separate(path, &Elf::parse(&MappedFile::open(binary)?)?)?;
+    }
     let training = Training::new(command, &stage, &options.stop)?;
     let profile = if options.perf {
         sample(binary, &stage, &training, progress)?

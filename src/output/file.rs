@@ -70,6 +70,11 @@ impl OutputFile {
         &self.file
     }
 
+    /// The path that the file will have, past any symbolic links.
+    pub(crate) fn destination(&self) -> &Path {
+        &self.destination
+    }
+
     /// What has been written so far.
     pub(crate) fn contents(&self) -> Result<MappedFile> {
         match &self.name {

@@ -1,5 +1,6 @@
 //! The output file, laid out as a linker could have.
 
+mod companion;
 mod file;
 mod front;
 mod headers;
@@ -17,6 +18,7 @@ use object::{LittleEndian as LE, U64, elf, pod};
 use rayon::prelude::*;
 use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
+pub(crate) use self::companion::{Body, Unloaded, write_companion};
 pub(crate) use self::file::{OutputFile, PRIVILEGES_DROPPED, permissions_for};
 pub(crate) use self::layout::{Layout, first_free_page};
 pub(crate) use self::sections::{Content, unloaded};
@@ -67,6 +69,12 @@ impl<'data> Layout<'data> {
     /// there is one. Its `link` is an index of the input; its place and size are worked out.
     pub(crate) fn supply(&mut self, section: Section<'data>, content: Content<'data>) {
         self.sections.supply(section, content);
+    }
+
+    /// Adds a section that is not loaded, and of whose name none was carried over.
+    pub(crate) fn supply_body(&mut self, Unloaded { header, body }: Unloaded<'data>) {
+        let index = self.sections.add(header, Vec::new());
+        self.sections.bodies.push((index as usize, body));
     }
 
     /// Names the input's sections that describe the old code, and that nobody supplied anew.
@@ -171,6 +179,7 @@ impl<'data> Layout<'data> {
                 offset += piece.len() as u64;
             }
         }
+        sections.write_bodies(output)?;
         Ok(writes
             .into_par_iter()
             .try_for_each(|(offset, bytes)| output.write_at(offset, bytes))?)

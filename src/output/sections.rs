@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use object::elf::{self, SectionType};
 
 use super::PAGE_SIZE;
+use super::companion::Body;
 use super::front::Front;
 use super::rooms::Room;
 use super::segments::Segments;
@@ -40,12 +41,15 @@ const STALE_PREFIXES: [&[u8]; 7] = [
 /// The bytes of a section that is not loaded, in pieces.
 pub(crate) type Content<'data> = Vec<Cow<'data, [u8]>>;
 
+#[derive(Default)]
 pub(super) struct SectionTable<'data> {
     pub(super) headers: Vec<Section<'data>>,
     /// For each input section, its index in the output, or zero if it is dropped.
     pub(super) indices: Vec<u16>,
     /// Sections that are not loaded, by their index in `headers`.
     pub(super) contents: Vec<(usize, Content<'data>)>,
+    /// The bytes of those among them that have no pieces.
+    pub(super) bodies: Vec<(usize, Body<'data>)>,
 }
 
 fn has_prefix(section: &Section, prefixes: &[&[u8]]) -> bool {
@@ -90,7 +94,7 @@ impl<'data> SectionTable<'data> {
         let mut table = Self {
             headers: vec![file.sections[0]],
             indices: vec![0; file.sections.len()],
-            contents: Vec::new(),
+            ..Self::default()
         };
         let old_name = |section: &Section<'data>| {
             let is_replaced = (added.iter().chain(rooms.iter().flat_map(|it| &it.sections)))
@@ -228,6 +232,11 @@ impl<'data> SectionTable<'data> {
         warnings
     }
 
+    pub(super) fn write_bodies(&self, output: &super::OutputFile) -> std::io::Result<()> {
+        let mut bodies = self.bodies.iter();
+        bodies.try_for_each(|(index, body)| body.write(output, self.headers[*index].offset))
+    }
+
     /// Adds the table of section names, which must be the last, and returns each name's offset.
     pub(super) fn add_names(&mut self) -> Vec<u32> {
         let own = unloaded(b".shstrtab", elf::SHT_STRTAB, 1);
@@ -249,6 +258,8 @@ impl<'data> SectionTable<'data> {
             let header = &mut self.headers[*index];
             header.offset = offset.next_multiple_of(header.alignment.min(PAGE_SIZE));
             let size: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
+            let body = self.bodies.binary_search_by_key(index, |it| it.0);
+            let size = body.map_or(size, |it| self.bodies[it].1.size());
             if header.kind != elf::SHT_NOBITS {
                 header.size = size;
             }

@@ -5,6 +5,7 @@ mod bad_input;
 mod batch;
 mod bench;
 mod case;
+mod debug_information;
 mod desk;
 mod documentation;
 mod files;

@@ -4,11 +4,13 @@
 pub mod browser;
 pub mod build;
 pub mod cost;
+pub mod debug;
 pub mod elf;
 pub mod manual;
 pub mod process;
 pub mod program;
 pub mod random;
 pub mod relace;
+pub mod soundness;
 pub mod tools;
 pub mod tree;

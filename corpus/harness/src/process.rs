@@ -25,6 +25,12 @@ pub fn command_within(seconds: u32, program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// A command that reads all of `file`, with a time limit that grows with its size.
+pub fn command_for(file: &Path, program: &str) -> Result<Command> {
+    let megabytes = (fs::metadata(file)?.len() >> 20) as u32;
+    Ok(command_within(60 + 30 * megabytes, program))
+}
+
 /// A command for a corpus program, which finds its library in its own folder.
 pub fn corpus_command(executable: &Path) -> Command {
     let mut command = command(executable);

@@ -59,13 +59,33 @@ impl<'data> Rules<'data> {
     /// Replaces the rules with those of `frame`. Fails if they cannot describe moved code.
     pub(crate) fn load(&mut self, frames: &Frames<'data>, frame: &Frame) -> Result<(), Unreadable> {
         let common = frames.common(frame);
-        if common.code_alignment != 1 || common.data_alignment == 0 {
+        if common.code_alignment != 1 {
+            return Err(Unreadable);
+        }
+        let program = frames.instructions(frame);
+        self.load_programs(
+            common.data_alignment,
+            common.instructions,
+            program,
+            frame.address,
+        )
+    }
+
+    /// The same for the programs of a common entry and of the code at `start`.
+    pub(crate) fn load_programs(
+        &mut self,
+        data_alignment: i64,
+        common: &'data [u8],
+        program: &'data [u8],
+        start: u64,
+    ) -> Result<(), Unreadable> {
+        if data_alignment == 0 {
             return Err(Unreadable);
         }
         self.rows.clear();
         self.spellings.clear();
         self.remembered.clear();
-        self.data_alignment = common.data_alignment;
+        self.data_alignment = data_alignment;
         self.initial = None;
         self.registers.clear();
         self.registers.push([Rule::Unchanged; COLUMNS]);
@@ -79,13 +99,13 @@ impl<'data> Rules<'data> {
             registers: 0,
             arguments_size: 0,
         };
-        self.run(common.instructions, frame.address, &mut state)?;
+        self.run(common, start, &mut state)?;
         if !self.rows.is_empty() || !self.remembered.is_empty() {
             return Err(Unreadable);
         }
         self.registers_are_fresh = false;
         self.initial = Some(state);
-        let address = self.run(frames.instructions(frame), frame.address, &mut state)?;
+        let address = self.run(program, start, &mut state)?;
         self.rows.push((address, state));
         Ok(())
     }

@@ -1,0 +1,178 @@
+//! Finds the attributes of a unit that hold an address, a list or an expression.
+
+use anyhow::{Context, Result, ensure};
+use gimli::{
+    Abbreviations, Attribute, AttributeSpecification, AttributeValue, DebugAbbrev, DebugInfo,
+    DebugTypes, DwAt, DwTag, Encoding, EntriesRaw, UnitHeader, UnitType,
+};
+
+use super::bytes::{Reader, Record, Slot, WORD, reader};
+
+/// An attribute, and where its value lies in the unit.
+#[derive(Clone, Copy)]
+pub(super) struct Field<'a> {
+    pub(super) attribute: Attribute<Reader<'a>>,
+    pub(super) slot: Slot,
+}
+
+impl<'a> Field<'a> {
+    pub(super) fn value(&self) -> AttributeValue<Reader<'a>> {
+        self.attribute.value()
+    }
+
+    /// The value as an offset into another section.
+    pub(super) fn offset(&self) -> Result<usize> {
+        let value = self.attribute.raw_value();
+        let offset = value
+            .offset_value()
+            .or(value.udata_value().map(|it| it as usize));
+        offset.with_context(|| format!("{} has an unknown form", self.attribute.name()))
+    }
+}
+
+/// The fields of one debugging information entry.
+pub(super) struct Entry<'a> {
+    pub(super) tag: DwTag,
+    pub(super) fields: Vec<Field<'a>>,
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn get(&self, name: DwAt) -> Option<&Field<'a>> {
+        self.fields.iter().find(|it| it.attribute.name() == name)
+    }
+
+    /// The attribute under its standard name or under GNU's.
+    pub(super) fn either(&self, name: DwAt, other: DwAt) -> Option<&Field<'a>> {
+        self.get(name).or_else(|| self.get(other))
+    }
+
+    fn read(
+        &mut self,
+        entries: &mut EntriesRaw<Reader<'a>>,
+        is_wanted: impl Fn(&AttributeSpecification) -> bool,
+    ) -> Result<()> {
+        self.fields.clear();
+        let Some(abbreviation) = entries.read_abbreviation()? else {
+            return Ok(());
+        };
+        self.tag = abbreviation.tag();
+        let mut rest = abbreviation.attributes();
+        while let Some(index) = rest.iter().position(&is_wanted) {
+            entries.skip_attributes(&rest[..index])?;
+            let start = entries.next_offset().0;
+            let is_indirect = rest[index].form() == gimli::DW_FORM_indirect;
+            ensure!(!is_indirect, "{} has an indirect form", rest[index].name());
+            let attribute = entries.read_attribute(rest[index])?;
+            let slot = Slot::new(start, entries.next_offset().0 - start);
+            self.fields.push(Field { attribute, slot });
+            rest = &rest[index + 1..];
+        }
+        Ok(entries.skip_attributes(rest)?)
+    }
+}
+
+/// The table that a worker parsed last, by its offset. Neighbouring units often share one.
+#[derive(Default)]
+pub(super) struct LastTable(Option<(usize, Abbreviations)>);
+
+pub(super) struct Unit<'a, 'table> {
+    pub(super) bytes: &'a [u8],
+    pub(super) header: UnitHeader<Reader<'a>>,
+    /// The first entry, with all its attributes.
+    pub(super) root: Entry<'a>,
+    /// The entries after it.
+    rest: EntriesRaw<'table, Reader<'a>>,
+}
+
+impl<'a, 'table> Unit<'a, 'table> {
+    /// `is_in_types` says that the record is one of `.debug_types`.
+    pub(super) fn read(
+        record: &Record<'a>,
+        is_in_types: bool,
+        abbreviations: &[u8],
+        last: &'table mut LastTable,
+    ) -> Result<Self> {
+        let header = match is_in_types {
+            true => DebugTypes::from(reader(record.bytes)).units().next()?,
+            false => DebugInfo::from(reader(record.bytes)).units().next()?,
+        };
+        let header = header.context("it is empty")?;
+        ensure!(
+            usize::from(header.address_size()) == WORD,
+            "its addresses are not of 64 bits"
+        );
+        let offset = header.debug_abbrev_offset();
+        let table = match last.0.take().filter(|it| it.0 == offset.0) {
+            Some((_, table)) => table,
+            None => DebugAbbrev::from(reader(abbreviations)).abbreviations(offset)?,
+        };
+        let mut rest = header.entries_raw(&last.0.insert((offset.0, table)).1, None)?;
+        let mut root = Entry {
+            tag: gimli::DW_TAG_null,
+            fields: Vec::new(),
+        };
+        root.read(&mut rest, |_| true)?;
+        Ok(Self {
+            bytes: record.bytes,
+            header,
+            root,
+            rest,
+        })
+    }
+
+    pub(super) fn encoding(&self) -> Encoding {
+        self.header.encoding()
+    }
+
+    /// The header's offset into `.debug_abbrev`.
+    pub(super) fn abbreviations_slot(&self) -> Slot {
+        let Encoding {
+            format, version, ..
+        } = self.encoding();
+        let before = format.initial_length_size() + if version >= 5 { 4 } else { 2 };
+        Slot::new(before.into(), format.word_size())
+    }
+
+    /// Where the number lies that ties a skeleton to its split unit.
+    pub(super) fn id_slot(&self) -> Option<Slot> {
+        match self.header.type_() {
+            UnitType::Skeleton(_) | UnitType::SplitCompilation(_) => {
+                Some(Slot::new(self.header.header_size() - WORD, WORD))
+            }
+            _ => self.root.get(gimli::DW_AT_GNU_dwo_id).map(|it| it.slot),
+        }
+    }
+
+    /// Visits each entry after the root that has a field of interest, with only those fields.
+    pub(super) fn visit(&self, mut found: impl FnMut(&Entry<'a>) -> Result<()>) -> Result<()> {
+        let is_early = self.encoding().version < 4;
+        let is_wanted = |it: &AttributeSpecification| match it.form() {
+            gimli::DW_FORM_addr
+            | gimli::DW_FORM_addrx
+            | gimli::DW_FORM_addrx1
+            | gimli::DW_FORM_addrx2
+            | gimli::DW_FORM_addrx3
+            | gimli::DW_FORM_addrx4
+            | gimli::DW_FORM_GNU_addr_index
+            | gimli::DW_FORM_sec_offset
+            | gimli::DW_FORM_loclistx
+            | gimli::DW_FORM_rnglistx
+            | gimli::DW_FORM_exprloc
+            | gimli::DW_FORM_indirect => true,
+            gimli::DW_FORM_data4 | gimli::DW_FORM_data8 | gimli::DW_FORM_block1 if is_early => true,
+            _ => it.name() == gimli::DW_AT_high_pc,
+        };
+        let mut entries = self.rest.clone();
+        let mut entry = Entry {
+            tag: gimli::DW_TAG_null,
+            fields: Vec::new(),
+        };
+        while !entries.is_empty() {
+            entry.read(&mut entries, is_wanted)?;
+            if !entry.fields.is_empty() {
+                found(&entry)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! The tables that find a unit by an address: `.debug_aranges`, and that part of `.gdb_index`.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use gimli::Reader as _;
+use rayon::prelude::*;
+
+use super::bytes::{Record, Slot, WORD, push_word, reader, records, set_length};
+use super::translation::Translation;
+
+/// What names no moved code stays as it is: these tables also hold data, and discarded code.
+fn translate(mut ranges: Vec<Range<u64>>, translation: &Translation) -> Vec<Range<u64>> {
+    let moved: Vec<_> = ranges
+        .extract_if(.., |it| translation.has_moved(it))
+        .collect();
+    let mut outputs = Vec::new();
+    translation.ranges(&moved, &mut outputs);
+    ranges.extend(outputs);
+    ranges
+}
+
+pub(super) fn address_ranges(section: &[u8], translation: &Translation) -> Result<Vec<u8>> {
+    let sets = records(section)?;
+    let sets = sets.par_iter().map(|set| address_set(set, translation));
+    Ok(sets
+        .collect::<Vec<_>>()
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?
+        .concat())
+}
+
+fn address_set(set: &Record, translation: &Translation) -> Result<Vec<u8>> {
+    let mut content = set.content();
+    content.skip(2 + usize::from(set.format.word_size()))?;
+    ensure!(
+        content.read_u16()? == WORD as u16,
+        "its addresses are not of 64 bits"
+    );
+    let head = (set.bytes.len() - content.len()).next_multiple_of(2 * WORD);
+    let (head, pairs) = set
+        .bytes
+        .split_at_checked(head)
+        .context("it is truncated")?;
+    let mut pairs = reader(pairs);
+    let mut ranges = Vec::new();
+    while !pairs.is_empty() {
+        let (start, size) = (pairs.read_u64()?, pairs.read_u64()?);
+        ranges.push(start..start.saturating_add(size));
+    }
+    ranges.retain(|range| *range != (0..0));
+    let mut bytes = head.to_vec();
+    for range in translate(ranges, translation).into_iter().chain(Some(0..0)) {
+        push_word(&mut bytes, range.start);
+        push_word(&mut bytes, range.end - range.start);
+    }
+    set_length(&mut bytes, set.format)?;
+    Ok(bytes)
+}
+
+pub(super) fn gdb_index(section: &[u8], translation: &Translation) -> Result<Vec<u8>> {
+    // The header is the version and then the offset of each area. The addresses are the third.
+    let field = |index: usize| Slot::new(4 * index, 4u8);
+    let fields = match field(0).get(section)? {
+        5..=8 => 6,
+        9 => 7,
+        version => anyhow::bail!("its version {version} is unknown"),
+    };
+    let (start, end) = (
+        field(3).get(section)? as usize,
+        field(4).get(section)? as usize,
+    );
+    let mut area = reader(section.get(start..end).context("it is truncated")?);
+    let mut entries = Vec::new();
+    while !area.is_empty() {
+        entries.push((area.read_u64()?..area.read_u64()?, area.read_u32()?));
+    }
+    let mut bytes = section[..start].to_vec();
+    for entries in entries.chunk_by(|a, b| a.1 == b.1) {
+        for range in translate(entries.iter().map(|it| it.0.clone()).collect(), translation) {
+            push_word(&mut bytes, range.start);
+            push_word(&mut bytes, range.end);
+            bytes.extend(entries[0].1.to_le_bytes());
+        }
+    }
+    let new_end = bytes.len() as u64;
+    bytes.extend(&section[end..]);
+    for slot in (4..fields).map(field) {
+        let distance = slot.get(section)?.checked_sub(end as u64);
+        slot.set(
+            &mut bytes,
+            new_end + distance.context("its areas are out of order")?,
+        )?;
+    }
+    Ok(bytes)
+}

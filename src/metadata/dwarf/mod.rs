@@ -1,0 +1,305 @@
+//! DWARF, for the new code and for the old code that can still run.
+//!
+//! `docs/debug-information.md` says what is written. Units keep their sizes and are patched in
+//! place; line programs and lists are written anew, through temporary files.
+
+mod abbreviations;
+mod bytes;
+mod entries;
+mod frames;
+mod indexes;
+mod lines;
+mod new_lists;
+mod old_lists;
+mod patch;
+mod sections;
+mod separate;
+mod split;
+mod translation;
+mod units;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+
+use self::sections::{Sources, Spool};
+use self::separate::SeparateFile;
+pub(crate) use self::separate::open as open_separate;
+use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
+pub(crate) use self::translation::Translation;
+use self::units::{UnitReader, UnitWriter};
+use crate::Options;
+use crate::input::{Elf, MappedFile, read_any_sections};
+use crate::output::{Body, Layout, OutputFile, Unloaded};
+
+/// Sections that hold no address of code.
+const CARRIED: [&str; 8] = [
+    ".debug_str",
+    ".debug_line_str",
+    ".debug_str_offsets",
+    ".debug_addr",
+    ".debug_macinfo",
+    ".debug_macro",
+    ".debug_sup",
+    ".gnu_debugaltlink",
+];
+/// Sections that name entries by their offsets.
+const NAME_INDEXES: [&str; 6] = [
+    ".debug_names",
+    ".debug_pubnames",
+    ".debug_pubtypes",
+    ".debug_gnu_pubnames",
+    ".debug_gnu_pubtypes",
+    ".gdb_index",
+];
+/// Tables that are updated without regard to the units.
+const TABLES: [(&str, TableUpdate); 3] = [
+    (".debug_aranges", indexes::address_ranges),
+    (".debug_frame", frames::update),
+    (".gdb_index", indexes::gdb_index),
+];
+const SHOWN_PROBLEMS: usize = 10;
+
+type TableUpdate = fn(&[u8], &Translation) -> Result<Vec<u8>>;
+
+/// What could not be updated. A build whose `.dwo` files are gone has thousands of these.
+#[derive(Default)]
+struct Problems {
+    shown: Vec<String>,
+    others: usize,
+}
+
+impl Problems {
+    fn add(&mut self, problem: String) {
+        match self.shown.len() < SHOWN_PROBLEMS {
+            true => self.shown.push(format!("debug information: {problem}")),
+            false => self.others += 1,
+        }
+    }
+
+    fn into_warnings(mut self) -> Vec<String> {
+        if self.others > 0 {
+            (self.shown).push(format!(
+                "debug information: {} more such problems",
+                self.others
+            ));
+        }
+        self.shown
+    }
+}
+
+/// The files that hold an input's debug information.
+pub(crate) struct DebugInput {
+    separate: Option<MappedFile>,
+    package: Option<(PathBuf, MappedFile)>,
+    /// The input's folder.
+    home: PathBuf,
+    /// The output's absolute path and folder.
+    output: PathBuf,
+    folder: PathBuf,
+}
+
+/// The files that go beside the output, until that is in place.
+#[derive(Default)]
+pub(crate) struct DebugOutput<'data> {
+    pub(crate) warnings: Vec<String>,
+    separate: Option<SeparateFile<'data>>,
+    files: Vec<OutputFile>,
+    split_files: Option<Folder>,
+}
+
+impl DebugInput {
+    /// `None` unless the options ask for an update. Fails now, rather than after all the work, if
+    /// they name a file that does not fit.
+    pub(crate) fn open(
+        input_path: &Path,
+        input: &Elf,
+        output: &OutputFile,
+        options: &Options,
+    ) -> Result<Option<Self>> {
+        if !options.updates_debug_information() {
+            return Ok(None);
+        }
+        let separate = options
+            .debug_file
+            .as_ref()
+            .map(|path| separate::open(path, input));
+        let beside = Some(input_path.with_added_extension("dwp")).filter(|path| path.is_file());
+        let package = options.debug_package.clone().or(beside);
+        let package = package.map(|path| MappedFile::open(&path).map(|file| (path, file)));
+        let output = std::path::absolute(output.destination())?;
+        Ok(Some(Self {
+            separate: separate.transpose()?,
+            package: package.transpose()?,
+            home: input_path.with_file_name(""),
+            folder: output.with_file_name(""),
+            output,
+        }))
+    }
+
+    /// Whether there is anything to update.
+    fn is_present(&self, input: &Elf) -> bool {
+        let mut names = input
+            .sections
+            .iter()
+            .filter(|it| !it.is_loaded())
+            .map(|it| it.name);
+        self.separate.is_some()
+            || names.any(|it| it.starts_with(b".debug") || it.starts_with(b".zdebug"))
+    }
+
+    /// Supplies the output's debug sections. Damaged ones cost a warning, not the run.
+    pub(crate) fn update<'data, 'a>(
+        &'data self,
+        input: &Elf<'data>,
+        translate: impl FnOnce() -> Translation<'a>,
+        layout: &mut Layout<'data>,
+    ) -> Result<DebugOutput<'data>> {
+        if !self.is_present(input) {
+            let hint =
+                "the input has a separate debug file; name it with --debug-file to update it";
+            return Ok(DebugOutput {
+                warnings: input
+                    .section(separate::LINK)
+                    .map(|_| hint.into())
+                    .into_iter()
+                    .collect(),
+                ..DebugOutput::default()
+            });
+        }
+        let translation = &translate();
+        let headers = match &self.separate {
+            Some(file) => read_any_sections(file)?,
+            None => input.sections.clone(),
+        };
+        let sources = Sources::new(&headers, &self.folder);
+        let (sections, mut output) = match self.update_sections(&sources, translation) {
+            Ok(updated) => updated,
+            Err(error) if error.is::<std::io::Error>() => {
+                return Err(error.context("cannot write the debug information"));
+            }
+            Err(error) => {
+                return Ok(DebugOutput {
+                    warnings: vec![format!("cannot update the debug information: {error:#}")],
+                    ..DebugOutput::default()
+                });
+            }
+        };
+        if let Some(folder) = &output.split_files {
+            folder.check()?;
+        }
+        if self.separate.is_some() {
+            let path = self.output.with_added_extension("debug");
+            let file = SeparateFile::new(&path, sections, &headers, input, translation, layout)?;
+            output.warnings.extend(file.dropped(&headers));
+            output.separate = Some(file);
+        } else {
+            sections
+                .into_iter()
+                .for_each(|section| layout.supply_body(section));
+        }
+        Ok(output)
+    }
+
+    fn update_sections<'data>(
+        &'data self,
+        sources: &Sources<'data>,
+        translation: &Translation,
+    ) -> Result<(Vec<Unloaded<'data>>, DebugOutput<'data>)> {
+        let large = [
+            ".debug_info",
+            ".debug_line",
+            ".debug_loc",
+            ".debug_loclists",
+        ];
+        large.par_iter().for_each(|name| drop(sources.get(name)));
+        let package = self.package.as_ref().map(|(path, file)| {
+            Package::read(file, &self.folder)
+                .with_context(|| format!("cannot use {}", path.display()))
+        });
+        let package = package.transpose()?;
+        let mut split = SplitWriter {
+            folder: Folder::new(self.output.with_added_extension("dwo")),
+            package: package.as_ref().map(PackageWriter::new).transpose()?,
+        };
+        let mut problems = Problems::default();
+        let mut programs = Spool::new(&self.folder)?;
+        let lines = lines::update(
+            sources.get(".debug_line")?,
+            translation,
+            &mut programs,
+            &mut problems,
+        );
+        let reader = UnitReader {
+            sources,
+            translation,
+            lines: &lines.context("in .debug_line")?,
+            split: &SplitReader {
+                sources,
+                translation,
+                package: package.as_ref(),
+                home: &self.home,
+                fingerprint: Default::default(),
+            },
+        };
+        let mut units = UnitWriter::new(sources)?;
+        units.write(reader, &mut split, &mut problems)?;
+
+        let is_stale = |name: &str| units.has_blanks && NAME_INDEXES.contains(&name);
+        let mut carried: Vec<&str> = CARRIED.into_iter().chain(NAME_INDEXES).collect();
+        carried.retain(|name| !is_stale(name) && !TABLES.iter().any(|it| it.0 == *name));
+        let mut bodies = vec![(".debug_line", programs.finish()?)];
+        for (name, update) in TABLES {
+            if sources.find(name).is_some() && !is_stale(name) {
+                match update(sources.get(name)?, translation) {
+                    Ok(bytes) => bodies.push((name, Body::Bytes(bytes.into()))),
+                    Err(cause) => problems.add(format!("cannot update {name}: {cause:#}")),
+                }
+            }
+        }
+        bodies.extend(units.finish()?);
+        bodies.retain(|(name, body)| body.size() > 0 || sources.find(name).is_some());
+        carried.retain(|name| !bodies.iter().any(|it| it.0 == *name));
+        let replaced = bodies
+            .into_par_iter()
+            .with_max_len(1)
+            .map(|(name, body)| sources.replace(name, body));
+        let mut sections = replaced.collect::<Result<Vec<_>>>()?;
+        sections.extend(
+            carried
+                .iter()
+                .filter_map(|name| Some(sources.find(name)?.unchanged())),
+        );
+
+        let mut files = Vec::new();
+        if let Some(package) = split.package {
+            let file = OutputFile::create(&self.output.with_added_extension("dwp"))?;
+            package.write(&file)?;
+            files.push(file);
+        }
+        let output = DebugOutput {
+            warnings: problems.into_warnings(),
+            separate: None,
+            files,
+            split_files: Some(split.folder),
+        };
+        Ok((sections, output))
+    }
+}
+
+impl DebugOutput<'_> {
+    /// Does what needs the written output: a separate file and the output name each other.
+    pub(crate) fn complete(&mut self, output: &OutputFile) -> Result<()> {
+        if let Some(separate) = self.separate.take() {
+            self.files.push(separate.write(output)?);
+        }
+        Ok(())
+    }
+
+    /// Whoever may read the output, which has `mode`, may read these files.
+    pub(crate) fn commit(self, mode: u32) -> Result<()> {
+        (self.files.into_iter()).try_for_each(|file| file.commit(mode & 0o666))?;
+        (self.split_files).map_or(Ok(()), |folder| folder.commit(mode & 0o666))
+    }
+}

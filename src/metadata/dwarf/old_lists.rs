@@ -1,0 +1,203 @@
+//! Reads a unit's addresses, and its lists of ranges and of locations.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail};
+use gimli::{
+    AttributeValue, Encoding, LocationLists, LocationListsOffset, RangeLists, RangeListsOffset,
+    RawLocListEntry, RawRngListEntry,
+};
+
+use super::bytes::{Reader, Slot, WORD, reader};
+use super::translation::Translation;
+
+/// From here up, an address says that the linker discarded the code.
+const TOMBSTONE: u64 = u64::MAX - 1;
+
+/// A section of lists, as one unit sees it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ListSection<'a> {
+    pub(super) bytes: &'a [u8],
+    /// Where the unit's table of offsets starts.
+    pub(super) table: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct OldLists<'a> {
+    pub(super) encoding: Encoding,
+    pub(super) is_split: bool,
+    pub(super) ranges: ListSection<'a>,
+    pub(super) locations: ListSection<'a>,
+    /// All of `.debug_addr`, and where the unit's entries start.
+    pub(super) addresses: (&'a [u8], usize),
+    /// What offsets count from, until a list says otherwise.
+    pub(super) base: u64,
+    /// Set if the unit names moved code.
+    pub(super) translation: Option<&'a Translation<'a>>,
+}
+
+/// One entry of a location list.
+pub(super) struct Location<'a> {
+    /// `None` for the default.
+    pub(super) range: Option<Range<u64>>,
+    /// Its code is gone, but it still has a pair of views.
+    pub(super) is_discarded: bool,
+    pub(super) expression: &'a [u8],
+}
+
+impl ListSection<'_> {
+    /// The offset of the list with this index.
+    pub(super) fn indexed(&self, index: usize, encoding: Encoding) -> Result<usize> {
+        let table = self.table.context("a list has an index but no table")?;
+        let size = usize::from(encoding.format.word_size());
+        let slot = Slot::new(table.saturating_add(index.saturating_mul(size)), size);
+        Ok(table.saturating_add(slot.get(self.bytes)? as usize))
+    }
+}
+
+impl<'a> OldLists<'a> {
+    /// An entry of `.debug_addr`.
+    pub(super) fn address_slot(&self, index: usize) -> Slot {
+        Slot::new(
+            (self.addresses.1).saturating_add(index.saturating_mul(WORD)),
+            WORD,
+        )
+    }
+
+    pub(super) fn indexed_address(&self, index: usize) -> Result<u64> {
+        self.address_slot(index).get(self.addresses.0)
+    }
+
+    pub(super) fn address(&self, value: AttributeValue<Reader>) -> Result<u64> {
+        match value {
+            AttributeValue::Addr(address) => Ok(address),
+            AttributeValue::DebugAddrIndex(index) => self.indexed_address(index.0),
+            _ => bail!("an address has an unknown form"),
+        }
+    }
+
+    /// The range between the values of `DW_AT_low_pc` and `DW_AT_high_pc`.
+    pub(super) fn span(
+        &self,
+        low: AttributeValue<Reader>,
+        high: AttributeValue<Reader>,
+    ) -> Result<Range<u64>> {
+        let low = self.address(low)?;
+        Ok(match high.udata_value() {
+            Some(size) => low..low.saturating_add(size),
+            None => low..self.address(high)?,
+        })
+    }
+
+    /// Offsets from the base of discarded code would land on other code. Before version 5, a base
+    /// of zero just makes them addresses.
+    fn explicit_base(&self, base: u64) -> u64 {
+        let is_discarded = self.translation.is_some_and(|it| !it.is_code(base));
+        match is_discarded && (base != 0 || self.encoding.version >= 5) {
+            true => TOMBSTONE,
+            false => base,
+        }
+    }
+
+    /// Replaces `ranges` with those of the list at `offset`.
+    pub(super) fn ranges(&self, offset: usize, ranges: &mut Vec<Range<u64>>) -> Result<()> {
+        use RawRngListEntry as Entry;
+        let bytes = reader(self.ranges.bytes);
+        let lists = RangeLists::new(bytes.into(), bytes.into());
+        let mut entries = lists.raw_ranges(RangeListsOffset(offset), self.encoding)?;
+        let mut base = self.base;
+        ranges.clear();
+        while let Some(entry) = entries.next()? {
+            let (start, begin, end) = match entry {
+                Entry::BaseAddress { addr } => {
+                    base = self.explicit_base(addr);
+                    continue;
+                }
+                Entry::BaseAddressx { addr } => {
+                    base = self.explicit_base(self.indexed_address(addr.0)?);
+                    continue;
+                }
+                Entry::AddressOrOffsetPair { begin, end } | Entry::OffsetPair { begin, end } => {
+                    (base, begin, end)
+                }
+                Entry::StartEnd { begin, end } => (0, begin, end),
+                Entry::StartLength { begin, length } => (begin, 0, length),
+                Entry::StartxEndx { begin, end } => (
+                    0,
+                    self.indexed_address(begin.0)?,
+                    self.indexed_address(end.0)?,
+                ),
+                Entry::StartxLength { begin, length } => {
+                    (self.indexed_address(begin.0)?, 0, length)
+                }
+            };
+            let range = start.saturating_add(begin)..start.saturating_add(end);
+            if range.start < TOMBSTONE && !range.is_empty() {
+                ranges.push(range);
+            }
+        }
+        Ok(())
+    }
+
+    /// Visits the entries of the list at `offset`.
+    pub(super) fn locations(
+        &self,
+        offset: usize,
+        mut found: impl FnMut(Location<'a>) -> Result<()>,
+    ) -> Result<()> {
+        use RawLocListEntry as Entry;
+        let bytes = reader(self.locations.bytes);
+        let lists = LocationLists::new(bytes.into(), bytes.into());
+        let mut entries = match self.is_split {
+            true => lists.raw_locations_dwo(LocationListsOffset(offset), self.encoding)?,
+            false => lists.raw_locations(LocationListsOffset(offset), self.encoding)?,
+        };
+        let mut base = self.base;
+        while let Some(entry) = entries.next()? {
+            let (start, begin, end, data) = match entry {
+                Entry::BaseAddress { addr } => {
+                    base = self.explicit_base(addr);
+                    continue;
+                }
+                Entry::BaseAddressx { addr } => {
+                    base = self.explicit_base(self.indexed_address(addr.0)?);
+                    continue;
+                }
+                Entry::DefaultLocation { data } => {
+                    found(Location {
+                        range: None,
+                        is_discarded: false,
+                        expression: data.0.slice(),
+                    })?;
+                    continue;
+                }
+                Entry::AddressOrOffsetPair { begin, end, data }
+                | Entry::OffsetPair { begin, end, data } => (base, begin, end, data),
+                Entry::StartEnd { begin, end, data } => (0, begin, end, data),
+                Entry::StartLength {
+                    begin,
+                    length,
+                    data,
+                } => (begin, 0, length, data),
+                Entry::StartxEndx { begin, end, data } => (
+                    0,
+                    self.indexed_address(begin.0)?,
+                    self.indexed_address(end.0)?,
+                    data,
+                ),
+                Entry::StartxLength {
+                    begin,
+                    length,
+                    data,
+                } => (self.indexed_address(begin.0)?, 0, length, data),
+            };
+            let (start, end) = (start.saturating_add(begin), start.saturating_add(end));
+            found(Location {
+                range: Some(start..end),
+                is_discarded: start >= TOMBSTONE || end < start || end == 0,
+                expression: data.0.slice(),
+            })?;
+        }
+        Ok(())
+    }
+}

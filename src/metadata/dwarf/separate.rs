@@ -1,0 +1,260 @@
+//! The debug file of a stripped input, and its updated copy, which the output names.
+
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use hashbrown::HashSet;
+use object::elf::{self, SymbolInfo, SymbolSection};
+use object::{LittleEndian as LE, U16, U32, U64, pod};
+
+use super::translation::Translation;
+use crate::input::{
+    Elf, MappedFile, Section, Segment, Symbol, SymbolFacts, SymbolTable, notes, read_any_sections,
+};
+use crate::metadata::symbols::Placing;
+use crate::output::{Body, Layout, OutputFile, Unloaded, unloaded, write_companion};
+
+/// Holds the file's name and, in its last four bytes, the file's checksum.
+pub(super) const LINK: &str = ".gnu_debuglink";
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    let mut sum = flate2::Crc::new();
+    sum.update(bytes);
+    sum.sum().to_le_bytes()
+}
+
+fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
+    let mut notes = sections
+        .iter()
+        .filter(|it| it.kind == elf::SHT_NOTE)
+        .flat_map(notes);
+    let note = notes.find(|it| it.owner == b"GNU" && it.kind == elf::NT_GNU_BUILD_ID.0);
+    note.map(|it| it.content)
+}
+
+/// Opens the file at `path`, which must describe `input`.
+pub(crate) fn open(path: &Path, input: &Elf) -> Result<MappedFile> {
+    let file = MappedFile::open(path)?;
+    let check = || {
+        let sections = read_any_sections(&file)?;
+        let has_units = sections
+            .iter()
+            .any(|it| it.name.ends_with(b"debug_info") && !it.data.is_empty());
+        ensure!(has_units, "it holds no debug information");
+        let is_same = |old: &Section| {
+            sections
+                .iter()
+                .any(|it| it.name == old.name && it.range() == old.range())
+        };
+        let fits = match (build_id(&input.sections), input.section(LINK)) {
+            (Some(id), _) => build_id(&sections) == Some(id),
+            (None, Some(link)) => link.data.ends_with(&checksum(&file)),
+            (None, None) => input
+                .sections
+                .iter()
+                .filter(|it| it.is_executable())
+                .all(is_same),
+        };
+        ensure!(fits, "it is of another build");
+        Ok(())
+    };
+    check().with_context(|| format!("cannot use the debug file {}", path.display()))?;
+    Ok(file)
+}
+
+pub(super) struct SeparateFile<'data> {
+    file: OutputFile,
+    /// The symbols and their names come first.
+    sections: Vec<Unloaded<'data>>,
+}
+
+impl<'data> SeparateFile<'data> {
+    /// Has the output name the file at `path`. `old` are the sections of the input's debug file.
+    pub(super) fn new(
+        path: &Path,
+        mut sections: Vec<Unloaded<'data>>,
+        old: &[Section],
+        input: &Elf,
+        translation: &Translation,
+        layout: &mut Layout,
+    ) -> Result<Self> {
+        let mut link = path.file_name().unwrap_or_default().as_bytes().to_vec();
+        link.resize((link.len() + 1).next_multiple_of(4) + 4, 0);
+        layout.supply(
+            unloaded(LINK.as_bytes(), elf::SHT_PROGBITS, 4),
+            vec![link.into()],
+        );
+        sections.splice(
+            ..0,
+            symbol_tables(old, input, translation, layout.placing())
+                .into_iter()
+                .flatten(),
+        );
+        Ok(Self {
+            file: OutputFile::create(path)?,
+            sections,
+        })
+    }
+
+    /// Warnings for those of the `old` debug sections that have no successor.
+    pub(super) fn dropped(&self, old: &[Section]) -> Vec<String> {
+        let is_debug = |name: &[u8]| {
+            [&b".debug"[..], b".zdebug", b".gdb_index"]
+                .iter()
+                .any(|it| name.starts_with(it))
+        };
+        let dropped = old.iter().filter(|old| {
+            !old.is_loaded()
+                && is_debug(old.name)
+                && !self.sections.iter().any(|it| it.header.name == old.name)
+        });
+        let warn = |it: &Section| {
+            format!(
+                "dropped {}, which describes the old code",
+                it.name.escape_ascii()
+            )
+        };
+        dropped.map(warn).collect()
+    }
+
+    /// Writes the file, with the headers and notes of `output`, and gives that its checksum.
+    pub(super) fn write(self, output: &OutputFile) -> Result<OutputFile> {
+        let contents = output.contents()?;
+        let elf = Elf::parse(&contents)?;
+        let segments =
+            (elf.segments.iter()).filter(|it| matches!(it.kind, elf::PT_LOAD | elf::PT_TLS));
+        let segments = segments.map(|it| Segment {
+            offset: it.address % it.alignment.max(1),
+            file_size: 0,
+            ..*it
+        });
+        let loaded = elf
+            .sections
+            .iter()
+            .filter(|it| it.is_loaded())
+            .map(|it| match it.kind {
+                elf::SHT_NOTE => *it,
+                _ => Section {
+                    kind: elf::SHT_NOBITS,
+                    flags: elf::SectionFlags(it.flags.0 & !elf::SHF_INFO_LINK.0),
+                    link: 0,
+                    info: 0,
+                    data: &[],
+                    ..*it
+                },
+            });
+        write_companion(
+            &self.file,
+            &contents,
+            &segments.collect::<Vec<_>>(),
+            loaded.collect(),
+            self.sections,
+        )?;
+        let link = elf
+            .section(LINK)
+            .context("the output names no debug file")?;
+        let place = link.offset + link.size - 4;
+        drop(elf);
+        drop(contents);
+        output.write_at(place, &checksum(&self.file.contents()?))?;
+        Ok(self.file)
+    }
+}
+
+/// The debug file's `.symtab` and `.strtab`, with the names that an unstripped output would have.
+fn symbol_tables(
+    old: &[Section],
+    input: &Elf,
+    translation: &Translation,
+    placing: Placing,
+) -> Option<[Unloaded<'static>; 2]> {
+    let section = old.iter().find(|it| it.kind == elf::SHT_SYMTAB)?;
+    let table = SymbolTable {
+        symbols: section.records(),
+        strings: old.get(section.link as usize)?.data,
+        address: 0,
+    };
+    // Stripping removes sections, so the debug file's indexes are not the input's.
+    let successors = old.iter().map(|old| {
+        let is_same =
+            |it: &Section| it.is_loaded() && (it.name, it.address) == (old.name, old.address);
+        let index = placing.indices[input.sections.iter().position(is_same)?];
+        let shift = placing.sections[usize::from(index)]
+            .address
+            .wrapping_sub(old.address);
+        (index != 0).then_some((index, shift))
+    });
+    let successors: Vec<_> = successors.collect();
+    let placed = |symbol: &Symbol, index: u16, address: u64, size: u64| Symbol {
+        st_shndx: U16::new(LE, SymbolSection(index)),
+        st_value: U64::new(LE, address),
+        st_size: U64::new(LE, size),
+        ..*symbol
+    };
+    let at = |symbol: &Symbol, range: &Range<u64>| {
+        let holds = |it: &Section| it.is_executable() && it.range().contains(&range.start);
+        let index = placing.sections.iter().rposition(holds).unwrap_or(0);
+        placed(symbol, index as u16, range.start, range.end - range.start)
+    };
+
+    let mut names = table.strings.to_vec();
+    let (mut symbols, mut parts) = (Vec::new(), Vec::new());
+    let (mut ranges, mut named) = (Vec::new(), HashSet::new());
+    for symbol in table.symbols {
+        let Some(index) = symbol.section() else {
+            symbols.push(*symbol);
+            continue;
+        };
+        let Some(&Some((index, shift))) = successors.get(index) else {
+            continue;
+        };
+        let range = symbol.value()..symbol.value().saturating_add(symbol.size().max(1));
+        if !symbol.is_function() || !translation.has_moved(&range) {
+            symbols.push(placed(
+                symbol,
+                index,
+                symbol.value().wrapping_add(shift),
+                symbol.size(),
+            ));
+            continue;
+        }
+        translation.ranges_from_entry(std::slice::from_ref(&range), &mut ranges);
+        symbols.extend(ranges.first().map(|first| at(symbol, first)));
+        let mut number = 0;
+        for part in ranges.iter().skip(1).filter(|it| named.insert(it.start)) {
+            parts.push(Symbol {
+                st_name: U32::new(LE, names.len() as u32),
+                st_info: SymbolInfo::new(elf::STB_LOCAL, elf::STT_FUNC),
+                st_other: elf::SymbolOther(0),
+                ..at(symbol, part)
+            });
+            names.extend(table.name(symbol));
+            if part.start == range.start && translation.old(range.start) == range.start {
+                names.extend(b".org.0\0");
+            } else {
+                names.extend(format!(".cold.{number}\0").bytes());
+                number += 1;
+            }
+        }
+    }
+    let locals = symbols.iter().take_while(|it| it.is_local()).count();
+    let loaded = placing.sections.iter().filter(|it| it.is_loaded()).count();
+    let header = Section {
+        // After the null section, the loaded ones and itself.
+        link: loaded as u32 + 2,
+        info: (locals + parts.len()) as u32,
+        entry_size: size_of::<Symbol>() as u64,
+        ..unloaded(b".symtab", elf::SHT_SYMTAB, 8)
+    };
+    symbols.splice(locals..locals, parts);
+    let tables = [
+        (header, pod::bytes_of_slice(&symbols).to_vec()),
+        (unloaded(b".strtab", elf::SHT_STRTAB, 1), names),
+    ];
+    Some(tables.map(|(header, bytes)| Unloaded {
+        header,
+        body: Body::Bytes(bytes.into()),
+    }))
+}

@@ -1,0 +1,107 @@
+//! The updated `.dwo` files, in a folder beside the output.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::{Builder, TempDir};
+
+use super::{ABBREVIATIONS, RANGES, SplitUnit, locations_name};
+use crate::input::read_any_sections;
+use crate::metadata::dwarf::sections::Sources;
+use crate::output::{Body, OutputFile, write_companion};
+
+/// The split sections of a file, which under `-gsplit-dwarf=single` is a whole object.
+pub(super) fn read<'a>(bytes: &'a [u8], folder: &'a Path) -> Result<Sources<'a>> {
+    let mut sections = read_any_sections(bytes)?;
+    sections.retain(|it| it.name.ends_with(b".dwo") || it.name.ends_with(b"u_index"));
+    Ok(Sources::new(&sections, folder))
+}
+
+/// Its files wait in a temporary folder until the output is in place.
+pub(in crate::metadata::dwarf) struct Folder {
+    path: PathBuf,
+    draft: Option<TempDir>,
+    names: Vec<OsString>,
+}
+
+impl Folder {
+    /// `path` is absolute, as skeletons will name it.
+    pub(in crate::metadata::dwarf) fn new(path: PathBuf) -> Self {
+        Self {
+            path,
+            draft: None,
+            names: Vec::new(),
+        }
+    }
+
+    /// Writes a copy of `file` with `unit` in its section, and returns the path that it will have.
+    pub(super) fn add(
+        &mut self,
+        name: &Path,
+        file: &[u8],
+        section: usize,
+        unit: SplitUnit,
+    ) -> Result<PathBuf> {
+        let draft = match self.draft.take() {
+            Some(draft) => draft,
+            None => (Builder::new().prefix(".relace")).tempdir_in(self.path.with_file_name(""))?,
+        };
+        let draft = self.draft.insert(draft).path();
+        let sources = read(file, draft)?;
+        let mut info = sources.bytes_of(&sources.list[section])?.to_vec();
+        info[unit.offset..][..unit.patched.bytes.len()].copy_from_slice(&unit.patched.bytes);
+        let mut sections =
+            vec![sources.replace_source(&sources.list[section], Body::Bytes(info.into()))?];
+        let replaced = [
+            (ABBREVIATIONS, unit.abbreviations),
+            (RANGES, unit.patched.ranges.bytes),
+            (locations_name(unit.version), unit.patched.locations.bytes),
+        ];
+        let others = (sources.list.iter().enumerate()).filter(|(index, it)| {
+            *index != section && !replaced.iter().any(|new| it.is_named(new.0))
+        });
+        sections.extend(others.map(|(_, it)| it.unchanged()));
+        for (name, bytes) in replaced.into_iter().filter(|it| !it.1.is_empty()) {
+            sections.push(sources.replace(name, Body::Bytes(bytes.into()))?);
+        }
+
+        // Sources in different folders may share a name.
+        let mut new_name = OsString::from(format!("{}-", self.names.len()));
+        new_name.push(name.with_extension("dwo").file_name().unwrap_or_default());
+        let output = OutputFile::create(&draft.join(&new_name))?;
+        write_companion(&output, file, &[], Vec::new(), sections)?;
+        output.commit(0o600)?;
+        let path = self.path.join(&new_name);
+        self.names.push(new_name);
+        Ok(path)
+    }
+
+    /// Fails now if the folder's name is taken by something else.
+    pub(in crate::metadata::dwarf) fn check(&self) -> Result<()> {
+        let is_taken = self.draft.is_some() && self.path.exists() && !self.path.is_dir();
+        anyhow::ensure!(
+            !is_taken,
+            "cannot write into {}: it is not a folder",
+            self.path.display()
+        );
+        Ok(())
+    }
+
+    pub(in crate::metadata::dwarf) fn commit(self, mode: u32) -> Result<()> {
+        let Some(draft) = self.draft else {
+            return Ok(());
+        };
+        let place = || -> std::io::Result<()> {
+            fs::create_dir_all(&self.path)?;
+            for name in &self.names {
+                let file = draft.path().join(name);
+                fs::set_permissions(&file, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+                fs::rename(file, self.path.join(name))?;
+            }
+            Ok(())
+        };
+        place().with_context(|| format!("cannot write into {}", self.path.display()))
+    }
+}

@@ -1,0 +1,361 @@
+//! Where the bytes of the input's code are in the output, in the terms that DWARF asks in.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+use relace_linker::{AddressMap, Run};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::Fate;
+use crate::input::Input;
+use crate::plan::Plan;
+use crate::x86::audit::{Link, link};
+
+/// The address that linkers give to code that they discard.
+const DISCARDED: u64 = 0;
+/// How many deleted instructions an address is followed through.
+const HOP_LIMIT: usize = 32;
+const LONGEST_INSTRUCTION: u64 = 15;
+
+/// New bytes, and the input bytes that they stand for.
+#[derive(Clone, Copy)]
+struct Piece {
+    input: u64,
+    output: u64,
+    input_size: u32,
+    output_size: u32,
+    /// How far past `input` this piece or an earlier one reaches.
+    reach: u32,
+    /// Otherwise the input is one instruction, which was encoded anew or replaced.
+    is_copy: bool,
+}
+
+impl Piece {
+    fn end(&self) -> u64 {
+        self.input + u64::from(self.input_size)
+    }
+
+    /// Where a range that starts or ends at `address` does so now.
+    fn bound(&self, address: u64) -> u64 {
+        match address - self.input {
+            _ if address == self.end() => self.output + u64::from(self.output_size),
+            offset if self.is_copy => self.output + offset,
+            // GCC ends a location one byte short of a call's end, to mean "once it has begun".
+            offset => self.output + offset.min(1),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// New code, of which each byte up to the input's size is the input's.
+    Copied,
+    /// New code, all of which stands for the first instruction of the input.
+    Replaced,
+    /// Code that did not move.
+    Unmoved,
+    /// An old body that can still run, beside a new one.
+    Superseded,
+}
+
+/// One place where some input bytes are in the output.
+#[derive(Clone)]
+pub(super) struct Stretch {
+    pub(super) input: Range<u64>,
+    pub(super) output: Range<u64>,
+    pub(super) kind: Kind,
+}
+
+pub(crate) struct Translation<'a> {
+    input: &'a Input<'a>,
+    plan: &'a Plan<'a>,
+    map: &'a AddressMap,
+    /// By input address.
+    pieces: Vec<Piece>,
+    /// The old bodies of moved functions, sorted, each with whether it can still run.
+    moved: Vec<(Range<u64>, bool)>,
+}
+
+impl<'a> Translation<'a> {
+    /// `fragments` are the output ranges of all new code.
+    pub(crate) fn new(
+        input: &'a Input,
+        plan: &'a Plan,
+        map: &'a AddressMap,
+        fragments: Vec<Range<u64>>,
+    ) -> Self {
+        let (pieces, moved) = rayon::join(
+            || cut_pieces(input, map, fragments),
+            || list_moved(input, plan),
+        );
+        Self {
+            input,
+            plan,
+            map,
+            pieces,
+            moved,
+        }
+    }
+
+    /// False for the addresses that linkers give to discarded code.
+    pub(super) fn is_code(&self, address: u64) -> bool {
+        self.input.functions.is_code(address)
+    }
+
+    fn moved_in(&self, range: &Range<u64>) -> impl Iterator<Item = &(Range<u64>, bool)> {
+        let first = self.moved.partition_point(|it| it.0.end <= range.start);
+        (self.moved[first..].iter()).take_while(|it| it.0.start < range.end)
+    }
+
+    pub(super) fn has_moved(&self, range: &Range<u64>) -> bool {
+        self.is_code(range.start) && self.moved_in(range).next().is_some()
+    }
+
+    /// Visits the new copies of `range` in the order of their inputs, then what is left in place.
+    pub(super) fn visit(&self, range: &Range<u64>, mut found: impl FnMut(Stretch)) {
+        if range.is_empty() || !self.is_code(range.start) {
+            return;
+        }
+        let first =
+            (self.pieces).partition_point(|it| it.input + u64::from(it.reach) <= range.start);
+        let pieces = (self.pieces[first..].iter()).take_while(|it| it.input < range.end);
+        for piece in pieces.filter(|it| it.end() > range.start) {
+            let input = range.start.max(piece.input)..range.end.min(piece.end());
+            let output = piece.bound(input.start)..piece.bound(input.end);
+            let kind = match piece.is_copy {
+                true => Kind::Copied,
+                false => Kind::Replaced,
+            };
+            if !output.is_empty() {
+                found(Stretch {
+                    input,
+                    output,
+                    kind,
+                });
+            }
+        }
+        let mut stays = |input: Range<u64>, kind| {
+            if !input.is_empty() {
+                found(Stretch {
+                    output: input.clone(),
+                    input,
+                    kind,
+                });
+            }
+        };
+        let mut start = range.start;
+        for (body, may_run) in self.moved_in(range) {
+            stays(start..body.start, Kind::Unmoved);
+            if *may_run {
+                stays(
+                    start.max(body.start)..range.end.min(body.end),
+                    Kind::Superseded,
+                );
+            }
+            start = body.end;
+        }
+        stays(start..range.end, Kind::Unmoved);
+    }
+
+    /// Replaces `outputs` with all that stands for `ranges`: sorted, disjoint and not adjacent.
+    pub(super) fn ranges(&self, ranges: &[Range<u64>], outputs: &mut Vec<Range<u64>>) {
+        outputs.clear();
+        for range in ranges {
+            self.visit(range, |it| match outputs.last_mut() {
+                Some(last) if last.end == it.output.start => last.end = it.output.end,
+                _ => outputs.push(it.output),
+            });
+        }
+        outputs.sort_unstable_by_key(|range| range.start);
+        outputs.dedup_by(|next, last| {
+            let joins = next.start <= last.end;
+            if joins {
+                last.end = last.end.max(next.end);
+            }
+            joins
+        });
+    }
+
+    /// As [`Self::ranges`], but the first starts where the first of `ranges` is entered, which is
+    /// how debuggers find the entry of a function or an inlined call.
+    pub(super) fn ranges_from_entry(&self, ranges: &[Range<u64>], outputs: &mut Vec<Range<u64>>) {
+        self.ranges(ranges, outputs);
+        let Some(first) = ranges.iter().find(|range| !range.is_empty()) else {
+            return;
+        };
+        let entry = self.address(first.start);
+        if let Some(index) = outputs.iter().position(|range| range.contains(&entry)) {
+            let holder = outputs[index].clone();
+            outputs[..=index].rotate_right(1);
+            if holder.start < entry {
+                outputs[0].start = entry;
+                outputs.insert(index + 1, holder.start..entry);
+            }
+        }
+    }
+
+    /// What is left to say of an address that has no new copy.
+    pub(super) fn old(&self, address: u64) -> u64 {
+        match self.moved_in(&(address..address.saturating_add(1))).next() {
+            Some((_, false)) => DISCARDED,
+            _ => address,
+        }
+    }
+
+    /// Where control is in the output when it would have been at `address`.
+    pub(super) fn address(&self, address: u64) -> u64 {
+        let mut next = address;
+        for _ in 0..HOP_LIMIT {
+            if !self.has_moved(&(next..next.saturating_add(1))) {
+                break;
+            }
+            if let Some(output) = self.map.output(next) {
+                return output;
+            }
+            next = match instruction_at(self.input, next) {
+                (Link::Jump(target), _) => target,
+                (_, length) => next + length,
+            };
+        }
+        self.old(address)
+    }
+
+    /// Where the call that ended at `address` now ends.
+    pub(super) fn return_address(&self, address: u64) -> u64 {
+        let last = address.saturating_sub(1);
+        let mut found = None;
+        self.visit(&(last..address), |it| {
+            found.get_or_insert(match it.kind {
+                Kind::Replaced => it.output.end,
+                _ => it.output.start + 1,
+            });
+        });
+        match found {
+            Some(end) => end,
+            None if self.is_code(last) => DISCARDED,
+            None => address,
+        }
+    }
+
+    /// A number other than zero that depends on the whole layout.
+    pub(super) fn fingerprint(&self) -> u64 {
+        let hash = |sum, it: &Piece| xxh3_64_with_seed(&it.output.to_le_bytes(), sum ^ it.input);
+        self.pieces.iter().fold(0, hash) | 1
+    }
+
+    /// The value that a pointer to `address` now has.
+    pub(super) fn pointer(&self, address: u64) -> u64 {
+        self.plan.pointer_value(address, self.map)
+    }
+}
+
+fn instruction_at(input: &Input, address: u64) -> (Link, u64) {
+    let holder = input.functions.containing(address);
+    let end = holder.map_or(address, |id| input.functions[id].end());
+    let bytes = (input.file).bytes_in(address..end.min(address + LONGEST_INSTRUCTION));
+    let (link, length) = link(bytes, address);
+    (link, length.max(1))
+}
+
+/// Each byte of a fragment belongs to the last record of the map at or before it.
+fn cut_pieces(input: &Input, map: &AddressMap, mut fragments: Vec<Range<u64>>) -> Vec<Piece> {
+    fragments.par_sort_unstable_by_key(|range| (range.start, range.end));
+    let mut records = map.runs().to_vec();
+    records.par_sort_unstable_by_key(|it| (it.output, it.length == 0, it.input, it.length));
+    records.dedup();
+    let mut pieces = Vec::with_capacity(records.len());
+    pieces.par_extend(fragments.par_iter().flat_map_iter(|fragment| {
+        let position = |address| records.partition_point(|it| it.output < address);
+        let records = &records[position(fragment.start)..position(fragment.end)];
+        cut_fragment(input, map, records, fragment.end)
+    }));
+    drop(records);
+    pieces.par_sort_unstable_by_key(|it| (it.input, it.output, it.input_size));
+    let mut limit = 0;
+    for piece in &mut pieces {
+        limit = piece.end().max(limit);
+        piece.reach = (limit - piece.input) as u32;
+    }
+    pieces
+}
+
+fn cut_fragment(input: &Input, map: &AddressMap, records: &[Run], end: u64) -> Vec<Piece> {
+    let mut pieces: Vec<Piece> = Vec::new();
+    // A point among copied bytes only marks them.
+    let mut copied_until = 0;
+    let mut first_open = 0;
+    for group in records.chunk_by(|a, b| a.output == b.output) {
+        let output = group[0].output;
+        let before = pieces.len();
+        for record in group {
+            let is_copy = record.length > 0;
+            let mut input_size = record.length;
+            copied_until = copied_until.max(output + u64::from(record.length));
+            if !is_copy {
+                if output < copied_until {
+                    continue;
+                }
+                let (link, length) = instruction_at(input, record.input);
+                // The linker deleted this jump to the next fragment, whose first byte this is.
+                let leads_here = matches!(link, Link::Jump(to) if map.output(to) == Some(output));
+                if leads_here && group.len() > 1 {
+                    continue;
+                }
+                input_size = length as u32;
+            }
+            pieces.push(Piece {
+                input: record.input,
+                output,
+                input_size,
+                output_size: (end - output) as u32,
+                reach: 0,
+                is_copy,
+            });
+        }
+        if pieces.len() > before {
+            for piece in &mut pieces[first_open..before] {
+                let copied = if piece.is_copy { piece.input_size } else { 0 };
+                piece.output_size = copied.max((output - piece.output) as u32);
+            }
+            first_open = before;
+        }
+    }
+    pieces
+}
+
+/// The padding around a body goes with it, as new code may lie there too.
+fn list_moved(input: &Input, plan: &Plan) -> Vec<(Range<u64>, bool)> {
+    let functions = &input.functions;
+    let mut moved: Vec<(Range<u64>, bool)> = Vec::new();
+    let mut previous_end = functions.span.start;
+    for id in functions.ids() {
+        let Range { start, end } = functions[id].range();
+        let floor = std::mem::replace(&mut previous_end, end);
+        if !plan.fate(id).is_moved() {
+            continue;
+        }
+        let (before, after) =
+            (functions.gaps).split_at(functions.gaps.partition_point(|gap| gap.end <= start));
+        let next = functions
+            .at_or_after(end)
+            .map_or(functions.span.end, |id| functions[id].address);
+        let end = after
+            .first()
+            .map_or(next, |gap| gap.start.clamp(end, next.max(end)));
+        let may_run = plan.fate(id) != Fate::Reclaimed;
+        let start = match may_run {
+            true => start,
+            false => before.last().map_or(floor, |gap| gap.end.max(floor)),
+        };
+        match moved.last_mut() {
+            Some(last) if last.0.end >= start && last.1 == may_run => last.0.end = end,
+            last => {
+                if let Some(last) = last {
+                    last.0.end = last.0.end.min(start);
+                }
+                moved.push((start..end, may_run));
+            }
+        }
+    }
+    moved
+}

@@ -1,0 +1,246 @@
+//! Each form of DWARF symbolises as it did, and stays sound.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use relace_harness::build::Built;
+use relace_harness::debug::{ADDR2LINE, LLVM_SYMBOLIZER, Rewritten};
+use relace_harness::elf::Elf;
+use relace_harness::program::all_recipes;
+use relace_harness::relace::{Relace, WORST_LAYOUT};
+use relace_harness::soundness;
+
+use super::{CLANG, GCC, RELOCATIONS, place_of, rewrite, warnings, with_subject};
+use crate::desk::Desk;
+
+/// Checks the worst layout of `app`. Both it and the output must have `sections`.
+fn check(desk: &Desk, sections: &[&str]) -> Result<()> {
+    let rewritten = rewrite(desk, WORST_LAYOUT)?;
+    assert_eq!(warnings(desk)?, [""; 0]);
+    for file in [&rewritten.input, &rewritten.output] {
+        let elf = Elf::read(file)?;
+        for name in sections {
+            assert!(elf.section(name).is_some(), "{file:?} lacks {name}");
+        }
+    }
+    assert!(rewritten.check()? > 150);
+    Ok(())
+}
+
+fn form(units: [&str; 2], link_flags: &str, sections: &[&str]) -> Result<()> {
+    with_subject(units, link_flags, &[], |desk| check(desk, sections))
+}
+
+#[test]
+fn gcc_4_and_5_with_macros() -> Result<()> {
+    let units = ["g++ -O2 -g3 -gdwarf-4", "g++ -O2 -g3"];
+    form(
+        units,
+        RELOCATIONS,
+        &[".debug_loc", ".debug_loclists", ".debug_macro"],
+    )
+}
+
+#[test]
+fn clang_4_and_5_whose_old_bodies_can_run() -> Result<()> {
+    let units = ["clang++ -O2 -gdwarf-4", CLANG];
+    form(units, "", &[".debug_ranges", ".debug_addr"])
+}
+
+#[test]
+fn discarded_functions_and_gdbs_index() -> Result<()> {
+    let units = [
+        "clang++ -O2 -g -ggnu-pubnames",
+        "g++ -O2 -gdwarf-4 -ggnu-pubnames -ffunction-sections",
+    ];
+    form(
+        units,
+        "-fuse-ld=lld -Wl,--gc-sections,--gdb-index,--emit-relocs",
+        &[".gdb_index"],
+    )
+}
+
+#[test]
+fn an_index_of_names() -> Result<()> {
+    let unit = "clang++ -O2 -g -gpubnames -gdwarf-aranges -ffunction-sections";
+    form(
+        [unit; 2],
+        "-Wl,--gc-sections,--emit-relocs",
+        &[".debug_names", ".debug_aranges"],
+    )
+}
+
+#[test]
+fn type_units_and_version_3() -> Result<()> {
+    let units = [
+        "g++ -O2 -gdwarf-4 -fdebug-types-section",
+        "g++ -O2 -gdwarf-3",
+    ];
+    form(units, RELOCATIONS, &[".debug_types"])
+}
+
+#[test]
+fn offsets_of_64_bits() -> Result<()> {
+    form(
+        ["g++ -O2 -g -gdwarf64", "clang++ -O2 -gdwarf-4 -gdwarf64"],
+        RELOCATIONS,
+        &[],
+    )?;
+    // Only an index fits here, and addr2line ignores those.
+    with_subject(["clang++ -O2 -g -gdwarf64"; 2], RELOCATIONS, &[], |desk| {
+        assert!(rewrite(desk, WORST_LAYOUT)?.check_symbolising(LLVM_SYMBOLIZER)? > 150);
+        soundness::check(&desk.path("app"), &desk.path("new"))
+    })
+}
+
+#[test]
+fn new_code_where_old_code_was() -> Result<()> {
+    with_subject([GCC, CLANG], RELOCATIONS, &[], |desk| {
+        let rewritten = rewrite(desk, &["-reorder-blocks=reverse", "-use-old-text"])?;
+        let functions = &rewritten.report.functions;
+        let mut bodies = functions.iter().filter_map(|it| it.output_address);
+        assert!(bodies.any(|new| {
+            rewritten
+                .report
+                .function_at(new)
+                .is_ok_and(|it| it.output_address != Some(new))
+        }));
+        assert!(rewritten.check()? > 150);
+        Ok(())
+    })
+}
+
+#[test]
+fn units_that_refer_to_each_other() -> Result<()> {
+    form(
+        ["g++ -O2 -g -flto"; 2],
+        "-O2 -g -flto -Wl,--emit-relocs",
+        &[],
+    )
+}
+
+#[test]
+fn compressed_sections_stay_compressed() -> Result<()> {
+    with_subject([GCC, CLANG], "", &["objcopy"], |desk| {
+        fs::rename(desk.path("app"), desk.path("plain"))?;
+        for (method, mark) in [
+            ("zlib", "ZLIB"),
+            ("zstd", "ZLIB"),
+            ("zlib-gnu", ".zdebug_info"),
+        ] {
+            desk.run(&format!(
+                "objcopy --compress-debug-sections={method} plain app"
+            ))?;
+            let rewritten = rewrite(desk, WORST_LAYOUT)?;
+            assert_eq!(warnings(desk)?, [""; 0]);
+            assert!(desk.run("readelf -t new")?.contains(mark));
+            // LLVM no longer reads the old GNU form.
+            match method {
+                "zlib-gnu" => {
+                    assert!(rewritten.check_symbolising(ADDR2LINE)? > 150)
+                }
+                _ => assert!(rewritten.check()? > 150),
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The output must do without the input's split files.
+fn check_split(desk: &Desk, files: &[(&str, &str)]) -> Result<()> {
+    check(desk, &[".debug_addr"])?;
+    for (old, new) in files {
+        soundness::check(&desk.path(old), &desk.path(new))?;
+        fs::remove_file(desk.path(old))?;
+    }
+    assert!(place_of(desk, " main")?.starts_with("main\n"));
+    Ok(())
+}
+
+#[test]
+fn split_units_of_both_versions() -> Result<()> {
+    for versions in [[4, 5], [5, 4]] {
+        let [gcc, clang] = [(GCC, versions[0]), (CLANG, versions[1])]
+            .map(|(compiler, version)| format!("{compiler} -gdwarf-{version} -gsplit-dwarf"));
+        with_subject([&gcc, &clang], RELOCATIONS, &[], |desk| {
+            check_split(
+                desk,
+                &[
+                    ("first.dwo", "new.dwo/0-first.dwo"),
+                    ("second.dwo", "new.dwo/1-second.dwo"),
+                ],
+            )
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn packages_of_both_versions() -> Result<()> {
+    for (compiler, packer) in [("g++ -gdwarf-4", "dwp"), ("clang++ -gdwarf-5", "llvm-dwp")] {
+        let unit = format!("{compiler} -O2 -gsplit-dwarf -fdebug-types-section");
+        with_subject(
+            [&unit; 2].map(String::as_str),
+            RELOCATIONS,
+            &[packer],
+            |desk| {
+                desk.run(&format!("{packer} first.dwo second.dwo -o app.dwp"))?;
+                desk.run("rm first.dwo second.dwo")?;
+                check_split(desk, &[("app.dwp", "new.dwp")])
+            },
+        )?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_output_is_the_same_on_one_thread() -> Result<()> {
+    with_subject([GCC, CLANG], RELOCATIONS, &[], |desk| {
+        for threads in [1, 5] {
+            desk.run(&format!(
+                "relace app -o {threads} -update-debug-sections -thread-count={threads}"
+            ))?;
+        }
+        assert!(fs::read(desk.path("1"))? == fs::read(desk.path("5"))?);
+        Ok(())
+    })
+}
+
+/// Every build of the corpus, with one of the forms in turn.
+#[test]
+#[ignore = "takes minutes; `make sweep-debug` runs it"]
+fn the_whole_corpus() -> Result<()> {
+    const FORMS: [&str; 4] = [
+        "-gdwarf-5",
+        "-gdwarf-4",
+        "-gdwarf-5 -gsplit-dwarf",
+        "-gdwarf-4 -gsplit-dwarf",
+    ];
+    let relace = Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?;
+    let (mut instructions, mut failures) = (0, Vec::new());
+    let recipes = all_recipes()?;
+    for (index, mut recipe) in recipes.iter().cloned().enumerate() {
+        let form = if recipe.command[0] == "rustc" {
+            "-g"
+        } else {
+            FORMS[index % FORMS.len()]
+        };
+        recipe.flags.retain(|flag| !flag.contains("--strip-debug"));
+        recipe.flags.extend(form.split(' ').map(String::from));
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let mut check = || {
+            let built = Built::new(&recipe, folder.path())?;
+            for file in built.files {
+                let (input, output) = (folder.path().join(file), folder.path().join("new"));
+                instructions += Rewritten::new(&relace, &input, &output, WORST_LAYOUT)?.check()?;
+            }
+            Ok::<_, anyhow::Error>(())
+        };
+        if let Err(error) = check().with_context(|| format!("{} with {form}", recipe.name)) {
+            failures.push(format!("in {}: {error:#}", folder.keep().display()));
+        }
+    }
+    println!("{instructions} instructions of {} builds", recipes.len());
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
