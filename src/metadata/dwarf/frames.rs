@@ -101,6 +101,7 @@ fn spans(stretch: &Stretch, start: u64) -> impl Iterator<Item = Span> {
         offset: (output.start + skipped - start) as u32,
         copied: copied as u32,
         stack_depth: 0,
+        stands_in: false,
     };
     let has_more = copied > 0 && output.start + copied < output.end;
     [Some(span(0, copied)), has_more.then(|| span(copied, 0))]
