@@ -35,6 +35,7 @@ test:
 	    libc6-dev linux-perf lld-22 llvm-22 mold patchelf shellcheck systemtap-sdt-dev util-linux
 	$(INSTALL) chromium eslint graphviz node-typescript
 	$(INSTALL) bsdutils cmake groff-base xz-utils
+	$(INSTALL) liblua5.4-dev libsqlite3-dev zlib1g-dev
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check

@@ -11,6 +11,7 @@ mod convert;
 mod disjoint;
 mod emit;
 mod error;
+mod experiment;
 mod floor;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -44,6 +45,7 @@ pub use batch::{BatchAction, BatchFile, BatchOptions, BatchReport, BatchRule, ba
 pub use bytes::rewrite_bytes;
 pub use convert::{Conversion, ConvertOptions, convert};
 pub use error::Error;
+pub use experiment::{BasicBlock, Experiment, HotFunction, Link};
 pub use floor::Floor;
 pub use inspect::{InspectOptions, InspectedFunction, inspect};
 pub use merge::{Profile, merge};

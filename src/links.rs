@@ -1,11 +1,12 @@
 //! The two links of a rewrite.
 
 use anyhow::{Result, ensure};
-use relace_linker::{AddressMap, LinkGraph, Linker, Sequential};
+use relace_linker::{AddressMap, LinkGraph, Sequential};
 
 use crate::Options;
 use crate::analysis::Survey;
 use crate::emit::{self, Code, NewBody};
+use crate::experiment::{self, Link};
 use crate::input::Input;
 use crate::metadata::symbols::SymbolWriter;
 use crate::metadata::unwind;
@@ -14,13 +15,18 @@ use crate::output::{self, Layout, PAGE_SIZE};
 use crate::plan::Plan;
 
 /// The first link: it relaxes and places the new code, and resolves the address map.
-pub(crate) fn link_code(input: &Input, code: &Code, graph: &mut LinkGraph) -> Result<AddressMap> {
+pub(crate) fn link_code(
+    input: &Input,
+    code: &Code,
+    options: &Options,
+    graph: &mut LinkGraph,
+) -> Result<AddressMap> {
     let distance = output::first_free_page(&input.file) - input.functions.span.start;
     ensure!(
         distance < 1 << 31,
         "2 GiB or more of data follow its code, which puts new code out of reach of the old"
     );
-    Linker::new().lay_out(
+    experiment::linker(Link::Code, input, code, options).lay_out(
         graph,
         &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),
     )?;
@@ -41,7 +47,14 @@ pub(crate) fn link_tables<'data>(
 ) -> Result<Layout<'data>> {
     let input = survey.input;
     unwind::write_tables(input, code, map, graph)?;
-    let mut layout = Layout::decide(&input.file, survey.lowest_reference, &code.reuse, graph)?;
+    let linker = |link| experiment::linker(link, input, code, options);
+    let mut layout = Layout::decide(
+        &input.file,
+        survey.lowest_reference,
+        &code.reuse,
+        linker(Link::Tables),
+        graph,
+    )?;
 
     let writer = SymbolWriter {
         is_three_way: options.split == Some(crate::SplitStrategy::HotWarmCold),
@@ -75,7 +88,7 @@ pub(crate) fn link_tables<'data>(
         }
     }
 
-    layout.add_input(&input.file, patches, reused, graph)?;
+    layout.add_input(&input.file, patches, reused, linker(Link::Image), graph)?;
     layout.add_unloaded(symbols, options);
     Ok(layout)
 }

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::Experiment;
 
 use crate::Pass;
 
@@ -62,6 +65,8 @@ pub struct Options {
     pub verify: bool,
     /// Call the note that marks the output `.note.relace`, in place of `.note.bolt_info`.
     pub omit_bolt_info: bool,
+    /// Orders and link hooks of your own.
+    pub experiment: Option<Arc<dyn Experiment>>,
     /// Worker threads. Unset, there is one for each core.
     pub threads: Option<usize>,
     /// Fill in [`Report::dynamic_statistics`](crate::Report::dynamic_statistics).

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use relace_linker::LinkGraph;
 
 use crate::analysis::Survey;
+use crate::experiment::{self, Link};
 use crate::html::HeatMap;
 use crate::huge_pages::HugePages;
 use crate::input::{Input, MappedFile};
@@ -110,7 +111,8 @@ fn run(
         })
         .with_context(failed)?;
     phases.run("order functions", |_| {
-        code.order(&survey, &plan, heat, options, &mut graph)
+        code.order(&survey, &plan, heat, options, &mut graph)?;
+        experiment::order_functions(&input, &code, heat, options, &mut graph)
     })?;
     let map = phases
         .run("link code", |_| {
@@ -118,7 +120,7 @@ fn run(
             if options.uses_huge_pages() {
                 code.huge_pages = HugePages::add(&input, code.sections, &mut graph)?;
             }
-            links::link_code(&input, &code, &mut graph)
+            links::link_code(&input, &code, options, &mut graph)
         })
         .with_context(failed)?;
     let bodies = code.new_bodies(input.functions.len(), &plan, &graph);
@@ -147,8 +149,9 @@ fn run(
     let stale = unknown_tables::warnings(&input, &plan, |it| layout.keeps_unchanged(it));
     report.warnings.extend(stale);
     phases.run("write", |phase| {
+        let linker = experiment::linker(Link::Image, &input, &code, options);
         layout
-            .write(&input.file, &mut graph, &output, phase)
+            .write(&input.file, linker, &mut graph, &output, phase)
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
     debug.complete(&output)?;

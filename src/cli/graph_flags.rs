@@ -2,11 +2,13 @@
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use relace::linker::{Format, LinkGraph, Names, Stage, View};
+use relace::linker::{Format, LinkError, LinkGraph, Names, Stage, StageStatistics, View};
+use relace::{Experiment, Link};
 
 use super::side_file::{self, SideFile};
 use super::{messages, text_file};
@@ -73,8 +75,14 @@ impl GraphFlags {
         Ok(())
     }
 
+    /// What watches a rewrite, if any flag asks for that.
+    pub(super) fn into_experiment(self) -> Option<Arc<dyn Experiment>> {
+        let has_file = self.dump_graph.is_some() || self.link_map.is_some() || self.check.is_some();
+        (has_file || self.link_stats).then(|| Arc::new(self) as _)
+    }
+
     /// Does what is due when `stage` ends.
-    pub(super) fn after(
+    pub(super) fn show(
         &self,
         stage: Stage,
         graph: &LinkGraph<'_>,
@@ -114,6 +122,37 @@ impl GraphFlags {
             None | Some(DumpFormat::Text) => Format::Text,
             Some(DumpFormat::Json) => Format::Json,
             Some(DumpFormat::Dot) => Format::Graphviz,
+        }
+    }
+}
+
+impl Experiment for GraphFlags {
+    /// The early stages matter most for the new code, and the late ones see the whole file.
+    fn after(
+        &self,
+        link: Link,
+        stage: Stage,
+        graph: &mut LinkGraph<'_>,
+        names: &dyn Fn(&LinkGraph<'_>) -> Names,
+    ) -> Result<(), LinkError> {
+        let shown = if stage < Stage::Resolve {
+            Link::Code
+        } else {
+            Link::Image
+        };
+        if link != shown {
+            return Ok(());
+        }
+        self.show(stage, graph, &|| names(graph))
+            .map_err(LinkError::other)
+    }
+
+    fn measured(&self, link: Link, statistics: StageStatistics) {
+        if self.link_stats {
+            messages::details(&format!(
+                "{:<6} {statistics}",
+                format!("{link:?}").to_lowercase()
+            ));
         }
     }
 }

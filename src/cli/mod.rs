@@ -31,6 +31,7 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use graph_flags::GraphFlags;
 use rewrite_flags::RewriteFlags;
 
 const EXAMPLES: &str = "\
@@ -59,13 +60,15 @@ Examples:
 struct CommandLine {
     #[command(flatten)]
     rewrite: RewriteFlags,
+    #[command(flatten)]
+    graph: GraphFlags,
 }
 
 /// What a command line asks for.
 #[derive(Debug, Subcommand)]
 enum Job {
     #[command(skip)]
-    Rewrite(Box<RewriteFlags>),
+    Rewrite(Box<RewriteFlags>, Box<GraphFlags>),
     /// Profile a training command and apply the best layout, in one step
     Optimize(optimize::OptimizeFlags),
     /// Mirror a tree, with its binaries rewritten
@@ -109,7 +112,7 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         request.job
     });
     let outcome = match job {
-        Ok(Job::Rewrite(flags)) => rewrite::run(&flags),
+        Ok(Job::Rewrite(flags, graph)) => rewrite::run(&flags, *graph),
         Ok(Job::Optimize(flags)) => optimize::run(&flags),
         Ok(Job::Batch(flags)) => batch::run(&flags, &given),
         Ok(Job::Bench(flags)) => bench::run(&flags, &given),
@@ -180,7 +183,10 @@ fn parse_as(command: Command, arguments: Vec<OsString>) -> Result<Request, clap:
             .no_binary_name(true)
             .try_get_matches_from(words)
             .map_err(plain_tips)?;
-        job = Job::Rewrite(FromArgMatches::from_arg_matches(&matches)?);
+        job = Job::Rewrite(
+            FromArgMatches::from_arg_matches(&matches)?,
+            FromArgMatches::from_arg_matches(&matches)?,
+        );
     } else {
         let holder = Command::new("relace")
             .bin_name("relace")

@@ -5,14 +5,18 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use super::graph_flags::GraphFlags;
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
 use super::side_file::{SideFile, refuse_overwriting};
 use super::{messages, summary};
 
-pub(super) fn run(flags: &RewriteFlags) -> Result<()> {
+pub(super) fn run(flags: &RewriteFlags, graph: GraphFlags) -> Result<()> {
     let mut options = flags.options()?;
     refuse_clashes(flags)?;
+    let files = [("the input", &flags.input), ("the output", &flags.output)];
+    graph.check_files(&Vec::from_iter(flags.side_inputs().chain(files)))?;
+    options.experiment = graph.into_experiment();
     let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
     let prints_branches = options.dynamic_statistics;
     if report_file.as_ref().is_some_and(SideFile::is_html) {

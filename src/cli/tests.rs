@@ -19,7 +19,7 @@ fn try_flags(line: &str) -> Result<RewriteFlags, clap::Error> {
 
 fn rewrite_flags_of(request: Request) -> RewriteFlags {
     match request.job {
-        Job::Rewrite(flags) => *flags,
+        Job::Rewrite(flags, _) => *flags,
         other => panic!("not a rewrite: {other:?}"),
     }
 }

@@ -104,7 +104,7 @@ impl Group {
         self.fragments.chunk_by(|a, b| a.function == b.function)
     }
 
-    fn block(&self, fragment: &Fragment) -> BlockId {
+    pub(crate) fn block(&self, fragment: &Fragment) -> BlockId {
         self.appended.block(fragment.block)
     }
 

@@ -52,6 +52,7 @@ impl<'data> Layout<'data> {
         file: &Elf<'data>,
         lowest_reference: Option<u64>,
         reuse: &Reuse,
+        mut linker: Linker,
         graph: &mut LinkGraph<'data>,
     ) -> Result<Self> {
         let mut added: Vec<Section> = graph
@@ -95,7 +96,7 @@ impl<'data> Layout<'data> {
             rooms: &mut rooms,
             rest: Sequential::new(tables_start, PAGE_SIZE),
         };
-        Linker::new().lay_out(graph, &mut placement)?;
+        linker.lay_out(graph, &mut placement)?;
         added.extend(front.evicted.iter().map(|it| Section {
             address: it.address,
             ..file.sections[it.index]

@@ -47,6 +47,7 @@ impl<'data> Layout<'data> {
         file: &Elf<'data>,
         mut patches: Vec<Patch>,
         mut vacated: Vec<Range<u64>>,
+        mut linker: Linker,
         graph: &mut LinkGraph<'data>,
     ) -> Result<()> {
         for (place, _, value) in file
@@ -62,7 +63,7 @@ impl<'data> Layout<'data> {
         vacated.extend(self.rooms.iter().map(|room| room.range.clone()));
         vacated.sort_by_key(|range| range.start);
         image::add_image(file, &self.front, &vacated, patches, graph)?;
-        Ok(Linker::new().lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)
+        Ok(linker.lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)
     }
 
     /// Gives the output a section that is not loaded, in place of the input's of that name, if
@@ -125,6 +126,7 @@ impl<'data> Layout<'data> {
     pub(crate) fn write(
         mut self,
         file: &Elf,
+        mut linker: Linker,
         graph: &mut LinkGraph,
         output: &OutputFile,
         phase: &Phase,
@@ -142,7 +144,7 @@ impl<'data> Layout<'data> {
         output.reserve(payload_offset + file.payload().len() as u64)?;
 
         let sink = Sink::new(output, segments, phase);
-        Linker::new().write(graph, &sink)?;
+        linker.write(graph, &sink)?;
 
         let header = headers::file_header(
             file.header,

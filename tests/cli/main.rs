@@ -16,6 +16,7 @@ mod huge_pages;
 mod inspect;
 mod instrumentation;
 mod limits;
+mod link;
 mod old_text;
 mod optimize;
 mod output;

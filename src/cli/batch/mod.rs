@@ -139,7 +139,7 @@ fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<(Options, Vec<Str
             anyhow::bail!("-{} is for a single binary, not a batch", single.name);
         }
         match request.job {
-            Job::Rewrite(flags) => Ok((flags.options()?, request.notes)),
+            Job::Rewrite(flags, _) => Ok((flags.options()?, request.notes)),
             _ => Err(anyhow!("they are not the flags of a rewrite")),
         }
     };

@@ -168,7 +168,7 @@ fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkI
         linker.measure(|statistics| messages::details(&statistics.to_string()));
     }
     linker.after_each(|stage, graph| {
-        let shown = flags.graph.after(stage, graph, &|| loaded.names(graph));
+        let shown = flags.graph.show(stage, graph, &|| loaded.names(graph));
         shown.map_err(LinkError::other)
     });
     let id = session.link(&pending, &mut graph, &mut linker)?;
