@@ -3,6 +3,7 @@
 mod check;
 mod cost;
 mod figures;
+mod linking;
 mod page;
 mod probes;
 mod rewrite;
@@ -87,6 +88,8 @@ enum Part {
     Page,
     /// `train` and `speed` on Debian's own stripped files.
     Stock,
+    /// `relace link` beside llvm-jitlink and lld, and on long chains and rings.
+    Link,
 }
 
 impl Part {
@@ -124,6 +127,7 @@ impl Part {
             Self::Loop => speed::of_loop(bench, subject),
             Self::Probes => probes::count_hits(bench, subject),
             Self::Page => page::time_table(bench, subject),
+            Self::Link => linking::run(bench, &arguments.inputs),
             Self::Stock => {
                 check::hot_layout(bench, subject)?;
                 speed::gain(bench, subject, Job::Hot)

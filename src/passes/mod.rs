@@ -33,6 +33,7 @@ pub(crate) use self::order_functions::order_functions;
 use self::thread_jumps::{Jumps, thread_jumps};
 use crate::Options;
 use crate::analysis::Survey;
+use crate::experiment;
 use crate::plan::Plan;
 use crate::profile::Heat;
 
@@ -140,6 +141,8 @@ impl<'a> Optimiser<'a> {
         let mut pieces = ArenaVec::new_in(draft.arena);
         let sizes = draft.sizes();
         for order in order_blocks::order_blocks(draft, sizes, options.block_order) {
+            let (input, counts) = (survey.input, draft.counts.as_ref());
+            experiment::order_blocks(input, &draft.body, counts, options, order);
             split::split(draft, sizes, order, options, &mut pieces);
         }
         run(Pass::InvertLoops, &mut || {

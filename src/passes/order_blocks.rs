@@ -13,7 +13,7 @@ pub(super) fn order_blocks<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],
     order: BlockOrder,
-) -> impl Iterator<Item = &'a [u32]> + use<'a> {
+) -> impl Iterator<Item = &'a mut [u32]> + use<'a> {
     let blocks = draft.arena.alloc_slice_copy(draft.live());
     let lifted = draft.body.parts.last().map_or(0, |it| it.blocks.end);
     if draft.body.blocks.len() > lifted as usize {
@@ -39,7 +39,7 @@ pub(super) fn order_blocks<'a>(
             _ if has_flow => by_counts(draft, sizes, blocks, order),
             _ => {}
         }
-        orders.push(&*blocks);
+        orders.push(blocks);
     }
     orders.into_iter()
 }

@@ -16,6 +16,7 @@ const PAGE_SIZE: u64 = 4096;
 const REACH: u64 = (1 << 31) - (1 << 20);
 /// The distance between the addresses that are tried, and the lowest of them.
 const STRIDE: u64 = 2 << 20;
+const LOW: Range<u64> = 0..REACH;
 const ANYWHERE: Range<u64> = 0..u64::MAX;
 
 /// Memory of this process, as a [`Placement`]. It is writable until [`install`](Self::install)
@@ -122,14 +123,18 @@ impl Memory {
 }
 
 /// Where the graph's blocks must lie for their 32-bit fields to fit.
+///
+/// If no place suits them all, absolute fields win. The errors then name the few outside symbols
+/// that are out of reach, and not all of the link's own.
 fn window(graph: &LinkGraph<'_>) -> Range<u64> {
-    let meet = |first: Range<u64>, second: Range<u64>| {
-        first.start.max(second.start)..first.end.min(second.end)
+    let meet = |first: Range<u64>, second: Range<u64>| match (first, second) {
+        (LOW, _) | (_, LOW) => LOW,
+        (first, second) => first.start.max(second.start)..first.end.min(second.end),
     };
     let of_block = |block| {
         let windows = graph.edges(block).filter_map(|edge| match edge.kind {
             EdgeKind::Pointer32 | EdgeKind::Pointer32Signed => {
-                graph.locate(edge.target).map(|_| 0..REACH)
+                graph.locate(edge.target).map(|_| LOW)
             }
             EdgeKind::Delta32 | EdgeKind::DirectLoad32 | EdgeKind::TailJump => {
                 // Only what lies outside this layout has an address yet.

@@ -88,7 +88,9 @@ impl Files {
                 let found = match name.strip_prefix("-l") {
                     Some(library) => self.library(library)?,
                     // Joining an absolute name leaves it as it is.
-                    None => match self.search(&[path.with_file_name(name), name.into()]) {
+                    None => match self
+                        .search(&[std::path::absolute(path)?.with_file_name(name), name.into()])
+                    {
                         Some(found) => found,
                         None => bail!("cannot find {name}, which {} names", path.display()),
                     },

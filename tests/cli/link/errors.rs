@@ -30,8 +30,8 @@ fn undefined_and_duplicate_symbols_come_in_one_go() -> Result<()> {
         let (_, errors) = streams(desk, "relace link first.o --whole-archive libshop.a", 1)?;
         assert_eq!(
             errors,
-            "undefined symbol `shop::stock`\n  referred to by `helper()` in first.o\n\
-             undefined symbol `shop::price(char const*)`\n  referred to by `helper()` in first.o\n  referred to by `main` in first.o\n\
+            "undefined symbol `shop::price(char const*)`\n  referred to by `helper()` in first.o\n  referred to by `main` in first.o\n\
+             undefined symbol `shop::stock`\n  referred to by `helper()` in first.o\n\
              duplicate symbol `shop::twice(int)`\n  defined in first.o\n  defined in libshop.a(second.o)\n  referred to by `main` in first.o\n\
              relace: error: cannot link, because of the 3 symbols above\n"
         );

@@ -46,9 +46,9 @@ fn streams(desk: &Desk, line: &str, code: i32) -> Result<(String, String)> {
     ))
 }
 
-/// Checks that `relace link` does what the program that GCC links does, and returns the output.
+/// Checks that `relace link` does what the program that lld links does, and returns the output.
 fn runs_as_if_linked(desk: &Desk, inputs: &str, arguments: &str) -> Result<String> {
-    desk.run(&format!("gcc {inputs} -o expected"))?;
+    desk.run(&format!("gcc -fuse-ld=lld {inputs} -o expected"))?;
     let expected = streams(desk, &format!("./expected {arguments}"), SUCCESS)?;
     for flags in ["", "--no-relax --no-dead-strip --threads 1"] {
         let line = format!("relace link {inputs} {flags} -- {arguments}");

@@ -1,4 +1,4 @@
-//! Programs run under `relace link` as they do when GCC links them.
+//! Programs run under `relace link` as they do when lld links them.
 
 use std::os::unix::process::ExitStatusExt;
 
@@ -9,7 +9,7 @@ use crate::desk::at_desk;
 
 #[test]
 fn lua_zlib_and_sqlite_run_from_debians_archives() -> Result<()> {
-    at_desk(&[], |desk| {
+    at_desk(&["ld.lld"], |desk| {
         compile(desk, "main.c", include_str!("archives.c"), "-fPIE")?;
         let inputs = format!("main.o {} -lm", archives().join(" "));
         let output = runs_as_if_linked(desk, &inputs, "one --two ''")?;
@@ -28,7 +28,7 @@ fn lua_zlib_and_sqlite_run_from_debians_archives() -> Result<()> {
 
 #[test]
 fn threads_and_exceptions_work_in_both_models() -> Result<()> {
-    at_desk(&["g++"], |desk| {
+    at_desk(&["g++", "ld.lld"], |desk| {
         for model in ["-fPIE", "-fPIC"] {
             compile_both(desk, "cpp", include_str!("threads.cpp"), model)?;
             let output = runs_as_if_linked(desk, "first.o second.o -l stdc++", "")?;
@@ -46,7 +46,7 @@ fn threads_and_exceptions_work_in_both_models() -> Result<()> {
 
 #[test]
 fn every_kind_of_symbol_binds_as_it_should() -> Result<()> {
-    at_desk(&[], |desk| {
+    at_desk(&["ld.lld"], |desk| {
         for flags in [
             "-fPIE",
             "-fPIC -fno-plt -ffunction-sections -fdata-sections",

@@ -12,7 +12,6 @@ const SOURCE: &str = r#"
     #include <stdio.h>
     #include <unistd.h>
     int dead(void) { return 0; }
-    int odd(void) __asm__("\"odd<&amp;{name\"");
     int odd(void) { return 0; }
     static int inner(void) { return printf("%d\n", getpid()) < 0; }
     int outer(void) { return inner() + odd(); }
@@ -24,6 +23,7 @@ const SOURCE: &str = r#"
 fn with_object(tools: &[&str], test: impl FnOnce(&Desk) -> Result<()>) -> Result<()> {
     at_desk(tools, |desk| {
         compile(desk, "main.c", SOURCE, "-ffunction-sections")?;
+        desk.run(r#"objcopy --redefine-sym 'odd=odd<&amp;"\N' main.o"#)?;
         test(desk)
     })
 }
@@ -67,7 +67,7 @@ fn the_graph_is_dumped_after_any_stage_in_three_forms() -> Result<()> {
         dump("graph --dump-format dot")?;
         assert_holds(
             &desk.run("dot -Tsvg graph")?,
-            &[">outer<", ">odd&lt;&amp;amp;{name<"],
+            &[">outer<", r">odd&lt;&amp;amp;&quot;\N<"],
         );
         Ok(())
     })
