@@ -21,6 +21,34 @@
 //! assert_eq!(graph.read_section(text)?, [0xe8, 3, 0, 0, 0, 0xcc, 0xcc, 0xcc, 0xc3]);
 //! # Ok::<(), relace_linker::LinkError>(())
 //! ```
+//!
+//! A [`Loader`] fills a graph from ELF objects and archives, a [`View`] shows one, and a
+//! [`Session`] links one into this process:
+//!
+//! ```no_run
+//! use relace_linker::{InputFile, Keep, LinkGraph, Linker, Loader, Main, Session, Stage};
+//!
+//! let object = InputFile::open("main.o")?;
+//! let mut loader = Loader::new();
+//! loader.add(object.input()).require("main").keep(Keep::Required);
+//! let (mut session, mut graph) = (Session::new(), LinkGraph::new());
+//! let pending = session.load(&loader, &mut graph)?;
+//!
+//! let mut linker = Linker::new();
+//! linker.after(Stage::Prune, |graph| {
+//!     let text = graph.find_section(".text").unwrap();
+//!     graph.reorder(text, graph.section_blocks(text).iter().rev().copied().collect())
+//! });
+//! let link = session.link(&pending, &mut graph, &mut linker)?;
+//!
+//! let main = Main::new([c"main".to_owned()]);
+//! // SAFETY: the object is trusted, and the session outlives the call.
+//! let status = unsafe {
+//!     session.start(link, main);
+//!     main.call(session.address(link, "main").unwrap())
+//! };
+//! # Ok::<(), relace_linker::LinkError>(())
+//! ```
 
 mod address_map;
 mod error;

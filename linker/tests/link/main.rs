@@ -2,6 +2,7 @@
 
 mod address_map;
 mod edges;
+mod editing;
 mod layout;
 mod relaxation;
 mod stages;
