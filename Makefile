@@ -34,7 +34,7 @@ test:
 	$(INSTALL) binutils bolt-22 clang-22 dwz elfutils g++ gcc gdb libc++-22-dev libc++abi-22-dev \
 	    libc6-dev linux-perf lld-22 llvm-22 mold patchelf shellcheck systemtap-sdt-dev util-linux
 	$(INSTALL) chromium eslint graphviz node-typescript
-	$(INSTALL) bsdutils cmake groff-base xz-utils
+	$(INSTALL) bsdutils cmake groff-base python3.11 xz-utils
 	$(INSTALL) liblua5.4-dev libsqlite3-dev zlib1g-dev
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy

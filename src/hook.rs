@@ -22,17 +22,7 @@ impl Hook {
         let file = &input.file;
         refuse_other_systems(file)?;
         let entry = |wanted: DynamicTag| file.dynamic_entries().find(|&(_, tag, _)| tag == wanted);
-        let is_marked =
-            entry(elf::DT_FLAGS_1).is_some_and(|(.., flags)| flags & elf::DF_1_PIE.0 != 0);
-        // libc names an interpreter too, so that it can print its version.
-        let has_interpreter = file
-            .segments
-            .iter()
-            .any(|segment| segment.kind == elf::PT_INTERP);
-        if !file.is_position_independent()
-            || is_marked
-            || (has_interpreter && entry(elf::DT_SONAME).is_none())
-        {
+        if file.is_program() {
             return Ok(Self {
                 original: Some(file.entry()),
                 environment: Environment::OnStack,

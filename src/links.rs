@@ -53,6 +53,7 @@ pub(crate) fn link_tables<'data>(
         survey.lowest_reference,
         &code.reuse,
         linker(Link::Tables),
+        &code.graft.extensions,
         graph,
     )?;
 
@@ -73,6 +74,10 @@ pub(crate) fn link_tables<'data>(
     layout.entry = plan.pointer_value(layout.entry, map);
     if let Some(runtime) = &code.runtime {
         runtime.install(graph, &mut layout.entry, &mut patches);
+    }
+    if !code.graft.patches.is_empty() {
+        patches.retain(|patch| code.graft.patches.iter().all(|it| it.place != patch.place));
+        patches.extend(&code.graft.patches);
     }
     if let Some(huge_pages) = &code.huge_pages {
         huge_pages.install(plan, map, graph, &mut layout.entry, &mut patches);

@@ -5,6 +5,7 @@ mod cost;
 mod figures;
 mod linking;
 mod page;
+mod patch;
 mod probes;
 mod rewrite;
 mod size;
@@ -76,6 +77,8 @@ enum Part {
     OldText,
     /// The same for `-hugify`.
     Hugify,
+    /// Python passes its workloads after `relace patch`.
+    Patch,
     /// Time and memory of converting plain samples, beside perf2bolt.
     Convert,
     /// Speed of the hot job's output from those samples.
@@ -98,6 +101,7 @@ impl Part {
             Self::Check | Self::Train => &[Name::Llvm, Name::Python, Name::Libpython],
             Self::Million | Self::Page => &[Name::Million],
             Self::Probes => &[Name::Python, Name::StockPython],
+            Self::Patch => &[Name::Python, Name::Libpython],
             Self::Stock => &[Name::StockLlvm, Name::StockCc1plus, Name::StockPython],
             _ => &[Name::Llvm],
         }
@@ -122,6 +126,7 @@ impl Part {
             Self::Size => size::growth(bench, subject),
             Self::OldText => speed::of_flag(bench, subject, Job::InPlace),
             Self::Hugify => speed::of_flag(bench, subject, Job::HugePages),
+            Self::Patch => patch::check(bench, subject),
             Self::Convert => cost::beside_peer(bench, subject, Job::Convert),
             Self::Samples => speed::gain(bench, subject, Job::Sampled),
             Self::Loop => speed::of_loop(bench, subject),

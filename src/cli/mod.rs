@@ -14,6 +14,7 @@ mod messages;
 mod normalise;
 mod optimize;
 mod pass_flags;
+mod patch;
 mod progress;
 mod rewrite;
 mod rewrite_flags;
@@ -87,6 +88,8 @@ enum Job {
     Verify(verify::VerifyFlags),
     /// Link objects and archives into memory, and run them
     Link(Box<link::LinkFlags>),
+    /// Link objects into a finished binary, to replace or hook its functions
+    Patch(patch::PatchFlags),
     /// Make links called llvm-bolt, perf2bolt and merge-fdata, for scripts that call those
     Shims(shims::ShimsFlags),
     /// Print a script that completes relace's commands and flags in a shell
@@ -122,6 +125,7 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Ok(Job::Map(flags)) => map::run(&flags),
         Ok(Job::Verify(flags)) => verify::run(&flags),
         Ok(Job::Link(flags)) => link::run(&flags),
+        Ok(Job::Patch(flags)) => patch::run(&flags),
         Ok(Job::Shims(flags)) => shims::run(&flags),
         Ok(Job::Completions(flags)) => manual::completions(&flags),
         Ok(Job::Man) => manual::man(),

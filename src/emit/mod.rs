@@ -25,6 +25,7 @@ use crate::input::FunctionId;
 use crate::instrument::{Counting, Runtime};
 use crate::metadata::exceptions::CallSite;
 use crate::passes::{Changes, Optimiser, Temperature};
+use crate::patch::Graft;
 use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::progress::Phase;
@@ -95,6 +96,7 @@ pub(crate) struct Code {
     pub(crate) changes: Changes,
     pub(crate) runtime: Option<Runtime>,
     pub(crate) reuse: Reuse,
+    pub(crate) graft: Graft,
     pub(crate) huge_pages: Option<HugePages>,
 }
 
@@ -269,6 +271,7 @@ pub(crate) fn emit<'a>(
         sections,
         runtime,
         reuse: Reuse::default(),
+        graft: Graft::default(),
         huge_pages: None,
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),

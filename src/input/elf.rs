@@ -123,6 +123,18 @@ impl<'data> Elf<'data> {
         self.header.e_type(LE) == elf::ET_DYN
     }
 
+    /// Whether it is started, and not loaded as a library.
+    pub(crate) fn is_program(&self) -> bool {
+        let entry = |wanted| self.dynamic_entries().find(|&(_, tag, _)| tag == wanted);
+        let is_marked =
+            entry(elf::DT_FLAGS_1).is_some_and(|(.., flags)| flags & elf::DF_1_PIE.0 != 0);
+        // libc names an interpreter too, so that it can print its version.
+        let has_interpreter = self.segments.iter().any(|it| it.kind == elf::PT_INTERP);
+        !self.is_position_independent()
+            || is_marked
+            || (has_interpreter && entry(elf::DT_SONAME).is_none())
+    }
+
     pub(crate) fn entry(&self) -> u64 {
         self.header.e_entry(LE)
     }

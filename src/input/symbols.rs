@@ -61,10 +61,11 @@ impl<'data> SymbolTable<'data> {
     }
 
     pub(crate) fn name(&self, symbol: &Symbol) -> &'data [u8] {
-        let rest = self
-            .strings
-            .get(symbol.st_name.get(LE) as usize..)
-            .unwrap_or_default();
+        self.string(symbol.st_name.get(LE) as usize)
+    }
+
+    pub(crate) fn string(&self, offset: usize) -> &'data [u8] {
+        let rest = self.strings.get(offset..).unwrap_or_default();
         &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
     }
 }

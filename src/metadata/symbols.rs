@@ -82,13 +82,13 @@ impl Additions {
 }
 
 impl<'data> SymbolWriter<'_, 'data> {
-    /// The output section that holds new code at `address`. New sections come last.
+    /// The output section that holds new bytes at `address`. New sections come last.
     fn section_at(&self, address: u64) -> SymbolSection {
         let sections = self.placing.sections;
         SymbolSection(
             sections
                 .iter()
-                .rposition(|it| it.is_executable() && it.range().contains(&address))
+                .rposition(|it| it.is_loaded() && it.range().contains(&address))
                 .unwrap_or(0) as u16,
         )
     }
@@ -243,6 +243,19 @@ impl<'data> SymbolWriter<'_, 'data> {
             ..Additions::default()
         };
         file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
+        for label in &code.graft.labels {
+            let address =
+                graph.block_address(label.block).unwrap_or_default() + u64::from(label.offset);
+            let (name, section) = (file.names.len(), self.section_at(address));
+            let is_code = self.placing.sections[usize::from(section.0)].is_executable();
+            let kind = if is_code {
+                elf::STT_FUNC
+            } else {
+                elf::STT_OBJECT
+            };
+            file.names.extend(label.name.as_bytes());
+            file.finish(name, kind, section, address, label.size);
+        }
         let mut all = vec![file];
         all.par_extend(
             code.groups

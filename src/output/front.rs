@@ -19,6 +19,15 @@ pub(crate) struct Displaced {
     pub(crate) address: u64,
 }
 
+/// More bytes for a table that only `.dynamic` names. It moves to the new segment to take them.
+#[derive(Clone)]
+pub(crate) struct Extension {
+    pub(crate) section: usize,
+    pub(crate) tail: Vec<u8>,
+    /// The new `sh_info`.
+    pub(crate) info: u32,
+}
+
 #[derive(Default)]
 pub(super) struct Front {
     /// A page is added below the first segment, and all file offsets grow by it.
@@ -28,6 +37,7 @@ pub(super) struct Front {
     /// Sections that move to the new read-only segment.
     pub(super) evicted: Vec<Displaced>,
     pub(super) evicted_size: u64,
+    pub(super) extensions: Vec<Extension>,
     /// The input's bytes are carried over from this address on.
     pub(super) kept_from: u64,
     /// What the evicted sections leave free below that.
@@ -66,6 +76,30 @@ impl Front {
                 bail!("there is no room for more program headers, and nothing after them can move")
             }
         }
+    }
+
+    /// Evicts the tables that grow, each with room for its tail.
+    pub(super) fn extend(&mut self, file: &Elf, extensions: &[Extension]) {
+        self.extensions = extensions.to_vec();
+        let grows = |index| extensions.iter().any(|it| it.section == index);
+        self.evicted.retain(|it| !grows(it.index));
+        let last = self.evicted.last();
+        self.evicted_size = last.map_or(0, |it| it.address + file.sections[it.index].size);
+        for extension in extensions {
+            let old = &file.sections[extension.section];
+            let address = self
+                .evicted_size
+                .next_multiple_of(old.alignment.min(PAGE_SIZE));
+            self.evicted.push(Displaced {
+                index: extension.section,
+                address,
+            });
+            self.evicted_size = address + old.size + extension.tail.len() as u64;
+        }
+    }
+
+    pub(super) fn extension_of(&self, index: usize) -> Option<&Extension> {
+        self.extensions.iter().find(|it| it.section == index)
     }
 
     /// Fixes the addresses of the evicted sections, and returns where they end.

@@ -74,6 +74,18 @@ pub(super) fn add_image<'data>(
             start = end;
         }
     }
+    for moved in &front.evicted {
+        if let Some(extension) = front.extension_of(moved.index) {
+            let end = moved.address + file.sections[moved.index].size;
+            let mut batch = Batch::default();
+            batch.start_block(
+                graph.add_section(Section::new("tail", Protection::Read).at(end)),
+                1,
+            );
+            batch.extend(&extension.tail);
+            graph.append(batch);
+        }
+    }
     let placed: usize = pieces.iter().map(|piece| piece.patches.len()).sum();
     ensure!(
         placed == patches.len(),

@@ -4,7 +4,7 @@ use anyhow::Result;
 use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
-use super::front::Front;
+use super::front::{Extension, Front};
 use super::rooms::{Room, RoomsFirst};
 use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
@@ -15,7 +15,7 @@ use crate::reuse::Reuse;
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
 const BUILD_ID_SIZE: usize = 20;
 /// The sections of the graph that the output names.
-const NEW_SECTIONS: [(&str, elf::SectionType); 11] = [
+const NEW_SECTIONS: &[(&str, elf::SectionType)] = &[
     (".text", elf::SHT_PROGBITS),
     (".text.warm", elf::SHT_PROGBITS),
     (".text.cold", elf::SHT_PROGBITS),
@@ -26,6 +26,10 @@ const NEW_SECTIONS: [(&str, elf::SectionType); 11] = [
     (".eh_frame", elf::SHT_PROGBITS),
     (".gcc_except_table", elf::SHT_PROGBITS),
     (".relace.description", elf::SHT_PROGBITS),
+    (".patch.text", elf::SHT_PROGBITS),
+    (".patch.rodata", elf::SHT_PROGBITS),
+    (".patch.data", elf::SHT_PROGBITS),
+    (".patch.bss", elf::SHT_NOBITS),
     (BUILD_ID_SECTION, elf::SHT_NOTE),
 ];
 
@@ -53,6 +57,7 @@ impl<'data> Layout<'data> {
         lowest_reference: Option<u64>,
         reuse: &Reuse,
         mut linker: Linker,
+        extensions: &[Extension],
         graph: &mut LinkGraph<'data>,
     ) -> Result<Self> {
         let mut added: Vec<Section> = graph
@@ -86,6 +91,7 @@ impl<'data> Layout<'data> {
         let extra_headers =
             runs + 1 + usize::from(lacks_search_table) + usize::from(old_id.is_none());
         let mut front = Front::plan(file, extra_headers, lowest_reference)?;
+        front.extend(file, extensions);
 
         let start = added.last().map_or(first_free_page(file), |last| {
             last.range().end.next_multiple_of(PAGE_SIZE)
@@ -97,9 +103,14 @@ impl<'data> Layout<'data> {
             rest: Sequential::new(tables_start, PAGE_SIZE),
         };
         linker.lay_out(graph, &mut placement)?;
-        added.extend(front.evicted.iter().map(|it| Section {
-            address: it.address,
-            ..file.sections[it.index]
+        added.extend(front.evicted.iter().map(|it| {
+            let (old, extension) = (file.sections[it.index], front.extension_of(it.index));
+            Section {
+                address: it.address,
+                size: old.size + extension.map_or(0, |it| it.tail.len() as u64),
+                info: extension.map_or(old.info, |it| it.info),
+                ..old
+            }
         }));
         let mut tables: Vec<Section> = tables
             .iter()

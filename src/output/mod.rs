@@ -20,6 +20,7 @@ use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
 pub(crate) use self::companion::{Body, Unloaded, write_companion};
 pub(crate) use self::file::{OutputFile, PRIVILEGES_DROPPED, permissions_for};
+pub(crate) use self::front::Extension;
 pub(crate) use self::layout::{Layout, first_free_page};
 pub(crate) use self::sections::{Content, unloaded};
 use self::sink::Sink;
@@ -61,6 +62,8 @@ impl<'data> Layout<'data> {
             patches.extend(moved.map(|it| Patch::field(place, EdgeKind::Pointer64, it.address)));
         }
         vacated.extend(self.rooms.iter().map(|room| room.range.clone()));
+        let extended = self.front.extensions.iter();
+        vacated.extend(extended.map(|it| file.sections[it.section].range()));
         vacated.sort_by_key(|range| range.start);
         image::add_image(file, &self.front, &vacated, patches, graph)?;
         Ok(linker.lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)

@@ -5,6 +5,7 @@ mod branches;
 mod calls;
 mod comparison;
 mod counting;
+mod effects;
 mod explore;
 mod flags;
 pub(crate) mod likeness;
@@ -28,13 +29,14 @@ pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
+pub(crate) use effects::{Effects, Registers, frame_bound};
 pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
 pub(crate) use padding::{is_padding, no_operations, padding_length, skip_no_operations};
 pub(crate) use runtime::{
-    Environment, HUGE_PAGE_SIZE, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, recorder,
-    start_up, use_huge_pages,
+    Environment, HUGE_PAGE_SIZE, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, Wrapped,
+    call_before, call_each, call_sparing, jump_through, recorder, start_up, use_huge_pages,
 };
 pub(crate) use scan::{Evidence, scan};
 pub(crate) use shorten::shorter_encodings;

@@ -22,6 +22,7 @@ mod optimize;
 mod output;
 mod packaging;
 mod passes;
+mod patch;
 mod pipelines;
 mod probes;
 mod profiles;

@@ -89,8 +89,9 @@ pub(crate) fn write_tables<'data>(
         .map(|group| describe(input, group, map, placed, sections))
         .collect();
     all.extend(new?);
-    if let Some(runtime) = &code.runtime {
-        all.push(describe_own(&runtime.recorder, graph, sections.frames)?);
+    let recorder = code.runtime.as_ref().map(|runtime| &runtime.recorder);
+    for frame in recorder.into_iter().chain(&code.graft.own_frames) {
+        all.push(describe_own(frame, graph, sections.frames)?);
     }
 
     let mut index = Vec::with_capacity(all.iter().map(|entries| entries.index.len()).sum());
@@ -103,11 +104,12 @@ pub(crate) fn write_tables<'data>(
                 .map(|&(address, offset)| (address, block, offset)),
         );
     }
+    index.extend(adopt(&code.graft.frames, sections.frames, graph)?);
     let mut batch = Batch::default();
-    let terminator = batch.start_block(sections.frames, 4);
-    batch.extend(&[0; 4]);
-    let terminator = graph.append(batch).block(terminator);
-    let first = index.first().map_or(terminator, |&(_, block, _)| block);
+    // The terminator.
+    batch.zero_block(sections.frames, 4, 4);
+    graph.append(batch);
+    let first = graph.section_blocks(sections.frames)[0];
     index.par_sort_by_key(|&(address, ..)| address);
     let index: Vec<(u64, Target, u32)> = index
         .into_iter()
@@ -117,6 +119,28 @@ pub(crate) fn write_tables<'data>(
         graph.append(batch);
     }
     Ok(())
+}
+
+/// Takes over finished `records`, a block each, and returns their rows of the search table.
+fn adopt(
+    records: &[BlockId],
+    section: SectionId,
+    graph: &mut LinkGraph,
+) -> Result<Vec<(u64, BlockId, u32)>> {
+    /// Where an entry names its code. A common entry has no edge there.
+    const CODE_FIELD: u32 = 8;
+    graph.move_blocks(&Vec::from_iter(records.iter().map(|&it| (it, section))))?;
+    let row = |&block| {
+        let edge = graph.edges(block).find(|edge| edge.offset == CODE_FIELD)?;
+        Some((
+            graph
+                .address_of(edge.target)?
+                .wrapping_add_signed(edge.addend),
+            block,
+            0,
+        ))
+    };
+    Ok(records.iter().filter_map(row).collect())
 }
 
 fn describe<'data>(

@@ -1,9 +1,9 @@
-//! The routines that a file can gain. They use no library, no thread-local storage and no vector
-//! register.
+//! The routines that a file can gain. They use no library and no thread-local storage.
 
 mod huge_pages;
 mod recorder;
 mod start_up;
+mod wrappers;
 
 use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, IcedError};
@@ -12,6 +12,7 @@ use relace_linker::{Batch, Edge, EdgeKind, Target};
 pub(crate) use self::huge_pages::{HUGE_PAGE_SIZE, use_huge_pages};
 pub(crate) use self::recorder::{RECORDER_UNWIND, Recorder, recorder};
 pub(crate) use self::start_up::{Environment, NAME_LIMIT, StartUp, start_up};
+pub(crate) use self::wrappers::{Wrapped, call_before, call_each, call_sparing, jump_through};
 use super::JUMP_OPCODE;
 
 /// Linux's system calls.

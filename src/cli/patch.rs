@@ -1,0 +1,81 @@
+//! `relace patch`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use relace::PatchOptions;
+use relace::linker::{LinkError, demangle};
+
+use super::messages;
+use super::side_file::refuse_overwriting;
+
+#[derive(Args, Debug)]
+pub(super) struct PatchFlags {
+    /// The executable or shared library to patch
+    binary: PathBuf,
+
+    /// Objects and archives. A function that they and the binary both define is replaced, and they
+    /// reach the old one as __real_NAME
+    #[arg(required = true)]
+    objects: Vec<PathBuf>,
+
+    /// Where to write the result; it may be the binary
+    #[arg(short = 'o', value_name = "OUTPUT")]
+    output: PathBuf,
+
+    /// Call HOOK with FUNCTION's arguments whenever that is entered; may be repeated
+    #[arg(long, value_name = "FUNCTION=HOOK", value_parser = hook)]
+    before: Vec<(String, String)>,
+
+    /// Look for the binary's libraries in this folder first
+    #[arg(short = 'L', long = "library-path", value_name = "FOLDER")]
+    folders: Vec<PathBuf>,
+}
+
+fn hook(value: &str) -> Result<(String, String), &'static str> {
+    match value.split_once('=') {
+        Some((function, hook)) if !function.is_empty() && !hook.is_empty() => {
+            Ok((function.to_owned(), hook.to_owned()))
+        }
+        _ => Err("expected two symbols, such as parse=check_input"),
+    }
+}
+
+pub(super) fn run(flags: &PatchFlags) -> Result<()> {
+    let objects: Vec<_> = flags.objects.iter().map(|it| ("an object", it)).collect();
+    refuse_overwriting("-o", &flags.output, &objects)?;
+    let mut options = PatchOptions::default();
+    options.objects = flags.objects.clone();
+    options.hooks = flags.before.clone();
+    options.library_folders = flags.folders.clone();
+    let report = relace::patch(&flags.binary, &flags.output, &options).map_err(in_full)?;
+
+    report.warnings.iter().for_each(|it| messages::warn(it));
+    let replaced = report
+        .replaced
+        .iter()
+        .map(|name| format!("replaced  {}", demangle(name)));
+    let hooked = (flags.before.iter())
+        .map(|(name, hook)| format!("hooked    {}, by {}", demangle(name), demangle(hook)));
+    let imported = (report.imported.iter())
+        .map(|(name, library)| format!("imported  {}, from {library}", demangle(name)));
+    let mut lines: Vec<String> = replaced.chain(hooked).chain(imported).collect();
+    lines.push("Copies that the compiler inlined into other functions are not patched.".into());
+    messages::print(&lines)
+}
+
+/// Lists the symbols that stopped the link, for which one line is too little.
+fn in_full(error: relace::Error) -> anyhow::Error {
+    let error = anyhow::Error::from(error);
+    match error.chain().find_map(|cause| cause.downcast_ref()) {
+        Some(symbols @ LinkError::Symbols(_)) => {
+            messages::details(&symbols.to_string());
+            anyhow::anyhow!(
+                "{error}: a patch can use only its own symbols, those of the binary, \
+                 and those of libraries that the binary already loads"
+            )
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,147 @@
+//! Links objects into a finished binary.
+//!
+//! A function that is replaced or hooked is rewritten like any other, and that copy is the old
+//! function. The address map then names the new code as the place that its entry moved to, so all
+//! that would follow the function follows the patch.
+
+mod bindings;
+mod callers;
+mod constructors;
+mod diversions;
+mod dynamic;
+mod graft;
+mod libraries;
+mod lookup;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use relace_linker::{InputFile, LinkGraph, Loader};
+
+use self::bindings::Bindings;
+use self::diversions::Diversions;
+pub(crate) use self::graft::Graft;
+use self::graft::Sections;
+use self::lookup::Lookup;
+use crate::analysis::Survey;
+use crate::input::{Input, MappedFile};
+use crate::metadata::probes;
+use crate::output::{self, OutputFile};
+use crate::pipeline::in_thread_pool;
+use crate::plan::{self, Plan};
+use crate::progress::Phases;
+use crate::{Error, Options, emit, links};
+
+/// What [`patch`] links in. Start from [`PatchOptions::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PatchOptions {
+    /// Objects and archives. Each function that they and the binary both define is replaced.
+    pub objects: Vec<PathBuf>,
+    /// A function of the binary, and one of the objects to call whenever it is entered.
+    pub hooks: Vec<(String, String)>,
+    /// Folders that are searched first for the libraries that the binary needs.
+    pub library_folders: Vec<PathBuf>,
+}
+
+/// What [`patch`] did.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PatchReport {
+    /// The symbols of the functions that were replaced.
+    pub replaced: Vec<String>,
+    /// Symbols that the binary did not import before, each with its library.
+    pub imported: Vec<(String, String)>,
+    /// What the patch does not reach, and the like.
+    pub warnings: Vec<String>,
+}
+
+/// Links objects into the executable or shared library at `binary`, and writes it to `output`.
+///
+/// The objects may use the binary's functions, data and imports. They reach the old version of a
+/// function `NAME` as `__real_NAME`. On failure an existing `output` is left as it was.
+///
+/// ```no_run
+/// let mut options = relace::PatchOptions::default();
+/// options.objects.push("fix.o".into());
+/// let report = relace::patch("server".as_ref(), "server.fixed".as_ref(), &options)?;
+/// println!("replaced {:?}", report.replaced);
+/// # Ok::<(), relace::Error>(())
+/// ```
+pub fn patch(binary: &Path, output: &Path, options: &PatchOptions) -> Result<PatchReport, Error> {
+    let failed = || format!("cannot patch {}", binary.display());
+    in_thread_pool(None, || run(binary, output, options).with_context(failed))
+}
+
+fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchReport> {
+    let bytes = MappedFile::open(binary)?;
+    let input = Input::read(&bytes)?;
+    let options = &Options {
+        has_probes: probes::are_in(&input.file),
+        ..Options::default()
+    };
+    let objects = request.objects.iter().map(InputFile::open);
+    let objects = objects.collect::<Result<Vec<_>, _>>()?;
+    let output = OutputFile::create(output)?;
+    let survey = Survey::take(&input);
+    let lookup = Lookup::new(&input);
+
+    let mut graph = LinkGraph::new();
+    let mut loader = Loader::new();
+    for object in &objects {
+        loader.add(object.input());
+    }
+    for (_, hook) in &request.hooks {
+        loader.require(hook);
+    }
+    let mut bindings = Bindings::new(&lookup, binary, &request.library_folders);
+    let loaded = loader.load(&mut graph, |request, graph| bindings.answer(request, graph))?;
+    let new_constructors = constructors::list(&loaded, &graph)?;
+    let mut sections = Sections::gather(&loaded, &mut graph)?;
+    let mut report = PatchReport::default();
+    let diversions = Diversions::find(&lookup, &loaded, &request.hooks, &graph, &mut report)?;
+
+    let mut selection = plan::select(&survey, None, None, options)?;
+    diversions.choose(&survey, &mut selection.choices);
+    let plan = Plan::make(&survey, selection, options);
+    let mut phases = Phases::new(&|_| {});
+    let mut code = phases.run("emit", |phase| {
+        emit::emit(&survey, &plan, None, options, phase, &mut graph)
+    })?;
+    sections.add_constants(&mut graph)?;
+    let mut graft = Graft::new(&sections, &loaded, &graph);
+    let entries = diversions.divert(&survey, &plan, &code, &sections, &mut graft, &mut graph)?;
+    bindings.adopt(&entries, &mut graph);
+    let start_up = constructors::add(
+        &new_constructors,
+        &mut bindings,
+        &sections,
+        &mut graft,
+        &mut graph,
+    )?;
+    let pointers = bindings.pointers(&sections, &graph)?;
+
+    let map = links::link_code(&input, &code, &mut graph)?;
+    bindings.define(&plan, &map, &mut graph);
+    let mut bodies = code.new_bodies(input.functions.len(), &plan, &graph);
+    for entry in &entries {
+        entry.complete(&survey, &plan, &mut bodies, &mut graft, &graph, &mut report)?;
+    }
+    let mut relocations = dynamic::relocations(&pointers, &graph);
+    if let Some(start_up) = start_up {
+        start_up.install(&input.file, &graph, &mut relocations, &mut graft);
+    }
+    dynamic::extend(&input, &relocations, &bindings.new_imports, &mut graft)?;
+    code.graft = graft;
+    let layout = links::link_tables(&survey, &plan, &code, &bodies, &map, options, &mut graph)?;
+
+    report.warnings.extend(layout.warnings(&input.file));
+    let imports = bindings.new_imports.into_iter();
+    report.imported = imports.map(|it| (it.name, it.library)).collect();
+    phases.run("write", |phase| {
+        layout.write(&input.file, &mut graph, &output, phase)
+    })?;
+    bytes.ensure_unchanged(binary)?;
+    output.commit(output::permissions_for(binary, &mut report.warnings))?;
+    Ok(report)
+}

@@ -1,0 +1,96 @@
+//! What a function's own instructions change, as a compiler that sees its body would know.
+
+use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+
+/// A bit for each register, by its number in the encoding.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Registers {
+    pub(super) general: u16,
+    pub(super) vector: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Effects {
+    written: Registers,
+    stores: bool,
+    returns: bool,
+    /// It calls something unknown, so its callers count on no more than the ABI promises.
+    pub(crate) is_opaque: bool,
+}
+
+const RAX: u16 = 1;
+const RDX: u16 = 1 << 2;
+
+impl Effects {
+    /// Adds those of `code`. Its direct calls and jumps are not followed.
+    pub(crate) fn add(&mut self, code: &[u8]) {
+        let mut factory = InstructionInfoFactory::new();
+        let writes = |access| {
+            !matches!(
+                access,
+                OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
+            )
+        };
+        for instruction in super::decoder(code, 0) {
+            match instruction.flow_control() {
+                _ if instruction.is_invalid() => self.is_opaque = true,
+                FlowControl::IndirectCall => self.is_opaque = true,
+                FlowControl::Return => self.returns = true,
+                // A switch, or a tail call that may return anything.
+                FlowControl::IndirectBranch => {
+                    self.written.general |= RAX | RDX;
+                    self.written.vector |= 0b11;
+                }
+                _ if instruction.mnemonic() == Mnemonic::Syscall => self.written.general |= RAX,
+                _ => {}
+            }
+            let info = factory.info(&instruction);
+            for used in info
+                .used_registers()
+                .iter()
+                .filter(|it| writes(it.access()))
+            {
+                let register = used.register().full_register();
+                let bit = 1u16.checked_shl(register.number() as u32).unwrap_or(0);
+                if register.is_gpr64() {
+                    self.written.general |= bit;
+                } else if register.is_zmm() {
+                    self.written.vector |= bit;
+                }
+            }
+            self.stores |= (info.used_memory().iter()).any(|it| {
+                writes(it.access()) && !matches!(it.base(), Register::RSP | Register::RBP)
+            });
+        }
+    }
+
+    /// The registers in which a caller may keep values across a call, beyond the ABI's.
+    pub(crate) fn spared(&self) -> Option<Registers> {
+        let mut written = self.written;
+        // With no other result, it may be one that returns its first argument as it is.
+        if written.general & RAX == 0 && !self.stores {
+            written.vector |= 1;
+        }
+        (self.returns && !self.is_opaque).then_some(Registers {
+            general: !written.general,
+            vector: !written.vector,
+        })
+    }
+}
+
+/// No call in `code` has more bytes of arguments on the stack than this.
+pub(crate) fn frame_bound(code: &[u8]) -> u64 {
+    let growth = super::decoder(code, 0).into_iter().map(|instruction| {
+        let amount = match instruction.op1_kind() {
+            OpKind::Immediate8to64 | OpKind::Immediate32to64 => instruction.immediate(1) as i64,
+            _ => 0,
+        };
+        match (instruction.mnemonic(), instruction.op0_register()) {
+            (Mnemonic::Push, _) => 8,
+            (Mnemonic::Sub, Register::RSP) => amount.max(0),
+            (Mnemonic::Add, Register::RSP) => (-amount).max(0),
+            _ => 0,
+        }
+    });
+    growth.sum::<i64>() as u64
+}
