@@ -1,6 +1,6 @@
 //! The two links of a rewrite.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use relace_linker::{AddressMap, LinkGraph, Sequential};
 
 use crate::Options;
@@ -21,15 +21,15 @@ pub(crate) fn link_code(
     options: &Options,
     graph: &mut LinkGraph,
 ) -> Result<AddressMap> {
-    let distance = output::first_free_page(&input.file) - input.functions.span.start;
-    ensure!(
-        distance < 1 << 31,
-        "2 GiB or more of data follow its code, which puts new code out of reach of the old"
-    );
+    output::check_reach(input, output::first_free_page(&input.file))?;
     experiment::linker(Link::Code, input, code, options).lay_out(
         graph,
         &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),
     )?;
+    let ends = graph
+        .sections()
+        .filter_map(|it| Some(graph.section_range(it)?.end));
+    output::check_reach(input, ends.max().unwrap_or_default())?;
     Ok(AddressMap::parse(
         &graph.read_section(code.sections.address_map)?,
     )?)
@@ -56,6 +56,7 @@ pub(crate) fn link_tables<'data>(
         &code.graft.extensions,
         graph,
     )?;
+    output::check_reach(input, layout.end())?;
 
     let writer = SymbolWriter {
         is_three_way: options.split == Some(crate::SplitStrategy::HotWarmCold),

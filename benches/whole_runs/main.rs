@@ -8,6 +8,7 @@ mod page;
 mod patch;
 mod probes;
 mod rewrite;
+mod shapes;
 mod size;
 mod speed;
 mod stress;
@@ -44,6 +45,9 @@ struct Arguments {
     /// How many sources `stress` compiles.
     #[arg(long, default_value_t = 200)]
     compilations: usize,
+    /// Divide the sizes of `shapes` by this.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    shrink: u32,
     /// Cargo passes this to every benchmark.
     #[arg(long, hide = true)]
     bench: bool,
@@ -79,6 +83,8 @@ enum Part {
     Hugify,
     /// Python passes its workloads after `relace patch`.
     Patch,
+    /// The time of each job on generated programs of two sizes.
+    Shapes,
     /// Time and memory of converting plain samples, beside perf2bolt.
     Convert,
     /// Speed of the hot job's output from those samples.
@@ -127,6 +133,7 @@ impl Part {
             Self::OldText => speed::of_flag(bench, subject, Job::InPlace),
             Self::Hugify => speed::of_flag(bench, subject, Job::HugePages),
             Self::Patch => patch::check(bench, subject),
+            Self::Shapes => shapes::scaling(bench, arguments.shrink),
             Self::Convert => cost::beside_peer(bench, subject, Job::Convert),
             Self::Samples => speed::gain(bench, subject, Job::Sampled),
             Self::Loop => speed::of_loop(bench, subject),

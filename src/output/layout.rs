@@ -5,7 +5,7 @@ use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
 use super::front::{Extension, Front};
-use super::rooms::{Room, RoomsFirst};
+use super::rooms::{Room, RoomsFirst, SMALLEST_CUT};
 use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
 use super::{PAGE_SIZE, headers};
@@ -88,8 +88,13 @@ impl<'data> Layout<'data> {
             .segments
             .iter()
             .any(|it| it.kind == elf::PT_GNU_EH_FRAME);
-        let extra_headers =
-            runs + 1 + usize::from(lacks_search_table) + usize::from(old_id.is_none());
+        let old_tables = reuse.tables.iter().flat_map(|it| &it.sections);
+        let may_cut = old_tables.map(|&it| file.sections[it].size).sum::<u64>() >= SMALLEST_CUT;
+        let extra_headers = runs
+            + 1
+            + usize::from(may_cut)
+            + usize::from(lacks_search_table)
+            + usize::from(old_id.is_none());
         let mut front = Front::plan(file, extra_headers, lowest_reference)?;
         front.extend(file, extensions);
 
@@ -116,7 +121,11 @@ impl<'data> Layout<'data> {
             .iter()
             .filter_map(|&it| describe(it, graph))
             .collect();
-        rooms.iter_mut().for_each(|room| room.claim(&mut tables));
+        let cuts = rooms.iter().filter_map(|room| room.unused_pages(file));
+        let cut = cuts.max_by_key(|it| it.end - it.start).filter(|_| may_cut);
+        rooms
+            .iter_mut()
+            .for_each(|room| room.claim(&mut tables, cut.as_slice()));
         added.extend(&tables);
         let in_rooms = rooms.iter().flat_map(|room| &room.sections);
 
@@ -131,7 +140,7 @@ impl<'data> Layout<'data> {
             })
         });
         let named: Vec<Named> = named.collect();
-        let segments = Segments::build(file, &front, &added, &named);
+        let segments = Segments::build(file, &front, cut, &added, &named);
         let sections = SectionTable::build(file, &front, &rooms, &added, &segments);
         let build_id = match old_id {
             Some((index, note)) => Some(&sections.headers[usize::from(sections.indices[index])])

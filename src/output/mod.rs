@@ -6,6 +6,7 @@ mod front;
 mod headers;
 mod image;
 mod layout;
+mod reach;
 mod rooms;
 mod sections;
 mod segments;
@@ -22,6 +23,7 @@ pub(crate) use self::companion::{Body, Unloaded, write_companion};
 pub(crate) use self::file::{OutputFile, PRIVILEGES_DROPPED, permissions_for};
 pub(crate) use self::front::Extension;
 pub(crate) use self::layout::{Layout, first_free_page};
+pub(crate) use self::reach::check_reach;
 pub(crate) use self::sections::{Content, unloaded};
 use self::sink::Sink;
 use crate::Options;
@@ -33,6 +35,16 @@ use crate::progress::Phase;
 pub(crate) const PAGE_SIZE: u64 = 4096;
 
 impl<'data> Layout<'data> {
+    /// The first address past all that is loaded.
+    pub(crate) fn end(&self) -> u64 {
+        let ends = self
+            .segments
+            .headers
+            .iter()
+            .map(|it| it.address + it.memory_size);
+        ends.max().unwrap_or_default()
+    }
+
     /// Where sections went, for the symbol tables.
     pub(crate) fn placing(&self) -> Placing<'_> {
         Placing {
@@ -147,7 +159,7 @@ impl<'data> Layout<'data> {
         output.reserve(payload_offset + file.payload().len() as u64)?;
 
         let sink = Sink::new(output, segments, phase);
-        linker.write(graph, &sink)?;
+        linker.write(graph, &sink).map_err(reach::explain)?;
 
         let header = headers::file_header(
             file.header,

@@ -6,10 +6,14 @@ use std::ops::Range;
 use object::elf;
 use relace_linker::{LinkError, Placement, Protection, SectionRequest, Sequential};
 
+use super::PAGE_SIZE;
 use super::front::Front;
 use super::sections::loaded;
 use crate::input::{Elf, Section};
-use crate::reuse::OldTables;
+use crate::reuse::{OldTables, without};
+
+/// Fewer unused bytes than this are not worth a segment.
+pub(super) const SMALLEST_CUT: u64 = 4 * PAGE_SIZE;
 
 /// A range whose bytes are not carried over.
 pub(super) struct Room {
@@ -66,17 +70,35 @@ impl Room {
         at_front.into_iter().chain(rooms).collect()
     }
 
-    /// Takes those of `tables` that were placed in it. A section of zeros covers the rest, so that
+    /// Whole pages that nothing took, and that can be left out of the file by cutting their
+    /// segment in two. Later segments move down, so none may ask for more alignment than a page.
+    pub(super) fn unused_pages(&self, file: &Elf) -> Option<Range<u64>> {
+        let load = file.load_at(self.range.start)?;
+        let start = self
+            .free
+            .start
+            .max(load.address + 1)
+            .next_multiple_of(PAGE_SIZE);
+        let end = self.free.end.min(load.stored().end - 1) / PAGE_SIZE * PAGE_SIZE;
+        let can_cut = !self.replaces.is_empty()
+            && !load.is_writable()
+            && load.file_size == load.memory_size
+            && file.loads.iter().all(|it| it.alignment <= PAGE_SIZE);
+        (can_cut && start + SMALLEST_CUT <= end).then_some(start..end)
+    }
+
+    /// Takes those of `tables` that were placed in it. Zeros cover the rest but `cut`, so that
     /// tools which rebuild a file from its sections keep the segment whole.
-    pub(super) fn claim(&mut self, tables: &mut Vec<Section<'static>>) {
+    pub(super) fn claim(&mut self, tables: &mut Vec<Section<'static>>, cut: &[Range<u64>]) {
         let is_inside = |it: &mut Section| self.range.contains(&it.address);
         self.sections = tables.extract_if(.., is_inside).collect();
-        if self.range.start < self.free.end && !self.replaces.is_empty() {
-            self.sections.push(Section {
-                address: self.range.start,
-                size: self.free.end - self.range.start,
+        if !self.replaces.is_empty() {
+            let unused = without(self.range.start..self.free.end, cut);
+            self.sections.extend(unused.map(|range| Section {
+                address: range.start,
+                size: range.end - range.start,
                 ..loaded(b".bolt.org.unused", elf::SHT_PROGBITS, 1)
-            });
+            }));
         }
         self.sections.sort_by_key(|section| section.address);
     }

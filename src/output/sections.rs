@@ -130,7 +130,7 @@ impl<'data> SectionTable<'data> {
                 continue;
             }
             let mut section = Section {
-                offset: section.offset + shift,
+                offset: segments.after_cut(section.offset + shift),
                 ..*section
             };
             if let Some(slid) = front.slid.iter().find(|it| it.index == index) {

@@ -1,5 +1,7 @@
 //! The output's program headers, and where each loaded byte lies in the file.
 
+use std::ops::Range;
+
 use object::elf::{self, ProgramFlags, ProgramType};
 
 use super::PAGE_SIZE;
@@ -10,6 +12,8 @@ pub(super) struct Segments {
     pub(super) headers: Vec<Segment>,
     /// By address.
     loads: Vec<Segment>,
+    /// The offsets that were cut out of the file.
+    removed: Range<u64>,
 }
 
 /// A section that needs a program header of its own.
@@ -44,8 +48,14 @@ fn describe(kind: ProgramType, section: &Section, offset: u64) -> Segment {
 
 impl Segments {
     /// `added` are the sections past the input's memory, by address. Each change of permissions
-    /// among them falls on a new page.
-    pub(super) fn build(file: &Elf, front: &Front, added: &[Section], named: &[Named]) -> Self {
+    /// among them falls on a new page. The pages of `cut` are left out.
+    pub(super) fn build(
+        file: &Elf,
+        front: &Front,
+        cut: Option<Range<u64>>,
+        added: &[Section],
+        named: &[Named],
+    ) -> Self {
         let mut headers = file.segments.clone();
         if let Some(first) = headers
             .iter_mut()
@@ -57,10 +67,12 @@ impl Segments {
         if front.adds_page {
             add_page(&mut headers, file.loads[0].address);
         }
+        let removed = cut.and_then(|pages| cut_out(&mut headers, pages));
         let loads = headers.iter().filter(|header| header.kind == elf::PT_LOAD);
         let mut segments = Self {
             loads: loads.copied().collect(),
             headers,
+            removed: removed.unwrap_or(0..0),
         };
         for sections in added.chunk_by(|a, b| permissions(a) == permissions(b)) {
             segments.add_load(sections);
@@ -158,9 +170,41 @@ impl Segments {
         load.offset + address.saturating_sub(load.address).min(load.file_size)
     }
 
+    /// What an offset becomes once the cut is made.
+    pub(super) fn after_cut(&self, offset: u64) -> u64 {
+        after_removal(offset, &self.removed)
+    }
+
     pub(super) fn is_stored(&self, address: u64) -> bool {
         self.load_at(address).stored().contains(&address)
     }
+}
+
+fn after_removal(offset: u64, removed: &Range<u64>) -> u64 {
+    offset - (offset.clamp(removed.start, removed.end) - removed.start)
+}
+
+/// Splits a segment round `pages`, which lie well inside it, and returns their offsets.
+fn cut_out(headers: &mut Vec<Segment>, pages: Range<u64>) -> Option<Range<u64>> {
+    let holds = |it: &Segment| it.kind == elf::PT_LOAD && it.stored().contains(&pages.start);
+    let index = headers.iter().position(holds)?;
+    let whole = headers[index];
+    let (kept, skipped) = (pages.start - whole.address, pages.end - whole.address);
+    (headers[index].file_size, headers[index].memory_size) = (kept, kept);
+    let rest = Segment {
+        offset: whole.offset + skipped,
+        address: pages.end,
+        physical_address: whole.physical_address.wrapping_add(skipped),
+        file_size: whole.file_size - skipped,
+        memory_size: whole.memory_size - skipped,
+        ..whole
+    };
+    headers.insert(index + 1, rest);
+    let removed = whole.offset + kept..rest.offset;
+    headers
+        .iter_mut()
+        .for_each(|it| it.offset = after_removal(it.offset, &removed));
+    Some(removed)
 }
 
 /// Extends the first segment downwards by a page, to hold the new headers.

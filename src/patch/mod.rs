@@ -16,7 +16,7 @@ mod lookup;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use relace_linker::{InputFile, LinkGraph, Loader};
+use relace_linker::{InputFile, LinkGraph, Linker, Loader};
 
 use self::bindings::Bindings;
 use self::diversions::Diversions;
@@ -121,7 +121,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     )?;
     let pointers = bindings.pointers(&sections, &graph)?;
 
-    let map = links::link_code(&input, &code, &mut graph)?;
+    let map = links::link_code(&input, &code, options, &mut graph)?;
     bindings.define(&plan, &map, &mut graph);
     let mut bodies = code.new_bodies(input.functions.len(), &plan, &graph);
     for entry in &entries {
@@ -139,7 +139,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let imports = bindings.new_imports.into_iter();
     report.imported = imports.map(|it| (it.name, it.library)).collect();
     phases.run("write", |phase| {
-        layout.write(&input.file, &mut graph, &output, phase)
+        layout.write(&input.file, Linker::new(), &mut graph, &output, phase)
     })?;
     bytes.ensure_unchanged(binary)?;
     output.commit(output::permissions_for(binary, &mut report.warnings))?;

@@ -175,6 +175,31 @@ pub(super) fn check(input: &Elf, output: &Elf, findings: &mut Findings) {
     }
 }
 
+/// The output's program headers, with a segment made whole again if it was cut where the input had
+/// only unwind tables.
+fn rejoined(input: &Elf, output: &Elf) -> Vec<Segment> {
+    let mut segments = output.segments.clone();
+    segments.dedup_by(|next, first| {
+        let gap = first.stored().end..next.address;
+        let is_in_gap =
+            |it: &&Section| it.is_loaded() && it.address < gap.end && gap.start < it.range().end;
+        let was_cut = [first.kind, next.kind] == [elf::PT_LOAD; 2]
+            && first.flags == next.flags
+            && !gap.is_empty()
+            && input
+                .load_at(gap.start)
+                .is_some_and(|it| it.stored().contains(&gap.end))
+            && (input.sections.iter().filter(is_in_gap))
+                .all(|it| matches!(it.name, b".eh_frame" | b".eh_frame_hdr"));
+        if was_cut {
+            first.file_size = next.stored().end - first.address;
+            first.memory_size = next.address + next.memory_size - first.address;
+        }
+        was_cut
+    });
+    segments
+}
+
 fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
     breaches.require(
         input.header.e_type.get(LE) == output.header.e_type.get(LE),
@@ -186,6 +211,7 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
         0,
         "the bytes after the last section changed",
     );
+    let segments = rejoined(input, output);
     for old in &input.segments {
         let end = |segment: &Segment| segment.address + segment.memory_size;
         let is_same = |new: &Segment| match old.kind {
@@ -201,7 +227,7 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
             elf::PT_NOTE | elf::PT_INTERP | elf::PT_GNU_PROPERTY => new.file_size == old.file_size,
             _ => (new.stored(), end(new), new.alignment) == (old.stored(), end(old), old.alignment),
         };
-        let is_kept = output.segments.iter().any(|new| {
+        let is_kept = segments.iter().any(|new| {
             new.kind == old.kind
                 && (new.flags == old.flags || old.kind == elf::PT_GNU_EH_FRAME)
                 && is_same(new)

@@ -27,5 +27,6 @@ mod pipelines;
 mod probes;
 mod profiles;
 mod rewritten_input;
+mod shapes;
 mod translation;
 mod twins;

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use relace_harness::elf::Elf;
-use relace_harness::process::{command, succeed};
+use relace_harness::process::{command, run_program, succeed};
 use relace_harness::relace::{BEST_LAYOUT, OLD_TEXT, Report};
 
 use crate::case::{PLAIN, messages, with_program};
@@ -40,6 +40,7 @@ fn the_hot_code_stays_dense_and_ordered_and_the_file_hardly_grows() -> Result<()
         let stripped_size = |path| -> Result<u64> {
             let copy = case.folder.join("stripped");
             succeed(command("strip").arg(path).arg("-o").arg(&copy))?;
+            run_program(&copy)?;
             Ok(fs::metadata(copy)?.len())
         };
         let data = case.data_flag(&case.profile()?)?;

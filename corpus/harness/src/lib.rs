@@ -11,6 +11,7 @@ pub mod process;
 pub mod program;
 pub mod random;
 pub mod relace;
+pub mod shapes;
 pub mod soundness;
 pub mod tools;
 pub mod tree;
