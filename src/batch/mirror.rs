@@ -10,7 +10,7 @@ use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 
 use crate::output::OutputFile;
 
-/// A file has such a name, with six more letters, for the moment before it is renamed.
+/// A file or folder has such a name, with six more letters, until it is renamed.
 const DRAFT_PREFIX: &str = ".relace";
 const CAPABILITIES: &str = "security.capability";
 
@@ -28,7 +28,8 @@ pub(super) fn open_folder(source: &Path, folder: &Path, like: &Metadata) -> io::
             it.len() == 6 && it.bytes().all(|letter| letter.is_ascii_alphanumeric())
         });
         if is_draft && fs::symlink_metadata(source.join(&name)).is_err() {
-            fs::remove_file(folder.join(name))?;
+            let draft = folder.join(name);
+            fs::remove_file(&draft).or_else(|_| fs::remove_dir_all(&draft))?;
         }
     }
     Ok(())

@@ -14,7 +14,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
 use self::journal::Journal;
 use self::profiles::Profiles;
@@ -204,13 +204,29 @@ fn assign<'tree>(
             profiles.clear();
         }
         tasks.push(Task {
-            entry,
             options,
             profiles,
+            ..Task::copying(entry)
         });
     }
+    adopt_packages(&mut tasks);
     let unused = known.paths().filter(|path| !used.contains(*path));
     Ok((tasks, unused.map(|it| it.display().to_string()).collect()))
+}
+
+/// Hands each package of debug information to the rewrite that updates it, lest a copy undo that.
+fn adopt_packages(tasks: &mut Vec<Task>) {
+    let is_package = |name: &&PathBuf| name.extension().is_some_and(|it| it == "dwp");
+    let packages = tasks.iter().filter(|task| task.entry.names.len() == 1);
+    let packages = packages
+        .filter_map(|task| Some((task.entry.names.first().filter(is_package)?, task.entry)));
+    let mut unclaimed: HashMap<&PathBuf, _> = packages.collect();
+    let mut claimed = HashSet::new();
+    for task in tasks.iter_mut() {
+        task.package = (task.package_name()).and_then(|name| unclaimed.remove(&name));
+        claimed.extend(task.package.map(|entry| &entry.names[0]));
+    }
+    tasks.retain(|task| !claimed.contains(&task.entry.names[0]));
 }
 
 /// Removes what earlier runs made and the input has lost, starts the journal and makes the folders.

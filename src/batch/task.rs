@@ -39,9 +39,27 @@ pub(super) struct Task<'tree> {
     /// Unset, the file is copied.
     pub(super) options: Option<Options>,
     pub(super) profiles: Vec<PathBuf>,
+    /// `NAME.dwp`, if the rewrite writes it anew. It has no task of its own then.
+    pub(super) package: Option<&'tree Entry>,
 }
 
-impl Task<'_> {
+impl<'tree> Task<'tree> {
+    pub(super) fn copying(entry: &'tree Entry) -> Self {
+        Self {
+            entry,
+            options: None,
+            profiles: Vec::new(),
+            package: None,
+        }
+    }
+
+    /// The name of the package of debug information that the rewrite would update.
+    pub(super) fn package_name(&self) -> Option<PathBuf> {
+        let options = self.options.as_ref();
+        let updates = options.is_some_and(Options::updates_debug_information);
+        updates.then(|| self.name().with_added_extension("dwp"))
+    }
+
     pub(super) fn memory(&self) -> u64 {
         let profiles = self.profiles.iter().filter_map(|it| it.metadata().ok());
         let largest = profiles.map(|it| it.len()).max().unwrap_or(0);
@@ -60,6 +78,8 @@ impl Task<'_> {
             Some(Ok(report)) => Ok(report),
             failed => {
                 errors.extend(failed.and_then(Result::err));
+                let package = self.package.map(|it| Self::copying(it).copy(site));
+                errors.extend(package.and_then(Result::err));
                 self.copy(site).context("cannot copy it")
             }
         };
@@ -112,7 +132,11 @@ impl Task<'_> {
         let [source, path] = self.paths(site);
         let recipe = self.recipe(options)?;
         let input = Stamp::of_input(&self.entry.metadata);
-        let earlier = self.earlier(recipe, site);
+        let package = self.package.map(Self::copying);
+        let is_whole = package
+            .as_ref()
+            .is_none_or(|it| it.paths(site)[1].is_file());
+        let earlier = self.earlier(recipe, site).filter(|_| is_whole);
         if let Some(made) = earlier.filter(|made| made.input == input) {
             return Ok(up_to_date(made));
         }
@@ -146,6 +170,8 @@ impl Task<'_> {
             ..options.clone()
         };
         mirror::make_way(&path).with_context(|| format!("cannot replace {}", path.display()))?;
+        // The copy stays if the binary turns out to have no use for the package.
+        package.map(|package| package.copy(site)).transpose()?;
         let report = rewrite(&source, &path, &options, &|_| {})?;
         (file.functions, file.moved_functions) = (report.total.functions, report.moved.functions);
         file.warnings = report.warnings;
@@ -166,6 +192,9 @@ impl Task<'_> {
         let rights = [file.mode(), file.uid(), file.gid()];
         let mut hash = Xxh3::new();
         hash.update(format!("{} {rights:?} {shaping:?}", env!("CARGO_PKG_VERSION")).as_bytes());
+        if let Some(package) = self.package {
+            hash.update(&serde_json::to_vec(&Stamp::of_input(&package.metadata))?);
+        }
         // Counters change through a mapping, which need not move the file's times.
         for profile in &self.profiles {
             for file in walkdir::WalkDir::new(profile)

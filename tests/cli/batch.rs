@@ -16,7 +16,7 @@ use serde_json::Value;
 use crate::case::{expect_refusal, listing, messages};
 use crate::desk::{Desk, at_desk};
 
-const PROFILE: &str = "1 walk f 1 walk 3 0 63\n0 [unknown] 0 1 walk 0 0 7\n";
+const PROFILE: &str = "1 walk f 1 walk 3 0 63\n0 [unknown] 0 1 spin 0 0 1\n";
 
 fn shell(desk: &Desk, script: &str) -> Result<()> {
     succeed(desk.command("sh -ec").arg(script)).map(drop)
@@ -119,7 +119,10 @@ fn a_second_run_redoes_only_what_changed() -> Result<()> {
             ("echo payload >>tree/bin/app", &["rewritten bin/app"]),
             ("chmod 755 tree/bin/app", &["rewritten bin/app"]),
             ("echo damage >out/bin/app", &["rewritten bin/app"]),
-            ("rm out/bin/twin; touch out/bin/.relaceAb3dE9", &[]),
+            (
+                "rm out/bin/twin; touch out/bin/.relaceAb3dE9; mkdir out/.relace000000",
+                &[],
+            ),
             ("rm out/share/notes", &["copied share/notes"]),
             ("rm tree/pipe", &["removed pipe"]),
             // A link that an earlier run made must not be written through.
@@ -216,6 +219,32 @@ fn a_file_that_fails_is_copied_and_the_rest_go_on() -> Result<()> {
         desk.write("profiles/app.fdata", "nonsense")?;
         assert_eq!(batch(desk, "", 1)?[0], "failed bin/app");
         assert!(changed(desk)?.is_empty());
+        Ok(())
+    })
+}
+
+#[test]
+fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
+    at_desk(&["llvm-dwp"], |desk| {
+        shell(desk, "mkdir tree profiles")?;
+        desk.build("-gdwarf-4 -gsplit-dwarf -o app")?;
+        shell(
+            desk,
+            "llvm-dwp -e app -o tree/app.dwp; mv app tree; rm *.dwo",
+        )?;
+        let both = ["app: content", "app.dwp: content"];
+        for (change, status, expected) in [
+            ("cp fits profiles/app.fdata", 0, &both[..]),
+            ("rm out/app.dwp", 0, &both),
+            ("echo nonsense >profiles/app.fdata", 1, &[]),
+            ("cp fits profiles/app.fdata", 0, &both),
+            ("rm profiles/app.fdata", 0, &[]),
+        ] {
+            desk.write("fits", PROFILE)?;
+            shell(desk, change)?;
+            batch(desk, "-update-debug-sections", status)?;
+            assert_eq!(changed(desk)?, expected, "{change}");
+        }
         Ok(())
     })
 }

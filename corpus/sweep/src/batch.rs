@@ -17,7 +17,7 @@ use crate::{files, harmless};
 
 const DEFAULT_SAMPLE: usize = 600;
 const LEAST_BUSY_SHARE: f64 = 0.85;
-const KILLS: u32 = 12;
+const KILLS: usize = 12;
 
 /// Returns the targets that were missed.
 pub fn run(
@@ -67,7 +67,7 @@ pub fn run(
         "{} of the {count} binaries changed, or more than their content did",
         changed.len()
     );
-    let longest = first.wall_seconds * 1.5 / f64::from(KILLS);
+    let longest = first.wall_seconds / 2.0;
     through_kills(batch("killed"), &top.join("killed"), &whole, longest, cores)?;
 
     let mut ran = 0;
@@ -140,7 +140,8 @@ fn plant(relace: &Relace, paths: &[PathBuf], top: &Path) -> Result<usize> {
     Ok(count)
 }
 
-/// Kills `batch` after random times of up to `longest` seconds, and then lets it finish.
+/// Kills `batch` after random times of up to `longest` seconds. Whenever it gets to its end, it
+/// starts afresh, until enough kills have landed.
 fn through_kills(
     mut batch: Command,
     output: &Path,
@@ -148,33 +149,36 @@ fn through_kills(
     longest: f64,
     cores: usize,
 ) -> Result<()> {
-    fs::create_dir(output)?;
     batch.stdout(Stdio::null()).stderr(Stdio::null());
     let mut random = fastrand::Rng::with_seed(1);
-    let (mut inodes, mut landed, mut redone) = (BTreeMap::new(), 0, 0);
-    for round in 0..=KILLS {
+    let (mut inodes, mut kills, mut redone) = (BTreeMap::new(), 0, 0);
+    loop {
+        fs::create_dir_all(output)?;
         let mut run = batch.spawn()?;
-        if round < KILLS {
+        if kills < KILLS {
             std::thread::sleep(Duration::from_secs_f64(longest * random.f64()));
             run.kill()?;
         }
-        landed += usize::from(run.wait()?.code().is_none());
+        let has_ended = run.wait()?.code().is_some();
         let found = snapshot(output)?;
         let mut wrong = difference(whole, &found);
         // Folders get their modes last, and a draft has a name for a moment.
-        wrong.retain(|it| round == KILLS || it.ends_with(": content"));
-        ensure!(wrong.is_empty(), "after {round} kills: {wrong:?}");
+        wrong.retain(|it| has_ended || it.ends_with(": content"));
+        ensure!(wrong.is_empty(), "after {kills} kills: {wrong:?}");
         for name in found.into_keys() {
             let inode = output.join(&name).symlink_metadata()?.ino();
             redone += usize::from(inodes.insert(name, inode).is_some_and(|it| it != inode));
         }
+        if !has_ended {
+            kills += 1;
+        } else if kills < KILLS {
+            fs::remove_dir_all(output)?;
+            inodes.clear();
+        } else {
+            break;
+        }
     }
-    println!(
-        "{landed} kills left only whole files, {redone} were made twice, and the end is the same"
-    );
-    ensure!(
-        landed > 0 && redone <= landed * cores,
-        "finished work was lost"
-    );
+    println!("{kills} kills left only whole files, and the same end. {redone} were made twice");
+    ensure!(redone <= kills * cores, "finished work was lost");
     Ok(())
 }

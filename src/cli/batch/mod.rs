@@ -33,7 +33,13 @@ const OWN_FLAGS: [&str; 6] = [
     "profiles", "manifest", "dry-run", "memory", "state", "report",
 ];
 /// Each names a file that only one binary could use.
-const SINGLE_FLAGS: [&str; 3] = ["w", "address-map", "instrumentation-file"];
+const SINGLE_FLAGS: [&str; 5] = [
+    "w",
+    "address-map",
+    "instrumentation-file",
+    "debug-file",
+    "dwp",
+];
 
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
@@ -42,6 +48,7 @@ const SINGLE_FLAGS: [&str; 3] = ["w", "address-map", "instrumentation-file"];
 #[command(mut_arg("output", |it| it.value_name("OUT_DIR").help("Where the mirror goes")))]
 #[command(mut_arg("report", |it| it.help("Write what became of each file as JSON")))]
 #[command(mut_arg("data", |it| it.hide(true)), mut_arg("yaml", |it| it.hide(true)))]
+#[command(mut_arg("debug_file", |it| it.hide(true)), mut_arg("dwp", |it| it.hide(true)))]
 #[command(mut_arg("address_map", |it| it.hide(true)))]
 #[command(mut_arg("instrumentation_file", |it| it.hide(true)))]
 pub(super) struct BatchFlags {
