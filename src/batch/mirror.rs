@@ -1,8 +1,8 @@
 //! Makes the folders, copies and links of the output tree. None of it follows a symbolic link.
 
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::Path;
 
 use anyhow::Result;
@@ -15,12 +15,16 @@ const DRAFT_PREFIX: &str = ".relace";
 const CAPABILITIES: &str = "security.capability";
 
 /// Makes `folder` one that can be filled, without the drafts that a killed run left in it.
-pub(super) fn open_folder(source: &Path, folder: &Path, like: &Metadata) -> io::Result<()> {
+pub(super) fn open_folder(source: &Path, folder: &Path) -> io::Result<()> {
     if fs::symlink_metadata(folder).is_ok_and(|it| !it.is_dir()) {
         fs::remove_file(folder)?;
     }
-    fs::create_dir_all(folder)?;
-    set_mode(folder, like.mode() | 0o700)?;
+    // Others get in only when it has its final mode.
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
+    set_mode(folder, folder.metadata()?.mode() | 0o700)?;
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();
         let rest = name.to_str().and_then(|it| it.strip_prefix(DRAFT_PREFIX));
@@ -39,6 +43,12 @@ pub(super) fn close_folder(folder: &Path, like: &Metadata) -> io::Result<()> {
     // Only root may give a file away.
     lchown(folder, Some(like.uid()), Some(like.gid())).ok();
     set_mode(folder, like.mode())
+}
+
+/// Whether `folder` holds something that `source` does not, as `/tmp` or `/opt` would.
+pub(super) fn is_shared(source: &Path, folder: &Path) -> bool {
+    let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.any(|entry| fs::symlink_metadata(source.join(entry.file_name())).is_err())
 }
 
 fn set_mode(path: &Path, mode: u32) -> io::Result<()> {

@@ -110,7 +110,11 @@ fn run(
             report
         })
     }));
-    for (name, like) in tree.folders.iter().rev().filter(|_| !options.dry_run) {
+    let folders = tree
+        .folders
+        .iter()
+        .skip(mirror::is_shared(input, &output).into());
+    for (name, like) in folders.rev().filter(|_| !options.dry_run) {
         let closed = mirror::close_folder(&output.join(name), like);
         files.extend(closed.err().map(|error| failure(name, &error.into())));
     }
@@ -262,9 +266,9 @@ fn prepare(
     }
     if !dry_run {
         journal.begin(tree.paths().chain(kept))?;
-        for (name, like) in &tree.folders {
+        for (name, _) in &tree.folders {
             let folder = output.join(name);
-            mirror::open_folder(&input.join(name), &folder, like)
+            mirror::open_folder(&input.join(name), &folder)
                 .with_context(|| format!("cannot make the folder {}", folder.display()))?;
         }
     }

@@ -71,7 +71,7 @@ enum Job {
     #[command(skip)]
     Rewrite(Box<RewriteFlags>, Box<GraphFlags>),
     /// Profile a training command and apply the best layout, in one step
-    Optimize(optimize::OptimizeFlags),
+    Optimize(Box<optimize::OptimizeFlags>),
     /// Mirror a tree, with its binaries rewritten
     Batch(Box<batch::BatchFlags>),
     /// Measure the time and memory of a rewrite, also beside another rewriter
@@ -173,11 +173,15 @@ fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Request, clap:
 fn parse_as(command: Command, arguments: Vec<OsString>) -> Result<Request, clap::Error> {
     let name = command.get_name();
     let bolt_flags = match name {
-        "relace" | "batch" | "bench" | "convert" => bolt_flags::LLVM_BOLT,
+        "relace" | "optimize" | "batch" | "bench" | "convert" => bolt_flags::LLVM_BOLT,
         "merge" => bolt_flags::MERGE_FDATA,
         _ => &[],
     };
     let complete = bolt_flags::accept(command.clone(), bolt_flags);
+    let arguments = match name {
+        "optimize" => [optimize::default_flags(), arguments].concat(),
+        _ => arguments,
+    };
     let given = normalise::respell(arguments, &complete);
     let words = given.iter().flat_map(|it| it.words.clone());
     let complete = complete.args_override_self(true);

@@ -4,24 +4,40 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::RwLock;
 
-use anyhow::Result;
-use clap::Args;
-use relace::{OptimizeOptions, Progress};
+use anyhow::{Result, ensure};
+use clap::{Arg, Args};
+use relace::{OptimizeOptions, Options, Progress};
 
 use super::progress::ProgressDisplay;
-use super::rewrite_flags::{Switch, on_or_off};
+use super::rewrite_flags::{RewriteFlags, Switch, on_or_off};
 use super::side_file::{SideFile, refuse_overwriting};
 use super::{messages, signals, summary};
 
-#[derive(Args, Debug)]
-#[command(args_override_self = true)]
-pub(super) struct OptimizeFlags {
-    /// The executable or shared library to make faster; it is never changed
-    binary: PathBuf,
+const EXAMPLES: &str = "\
+It applies the best layout and keeps the debug information, unless flags say otherwise.
 
-    /// Where to write the result
-    #[arg(short = 'o', value_name = "OUTPUT")]
-    output: PathBuf,
+Examples:
+    relace optimize app -o app.fast -- {} typical-input.txt
+    relace optimize app -o app.fast -skip-funcs=checksum --verify -- sh -c '{} first; {} second'";
+
+/// The flags of a rewrite that the training takes care of.
+const HIDDEN: [&str; 7] = [
+    "data",
+    "yaml",
+    "basic_events",
+    "instrument",
+    "instrumentation_file",
+    "instrumentation_file_append_pid",
+    "conservative_instrumentation",
+];
+
+#[derive(Args, Debug)]
+#[command(after_help = EXAMPLES, mut_args(adapt))]
+#[command(mut_arg("input", |it| it.index(1).value_name("BINARY").help("The executable or shared library to make faster; it is never changed")))]
+#[command(mut_arg("output", |it| it.help("Where to write the result")))]
+pub(super) struct OptimizeFlags {
+    #[command(flatten)]
+    rewrite: RewriteFlags,
 
     /// Save the profile, as fdata
     #[arg(long, value_name = "FILE")]
@@ -31,33 +47,49 @@ pub(super) struct OptimizeFlags {
     #[arg(long, switch = on_or_off)]
     perf: Option<bool>,
 
-    /// Keep the debug information, updated for the new code [default: on]
-    #[arg(long, switch = on_or_off)]
-    update_debug_sections: Option<bool>,
-
-    /// The separate debug file of a stripped BINARY; its updated copy is OUTPUT.debug
-    #[arg(long, value_name = "FILE")]
-    debug_file: Option<PathBuf>,
-
-    /// Write the summary and each function's fate as JSON, or as a web page if FILE ends in .html
-    #[arg(long, value_name = "FILE")]
-    report: Option<PathBuf>,
-
     /// The training command. {} stands for the instrumented copy; that of a library is also found
     /// through LD_LIBRARY_PATH
-    #[arg(last = true, required = true)]
+    #[arg(index = 2, last = true, required = true)]
     command: Vec<OsString>,
 }
 
+fn adapt(flag: Arg) -> Arg {
+    match HIDDEN.contains(&flag.get_id().as_str()) {
+        true => flag.hide(true),
+        false => without_default_in_help(flag),
+    }
+}
+
+/// The flags that stand before the user's own, here and in a batch.
+pub(super) fn default_flags() -> Vec<OsString> {
+    let flags = Options::recommended().normalised();
+    flags.split_whitespace().map(OsString::from).collect()
+}
+
+/// The defaults of a plain rewrite do not hold after [`default_flags`].
+pub(super) fn without_default_in_help(flag: Arg) -> Arg {
+    let takes_values = flag.get_action().takes_values();
+    flag.hide_default_value(takes_values)
+}
+
 pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
+    let RewriteFlags {
+        input,
+        output,
+        report,
+        ..
+    } = &flags.rewrite;
     refuse_clashes(flags)?;
-    let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
+    let report_file = SideFile::check_given("the report", report.as_deref())?;
     let mut options = OptimizeOptions::default();
     options.keep_profile = flags.keep_profile.clone();
-    options.rewrite.update_debug_sections = flags.update_debug_sections != Some(false);
-    options.rewrite.debug_file = flags.debug_file.clone();
     options.perf = flags.perf == Some(true);
-    options.rewrite.list_functions = report_file.is_some();
+    options.rewrite = flags.rewrite.options()?;
+    ensure!(
+        options.rewrite.profile.is_none() && options.rewrite.instrumentation.is_none(),
+        "optimize makes the profile itself, and takes neither -data nor -instrument"
+    );
+    options.rewrite.dynamic_statistics = true;
     if report_file.as_ref().is_some_and(SideFile::is_html) {
         options.rewrite = options.rewrite.for_html_report();
     }
@@ -74,8 +106,7 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
         }
     };
     let report = signals::deferred(&options.stop, || {
-        let OptimizeFlags { binary, output, .. } = flags;
-        let outcome = relace::optimize(binary, output, &flags.command, &options, &show);
+        let outcome = relace::optimize(input, output, &flags.command, &options, &show);
         // The line is cleared before a signal ends the process.
         if let Ok(mut display) = display.write() {
             *display = ProgressDisplay::new();
@@ -87,22 +118,35 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
         messages::warn(warning);
     }
     if let Some(file) = report_file {
-        file.write_report(&report, &flags.binary)?;
+        file.write_report(&report, input)?;
     }
     let mut lines = summary::outcome(&report);
     // Counts that were inferred from samples have no unit.
     let counted = report.dynamic_statistics.filter(|_| !options.perf);
     lines.extend(counted.iter().flat_map(summary::branches));
+    if flags.rewrite.time == Some(true) {
+        lines.extend(summary::times(&report.phases));
+    }
     messages::print(&lines)
 }
 
 fn refuse_clashes(flags: &OptimizeFlags) -> Result<()> {
-    let mut files = vec![("the input", &flags.binary)];
-    files.extend(flags.debug_file.iter().map(|path| ("the debug file", path)));
+    let OptimizeFlags {
+        rewrite,
+        keep_profile,
+        ..
+    } = flags;
+    let mut files = vec![("the input", &rewrite.input)];
+    files.extend(rewrite.side_inputs());
     for (flag, role, path) in [
-        ("-o", "the output", Some(&flags.output)),
-        ("--keep-profile", "the profile", flags.keep_profile.as_ref()),
-        ("--report", "the report", flags.report.as_ref()),
+        ("-o", "the output", Some(&rewrite.output)),
+        ("--keep-profile", "the profile", keep_profile.as_ref()),
+        ("--report", "the report", rewrite.report.as_ref()),
+        (
+            "--address-map",
+            "the address map",
+            rewrite.address_map.as_ref(),
+        ),
     ] {
         if let Some(path) = path {
             refuse_overwriting(flag, path, &files)?;

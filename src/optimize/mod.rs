@@ -51,6 +51,7 @@ impl Options {
             split_all_cold: true,
             split_landing_pads: true,
             use_old_text: true,
+            update_debug_sections: true,
             ..Self::default()
         }
     }

@@ -147,9 +147,13 @@ fn a_second_run_redoes_only_what_changed() -> Result<()> {
         }
         assert!(batch(desk, "-thread-count=1", 0)?.is_empty());
         assert_eq!(batch(desk, "-split-functions=0", 0)?, ["rewritten bin/app"]);
-        shell(desk, "rm profiles/app.fdata; touch out/mine")?;
+        shell(
+            desk,
+            "rm profiles/app.fdata; touch out/mine; chmod 1777 out",
+        )?;
         assert_eq!(batch(desk, "", 0)?, ["copied bin/app"]);
         assert_eq!(changed(desk)?, ["mine: extra"]);
+        assert_eq!(desk.path("out").metadata()?.mode() & 0o7777, 0o1777);
         Ok(())
     })
 }
@@ -242,7 +246,7 @@ fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
         ] {
             desk.write("fits", PROFILE)?;
             shell(desk, change)?;
-            batch(desk, "-update-debug-sections", status)?;
+            batch(desk, "", status)?;
             assert_eq!(changed(desk)?, expected, "{change}");
         }
         Ok(())

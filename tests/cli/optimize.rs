@@ -150,3 +150,19 @@ fn an_interruption_ends_the_training_and_leaves_nothing() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn the_flags_of_a_rewrite_follow_the_defaults() -> Result<()> {
+    at_desk(&[], |desk| {
+        let line = "relace optimize app -o fast --report report.json";
+        desk.run(&format!(
+            "{line} -skip-funcs=walk -split-functions=0 --verify -- {{}}"
+        ))?;
+        assert_eq!(desk.reported("walk")?.fate, "pinned");
+        assert_eq!(desk.reported("spin")?.fragments, 1);
+        expect_refusal(
+            &mut desk.command(&format!("{line} -instrument -- {{}}")),
+            "itself",
+        )
+    })
+}

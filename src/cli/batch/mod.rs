@@ -17,7 +17,7 @@ use super::normalise::Given;
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::{RewriteFlags, Switch, on_or_off};
 use super::side_file::{SideFile, refuse_overwriting};
-use super::{Job, messages};
+use super::{Job, messages, optimize};
 
 const EXAMPLES: &str = "\
 Binaries get the layout of `relace optimize`, unless flags say otherwise.
@@ -43,7 +43,7 @@ const SINGLE_FLAGS: [&str; 5] = [
 
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
-#[command(mut_args(|it| it.clone().hide_default_value(it.get_action().takes_values())))]
+#[command(mut_args(optimize::without_default_in_help))]
 #[command(mut_arg("input", |it| it.value_name("IN_DIR").help("The tree to mirror; it is never changed")))]
 #[command(mut_arg("output", |it| it.value_name("OUT_DIR").help("Where the mirror goes")))]
 #[command(mut_arg("report", |it| it.help("Write what became of each file as JSON")))]
@@ -136,10 +136,12 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
 
 /// The defaults of `optimize`, then the `common` flags, then those of the `rules`. With the notes.
 fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<(Options, Vec<String>)> {
-    let parse = |defaults: Vec<&str>| {
-        let start = ["relace", "in", "-o", "out"].into_iter().chain(defaults);
+    let parse = |defaults: Vec<OsString>| {
+        let start = ["relace", "in", "-o", "out"]
+            .map(OsString::from)
+            .into_iter();
         let own = rules.iter().flat_map(|rule| &rule.flags);
-        let words = start.map(OsString::from).chain(common.iter().cloned());
+        let words = start.chain(defaults).chain(common.iter().cloned());
         let request = super::parse(words.chain(own.map(OsString::from)));
         let request = request.map_err(|error| anyhow!(messages::without_usage(&error)))?;
         if let Some(single) = request.given.iter().find(|it| it.is_any(&SINGLE_FLAGS)) {
@@ -152,12 +154,7 @@ fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<(Options, Vec<Str
     };
     match parse(Vec::new())? {
         counting if counting.0.instrumentation.is_some() => Ok(counting),
-        _ => parse(
-            Options::recommended()
-                .normalised()
-                .split_whitespace()
-                .collect(),
-        ),
+        _ => parse(optimize::default_flags()),
     }
 }
 
