@@ -9,7 +9,7 @@ use object::read::elf::Sym;
 use rayon::prelude::*;
 
 use super::file::{Object, text};
-use super::{Loaded, Loader, Outside};
+use super::{Loaded, Outside};
 use crate::stages::{fixup, prune};
 use crate::{
     BlockId, EdgeKind, EdgeProblem, LinkError, LinkGraph, SymbolError, SymbolProblem, Target,
@@ -26,11 +26,7 @@ type Field = (BlockId, u32);
 
 impl Loaded<'_> {
     /// Fails with every duplicate symbol, and every undefined one that something live refers to.
-    pub(super) fn check(
-        &self,
-        loader: &Loader<'_>,
-        graph: &LinkGraph<'_>,
-    ) -> Result<(), LinkError> {
+    pub(super) fn check(&self, graph: &LinkGraph<'_>) -> Result<(), LinkError> {
         let resolution = &self.resolution;
         let is_lacking =
             |target: Target| graph.locate(target).is_none() && graph.address_of(target).is_none();
@@ -48,7 +44,7 @@ impl Loaded<'_> {
             undefined.retain(|(block, _)| live[block.index()].load(Relaxed));
         }
         let mut errors = self.blame(&undefined, &SymbolProblem::Undefined);
-        for &name in &loader.required {
+        for &name in &self.required {
             let is_listed = errors.iter().any(|error| error.name == name);
             if !is_listed
                 && self

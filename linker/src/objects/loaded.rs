@@ -6,13 +6,13 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::read::elf::Sym;
 
+use super::Keep;
 use super::blocks::Layout;
 use super::file::text;
 use super::frames::CODE_POINTER;
 use super::indirection::{self, Entry, Referent, Table, Use};
 use super::outputs::{Outputs, TABLES, priority};
 use super::resolve::{Resolution, State};
-use super::{Keep, Loader};
 use crate::{Batch, BlockId, LinkError, LinkGraph, SectionId, SymbolId, Target};
 
 /// The objects of one load: their symbols, and what they need at run time.
@@ -24,8 +24,8 @@ pub struct Loaded<'data> {
     pub(super) uses: Vec<Use>,
     /// `None` if everything is kept.
     pub(super) roots: Option<Vec<Target>>,
-    /// The only globals that are offered to others, if that is limited.
-    pub(super) exports: Option<Vec<u32>>,
+    pub(super) keep: Keep,
+    pub(super) required: Vec<&'data str>,
 }
 
 /// A global symbol that the objects define.
@@ -71,11 +71,7 @@ pub struct ThreadStorage {
 
 impl<'data> Loaded<'data> {
     /// Sorts constructors and destructors by priority, ends the unwind table, and finds the roots.
-    pub(super) fn complete(
-        &mut self,
-        loader: &Loader<'data>,
-        graph: &mut LinkGraph<'data>,
-    ) -> Result<(), LinkError> {
+    pub(super) fn complete(&mut self, graph: &mut LinkGraph<'data>) -> Result<(), LinkError> {
         let mut roots: Vec<Target> = Vec::new();
         for (&section, table) in self.outputs.tables.iter().zip(TABLES) {
             let mut order = graph.section_blocks(section).to_vec();
@@ -94,7 +90,7 @@ impl<'data> Loaded<'data> {
             roots.push(graph.append(batch).block(terminator).into());
             graph.sections[self.outputs.frames.index()].alignment = 8;
         }
-        if loader.keep == Keep::Everything {
+        if self.keep == Keep::Everything {
             return Ok(());
         }
         let link_only = self
@@ -118,25 +114,9 @@ impl<'data> Loaded<'data> {
                 .map(Target::from),
         );
 
-        let mut symbols =
-            Vec::from_iter(loader.required.iter().filter_map(|name| self.symbol(name)));
-        if loader.keep == Keep::Exported {
-            symbols.extend(
-                self.definitions()
-                    .filter(|it| !it.is_hidden)
-                    .map(|it| it.symbol),
-            );
-        }
-        if loader.keep == Keep::Required {
-            let required = loader.required.iter();
-            self.exports = Some(
-                required
-                    .filter_map(|name| self.resolution.find(name))
-                    .collect(),
-            );
-        }
-        symbols.retain(|&symbol| graph.locate(symbol).is_some());
-        self.roots = Some(symbols.into_iter().map(Target::from).chain(roots).collect());
+        let exports = self.exports().into_iter().map(|it| Target::from(it.symbol));
+        let exports = exports.filter(|&symbol| graph.locate(symbol).is_some());
+        self.roots = Some(exports.chain(roots).collect());
         Ok(())
     }
 
@@ -179,16 +159,18 @@ impl<'data> Loaded<'data> {
         (0..self.resolution.globals.len() as u32).filter_map(|id| self.describe(id))
     }
 
-    /// The definitions that others may use: the required ones with [`Keep::Required`], and
-    /// otherwise all that are not hidden.
+    /// The definitions that others may use: the required ones and, except with
+    /// [`Keep::Required`], all that are not hidden.
     pub fn exports(&self) -> Vec<Definition<'data>> {
-        match &self.exports {
-            Some(required) => required
-                .iter()
-                .filter_map(|&id| self.describe(id))
-                .collect(),
-            None => self.definitions().filter(|it| !it.is_hidden).collect(),
+        let required = self
+            .required
+            .iter()
+            .filter_map(|name| self.definition(name));
+        if self.keep == Keep::Required {
+            return required.collect();
         }
+        let visible = self.definitions().filter(|it| !it.is_hidden);
+        visible.chain(required.filter(|it| it.is_hidden)).collect()
     }
 
     fn describe(&self, id: u32) -> Option<Definition<'data>> {

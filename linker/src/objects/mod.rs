@@ -138,11 +138,12 @@ impl<'data> Loader<'data> {
             table,
             uses,
             roots: None,
-            exports: None,
+            keep: self.keep,
+            required: self.required.clone(),
         };
-        loaded.complete(self, graph)?;
+        loaded.complete(graph)?;
         graph.check()?;
-        loaded.check(self, graph)?;
+        loaded.check(graph)?;
         Ok(loaded)
     }
 }

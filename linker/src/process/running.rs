@@ -74,15 +74,17 @@ impl Main {
         unsafe { call(self.count, self.arguments, environ, function) }
     }
 
-    /// Makes the process look as a C program finds it: with its name, and with `SIGPIPE`, which
-    /// Rust ignores, back to its default.
+    /// Makes the process look as a C program finds it: with its name, and with the signals
+    /// that Rust's start-up changes back to their defaults.
     ///
     /// # Safety
     /// No other thread may be using the program's name.
     pub unsafe fn take_over_process(self) {
         // SAFETY: the name lives for ever, and the caller answers for other threads.
         unsafe {
-            libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+            for signal in [libc::SIGPIPE, libc::SIGSEGV, libc::SIGBUS] {
+                libc::signal(signal, libc::SIG_DFL);
+            }
             let name = *self.arguments;
             if !name.is_null() {
                 let slash = libc::strrchr(name, b'/'.into());

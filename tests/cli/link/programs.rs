@@ -176,6 +176,11 @@ fn another_entry_or_none_at_all() -> Result<()> {
     at_desk(&[], |desk| {
         compile_both(desk, "c", include_str!("symbols.c"), "-fcommon")?;
         streams(desk, "relace link first.o second.o --entry other_start", 7)?;
+        streams(
+            desk,
+            "relace link first.o second.o -e hidden --no-dead-strip",
+            3,
+        )?;
         assert_eq!(desk.run("relace link first.o second.o --no-run")?, "");
         Ok(())
     })
