@@ -67,7 +67,7 @@ impl Subject<'_> {
                 ) => {
                     let is_allowed = match inside {
                         Some(_) => !uses_stack,
-                        None => self.map.stands_for(input, output),
+                        None => length < old_length && self.map.stands_for(input, output),
                     };
                     is_allowed.then_some(())?;
                     if has_fields

@@ -53,10 +53,21 @@ pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
 fn surely_written(instruction: &Instruction) -> u32 {
     use Mnemonic::{Rcl, Rcr, Rol, Ror, Sal, Sar, Shl, Shld, Shr, Shrd};
     match instruction.mnemonic() {
-        Rcl | Rcr | Rol | Ror | Sal | Sar | Shl | Shld | Shr | Shrd => 0,
+        Rcl | Rcr | Rol | Ror | Sal | Sar | Shl | Shld | Shr | Shrd if !has_count(instruction) => 0,
         _ if instruction.is_string_instruction() => 0,
         _ => instruction.rflags_modified(),
     }
+}
+
+fn has_count(shift: &Instruction) -> bool {
+    let mask = if shift.op0_register().is_gpr64() {
+        63
+    } else {
+        31
+    };
+    shift
+        .try_immediate(shift.op_count() - 1)
+        .is_ok_and(|count| count & mask != 0)
 }
 
 /// Whether `bytes` end in a jump to a sum that was just made. The flags then tell only of an address.

@@ -163,7 +163,8 @@ fn jumps_are_saved() -> Result<()> {
             );
         }
         let [with, without] = trial.with_and_without("remove-useless-branches", "by_hand")?;
-        assert!(without.contains("js ") && !with.contains("js "), "{with}");
+        let signs = [with, without].map(|code| count(&code, "js ") + count(&code, "jns "));
+        assert_eq!(signs, [1, 2]);
         let jumps = |flag| -> Result<usize> {
             trial.rewrite(&["-reorder-blocks=none", flag])?;
             Ok(count(&trial.code("by_hand")?, "jmp"))

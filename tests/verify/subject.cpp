@@ -87,6 +87,7 @@ function framed
   .cfi_def_cfa_register %rbp
 at_room:
   .fill 16, 1, 0x90
+  bswap %edx
   mov %edi, %eax
   pop %rbp
   .cfi_def_cfa %rsp, 8
