@@ -280,3 +280,31 @@ fn a_file_gives_the_order_of_functions() -> Result<()> {
         expect_refusal(trial.case.command().arg(flags[0]), "-function-order")
     })
 }
+
+#[test]
+fn the_verifier_reads_every_byte_that_a_pass_writes() -> Result<()> {
+    with_build("gcc", |trial| {
+        let case = trial.case;
+        let [map, damaged] = ["map", "damaged"].map(|name| case.folder.join(name));
+        let flags = [
+            "--no-pass=trap-after-jumps,align-loops",
+            &format!("--address-map={}", map.display()),
+        ];
+        trial.rewrite(&[ALL_PASSES, &flags].concat())?;
+        let output = Elf::read(&case.output)?;
+        for name in ["calls_indirectly", "calls_often", "through_got", "by_hand"] {
+            for address in output.symbol(name).context("no symbol")?.range.clone() {
+                let mut bytes = output.bytes.clone();
+                bytes[output.file_offset(address)?] ^= 0x11;
+                fs::write(&damaged, bytes)?;
+                let verification = relace::verify(&case.input, &damaged, Some(&map))?;
+                assert!(
+                    !verification.mismatches.is_empty(),
+                    "damage to {name} at {address:#x} passed:\n{}",
+                    trial.code(name)?
+                );
+            }
+        }
+        Ok(())
+    })
+}
