@@ -54,7 +54,7 @@ impl<'a> Detours<'a> {
     }
 
     /// The direct form of the indirect call or jump at `address`, if its slot is constant.
-    fn past_slot<'arena>(
+    pub(super) fn past_slot<'arena>(
         &self,
         arena: &'arena Bump,
         departure: Departure,

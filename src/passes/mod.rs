@@ -132,7 +132,9 @@ impl<'a> Optimiser<'a> {
             .inline(draft)
         });
         run(Pass::PromoteCalls, &mut || {
-            heat.map_or(0, |heat| promote_calls::promote_calls(draft, survey, heat))
+            heat.map_or(0, |heat| {
+                promote_calls::promote_calls(draft, survey, heat, detours)
+            })
         });
         run(Pass::PromoteJumps, &mut || {
             promote_jumps::promote_jumps(draft, survey)

@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::Draft;
+use super::bypass_plt::Detours;
 use crate::analysis::{Mark, Survey};
 use crate::input::FunctionId;
 use crate::ir::{Aim, Block, Destination, Exit, SiteKind};
@@ -61,8 +62,13 @@ pub(super) fn is_low(survey: &Survey) -> bool {
     !file.is_position_independent() && file.memory_end() < 1 << 29
 }
 
-/// Returns how many calls got a test.
-pub(super) fn promote_calls(draft: &mut Draft, survey: &Survey, heat: &Heat) -> u64 {
+/// Returns how many calls got a test. One that `detours` will make direct needs none.
+pub(super) fn promote_calls(
+    draft: &mut Draft,
+    survey: &Survey,
+    heat: &Heat,
+    detours: Option<&Detours>,
+) -> u64 {
     let (file, mut changes) = (&survey.input.file, 0);
     for &(mut index) in draft.live() {
         if draft.count(index) < LEAST_COUNT {
@@ -76,6 +82,10 @@ pub(super) fn promote_calls(draft: &mut Draft, survey: &Survey, heat: &Heat) -> 
                 && code
                     .sites_at(address)
                     .all(|it| matches!(it.kind, SiteKind::IndirectCall | SiteKind::Access))
+                && detours.is_none_or(|it| {
+                    it.past_slot(draft.arena, Departure::Call, address)
+                        .is_none()
+                })
                 && let Some(usual) = heat.leaving(address..end).iter().max_by_key(|it| it.count)
                 && is_usual(usual.count, draft.count(index))
                 && survey.input.functions.starting_at(usual.to).is_some()

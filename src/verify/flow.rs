@@ -267,7 +267,7 @@ impl Subject<'_> {
             }
             let (mut link, length) = audit::link(bytes, address);
             if link == Link::Other
-                && let Some(direct) = self.without_slot(address)
+                && let Some(direct) = self.without_slot(address, output)
             {
                 link = direct;
             }

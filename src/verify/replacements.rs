@@ -162,12 +162,19 @@ impl Subject<'_> {
                 .any(|it| past_jumps(self.input, ways[1]).any(|other| other == it))
     }
 
-    /// The direct form of the input's call or jump at `address`, if its slot has only one value.
-    pub(super) fn without_slot(&self, address: u64) -> Option<Link> {
+    /// The direct form of the input's call or jump at `address`, if its slot has only one value
+    /// and the code at `output` is no guard for it.
+    pub(super) fn without_slot(&self, address: u64, output: u64) -> Option<Link> {
         let through = likeness::through_slot(self.input.bytes_from(address), address)?;
         let slots = &self.constant_slots;
         let target = slots[slots.binary_search_by_key(&through.slot, |it| it.0).ok()?].1;
-        Some(if through.is_call {
+        let likeness = likeness::compare(
+            self.input.bytes_from(address),
+            address,
+            self.output.bytes_from(output),
+            output,
+        );
+        (!matches!(likeness, Some(Likeness::Guard(_)))).then_some(if through.is_call {
             Link::Call(target)
         } else {
             Link::Jump(target)
