@@ -251,6 +251,12 @@ fn add_sections(
         let size = u32::try_from(header.sh_size(LE)).map_err(|_| refuse("is larger than 4 GiB"))?;
         let alignment = alignment(header.sh_addralign(LE))
             .ok_or_else(|| refuse("has an impossible alignment"))?;
+        // Each fragment runs into the next, so no padding may lie between.
+        let alignment = if relocator.outputs.fragments.contains(&output) {
+            1
+        } else {
+            alignment
+        };
         let bytes = object.data(index as usize)?;
         let batch: &mut Batch<'_> = &mut relocator.batch;
         if header.sh_type(LE) == elf::SHT_NOBITS {

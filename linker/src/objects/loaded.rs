@@ -75,6 +75,7 @@ impl<'data> Loaded<'data> {
         let mut roots: Vec<Target> = Vec::new();
         for (&section, table) in self.outputs.tables.iter().zip(TABLES) {
             let mut order = graph.section_blocks(section).to_vec();
+            // What came from no object goes first.
             order.sort_by_cached_key(|&block| {
                 let origin = self.origin(block);
                 origin.map(|(object, section, _)| {

@@ -12,6 +12,7 @@ mod blocks;
 mod definitions;
 mod diagnose;
 mod file;
+mod fragments;
 mod frames;
 mod indirection;
 mod interner;
@@ -130,6 +131,7 @@ impl<'data> Loader<'data> {
         definitions::define(&resolution, &layouts, &mut table, graph)?;
         table.serve(&uses, &resolution, graph)?;
         table.flush(graph);
+        fragments::join(&outputs, graph);
 
         let mut loaded = Loaded {
             resolution,

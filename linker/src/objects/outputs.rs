@@ -21,6 +21,8 @@ pub(super) const TABLES: [&str; 5] = [
 pub(super) struct Outputs {
     pub(super) text: SectionId,
     pub(super) stubs: SectionId,
+    /// `.init` and `.fini`.
+    pub(super) fragments: [SectionId; 2],
     pub(super) read_only: SectionId,
     pub(super) frames: SectionId,
     /// The first values of thread-local variables, which each thread copies.
@@ -66,6 +68,7 @@ impl Outputs {
         Self {
             text: add(".text", ReadExecute),
             stubs: add(".plt", ReadExecute),
+            fragments: [".init", ".fini"].map(|name| add(name, ReadExecute)),
             read_only: add(".rodata", Read),
             frames: add(".eh_frame", Read),
             thread_local: add(".tdata", Read),
@@ -124,6 +127,8 @@ impl Outputs {
         Ok(Destination::Section(match protection {
             _ if has_flag(header, elf::SHF_TLS) => self.thread_local,
             _ if is_identifier => return Ok(Destination::Enumerable(name, protection)),
+            Protection::ReadExecute if name == b".init" => self.fragments[0],
+            Protection::ReadExecute if name == b".fini" => self.fragments[1],
             Protection::ReadExecute => self.text,
             _ if name == b".eh_frame" => return Ok(Destination::Frames),
             _ if let Some(table) = table() => self.tables[table],

@@ -9,7 +9,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use relace::linker::{Keep, LinkError, LinkGraph, LinkId, Linker, Loader, Main, Session, View};
+use relace::linker::{
+    Keep, LinkError, LinkGraph, LinkId, Linker, Loader, Main, Session, SymbolProblem, View,
+};
 
 use super::graph_flags::GraphFlags;
 use super::messages;
@@ -188,6 +190,17 @@ fn in_full(error: LinkError) -> anyhow::Error {
         return error.into();
     };
     messages::details(&error.to_string());
+    let is_of_cpp = |name: &str| {
+        ["__cxa_", "__gxx_", "_ZSt", "_ZNSt", "_Znw"]
+            .iter()
+            .any(|it| name.starts_with(it))
+    };
+    if symbols
+        .iter()
+        .any(|it| it.problem == SymbolProblem::Undefined && is_of_cpp(&it.name))
+    {
+        messages::note("C++ needs its library: add -l stdc++ or -l c++");
+    }
     match symbols.len() {
         1 => anyhow!("cannot link, because of the symbol above"),
         count => anyhow!("cannot link, because of the {count} symbols above"),

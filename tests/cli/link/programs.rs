@@ -31,6 +31,10 @@ fn threads_and_exceptions_work_in_both_models() -> Result<()> {
     at_desk(&["g++", "ld.lld"], |desk| {
         for model in ["-fPIE", "-fPIC"] {
             compile_both(desk, "cpp", include_str!("threads.cpp"), model)?;
+            assert_holds(
+                &streams(desk, "relace link first.o second.o", 1)?.1,
+                &["add -l stdc++"],
+            );
             let output = runs_as_if_linked(desk, "first.o second.o -l stdc++", "")?;
             assert_holds(
                 &output,

@@ -16,6 +16,10 @@ LISTED(second, 20);
 __attribute__((constructor(200))) static void middle(void) { puts("constructor 200"); }
 __attribute__((destructor(200))) static void late(void) { puts("destructor 200"); }
 
+void oldest(void) { puts("fragment"); }
+__asm__(".pushsection .init, \"ax\"; call oldest@plt; .popsection;"
+        ".pushsection .fini, \"ax\"; call oldest@plt; .popsection");
+
 static int chosen(void) { return 4; }
 static void *choose(void) { return chosen; }
 int indirect(void) __attribute__((ifunc("choose")));
