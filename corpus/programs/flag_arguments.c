@@ -13,7 +13,7 @@ FUNCTION(ignores, "lea 7(%rdi), %rax\nret");
 #ifndef ONLY_KEPT
 // Only the unusual target reads them, and not in its own code.
 FUNCTION(takes_carry, "mov %rdi, %rax\njmp adds_carry");
-FUNCTION(adds_carry, "adc $0, %rax\nret");
+FUNCTION(adds_carry, "dec %rax\njz 1f\nadc $0, %rax\n1: ret");
 FUNCTION(passes_carry, "push %rbx\nstc\ncall *%rsi\npop %rbx\nret");
 #endif
 FUNCTION(keeps_carry, "push %rbx\nstc\ncall *%rsi\nadc $0, %rax\npop %rbx\nret");

@@ -67,7 +67,7 @@ KEEP long lukewarm(long x) {
 }
 
 long by_hand(long), tests_first(long), joins(long), branches_to_tail_call(long), through_got(long);
-long spins(long);
+long spins(long), from_middle(long), calls_from_red_zone(void), branches_nowhere(long);
 FUNCTION(by_hand,
          "push %rbx\n.cfi_adjust_cfa_offset 8\n"
          ".byte 0x48, 0xb8\n.quad 5\n"                     // movabs $5, %rax
@@ -94,6 +94,17 @@ FUNCTION(spins,
          "mov (%rsp), %rax\nxor %eax, %eax\n.rept 13\nadd $0, %rax\n.endr\n"
          "1: add %rdi, %rax\nadd $1, %rax\ndec %rdi\njnz 1b\nret");
 
+// Its table is indexed from the middle, so a copy from the base on would be too short.
+FUNCTION(from_middle,
+         "lea 9f(%rip), %rdx\nmovslq (%rdx, %rdi, 4), %rax\nadd %rdx, %rax\njmp *%rax\n"
+         "1: mov $10, %eax\nret\n2: mov $20, %eax\nret\n3: mov $30, %eax\nret\n"
+         ".pushsection .rodata\n.p2align 2\n.long 1b - 9f, 2b - 9f\n9: .long 3b - 9b\n.popsection");
+// A guard must not push over the operand.
+FUNCTION(calls_from_red_zone,
+         "push %rbp\n.cfi_adjust_cfa_offset 8\nmov %rsp, %rbp\nlea reads_first(%rip), %rax\n"
+         "mov %rax, -8(%rbp)\ncall *-8(%rbp)\npop %rbp\n.cfi_adjust_cfa_offset -8\nret");
+FUNCTION(branches_nowhere, "test %rdi, %rdi\njz 1f\n1: lea 1(%rdi), %rax\nret");
+
 int main(void) {
   long sum = 0;
   for (long x = 0; x < 3000; x++) {
@@ -101,6 +112,7 @@ int main(void) {
     sum += calls_indirectly(&targets[x % 16 == 0], x) + dispatches(x % 10 ? 3 : x / 10 % 7, x);
     sum += lukewarm(x) + by_hand(x - 9) + tests_first(x % 5) + joins(x);
     sum += branches_to_tail_call(x) + through_got(x) + spins(20);
+    sum += from_middle(x % 3 - 2) + calls_from_red_zone() + branches_nowhere(x);
   }
   assert(compared[0] != compared[1] && reads_first() != reads_second());
   printf("%ld\n", sum);

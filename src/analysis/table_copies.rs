@@ -23,6 +23,8 @@ const LENGTH_LIMIT: usize = 1 << 20;
 const GAP_LIMIT: usize = 512;
 /// A real table leads into the middle of no other function than its own cold part.
 const FOREIGN_LIMIT: usize = 2;
+/// Read from the wrong base, an entry overshoots into one of the next few functions at most.
+const NEIGHBOURS: u32 = 8;
 
 /// The tables that `jumps` go through, by address, each with the blocks it is believed to lead to.
 pub(super) fn measure(
@@ -156,6 +158,9 @@ fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Tabl
     {
         return None;
     }
+    if table.is_relative && has_earlier_distance(survey, table, previous_end) {
+        return None;
+    }
     let null = if table.is_relative { table.address } else { 0 };
     let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
     let mut may_be_entry = |target| match functions.containing(target) {
@@ -198,6 +203,51 @@ fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Tabl
     (length > 0 && length < LENGTH_LIMIT).then_some(Table {
         length: length as u32,
         ..*table
+    })
+}
+
+/// Whether a table of distances may be indexed from its middle: the words before it lead to
+/// instructions too, one of them ours, and no table of a function just before explains them.
+fn has_earlier_distance(survey: &Survey, table: &Table, previous_end: u64) -> bool {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    let width = u64::from(table.width);
+    let distance_at = |place: u64| {
+        let entry = Table {
+            address: place,
+            length: 1,
+            ..*table
+        };
+        entry
+            .entries(file)
+            .next()
+            .map(|(_, target)| target.wrapping_sub(place))
+    };
+    let places = (1..=GAP_LIMIT as u64).map_while(|words| {
+        table
+            .address
+            .checked_sub(width * words)
+            .filter(|&it| it >= previous_end)
+    });
+    let mut earlier = places.map_while(|place| {
+        let distance = distance_at(place)?;
+        let target = table.address.wrapping_add(distance);
+        survey
+            .may_start_instruction(functions.containing(target)?, target)
+            .then_some((place, distance, target))
+    });
+    earlier.any(|(place, distance, target)| {
+        let explains = |id: u32| {
+            let code = survey.summaries.decoded(FunctionId(id));
+            let taken = code.sites.iter().filter(|it| it.kind == SiteKind::Address);
+            taken.map(|it| it.target(code.address)).any(|base| {
+                base <= place
+                    && (place - base).is_multiple_of(width)
+                    && code.starts_instruction(base.wrapping_add(distance))
+            })
+        };
+        let holder = functions.containing(target).map_or(0, |it| it.0);
+        is_own(survey, table.unit, target)
+            && !(holder.saturating_sub(NEIGHBOURS)..holder).any(explains)
     })
 }
 

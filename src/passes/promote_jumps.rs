@@ -20,6 +20,7 @@ pub(super) fn promote_jumps(draft: &mut Draft, survey: &Survey) -> u64 {
     for (edge, &(index, usual, count)) in edges.iter().enumerate() {
         let block = draft.block(index);
         if is_usual(count, draft.count(index))
+            && draft.block(usual).is_entry()
             && let Some(site) = draft.body.sites(&block).last()
             && site.kind == SiteKind::IndirectJump
             && let (address, _) = draft.locate(index, site)

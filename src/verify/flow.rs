@@ -276,7 +276,11 @@ impl Subject<'_> {
                 Link::Jump(target) => (address, jumps) = (target, jumps + 1),
                 Link::NoOperation => address = next,
                 Link::Branch(Test::Flags(_), taken)
-                    if self.is_dropped_branch(address, [taken, next], (wanted, output)) =>
+                    if self.is_dropped_branch(
+                        inside.map_or(address, |call| call.site),
+                        [taken, next],
+                        (wanted, output),
+                    ) =>
                 {
                     (address, jumps) = (next, jumps + 1)
                 }

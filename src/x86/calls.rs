@@ -132,8 +132,10 @@ pub(crate) fn guard<'a>(
     }
     let scratch = [Register::R11, Register::R10, Register::R9];
     let scratch = scratch.iter().find(|it| !registers.contains(it))?.number() as u8 & 7;
-    // A call overwrites the red zone anyway.
-    let keeps_red_zone = instruction.code() == Code::Jmp_rm64;
+    // A call overwrites the red zone anyway, but only once it has read its operand.
+    let keeps_red_zone = instruction.code() == Code::Jmp_rm64
+        || instruction.memory_base().is_gpr64()
+        || instruction.memory_index().is_gpr64();
     if keeps_red_zone {
         code.skip_red_zone();
     }

@@ -2,10 +2,12 @@
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, RflagsBits};
 
+use smallvec::{SmallVec, smallvec};
+
 use super::decoder;
 
 /// How many instructions are looked at.
-const HORIZON: usize = 64;
+const HORIZON: usize = 4096;
 const STATUS: u32 = RflagsBits::OF
     | RflagsBits::SF
     | RflagsBits::ZF
@@ -16,37 +18,44 @@ const STATUS: u32 = RflagsBits::OF
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FlagFate {
     Overwritten,
+    /// Or they are still live at the horizon.
     Read,
-    /// They reach a return, an indirect transfer or the horizon.
+    /// They reach a return or an indirect transfer.
     PassedOn,
 }
 
-/// Follows direct jumps and calls. `code_at` gives the input's bytes from an address on.
+/// The worst fate on any path, through direct branches and calls. `code_at` gives the input's
+/// bytes from an address on.
 pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> FlagFate {
-    let mut live = STATUS;
-    let mut decoder = decoder(code_at(address), address);
-    for _ in 0..HORIZON {
-        let instruction = decoder.decode();
-        match instruction.flow_control() {
-            FlowControl::Next | FlowControl::ConditionalBranch
-                if instruction.rflags_read() & live != 0 =>
-            {
+    let mut pending: SmallVec<[(u64, u32); 8]> = smallvec![(address, STATUS)];
+    let mut visited = SmallVec::<[(u64, u32); 8]>::new();
+    let (mut fate, mut budget) = (FlagFate::Overwritten, HORIZON);
+    while let Some((start, mut live)) = pending.pop() {
+        if visited.contains(&(start, live)) {
+            continue;
+        }
+        visited.push((start, live));
+        let mut decoder = decoder(code_at(start), start);
+        while live != 0 {
+            let instruction = decoder.decode();
+            let (flow, target) = (instruction.flow_control(), instruction.near_branch_target());
+            if budget == 0 {
+                return FlagFate::Read;
+            } else if flow != FlowControl::Next && target == 0 {
+                fate = FlagFate::PassedOn;
+                break;
+            } else if instruction.rflags_read() & live != 0 {
                 return FlagFate::Read;
             }
-            FlowControl::Next => live &= !surely_written(&instruction),
-            FlowControl::UnconditionalBranch | FlowControl::Call
-                if instruction.near_branch_target() != 0 =>
-            {
-                let target = instruction.near_branch_target();
-                decoder = super::decoder(code_at(target), target);
+            budget -= 1;
+            live &= !surely_written(&instruction);
+            pending.extend((target != 0).then_some((target, live)));
+            if flow == FlowControl::UnconditionalBranch {
+                break;
             }
-            _ => break,
-        }
-        if live == 0 {
-            return FlagFate::Overwritten;
         }
     }
-    FlagFate::PassedOn
+    fate
 }
 
 /// With a count of zero, shifts and repeated comparisons change nothing.

@@ -148,7 +148,8 @@ fn is_same_operand(old: &Instruction, new: &Instruction, index: u32) -> bool {
     }
 }
 
-/// `cmp $VALUE, OPERAND`, or `push; lea VALUE; cmp; pop`, which for a jump keeps clear of the red zone.
+/// `cmp $VALUE, OPERAND`, or `push; lea VALUE; cmp; pop`, which keeps clear of the red zone
+/// wherever that may be in use.
 fn guard(old: &Instruction, bytes: &[u8], address: u64) -> Option<Guard> {
     let is_of_call = old.code() == Code::Call_rm64;
     let mut code = decoder(bytes, address);
@@ -173,7 +174,9 @@ fn guard(old: &Instruction, bytes: &[u8], address: u64) -> Option<Guard> {
             expect(Code::Cmp_rm64_imm32).filter(|it| compares(&it.0))?,
         )
     } else {
-        if !is_of_call {
+        let needs_red_zone =
+            !is_of_call || old.memory_base().is_gpr64() || old.memory_index().is_gpr64();
+        if needs_red_zone {
             expect(Code::Lea_r64_m).filter(|&(_, depth)| depth >= 128)?;
         }
         let scratch = expect(Code::Push_r64)?.0.op0_register();
@@ -191,10 +194,10 @@ fn guard(old: &Instruction, bytes: &[u8], address: u64) -> Option<Guard> {
         let restored = expect(Code::Pop_r64).filter(|it| it.0.op0_register() == scratch)?;
         (
             load.memory_displacement64(),
-            if is_of_call {
-                restored
-            } else {
+            if needs_red_zone {
                 expect(Code::Lea_r64_m)?
+            } else {
+                restored
             },
         )
     };
