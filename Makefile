@@ -19,7 +19,7 @@ INSTALL := corpus/install-packages
 RELEASE := target/release/relace
 export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
-.PHONY: docs build demo test inputs bench sweep fuzz
+.PHONY: docs build demo test inputs bench sweep sweep-debug fuzz
 .PHONY: trials trial-bazel trial-cargo-pgo trial-cpython trial-install
 
 build:
@@ -63,6 +63,7 @@ inputs:
 bench: inputs
 	$(INSTALL) llvm-22
 	$(if $(if $(BENCH),$(findstring million,$(BENCH)),all),corpus/make-inputs "$(INPUTS)" million)
+	$(if $(if $(BENCH),$(findstring debug,$(BENCH)),all),corpus/make-inputs "$(INPUTS)" debug)
 	$(if $(BENCH),,cargo bench --workspace --locked --bench references --bench layout)
 	cargo bench --locked --bench whole_runs -- --inputs "$(INPUTS)" $(BENCH)
 
@@ -70,6 +71,12 @@ sweep: build
 	$(INSTALL) g++ gdb git iproute2 libpython3.11-testsuite llvm-22 openssl perl python3.11 \
 	    sqlite3 time util-linux bolt-22 cmake linux-perf
 	RELACE="$(CURDIR)/target/release/relace" cargo run --locked --package relace-sweep -- $(SWEEP)
+
+sweep-debug: build
+	$(INSTALL) binutils clang-22 g++ libc++-22-dev libc++abi-22-dev lld-22 llvm-22 mold \
+	    python3.11 python3.11-dbg systemtap-sdt-dev
+	RELACE="$(CURDIR)/target/release/relace" cargo test --locked --test cli -- \
+	    --ignored --nocapture debug_information
 
 trials: trial-bazel trial-cargo-pgo trial-cpython trial-install
 

@@ -35,13 +35,23 @@ pub fn scale(bench: &Bench, million: &Subject, llvm: &Subject) -> Result<()> {
 
 fn measure(bench: &Bench, subject: &Subject, job: Job, with_peer: bool) -> Result<Value> {
     println!("\n{job:?} job on {}", subject.title);
-    let alone = if with_peer { "" } else { "-alone" };
-    let name = format!("{}-{job:?}{alone}", subject.title).to_lowercase();
-    let [json, plot] = ["json", "svg"].map(|it| Path::new(FOLDER).join(format!("{name}.{it}")));
-    fs::create_dir_all(FOLDER)?;
     let mut command = Command::new(&bench.relace.path);
     command.arg("bench").arg(&subject.input);
     bench.add_flags(&mut command, Tool::Relace, subject, job)?;
+    record(
+        bench,
+        command,
+        &format!("{}-{job:?}", subject.title),
+        with_peer,
+    )
+}
+
+/// Completes and runs `command`, which is `relace bench` with an input and its flags.
+pub fn record(bench: &Bench, mut command: Command, title: &str, with_peer: bool) -> Result<Value> {
+    let alone = if with_peer { "" } else { "-alone" };
+    let name = format!("{title}{alone}").to_lowercase();
+    let [json, plot] = ["json", "svg"].map(|it| Path::new(FOLDER).join(format!("{name}.{it}")));
+    fs::create_dir_all(FOLDER)?;
     command.arg(format!("--rounds={}", bench.rounds));
     if with_peer {
         command.args(["--peer=llvm-bolt-22", "--peer-rounds=1"]);

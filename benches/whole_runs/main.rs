@@ -2,6 +2,7 @@
 
 mod check;
 mod cost;
+mod debug;
 mod figures;
 mod linking;
 mod page;
@@ -95,6 +96,8 @@ enum Part {
     Probes,
     /// How quick the HTML report is in Chromium.
     Page,
+    /// Time and memory of updating much debug information, beside llvm-bolt.
+    Debug,
     /// `train` and `speed` on Debian's own stripped files.
     Stock,
     /// `relace link` beside llvm-jitlink and lld, and on long chains and rings.
@@ -106,6 +109,7 @@ impl Part {
         match self {
             Self::Check | Self::Train => &[Name::Llvm, Name::Python, Name::Libpython],
             Self::Million | Self::Page => &[Name::Million],
+            Self::Debug => &[Name::Python],
             Self::Probes => &[Name::Python, Name::StockPython],
             Self::Patch => &[Name::Python, Name::Libpython],
             Self::Stock => &[Name::StockLlvm, Name::StockCc1plus, Name::StockPython],
@@ -138,6 +142,7 @@ impl Part {
             Self::Samples => speed::gain(bench, subject, Job::Sampled),
             Self::Loop => speed::of_loop(bench, subject),
             Self::Probes => probes::count_hits(bench, subject),
+            Self::Debug => debug::beside_peer(bench, &arguments.inputs, subject),
             Self::Page => page::time_table(bench, subject),
             Self::Link => linking::run(bench, &arguments.inputs),
             Self::Stock => {

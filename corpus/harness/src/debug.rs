@@ -99,7 +99,18 @@ impl Rewritten {
         let old = symbolise(tool, &self.input, originals.into_iter())?;
         let new = symbolise(tool, &self.output, self.origins.keys().copied())?;
         let is_wrong = |(address, inputs): &(&u64, &Vec<u64>)| {
-            !inputs.iter().any(|input| old[input] == new[address])
+            let answers = || inputs.iter().map(|input| &old[input]);
+            let lines = || new[address].lines();
+            // Of folded functions, a tool may take the name from one and the line from another.
+            let is_mixed = !new[address].is_empty()
+                && lines().enumerate().all(|(index, line)| {
+                    answers().any(|it| {
+                        it.lines().count() == lines().count() && it.lines().nth(index) == Some(line)
+                    })
+                });
+            // addr2line cannot read some lists of ranges in the input, but can read ours.
+            let was_unread = tool == ADDR2LINE && answers().all(String::is_empty);
+            !(answers().any(|it| *it == new[address]) || is_mixed || was_unread)
         };
         let mut wrong = self.origins.iter().filter(is_wrong);
         if let Some((address, inputs)) = wrong.next() {

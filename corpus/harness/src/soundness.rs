@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use crate::elf::Elf;
 use crate::process::{command_for, succeed};
 
-const DUMPS: &str = "--debug-dump=info,abbrev,rawline,Ranges,aranges,addr,frames,macro,gdb_index";
+const DUMPS: &str =
+    "--debug-dump=no-follow-links,info,abbrev,rawline,Ranges,aranges,addr,frames,macro,gdb_index";
 
 /// The checkers report no kind of problem in `new` that they do not report in `old`.
 pub fn check(old: &Path, new: &Path) -> Result<()> {
@@ -35,13 +36,11 @@ pub fn check(old: &Path, new: &Path) -> Result<()> {
 }
 
 fn readelf(file: &Path) -> Result<BTreeSet<String>> {
-    // Of locations in two versions, it reads each section in the other's format too.
+    // readelf 2.40 misreads sound locations if they are of two versions, or split in version 5.
     let elf = Elf::read(file)?;
-    let sections = elf
-        .sections
-        .iter()
-        .filter(|it| it.name.contains("debug_loc"));
-    let locations = (sections.count() < 2).then_some("--debug-dump=loc");
+    let has = |name| elf.section(name).is_some();
+    let is_misread = has(".debug_loclists.dwo") || has(".debug_loc") && has(".debug_loclists");
+    let locations = (!is_misread).then_some("--debug-dump=loc");
     messages(
         command_for(file, "readelf")?
             .arg(DUMPS)

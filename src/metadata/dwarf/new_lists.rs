@@ -132,6 +132,12 @@ impl ListWriter {
                 let size = u32::try_from(range.end - range.start).context("a range is too long")?;
                 self.bytes.extend(size.to_le_bytes());
             }
+            // In a split unit, gdb 13 adds no base to a pair of offsets.
+            Some(range) if is_split => {
+                self.bytes.push(gimli::DW_LLE_start_length.0);
+                push_word(&mut self.bytes, range.start);
+                push_unsigned(&mut self.bytes, range.end - range.start);
+            }
             Some(range) => {
                 self.push_bounds(
                     range,

@@ -2,12 +2,10 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
-use relace_harness::build::Built;
-use relace_harness::debug::{ADDR2LINE, LLVM_SYMBOLIZER, Rewritten};
+use anyhow::Result;
+use relace_harness::debug::LLVM_SYMBOLIZER;
 use relace_harness::elf::Elf;
-use relace_harness::program::all_recipes;
-use relace_harness::relace::{Relace, WORST_LAYOUT};
+use relace_harness::relace::WORST_LAYOUT;
 use relace_harness::soundness;
 
 use super::{CLANG, GCC, RELOCATIONS, place_of, rewrite, warnings, with_subject};
@@ -135,12 +133,11 @@ fn compressed_sections_stay_compressed() -> Result<()> {
             assert_eq!(warnings(desk)?, [""; 0]);
             assert!(desk.run("readelf -t new")?.contains(mark));
             // LLVM no longer reads the old GNU form.
-            match method {
-                "zlib-gnu" => {
-                    assert!(rewritten.check_symbolising(ADDR2LINE)? > 150)
-                }
-                _ => assert!(rewritten.check()? > 150),
+            if method == "zlib-gnu" {
+                desk.run("objcopy --decompress-debug-sections app")?;
+                desk.run("objcopy --decompress-debug-sections new")?;
             }
+            assert!(rewritten.check()? > 150);
         }
         Ok(())
     })
@@ -204,43 +201,4 @@ fn the_output_is_the_same_on_one_thread() -> Result<()> {
         assert!(fs::read(desk.path("1"))? == fs::read(desk.path("5"))?);
         Ok(())
     })
-}
-
-/// Every build of the corpus, with one of the forms in turn.
-#[test]
-#[ignore = "takes minutes; `make sweep-debug` runs it"]
-fn the_whole_corpus() -> Result<()> {
-    const FORMS: [&str; 4] = [
-        "-gdwarf-5",
-        "-gdwarf-4",
-        "-gdwarf-5 -gsplit-dwarf",
-        "-gdwarf-4 -gsplit-dwarf",
-    ];
-    let relace = Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?;
-    let (mut instructions, mut failures) = (0, Vec::new());
-    let recipes = all_recipes()?;
-    for (index, mut recipe) in recipes.iter().cloned().enumerate() {
-        let form = if recipe.command[0] == "rustc" {
-            "-g"
-        } else {
-            FORMS[index % FORMS.len()]
-        };
-        recipe.flags.retain(|flag| !flag.contains("--strip-debug"));
-        recipe.flags.extend(form.split(' ').map(String::from));
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-        let mut check = || {
-            let built = Built::new(&recipe, folder.path())?;
-            for file in built.files {
-                let (input, output) = (folder.path().join(file), folder.path().join("new"));
-                instructions += Rewritten::new(&relace, &input, &output, WORST_LAYOUT)?.check()?;
-            }
-            Ok::<_, anyhow::Error>(())
-        };
-        if let Err(error) = check().with_context(|| format!("{} with {form}", recipe.name)) {
-            failures.push(format!("in {}: {error:#}", folder.keep().display()));
-        }
-    }
-    println!("{instructions} instructions of {} builds", recipes.len());
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
-    Ok(())
 }

@@ -3,6 +3,7 @@
 mod debugger;
 mod failures;
 mod forms;
+mod programs;
 
 use std::fs;
 use std::io::{Write, stderr};
