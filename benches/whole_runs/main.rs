@@ -76,6 +76,8 @@ enum Part {
     Train,
     /// Speed of the hot job's output, against the input and llvm-bolt's output.
     Speed,
+    /// What each pass is worth on top of the hot job.
+    Passes,
     /// The file's size after the hot job, with and without `-use-old-text`.
     Size,
     /// Speed of the hot job's output with `-use-old-text`, against that without.
@@ -107,7 +109,9 @@ enum Part {
 impl Part {
     fn default_subjects(self) -> &'static [Name] {
         match self {
-            Self::Check | Self::Train => &[Name::Llvm, Name::Python, Name::Libpython],
+            Self::Check | Self::Train | Self::Speed | Self::Passes => {
+                &[Name::Llvm, Name::Python, Name::Libpython]
+            }
             Self::Million | Self::Page => &[Name::Million],
             Self::Debug => &[Name::Python],
             Self::Probes => &[Name::Python, Name::StockPython],
@@ -131,8 +135,12 @@ impl Part {
             Self::Slowdown => speed::slowdown(bench, subject),
             Self::Stress => stress::run(bench, subject, arguments.compilations),
             Self::Check => check::worst_layout(bench, subject),
-            Self::Train => check::hot_layout(bench, subject),
+            Self::Train => {
+                check::hot_layout(bench, subject)?;
+                check::workloads(bench, subject, Job::Passes)
+            }
             Self::Speed => speed::gain(bench, subject, Job::Hot),
+            Self::Passes => speed::of_passes(bench, subject),
             Self::Size => size::growth(bench, subject),
             Self::OldText => speed::of_flag(bench, subject, Job::InPlace),
             Self::Hugify => speed::of_flag(bench, subject, Job::HugePages),

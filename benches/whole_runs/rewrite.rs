@@ -8,7 +8,7 @@ use anyhow::Result;
 use relace_harness::cost;
 use relace_harness::process::succeed;
 use relace_harness::relace::{
-    BEST_LAYOUT, FULL_JOB, OLD_TEXT, PROFILE_VARIABLE, Relace, Report, WORST_LAYOUT, instrumenting,
+    ALL_PASSES, BEST_LAYOUT, FULL_JOB, OLD_TEXT, Relace, Report, WORST_LAYOUT, instrumenting,
 };
 
 use crate::subject::{Subject, Workload};
@@ -29,6 +29,8 @@ pub enum Job {
     Hot,
     /// The same, with `-use-old-text`.
     InPlace,
+    /// The same, with every pass, `-use-old-text` and `--verify`.
+    Passes,
     /// The same, with `-hugify`.
     HugePages,
     /// The same, with `-enable-bat`.
@@ -117,7 +119,13 @@ impl Bench {
                 .args(matches!(job, Job::HugePages).then_some("-hugify"))
                 .args(matches!(job, Job::Translatable).then_some("-enable-bat"))
                 .arg("-data")
-                .arg(self.profile(subject)?),
+                .arg(self.profile(tool, subject)?),
+            Job::Passes => {
+                self.add_flags(command, tool, subject, Job::InPlace)?;
+                command
+                    .args(ALL_PASSES)
+                    .args(["-split-strategy=cdsplit", "--verify"])
+            }
             Job::Sampled => {
                 let profile = self.output(tool, subject, Job::Convert)?;
                 command.args(BEST_LAYOUT).arg("-data").arg(profile)
@@ -134,7 +142,9 @@ impl Bench {
             Job::Verified => command.args(FULL_JOB).arg("--verify"),
             Job::Worst => command.args(WORST_LAYOUT),
             Job::Instrument => command
-                .args(instrumenting(&self.scratch.join(subject.title)))
+                .args(instrumenting(
+                    &self.counts_folder(tool, subject)?.join("counts"),
+                ))
                 .arg("-instrumentation-file-append-pid"),
             Job::Convert => {
                 command
@@ -154,17 +164,37 @@ impl Bench {
         Ok(path)
     }
 
+    fn counts_folder(&self, tool: Tool, subject: &Subject) -> Result<PathBuf> {
+        let path = self
+            .scratch
+            .join(format!("{}-{tool:?}-counts", subject.title));
+        fs::create_dir_all(&path)?;
+        Ok(path)
+    }
+
     /// The counts of the training workload, by the steps of CPython's build.
-    fn profile(&self, subject: &Subject) -> Result<PathBuf> {
-        let path = self.scratch.join(subject.title).with_extension("fdata");
+    /// llvm-bolt takes minutes to instrument libLLVM, so there it gets ours.
+    fn profile(&self, tool: Tool, subject: &Subject) -> Result<PathBuf> {
+        let tool = if subject.is_compiler() {
+            Tool::Relace
+        } else {
+            tool
+        };
+        let path = self
+            .scratch
+            .join(format!("{}-{tool:?}.fdata", subject.title));
         if !path.exists() {
-            let instrumented = self.output(Tool::Relace, subject, Job::Instrument)?;
+            let instrumented = self.output(tool, subject, Job::Instrument)?;
             let folder = subject.install(&instrumented, &self.scratch)?;
-            let counts = tempfile::tempdir_in(&self.scratch)?;
-            let mut training = subject.command(folder.path(), Workload::Training);
-            succeed(training.env(PROFILE_VARIABLE, counts.path().join("counts")))?;
-            let mut merge = Command::new(self.alias("merge-fdata")?);
-            for entry in fs::read_dir(&counts)? {
+            // An earlier part may have counted the other workload.
+            fs::remove_dir_all(self.counts_folder(tool, subject)?)?;
+            let counts = self.counts_folder(tool, subject)?;
+            succeed(&mut subject.command(folder.path(), Workload::Training))?;
+            let mut merge = Command::new(match tool {
+                Tool::Relace => self.alias("merge-fdata")?,
+                Tool::Bolt => "merge-fdata-22".into(),
+            });
+            for entry in fs::read_dir(counts)? {
                 merge.arg(entry?.path());
             }
             fs::write(&path, succeed(&mut merge)?.stdout)?;

@@ -3,11 +3,14 @@
 //! A shared machine's speed drifts by more than a layout gains. So the two sides of a comparison
 //! run at the same time on one core, where any drift hits both, and their CPU times are compared.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result};
+use relace::Pass;
 use relace_harness::cost;
+use relace_harness::process::succeed;
+use relace_harness::relace::Report;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::rewrite::{Bench, Job, Tool};
@@ -100,35 +103,108 @@ fn compare(
     candidate: &Path,
     baseline: &Path,
 ) -> Result<()> {
-    let rounds = (0..bench.rounds).map(|_| speedup(bench, subject, candidate, baseline));
-    let mut ratios = rounds.collect::<Result<Vec<_>>>()?;
-    ratios.sort_by(f64::total_cmp);
-    println!(
-        "  {title:<34} {:.3}x (median of {} pairs, {:.3} to {:.3})",
-        ratios[ratios.len() / 2],
-        ratios.len(),
-        ratios[0],
-        ratios[ratios.len() - 1],
-    );
+    print_speedups(bench, subject, baseline, &[(title, candidate.to_owned())])
+}
+
+/// Prints what each pass adds to the hot job, or for a default what leaving it out does.
+pub fn of_passes(bench: &Bench, subject: &Subject) -> Result<()> {
+    let hot = bench.output(Tool::Relace, subject, Job::Hot)?;
+    let defaults = bench.report(subject, Job::Hot)?.changes;
+    let flags = Pass::ALL.iter().map(|pass| {
+        let is_default = defaults.contains_key(&pass.name().replace('-', "_"));
+        format!(
+            "--{}pass={}",
+            if is_default { "no-" } else { "" },
+            pass.name()
+        )
+    });
+    let flags: Vec<String> = flags.chain(["-split-strategy=cdsplit".into()]).collect();
+    println!("\nSpeed of {} against the hot job", subject.title);
+    let mut candidates = vec![("control: the hot job", hot.clone())];
+    for flag in &flags {
+        let output = bench.scratch.join(format!("{}{flag}", subject.title));
+        let mut command = bench.command(Tool::Relace, subject, Job::Hot)?;
+        let report = output.with_added_extension("json");
+        succeed(
+            command
+                .arg(flag)
+                .arg("-o")
+                .arg(&output)
+                .arg("--report")
+                .arg(&report),
+        )?;
+        if flag.starts_with("--pass") && Report::read(&report)?.changes.keys().eq(defaults.keys()) {
+            println!("  {flag:<34} changes nothing");
+        } else {
+            candidates.push((flag, output));
+        }
+    }
+    print_speedups(bench, subject, &hot, &candidates)
+}
+
+fn print_speedups(
+    bench: &Bench,
+    subject: &Subject,
+    baseline: &Path,
+    candidates: &[(&str, PathBuf)],
+) -> Result<()> {
+    let files: Vec<&Path> = candidates
+        .iter()
+        .map(|it| &*it.1)
+        .chain([baseline])
+        .collect();
+    let rounds = (0..bench.rounds as usize).map(|round| cpu_seconds(bench, subject, &files, round));
+    let rounds = rounds.collect::<Result<Vec<_>>>()?;
+    for (index, (title, _)) in candidates.iter().enumerate() {
+        let mut ratios: Vec<f64> = rounds
+            .iter()
+            .map(|it| it[candidates.len()] / it[index])
+            .collect();
+        ratios.sort_by(f64::total_cmp);
+        println!(
+            "  {title:<34} {:.3}x (median of {} rounds, {:.3} to {:.3})",
+            ratios[ratios.len() / 2],
+            ratios.len(),
+            ratios[0],
+            ratios[ratios.len() - 1],
+        );
+    }
     Ok(())
 }
 
-/// One pair of runs. Each has fresh copies, as where a file lies in memory is worth a percent or two.
-fn speedup(bench: &Bench, subject: &Subject, candidate: &Path, baseline: &Path) -> Result<f64> {
-    let candidate = subject.install(candidate, &bench.scratch)?;
-    let baseline = subject.install(baseline, &bench.scratch)?;
+/// Runs the workload on all `files` at once. Each gets a fresh copy, as where a file lies in memory
+/// is worth a percent or two, and each round another goes first.
+fn cpu_seconds(
+    bench: &Bench,
+    subject: &Subject,
+    files: &[&Path],
+    round: usize,
+) -> Result<Vec<f64>> {
+    let mut files = files.to_vec();
+    let turn = round % files.len();
+    files.rotate_left(turn);
+    let folders = files
+        .iter()
+        .map(|file| subject.install(file, &bench.scratch));
+    let folders = folders.collect::<Result<Vec<_>>>()?;
     let core = last_core()?;
-    let cpu_seconds = |folder: &Path| -> Result<f64> {
+    let measure = |folder: &Path| -> Result<f64> {
         // Children inherit the affinity of the thread that starts them.
         sched_setaffinity(None, &core)?;
         Ok(cost::of(&subject.command(folder, Workload::Measuring))?.cpu_seconds)
     };
-    let [candidate, baseline] = thread::scope(|scope| {
-        let sides = [candidate.path(), baseline.path()];
-        let running = sides.map(|folder| scope.spawn(|| cpu_seconds(folder)));
-        running.map(|side| side.join().expect("measuring does not panic"))
-    });
-    Ok(baseline? / candidate?)
+    let mut seconds = thread::scope(|scope| {
+        let running: Vec<_> = folders
+            .iter()
+            .map(|it| scope.spawn(|| measure(it.path())))
+            .collect();
+        let ended = running
+            .into_iter()
+            .map(|it| it.join().expect("measuring does not panic"));
+        ended.collect::<Result<Vec<_>>>()
+    })?;
+    seconds.rotate_right(turn);
+    Ok(seconds)
 }
 
 fn last_core() -> Result<CpuSet> {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use relace_harness::elf::Elf;
 use relace_harness::process::command_within;
-use relace_harness::relace::{Relace, Report, Tally, WORST_LAYOUT};
+use relace_harness::relace::{ALL_PASSES, Relace, Report, Tally, WORST_LAYOUT};
 
 use crate::{PATIENCE, harmless};
 
@@ -97,7 +97,11 @@ fn rewrite(relace: &Relace, input: &Path, scratch: &Path) -> Result<Outcome> {
             .arg(&output)
             .arg("--report")
             .arg(&report);
-        let ended = command.args(WORST_LAYOUT).args(extra_flags).output()?;
+        let ended = command
+            .args(WORST_LAYOUT)
+            .args(ALL_PASSES)
+            .args(extra_flags)
+            .output()?;
         let message = String::from_utf8_lossy(&ended.stderr);
         match ended.status.code() {
             Some(0) => Ok(None),

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use relace_harness::process::{command_within, stdout_of, succeed};
-use relace_harness::relace::{Relace, WORST_LAYOUT, instrumenting};
+use relace_harness::relace::{ALL_PASSES, Relace, WORST_LAYOUT, instrumenting};
 
 use crate::PATIENCE;
 
@@ -85,7 +85,11 @@ fn compare(relace: &Relace, name: &str, python_tests: &[String], folder: &Path) 
     let flags = if is_instrumented {
         instrumenting(&counts)
     } else {
-        WORST_LAYOUT.iter().map(|&flag| flag.into()).collect()
+        WORST_LAYOUT
+            .iter()
+            .chain(ALL_PASSES)
+            .map(|&flag| flag.into())
+            .collect()
     };
     for file in files {
         let mut rewrite = command_within(PATIENCE, &relace.path);
