@@ -48,7 +48,7 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
             Err(fmt::Error)
         };
     match (written, limited.is_cut) {
-        (_, true) => (limited.text + "…").into(),
+        (_, true) => (limited.text + "...").into(),
         (Ok(()), _) => (limited.text + version).into(),
         (Err(_), _) => symbol.into(),
     }
@@ -72,5 +72,5 @@ fn names_of_both_languages_are_demangled_within_a_limit() {
         .map(|it| format!("S_IS{it}_S{it}_E"));
     let name = format!("_Z1f1pIiiE{}", String::from_iter(doubling));
     let name = demangle(&name);
-    assert!(name.starts_with("f(p<int, int>, p<p<") && name.ends_with('…') && name.len() < 2010);
+    assert!(name.starts_with("f(p<int, int>, p<p<") && name.ends_with("...") && name.len() < 2010);
 }

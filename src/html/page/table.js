@@ -43,7 +43,7 @@ class FunctionTable {
       calls: column(),
       instructions: column(),
     };
-    /** @type {{ first: number, names: string, starts: number[] }[]} The chunks unpacked so far. */
+    /** @type {Names[]} The chunks unpacked so far. */
     this.chunks = [];
     /** @type {Promise<void>[]} Settled as each chunk is there. */
     this.arrivals = [];
@@ -57,7 +57,6 @@ class FunctionTable {
     this.page = 0;
     /** Counts searches, so that one which is overtaken stops. */
     this.searches = 0;
-    this.isSearching = false;
     this.input = /** @type {HTMLInputElement} */ (byId("search"));
     this.filter = /** @type {HTMLSelectElement} */ (byId("fate-filter"));
     this.sorters = Array.from(byId("table").querySelectorAll("button"));
@@ -118,45 +117,61 @@ class FunctionTable {
     byId("functions").scrollIntoView();
   }
 
-  /** @returns {(row: number) => boolean} */
-  matcher() {
+  /**
+   * Reads the controls. The result calls `found` with each row of a chunk that matches them.
+   * @returns {(chunk: Names, found: (row: number) => void) => void}
+   */
+  scanner() {
     const { address, size, output, fate } = this.columns;
     const [query, wanted] = [this.input.value.trim(), this.filter.value];
     const allowed = this.fates.map(({ name }, number) => {
       const group = name === "left" || name === "pinned" ? name : "moved";
       return ["all", group, String(number)].includes(wanted);
     });
-    if (/^0x[0-9a-f]+$/i.test(query)) {
-      const place = Number(query);
-      this.words = [];
-      return (row) => allowed[fate[row]] && ((address[row] <= place && place < address[row] + size[row]) || (place > 0 && output[row] === place));
-    }
-    this.words = query.split(/\s+/).filter(Boolean).map(literal);
-    const patterns = this.words.map((word) => new RegExp(word, "i"));
-    return (row) => allowed[fate[row]] && patterns.every((pattern) => pattern.test(this.name(row)));
+    const place = /^0x[0-9a-f]+$/i.test(query) ? Number(query) : 0;
+    const isAtPlace = (/** @type {number} */ row) => (address[row] <= place && place < address[row] + size[row]) || output[row] === place;
+    const words = place ? [] : query.split(/\s+/).filter(Boolean);
+    this.words = words.sort((a, b) => b.length - a.length).map(literal);
+    const [longest, ...others] = this.words.map((word, index) => new RegExp(word, index ? "i" : "gi"));
+    return ({ first, names, starts }, found) => {
+      for (let index = 0; index < starts.length - 1; index++) {
+        if (longest) {
+          // One search of the whole text passes over all the names that lack the longest word.
+          longest.lastIndex = starts[index];
+          if (!longest.test(names)) return;
+          while (starts[index + 1] < longest.lastIndex) index++;
+        }
+        const row = first + index;
+        if (allowed[fate[row]] && (!place || isAtPlace(row)) && others.every((word) => word.test(this.name(row)))) found(row);
+      }
+    };
   }
 
   async search() {
-    const [number, matches] = [++this.searches, this.matcher()];
+    const [number, scan] = [++this.searches, this.scanner()];
     const isInFirstOrder = this.order.column === this.firstOrder.column && this.order.isAscending === this.firstOrder.isAscending;
     const found = new Uint32Array(this.summary.listed);
-    let [length, pause] = [0, performance.now() + TIME_SLICE];
-    [this.page, this.isSearching] = [0, true];
+    let [length, shown, pause] = [0, 0, performance.now() + TIME_SLICE];
+    this.page = 0;
+    byId("table").setAttribute("aria-busy", "true");
     for (const [index, arrival] of this.arrivals.entries()) {
-      if (index > 0 && (performance.now() > pause || index >= this.chunks.length) && number === this.searches) {
-        if (isInFirstOrder) this.matches = found.subarray(0, length);
-        this.show();
+      if (index > 0 && (performance.now() > pause || index >= this.chunks.length)) {
+        if (isInFirstOrder && shown < Math.min(length, ROWS_PER_PAGE)) {
+          [this.matches, shown] = [found.subarray(0, length), length];
+          this.show();
+        }
+        byId("status").textContent = `Searching… ${count(length)} so far`;
         await giveWay();
         pause = performance.now() + TIME_SLICE;
       }
       await arrival;
       if (number !== this.searches) return;
-      const { first, starts } = this.chunks[index];
-      for (let row = first; row < first + starts.length - 1; row++) if (matches(row)) found[length++] = row;
+      scan(this.chunks[index], (row) => (found[length++] = row));
     }
     this.matches = isInFirstOrder ? found.subarray(0, length) : this.sorted(found.subarray(0, length));
-    this.isSearching = false;
+    this.page = 0;
     this.show();
+    byId("table").setAttribute("aria-busy", "false");
   }
 
   /**
@@ -211,9 +226,7 @@ class FunctionTable {
     const [start, total] = [this.page * ROWS_PER_PAGE, this.matches.length];
     const rows = Array.from(this.matches.subarray(start, start + ROWS_PER_PAGE));
     byId("rows").replaceChildren(...rows.map((row) => this.element(row)));
-    const status = total ? `${count(start + 1)}–${count(start + rows.length)} of ${counted(total, "function")}` : "No function matches";
-    byId("status").textContent = this.isSearching ? `Searching… ${count(total)} so far` : status;
-    byId("table").setAttribute("aria-busy", String(this.isSearching));
+    byId("status").textContent = total ? `${count(start + 1)}–${count(start + rows.length)} of ${counted(total, "function")}` : "No function matches";
     byId("previous").toggleAttribute("disabled", start === 0);
     byId("next").toggleAttribute("disabled", start + ROWS_PER_PAGE >= total);
     for (const button of this.sorters) {

@@ -1,4 +1,4 @@
-// The JSON that `src/html/mod.rs` embeds.
+// The JSON that `src/html/mod.rs` embeds, and what the scripts make of it.
 
 interface Tally {
   functions: number;
@@ -54,5 +54,12 @@ type Column = "address" | "size" | "fate" | "output" | "fragments" | "calls" | "
 
 /** Each name ends with a line break. */
 type Chunk = Record<Column, number[]> & { names: string };
+
+/** The names of the rows from `first` on. `starts` has where each begins, and then the end. */
+interface Names {
+  first: number;
+  names: string;
+  starts: number[];
+}
 
 declare var DecompressionStream: { new (format: "deflate"): TransformStream<Uint8Array, Uint8Array> };
