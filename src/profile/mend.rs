@@ -33,7 +33,8 @@ fn branch_at<'a>(survey: &'a Survey, address: u64) -> Option<(&'a Site, u64)> {
     Some((code.sites_at(address).find(is_branch)?, code.address))
 }
 
-/// The edges that `branch` stands for, if it was steered past blocks that are only a jump.
+/// The edges that `branch` stands for: several if it was steered past blocks that are only a jump.
+/// `None` leaves it as it is.
 fn restore_jumps(survey: &Survey, branch: Branch) -> Option<Vec<Branch>> {
     let (site, function) = branch_at(survey, branch.from)?;
     let falls_to = (site.kind != SiteKind::Jump).then_some(function + u64::from(site.end()));
@@ -54,14 +55,21 @@ fn restore_jumps(survey: &Survey, branch: Branch) -> Option<Vec<Branch>> {
         None
     };
     let detours = falls_to.into_iter().chain([site.target(function)]);
-    let starts_function = |address| survey.input.functions.starting_at(address).is_some();
-    // A tail call of a function that was folded arrives at its twin.
+    let functions = &survey.input.functions;
     let to = site.target(function);
-    let folded = || {
-        (starts_function(to) && starts_function(branch.to)).then(|| vec![Branch { to, ..branch }])
+    let otherwise = || match functions.containing(branch.to) {
+        _ if !functions.is_code(to) => None,
+        // A tail call of a function that was folded arrives at its twin.
+        Some(id) if functions[id].address == branch.to && functions.starting_at(to).is_some() => {
+            Some(vec![Branch { to, ..branch }])
+        }
+        // A branch that the rewrite added was taken for this one, which lay just before it.
+        Some(id) if functions[id].address == function => {
+            let code = survey.summaries.decoded(id);
+            code.starts_instruction(branch.to).then(Vec::new)
+        }
+        _ => None,
     };
-    detours
-        .filter_map(detour)
-        .min_by_key(Vec::len)
-        .or_else(folded)
+    let shortest = detours.filter_map(detour).min_by_key(Vec::len);
+    shortest.or_else(otherwise)
 }

@@ -40,7 +40,10 @@ fn static_probes_are_hit_as_often_as_in_the_input() -> Result<()> {
         assert_eq!(hits(desk, "twins")?, expected);
         desk.run("objcopy --remove-relocations=.text --remove-relocations=.init twins bare")?;
         for input in ["twins", "bare"] {
-            for layout in twins::layouts() {
+            for layout in twins::layouts()
+                .into_iter()
+                .chain([twins::with_passes(&[])])
+            {
                 desk.run(&format!("relace {input} -o new {layout}"))?;
                 assert_eq!(hits(desk, "new")?, expected, "{input} {layout}");
             }
@@ -97,7 +100,9 @@ fn pseudo_probes_lie_at_the_copies_of_their_instructions() -> Result<()> {
             twins::executions(&twins::steps(desk, "twins")?),
         );
         assert!(before.len() > 50 && before.keys().any(|it| it.contains("Inlined")));
-        for layout in twins::layouts() {
+        // Folded functions would share their probes' counts.
+        let promoting = twins::with_passes(&["-icf"]);
+        for layout in twins::layouts().iter().chain([&promoting]) {
             let said = messages(&mut desk.command(&format!("relace twins -o new {layout}")))?;
             assert!(!said.contains("pseudo_probe"), "{said}");
             let new = Elf::read(&desk.path("new"))?;
@@ -106,13 +111,25 @@ fn pseudo_probes_lie_at_the_copies_of_their_instructions() -> Result<()> {
                 twins::executions(&twins::steps(desk, "new")?),
             );
             assert!(after.keys().all(|probe| before.contains_key(probe)));
+            let is_doubled = |(probe, copies): (&String, &Vec<u64>)| {
+                let calls = copies.iter().filter_map(|&it| decode(&new, it).ok());
+                let direct = calls.filter(|it| it.is_call_near()).count();
+                probe.contains("IndirectCall") && direct > 0 && copies.len() == 2 * direct
+            };
+            assert_eq!(
+                after.iter().any(is_doubled),
+                layout == &promoting,
+                "{after:x?}"
+            );
             for (probe, addresses) in &before {
                 let instructions = addresses.iter().map(|&it| decode(&old, it));
                 let mnemonics = instructions
                     .map(|it| Ok(it?.mnemonic()))
                     .collect::<Result<Vec<_>>>()?;
                 let may_vanish = |it: &Mnemonic| matches!(it, Mnemonic::Jmp | Mnemonic::Nop);
-                if mnemonics.iter().any(may_vanish) && !probe.contains("Call") {
+                if mnemonics.iter().any(may_vanish)
+                    && (!probe.contains("Call") || layout == &promoting)
+                {
                     continue;
                 }
                 let copies = after.get(probe).with_context(|| format!("lost {probe}"))?;

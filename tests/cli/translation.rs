@@ -22,7 +22,13 @@ fn record(desk: &Desk, program: &str) -> Result<()> {
     );
     let (mut samples, mut stacks) = (String::new(), BTreeMap::<String, u64>::new());
     for (address, count) in twins::executions(&steps) {
-        writeln!(samples, "S {address:x} {count}")?;
+        // Those that a layout adds count for the instruction before them.
+        if !matches!(
+            decode(&file, address)?.mnemonic(),
+            Mnemonic::Jmp | Mnemonic::Nop
+        ) {
+            writeln!(samples, "S {address:x} {count}")?;
+        }
     }
     let mut start = 0;
     for [from, to] in steps {
@@ -88,7 +94,7 @@ fn block_counts(desk: &Desk, profile: &str) -> Result<BTreeMap<(String, u64), u6
             counts.extend(blocks.map(|(id, count)| ((function.name.clone(), id), count)));
         }
     }
-    assert!(counts.len() > 30, "{counts:?}");
+    assert!(counts.len() > 20, "{counts:?}");
     Ok(counts)
 }
 
@@ -111,9 +117,7 @@ fn lasting_samples(desk: &Desk, profile: &str) -> Result<Vec<String>> {
             .context("no such symbol")?;
         let address = symbol.range.start + u64::from_str_radix(offset, 16)?;
         let instruction = decode(&file, address)?;
-        if instruction.flow_control() == FlowControl::Call
-            || instruction.memory_size().size() > 0 && instruction.mnemonic() != Mnemonic::Nop
-        {
+        if instruction.flow_control() != FlowControl::UnconditionalBranch {
             lines.push(line.to_owned());
         }
     }
@@ -143,6 +147,33 @@ fn recordings_of_an_output_give_the_profile_of_the_input() -> Result<()> {
             assert!(desk.read("bolts.fdata")?.starts_with("boltedcollection"));
             assert_eq!(block_counts(desk, "bolts.fdata")?, blocks, "{layout}");
         }
+        Ok(())
+    })
+}
+
+#[test]
+fn recordings_of_an_output_of_all_passes_fit_the_input() -> Result<()> {
+    at_desk(&[], |desk| {
+        twins::build(desk, "gcc")?;
+        record(desk, "twins")?;
+        desk.run(&format!(
+            "relace twins -o new -enable-bat {}",
+            twins::with_passes(&[])
+        ))?;
+        record(desk, "new")?;
+        desk.run("relace convert new -p new.stacks -o back.fdata")?;
+        // Folded and inlined functions lose their own counts, but their caller keeps its.
+        let [mut back, mut truth] = [
+            block_counts(desk, "back.fdata")?,
+            block_counts(desk, "twins.stacks")?,
+        ];
+        for counts in [&mut back, &mut truth] {
+            counts.retain(|(name, _), _| name.starts_with("work"));
+        }
+        assert_eq!(back, truth);
+        desk.run("relace convert new -p new.samples -o back.fdata")?;
+        let said = desk.run("relace twins -o again -data back.fdata")?;
+        assert!(said.contains("100.0% of its counts used"), "{said}");
         Ok(())
     })
 }

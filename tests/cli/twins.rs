@@ -6,7 +6,7 @@ use std::fs;
 use anyhow::Result;
 use iced_x86::{Decoder, Instruction};
 use relace_harness::elf::Elf;
-use relace_harness::relace::{BEST_LAYOUT, WORST_LAYOUT};
+use relace_harness::relace::{ALL_PASSES, BEST_LAYOUT, WORST_LAYOUT};
 
 use crate::desk::Desk;
 
@@ -29,6 +29,13 @@ pub fn layouts() -> [String; 3] {
     let best = format!("-data twins.fdata {}", BEST_LAYOUT.join(" "));
     let reusing = format!("{best} -use-old-text");
     [best, WORST_LAYOUT.join(" "), reusing]
+}
+
+/// The best layout with every pass but those in `without`.
+pub fn with_passes(without: &[&str]) -> String {
+    let passes = ALL_PASSES.iter().filter(|it| !without.contains(it));
+    let [best, ..] = layouts();
+    passes.fold(best, |flags, pass| format!("{flags} {pass}"))
 }
 
 pub fn decode(file: &Elf, address: u64) -> Result<Instruction> {
