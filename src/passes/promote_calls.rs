@@ -86,9 +86,11 @@ pub(super) fn promote_calls(
                     it.past_slot(draft.arena, Departure::Call, address)
                         .is_none()
                 })
-                && let Some(usual) = heat.leaving(address..end).iter().max_by_key(|it| it.count)
+                && let Some(usual) = (heat.leaving(address..end).iter())
+                    // A call that ends its block also has the record of running into the next.
+                    .filter(|it| survey.input.functions.starting_at(it.to).is_some())
+                    .max_by_key(|it| it.count)
                 && is_usual(usual.count, draft.count(index))
-                && survey.input.functions.starting_at(usual.to).is_some()
                 && x86::flag_fate(|it| file.bytes_from(it), end) != FlagFate::Read
                 && let Some(guard) = x86::guard(
                     draft.arena,

@@ -119,7 +119,7 @@ fn pseudo_probes_lie_at_the_copies_of_their_instructions() -> Result<()> {
             assert_eq!(
                 after.iter().any(is_doubled),
                 layout == &promoting,
-                "{after:x?}"
+                "{layout}"
             );
             for (probe, addresses) in &before {
                 let instructions = addresses.iter().map(|&it| decode(&old, it));

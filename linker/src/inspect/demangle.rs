@@ -35,6 +35,14 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
         return symbol.into();
     }
     let (name, version) = symbol.split_at(symbol.find('@').unwrap_or(symbol.len()));
+    // These suffixes only keep the names of static functions apart.
+    let suffix = [".__uniq.", ".llvm."]
+        .iter()
+        .filter_map(|it| name.find(it))
+        .min();
+    let name = suffix
+        .filter(|_| !name.contains(".cold"))
+        .map_or(name, |start| &name[..start]);
     let mut limited = Limited::default();
     // Rust's older scheme is a subset of C++'s, which ends in a hash.
     let rust = rustc_demangle::try_demangle(name).ok();
@@ -62,6 +70,7 @@ fn names_of_both_languages_are_demangled_within_a_limit() {
         ("_Z1fv.cold", "f() [clone .cold]"),
         ("_Z1fv@@V1", "f()@@V1"),
         ("_Z1fIiEPT_v", "f<int>()"),
+        ("_ZL1fv.__uniq.1038920258242924", "f()"),
         ("_Zebra", "_Zebra"),
     ] {
         assert_eq!(demangle(symbol), name);
