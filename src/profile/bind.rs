@@ -76,7 +76,12 @@ impl Profile {
             .into_par_iter()
             .map(|id| match self.names.get(id) {
                 name if name.ends_with(b"@PLT") => Binding::Outside,
-                name => names.symbol(name).map_or(Binding::Unknown, Binding::of),
+                name => match names.symbol(name) {
+                    Some(symbol) => Binding::of(symbol),
+                    // perf2bolt leaves the jump over an old entry under its name in the output.
+                    None if memmem::find(name, b".org.0/").is_some() => Binding::Outside,
+                    None => Binding::Unknown,
+                },
             })
             .collect();
         self.bind_renamed(names, &mut bindings);

@@ -133,8 +133,6 @@ fn recordings_of_an_output_give_the_profile_of_the_input() -> Result<()> {
         let blocks = block_counts(desk, "twins.stacks")?;
         desk.run("relace convert twins -p twins.samples -o true.fdata")?;
         let samples = lasting_samples(desk, "true.fdata")?;
-        desk.run("perf2bolt twins --pa -p twins.stacks -o bolts.fdata")?;
-        let bolts_blocks = block_counts(desk, "bolts.fdata")?;
         for layout in twins::layouts() {
             desk.run(&format!(
                 "relace twins -o new -enable-bat --verify {layout}"
@@ -147,7 +145,7 @@ fn recordings_of_an_output_give_the_profile_of_the_input() -> Result<()> {
 
             desk.run("perf2bolt new --pa -p new.stacks -o bolts.fdata")?;
             assert!(desk.read("bolts.fdata")?.starts_with("boltedcollection"));
-            assert_eq!(block_counts(desk, "bolts.fdata")?, bolts_blocks, "{layout}");
+            assert_eq!(block_counts(desk, "bolts.fdata")?, blocks, "{layout}");
         }
         Ok(())
     })
