@@ -130,6 +130,8 @@ impl Rewritten {
 
 fn instruction_starts(file: &Path) -> Result<BTreeSet<u64>> {
     let mut objdump = command_for(file, "llvm-objdump")?;
+    // It would take an installed debug file in place of a stripped one, and find no code.
+    objdump.arg("--debug-file-directory=/dev/null");
     let listing = stdout_of(objdump.args(["-d", "--no-show-raw-insn"]).arg(file))?;
     let address = |line: &str| u64::from_str_radix(line.split_once(':')?.0.trim(), 16).ok();
     Ok(listing.lines().filter_map(address).collect())

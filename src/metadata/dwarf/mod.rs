@@ -272,6 +272,13 @@ impl DebugInput {
                 .filter_map(|name| Some(sources.find(name)?.unchanged())),
         );
 
+        // What readelf makes of a unit depends on which sections it has met before.
+        sections.sort_by_key(|new| {
+            let mut old = sources.list.iter();
+            old.position(|it| it.header.name == new.header.name)
+                .unwrap_or(usize::MAX)
+        });
+
         let mut files = Vec::new();
         if let Some(package) = split.package {
             let file = OutputFile::create(&self.output.with_added_extension("dwp"))?;

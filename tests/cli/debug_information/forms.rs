@@ -21,6 +21,11 @@ fn check(desk: &Desk, sections: &[&str]) -> Result<()> {
             assert!(elf.section(name).is_some(), "{file:?} lacks {name}");
         }
     }
+    let order = |file| -> Result<Vec<String>> {
+        let names = Elf::read(file)?.sections.into_iter().map(|it| it.name);
+        Ok(names.filter(|it| it.starts_with(".debug")).collect())
+    };
+    assert!(order(&rewritten.output)?.starts_with(&order(&rewritten.input)?));
     assert!(rewritten.check()? > 150);
     Ok(())
 }
