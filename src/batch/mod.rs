@@ -241,6 +241,17 @@ fn prepare(
     journal: &mut Journal,
     dry_run: bool,
 ) -> Result<Vec<BatchFile>> {
+    for (name, _) in tree.folders.iter().skip(1) {
+        let is_foreign = |name: &Path| {
+            let found = fs::symlink_metadata(output.join(name));
+            !journal.earlier.contains_key(name) && found.is_ok_and(|it| !it.is_dir())
+        };
+        ensure!(
+            !is_foreign(name),
+            "{} stands where a folder belongs, and no batch made it; remove it first",
+            output.join(name).display()
+        );
+    }
     let present: HashSet<&PathBuf> = tree.paths().collect();
     let gone = (journal.earlier.keys()).filter(|name| !present.contains(name));
     let mut gone: Vec<PathBuf> = gone.cloned().collect();

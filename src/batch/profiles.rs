@@ -73,7 +73,7 @@ impl<'tree> Profiles<'tree> {
         Ok(())
     }
 
-    /// The profiles of `entry`: by path, or else by file name, or else by build id.
+    /// The profiles of `entry`: by path, or else by file name, build id or a link to it.
     pub(super) fn of(&self, entry: &Entry) -> Vec<PathBuf> {
         if entry.kind == Kind::Other {
             return Vec::new();
@@ -84,6 +84,10 @@ impl<'tree> Profiles<'tree> {
         let bare = entry.names.iter().map(|name| Path::new(file_name(name)));
         let bare = bare.filter(|name| !self.namesakes[name.as_os_str()].contains(name));
         let by_file_name: Vec<usize> = bare.flat_map(named).collect();
+        let links = entry.aliases.iter();
+        let links = links.flat_map(|name| [name.as_path(), Path::new(file_name(name))]);
+        let links = links.filter(|name| !self.namesakes.contains_key(name.as_os_str()));
+        let by_link: Vec<usize> = links.flat_map(named).collect();
         let by_id = (entry.build_id.as_ref()).and_then(|id| self.by_build_id.get(id));
 
         let id = |index: usize| self.found[index].build_id.as_deref();
@@ -97,6 +101,7 @@ impl<'tree> Profiles<'tree> {
             select(&by_path, &fits),
             select(&by_file_name, &fits),
             by_id.cloned().unwrap_or_default(),
+            select(&by_link, &fits),
             select(&[by_path, by_file_name].concat(), &is_orphan),
         ];
         let mut chosen = (choices.into_iter().find(|it| !it.is_empty())).unwrap_or_default();

@@ -25,6 +25,8 @@ pub(super) struct Tree {
 pub(super) struct Entry {
     /// Never empty.
     pub(super) names: Vec<PathBuf>,
+    /// The symbolic links of the tree that lead to it.
+    pub(super) aliases: Vec<PathBuf>,
     pub(super) metadata: Metadata,
     pub(super) kind: Kind,
     pub(super) build_id: Option<Vec<u8>>,
@@ -34,8 +36,8 @@ pub(super) struct Entry {
 pub(super) enum Kind {
     /// An x86-64 executable or shared library, sound or not.
     Binary,
-    /// Another ELF file. It is tried only if a profile has its name, as its header may be damaged.
-    OtherElf,
+    /// Perhaps a binary with a damaged header. It is tried only if a profile has its name.
+    Doubtful,
     Other,
 }
 
@@ -54,6 +56,7 @@ impl Tree {
                         Some(entry) => entry.names.push(name),
                         None => tree.entries.push(Entry {
                             names: vec![name],
+                            aliases: Vec::new(),
                             metadata,
                             kind: Kind::Other,
                             build_id: None,
@@ -67,7 +70,20 @@ impl Tree {
             }
         }
         let files = (tree.entries.par_iter_mut()).filter(|entry| entry.metadata.is_file());
-        files.for_each(|entry| (entry.kind, entry.build_id) = identify(&top.join(&entry.names[0])));
+        files.for_each(|entry| (entry.kind, entry.build_id) = identify(top, entry));
+        for index in 0..tree.entries.len() {
+            let link = Some(&tree.entries[index]).filter(|it| it.metadata.is_symlink());
+            let found = link.and_then(|link| {
+                let target = top.join(&link.names[0]).metadata().ok()?;
+                Some((
+                    *by_inode.get(&(target.dev(), target.ino()))?,
+                    link.names.clone(),
+                ))
+            });
+            if let Some((target, names)) = found {
+                tree.entries[target].aliases.extend(names);
+            }
+        }
         tree
     }
 
@@ -79,16 +95,22 @@ impl Tree {
 }
 
 /// A file that cannot be read fails later, when it is copied.
-fn identify(path: &Path) -> (Kind, Option<Vec<u8>>) {
+fn identify(top: &Path, entry: &Entry) -> (Kind, Option<Vec<u8>>) {
+    let path = &top.join(&entry.names[0]);
     let mut start = Vec::new();
     let read = File::open(path).and_then(|file| file.take(20).read_to_end(&mut start));
     if read.is_err() || !start.starts_with(&ELFMAG) {
-        return (Kind::Other, None);
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let looks_linked = entry.metadata.mode() & 0o111 != 0 || name.contains(".so");
+        return match looks_linked && !start.starts_with(b"#!") {
+            true => (Kind::Doubtful, None),
+            false => (Kind::Other, None),
+        };
     }
     let half = |at: usize| Some(u16::from_le_bytes(*start.get(at..)?.first_chunk()?));
     let is_linked = [Some(ET_EXEC.0), Some(ET_DYN.0)].contains(&half(16));
     if !(is_linked && start[4..6] == [2, 1] && half(18) == Some(EM_X86_64.0)) {
-        return (Kind::OtherElf, None);
+        return (Kind::Doubtful, None);
     }
     let bytes = MappedFile::open(path).ok();
     let has_code = |section: &Section| section.is_executable() && !section.data.is_empty();

@@ -179,7 +179,7 @@ fn parse_as(command: Command, arguments: Vec<OsString>) -> Result<Request, clap:
     };
     let complete = bolt_flags::accept(command.clone(), bolt_flags);
     let arguments = match name {
-        "optimize" => [optimize::default_flags(), arguments].concat(),
+        "optimize" => [optimize::default_flags(&arguments), arguments].concat(),
         _ => arguments,
     };
     let given = normalise::respell(arguments, &complete);

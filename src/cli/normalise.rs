@@ -88,11 +88,11 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given>
     respelt
 }
 
-/// Whether the switch `name` stands before any `--`.
+/// Whether the flag `name` stands before any `--`.
 pub(super) fn has_flag(arguments: &[OsString], name: &str) -> bool {
     let flags = arguments.iter().take_while(|&word| word != "--");
     let mut flags = flags.filter_map(|word| word.to_str()?.strip_prefix('-'));
-    flags.any(|flag| flag.trim_start_matches('-') == name)
+    flags.any(|flag| flag.trim_start_matches('-').split('=').next() == Some(name))
 }
 
 /// The flag of `grammar` that has this name or alias, given without dashes.

@@ -6,12 +6,12 @@ use std::sync::RwLock;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, Args};
-use relace::{OptimizeOptions, Options, Progress};
+use relace::{FunctionOrder, OptimizeOptions, Options, Progress};
 
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::{RewriteFlags, Switch, on_or_off};
 use super::side_file::{SideFile, refuse_overwriting};
-use super::{messages, signals, summary};
+use super::{messages, normalise, signals, summary};
 
 const EXAMPLES: &str = "\
 It applies the best layout and keeps the debug information, unless flags say otherwise.
@@ -60,9 +60,14 @@ fn adapt(flag: Arg) -> Arg {
     }
 }
 
-/// The flags that stand before the user's own, here and in a batch.
-pub(super) fn default_flags() -> Vec<OsString> {
-    let flags = Options::recommended().normalised();
+/// The flags that stand before the user's own `arguments`, here and in a batch.
+pub(super) fn default_flags(arguments: &[OsString]) -> Vec<OsString> {
+    let mut options = Options::recommended();
+    // A list of functions chooses the order only where no flag does.
+    if normalise::has_flag(arguments, "function-order") {
+        options.function_order = FunctionOrder::default();
+    }
+    let flags = options.normalised();
     flags.split_whitespace().map(OsString::from).collect()
 }
 

@@ -210,7 +210,7 @@ fn a_file_that_fails_is_copied_and_the_rest_go_on() -> Result<()> {
     with_tree(|desk| {
         shell(
             desk,
-            "head -c 3000 app >tree/cut; head -c 9 app >tree/stub; cp tree/cut tree/idle",
+            "head -c 3000 app >tree/cut; head -c 3 app >tree/stub; chmod +x tree/stub; cp tree/cut tree/idle",
         )?;
         for name in ["app", "cut", "stub"] {
             desk.write(&format!("profiles/{name}.fdata"), PROFILE)?;
@@ -218,6 +218,9 @@ fn a_file_that_fails_is_copied_and_the_rest_go_on() -> Result<()> {
         let expected = ["rewritten bin/app", "failed cut", "failed stub"];
         assert_eq!(without_copies(batch(desk, "", 1)?), expected);
         assert_eq!(changed(desk)?, ["bin/app: content", "bin/twin: content"]);
+        assert_eq!(batch(desk, "", 1)?, expected[1..]);
+
+        shell(desk, "mv profiles/app.fdata profiles/link.fdata")?;
         assert_eq!(batch(desk, "", 1)?, expected[1..]);
 
         desk.write("profiles/app.fdata", "nonsense")?;
@@ -299,6 +302,7 @@ fn a_manifest_gives_flags_by_pattern_however_it_was_saved() -> Result<()> {
 #[test]
 fn mistakes_are_refused_before_anything_is_written() -> Result<()> {
     with_tree(|desk| {
+        shell(desk, "mkdir taken; ln -s ../tmp taken/bin")?;
         let before = snapshot(&desk.folder)?;
         for (flags, cause) in [
             ("tree -o tree/data/new -lite=0", "overlap"),
@@ -307,6 +311,12 @@ fn mistakes_are_refused_before_anything_is_written() -> Result<()> {
             ("app -o new -lite=0", "cannot list app"),
             ("tree -o app -lite=0", "cannot make the folder"),
             ("tree -o new", "--profiles"),
+            (
+                "tree -o new -lite=0 --report tree/bin/link",
+                "would overwrite",
+            ),
+            ("tree -o new --profiles . --report app", "would overwrite"),
+            ("tree -o taken -lite=0", "no batch made it"),
             ("tree -o new --profiles missing", "missing"),
             ("tree -o new -data app", "--profiles"),
             ("tree -o new -lite=0 --address-map map", "single binary"),

@@ -79,6 +79,7 @@ fn a_run_that_fails_is_no_figure() -> Result<()> {
             ("app --peer true", "wrote no output"),
             ("app --peer ./absent", "cannot start"),
             ("app --compare other", "not a saved run"),
+            ("app --plot other --compare other", "would overwrite"),
             ("app --plot app", "would overwrite"),
         ] {
             expect_refusal(&mut desk.command(&format!("relace bench {flags}")), cause)?;

@@ -32,13 +32,11 @@ Examples:
 const OWN_FLAGS: [&str; 6] = [
     "profiles", "manifest", "dry-run", "memory", "state", "report",
 ];
-/// Each names a file that only one binary could use.
-const SINGLE_FLAGS: [&str; 5] = [
-    "w",
-    "address-map",
-    "instrumentation-file",
-    "debug-file",
-    "dwp",
+/// Each reads or writes something that concerns only one binary.
+#[rustfmt::skip]
+const SINGLE_FLAGS: [&str; 14] = [
+    "w", "address-map", "instrumentation-file", "debug-file", "dwp", "report", "check",
+    "dump-graph", "dump-after", "dump-format", "link-map", "map", "link-stats", "stats",
 ];
 
 #[derive(Args, Debug)]
@@ -98,9 +96,7 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
         flags.profiles.is_some() || base.lite == Some(false) || !rules.is_empty(),
         "name the folder of profiles with --profiles, or give -lite=0 to rewrite without any"
     );
-    if let Some((report, manifest)) = flags.rewrite.report.as_ref().zip(flags.manifest.as_ref()) {
-        refuse_overwriting("--report", report, &[("the manifest", manifest)])?;
-    }
+    refuse_clashes(flags)?;
     let report_file = SideFile::check_given("the report", flags.rewrite.report.as_deref())?;
 
     let mut options = BatchOptions::default();
@@ -134,15 +130,38 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
     conclude(&report, report_file)
 }
 
+/// The report may replace no file that the batch reads.
+fn refuse_clashes(flags: &BatchFlags) -> Result<()> {
+    let Some(report) = &flags.rewrite.report else {
+        return Ok(());
+    };
+    let mut files = Vec::from_iter(flags.rewrite.side_inputs());
+    files.extend(flags.manifest.iter().map(|path| ("the manifest", path)));
+    files.extend(flags.state.iter().map(|path| ("the state", path)));
+    refuse_overwriting("--report", report, &files)?;
+    let lies_in = |folder: &PathBuf| match (report.canonicalize(), folder.canonicalize()) {
+        (Ok(report), Ok(folder)) => report.is_file() && report.starts_with(folder),
+        _ => false,
+    };
+    let is_json = report.extension().is_some_and(|it| it == "json");
+    ensure!(
+        !lies_in(&flags.rewrite.input) && (is_json || !flags.profiles.iter().any(lies_in)),
+        "--report {} would overwrite a file of the input or a profile",
+        report.display()
+    );
+    Ok(())
+}
+
 /// The defaults of `optimize`, then the `common` flags, then those of the `rules`. With the notes.
 fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<(Options, Vec<String>)> {
+    let own = rules
+        .iter()
+        .flat_map(|rule| &rule.flags)
+        .map(OsString::from);
+    let given = Vec::from_iter(common.iter().cloned().chain(own));
     let parse = |defaults: Vec<OsString>| {
-        let start = ["relace", "in", "-o", "out"]
-            .map(OsString::from)
-            .into_iter();
-        let own = rules.iter().flat_map(|rule| &rule.flags);
-        let words = start.chain(defaults).chain(common.iter().cloned());
-        let request = super::parse(words.chain(own.map(OsString::from)));
+        let start = ["relace", "in", "-o", "out"].map(OsString::from);
+        let request = super::parse([start.to_vec(), defaults, given.clone()].concat());
         let request = request.map_err(|error| anyhow!(messages::without_usage(&error)))?;
         if let Some(single) = request.given.iter().find(|it| it.is_any(&SINGLE_FLAGS)) {
             anyhow::bail!("-{} is for a single binary, not a batch", single.name);
@@ -154,13 +173,17 @@ fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<(Options, Vec<Str
     };
     match parse(Vec::new())? {
         counting if counting.0.instrumentation.is_some() => Ok(counting),
-        _ => parse(optimize::default_flags()),
+        _ => parse(optimize::default_flags(&given)),
     }
 }
 
 fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> Result<()> {
     for profile in &report.unused_profiles {
         messages::warn(&format!("no binary goes with the profile {profile}"));
+    }
+    let is_idle = |action| matches!(action, BatchAction::Copied | BatchAction::Removed);
+    if report.files.iter().all(|file| is_idle(file.action)) {
+        messages::warn("no binary has a profile, so everything is only copied");
     }
     // Most warnings hold for many files at once.
     let mut warnings: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
@@ -219,6 +242,11 @@ fn files_get_the_defaults_of_optimize_unless_flags_say_otherwise() {
         format!("{:?}", Options::recommended())
     );
     assert_eq!(options(&["-split-functions=0"]).split, None);
+    let ordered = options(&[
+        "-function-order",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/.gitignore"),
+    ]);
+    assert_ne!(ordered.function_order, options(&[]).function_order);
     assert_eq!(options(&["-instrument"]).split, None);
     assert_eq!([size("1.5G"), size("512 MiB")], [Ok(3 << 29), Ok(1 << 29)]);
     assert!(size("8").is_err() && size("G").is_err());

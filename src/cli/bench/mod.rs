@@ -81,9 +81,10 @@ pub(super) fn run(flags: &BenchFlags, given: &[Given]) -> Result<()> {
     for (flag, path) in [("--report", report), ("--plot", &flags.plot)] {
         if let Some(path) = path {
             refuse_overwriting(flag, path, &files)?;
-            files.extend(flags.compare.iter().map(|it| ("the saved run", it)));
             files.push(("the figures", path));
         }
+        // Only newer figures may replace these.
+        files.extend(flags.compare.iter().map(|it| ("the saved run", it)));
     }
     let json_file = SideFile::check_given("the figures", report.as_deref())?;
     let plot_file = SideFile::check_given("the plot", flags.plot.as_deref())?;
