@@ -36,7 +36,7 @@ fn a_program_is_laid_out_by_all_its_training_runs() -> Result<()> {
         assert_eq!(desk.run("./fast")?, expected);
         assert_eq!(desk.reported("walk")?.count, 3 * 7);
         assert_eq!(desk.reported("spin")?.fragments, 2);
-        assert_eq!(desk.reported("never_called")?.fate, "left");
+        assert_eq!(desk.reported("never_called")?.count, 0);
         assert!(desk.read("kept")?.contains("1 walk f 1 walk 3 0 189\n"));
         assert!(fs::read(desk.path("app"))? == before);
         let files = ["app", "fast", "kept", "lopsided.c", "report.json", "tmp"];

@@ -62,12 +62,11 @@ fn check(desk: &Desk, [file, program]: [&str; 2], script: &str) -> Result<()> {
     let hot = address(" W __hot_start")..address(" W __hot_end");
     assert!(hot.contains(&address(" T walk")), "{script}");
     let headers = desk.run(&format!("readelf -WSl -p .note.bolt_info {file}"))?;
-    for mark in [
-        ".bolt.org.text",
-        ".bolt.org.eh_frame",
-        "BOLT revision: relace",
-    ] {
-        assert!(headers.contains(mark), "{mark}: {script}");
+    assert!(headers.contains("BOLT revision: relace"), "{script}");
+    // Sections that are reused keep their names.
+    let supersedes = !script.contains("--use-old-text");
+    for mark in [".bolt.org.text", ".bolt.org.eh_frame"] {
+        assert_eq!(headers.contains(mark), supersedes, "{mark}: {script}");
     }
     let stack = headers.lines().find(|line| line.contains("GNU_STACK"));
     assert!(stack.is_some_and(|it| it.contains(" RW ")), "{script}");
