@@ -20,7 +20,7 @@ mod units;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
 use self::sections::{Sources, Spool};
@@ -109,6 +109,10 @@ pub(crate) struct DebugOutput<'data> {
     split_files: Option<Folder>,
 }
 
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    matches!((a.canonicalize(), b.canonicalize()), (Ok(a), Ok(b)) if a == b)
+}
+
 impl DebugInput {
     /// `None` unless the options ask for an update. Fails now, rather than after all the work, if
     /// they name a file that does not fit.
@@ -127,8 +131,18 @@ impl DebugInput {
             .map(|path| separate::open(path, input));
         let beside = Some(input_path.with_added_extension("dwp")).filter(|path| path.is_file());
         let package = options.debug_package.clone().or(beside);
-        let package = package.map(|path| MappedFile::open(&path).map(|file| (path, file)));
         let output = std::path::absolute(output.destination())?;
+        // An input that stays still needs its files.
+        for (old, extension) in [(&options.debug_file, "debug"), (&package, "dwp")] {
+            let new = output.with_added_extension(extension);
+            let is_lost = old.as_ref().is_some_and(|old| is_same_file(old, &new));
+            ensure!(
+                !is_lost || is_same_file(input_path, &output),
+                "{} belongs to the input, and its updated copy would replace it; choose another output",
+                new.display()
+            );
+        }
+        let package = package.map(|path| MappedFile::open(&path).map(|file| (path, file)));
         Ok(Some(Self {
             separate: separate.transpose()?,
             package: package.transpose()?,
@@ -218,12 +232,13 @@ impl DebugInput {
             Package::read(file, &self.folder)
                 .with_context(|| format!("cannot use {}", path.display()))
         });
-        let package = package.transpose()?;
+        let mut problems = Problems::default();
+        let package =
+            package.and_then(|it| it.map_err(|cause| problems.add(format!("{cause:#}"))).ok());
         let mut split = SplitWriter {
             folder: Folder::new(self.output.with_added_extension("dwo")),
             package: package.as_ref().map(PackageWriter::new).transpose()?,
         };
-        let mut problems = Problems::default();
         let mut programs = Spool::new(&self.folder)?;
         let lines = lines::update(
             sources.get(".debug_line")?,
@@ -280,10 +295,16 @@ impl DebugInput {
         });
 
         let mut files = Vec::new();
+        let package_path = self.output.with_added_extension("dwp");
         if let Some(package) = split.package {
-            let file = OutputFile::create(&self.output.with_added_extension("dwp"))?;
+            let file = OutputFile::create(&package_path)?;
             package.write(&file)?;
             files.push(file);
+        } else if split.folder.has_files() && package_path.exists() {
+            let path = package_path.display();
+            problems.add(format!(
+                "delete the old {path}, or debuggers will ignore the new split files"
+            ));
         }
         let output = DebugOutput {
             warnings: problems.into_warnings(),

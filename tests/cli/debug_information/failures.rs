@@ -117,3 +117,29 @@ fn damage_never_fails_the_run() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn the_inputs_debug_file_is_not_overwritten() -> Result<()> {
+    with_subject([GCC; 2], "", &[], |desk| {
+        desk.run("objcopy --only-keep-debug app new.debug")?;
+        let mut clash = desk.command("relace app -o new --debug-file new.debug");
+        expect_refusal(&mut clash, "belongs to the input")
+    })
+}
+
+#[test]
+fn useless_packages_are_reported_and_the_split_files_are_used() -> Result<()> {
+    with_subject(["clang++ -O2 -g -gsplit-dwarf"; 2], "", &[], |desk| {
+        desk.write("app.dwp", "junk")?;
+        desk.write("new.dwp", "junk")?;
+        rewrite(desk, WORST_LAYOUT)?;
+        let said = warnings(desk)?.join("\n");
+        assert!(
+            said.contains("cannot use") && said.contains("delete the old"),
+            "{said}"
+        );
+        desk.run("rm new.dwp")?;
+        assert!(place_of(desk, " main")?.starts_with("main\n"));
+        Ok(())
+    })
+}

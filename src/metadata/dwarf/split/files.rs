@@ -78,6 +78,10 @@ impl Folder {
         Ok(path)
     }
 
+    pub(in crate::metadata::dwarf) fn has_files(&self) -> bool {
+        !self.names.is_empty()
+    }
+
     /// Fails now if the folder's name is taken by something else.
     pub(in crate::metadata::dwarf) fn check(&self) -> Result<()> {
         let is_taken = self.draft.is_some() && self.path.exists() && !self.path.is_dir();
