@@ -19,7 +19,7 @@ use crate::{
 const OUT_OF_REACH: &str =
     "its address does not fit the field that refers to it; compile with -fPIC";
 const NO_STATIC_STORAGE: &str = "the initial-exec and local-exec models need room at a fixed distance \
-    from the thread pointer, and there is none; compile with -fPIC -ftls-model=global-dynamic -mtls-dialect=gnu";
+    from the thread pointer, and there is none of that size or alignment; compile with -fPIC -ftls-model=global-dynamic -mtls-dialect=gnu";
 
 /// A field that came from a relocation: its block, and its offset there.
 type Field = (BlockId, u32);

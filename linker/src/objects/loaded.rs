@@ -8,7 +8,7 @@ use object::read::elf::Sym;
 
 use super::Keep;
 use super::blocks::Layout;
-use super::file::text;
+use super::file::{has_flag, text};
 use super::frames::CODE_POINTER;
 use super::indirection::{self, Entry, Referent, Table, Use};
 use super::outputs::{Outputs, TABLES, priority};
@@ -145,6 +145,18 @@ impl<'data> Loaded<'data> {
         self.resolution.objects.iter().map(|it| it.name.as_str())
     }
 
+    /// The objects that ask for an executable stack, as for the trampolines of nested functions.
+    pub fn objects_needing_executable_stack(&self) -> impl Iterator<Item = &str> {
+        let asking = self.resolution.objects.iter().filter(|object| {
+            object.sections.iter().enumerate().any(|(index, section)| {
+                has_flag(section, elf::SHF_EXECINSTR)
+                    && !has_flag(section, elf::SHF_ALLOC)
+                    && object.section_name(index) == b".note.GNU-stack"
+            })
+        });
+        asking.map(|object| object.name.as_str())
+    }
+
     /// The symbol of a global that the objects define or refer to. It has no name in the graph.
     pub fn symbol(&self, name: &str) -> Option<SymbolId> {
         Some(self.resolution.symbol(self.resolution.find(name)?))
@@ -158,6 +170,17 @@ impl<'data> Loaded<'data> {
     /// Every global that the objects define, in the order of first mention.
     pub fn definitions(&self) -> impl Iterator<Item = Definition<'data>> {
         (0..self.resolution.globals.len() as u32).filter_map(|id| self.describe(id))
+    }
+
+    /// The definitions of variables. It reads no function's name, as there may be millions.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = Definition<'data>> {
+        let resolution = &self.resolution;
+        let variables = resolution.globals.iter().zip(0..).filter(|(global, _)| {
+            let symbol =
+                || &resolution.objects[global.object as usize].symbols()[global.index as usize];
+            global.is_in_object() && symbol().st_type() == elf::STT_OBJECT
+        });
+        variables.filter_map(|(_, id)| self.describe(id))
     }
 
     /// The definitions that others may use: the required ones and, except with

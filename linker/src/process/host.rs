@@ -41,7 +41,7 @@ fn last_error() -> io::Error {
 pub(super) unsafe fn open(path: &Path, scope: i32) -> io::Result<*mut c_void> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the string outlives the call, and the caller answers for the library.
-    let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | scope) };
+    let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | scope) };
     if handle.is_null() {
         Err(last_error())
     } else {

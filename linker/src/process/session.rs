@@ -239,6 +239,20 @@ impl Drop for Session {
 }
 
 impl Pending<'_> {
+    /// The variables and allocation functions that the objects define in vain: the process has
+    /// its own, and its libraries go on using those.
+    pub fn rival_definitions(&self) -> Vec<String> {
+        const ALLOCATORS: [&str; 6] = ["malloc", "calloc", "realloc", "free", "_Znwm", "_ZdlPv"];
+        let allocators = ALLOCATORS
+            .iter()
+            .filter_map(|name| self.loaded.definition(name));
+        let rivals = self.loaded.variables().chain(allocators).filter(|it| {
+            !(it.is_weak || it.is_hidden || it.is_thread_local)
+                && host::address_of(&it.name).is_some()
+        });
+        rivals.map(|it| it.name.into_owned()).collect()
+    }
+
     fn install(
         &self,
         graph: &mut LinkGraph<'_>,

@@ -10,7 +10,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use relace::linker::{
-    Keep, LinkError, LinkGraph, LinkId, Linker, Loader, Main, Session, SymbolProblem, View,
+    Keep, LinkError, LinkGraph, LinkId, Linker, Loader, Main, Pending, Protection, Session,
+    SymbolProblem, View, demangle,
 };
 
 use super::graph_flags::GraphFlags;
@@ -160,6 +161,8 @@ fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkI
         (!flags.no_relax, flags.gdb, flags.perf_map);
     let loaded = &pending.loaded;
 
+    review(&pending, &flags.entry, &graph)?;
+
     let mut linker = Linker::new();
     if flags.graph.link_stats {
         let (objects, seconds) = (loaded.objects().len(), started.elapsed().as_secs_f64());
@@ -182,6 +185,29 @@ fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkI
         }
     }
     Ok(id)
+}
+
+/// Says what will not work as it would in a program of its own.
+fn review(pending: &Pending<'_>, entry: &str, graph: &LinkGraph<'_>) -> Result<(), LinkError> {
+    if let Some((block, _)) = pending.loaded.symbol(entry).and_then(|it| graph.locate(it))
+        && graph.section(graph.block_section(block)).protection() != Protection::ReadExecute
+    {
+        return Err(LinkError::other(format!(
+            "`{entry}` is data, not a function"
+        )));
+    }
+    for object in pending.loaded.objects_needing_executable_stack() {
+        messages::warn(&format!(
+            "{object} asks for an executable stack, and will not get one"
+        ));
+    }
+    for name in pending.rival_definitions() {
+        let name = demangle(&name);
+        messages::warn(&format!(
+            "shared libraries will use their own `{name}`, not the linked one"
+        ));
+    }
+    Ok(())
 }
 
 /// Lists the symbols that stopped a link, for which one line is too little.
