@@ -108,7 +108,14 @@ impl<'a> Bindings<'a> {
             let binding = Binding::Dynamic(index, name.to_owned());
             return Ok(Some(Outside::Far(self.bind(binding, graph))));
         }
+        // Some file's `static` of the same name must not stand in for a library's symbol.
+        let is_in_library = || {
+            let find = || libraries::exports(file, self.path, self.folders);
+            self.exports.get_or_init(find).contains_key(name)
+        };
         let definition = match self.lookup.definition(name) {
+            Ok(Some(symbol)) if symbol.is_local() && is_in_library() => None,
+            Err(_) if is_in_library() => None,
             Err(_) if request.has_fallback => None,
             outcome => outcome?,
         };

@@ -19,9 +19,22 @@ pub(super) struct Callers {
     pub(super) exist: bool,
     /// The least and the greatest bound on the frames of those that call it.
     frames: Option<(u64, u64)>,
+    /// How much of the stack the function itself names, for the callers that cannot be seen.
+    own_reach: u64,
 }
 
 impl Callers {
+    fn of(survey: &Survey, function: FunctionId) -> Self {
+        let parts = survey.units.parts(function);
+        let reach = parts
+            .map(|it| x86::stack_reach(survey.input.code(it)))
+            .max();
+        Self {
+            own_reach: reach.unwrap_or(0).min(VARIADIC_STACK_BYTES),
+            ..Self::default()
+        }
+    }
+
     /// Of each of `functions`.
     pub(super) fn find(
         survey: &Survey,
@@ -29,7 +42,7 @@ impl Callers {
     ) -> BTreeMap<u64, Self> {
         let all = &survey.input.functions;
         let mut found: BTreeMap<u64, Self> = functions
-            .map(|id| (all[id].address, Self::default()))
+            .map(|id| (all[id].address, Self::of(survey, id)))
             .collect();
         for id in all.ids() {
             let (code, mut frame) = (survey.summaries.decoded(id), None);
@@ -61,7 +74,7 @@ impl Callers {
         let bound = |(least, most): (u64, u64)| most.min(least.max(VARIADIC_STACK_BYTES));
         self.frames
             .map_or(USUAL_STACK_BYTES, bound)
-            .min(MOST_STACK_BYTES) as u32
+            .clamp(self.own_reach, MOST_STACK_BYTES) as u32
     }
 }
 

@@ -46,6 +46,8 @@ pub(super) struct Entry {
     start: Place,
     size: u64,
     has_callers: bool,
+    /// The registers for results that its wrapper restores.
+    restored: Vec<&'static str>,
 }
 
 impl Diversions {
@@ -108,7 +110,8 @@ impl Diversions {
         ensure!(
             !all.is_empty(),
             "the objects define none of its functions, and nothing is hooked; \
-             a function that was inlined everywhere, or whose name was stripped, cannot be found"
+             a function that was inlined everywhere, or whose name was stripped, cannot be found, \
+             and a weak or inline definition replaces nothing"
         );
         let diversions = Self(all);
         diversions.warn_of_namesakes(lookup.input, &mut report.warnings);
@@ -206,10 +209,12 @@ impl Diversions {
             let (mut start, mut size) =
                 replacement.map_or(((old_body, 0), old_size), |it| (it.1, it.2));
             let whole = |block, graph: &LinkGraph| ((block, 0), graph.block_size(block).into());
+            let mut restored = Vec::new();
             if replacement.is_some()
                 && callers.exist
                 && let Some(spared) = spared_registers(survey, function)
             {
+                restored = spared.results();
                 let call = wrapped(start, graph);
                 let write = |batch: &mut Batch| Ok(x86::call_sparing(&call, spared, batch)?);
                 let block = graft.add_routine(format!("{name}.wrapper"), sections, graph, write)?;
@@ -230,6 +235,7 @@ impl Diversions {
                 start,
                 size,
                 has_callers: callers.exist,
+                restored,
             });
         }
         lead_to(&entries, survey.input, code, graph)?;
@@ -298,6 +304,13 @@ impl Entry {
                 value: address,
                 change: Change::Jump,
             });
+        }
+        if !self.restored.is_empty() {
+            report.warnings.push(format!(
+                "the old `{name}` never writes {}, which its callers may count on; \
+                 a result that the new one returns there is lost",
+                self.restored.join(", ")
+            ));
         }
         let is_seen = survey.references.are_complete || survey.input.file.is_position_independent();
         if is_seen

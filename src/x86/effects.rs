@@ -21,6 +21,19 @@ pub(crate) struct Effects {
 const RAX: u16 = 1;
 const RDX: u16 = 1 << 2;
 
+impl Registers {
+    /// The names of those among them in which a function can return a value.
+    pub(crate) fn results(self) -> Vec<&'static str> {
+        let all = [
+            (self.general & RAX, "rax"),
+            (self.general & RDX, "rdx"),
+            (self.vector & 1, "xmm0"),
+            (self.vector & 2, "xmm1"),
+        ];
+        all.iter().filter(|it| it.0 != 0).map(|it| it.1).collect()
+    }
+}
+
 impl Effects {
     /// Adds those of `code`. Its direct calls and jumps are not followed.
     pub(crate) fn add(&mut self, code: &[u8]) {
@@ -76,6 +89,14 @@ impl Effects {
             vector: !written.vector,
         })
     }
+}
+
+/// How far above the stack or frame pointer `code` reaches, with room for the widest operand.
+pub(crate) fn stack_reach(code: &[u8]) -> u64 {
+    let all = super::decoder(code, 0).into_iter();
+    let on_stack = all.filter(|it| matches!(it.memory_base(), Register::RSP | Register::RBP));
+    let ends = on_stack.map(|it| (it.memory_displacement64() as i64).max(0) as u64 + 64);
+    ends.max().unwrap_or(0)
 }
 
 /// No call in `code` has more bytes of arguments on the stack than this.

@@ -56,7 +56,7 @@ fn the_hot_code_stays_dense_and_ordered_and_the_file_hardly_grows() -> Result<()
         );
         let with = stripped_size(&case.output)?;
         assert!(
-            with - before < (without - before) / 4,
+            with - before < (without - before) / 3,
             "{before} {with} {without}"
         );
 
