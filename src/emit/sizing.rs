@@ -1,6 +1,7 @@
 //! Chooses the branches that close each block, and the shortest form of each.
 
 use bumpalo::Bump;
+use bumpalo::collections::Vec as ArenaVec;
 
 use crate::ir::{Block, Body, Condition, Destination, Exit, Roles};
 use crate::passes::{CACHE_LINE, Piece};
@@ -9,6 +10,8 @@ use crate::x86::{self, Transfer};
 
 /// Every round leaves valid code, so stopping early only costs a few bytes.
 const SHRINKING_ROUNDS: usize = 6;
+/// How far back a short branch reaches. Forward, it is one byte less.
+const SHORT_REACH: u32 = 128;
 /// The most padding that a loop gets.
 const LOOP_PADDING_LIMIT: u32 = 24;
 
@@ -103,13 +106,18 @@ pub(super) fn size<'a>(
         slot.size = slot.size.wrapping_add_signed(insertion.growth());
         slot.first_insertion = index as u32;
     }
+    let mut candidates = ArenaVec::with_capacity_in(slots.len(), arena);
     let sizes = arena.alloc_slice_fill_iter(pieces.iter().map(|piece| {
         let start = u32::from(starts_with_landing_pad(body, piece, slots));
         // Branches that reach past the most padding also reach past less.
         let worst = |_, _| LOOP_PADDING_LIMIT;
         let mut size = place(piece, start, slots, worst);
+        candidates.clear();
+        candidates.extend_from_slice_copy(piece.blocks);
         for _ in 0..SHRINKING_ROUNDS {
-            if !shrink(body, piece, slots) {
+            let mut has_changed = false;
+            candidates.retain(|&index| shrink(body, index, slots, &mut has_changed));
+            if !has_changed {
                 break;
             }
             size = place(piece, start, slots, worst);
@@ -206,42 +214,50 @@ fn loop_padding(offset: u32, size: u32) -> u32 {
     }
 }
 
-/// Shortens every branch that reaches even if no other does. Returns whether any did.
-fn shrink(body: &Body, piece: &Piece, slots: &mut [Slot]) -> bool {
-    let mut has_changed = false;
-    for &index in piece.blocks {
-        let mut slot = slots[index as usize];
-        let (own_piece, mut start) = (slot.piece, slot.offset + slot.size);
-        let mut shorten = |leap: &mut Leap, transfer: Transfer| {
-            let (own_start, own_end) = (start, start + u32::from(leap.size));
-            start = own_end;
-            let target = leap
-                .to
-                .block()
-                .map(|it| &slots[it as usize])
-                .filter(|it| it.piece == own_piece);
-            let Some(target) = target.filter(|_| !leap.is_short && transfer.has_short_form())
-            else {
-                return;
-            };
-            let reaches = match target.offset.checked_sub(own_end) {
-                Some(forward) => forward <= 127,
-                None => own_start + transfer.size(true) - target.offset <= 128,
-            };
-            if reaches {
-                (leap.is_short, leap.size, has_changed) = (true, transfer.size(true) as u8, true);
-            }
+/// Shortens those branches of a block that reach even if no other does. Returns whether one that
+/// is still long might reach later.
+#[inline]
+fn shrink(body: &Body, index: u32, slots: &mut [Slot], has_changed: &mut bool) -> bool {
+    let Slot {
+        piece,
+        offset,
+        size,
+        mut branch,
+        mut jump,
+        ..
+    } = slots[index as usize];
+    let (mut start, mut has_hope) = (offset + size, false);
+    let mut shorten = |leap: &mut Leap, transfer: Transfer| {
+        let (own_start, own_end) = (start, start + u32::from(leap.size));
+        start = own_end;
+        let target = leap
+            .to
+            .block()
+            .map(|it| &slots[it as usize])
+            .filter(|it| it.piece == piece);
+        let Some(target) = target.filter(|_| !leap.is_short && transfer.has_short_form()) else {
+            return;
         };
-        if let Some((condition, leap)) = &mut slot.branch {
-            shorten(
-                leap,
-                transfer(body, &body.blocks[index as usize], *condition),
-            );
+        let distance = match target.offset.checked_sub(own_end) {
+            Some(forward) => forward + 1,
+            None => own_start + transfer.size(true) - target.offset,
+        };
+        if distance <= SHORT_REACH {
+            (leap.is_short, leap.size, *has_changed) = (true, transfer.size(true) as u8, true);
+        } else {
+            // Nothing shrinks to less than a third.
+            has_hope |= distance <= 3 * SHORT_REACH;
         }
-        if let Some(leap) = &mut slot.jump {
-            shorten(leap, Transfer::Jump);
-        }
-        slots[index as usize] = slot;
+    };
+    if let Some((condition, leap)) = &mut branch {
+        shorten(
+            leap,
+            transfer(body, &body.blocks[index as usize], *condition),
+        );
     }
-    has_changed
+    if let Some(leap) = &mut jump {
+        shorten(leap, Transfer::Jump);
+    }
+    (slots[index as usize].branch, slots[index as usize].jump) = (branch, jump);
+    has_hope
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use memchr::memmem;
+use rayon::prelude::*;
 
 use super::{Input, SymbolFacts};
 
@@ -26,7 +27,7 @@ pub(crate) fn foreign_code(input: &Input) -> Vec<Range<u64>> {
         .map_or(&[][..], |section| section.data);
     // Reading the constants of a large C++ library would cost more than finding its functions.
     let may_be_hidden = input.symbols.symbols.is_empty() && input.file.entry() != 0;
-    if IMPORTS.iter().any(|name| has_name(name))
+    if IMPORTS.par_iter().any(|name| has_name(name))
         || (may_be_hidden
             && SIGNATURES
                 .iter()
@@ -34,7 +35,7 @@ pub(crate) fn foreign_code(input: &Input) -> Vec<Range<u64>> {
     {
         return vec![input.functions.span.clone()];
     }
-    if !has_name(V8_PREFIXES[0]) && !has_name(V8_PREFIXES[1]) {
+    if !V8_PREFIXES.par_iter().any(|prefix| has_name(prefix)) {
         return Vec::new();
     }
     let builtins = table.symbols.iter().filter(|symbol| {

@@ -4,6 +4,7 @@ mod folding;
 mod liveness;
 mod selection;
 
+use rayon::prelude::*;
 use relace_linker::AddressMap;
 
 use self::folding::Folds;
@@ -67,7 +68,9 @@ impl<'a> Plan<'a> {
             })
             .collect();
         let old_bodies = liveness::settle(survey, &stays);
-        let decisions = (functions.ids())
+        let decisions = (0..functions.len() as u32)
+            .into_par_iter()
+            .map(FunctionId)
             .map(|id| {
                 decide(
                     survey,

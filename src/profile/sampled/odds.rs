@@ -31,9 +31,13 @@ fn by_shape(body: &Body, predecessors: &[u32], index: u32) -> Option<f64> {
     let comes_back = taken.exit == Exit::Jump
         && (taken.taken.block()).is_some_and(|to| index < to && to < to_taken && to <= index + 3);
     let skips_one = next.exit == Exit::Fall && next.next.block() == Some(to_taken);
+    // Not from the regression: a program ends or throws far less often than it goes on.
+    let never_returns = |block: &Block| block.exit == Exit::Fall && block.next.block().is_none();
     let signs = [
         (is_out_of_line, -0.4),
         (comes_back, -1.5),
+        (never_returns(taken), -6.0),
+        (never_returns(next), 6.0),
         (skips_one, 1.1),
         (to_taken == index, 0.4),
         (calls(taken), -0.65),
