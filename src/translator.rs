@@ -28,7 +28,8 @@ pub struct Place {
     pub offset: Option<u64>,
     /// Whether its function has a new body.
     pub moved: bool,
-    /// Each of its new copies, which may be none, or its one address if it did not move.
+    /// Each of its new copies, which may be none, or its one address if it did not move. An
+    /// address outside the file did not move, and has none.
     pub outputs: Vec<u64>,
 }
 
@@ -49,6 +50,8 @@ pub struct Translator {
     symbols: Vec<(Range<u64>, String)>,
     by_name: OnceLock<HashMap<String, usize>>,
     is_of_input: bool,
+    /// The addresses that the opened file takes in memory.
+    image: Range<u64>,
 }
 
 impl Translator {
@@ -80,19 +83,25 @@ impl Translator {
             path.display()
         );
         let symbols = extents(&Input::read(&bytes)?.profile_names(), &file);
-        Ok(Self::new(Translation::of_runs(saved.runs), symbols, true))
+        Ok(Self::new(
+            Translation::of_runs(saved.runs),
+            symbols,
+            &file,
+            true,
+        ))
     }
 
     fn of_output(translation: Translation, file: &Elf) -> Self {
         let nameless = translation.nameless();
         let names = translation.input_names(&SymbolTable::naming(file), &nameless);
         let symbols = extents(&names, file);
-        Self::new(translation, symbols, false)
+        Self::new(translation, symbols, file, false)
     }
 
     fn new(
         translation: Translation,
         symbols: Vec<(Range<u64>, String)>,
+        file: &Elf,
         is_of_input: bool,
     ) -> Self {
         let copy = |it: &Stretch| (it.input, it.output, it.copied.max(1));
@@ -119,6 +128,7 @@ impl Translator {
             symbols,
             by_name: OnceLock::new(),
             is_of_input,
+            image: file.loads.first().map_or(0, |it| it.address)..file.memory_end(),
         }
     }
 
@@ -145,7 +155,7 @@ impl Translator {
 
     /// What became of `address` of the input.
     pub fn input_address(&self, address: u64) -> Place {
-        if address < ADDRESS_LIMIT {
+        if self.image.contains(&address) {
             return self.place(address);
         }
         Place {
@@ -153,7 +163,7 @@ impl Translator {
             function: None,
             offset: None,
             moved: false,
-            outputs: vec![address],
+            outputs: Vec::new(),
         }
     }
 

@@ -3,10 +3,11 @@
 use std::io::{self, BufRead, Read, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use relace::{Place, Translator};
 use serde::Serialize;
+use serde_json::json;
 
 use super::messages;
 
@@ -66,6 +67,7 @@ pub(super) fn run(flags: &MapFlags) -> Result<()> {
     }
     // Each line is answered before the next is read, so that a program can hold a dialogue.
     let (mut stdin, mut line) = (io::stdin().lock(), String::new());
+    let mut failures = 0u64;
     for number in 1u64.. {
         let place = || format!("line {number} of standard input");
         line.clear();
@@ -76,37 +78,53 @@ pub(super) fn run(flags: &MapFlags) -> Result<()> {
             break;
         }
         for query in line.trim_start_matches('\u{feff}').split_whitespace() {
-            let written = writeln!(io::stdout(), "{}", reply(query).with_context(place)?);
+            let line = reply(query).unwrap_or_else(|error| {
+                failures += 1;
+                match flags.json {
+                    true => json!({ "query": query, "error": error.to_string() }).to_string(),
+                    false => format!("error: {error}"),
+                }
+            });
+            let written = writeln!(io::stdout(), "{line}");
             if written.is_err() {
                 return messages::printed(written);
             }
         }
     }
+    ensure!(
+        failures == 0,
+        "{failures} of the words on standard input had no answer"
+    );
     Ok(())
 }
 
 fn hexadecimal(text: &str) -> Option<u64> {
     let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-    u64::from_str_radix(digits.unwrap_or(text), 16).ok()
+    let digits = Some(digits.unwrap_or(text)).filter(|it| !it.starts_with('+'))?;
+    u64::from_str_radix(digits, 16).ok()
 }
 
 fn answer<'a>(translator: &Translator, query: &'a str, from_input: bool) -> Result<Answer<'a>> {
-    let (new_code, place) = match hexadecimal(query) {
-        Some(address) if from_input => (false, translator.input_address(address)),
-        Some(address) => (
+    let (name, offset) = query.rsplit_once('+').unwrap_or((query, "0"));
+    // A name such as `add` is also a number. One that starts with a digit is never a name.
+    let is_name = !query.starts_with(|it: char| it.is_ascii_digit());
+    let offset = hexadecimal(offset).filter(|_| is_name);
+    let named = offset.and_then(|offset| translator.symbol(name, offset));
+    let (new_code, place) = match (named, hexadecimal(query)) {
+        (Some(place), _) => (false, place),
+        (None, Some(address)) if from_input => (false, translator.input_address(address)),
+        (None, Some(address)) => (
             translator.is_new_code(address),
             translator.output_address(address),
         ),
-        None => {
-            let (name, offset) = query.rsplit_once('+').unwrap_or((query, "0"));
-            let place = hexadecimal(offset).and_then(|offset| translator.symbol(name, offset));
-            let problem = "is neither a hexadecimal address nor a place in a symbol of the input";
-            (
-                false,
-                place.with_context(|| format!("{query:?} {problem}"))?,
-            )
+        (None, None) => {
+            bail!("{query:?} is neither a hexadecimal address nor a place in a symbol of the input")
         }
     };
+    ensure!(
+        place.moved || !place.outputs.is_empty(),
+        "{query} lies outside the file; subtract the load base from a run-time address"
+    );
     Ok(Answer {
         query,
         new_code,

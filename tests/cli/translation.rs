@@ -293,6 +293,12 @@ fn map_leads_every_instruction_to_its_copy_and_back() -> Result<()> {
             "queries",
             format!("\u{feff}{new_main:#x}\r\n\r\n main+0 {second:X}"),
         )?;
+        assert_eq!(ask(desk, "new add")?[0].function.as_deref(), Some("add/1"));
+        desk.write("mixed", "main\nbad!\nmain\n")?;
+        let mut mixed = desk.command("relace map new");
+        let mixed = mixed.stdin(File::open(desk.path("mixed"))?).output()?;
+        let answers = String::from_utf8(mixed.stdout)?.matches("moved to").count();
+        assert_eq!((mixed.status.code(), answers), (Some(1), 2));
         let mut piped = desk.command("relace map new");
         assert_eq!(
             stdout_of(piped.stdin(File::open(desk.path("queries"))?))?,
@@ -346,6 +352,8 @@ fn what_cannot_be_translated_is_refused_with_the_cause() -> Result<()> {
                 "convert new -p samples -o out --profile-format=yaml",
                 "write fdata",
             ),
+            ("map new 0x7f0000001234", "subtract the load base"),
+            ("map new +10", "neither a hexadecimal address"),
             ("map plain 0", "not written with -enable-bat"),
             ("map new --address-map saved 0", "another rewrite"),
             ("map new --address-map samples 0", "not an address map"),
