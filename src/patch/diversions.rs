@@ -214,6 +214,10 @@ impl Diversions {
                 && callers.exist
                 && let Some(spared) = spared_registers(survey, function)
             {
+                let new_code = graph
+                    .block_content(start.0)
+                    .and_then(|it| it.get(start.1 as usize..)?.get(..size as usize));
+                let spared = spared.without(x86::sure_results(new_code.unwrap_or_default()));
                 restored = spared.results();
                 let call = wrapped(start, graph);
                 let write = |batch: &mut Batch| Ok(x86::call_sparing(&call, spared, batch)?);

@@ -21,7 +21,35 @@ pub(crate) struct Effects {
 const RAX: u16 = 1;
 const RDX: u16 = 1 << 2;
 
+fn writes(access: OpAccess) -> bool {
+    !matches!(
+        access,
+        OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
+    )
+}
+
 impl Registers {
+    fn of(register: Register) -> Self {
+        let register = register.full_register();
+        let bit = 1u16.checked_shl(register.number() as u32).unwrap_or(0);
+        Self {
+            general: if register.is_gpr64() { bit } else { 0 },
+            vector: if register.is_zmm() { bit } else { 0 },
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.general |= other.general;
+        self.vector |= other.vector;
+    }
+
+    pub(crate) fn without(self, other: Self) -> Self {
+        Self {
+            general: self.general & !other.general,
+            vector: self.vector & !other.vector,
+        }
+    }
+
     /// The names of those among them in which a function can return a value.
     pub(crate) fn results(self) -> Vec<&'static str> {
         let all = [
@@ -38,12 +66,6 @@ impl Effects {
     /// Adds those of `code`. Its direct calls and jumps are not followed.
     pub(crate) fn add(&mut self, code: &[u8]) {
         let mut factory = InstructionInfoFactory::new();
-        let writes = |access| {
-            !matches!(
-                access,
-                OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
-            )
-        };
         for instruction in super::decoder(code, 0) {
             match instruction.flow_control() {
                 _ if instruction.is_invalid() => self.is_opaque = true,
@@ -63,13 +85,7 @@ impl Effects {
                 .iter()
                 .filter(|it| writes(it.access()))
             {
-                let register = used.register().full_register();
-                let bit = 1u16.checked_shl(register.number() as u32).unwrap_or(0);
-                if register.is_gpr64() {
-                    self.written.general |= bit;
-                } else if register.is_zmm() {
-                    self.written.vector |= bit;
-                }
+                self.written.add(Registers::of(used.register()));
             }
             self.stores |= (info.used_memory().iter()).any(|it| {
                 writes(it.access()) && !matches!(it.base(), Register::RSP | Register::RBP)
@@ -88,6 +104,41 @@ impl Effects {
             general: !written.general,
             vector: !written.vector,
         })
+    }
+}
+
+/// The registers in which `code` surely returns a value: it sets them after its last branch, and
+/// does not read them again. Compilers compute nothing else that goes unused.
+pub(crate) fn sure_results(code: &[u8]) -> Registers {
+    let mut factory = InstructionInfoFactory::new();
+    let (mut results, mut unread) = (Registers::default(), Registers::default());
+    for instruction in super::decoder(code, 0) {
+        if instruction.flow_control() == FlowControl::Return {
+            results.add(unread);
+        }
+        if instruction.flow_control() != FlowControl::Next {
+            unread = Registers::default();
+            continue;
+        } else if instruction.rflags_read() != 0 {
+            // What was set may have been set for its flags.
+            unread.general = 0;
+        }
+        let info = factory.info(&instruction);
+        for used in info.used_registers() {
+            unread = unread.without(Registers::of(used.register()));
+        }
+        if writes(info.op0_access())
+            && !matches!(
+                instruction.mnemonic(),
+                Mnemonic::Pop | Mnemonic::Xchg | Mnemonic::Xadd
+            )
+        {
+            unread.add(Registers::of(instruction.op0_register()));
+        }
+    }
+    Registers {
+        general: results.general & RDX,
+        vector: results.vector & 0b11,
     }
 }
 

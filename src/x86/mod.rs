@@ -29,7 +29,7 @@ pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
-pub(crate) use effects::{Effects, Registers, frame_bound, stack_reach};
+pub(crate) use effects::{Effects, Registers, frame_bound, stack_reach, sure_results};
 pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};

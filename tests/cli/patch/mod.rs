@@ -117,6 +117,28 @@ fn functions_are_replaced_and_hooked_in_every_kind_of_program() -> Result<()> {
     })
 }
 
+/// The old functions return an argument where it is, so their callers might be keeping a value there.
+#[test]
+fn results_survive_the_wrapper_and_statics_shadow_no_library() -> Result<()> {
+    with_tools(&["gcc"], |it| {
+        let pair = "struct pair { long a, b; };\n";
+        let program = r#"#include <stdio.h>
+            int calls; static volatile int time = 3;
+            __attribute__((noipa)) double scale(double x) { calls++; return x; }
+            __attribute__((noipa)) struct pair make(long a, long z, long b) { return (struct pair){a + z, b}; }
+            int main(void) { struct pair p = make(1, 2, time); printf("%g %ld %ld\n", scale(2.5), p.a, p.b); return 42; }"#;
+        let fix = "#include <time.h>
+            double scale(double x) { return x * 10; }
+            struct pair make(long a, long z, long b) { return (struct pair){time(0) > 0, 200}; }";
+        fs::write(it.path("program.c"), [pair, program].concat())?;
+        fs::write(it.path("fix.c"), [pair, fix].concat())?;
+        succeed(&mut it.shell("gcc -O2 program.c -o program; gcc -O2 -fPIC -c fix.c"))?;
+        it.expect("program", "2.5 3 3\n")?;
+        succeed(&mut it.patch("program fix.o -o fixed"))?;
+        it.expect("fixed", "25 1 200\n")
+    })
+}
+
 /// The program has its own copy of the library's variables.
 #[test]
 fn a_library_is_patched_under_its_program() -> Result<()> {
