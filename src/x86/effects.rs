@@ -20,6 +20,8 @@ pub(crate) struct Effects {
 
 const RAX: u16 = 1;
 const RDX: u16 = 1 << 2;
+/// rcx, rsi, rdi and r8 to r11: neither preserved nor results.
+const SCRATCH: u16 = 0b1111_1100_0010;
 
 fn writes(access: OpAccess) -> bool {
     !matches!(
@@ -112,16 +114,22 @@ impl Effects {
 pub(crate) fn sure_results(code: &[u8]) -> Registers {
     let mut factory = InstructionInfoFactory::new();
     let (mut results, mut unread) = (Registers::default(), Registers::default());
+    // The register whose new value the flags describe.
+    let mut tested = Registers::default();
     for instruction in super::decoder(code, 0) {
-        if instruction.flow_control() == FlowControl::Return {
+        // Inline assembly may leave anything behind.
+        let is_tidy = unread.general & SCRATCH == 0 && unread.vector >> 2 == 0;
+        if instruction.flow_control() == FlowControl::Return && is_tidy {
             results.add(unread);
         }
         if instruction.flow_control() != FlowControl::Next {
             unread = Registers::default();
             continue;
         } else if instruction.rflags_read() != 0 {
-            // What was set may have been set for its flags.
-            unread.general = 0;
+            unread = unread.without(tested);
+        }
+        if instruction.rflags_modified() != 0 {
+            tested = Registers::of(instruction.op0_register());
         }
         let info = factory.info(&instruction);
         for used in info.used_registers() {
