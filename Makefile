@@ -17,9 +17,11 @@ SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs co
 PAGE := src/html/page
 INSTALL := corpus/install-packages
 RELEASE := target/release/relace
+TESTED := target/tested/relace
 export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
 .PHONY: docs build demo test inputs bench sweep sweep-debug fuzz
+.PHONY: lint test-build test-packages test-run
 .PHONY: trials trial-bazel trial-cargo-pgo trial-cpython trial-install
 
 build:
@@ -30,24 +32,39 @@ demo: build
 	$(INSTALL) binutils liblua5.4-dev
 	corpus/demo/run target/release/relace target/demo
 
+# Packages install while the crates compile, and the linters run beside the tests.
 test:
-	$(INSTALL) binutils bolt-22 clang-22 dwz elfutils g++ gcc gdb libc++-22-dev libc++abi-22-dev \
-	    libc6-dev linux-perf lld-22 llvm-22 mold patchelf shellcheck systemtap-sdt-dev util-linux
-	$(INSTALL) chromium eslint graphviz node-typescript
-	$(INSTALL) bsdutils cmake groff-base python3.11 xz-utils
-	$(INSTALL) liblua5.4-dev libsqlite3-dev zlib1g-dev
+	$(INSTALL) gcc libc6-dev
+	$(MAKE) --jobs=2 --output-sync=line test-packages test-build
+	$(MAKE) --jobs=2 --keep-going --output-sync lint test-run
+
+test-packages:
+	$(INSTALL) binutils bolt-22 bsdutils chromium clang-22 cmake dwz elfutils eslint g++ gdb \
+	    graphviz groff-base libc++-22-dev libc++abi-22-dev liblua5.4-dev libsqlite3-dev \
+	    linux-perf lld-22 llvm-22 mold node-typescript patchelf python3.11 shellcheck \
+	    systemtap-sdt-dev util-linux xz-utils zlib1g-dev
+
+# The command under test is optimised, with every overflow check on. The tests need not be.
+test-build:
+	cargo test --workspace --locked --no-run --test corpus --config profile.dev.package.relace.opt-level=1
+	install -D target/debug/relace $(TESTED)
+	cargo test --workspace --locked --no-run
+
+test-run:
+	RELACE="$(CURDIR)/$(TESTED)" cargo test --workspace --locked --no-fail-fast
+
+lint:
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo fmt --manifest-path recipes/cargo/Cargo.toml --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
-	cargo clippy --manifest-path recipes/cargo/Cargo.toml --target-dir target/recipe -- -D warnings
+	cargo clippy --workspace --all-targets --locked --target-dir target/lint -- -D warnings
+	cargo clippy --manifest-path recipes/cargo/Cargo.toml --target-dir target/lint -- -D warnings
 	shellcheck $(SCRIPTS)
 	corpus/lint-starlark recipes
 	NODE_PATH=/usr/share/nodejs eslint --format unix $(PAGE)
 	tsc --project $(PAGE)
-	cargo test --workspace --locked --no-fail-fast
 
 docs:
 	UPDATE_DOCS=1 cargo test --locked --bin relace is_current

@@ -23,11 +23,10 @@ pub enum Layout {
     Instrumented,
     /// The best layout for the counts that `Instrumented` left.
     Hot,
-    /// `Worst`, in the room that the old code leaves.
-    WorstInPlace,
+
     /// `Hot` with every pass, in the room that the old code leaves.
     Passes,
-    /// Every pass that needs no counts, in the worst layout.
+    /// `Worst` likewise, with the passes that need no counts.
     WorstPasses,
     /// The worst layout for a random half of the functions, so that old and new code call each other.
     Only {
@@ -56,12 +55,10 @@ impl Job {
             if variant != Variant::Symbols || seeds > 1 {
                 layouts.extend([Layout::Instrumented, Layout::Hot, Layout::Passes]);
             }
-            if turn % 3 == 0 || seeds > 1 {
+            if variant == Variant::Relocations || seeds > 1 {
                 layouts.push(Layout::WorstPasses);
             }
-            if variant == Variant::Relocations {
-                layouts.push(Layout::WorstInPlace);
-            }
+
             for seed in 0..seeds {
                 let dealt = [Layout::Full, Layout::Only { seed }, Layout::Skip { seed }];
                 let layout = dealt[((turn + seed) % 3) as usize];
@@ -111,7 +108,7 @@ impl Job {
             Layout::Full => (FULL_JOB, None),
             Layout::Instrumented => return instrumenting(counts),
             Layout::Hot => (BEST_LAYOUT, Some(data)),
-            Layout::WorstInPlace => (WORST_LAYOUT, Some(OLD_TEXT.into())),
+
             Layout::Passes => (
                 &[
                     BEST_LAYOUT,
@@ -121,7 +118,7 @@ impl Job {
                 .concat()[..],
                 Some(data),
             ),
-            Layout::WorstPasses => (&[WORST_LAYOUT, ALL_PASSES].concat()[..], None),
+            Layout::WorstPasses => (&[WORST_LAYOUT, ALL_PASSES, &[OLD_TEXT]].concat()[..], None),
             Layout::Only { seed } => {
                 let (mut half, mut needed) = random_half(recipe, linked, seed);
                 half.append(&mut needed);

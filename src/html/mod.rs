@@ -4,9 +4,11 @@ mod advice;
 mod heat_map;
 
 use std::cmp::Reverse;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::bufread::ZlibEncoder;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
@@ -19,7 +21,7 @@ use crate::{Fate, FunctionReport, PinReason, Report, demangle};
 const CHUNK_SIZE: usize = 16 * 1024;
 /// More JSON than this is compressed.
 const LONGEST_PLAIN: usize = 256 << 10;
-const COMPRESSION_LEVEL: u8 = 2;
+const COMPRESSION_LEVEL: u32 = 2;
 /// How many pinned functions are listed beside each reason. The table has them all.
 const PINNED_EXAMPLES: usize = 8;
 
@@ -165,7 +167,9 @@ fn embed(class: &str, data: &Value) -> String {
     let (kind, text) = if json.len() <= LONGEST_PLAIN {
         ("json", json.replace('<', "\\u003c"))
     } else {
-        let packed = miniz_oxide::deflate::compress_to_vec_zlib(json.as_bytes(), COMPRESSION_LEVEL);
+        let (mut packed, level) = (Vec::new(), Compression::new(COMPRESSION_LEVEL));
+        let read = ZlibEncoder::new(json.as_bytes(), level).read_to_end(&mut packed);
+        read.expect("memory can be read");
         ("zlib", BASE64_STANDARD.encode(packed))
     };
     format!("<script class=\"{class}\" type=\"application/{kind}\">{text}</script>\n")

@@ -1,7 +1,11 @@
 //! The counter file, version 1, as both its writer and its reader see it. `docs/instrumentation.md`
 //! describes it.
 
+use std::io::Read;
+
 use anyhow::{Context, Result, bail, ensure};
+use flate2::Compression;
+use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 
 use crate::metadata::pointer::{Cursor, push_signed, push_unsigned};
 
@@ -256,7 +260,9 @@ impl<'a> FunctionRecord<'a> {
 }
 
 pub(crate) fn encode_chunk(kind: u8, number: u64, payload: &[u8]) -> Vec<u8> {
-    let deflated = miniz_oxide::deflate::compress_to_vec(payload, 1);
+    let mut deflated = Vec::new();
+    let read = DeflateEncoder::new(payload, Compression::fast()).read_to_end(&mut deflated);
+    read.expect("memory can be read");
     let mut bytes = vec![kind];
     push_unsigned(&mut bytes, number);
     push_unsigned(&mut bytes, deflated.len() as u64);
@@ -282,9 +288,15 @@ impl<'a> Chunk<'a> {
     }
 
     pub(crate) fn payload(&self) -> Result<Vec<u8>> {
-        const PAYLOAD_LIMIT: usize = 256 << 20;
-        let payload =
-            miniz_oxide::inflate::decompress_to_vec_with_limit(self.deflated, PAYLOAD_LIMIT);
-        payload.ok().context("a chunk does not inflate")
+        const PAYLOAD_LIMIT: u64 = 256 << 20;
+        let (mut payload, mut decoder) = (
+            Vec::new(),
+            DeflateDecoder::new(self.deflated).take(PAYLOAD_LIMIT),
+        );
+        decoder
+            .read_to_end(&mut payload)
+            .context("a chunk does not inflate")?;
+        ensure!(decoder.limit() > 0, "a chunk is too large");
+        Ok(payload)
     }
 }
