@@ -6,7 +6,6 @@
 
 mod analysis;
 mod batch;
-mod bytes;
 mod convert;
 mod disjoint;
 mod emit;
@@ -15,9 +14,8 @@ mod experiment;
 mod floor;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod hook;
 mod html;
-mod huge_pages;
+mod in_memory;
 mod input;
 mod inspect;
 mod instrument;
@@ -37,17 +35,17 @@ mod profile;
 mod progress;
 mod report;
 mod reuse;
-mod summary;
+mod start_up;
 mod translator;
 mod verify;
 mod x86;
 
 pub use batch::{BatchAction, BatchFile, BatchOptions, BatchReport, BatchRule, batch};
-pub use bytes::rewrite_bytes;
 pub use convert::{Conversion, ConvertOptions, convert};
 pub use error::Error;
 pub use experiment::{BasicBlock, Experiment, HotFunction, Link};
 pub use floor::Floor;
+pub use in_memory::rewrite_bytes;
 pub use inspect::{InspectOptions, InspectedFunction, inspect};
 pub use merge::{Profile, merge};
 pub use optimize::{OptimizeOptions, optimize};

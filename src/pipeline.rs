@@ -8,7 +8,6 @@ use relace_linker::LinkGraph;
 use crate::analysis::Survey;
 use crate::experiment::{self, Link};
 use crate::html::HeatMap;
-use crate::huge_pages::HugePages;
 use crate::input::{Input, MappedFile};
 use crate::metadata::dwarf::{DebugInput, DebugOutput, Translation};
 use crate::metadata::{probes, unknown_tables};
@@ -17,6 +16,7 @@ use crate::plan::{self, Plan};
 use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
 use crate::reuse::Prospect;
+use crate::start_up::HugePages;
 use crate::verify::SignOff;
 use crate::{Error, FunctionOrder, Options, Progress, Report, emit, links};
 

@@ -20,7 +20,6 @@ pub(crate) use self::fragment::Targets;
 pub(crate) use self::patches::{Change, Patch, patches};
 use self::worker::{Job, Worker};
 use crate::analysis::Survey;
-use crate::huge_pages::HugePages;
 use crate::input::FunctionId;
 use crate::instrument::{Counting, Runtime};
 use crate::metadata::exceptions::CallSite;
@@ -30,6 +29,7 @@ use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::progress::Phase;
 use crate::reuse::Reuse;
+use crate::start_up::HugePages;
 use crate::x86::HUGE_PAGE_SIZE;
 use crate::{DynamicStatistics, Options, Pass, passes};
 

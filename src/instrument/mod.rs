@@ -20,12 +20,12 @@ use self::format::{FunctionRecord, chunk, encode_chunk, header};
 use self::graph::FlagsAtEntries;
 use crate::Instrumentation;
 use crate::emit::{CodeSections, Patch, Targets};
-use crate::hook::Hook;
 use crate::input::{FunctionId, Input, build_id};
 use crate::metadata::unwind::OwnFrame;
 use crate::output::PAGE_SIZE;
 use crate::plan::Plan;
 use crate::profile::Names;
+use crate::start_up::Hook;
 use crate::x86::{self, Environment, Recorder, StartUp};
 
 const FEWEST_SLOTS: u32 = 4096;

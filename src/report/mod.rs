@@ -1,5 +1,7 @@
 //! What a rewrite did. The JSON report is this module's types, serialised.
 
+mod describe;
+
 use std::collections::BTreeMap;
 
 use serde::Serialize;

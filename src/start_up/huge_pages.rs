@@ -3,8 +3,8 @@
 use anyhow::Result;
 use relace_linker::{AddressMap, Batch, BlockId, LinkGraph, SymbolId};
 
+use super::Hook;
 use crate::emit::{CodeSections, Patch};
-use crate::hook::Hook;
 use crate::input::Input;
 use crate::plan::Plan;
 use crate::x86::{self, HUGE_PAGE_SIZE};
