@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::input::{Input, MappedFile};
-use crate::pipeline::in_thread_pool;
+use crate::threads::in_thread_pool;
 use crate::{Error, x86};
 
 /// The size of a binary, and the time to list its functions, decode them once and copy the file.

@@ -36,6 +36,7 @@ mod progress;
 mod report;
 mod reuse;
 mod start_up;
+mod threads;
 mod translator;
 mod verify;
 mod x86;

@@ -17,6 +17,7 @@ use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
 use crate::reuse::Prospect;
 use crate::start_up::HugePages;
+use crate::threads::in_thread_pool;
 use crate::verify::SignOff;
 use crate::{Error, FunctionOrder, Options, Progress, Report, emit, links};
 
@@ -40,18 +41,6 @@ pub fn rewrite(
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Report, Error> {
     in_thread_pool(options.threads, || run(input, output, options, progress))
-}
-
-pub(crate) fn in_thread_pool<T: Send>(
-    threads: Option<usize>,
-    work: impl FnOnce() -> Result<T> + Send,
-) -> Result<T, Error> {
-    let pool = rayon::ThreadPoolBuilder::new()
-        .num_threads(threads.unwrap_or(0))
-        .build();
-    pool.context("cannot start the worker threads")
-        .and_then(|pool| pool.install(work))
-        .map_err(Error)
 }
 
 fn run(

@@ -21,8 +21,8 @@ use self::profiles::Profiles;
 pub use self::report::{BatchAction, BatchFile, BatchReport};
 use self::task::{Site, Task};
 use self::tree::{Kind, Tree};
-use crate::pipeline::in_thread_pool;
 use crate::progress::{Observer, Phases};
+use crate::threads::in_thread_pool;
 use crate::{Error, Options, Progress};
 
 const REPORT_VERSION: u32 = 1;

@@ -27,9 +27,9 @@ use crate::analysis::Survey;
 use crate::input::{Input, MappedFile};
 use crate::metadata::probes;
 use crate::output::{self, OutputFile};
-use crate::pipeline::in_thread_pool;
 use crate::plan::{self, Plan};
 use crate::progress::Phases;
+use crate::threads::in_thread_pool;
 use crate::{Error, Options, emit, links};
 
 /// What [`patch`] links in. Start from [`PatchOptions::default`] and set fields.

@@ -42,7 +42,7 @@ use self::sorted::{ByteSet, Sorted};
 use crate::Error;
 use crate::input::{Elf, MappedFile};
 use crate::metadata::saved_map::SavedMap;
-use crate::pipeline::in_thread_pool;
+use crate::threads::in_thread_pool;
 
 /// Checks that `output` does what `input` does, given the map that the rewrite saved.
 ///
