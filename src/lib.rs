@@ -9,6 +9,7 @@ mod batch;
 mod convert;
 mod disjoint;
 mod emit;
+mod encoding;
 mod error;
 mod experiment;
 mod floor;

@@ -6,8 +6,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::functions::{ABSENT, Function, Functions, Traits, range_at};
-use super::{Elf, Section, SymbolFacts, SymbolTable, unframed};
-use crate::metadata::unwind::Frames;
+use super::{Elf, Frames, Section, SymbolFacts, SymbolTable, unframed};
 use crate::x86;
 
 /// Offsets within the code must fit a 32-bit displacement.

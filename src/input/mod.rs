@@ -2,6 +2,7 @@
 
 mod discovery;
 mod elf;
+mod frames;
 mod functions;
 mod mapped;
 mod notes;
@@ -17,13 +18,13 @@ use anyhow::{Context, Result};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
 pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size, read_any_sections};
+pub(crate) use self::frames::{Common, Frame, Frames};
 pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_at};
 pub(crate) use self::mapped::MappedFile;
 pub(crate) use self::notes::{Note, build_id, notes};
 pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};
 pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
-use crate::metadata::unwind::Frames;
 use crate::profile::{NamedSymbol, Names};
 
 /// The name of a function that has no symbol.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::Compression;
 use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 
-use crate::metadata::pointer::{Cursor, push_signed, push_unsigned};
+use crate::encoding::{Cursor, push_signed, push_unsigned};
 
 pub(crate) const MAGIC: [u8; 8] = *b"RELACECF";
 pub(crate) const VERSION: u64 = 1;

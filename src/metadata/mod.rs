@@ -4,7 +4,6 @@ pub(crate) mod dwarf;
 pub(crate) mod exceptions;
 mod hot_marks;
 mod note;
-pub(crate) mod pointer;
 pub(crate) mod probes;
 pub(crate) mod saved_map;
 pub(crate) mod symbols;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use gimli::{DwAt, DwForm, DwTag, Encoding, Format, Reader as _};
 
 use super::bytes::reader_at;
-use crate::metadata::pointer::{push_signed, push_unsigned};
+use crate::encoding::{push_signed, push_unsigned};
 
 /// Vendor attributes without a meaning, which take up spare bytes. Readers skip them.
 pub(super) const PADDING: [DwAt; 2] = [DwAt(0x3fff), DwAt(0x3ffe)];

@@ -10,7 +10,7 @@ use super::Problems;
 use super::bytes::{Reader, Record, WORD, in_batches, push_word, reader, records, set_length};
 use super::sections::Spool;
 use super::translation::{Kind, Stretch, Translation};
-use crate::metadata::pointer::{push_signed, push_unsigned};
+use crate::encoding::{push_signed, push_unsigned};
 
 /// Writes every program of `section`, and returns the new offset of each by its old one.
 pub(super) fn update(

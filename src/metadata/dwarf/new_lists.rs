@@ -7,7 +7,7 @@ use gimli::Encoding;
 
 use super::bytes::{Slot, WORD, push_word, set_length, start_record};
 use super::sections::Spool;
-use crate::metadata::pointer::push_unsigned;
+use crate::encoding::push_unsigned;
 
 /// Further than this from its base, an entry is shorter with a base of its own.
 const BASE_REACH: u64 = 1 << 21;

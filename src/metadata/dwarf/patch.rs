@@ -12,7 +12,7 @@ use super::entries::{Entry, Field, Unit};
 use super::new_lists::{ListWriter, Lists, Reference};
 use super::old_lists::OldLists;
 use super::translation::Translation;
-use crate::metadata::pointer::push_unsigned;
+use crate::encoding::push_unsigned;
 
 /// What an address is for. Clang lets several share an entry of `.debug_addr`; the last here wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

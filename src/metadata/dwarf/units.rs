@@ -13,7 +13,7 @@ use super::patch::{Patched, patch};
 use super::sections::{Sources, Spool};
 use super::split::{Skeleton, SplitReader, SplitWriter};
 use super::translation::Translation;
-use crate::metadata::pointer::push_unsigned;
+use crate::encoding::push_unsigned;
 use crate::output::Body;
 
 /// The sections that are written anew, unit by unit.

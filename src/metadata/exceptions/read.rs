@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use gimli::DwEhPe;
 
-use crate::input::Elf;
-use crate::metadata::pointer::{Cursor, Encoding, Unreadable};
-use crate::metadata::unwind::Frame;
+use crate::encoding::{Cursor, Encoding, Unreadable};
+use crate::input::{Elf, Frame};
 
 /// A call site whose actions and type lists together are longer than this is taken for damaged.
 const CHAIN_LIMIT: usize = 4096;

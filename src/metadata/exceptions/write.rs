@@ -6,9 +6,8 @@ use relace_linker::{AddressMap, Batch};
 
 use super::read::{CallSite, Extent, Handlers, read_header};
 use crate::emit::Span;
-use crate::input::Elf;
-use crate::metadata::pointer::{push_unsigned, unless_null};
-use crate::metadata::unwind::Frame;
+use crate::encoding::{push_unsigned, unless_null};
+use crate::input::{Elf, Frame};
 
 /// Appends the call sites of a fragment of `size` bytes. Their starts count from the fragment's.
 pub(crate) fn translate_call_sites(

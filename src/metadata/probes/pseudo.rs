@@ -11,8 +11,8 @@ use relace_linker::AddressMap;
 
 use super::copies;
 use crate::analysis::Survey;
+use crate::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
 use crate::input::{Section, SymbolFacts};
-use crate::metadata::pointer::{Cursor, Unreadable, push_signed, push_unsigned};
 use crate::plan::Plan;
 
 pub(super) const SECTION: &str = ".pseudo_probe";

@@ -6,10 +6,10 @@ use object::elf::SHT_SYMTAB;
 
 use super::describe::Described;
 use super::{Origin, Source, Stretch, Translation};
+use crate::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
 use crate::input::{ADDRESS_LIMIT, Elf, Section, SymbolFacts, SymbolTable, notes};
 use crate::ir::SiteKind;
 use crate::metadata::note::encode_note;
-use crate::metadata::pointer::{Cursor, Unreadable, push_signed, push_unsigned};
 
 const OWNER: &[u8] = b"BOLT";
 const KIND: u32 = 1;

@@ -6,9 +6,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::describe::Described;
 use super::{Origin, Source, Stretch, Translation};
+use crate::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
 use crate::input::{ADDRESS_LIMIT, Input, Section, notes};
 use crate::metadata::note::encode_note;
-use crate::metadata::pointer::{Cursor, Unreadable, push_signed, push_unsigned};
 use crate::plan::Plan;
 
 const OWNER: &[u8] = b"Relace";

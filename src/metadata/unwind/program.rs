@@ -2,7 +2,7 @@
 
 use super::rules::{FrameAddress, Rule, Rules, State};
 use crate::emit::Span;
-use crate::metadata::pointer::{push_signed, push_unsigned};
+use crate::encoding::{push_signed, push_unsigned};
 
 const STACK_POINTER: u8 = 7;
 

@@ -2,8 +2,8 @@
 
 use gimli::DwCfa;
 
-use super::{Frame, Frames};
-use crate::metadata::pointer::{Cursor, Unreadable};
+use crate::encoding::{Cursor, Unreadable};
+use crate::input::{Frame, Frames};
 
 /// The general registers, the return address, and the vector registers that `ms_abi` saves.
 pub(super) const COLUMNS: usize = 33;

@@ -8,11 +8,10 @@ use relace_linker::{
 };
 use smallvec::SmallVec;
 
-use super::frames::{Common, Frames};
 use crate::emit::{Code, Group};
-use crate::input::Input;
+use crate::encoding::unless_null;
+use crate::input::{Common, Frames, Input};
 use crate::metadata::exceptions;
-use crate::metadata::pointer::unless_null;
 
 /// Entries per parallel task.
 const TASK_SIZE: usize = 8192;

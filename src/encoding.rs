@@ -1,4 +1,4 @@
-//! The `DW_EH_PE` pointer encodings that unwind and exception tables use.
+//! Numbers in tables and in our own formats: LEB128, and the `DW_EH_PE` encodings of pointers.
 
 use gimli::leb128::write::Leb128;
 use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader as _};

@@ -5,28 +5,28 @@ use gimli::DwEhPe;
 use hashbrown::HashMap;
 use rayon::slice::ParallelSliceMut;
 
-use crate::input::{ADDRESS_LIMIT, Elf};
-use crate::metadata::pointer::{Cursor, Encoding, Unreadable};
+use super::{ADDRESS_LIMIT, Elf};
+use crate::encoding::{Cursor, Encoding, Unreadable};
 
 /// A common information entry (CIE).
 pub(crate) struct Common<'data> {
     /// The whole record, length included.
-    pub(super) record: &'data [u8],
-    pub(super) code_alignment: u64,
-    pub(super) data_alignment: i64,
-    pub(super) has_augmentation_data: bool,
-    pub(super) address_encoding: Encoding,
-    pub(super) exception_table_encoding: Option<Encoding>,
+    pub(crate) record: &'data [u8],
+    pub(crate) code_alignment: u64,
+    pub(crate) data_alignment: i64,
+    pub(crate) has_augmentation_data: bool,
+    pub(crate) address_encoding: Encoding,
+    pub(crate) exception_table_encoding: Option<Encoding>,
     pub(crate) personality: Option<Personality>,
     pub(crate) is_signal_frame: bool,
-    pub(super) instructions: &'data [u8],
+    pub(crate) instructions: &'data [u8],
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Personality {
     /// Where the pointer lies in its record.
-    pub(super) field: u32,
-    pub(super) encoding: Encoding,
+    pub(crate) field: u32,
+    pub(crate) encoding: Encoding,
     /// The routine, or the slot that holds its address.
     pub(crate) address: u64,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Frame {
     pub(crate) address: u64,
     /// The address of its language-specific data area, or zero.
     pub(crate) exception_table: u64,
-    pub(super) size: u32,
+    pub(crate) size: u32,
     pub(crate) common: u32,
     instructions: [u32; 2],
 }
@@ -112,7 +112,7 @@ impl<'data> Frames<'data> {
     }
 
     /// A table that holds only this common entry.
-    pub(super) fn of_common(record: &'data [u8]) -> Result<Self, Unreadable> {
+    pub(crate) fn of_common(record: &'data [u8]) -> Result<Self, Unreadable> {
         let mut frames = Self::default();
         frames.read_record(&mut Cursor::new(record, 0), 0, &mut HashMap::new())?;
         Ok(frames)
