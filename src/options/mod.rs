@@ -1,13 +1,13 @@
 //! What a rewrite should do, as a plain value.
 
+mod flags;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::Experiment;
-
-use crate::Pass;
+use crate::{Experiment, Pass};
 
 /// The settings of one rewrite. Start from [`Options::default`] and set fields.
 #[derive(Clone, Debug, Default)]
@@ -163,45 +163,6 @@ pub enum SplitStrategy {
     RandomInMany,
 }
 
-impl BlockOrder {
-    fn flag(self) -> &'static str {
-        match self {
-            Self::Input => "-reorder-blocks=none",
-            Self::Reverse => "-reorder-blocks=reverse",
-            Self::ExtTsp => "-reorder-blocks=ext-tsp",
-            Self::Greedy => "-reorder-blocks=normal",
-            Self::BranchPredictor => "-reorder-blocks=branch-predictor",
-            Self::ShuffledChains => "-reorder-blocks=cluster-shuffle",
-        }
-    }
-}
-
-impl FunctionOrder {
-    fn flag(self) -> &'static str {
-        match self {
-            Self::Input => "-reorder-functions=none",
-            Self::CdSort => "-reorder-functions=cdsort",
-            Self::EntryCount => "-reorder-functions=exec-count",
-            Self::CallChains => "-reorder-functions=hfsort",
-            Self::PettisHansen => "-reorder-functions=pettis-hansen",
-            Self::Random => "-reorder-functions=random",
-            Self::Listed => "-reorder-functions=user",
-        }
-    }
-}
-
-impl SplitStrategy {
-    fn flags(self) -> &'static str {
-        match self {
-            Self::HotCold => "-split-functions",
-            Self::EveryBlock => "-split-functions -split-strategy=all",
-            Self::HotWarmCold => "-split-functions -split-strategy=cdsplit",
-            Self::RandomInTwo => "-split-functions -split-strategy=random2",
-            Self::RandomInMany => "-split-functions -split-strategy=randomN",
-        }
-    }
-}
-
 impl Options {
     /// The same rewrite, with all in its report that [`Report::write_html`](crate::Report::write_html)
     /// shows.
@@ -238,39 +199,5 @@ impl Options {
     /// Counters have a start-up routine of their own.
     pub(crate) fn uses_huge_pages(&self) -> bool {
         self.huge_pages && self.instrumentation.is_none()
-    }
-
-    /// The flags that shape the output, each after a space: no path, and no thread count.
-    pub fn normalised(&self) -> String {
-        let flags = [
-            (self.instrumentation.is_some(), "-instrument"),
-            (self.profile.is_some(), "-data"),
-            (self.lite == Some(false), "-lite=0"),
-            (
-                self.block_order != BlockOrder::Input,
-                self.block_order.flag(),
-            ),
-            (
-                self.function_order != FunctionOrder::Input,
-                self.function_order.flag(),
-            ),
-            (self.split.is_some(), self.split.unwrap_or_default().flags()),
-            (self.split_all_cold, "-split-all-cold"),
-            (self.split_landing_pads, "-split-eh"),
-            (self.trap_old_code, "-trap-old-code"),
-            (self.address_translation, "-enable-bat"),
-            (self.use_old_text, "-use-old-text"),
-            (self.huge_pages, "-hugify"),
-            (self.updates_debug_information(), "-update-debug-sections"),
-            (!self.skip_functions.is_empty(), "-skip-funcs"),
-            (!self.only_functions.is_empty(), "-funcs"),
-        ];
-        let flags = flags
-            .iter()
-            .filter(|flag| flag.0)
-            .flat_map(|flag| [" ", flag.1]);
-        let passes = (self.passes.iter())
-            .flat_map(|(pass, &is_on)| [if is_on { " -pass=" } else { " -no-pass=" }, pass.name()]);
-        flags.chain(passes).collect()
     }
 }
