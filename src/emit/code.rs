@@ -1,0 +1,193 @@
+//! The new code once it is in the link graph: its sections, and the fragments in them.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId};
+
+use crate::analysis::Survey;
+use crate::input::FunctionId;
+use crate::instrument::Runtime;
+use crate::metadata::exceptions::CallSite;
+use crate::passes::{self, Changes, Temperature};
+use crate::patch::Graft;
+use crate::plan::Plan;
+use crate::profile::Heat;
+use crate::reuse::Reuse;
+use crate::start_up::HugePages;
+use crate::{DynamicStatistics, Options};
+
+/// A stretch of a fragment, and the input code that it stands for. It ends where the next starts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) input: u64,
+    pub(crate) offset: u32,
+    /// How many bytes are copied from `input`. None are if the code is our own.
+    pub(crate) copied: u32,
+    /// How far our own code has moved the stack pointer down.
+    pub(crate) stack_depth: u16,
+    /// Whether our own code does the work of the instruction at `input`.
+    pub(crate) stands_in: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct CodeSections {
+    pub(crate) hot: SectionId,
+    pub(crate) warm: SectionId,
+    pub(crate) cold: SectionId,
+    /// Routines of our own, such as those that run at start-up.
+    pub(crate) injected: SectionId,
+    pub(crate) counters: SectionId,
+    /// Copies of jump tables.
+    pub(crate) tables: SectionId,
+    pub(crate) address_map: SectionId,
+}
+
+impl CodeSections {
+    /// The sections whose order matters, as they follow each other.
+    pub(crate) fn in_order(self) -> [SectionId; 2] {
+        [self.hot, self.warm]
+    }
+}
+
+/// One linker block of new code: a function, or a piece of one.
+pub(crate) struct Fragment {
+    pub(super) block: LocalBlock,
+    pub(crate) function: FunctionId,
+    /// Its position among the fragments of its function. The first holds the entry.
+    pub(crate) ordinal: u32,
+    pub(crate) temperature: Temperature,
+    pub(super) unwind_program: [u32; 2],
+    pub(super) call_sites: [u32; 2],
+}
+
+/// The fragments of one task. Those of a function are adjacent.
+pub(crate) struct Group {
+    pub(super) appended: Appended,
+    pub(crate) fragments: Vec<Fragment>,
+    pub(super) unwind_programs: Vec<u8>,
+    pub(super) call_sites: Vec<CallSite>,
+}
+
+/// All new code.
+pub(crate) struct Code {
+    pub(crate) sections: CodeSections,
+    pub(crate) groups: Vec<Group>,
+    pub(crate) statistics: DynamicStatistics,
+    pub(crate) changes: Changes,
+    pub(crate) runtime: Option<Runtime>,
+    pub(crate) reuse: Reuse,
+    pub(crate) graft: Graft,
+    pub(crate) huge_pages: Option<HugePages>,
+}
+
+impl Group {
+    /// The fragments of each function.
+    pub(crate) fn functions(&self) -> impl Iterator<Item = &[Fragment]> {
+        self.fragments.chunk_by(|a, b| a.function == b.function)
+    }
+
+    pub(crate) fn block(&self, fragment: &Fragment) -> BlockId {
+        self.appended.block(fragment.block)
+    }
+
+    /// Where the linker put a fragment.
+    pub(crate) fn range(&self, fragment: &Fragment, graph: &LinkGraph) -> Range<u64> {
+        let block = self.block(fragment);
+        let address = graph.block_address(block).unwrap_or_default();
+        address..address + u64::from(graph.block_size(block))
+    }
+
+    pub(crate) fn unwind_program(&self, fragment: &Fragment) -> &[u8] {
+        &self.unwind_programs
+            [fragment.unwind_program[0] as usize..fragment.unwind_program[1] as usize]
+    }
+
+    pub(crate) fn call_sites(&self, fragment: &Fragment) -> &[CallSite] {
+        &self.call_sites[fragment.call_sites[0] as usize..fragment.call_sites[1] as usize]
+    }
+}
+
+/// Where a function's entry fragment went.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct NewBody {
+    pub(crate) address: u64,
+    pub(crate) size: u32,
+    /// Zero if the function did not move.
+    pub(crate) fragments: u32,
+}
+
+impl Code {
+    /// Where the linker put each fragment.
+    pub(crate) fn ranges(&self, graph: &LinkGraph) -> Vec<Range<u64>> {
+        let groups = self.groups.iter();
+        let ranges =
+            groups.flat_map(|group| group.fragments.iter().map(|it| group.range(it, graph)));
+        ranges.collect()
+    }
+
+    /// For each of `count` functions, once the code is placed.
+    pub(crate) fn new_bodies(&self, count: usize, plan: &Plan, graph: &LinkGraph) -> Vec<NewBody> {
+        let mut bodies = vec![NewBody::default(); count];
+        for group in &self.groups {
+            for fragments in group.functions() {
+                let Range {
+                    start: address,
+                    end,
+                } = group.range(&fragments[0], graph);
+                bodies[fragments[0].function.index()] = NewBody {
+                    address,
+                    size: (end - address) as u32,
+                    fragments: fragments.len() as u32,
+                };
+                for twin in plan.folds.twins(fragments[0].function) {
+                    bodies[twin.index()] = bodies[fragments[0].function.index()];
+                }
+            }
+        }
+        bodies
+    }
+
+    /// Puts the hot fragments in the order that the options ask for, and the warm ones likewise.
+    pub(crate) fn order(
+        &self,
+        survey: &Survey,
+        plan: &Plan,
+        heat: Option<&Heat>,
+        options: &Options,
+        graph: &mut LinkGraph,
+    ) -> Result<()> {
+        let [hot, warm] = [Temperature::Hot, Temperature::Warm].map(|wanted| {
+            let mut blocks = Vec::new();
+            for group in &self.groups {
+                let fragments = group.fragments.iter().filter(|it| it.temperature == wanted);
+                blocks.extend(fragments.map(|it| (it.function, group.block(it))));
+            }
+            blocks.sort_by_key(|&(id, _)| id);
+            blocks
+        });
+        let sizes: Vec<_> = hot
+            .iter()
+            .map(|&(id, block)| (id, graph.block_size(block)))
+            .collect();
+        let order = passes::order_functions(
+            &sizes,
+            &survey.input.functions,
+            plan,
+            heat,
+            options.function_order,
+        );
+        let hot = order.iter().map(|&position| hot[position as usize]);
+        let warm_block = |(id, _)| Some(warm[warm.binary_search_by_key(&id, |it| it.0).ok()?].1);
+        graph.reorder(
+            self.sections.warm,
+            hot.clone().filter_map(warm_block).collect(),
+        )?;
+        Ok(graph.reorder(self.sections.hot, hot.map(|it| it.1).collect())?)
+    }
+}
+
+#[test]
+fn a_fragment_takes_32_bytes() {
+    assert_eq!(size_of::<Fragment>(), 32);
+}
