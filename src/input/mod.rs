@@ -21,7 +21,7 @@ pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size, r
 pub(crate) use self::frames::{Common, Frame, Frames};
 pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_at};
 pub(crate) use self::mapped::MappedFile;
-pub(crate) use self::notes::{Note, build_id, notes};
+pub(crate) use self::notes::{Note, build_id, build_id_among, notes};
 pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};
 pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};

@@ -41,12 +41,14 @@ pub(crate) fn notes<'data>(
 
 /// The build id, with the index of the section that holds it.
 pub(crate) fn build_id<'data>(file: &Elf<'data>) -> Option<(usize, Note<'data>)> {
-    file.sections
-        .iter()
-        .enumerate()
-        .find_map(|(index, section)| {
-            notes(section)
-                .find(|note| note.owner == b"GNU" && note.kind == elf::NT_GNU_BUILD_ID.0)
-                .map(|note| (index, note))
-        })
+    build_id_among(&file.sections)
+}
+
+/// As [`build_id`], for a file of which only the sections were read.
+pub(crate) fn build_id_among<'data>(sections: &[Section<'data>]) -> Option<(usize, Note<'data>)> {
+    sections.iter().enumerate().find_map(|(index, section)| {
+        notes(section)
+            .find(|note| note.owner == b"GNU" && note.kind == elf::NT_GNU_BUILD_ID.0)
+            .map(|note| (index, note))
+    })
 }

@@ -20,7 +20,9 @@ use crate::plan::Plan;
 use crate::reuse::Reuse;
 
 const SYMBOLS_PER_TASK: usize = 16 * 1024;
-const FRAGMENT_MARK: &str = ".cold.";
+pub(super) const FRAGMENT_MARK: &str = ".cold.";
+/// How an old body that can still run is named.
+pub(super) const OLD_BODY_SUFFIX: &[u8] = b".org.0";
 /// The file symbol that BOLT puts before the symbols it adds, so they join no real file.
 const PSEUDO_FILE: &[u8] = b"bolt-pseudo.o";
 
@@ -364,7 +366,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             }
             if old_body_runs {
                 let start = added.names.len();
-                added.names.extend(name.iter().chain(b".org.0"));
+                added.names.extend(name.iter().chain(OLD_BODY_SUFFIX));
                 added.finish(
                     start,
                     elf::STT_FUNC,

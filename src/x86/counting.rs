@@ -8,16 +8,14 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, RflagsBits};
 use relace_linker::Target;
 
 use super::snippet::{Builder, RED_ZONE};
-use super::steps::general;
+use super::steps::{FRAME_POINTER, STACK_POINTER, general};
 use super::{decoder, entry_jump_offset};
 use crate::ir::{Aim, Register, Snippet};
 
 const FLAGS_OF_INCREMENT: u32 =
     RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
 const ACCUMULATOR: Register = Register(0);
-const STACK_POINTER: Register = Register(4);
-const FRAME_POINTER: Register = Register(5);
-/// rbx, which code that realigns the stack uses as one.
+/// rbx, which code that realigns the stack uses as a frame pointer.
 const SECOND_FRAME_POINTER: Register = Register(3);
 
 /// How a counter is incremented, cheapest first.

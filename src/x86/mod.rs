@@ -43,6 +43,9 @@ pub(crate) use shorten::shorter_encodings;
 pub(crate) use steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};
 pub(crate) use usage::{Usage, UsageTracer};
 
+/// No instruction has more bytes.
+pub(crate) const LONGEST_INSTRUCTION: u64 = 15;
+
 fn decoder(bytes: &[u8], address: u64) -> iced_x86::Decoder<'_> {
     iced_x86::Decoder::with_ip(64, bytes, address, iced_x86::DecoderOptions::NONE)
 }

@@ -8,8 +8,8 @@ use super::decoder;
 use crate::ir::{Memory, Operand, Operation, Register, Step};
 
 const RETURN_VALUE: Register = Register(0);
-const STACK_POINTER: Register = Register(4);
-const FRAME_POINTER: Register = Register(5);
+pub(super) const STACK_POINTER: Register = Register(4);
+pub(super) const FRAME_POINTER: Register = Register(5);
 /// The registers that a call preserves: rbx, rbp and r12 to r15.
 pub(super) const PRESERVED: u16 = 0xf028;
 

@@ -11,9 +11,10 @@ use object::{LittleEndian as LE, U16, U32, U64, pod};
 
 use super::translation::Translation;
 use crate::input::{
-    Elf, MappedFile, Section, Segment, Symbol, SymbolFacts, SymbolTable, notes, read_any_sections,
+    Elf, MappedFile, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_among,
+    read_any_sections,
 };
-use crate::metadata::symbols::Placing;
+use crate::metadata::symbols::{FRAGMENT_MARK, OLD_BODY_SUFFIX, Placing};
 use crate::output::{Body, Layout, OutputFile, Unloaded, unloaded, write_companion};
 
 /// Holds the file's name and, in its last four bytes, the file's checksum.
@@ -26,12 +27,7 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 }
 
 fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
-    let mut notes = sections
-        .iter()
-        .filter(|it| it.kind == elf::SHT_NOTE)
-        .flat_map(notes);
-    let note = notes.find(|it| it.owner == b"GNU" && it.kind == elf::NT_GNU_BUILD_ID.0);
-    note.map(|it| it.content)
+    build_id_among(sections).map(|(_, note)| note.content)
 }
 
 /// Opens the file at `path`, which must describe `input`.
@@ -232,9 +228,9 @@ fn symbol_tables(
             });
             names.extend(table.name(symbol));
             if part.start == range.start && translation.old(range.start) == range.start {
-                names.extend(b".org.0\0");
+                names.extend(OLD_BODY_SUFFIX.iter().chain(b"\0"));
             } else {
-                names.extend(format!(".cold.{number}\0").bytes());
+                names.extend(format!("{FRAGMENT_MARK}{number}\0").bytes());
                 number += 1;
             }
         }

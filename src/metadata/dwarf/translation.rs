@@ -9,13 +9,13 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::Fate;
 use crate::input::Input;
 use crate::plan::Plan;
+use crate::x86::LONGEST_INSTRUCTION;
 use crate::x86::audit::{Link, link};
 
 /// The address that linkers give to code that they discard.
 const DISCARDED: u64 = 0;
 /// How many deleted instructions an address is followed through.
 const HOP_LIMIT: usize = 32;
-const LONGEST_INSTRUCTION: u64 = 15;
 
 /// New bytes, and the input bytes that they stand for.
 #[derive(Clone, Copy)]

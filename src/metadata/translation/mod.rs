@@ -13,12 +13,10 @@ use relace_linker::Run;
 
 pub(crate) use self::describe::write_notes;
 use crate::input::Elf;
+use crate::x86::LONGEST_INSTRUCTION;
 
 pub(crate) const BOLT_SECTION: &str = ".note.bolt_bat";
 pub(crate) const EXACT_SECTION: &str = ".note.relace_map";
-
-/// No instruction is longer.
-const LONGEST_INSTRUCTION: u64 = 15;
 
 /// Bytes of new code, and what they stand for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

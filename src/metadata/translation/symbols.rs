@@ -6,10 +6,8 @@ use hashbrown::HashSet;
 use super::exact_note::tag;
 use super::{Source, Translation};
 use crate::input::{Symbol, SymbolFacts, SymbolTable, made_up_name};
+use crate::metadata::symbols::{FRAGMENT_MARK, OLD_BODY_SUFFIX};
 use crate::profile::{NamedSymbol, Names};
-
-/// How an old body that can still run is named.
-const OLD_BODY_SUFFIX: &[u8] = b".org.0";
 
 impl Translation {
     /// Fails if the output lost the symbols that a profile of the input is written in.
@@ -77,5 +75,5 @@ impl Translation {
 fn is_fragment(name: &[u8]) -> bool {
     let digits = name.iter().rev().take_while(|it| it.is_ascii_digit());
     let stem = &name[..name.len() - digits.count()];
-    stem.ends_with(b".cold.") || name.ends_with(b".warm")
+    stem.ends_with(FRAGMENT_MARK.as_bytes()) || name.ends_with(b".warm")
 }
