@@ -3,16 +3,15 @@
 use anyhow::Result;
 use relace_linker::{AddressMap, LinkGraph, Sequential};
 
-use crate::Options;
 use crate::analysis::Survey;
 use crate::emit::{self, Code, NewBody};
 use crate::experiment::{self, Link};
 use crate::input::Input;
 use crate::metadata::symbols::SymbolWriter;
-use crate::metadata::unwind;
-use crate::metadata::{probes, translation};
+use crate::metadata::{probes, translation, unwind};
 use crate::output::{self, Layout, PAGE_SIZE};
 use crate::plan::Plan;
+use crate::{Options, SplitStrategy};
 
 /// The first link: it relaxes and places the new code, and resolves the address map.
 pub(crate) fn link_code(
@@ -59,7 +58,7 @@ pub(crate) fn link_tables<'data>(
     output::check_reach(input, layout.end())?;
 
     let writer = SymbolWriter {
-        is_three_way: options.split == Some(crate::SplitStrategy::HotWarmCold),
+        is_three_way: options.split == Some(SplitStrategy::HotWarmCold),
         input,
         plan,
         map,

@@ -210,7 +210,10 @@ impl Flow {
                 (0..cursor.unsigned()?).map(|_| read_address(cursor, &mut previous.address));
             self.groups.push(targets.collect::<Result<_>>()?);
         }
-        let names_a_group = |arc: &Arc| !matches!(arc.meaning, Meaning::Dispatch { group, .. } if group as usize >= self.groups.len());
+        let names_a_group = |arc: &Arc| match arc.meaning {
+            Meaning::Dispatch { group, .. } => (group as usize) < self.groups.len(),
+            _ => true,
+        };
         ensure!(self.arcs.iter().all(names_a_group), "a jump names no group");
         Ok(())
     }

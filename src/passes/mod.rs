@@ -1,4 +1,4 @@
-//! The optimisations, a file for each.
+//! The optimisations, and the order in which they run on a unit.
 
 mod align;
 mod align_loops;

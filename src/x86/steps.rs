@@ -1,7 +1,6 @@
 //! Describes instructions as [`Step`]s.
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
-
 use relace_linker::EdgeKind;
 
 use super::decoder;
