@@ -1,4 +1,4 @@
-//! Builds `perf.data` to the layout of `linux/perf_event.h`, for what this machine cannot record.
+//! Builds `perf.data` to the layout of `linux/perf_event.h`, for what not every CPU can record.
 
 pub(crate) const IP_TID_TIME: u64 = 0b111;
 pub(crate) const ADDR: u64 = 1 << 3;
