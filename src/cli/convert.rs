@@ -9,8 +9,8 @@ use indicatif::HumanCount;
 use relace::ConvertOptions;
 
 use super::messages;
-use super::rewrite_flags::{Switch, on_or_off};
 use super::side_file::{SideFile, refuse_overwriting};
+use super::switch::{Switch, on_or_off};
 
 /// Fewer samples than this say too little to lay out even a small program.
 const FEW_SAMPLES: u64 = 100;

@@ -7,8 +7,8 @@ use anyhow::Result;
 use clap::Args;
 
 use super::messages;
-use super::rewrite_flags::{Switch, on_or_off};
 use super::side_file::SideFile;
+use super::switch::{Switch, on_or_off};
 
 #[derive(Args, Debug)]
 pub(super) struct MergeFlags {

@@ -22,6 +22,7 @@ mod shims;
 mod side_file;
 mod signals;
 mod summary;
+mod switch;
 mod text_file;
 mod verify;
 

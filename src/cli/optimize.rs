@@ -9,8 +9,9 @@ use clap::{Arg, Args};
 use relace::{FunctionOrder, OptimizeOptions, Options, Progress};
 
 use super::progress::ProgressDisplay;
-use super::rewrite_flags::{RewriteFlags, Switch, on_or_off};
+use super::rewrite_flags::RewriteFlags;
 use super::side_file::{SideFile, refuse_overwriting};
+use super::switch::{Switch, on_or_off};
 use super::{messages, normalise, signals, summary};
 
 const EXAMPLES: &str = "\

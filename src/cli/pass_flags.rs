@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use relace::{BlockOrder, FunctionOrder, Options, Pass, SplitStrategy};
 
-use super::rewrite_flags::{Switch, on_or_off};
+use super::switch::{Switch, on_or_off};
 use super::text_file;
 
 const LAYOUT: &str = "Layout";

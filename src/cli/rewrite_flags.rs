@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use clap::{Arg, ArgAction, Args};
+use clap::Args;
 use relace::{Instrumentation, Options};
 
 use super::convert::RecordingFlags;
 use super::pass_flags::PassFlags;
+use super::switch::{Switch, on_or_off};
 use super::text_file;
 
 const LAYOUT: &str = "Layout";
@@ -155,30 +156,6 @@ pub(super) struct RewriteFlags {
     /// Use one thread, whatever -thread-count says
     #[arg(long, switch = on_or_off, help_heading = THREADS)]
     no_threads: Option<bool>,
-}
-
-/// Lets `#[arg(switch = on_or_off)]` declare a flag that is on by itself, and takes `=0` or `=1`.
-pub(super) trait Switch {
-    fn switch(self, parser: fn(&str) -> Result<bool, &'static str>) -> Self;
-}
-
-impl Switch for Arg {
-    fn switch(self, parser: fn(&str) -> Result<bool, &'static str>) -> Self {
-        self.action(ArgAction::Set)
-            .num_args(0..=1)
-            .require_equals(true)
-            .default_missing_value("1")
-            .value_parser(parser)
-            .value_name("0|1")
-    }
-}
-
-pub(super) fn on_or_off(value: &str) -> Result<bool, &'static str> {
-    match value.to_ascii_lowercase().as_str() {
-        "0" | "false" => Ok(false),
-        "1" | "true" => Ok(true),
-        _ => Err("expected 0, 1, false or true"),
-    }
 }
 
 fn address_range(value: &str) -> Result<Range<u64>, &'static str> {

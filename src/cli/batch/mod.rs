@@ -15,8 +15,9 @@ use relace::{BatchAction, BatchOptions, BatchReport, Options};
 use self::manifest::Rule;
 use super::normalise::Given;
 use super::progress::ProgressDisplay;
-use super::rewrite_flags::{RewriteFlags, Switch, on_or_off};
+use super::rewrite_flags::RewriteFlags;
 use super::side_file::{SideFile, refuse_overwriting};
+use super::switch::{Switch, on_or_off};
 use super::{Job, messages, optimize};
 
 const EXAMPLES: &str = "\
