@@ -18,8 +18,8 @@ use crate::metadata::dwarf;
 use crate::output::OutputFile;
 use crate::progress::{Observer, Phases};
 use crate::{
-    BlockOrder, ConvertOptions, Error, FunctionOrder, Instrumentation, Options, Profile, Progress,
-    Report, SplitStrategy, convert, merge, rewrite,
+    ConvertOptions, Error, Instrumentation, Options, Profile, Progress, Report, convert, merge,
+    rewrite,
 };
 
 /// The settings of [`optimize`]. Start from [`OptimizeOptions::default`] and set fields.
@@ -41,28 +41,11 @@ impl OptimizeOptions {
     pub const TRAINING_PHASE: &str = "train";
 }
 
-impl Options {
-    /// The settings that make the fastest output from a profile. `optimize` and `batch` start here.
-    pub fn recommended() -> Self {
-        Self {
-            block_order: BlockOrder::ExtTsp,
-            function_order: FunctionOrder::CdSort,
-            split: Some(SplitStrategy::HotCold),
-            split_all_cold: true,
-            split_landing_pads: true,
-            use_old_text: true,
-            update_debug_sections: true,
-            ..Self::default()
-        }
-    }
-}
-
 impl Default for OptimizeOptions {
     fn default() -> Self {
         Self {
             rewrite: Options {
                 dynamic_statistics: true,
-                update_debug_sections: true,
                 ..Options::recommended()
             },
             keep_profile: None,

@@ -164,6 +164,20 @@ pub enum SplitStrategy {
 }
 
 impl Options {
+    /// The settings that make the fastest output from a profile. `optimize` and `batch` start here.
+    pub fn recommended() -> Self {
+        Self {
+            block_order: BlockOrder::ExtTsp,
+            function_order: FunctionOrder::CdSort,
+            split: Some(SplitStrategy::HotCold),
+            split_all_cold: true,
+            split_landing_pads: true,
+            use_old_text: true,
+            update_debug_sections: true,
+            ..Self::default()
+        }
+    }
+
     /// The same rewrite, with all in its report that [`Report::write_html`](crate::Report::write_html)
     /// shows.
     #[must_use]
