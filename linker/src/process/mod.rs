@@ -1,7 +1,7 @@
 //! Links into the running process. It needs glibc on x86-64 Linux.
 //!
-//! `unsafe` is confined to `memory`, `host`, `running`, `debugger` and `file`, and to the calls that hand a
-//! caller's promise on to them.
+//! `unsafe` is confined to `memory`, `host`, `carrier`, `running`, `debugger` and `file`, and to the
+//! calls that hand a caller's promise on to them.
 
 mod carrier;
 mod debugger;
