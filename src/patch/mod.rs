@@ -25,7 +25,7 @@ use self::graft::Sections;
 use self::lookup::Lookup;
 use crate::analysis::Survey;
 use crate::input::{Input, MappedFile};
-use crate::metadata::probes;
+use crate::metadata::{probes, unknown_tables};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
 use crate::progress::Phases;
@@ -136,6 +136,8 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let layout = links::link_tables(&survey, &plan, &code, &bodies, &map, options, &mut graph)?;
 
     report.warnings.extend(layout.warnings(&input.file));
+    let stale = unknown_tables::warnings(&input, &plan, |it| layout.keeps_unchanged(it));
+    report.warnings.extend(stale);
     let imports = bindings.new_imports.into_iter();
     report.imported = imports.map(|it| (it.name, it.library)).collect();
     phases.run("write", |phase| {
