@@ -32,11 +32,11 @@ demo: build
 	$(INSTALL) binutils liblua5.4-dev
 	corpus/demo/run target/release/relace target/demo
 
-# Packages install while the crates compile, and the linters run beside the tests.
+# Packages install while the crates compile.
 test:
 	$(INSTALL) gcc libc6-dev
-	$(MAKE) --jobs=2 --output-sync=line test-packages test-build
-	$(MAKE) --jobs=2 --keep-going --output-sync lint test-run
+	$(MAKE) --jobs=2 test-packages test-build
+	$(MAKE) --keep-going lint test-run
 
 test-packages:
 	$(INSTALL) binutils bolt-22 bsdutils chromium clang-22 cmake dwz elfutils eslint g++ gdb \
@@ -46,9 +46,9 @@ test-packages:
 
 # The command under test is optimised, with every overflow check on. The tests need not be.
 test-build:
-	cargo test --workspace --locked --no-run --test corpus --config profile.dev.package.relace.opt-level=1
+	MAKEFLAGS= cargo test --workspace --locked --no-run --test corpus --config profile.dev.package.relace.opt-level=1
 	install -D target/debug/relace $(TESTED)
-	cargo test --workspace --locked --no-run
+	MAKEFLAGS= cargo test --workspace --locked --no-run
 
 test-run:
 	RELACE="$(CURDIR)/$(TESTED)" cargo test --workspace --locked --no-fail-fast
@@ -59,7 +59,7 @@ lint:
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo fmt --manifest-path recipes/cargo/Cargo.toml --check
-	cargo clippy --workspace --all-targets --locked --target-dir target/lint -- -D warnings
+	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --manifest-path recipes/cargo/Cargo.toml --target-dir target/lint -- -D warnings
 	shellcheck $(SCRIPTS)
 	corpus/lint-starlark recipes

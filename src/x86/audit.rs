@@ -82,9 +82,11 @@ fn classify(instruction: &Instruction) -> Link {
         Mnemonic::Nop => Link::NoOperation,
         _ if instruction.code() == Code::Retnq => Link::Return,
         Mnemonic::Int3 => Link::Trap,
+        // An undefined weak function has the address zero.
+        _ if instruction.is_call_near() => Link::Call(target),
         _ if target == 0 => bookkeeping(instruction).unwrap_or(Link::Other),
         Mnemonic::Jmp => Link::Jump(target),
-        Mnemonic::Call => Link::Call(target),
+
         _ => Link::Branch(Test::Other(instruction.code() as u16), target),
     }
 }
