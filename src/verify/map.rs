@@ -86,6 +86,15 @@ impl<'a> Map<'a> {
         self.points.at(old).next().is_some()
     }
 
+    /// Whether `old` has a point as a block that is reached by address, and not only as an
+    /// instruction that other code stands for. Such a block opens with a run or with a second point.
+    pub(super) fn has_entry(&self, old: u64) -> bool {
+        let mut points = self.points.at(old);
+        points.next().is_some_and(|first| {
+            self.runs.at(old).next().is_some() || points.any(|it| it.output == first.output)
+        })
+    }
+
     pub(super) fn starts_block(&self, old: u64) -> bool {
         self.has_point(old) || self.runs.at(old).next().is_some()
     }

@@ -123,7 +123,7 @@ impl Subject<'_> {
             findings.checked.table_entries += 1;
             // A word that leads out of the file is past the real table, and may become zero.
             let is_void = new == copy.output && self.input.load_at(old).is_none();
-            if !is_void && (new != old || self.map.has_point(old)) {
+            if !is_void && (new != old || self.map.has_entry(old)) {
                 self.check_target(place, ENTRY, old, new, findings);
             }
         }
