@@ -29,6 +29,9 @@ pub(crate) enum FlagFate {
 pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> FlagFate {
     let mut pending: SmallVec<[(u64, u32); 8]> = smallvec![(address, STATUS)];
     let mut visited = SmallVec::<[(u64, u32); 8]>::new();
+    // What follows a call counts only once some callee is seen to return with the flags untouched:
+    // after a call that never returns comes unrelated code.
+    let mut after_calls = SmallVec::<[u64; 8]>::new();
     let (mut fate, mut budget) = (FlagFate::Overwritten, HORIZON);
     while let Some((start, mut live)) = pending.pop() {
         if visited.contains(&(start, live)) {
@@ -43,6 +46,9 @@ pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
                 return FlagFate::Read;
             } else if flow != FlowControl::Next && target == 0 {
                 fate = FlagFate::PassedOn;
+                if flow == FlowControl::Return {
+                    pending.extend(after_calls.iter().map(|&it| (it, live)));
+                }
                 break;
             } else if instruction.rflags_read() & live != 0 {
                 return FlagFate::Read;
@@ -50,7 +56,8 @@ pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
             budget -= 1;
             live &= !surely_written(&instruction);
             pending.extend((target != 0).then_some((target, live)));
-            if flow == FlowControl::UnconditionalBranch {
+            after_calls.extend((flow == FlowControl::Call).then(|| instruction.next_ip()));
+            if matches!(flow, FlowControl::UnconditionalBranch | FlowControl::Call) {
                 break;
             }
         }
