@@ -83,7 +83,7 @@ fn main() -> Result<()> {
     memory.install(&mut linker, &mut graph)?;
 
     let address = graph
-        .symbol_address(symbol)
+        .address_of(symbol)
         .context("the formula has no address")?;
     // SAFETY: `compile` made a function of this type, and `memory` outlives the calls.
     let function = unsafe { std::mem::transmute::<u64, extern "C" fn(i64) -> i64>(address) };

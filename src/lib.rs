@@ -52,6 +52,7 @@ pub use inspect::{InspectOptions, InspectedFunction, inspect};
 pub use merge::{Profile, merge};
 pub use optimize::{OptimizeOptions, optimize};
 pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
+pub use output::OutputFile;
 pub use passes::Pass;
 pub use patch::{PatchOptions, PatchReport, patch};
 pub use pipeline::rewrite;

@@ -40,7 +40,15 @@ pub enum LinkError {
         /// What the output reported.
         source: std::io::Error,
     },
-    /// An object, an archive or a library is damaged, missing, or of a kind that is not supported.
+    /// A file could not be read.
+    #[error("cannot read {}", .path.display())]
+    Read {
+        /// Which file.
+        path: std::path::PathBuf,
+        /// What the system reported.
+        source: std::io::Error,
+    },
+    /// An object or an archive is damaged, or of a kind that is not supported.
     #[error("{name}: {problem}")]
     Input {
         /// The file, or the archive and its member.

@@ -51,8 +51,11 @@
 //! ```
 
 mod address_map;
+mod demangle;
+mod edge;
 mod error;
 mod graph;
+mod ids;
 mod inspect;
 mod linker;
 mod objects;
@@ -61,16 +64,19 @@ mod process;
 mod stages;
 
 pub use address_map::{AddressMap, Run};
+pub use demangle::demangle;
+pub use edge::{Edge, EdgeKind, Target};
 pub use error::{EdgeError, EdgeProblem, LinkError, SymbolError, SymbolProblem};
-pub use graph::{
-    Appended, Batch, BlockId, Edge, EdgeKind, LinkGraph, LocalBlock, Protection, Section,
-    SectionId, SymbolId, Target,
-};
-pub use inspect::{Format, Label, Names, StageStatistics, View, demangle};
-pub use linker::{Linker, Stage};
+pub use graph::{Batch, LinkGraph, Protection, Section};
+pub use ids::{Appended, BlockId, LocalBlock, SectionId, SymbolId};
+pub use inspect::{Format, Label, Names, View};
+pub use linker::Linker;
 pub use objects::{
-    Definition, Frame, Input, Keep, Loaded, Loader, Outside, Request, ThreadLocal, ThreadStorage,
+    Definition, Frame, Input, InputFile, Keep, Loaded, Loader, Outside, Request, ThreadLocal,
+    ThreadStorage,
 };
 pub use placement::{Placement, SectionRequest, Sequential};
-pub use process::{InputFile, LinkId, Main, Memory, Pending, Session};
+pub use process::{LinkId, Main, Memory, Pending, Session};
+pub use stages::Stage;
+pub use stages::statistics::StageStatistics;
 pub use stages::write::Output;

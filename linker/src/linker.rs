@@ -3,48 +3,7 @@
 use std::time::Instant;
 
 use crate::stages::{place, prune, relax, write};
-use crate::{LinkError, LinkGraph, Output, Placement, StageStatistics, Target};
-
-/// A step of a link. [`Linker::lay_out`] runs the first four, and [`Linker::write`] the rest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Stage {
-    /// Drops dead blocks, if asked to. Afterwards, blocks can still be added and reordered.
-    Prune,
-    /// Gives every block a provisional address. Afterwards, blocks can still be resized.
-    Place,
-    /// Shrinks tail jumps. Afterwards, addresses are final.
-    Relax,
-    /// Asks the resolver for named symbols that have no definition.
-    Resolve,
-    /// Computes every field and hands the bytes to the output.
-    FixUp,
-    /// Lets the output complete itself.
-    Finish,
-}
-
-impl Stage {
-    /// Every stage, in order.
-    pub const ALL: [Self; 6] = [
-        Self::Prune,
-        Self::Place,
-        Self::Relax,
-        Self::Resolve,
-        Self::FixUp,
-        Self::Finish,
-    ];
-
-    /// The stage's name in reports and on command lines.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Prune => "prune",
-            Self::Place => "place",
-            Self::Relax => "relax",
-            Self::Resolve => "resolve",
-            Self::FixUp => "fix-up",
-            Self::Finish => "finish",
-        }
-    }
-}
+use crate::{LinkError, LinkGraph, Output, Placement, Stage, StageStatistics, Target};
 
 type Hook<'hooks> = Box<dyn FnMut(Stage, &mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks>;
 type Meter<'hooks> = Box<dyn FnMut(StageStatistics) + 'hooks>;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::BatchFile;
+use super::report::BatchFile;
 use crate::output::OutputFile;
 
 const VERSION: u32 = 1;

@@ -8,10 +8,8 @@ use std::path::Path;
 use anyhow::Result;
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 
-use crate::output::OutputFile;
+use crate::output::{DRAFT_PREFIX, OutputFile};
 
-/// A file or folder has such a name, with six more letters, until it is renamed.
-const DRAFT_PREFIX: &str = ".relace";
 const CAPABILITIES: &str = "security.capability";
 
 /// Makes `folder` one that can be filled, without the drafts that a killed run left in it.

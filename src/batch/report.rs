@@ -1,5 +1,7 @@
 //! What a batch did. Its JSON report is this module's types, serialised.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 /// The outcome of a [`batch`](crate::batch()), or what it would be in a dry run.
@@ -67,6 +69,15 @@ pub enum BatchAction {
 }
 
 impl BatchFile {
+    pub(super) fn failed(name: &Path, error: &anyhow::Error) -> Self {
+        let mut file = Self {
+            path: name.display().to_string(),
+            ..Self::default()
+        };
+        file.fail(error);
+        file
+    }
+
     pub(super) fn fail(&mut self, error: &anyhow::Error) {
         self.action = BatchAction::Failed;
         self.up_to_date = false;

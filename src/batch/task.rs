@@ -10,9 +10,11 @@ use anyhow::{Context, Result, anyhow};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::journal::{Journal, Made, Stamp};
+use super::mirror;
+use super::report::{BatchAction, BatchFile};
 use super::tree::Entry;
-use super::{BatchAction, BatchFile, mirror};
 use crate::input::MappedFile;
+use crate::metadata::dwarf::DEBUG_FILE_UNNAMED;
 use crate::output::PRIVILEGES_DROPPED;
 use crate::{Options, rewrite};
 
@@ -174,8 +176,7 @@ impl<'tree> Task<'tree> {
         package.map(|package| package.copy(site)).transpose()?;
         let report = rewrite(&source, &path, &options, &|_| {})?;
         (file.functions, file.moved_functions) = (report.total.functions, report.moved.functions);
-        file.warnings = report.warnings;
-        file.warnings.retain(|it| it != PRIVILEGES_DROPPED);
+        file.warnings = report.warnings.into_iter().filter_map(reword).collect();
         self.finish(file, recipe, content, site)
     }
 
@@ -239,6 +240,19 @@ impl<'tree> Task<'tree> {
                 .with_context(|| format!("cannot make the hard link {}", name.display()))?;
         }
         Ok(())
+    }
+}
+
+/// A warning of a rewrite as it holds in a batch, which keeps privileges and takes no debug file.
+fn reword(warning: String) -> Option<String> {
+    match warning.as_str() {
+        PRIVILEGES_DROPPED => None,
+        DEBUG_FILE_UNNAMED => Some(
+            "its separate debug file no longer fits; a batch cannot update that, but a rewrite of \
+             this file alone can"
+                .into(),
+        ),
+        _ => Some(warning),
     }
 }
 

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use indicatif::HumanCount;
-use relace::ConvertOptions;
 
 use super::messages;
-use super::side_file::{SideFile, refuse_overwriting};
-use super::switch::{Switch, on_or_off};
+use super::recording_flags::RecordingFlags;
+use super::run_files::RunFiles;
+use super::side_file::SideFile;
+use super::values::{Switch, on_or_off};
 
 /// Fewer samples than this say too little to lay out even a small program.
 const FEW_SAMPLES: u64 = 100;
@@ -41,19 +42,8 @@ pub(super) struct ConvertFlags {
     recording: RecordingFlags,
 
     /// What makes llvm-bolt convert.
-    #[arg(long, hide = true)]
-    aggregate_only: bool,
-}
-
-#[derive(Args, Debug)]
-pub(super) struct RecordingFlags {
-    /// Use only the plain samples of a recording, even if it has branch stacks
-    #[arg(long, visible_aliases = ["ba", "nl"], switch = on_or_off)]
-    pub(super) basic_events: Option<bool>,
-
-    /// Pre-aggregated text is told by its content anyway.
     #[arg(long, hide = true, switch = on_or_off)]
-    pa: Option<bool>,
+    aggregate_only: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -62,31 +52,21 @@ enum Format {
     Yaml,
 }
 
-impl RecordingFlags {
-    pub(super) fn options(&self) -> ConvertOptions {
-        let mut options = ConvertOptions::default();
-        options.plain_samples = self.basic_events == Some(true);
-        options
-    }
-}
-
 pub(super) fn run(flags: &ConvertFlags) -> Result<()> {
-    let inputs = [
-        ("the binary", &flags.binary),
-        ("the recording", &flags.perfdata),
-    ];
-    refuse_overwriting("-o", &flags.output, &inputs)?;
-    let mut outputs = vec![(
-        flags.profile_format,
-        SideFile::check("the profile", &flags.output)?,
-    )];
-    if let Some(path) = &flags.yaml {
-        refuse_overwriting("-w", path, &inputs)?;
-        if flags.profile_format != Format::Yaml {
-            refuse_overwriting("-w", path, &[("the output", &flags.output)])?;
-        }
-        outputs.push((Format::Yaml, SideFile::check("the YAML profile", path)?));
+    let mut files = RunFiles::default();
+    files.reads("the binary", [&flags.binary]);
+    files.reads("the recording", [&flags.perfdata]);
+    let mut others = files.clone();
+    files.writes("-o", "the output", [&flags.output])?;
+    // Where both outputs are YAML, they may be one file.
+    if flags.profile_format != Format::Yaml {
+        others = files;
     }
+    others.writes("-w", "the YAML profile", &flags.yaml)?;
+    let output = SideFile::check("the profile", &flags.output)?;
+    let mut outputs = vec![(flags.profile_format, output)];
+    let yaml_file = SideFile::check_given("the YAML profile", flags.yaml.as_deref())?;
+    outputs.extend(yaml_file.map(|file| (Format::Yaml, file)));
 
     let conversion = relace::convert(&flags.binary, &flags.perfdata, &flags.recording.options())?;
     let wants_yaml = outputs.iter().any(|output| output.0 == Format::Yaml);

@@ -10,7 +10,8 @@ use clap::{Args, ValueEnum};
 use relace::linker::{Format, LinkError, LinkGraph, Names, Stage, StageStatistics, View};
 use relace::{Experiment, Link};
 
-use super::side_file::{self, SideFile};
+use super::run_files::RunFiles;
+use super::side_file::SideFile;
 use super::{messages, text_file};
 
 #[derive(Args, Clone, Debug)]
@@ -57,19 +58,17 @@ fn stages() -> impl TypedValueParser<Value = Stage> {
 
 impl GraphFlags {
     /// Fails at once if an output cannot be written, or would overwrite one of `files`.
-    pub(super) fn check_files(&self, files: &[(&str, &PathBuf)]) -> Result<()> {
-        let mut files = files.to_vec();
-        files.extend(self.check.as_ref().map(|path| ("the equations", path)));
+    pub(super) fn check_files<'a>(&'a self, mut files: RunFiles<'a>) -> Result<()> {
+        files.reads("the equations", &self.check);
         for (flag, role, path) in [
             ("--dump-graph", "the graph", &self.dump_graph),
             ("--link-map", "the link map", &self.link_map),
         ] {
             if let Some(path) = path.as_ref().filter(|path| *path != "-") {
-                side_file::refuse_overwriting(flag, path, &files)?;
+                files.writes(flag, role, [path])?;
                 if !path.exists() || path.is_file() {
                     SideFile::check(role, path)?;
                 }
-                files.push((role, path));
             }
         }
         Ok(())
@@ -107,7 +106,7 @@ impl GraphFlags {
             write("the link map", path, |out| view.write_map(out))?;
         }
         if let Some(path) = check {
-            let script = text_file::lines(path)?.join("\n");
+            let script = text_file::read(path)?;
             view.check(&script).map_err(|error| {
                 messages::details(&error.to_string());
                 anyhow!("the check of {} failed", path.display())

@@ -9,8 +9,8 @@ use clap::{Args, ValueEnum};
 use indicatif::HumanCount;
 use relace::{BlockFlow, FlowEdge, FlowKind, InspectOptions, InspectedFunction, demangle};
 
-use super::convert::RecordingFlags;
 use super::messages;
+use super::recording_flags::RecordingFlags;
 use super::summary::share;
 
 /// Graphviz draws a label on one line, however long.

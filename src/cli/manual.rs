@@ -7,7 +7,7 @@ use clap::{Args, Command};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use super::{grammar, messages};
+use super::messages;
 
 #[derive(Args, Debug)]
 pub(super) struct CompletionsFlags {
@@ -15,19 +15,18 @@ pub(super) struct CompletionsFlags {
     shell: Shell,
 }
 
-pub(super) fn completions(flags: &CompletionsFlags) -> Result<()> {
+pub(super) fn completions(flags: &CompletionsFlags, mut grammar: Command) -> Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(flags.shell, &mut grammar(), "relace", &mut script);
+    clap_complete::generate(flags.shell, &mut grammar, "relace", &mut script);
     messages::printed(io::stdout().write_all(&script))
 }
 
-pub(super) fn man() -> Result<()> {
-    messages::printed(write_page(&mut io::stdout().lock()))
+pub(super) fn man(grammar: Command) -> Result<()> {
+    messages::printed(write_page(grammar, &mut io::stdout().lock()))
 }
 
 /// One page holds every command, so that one file installs it.
-fn write_page(page: &mut dyn Write) -> io::Result<()> {
-    let mut grammar = grammar();
+fn write_page(mut grammar: Command, page: &mut dyn Write) -> io::Result<()> {
     grammar.build();
     let whole = Man::new(grammar.clone());
     whole.render_title(page)?;

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::messages;
+use super::values::hexadecimal;
 
 /// Longer lines of standard input are refused, so that one without an end cannot fill the memory.
 const LONGEST_LINE: u64 = 16 << 20;
@@ -96,12 +97,6 @@ pub(super) fn run(flags: &MapFlags) -> Result<()> {
         "{failures} of the words on standard input had no answer"
     );
     Ok(())
-}
-
-fn hexadecimal(text: &str) -> Option<u64> {
-    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-    let digits = Some(digits.unwrap_or(text)).filter(|it| !it.starts_with('+'))?;
-    u64::from_str_radix(digits, 16).ok()
 }
 
 fn answer<'a>(translator: &Translator, query: &'a str, from_input: bool) -> Result<Answer<'a>> {

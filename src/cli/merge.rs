@@ -8,7 +8,7 @@ use clap::Args;
 
 use super::messages;
 use super::side_file::SideFile;
-use super::switch::{Switch, on_or_off};
+use super::values::{Switch, on_or_off};
 
 #[derive(Args, Debug)]
 pub(super) struct MergeFlags {

@@ -1,5 +1,6 @@
 //! The command line. It uses only the library's public API.
 
+mod arguments;
 mod batch;
 mod bench;
 mod bolt_flags;
@@ -16,23 +17,26 @@ mod optimize;
 mod pass_flags;
 mod patch;
 mod progress;
+mod recording_flags;
 mod rewrite;
 mod rewrite_flags;
+mod run_files;
 mod shims;
 mod side_file;
 mod signals;
 mod summary;
-mod switch;
 mod text_file;
+mod values;
 mod verify;
 
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::error::{ContextKind, ErrorKind};
+use clap::error::ErrorKind;
 use clap::{Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use arguments::Arguments;
 use graph_flags::GraphFlags;
 use rewrite_flags::RewriteFlags;
 
@@ -99,38 +103,28 @@ enum Job {
     Man,
 }
 
-/// A job, and what to say of the flags that it will not heed.
-struct Request {
-    job: Job,
-    notes: Vec<String>,
-    /// The arguments, for the jobs that pass them on.
-    given: Vec<normalise::Given>,
-}
-
 /// Runs a command line, the program's name included.
-pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let mut given = Vec::new();
-    let job = parse(arguments).map(|request| {
-        request.notes.iter().for_each(|note| messages::note(note));
-        given = request.given;
-        request.job
-    });
-    let outcome = match job {
-        Ok(Job::Rewrite(flags, graph)) => rewrite::run(&flags, *graph),
-        Ok(Job::Optimize(flags)) => optimize::run(&flags),
-        Ok(Job::Batch(flags)) => batch::run(&flags, &given),
-        Ok(Job::Bench(flags)) => bench::run(&flags, &given),
-        Ok(Job::Convert(flags)) => convert::run(&flags),
-        Ok(Job::Merge(flags)) => merge::run(&flags),
-        Ok(Job::Inspect(flags)) => inspect::run(&flags),
-        Ok(Job::Map(flags)) => map::run(&flags),
-        Ok(Job::Verify(flags)) => verify::run(&flags),
-        Ok(Job::Link(flags)) => link::run(&flags),
-        Ok(Job::Patch(flags)) => patch::run(&flags),
-        Ok(Job::Shims(flags)) => shims::run(&flags),
-        Ok(Job::Completions(flags)) => manual::completions(&flags),
-        Ok(Job::Man) => manual::man(),
+pub(crate) fn run(words: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let (job, Arguments { notes, given, .. }) = match parse(words) {
+        Ok(request) => request,
         Err(usage) => return messages::usage(&usage),
+    };
+    notes.iter().for_each(|note| messages::note(note));
+    let outcome = match job {
+        Job::Rewrite(flags, graph) => rewrite::run(&flags, *graph),
+        Job::Optimize(flags) => optimize::run(&flags),
+        Job::Batch(flags) => batch::run(&flags, &given),
+        Job::Bench(flags) => bench::run(&flags, &given),
+        Job::Convert(flags) => convert::run(&flags),
+        Job::Merge(flags) => merge::run(&flags),
+        Job::Inspect(flags) => inspect::run(&flags),
+        Job::Map(flags) => map::run(&flags),
+        Job::Verify(flags) => verify::run(&flags),
+        Job::Link(flags) => link::run(&flags),
+        Job::Patch(flags) => patch::run(&flags),
+        Job::Shims(flags) => shims::run(&flags),
+        Job::Completions(flags) => manual::completions(&flags, grammar()),
+        Job::Man => manual::man(grammar()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -138,15 +132,37 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     }
 }
 
-fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Request, clap::Error> {
-    let mut arguments = arguments.into_iter();
-    let program = arguments.next().unwrap_or_default();
-    let mut arguments = normalise::expand_response_files(arguments)
+fn parse(words: impl IntoIterator<Item = OsString>) -> Result<(Job, Arguments), clap::Error> {
+    let mut words = words.into_iter();
+    let program = words.next().unwrap_or_default();
+    let mut words = normalise::expand_response_files(words)
         .map_err(|error| grammar().error(ErrorKind::Io, messages::one_line(&error)))?;
+    let command = choose_command(program.as_ref(), &mut words);
+    let bolt_flags = match command.get_name() {
+        "relace" | "optimize" | "batch" | "bench" | "convert" => bolt_flags::LLVM_BOLT,
+        "merge" => bolt_flags::MERGE_FDATA,
+        _ => &[],
+    };
+    if command.get_name() == "optimize" {
+        words.splice(..0, optimize::default_flags(&words));
+    }
+    let arguments = arguments::read(&command, bolt_flags, words)?;
+    let matches = &arguments.matches;
+    let job = match matches.subcommand() {
+        Some(_) => Job::from_arg_matches(matches)?,
+        None => Job::Rewrite(
+            FromArgMatches::from_arg_matches(matches)?,
+            FromArgMatches::from_arg_matches(matches)?,
+        ),
+    };
+    Ok((job, arguments))
+}
+
+/// The whole grammar, or the command that the `program`'s name or the `words` ask for. A word that
+/// names it is taken away.
+fn choose_command(program: &Path, words: &mut Vec<OsString>) -> Command {
     let grammar = grammar();
-    let named = (arguments.first()).and_then(|name| grammar.find_subcommand(name));
-    let tool = Path::new(&program).file_name().unwrap_or_default();
-    let tool = tool.to_string_lossy();
+    let tool = program.file_name().unwrap_or_default().to_string_lossy();
     let alone = |name| {
         let command = grammar.find_subcommand(name).cloned();
         let command = command.expect("the name is that of a command");
@@ -155,65 +171,20 @@ fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Request, clap:
             .display_name("relace")
     };
     // A version such as `-22` may follow the name of one of BOLT's tools.
-    let command = if tool.starts_with("merge-fdata") {
+    if tool.starts_with("merge-fdata") {
         alone("merge")
     } else if tool.starts_with("perf2bolt") {
         alone("convert")
-    } else if let Some(named) = named {
-        arguments.remove(0);
+    } else if let Some(named) = words.first().and_then(|it| grammar.find_subcommand(it)) {
+        words.remove(0);
         named.clone()
-    } else if normalise::has_flag(&arguments, "aggregate-only") {
+    } else if normalise::last_value(words, "aggregate-only")
+        .is_some_and(|value| values::on_or_off(value) != Ok(false))
+    {
         alone("convert")
     } else {
-        grammar.clone()
-    };
-    parse_as(command, arguments)
-}
-
-/// Reads the `arguments` of `command`, which is the whole grammar or one of its commands.
-fn parse_as(command: Command, arguments: Vec<OsString>) -> Result<Request, clap::Error> {
-    let name = command.get_name();
-    let bolt_flags = match name {
-        "relace" | "optimize" | "batch" | "bench" | "convert" => bolt_flags::LLVM_BOLT,
-        "merge" => bolt_flags::MERGE_FDATA,
-        _ => &[],
-    };
-    let complete = bolt_flags::accept(command.clone(), bolt_flags);
-    let arguments = match name {
-        "optimize" => [optimize::default_flags(&arguments), arguments].concat(),
-        _ => arguments,
-    };
-    let given = normalise::respell(arguments, &complete);
-    let words = given.iter().flat_map(|it| it.words.clone());
-    let complete = complete.args_override_self(true);
-    let (job, matches);
-    if name == "relace" {
-        matches = complete
-            .no_binary_name(true)
-            .try_get_matches_from(words)
-            .map_err(plain_tips)?;
-        job = Job::Rewrite(
-            FromArgMatches::from_arg_matches(&matches)?,
-            FromArgMatches::from_arg_matches(&matches)?,
-        );
-    } else {
-        let holder = Command::new("relace")
-            .bin_name("relace")
-            .no_binary_name(true);
-        let words = [name.into()].into_iter().chain(words);
-        let outer = holder.subcommand(complete);
-        let mut outer = outer.try_get_matches_from(words).map_err(plain_tips)?;
-        job = Job::from_arg_matches(&outer)?;
-        matches = outer.remove_subcommand().unwrap_or_default().1;
+        grammar
     }
-    let notes = bolt_flags::notes(&command, bolt_flags, &matches);
-    Ok(Request { job, notes, given })
-}
-
-/// An unknown flag is a misspelt one far more often than a path that starts with a dash.
-fn plain_tips(mut error: clap::Error) -> clap::Error {
-    error.remove(ContextKind::Suggested);
-    error
 }
 
 fn grammar() -> Command {

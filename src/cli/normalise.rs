@@ -32,7 +32,7 @@ pub(super) fn expand_response_files(
             depth < MAX_NESTING,
             "@{name} is nested more than {MAX_NESTING} files deep"
         );
-        let words = shlex::split(&text_file::lines(path)?.join("\n"))
+        let words = shlex::split(&text_file::read(path)?)
             .with_context(|| format!("@{name} ends inside a quotation or an escape"))?;
         pending.extend(words.into_iter().rev().map(|word| (word.into(), depth + 1)));
     }
@@ -66,7 +66,7 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given>
         match argument.as_bytes() {
             b"" => continue,
             b"--" => words.extend([argument].into_iter().chain(&mut arguments)),
-            [b'-', b'l' | b'L', _, ..] if grammar.get_name() == "link" => words.push(argument),
+            [b'-', flag @ ..] if is_library_flag(grammar, flag) => words.push(argument),
             [b'-', b'-', flag @ ..] | [b'-', flag @ ..] if !flag.is_empty() => {
                 let flag = match flag {
                     b"help-hidden" | b"help-list" | b"help-list-hidden" => b"help",
@@ -88,11 +88,13 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given>
     respelt
 }
 
-/// Whether the flag `name` stands before any `--`.
-pub(super) fn has_flag(arguments: &[OsString], name: &str) -> bool {
+/// What follows `=` where the flag `name` last stands before any `--`. It may be empty.
+pub(super) fn last_value<'a>(arguments: &'a [OsString], name: &str) -> Option<&'a str> {
     let flags = arguments.iter().take_while(|&word| word != "--");
-    let mut flags = flags.filter_map(|word| word.to_str()?.strip_prefix('-'));
-    flags.any(|flag| flag.trim_start_matches('-').split('=').next() == Some(name))
+    let flags = flags.filter_map(|word| word.to_str()?.strip_prefix('-'));
+    let pairs = flags.map(|flag| flag.split_once('=').unwrap_or((flag, "")));
+    let named = pairs.filter(|(flag, _)| flag.trim_start_matches('-') == name);
+    named.last().map(|(_, value)| value)
 }
 
 /// The flag of `grammar` that has this name or alias, given without dashes.
@@ -113,4 +115,13 @@ pub(super) fn find_flag<'a>(grammar: &'a Command, name: &str) -> Option<&'a Arg>
 fn takes_separate_value(grammar: &Command, name: &[u8]) -> bool {
     find_flag(grammar, &String::from_utf8_lossy(name))
         .is_some_and(|flag| flag.get_action().takes_values() && !flag.is_require_equals_set())
+}
+
+/// Whether `flag` is `l` or `L` with its value attached, and not a name such as `link-map`.
+fn is_library_flag(grammar: &Command, flag: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(flag);
+    let is_known = |name| find_flag(grammar, name).is_some();
+    matches!(flag, [b'l' | b'L', _, ..])
+        && is_known(&text[..1])
+        && !text.split('=').next().is_some_and(is_known)
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::RwLock;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, Args};
@@ -10,9 +9,9 @@ use relace::{FunctionOrder, OptimizeOptions, Options, Progress};
 
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
-use super::side_file::{SideFile, refuse_overwriting};
-use super::switch::{Switch, on_or_off};
-use super::{messages, normalise, signals, summary};
+use super::side_file::SideFile;
+use super::values::{Switch, on_or_off};
+use super::{normalise, rewrite, signals};
 
 const EXAMPLES: &str = "\
 It applies the best layout and keeps the debug information, unless flags say otherwise.
@@ -65,7 +64,7 @@ fn adapt(flag: Arg) -> Arg {
 pub(super) fn default_flags(arguments: &[OsString]) -> Vec<OsString> {
     let mut options = Options::recommended();
     // A list of functions chooses the order only where no flag does.
-    if normalise::has_flag(arguments, "function-order") {
+    if normalise::last_value(arguments, "function-order").is_some() {
         options.function_order = FunctionOrder::default();
     }
     let flags = options.normalised();
@@ -100,64 +99,25 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
         options.rewrite = options.rewrite.for_html_report();
     }
 
-    let display = RwLock::new(ProgressDisplay::new());
-    let show = |progress: Progress| {
-        if progress.phase != OptimizeOptions::TRAINING_PHASE {
-            display
-                .read()
-                .iter()
-                .for_each(|display| display.show(progress));
-        } else if let Ok(mut display) = display.write() {
-            *display = ProgressDisplay::new();
-        }
+    let display = ProgressDisplay::new();
+    let show = |progress: Progress| match progress.phase == OptimizeOptions::TRAINING_PHASE {
+        true => display.clear(),
+        false => display.show(progress),
     };
     let report = signals::deferred(&options.stop, || {
         let outcome = relace::optimize(input, output, &flags.command, &options, &show);
-        // The line is cleared before a signal ends the process.
-        if let Ok(mut display) = display.write() {
-            *display = ProgressDisplay::new();
-        }
+        // Before a signal ends the process.
+        display.clear();
         Ok(outcome?)
     })?;
-
-    for warning in &report.warnings {
-        messages::warn(warning);
-    }
-    if let Some(file) = report_file {
-        file.write_report(&report, input)?;
-    }
-    let mut lines = summary::outcome(&report);
     // Counts that were inferred from samples have no unit.
-    let counted = report.dynamic_statistics.filter(|_| !options.perf);
-    lines.extend(counted.iter().flat_map(summary::branches));
-    if flags.rewrite.time == Some(true) {
-        lines.extend(summary::times(&report.phases));
-    }
-    messages::print(&lines)
+    rewrite::conclude(&flags.rewrite, &report, report_file, !options.perf)
 }
 
 fn refuse_clashes(flags: &OptimizeFlags) -> Result<()> {
-    let OptimizeFlags {
-        rewrite,
-        keep_profile,
-        ..
-    } = flags;
-    let mut files = vec![("the input", &rewrite.input)];
-    files.extend(rewrite.side_inputs());
-    for (flag, role, path) in [
-        ("-o", "the output", Some(&rewrite.output)),
-        ("--keep-profile", "the profile", keep_profile.as_ref()),
-        ("--report", "the report", rewrite.report.as_ref()),
-        (
-            "--address-map",
-            "the address map",
-            rewrite.address_map.as_ref(),
-        ),
-    ] {
-        if let Some(path) = path {
-            refuse_overwriting(flag, path, &files)?;
-            files.push((role, path));
-        }
-    }
-    Ok(())
+    let mut files = flags.rewrite.side_inputs();
+    files.reads("the input", [&flags.rewrite.input]);
+    files.writes("-o", "the output", [&flags.rewrite.output])?;
+    files.writes("--keep-profile", "the profile", &flags.keep_profile)?;
+    flags.rewrite.add_side_outputs(&mut files)
 }

@@ -7,10 +7,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use relace::{BlockOrder, FunctionOrder, Options, Pass, SplitStrategy};
 
-use super::switch::{Switch, on_or_off};
 use super::text_file;
+use super::values::{Switch, on_or_off};
 
-const LAYOUT: &str = "Layout";
+pub(super) const LAYOUT: &str = "Layout";
 const PASSES: &str = "Passes";
 
 #[derive(Args, Debug)]
@@ -221,8 +221,8 @@ impl PassFlags {
                     .function_order
                     .as_ref()
                     .context("-reorder-functions=user needs -function-order=FILE")?;
-                options.listed_functions = text_file::lines(file)?
-                    .iter()
+                options.listed_functions = text_file::read(file)?
+                    .lines()
                     .map(|line| line.trim().to_owned())
                     .collect();
                 FunctionOrder::Listed

@@ -8,7 +8,7 @@ use relace::PatchOptions;
 use relace::linker::{LinkError, demangle};
 
 use super::messages;
-use super::side_file::refuse_overwriting;
+use super::run_files::RunFiles;
 
 #[derive(Args, Debug)]
 pub(super) struct PatchFlags {
@@ -43,8 +43,9 @@ fn hook(value: &str) -> Result<(String, String), &'static str> {
 }
 
 pub(super) fn run(flags: &PatchFlags) -> Result<()> {
-    let objects: Vec<_> = flags.objects.iter().map(|it| ("an object", it)).collect();
-    refuse_overwriting("-o", &flags.output, &objects)?;
+    let mut files = RunFiles::default();
+    files.reads("an object", &flags.objects);
+    files.writes("-o", "the output", [&flags.output])?;
     let mut options = PatchOptions::default();
     options.objects = flags.objects.clone();
     options.hooks = flags.before.clone();

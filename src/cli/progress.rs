@@ -1,7 +1,7 @@
 //! A progress bar for long runs on a terminal.
 
 use std::io::IsTerminal;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -13,46 +13,69 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// Clears its line when it is dropped.
 pub(super) struct ProgressDisplay {
-    /// Unset if stderr is not a terminal.
-    visible_from: Option<Instant>,
-    bar: OnceLock<ProgressBar>,
-    shown: Mutex<(&'static str, u64)>,
+    is_terminal: bool,
+    state: Mutex<State>,
+}
+
+struct State {
+    visible_from: Instant,
+    bar: Option<ProgressBar>,
+    /// The phase, and its total.
+    shown: (&'static str, u64),
+}
+
+impl State {
+    fn new() -> Self {
+        Self {
+            visible_from: Instant::now() + DELAY,
+            bar: None,
+            shown: ("", 0),
+        }
+    }
 }
 
 impl ProgressDisplay {
     pub(super) fn new() -> Self {
         Self {
-            visible_from: std::io::stderr()
-                .is_terminal()
-                .then(|| Instant::now() + DELAY),
-            bar: OnceLock::new(),
-            shown: Mutex::default(),
+            is_terminal: std::io::stderr().is_terminal(),
+            state: Mutex::new(State::new()),
+        }
+    }
+
+    /// Leaves the terminal to someone else, until there is more to show.
+    pub(super) fn clear(&self) {
+        if let Ok(mut state) = self.state.lock() {
+            *state = State::new();
         }
     }
 
     pub(super) fn show(&self, progress: Progress) {
-        if self.visible_from.is_none_or(|time| Instant::now() < time) {
-            return;
-        }
-        let Ok(mut shown) = self.shown.lock() else {
+        self.show_count(progress.phase, progress.done, progress.total);
+    }
+
+    pub(super) fn show_count(&self, phase: &'static str, done: u64, total: u64) {
+        let Some(Ok(mut state)) = self.is_terminal.then(|| self.state.lock()) else {
             return;
         };
-        let bar = self.bar.get_or_init(|| {
+        if Instant::now() < state.visible_from {
+            return;
+        }
+        let is_new = std::mem::replace(&mut state.shown, (phase, total)) != (phase, total);
+        let bar = state.bar.get_or_insert_with(|| {
             let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
             bar.enable_steady_tick(TICK);
             bar
         });
-        if *shown != (progress.phase, progress.total) {
-            *shown = (progress.phase, progress.total);
-            bar.update(|state| {
-                state.set_pos(0);
-                state.set_len(progress.total);
+        if is_new {
+            bar.update(|it| {
+                it.set_pos(0);
+                it.set_len(total);
             });
-            bar.set_style(style(progress.total));
-            bar.set_message(progress.phase);
+            bar.set_style(style(total));
+            bar.set_message(phase);
         }
         // Workers report out of order.
-        bar.set_position(progress.done.max(bar.position()));
+        bar.set_position(done.max(bar.position()));
     }
 }
 

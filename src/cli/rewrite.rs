@@ -4,18 +4,18 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use relace::Report;
 
 use super::graph_flags::GraphFlags;
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
-use super::side_file::{SideFile, refuse_overwriting};
+use super::run_files::RunFiles;
+use super::side_file::SideFile;
 use super::{messages, summary};
 
 pub(super) fn run(flags: &RewriteFlags, graph: GraphFlags) -> Result<()> {
     let mut options = flags.options()?;
-    refuse_clashes(flags)?;
-    let files = [("the input", &flags.input), ("the output", &flags.output)];
-    graph.check_files(&Vec::from_iter(flags.side_inputs().chain(files)))?;
+    graph.check_files(files_of(flags)?)?;
     options.experiment = graph.into_experiment();
     let report_file = SideFile::check_given("the report", flags.report.as_deref())?;
     let prints_branches = options.dynamic_statistics;
@@ -29,22 +29,30 @@ pub(super) fn run(flags: &RewriteFlags, graph: GraphFlags) -> Result<()> {
 
     let display = ProgressDisplay::new();
     let show = |progress| display.show(progress);
-    let report = relace::rewrite(&flags.input, &flags.output, &options, &show)?;
+    let mut report = relace::rewrite(&flags.input, &flags.output, &options, &show)?;
     drop(display);
 
-    for warning in &report.warnings {
-        messages::warn(warning);
-    }
     let has_other_plans = options.instrumentation.is_some() || options.huge_pages;
     if options.use_old_text && !has_other_plans && report.reused_bytes == 0 {
-        messages::warn(
-            "-use-old-text reused no code; only a file linked with --emit-relocs has room",
-        );
+        let warning =
+            "-use-old-text reused no code; only a file linked with --emit-relocs has room";
+        report.warnings.push(warning.into());
     }
+    conclude(flags, &report, report_file, prints_branches)
+}
+
+/// Prints the warnings, writes the report and prints the summary.
+pub(super) fn conclude(
+    flags: &RewriteFlags,
+    report: &Report,
+    report_file: Option<SideFile>,
+    prints_branches: bool,
+) -> Result<()> {
+    report.warnings.iter().for_each(|it| messages::warn(it));
     if let Some(file) = report_file {
-        file.write_report(&report, &flags.input)?;
+        file.write_report(report, &flags.input)?;
     }
-    let mut lines = summary::outcome(&report);
+    let mut lines = summary::outcome(report);
     let branches = report.dynamic_statistics.filter(|_| prints_branches);
     lines.extend(branches.iter().flat_map(summary::branches));
     if flags.time == Some(true) {
@@ -70,22 +78,10 @@ fn write_yaml(flags: &RewriteFlags, profile: &Path, file: SideFile) -> Result<()
 }
 
 /// Only the output may replace a file of the run, and only the input.
-pub(super) fn refuse_clashes(flags: &RewriteFlags) -> Result<()> {
-    let mut files: Vec<_> = flags.side_inputs().collect();
-    refuse_overwriting("-o", &flags.output, &files)?;
-    files.splice(
-        ..0,
-        [("the input", &flags.input), ("the output", &flags.output)],
-    );
-    for (flag, role, path) in [
-        ("--report", "the report", &flags.report),
-        ("-w", "the YAML profile", &flags.yaml),
-        ("--address-map", "the address map", &flags.address_map),
-    ] {
-        if let Some(path) = path {
-            refuse_overwriting(flag, path, &files)?;
-            files.push((role, path));
-        }
-    }
-    Ok(())
+pub(super) fn files_of(flags: &RewriteFlags) -> Result<RunFiles<'_>> {
+    let mut files = flags.side_inputs();
+    files.writes("-o", "the output", [&flags.output])?;
+    files.reads("the input", [&flags.input]);
+    flags.add_side_outputs(&mut files)?;
+    Ok(files)
 }

@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use relace::{Instrumentation, Options};
 
-use super::convert::RecordingFlags;
-use super::pass_flags::PassFlags;
-use super::switch::{Switch, on_or_off};
+use super::pass_flags::{LAYOUT, PassFlags};
+use super::recording_flags::RecordingFlags;
+use super::run_files::RunFiles;
 use super::text_file;
+use super::values::{Switch, address_range, on_or_off};
 
-const LAYOUT: &str = "Layout";
 const INSTRUMENTATION: &str = "Instrumentation";
 const SELECTION: &str = "Which functions";
 const REPORTING: &str = "Reporting";
@@ -158,28 +158,13 @@ pub(super) struct RewriteFlags {
     no_threads: Option<bool>,
 }
 
-fn address_range(value: &str) -> Result<Range<u64>, &'static str> {
-    let address = |text: &str| {
-        let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-        u64::from_str_radix(digits.unwrap_or(text), 16).ok()
-    };
-    let range = value
-        .split_once('-')
-        .and_then(|(start, end)| Some(address(start)?..address(end)?))
-        .ok_or("expected two hexadecimal addresses, such as 0x1000-0x1200")?;
-    if range.is_empty() {
-        return Err("the end must lie above the start");
-    }
-    Ok(range)
-}
-
 impl RewriteFlags {
     /// Reads the files of function names, so it can fail.
     pub(super) fn options(&self) -> Result<Options> {
         let is_on = |switch: Option<bool>| switch == Some(true);
         let mut options = Options::default();
         options.profile = self.data.clone();
-        options.plain_samples = is_on(self.recording.basic_events);
+        options.plain_samples = self.recording.options().plain_samples;
         options.lite = self.lite;
         self.passes.apply(&mut options)?;
         options.use_old_text = is_on(self.use_old_text);
@@ -223,25 +208,37 @@ impl RewriteFlags {
         Ok(options)
     }
 
-    /// The files besides the input that the run reads, each with what it is.
-    pub(super) fn side_inputs(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
-        let lists = self.skip_funcs_file.iter().chain(&self.funcs_file);
-        let lists = lists
-            .chain(&self.funcs_file_no_regex)
-            .chain(&self.passes.function_order);
-        let profile = self.data.iter().map(|path| ("the profile", path));
-        let debug = self.debug_file.iter().chain(&self.dwp);
-        let debug = debug.map(|path| ("a file of debug information", path));
-        profile
-            .chain(debug)
-            .chain(lists.map(|path| ("a list of functions", path)))
+    /// The files besides the input that the run reads.
+    pub(super) fn side_inputs(&self) -> RunFiles<'_> {
+        let mut files = RunFiles::default();
+        files.reads("the profile", &self.data);
+        files.reads(
+            "a file of debug information",
+            self.debug_file.iter().chain(&self.dwp),
+        );
+        for lists in [
+            &self.skip_funcs_file,
+            &self.funcs_file,
+            &self.funcs_file_no_regex,
+        ] {
+            files.reads("a list of functions", lists);
+        }
+        files.reads("a list of functions", &self.passes.function_order);
+        files
+    }
+
+    /// Adds the files besides the output that the run writes.
+    pub(super) fn add_side_outputs<'a>(&'a self, files: &mut RunFiles<'a>) -> Result<()> {
+        files.writes("--report", "the report", &self.report)?;
+        files.writes("-w", "the YAML profile", &self.yaml)?;
+        files.writes("--address-map", "the address map", &self.address_map)
     }
 }
 
 fn patterns(given: &[String], files: &[PathBuf]) -> Result<Vec<String>> {
     let mut patterns = given.to_vec();
     for file in files {
-        patterns.extend(text_file::lines(file)?);
+        patterns.extend(text_file::read(file)?.lines().map(str::to_owned));
     }
     let trimmed = patterns.iter().map(|pattern| pattern.trim().to_owned());
     Ok(trimmed.filter(|pattern| !pattern.is_empty()).collect())

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::messages;
-use super::side_file::is_same_file;
+use super::run_files::is_same_file;
 
 const NAMES: [&str; 3] = ["llvm-bolt", "perf2bolt", "merge-fdata"];
 

@@ -17,8 +17,8 @@ fn try_flags(line: &str) -> Result<RewriteFlags, clap::Error> {
     parse(words.into_iter().map(OsString::from)).map(rewrite_flags_of)
 }
 
-fn rewrite_flags_of(request: Request) -> RewriteFlags {
-    match request.job {
+fn rewrite_flags_of(request: (Job, Arguments)) -> RewriteFlags {
+    match request.0 {
         Job::Rewrite(flags, _) => *flags,
         other => panic!("not a rewrite: {other:?}"),
     }
@@ -121,6 +121,33 @@ fn the_input_may_stand_anywhere() {
 }
 
 #[test]
+fn one_dash_serves_in_every_command() {
+    let job = |line: &str| {
+        format!(
+            "{:?}",
+            parse(line.split(' ').map(OsString::from)).unwrap().0
+        )
+    };
+    for [line, plain] in [
+        [
+            "relace link a.o -link-map m -link-stats -library=z -lm -Llib",
+            "relace link a.o --link-map m --link-stats -l z -l m -L lib",
+        ],
+        [
+            "relace patch a b.o -o c -Llib",
+            "relace patch a b.o -o c -L lib",
+        ],
+        [
+            "llvm-bolt a -o b -p c -aggregate-only=1",
+            "relace convert a -o b -p c --aggregate-only",
+        ],
+        ["llvm-bolt a -o b -aggregate-only=0", "relace a -o b"],
+    ] {
+        assert_eq!(job(line), job(plain));
+    }
+}
+
+#[test]
 fn paths_need_not_be_unicode() {
     let words = [&b"relace"[..], b"\xff", b"-o=\xfe"].map(|word| OsString::from_vec(word.into()));
     let flags = rewrite_flags_of(parse(words).unwrap());
@@ -220,7 +247,12 @@ fn no_file_of_the_run_is_overwritten_by_another() {
     let check = |flag: &str, name| {
         let root = directory.path().display();
         let line = format!("{root}/in -o {root}/out -data {root}/profile {flag} {root}/{name}");
-        rewrite::refuse_clashes(&try_flags(&line).unwrap()).map_err(|error| error.to_string())
+        let request = parse(format!("relace {line}").split(' ').map(OsString::from));
+        let Job::Rewrite(flags, graph) = request.unwrap().0 else {
+            panic!("not a rewrite")
+        };
+        let checked = rewrite::files_of(&flags).and_then(|files| graph.check_files(files));
+        checked.map_err(|error| error.to_string())
     };
     for (flag, name, role) in [
         ("-report", "twin", "the input"),
@@ -228,6 +260,11 @@ fn no_file_of_the_run_is_overwritten_by_another() {
         ("-report", "dangling", "the output"),
         ("-report", "profile", "the profile"),
         ("-o", "profile", "the profile"),
+        (
+            &format!("-report {} -link-map", path("new").display()),
+            "new",
+            "the report",
+        ),
     ] {
         assert!(
             check(flag, name).unwrap_err().ends_with(role),

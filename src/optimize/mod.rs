@@ -86,7 +86,15 @@ fn run(
     progress: Observer,
 ) -> Result<Report> {
     // Training may take hours, so a path that cannot be written is found first.
-    OutputFile::create(output)?;
+    for path in options
+        .rewrite
+        .address_map
+        .as_deref()
+        .into_iter()
+        .chain([output])
+    {
+        OutputFile::create(path)?;
+    }
     let kept = options
         .keep_profile
         .as_deref()

@@ -11,7 +11,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use object::elf::{DT_DEBUG, DT_SONAME, DT_STRTAB, PT_INTERP};
+use object::elf::{DT_SONAME, DT_STRTAB};
 use tempfile::TempDir;
 
 use crate::input::{Elf, MappedFile};
@@ -78,15 +78,9 @@ impl Stage {
             }
         }
 
-        let is_program = !file.is_position_independent()
-            || file
-                .segments
-                .iter()
-                .any(|segment| segment.kind == PT_INTERP)
-            || file.dynamic_entries().any(|(_, tag, _)| tag == DT_DEBUG);
         Ok(Self {
             named_copy: copy.with_file_name(binary.file_name().unwrap_or_default()),
-            is_library: soname.is_some() || !is_program,
+            is_library: soname.is_some() || !file.is_program(),
             temporary,
             original,
             copy,

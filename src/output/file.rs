@@ -3,19 +3,32 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, linkat};
 use tempfile::{Builder, TempPath};
 
 use crate::input::MappedFile;
 
 /// Symbolic links followed before giving up, as in Linux.
 const LINK_LIMIT: usize = 40;
+/// A file has such a name, with six more letters, until it is renamed.
+pub(crate) const DRAFT_PREFIX: &str = ".relace";
 
-pub(crate) struct OutputFile {
+/// A file that is being written. It takes the place of an existing one only once it is whole.
+///
+/// ```no_run
+/// let sum = relace::merge(&["profiles"])?;
+/// let output = relace::OutputFile::new("app.fdata".as_ref())?;
+/// sum.write_fdata(output.file())?;
+/// output.persist()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct OutputFile {
     file: File,
     /// The file has no name, so that a kill leaves nothing, unless its file system needs one.
     name: Option<TempPath>,
@@ -23,17 +36,43 @@ pub(crate) struct OutputFile {
 }
 
 impl OutputFile {
-    pub(crate) fn create(path: &Path) -> Result<Self> {
-        Self::open(path).with_context(|| format!("cannot write {}", path.display()))
+    /// Starts a file for `path`, or for where that leads if it is a symbolic link. It gets the
+    /// permissions of the file that is there, or else those of any new one.
+    pub fn new(path: &Path) -> io::Result<Self> {
+        let output = Self::open(path, 0o666)?;
+        if let Ok(existing) = output.destination.metadata() {
+            output.file.set_permissions(existing.permissions())?;
+        }
+        Ok(output)
     }
 
-    fn open(path: &Path) -> Result<Self> {
+    /// Whether a file that is written to `path` would take the name by which `other` is reached.
+    /// Neither need exist.
+    pub fn would_replace(path: &Path, other: &Path) -> bool {
+        let place = |path| {
+            let path = resolve_links(path).ok()?;
+            Some(folder(&path).canonicalize().ok()?.join(path.file_name()?))
+        };
+        place(path).is_some_and(|it| Some(it) == place(other))
+    }
+
+    /// Starts a file that is private until [`commit`](Self::commit) gives it a mode.
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        Self::open(path, 0o600).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn open(path: &Path, mode: u32) -> io::Result<Self> {
         let destination = resolve_links(path)?;
-        if let Ok(existing) = fs::metadata(&destination) {
-            ensure!(existing.is_file(), "it exists and is not a regular file");
+        if fs::metadata(&destination).is_ok_and(|existing| !existing.is_file()) {
+            return Err(io::Error::other("it exists and is not a regular file"));
+        }
+        // `file_name` overlooks a final slash or dot.
+        let name = destination.file_name().map(OsStrExt::as_bytes);
+        if !name.is_some_and(|name| destination.as_os_str().as_bytes().ends_with(name)) {
+            return Err(ErrorKind::IsADirectory.into());
         }
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let nameless = rustix::fs::open(folder(&destination), flags, Mode::RUSR | Mode::WUSR)
+        let nameless = rustix::fs::open(folder(&destination), flags, Mode::from(mode))
             .ok()
             .map(File::from);
         if let Some(file) = nameless.filter(|file| descriptor_path(file).exists()) {
@@ -44,7 +83,8 @@ impl OutputFile {
             });
         }
         let (file, name) = Builder::new()
-            .prefix(".relace")
+            .prefix(DRAFT_PREFIX)
+            .permissions(Permissions::from_mode(mode))
             .tempfile_in(folder(&destination))?
             .into_parts();
         Ok(Self {
@@ -66,7 +106,8 @@ impl OutputFile {
         self.file.write_all_at(bytes, offset)
     }
 
-    pub(crate) fn file(&self) -> &File {
+    /// Where the bytes go.
+    pub fn file(&self) -> &File {
         &self.file
     }
 
@@ -84,33 +125,24 @@ impl OutputFile {
     }
 
     /// Puts the finished file in place.
-    pub(crate) fn commit(self, mode: u32) -> Result<()> {
-        let Self {
-            file,
-            name,
-            destination,
-        } = self;
-        let finish = || -> io::Result<()> {
-            file.set_permissions(Permissions::from_mode(mode))?;
-            let link = |name: &Path| {
-                Ok(rustix::fs::linkat(
-                    CWD,
-                    descriptor_path(&file),
-                    CWD,
-                    name,
-                    AtFlags::SYMLINK_FOLLOW,
-                )?)
-            };
-            let name = match name {
-                Some(name) => name,
-                None => Builder::new()
-                    .prefix(".relace")
-                    .make_in(folder(&destination), link)?
-                    .into_temp_path(),
-            };
-            Ok(name.persist(&destination)?)
+    pub fn persist(self) -> io::Result<()> {
+        let source = descriptor_path(&self.file);
+        let link = |name: &Path| Ok(linkat(CWD, &source, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        let name = match self.name {
+            Some(name) => name,
+            None => Builder::new()
+                .prefix(DRAFT_PREFIX)
+                .make_in(folder(&self.destination), link)?
+                .into_temp_path(),
         };
-        finish().with_context(|| format!("cannot write {}", destination.display()))
+        Ok(name.persist(&self.destination)?)
+    }
+
+    /// Gives the finished file its `mode`, and puts it in place.
+    pub(crate) fn commit(self, mode: u32) -> Result<()> {
+        let failure = format!("cannot write {}", self.destination.display());
+        let changed = self.file.set_permissions(Permissions::from_mode(mode));
+        changed.and_then(|()| self.persist()).context(failure)
     }
 }
 

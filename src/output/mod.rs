@@ -20,7 +20,8 @@ use rayon::prelude::*;
 use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
 pub(crate) use self::companion::{Body, Unloaded, write_companion};
-pub(crate) use self::file::{OutputFile, PRIVILEGES_DROPPED, permissions_for};
+pub use self::file::OutputFile;
+pub(crate) use self::file::{DRAFT_PREFIX, PRIVILEGES_DROPPED, permissions_for};
 pub(crate) use self::front::Extension;
 pub(crate) use self::layout::{Layout, first_free_page};
 pub(crate) use self::reach::check_reach;

@@ -257,6 +257,24 @@ fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
 }
 
 #[test]
+fn what_a_batch_cannot_do_is_said_in_its_own_terms() -> Result<()> {
+    with_tree(|desk| {
+        shell(
+            desk,
+            "objcopy -g --add-gnu-debuglink=tree/lib/app.debug app tree/stripped",
+        )?;
+        let said = messages(&mut desk.command("relace batch tree -o out -lite=0 -dyno-stats"))?;
+        assert!(
+            said.contains("stripped: its separate debug file no longer fits")
+                && said.contains("-dyno-stats has no effect")
+                && !said.contains("--debug-file"),
+            "{said}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
 fn a_manifest_gives_flags_by_pattern_however_it_was_saved() -> Result<()> {
     with_tree(|desk| {
         let manifest = "[[files]]\npattern = '*'\nflags = ['-lite=0']\n\n\
@@ -288,6 +306,14 @@ fn a_manifest_gives_flags_by_pattern_however_it_was_saved() -> Result<()> {
                 "[[files]]\npattern = 'x'\nflags = ['-split-ehh']",
                 "--split-eh",
             ),
+            (
+                "[[files]]\npattern = 'x'\nflags = ['-thread-count=1']",
+                "for the whole batch",
+            ),
+            (
+                "[[files]]\npattern = 'x'\nflags = ['-lite', '0']",
+                "0 is no flag",
+            ),
             ("[[files]]\npattern = '['", "bad pattern"),
             ("version = 2", "version 2"),
         ] {
@@ -318,6 +344,7 @@ fn mistakes_are_refused_before_anything_is_written() -> Result<()> {
             ("tree -o new --profiles . --report app", "would overwrite"),
             ("tree -o taken -lite=0", "no batch made it"),
             ("tree -o new --profiles missing", "missing"),
+            ("tree -o new -lite=0 --report r.html", "as JSON"),
             ("tree -o new -data app", "--profiles"),
             ("tree -o new -lite=0 --address-map map", "single binary"),
             ("tree -o tmp -lite=0 --state lopsided.c", "not the state"),

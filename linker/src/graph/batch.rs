@@ -1,8 +1,8 @@
 //! One worker's blocks, built without touching the graph.
 
 use super::block::{Alignment, Block, Content, Tail};
-use super::edge::PackedEdge;
-use super::{BlockId, Edge, EdgeKind, LocalBlock, SectionId, Target};
+use crate::edge::PackedEdge;
+use crate::{BlockId, Edge, EdgeKind, LocalBlock, SectionId, Target};
 
 /// Blocks under construction. The block started last is the *open* one.
 ///

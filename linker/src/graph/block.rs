@@ -1,6 +1,6 @@
 //! The record of a block: a run of bytes that moves as one.
 
-use super::SectionId;
+use crate::SectionId;
 
 /// The length of `jmp rel32`.
 pub(crate) const LONG_JUMP: u32 = 5;

@@ -1,9 +1,9 @@
 //! What a pass needs to read and change blocks that are already in the graph.
 
 use super::block::Content;
-use super::edge::PackedEdge;
-use super::{BlockId, Edge, EdgeKind, LinkGraph, SectionId, Sizes, Target};
-use crate::LinkError;
+use super::{LinkGraph, Sizes};
+use crate::edge::PackedEdge;
+use crate::{BlockId, Edge, EdgeKind, LinkError, SectionId, Target};
 
 impl LinkGraph<'_> {
     /// The first section of this name.
@@ -24,18 +24,13 @@ impl LinkGraph<'_> {
     }
 
     /// The alignment that a block asked for.
-    pub fn block_alignment(&self, block: BlockId) -> u64 {
+    pub(crate) fn block_alignment(&self, block: BlockId) -> u64 {
         self.blocks[block.index()].alignment.bytes()
     }
 
     /// A block's bytes before relaxation and fixups. `None` for a block of zeros.
     pub fn block_content(&self, block: BlockId) -> Option<&[u8]> {
         self.content(&self.blocks[block.index()])
-    }
-
-    /// The block that a target lies in, and its offset there.
-    pub fn locate(&self, target: impl Into<Target>) -> Option<(BlockId, u32)> {
-        self.target_block(target.into())
     }
 
     /// A target's address, once it has one.

@@ -2,9 +2,7 @@
 
 mod batch;
 pub(crate) mod block;
-mod edge;
 mod edit;
-mod ids;
 mod regroup;
 mod section;
 mod symbols;
@@ -14,11 +12,9 @@ use std::ops::Range;
 use hashbrown::HashMap;
 
 pub use batch::Batch;
-pub use edge::{Edge, EdgeKind, Target};
-pub use ids::{Appended, BlockId, LocalBlock, SectionId, SymbolId};
 pub use section::{Protection, Section};
 
-use crate::{EdgeProblem, LinkError};
+use crate::{Appended, BlockId, Edge, EdgeProblem, LinkError, SectionId, SymbolId, Target};
 use batch::Storage;
 use block::{Block, Content};
 pub(crate) use section::{SectionRecord, Sizes};
@@ -203,8 +199,8 @@ impl<'data> LinkGraph<'data> {
 
     /// The block that a target lies in, and its offset there.
     #[inline]
-    pub(crate) fn target_block(&self, target: Target) -> Option<(BlockId, u32)> {
-        let (block, offset) = match target {
+    pub fn locate(&self, target: impl Into<Target>) -> Option<(BlockId, u32)> {
+        let (block, offset) = match target.into() {
             Target::Block(block) => (block, 0),
             Target::Symbol(symbol) => match *self.symbols.get(symbol.index())? {
                 Symbol::InBlock { block, offset } => (block, offset),
@@ -277,7 +273,7 @@ mod tests {
 
     #[test]
     fn records_stay_small() {
-        assert_eq!(size_of::<edge::PackedEdge>(), 16);
+        assert_eq!(size_of::<crate::edge::PackedEdge>(), 16);
         assert_eq!(size_of::<Block>() + size_of_val(&NO_ADDRESS), 32);
         assert_eq!(size_of::<Symbol>(), 12);
     }

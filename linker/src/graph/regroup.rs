@@ -1,7 +1,7 @@
 //! Moves blocks between sections, for a client that packs them into ranges of its own choice.
 
-use super::{BlockId, LinkGraph, SectionId};
-use crate::LinkError;
+use super::LinkGraph;
+use crate::{BlockId, LinkError, SectionId};
 
 impl LinkGraph<'_> {
     /// The padding that goes before a block if the one before it ends at `address`.

@@ -1,6 +1,6 @@
 //! Sections: ordered lists of blocks that share a protection.
 
-use super::BlockId;
+use crate::BlockId;
 
 /// What a running program may do with a section.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

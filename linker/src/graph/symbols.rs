@@ -1,6 +1,7 @@
 //! Symbols: targets whose place is given later, or that someone looks up by name.
 
-use super::{BlockId, LinkGraph, SymbolId, Target};
+use super::LinkGraph;
+use crate::{BlockId, SymbolId};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Symbol {
@@ -48,14 +49,8 @@ impl LinkGraph<'_> {
         self.set_symbol(symbol, Symbol::Absolute(address.to_le_bytes()));
     }
 
-    /// A symbol's address, once it has one.
-    #[inline]
-    pub fn symbol_address(&self, symbol: SymbolId) -> Option<u64> {
-        self.target_address(Target::Symbol(symbol)).ok()
-    }
-
     /// The named symbols that have no definition, in order of id.
-    pub fn undefined_symbols(&self) -> Vec<(SymbolId, &str)> {
+    pub(crate) fn undefined_symbols(&self) -> Vec<(SymbolId, &str)> {
         let mut undefined: Vec<_> = self
             .names
             .iter()

@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use super::dump::letters;
-use super::{View, demangle, printable};
+use super::{View, printable};
+use crate::demangle;
 
 impl View<'_> {
     /// Writes each placed section, block and label in order of address. Give it a buffered writer.

@@ -1,19 +1,15 @@
 //! Ways to see a graph: dumps, a link map, why a block is live, and checks of its bytes.
 
 mod check;
-mod demangle;
 mod dump;
 mod liveness;
 mod map;
 mod names;
-mod statistics;
 
-pub use demangle::demangle;
 pub use dump::Format;
 pub use names::{Label, Names};
-pub use statistics::StageStatistics;
 
-use crate::{BlockId, Edge, EdgeKind, LinkGraph, Target};
+use crate::{BlockId, Edge, EdgeKind, LinkGraph, Target, demangle};
 
 /// A graph with names for its parts. It can be taken after any stage.
 #[derive(Clone, Copy)]
@@ -30,7 +26,7 @@ impl<'view> View<'view> {
 
     /// What a name stands for, as a target and an offset: a symbol, or else the first live label.
     /// Labels also answer to their demangled names.
-    pub fn find(&self, name: &str) -> Option<(Target, u32)> {
+    fn find(&self, name: &str) -> Option<(Target, u32)> {
         if let Some(symbol) = self.names.find_symbol(name) {
             return Some((symbol.into(), 0));
         }
@@ -41,7 +37,7 @@ impl<'view> View<'view> {
     }
 
     /// A place in a block, in words: the label before it, or else where the block came from.
-    pub fn describe(&self, block: BlockId, offset: i64) -> String {
+    fn describe(&self, block: BlockId, offset: i64) -> String {
         let labels = self.names.labels_in(block);
         let before = labels.partition_point(|label| i64::from(label.offset) <= offset);
         match (labels[..before].last(), self.names.origin(block)) {

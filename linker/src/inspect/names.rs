@@ -61,12 +61,12 @@ impl Names {
     }
 
     /// Names a symbol.
-    pub fn name_symbol(&mut self, symbol: SymbolId, name: impl Into<String>) {
+    pub(crate) fn name_symbol(&mut self, symbol: SymbolId, name: impl Into<String>) {
         self.symbols.insert(symbol, name.into());
     }
 
     /// Says where a block came from.
-    pub fn set_origin(&mut self, block: BlockId, origin: impl Into<String>) {
+    pub(crate) fn set_origin(&mut self, block: BlockId, origin: impl Into<String>) {
         self.origins.insert(block, origin.into());
     }
 
@@ -82,12 +82,12 @@ impl Names {
     }
 
     /// A symbol's name.
-    pub fn symbol(&self, symbol: SymbolId) -> Option<&str> {
+    pub(crate) fn symbol(&self, symbol: SymbolId) -> Option<&str> {
         self.symbols.get(&symbol).map(String::as_str)
     }
 
     /// Where a block came from.
-    pub fn origin(&self, block: BlockId) -> Option<&str> {
+    pub(crate) fn origin(&self, block: BlockId) -> Option<&str> {
         self.origins.get(&block).map(String::as_str)
     }
 

@@ -4,9 +4,10 @@
 use object::LittleEndian as LE;
 use object::read::elf::Sym;
 
-use super::blocks::{Layout, alignment};
+use super::blocks::alignment;
 use super::file::{Place, text};
 use super::indirection::{Entry, Referent, Table};
+use super::layout::Layout;
 use super::outputs::Outputs;
 use super::resolve::{Resolution, State};
 use super::{Outside, ThreadLocal};

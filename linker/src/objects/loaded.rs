@@ -6,14 +6,26 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::read::elf::Sym;
 
-use super::Keep;
-use super::blocks::Layout;
 use super::file::{has_flag, text};
 use super::frames::CODE_POINTER;
-use super::indirection::{self, Entry, Referent, Table, Use};
+use super::indirection::{self, Table, Use};
+use super::layout::Layout;
 use super::outputs::{Outputs, TABLES, priority};
 use super::resolve::{Resolution, State};
 use crate::{Batch, BlockId, LinkError, LinkGraph, SectionId, SymbolId, Target};
+
+/// What is live in any case. Only live code and data need their symbols to be defined.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Keep {
+    /// Everything that is loaded.
+    #[default]
+    Everything,
+    /// The required symbols, and every global one that is not hidden.
+    Exported,
+    /// The required symbols.
+    Required,
+}
 
 /// The objects of one load: their symbols, and what they need at run time.
 pub struct Loaded<'data> {
@@ -212,34 +224,11 @@ impl<'data> Loaded<'data> {
         })
     }
 
-    /// The GOT entry that holds a global's address, if any code needs one.
-    pub fn got_entry(&self, name: &str) -> Option<BlockId> {
-        self.entry(Entry::Address, name)
-    }
-
-    /// The stub that jumps to a global, if any code needs one.
-    pub fn stub(&self, name: &str) -> Option<BlockId> {
-        self.entry(Entry::Stub, name)
-    }
-
-    fn entry(&self, entry: Entry, name: &str) -> Option<BlockId> {
-        let target = self.resolution.target(self.resolution.find(name)?);
-        self.table
-            .entries
-            .get(&(entry, Referent { target, offset: 0 }))
-            .copied()
-    }
-
     /// Aims calls of stubs and loads from the GOT straight at [`Far`](crate::Outside::Far) targets
     /// that prove to be in reach, and returns how many. Addresses must be final, and those of the
     /// targets the ones that they have at run time.
     pub fn bypass_indirection(&self, graph: &mut LinkGraph<'_>) -> Result<usize, LinkError> {
         indirection::bypass(&self.uses, &self.table, graph)
-    }
-
-    /// The section of the stubs.
-    pub fn stub_section(&self) -> SectionId {
-        self.outputs.stubs
     }
 
     /// The `.eh_frame` section, which ends with a terminator unless it is empty.

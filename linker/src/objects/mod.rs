@@ -15,7 +15,9 @@ mod file;
 mod fragments;
 mod frames;
 mod indirection;
+mod input;
 mod interner;
+mod layout;
 mod loaded;
 mod naming;
 mod outputs;
@@ -23,49 +25,11 @@ mod outside;
 mod relocate;
 mod resolve;
 
-pub use loaded::{Definition, Frame, Loaded, ThreadStorage};
+pub use input::{Input, InputFile};
+pub use loaded::{Definition, Frame, Keep, Loaded, ThreadStorage};
 pub use outside::{Outside, Request, ThreadLocal};
 
 use crate::{LinkError, LinkGraph};
-
-/// The bytes of an object or an archive.
-#[derive(Clone, Debug)]
-pub struct Input<'data> {
-    name: String,
-    bytes: &'data [u8],
-    is_whole: bool,
-}
-
-impl<'data> Input<'data> {
-    /// An input that messages call `name`. Of an archive, only the members in need are loaded.
-    pub fn new(name: impl Into<String>, bytes: &'data [u8]) -> Self {
-        Self {
-            name: name.into(),
-            bytes,
-            is_whole: false,
-        }
-    }
-
-    /// Loads every member of an archive.
-    #[must_use]
-    pub fn whole(mut self) -> Self {
-        self.is_whole = true;
-        self
-    }
-}
-
-/// What is live in any case. Only live code and data need their symbols to be defined.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Keep {
-    /// Everything that is loaded.
-    #[default]
-    Everything,
-    /// The required symbols, and every global one that is not hidden.
-    Exported,
-    /// The required symbols.
-    Required,
-}
 
 /// Says what to load. Constructors, destructors and retained sections are always live.
 #[derive(Clone, Debug, Default)]
@@ -119,9 +83,10 @@ impl<'data> Loader<'data> {
             &mut LinkGraph<'data>,
         ) -> Result<Option<Outside>, LinkError>,
     ) -> Result<Loaded<'data>, LinkError> {
-        let mut resolution = resolve::resolve(self, &mut |request| outside(request, graph))?;
+        let ask = &mut |request: &Request<'_>| outside(request, graph);
+        let mut resolution = resolve::resolve(&self.inputs, &self.required, ask)?;
         let mut outputs = outputs::Outputs::create(graph, &self.link_only);
-        let layouts = blocks::number(&resolution.objects, &mut outputs, graph)?;
+        let layouts = layout::number(&resolution.objects, &mut outputs, graph)?;
         let made = definitions::settle(&mut resolution, &outputs, graph);
         let uses = blocks::append(&resolution, &layouts, &outputs, graph)?;
 

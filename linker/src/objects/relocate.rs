@@ -5,9 +5,9 @@ use object::elf::{self, RelocationType};
 use object::read::elf::Sym;
 
 use super::Outside;
-use super::blocks::Layout;
 use super::file::{Object, Place, Relocation, has_flag, text};
 use super::indirection::{Entry, Referent, Use};
+use super::layout::Layout;
 use super::outputs::Outputs;
 use super::resolve::{Resolution, State};
 use crate::stages::fixup::is_got_load;

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::archive::{Contents, Source};
 use super::file::{Names, Object, Place, Symbol, text};
 use super::interner::{Hasher, Interner, Name};
-use super::{Loader, Outside, Request};
+use super::{Input, Outside, Request};
 use crate::{LinkError, SymbolId, Target};
 
 type Ask<'call> = &'call mut dyn FnMut(&Request<'_>) -> Result<Option<Outside>, LinkError>;
@@ -77,11 +77,12 @@ pub(super) struct Resolution<'data> {
 }
 
 pub(super) fn resolve<'data>(
-    loader: &Loader<'data>,
+    given: &[Input<'data>],
+    required: &[&'data str],
     ask: Ask<'_>,
 ) -> Result<Resolution<'data>, LinkError> {
     let mut resolution = Resolution::new();
-    let inputs = loader.inputs.par_iter();
+    let inputs = given.par_iter();
     let mut inputs = in_order(inputs.map(|input| Contents::read(input, &resolution.hasher)))?;
     let offers = Offers::index(&mut inputs);
 
@@ -93,7 +94,7 @@ pub(super) fn resolve<'data>(
     for (object, names) in objects {
         resolution.add(object, &names)?;
     }
-    for name in &loader.required {
+    for name in required {
         let name = resolution.hasher.name(name.as_bytes());
         let global = resolution.intern(name);
         resolution.need(global, name);
@@ -105,7 +106,7 @@ pub(super) fn resolve<'data>(
         let members = Vec::from_iter(wave.chunk_by(|first, second| first.0 == second.0));
         let sources = members.iter().map(|wants| {
             let (input, offset) = wants[0].0;
-            inputs[input].member(&loader.inputs[input], offset)
+            inputs[input].member(&given[input], offset)
         });
         let objects = resolution.read(sources.collect::<Result<_, _>>()?)?;
         for ((object, names), wants) in objects.into_iter().zip(members) {

@@ -1,12 +1,12 @@
 //! Links into the running process. It needs glibc on x86-64 Linux.
 //!
-//! `unsafe` is confined to `memory`, `host`, `carrier`, `running`, `debugger` and `file`, and to the
-//! calls that hand a caller's promise on to them.
+//! `unsafe` is confined to `memory`, `host`, `carrier`, `running` and `debugger`, and to the calls
+//! that hand a caller's promise on to them.
 
+mod bounds;
 mod carrier;
 mod debugger;
 mod elf;
-mod file;
 mod host;
 mod memory;
 mod running;
@@ -14,7 +14,6 @@ mod runtime;
 mod session;
 mod thread_local;
 
-pub use file::InputFile;
 pub use memory::Memory;
 pub use running::Main;
 pub use session::{LinkId, Pending, Session};

@@ -1,5 +1,6 @@
-//! What a C compiler's start files and `libc_nonshared.a` would add to a link.
+//! What a C compiler's start files, its linker script and `libc_nonshared.a` would add to a link.
 
+use super::bounds::Bounds;
 use super::host;
 use crate::{Batch, BlockId, EdgeKind, LinkGraph, Outside, Protection, Section, SectionId, Target};
 
@@ -20,6 +21,7 @@ pub(super) struct Runtime {
     section: SectionId,
     /// `__dso_handle`. Its address tells the C library which handlers belong to this link.
     pub(super) handle: BlockId,
+    pub(super) bounds: Bounds,
 }
 
 impl Runtime {
@@ -28,13 +30,21 @@ impl Runtime {
         let mut batch = Batch::default();
         let handle = batch.zero_block(section, 8, 8);
         let handle = graph.append(batch).block(handle);
-        Self { section, handle }
+        Self {
+            section,
+            handle,
+            bounds: Bounds::default(),
+        }
     }
 
     /// Adds `name`, if it is one of ours.
-    pub(super) fn provide(&self, name: &str, graph: &mut LinkGraph<'_>) -> Option<Outside> {
-        if name == "__dso_handle" {
+    pub(super) fn provide(&mut self, name: &str, graph: &mut LinkGraph<'_>) -> Option<Outside> {
+        // The handle is the first block of the link.
+        if matches!(name, "__dso_handle" | "__executable_start") {
             return Some(Outside::Near(self.handle.into()));
+        }
+        if let Some(bound) = self.bounds.provide(name, self.section, graph) {
+            return Some(Outside::Near(bound.into()));
         }
         let &(_, callee, code) = WRAPPERS.iter().find(|(it, ..)| *it == name)?;
         let mut batch = Batch::default();

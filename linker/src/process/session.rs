@@ -12,7 +12,7 @@ use super::running::Lifecycle;
 use super::runtime::Runtime;
 use super::thread_local::{self, ThreadImports};
 use super::{Main, Memory};
-use crate::{LinkError, LinkGraph, Linker, Loaded, Loader, Outside, Request, Stage, Target};
+use crate::{LinkError, LinkGraph, Linker, Loaded, Loader, Outside, Stage, Target};
 
 /// A link of a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -95,39 +95,31 @@ impl Session {
         loader: &Loader<'data>,
         graph: &mut LinkGraph<'data>,
     ) -> Result<Pending<'data>, LinkError> {
-        let runtime = Runtime::add(graph);
+        let mut runtime = Runtime::add(graph);
         let (mut thread_imports, mut uses) = (ThreadImports::default(), BTreeSet::new());
         let far = |address| Outside::Far(Target::Absolute(address));
-        let loaded = loader.load(
-            graph,
-            |&Request {
-                 name,
-                 has_fallback,
-                 is_thread_local,
-             },
-             graph| {
-                if let Some(&address) = self.defined.get(name) {
-                    return Ok(Some(far(address)));
-                }
-                let mut earlier = self.links.iter().rev();
-                if let Some((&id, &export)) =
-                    earlier.find_map(|(id, link)| Some((id, link.exports.get(name)?)))
-                {
-                    uses.insert(id);
-                    return Ok(Some(match export {
-                        Export::Address(address) => far(address),
-                        Export::ThreadLocal(location) => ThreadImports::at(location, graph),
-                    }));
-                }
-                Ok(match () {
-                    () if has_fallback => None,
-                    () if is_thread_local => thread_imports.find(name, graph),
-                    () => runtime
-                        .provide(name, graph)
-                        .or_else(|| host::address_of(name).map(far)),
+        let loaded = loader.load(graph, |request, graph| {
+            let name = request.name;
+            let mut earlier = self.links.iter().rev();
+            let export = earlier.find_map(|(&id, link)| Some((id, *link.exports.get(name)?)));
+            Ok(if let Some(&address) = self.defined.get(name) {
+                Some(far(address))
+            } else if let Some((id, export)) = export {
+                uses.insert(id);
+                Some(match export {
+                    Export::Address(address) => far(address),
+                    Export::ThreadLocal(location) => ThreadImports::at(location, graph),
                 })
-            },
-        )?;
+            } else if request.has_fallback {
+                None
+            } else if request.is_thread_local {
+                thread_imports.find(name, graph)
+            } else {
+                let provided = runtime.provide(name, graph);
+                provided.or_else(|| host::address_of(name).map(far))
+            })
+        })?;
+        runtime.bounds.settle(graph)?;
         Ok(Pending {
             loaded,
             relax: true,
@@ -312,7 +304,7 @@ impl Pending<'_> {
     fn exports(&self, graph: &LinkGraph<'_>, storage: Option<Location>) -> HashMap<String, Export> {
         let template = graph.section_range(self.loaded.thread_storage().section);
         let exports = self.loaded.exports().into_iter().filter_map(|definition| {
-            let address = graph.symbol_address(definition.symbol)?;
+            let address = graph.address_of(definition.symbol)?;
             let export = if definition.is_thread_local {
                 let offset = address.wrapping_sub(template.as_ref()?.start);
                 let thread_offset = storage?

@@ -162,7 +162,7 @@ fn section_of<'graph>(
     graph: &'graph LinkGraph<'_>,
     target: Target,
 ) -> Result<&'graph SectionRecord, EdgeProblem> {
-    let (block, _) = graph.target_block(target).ok_or(EdgeProblem::NoOrigin)?;
+    let (block, _) = graph.locate(target).ok_or(EdgeProblem::NoOrigin)?;
     Ok(&graph.sections[graph.block_section(block).index()])
 }
 
@@ -180,7 +180,7 @@ pub(super) fn is_tail_jump(graph: &LinkGraph<'_>, block: &Block, offset: u32) ->
 }
 
 fn target_size(graph: &LinkGraph<'_>, target: Target) -> Result<u32, EdgeProblem> {
-    match (graph.target_block(target), graph.target_address(target)) {
+    match (graph.locate(target), graph.target_address(target)) {
         // The size of a block that is not laid out may still change.
         (Some((block, _)), Ok(_) | Err(EdgeProblem::LinkOnly)) => Ok(graph.block_size(block)),
         (None, Ok(_)) => Err(EdgeProblem::NoSize),

@@ -32,7 +32,7 @@ pub(crate) fn root_blocks(
 ) -> Result<Vec<BlockId>, LinkError> {
     let mut blocks = Vec::new();
     for &root in roots {
-        match graph.target_block(root) {
+        match graph.locate(root) {
             Some((block, _)) => blocks.push(block),
             None if graph.target_address(root).is_ok() => {}
             None => return Err(LinkError::Malformed("a root is not defined")),
@@ -56,7 +56,7 @@ pub(crate) fn mark(graph: &LinkGraph<'_>, mut frontier: Vec<BlockId>) -> Vec<Ato
     };
     let newly_reached = |block| {
         let edges = graph.edges(block);
-        let targets = edges.filter_map(|edge| graph.target_block(edge.target));
+        let targets = edges.filter_map(|edge| graph.locate(edge.target));
         targets.map(|(block, _)| block).filter(is_new)
     };
 

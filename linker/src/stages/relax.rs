@@ -68,7 +68,7 @@ fn find_jumps(graph: &LinkGraph<'_>, sections: &[SectionId]) -> Vec<Jump> {
 
 /// A jump that is turned down stays long, and the fixup reports anything wrong with it.
 fn relaxable(graph: &LinkGraph<'_>, block: BlockId, edge: Edge) -> Option<Jump> {
-    let (target, offset) = graph.target_block(edge.target)?;
+    let (target, offset) = graph.locate(edge.target)?;
     let offset = u32::try_from(edge.addend.checked_add(offset.into())?).ok()?;
     let (from, to) = (&graph.blocks[block.index()], &graph.blocks[target.index()]);
     let suitable = from.section == to.section

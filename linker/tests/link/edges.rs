@@ -77,7 +77,7 @@ fn every_form_of_target_resolves() {
         [BASE + 1, wide, BASE + 11, 0x1234_5678_9abc, high, BASE]
     );
     assert_eq!(rest, [0xaa]);
-    assert_eq!(graph.symbol_address(symbols), Some(BASE + 12));
+    assert_eq!(graph.address_of(symbols), Some(BASE + 12));
 }
 
 /// The error of a block in `.text` that `build` fills.

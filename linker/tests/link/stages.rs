@@ -29,11 +29,7 @@ fn hooks_run_in_stage_order_and_see_each_stages_work() {
     linker.resolve_with(|name| (name == "outside").then_some(7));
     for (stage, ..) in expected.into_iter().rev() {
         linker.after(stage, move |graph| {
-            let state = (
-                stage,
-                graph.block_address(last),
-                graph.symbol_address(outside),
-            );
+            let state = (stage, graph.block_address(last), graph.address_of(outside));
             seen.borrow_mut().push(state);
             Ok(())
         });

@@ -34,7 +34,7 @@ pub(super) struct Rule {
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<Rule>> {
-    let text = text_file::lines(path)?.join("\n");
+    let text = text_file::read(path)?;
     parse(&text).with_context(|| format!("cannot use the manifest {}", path.display()))
 }
 

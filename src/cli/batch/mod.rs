@@ -1,24 +1,25 @@
 //! `relace batch`.
 
+mod file_flags;
 mod manifest;
-mod table;
+mod outcome;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use relace::{BatchAction, BatchOptions, BatchReport, Options};
+use relace::{BatchOptions, Options};
 
-use self::manifest::Rule;
+use self::file_flags::options_for;
 use super::normalise::Given;
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
-use super::side_file::{SideFile, refuse_overwriting};
-use super::switch::{Switch, on_or_off};
-use super::{Job, messages, optimize};
+use super::side_file::SideFile;
+use super::values::{Switch, on_or_off, size};
+use super::{messages, optimize};
 
 const EXAMPLES: &str = "\
 Binaries get the layout of `relace optimize`, unless flags say otherwise.
@@ -33,12 +34,6 @@ Examples:
 const OWN_FLAGS: [&str; 6] = [
     "profiles", "manifest", "dry-run", "memory", "state", "report",
 ];
-/// Each reads or writes something that concerns only one binary.
-#[rustfmt::skip]
-const SINGLE_FLAGS: [&str; 14] = [
-    "w", "address-map", "instrumentation-file", "debug-file", "dwp", "report", "check",
-    "dump-graph", "dump-after", "dump-format", "link-map", "map", "link-stats", "stats",
-];
 
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
@@ -48,6 +43,7 @@ const SINGLE_FLAGS: [&str; 14] = [
 #[command(mut_arg("report", |it| it.help("Write what became of each file as JSON")))]
 #[command(mut_arg("data", |it| it.hide(true)), mut_arg("yaml", |it| it.hide(true)))]
 #[command(mut_arg("debug_file", |it| it.hide(true)), mut_arg("dwp", |it| it.hide(true)))]
+#[command(mut_arg("time", |it| it.hide(true)), mut_arg("dyno_stats", |it| it.hide(true)))]
 #[command(mut_arg("address_map", |it| it.hide(true)))]
 #[command(mut_arg("instrumentation_file", |it| it.hide(true)))]
 pub(super) struct BatchFlags {
@@ -80,25 +76,24 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
         flags.rewrite.data.is_none(),
         "a batch takes its profiles from --profiles, not from -data"
     );
-    let given = given
+    let passed = given
         .iter()
         .filter(|it| it.is_flag() && !it.is_any(&OWN_FLAGS));
-    let common: Vec<OsString> = given.flat_map(|it| it.words.clone()).collect();
+    let common: Vec<OsString> = passed.flat_map(|it| it.words.clone()).collect();
     let rules = flags.manifest.as_deref().map(manifest::read).transpose()?;
     let rules = rules.unwrap_or_default();
-    let (base, base_notes) = options_for(&common, &[])?;
+    let base = options_for(&common, &[])?;
+    file_flags::note_unheeded(given);
     for rule in &rules {
-        let (_, notes) = options_for(&common, &[rule])
-            .with_context(|| format!("cannot use the flags for {}", rule.pattern))?;
-        let notes = notes.iter().filter(|note| !base_notes.contains(note));
-        notes.for_each(|note| messages::note(note));
+        let checked = file_flags::check(&common, rule);
+        checked.with_context(|| format!("cannot use the flags for {}", rule.pattern))?;
     }
     ensure!(
         flags.profiles.is_some() || base.lite == Some(false) || !rules.is_empty(),
         "name the folder of profiles with --profiles, or give -lite=0 to rewrite without any"
     );
     refuse_clashes(flags)?;
-    let report_file = SideFile::check_given("the report", flags.rewrite.report.as_deref())?;
+    let report_file = SideFile::check_json("the report", flags.rewrite.report.as_deref())?;
 
     let mut options = BatchOptions::default();
     options.profiles = flags.profiles.clone();
@@ -113,7 +108,7 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
         let matching = Vec::from_iter(indices.iter().map(|&index| &rules[index]));
         let mut known = known.borrow_mut();
         if !known.contains_key(&indices) {
-            known.insert(indices.clone(), options_for(&common, &matching)?.0);
+            known.insert(indices.clone(), options_for(&common, &matching)?);
         }
         let is_skipped = matching.iter().rev().find_map(|rule| rule.skip) == Some(true);
         Ok((!is_skipped).then(|| known[&indices].clone()))
@@ -128,7 +123,7 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
     for index in (0..rules.len()).filter(|index| !matched.contains(index)) {
         messages::warn(&format!("no binary matches {}", rules[index].pattern));
     }
-    conclude(&report, report_file)
+    outcome::conclude(&report, report_file)
 }
 
 /// The report may replace no file that the batch reads.
@@ -136,10 +131,10 @@ fn refuse_clashes(flags: &BatchFlags) -> Result<()> {
     let Some(report) = &flags.rewrite.report else {
         return Ok(());
     };
-    let mut files = Vec::from_iter(flags.rewrite.side_inputs());
-    files.extend(flags.manifest.iter().map(|path| ("the manifest", path)));
-    files.extend(flags.state.iter().map(|path| ("the state", path)));
-    refuse_overwriting("--report", report, &files)?;
+    let mut files = flags.rewrite.side_inputs();
+    files.reads("the manifest", &flags.manifest);
+    files.reads("the state", &flags.state);
+    files.writes("--report", "the report", [report])?;
     let lies_in = |folder: &PathBuf| match (report.canonicalize(), folder.canonicalize()) {
         (Ok(report), Ok(folder)) => report.is_file() && report.starts_with(folder),
         _ => false,
@@ -151,104 +146,4 @@ fn refuse_clashes(flags: &BatchFlags) -> Result<()> {
         report.display()
     );
     Ok(())
-}
-
-/// The defaults of `optimize`, then the `common` flags, then those of the `rules`. With the notes.
-fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<(Options, Vec<String>)> {
-    let own = rules
-        .iter()
-        .flat_map(|rule| &rule.flags)
-        .map(OsString::from);
-    let given = Vec::from_iter(common.iter().cloned().chain(own));
-    let parse = |defaults: Vec<OsString>| {
-        let start = ["relace", "in", "-o", "out"].map(OsString::from);
-        let request = super::parse([start.to_vec(), defaults, given.clone()].concat());
-        let request = request.map_err(|error| anyhow!(messages::without_usage(&error)))?;
-        if let Some(single) = request.given.iter().find(|it| it.is_any(&SINGLE_FLAGS)) {
-            anyhow::bail!("-{} is for a single binary, not a batch", single.name);
-        }
-        match request.job {
-            Job::Rewrite(flags, _) => Ok((flags.options()?, request.notes)),
-            _ => Err(anyhow!("they are not the flags of a rewrite")),
-        }
-    };
-    match parse(Vec::new())? {
-        counting if counting.0.instrumentation.is_some() => Ok(counting),
-        _ => parse(optimize::default_flags(&given)),
-    }
-}
-
-fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> Result<()> {
-    for profile in &report.unused_profiles {
-        messages::warn(&format!("no binary goes with the profile {profile}"));
-    }
-    let is_idle = |action| matches!(action, BatchAction::Copied | BatchAction::Removed);
-    if report.files.iter().all(|file| is_idle(file.action)) {
-        messages::warn("no binary has a profile, so everything is only copied");
-    }
-    // Most warnings hold for many files at once.
-    let mut warnings: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for file in report.files.iter().filter(|file| !file.up_to_date) {
-        for warning in &file.warnings {
-            warnings.entry(warning).or_default().push(&file.path);
-        }
-    }
-    for (warning, paths) in warnings {
-        messages::warn(&match paths.len() - 1 {
-            0 => format!("{}: {warning}", paths[0]),
-            more => format!("{} and {more} more: {warning}", paths[0]),
-        });
-    }
-    let failed = (report.files.iter()).filter(|file| file.action == BatchAction::Failed);
-    for file in failed.clone() {
-        let error = file.error.as_deref().unwrap_or_default();
-        messages::failure(&anyhow!("{}: {error}", file.path));
-    }
-    if let Some(file) = report_file {
-        file.write_json(report)?;
-    }
-    messages::print(&table::lines(report))?;
-    let (failed, all) = (failed.count(), report.files.len());
-    ensure!(
-        failed == 0,
-        "{failed} of {all} files failed; those that could be read were copied unchanged"
-    );
-    Ok(())
-}
-
-fn size(value: &str) -> Result<u64, &'static str> {
-    let unit = value.trim_start_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
-    let power = match unit.trim().to_uppercase().trim_end_matches(['B', 'I']) {
-        "K" => Some(1),
-        "M" => Some(2),
-        "G" => Some(3),
-        "T" => Some(4),
-        _ => None,
-    };
-    let number = value[..value.len() - unit.len()].parse::<f64>().ok();
-    let bytes = number
-        .zip(power)
-        .map(|(it, power)| it * 1024f64.powi(power));
-    (bytes.map(|it| it as u64)).ok_or("expected a size with its unit, such as 512M or 1.5G")
-}
-
-#[test]
-fn files_get_the_defaults_of_optimize_unless_flags_say_otherwise() {
-    let options = |flags: &[&str]| {
-        let flags = Vec::from_iter(flags.iter().map(OsString::from));
-        options_for(&flags, &[]).unwrap().0
-    };
-    assert_eq!(
-        format!("{:?}", options(&[])),
-        format!("{:?}", Options::recommended())
-    );
-    assert_eq!(options(&["-split-functions=0"]).split, None);
-    let ordered = options(&[
-        "-function-order",
-        concat!(env!("CARGO_MANIFEST_DIR"), "/.gitignore"),
-    ]);
-    assert_ne!(ordered.function_order, options(&[]).function_order);
-    assert_eq!(options(&["-instrument"]).split, None);
-    assert_eq!([size("1.5G"), size("512 MiB")], [Ok(3 << 29), Ok(1 << 29)]);
-    assert!(size("8").is_err() && size("G").is_err());
 }

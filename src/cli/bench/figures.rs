@@ -61,7 +61,7 @@ pub(super) struct Phase {
 
 impl Figures {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let text = text_file::lines(path)?.join("\n");
+        let text = text_file::read(path)?;
         let parse = || {
             let json: serde_json::Value = serde_json::from_str(&text)?;
             let version = &json["version"];

@@ -5,6 +5,7 @@ mod plot;
 mod process;
 mod table;
 
+use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::num::NonZero;
@@ -16,14 +17,14 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-use indicatif::{ProgressBar, ProgressFinish};
 use relace::Floor;
 
 use self::figures::{Figures, Rates, Series};
 use self::process::Run;
 use super::normalise::Given;
+use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
-use super::side_file::{SideFile, refuse_overwriting};
+use super::side_file::SideFile;
 use super::{bolt_flags, messages, signals};
 
 const EXAMPLES: &str = "\
@@ -77,16 +78,19 @@ pub(super) struct BenchFlags {
 
 pub(super) fn run(flags: &BenchFlags, given: &[Given]) -> Result<()> {
     let RewriteFlags { input, report, .. } = &flags.rewrite;
-    let mut files = Vec::from_iter(flags.rewrite.side_inputs().chain([("the input", input)]));
-    for (flag, path) in [("--report", report), ("--plot", &flags.plot)] {
-        if let Some(path) = path {
-            refuse_overwriting(flag, path, &files)?;
-            files.push(("the figures", path));
-        }
-        // Only newer figures may replace these.
-        files.extend(flags.compare.iter().map(|it| ("the saved run", it)));
-    }
-    let json_file = SideFile::check_given("the figures", report.as_deref())?;
+    let mut files = flags.rewrite.side_inputs();
+    files.reads("the input", [input]);
+    // Newer figures may replace those of the saved run, but nothing else may.
+    files.writes("--report", "the figures", report)?;
+    files.reads("the saved run", &flags.compare);
+    files.writes("--plot", "the plot", &flags.plot)?;
+    files.writes("-w", "the YAML profile", &flags.rewrite.yaml)?;
+    files.writes(
+        "--address-map",
+        "the address map",
+        &flags.rewrite.address_map,
+    )?;
+    let json_file = SideFile::check_json("the figures", report.as_deref())?;
     let plot_file = SideFile::check_given("the plot", flags.plot.as_deref())?;
     let saved = flags.compare.as_deref().map(Figures::read).transpose()?;
     let metadata = input.metadata();
@@ -146,7 +150,9 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
     let runner = Runner {
         input: &std::path::absolute(&flags.rewrite.input)?,
         scratch: tempfile::tempdir().context("cannot make a temporary folder")?,
-        bar: ProgressBar::new(total as u64).with_finish(ProgressFinish::AndClear),
+        display: ProgressDisplay::new(),
+        done: Cell::new(0),
+        total: total as u64,
         stop,
     };
     let program = env::current_exe().context("cannot find the running program")?;
@@ -198,8 +204,10 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
 struct Runner<'a> {
     input: &'a Path,
     scratch: tempfile::TempDir,
-    /// Hidden unless stderr is a terminal.
-    bar: ProgressBar,
+    display: ProgressDisplay,
+    /// How many runs are over, of the `total`.
+    done: Cell<u64>,
+    total: u64,
     stop: &'a AtomicBool,
 }
 
@@ -207,14 +215,14 @@ impl Runner<'_> {
     /// Also returns the size of the output, whose removal is no part of the time.
     fn run(&self, program: &OsStr, flags: &[OsString]) -> Result<(Run, u64)> {
         ensure!(!self.stop.load(Ordering::SeqCst), "interrupted");
-        self.bar.tick();
+        let done = self.done.replace(self.done.get() + 1);
+        self.display.show_count("measure", done, self.total);
         let output = self.scratch.path().join("output");
         let mut command = Command::new(program);
         let run = process::run(command.arg(self.input).arg("-o").arg(&output).args(flags))?;
         let written = output.metadata();
         let written = written.with_context(|| format!("{} wrote no output", program.display()))?;
         fs::remove_file(output)?;
-        self.bar.inc(1);
         Ok((run, written.len()))
     }
 }

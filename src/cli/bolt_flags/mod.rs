@@ -13,7 +13,7 @@ use clap::{Arg, ArgMatches, Command};
 use self::standing::Standing;
 pub(super) use self::table::{LLVM_BOLT, MERGE_FDATA};
 use super::normalise::find_flag;
-use super::switch::{Switch, on_or_off};
+use super::values::{Switch, on_or_off};
 
 /// What follows a flag's name.
 #[derive(Clone, Copy, Debug)]

@@ -44,6 +44,7 @@ standings! {
     PLACEMENT = NoEffect("new code is not placed by hand");
     RETPOLINES = NoEffect("retpolines are not inserted; ask the compiler for them");
     SELECTION = NoEffect("choose functions with -funcs or -skip-funcs");
+    SHORTENING = NoEffect("that is part of -shorten-instructions");
     STALE = NoEffect("counts that do not fit the code are dropped");
     SYMBOLS = NoEffect("run strip on the output");
     TIMES = NoEffect("--time prints the time of each phase");

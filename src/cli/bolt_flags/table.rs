@@ -294,7 +294,7 @@ pub(in crate::cli) const LLVM_BOLT: &[Flag] = &[
     ("stale-threshold", Number, STALE),
     ("stoke", Switch, DIAGNOSTICS),
     ("strict", Switch, NO_TRUST),
-    ("strip-rep-ret", Switch, NO_PASS),
+    ("strip-rep-ret", Switch, SHORTENING),
     ("tail-duplication", Choice("none aggressive moderate cache"), Implemented),
     ("tail-duplication-maximum-duplication", Number, TUNING),
     ("tail-duplication-minimum-duplication", Number, TUNING),

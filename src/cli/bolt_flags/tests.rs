@@ -10,7 +10,7 @@ use super::*;
 use crate::cli::{grammar, parse};
 
 fn notes_for(line: &str) -> Result<Vec<String>, clap::Error> {
-    parse(line.split(' ').map(OsString::from)).map(|request| request.notes)
+    parse(line.split(' ').map(OsString::from)).map(|request| request.1.notes)
 }
 
 #[test]

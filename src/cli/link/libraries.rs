@@ -74,7 +74,7 @@ impl Files {
 
     fn add(&mut self, path: &Path, is_whole: bool, depth: usize) -> Result<()> {
         let file = InputFile::open(path)?;
-        let (bytes, (offset, kind)) = (file.bytes(), SHARED_TYPE);
+        let (bytes, (offset, kind)) = (&*file, SHARED_TYPE);
         if bytes.starts_with(b"\x7fELF") && bytes.get(offset..offset + kind.len()) == Some(kind) {
             // Without a slash, the dynamic loader would search for it.
             self.shared.push(std::path::absolute(path)?);

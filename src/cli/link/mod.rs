@@ -16,6 +16,7 @@ use relace::linker::{
 
 use super::graph_flags::GraphFlags;
 use super::messages;
+use super::run_files::RunFiles;
 use libraries::Files;
 
 #[derive(Args, Debug)]
@@ -66,7 +67,8 @@ pub(super) struct LinkFlags {
 
     /// How many threads link; by default, one for each core
     #[arg(long, value_name = "N", visible_alias = "thread-count")]
-    threads: Option<usize>,
+    #[arg(value_parser = clap::value_parser!(u16).range(..=1024))]
+    threads: Option<u16>,
 
     /// The program's arguments
     #[arg(last = true)]
@@ -80,9 +82,9 @@ pub(super) struct LinkFlags {
 #[allow(unsafe_code)]
 pub(super) fn run(flags: &LinkFlags) -> Result<()> {
     let paths = || flags.inputs.iter().chain(&flags.whole_archive);
-    flags
-        .graph
-        .check_files(&Vec::from_iter(paths().map(|path| ("an input", path))))?;
+    let mut named = RunFiles::default();
+    named.reads("an input", paths());
+    flags.graph.check_files(named)?;
     let files = find_files(flags)?;
     let mut session = Session::new();
     for library in &files.shared {
@@ -90,7 +92,7 @@ pub(super) fn run(flags: &LinkFlags) -> Result<()> {
         unsafe { session.open_library(library) }?;
     }
     // The workers end with the link, so that the program starts alone.
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(flags.threads.unwrap_or(0));
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(flags.threads.unwrap_or(0).into());
     let linked = pool.build_scoped(
         |worker| worker.run(),
         |pool| pool.install(|| link(flags, &files, &mut session)),

@@ -59,6 +59,8 @@ const TABLES: [(&str, TableUpdate); 3] = [
     (".debug_frame", frames::update),
     (".gdb_index", indexes::gdb_index),
 ];
+pub(crate) const DEBUG_FILE_UNNAMED: &str =
+    "the input has a separate debug file; name it with --debug-file to update it";
 const SHOWN_PROBLEMS: usize = 10;
 
 type TableUpdate = fn(&[u8], &Translation) -> Result<Vec<u8>>;
@@ -109,10 +111,6 @@ pub(crate) struct DebugOutput<'data> {
     split_files: Option<Folder>,
 }
 
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    matches!((a.canonicalize(), b.canonicalize()), (Ok(a), Ok(b)) if a == b)
-}
-
 impl DebugInput {
     /// `None` unless the options ask for an update. Fails now, rather than after all the work, if
     /// they name a file that does not fit.
@@ -135,9 +133,11 @@ impl DebugInput {
         // An input that stays still needs its files.
         for (old, extension) in [(&options.debug_file, "debug"), (&package, "dwp")] {
             let new = output.with_added_extension(extension);
-            let is_lost = old.as_ref().is_some_and(|old| is_same_file(old, &new));
+            let is_lost = old
+                .as_ref()
+                .is_some_and(|old| OutputFile::would_replace(&new, old));
             ensure!(
-                !is_lost || is_same_file(input_path, &output),
+                !is_lost || OutputFile::would_replace(&output, input_path),
                 "{} belongs to the input, and its updated copy would replace it; choose another output",
                 new.display()
             );
@@ -171,12 +171,10 @@ impl DebugInput {
         layout: &mut Layout<'data>,
     ) -> Result<DebugOutput<'data>> {
         if !self.is_present(input) {
-            let hint =
-                "the input has a separate debug file; name it with --debug-file to update it";
             return Ok(DebugOutput {
                 warnings: input
                     .section(separate::LINK)
-                    .map(|_| hint.into())
+                    .map(|_| DEBUG_FILE_UNNAMED.into())
                     .into_iter()
                     .collect(),
                 ..DebugOutput::default()

@@ -176,6 +176,42 @@ fn archives_give_only_the_members_in_need_in_any_order() -> Result<()> {
 }
 
 #[test]
+fn the_ends_of_sections_have_their_usual_names() -> Result<()> {
+    let source = r#"
+        #include <stdio.h>
+        extern char __executable_start[], etext[], _etext[], edata[], __bss_start[], end[], _end[];
+        typedef void (*routine)(void);
+        extern routine __init_array_start[], __init_array_end[], __fini_array_start[], __fini_array_end[];
+        extern routine __preinit_array_start[], __preinit_array_end[];
+        int data = 1, zeros[100];
+        __attribute__((constructor)) static void first(void) { zeros[0]++; }
+        __attribute__((constructor)) static void second(void) { zeros[0]++; }
+        __attribute__((destructor)) static void last(void) {}
+        static int holds(routine *from, routine *to, routine wanted) {
+            int count = 0;
+            for (; from != to; from++) count += *from == wanted;
+            return count;
+        }
+        int main(void) {
+            void *rising[] = {__executable_start, main, etext, _etext, &data, &data + 1, edata,
+                              __bss_start, zeros, zeros + 100, end, _end};
+            for (int index = 1; index < 12; index++) if (rising[index - 1] > rising[index]) return index;
+            printf("%d %d %d %d %ld\n", holds(__init_array_start, __init_array_end, first),
+                   holds(__init_array_start, __init_array_end, second),
+                   holds(__fini_array_start, __fini_array_end, last), zeros[0],
+                   __preinit_array_end - __preinit_array_start);
+            return 42;
+        }"#;
+    at_desk(&["ld.lld"], |desk| {
+        for model in ["-fPIE", "-fPIC"] {
+            compile(desk, "main.c", source, model)?;
+            assert_eq!(runs_as_if_linked(desk, "main.o", "")?, "1 1 1 2 0\n");
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn another_entry_or_none_at_all() -> Result<()> {
     at_desk(&[], |desk| {
         compile_both(desk, "c", include_str!("symbols.c"), "-fcommon")?;

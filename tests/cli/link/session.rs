@@ -111,7 +111,7 @@ fn a_pass_replaces_a_function_and_reads_a_link_only_section() -> Result<()> {
             (None, None)
         );
         let notes = graph.read_section(graph.find_section(".notes").unwrap())?;
-        assert_eq!(notes, graph.symbol_address(two).unwrap().to_le_bytes());
+        assert_eq!(notes, graph.address_of(two).unwrap().to_le_bytes());
         Ok(())
     })
 }

@@ -1,12 +1,54 @@
-//! The closing table of a batch.
+//! Tells the user how a batch went: warnings, failures and the closing table.
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, anyhow, ensure};
 use indicatif::{HumanBytes, HumanCount};
 use relace::{BatchAction, BatchFile, BatchReport};
 
+use crate::cli::messages;
+use crate::cli::side_file::SideFile;
+
+pub(super) fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> Result<()> {
+    for profile in &report.unused_profiles {
+        messages::warn(&format!("no binary goes with the profile {profile}"));
+    }
+    let is_idle = |action| matches!(action, BatchAction::Copied | BatchAction::Removed);
+    if report.files.iter().all(|file| is_idle(file.action)) {
+        messages::warn("no binary has a profile, so everything is only copied");
+    }
+    // Most warnings hold for many files at once.
+    let mut warnings: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for file in report.files.iter().filter(|file| !file.up_to_date) {
+        for warning in &file.warnings {
+            warnings.entry(warning).or_default().push(&file.path);
+        }
+    }
+    for (warning, paths) in warnings {
+        messages::warn(&match paths.len() - 1 {
+            0 => format!("{}: {warning}", paths[0]),
+            more => format!("{} and {more} more: {warning}", paths[0]),
+        });
+    }
+    let failed = (report.files.iter()).filter(|file| file.action == BatchAction::Failed);
+    for file in failed.clone() {
+        let error = file.error.as_deref().unwrap_or_default();
+        messages::failure(&anyhow!("{}: {error}", file.path));
+    }
+    if let Some(file) = report_file {
+        file.write_json(report)?;
+    }
+    messages::print(&table(report))?;
+    let (failed, all) = (failed.count(), report.files.len());
+    ensure!(
+        failed == 0,
+        "{failed} of {all} files failed; those that could be read were copied unchanged"
+    );
+    Ok(())
+}
+
 /// For a dry run, each thing to be done. Then the totals of each action.
-pub(super) fn lines(report: &BatchReport) -> Vec<String> {
+fn table(report: &BatchReport) -> Vec<String> {
     let mut lines = Vec::new();
     for file in (report.files.iter()).filter(|it| report.dry_run && !it.up_to_date) {
         let mut line = format!("{:<13}{}", words(file.action)[0], file.path);

@@ -1,6 +1,6 @@
 //! Edges: fields of a block whose value depends on where something is.
 
-use super::{BlockId, LocalBlock, SymbolId};
+use crate::{BlockId, LocalBlock, SymbolId};
 
 /// What an edge refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

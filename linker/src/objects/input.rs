@@ -1,0 +1,129 @@
+//! The bytes that a link reads.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
+use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+use crate::LinkError;
+
+/// A stream is held in memory, so one that never ends has to be stopped.
+const LONGEST_STREAM: u64 = 2 << 30;
+
+/// The bytes of an object or an archive.
+#[derive(Clone, Debug)]
+pub struct Input<'data> {
+    pub(super) name: String,
+    pub(super) bytes: &'data [u8],
+    pub(super) is_whole: bool,
+}
+
+impl<'data> Input<'data> {
+    /// An input that messages call `name`. Of an archive, only the members in need are loaded.
+    pub fn new(name: impl Into<String>, bytes: &'data [u8]) -> Self {
+        Self {
+            name: name.into(),
+            bytes,
+            is_whole: false,
+        }
+    }
+
+    /// Loads every member of an archive.
+    #[must_use]
+    pub fn whole(mut self) -> Self {
+        self.is_whole = true;
+        self
+    }
+}
+
+/// The bytes of a file: mapped if it is a regular one, read if it is a pipe or a device.
+pub struct InputFile {
+    path: PathBuf,
+    contents: Contents,
+}
+
+enum Contents {
+    /// With what the file was like then. It is not kept open, as a link may have thousands.
+    Mapped(Mmap, Metadata),
+    Read(Vec<u8>),
+}
+
+impl InputFile {
+    /// Opens a file, which nobody may write into while it is open.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, LinkError> {
+        let path = path.as_ref().to_owned();
+        match contents(&path) {
+            Ok(contents) => Ok(Self { path, contents }),
+            Err(source) => Err(LinkError::Read { path, source }),
+        }
+    }
+
+    /// The file as an input of a [`Loader`](crate::Loader).
+    pub fn input(&self) -> Input<'_> {
+        Input::new(self.path.display().to_string(), self)
+    }
+
+    /// Fails if someone has written into the file. One that was replaced whole is unharmed.
+    pub fn ensure_unchanged(&self) -> Result<(), LinkError> {
+        let identity = |file: &Metadata| (file.dev(), file.ino());
+        let state = |file: &Metadata| (file.len(), file.modified().ok());
+        if let Contents::Mapped(_, before) = &self.contents
+            && let Ok(now) = self.path.metadata()
+            && identity(&now) == identity(before)
+            && state(&now) != state(before)
+        {
+            let name = self.path.display();
+            return Err(LinkError::other(format!("{name} changed during the run")));
+        }
+        Ok(())
+    }
+}
+
+impl Deref for InputFile {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.contents {
+            Contents::Mapped(map, _) => map,
+            Contents::Read(bytes) => bytes,
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn contents(path: &Path) -> io::Result<Contents> {
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_dir() {
+        return Err(io::Error::other("it is a directory, not a file"));
+    }
+    if metadata.is_file() && metadata.len() > 0 {
+        // SAFETY: the mapping is read-only. Like any linker, this one relies on nobody changing
+        // an input during the link.
+        return Ok(Contents::Mapped(unsafe { Mmap::map(&file) }?, metadata));
+    }
+    let mut bytes = Vec::new();
+    if file.take(LONGEST_STREAM).read_to_end(&mut bytes)? as u64 == LONGEST_STREAM {
+        return Err(io::Error::other(
+            "a stream must be under 2 GiB; save it to a file first",
+        ));
+    }
+    Ok(Contents::Read(bytes))
+}
+
+#[test]
+fn writing_into_a_file_is_noticed_and_replacing_it_does_no_harm() {
+    let path = std::env::temp_dir().join(format!("relace-input-{}", std::process::id()));
+    std::fs::write(&path, "one").unwrap();
+    let first = InputFile::open(&path).unwrap();
+    std::fs::remove_file(&path).unwrap();
+    std::fs::write(&path, "other").unwrap();
+    let second = InputFile::open(&path).unwrap();
+    std::fs::write(&path, "yet another").unwrap();
+    let results = [&first, &second].map(|it| it.ensure_unchanged().is_ok());
+    std::fs::remove_file(&path).unwrap();
+    assert_eq!((&*first, results), (&b"one"[..], [true, false]));
+}

@@ -1,0 +1,54 @@
+//! Reads the arguments of one command, with BOLT's flags among them.
+
+use std::ffi::OsString;
+
+use clap::error::ContextKind;
+use clap::{ArgMatches, Command};
+
+use super::bolt_flags::{self, Flag};
+use super::normalise::{self, Given};
+
+pub(super) struct Arguments {
+    /// For a command other than `relace` itself, they hold it as their subcommand.
+    pub(super) matches: ArgMatches,
+    /// What to say of the flags that will not be heeded.
+    pub(super) notes: Vec<String>,
+    /// As they were given, for the jobs that pass them on.
+    pub(super) given: Vec<Given>,
+}
+
+pub(super) fn read(
+    command: &Command,
+    bolt_flags: &[Flag],
+    arguments: Vec<OsString>,
+) -> Result<Arguments, clap::Error> {
+    let complete = bolt_flags::accept(command.clone(), bolt_flags).args_override_self(true);
+    let given = normalise::respell(arguments, &complete);
+    let (grammar, name) = match command.get_name() {
+        "relace" => (complete, None),
+        name => (
+            Command::new("relace")
+                .bin_name("relace")
+                .subcommand(complete),
+            Some(name.into()),
+        ),
+    };
+    let words = name
+        .into_iter()
+        .chain(given.iter().flat_map(|it| it.words.clone()));
+    let matches = grammar.no_binary_name(true).try_get_matches_from(words);
+    let matches = matches.map_err(plain_tips)?;
+    let own = matches.subcommand().map_or(&matches, |it| it.1);
+    let notes = bolt_flags::notes(command, bolt_flags, own);
+    Ok(Arguments {
+        matches,
+        notes,
+        given,
+    })
+}
+
+/// An unknown flag is a misspelt one far more often than a path that starts with a dash.
+fn plain_tips(mut error: clap::Error) -> clap::Error {
+    error.remove(ContextKind::Suggested);
+    error
+}

@@ -1,0 +1,97 @@
+//! The flags that each file of a batch gets.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, anyhow, bail};
+use clap::{Args, Command, FromArgMatches};
+use relace::Options;
+
+use super::manifest::Rule;
+use crate::cli::arguments::{self, Arguments};
+use crate::cli::normalise::{self, Given};
+use crate::cli::rewrite_flags::RewriteFlags;
+use crate::cli::{bolt_flags, messages, optimize};
+
+/// Each reads or writes something that concerns only one binary.
+#[rustfmt::skip]
+const SINGLE_FLAGS: [&str; 6] = [
+    "w", "address-map", "instrumentation-file", "debug-file", "dwp", "report",
+];
+/// The batch shares out the threads, and names the outputs.
+const WHOLE_BATCH_FLAGS: [&str; 3] = ["thread-count", "no-threads", "o"];
+/// Each asks for a table that only a single rewrite prints.
+const UNHEEDED_FLAGS: [&str; 2] = ["time", "dyno-stats"];
+
+/// The defaults of `optimize`, then the `common` flags, then those of the `rules`.
+pub(super) fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<Options> {
+    let mut flags = common.to_vec();
+    for rule in rules {
+        flags.extend(flags_of(rule)?);
+    }
+    let options = |flags| RewriteFlags::from_arg_matches(&read(flags)?.matches)?.options();
+    match options(flags.clone())? {
+        counting if counting.instrumentation.is_some() => Ok(counting),
+        _ => options([optimize::default_flags(&flags), flags].concat()),
+    }
+}
+
+/// Fails if the flags of `rule` cannot be used, and tells of those that change nothing.
+pub(super) fn check(common: &[OsString], rule: &Rule) -> Result<()> {
+    options_for(common, &[rule])?;
+    let Arguments { notes, given, .. } = read(flags_of(rule)?)?;
+    if let Some(flag) = given.iter().find(|it| it.is_any(&WHOLE_BATCH_FLAGS)) {
+        bail!(
+            "-{} is for the whole batch; give it on the command line",
+            flag.name
+        );
+    }
+    notes.iter().for_each(|note| messages::note(note));
+    note_unheeded(&given);
+    Ok(())
+}
+
+pub(super) fn note_unheeded(given: &[Given]) {
+    for flag in given.iter().filter(|it| it.is_any(&UNHEEDED_FLAGS)) {
+        messages::note(&format!("-{} has no effect on this command", flag.name));
+    }
+}
+
+fn flags_of(rule: &Rule) -> Result<Vec<OsString>> {
+    normalise::expand_response_files(rule.flags.iter().map(OsString::from))
+}
+
+fn read(flags: Vec<OsString>) -> Result<Arguments> {
+    let command = RewriteFlags::augment_args(Command::new("relace"));
+    let command = command
+        .mut_arg("input", |it| it.required(false).default_value("in"))
+        .mut_arg("output", |it| it.required(false).default_value("out"));
+    let arguments = arguments::read(&command, bolt_flags::LLVM_BOLT, flags)
+        .map_err(|error| anyhow!(messages::without_usage(&error)))?;
+    for given in &arguments.given {
+        if !given.is_flag() {
+            bail!("{} is no flag", given.words[0].display());
+        } else if given.is_any(&SINGLE_FLAGS) {
+            bail!("-{} is for a single binary, not a batch", given.name);
+        }
+    }
+    Ok(arguments)
+}
+
+#[test]
+fn files_get_the_defaults_of_optimize_unless_flags_say_otherwise() {
+    let options = |flags: &[&str]| {
+        let flags = Vec::from_iter(flags.iter().map(OsString::from));
+        options_for(&flags, &[]).unwrap()
+    };
+    assert_eq!(
+        format!("{:?}", options(&[])),
+        format!("{:?}", Options::recommended())
+    );
+    assert_eq!(options(&["-split-functions=0"]).split, None);
+    let ordered = options(&[
+        "-function-order",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"),
+    ]);
+    assert_ne!(ordered.function_order, options(&[]).function_order);
+    assert_eq!(options(&["-instrument"]).split, None);
+}
