@@ -67,7 +67,7 @@ lint:
 	tsc --project $(PAGE)
 
 docs:
-	UPDATE_DOCS=1 cargo test --locked --bin relace is_current
+	UPDATE_DOCS=1 cargo test --workspace --locked --bin relace is_current
 
 inputs:
 	$(INSTALL) bolt-22 clang-22 g++ g++-12 gcc libedit-dev libexpat1-dev libffi-dev \
@@ -81,7 +81,7 @@ bench: inputs
 	$(INSTALL) llvm-22
 	$(if $(if $(BENCH),$(findstring million,$(BENCH)),all),corpus/make-inputs "$(INPUTS)" million)
 	$(if $(if $(BENCH),$(findstring debug,$(BENCH)),all),corpus/make-inputs "$(INPUTS)" debug)
-	$(if $(BENCH),,cargo bench --workspace --locked --bench references --bench layout)
+	$(if $(BENCH),,cargo bench --locked --package relace-kernels)
 	cargo bench --locked --bench whole_runs -- --inputs "$(INPUTS)" $(BENCH)
 
 sweep: build
@@ -92,7 +92,7 @@ sweep: build
 sweep-debug: build
 	$(INSTALL) binutils clang-22 g++ libc++-22-dev libc++abi-22-dev lld-22 llvm-22 mold \
 	    python3.11 python3.11-dbg systemtap-sdt-dev
-	RELACE="$(CURDIR)/target/release/relace" cargo test --locked --test cli -- \
+	RELACE="$(CURDIR)/target/release/relace" cargo test --workspace --locked --test cli -- \
 	    --ignored --nocapture debug_information
 
 trials: trial-bazel trial-cargo-pgo trial-cpython trial-install

@@ -23,7 +23,6 @@ pub enum Layout {
     Instrumented,
     /// The best layout for the counts that `Instrumented` left.
     Hot,
-
     /// `Hot` with every pass, in the room that the old code leaves.
     Passes,
     /// `Worst` likewise, with the passes that need no counts.
@@ -58,7 +57,6 @@ impl Job {
             if variant == Variant::Relocations || seeds > 1 {
                 layouts.push(Layout::WorstPasses);
             }
-
             for seed in 0..seeds {
                 let dealt = [Layout::Full, Layout::Only { seed }, Layout::Skip { seed }];
                 let layout = dealt[((turn + seed) % 3) as usize];
@@ -108,7 +106,6 @@ impl Job {
             Layout::Full => (FULL_JOB, None),
             Layout::Instrumented => return instrumenting(counts),
             Layout::Hot => (BEST_LAYOUT, Some(data)),
-
             Layout::Passes => (
                 &[
                     BEST_LAYOUT,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use relace_harness::process::{command, succeed};
 use relace_harness::relace::{BEST_LAYOUT, FULL_JOB};
 
-use crate::case::{Case, PLAIN, expect_refusal, listing, with_program};
+use crate::support::{Case, PLAIN, expect_refusal, listing, with_program};
 
 fn is_refused(case: &Case, flags: &[&str], cause: &str) -> Result<()> {
     expect_refusal(case.command().args(flags), cause)?;
@@ -115,18 +115,4 @@ fn a_damaged_profile() -> Result<()> {
         let data = case.data_flag(&(case.profile()? + "1 main zz 1 main\n"))?;
         is_refused(case, &[&data], "program.fdata")
     })
-}
-
-#[test]
-fn ocaml_and_haskell_code_stays_where_it_is() -> Result<()> {
-    for symbol in ["caml_call_gc", "stg_upd_frame_info"] {
-        with_program(PLAIN, &["objcopy"], |case| {
-            let flag = format!("--add-symbol={symbol}=.text:0,global");
-            succeed(command("objcopy").arg(flag).arg(&case.input))?;
-            let report = case.rewrite(FULL_JOB)?;
-            assert_eq!(report.pinned["foreign_runtime"].bytes, report.total.bytes);
-            Ok(())
-        })?;
-    }
-    Ok(())
 }

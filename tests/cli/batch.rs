@@ -9,29 +9,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use relace_harness::elf::Elf;
-use relace_harness::process::{expect_exit, succeed};
+use relace_harness::process::expect_exit;
 use relace_harness::tree::{difference, snapshot};
 use serde_json::Value;
 
-use crate::case::{expect_refusal, listing, messages};
-use crate::desk::{Desk, at_desk};
+use crate::support::{Desk, at_desk, expect_refusal, listing, messages};
 
 const PROFILE: &str = "1 walk f 1 walk 3 0 63\n0 [unknown] 0 1 spin 0 0 1\n";
-
-fn shell(desk: &Desk, script: &str) -> Result<()> {
-    succeed(desk.command("sh -ec").arg(script)).map(drop)
-}
 
 /// `tree` holds two programs, a library and one of every other kind of file.
 fn with_tree(test: impl FnOnce(&Desk) -> Result<()>) -> Result<()> {
     at_desk(&["objcopy"], |desk| {
-        shell(desk, "mkdir -p tree/bin tree/lib tree/share/empty profiles")?;
+        desk.shell("mkdir -p tree/bin tree/lib tree/share/empty profiles")?;
         desk.build("-shared -fPIC -DLIBRARY -o tree/lib/libspin.so")?;
         desk.build("-DUSER -Ltree/lib -lspin -Wl,-rpath,$ORIGIN/../lib -o tree/bin/user")?;
         desk.write("tree/share/notes", "notes\n")?;
         fs::write(desk.path("tree").join(OsStr::from_bytes(b"a \xff\n")), "")?;
-        shell(
-            desk,
+        desk.shell(
             "cp app tree/bin; cd tree; ln bin/app bin/twin; ln share/notes share/same
              objcopy --only-keep-debug bin/app lib/app.debug
              ln -s app bin/link; ln -s nowhere dangling; ln -s share data; mkfifo pipe
@@ -140,17 +134,14 @@ fn a_second_run_redoes_only_what_changed() -> Result<()> {
             ),
             ("printf '{\"path\":\"6' >>out.relace-state", &[]),
         ] {
-            shell(desk, change)?;
+            desk.shell(change)?;
             assert_eq!(batch(desk, "", 0)?, expected, "{change}");
             let expected = ["bin/app: content", "bin/twin: content"];
             assert_eq!(changed(desk)?, expected, "{change}");
         }
         assert!(batch(desk, "-thread-count=1", 0)?.is_empty());
         assert_eq!(batch(desk, "-split-functions=0", 0)?, ["rewritten bin/app"]);
-        shell(
-            desk,
-            "rm profiles/app.fdata; touch out/mine; chmod 1777 out",
-        )?;
+        desk.shell("rm profiles/app.fdata; touch out/mine; chmod 1777 out")?;
         assert_eq!(batch(desk, "", 0)?, ["copied bin/app"]);
         assert_eq!(changed(desk)?, ["mine: extra"]);
         assert_eq!(desk.path("out").metadata()?.mode() & 0o7777, 0o1777);
@@ -164,29 +155,23 @@ fn the_training_copy_counts_where_profiles_are_read() -> Result<()> {
         // Another program of the same name.
         desk.build("-O0 -o tree/lib/app")?;
         for pool in ["", "-instrumentation-file-append-pid"] {
-            shell(desk, "rm -r profiles")?;
+            desk.shell("rm -r profiles")?;
             let line = "relace batch tree -o training --profiles profiles -instrument";
             desk.run(&format!("{line} {pool}"))?;
-            shell(desk, "cd tmp; ../training/bin/user; ../training/lib/app")?;
+            desk.shell("cd tmp; ../training/bin/user; ../training/lib/app")?;
             let expected = [
                 "rewritten bin/user",
                 "rewritten lib/app",
                 "rewritten lib/libspin.so",
             ];
-            shell(desk, "rm -rf out")?;
+            desk.shell("rm -rf out")?;
             assert_eq!(without_copies(batch(desk, "", 0)?), expected);
             assert_eq!(desk.run("out/bin/user")?, desk.run("./app")?);
         }
-        shell(
-            desk,
-            "cp profiles/user.fdata.0.fdata profiles/user.fdata.1.fdata",
-        )?;
+        desk.shell("cp profiles/user.fdata.0.fdata profiles/user.fdata.1.fdata")?;
         assert_eq!(batch(desk, "", 0)?, ["rewritten bin/user"]);
         // Only the build id can match this one, and the counts are the same.
-        shell(
-            desk,
-            "mv profiles/libspin.so.fdata.0.fdata profiles/any-name",
-        )?;
+        desk.shell("mv profiles/libspin.so.fdata.0.fdata profiles/any-name")?;
         assert!(batch(desk, "", 0)?.is_empty());
 
         let id = hex::encode(Elf::read(&desk.path("app"))?.build_id.unwrap());
@@ -208,9 +193,7 @@ fn the_training_copy_counts_where_profiles_are_read() -> Result<()> {
 #[test]
 fn a_file_that_fails_is_copied_and_the_rest_go_on() -> Result<()> {
     with_tree(|desk| {
-        shell(
-            desk,
-            "head -c 3000 app >tree/cut; head -c 3 app >tree/stub; chmod +x tree/stub; cp tree/cut tree/idle",
+        desk.shell("head -c 3000 app >tree/cut; head -c 3 app >tree/stub; chmod +x tree/stub; cp tree/cut tree/idle",
         )?;
         for name in ["app", "cut", "stub"] {
             desk.write(&format!("profiles/{name}.fdata"), PROFILE)?;
@@ -220,7 +203,7 @@ fn a_file_that_fails_is_copied_and_the_rest_go_on() -> Result<()> {
         assert_eq!(changed(desk)?, ["bin/app: content", "bin/twin: content"]);
         assert_eq!(batch(desk, "", 1)?, expected[1..]);
 
-        shell(desk, "mv profiles/app.fdata profiles/link.fdata")?;
+        desk.shell("mv profiles/app.fdata profiles/link.fdata")?;
         assert_eq!(batch(desk, "", 1)?, expected[1..]);
 
         desk.write("profiles/app.fdata", "nonsense")?;
@@ -233,12 +216,9 @@ fn a_file_that_fails_is_copied_and_the_rest_go_on() -> Result<()> {
 #[test]
 fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
     at_desk(&["llvm-dwp"], |desk| {
-        shell(desk, "mkdir tree profiles")?;
+        desk.shell("mkdir tree profiles")?;
         desk.build("-gdwarf-4 -gsplit-dwarf -o app")?;
-        shell(
-            desk,
-            "llvm-dwp -e app -o tree/app.dwp; mv app tree; rm *.dwo",
-        )?;
+        desk.shell("llvm-dwp -e app -o tree/app.dwp; mv app tree; rm *.dwo")?;
         let both = ["app: content", "app.dwp: content"];
         for (change, status, expected) in [
             ("cp fits profiles/app.fdata", 0, &both[..]),
@@ -248,7 +228,7 @@ fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
             ("rm profiles/app.fdata", 0, &[]),
         ] {
             desk.write("fits", PROFILE)?;
-            shell(desk, change)?;
+            desk.shell(change)?;
             batch(desk, "", status)?;
             assert_eq!(changed(desk)?, expected, "{change}");
         }
@@ -328,7 +308,7 @@ fn a_manifest_gives_flags_by_pattern_however_it_was_saved() -> Result<()> {
 #[test]
 fn mistakes_are_refused_before_anything_is_written() -> Result<()> {
     with_tree(|desk| {
-        shell(desk, "mkdir taken; ln -s ../tmp taken/bin")?;
+        desk.shell("mkdir taken; ln -s ../tmp taken/bin")?;
         let before = snapshot(&desk.folder)?;
         for (flags, cause) in [
             ("tree -o tree/data/new -lite=0", "overlap"),
@@ -366,10 +346,9 @@ fn mistakes_are_refused_before_anything_is_written() -> Result<()> {
 fn a_killed_run_leaves_whole_files_and_resumes() -> Result<()> {
     const COPIES: usize = 40;
     with_tree(|desk| {
-        shell(
-            desk,
-            &format!("mkdir tree/many; for n in $(seq {COPIES}); do cp app tree/many/$n; done"),
-        )?;
+        desk.shell(&format!(
+            "mkdir tree/many; for n in $(seq {COPIES}); do cp app tree/many/$n; done"
+        ))?;
         let mut run = Command::new(&desk.relace.path);
         run.args("batch tree -o out -lite=0 -no-threads".split(' '));
         let mut run = run

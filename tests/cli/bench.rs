@@ -6,8 +6,7 @@ use anyhow::Result;
 use relace_harness::process::write_executable;
 use serde_json::Value;
 
-use crate::case::{expect_refusal, listing, messages};
-use crate::desk::at_desk;
+use crate::support::{at_desk, expect_refusal, listing, messages};
 
 #[test]
 fn figures_are_printed_saved_drawn_and_compared() -> Result<()> {

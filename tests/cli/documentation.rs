@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use relace_harness::manual::{self, CHECKOUT, Need};
 use relace_harness::process::succeed;
 
-use crate::desk::{Desk, at_desk};
+use crate::support::{Desk, at_desk};
 
 /// Runs `commands` in a folder that has the recipes, and Relace where a build leaves it.
 fn run(desk: &Desk, commands: &[String]) -> Result<()> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use relace_harness::process::{command, succeed};
 use relace_harness::relace::FULL_JOB;
 
-use crate::case::{PLAIN, expect_refusal, listing, with_program};
+use crate::support::{PLAIN, expect_refusal, listing, with_program};
 
 #[test]
 fn an_existing_output_survives_a_failure() -> Result<()> {

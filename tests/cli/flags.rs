@@ -7,7 +7,7 @@ use relace_harness::elf::Elf;
 use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, Report, WORST_LAYOUT};
 use serde_json::Value;
 
-use crate::case::{Case, PLAIN, messages, with_program};
+use crate::support::{Case, PLAIN, messages, with_program};
 
 /// Which of the plain program's own functions have a new body.
 fn moved(case: &Case, report: &Report) -> Result<Vec<&'static str>> {

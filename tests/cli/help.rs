@@ -3,11 +3,11 @@
 use anyhow::Result;
 use relace_harness::process::{stdout_of, succeed};
 
-use crate::desk::at_desk;
+use crate::support::at_empty_desk;
 
 #[test]
 fn the_manual_page_holds_every_command_and_sets_without_warnings() -> Result<()> {
-    at_desk(&["groff"], |desk| {
+    at_empty_desk(&["groff"], |desk| {
         desk.write("relace.1", desk.run("relace man")?)?;
         let set = succeed(&mut desk.command("groff -man -ww -Tascii -P-cbou relace.1"))?;
         assert_eq!(String::from_utf8(set.stderr)?, "");
@@ -27,7 +27,7 @@ fn the_manual_page_holds_every_command_and_sets_without_warnings() -> Result<()>
 
 #[test]
 fn bash_completes_commands_and_flags() -> Result<()> {
-    at_desk(&["bash"], |desk| {
+    at_empty_desk(&["bash"], |desk| {
         desk.write("complete", desk.run("relace completions bash")?)?;
         let script = r#". ./complete; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
                         _relace relace "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}""#;
@@ -53,7 +53,7 @@ fn bash_completes_commands_and_flags() -> Result<()> {
 
 #[test]
 fn no_color_turns_off_the_colours_of_a_terminal() -> Result<()> {
-    at_desk(&["script"], |desk| {
+    at_empty_desk(&["script"], |desk| {
         for (no_color, expected) in [("", true), ("1", false)] {
             let mut terminal = desk.command("script -qc '\"$R\" --help; \"$R\" --wrong' /dev/null");
             terminal.env("R", &desk.relace.path).env("TERM", "xterm");

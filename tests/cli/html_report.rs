@@ -9,8 +9,8 @@ use relace_harness::elf::Elf;
 use relace_harness::relace::Report;
 use serde_json::json;
 
-use crate::desk::{Desk, at_desk};
-use crate::twins::{self, decode};
+use crate::support::trace::decode;
+use crate::support::{Desk, at_desk, twins};
 
 const HOSTILE: &str = "</script><img src=x onerror=alert(1)>&amp;";
 /// Enough to be compressed, and to fill more than one chunk.
@@ -50,7 +50,7 @@ fn lines_run(desk: &Desk, program: &str) -> Result<usize> {
         .iter()
         .filter(|it| program == "new" && it.output_address.is_some());
     let old_bodies = Vec::from_iter(old_bodies.map(|it| it.address..it.address + it.size));
-    for address in twins::executions(&twins::steps(desk, program)?).into_keys() {
+    for address in twins::executions(desk, program)?.into_keys() {
         let offset = file.file_offset(address)?;
         let is_stub = (file.sections.iter())
             .any(|it| it.name.starts_with(".plt") && it.file_range.contains(&offset));

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use relace_harness::process::{SUCCESS, command, expect_exit, succeed, write_executable};
 
-use crate::case::with_program;
+use crate::support::with_program;
 
 const HUGE_PAGE: u64 = 2 << 20;
 

@@ -3,14 +3,7 @@
 use anyhow::Result;
 use relace_harness::elf::Elf;
 
-use crate::case::expect_refusal;
-use crate::desk::{Desk, at_desk};
-
-/// Leaves the counts of a run of `app` in `counts`.
-fn train(desk: &Desk) -> Result<()> {
-    desk.run("relace app -o counting -instrument -instrumentation-file=counts")?;
-    desk.run("./counting").map(drop)
-}
+use crate::support::{at_desk, expect_refusal};
 
 /// The lines that hold anything, with single spaces.
 fn squeezed(text: &str) -> Vec<String> {
@@ -23,7 +16,7 @@ fn squeezed(text: &str) -> Vec<String> {
 #[test]
 fn functions_are_listed_and_blocks_have_their_counts() -> Result<()> {
     at_desk(&[], |desk| {
-        train(desk)?;
+        desk.train("app")?;
         let file = Elf::read(&desk.path("app"))?;
         let (walk, helper) = (file.address("walk")?, file.address("helper")?);
         let plain = squeezed(&desk.run("relace inspect app")?);
@@ -77,7 +70,7 @@ fn graphviz_draws_the_blocks_whatever_the_names() -> Result<()> {
     at_desk(&["dot", "objcopy"], |desk| {
         let renames = r#"--redefine-sym walk=_ZN2ns4walkEi --redefine-sym 'helper=a"b\N&lt;{|}'"#;
         desk.run(&format!("objcopy {renames} app"))?;
-        train(desk)?;
+        desk.train("app")?;
         desk.write(
             "walk.dot",
             desk.run("relace inspect app ns::walk -data counts --format dot")?,
@@ -113,7 +106,7 @@ fn calls_do_not_add_to_a_tail_call_of_the_same_function() -> Result<()> {
                       __attribute__((constructor)) void early(void) { for (int i = 0; i < 5; i++) thrice(); }";
         desk.write("thrice.c", source)?;
         desk.build("-fno-inline thrice.c -o app")?;
-        train(desk)?;
+        desk.train("app")?;
         let lines = squeezed(&desk.run("relace inspect app thrice -data counts")?);
         assert!(
             lines.len() == 5 && lines[4].starts_with("5 jump"),

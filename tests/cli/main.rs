@@ -1,12 +1,11 @@
-//! Tests of the `relace` command on programs from the corpus.
+//! Tests of the `relace` command, and of its library, on real programs.
 
 mod architecture;
 mod bad_input;
 mod batch;
 mod bench;
-mod case;
+mod damaged_input;
 mod debug_information;
-mod desk;
 mod documentation;
 mod files;
 mod flags;
@@ -15,8 +14,9 @@ mod html_report;
 mod huge_pages;
 mod inspect;
 mod instrumentation;
-mod limits;
+mod interruptions;
 mod link;
+mod map;
 mod old_text;
 mod optimize;
 mod output;
@@ -28,5 +28,6 @@ mod probes;
 mod profiles;
 mod rewritten_input;
 mod shapes;
+mod support;
 mod translation;
-mod twins;
+mod verify;

@@ -7,7 +7,7 @@ use relace_harness::elf::Elf;
 use relace_harness::process::{command, run_program, succeed};
 use relace_harness::relace::{BEST_LAYOUT, OLD_TEXT, Report};
 
-use crate::case::{PLAIN, messages, with_program};
+use crate::support::{PLAIN, messages, with_program};
 
 #[test]
 fn a_small_program_stays_small() -> Result<()> {

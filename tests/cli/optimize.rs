@@ -6,8 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use anyhow::{Context, Result};
 
-use crate::case::{expect_refusal, listing};
-use crate::desk::{Desk, LONG_RUN, at_desk};
+use crate::support::{Desk, LONG_RUN, at_desk, expect_refusal, listing, messages};
 
 /// Builds `bin/user`, which finds `lib/libspin.so.1.2` by its soname and a relative run path.
 fn install_library(desk: &Desk) -> Result<()> {
@@ -30,7 +29,7 @@ fn a_program_is_laid_out_by_all_its_training_runs() -> Result<()> {
             "relace optimize app -o fast --keep-profile kept --report report.json \
              -- sh -c '{} & {} & wait; {}'",
         );
-        let printed = crate::case::messages(command.env("RELACE_PROFILE", desk.path("stray")))?;
+        let printed = messages(command.env("RELACE_PROFILE", desk.path("stray")))?;
         assert!(printed.starts_with(&expected.repeat(3)), "{printed}");
         assert!(printed.contains("taken conditional branches"), "{printed}");
         assert_eq!(desk.run("./fast")?, expected);

@@ -5,10 +5,10 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use relace_harness::elf::Elf;
-use relace_harness::process::write_executable;
+use relace_harness::process::{command, succeed, write_executable};
 use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, WORST_LAYOUT};
 
-use crate::case::{PLAIN, messages, with_program};
+use crate::support::{PLAIN, messages, with_program};
 
 #[test]
 fn each_layout_has_its_own_build_id() -> Result<()> {
@@ -92,4 +92,18 @@ fn the_thread_count_changes_no_byte() -> Result<()> {
         }
         Ok(())
     })
+}
+
+#[test]
+fn ocaml_and_haskell_code_stays_where_it_is() -> Result<()> {
+    for symbol in ["caml_call_gc", "stg_upd_frame_info"] {
+        with_program(PLAIN, &["objcopy"], |case| {
+            let flag = format!("--add-symbol={symbol}=.text:0,global");
+            succeed(command("objcopy").arg(flag).arg(&case.input))?;
+            let report = case.rewrite(FULL_JOB)?;
+            assert_eq!(report.pinned["foreign_runtime"].bytes, report.total.bytes);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }

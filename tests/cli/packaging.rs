@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use relace_harness::process::{command, succeed};
 use relace_harness::relace::{OLD_TEXT, WORST_LAYOUT};
 
-use crate::case::{Case, with_program};
+use crate::support::{Case, with_program};
 
 const TOOLS: &[&str] = &[
     "eu-strip",

@@ -8,7 +8,7 @@ use relace_harness::elf::Elf;
 use relace_harness::process::{command, stdout_of};
 use relace_harness::relace::{ALL_PASSES, BEST_LAYOUT, Report};
 
-use crate::case::{Case, expect_refusal, with_program};
+use crate::support::{Case, expect_refusal, with_program};
 
 struct Trial<'a> {
     case: &'a Case,

@@ -4,9 +4,7 @@ use anyhow::Result;
 use relace_harness::process::{stdout_of, succeed};
 use relace_harness::tools;
 
-use crate::case::expect_refusal;
-use crate::desk::{Desk, at_desk};
-use crate::profiles::record_stack;
+use crate::support::{Desk, at_desk, expect_refusal, record_stack};
 
 const CPYTHON_3_12: &str = "-update-debug-sections -reorder-blocks=ext-tsp \
     -reorder-functions=hfsort+ -split-functions -icf=1 -inline-all -split-eh \
@@ -71,7 +69,7 @@ fn check(desk: &Desk, [file, program]: [&str; 2], script: &str) -> Result<()> {
     let stack = headers.lines().find(|line| line.contains("GNU_STACK"));
     assert!(stack.is_some_and(|it| it.contains(" RW ")), "{script}");
     let tidy = format!("rm -rf work {file}.* *.fdata; mv original {file}");
-    succeed(desk.command("sh -ec").arg(tidy)).map(drop)
+    desk.shell(&tidy)
 }
 
 const APP: [&str; 2] = ["app", "app"];
@@ -212,17 +210,5 @@ fn shims_replace_only_links_to_relace() -> Result<()> {
         expect_refusal(&mut desk.command("relace shims ."), "perf2bolt exists")?;
         assert!(!desk.path("llvm-bolt").exists());
         Ok(())
-    })
-}
-
-#[test]
-fn an_output_without_bolts_note_is_still_known_as_ours() -> Result<()> {
-    at_desk(&["readelf"], |desk| {
-        desk.run("relace app -o out -bolt-info=0")?;
-        assert!(!desk.run("readelf -WS out")?.contains(".note.bolt_info"));
-        expect_refusal(
-            &mut desk.command("relace out -o again"),
-            "already rewritten",
-        )
     })
 }

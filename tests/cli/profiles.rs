@@ -1,9 +1,5 @@
 //! `convert`, `merge`, the formats that `-data` takes, and the names of BOLT's tools.
 
-#[allow(dead_code, reason = "the unit tests use the rest")]
-#[path = "../../src/profile/tests/perf_builder.rs"]
-mod perf_builder;
-
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -11,9 +7,7 @@ use anyhow::{Context, Result};
 use relace_harness::elf::Elf;
 use relace_harness::relace::BEST_LAYOUT;
 
-use self::perf_builder::PerfBuilder;
-use crate::case::{expect_refusal, messages};
-use crate::desk::{Desk, LONG_RUN, at_desk};
+use crate::support::{Desk, LONG_RUN, at_desk, expect_refusal, messages, record_stack};
 
 /// What the branch stack of [`record_stack`] means.
 const EDGES: &str = "\
@@ -23,34 +17,6 @@ const EDGES: &str = "\
 1 walk 8 1 walk d 0 1
 1 walk f 1 walk 3 0 3
 ";
-
-/// The addresses of `walk` and `helper`.
-fn addresses(desk: &Desk) -> Result<(u64, u64)> {
-    let app = Elf::read(&desk.path("app"))?;
-    let address = |name| app.symbol(name).map(|it| it.range.start).context(name);
-    Ok((address("walk")?, address("helper")?))
-}
-
-/// Writes `stack.data`, in which `walk` goes through an odd and an even round.
-pub fn record_stack(desk: &Desk) -> Result<()> {
-    const BASE: u64 = 0x5555_0000_0000;
-    let app = Elf::read(&desk.path("app"))?;
-    let (walk, helper) = addresses(desk)?;
-    let [walk, helper] =
-        [app.file_offset(walk)?, app.file_offset(helper)?].map(|it| BASE + it as u64);
-    let back = (walk + 0xf, walk + 3);
-    let stack = [
-        back,
-        (walk + 8, helper),
-        (helper, walk + 0xd),
-        back,
-        (walk + 6, walk + 0xd),
-        back,
-    ];
-    let mut builder = PerfBuilder::with_branch_stacks();
-    builder.map(1, [BASE, 0x10000, 0], "/bin/app", app.build_id.as_deref());
-    desk.write("stack.data", builder.sample(1, walk + 3, &stack).finish())
-}
 
 /// Lays out `app` by `data`, checks that it still works, and returns the output.
 fn lay_out(desk: &Desk, data: &str) -> Result<Vec<u8>> {
@@ -80,7 +46,8 @@ fn branch_stacks_gain_fall_throughs_and_lose_returns() -> Result<()> {
 #[test]
 fn pre_aggregated_text_means_the_same_as_the_stack() -> Result<()> {
     at_desk(&[], |desk| {
-        let (walk, helper) = addresses(desk)?;
+        let app = Elf::read(&desk.path("app"))?;
+        let (walk, helper) = (app.address("walk")?, app.address("helper")?);
         let [top, skip, call, next, back, end] = [3, 6, 8, 0xd, 0xf, 0x12].map(|it| walk + it);
         // The last run would have to pass over a return.
         let text = format!(

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use relace_harness::process::{command, succeed};
 use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, WORST_LAYOUT, instrumenting};
 
-use crate::case::{Case, PLAIN, expect_refusal, listing, with_program};
+use crate::support::{Case, PLAIN, at_desk, expect_refusal, listing, with_program};
 
 /// Rewrites `case.input` with counters, from their profile, and in the worst layout.
 fn goes_through_every_job(case: &Case) -> Result<()> {
@@ -66,5 +66,17 @@ fn our_own_output_is_refused() -> Result<()> {
         }
         assert!(listing(&case.folder)?.is_empty());
         Ok(())
+    })
+}
+
+#[test]
+fn an_output_without_bolts_note_is_still_known_as_ours() -> Result<()> {
+    at_desk(&["readelf"], |desk| {
+        desk.run("relace app -o out -bolt-info=0")?;
+        assert!(!desk.run("readelf -WS out")?.contains(".note.bolt_info"));
+        expect_refusal(
+            &mut desk.command("relace out -o again"),
+            "already rewritten",
+        )
     })
 }

@@ -1,31 +1,30 @@
 //! Generated programs, and those too large for 32-bit distances.
 
-use std::fs;
-
 use anyhow::Result;
-use relace_harness::process::{command, run_program, succeed};
+use relace_harness::process::run_program;
 use relace_harness::relace::WORST_LAYOUT;
 use relace_harness::shapes::Shape;
 
-use crate::case::{PLAIN, expect_refusal, listing, with_program};
+use crate::support::{at_empty_desk, expect_refusal, listing};
 
 #[test]
 fn every_shape_runs_and_follows_its_seed() -> Result<()> {
-    with_program(PLAIN, &[], |case| {
+    at_empty_desk(&[], |desk| {
+        let (input, output) = (desk.path("app"), desk.path("new"));
         for shape in Shape::ALL {
             let mut printed = Vec::new();
             for seed in [2, 1, 1] {
-                shape.build(300, seed, &case.input)?;
-                printed.push(run_program(&case.input)?);
+                shape.build(300, seed, &input)?;
+                printed.push(run_program(&input)?);
             }
             assert!(
                 printed[0] != printed[1] && printed[1] == printed[2],
                 "{shape:?}"
             );
             let flags = [WORST_LAYOUT, &["--verify"]].concat();
-            let report = case.relace.rewrite(&case.input, &case.output, &flags)?;
+            let report = desk.relace.rewrite(&input, &output, &flags)?;
             assert!(report.pinned.is_empty(), "{shape:?}: {:?}", report.pinned);
-            assert_eq!(run_program(&case.output)?, printed[2], "{shape:?}");
+            assert_eq!(run_program(&output)?, printed[2], "{shape:?}");
         }
         Ok(())
     })
@@ -33,8 +32,7 @@ fn every_shape_runs_and_follows_its_seed() -> Result<()> {
 
 #[test]
 fn new_code_out_of_reach_is_refused() -> Result<()> {
-    with_program(PLAIN, &[], |case| {
-        let source = case.input.with_extension("s");
+    at_empty_desk(&[], |desk| {
         let link = |zeros: u64| {
             let text = format!(
                 ".globl main; .type main, @function
@@ -44,17 +42,16 @@ fn new_code_out_of_reach_is_refused() -> Result<()> {
                  .section .lbss, \"aw\", @nobits; .zero {zeros}
                  .section .note.GNU-stack"
             );
-            fs::write(&source, text)?;
-            succeed(command("gcc").arg("-o").args([&case.input, &source]))
+            desk.write("far.s", text)?;
+            desk.run("gcc far.s -o app")
         };
         // The new code would start out of reach, and then only end so.
         for zeros in [1 << 31, (1 << 31) - 100_000] {
             link(zeros)?;
-            expect_refusal(&mut case.command(), "2 GiB")?;
-            assert!(listing(&case.folder)?.is_empty());
+            expect_refusal(&mut desk.command("relace app -o new"), "2 GiB")?;
+            assert_eq!(listing(&desk.folder)?, ["app", "far.s", "tmp"]);
         }
         link((1 << 31) - 200_000)?;
-        succeed(case.command().arg("--verify"))?;
-        Ok(())
+        desk.run("relace app -o new --verify").map(drop)
     })
 }

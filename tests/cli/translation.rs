@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::fs::{self, File};
+use std::fs;
 
 use anyhow::{Context, Result};
 use iced_x86::{FlowControl, Mnemonic};
 use relace_harness::elf::Elf;
-use relace_harness::process::stdout_of;
 use serde::Deserialize;
 
-use crate::case::{expect_refusal, messages};
-use crate::desk::{Desk, LONG_RUN, at_desk};
-use crate::twins::{self, decode};
+use crate::map::ask;
+use crate::support::trace::{self, decode};
+use crate::support::{Desk, LONG_RUN, at_desk, expect_refusal, messages, twins};
 
 /// Records every instruction and every branch of a run, in `PROGRAM.samples` and `PROGRAM.stacks`.
 fn record(desk: &Desk, program: &str) -> Result<()> {
@@ -21,7 +20,7 @@ fn record(desk: &Desk, program: &str) -> Result<()> {
         twins::steps(desk, program)?,
     );
     let (mut samples, mut stacks) = (String::new(), BTreeMap::<String, u64>::new());
-    for (address, count) in twins::executions(&steps) {
+    for (address, count) in trace::executions(&steps) {
         // Those that a layout adds count for the instruction before them.
         if !matches!(
             decode(&file, address)?.mnemonic(),
@@ -209,105 +208,6 @@ fn llvm_bolts_note_is_read_too() -> Result<()> {
         assert!(name.starts_with("work/") && back.offset > Some(0) && back.input.is_none());
         let forth = ask(desk, &format!("new {name}+{:x}", back.offset.unwrap_or(0)))?;
         assert_eq!(forth[0].outputs, [cold]);
-        Ok(())
-    })
-}
-
-#[derive(Debug, Deserialize, PartialEq)]
-struct Answer {
-    new_code: bool,
-    input: Option<u64>,
-    function: Option<String>,
-    offset: Option<u64>,
-    moved: bool,
-    outputs: Vec<u64>,
-}
-
-fn ask(desk: &Desk, arguments: &str) -> Result<Vec<Answer>> {
-    let lines = desk.run(&format!("relace map --json {arguments}"))?;
-    Ok(lines
-        .lines()
-        .map(serde_json::from_str)
-        .collect::<Result<_, _>>()?)
-}
-
-fn spelt<'a>(addresses: impl IntoIterator<Item = &'a u64>) -> String {
-    addresses
-        .into_iter()
-        .map(|it| format!("{it:#x} "))
-        .collect()
-}
-
-#[test]
-fn map_leads_every_instruction_to_its_copy_and_back() -> Result<()> {
-    at_desk(&[], |desk| {
-        twins::build(desk, "gcc")?;
-        let [_, worst, _] = twins::layouts();
-        desk.run(&format!(
-            "relace twins -o new -enable-bat --address-map saved {worst} -skip-funcs=second"
-        ))?;
-        let (old, new) = (
-            Elf::read(&desk.path("twins"))?,
-            Elf::read(&desk.path("new"))?,
-        );
-        let ran = twins::executions(&twins::steps(desk, "new")?);
-        let mut originals = twins::executions(&twins::steps(desk, "twins")?);
-        originals.retain(|&address, _| {
-            decode(&old, address).is_ok_and(|it| {
-                !it.is_jcc_short_or_near()
-                    && !it.is_jmp_short_or_near()
-                    && it.mnemonic() != Mnemonic::Nop
-            })
-        });
-        let queries = spelt(originals.keys());
-        let answers = ask(desk, &format!("new --from input {queries}"))?;
-        assert!(answers.iter().filter(|it| it.moved).count() > 100);
-        for ((&address, count), answer) in originals.iter().zip(&answers) {
-            let copy = answer.outputs[0];
-            assert_eq!(ran.get(&copy), Some(count), "{answer:x?}");
-            assert_eq!(
-                decode(&new, copy)?.mnemonic(),
-                decode(&old, address)?.mnemonic()
-            );
-            assert_eq!(answer.moved, copy != address);
-        }
-        assert_eq!(
-            ask(desk, &format!("twins --address-map saved {queries}"))?,
-            answers
-        );
-        let copies = spelt(answers.iter().map(|it| &it.outputs[0]));
-        for source in ["", "--address-map saved"] {
-            let back = ask(desk, &format!("new {source} {copies}"))?;
-            let place = |it: &Answer| (it.input, it.function.clone(), it.offset, it.moved);
-            assert!(
-                back.iter().map(place).eq(answers.iter().map(place)),
-                "{source}"
-            );
-            assert!(back.iter().all(|it| it.new_code == it.moved));
-        }
-
-        let [main, new_main, second] = [(&old, "main"), (&new, "main"), (&old, "second")]
-            .map(|(file, name)| file.address(name));
-        let (main, new_main, second) = (main?, new_main?, second?);
-        desk.write(
-            "queries",
-            format!("\u{feff}{new_main:#x}\r\n\r\n main+0 {second:X}"),
-        )?;
-        assert_eq!(ask(desk, "new add")?[0].function.as_deref(), Some("add/1"));
-        desk.write("mixed", "main\nbad!\nmain\n")?;
-        let mut mixed = desk.command("relace map new");
-        let mixed = mixed.stdin(File::open(desk.path("mixed"))?).output()?;
-        let answers = String::from_utf8(mixed.stdout)?.matches("moved to").count();
-        assert_eq!((mixed.status.code(), answers), (Some(1), 2));
-        let mut piped = desk.command("relace map new");
-        assert_eq!(
-            stdout_of(piped.stdin(File::open(desk.path("queries"))?))?,
-            format!(
-                "{new_main:#x} comes from {main:#x} (main+0x0)\n\
-                 {main:#x} (main+0x0) moved to {new_main:#x}\n\
-                 {second:#x} (second+0x0) did not move\n"
-            )
-        );
         Ok(())
     })
 }

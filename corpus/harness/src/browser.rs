@@ -110,7 +110,7 @@ impl Browser {
     }
 
     /// Sends a request of the DevTools protocol, and returns its result.
-    pub fn call(&mut self, method: &str, parameters: Value) -> Result<Value> {
+    fn call(&mut self, method: &str, parameters: Value) -> Result<Value> {
         self.sent += 1;
         let mut request = json!({ "id": self.sent, "method": method, "params": parameters });
         if let Some(session) = &self.session {

@@ -52,7 +52,7 @@ impl Variant {
 }
 
 /// A program that was built and has passed as it is.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Built {
     /// Where its files are.
     pub folder: PathBuf,

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::fs;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::process::{command_for, stdout_of};
-use crate::relace::{Relace, Report};
+use crate::relace::{AddressMap, Relace, Report};
 use crate::soundness;
 
 /// The programs that [`Rewritten::check`] runs.
@@ -30,7 +29,7 @@ pub const LLVM_SYMBOLIZER: &[&str] = &[
     "-e",
 ];
 /// GNU's symboliser, without names: it takes some from the symbol table, but only when first asked.
-pub const ADDR2LINE: &[&str] = &["addr2line", "-ai", "-e"];
+const ADDR2LINE: &[&str] = &["addr2line", "-ai", "-e"];
 
 /// An output whose debug information was updated.
 #[derive(Debug)]
@@ -55,19 +54,10 @@ impl Rewritten {
         let report = relace.rewrite(input, output, &flags)?;
         let starts = instruction_starts(input)?;
         let mut origins: BTreeMap<u64, Vec<u64>> = BTreeMap::new();
-        // After its header, the map has records of an input, an output and a length.
-        let map = fs::read(map)?;
-        let reused = match map[8] {
-            1 => 0,
-            _ => 8 + 16 * usize::from_le_bytes(map[32..40].try_into()?),
-        };
-        for record in map[32 + reused..].chunks_exact(20) {
-            let word = |at: usize| {
-                Ok::<_, anyhow::Error>(u64::from_le_bytes(record[at..at + 8].try_into()?))
-            };
-            let (old, new, length) = (word(0)?, word(8)?, word(12)? >> 32);
-            for start in starts.range(old..old + length) {
-                origins.entry(new + (start - old)).or_default().push(*start);
+        for run in AddressMap::read(&map)?.records {
+            for &start in starts.range(run.input..run.input + run.length) {
+                let copy = run.output + (start - run.input);
+                origins.entry(copy).or_default().push(start);
             }
         }
         ensure!(!origins.is_empty(), "no instruction was copied");
@@ -98,34 +88,48 @@ impl Rewritten {
         let originals: BTreeSet<u64> = self.origins.values().flatten().copied().collect();
         let old = symbolise(tool, &self.input, originals.into_iter())?;
         let new = symbolise(tool, &self.output, self.origins.keys().copied())?;
-        let is_wrong = |(address, inputs): &(&u64, &Vec<u64>)| {
-            let answers = || inputs.iter().map(|input| &old[input]);
-            let lines = || new[address].lines();
-            // Of folded functions, a tool may take the name from one and the line from another.
-            let is_mixed = !new[address].is_empty()
-                && lines().enumerate().all(|(index, line)| {
-                    answers().any(|it| {
-                        it.lines().count() == lines().count() && it.lines().nth(index) == Some(line)
-                    })
-                });
-            // addr2line cannot read some lists of ranges in the input, but can read ours.
-            let was_unread = tool == ADDR2LINE && answers().all(String::is_empty);
-            !(answers().any(|it| *it == new[address]) || is_mixed || was_unread)
-        };
-        let mut wrong = self.origins.iter().filter(is_wrong);
-        if let Some((address, inputs)) = wrong.next() {
-            anyhow::bail!(
-                "{} differs on {} of {} instructions. {:#x} was\n{}but {address:#x} is\n{}",
+        let mut wrong = Vec::new();
+        for (&address, inputs) in &self.origins {
+            let expected = Vec::from_iter(inputs.iter().map(|input| &*old[input]));
+            // addr2line's index of the units that it has read can lack the last byte of any 256.
+            // A fresh process has no index yet.
+            let is_right_alone = || -> Result<bool> {
+                let alone = symbolise(tool, &self.output, [address].into_iter())?;
+                Ok(agrees(&alone[&address], &expected))
+            };
+            let may_be_lost = tool == ADDR2LINE && address % 256 == 255 && wrong.is_empty();
+            // It cannot read some lists of ranges in the input, but can read ours.
+            let was_unread = tool == ADDR2LINE && expected.iter().all(|it| it.is_empty());
+            if !(agrees(&new[&address], &expected)
+                || was_unread
+                || may_be_lost && is_right_alone()?)
+            {
+                wrong.push((address, inputs[0]));
+            }
+        }
+        if let Some((address, input)) = wrong.first() {
+            bail!(
+                "{} differs on {} of {} instructions. {input:#x} was\n{}but {address:#x} is\n{}",
                 tool[0],
-                wrong.count() + 1,
+                wrong.len(),
                 self.origins.len(),
-                inputs[0],
-                old[&inputs[0]],
+                old[input],
                 new[address]
             );
         }
         Ok(new.values().filter(|it| !it.is_empty()).count())
     }
+}
+
+/// Whether `answer` is one of `expected`. Of folded functions, a tool may take the name from one
+/// and the line from another.
+fn agrees(answer: &str, expected: &[&str]) -> bool {
+    let is_expected = |(index, line)| {
+        expected.iter().any(|it| {
+            it.lines().count() == answer.lines().count() && it.lines().nth(index) == Some(line)
+        })
+    };
+    expected.contains(&answer) || !answer.is_empty() && answer.lines().enumerate().all(is_expected)
 }
 
 fn instruction_starts(file: &Path) -> Result<BTreeSet<u64>> {

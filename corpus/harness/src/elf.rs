@@ -44,6 +44,8 @@ pub struct Symbol {
 pub struct Section {
     /// Its name.
     pub name: String,
+    /// The addresses that it covers.
+    pub range: Range<u64>,
     /// Where its bytes are in the file.
     pub file_range: Range<usize>,
     /// Whether it holds relocations that `--emit-relocs` kept.
@@ -78,6 +80,7 @@ impl Elf {
             let (offset, size) = section.file_range().unwrap_or_default();
             sections.push(Section {
                 name: section.name()?.to_owned(),
+                range: section.address()..section.address() + section.size(),
                 file_range: offset as usize..(offset + size) as usize,
                 is_kept_relocations: section.address() == 0 && section.name()?.starts_with(".rela"),
                 is_code: section.kind() == SectionKind::Text,
@@ -179,4 +182,9 @@ impl Elf {
         let is_load = |header: &&ProgramHeader64<_>| header.p_type(LE) == elf::PT_LOAD;
         self.segments.iter().filter(is_load)
     }
+}
+
+/// A little-endian number of up to eight bytes.
+pub fn number(bytes: &[u8]) -> u64 {
+    (bytes.iter().rev()).fold(0, |sum, &byte| sum << 8 | u64::from(byte))
 }

@@ -129,20 +129,20 @@ fn hide_call_sites(file: &Path) -> Result<()> {
     {
         let mut position = section.file_range.start;
         while position < section.file_range.end {
-            if number(&bytes, &mut position)? == 0 {
+            if leb128(&bytes, &mut position)? == 0 {
                 continue;
             }
             let tag = position;
-            if CALL_SITES.contains(&number(&bytes, &mut position)?) {
+            if CALL_SITES.contains(&leb128(&bytes, &mut position)?) {
                 bytes[tag] += 1;
             }
             position += 1;
             while let (1.., form) = (
-                number(&bytes, &mut position)?,
-                number(&bytes, &mut position)?,
+                leb128(&bytes, &mut position)?,
+                leb128(&bytes, &mut position)?,
             ) {
                 if form == IMPLICIT_CONSTANT {
-                    number(&bytes, &mut position)?;
+                    leb128(&bytes, &mut position)?;
                 }
             }
         }
@@ -150,8 +150,7 @@ fn hide_call_sites(file: &Path) -> Result<()> {
     Ok(fs::write(file, bytes)?)
 }
 
-/// Reads a LEB128 number.
-fn number(bytes: &[u8], position: &mut usize) -> Result<u64> {
+fn leb128(bytes: &[u8], position: &mut usize) -> Result<u64> {
     let rest = &bytes[*position..];
     let size = 1 + rest
         .iter()

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use relace_harness::relace::WORST_LAYOUT;
 
 use super::{CLANG, GCC, RELOCATIONS, SOURCE, rewrite, warnings, with_subject};
-use crate::desk::Desk;
+use crate::support::{Desk, messages};
 
 /// With this argument the program runs long enough to reach the marked line.
 const RUN: &str = "run long";
@@ -17,7 +17,7 @@ fn gdb(desk: &Desk, files: &str, commands: &[&str]) -> Result<String> {
     ));
     gdb.env_remove("DEBUGINFOD_URLS");
     gdb.args(commands.iter().flat_map(|command| ["-ex", command]));
-    crate::case::messages(&mut gdb)
+    messages(&mut gdb)
 }
 
 fn stack(transcript: &str) -> Result<&str> {

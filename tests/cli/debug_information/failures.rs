@@ -6,8 +6,7 @@ use anyhow::Result;
 use relace_harness::relace::WORST_LAYOUT;
 
 use super::{CLANG, GCC, RELOCATIONS, place_of, rewrite, warnings, with_subject};
-use crate::case::{expect_refusal, listing, messages};
-use crate::desk::Desk;
+use crate::support::{Desk, expect_refusal, listing, messages};
 
 fn edit_section(desk: &Desk, from: &str, name: &str, edit: impl FnOnce(&mut [u8])) -> Result<()> {
     desk.run(&format!(

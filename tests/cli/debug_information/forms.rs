@@ -9,7 +9,7 @@ use relace_harness::relace::WORST_LAYOUT;
 use relace_harness::soundness;
 
 use super::{CLANG, GCC, RELOCATIONS, place_of, rewrite, warnings, with_subject};
-use crate::desk::Desk;
+use crate::support::Desk;
 
 /// Checks the worst layout of `app`. Both it and the output must have `sections`.
 fn check(desk: &Desk, sections: &[&str]) -> Result<()> {

@@ -5,16 +5,11 @@ mod failures;
 mod forms;
 mod programs;
 
-use std::fs;
-use std::io::{Write, stderr};
-
 use anyhow::{Context, Result};
 use relace_harness::debug::{Rewritten, TOOLS};
 use relace_harness::process::run_program;
-use relace_harness::relace::Relace;
-use relace_harness::tools;
 
-use crate::desk::Desk;
+use crate::support::{Desk, at_empty_desk};
 
 const SOURCE: &str = include_str!("subject.cpp");
 const GCC: &str = "g++ -O2 -g";
@@ -29,23 +24,13 @@ fn with_subject(
     test: impl FnOnce(&Desk) -> Result<()>,
 ) -> Result<()> {
     let needed = [&["g++", "clang++", "ld.lld", "nm"], &TOOLS[..], extra_tools].concat();
-    if let Some(excuse) = tools::excuse(needed) {
-        return Ok(writeln!(
-            stderr(),
-            "skipping a test of debug information: {excuse}"
-        )?);
-    }
-    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let desk = Desk {
-        folder: root.path().to_owned(),
-        relace: Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?,
-    };
-    fs::create_dir(desk.path("tmp"))?;
-    desk.write("subject.cpp", SOURCE)?;
-    desk.run(&format!("{} -c subject.cpp -o first.o", units[0]))?;
-    desk.run(&format!("{} -c subject.cpp -o second.o -DSECOND", units[1]))?;
-    desk.run(&format!("g++ first.o second.o -o app {link_flags}"))?;
-    test(&desk).map_err(|error| error.context(format!("in {}", root.keep().display())))
+    at_empty_desk(&needed, |desk| {
+        desk.write("subject.cpp", SOURCE)?;
+        desk.run(&format!("{} -c subject.cpp -o first.o", units[0]))?;
+        desk.run(&format!("{} -c subject.cpp -o second.o -DSECOND", units[1]))?;
+        desk.run(&format!("g++ first.o second.o -o app {link_flags}"))?;
+        test(desk)
+    })
 }
 
 /// Rewrites `app` into `new`, which must do the same.

@@ -12,7 +12,7 @@ use relace_harness::process::{SUCCESS, command, succeed};
 use relace_harness::relace::PROFILE_VARIABLE;
 
 use super::{CONSERVATIVE, Instrumented};
-use crate::case::{PLAIN, listing, with_program};
+use crate::support::{PLAIN, listing, with_program};
 
 const POOL: &str = "-instrumentation-file-append-pid";
 const FIRST_IN_POOL: &str = "program.0.fdata";

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 use relace_harness::elf::Elf;
 
-/// Stands for every address in another file.
-pub const OUTSIDE: u64 = 0;
+use crate::support::trace::OUTSIDE;
 
 /// How often control went from one link-time address to another.
 pub type Edges = BTreeMap<(u64, u64), u64>;

@@ -1,64 +1,19 @@
 //! Counts are exact. The true ones come from single-stepping the original, or from the source.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
-use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic};
+use iced_x86::{FlowControl, Mnemonic};
 use relace_harness::build::EXECUTABLE;
 use relace_harness::elf::Elf;
-use relace_harness::process::{command, succeed};
 
-use super::counts::{Counts, Edges, OUTSIDE, arrivals};
+use super::counts::{Counts, Edges, arrivals};
 use super::{CONSERVATIVE, Instrumented};
-use crate::case::{Case, with_program};
-
-const TRACER: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/tests/cli/instrumentation/tracer.c"
-);
+use crate::support::trace::{self, OUTSIDE, decode};
+use crate::support::with_program;
 
 /// Indirect jumps that share targets have exact totals by jump and by target, but not by pair.
 const ANY: u64 = u64::MAX;
-
-/// Every step that the original takes when it gets `argument`, and how it ends.
-fn trace(case: &Case, argument: &str) -> Result<(Edges, ExitStatus)> {
-    let [tracer, log] = ["tracer.so", "trace"].map(|name| case.folder.join(name));
-    let flags = [
-        "-O1",
-        "-shared",
-        "-fPIC",
-        "-Wall",
-        "-Werror",
-        "-Wl,-z,now",
-        TRACER,
-        "-o",
-    ];
-    succeed(command("gcc").args(flags).arg(&tracer))?;
-    // Only the program itself is traced, and not the command that limits its time.
-    let mut traced = command("env");
-    traced.arg(format!("LD_PRELOAD={}", tracer.display()));
-    let status = traced
-        .arg(&case.input)
-        .arg(argument)
-        .env("TRACE", &log)
-        .output()?
-        .status;
-
-    let mut steps = Edges::new();
-    let log = fs::read(log)?;
-    for [from, to] in log.as_chunks::<8>().0.as_chunks::<2>().0 {
-        *steps
-            .entry((u64::from_le_bytes(*from), u64::from_le_bytes(*to)))
-            .or_default() += 1;
-    }
-    Ok((steps, status))
-}
-
-fn decode(file: &Elf, address: u64) -> Result<Instruction> {
-    Ok(Decoder::with_ip(64, &file.bytes[file.file_offset(address)?..], address, 0).decode())
-}
 
 /// A profile may name the block that follows padding, in place of the padding.
 fn past_padding(file: &Elf, address: u64) -> Result<u64> {
@@ -125,8 +80,12 @@ fn compare(counts: &Counts, steps: &Edges, names: &[String]) -> Result<()> {
 }
 
 fn counts_match_a_trace(build: &str, argument: &str) -> Result<()> {
-    with_program(build, &["gcc"], |case| {
-        let (steps, status) = trace(case, argument)?;
+    with_program(build, &[], |case| {
+        let (trace, status) = trace::steps(&case.input, argument)?;
+        let mut steps = Edges::new();
+        for [from, to] in trace {
+            *steps.entry((from, to)).or_default() += 1;
+        }
         for flags in [&[][..], &[CONSERVATIVE]] {
             let program = Instrumented::new(case, flags)?;
             assert_eq!(program.command().arg(argument).output()?.status, status);

@@ -9,7 +9,7 @@ use relace_harness::process::{command, stdout_of, succeed, write_executable};
 use relace_harness::relace::WORST_LAYOUT;
 
 use super::{CONSERVATIVE, Instrumented};
-use crate::case::{Case, PLAIN, expect_refusal, listing, with_program};
+use crate::support::{Case, PLAIN, expect_refusal, listing, with_program};
 
 /// The corpus runs these with the usual counters.
 #[test]

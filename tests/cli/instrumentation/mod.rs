@@ -14,7 +14,7 @@ use relace_harness::process::{SUCCESS, corpus_command, expect_exit};
 use relace_harness::relace::instrumenting;
 
 use self::counts::Counts;
-use crate::case::Case;
+use crate::support::Case;
 
 const CONSERVATIVE: &str = "-conservative-instrumentation";
 

@@ -10,7 +10,7 @@ use relace::linker::{
 };
 
 use super::{archives, compile, compile_both};
-use crate::desk::at_desk;
+use crate::support::at_empty_desk;
 
 const OUTSIDE: u64 = 0x10_0000;
 /// Each of our sections, and the input sections that lld must put there.
@@ -48,7 +48,7 @@ fn described_code(bytes: &[u8], address: u64) -> BTreeSet<(u64, i32)> {
 
 #[test]
 fn section_bytes_equal_those_of_lld() -> Result<()> {
-    at_desk(&["g++", "ld.lld"], |desk| {
+    at_empty_desk(&["g++", "ld.lld"], |desk| {
         compile(desk, "main.c", include_str!("archives.c"), "-O2 -fno-pic")?;
         compile_both(
             desk,

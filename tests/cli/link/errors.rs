@@ -8,7 +8,7 @@ use relace::linker::{
 };
 
 use super::{assert_holds, compile, compile_both, streams};
-use crate::desk::at_desk;
+use crate::support::at_empty_desk;
 
 #[test]
 fn undefined_and_duplicate_symbols_come_in_one_go() -> Result<()> {
@@ -18,7 +18,7 @@ fn undefined_and_duplicate_symbols_come_in_one_go() -> Result<()> {
                  int dead() { return only_for_dead_code(); }
                  int helper() { return shop::price(0) + shop::stock; }
                  int main() { return helper() + shop::price(0) + shop::twice(1); }";
-    at_desk(&["g++", "ar"], |desk| {
+    at_empty_desk(&["g++", "ar"], |desk| {
         compile(desk, "first.cpp", first, "-fPIC -ffunction-sections")?;
         compile(
             desk,
@@ -52,7 +52,7 @@ fn a_model_that_cannot_work_names_the_symbol_and_the_flag() -> Result<()> {
     let large =
         "__thread char large[1 << 20]; int main(int count, char **_) { return large[count] + 42; }";
     let fixed = "#include <stdio.h>\nint main(void) { fputs(\"text\\n\", stderr); return 42; }";
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         for (source, flags, symbol) in [
             (large, "-fPIE", "`large`"),
             (large, "-fPIC -ftls-model=initial-exec", "`large`"),
@@ -70,7 +70,7 @@ fn a_model_that_cannot_work_names_the_symbol_and_the_flag() -> Result<()> {
 
 #[test]
 fn files_of_other_kinds_are_refused_by_name() -> Result<()> {
-    at_desk(&["clang", "ar"], |desk| {
+    at_empty_desk(&["clang", "ar"], |desk| {
         compile(desk, "main.c", "int main(void) { return 0; }", "")?;
         desk.write("empty.o", "")?;
         desk.write("loop.so", "INPUT(loop.so)")?;
@@ -109,7 +109,7 @@ fn files_of_other_kinds_are_refused_by_name() -> Result<()> {
 
 #[test]
 fn what_differs_from_a_program_of_its_own_is_said() -> Result<()> {
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         compile(
             desk,
             "main.c",
@@ -171,7 +171,7 @@ fn link_and_look(bytes: &[u8]) -> Result<(), LinkError> {
 
 #[test]
 fn damaged_objects_and_archives_never_panic() -> Result<()> {
-    at_desk(&["g++", "ar"], |desk| {
+    at_empty_desk(&["g++", "ar"], |desk| {
         compile_both(desk, "c", include_str!("symbols.c"), "-O1 -fcommon -fPIC")?;
         desk.run("ar rcs both.a first.o second.o")?;
         let source = "thread_local int depth; template <class T> T get() { throw T(); }

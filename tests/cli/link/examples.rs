@@ -5,9 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use relace_harness::process::{command_within, succeed};
 
-use super::experiments::train;
 use super::{archives, assert_holds, compile, streams};
-use crate::desk::at_desk;
+use crate::support::{at_desk, at_empty_desk};
 
 /// The quoted path of an example. Cargo builds them for a whole run of the tests, but not for
 /// `--test cli` alone.
@@ -27,7 +26,7 @@ fn example(name: &str) -> Result<String> {
 
 #[test]
 fn the_jit_computes() -> Result<()> {
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         let output = desk.run(&format!(
             "{} '100 x x * 7 + 12 gcd +' 1 3 -6",
             example("jit")?
@@ -40,11 +39,8 @@ fn the_jit_computes() -> Result<()> {
 #[test]
 fn function_orders_are_measured() -> Result<()> {
     at_desk(&[], |desk| {
-        train(desk)?;
-        let table = desk.run(&format!(
-            "{} app app.fdata 1000",
-            example("function_order")?
-        ))?;
+        desk.train("app")?;
+        let table = desk.run(&format!("{} app counts 1000", example("function_order")?))?;
         let rows = Vec::from_iter(
             table
                 .lines()
@@ -81,7 +77,7 @@ fn the_address_map_follows_a_relaxation() -> Result<()> {
         APART int second(int n) { return third(2 * n); }
         APART int first(int n) { return second(n + 19) + 1; }
         int main(int count, char **arguments) { return first(count); }";
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         let flags = "-O2 -ffunction-sections -fno-align-functions -fno-asynchronous-unwind-tables";
         compile(desk, "main.c", source, flags)?;
         let relaxation = example("relaxation")?;

@@ -7,20 +7,15 @@ use relace::linker::{LinkError, LinkGraph, Names, Protection, Section, Stage};
 use relace::{BasicBlock, Experiment, HotFunction, Link, Options};
 
 use super::{assert_holds, streams};
-use crate::desk::{Desk, at_desk};
+use crate::support::{Desk, at_desk};
 
 fn rewrite(desk: &Desk, experiment: Arc<dyn Experiment>) -> Result<()> {
     let mut options = Options::default();
-    options.profile = Some(desk.path("app.fdata"));
+    options.profile = Some(desk.path("counts"));
     (options.lite, options.verify, options.experiment) = (Some(false), true, Some(experiment));
     relace::rewrite(&desk.path("app"), &desk.path("draft"), &options, &|_| {})?;
     // A file that this process wrote may still be open in a child of another thread.
     desk.run("install draft new").map(drop)
-}
-
-pub(super) fn train(desk: &Desk) -> Result<()> {
-    desk.run("relace app -o counting -instrument -instrumentation-file app.fdata")?;
-    desk.run("./counting 1000").map(drop)
 }
 
 #[derive(Default)]
@@ -63,7 +58,7 @@ impl Experiment for Contrary {
 #[test]
 fn orders_of_ones_own_reach_the_output() -> Result<()> {
     at_desk(&["nm", "objcopy"], |desk| {
-        train(desk)?;
+        desk.train("app")?;
         let mut code = Vec::new();
         for backwards in [false, true] {
             let experiment = Arc::new(Contrary {
@@ -109,7 +104,7 @@ fn a_section_that_the_output_could_not_hold_is_refused() -> Result<()> {
         }
     }
     at_desk(&[], |desk| {
-        train(desk)?;
+        desk.train("app")?;
         let error = rewrite(desk, Arc::new(Greedy)).unwrap_err();
         assert_holds(&format!("{error:#}"), &[".mine must be link-only"]);
         assert!(!desk.path("draft").exists());

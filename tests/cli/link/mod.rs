@@ -11,7 +11,7 @@ mod views;
 use anyhow::Result;
 use relace_harness::process::{SUCCESS, expect_exit};
 
-use crate::desk::Desk;
+use crate::support::Desk;
 
 const LIBRARIES: &str = "/usr/lib/x86_64-linux-gnu";
 

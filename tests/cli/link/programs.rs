@@ -5,11 +5,11 @@ use std::os::unix::process::ExitStatusExt;
 use anyhow::Result;
 
 use super::{archives, assert_holds, compile, compile_both, runs_as_if_linked, streams};
-use crate::desk::at_desk;
+use crate::support::at_empty_desk;
 
 #[test]
 fn lua_zlib_and_sqlite_run_from_debians_archives() -> Result<()> {
-    at_desk(&["ld.lld"], |desk| {
+    at_empty_desk(&["ld.lld"], |desk| {
         compile(desk, "main.c", include_str!("archives.c"), "-fPIE")?;
         let inputs = format!("main.o {} -lm", archives().join(" "));
         let output = runs_as_if_linked(desk, &inputs, "one --two ''")?;
@@ -28,7 +28,7 @@ fn lua_zlib_and_sqlite_run_from_debians_archives() -> Result<()> {
 
 #[test]
 fn threads_and_exceptions_work_in_both_models() -> Result<()> {
-    at_desk(&["g++", "ld.lld"], |desk| {
+    at_empty_desk(&["g++", "ld.lld"], |desk| {
         for model in ["-fPIE", "-fPIC"] {
             compile_both(desk, "cpp", include_str!("threads.cpp"), model)?;
             assert_holds(
@@ -50,7 +50,7 @@ fn threads_and_exceptions_work_in_both_models() -> Result<()> {
 
 #[test]
 fn every_kind_of_symbol_binds_as_it_should() -> Result<()> {
-    at_desk(&["ld.lld"], |desk| {
+    at_empty_desk(&["ld.lld"], |desk| {
         for flags in [
             "-fPIE",
             "-fPIC -fno-plt -ffunction-sections -fdata-sections",
@@ -91,7 +91,7 @@ fn every_model_of_thread_local_storage_works() -> Result<()> {
             pthread_join(thread, 0);
             return here == there ? here : 1;
         }";
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         compile(
             desk,
             "theirs.c",
@@ -116,7 +116,7 @@ fn every_model_of_thread_local_storage_works() -> Result<()> {
 
 #[test]
 fn archives_give_only_the_members_in_need_in_any_order() -> Result<()> {
-    at_desk(&["ar"], |desk| {
+    at_empty_desk(&["ar"], |desk| {
         let announce = |name| {
             format!(
                 "int puts(const char *); __attribute__((constructor)) static void say(void) {{ puts(\"{name}\"); }}"
@@ -213,7 +213,7 @@ fn the_ends_of_sections_have_their_usual_names() -> Result<()> {
 
 #[test]
 fn another_entry_or_none_at_all() -> Result<()> {
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         compile_both(desk, "c", include_str!("symbols.c"), "-fcommon")?;
         streams(desk, "relace link first.o second.o --entry other_start", 7)?;
         streams(
@@ -247,7 +247,7 @@ fn the_process_is_as_a_program_expects_it() -> Result<()> {
             pthread_exit(0);
         }
         __thread int needs_a_carrier;"#;
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         compile(desk, "main.c", source, "")?;
         assert_eq!(
             desk.run("relace link main.o --no-dead-strip")?,
@@ -267,7 +267,7 @@ fn the_process_is_as_a_program_expects_it() -> Result<()> {
 
 #[test]
 fn code_that_is_not_position_independent_goes_to_low_addresses() -> Result<()> {
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         let source = "int puts(const char *); int main(void) { puts(\"low\"); return 42; }";
         compile(desk, "main.c", source, "-O2 -fno-pic")?;
         assert_eq!(streams(desk, "relace link main.o", 42)?.0, "low\n");

@@ -9,7 +9,7 @@ use relace::linker::{
 };
 
 use super::compile;
-use crate::desk::{Desk, at_desk};
+use crate::support::{Desk, at_empty_desk};
 
 static EVENTS: Mutex<Vec<i32>> = Mutex::new(Vec::new());
 
@@ -50,7 +50,7 @@ fn later_links_use_earlier_ones_until_they_are_unloaded() -> Result<()> {
         __attribute__((destructor)) static void stop() { note(4); }"#;
     let later = "static struct Last { ~Last() { note(2); } } last;
         int use() { ++count(); ++local; try { return fail(); } catch (int value) { return value + shared; } }";
-    at_desk(&["g++"], |desk| {
+    at_empty_desk(&["g++"], |desk| {
         compile(desk, "earlier.cpp", &format!("{common}{earlier}"), "-fPIE")?;
         compile(desk, "later.cpp", &format!("{common}{later}"), "-fPIE")?;
         compile(
@@ -89,7 +89,7 @@ fn a_pass_replaces_a_function_and_reads_a_link_only_section() -> Result<()> {
         int two(void) { return 2; }
         int answer(void) { return 40 + one(); }
         __asm__(".pushsection .notes, \"\"; .quad two; .popsection");"#;
-    at_desk(&[], |desk| {
+    at_empty_desk(&[], |desk| {
         compile(desk, "main.c", source, "-ffunction-sections")?;
         let file = InputFile::open(desk.path("main.o"))?;
         let (mut session, mut loader, mut graph) =

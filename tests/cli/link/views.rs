@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::{assert_holds, compile, streams};
-use crate::desk::{Desk, at_desk};
+use crate::support::{Desk, at_desk, at_empty_desk};
 
 const SOURCE: &str = r#"
     #include <stdio.h>
@@ -21,7 +21,7 @@ const SOURCE: &str = r#"
             "mov stderr@GOTPCREL(%rip), %rax; lea table(%rip), %rax; .previous");"#;
 
 fn with_object(tools: &[&str], test: impl FnOnce(&Desk) -> Result<()>) -> Result<()> {
-    at_desk(tools, |desk| {
+    at_empty_desk(tools, |desk| {
         compile(desk, "main.c", SOURCE, "-ffunction-sections")?;
         desk.run(r#"objcopy --redefine-sym 'odd=odd<&amp;"\N' main.o"#)?;
         test(desk)

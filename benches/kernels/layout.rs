@@ -4,7 +4,7 @@
 
 // The orderings are not part of the public API, so they are compiled in.
 #[allow(dead_code, unused_imports)]
-#[path = "../src/layout/mod.rs"]
+#[path = "../../src/layout/mod.rs"]
 mod layout;
 
 use criterion::{Criterion, criterion_group, criterion_main};

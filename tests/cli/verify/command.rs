@@ -3,15 +3,14 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use relace_harness::process::{command, expect_exit, succeed};
+use relace_harness::process::{expect_exit, succeed};
 use relace_harness::relace::{FULL_JOB, WORST_LAYOUT};
 
-use crate::fixture::{Fixture, with_subject};
+use super::fixture::{Fixture, with_subject};
 
 /// Runs `relace` in the fixture's folder, and returns all that it printed.
 fn run(it: &Fixture, arguments: &str, status: i32) -> Result<String> {
-    let mut relace = command(&it.relace.path);
-    relace.current_dir(&it.folder).args(arguments.split(' '));
+    let mut relace = it.desk.command(&format!("relace {arguments}"));
     let output = expect_exit(&mut relace, status)?;
     Ok(String::from_utf8([output.stdout, output.stderr].concat())?)
 }
@@ -49,7 +48,7 @@ fn the_command_says_what_it_checked_and_found() -> Result<()> {
 fn the_flags_do_not_change_the_output() -> Result<()> {
     with_subject(|it| {
         for flags in [&[][..], &["--verify"]] {
-            let mut rewrite = it.relace.command(&it.path("input"), &it.path("again"));
+            let mut rewrite = it.desk.command("relace input -o again");
             succeed(rewrite.args(FULL_JOB).args(flags))?;
             ensure!(fs::read(it.path("again"))? == it.output.bytes);
         }

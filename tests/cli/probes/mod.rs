@@ -6,14 +6,13 @@ use anyhow::{Context, Result};
 use iced_x86::Mnemonic;
 use relace_harness::elf::Elf;
 
-use crate::case::messages;
-use crate::desk::{Desk, at_desk};
-use crate::twins::{self, decode};
+use crate::support::trace::decode;
+use crate::support::{Desk, at_desk, messages, twins};
 
 /// How often each of SystemTap's probes is passed in a run of `program`.
 fn hits(desk: &Desk, program: &str) -> Result<BTreeMap<String, u64>> {
     let file = Elf::read(&desk.path(program))?;
-    let ran = twins::executions(&twins::steps(desk, program)?);
+    let ran = twins::executions(desk, program)?;
     let mut hits = BTreeMap::new();
     for note in desk
         .run(&format!("readelf -n {program}"))?
@@ -62,7 +61,7 @@ fn an_old_body_that_can_run_keeps_its_probes() -> Result<()> {
         desk.run("relace old -o new -lite=0 --report report.json")?;
         let function = desk.reported("leaps")?;
         let old_end = function.address + function.size;
-        let ran = twins::executions(&twins::steps(desk, "new")?);
+        let ran = twins::executions(desk, "new")?;
         assert!(function.output_address.is_some() && ran.contains_key(&(old_end - 1)));
         assert_eq!(hits(desk, "new")?, expected);
         Ok(())
@@ -97,7 +96,7 @@ fn pseudo_probes_lie_at_the_copies_of_their_instructions() -> Result<()> {
         let old = Elf::read(&desk.path("twins"))?;
         let (before, ran_before) = (
             pseudo_probes(desk, "twins")?,
-            twins::executions(&twins::steps(desk, "twins")?),
+            twins::executions(desk, "twins")?,
         );
         assert!(before.len() > 50 && before.keys().any(|it| it.contains("Inlined")));
         // Folded functions would share their probes' counts.
@@ -106,10 +105,7 @@ fn pseudo_probes_lie_at_the_copies_of_their_instructions() -> Result<()> {
             let said = messages(&mut desk.command(&format!("relace twins -o new {layout}")))?;
             assert!(!said.contains("pseudo_probe"), "{said}");
             let new = Elf::read(&desk.path("new"))?;
-            let (after, ran) = (
-                pseudo_probes(desk, "new")?,
-                twins::executions(&twins::steps(desk, "new")?),
-            );
+            let (after, ran) = (pseudo_probes(desk, "new")?, twins::executions(desk, "new")?);
             assert!(after.keys().all(|probe| before.contains_key(probe)));
             let is_doubled = |(probe, copies): (&String, &Vec<u64>)| {
                 let calls = copies.iter().filter_map(|&it| decode(&new, it).ok());

@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use object::elf::{PT_GNU_STACK, PT_LOAD, PT_PHDR, ProgramType};
+use relace_harness::elf::number;
 
-use crate::fixture::{Fixture, number, with_subject};
+use super::fixture::{Fixture, with_subject};
 
 const FLAGS: u64 = 4;
 const ADDRESS: u64 = 16;
@@ -78,10 +79,10 @@ fn random_damage_never_panics() -> Result<()> {
                 let part = parts[random.usize(..parts.len())].clone();
                 damaged.bytes[random.usize(part)] = [random.u8(..), 0xff, 0x80][round % 3];
             }
-            let record = random.usize(..damaged.records.len());
+            let record = random.usize(..damaged.map.records.len());
             match round % 4 {
-                0 => damaged.records[record].length = random.u64(..=0xffff),
-                1 => damaged.records[record].output ^= 1 << random.u32(..47),
+                0 => damaged.map.records[record].length = random.u64(..=0xffff),
+                1 => damaged.map.records[record].output ^= 1 << random.u32(..47),
                 _ => {}
             }
             // Damage to the build id makes it another file, which is an error.

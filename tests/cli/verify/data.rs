@@ -1,9 +1,10 @@
 //! Damage to tables, pointers and other data.
 
 use anyhow::Result;
+use relace_harness::elf::number;
 use relace_harness::relace::FULL_JOB;
 
-use crate::fixture::{FIXED, RELOCATED, TRAPPED, UNRELOCATED, number, with_rewrite, with_subject};
+use super::fixture::{FIXED, RELOCATED, TRAPPED, UNRELOCATED, with_rewrite, with_subject};
 
 #[test]
 fn a_wrong_table_entry() -> Result<()> {

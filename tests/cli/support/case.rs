@@ -1,17 +1,17 @@
 //! A corpus program, built in a folder of its own for one test.
 
 use std::fs;
-use std::io::{Write, stderr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use relace_harness::build::{Built, EXECUTABLE};
 use relace_harness::elf::Elf;
-use relace_harness::process::{SUCCESS, command, expect_exit, succeed};
+use relace_harness::process::{SUCCESS, command, expect_exit};
 use relace_harness::program::{self, Recipe};
 use relace_harness::relace::{Function, Relace, Report, instrumenting};
-use relace_harness::tools;
+
+use super::{Builds, at_empty_desk};
 
 /// An ordinary position-independent executable, with debug information.
 pub const PLAIN: &str = "file_kinds::bfd-pie";
@@ -34,22 +34,22 @@ pub fn with_program(
     extra_tools: &[&str],
     test: impl FnOnce(&Case) -> Result<()>,
 ) -> Result<()> {
+    static BUILDS: Builds<Built> = Builds::new();
     let recipe = program::recipe(name)?;
-    if let Some(excuse) = tools::excuse([&recipe.tools()[..], extra_tools].concat()) {
-        // Unlike `eprintln!`, this is not captured and hidden.
-        return Ok(writeln!(stderr(), "skipping a test of {name}: {excuse}")?);
-    }
-    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let built = Built::new(&recipe, &root.path().join("input"))?;
-    let folder = root.path().join("output");
-    fs::create_dir(&folder)?;
-    test(&Case {
-        relace: Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?,
-        input: built.folder.join(EXECUTABLE),
-        output: folder.join(EXECUTABLE),
-        recipe,
-        built,
-        folder,
+    at_empty_desk(&[&recipe.tools()[..], extra_tools].concat(), |desk| {
+        let [inputs, folder] = ["input", "output"].map(|name| desk.path(name));
+        fs::create_dir(&inputs)?;
+        fs::create_dir(&folder)?;
+        let mut built = BUILDS.make(name, &inputs, || Built::new(&recipe, &inputs))?;
+        built.folder = inputs;
+        test(&Case {
+            relace: desk.relace.clone(),
+            input: built.folder.join(EXECUTABLE),
+            output: folder.join(EXECUTABLE),
+            recipe: recipe.clone(),
+            built,
+            folder,
+        })
     })
 }
 
@@ -57,6 +57,14 @@ impl Case {
     /// The command line that rewrites the executable.
     pub fn command(&self) -> Command {
         self.relace.command(&self.input, &self.output)
+    }
+
+    /// The command line that has `wrapper` start the rewrite of `input`.
+    pub fn command_under(&self, wrapper: &[&str], input: &Path) -> Command {
+        let mut command = command(wrapper[0]);
+        command.args(&wrapper[1..]).arg(&self.relace.path);
+        command.arg(input).arg("-o").arg(&self.output);
+        command
     }
 
     /// Rewrites the executable, and checks that it still works.
@@ -68,8 +76,7 @@ impl Case {
 
     /// The entry in `report` for the symbol `name`.
     pub fn function<'a>(&self, report: &'a Report, name: &str) -> Result<&'a Function> {
-        let input = Elf::read(&self.input)?;
-        report.function_at(input.symbol(name).context("no such symbol")?.range.start)
+        report.function_at(Elf::read(&self.input)?.address(name)?)
     }
 
     /// The profile of one run of the executable, as fdata.
@@ -91,32 +98,4 @@ impl Case {
         fs::write(&path, profile)?;
         Ok(format!("-data={}", path.display()))
     }
-}
-
-/// The names in `folder`, sorted.
-pub fn listing(folder: &Path) -> Result<Vec<String>> {
-    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
-    let mut names = names.collect::<Result<Vec<_>>>()?;
-    names.sort();
-    Ok(names)
-}
-
-/// Runs `command`, which must succeed, and returns all that it printed on either stream.
-pub fn messages(command: &mut Command) -> Result<String> {
-    let output = succeed(command)?;
-    Ok(String::from_utf8([output.stdout, output.stderr].concat())?)
-}
-
-/// Runs `command`, which must fail with one line that holds `cause`, whatever its case.
-pub fn expect_refusal(command: &mut Command, cause: &str) -> Result<()> {
-    let output = command.output()?;
-    let message = String::from_utf8(output.stderr)?;
-    ensure!(
-        matches!(output.status.code(), Some(1..=99))
-            && message.lines().count() == 1
-            && message.to_lowercase().contains(&cause.to_lowercase()),
-        "expected one error about {cause:?}, but got {}:\n{message}",
-        output.status
-    );
-    Ok(())
 }

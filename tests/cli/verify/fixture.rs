@@ -1,40 +1,27 @@
 //! A good rewrite of `subject.cpp`, and the means to damage it.
 
 use std::fs;
-use std::io::{Write, stderr};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use object::{Object, ObjectSection};
 use relace::{Mismatch, Verification};
-use relace_harness::elf::Elf;
-use relace_harness::process::{command, run_program, succeed};
-use relace_harness::relace::{FULL_JOB, Relace};
-use relace_harness::tools;
+use relace_harness::elf::{Elf, number};
+use relace_harness::process::{run_program, succeed};
+use relace_harness::relace::{AddressMap, FULL_JOB};
+
+use crate::support::{Builds, Desk, at_empty_desk};
 
 pub const RELOCATED: &[&str] = &["-fPIE", "-pie", "-Wl,--emit-relocs"];
 pub const FIXED: &[&str] = &["-fno-pic", "-no-pie", "-Wl,--emit-relocs"];
 pub const UNRELOCATED: &[&str] = &["-fPIE", "-pie"];
 pub const TRAPPED: &[&str] = &["-lite=0", "-trap-old-code", "-skip-funcs=stayer"];
 
-const MAP_HEADER_SIZE: usize = 32;
-
-/// A record of the saved map, read as the manual describes it.
-#[derive(Clone, Copy)]
-pub struct Record {
-    pub input: u64,
-    pub output: u64,
-    pub length: u64,
-}
-
-pub struct Fixture {
-    pub relace: Relace,
-    pub folder: PathBuf,
+pub struct Fixture<'a> {
+    pub desk: &'a Desk,
     pub input: Elf,
     pub output: Elf,
-    pub records: Vec<Record>,
-    reused: Vec<Range<u64>>,
+    pub map: AddressMap,
 }
 
 /// Runs `test` on the full job, for a position-independent file with relocations.
@@ -47,76 +34,50 @@ pub fn with_rewrite(
     flags: &[&str],
     test: impl FnOnce(&Fixture) -> Result<()>,
 ) -> Result<()> {
-    if let Some(excuse) = tools::excuse(vec!["g++"]) {
-        // Unlike `eprintln!`, this is not captured and hidden.
-        return Ok(writeln!(stderr(), "skipping a verifier test: {excuse}")?);
-    }
-    let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let [input, output, map] = ["input", "output", "map"].map(|name| root.path().join(name));
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/verify/subject.cpp");
-    let mut compiler = command("g++");
-    compiler.args(["-O1", "-Wl,--export-dynamic-symbol=counted"]);
-    succeed(
-        compiler
-            .args(compiler_flags)
-            .arg(source)
-            .arg("-o")
-            .arg(&input),
-    )?;
-    let relace = Relace::locate(option_env!("CARGO_BIN_EXE_relace"))?;
-    let mut rewrite = relace.command(&input, &output);
-    succeed(rewrite.args(flags).arg("--address-map").arg(&map))?;
-    ensure!(run_program(&input)? == run_program(&output)?);
-
-    let map = fs::read(map)?;
-    let (mut rest, mut reused) = (&map[MAP_HEADER_SIZE..], Vec::new());
-    if map[8] == 2 {
-        let ranges;
-        (ranges, rest) = rest[8..].split_at(16 * number(&rest[..8]) as usize);
-        reused.extend(
-            ranges
-                .chunks(16)
-                .map(|it| number(&it[..8])..number(&it[8..])),
+    static BUILDS: Builds<String> = Builds::new();
+    at_empty_desk(&["g++"], |desk| {
+        let [input, output, map] = ["input", "output", "map"].map(|name| desk.path(name));
+        desk.write("subject.cpp", include_str!("subject.cpp"))?;
+        let compile = format!(
+            "g++ -O1 -Wl,--export-dynamic-symbol=counted {} subject.cpp -o input",
+            compiler_flags.join(" ")
         );
-    }
-    let records = rest.chunks_exact(20).map(|it| Record {
-        input: number(&it[..8]),
-        output: number(&it[8..16]),
-        length: number(&it[16..]),
-    });
-    let fixture = Fixture {
-        relace,
-        folder: root.path().to_owned(),
-        input: Elf::read(&input)?,
-        output: Elf::read(&output)?,
-        records: records.collect(),
-        reused,
-    };
-    let good = fixture.damage().verify()?;
-    ensure!(good.mismatches.is_empty(), "{:#x?}", good.mismatches);
-    test(&fixture)
+        let printed = BUILDS.make(&compile, &desk.folder, || {
+            desk.run(&compile)?;
+            run_program(&input)
+        })?;
+        succeed(
+            desk.command("relace input -o output --address-map map")
+                .args(flags),
+        )?;
+        ensure!(run_program(&output)? == printed);
+
+        let fixture = Fixture {
+            desk,
+            input: Elf::read(&input)?,
+            output: Elf::read(&output)?,
+            map: AddressMap::read(&map)?,
+        };
+        let good = fixture.damage().verify()?;
+        ensure!(good.mismatches.is_empty(), "{:#x?}", good.mismatches);
+        test(&fixture)
+    })
 }
 
-/// A little-endian number.
-pub fn number(bytes: &[u8]) -> u64 {
-    (bytes.iter().rev()).fold(0, |sum, &byte| sum << 8 | u64::from(byte))
-}
-
-impl Fixture {
+impl Fixture<'_> {
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(name)
+        self.desk.path(name)
     }
 
     /// The address of a symbol in the input.
     pub fn before(&self, name: &str) -> Result<u64> {
-        let symbol = self.input.symbol(name).context("no such symbol")?;
-        Ok(symbol.range.start)
+        self.input.address(name)
     }
 
     /// Where the code at a symbol went. A closing branch comes right after its run.
     pub fn after(&self, name: &str) -> Result<u64> {
         let address = self.before(name)?;
-        let mut records = self.records.iter().rev();
+        let mut records = self.map.records.iter().rev();
         let record = records.find(|it| (it.input..=it.input + it.length).contains(&address));
         let record = record.with_context(|| format!("{name} did not move"))?;
         Ok(record.output + (address - record.input))
@@ -124,9 +85,8 @@ impl Fixture {
 
     /// The addresses of one of the output's sections.
     pub fn section(&self, name: &str) -> Result<Range<u64>> {
-        let file = object::File::parse(&*self.output.bytes)?;
-        let section = file.section_by_name(name).context("no such section")?;
-        Ok(section.address()..section.address() + section.size())
+        let section = self.output.section(name).context("no such section")?;
+        Ok(section.range.clone())
     }
 
     /// The first aligned word of a section that holds `value`.
@@ -144,18 +104,16 @@ impl Fixture {
         Damaged {
             fixture: self,
             bytes: self.output.bytes.clone(),
-            records: self.records.clone(),
-            reused: self.reused.clone(),
+            map: self.map.clone(),
         }
     }
 }
 
 /// A copy of the output and of its map.
 pub struct Damaged<'a> {
-    fixture: &'a Fixture,
+    fixture: &'a Fixture<'a>,
     pub bytes: Vec<u8>,
-    pub reused: Vec<Range<u64>>,
-    pub records: Vec<Record>,
+    pub map: AddressMap,
 }
 
 impl Damaged<'_> {
@@ -178,20 +136,7 @@ impl Damaged<'_> {
 
     /// Saves both files, as `damaged` and `damaged.map`.
     pub fn save(&self) -> Result<()> {
-        let mut map = fs::read(self.fixture.path("map"))?;
-        map.truncate(MAP_HEADER_SIZE);
-        if map[8] == 2 {
-            map.extend((self.reused.len() as u64).to_le_bytes());
-            let words = self.reused.iter().flat_map(|it| [it.start, it.end]);
-            map.extend(words.flat_map(u64::to_le_bytes));
-        }
-        for record in &self.records {
-            map.extend(record.input.to_le_bytes());
-            map.extend(record.output.to_le_bytes());
-            map.extend((record.length as u32).to_le_bytes());
-        }
-        map.extend(xxhash_rust::xxh3::xxh3_64(&map).to_le_bytes());
-        fs::write(self.fixture.path("damaged.map"), map)?;
+        self.map.write(&self.fixture.path("damaged.map"))?;
         Ok(fs::write(self.fixture.path("damaged"), &self.bytes)?)
     }
 

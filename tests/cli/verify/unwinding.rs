@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::fixture::{Fixture, with_subject};
+use super::fixture::{Fixture, with_subject};
 
 /// The length, the common entry, and the code's address and size.
 const ENTRY_HEAD_SIZE: u64 = 16;

@@ -1,10 +1,10 @@
 //! Damage to instructions, new and old.
 
 use anyhow::{Context, Result, ensure};
-use relace_harness::relace::{FULL_JOB, WORST_LAYOUT};
+use relace_harness::relace::{FULL_JOB, Record, WORST_LAYOUT};
 
-use crate::fixture::{
-    Damaged, FIXED, Fixture, RELOCATED, Record, TRAPPED, UNRELOCATED, with_rewrite, with_subject,
+use super::fixture::{
+    Damaged, FIXED, Fixture, RELOCATED, TRAPPED, UNRELOCATED, with_rewrite, with_subject,
 };
 
 const INT3: u8 = 0xcc;
@@ -29,7 +29,7 @@ fn a_call_to_another_function() -> Result<()> {
 
 #[test]
 fn an_old_address_is_a_good_target_unless_it_is_trapped() -> Result<()> {
-    fn call_old_body(it: &Fixture) -> Result<Damaged<'_>> {
+    fn call_old_body<'a>(it: &'a Fixture) -> Result<Damaged<'a>> {
         let field = it.after("at_call")? + 1;
         (it.damage()).redirect(field, 4, it.after("leaf")?, it.before("leaf")?)
     }
@@ -128,7 +128,7 @@ fn insert<'a>(it: &'a Fixture, label: &str, code: &[u8]) -> Result<Damaged<'a>> 
         };
         vec![Record { length, ..record }, rest]
     };
-    damaged.records = it.records.iter().flat_map(split).collect();
+    damaged.map.records = it.map.records.iter().flat_map(split).collect();
     Ok(damaged)
 }
 
@@ -207,7 +207,7 @@ fn a_map_cannot_hide_a_run() -> Result<()> {
     with_subject(|it| {
         let (old, new) = (it.before("leaf")?, it.after("leaf")?);
         let mut damaged = it.damage();
-        (damaged.records).retain(|record| record.input != old || record.length == 0);
+        (damaged.map.records).retain(|record| record.input != old || record.length == 0);
         damaged.expect(Some("leaf"), new, "control goes to")
     })
 }

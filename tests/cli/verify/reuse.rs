@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::fixture::{RELOCATED, with_rewrite};
+use super::fixture::{RELOCATED, with_rewrite};
 
 const IN_PLACE: &[&str] = &["-lite=0", "-use-old-text", "-skip-funcs=stayer"];
 
@@ -30,8 +30,8 @@ fn a_claim_on_a_function_that_stayed() -> Result<()> {
     with_rewrite(RELOCATED, IN_PLACE, |it| {
         let stayer = it.before("stayer")?;
         let mut damaged = it.damage();
-        damaged.reused.push(stayer..stayer + 1);
-        damaged.reused.sort_by_key(|range| range.start);
+        damaged.map.reused.push(stayer..stayer + 1);
+        damaged.map.reused.sort_by_key(|range| range.start);
         damaged.expect(Some("stayer"), stayer, "did not move")
     })
 }
@@ -40,7 +40,7 @@ fn a_claim_on_a_function_that_stayed() -> Result<()> {
 fn new_code_that_the_map_does_not_claim() -> Result<()> {
     with_rewrite(RELOCATED, IN_PLACE, |it| {
         let mut damaged = it.damage();
-        damaged.reused.clear();
+        damaged.map.reused.clear();
         damaged.expect(Some("leaf"), it.after("leaf")?, "code that is not there")
     })
 }
