@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::analysis::Survey;
 use crate::input::{Elf, Input, MappedFile, build_id, is_our_output};
-use crate::metadata::translation::Translation;
 use crate::profile::{self, Heat, Subject};
+use crate::translation::Translation;
 use crate::{Error, Profile};
 
 /// The settings of [`convert`]. Start from [`ConvertOptions::default`] and set fields.

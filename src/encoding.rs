@@ -1,5 +1,6 @@
-//! Numbers in tables and in our own formats: LEB128, and the `DW_EH_PE` encodings of pointers.
+//! What tables and our own formats are made of: LEB128, the `DW_EH_PE` pointers, and ELF notes.
 
+use anyhow::{Context, Result};
 use gimli::leb128::write::Leb128;
 use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader as _};
 use relace_linker::{Batch, EdgeKind, Target};
@@ -154,4 +155,16 @@ pub(crate) fn push_unsigned(bytes: &mut Vec<u8>, value: u64) {
 
 pub(crate) fn push_signed(bytes: &mut Vec<u8>, value: i64) {
     bytes.extend_from_slice(Leb128::signed(value).bytes());
+}
+
+/// One ELF note with four-byte alignment. `owner` has no terminator.
+pub(crate) fn encode_note(owner: &[u8], kind: u32, content: &[u8]) -> Result<Vec<u8>> {
+    let size = u32::try_from(content.len()).context("a note outgrows 4 GiB")?;
+    let header = [owner.len() as u32 + 1, size, kind];
+    let mut note: Vec<u8> = header.into_iter().flat_map(u32::to_le_bytes).collect();
+    note.extend_from_slice(owner);
+    note.resize((note.len() + 1).next_multiple_of(4), 0);
+    note.extend_from_slice(content);
+    note.resize(note.len().next_multiple_of(4), 0);
+    Ok(note)
 }

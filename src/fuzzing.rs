@@ -1,7 +1,6 @@
 //! What the fuzz targets need beyond the public API. No ordinary build has this module.
 
-use crate::input::Input;
-use crate::metadata::exceptions::ExceptionTable;
+use crate::input::{ExceptionTable, Input};
 
 /// Reads every exception table of the ELF file `bytes`, and returns how many were readable.
 pub fn read_exception_tables(bytes: &[u8]) -> usize {

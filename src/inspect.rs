@@ -7,9 +7,10 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 
 use crate::analysis::Survey;
-use crate::input::{Elf, FunctionId, Input, MappedFile, is_our_output};
+use crate::input::{Elf, Input, MappedFile, Names, is_our_output};
+use crate::ir::FunctionId;
 use crate::plan::{self, Plan};
-use crate::profile::{BlockFlow, Heat, Names, Subject, block_flows, sum_by_function, weigh};
+use crate::profile::{BlockFlow, Heat, Subject, block_flows, sum_by_function, weigh};
 use crate::{Error, Fate, Options, PinReason, demangle};
 
 /// How many similar names an error suggests.

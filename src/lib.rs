@@ -7,6 +7,7 @@
 mod analysis;
 mod batch;
 mod convert;
+mod counter_file;
 mod disjoint;
 mod emit;
 mod encoding;
@@ -34,14 +35,16 @@ mod pipeline;
 mod plan;
 mod profile;
 mod progress;
+mod ranges;
 mod report;
 mod reuse;
 mod start_up;
 mod threads;
-mod translator;
+mod translation;
 mod verify;
 mod x86;
 
+pub use analysis::PinReason;
 pub use batch::{BatchAction, BatchFile, BatchOptions, BatchReport, BatchRule, batch};
 pub use convert::{Conversion, ConvertOptions, convert};
 pub use error::Error;
@@ -51,19 +54,18 @@ pub use in_memory::rewrite_bytes;
 pub use inspect::{InspectOptions, InspectedFunction, inspect};
 pub use merge::{Profile, merge};
 pub use optimize::{OptimizeOptions, optimize};
-pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
+pub use options::{BlockOrder, FunctionOrder, Instrumentation, Options, Pass, SplitStrategy};
 pub use output::OutputFile;
-pub use passes::Pass;
+pub use passes::DynamicStatistics;
 pub use patch::{PatchOptions, PatchReport, patch};
 pub use pipeline::rewrite;
-pub use profile::{BlockFlow, FlowEdge, FlowKind};
-pub use progress::Progress;
+pub use plan::Fate;
+pub use profile::{BlockFlow, FlowEdge, FlowKind, ProfileUse};
+pub use progress::{PhaseTime, Progress};
 pub use relace_linker as linker;
 pub use relace_linker::demangle;
-pub use report::{
-    DynamicStatistics, Fate, FunctionReport, PhaseTime, PinReason, ProfileUse, Report, Tally,
-};
-pub use translator::{Place, Translator};
+pub use report::{FunctionReport, Report, Tally};
+pub use translation::{Place, Translator};
 pub use verify::{Checked, Mismatch, Verification, verify};
 
 #[cfg(doctest)]

@@ -6,20 +6,19 @@ use anyhow::{Context, Result};
 use relace_linker::LinkGraph;
 
 use crate::analysis::Survey;
-use crate::experiment::{self, Link};
-use crate::html::HeatMap;
 use crate::input::{Input, MappedFile};
-use crate::metadata::dwarf::{DebugInput, DebugOutput, Translation};
-use crate::metadata::{probes, unknown_tables};
+use crate::links::{self, Additions};
+use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
 use crate::profile::{Heat, Subject};
 use crate::progress::{Observer, Phases};
+use crate::report::HeatMap;
 use crate::reuse::Prospect;
-use crate::start_up::HugePages;
+use crate::start_up::StartUp;
 use crate::threads::in_thread_pool;
 use crate::verify::SignOff;
-use crate::{Error, FunctionOrder, Options, Progress, Report, emit, links};
+use crate::{Error, FunctionOrder, Options, Progress, Report, emit};
 
 /// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
 ///
@@ -55,10 +54,6 @@ fn run(
     let input = phases
         .run("find functions", |_| Input::read(&bytes))
         .with_context(failed)?;
-    let options = &Options {
-        has_probes: probes::are_in(&input.file),
-        ..options.clone()
-    };
     let output = OutputFile::create(output_path)?;
     let sign_off = SignOff::prepare(options)?;
     let debug = DebugInput::open(input_path, &input.file, &output, options)?;
@@ -69,7 +64,6 @@ fn run(
         .as_ref()
         .filter(|_| options.instrumentation.is_none());
     let needs_names = profile.is_some()
-        || options.instrumentation.is_some()
         || !options.skip_functions.is_empty()
         || options.function_order == FunctionOrder::Listed
         || !options.only_functions.is_empty();
@@ -94,60 +88,61 @@ fn run(
     })?;
 
     let mut graph = LinkGraph::new();
-    let mut code = phases
+    let code = phases
         .run("emit", |phase| {
             emit::emit(&survey, &plan, heat, options, phase, &mut graph)
         })
         .with_context(failed)?;
     phases.run("order functions", |_| {
-        code.order(&survey, &plan, heat, options, &mut graph)?;
-        experiment::order_functions(&input, &code, heat, options, &mut graph)
+        code.order(&survey, &plan, heat, options, &mut graph)
     })?;
-    let map = phases
-        .run("link code", |_| {
-            code.reuse = prospect.fill(&survey, &plan, code.sections, options, &mut graph)?;
-            if options.uses_huge_pages() {
-                code.huge_pages = HugePages::add(&input, code.sections, &mut graph)?;
-            }
-            links::link_code(&input, &code, options, &mut graph)
+    let (additions, placed) = phases
+        .run("link code", |_| -> Result<_> {
+            let additions = Additions {
+                reuse: prospect.fill(&survey, &plan, code.sections, options, &mut graph)?,
+                start_up: StartUp::add(&input, &plan, &code, options, &mut graph)?,
+                ..Additions::default()
+            };
+            Ok((
+                additions,
+                links::link_code(&input, &plan, &code, options, &mut graph)?,
+            ))
         })
         .with_context(failed)?;
-    let bodies = code.new_bodies(input.functions.len(), &plan, &graph);
+    let (map, reuse) = (&placed.map, &additions.reuse);
     let mut layout = phases
         .run("link tables", |_| {
-            if let Some((runtime, names)) = code.runtime.as_ref().zip(names.as_ref()) {
-                runtime.add_description(&input, names, &plan, &map, &mut graph);
-            }
-            links::link_tables(&survey, &plan, &code, &bodies, &map, options, &mut graph)
+            links::link_tables(
+                &survey, &plan, &code, &placed, &additions, options, &mut graph,
+            )
         })
         .with_context(failed)?;
 
     let mut debug = match &debug {
         Some(debug) => phases.run("debug information", |_| {
-            let translate = || Translation::new(&input, &plan, &map, code.ranges(&graph));
+            let translate = || CodeMap::new(&input, &plan, map, code.ranges(&graph));
             debug.update(&input.file, translate, &mut layout)
         })?,
         None => DebugOutput::default(),
     };
 
-    let mut report = Report::describe(&input, &plan, heat, &code, &bodies, &graph, options);
+    let mut report = Report::describe(&input, &plan, heat, &code, &placed.bodies, options);
+    report.describe_placement(&code, &additions, &graph);
     report.heat_map = (heat.filter(|_| options.heat_map))
-        .map(|heat| HeatMap::draw(&survey, &plan, heat, &code, &map, &graph));
+        .map(|heat| HeatMap::draw(&survey, &plan, heat, &code, reuse, map, &graph));
     report.warnings.append(&mut debug.warnings);
-    report.warnings.extend(layout.warnings(&input.file));
-    let stale = unknown_tables::warnings(&input, &plan, |it| layout.keeps_unchanged(it));
-    report.warnings.extend(stale);
+    report
+        .warnings
+        .extend(links::warnings(&input, &plan, &layout));
     phases.run("write", |phase| {
-        let linker = experiment::linker(Link::Image, &input, &code, options);
-        layout
-            .write(&input.file, linker, &mut graph, &output, phase)
+        links::write(&input, &code, layout, options, &mut graph, &output, phase)
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
     debug.complete(&output)?;
     bytes.ensure_unchanged(input_path)?;
     let mode = output::permissions_for(input_path, &mut report.warnings);
-    let reused = code.reuse.new_code(&graph);
-    sign_off.commit(&input.file, output, mode, &map, &reused, &mut phases)?;
+    let reused = reuse.new_code(&graph);
+    sign_off.commit(&input.file, output, mode, map, &reused, &mut phases)?;
     debug.commit(mode)?;
     report.phases = phases.times;
     Ok(report)

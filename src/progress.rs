@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use crate::PhaseTime;
+use serde::Serialize;
 
 /// How far a run has come.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +15,16 @@ pub struct Progress {
     pub done: u64,
     /// All its units, or zero if they are not counted.
     pub total: u64,
+}
+
+/// The wall time of one phase.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PhaseTime {
+    /// What the phase does.
+    pub name: &'static str,
+    /// How long it took.
+    pub seconds: f64,
 }
 
 pub(crate) type Observer<'a> = &'a (dyn Fn(Progress) + Sync);

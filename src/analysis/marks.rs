@@ -3,7 +3,8 @@
 
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use crate::input::{FunctionId, Input};
+use crate::input::Input;
+use crate::ir::FunctionId;
 use crate::x86;
 
 bitflags::bitflags! {

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::marks::{Mark, Marks};
-use crate::input::{FunctionId, Input};
+use crate::input::Input;
+use crate::ir::FunctionId;
+use crate::ranges::range_at;
 use crate::x86::{self, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +49,7 @@ pub(super) fn take_address(
     let Some(id) = functions.containing(address) else {
         marks.hold(address);
         if functions.containing(address - 1).is_some()
-            && crate::input::range_at(&functions.gaps, address).is_none()
+            && range_at(&functions.gaps, address).is_none()
         {
             mentions.push(Mention {
                 address: address - 1,

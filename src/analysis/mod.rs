@@ -6,6 +6,7 @@ mod jumps;
 mod kept_relocations;
 mod marks;
 mod mentions;
+mod pin_reason;
 mod references;
 mod stubs;
 mod summaries;
@@ -25,15 +26,14 @@ pub(crate) use self::findings::{Findings, Redirect};
 use self::inspection::Inspector;
 pub(crate) use self::marks::{Mark, Marks};
 use self::mentions::{Mention, suspect_address, take_address};
+pub use self::pin_reason::PinReason;
 use self::references::References;
 pub(crate) use self::summaries::{Shape, Summaries};
 pub(crate) use self::tables::Table;
 use self::tables::TableFinder;
 use self::units::Units;
-use crate::input::{FunctionId, Input};
-use crate::ir::{self, Body, Entry, Source};
-use crate::metadata::probes;
-use crate::metadata::unwind::Rules;
+use crate::input::{Input, Rules, probes};
+use crate::ir::{self, Body, Entry, FunctionId, Source};
 use crate::x86::Usage;
 
 /// What one pass over all code and relocations shows.
@@ -73,7 +73,7 @@ impl<'a> Survey<'a> {
         for pointer in &references.pointers {
             take_address(input, &marks, pointer.target, Usage::Plain, &mut mentions);
         }
-        for address in probes::systemtap::addresses(&input.file) {
+        for address in probes::systemtap_addresses(&input.file) {
             marks.add_at(address, Mark::PROBED);
         }
         let finder = TableFinder {

@@ -2,8 +2,8 @@
 
 use super::marks::{Mark, Marks};
 use super::summaries::Summaries;
-use crate::input::{FunctionId, Input};
-use crate::ir::SiteKind;
+use crate::input::Input;
+use crate::ir::{FunctionId, SiteKind};
 
 /// Stubs in a row start at most this many bytes apart.
 const WIDEST_STRIDE: u64 = 64;

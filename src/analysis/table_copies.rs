@@ -13,8 +13,7 @@ use super::summaries::Shape;
 use super::tables::Table;
 use super::uses::Paths;
 use super::values::Tracer;
-use crate::input::FunctionId;
-use crate::ir::{Roles, SiteKind};
+use crate::ir::{FunctionId, Roles, SiteKind};
 use crate::x86;
 
 /// A table that may be longer than this is not copied.

@@ -7,7 +7,8 @@ use super::mentions::{Mention, MentionKind};
 use super::references::{Distances, References};
 use super::summaries::{Shape, Summaries};
 use super::units::Units;
-use crate::input::{Elf, FunctionId, Input, Traits};
+use crate::input::{Elf, Input, Traits};
+use crate::ir::FunctionId;
 
 /// How far before a run of distances their base might lie, as it does in a relative vtable.
 const BASE_SLACK: u64 = 256;

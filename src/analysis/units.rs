@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::disjoint::DisjointSets;
-use crate::input::{FunctionId, Input, Traits};
-use crate::metadata::unwind::Rules;
+use crate::input::{Input, Rules, Traits};
+use crate::ir::FunctionId;
 
 const LAST: u32 = u32::MAX;
 

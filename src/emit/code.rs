@@ -2,20 +2,15 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
-use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId};
+use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId, SymbolId};
 
-use crate::analysis::Survey;
-use crate::input::FunctionId;
-use crate::instrument::Runtime;
-use crate::metadata::exceptions::CallSite;
-use crate::passes::{self, Changes, Temperature};
-use crate::patch::Graft;
+use super::Targets;
+use crate::DynamicStatistics;
+use crate::input::CallSite;
+use crate::instrument::Counters;
+use crate::ir::FunctionId;
+use crate::passes::{Changes, Temperature};
 use crate::plan::Plan;
-use crate::profile::Heat;
-use crate::reuse::Reuse;
-use crate::start_up::HugePages;
-use crate::{DynamicStatistics, Options};
 
 /// A stretch of a fragment, and the input code that it stands for. It ends where the next starts.
 #[derive(Clone, Copy, Debug)]
@@ -75,10 +70,9 @@ pub(crate) struct Code {
     pub(crate) groups: Vec<Group>,
     pub(crate) statistics: DynamicStatistics,
     pub(crate) changes: Changes,
-    pub(crate) runtime: Option<Runtime>,
-    pub(crate) reuse: Reuse,
-    pub(crate) graft: Graft,
-    pub(crate) huge_pages: Option<HugePages>,
+    pub(crate) counters: Option<Counters>,
+    /// The symbol of the plan's first entry; the others follow.
+    pub(super) first_symbol: SymbolId,
 }
 
 impl Group {
@@ -118,6 +112,13 @@ pub(crate) struct NewBody {
 }
 
 impl Code {
+    pub(crate) fn targets<'a>(&self, plan: &'a Plan) -> Targets<'a> {
+        Targets {
+            plan,
+            first_symbol: self.first_symbol,
+        }
+    }
+
     /// Where the linker put each fragment.
     pub(crate) fn ranges(&self, graph: &LinkGraph) -> Vec<Range<u64>> {
         let groups = self.groups.iter();
@@ -146,44 +147,6 @@ impl Code {
             }
         }
         bodies
-    }
-
-    /// Puts the hot fragments in the order that the options ask for, and the warm ones likewise.
-    pub(crate) fn order(
-        &self,
-        survey: &Survey,
-        plan: &Plan,
-        heat: Option<&Heat>,
-        options: &Options,
-        graph: &mut LinkGraph,
-    ) -> Result<()> {
-        let [hot, warm] = [Temperature::Hot, Temperature::Warm].map(|wanted| {
-            let mut blocks = Vec::new();
-            for group in &self.groups {
-                let fragments = group.fragments.iter().filter(|it| it.temperature == wanted);
-                blocks.extend(fragments.map(|it| (it.function, group.block(it))));
-            }
-            blocks.sort_by_key(|&(id, _)| id);
-            blocks
-        });
-        let sizes: Vec<_> = hot
-            .iter()
-            .map(|&(id, block)| (id, graph.block_size(block)))
-            .collect();
-        let order = passes::order_functions(
-            &sizes,
-            &survey.input.functions,
-            plan,
-            heat,
-            options.function_order,
-        );
-        let hot = order.iter().map(|&position| hot[position as usize]);
-        let warm_block = |(id, _)| Some(warm[warm.binary_search_by_key(&id, |it| it.0).ok()?].1);
-        graph.reorder(
-            self.sections.warm,
-            hot.clone().filter_map(warm_block).collect(),
-        )?;
-        Ok(graph.reorder(self.sections.hot, hot.map(|it| it.1).collect())?)
     }
 }
 

@@ -1,10 +1,13 @@
 //! Turns the functions that move into blocks and edges of the link graph.
 
+mod call_sites;
 mod code;
 mod fragment;
+mod order;
 mod patches;
 mod sizing;
 mod tables;
+mod unwind;
 mod worker;
 
 use std::cmp::Reverse;
@@ -17,15 +20,15 @@ use relace_linker::{AddressMap, LinkGraph, Protection, Section};
 pub(crate) use self::code::{Code, CodeSections, Fragment, Group, NewBody, Span};
 pub(crate) use self::fragment::Targets;
 pub(crate) use self::patches::{Change, Patch, patches};
+pub(crate) use self::unwind::{OwnFrame, write_program};
 use self::worker::{Job, Worker};
 use crate::analysis::Survey;
+use crate::input::probes;
 use crate::instrument::Counting;
 use crate::passes::{Changes, Optimiser};
-use crate::patch::Graft;
 use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::progress::Phase;
-use crate::reuse::Reuse;
 use crate::x86::HUGE_PAGE_SIZE;
 use crate::{DynamicStatistics, Options, Pass};
 
@@ -74,6 +77,7 @@ pub(crate) fn emit<'a>(
         targets,
         sections,
         counting: counting.as_ref(),
+        maps_every_run: options.needs_whole_map() || probes::are_in(&survey.input.file),
     };
     let mut tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
         .into_par_iter()
@@ -90,15 +94,10 @@ pub(crate) fn emit<'a>(
         .iter_mut()
         .filter_map(|task| task.counted.take())
         .collect();
-    let runtime = counting
-        .map(|counting| counting.add_runtime(counted, targets, sections, graph))
-        .transpose()?;
     let mut code = Code {
         sections,
-        runtime,
-        reuse: Reuse::default(),
-        graft: Graft::default(),
-        huge_pages: None,
+        counters: counting.map(|counting| counting.finish(counted)),
+        first_symbol: targets.first_symbol,
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
         changes: Changes::default(),

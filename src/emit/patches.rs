@@ -5,8 +5,7 @@ use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind};
 
 use crate::analysis::Survey;
-use crate::input::FunctionId;
-use crate::ir::{Decoded, Form, SiteKind};
+use crate::ir::{Decoded, Form, FunctionId, SiteKind};
 use crate::plan::{Plan, Treatment};
 use crate::x86;
 

@@ -5,15 +5,14 @@ use std::ops::Range;
 use bumpalo::Bump;
 use relace_linker::{AddressMap, Batch, LocalBlock, SymbolId};
 
+use super::call_sites::translate_call_sites;
 use super::fragment::{FragmentWriter, Targets};
 use super::sizing::{self, Sizes};
-use super::{CodeSections, Fragment, Span, tables};
+use super::{CodeSections, Fragment, Span, tables, write_program};
 use crate::analysis::Survey;
-use crate::input::FunctionId;
+use crate::input::{CallSite, ExceptionTable, Rules};
 use crate::instrument::{Counted, Counting, Instrumenter};
-use crate::ir::{Body, Roles};
-use crate::metadata::exceptions::{CallSite, ExceptionTable, translate_call_sites};
-use crate::metadata::unwind::{Rules, write_program};
+use crate::ir::{Body, FunctionId, Roles};
 use crate::passes::{self, Changes, Draft, Optimiser, Piece, Temperature};
 use crate::plan::EntryId;
 use crate::profile::Heat;
@@ -29,6 +28,8 @@ pub(super) struct Job<'a> {
     pub(super) targets: Targets<'a>,
     pub(super) sections: CodeSections,
     pub(super) counting: Option<&'a Counting<'a>>,
+    /// Whether the address map holds every copied run, and not only the entry points.
+    pub(super) maps_every_run: bool,
 }
 
 /// The units of one task, emitted but not yet in the graph.
@@ -360,7 +361,7 @@ impl<'a> Worker<'a> {
                 &mut emitted.call_sites,
             );
         }
-        if self.job.options.needs_whole_map() {
+        if self.job.maps_every_run {
             let copies = self
                 .spans
                 .iter()

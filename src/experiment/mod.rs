@@ -1,15 +1,12 @@
 //! A user's own decisions inside a rewrite.
 
-mod hooks;
-mod orders;
+mod records;
 
 use std::fmt;
 
 use relace_linker::{LinkError, LinkGraph, Names, Stage, StageStatistics};
 
-pub(crate) use self::hooks::linker;
-pub use self::orders::{BasicBlock, HotFunction};
-pub(crate) use self::orders::{order_blocks, order_functions};
+pub use self::records::{BasicBlock, HotFunction};
 
 /// Changes or watches a rewrite. Put it in [`Options::experiment`](crate::Options::experiment).
 /// Every method does nothing by default, and may be called from any thread.

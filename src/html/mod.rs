@@ -1,7 +1,6 @@
 //! The report as one page that needs no other file. Its scripts draw it from embedded JSON.
 
 mod advice;
-mod heat_map;
 
 use std::cmp::Reverse;
 use std::io::{self, BufWriter, Read, Write};
@@ -13,8 +12,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use self::advice::advice;
-pub(crate) use self::heat_map::HeatMap;
-use self::heat_map::Side;
+use crate::report::Side;
 use crate::{Fate, FunctionReport, PinReason, Report, demangle};
 
 /// The page shows the first chunk of functions while it unpacks the others.

@@ -5,8 +5,10 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
-use super::functions::{ABSENT, Function, Functions, Traits, range_at};
+use super::functions::{ABSENT, Function, Functions, Traits};
+use super::part_names::names_a_split_part;
 use super::{Elf, Frames, Section, SymbolFacts, SymbolTable, unframed};
+use crate::ranges::range_at;
 use crate::x86;
 
 /// Offsets within the code must fit a 32-bit displacement.
@@ -71,19 +73,6 @@ pub(super) fn discover(file: &Elf, symbols: &SymbolTable, frames: &Frames) -> Re
 /// PLTs come in too many layouts to decode, and nothing in them needs to change.
 fn holds_functions(section: &Section) -> bool {
     section.is_executable() && !section.data.is_empty() && !section.is_plt()
-}
-
-fn names_a_split_part(name: &[u8]) -> bool {
-    let digits = name
-        .iter()
-        .rev()
-        .take_while(|byte| byte.is_ascii_digit())
-        .count();
-    let stem = &name[..name.len() - digits];
-    let stem = stem.strip_suffix(b".").unwrap_or(stem);
-    [&b".cold"[..], b".warm", b".__part", b".eh"]
-        .iter()
-        .any(|suffix| stem.ends_with(suffix))
 }
 
 /// Sorted by address; at one address, the best name for a function comes first.

@@ -43,7 +43,7 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
-    pub(crate) fn with_exception_table(self, exception_table: u64) -> Self {
+    pub(super) fn with_exception_table(self, exception_table: u64) -> Self {
         Self {
             exception_table,
             ..self

@@ -2,15 +2,8 @@
 
 use std::ops::Range;
 
-/// An index into [`Functions`], in address order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct FunctionId(pub(crate) u32);
-
-impl FunctionId {
-    pub(crate) fn index(self) -> usize {
-        self.0 as usize
-    }
-}
+use crate::ir::FunctionId;
+use crate::ranges::range_at;
 
 pub(super) const ABSENT: u32 = u32::MAX;
 
@@ -166,15 +159,6 @@ impl std::ops::Index<FunctionId> for Functions {
     fn index(&self, id: FunctionId) -> &Function {
         &self.list[id.index()]
     }
-}
-
-/// The index of the sorted, disjoint range that holds `address`.
-pub(crate) fn range_at(ranges: &[Range<u64>], address: u64) -> Option<usize> {
-    let index = ranges.partition_point(|range| range.end <= address);
-    ranges
-        .get(index)
-        .is_some_and(|range| range.start <= address)
-        .then_some(index)
 }
 
 #[test]

@@ -2,14 +2,19 @@
 
 mod discovery;
 mod elf;
+mod exceptions;
 mod frames;
 mod functions;
 mod mapped;
+mod names;
 mod notes;
+pub(crate) mod part_names;
+pub(crate) mod probes;
 mod refusals;
 mod runtimes;
 mod symbols;
 mod unframed;
+mod unwind_rules;
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
@@ -18,14 +23,17 @@ use anyhow::{Context, Result};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
 pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size, read_any_sections};
+pub(crate) use self::exceptions::{CallSite, ExceptionTable, Extent, Handlers};
 pub(crate) use self::frames::{Common, Frame, Frames};
-pub(crate) use self::functions::{Function, FunctionId, Functions, Traits, range_at};
+pub(crate) use self::functions::{Function, Functions, Traits};
 pub(crate) use self::mapped::MappedFile;
+pub(crate) use self::names::{NamedSymbol, Names};
 pub(crate) use self::notes::{Note, build_id, build_id_among, notes};
 pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};
 pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
-use crate::profile::{NamedSymbol, Names};
+pub(crate) use self::unwind_rules::{FrameAddress, Rule, Rules, State};
+use crate::ir::FunctionId;
 
 /// The name of a function that has no symbol.
 pub(crate) fn made_up_name(address: u64) -> String {

@@ -3,8 +3,7 @@
 use object::LittleEndian as LE;
 use object::elf::{self, SectionType, Sym64};
 
-use super::Elf;
-use crate::profile::NamedSymbol;
+use super::{Elf, NamedSymbol};
 
 pub(crate) type Symbol = Sym64<LE>;
 

@@ -10,9 +10,10 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use rayon::prelude::*;
 
-use super::functions::{Function, range_at};
+use super::functions::Function;
 use super::{Elf, Section};
 use crate::ir::{SiteKind, bits};
+use crate::ranges::range_at;
 use crate::x86::{self, Evidence};
 
 /// Control flow is followed this far from each start.

@@ -4,9 +4,9 @@ use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 use relace_linker::Target;
 
-use super::format::{Meaning, chunk, encode_chunk};
 use super::graph::{Candidate, FlagsAtEntries, Graph, Place};
 use crate::analysis::Findings;
+use crate::counter_file::{Meaning, chunk, encode_chunk};
 use crate::disjoint::DisjointSets;
 use crate::ir::{Block, Body, Destination, Exit, Insertion, Roles};
 use crate::passes::{Piece, Temperature};
@@ -34,9 +34,9 @@ pub(crate) struct Instrumenter<'a> {
 
 /// What a task counts.
 pub(crate) struct Counted {
-    pub(super) chunk: Vec<u8>,
-    pub(super) counters: u32,
-    pub(super) sites: u32,
+    pub(crate) chunk: Vec<u8>,
+    pub(crate) counters: u32,
+    pub(crate) sites: u32,
 }
 
 impl<'a> Instrumenter<'a> {

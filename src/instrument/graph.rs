@@ -4,11 +4,12 @@
 //! after each call, and every such cut, entry and exit is the one node `ELSEWHERE`.
 
 use bumpalo::Bump;
+use rayon::prelude::*;
 
-use super::format::{Arc, ELSEWHERE, Flow, Meaning};
 use crate::analysis::Findings;
+use crate::counter_file::{Arc, ELSEWHERE, Flow, Meaning};
 use crate::input::Input;
-use crate::ir::{Block, Body, Destination, Exit, Roles, Site, SiteKind};
+use crate::ir::{Block, Body, Destination, Exit, FunctionId, Roles, Site, SiteKind};
 use crate::x86::{self, FirstFlagUse, Method, Stretch};
 
 /// Where a counter would go.
@@ -38,10 +39,9 @@ pub(crate) struct FlagsAtEntries<'a> {
 
 impl<'a> FlagsAtEntries<'a> {
     pub(crate) fn find(input: &'a Input<'a>) -> Self {
-        use rayon::prelude::*;
         let ids = (0..input.functions.len() as u32)
             .into_par_iter()
-            .map(crate::input::FunctionId);
+            .map(FunctionId);
         Self {
             input,
             are_dead: ids

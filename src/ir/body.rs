@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use bumpalo::collections::Vec as ArenaVec;
 
-use super::{Condition, Decoded, Insertion, Site};
-use crate::input::FunctionId;
+use super::{Condition, Decoded, FunctionId, Insertion, Site};
 
 /// Lives in a worker's arena, from lifting until it is emitted.
 pub(crate) struct Body<'a> {

@@ -3,8 +3,9 @@
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
-use super::{Block, Body, Decoded, Destination, Entry, Exit, Part, Roles, SiteKind, bits};
-use crate::input::FunctionId;
+use super::{
+    Block, Body, Decoded, Destination, Entry, Exit, FunctionId, Part, Roles, SiteKind, bits,
+};
 
 /// One function of a unit.
 #[derive(Clone, Copy)]

@@ -3,12 +3,14 @@
 
 pub(crate) mod bits;
 mod body;
+mod function_id;
 mod insertion;
 mod lift;
 mod site;
 mod step;
 
 pub(crate) use body::{Block, Body, Destination, Entry, Exit, Part, Roles};
+pub(crate) use function_id::FunctionId;
 pub(crate) use insertion::{Aim, Insertion, Reference, Snippet};
 pub(crate) use lift::{Source, lift};
 pub(crate) use site::{Condition, Decoded, Form, Pointer, Site, SiteKind};

@@ -1,12 +1,10 @@
-//! The tables that name code addresses, each read from the input and written for the new code.
+//! The tables that name code addresses, written for the new code. `input` reads the old ones.
 
 pub(crate) mod dwarf;
-pub(crate) mod exceptions;
+mod exceptions;
 mod hot_marks;
-mod note;
 pub(crate) mod probes;
-pub(crate) mod saved_map;
 pub(crate) mod symbols;
-pub(crate) mod translation;
 pub(crate) mod unknown_tables;
 pub(crate) mod unwind;
+pub(crate) mod way_back;

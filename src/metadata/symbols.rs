@@ -8,37 +8,21 @@ use hashbrown::HashMap;
 use object::elf::{self, SymbolInfo, SymbolSection};
 use object::{LittleEndian as LE, U16, U32, U64, pod};
 use rayon::prelude::*;
-use relace_linker::{AddressMap, EdgeKind, LinkGraph};
+use relace_linker::{AddressMap, EdgeKind, Label, LinkGraph};
 
 use super::hot_marks::hot_marks;
 use crate::Fate;
 use crate::emit::{Code, Fragment, Group, NewBody, Patch};
-use crate::input::{Input, Section, Symbol, SymbolFacts};
-use crate::output::Content;
+use crate::input::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX};
+use crate::input::{Input, Symbol, SymbolFacts};
+use crate::output::{Content, Placing, SymbolTables};
 use crate::passes::Temperature;
 use crate::plan::Plan;
 use crate::reuse::Reuse;
 
 const SYMBOLS_PER_TASK: usize = 16 * 1024;
-pub(super) const FRAGMENT_MARK: &str = ".cold.";
-/// How an old body that can still run is named.
-pub(super) const OLD_BODY_SUFFIX: &[u8] = b".org.0";
 /// The file symbol that BOLT puts before the symbols it adds, so they join no real file.
 const PSEUDO_FILE: &[u8] = b"bolt-pseudo.o";
-
-/// The output's sections, and the index there of each input section, or zero.
-#[derive(Clone, Copy)]
-pub(crate) struct Placing<'a> {
-    pub(crate) indices: &'a [u16],
-    pub(crate) sections: &'a [Section<'a>],
-}
-
-pub(crate) struct SymbolTables<'data> {
-    pub(crate) symbols: Content<'data>,
-    /// The index of the first symbol that is not local.
-    pub(crate) locals: u32,
-    pub(crate) names: Content<'data>,
-}
 
 pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) input: &'a Input<'data>,
@@ -47,6 +31,8 @@ pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) bodies: &'a [NewBody],
     /// Whether fragments are named for their temperature, and not numbered.
     pub(crate) is_three_way: bool,
+    /// Further names, for what is no function of the input.
+    pub(crate) labels: &'a [Label],
     pub(crate) reuse: &'a Reuse,
     pub(crate) placing: Placing<'a>,
 }
@@ -245,7 +231,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             ..Additions::default()
         };
         file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
-        for label in &code.graft.labels {
+        for label in self.labels {
             let address =
                 graph.block_address(label.block).unwrap_or_default() + u64::from(label.offset);
             let (name, section) = (file.names.len(), self.section_at(address));

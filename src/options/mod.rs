@@ -1,13 +1,15 @@
 //! What a rewrite should do, as a plain value.
 
 mod flags;
+mod pass;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Experiment, Pass};
+pub use self::pass::Pass;
+use crate::Experiment;
 
 /// The settings of one rewrite. Start from [`Options::default`] and set fields.
 #[derive(Clone, Debug, Default)]
@@ -75,8 +77,6 @@ pub struct Options {
     pub list_functions: bool,
     /// Work out where the profiled run's instructions lie, for the HTML report.
     pub(crate) heat_map: bool,
-    /// The input has probes, which must be found again.
-    pub(crate) has_probes: bool,
 }
 
 /// How an instrumented program records its profile.
@@ -201,7 +201,6 @@ impl Options {
         self.verify
             || self.address_map.is_some()
             || self.address_translation
-            || self.has_probes
             || (self.heat_map && self.profile.is_some())
             || self.updates_debug_information()
     }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 use object::elf;
 
-use super::PAGE_SIZE;
 use crate::input::{Elf, Section, Segment, headers_size};
+use crate::x86::PAGE_SIZE;
 
 /// Linux maps nothing below this by default.
 const LOWEST_MAPPING: u64 = 0x1_0000;

@@ -1,9 +1,11 @@
 //! Encodes the ELF header, the two header tables and our notes.
 
+use anyhow::Result;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, pod};
 
 use crate::Options;
+use crate::encoding::encode_note;
 use crate::input::{INFO_PREFIX, Section, Segment, headers_size};
 
 /// The header with its counts and offsets updated. The table of names is the last section.
@@ -65,18 +67,12 @@ pub(super) fn section_headers(sections: &[Section], names: &[u32]) -> Vec<u8> {
 /// Where the content starts in a note that GNU owns.
 pub(super) const GNU_NOTE_HEAD: u64 = 16;
 
-pub(super) fn gnu_note(kind: elf::NoteType, content: &[u8]) -> Vec<u8> {
-    let mut note: Vec<u8> = [4, content.len() as u32, kind.0]
-        .into_iter()
-        .flat_map(u32::to_le_bytes)
-        .collect();
-    note.extend(b"GNU\0".iter().chain(content));
-    note.resize(note.len().next_multiple_of(4), 0);
-    note
+pub(super) fn gnu_note(kind: elf::NoteType, content: &[u8]) -> Result<Vec<u8>> {
+    encode_note(b"GNU", kind.0, content)
 }
 
 /// Says how the file was made, in the form that BOLT uses.
-pub(super) fn info_note(options: &Options) -> Vec<u8> {
+pub(super) fn info_note(options: &Options) -> Result<Vec<u8>> {
     let text = format!(
         "{INFO_PREFIX}{}, command line:{}",
         env!("CARGO_PKG_VERSION"),

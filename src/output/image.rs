@@ -9,7 +9,7 @@ use relace_linker::{Batch, Edge, EdgeKind, LinkGraph, Protection, Section, Secti
 use super::front::Front;
 use crate::emit::{Change, Patch};
 use crate::input::Elf;
-use crate::reuse::without;
+use crate::ranges::without;
 use crate::x86;
 
 /// Small enough to stay in the cache while it is patched and written.

@@ -5,12 +5,13 @@ use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
 use super::front::{Extension, Front};
+use super::headers;
 use super::rooms::{Room, RoomsFirst, SMALLEST_CUT};
 use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
-use super::{PAGE_SIZE, headers};
 use crate::input::{Elf, Section, build_id};
 use crate::reuse::Reuse;
+use crate::x86::PAGE_SIZE;
 
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
 const BUILD_ID_SIZE: usize = 20;
@@ -73,7 +74,7 @@ impl<'data> Layout<'data> {
         }
         let old_id = build_id(file);
         if old_id.is_none() {
-            add_build_id(graph);
+            add_build_id(graph)?;
         }
         let tables: Vec<SectionId> = graph
             .sections()
@@ -180,7 +181,7 @@ fn describe(id: SectionId, graph: &LinkGraph) -> Option<Section<'static>> {
     })
 }
 
-fn add_build_id(graph: &mut LinkGraph) {
+fn add_build_id(graph: &mut LinkGraph) -> Result<()> {
     let id = graph.add_section(relace_linker::Section::new(
         BUILD_ID_SECTION,
         Protection::Read,
@@ -190,6 +191,7 @@ fn add_build_id(graph: &mut LinkGraph) {
     batch.extend(&headers::gnu_note(
         elf::NT_GNU_BUILD_ID,
         &[0; BUILD_ID_SIZE],
-    ));
+    )?);
     graph.append(batch);
+    Ok(())
 }

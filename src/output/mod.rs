@@ -25,15 +25,13 @@ pub(crate) use self::file::{DRAFT_PREFIX, PRIVILEGES_DROPPED, permissions_for};
 pub(crate) use self::front::Extension;
 pub(crate) use self::layout::{Layout, first_free_page};
 pub(crate) use self::reach::check_reach;
-pub(crate) use self::sections::{Content, unloaded};
+pub(crate) use self::sections::{Content, Placing, SymbolTables, unloaded};
 use self::sink::Sink;
 use crate::Options;
 use crate::emit::Patch;
 use crate::input::{Elf, INFO_SECTION, OWN_INFO_SECTION, Section, Symbol, headers_size};
-use crate::metadata::symbols::{Placing, SymbolTables};
 use crate::progress::Phase;
-
-pub(crate) const PAGE_SIZE: u64 = 4096;
+use crate::x86::PAGE_SIZE;
 
 impl<'data> Layout<'data> {
     /// The first address past all that is loaded.
@@ -107,14 +105,18 @@ impl<'data> Layout<'data> {
     }
 
     /// Adds and updates the sections that are not loaded.
-    pub(crate) fn add_unloaded(&mut self, symbols: Option<SymbolTables<'data>>, options: &Options) {
+    pub(crate) fn add_unloaded(
+        &mut self,
+        symbols: Option<SymbolTables<'data>>,
+        options: &Options,
+    ) -> Result<()> {
         let info = match options.omit_bolt_info {
             true => OWN_INFO_SECTION,
             false => INFO_SECTION,
         };
         self.supply(
             unloaded(info.as_bytes(), elf::SHT_NOTE, 4),
-            vec![headers::info_note(options).into()],
+            vec![headers::info_note(options)?.into()],
         );
         let table = &mut self.sections;
         if let Some(SymbolTables {
@@ -136,6 +138,7 @@ impl<'data> Layout<'data> {
             );
             table.add(unloaded(b".strtab", elf::SHT_STRTAB, 1), names);
         }
+        Ok(())
     }
 
     /// Fixes up the graph into `output`, and writes all else around it.

@@ -6,11 +6,12 @@ use std::ops::Range;
 use object::elf;
 use relace_linker::{LinkError, Placement, Protection, SectionRequest, Sequential};
 
-use super::PAGE_SIZE;
 use super::front::Front;
 use super::sections::loaded;
 use crate::input::{Elf, Section};
-use crate::reuse::{OldTables, without};
+use crate::ranges::without;
+use crate::reuse::OldTables;
+use crate::x86::PAGE_SIZE;
 
 /// Fewer unused bytes than this are not worth a segment.
 pub(super) const SMALLEST_CUT: u64 = 4 * PAGE_SIZE;

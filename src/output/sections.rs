@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use object::elf::{self, SectionType};
 
-use super::PAGE_SIZE;
 use super::companion::Body;
 use super::front::Front;
 use super::rooms::Room;
 use super::segments::Segments;
 use crate::input::{Elf, INFO_SECTION, Section, headers_size};
+use crate::x86::PAGE_SIZE;
 
 /// Superseded sections stay, under the names that BOLT gives them and scripts look for.
 const SUPERSEDED: [(&[u8], &[u8]); 6] = [
@@ -40,6 +40,20 @@ const STALE_PREFIXES: [&[u8]; 7] = [
 
 /// The bytes of a section that is not loaded, in pieces.
 pub(crate) type Content<'data> = Vec<Cow<'data, [u8]>>;
+
+/// The output's sections, and the index there of each input section, or zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Placing<'a> {
+    pub(crate) indices: &'a [u16],
+    pub(crate) sections: &'a [Section<'a>],
+}
+
+pub(crate) struct SymbolTables<'data> {
+    pub(crate) symbols: Content<'data>,
+    /// The index of the first symbol that is not local.
+    pub(crate) locals: u32,
+    pub(crate) names: Content<'data>,
+}
 
 #[derive(Default)]
 pub(super) struct SectionTable<'data> {

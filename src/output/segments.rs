@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use object::elf::{self, ProgramFlags, ProgramType};
 
-use super::PAGE_SIZE;
 use super::front::Front;
 use crate::input::{Elf, Section, Segment, headers_size};
+use crate::x86::PAGE_SIZE;
 
 pub(super) struct Segments {
     pub(super) headers: Vec<Segment>,

@@ -3,9 +3,10 @@
 mod align;
 mod align_loops;
 mod bypass_plt;
-mod catalogue;
+mod changes;
 mod draft;
 mod duplicate_tails;
+mod experiment;
 mod inline;
 mod invert_loops;
 mod order_blocks;
@@ -25,17 +26,16 @@ use bumpalo::collections::Vec as ArenaVec;
 
 pub(crate) use self::align::{CACHE_LINE, alignment};
 use self::bypass_plt::Detours;
-pub(crate) use self::catalogue::Changes;
-pub use self::catalogue::Pass;
+pub(crate) use self::changes::Changes;
 pub(crate) use self::draft::Draft;
 use self::inline::Inliner;
 pub(crate) use self::order_functions::order_functions;
+pub use self::statistics::DynamicStatistics;
 use self::thread_jumps::{Jumps, thread_jumps};
-use crate::Options;
 use crate::analysis::Survey;
-use crate::experiment;
 use crate::plan::Plan;
 use crate::profile::Heat;
+use crate::{Options, Pass};
 
 /// Blocks of one part that are emitted together, in order.
 #[derive(Clone, Copy)]

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use crate::FunctionOrder;
-use crate::input::{FunctionId, Functions};
+use crate::input::Functions;
+use crate::ir::FunctionId;
 use crate::layout::{Call, Node, call_clusters, cd_sort, scramble};
 use crate::plan::Plan;
 use crate::profile::Heat;

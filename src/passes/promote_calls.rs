@@ -5,8 +5,7 @@ use rayon::prelude::*;
 use super::Draft;
 use super::bypass_plt::Detours;
 use crate::analysis::{Mark, Survey};
-use crate::input::FunctionId;
-use crate::ir::{Aim, Block, Destination, Exit, SiteKind};
+use crate::ir::{Aim, Block, Destination, Exit, FunctionId, SiteKind};
 use crate::profile::Heat;
 use crate::x86::{self, Departure, FlagFate};
 

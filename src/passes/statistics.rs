@@ -1,11 +1,24 @@
 //! Counts the branches that the profiled run executes, before and after the passes.
 
+use serde::Serialize;
+
 use super::{Draft, Piece};
-use crate::DynamicStatistics;
 use crate::ir::{Destination, Exit};
 
 const BEFORE: usize = 0;
 const AFTER: usize = 1;
+
+/// Branches that the profiled run executes in moved functions, as `[before, after]`.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct DynamicStatistics {
+    /// Conditional branches executed.
+    pub conditional_branches: [u64; 2],
+    /// Conditional branches taken.
+    pub taken_conditional_branches: [u64; 2],
+    /// Unconditional jumps executed.
+    pub unconditional_jumps: [u64; 2],
+}
 
 impl DynamicStatistics {
     /// Adds a body as it was lifted.

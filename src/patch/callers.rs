@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::analysis::Survey;
-use crate::input::FunctionId;
-use crate::ir::SiteKind;
+use crate::ir::{FunctionId, SiteKind};
 use crate::x86::{self, Effects, Registers};
 
 /// Bytes of arguments on the stack, where no direct call shows a bound.

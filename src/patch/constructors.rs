@@ -7,9 +7,10 @@ use relace_linker::{BlockId, EdgeKind, LinkGraph, Loaded, Target};
 
 use super::bindings::Bindings;
 use super::dynamic::Relocation;
-use super::graft::{Graft, Sections, anchor};
+use super::graft::{Sections, anchor};
 use crate::emit::Patch;
 use crate::input::Elf;
+use crate::links::Graft;
 use crate::x86;
 
 /// A routine that takes the last slot of the binary's `.init_array`.

@@ -10,13 +10,16 @@ use relace_linker::{
 use super::PatchReport;
 use super::bindings::REAL;
 use super::callers::{Callers, spared_registers};
-use super::graft::{Graft, Sections, anchor};
+use super::graft::{Sections, anchor};
 use super::lookup::Lookup;
 use crate::Fate;
 use crate::analysis::{Mark, Survey};
 use crate::emit::{Change, Code, NewBody, Patch};
-use crate::input::{FunctionId, Input, SymbolFacts, range_at};
+use crate::input::{Input, SymbolFacts};
+use crate::ir::FunctionId;
+use crate::links::Graft;
 use crate::plan::{Choice, Plan, Treatment};
+use crate::ranges::range_at;
 use crate::x86::{self, Wrapped};
 
 /// What compilers add to the name of a copy that they made of a function.

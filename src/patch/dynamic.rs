@@ -6,10 +6,11 @@ use object::{LittleEndian as LE, U32, pod};
 use relace_linker::{EdgeKind, LinkGraph};
 
 use super::bindings::Pointer;
-use super::graft::Graft;
+
 use super::libraries::{Export, record};
 use crate::emit::Patch;
 use crate::input::{Elf, Input, Section, Symbol};
+use crate::links::Graft;
 use crate::output::Extension;
 
 /// In `.gnu.version`: any version will do.

@@ -1,26 +1,13 @@
-//! The patch's sections, and what the second link must know of them.
+//! The patch's sections, and the routines that it adds.
 
 use anyhow::Result;
 use relace_linker::{
     Batch, BlockId, Label, LinkGraph, Loaded, Protection, Section, SectionId, Target,
 };
 
-use crate::emit::Patch;
-use crate::metadata::unwind::OwnFrame;
-use crate::output::Extension;
+use crate::emit::OwnFrame;
+use crate::links::Graft;
 use crate::x86;
-
-/// What a patch adds to the tables of a rewrite.
-#[derive(Default)]
-pub(crate) struct Graft {
-    /// The records of the objects' `.eh_frame`, in a section that is not placed.
-    pub(crate) frames: Vec<BlockId>,
-    pub(crate) own_frames: Vec<OwnFrame>,
-    pub(crate) labels: Vec<Label>,
-    pub(crate) extensions: Vec<Extension>,
-    /// They overrule others at the same places.
-    pub(crate) patches: Vec<Patch>,
-}
 
 /// All of the objects' sections go into these, whose names the binary does not have.
 pub(super) struct Sections {

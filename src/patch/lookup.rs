@@ -5,7 +5,8 @@ use hashbrown::HashMap;
 use object::elf;
 use relace_linker::demangle;
 
-use crate::input::{Elf, FunctionId, Input, Symbol, SymbolFacts};
+use crate::input::{Elf, Input, Symbol, SymbolFacts};
+use crate::ir::FunctionId;
 
 /// In `.gnu.version`: the symbol is not the default one of its name.
 const HIDDEN_VERSION: u16 = 0x8000;

@@ -16,21 +16,20 @@ mod lookup;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use relace_linker::{InputFile, LinkGraph, Linker, Loader};
+use relace_linker::{InputFile, LinkGraph, Loader};
 
 use self::bindings::Bindings;
 use self::diversions::Diversions;
-pub(crate) use self::graft::Graft;
 use self::graft::Sections;
 use self::lookup::Lookup;
 use crate::analysis::Survey;
 use crate::input::{Input, MappedFile};
-use crate::metadata::{probes, unknown_tables};
+use crate::links::{self, Additions, Graft};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
 use crate::progress::Phases;
 use crate::threads::in_thread_pool;
-use crate::{Error, Options, emit, links};
+use crate::{Error, Options, emit};
 
 /// What [`patch`] links in. Start from [`PatchOptions::default`] and set fields.
 #[derive(Clone, Debug, Default)]
@@ -76,10 +75,7 @@ pub fn patch(binary: &Path, output: &Path, options: &PatchOptions) -> Result<Pat
 fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchReport> {
     let bytes = MappedFile::open(binary)?;
     let input = Input::read(&bytes)?;
-    let options = &Options {
-        has_probes: probes::are_in(&input.file),
-        ..Options::default()
-    };
+    let options = &Options::default();
     let objects = request.objects.iter().map(InputFile::open);
     let objects = objects.collect::<Result<Vec<_>, _>>()?;
     let output = OutputFile::create(output)?;
@@ -105,7 +101,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     diversions.choose(&survey, &mut selection.choices);
     let plan = Plan::make(&survey, selection, options);
     let mut phases = Phases::new(&|_| {});
-    let mut code = phases.run("emit", |phase| {
+    let code = phases.run("emit", |phase| {
         emit::emit(&survey, &plan, None, options, phase, &mut graph)
     })?;
     sections.add_constants(&mut graph)?;
@@ -121,27 +117,37 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     )?;
     let pointers = bindings.pointers(&sections, &graph)?;
 
-    let map = links::link_code(&input, &code, options, &mut graph)?;
-    bindings.define(&plan, &map, &mut graph);
-    let mut bodies = code.new_bodies(input.functions.len(), &plan, &graph);
+    let mut placed = links::link_code(&input, &plan, &code, options, &mut graph)?;
+    bindings.define(&plan, &placed.map, &mut graph);
     for entry in &entries {
-        entry.complete(&survey, &plan, &mut bodies, &mut graft, &graph, &mut report)?;
+        entry.complete(
+            &survey,
+            &plan,
+            &mut placed.bodies,
+            &mut graft,
+            &graph,
+            &mut report,
+        )?;
     }
     let mut relocations = dynamic::relocations(&pointers, &graph);
     if let Some(start_up) = start_up {
         start_up.install(&input.file, &graph, &mut relocations, &mut graft);
     }
     dynamic::extend(&input, &relocations, &bindings.new_imports, &mut graft)?;
-    code.graft = graft;
-    let layout = links::link_tables(&survey, &plan, &code, &bodies, &map, options, &mut graph)?;
-
-    report.warnings.extend(layout.warnings(&input.file));
-    let stale = unknown_tables::warnings(&input, &plan, |it| layout.keeps_unchanged(it));
-    report.warnings.extend(stale);
+    let additions = Additions {
+        graft,
+        ..Additions::default()
+    };
+    let layout = links::link_tables(
+        &survey, &plan, &code, &placed, &additions, options, &mut graph,
+    )?;
+    report
+        .warnings
+        .extend(links::warnings(&input, &plan, &layout));
     let imports = bindings.new_imports.into_iter();
     report.imported = imports.map(|it| (it.name, it.library)).collect();
     phases.run("write", |phase| {
-        layout.write(&input.file, Linker::new(), &mut graph, &output, phase)
+        links::write(&input, &code, layout, options, &mut graph, &output, phase)
     })?;
     bytes.ensure_unchanged(binary)?;
     output.commit(output::permissions_for(binary, &mut report.warnings))?;

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{Plan, Treatment};
 use crate::analysis::{Mark, Survey};
-use crate::input::FunctionId;
+use crate::ir::FunctionId;
 
 /// Each round folds the callers of what the last one folded.
 const ROUNDS: usize = 8;

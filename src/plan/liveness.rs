@@ -1,10 +1,9 @@
 //! Finds the old bodies that can still run, and holds whatever they lead to unpatched.
 
-use crate::Fate;
 use crate::analysis::{Mark, Shape, Survey};
-use crate::input::{FunctionId, Traits};
-use crate::ir::SiteKind;
-use crate::x86;
+use crate::input::Traits;
+use crate::ir::{FunctionId, SiteKind};
+use crate::{Fate, x86};
 
 /// The state of a unit's old code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! The plan: each function's fate, decided once from summaries and never changed.
 
+mod fate;
 mod folding;
 mod liveness;
 mod selection;
@@ -7,13 +8,14 @@ mod selection;
 use rayon::prelude::*;
 use relace_linker::AddressMap;
 
+pub use self::fate::Fate;
 use self::folding::Folds;
 use self::liveness::OldBody;
 pub(crate) use self::selection::{Choice, Selection, select};
 use crate::analysis::{Findings, Mark, Survey};
-use crate::input::{FunctionId, Functions};
-use crate::ir::{Entry, Roles};
-use crate::{Fate, Options, Pass};
+use crate::input::Functions;
+use crate::ir::{Entry, FunctionId, Roles};
+use crate::{Options, Pass};
 
 bitflags::bitflags! {
     /// What happens to a function's old bytes, and what its new address must honour.

@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::analysis::Survey;
-use crate::input::{FunctionId, Functions, foreign_code};
-use crate::profile::{Heat, Names};
+use crate::input::{Functions, Names, foreign_code};
+use crate::ir::FunctionId;
+use crate::profile::Heat;
 use crate::{FunctionOrder, Options, PinReason};
 
 /// Ordered so that a unit takes the greatest choice of its parts.

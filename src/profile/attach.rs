@@ -7,12 +7,11 @@ use rayon::prelude::*;
 
 use super::mend::mend;
 use super::{BoundProfile, Branch, Sample, sampled};
-use crate::ProfileUse;
 use crate::analysis::Survey;
-use crate::input::{FunctionId, Functions};
-use crate::ir::{Decoded, SiteKind};
+use crate::input::Functions;
+use crate::ir::{Decoded, FunctionId, SiteKind};
 use crate::layout::Call;
-use crate::x86;
+use crate::{ProfileUse, x86};
 
 /// A profile of which less than this fits is taken to be of another build.
 const LEAST_USABLE_SHARE: f64 = 0.2;

@@ -7,7 +7,8 @@ use memchr::{memchr_iter, memmem};
 use rayon::prelude::*;
 
 use super::model::sum_duplicates;
-use super::{Location, NamedSymbol, Names, Profile};
+use super::{Location, Profile};
+use crate::input::{NamedSymbol, Names};
 
 /// The address of anything outside the binary, or in its PLT.
 pub(crate) const OUTSIDE: u64 = u64::MAX;

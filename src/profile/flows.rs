@@ -5,8 +5,7 @@ use bumpalo::Bump;
 use super::outline::{Outline, block_range, edge_source, instruction_count};
 use super::{Counts, Heat, OUTSIDE};
 use crate::analysis::Survey;
-use crate::input::FunctionId;
-use crate::ir::{Block, Body, Entry, Exit, Site, SiteKind};
+use crate::ir::{Block, Body, Entry, Exit, FunctionId, Site, SiteKind};
 use crate::x86;
 
 /// A basic block. Calls do not end one.

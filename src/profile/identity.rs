@@ -1,8 +1,8 @@
 //! Which build a profile says it is of, without reading its counts.
 
 use super::{counters, text, yaml};
+use crate::counter_file::{Chunk, chunk, header};
 use crate::encoding::Cursor;
-use crate::instrument::format::{Chunk, chunk, header};
 
 /// A YAML profile's header lies within this many bytes.
 const HEADER_LIMIT: usize = 16 << 10;

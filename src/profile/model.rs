@@ -63,7 +63,7 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    /// The location at `offset` from the symbol with this profile name (see [`super::Names`]).
+    /// The location at `offset` from the symbol with this profile name (see [`crate::input::Names`]).
     pub(crate) fn location(&mut self, name: &[u8], offset: u64) -> Location {
         Location {
             name: self.names.intern(name),

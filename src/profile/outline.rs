@@ -5,8 +5,7 @@ use std::ops::Range;
 use bumpalo::Bump;
 
 use crate::analysis::Survey;
-use crate::input::FunctionId;
-use crate::ir::{Block, Body, Entry, Exit, Roles};
+use crate::ir::{Block, Body, Entry, Exit, FunctionId, Roles};
 
 pub(super) struct Outline<'a> {
     pub(super) body: Body<'a>,

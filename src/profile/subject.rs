@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::{BoundProfile, Names, Profile, Recording, Target, files, recording, stacks, translate};
+use super::{BoundProfile, Profile, Recording, Target, files, recording, stacks, translate};
 use crate::analysis::Survey;
-use crate::input::{Input, build_id};
-use crate::metadata::translation::Translation;
+use crate::input::{Input, Names, build_id};
+use crate::translation::Translation;
 
 /// The binary that a profile should be of.
 pub(crate) struct Subject<'a> {

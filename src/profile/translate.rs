@@ -3,7 +3,7 @@
 use super::attach::is_call;
 use super::{Branch, Recording, Sample, stacks};
 use crate::analysis::Survey;
-use crate::metadata::translation::{Source, Translation};
+use crate::translation::{Source, Translation};
 use crate::x86;
 
 pub(super) fn samples(samples: &[Sample], translation: &Translation) -> Vec<Sample> {

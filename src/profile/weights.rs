@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::Heat;
 use super::outline::{Outline, block_range, instruction_count};
 use crate::analysis::Survey;
-use crate::input::FunctionId;
+use crate::ir::FunctionId;
 
 /// A block that ran.
 pub(crate) struct Weight {

@@ -6,6 +6,7 @@ use relace_linker::LinkGraph;
 
 use crate::emit::{Code, NewBody};
 use crate::input::Input;
+use crate::links::Additions;
 use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::{Fate, FunctionReport, Options, Report, Tally};
@@ -26,11 +27,9 @@ impl Report {
         heat: Option<&Heat>,
         code: &Code,
         bodies: &[NewBody],
-        graph: &LinkGraph,
+
         options: &Options,
     ) -> Self {
-        let length = |range: Range<u64>| range.end - range.start;
-        let size = |section| code.reuse.ranges_of(section, graph).map(length).sum();
         let mut report = Self {
             version: REPORT_VERSION,
             unidentified_bytes: input
@@ -39,12 +38,7 @@ impl Report {
                 .iter()
                 .map(|gap| gap.end - gap.start)
                 .sum(),
-            hot_bytes: size(code.sections.hot),
-            warm_bytes: size(code.sections.warm),
             changes: code.changes.by_pass(),
-            cold_bytes: size(code.sections.cold),
-            reused_bytes: code.reuse.new_code(graph).into_iter().map(length).sum(),
-            warnings: code.reuse.warning.iter().cloned().collect(),
             profile: heat.map(|heat| heat.usage),
             dynamic_statistics: (options.dynamic_statistics && heat.is_some())
                 .then_some(code.statistics),
@@ -70,9 +64,6 @@ impl Report {
                 });
             }
         }
-        report
-            .warnings
-            .extend(code.runtime.as_ref().and_then(|runtime| runtime.warning()));
         if let Some(stale) = report
             .profile
             .map(|usage| usage.stale_functions)
@@ -83,5 +74,26 @@ impl Report {
             ));
         }
         report
+    }
+
+    /// Adds what depends on where the code went.
+    pub(crate) fn describe_placement(
+        &mut self,
+        code: &Code,
+        additions: &Additions,
+        graph: &LinkGraph,
+    ) {
+        let Additions {
+            reuse, start_up, ..
+        } = additions;
+        let length = |range: Range<u64>| range.end - range.start;
+        let size = |section| reuse.ranges_of(section, graph).map(length).sum();
+        self.hot_bytes = size(code.sections.hot);
+        self.warm_bytes = size(code.sections.warm);
+        self.cold_bytes = size(code.sections.cold);
+        self.reused_bytes = reuse.new_code(graph).into_iter().map(length).sum();
+        self.warnings.extend(reuse.warning.clone());
+        self.warnings
+            .extend(start_up.as_ref().and_then(|it| it.warning()));
     }
 }

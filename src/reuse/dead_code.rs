@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::analysis::{Mark, Survey};
-use crate::input::{FunctionId, range_at};
+use crate::ir::FunctionId;
 use crate::plan::{Plan, Treatment};
+use crate::ranges::range_at;
 use crate::{Fate, x86};
 
 /// Reclaimed bodies, less any jump at their entries, and the padding between two of them.

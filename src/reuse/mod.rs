@@ -18,10 +18,10 @@ use self::packing::Packing;
 use crate::Options;
 use crate::analysis::Survey;
 use crate::emit::{Change, CodeSections, Patch};
-use crate::input::range_at;
-use crate::output::PAGE_SIZE;
 use crate::plan::{Choice, Plan};
 use crate::profile::Heat;
+use crate::ranges::{range_at, without};
+use crate::x86::PAGE_SIZE;
 
 /// Whether new code may go where old code was. It is known before the plan.
 pub(crate) struct Prospect {
@@ -171,14 +171,4 @@ impl Reuse {
             change: Change::Traps,
         })
     }
-}
-
-/// The parts of `range` outside the sorted, disjoint `cuts`. None is empty.
-pub(crate) fn without(range: Range<u64>, cuts: &[Range<u64>]) -> impl Iterator<Item = Range<u64>> {
-    let Range { mut start, end } = range;
-    let cuts = cuts[cuts.partition_point(|cut| cut.end <= start)..].iter();
-    let cuts = cuts.take_while(move |cut| cut.start < end).cloned();
-    (cuts.chain(std::iter::once(end..end)))
-        .map(move |cut| std::mem::replace(&mut start, cut.end)..cut.start)
-        .filter(|part| !part.is_empty())
 }

@@ -9,16 +9,16 @@ use crate::input::{Elf, Input, notes};
 use crate::x86::Environment;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Hook {
+pub(super) struct Hook {
     /// What ran first before.
-    pub(crate) original: Option<u64>,
-    pub(crate) environment: Environment,
+    pub(super) original: Option<u64>,
+    pub(super) environment: Environment,
     /// The value of the `.dynamic` entry that becomes `DT_INIT`; `None` for the entry point.
     slot: Option<u64>,
 }
 
 impl Hook {
-    pub(crate) fn find(input: &Input) -> Result<Self> {
+    pub(super) fn find(input: &Input) -> Result<Self> {
         let file = &input.file;
         refuse_other_systems(file)?;
         let entry = |wanted: DynamicTag| file.dynamic_entries().find(|&(_, tag, _)| tag == wanted);
@@ -59,7 +59,7 @@ impl Hook {
     }
 
     /// Points the hook at `routine`, in `entry` or in `patches`.
-    pub(crate) fn install(&self, routine: u64, entry: &mut u64, patches: &mut Vec<Patch>) {
+    pub(super) fn install(&self, routine: u64, entry: &mut u64, patches: &mut Vec<Patch>) {
         let Some(slot) = self.slot else {
             return *entry = routine;
         };

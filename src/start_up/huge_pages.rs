@@ -1,77 +1,51 @@
 //! `-hugify`: the hot code owns whole huge pages, and a start-up routine asks Linux to use them.
 
 use anyhow::Result;
-use relace_linker::{AddressMap, Batch, BlockId, LinkGraph, SymbolId};
+use relace_linker::{Batch, BlockId, LinkGraph};
 
 use super::Hook;
-use crate::emit::{CodeSections, Patch};
+use crate::emit::Code;
 use crate::input::Input;
 use crate::plan::Plan;
 use crate::x86::{self, HUGE_PAGE_SIZE};
 
-/// The routine, in the graph.
-pub(crate) struct HugePages {
-    hook: Hook,
-    routine: BlockId,
-    /// What ran first before.
-    original: SymbolId,
-}
+/// Adds the routine. The hot code must have its final order, and start a huge page.
+/// `None` if there is no hot code.
+pub(super) fn add(
+    input: &Input,
+    plan: &Plan,
+    code: &Code,
+    graph: &mut LinkGraph,
+) -> Result<Option<(Hook, BlockId)>> {
+    let sections = code.sections;
+    let hot = || {
+        sections
+            .in_order()
+            .into_iter()
+            .flat_map(|it| graph.section_blocks(it))
+    };
+    let Some(&first) = hot().next() else {
+        return Ok(None);
+    };
+    // Relaxation is still to come: it takes at most a jump from each fragment.
+    let size_of = |block| u64::from(graph.block_size(block));
+    let most = hot().fold(0, |end, &it| {
+        end + graph.block_padding(it, end) + size_of(it)
+    });
+    let all = hot().chain(graph.section_blocks(sections.cold));
+    let least: u64 = (all.map(|&it| size_of(it).saturating_sub(x86::ENTRY_JUMP_SIZE))).sum();
+    let size = most.next_multiple_of(HUGE_PAGE_SIZE);
 
-impl HugePages {
-    /// The hot code must have its final order, and start a huge page. `None` if there is none.
-    pub(crate) fn add(
-        input: &Input,
-        sections: CodeSections,
-        graph: &mut LinkGraph,
-    ) -> Result<Option<Self>> {
-        let hot = || {
-            sections
-                .in_order()
-                .into_iter()
-                .flat_map(|it| graph.section_blocks(it))
-        };
-        let Some(&first) = hot().next() else {
-            return Ok(None);
-        };
-        // Relaxation is still to come: it takes at most a jump from each fragment.
-        let size_of = |block| u64::from(graph.block_size(block));
-        let most = hot().fold(0, |end, &it| {
-            end + graph.block_padding(it, end) + size_of(it)
-        });
-        let all = hot().chain(graph.section_blocks(sections.cold));
-        let least: u64 = (all.map(|&it| size_of(it).saturating_sub(x86::ENTRY_JUMP_SIZE))).sum();
-        let size = most.next_multiple_of(HUGE_PAGE_SIZE);
+    let hook = Hook::find(input)?;
 
-        let hook = Hook::find(input)?;
-        let original = graph.add_symbols(1);
-        let mut batch = Batch::default();
-        let routine = batch.start_block(sections.injected, 16);
-        let continues_at = hook.original.map(|_| original.into());
-        x86::use_huge_pages(first.into(), size, continues_at, &mut batch)?;
-        // The segment must reach to the end of the last huge page.
-        batch.start_block(sections.injected, 1);
-        batch.extend(&vec![x86::TRAP; size.saturating_sub(least) as usize]);
-        Ok(Some(Self {
-            hook,
-            routine: graph.append(batch).block(routine),
-            original,
-        }))
-    }
-
-    /// Makes the routine run first.
-    pub(crate) fn install(
-        &self,
-        plan: &Plan,
-        map: &AddressMap,
-        graph: &mut LinkGraph,
-        entry: &mut u64,
-        patches: &mut Vec<Patch>,
-    ) {
-        if let Some(address) = self.hook.original {
-            let moved = plan.moved_code(address).and_then(|_| map.output(address));
-            graph.define_absolute(self.original, moved.unwrap_or(address));
-        }
-        let routine = graph.block_address(self.routine).unwrap_or_default();
-        self.hook.install(routine, entry, patches);
-    }
+    let mut batch = Batch::default();
+    let routine = batch.start_block(sections.injected, 16);
+    let continues_at = hook
+        .original
+        .map(|address| code.targets(plan).code(address));
+    x86::use_huge_pages(first.into(), size, continues_at, &mut batch)?;
+    // The segment must reach to the end of the last huge page.
+    batch.start_block(sections.injected, 1);
+    batch.extend(&vec![x86::TRAP; size.saturating_sub(least) as usize]);
+    Ok(Some((hook, graph.append(batch).block(routine))))
 }

@@ -41,8 +41,8 @@ pub(crate) use self::sign_off::SignOff;
 use self::sorted::{ByteSet, Sorted};
 use crate::Error;
 use crate::input::{Elf, MappedFile};
-use crate::metadata::saved_map::SavedMap;
 use crate::threads::in_thread_pool;
+use crate::translation::saved_map::SavedMap;
 
 /// Checks that `output` does what `input` does, given the map that the rewrite saved.
 ///

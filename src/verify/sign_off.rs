@@ -7,9 +7,9 @@ use relace_linker::AddressMap;
 
 use crate::Options;
 use crate::input::Elf;
-use crate::metadata::saved_map;
 use crate::output::OutputFile;
 use crate::progress::Phases;
+use crate::translation::saved_map;
 
 pub(crate) struct SignOff {
     verifies: bool,

@@ -43,6 +43,7 @@ pub(crate) use shorten::shorter_encodings;
 pub(crate) use steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};
 pub(crate) use usage::{Usage, UsageTracer};
 
+pub(crate) const PAGE_SIZE: u64 = 4096;
 /// No instruction has more bytes.
 pub(crate) const LONGEST_INSTRUCTION: u64 = 15;
 

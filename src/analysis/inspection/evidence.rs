@@ -4,10 +4,8 @@ use super::Unit;
 use crate::PinReason;
 use crate::analysis::mentions::{MentionKind, mentions_in};
 use crate::analysis::{Mark, Shape};
-use crate::input::{FunctionId, Traits};
-use crate::ir::Roles;
-use crate::metadata::exceptions::ExceptionTable;
-use crate::metadata::unwind::Rules;
+use crate::input::{ExceptionTable, Rules, Traits};
+use crate::ir::{FunctionId, Roles};
 
 /// A tag in the low bits of a function pointer is less than this.
 const TAG_LIMIT: u64 = 16;

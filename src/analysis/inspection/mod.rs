@@ -12,9 +12,8 @@ use super::findings::Findings;
 use super::mentions::mentions_in;
 use super::{Mark, Shape, Survey, Table};
 use crate::PinReason;
-use crate::input::FunctionId;
-use crate::ir::{Entry, Roles};
-use crate::metadata::unwind::Rules;
+use crate::input::Rules;
+use crate::ir::{Entry, FunctionId, Roles};
 use crate::x86::StepDecoder;
 
 /// One worker's scratch space.

@@ -8,8 +8,8 @@ use self::scanner::Scanner;
 use super::marks::Marks;
 use super::mentions::Mention;
 use super::references::References;
-use crate::input::{FunctionId, Input};
-use crate::ir::{Decoded, Site, bits};
+use crate::input::Input;
+use crate::ir::{Decoded, FunctionId, Site, bits};
 use crate::x86;
 
 /// Functions whose sites share one allocation and one parallel task.

@@ -6,9 +6,9 @@ use crate::analysis::mentions::{
     Mention, MentionKind, access_address, suspect_address, take_address,
 };
 use crate::analysis::references::References;
-use crate::input::{FunctionId, Input, range_at};
-use crate::ir::{Decoded, Form, Site, SiteKind, bits};
-use crate::metadata::exceptions::ExceptionTable;
+use crate::input::{ExceptionTable, Input};
+use crate::ir::{Decoded, Form, FunctionId, Site, SiteKind, bits};
+use crate::ranges::range_at;
 use crate::x86::{self, Evidence, UsageTracer};
 
 /// How far after an anchor its constant is looked for.

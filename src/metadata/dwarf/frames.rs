@@ -7,11 +7,11 @@ use gimli::{Format, Reader as _};
 use hashbrown::HashMap;
 
 use super::bytes::{Record, Slot, WORD, push_word, records, set_length, start_record};
-use super::translation::{Kind, Stretch, Translation};
-use crate::emit::Span;
-use crate::metadata::unwind::{Rules, write_program};
+use super::code_map::{CodeMap, Kind, Stretch};
+use crate::emit::{Span, write_program};
+use crate::input::Rules;
 
-pub(super) fn update(section: &[u8], translation: &Translation) -> Result<Vec<u8>> {
+pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     let is_common = |record: &Record| {
         let id = record.content().read_word(record.format).ok();
         id == Some(if record.format == Format::Dwarf32 {
@@ -47,7 +47,7 @@ pub(super) fn update(section: &[u8], translation: &Translation) -> Result<Vec<u8
             entry.resize(entry.len().next_multiple_of(WORD), gimli::DW_CFA_nop.0);
             set_length(&mut entry, frame.format).map(|()| bytes.extend(entry))
         };
-        if !translation.has_moved(&range) {
+        if !code_map.has_moved(&range) {
             add(range, &content)?;
             continue;
         }
@@ -57,7 +57,7 @@ pub(super) fn update(section: &[u8], translation: &Translation) -> Result<Vec<u8
             .ok())
         .with_context(|| format!("the rules for {start:#x} cannot follow moved code"))?;
         let mut stretches = Vec::new();
-        translation.visit(&range, |stretch| stretches.push(stretch));
+        code_map.visit(&range, |stretch| stretches.push(stretch));
         stretches.sort_by_key(|it| it.output.start);
         for run in stretches.chunk_by(|a, b| a.output.end == b.output.start) {
             let range = run[0].output.start..run[run.len() - 1].output.end;

@@ -7,22 +7,20 @@ use gimli::Reader as _;
 use rayon::prelude::*;
 
 use super::bytes::{Record, Slot, WORD, push_word, reader, records, set_length};
-use super::translation::Translation;
+use super::code_map::CodeMap;
 
 /// What names no moved code stays as it is: these tables also hold data, and discarded code.
-fn translate(mut ranges: Vec<Range<u64>>, translation: &Translation) -> Vec<Range<u64>> {
-    let moved: Vec<_> = ranges
-        .extract_if(.., |it| translation.has_moved(it))
-        .collect();
+fn translate(mut ranges: Vec<Range<u64>>, code_map: &CodeMap) -> Vec<Range<u64>> {
+    let moved: Vec<_> = ranges.extract_if(.., |it| code_map.has_moved(it)).collect();
     let mut outputs = Vec::new();
-    translation.ranges(&moved, &mut outputs);
+    code_map.ranges(&moved, &mut outputs);
     ranges.extend(outputs);
     ranges
 }
 
-pub(super) fn address_ranges(section: &[u8], translation: &Translation) -> Result<Vec<u8>> {
+pub(super) fn address_ranges(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     let sets = records(section)?;
-    let sets = sets.par_iter().map(|set| address_set(set, translation));
+    let sets = sets.par_iter().map(|set| address_set(set, code_map));
     Ok(sets
         .collect::<Vec<_>>()
         .into_iter()
@@ -30,7 +28,7 @@ pub(super) fn address_ranges(section: &[u8], translation: &Translation) -> Resul
         .concat())
 }
 
-fn address_set(set: &Record, translation: &Translation) -> Result<Vec<u8>> {
+fn address_set(set: &Record, code_map: &CodeMap) -> Result<Vec<u8>> {
     let mut content = set.content();
     content.skip(2 + usize::from(set.format.word_size()))?;
     ensure!(
@@ -50,7 +48,7 @@ fn address_set(set: &Record, translation: &Translation) -> Result<Vec<u8>> {
     }
     ranges.retain(|range| *range != (0..0));
     let mut bytes = head.to_vec();
-    for range in translate(ranges, translation).into_iter().chain(Some(0..0)) {
+    for range in translate(ranges, code_map).into_iter().chain(Some(0..0)) {
         push_word(&mut bytes, range.start);
         push_word(&mut bytes, range.end - range.start);
     }
@@ -58,7 +56,7 @@ fn address_set(set: &Record, translation: &Translation) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn gdb_index(section: &[u8], translation: &Translation) -> Result<Vec<u8>> {
+pub(super) fn gdb_index(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     // The header is the version and then the offset of each area. The addresses are the third.
     let field = |index: usize| Slot::new(4 * index, 4u8);
     let fields = match field(0).get(section)? {
@@ -77,7 +75,7 @@ pub(super) fn gdb_index(section: &[u8], translation: &Translation) -> Result<Vec
     }
     let mut bytes = section[..start].to_vec();
     for entries in entries.chunk_by(|a, b| a.1 == b.1) {
-        for range in translate(entries.iter().map(|it| it.0.clone()).collect(), translation) {
+        for range in translate(entries.iter().map(|it| it.0.clone()).collect(), code_map) {
             push_word(&mut bytes, range.start);
             push_word(&mut bytes, range.end);
             bytes.extend(entries[0].1.to_le_bytes());

@@ -8,21 +8,21 @@ use hashbrown::HashMap;
 
 use super::Problems;
 use super::bytes::{Reader, Record, WORD, in_batches, push_word, reader, records, set_length};
+use super::code_map::{CodeMap, Kind, Stretch};
 use super::sections::Spool;
-use super::translation::{Kind, Stretch, Translation};
 use crate::encoding::{push_signed, push_unsigned};
 
 /// Writes every program of `section`, and returns the new offset of each by its old one.
 pub(super) fn update(
     section: &[u8],
-    translation: &Translation,
+    code_map: &CodeMap,
     spool: &mut Spool,
     problems: &mut Problems,
 ) -> Result<HashMap<u64, u64>> {
     let mut offsets = HashMap::new();
     let mut programs = records(section)?;
     programs.retain(|it| !it.content().is_empty());
-    let work = |(): &mut (), record: &Record| rewrite(record, translation);
+    let work = |(): &mut (), record: &Record| rewrite(record, code_map);
     in_batches(&programs, work, |record, program| {
         match program {
             Ok(program) => {
@@ -40,7 +40,7 @@ pub(super) fn update(
 }
 
 /// `None` if the program names no moved code.
-fn rewrite(record: &Record, translation: &Translation) -> Result<Option<Vec<u8>>> {
+fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
     let section = DebugLine::from(reader(record.bytes));
     let program = section.program(DebugLineOffset(0), WORD as u8, None, None)?;
     let mut encoder = Encoder::new(record, program.header());
@@ -55,10 +55,10 @@ fn rewrite(record: &Record, translation: &Translation) -> Result<Option<Vec<u8>>
             sequence.push(Row::new(row, has_set_file));
         } else if let Some(first) = sequence.first() {
             let range = first.address..row.address();
-            has_moved |= translation.has_moved(&range);
+            has_moved |= code_map.has_moved(&range);
             stretches.clear();
             let mut copied_until = 0;
-            translation.visit(&range, |stretch| {
+            code_map.visit(&range, |stretch| {
                 let deleted_from = copied_until;
                 copied_until = copied_until.max(stretch.input.end);
                 stretches.push((stretch, deleted_from));

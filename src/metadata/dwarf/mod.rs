@@ -5,6 +5,7 @@
 
 mod abbreviations;
 mod bytes;
+mod code_map;
 mod entries;
 mod frames;
 mod indexes;
@@ -15,7 +16,6 @@ mod patch;
 mod sections;
 mod separate;
 mod split;
-mod translation;
 mod units;
 
 use std::path::{Path, PathBuf};
@@ -23,11 +23,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
+pub(crate) use self::code_map::CodeMap;
 use self::sections::{Sources, Spool};
 use self::separate::SeparateFile;
 pub(crate) use self::separate::open as open_separate;
 use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
-pub(crate) use self::translation::Translation;
 use self::units::{UnitReader, UnitWriter};
 use crate::Options;
 use crate::input::{Elf, MappedFile, read_any_sections};
@@ -63,7 +63,7 @@ pub(crate) const DEBUG_FILE_UNNAMED: &str =
     "the input has a separate debug file; name it with --debug-file to update it";
 const SHOWN_PROBLEMS: usize = 10;
 
-type TableUpdate = fn(&[u8], &Translation) -> Result<Vec<u8>>;
+type TableUpdate = fn(&[u8], &CodeMap) -> Result<Vec<u8>>;
 
 /// What could not be updated. A build whose `.dwo` files are gone has thousands of these.
 #[derive(Default)]
@@ -167,7 +167,7 @@ impl DebugInput {
     pub(crate) fn update<'data, 'a>(
         &'data self,
         input: &Elf<'data>,
-        translate: impl FnOnce() -> Translation<'a>,
+        translate: impl FnOnce() -> CodeMap<'a>,
         layout: &mut Layout<'data>,
     ) -> Result<DebugOutput<'data>> {
         if !self.is_present(input) {
@@ -180,13 +180,13 @@ impl DebugInput {
                 ..DebugOutput::default()
             });
         }
-        let translation = &translate();
+        let code_map = &translate();
         let headers = match &self.separate {
             Some(file) => read_any_sections(file)?,
             None => input.sections.clone(),
         };
         let sources = Sources::new(&headers, &self.folder);
-        let (sections, mut output) = match self.update_sections(&sources, translation) {
+        let (sections, mut output) = match self.update_sections(&sources, code_map) {
             Ok(updated) => updated,
             Err(error) if error.is::<std::io::Error>() => {
                 return Err(error.context("cannot write the debug information"));
@@ -203,7 +203,7 @@ impl DebugInput {
         }
         if self.separate.is_some() {
             let path = self.output.with_added_extension("debug");
-            let file = SeparateFile::new(&path, sections, &headers, input, translation, layout)?;
+            let file = SeparateFile::new(&path, sections, &headers, input, code_map, layout)?;
             output.warnings.extend(file.dropped(&headers));
             output.separate = Some(file);
         } else {
@@ -217,7 +217,7 @@ impl DebugInput {
     fn update_sections<'data>(
         &'data self,
         sources: &Sources<'data>,
-        translation: &Translation,
+        code_map: &CodeMap,
     ) -> Result<(Vec<Unloaded<'data>>, DebugOutput<'data>)> {
         let large = [
             ".debug_info",
@@ -240,17 +240,17 @@ impl DebugInput {
         let mut programs = Spool::new(&self.folder)?;
         let lines = lines::update(
             sources.get(".debug_line")?,
-            translation,
+            code_map,
             &mut programs,
             &mut problems,
         );
         let reader = UnitReader {
             sources,
-            translation,
+            code_map,
             lines: &lines.context("in .debug_line")?,
             split: &SplitReader {
                 sources,
-                translation,
+                code_map,
                 package: package.as_ref(),
                 home: &self.home,
                 fingerprint: Default::default(),
@@ -265,7 +265,7 @@ impl DebugInput {
         let mut bodies = vec![(".debug_line", programs.finish()?)];
         for (name, update) in TABLES {
             if sources.find(name).is_some() && !is_stale(name) {
-                match update(sources.get(name)?, translation) {
+                match update(sources.get(name)?, code_map) {
                     Ok(bytes) => bodies.push((name, Body::Bytes(bytes.into()))),
                     Err(cause) => problems.add(format!("cannot update {name}: {cause:#}")),
                 }

@@ -9,7 +9,7 @@ use gimli::{
 };
 
 use super::bytes::{Reader, Slot, WORD, reader};
-use super::translation::Translation;
+use super::code_map::CodeMap;
 
 /// From here up, an address says that the linker discarded the code.
 const TOMBSTONE: u64 = u64::MAX - 1;
@@ -33,7 +33,7 @@ pub(super) struct OldLists<'a> {
     /// What offsets count from, until a list says otherwise.
     pub(super) base: u64,
     /// Set if the unit names moved code.
-    pub(super) translation: Option<&'a Translation<'a>>,
+    pub(super) code_map: Option<&'a CodeMap<'a>>,
 }
 
 /// One entry of a location list.
@@ -92,7 +92,7 @@ impl<'a> OldLists<'a> {
     /// Offsets from the base of discarded code would land on other code. Before version 5, a base
     /// of zero just makes them addresses.
     fn explicit_base(&self, base: u64) -> u64 {
-        let is_discarded = self.translation.is_some_and(|it| !it.is_code(base));
+        let is_discarded = self.code_map.is_some_and(|it| !it.is_code(base));
         match is_discarded && (base != 0 || self.encoding.version >= 5) {
             true => TOMBSTONE,
             false => base,

@@ -8,10 +8,10 @@ use hashbrown::HashMap;
 
 use super::abbreviations::{Conversion, Shape, is_unit};
 use super::bytes::{Slot, WORD, reader, reader_at};
+use super::code_map::CodeMap;
 use super::entries::{Entry, Field, Unit};
 use super::new_lists::{ListWriter, Lists, Reference};
 use super::old_lists::OldLists;
-use super::translation::Translation;
 use crate::encoding::push_unsigned;
 
 /// What an address is for. Clang lets several share an entry of `.debug_addr`; the last here wins.
@@ -36,7 +36,7 @@ pub(super) struct Patched {
 pub(super) fn patch(
     unit: &Unit,
     old: OldLists,
-    translation: &Translation,
+    code_map: &CodeMap,
     has_zero_base: bool,
 ) -> Result<Patched> {
     let conversion = Conversion {
@@ -46,7 +46,7 @@ pub(super) fn patch(
     };
     let mut patcher = Patcher {
         old,
-        translation,
+        code_map,
         conversion,
         bytes: unit.bytes.to_vec(),
         ranges: ListWriter::new(old.encoding, has_zero_base),
@@ -75,14 +75,14 @@ pub(super) fn patch(
         ranges: ranges.finish(&mut bytes, table_field(gimli::DW_AT_rnglists_base))?,
         locations: locations.finish(&mut bytes, table_field(gimli::DW_AT_loclists_base))?,
         bytes,
-        conversion: old.translation.map(|_| conversion),
+        conversion: old.code_map.map(|_| conversion),
         addresses: addresses.into_iter().map(|it| (it.1, it.2)).collect(),
     })
 }
 
 struct Patcher<'a> {
     old: OldLists<'a>,
-    translation: &'a Translation<'a>,
+    code_map: &'a CodeMap<'a>,
     conversion: Conversion,
     bytes: Vec<u8>,
     ranges: ListWriter,
@@ -108,7 +108,7 @@ impl Patcher<'_> {
                 AttributeValue::Exprloc(expression) => {
                     let end = field.slot.offset + field.slot.size;
                     let place = &mut self.bytes[end - expression.0.len()..end];
-                    let pointers = (&self.old, self.translation);
+                    let pointers = (&self.old, self.code_map);
                     update_pointers(expression.0.slice(), place, pointers, &mut self.addresses)?;
                 }
                 AttributeValue::RangeListsRef(offset) => {
@@ -131,7 +131,7 @@ impl Patcher<'_> {
                     )?;
                 }
                 AttributeValue::Addr(_) | AttributeValue::DebugAddrIndex(_)
-                    if self.old.translation.is_some() =>
+                    if self.old.code_map.is_some() =>
                 {
                     self.address(entry, field)?;
                 }
@@ -155,9 +155,9 @@ impl Patcher<'_> {
             _ => Role::Pointer,
         };
         let new = match role {
-            Role::Pointer => self.translation.pointer(old),
-            Role::Instruction => self.translation.address(old),
-            Role::Return => self.translation.return_address(old),
+            Role::Pointer => self.code_map.pointer(old),
+            Role::Instruction => self.code_map.address(old),
+            Role::Return => self.code_map.return_address(old),
         };
         self.set_address(field, role, new)
     }
@@ -182,7 +182,7 @@ impl Patcher<'_> {
 
     /// Writes the list for `self.inputs`, and returns its position.
     fn write_ranges(&mut self, entry: &Entry) -> usize {
-        match self.old.translation {
+        match self.old.code_map {
             None => self.outputs.clone_from(&self.inputs),
             Some(it) if is_unit(entry.tag) => it.ranges(&self.inputs, &mut self.outputs),
             Some(it) => it.ranges_from_entry(&self.inputs, &mut self.outputs),
@@ -220,7 +220,7 @@ impl Patcher<'_> {
             Ok(())
         } else {
             let first = self.outputs.first().map(|range| range.start);
-            let address = first.unwrap_or_else(|| self.translation.address(start));
+            let address = first.unwrap_or_else(|| self.code_map.address(start));
             self.set_address(low, Role::Instruction, address)
         }
     }
@@ -278,10 +278,7 @@ impl Patcher<'_> {
         old.locations(offset, |location| {
             let place = self.expressions.len()..self.expressions.len() + location.expression.len();
             self.expressions.extend_from_slice(location.expression);
-            let (copy, pointers) = (
-                &mut self.expressions[place.clone()],
-                (&old, self.translation),
-            );
+            let (copy, pointers) = (&mut self.expressions[place.clone()], (&old, self.code_map));
             update_pointers(location.expression, copy, pointers, &mut self.addresses)?;
             let Some(range) = location.range else {
                 if old.encoding.version < 5 {
@@ -295,7 +292,7 @@ impl Patcher<'_> {
                 None => None,
             };
             self.outputs.clear();
-            match old.translation {
+            match old.code_map {
                 _ if location.is_discarded => {}
                 None => self.outputs.push(range.clone()),
                 // It holds between two views, or gives a parameter's value on entry.
@@ -309,7 +306,7 @@ impl Patcher<'_> {
                 self.entries.push((Some(output.clone()), place.clone()));
                 let bounds = [(range.start, output.start), (range.end, output.end)];
                 for (view, (old, new)) in pair.into_iter().flatten().zip(bounds) {
-                    let holds = view != 0 && (old == new || self.translation.address(old) == new);
+                    let holds = view != 0 && (old == new || self.code_map.address(old) == new);
                     push_unsigned(&mut self.locations.bytes, if holds { view } else { 0 });
                 }
             }
@@ -330,7 +327,7 @@ impl Patcher<'_> {
 fn update_pointers(
     expression: &[u8],
     copy: &mut [u8],
-    (old, translation): (&OldLists, &Translation),
+    (old, code_map): (&OldLists, &CodeMap),
     addresses: &mut Vec<(Role, Slot, u64)>,
 ) -> Result<()> {
     let opcodes = [
@@ -350,11 +347,11 @@ fn update_pointers(
         match operation {
             Operation::Address { address } => {
                 let slot = Slot::new(expression.len() - rest.len() - WORD, WORD);
-                slot.set(copy, translation.pointer(address))?;
+                slot.set(copy, code_map.pointer(address))?;
             }
             Operation::AddressIndex { index } => {
                 let address = old.indexed_address(index.0)?;
-                let new = translation.pointer(address);
+                let new = code_map.pointer(address);
                 if new != address {
                     addresses.push((Role::Pointer, old.address_slot(index.0), new));
                 }

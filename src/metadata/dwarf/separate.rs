@@ -9,13 +9,13 @@ use hashbrown::HashSet;
 use object::elf::{self, SymbolInfo, SymbolSection};
 use object::{LittleEndian as LE, U16, U32, U64, pod};
 
-use super::translation::Translation;
+use super::code_map::CodeMap;
+use crate::input::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX};
 use crate::input::{
     Elf, MappedFile, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_among,
     read_any_sections,
 };
-use crate::metadata::symbols::{FRAGMENT_MARK, OLD_BODY_SUFFIX, Placing};
-use crate::output::{Body, Layout, OutputFile, Unloaded, unloaded, write_companion};
+use crate::output::{Body, Layout, OutputFile, Placing, Unloaded, unloaded, write_companion};
 
 /// Holds the file's name and, in its last four bytes, the file's checksum.
 pub(super) const LINK: &str = ".gnu_debuglink";
@@ -73,7 +73,7 @@ impl<'data> SeparateFile<'data> {
         mut sections: Vec<Unloaded<'data>>,
         old: &[Section],
         input: &Elf,
-        translation: &Translation,
+        code_map: &CodeMap,
         layout: &mut Layout,
     ) -> Result<Self> {
         let mut link = path.file_name().unwrap_or_default().as_bytes().to_vec();
@@ -84,7 +84,7 @@ impl<'data> SeparateFile<'data> {
         );
         sections.splice(
             ..0,
-            symbol_tables(old, input, translation, layout.placing())
+            symbol_tables(old, input, code_map, layout.placing())
                 .into_iter()
                 .flatten(),
         );
@@ -163,7 +163,7 @@ impl<'data> SeparateFile<'data> {
 fn symbol_tables(
     old: &[Section],
     input: &Elf,
-    translation: &Translation,
+    code_map: &CodeMap,
     placing: Placing,
 ) -> Option<[Unloaded<'static>; 2]> {
     let section = old.iter().find(|it| it.kind == elf::SHT_SYMTAB)?;
@@ -207,7 +207,7 @@ fn symbol_tables(
             continue;
         };
         let range = symbol.value()..symbol.value().saturating_add(symbol.size().max(1));
-        if !symbol.is_function() || !translation.has_moved(&range) {
+        if !symbol.is_function() || !code_map.has_moved(&range) {
             symbols.push(placed(
                 symbol,
                 index,
@@ -216,7 +216,7 @@ fn symbol_tables(
             ));
             continue;
         }
-        translation.ranges_from_entry(std::slice::from_ref(&range), &mut ranges);
+        code_map.ranges_from_entry(std::slice::from_ref(&range), &mut ranges);
         symbols.extend(ranges.first().map(|first| at(symbol, first)));
         let mut number = 0;
         for part in ranges.iter().skip(1).filter(|it| named.insert(it.start)) {
@@ -227,7 +227,7 @@ fn symbol_tables(
                 ..at(symbol, part)
             });
             names.extend(table.name(symbol));
-            if part.start == range.start && translation.old(range.start) == range.start {
+            if part.start == range.start && code_map.old(range.start) == range.start {
                 names.extend(OLD_BODY_SUFFIX.iter().chain(b"\0"));
             } else {
                 names.extend(format!("{FRAGMENT_MARK}{number}\0").bytes());

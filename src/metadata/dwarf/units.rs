@@ -7,12 +7,12 @@ use hashbrown::HashMap;
 use super::Problems;
 use super::abbreviations::{self, Conversion, PADDING};
 use super::bytes::{Record, Slot, in_batches, records, set_length, start_record};
+use super::code_map::CodeMap;
 use super::entries::{LastTable, Unit};
 use super::old_lists::{ListSection, OldLists};
 use super::patch::{Patched, patch};
 use super::sections::{Sources, Spool};
 use super::split::{Skeleton, SplitReader, SplitWriter};
-use super::translation::Translation;
 use crate::encoding::push_unsigned;
 use crate::output::Body;
 
@@ -31,7 +31,7 @@ pub(super) const REBUILT: [&str; 7] = [
 #[derive(Clone, Copy)]
 pub(super) struct UnitReader<'a> {
     pub(super) sources: &'a Sources<'a>,
-    pub(super) translation: &'a Translation<'a>,
+    pub(super) code_map: &'a CodeMap<'a>,
     /// The new offset of each line program, by its old one.
     pub(super) lines: &'a HashMap<u64, u64>,
     pub(super) split: &'a SplitReader<'a>,
@@ -57,13 +57,13 @@ impl UnitReader<'_> {
         )?;
         let mut old = self.old_lists(&unit)?;
         let has_moved = self.has_moved(&unit, &old)?;
-        old.translation = has_moved.then_some(self.translation);
+        old.code_map = has_moved.then_some(self.code_map);
         let has_zero_base = unit.root.get(gimli::DW_AT_low_pc).is_some_and(|low| {
             let high = unit.root.get(gimli::DW_AT_high_pc).map(|it| it.slot.size);
             let keeps_low = high.is_none_or(|size| size >= record.format.word_size().into());
             matches!(low.value(), AttributeValue::Addr(base) if base == 0 || has_moved) && keeps_low
         });
-        let mut patched = patch(&unit, old, self.translation, has_zero_base)?;
+        let mut patched = patch(&unit, old, self.code_map, has_zero_base)?;
         if let Some(field) = unit.root.get(gimli::DW_AT_stmt_list) {
             field.slot.set(
                 &mut patched.bytes,
@@ -111,7 +111,7 @@ impl UnitReader<'_> {
                 addresses.map_or(Ok(0), |it| it.offset())?,
             ),
             base: 0,
-            translation: None,
+            code_map: None,
         };
         if let Some(low) = unit.root.get(gimli::DW_AT_low_pc) {
             old.base = old.address(low.value())?;
@@ -137,7 +137,7 @@ impl UnitReader<'_> {
             (Some(low), Some(high), _) => ranges.push(old.span(low, high)?),
             _ => return Ok(true),
         }
-        Ok(ranges.iter().any(|range| self.translation.has_moved(range)))
+        Ok(ranges.iter().any(|range| self.code_map.has_moved(range)))
     }
 
     fn line_offset(&self, old: u64) -> Result<u64> {

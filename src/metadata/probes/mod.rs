@@ -1,7 +1,7 @@
 //! Probes: places in the code that tracers and profile generators know by address.
 
 mod pseudo;
-pub(crate) mod systemtap;
+mod systemtap;
 
 use std::borrow::Cow;
 
@@ -10,14 +10,9 @@ use relace_linker::AddressMap;
 
 use crate::analysis::Survey;
 use crate::emit::Patch;
-use crate::input::{Elf, Section};
+use crate::input::Section;
+use crate::input::probes::{PSEUDO_SECTION, SYSTEMTAP_SECTION};
 use crate::plan::Plan;
-
-/// Whether the file has any. Their places come from the address map, which must then be whole.
-pub(crate) fn are_in(file: &Elf) -> bool {
-    let sections = [systemtap::SECTION, pseudo::SECTION];
-    sections.iter().any(|name| file.section(name).is_some())
-}
 
 /// The sections of probes as the output has them. Pseudo probes that cannot be read are left out.
 pub(crate) fn sections<'data>(
@@ -28,11 +23,11 @@ pub(crate) fn sections<'data>(
 ) -> Result<Vec<(Section<'data>, Cow<'data, [u8]>)>> {
     let unloaded = |name| survey.input.file.section(name).filter(|it| !it.is_loaded());
     let mut sections = Vec::new();
-    if let Some(section) = unloaded(systemtap::SECTION) {
+    if let Some(section) = unloaded(SYSTEMTAP_SECTION) {
         let notes = systemtap::rewrite(section, survey, plan, map, patches)?;
         sections.push((*section, notes.into()));
     }
-    if let Some(section) = unloaded(pseudo::SECTION)
+    if let Some(section) = unloaded(PSEUDO_SECTION)
         && let Some(probes) = pseudo::rewrite(section, survey, plan, map)
     {
         sections.push((*section, probes.into()));

@@ -15,7 +15,6 @@ use crate::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
 use crate::input::{Section, SymbolFacts};
 use crate::plan::Plan;
 
-pub(super) const SECTION: &str = ".pseudo_probe";
 /// The names of the GUIDs. It holds no address.
 pub(super) const DESCRIPTIONS: &str = ".pseudo_probe_desc";
 

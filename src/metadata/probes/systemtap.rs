@@ -7,24 +7,10 @@ use super::copies;
 use crate::Fate;
 use crate::analysis::Survey;
 use crate::emit::{Change, Patch};
-use crate::input::{Elf, Note, Section, notes};
-use crate::metadata::note::encode_note;
+use crate::encoding::encode_note;
+use crate::input::probes::systemtap_probe;
+use crate::input::{Section, notes};
 use crate::plan::Plan;
-
-pub(super) const SECTION: &str = ".note.stapsdt";
-const PROBE_NOTE: u32 = 3;
-
-/// A probe's address, and the rest of its note. `None` for any other note.
-fn probe<'data>(note: &Note<'data>) -> Option<(u64, &'data [u8])> {
-    let is_probe = note.owner == b"stapsdt" && note.kind == PROBE_NOTE;
-    let (address, rest) = note.content.split_first_chunk().filter(|_| is_probe)?;
-    Some((u64::from_le_bytes(*address), rest))
-}
-
-pub(crate) fn addresses<'data>(file: &Elf<'data>) -> impl Iterator<Item = u64> {
-    let notes = file.section(SECTION).into_iter().flat_map(notes);
-    notes.filter_map(|note| Some(probe(&note)?.0))
-}
 
 /// The section's content, with a note for each copy of a probe that can run.
 pub(super) fn rewrite(
@@ -44,7 +30,7 @@ pub(super) fn rewrite(
     };
     let mut bytes = Vec::with_capacity(section.data.len());
     for note in notes(section) {
-        let Some((address, rest)) = probe(&note) else {
+        let Some((address, rest)) = systemtap_probe(&note) else {
             bytes.extend(encode_note(note.owner, note.kind, note.content)?);
             continue;
         };

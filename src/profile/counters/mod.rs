@@ -8,8 +8,8 @@ use rayon::prelude::*;
 
 use self::solve::Solved;
 use super::{Branch, Location, OUTSIDE, Profile};
+use crate::counter_file::{Chunk, Flow, FunctionRecord, MAGIC, VERSION, chunk, header};
 use crate::encoding::Cursor;
-use crate::instrument::format::{Chunk, Flow, FunctionRecord, MAGIC, VERSION, chunk, header};
 
 /// A file that a killed process left unfinished has no magic yet, and no counts.
 pub(super) fn is_counter_file(bytes: &[u8]) -> bool {

@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use crate::instrument::format::{ELSEWHERE, Flow, Meaning};
+use crate::counter_file::{ELSEWHERE, Flow, Meaning};
 use crate::profile::{Branch, OUTSIDE};
 
 /// What the counters of some units say, in input addresses.

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use self::unit::Flow;
 use super::{Branch, Sample};
 use crate::analysis::Survey;
-use crate::input::FunctionId;
+use crate::ir::FunctionId;
 
 /// How many calls away from sampled code a unit may be.
 const DEPTH: u32 = 3;

@@ -4,8 +4,8 @@ use bumpalo::Bump;
 
 use super::odds::taken_odds;
 use crate::analysis::Survey;
-use crate::input::{FunctionId, Traits};
-use crate::ir::{Block, Body, Exit, SiteKind};
+use crate::input::Traits;
+use crate::ir::{Block, Body, Exit, FunctionId, SiteKind};
 use crate::profile::inference::{self, Inferred, SampledBlock};
 use crate::profile::outline::{Outline, edge_source, instruction_count};
 use crate::profile::{Branch, OUTSIDE, Sample};

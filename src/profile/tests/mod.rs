@@ -8,7 +8,8 @@ mod preaggregated;
 mod yaml;
 
 use super::files::parse;
-use super::{Branch, NamedSymbol, Profile, Run, Sample, Target};
+use super::{Branch, Profile, Run, Sample, Target};
+use crate::input::NamedSymbol;
 
 fn global(name: &str, address: u64, size: u64) -> NamedSymbol<'_> {
     NamedSymbol {

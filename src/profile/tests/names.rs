@@ -1,5 +1,6 @@
 use super::{branches, error_of, fdata_of, global, local, profile};
-use crate::profile::{Names, OUTSIDE, Profile, Sample};
+use crate::input::Names;
+use crate::profile::{OUTSIDE, Profile, Sample};
 
 fn names() -> Names<'static> {
     Names::new(vec![

@@ -1,8 +1,9 @@
 use super::{
     BUILD_ID, branches, damaged, error_of, fdata_of, global, local, parse, profile, resaved,
 };
+use crate::input::Names;
 use crate::profile::{
-    BlockCounts, CallCounts, FunctionCounts, Names, OUTSIDE, SuccessorCounts, read_all, write_yaml,
+    BlockCounts, CallCounts, FunctionCounts, OUTSIDE, SuccessorCounts, read_all, write_yaml,
 };
 
 const TEXT: &str = "\

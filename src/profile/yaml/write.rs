@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use hashbrown::HashMap;
 
 use super::{OUR_ORIGIN, VERSION};
-use crate::profile::Names;
+use crate::input::Names;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FunctionCounts {

@@ -7,7 +7,7 @@ use iced_x86::code_asm::*;
 use relace_linker::{Batch, Target};
 
 use super::{Routine, SAVED, call};
-use crate::instrument::format::header;
+use crate::counter_file::header;
 
 const PR_GET_DUMPABLE: u32 = 3;
 const RLIMIT_FSIZE: u32 = 1;

@@ -18,11 +18,11 @@ pub(super) use self::package::{Package, PackageWriter};
 use super::Problems;
 use super::abbreviations;
 use super::bytes::{Slot, WORD, push_word, reader_at, records};
+use super::code_map::CodeMap;
 use super::entries::{Field, LastTable, Unit};
 use super::old_lists::{ListSection, OldLists};
 use super::patch::{Patched, patch};
 use super::sections::{Sources, Spool};
-use super::translation::Translation;
 use super::units::Edits;
 use crate::input::MappedFile;
 
@@ -81,7 +81,7 @@ pub(super) struct Skeleton {
 
 pub(super) struct SplitReader<'a> {
     pub(super) sources: &'a Sources<'a>,
-    pub(super) translation: &'a Translation<'a>,
+    pub(super) code_map: &'a CodeMap<'a>,
     pub(super) package: Option<&'a Package<'a>>,
     /// The folder of the input, where `.dwo` files may have been moved along with it.
     pub(super) home: &'a Path,
@@ -144,9 +144,7 @@ impl SplitReader<'_> {
     }
 
     fn new_id(&self, old: u64) -> u64 {
-        old ^ self
-            .fingerprint
-            .get_or_init(|| self.translation.fingerprint())
+        old ^ self.fingerprint.get_or_init(|| self.code_map.fingerprint())
     }
 
     fn path(&self, unit: &Unit, field: &Field) -> Result<(PathBuf, Option<StringPlace>)> {
@@ -252,7 +250,7 @@ impl SplitReader<'_> {
                 locations: section(parts.locations),
                 ..inherited.lists
             };
-            let mut patched = patch(&unit, old, self.translation, inherited.has_zero_base)?;
+            let mut patched = patch(&unit, old, self.code_map, inherited.has_zero_base)?;
             id_slot.set(&mut patched.bytes, self.new_id(inherited.id))?;
             let (abbreviations, size) =
                 abbreviations::rewrite(parts.abbreviations, 0, patched.conversion)?;

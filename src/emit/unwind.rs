@@ -1,10 +1,20 @@
 //! Writes the unwind program of a fragment, whose code comes from anywhere in a function.
 
-use super::rules::{FrameAddress, Rule, Rules, State};
-use crate::emit::Span;
+use relace_linker::BlockId;
+
+use super::Span;
 use crate::encoding::{push_signed, push_unsigned};
+use crate::input::{FrameAddress, Rule, Rules, State};
 
 const STACK_POINTER: u8 = 7;
+
+/// The unwind rules of a routine of our own.
+pub(crate) struct OwnFrame {
+    pub(crate) block: BlockId,
+    /// A whole common entry, which uses 32-bit relative pointers.
+    pub(crate) common: &'static [u8],
+    pub(crate) program: Vec<u8>,
+}
 
 /// Appends instructions that give each span the rules of the input code it stands for.
 pub(crate) fn write_program(rules: &Rules, spans: &[Span], bytes: &mut Vec<u8>) {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use gimli::DwEhPe;
 
+use super::{Elf, Frame};
 use crate::encoding::{Cursor, Encoding, Unreadable};
-use crate::input::{Elf, Frame};
 
 /// A call site whose actions and type lists together are longer than this is taken for damaged.
 const CHAIN_LIMIT: usize = 4096;
@@ -28,19 +28,19 @@ pub(crate) struct ExceptionTable {
 
 /// The part of a table that names no code.
 #[derive(Clone, Copy)]
-pub(super) struct Handlers<'data> {
+pub(crate) struct Handlers<'data> {
     /// From the action table to the end of the segment, as the format gives no size.
-    pub(super) actions: Cursor<'data>,
+    pub(crate) actions: Cursor<'data>,
     /// The encoding of type entries, and the offset from `actions` at which they end.
-    pub(super) types: Option<(Encoding, usize)>,
+    pub(crate) types: Option<(Encoding, usize)>,
 }
 
 /// How much of each sub-table some actions use.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Extent {
-    pub(super) action_bytes: usize,
-    pub(super) types: usize,
-    pub(super) specification_bytes: usize,
+pub(crate) struct Extent {
+    pub(crate) action_bytes: usize,
+    pub(crate) types: usize,
+    pub(crate) specification_bytes: usize,
 }
 
 impl ExceptionTable {
@@ -126,7 +126,7 @@ fn starts_sibling(file: &Elf, frame: &Frame, records: &Cursor, handlers: &Handle
 }
 
 /// Returns the base of landing pads, the call-site records with their encoding, and the rest.
-pub(super) fn read_header<'data>(
+fn read_header<'data>(
     file: &Elf<'data>,
     frame: &Frame,
 ) -> Result<(u64, DwEhPe, Cursor<'data>, Handlers<'data>), Unreadable> {
@@ -169,6 +169,10 @@ pub(super) fn read_header<'data>(
 }
 
 impl<'data> Handlers<'data> {
+    pub(crate) fn read(file: &Elf<'data>, frame: &Frame) -> Result<Self, Unreadable> {
+        read_header(file, frame).map(|(.., handlers)| handlers)
+    }
+
     fn at(&self, offset: usize) -> Result<Cursor<'data>, Unreadable> {
         let mut cursor = self.actions;
         cursor.take(offset as u64)?;
@@ -176,12 +180,12 @@ impl<'data> Handlers<'data> {
     }
 
     /// The exception specifications, which follow the type entries.
-    pub(super) fn specifications(&self) -> Result<Cursor<'data>, Unreadable> {
+    pub(crate) fn specifications(&self) -> Result<Cursor<'data>, Unreadable> {
         self.at(self.types.ok_or(Unreadable)?.1)
     }
 
     /// Type entries count backwards from their end, from 1.
-    pub(super) fn type_entry(&self, index: usize) -> Result<u64, Unreadable> {
+    pub(crate) fn type_entry(&self, index: usize) -> Result<u64, Unreadable> {
         let (encoding, end) = self.types.ok_or(Unreadable)?;
         let offset = index
             .checked_mul(encoding.width)
@@ -189,7 +193,7 @@ impl<'data> Handlers<'data> {
         self.at(offset.ok_or(Unreadable)?)?.pointer(encoding.raw)
     }
 
-    pub(super) fn extent(&self, call_sites: &[CallSite]) -> Result<Extent, Unreadable> {
+    pub(crate) fn extent(&self, call_sites: &[CallSite]) -> Result<Extent, Unreadable> {
         let mut extent = Extent::default();
         for run in call_sites
             .chunk_by(|a, b| a.action == b.action)

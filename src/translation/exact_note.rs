@@ -1,15 +1,12 @@
 //! `.note.relace_map`: the input's addresses of functions and of every stretch of new code.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use relace_linker::AddressMap;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::describe::Described;
-use super::{Origin, Source, Stretch, Translation};
-use crate::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
+use super::{Described, Origin, Source, Stretch, Translation};
+use crate::encoding::{Cursor, Unreadable, encode_note, push_signed, push_unsigned};
 use crate::input::{ADDRESS_LIMIT, Input, Section, notes};
-use crate::metadata::note::encode_note;
-use crate::plan::Plan;
+use crate::ir::FunctionId;
 
 const OWNER: &[u8] = b"Relace";
 /// The note's type is the version of its format.
@@ -24,7 +21,7 @@ pub(super) fn tag(name: &[u8]) -> u16 {
 }
 
 /// Appends the stretches of one function, each as differences from the end of the one before.
-pub(super) fn encode(function: &Described, bytes: &mut Vec<u8>) {
+pub(crate) fn encode(function: &Described, bytes: &mut Vec<u8>) {
     let count: usize = function.fragments.iter().map(Vec::len).sum();
     push_unsigned(bytes, count as u64);
     let (mut output, mut input) = (0u64, 0u64);
@@ -39,25 +36,24 @@ pub(super) fn encode(function: &Described, bytes: &mut Vec<u8>) {
     }
 }
 
-/// `stretches` come from [`encode`].
-pub(super) fn write(
+/// `new_entry` is asked where a function moved to. `stretches` come from [`encode`].
+pub(crate) fn write(
     input: &Input,
-    plan: &Plan,
-    map: &AddressMap,
+    new_entry: impl Fn(FunctionId) -> Option<u64>,
     stretches: &[Vec<u8>],
 ) -> Result<Vec<u8>> {
-    let is_listed = |&id: &_| plan.fate(id).is_moved() || input.functions[id].symbol().is_none();
+    let is_listed = |&id: &_| new_entry(id).is_some() || input.functions[id].symbol().is_none();
     let listed: Vec<_> = input.functions.ids().filter(is_listed).collect();
     let mut bytes = vec![u8::from(!input.symbols.symbols.is_empty())];
     push_unsigned(&mut bytes, listed.len() as u64);
     let mut end = 0;
     for id in listed {
         let function = &input.functions[id];
-        let entry = map.output(function.address);
+
         for number in [
             function.address - end,
             function.size.into(),
-            entry.filter(|_| plan.fate(id).is_moved()).unwrap_or(0),
+            new_entry(id).unwrap_or(0),
             function.symbol().map_or(0, |_| tag(&input.name(id)).into()),
         ] {
             push_unsigned(&mut bytes, number);

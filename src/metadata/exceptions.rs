@@ -4,59 +4,14 @@ use anyhow::{Context, Result};
 use gimli::leb128::write::Leb128;
 use relace_linker::{AddressMap, Batch};
 
-use super::read::{CallSite, Extent, Handlers, read_header};
-use crate::emit::Span;
 use crate::encoding::{push_unsigned, unless_null};
-use crate::input::{Elf, Frame};
-
-/// Appends the call sites of a fragment of `size` bytes. Their starts count from the fragment's.
-pub(crate) fn translate_call_sites(
-    old: &[CallSite],
-    spans: &[Span],
-    size: u32,
-    new: &mut Vec<CallSite>,
-) {
-    let first = new.len();
-    for (index, span) in spans.iter().enumerate() {
-        let span_end = spans.get(index + 1).map_or(size, |next| next.offset);
-        // Code that was not copied throws as the instruction that it stands for would.
-        let input_end = span.input + u64::from(span.copied.max(1));
-        let overlapping =
-            &old[old.partition_point(|site| site.start + u64::from(site.length) <= span.input)..];
-        for site in overlapping.iter().take_while(|site| site.start < input_end) {
-            let start = span.offset + site.start.saturating_sub(span.input) as u32;
-            let site_end = site.start + u64::from(site.length);
-            let end = if site_end >= input_end {
-                span_end
-            } else {
-                span.offset + (site_end - span.input) as u32
-            };
-            match new[first..].last_mut() {
-                Some(last)
-                    if (
-                        last.start + u64::from(last.length),
-                        last.landing_pad,
-                        last.action,
-                    ) == (start.into(), site.landing_pad, site.action) =>
-                {
-                    last.length += end - start;
-                }
-                _ if end > start => new.push(CallSite {
-                    start: start.into(),
-                    length: end - start,
-                    ..*site
-                }),
-                _ => {}
-            }
-        }
-    }
-}
+use crate::input::{CallSite, Elf, Extent, Frame, Handlers};
 
 /// Fills the open block with the table of the fragment at `address`.
 ///
 /// Landing pads always count from the fragment's start, and may lie before it: some personality
 /// routines ignore or misread an explicit base, but all of them add a signed offset correctly.
-pub(crate) fn write_table(
+pub(super) fn write_table(
     file: &Elf,
     frame: &Frame,
     address: u64,
@@ -64,7 +19,7 @@ pub(crate) fn write_table(
     map: &AddressMap,
     batch: &mut Batch,
 ) -> Result<()> {
-    let (.., handlers) = read_header(file, frame)?;
+    let handlers = Handlers::read(file, frame)?;
     let extent = handlers.extent(call_sites)?;
     let pad_offset = |site: &CallSite| match site.landing_pad {
         0 => Some(0),

@@ -14,8 +14,6 @@ use rayon::prelude::*;
 use regex::bytes::RegexSetBuilder;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::text;
-
 /// A defined symbol that is not a file, section or TLS symbol.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct NamedSymbol<'a> {
@@ -105,11 +103,11 @@ impl<'a> Names<'a> {
         self.symbol(profile_name).map(|symbol| symbol.address)
     }
 
-    pub(super) fn symbols(&self) -> &[NamedSymbol<'a>] {
+    pub(crate) fn symbols(&self) -> &[NamedSymbol<'a>] {
         &self.symbols
     }
 
-    pub(super) fn symbol(&self, profile_name: &[u8]) -> Option<&NamedSymbol<'a>> {
+    pub(crate) fn symbol(&self, profile_name: &[u8]) -> Option<&NamedSymbol<'a>> {
         self.local(profile_name)
             .or_else(|| self.named(profile_name, false).first())
             .map(|key| &self.symbols[key.index()])
@@ -118,7 +116,8 @@ impl<'a> Names<'a> {
     fn local(&self, profile_name: &[u8]) -> Option<&Key> {
         let slash = memchr::memrchr(b'/', profile_name)?;
         let stem = &profile_name[..slash];
-        let rank = text::number(&profile_name[slash + 1..], 10)?.checked_sub(1)? as usize;
+        let number = str::from_utf8(&profile_name[slash + 1..]).ok()?;
+        let rank = number.parse::<usize>().ok()?.checked_sub(1)?;
         self.named(stem, true).get(rank).or_else(|| {
             // Both the name and the file may hold slashes of their own.
             memchr::memchr_iter(b'/', stem).take(8).find_map(|slash| {
@@ -163,13 +162,13 @@ impl<'a> Names<'a> {
     }
 
     /// The index of the symbol that [`Self::location`] names.
-    pub(super) fn holder(&self, address: u64) -> Option<usize> {
+    pub(crate) fn holder(&self, address: u64) -> Option<usize> {
         let spans = self.spans.get_or_init(|| spans(&self.symbols));
         let span = spans[..spans.partition_point(|span| span.start <= address)].last()?;
         (address < span.end).then_some(span.index)
     }
 
-    pub(super) fn profile_name(&self, index: usize) -> Cow<'a, [u8]> {
+    pub(crate) fn profile_name(&self, index: usize) -> Cow<'a, [u8]> {
         let symbol = &self.symbols[index];
         if !symbol.local {
             return Cow::Borrowed(symbol.name);

@@ -5,9 +5,8 @@ use hashbrown::HashSet;
 
 use super::exact_note::tag;
 use super::{Source, Translation};
-use crate::input::{Symbol, SymbolFacts, SymbolTable, made_up_name};
-use crate::metadata::symbols::{FRAGMENT_MARK, OLD_BODY_SUFFIX};
-use crate::profile::{NamedSymbol, Names};
+use crate::input::part_names::{OLD_BODY_SUFFIX, is_fragment};
+use crate::input::{NamedSymbol, Names, Symbol, SymbolFacts, SymbolTable, made_up_name};
 
 impl Translation {
     /// Fails if the output lost the symbols that a profile of the input is written in.
@@ -69,11 +68,4 @@ impl Translation {
             _ => Names::new(symbols),
         }
     }
-}
-
-/// Whether `name` is one that a rewrite gives to a further fragment, such as `f.cold.0`.
-fn is_fragment(name: &[u8]) -> bool {
-    let digits = name.iter().rev().take_while(|it| it.is_ascii_digit());
-    let stem = &name[..name.len() - digits.count()];
-    stem.ends_with(FRAGMENT_MARK.as_bytes()) || name.ends_with(b".warm")
 }

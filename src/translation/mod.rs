@@ -2,17 +2,19 @@
 //!
 //! BOLT's note knows only offsets in functions, so Relace's own exact one stands beside it.
 
-mod bolt_note;
-mod describe;
-mod exact_note;
+pub(crate) mod bolt_note;
+pub(crate) mod exact_note;
+pub(crate) mod saved_map;
 mod symbols;
+mod translator;
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 use relace_linker::Run;
 
-pub(crate) use self::describe::write_notes;
+pub use self::translator::{Place, Translator};
 use crate::input::Elf;
+use crate::ir::Decoded;
 use crate::x86::LONGEST_INSTRUCTION;
 
 pub(crate) const BOLT_SECTION: &str = ".note.bolt_bat";
@@ -35,6 +37,15 @@ impl Stretch {
         let is_copied = distance < self.copied.into();
         self.input + if is_copied { distance } else { 0 }
     }
+}
+
+/// A function that has fragments of its own.
+pub(crate) struct Described<'a> {
+    pub(crate) code: Decoded<'a>,
+    /// Where its blocks start in the input. Sorted.
+    pub(crate) blocks: Vec<u64>,
+    /// The stretches of each fragment, which cover it. The first fragment holds the entry.
+    pub(crate) fragments: Vec<Vec<Stretch>>,
 }
 
 /// A function of the input that moved, or that has no symbol.

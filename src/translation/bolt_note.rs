@@ -4,12 +4,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use hashbrown::HashMap;
 use object::elf::SHT_SYMTAB;
 
-use super::describe::Described;
-use super::{Origin, Source, Stretch, Translation};
-use crate::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
+use super::{Described, Origin, Source, Stretch, Translation};
+use crate::encoding::{Cursor, Unreadable, encode_note, push_signed, push_unsigned};
 use crate::input::{ADDRESS_LIMIT, Elf, Section, SymbolFacts, SymbolTable, notes};
 use crate::ir::SiteKind;
-use crate::metadata::note::encode_note;
 
 const OWNER: &[u8] = b"BOLT";
 const KIND: u32 = 1;
@@ -25,7 +23,7 @@ struct Entry {
 }
 
 /// One fragment, encoded but for what depends on its place in the table.
-pub(super) struct Record {
+pub(crate) struct Record {
     address: u64,
     /// The first fragment of its function.
     owner: u64,
@@ -34,7 +32,7 @@ pub(super) struct Record {
 }
 
 /// Appends a record for each fragment of `function`.
-pub(super) fn encode(function: &Described, records: &mut Vec<Record>) {
+pub(crate) fn encode(function: &Described, records: &mut Vec<Record>) {
     let mut owner = None;
     for stretches in &function.fragments {
         let Some(address) = stretches.first().map(|it| it.output) else {
@@ -115,7 +113,7 @@ fn entries(function: &Described, stretches: &[Stretch]) -> Vec<Entry> {
     entries
 }
 
-pub(super) fn write(mut records: Vec<Record>) -> Result<Vec<u8>> {
+pub(crate) fn write(mut records: Vec<Record>) -> Result<Vec<u8>> {
     records.sort_unstable_by_key(|it| (it.address != it.owner, it.address));
     let (hot, cold) = records.split_at(records.partition_point(|it| it.address == it.owner));
     let mut bytes = Vec::new();

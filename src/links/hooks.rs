@@ -2,13 +2,12 @@
 
 use relace_linker::{Label, LinkError, LinkGraph, Linker, Names};
 
-use super::Link;
-use crate::Options;
 use crate::emit::Code;
 use crate::input::Input;
+use crate::{Link, Options};
 
 /// The linker for one link of a rewrite.
-pub(crate) fn linker<'a>(
+pub(super) fn linker<'a>(
     link: Link,
     input: &'a Input,
     code: &'a Code,

@@ -1,7 +1,5 @@
 //! The passes that can be turned on and off.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 
 /// An optimisation beyond ordering and splitting. See [`Options::passes`](crate::Options::passes).
@@ -85,27 +83,5 @@ impl Pass {
     /// Whether it comes with the ext-TSP layout: only what measures as a gain does.
     pub(crate) fn is_default(self) -> bool {
         matches!(self, Self::ConditionalTailCalls | Self::ThreadJumps)
-    }
-}
-
-/// How many changes each pass has made.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Changes([u64; Pass::ALL.len()]);
-
-impl Changes {
-    pub(crate) fn note(&mut self, pass: Pass, count: u64) {
-        self.0[pass as usize] += count;
-    }
-
-    pub(crate) fn add(&mut self, other: &Self) {
-        for &pass in Pass::ALL {
-            self.note(pass, other.0[pass as usize]);
-        }
-    }
-
-    /// Those passes that made any.
-    pub(crate) fn by_pass(&self) -> BTreeMap<Pass, u64> {
-        let counts = Pass::ALL.iter().map(|&pass| (pass, self.0[pass as usize]));
-        counts.filter(|&(_, count)| count > 0).collect()
     }
 }

@@ -8,8 +8,10 @@ use serde::Serialize;
 
 use crate::analysis::Survey;
 use crate::emit::Code;
+use crate::passes::Temperature;
 use crate::plan::Plan;
 use crate::profile::{Heat, sum_by_function, weigh};
+use crate::reuse::Reuse;
 
 const LINE_SIZE: u64 = 64;
 /// Sections of code that are nearer than this are drawn as one.
@@ -17,7 +19,7 @@ const LEAST_GAP: u64 = 64 << 10;
 
 /// A stretch of the address space that holds code.
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Region {
+pub(crate) struct Region {
     name: &'static str,
     start: u64,
     end: u64,
@@ -25,32 +27,32 @@ pub(super) struct Region {
 
 /// A cache line that ran.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Line {
+pub(crate) struct Line {
     /// Its address, in lines.
-    pub(super) number: u64,
-    pub(super) instructions: f64,
+    pub(crate) number: u64,
+    pub(crate) instructions: f64,
     /// The index of the function that executed the most in it.
-    pub(super) function: u32,
+    pub(crate) function: u32,
 }
 
 /// One file.
 #[derive(Clone, Debug)]
-pub(super) struct Side {
-    pub(super) regions: Vec<Region>,
+pub(crate) struct Side {
+    pub(crate) regions: Vec<Region>,
     /// By address.
-    pub(super) lines: Vec<Line>,
+    pub(crate) lines: Vec<Line>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct HeatMap {
     /// The input, and the output.
-    pub(super) sides: [Side; 2],
+    pub(crate) sides: [Side; 2],
     /// The instructions that each function executed.
-    pub(super) instructions: Vec<u64>,
+    pub(crate) instructions: Vec<u64>,
     /// The bytes of the input's blocks that ran.
-    pub(super) bytes_run: u64,
+    pub(crate) bytes_run: u64,
     /// Whether the counts were inferred from plain samples, and so have no unit.
-    pub(super) is_inferred: bool,
+    pub(crate) is_inferred: bool,
 }
 
 impl HeatMap {
@@ -60,6 +62,7 @@ impl HeatMap {
         plan: &Plan,
         heat: &Heat,
         code: &Code,
+        reuse: &Reuse,
         map: &AddressMap,
         graph: &LinkGraph,
     ) -> Self {
@@ -78,7 +81,7 @@ impl HeatMap {
             sum_lines(shares.collect())
         });
         let old = |name| old_regions(&survey.input.functions.code, name);
-        let mut regions = old(match code.reuse.has_new_code() {
+        let mut regions = old(match reuse.has_new_code() {
             true => "Old code, and new code in its room",
             false => "Old code",
         });
@@ -148,7 +151,7 @@ fn new_region(code: &Code, graph: &LinkGraph, old_end: u64, is_cold: bool) -> Op
         let fragments = group
             .fragments
             .iter()
-            .filter(move |it| (it.temperature == crate::passes::Temperature::Cold) == is_cold);
+            .filter(move |it| (it.temperature == Temperature::Cold) == is_cold);
         fragments.map(|fragment| group.range(fragment, graph))
     });
     let all = ranges

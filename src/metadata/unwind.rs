@@ -8,10 +8,11 @@ use relace_linker::{
 };
 use smallvec::SmallVec;
 
-use crate::emit::{Code, Group};
+use super::exceptions;
+use crate::emit::{Code, Group, OwnFrame};
 use crate::encoding::unless_null;
 use crate::input::{Common, Frames, Input};
-use crate::metadata::exceptions;
+use crate::reuse::Reuse;
 
 /// Entries per parallel task.
 const TASK_SIZE: usize = 8192;
@@ -21,14 +22,6 @@ struct UnwindSections {
     header: SectionId,
     frames: SectionId,
     exception_tables: SectionId,
-}
-
-/// The unwind rules of a routine of our own.
-pub(crate) struct OwnFrame {
-    pub(crate) block: BlockId,
-    /// A whole common entry, which uses 32-bit relative pointers.
-    pub(crate) common: &'static [u8],
-    pub(crate) program: Vec<u8>,
 }
 
 /// What one entry says.
@@ -48,10 +41,13 @@ struct Entries<'data> {
 }
 
 /// Describes the new code, and again the old code that survives: debuggers read only
-/// the one section that is named `.eh_frame`.
+/// the one section that is named `.eh_frame`. `finished` are whole records, a block each.
 pub(crate) fn write_tables<'data>(
     input: &Input,
     code: &Code,
+    reuse: &Reuse,
+    own_frames: &[&OwnFrame],
+    finished: &[BlockId],
     map: &AddressMap,
     graph: &mut LinkGraph<'data>,
 ) -> Result<()> {
@@ -67,7 +63,7 @@ pub(crate) fn write_tables<'data>(
     let mut all: Vec<Entries> = (frames.entries.par_chunks(TASK_SIZE))
         .map(|old| {
             let descriptions = old.iter().filter_map(|frame| {
-                let size = code.reuse.surviving(frame.address..frame.end()) as u32;
+                let size = reuse.surviving(frame.address..frame.end()) as u32;
                 (size > 0).then(|| Description {
                     common: frame.common,
                     address: frame.address,
@@ -88,8 +84,7 @@ pub(crate) fn write_tables<'data>(
         .map(|group| describe(input, group, map, placed, sections))
         .collect();
     all.extend(new?);
-    let recorder = code.runtime.as_ref().map(|runtime| &runtime.recorder);
-    for frame in recorder.into_iter().chain(&code.graft.own_frames) {
+    for frame in own_frames {
         all.push(describe_own(frame, graph, sections.frames)?);
     }
 
@@ -103,7 +98,7 @@ pub(crate) fn write_tables<'data>(
                 .map(|&(address, offset)| (address, block, offset)),
         );
     }
-    index.extend(adopt(&code.graft.frames, sections.frames, graph)?);
+    index.extend(adopt(finished, sections.frames, graph)?);
     let mut batch = Batch::default();
     // The terminator.
     batch.zero_block(sections.frames, 4, 4);

@@ -66,7 +66,7 @@ pub(super) struct Stretch {
     pub(super) kind: Kind,
 }
 
-pub(crate) struct Translation<'a> {
+pub(crate) struct CodeMap<'a> {
     input: &'a Input<'a>,
     plan: &'a Plan<'a>,
     map: &'a AddressMap,
@@ -76,7 +76,7 @@ pub(crate) struct Translation<'a> {
     moved: Vec<(Range<u64>, bool)>,
 }
 
-impl<'a> Translation<'a> {
+impl<'a> CodeMap<'a> {
     /// `fragments` are the output ranges of all new code.
     pub(crate) fn new(
         input: &'a Input,

@@ -2,15 +2,15 @@
 
 use gimli::DwCfa;
 
+use super::{Frame, Frames};
 use crate::encoding::{Cursor, Unreadable};
-use crate::input::{Frame, Frames};
 
 /// The general registers, the return address, and the vector registers that `ms_abi` saves.
-pub(super) const COLUMNS: usize = 33;
+const COLUMNS: usize = 33;
 
 /// How to find the canonical frame address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FrameAddress {
+pub(crate) enum FrameAddress {
     Register {
         register: u8,
         offset: i64,
@@ -21,7 +21,7 @@ pub(super) enum FrameAddress {
 
 /// How to recover one register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Rule {
+pub(crate) enum Rule {
     /// Not saved: it still holds the caller's value.
     Unchanged,
     /// Saved at this multiple of the data alignment from the frame address.
@@ -31,25 +31,25 @@ pub(super) enum Rule {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct State {
-    pub(super) frame_address: FrameAddress,
+pub(crate) struct State {
+    pub(crate) frame_address: FrameAddress,
     /// An index into [`Rules::registers`].
-    pub(super) registers: u32,
+    pub(crate) registers: u32,
     /// Bytes of pushed arguments, which the unwinder drops on the way to a landing pad.
-    pub(super) arguments_size: u32,
+    pub(crate) arguments_size: u32,
 }
 
 /// The unwind rules of one function. A worker keeps one and refills it.
 #[derive(Default)]
 pub(crate) struct Rules<'data> {
     /// Each state with the address from which it holds, ascending.
-    pub(super) rows: Vec<(u64, State)>,
-    pub(super) registers: Vec<[Rule; COLUMNS]>,
+    pub(crate) rows: Vec<(u64, State)>,
+    pub(crate) registers: Vec<[Rule; COLUMNS]>,
     /// Whole instructions for the rare rules, which are copied rather than understood.
-    pub(super) spellings: Vec<&'data [u8]>,
-    pub(super) data_alignment: i64,
+    pub(crate) spellings: Vec<&'data [u8]>,
+    pub(crate) data_alignment: i64,
     /// What the common entry sets up.
-    pub(super) initial: Option<State>,
+    pub(crate) initial: Option<State>,
     remembered: Vec<State>,
     /// The last register set belongs to no row yet, so it can change in place.
     registers_are_fresh: bool,
@@ -116,7 +116,7 @@ impl<'data> Rules<'data> {
     }
 
     /// The index of the row that holds at `address`.
-    pub(super) fn row_at(&self, address: u64) -> usize {
+    pub(crate) fn row_at(&self, address: u64) -> usize {
         self.rows
             .partition_point(|row| row.0 <= address)
             .saturating_sub(1)

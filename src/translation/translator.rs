@@ -10,11 +10,10 @@ use hashbrown::HashMap;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::saved_map::SavedMap;
+use super::{Stretch, Translation};
 use crate::Error;
-use crate::input::{ADDRESS_LIMIT, Elf, Input, MappedFile, SymbolTable};
-use crate::metadata::saved_map::SavedMap;
-use crate::metadata::translation::{Stretch, Translation};
-use crate::profile::Names;
+use crate::input::{ADDRESS_LIMIT, Elf, Input, MappedFile, Names, SymbolTable};
 
 /// One place in the input, and where it is in the output.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,0 +1,35 @@
+//! Why a function cannot move.
+
+use serde::Serialize;
+
+/// Why a function keeps its address and bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message describes its variant")]
+pub enum PinReason {
+    #[error("skipped on request")]
+    Skipped,
+    #[error("in an excluded address range")]
+    Excluded,
+    #[error("belongs to a runtime that keeps its own tables of code addresses")]
+    ForeignRuntime,
+    #[error("runs into bytes that do not decode")]
+    Undecodable,
+    #[error("a branch lands inside an instruction")]
+    OverlappingInstructions,
+    #[error("calls into its own body, so it may use the return address")]
+    InnerCall,
+    #[error("something depends on the address of one of its instructions")]
+    InstructionAddressUsed,
+    #[error("the loader or the program writes to its code")]
+    ModifiedCode,
+    #[error("returns from a signal handler")]
+    SignalFrame,
+    #[error("its unwind rules cannot be carried over")]
+    UnwindRules,
+    #[error("its exception table cannot be read")]
+    ExceptionTable,
+    #[error("grows a split stack")]
+    SplitStack,
+}

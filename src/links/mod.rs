@@ -1,0 +1,143 @@
+//! The links of a rewrite: of the code, of the tables, and of the whole file.
+
+mod additions;
+mod hooks;
+
+use anyhow::Result;
+use relace_linker::{AddressMap, LinkGraph, Sequential};
+
+pub(crate) use self::additions::{Additions, Graft};
+use crate::analysis::Survey;
+use crate::emit::{self, Code, NewBody};
+use crate::input::Input;
+use crate::metadata::symbols::SymbolWriter;
+use crate::metadata::{probes, unknown_tables, unwind, way_back};
+use crate::output::{self, Layout, OutputFile};
+use crate::plan::Plan;
+use crate::progress::Phase;
+use crate::x86::PAGE_SIZE;
+use crate::{Link, Options, SplitStrategy};
+
+/// Where the first link put the code.
+pub(crate) struct Placed {
+    pub(crate) map: AddressMap,
+    /// By function.
+    pub(crate) bodies: Vec<NewBody>,
+}
+
+/// The first link: it relaxes and places the new code, and resolves the address map.
+pub(crate) fn link_code(
+    input: &Input,
+    plan: &Plan,
+    code: &Code,
+    options: &Options,
+    graph: &mut LinkGraph,
+) -> Result<Placed> {
+    output::check_reach(input, output::first_free_page(&input.file))?;
+    hooks::linker(Link::Code, input, code, options).lay_out(
+        graph,
+        &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),
+    )?;
+    let ends = graph
+        .sections()
+        .filter_map(|it| Some(graph.section_range(it)?.end));
+    output::check_reach(input, ends.max().unwrap_or_default())?;
+    Ok(Placed {
+        map: AddressMap::parse(&graph.read_section(code.sections.address_map)?)?,
+        bodies: code.new_bodies(input.functions.len(), plan, graph),
+    })
+}
+
+/// The second link: everything that names code is built from the map, and joins the same graph.
+pub(crate) fn link_tables<'data>(
+    survey: &Survey<'data>,
+    plan: &Plan,
+    code: &Code,
+    Placed { map, bodies }: &Placed,
+    additions: &Additions,
+    options: &Options,
+    graph: &mut LinkGraph<'data>,
+) -> Result<Layout<'data>> {
+    let input = survey.input;
+    let Additions {
+        reuse,
+        start_up,
+        graft,
+    } = additions;
+    let mut own_frames = Vec::from_iter(&graft.own_frames);
+    if let Some(start_up) = start_up {
+        start_up.add_data(input, plan, code, map, graph);
+        own_frames.extend(start_up.frame());
+    }
+    unwind::write_tables(input, code, reuse, &own_frames, &graft.frames, map, graph)?;
+    let linker = |link| hooks::linker(link, input, code, options);
+    let mut layout = Layout::decide(
+        &input.file,
+        survey.lowest_reference,
+        reuse,
+        linker(Link::Tables),
+        &graft.extensions,
+        graph,
+    )?;
+    output::check_reach(input, layout.end())?;
+
+    let writer = SymbolWriter {
+        is_three_way: options.split == Some(SplitStrategy::HotWarmCold),
+        input,
+        plan,
+        map,
+        bodies,
+        labels: &graft.labels,
+        reuse,
+        placing: layout.placing(),
+    };
+    let mut patches = emit::patches(survey, plan, map)?;
+    let reused = reuse.new_code(graph);
+    patches.extend(reuse.traps(&reused));
+    patches.extend(writer.dynamic_patches());
+    let symbols = writer.tables(code, graph)?;
+    layout.entry = plan.pointer_value(layout.entry, map);
+    if let Some(start_up) = start_up {
+        start_up.install(graph, &mut layout.entry, &mut patches);
+    }
+    if !graft.patches.is_empty() {
+        patches.retain(|patch| graft.patches.iter().all(|it| it.place != patch.place));
+        patches.extend(&graft.patches);
+    }
+    for (section, content) in probes::sections(survey, plan, map, &patches)? {
+        layout.supply(section, vec![content]);
+    }
+    if options.address_translation {
+        for (name, note) in way_back::write_notes(survey, plan, code, map, graph)? {
+            let section = output::unloaded(name.as_bytes(), object::elf::SHT_NOTE, 4);
+            layout.supply(section, vec![note.into()]);
+        }
+    }
+
+    layout.add_input(&input.file, patches, reused, linker(Link::Image), graph)?;
+    layout.add_unloaded(symbols, options)?;
+    Ok(layout)
+}
+
+/// Names the input's sections that describe the old code, whether they are dropped or kept.
+pub(crate) fn warnings(input: &Input, plan: &Plan, layout: &Layout) -> Vec<String> {
+    let mut warnings = layout.warnings(&input.file);
+    warnings.extend(unknown_tables::warnings(input, plan, |it| {
+        layout.keeps_unchanged(it)
+    }));
+    warnings
+}
+
+/// The end of the last link: it applies the fixups as the file is written.
+pub(crate) fn write(
+    input: &Input,
+    code: &Code,
+    layout: Layout,
+    options: &Options,
+    graph: &mut LinkGraph,
+    output: &OutputFile,
+    phase: &Phase,
+) -> Result<()> {
+    let linker = hooks::linker(Link::Image, input, code, options);
+    layout.write(&input.file, linker, graph, output, phase)
+}
