@@ -239,10 +239,7 @@ fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
 #[test]
 fn what_a_batch_cannot_do_is_said_in_its_own_terms() -> Result<()> {
     with_tree(|desk| {
-        shell(
-            desk,
-            "objcopy -g --add-gnu-debuglink=tree/lib/app.debug app tree/stripped",
-        )?;
+        desk.shell("objcopy -g --add-gnu-debuglink=tree/lib/app.debug app tree/stripped")?;
         let said = messages(&mut desk.command("relace batch tree -o out -lite=0 -dyno-stats"))?;
         assert!(
             said.contains("stripped: its separate debug file no longer fits")

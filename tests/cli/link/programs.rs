@@ -202,7 +202,7 @@ fn the_ends_of_sections_have_their_usual_names() -> Result<()> {
                    __preinit_array_end - __preinit_array_start);
             return 42;
         }"#;
-    at_desk(&["ld.lld"], |desk| {
+    at_empty_desk(&["ld.lld"], |desk| {
         for model in ["-fPIE", "-fPIC"] {
             compile(desk, "main.c", source, model)?;
             assert_eq!(runs_as_if_linked(desk, "main.o", "")?, "1 1 1 2 0\n");
