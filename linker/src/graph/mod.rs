@@ -267,14 +267,9 @@ impl<'data> LinkGraph<'data> {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn records_stay_small() {
-        assert_eq!(size_of::<crate::edge::PackedEdge>(), 16);
-        assert_eq!(size_of::<Block>() + size_of_val(&NO_ADDRESS), 32);
-        assert_eq!(size_of::<Symbol>(), 12);
-    }
-}
+// A large link has millions of each.
+const _: () = {
+    assert!(size_of::<crate::edge::PackedEdge>() == 16);
+    assert!(size_of::<Block>() + size_of_val(&NO_ADDRESS) == 32);
+    assert!(size_of::<Symbol>() == 12);
+};

@@ -3,7 +3,9 @@
 mod address_map;
 mod edges;
 mod editing;
+mod files;
 mod layout;
+mod names;
 mod relaxation;
 mod stages;
 mod support;
