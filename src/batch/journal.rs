@@ -40,6 +40,25 @@ pub(super) struct Made {
     pub(super) content: Option<u64>,
     pub(super) output: Stamp,
     pub(super) report: BatchFile,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) companions: Vec<Companion>,
+}
+
+/// A file or folder that a rewrite made beside its output, and that the input does not have.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Companion(String);
+
+impl Companion {
+    pub(super) fn new(name: &Path) -> Self {
+        Self(encode(name))
+    }
+}
+
+impl Made {
+    /// A folder comes after its files.
+    pub(super) fn companions(&self) -> impl Iterator<Item = PathBuf> {
+        self.companions.iter().filter_map(|it| decode(&it.0))
+    }
 }
 
 /// Changes whenever a file does.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use hashbrown::HashSet;
 
-use super::journal::Journal;
+use super::journal::{Journal, Made};
 use super::mirror;
 use super::report::{BatchAction, BatchFile};
 use super::tree::Tree;
@@ -33,6 +33,13 @@ pub(super) fn prepare(
     let present: HashSet<&PathBuf> = tree.paths().collect();
     let gone = (journal.earlier.keys()).filter(|name| !present.contains(name));
     let mut gone: Vec<PathBuf> = gone.cloned().collect();
+    let made = gone
+        .iter()
+        .filter_map(|name| journal.earlier[name].as_ref());
+    let companions = made.flat_map(Made::companions);
+    gone.extend(Vec::from_iter(
+        companions.filter(|name| !present.contains(name)),
+    ));
     gone.sort();
     let (mut files, mut kept) = (Vec::new(), Vec::new());
     for name in gone.iter().rev() {

@@ -9,12 +9,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::journal::{Journal, Made, Stamp};
+use super::journal::{Companion, Journal, Made, Stamp};
 use super::mirror;
 use super::report::{BatchAction, BatchFile};
 use super::tree::Entry;
 use crate::input::MappedFile;
-use crate::metadata::dwarf::DEBUG_FILE_UNNAMED;
+use crate::metadata::dwarf::{DEBUG_FILE_UNNAMED, split_folder};
 use crate::output::PRIVILEGES_DROPPED;
 use crate::{Options, rewrite};
 
@@ -34,6 +34,12 @@ pub(super) struct Site<'a> {
     pub(super) journal: &'a Journal,
     pub(super) threads: usize,
     pub(super) dry_run: bool,
+}
+
+impl Site<'_> {
+    fn has_input(&self, name: &Path) -> bool {
+        self.input.join(name).symlink_metadata().is_ok()
+    }
 }
 
 pub(super) struct Task<'tree> {
@@ -114,7 +120,36 @@ impl<'tree> Task<'tree> {
     fn earlier<'a>(&self, recipe: u64, site: Site<'a>) -> Option<&'a Made> {
         let made = site.journal.earlier.get(self.name())?.as_ref()?;
         let output = fs::symlink_metadata(site.output.join(self.name())).ok()?;
-        (made.recipe == recipe && made.output == Stamp::of_output(&output)).then_some(made)
+        let is_intact = made.output == Stamp::of_output(&output)
+            && made.companions().all(|it| site.output.join(it).exists());
+        (made.recipe == recipe && is_intact).then_some(made)
+    }
+
+    /// The updated `.dwo` files that lie beside the output, and then their folder.
+    fn companions(&self, site: Site) -> Vec<Companion> {
+        let folder = split_folder(&site.input.join(self.name()), self.name());
+        let Ok(entries) = fs::read_dir(site.output.join(&folder)) else {
+            return Vec::new();
+        };
+        let files = entries.flatten().map(|it| folder.join(it.file_name()));
+        let files = files.filter(|name| name.extension().is_some_and(|it| it == "dwo"));
+        let all = files.chain([folder.clone()]);
+        all.filter(|name| !site.has_input(name))
+            .map(|name| Companion::new(&name))
+            .collect()
+    }
+
+    /// Removes what came with the output that is about to be replaced.
+    fn remove_companions(&self, site: Site) -> Result<()> {
+        let made = site.journal.earlier.get(self.name()).into_iter().flatten();
+        for name in made
+            .flat_map(Made::companions)
+            .filter(|it| !site.has_input(it))
+        {
+            mirror::remove(site.output, &name, false)
+                .with_context(|| format!("cannot remove {}", name.display()))?;
+        }
+        Ok(())
     }
 
     fn copy(&self, site: Site) -> Result<BatchFile> {
@@ -126,6 +161,7 @@ impl<'tree> Task<'tree> {
             return Ok(BatchFile::default());
         }
         let [source, path] = self.paths(site);
+        self.remove_companions(site)?;
         mirror::copy(&source, &path, &self.entry.metadata)?;
         self.finish(BatchFile::default(), COPYING, None, site)
     }
@@ -171,6 +207,7 @@ impl<'tree> Task<'tree> {
             list_functions: false,
             ..options.clone()
         };
+        self.remove_companions(site)?;
         mirror::make_way(&path).with_context(|| format!("cannot replace {}", path.display()))?;
         // The copy stays if the binary turns out to have no use for the package.
         package.map(|package| package.copy(site)).transpose()?;
@@ -229,6 +266,10 @@ impl<'tree> Task<'tree> {
             content,
             output: Stamp::of_output(&output),
             report: report.clone(),
+            companions: match self.package_name() {
+                Some(_) if recipe != COPYING => self.companions(site),
+                _ => Vec::new(),
+            },
         };
         site.journal.record(self.name(), made)?;
         Ok(report)

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use clap::error::ContextKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Command};
 
 use super::bolt_flags::{self, Flag};
@@ -37,7 +37,7 @@ pub(super) fn read(
         .into_iter()
         .chain(given.iter().flat_map(|it| it.words.clone()));
     let matches = grammar.no_binary_name(true).try_get_matches_from(words);
-    let matches = matches.map_err(plain_tips)?;
+    let matches = matches.map_err(|error| clarify(error, command))?;
     let own = matches.subcommand().map_or(&matches, |it| it.1);
     let notes = bolt_flags::notes(command, bolt_flags, own);
     Ok(Arguments {
@@ -47,8 +47,16 @@ pub(super) fn read(
     })
 }
 
-/// An unknown flag is a misspelt one far more often than a path that starts with a dash.
-fn plain_tips(mut error: clap::Error) -> clap::Error {
+fn clarify(mut error: clap::Error, command: &Command) -> clap::Error {
+    // To clap, any word after the input is a command.
+    if let Some(word) = error.get(ContextKind::InvalidSubcommand) {
+        let message = format!(
+            "unexpected argument '{word}': a rewrite takes one input, and a command's name must \
+             be spelt right and come first"
+        );
+        return command.clone().error(ErrorKind::UnknownArgument, message);
+    }
+    // An unknown flag is a misspelt one far more often than a path that starts with a dash.
     error.remove(ContextKind::Suggested);
     error
 }

@@ -16,8 +16,14 @@ use super::values::{Switch, on_or_off};
 /// Fewer samples than this say too little to lay out even a small program.
 const FEW_SAMPLES: u64 = 100;
 
+const EXAMPLES: &str = "\
+Example:
+    perf record -e cpu-clock:u -- ./app typical-input.txt
+    relace convert app -p perf.data -o app.fdata";
+
 #[derive(Args, Debug)]
 #[command(args_override_self = true)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct ConvertFlags {
     /// The executable or shared library that was recorded
     binary: PathBuf,

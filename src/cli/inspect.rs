@@ -16,7 +16,13 @@ use super::summary::share;
 /// Graphviz draws a label on one line, however long.
 const LONGEST_LABEL: usize = 70;
 
+const EXAMPLES: &str = "\
+Examples:
+    relace inspect app -data app.fdata
+    relace inspect app main -data app.fdata --format dot | dot -Tsvg -o main.svg";
+
 #[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct InspectFlags {
     /// The executable or shared library
     binary: PathBuf,

@@ -34,7 +34,7 @@ fn write_page(mut grammar: Command, page: &mut dyn Write) -> io::Result<()> {
     write_help(
         page,
         "SYNOPSIS",
-        &mut grammar.clone().help_template("{usage}"),
+        &mut grammar.clone().help_template("{usage-heading} {usage}"),
     )?;
     whole.render_options_section(page)?;
     write_help(

@@ -15,7 +15,13 @@ use super::values::hexadecimal;
 /// Longer lines of standard input are refused, so that one without an end cannot fill the memory.
 const LONGEST_LINE: u64 = 16 << 20;
 
+const EXAMPLES: &str = "\
+Examples:
+    relace map app.fast 0x404a10
+    relace map app --address-map app.map main+0x10";
+
 #[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct MapFlags {
     /// A file that was written with -enable-bat, or either file of a saved map
     binary: PathBuf,

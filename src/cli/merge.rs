@@ -10,7 +10,12 @@ use super::messages;
 use super::side_file::SideFile;
 use super::values::{Switch, on_or_off};
 
+const EXAMPLES: &str = "\
+Example:
+    relace merge first.fdata second.fdata -o sum.fdata";
+
 #[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct MergeFlags {
     /// Counter files, fdata or YAML; a folder stands for every file below it
     #[arg(value_name = "PROFILE", required = true)]

@@ -76,6 +76,7 @@ enum Job {
     #[command(skip)]
     Rewrite(Box<RewriteFlags>, Box<GraphFlags>),
     /// Profile a training command and apply the best layout, in one step
+    #[command(alias = "optimise")]
     Optimize(Box<optimize::OptimizeFlags>),
     /// Mirror a tree, with its binaries rewritten
     Batch(Box<batch::BatchFlags>),

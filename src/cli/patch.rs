@@ -10,7 +10,13 @@ use relace::linker::{LinkError, demangle};
 use super::messages;
 use super::run_files::RunFiles;
 
+const EXAMPLES: &str = "\
+Examples:
+    relace patch app fix.o -o app.fixed
+    relace patch app trace.o -o app.traced --before parse=log_input";
+
 #[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct PatchFlags {
     /// The executable or shared library to patch
     binary: PathBuf,

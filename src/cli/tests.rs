@@ -164,6 +164,7 @@ fn mistakes_are_usage_errors() {
         ("in -o out -lite=maybe", "maybe"),
         ("in -o out -thread-count=99999", "1024"),
         ("in -o out extra", "extra"),
+        ("inspekt app", "a command's name must be spelt right"),
         ("in", "-o <OUTPUT>"),
         ("-o '' precious in", "-o <OUTPUT>"),
         ("in -o -lite", "-o <OUTPUT>"),

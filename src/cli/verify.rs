@@ -8,7 +8,13 @@ use relace::Checked;
 
 use super::messages;
 
+const EXAMPLES: &str = "\
+Example:
+    relace app -o app.new -lite=0 --address-map app.map
+    relace verify app app.new --address-map app.map";
+
 #[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct VerifyFlags {
     /// The file that was rewritten
     input: PathBuf,

@@ -237,6 +237,33 @@ fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
 }
 
 #[test]
+fn split_units_come_and_go_with_their_binary() -> Result<()> {
+    at_desk(&[], |desk| {
+        desk.shell(
+            "mkdir tree profiles; cd tree; gcc -O2 -g -gsplit-dwarf -c ../lopsided.c -o app.o
+             gcc app.o -o app; rm app.o",
+        )?;
+        let updated = [
+            "app: content",
+            "app.dwos: extra",
+            "app.dwos/0-app.dwo: extra",
+        ];
+        for (change, flags, expected) in [
+            ("true", "-lite=0", &updated[..]),
+            ("rm out/app.dwos/*", "-lite=0", &updated),
+            ("true", "", &[]),
+            ("true", "-lite=0", &updated),
+            ("rm tree/app", "-lite=0", &[]),
+        ] {
+            desk.shell(change)?;
+            batch(desk, flags, 0)?;
+            assert_eq!(changed(desk)?, expected, "{change} {flags}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn what_a_batch_cannot_do_is_said_in_its_own_terms() -> Result<()> {
     with_tree(|desk| {
         desk.shell("objcopy -g --add-gnu-debuglink=tree/lib/app.debug app tree/stripped")?;

@@ -171,7 +171,10 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
         }
         if let Some(peer) = flags.peer.as_ref().filter(|_| round < peer_rounds.into()) {
             let run;
-            (run, peer_bytes) = runner.run(peer, &theirs)?;
+            (run, peer_bytes) = runner.run(peer, &theirs).context(match flags.rewrite.data {
+                Some(_) => "the peer failed; if it cannot read the profile, `relace merge` makes text of that",
+                None => "the peer failed",
+            })?;
             peer_runs.push(run);
         }
     }

@@ -10,11 +10,11 @@ pub(super) fn lines(figures: &Figures) -> Vec<String> {
     let rates = &figures.per_second;
     let mut lines = vec![
         format!(
-            "{}: {} functions, {} instructions, {:.1} MB",
+            "{}: {} functions, {} instructions, {} MB",
             figures.input,
             HumanCount(floor.functions),
             HumanCount(floor.instructions),
-            floor.file_bytes as f64 / 1e6
+            megabytes(floor.file_bytes)
         ),
         String::new(),
         row([
@@ -69,6 +69,11 @@ pub(super) fn lines(figures: &Figures) -> Vec<String> {
     lines
 }
 
+fn megabytes(bytes: u64) -> String {
+    let decimals = if bytes < 1_000_000 { 3 } else { 1 };
+    format!("{:.decimals$}", bytes as f64 / 1e6)
+}
+
 fn row([tool, runs, wall, spread, cpu, peak, output]: [&str; 7]) -> String {
     format!("{tool:<21}{runs:>5}{wall:>10}{spread:>20}{cpu:>10}{peak:>10}{output:>11}")
 }
@@ -82,7 +87,7 @@ fn series(series: &Series) -> String {
         &format!("{:.3} to {:.3}", wall.least, wall.most),
         &format!("{:.3}", series.cpu_seconds.median),
         &format!("{:.0}", series.peak_megabytes.median),
-        &format!("{:.1}", series.output_bytes as f64 / 1e6),
+        &megabytes(series.output_bytes),
     ])
 }
 

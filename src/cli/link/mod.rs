@@ -19,7 +19,13 @@ use super::messages;
 use super::run_files::RunFiles;
 use libraries::Files;
 
+const EXAMPLES: &str = "\
+Examples:
+    relace link main.o liblua5.4.a -l m -- script.lua
+    relace link main.o --no-run --dump-graph - --dump-after prune";
+
 #[derive(Args, Debug)]
+#[command(after_help = EXAMPLES)]
 pub(super) struct LinkFlags {
     /// Objects, archives and shared libraries
     #[arg(required_unless_present_any = ["libraries", "whole_archive"])]

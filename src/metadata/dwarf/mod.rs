@@ -100,6 +100,7 @@ pub(crate) struct DebugInput {
     /// The output's absolute path and folder.
     output: PathBuf,
     folder: PathBuf,
+    split_folder: PathBuf,
 }
 
 /// The files that go beside the output, until that is in place.
@@ -109,6 +110,14 @@ pub(crate) struct DebugOutput<'data> {
     separate: Option<SeparateFile<'data>>,
     files: Vec<OutputFile>,
     split_files: Option<Folder>,
+}
+
+/// The folder for the updated `.dwo` files. Compiling `app.c` leaves a file called `app.dwo`, which
+/// is in the way where `app` is rewritten in place or mirrored.
+pub(crate) fn split_folder(input: &Path, output: &Path) -> PathBuf {
+    let is_taken =
+        input.file_name() == output.file_name() && input.with_added_extension("dwo").is_file();
+    output.with_added_extension(if is_taken { "dwos" } else { "dwo" })
 }
 
 impl DebugInput {
@@ -148,6 +157,7 @@ impl DebugInput {
             package: package.transpose()?,
             home: input_path.with_file_name(""),
             folder: output.with_file_name(""),
+            split_folder: split_folder(input_path, &output),
             output,
         }))
     }
@@ -234,7 +244,7 @@ impl DebugInput {
         let package =
             package.and_then(|it| it.map_err(|cause| problems.add(format!("{cause:#}"))).ok());
         let mut split = SplitWriter {
-            folder: Folder::new(self.output.with_added_extension("dwo")),
+            folder: Folder::new(self.split_folder.clone()),
             package: package.as_ref().map(PackageWriter::new).transpose()?,
         };
         let mut programs = Spool::new(&self.folder)?;
