@@ -37,6 +37,10 @@ pub(super) struct PatchFlags {
     /// Look for the binary's libraries in this folder first
     #[arg(short = 'L', long = "library-path", value_name = "FOLDER")]
     folders: Vec<PathBuf>,
+
+    /// The bytes of arguments on the stack, for the functions that nothing calls directly
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(..=1 << 24))]
+    stack_arguments: Option<u32>,
 }
 
 fn hook(value: &str) -> Result<(String, String), &'static str> {
@@ -56,6 +60,7 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     options.objects = flags.objects.clone();
     options.hooks = flags.before.clone();
     options.library_folders = flags.folders.clone();
+    options.stack_arguments = flags.stack_arguments;
     let report = relace::patch(&flags.binary, &flags.output, &options).map_err(in_full)?;
 
     report.warnings.iter().for_each(|it| messages::warn(it));

@@ -8,20 +8,17 @@ use hashbrown::HashMap;
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use relace_linker::{
-    AddressMap, Batch, BlockId, Edge, EdgeKind, LinkError, LinkGraph, Outside, Protection, Request,
-    Section, SymbolId, Target, demangle,
+    AddressMap, Batch, BlockId, Edge, EdgeKind, LinkGraph, Outside, Protection, Request, Section,
+    SymbolId, Target, demangle,
 };
 
-use super::diversions::Entry;
+use super::entries::Entry;
 use super::graft::Sections;
 use super::libraries::{self, Export};
-use super::lookup::Lookup;
+use super::lookup::{Lookup, REAL};
 use crate::input::{Input, Symbol, SymbolFacts};
 use crate::plan::Plan;
 use crate::x86;
-
-/// Before a function's name, it means the version that the binary had.
-pub(super) const REAL: &str = "__real_";
 
 enum Binding {
     /// An address of the input. If the code there moves, this is what pointers to it hold.
@@ -64,14 +61,6 @@ impl<'a> Bindings<'a> {
         }
     }
 
-    pub(super) fn answer(
-        &mut self,
-        request: &Request,
-        graph: &mut LinkGraph,
-    ) -> Result<Option<Outside>, LinkError> {
-        self.find(request, graph).map_err(LinkError::other)
-    }
-
     fn bind(&mut self, binding: Binding, graph: &mut LinkGraph) -> Target {
         let symbol = graph.add_symbols(1);
         self.bound.insert(symbol, binding);
@@ -83,7 +72,11 @@ impl<'a> Bindings<'a> {
         self.bind(Binding::Own(address), graph)
     }
 
-    fn find(&mut self, request: &Request, graph: &mut LinkGraph) -> Result<Option<Outside>> {
+    pub(super) fn answer(
+        &mut self,
+        request: &Request,
+        graph: &mut LinkGraph,
+    ) -> Result<Option<Outside>> {
         let (name, file) = (request.name, &self.input.file);
         ensure!(
             !request.is_thread_local,

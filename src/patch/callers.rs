@@ -20,16 +20,19 @@ pub(super) struct Callers {
     frames: Option<(u64, u64)>,
     /// How much of the stack the function itself names, for the callers that cannot be seen.
     own_reach: u64,
+    /// The bytes of arguments that the user gave for that case.
+    stated: Option<u32>,
 }
 
 impl Callers {
-    fn of(survey: &Survey, function: FunctionId) -> Self {
+    fn of(survey: &Survey, function: FunctionId, stated: Option<u32>) -> Self {
         let parts = survey.units.parts(function);
         let reach = parts
             .map(|it| x86::stack_reach(survey.input.code(it)))
             .max();
         Self {
             own_reach: reach.unwrap_or(0).min(VARIADIC_STACK_BYTES),
+            stated,
             ..Self::default()
         }
     }
@@ -38,10 +41,11 @@ impl Callers {
     pub(super) fn find(
         survey: &Survey,
         functions: impl Iterator<Item = FunctionId>,
+        stated: Option<u32>,
     ) -> BTreeMap<u64, Self> {
         let all = &survey.input.functions;
         let mut found: BTreeMap<u64, Self> = functions
-            .map(|id| (all[id].address, Self::of(survey, id)))
+            .map(|id| (all[id].address, Self::of(survey, id, stated)))
             .collect();
         for id in all.ids() {
             let (code, mut frame) = (survey.summaries.decoded(id), None);
@@ -71,9 +75,18 @@ impl Callers {
     /// must not be read, as the stack may end.
     pub(super) fn stack_bytes(&self) -> u32 {
         let bound = |(least, most): (u64, u64)| most.min(least.max(VARIADIC_STACK_BYTES));
-        self.frames
-            .map_or(USUAL_STACK_BYTES, bound)
-            .clamp(self.own_reach, MOST_STACK_BYTES) as u32
+        let bytes = match (self.frames, self.stated) {
+            (Some(frames), _) => bound(frames).max(self.own_reach),
+            (None, Some(stated)) => stated.into(),
+            (None, None) => USUAL_STACK_BYTES.max(self.own_reach),
+        };
+        bytes.min(MOST_STACK_BYTES) as u32
+    }
+
+    /// Whether [`Self::stack_bytes`] rests on no evidence. The function's own code gives none, as
+    /// it may reach its arguments through a pointer.
+    pub(super) fn is_guess(&self) -> bool {
+        self.frames.is_none() && self.stated.is_none()
     }
 }
 

@@ -7,7 +7,7 @@ use relace_linker::{BlockId, EdgeKind, LinkGraph, Loaded, Target};
 
 use super::bindings::Bindings;
 use super::dynamic::Relocation;
-use super::graft::{Sections, anchor};
+use super::graft::{Place, Sections, anchor};
 use crate::emit::Patch;
 use crate::input::Elf;
 use crate::links::Graft;
@@ -20,7 +20,7 @@ pub(super) struct StartUp {
 }
 
 /// The objects' constructors, in order. Refuses what else would need the loader's help.
-pub(super) fn list(loaded: &Loaded, graph: &LinkGraph) -> Result<Vec<(BlockId, u32)>> {
+pub(super) fn list(loaded: &Loaded, graph: &LinkGraph) -> Result<Vec<Place>> {
     let blocks = |name| {
         graph
             .find_section(name)
@@ -50,7 +50,7 @@ pub(super) fn list(loaded: &Loaded, graph: &LinkGraph) -> Result<Vec<(BlockId, u
 }
 
 pub(super) fn add(
-    constructors: &[(BlockId, u32)],
+    constructors: &[Place],
     bindings: &mut Bindings,
     sections: &Sections,
     graft: &mut Graft,

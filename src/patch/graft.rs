@@ -9,6 +9,9 @@ use crate::emit::OwnFrame;
 use crate::links::Graft;
 use crate::x86;
 
+/// A block, and an offset in it.
+pub(super) type Place = (BlockId, u32);
+
 /// All of the objects' sections go into these, whose names the binary does not have.
 pub(super) struct Sections {
     pub(super) code: SectionId,
@@ -98,7 +101,7 @@ impl Graft {
 }
 
 /// A target for a place inside a block.
-pub(super) fn anchor((block, offset): (BlockId, u32), graph: &mut LinkGraph) -> Target {
+pub(super) fn anchor((block, offset): Place, graph: &mut LinkGraph) -> Target {
     let symbol = graph.add_symbols(1);
     graph.define(symbol, block, offset);
     symbol.into()

@@ -8,6 +8,8 @@ use relace_linker::demangle;
 use crate::input::{Elf, Input, Symbol, SymbolFacts};
 use crate::ir::FunctionId;
 
+/// Before a function's name, it means the version that the binary had.
+pub(super) const REAL: &str = "__real_";
 /// In `.gnu.version`: the symbol is not the default one of its name.
 const HIDDEN_VERSION: u16 = 0x8000;
 

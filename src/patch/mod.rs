@@ -9,6 +9,7 @@ mod callers;
 mod constructors;
 mod diversions;
 mod dynamic;
+mod entries;
 mod graft;
 mod libraries;
 mod lookup;
@@ -16,7 +17,7 @@ mod lookup;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use relace_linker::{InputFile, LinkGraph, Loader};
+use relace_linker::{InputFile, LinkError, LinkGraph, Loader};
 
 use self::bindings::Bindings;
 use self::diversions::Diversions;
@@ -41,6 +42,9 @@ pub struct PatchOptions {
     pub hooks: Vec<(String, String)>,
     /// Folders that are searched first for the libraries that the binary needs.
     pub library_folders: Vec<PathBuf>,
+    /// The bytes of arguments on the stack, up to 16 MiB, of the functions that nothing calls
+    /// directly. Unset, it is guessed, with a warning.
+    pub stack_arguments: Option<u32>,
 }
 
 /// What [`patch`] did.
@@ -91,11 +95,13 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         loader.require(hook);
     }
     let mut bindings = Bindings::new(&lookup, binary, &request.library_folders);
-    let loaded = loader.load(&mut graph, |request, graph| bindings.answer(request, graph))?;
+    let loaded = loader.load(&mut graph, |request, graph| {
+        bindings.answer(request, graph).map_err(LinkError::other)
+    })?;
     let new_constructors = constructors::list(&loaded, &graph)?;
     let mut sections = Sections::gather(&loaded, &mut graph)?;
     let mut report = PatchReport::default();
-    let diversions = Diversions::find(&lookup, &loaded, &request.hooks, &graph, &mut report)?;
+    let diversions = Diversions::find(&lookup, &loaded, request, &graph, &mut report)?;
 
     let mut selection = plan::select(&survey, None, None, options)?;
     diversions.choose(&survey, &mut selection.choices);

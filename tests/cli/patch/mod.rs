@@ -110,6 +110,26 @@ fn results_survive_the_wrapper_and_statics_shadow_no_library() -> Result<()> {
     })
 }
 
+#[test]
+fn arguments_of_unknown_size_get_a_warning_or_the_size_that_is_given() -> Result<()> {
+    at_empty_desk(&["gcc"], |desk| {
+        let large = "#include <stdio.h>\nstruct large { long words[400]; };\n";
+        let program = "long pick(int index, struct large it) { return it.words[index]; }
+            long (*volatile pointer)(int, struct large) = pick;
+            int main(void) { struct large it = {.words[399] = 42}; return pointer(399, it); }";
+        let hook = r#"void spy(int index, struct large it) { printf("%ld\n", it.words[index]); }"#;
+        desk.write("program.c", [large, program].concat())?;
+        desk.write("hook.c", [large, hook].concat())?;
+        desk.shell("gcc -O2 program.c -o program; gcc -O2 -fPIC -c hook.c")?;
+        let line = "program hook.o -o fixed --before pick=spy";
+        let said = messages(&mut patch(desk, line))?;
+        assert!(said.contains("arguments of `pick`"), "{said}");
+        let said = messages(&mut patch(desk, &format!("{line} --stack-arguments 3200")))?;
+        assert!(!said.contains("warning"), "{said}");
+        expect(desk, "fixed", "42\n")
+    })
+}
+
 /// The program has its own copy of the library's variables.
 #[test]
 fn a_library_is_patched_under_its_program() -> Result<()> {
