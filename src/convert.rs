@@ -4,9 +4,10 @@ use std::cell::OnceCell;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use relace_linker::InputFile;
 
 use crate::analysis::Survey;
-use crate::input::{Elf, Input, MappedFile, build_id, is_our_output};
+use crate::input::{Elf, Input, build_id, is_our_output};
 use crate::profile::{self, Heat, Subject};
 use crate::translation::Translation;
 use crate::{Error, Profile};
@@ -44,7 +45,7 @@ pub fn convert(
     source: &Path,
     options: &ConvertOptions,
 ) -> Result<Conversion, Error> {
-    let bytes = MappedFile::open(binary).map_err(Error)?;
+    let bytes = InputFile::open(binary).map_err(|error| Error(error.into()))?;
     let (input, translation) = read_binary(&bytes, options)
         .with_context(|| format!("cannot use {}", binary.display()))
         .map_err(Error)?;
@@ -106,7 +107,7 @@ impl Profile {
 }
 
 fn with_input<T>(binary: &Path, work: impl FnOnce(&Input) -> Result<T>) -> Result<T, Error> {
-    let bytes = MappedFile::open(binary).map_err(Error)?;
+    let bytes = InputFile::open(binary).map_err(|error| Error(error.into()))?;
     let input = Input::read(&bytes).with_context(|| format!("cannot use {}", binary.display()));
     input.and_then(|input| work(&input)).map_err(Error)
 }

@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use anyhow::Context;
 use rayon::prelude::*;
+use relace_linker::InputFile;
 use serde::{Deserialize, Serialize};
 
-use crate::input::{Input, MappedFile};
+use crate::input::Input;
 use crate::threads::in_thread_pool;
 use crate::{Error, x86};
 
@@ -37,7 +38,7 @@ impl Floor {
         in_thread_pool(threads, || {
             let name = input.display();
             let start = Instant::now();
-            let bytes = MappedFile::open(input)?;
+            let bytes = InputFile::open(input)?;
             let read = Input::read(&bytes).with_context(|| format!("cannot use {name}"))?;
             let listed = Instant::now();
             let ids: Vec<_> = read.functions.ids().collect();

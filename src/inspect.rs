@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use bumpalo::Bump;
 use rayon::prelude::*;
+use relace_linker::InputFile;
 
 use crate::analysis::Survey;
-use crate::input::{Elf, Input, MappedFile, Names, is_our_output};
+use crate::input::{Elf, Input, Names, is_our_output};
 use crate::ir::FunctionId;
 use crate::plan::{self, Plan};
 use crate::profile::{BlockFlow, Heat, Subject, block_flows, sum_by_function, weigh};
@@ -55,7 +56,7 @@ pub fn inspect(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedF
 }
 
 fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>> {
-    let bytes = MappedFile::open(binary)?;
+    let bytes = InputFile::open(binary)?;
     let input = Elf::parse(&bytes).and_then(|file| match is_our_output(&file) {
         true => Input::of_any(file),
         false => Input::read(&bytes),

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use relace_linker::LinkGraph;
+use relace_linker::{InputFile, LinkGraph};
 
 use crate::analysis::Survey;
-use crate::input::{Input, MappedFile};
+use crate::input::Input;
 use crate::links::{self, Additions};
 use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput};
 use crate::output::{self, OutputFile};
@@ -50,7 +50,7 @@ fn run(
 ) -> Result<Report> {
     let mut phases = Phases::new(progress);
     let failed = || format!("cannot rewrite {}", input_path.display());
-    let bytes = MappedFile::open(input_path)?;
+    let bytes = InputFile::open(input_path)?;
     let input = phases
         .run("find functions", |_| Input::read(&bytes))
         .with_context(failed)?;
@@ -139,7 +139,7 @@ fn run(
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
     debug.complete(&output)?;
-    bytes.ensure_unchanged(input_path)?;
+    bytes.ensure_unchanged()?;
     let mode = output::permissions_for(input_path, &mut report.warnings);
     let reused = reuse.new_code(&graph);
     sign_off.commit(&input.file, output, mode, map, &reused, &mut phases)?;

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use hashbrown::{HashMap, HashSet};
+use relace_linker::InputFile;
 
 use super::tree::{Entry, Kind, Tree};
-use crate::input::MappedFile;
 use crate::profile::stated_build_id;
 
 const SUFFIX: &[u8] = b".fdata";
@@ -54,7 +54,7 @@ impl<'tree> Profiles<'tree> {
                 continue;
             }
             let name = binary_name(file.path().strip_prefix(folder)?);
-            let bytes = MappedFile::open(file.path()).ok();
+            let bytes = InputFile::open(file.path()).ok();
             let build_id = bytes.and_then(|bytes| stated_build_id(&bytes));
             if name.is_none() && build_id.is_none() {
                 continue;

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
+use relace_linker::InputFile;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::journal::{Companion, Journal, Made, Stamp};
 use super::mirror;
 use super::report::{BatchAction, BatchFile};
 use super::tree::Entry;
-use crate::input::MappedFile;
 use crate::metadata::dwarf::{DEBUG_FILE_UNNAMED, split_folder};
 use crate::output::PRIVILEGES_DROPPED;
 use crate::{Options, rewrite};
@@ -179,7 +179,7 @@ impl<'tree> Task<'tree> {
             return Ok(up_to_date(made));
         }
         // A build often installs the same bytes again.
-        let content = Some(xxh3_64(&MappedFile::open(&source)?));
+        let content = Some(xxh3_64(&InputFile::open(&source)?));
         if let Some(made) = earlier.filter(|made| made.content == content) {
             let renewed = made.clone();
             site.journal
@@ -241,7 +241,7 @@ impl<'tree> Task<'tree> {
             {
                 let file = file?;
                 if file.file_type().is_file() {
-                    hash.update(&xxh3_64(&MappedFile::open(file.path())?).to_le_bytes());
+                    hash.update(&xxh3_64(&InputFile::open(file.path())?).to_le_bytes());
                 }
             }
         }

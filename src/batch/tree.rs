@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use hashbrown::HashMap;
 use object::elf::{ELFMAG, EM_X86_64, ET_DYN, ET_EXEC};
 use rayon::prelude::*;
+use relace_linker::InputFile;
 
-use crate::input::{Elf, MappedFile, Section, build_id};
+use crate::input::{Elf, Section, build_id};
 
 /// All paths count from the top of the tree.
 #[derive(Default)]
@@ -112,7 +113,7 @@ fn identify(top: &Path, entry: &Entry) -> (Kind, Option<Vec<u8>>) {
     if !(is_linked && start[4..6] == [2, 1] && half(18) == Some(EM_X86_64.0)) {
         return (Kind::Doubtful, None);
     }
-    let bytes = MappedFile::open(path).ok();
+    let bytes = InputFile::open(path).ok();
     let has_code = |section: &Section| section.is_executable() && !section.data.is_empty();
     match bytes.as_ref().and_then(|bytes| Elf::parse(bytes).ok()) {
         // Such as a file of debug information, which has the build id of its program.

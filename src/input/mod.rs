@@ -5,7 +5,6 @@ mod elf;
 mod exceptions;
 mod frames;
 mod functions;
-mod mapped;
 mod names;
 mod notes;
 pub(crate) mod part_names;
@@ -26,7 +25,6 @@ pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size, r
 pub(crate) use self::exceptions::{CallSite, ExceptionTable, Extent, Handlers};
 pub(crate) use self::frames::{Common, Frame, Frames};
 pub(crate) use self::functions::{Function, Functions, Traits};
-pub(crate) use self::mapped::MappedFile;
 pub(crate) use self::names::{NamedSymbol, Names};
 pub(crate) use self::notes::{Note, build_id, build_id_among, notes};
 pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};

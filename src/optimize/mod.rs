@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
+use relace_linker::InputFile;
 
 use self::stage::Stage;
 use self::training::Training;
-use crate::input::{Elf, MappedFile};
+use crate::input::Elf;
 use crate::metadata::dwarf;
 use crate::output::OutputFile;
 use crate::progress::{Observer, Phases};
@@ -102,7 +103,7 @@ fn run(
         .transpose()?;
     let stage = Stage::new(binary)?;
     if let Some(path) = &options.rewrite.debug_file {
-        dwarf::open_separate(path, &Elf::parse(&MappedFile::open(binary)?)?)?;
+        dwarf::open_separate(path, &Elf::parse(&InputFile::open(binary)?)?)?;
     }
     let training = Training::new(command, &stage, &options.stop)?;
     let profile = if options.perf {

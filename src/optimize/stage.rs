@@ -12,9 +12,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use object::elf::{DT_SONAME, DT_STRTAB};
+use relace_linker::InputFile;
 use tempfile::TempDir;
 
-use crate::input::{Elf, MappedFile};
+use crate::input::Elf;
 
 /// Dropping it removes the links, and nothing that they lead to.
 pub(super) struct Stage {
@@ -29,7 +30,7 @@ pub(super) struct Stage {
 
 impl Stage {
     pub(super) fn new(binary: &Path) -> Result<Self> {
-        let bytes = MappedFile::open(binary)?;
+        let bytes = InputFile::open(binary)?;
         let file =
             Elf::parse(&bytes).with_context(|| format!("cannot use {}", binary.display()))?;
         let folder = std::env::temp_dir();

@@ -8,10 +8,9 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use relace_linker::InputFile;
 use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, linkat};
 use tempfile::{Builder, TempPath};
-
-use crate::input::MappedFile;
 
 /// Symbolic links followed before giving up, as in Linux.
 const LINK_LIMIT: usize = 40;
@@ -117,11 +116,11 @@ impl OutputFile {
     }
 
     /// What has been written so far.
-    pub(crate) fn contents(&self) -> Result<MappedFile> {
-        match &self.name {
-            Some(name) => MappedFile::open(name),
-            None => MappedFile::open(&descriptor_path(&self.file)),
-        }
+    pub(crate) fn contents(&self) -> Result<InputFile> {
+        Ok(match &self.name {
+            Some(name) => InputFile::open(name)?,
+            None => InputFile::open(descriptor_path(&self.file))?,
+        })
     }
 
     /// Puts the finished file in place.

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use hashbrown::HashMap;
 use object::LittleEndian as LE;
 use object::elf::{self, Verdaux, Verdef};
+use relace_linker::InputFile;
 
 use super::lookup::versions;
-use crate::input::{Elf, MappedFile, SymbolFacts, SymbolTable};
+use crate::input::{Elf, SymbolFacts, SymbolTable};
 
 const SYSTEM_FOLDERS: [&str; 7] = [
     "/usr/local/lib",
@@ -42,7 +43,7 @@ pub(super) fn exports(binary: &Elf, path: &Path, folders: &[PathBuf]) -> HashMap
         }
         for path in candidates {
             // The loader, too, passes over a file that is missing or for another machine.
-            if let Ok(bytes) = MappedFile::open(&path)
+            if let Ok(bytes) = InputFile::open(&path)
                 && let Ok(library) = Elf::parse(&bytes)
             {
                 add_exports(&library, &name, &mut exports);

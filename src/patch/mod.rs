@@ -24,7 +24,7 @@ use self::diversions::Diversions;
 use self::graft::Sections;
 use self::lookup::Lookup;
 use crate::analysis::Survey;
-use crate::input::{Input, MappedFile};
+use crate::input::Input;
 use crate::links::{self, Additions, Graft};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
@@ -77,7 +77,7 @@ pub fn patch(binary: &Path, output: &Path, options: &PatchOptions) -> Result<Pat
 }
 
 fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchReport> {
-    let bytes = MappedFile::open(binary)?;
+    let bytes = InputFile::open(binary)?;
     let input = Input::read(&bytes)?;
     let options = &Options::default();
     let objects = request.objects.iter().map(InputFile::open);
@@ -155,7 +155,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     phases.run("write", |phase| {
         links::write(&input, &code, layout, options, &mut graph, &output, phase)
     })?;
-    bytes.ensure_unchanged(binary)?;
+    bytes.ensure_unchanged()?;
     output.commit(output::permissions_for(binary, &mut report.warnings))?;
     Ok(report)
 }

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use relace_linker::InputFile;
 
 use super::{Profile, counters, fdata, recording, text, yaml};
-use crate::input::MappedFile;
 
 fn read(path: &Path, parse: &mut impl FnMut(&[u8]) -> Result<Profile>) -> Result<Profile> {
-    let file = MappedFile::open(path)?;
+    let file = InputFile::open(path)?;
     let explain = |error| match text::has_old_mac_line_ends(&file) {
         true => anyhow!("its lines end in CR alone; save it with LF or CRLF"),
         false => error,

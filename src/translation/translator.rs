@@ -8,12 +8,13 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, ensure};
 use hashbrown::HashMap;
 use rayon::prelude::*;
+use relace_linker::InputFile;
 use serde::Serialize;
 
 use super::saved_map::SavedMap;
 use super::{Stretch, Translation};
 use crate::Error;
-use crate::input::{ADDRESS_LIMIT, Elf, Input, MappedFile, Names, SymbolTable};
+use crate::input::{ADDRESS_LIMIT, Elf, Input, Names, SymbolTable};
 
 /// One place in the input, and where it is in the output.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -62,7 +63,7 @@ impl Translator {
 
     fn read(binary: &Path, address_map: Option<&Path>) -> Result<Self> {
         let name = binary.display();
-        let bytes = MappedFile::open(binary)?;
+        let bytes = InputFile::open(binary)?;
         let file = Elf::parse(&bytes).with_context(|| format!("cannot use {name}"))?;
         let Some(path) = address_map else {
             let translation = Translation::read(&file).and_then(|found| {
@@ -71,7 +72,7 @@ impl Translator {
             let translation = translation.with_context(|| format!("cannot use {name}"))?;
             return Ok(Self::of_output(translation, &file));
         };
-        let saved = SavedMap::decode(&MappedFile::open(path)?)
+        let saved = SavedMap::decode(&InputFile::open(path)?)
             .with_context(|| format!("cannot use {}", path.display()))?;
         if saved.is_of_output(&file) {
             return Ok(Self::of_output(Translation::of_runs(saved.runs), &file));

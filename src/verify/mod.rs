@@ -28,7 +28,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use relace_linker::Run;
+use relace_linker::{InputFile, Run};
 
 pub use self::findings::{Checked, Mismatch, Verification};
 use self::findings::{Findings, Place};
@@ -40,7 +40,7 @@ use self::sections::Sections;
 pub(crate) use self::sign_off::SignOff;
 use self::sorted::{ByteSet, Sorted};
 use crate::Error;
-use crate::input::{Elf, MappedFile};
+use crate::input::Elf;
 use crate::threads::in_thread_pool;
 use crate::translation::saved_map::SavedMap;
 
@@ -70,12 +70,12 @@ fn verify_files(
     output_path: &Path,
     map_path: Option<&Path>,
 ) -> Result<Verification> {
-    let bytes = MappedFile::open(input_path)?;
+    let bytes = InputFile::open(input_path)?;
     let input =
         Elf::parse(&bytes).with_context(|| format!("cannot read {}", input_path.display()))?;
-    let output = MappedFile::open(output_path)?;
+    let output = InputFile::open(output_path)?;
     let read_map = |path: &Path| {
-        let bytes = MappedFile::open(path)?;
+        let bytes = InputFile::open(path)?;
         let check = |map: SavedMap| {
             let (input_name, output_name) = (input_path.display(), output_path.display());
             ensure!(

@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
+use relace_linker::InputFile;
 
 pub(crate) use self::code_map::CodeMap;
 use self::sections::{Sources, Spool};
@@ -30,7 +31,7 @@ pub(crate) use self::separate::open as open_separate;
 use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
 use self::units::{UnitReader, UnitWriter};
 use crate::Options;
-use crate::input::{Elf, MappedFile, read_any_sections};
+use crate::input::{Elf, read_any_sections};
 use crate::output::{Body, Layout, OutputFile, Unloaded};
 
 /// Sections that hold no address of code.
@@ -93,8 +94,8 @@ impl Problems {
 
 /// The files that hold an input's debug information.
 pub(crate) struct DebugInput {
-    separate: Option<MappedFile>,
-    package: Option<(PathBuf, MappedFile)>,
+    separate: Option<InputFile>,
+    package: Option<(PathBuf, InputFile)>,
     /// The input's folder.
     home: PathBuf,
     /// The output's absolute path and folder.
@@ -151,7 +152,7 @@ impl DebugInput {
                 new.display()
             );
         }
-        let package = package.map(|path| MappedFile::open(&path).map(|file| (path, file)));
+        let package = package.map(|path| InputFile::open(&path).map(|file| (path, file)));
         Ok(Some(Self {
             separate: separate.transpose()?,
             package: package.transpose()?,

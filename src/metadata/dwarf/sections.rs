@@ -11,11 +11,12 @@ use flate2::bufread::ZlibDecoder;
 use flate2::write::ZlibEncoder;
 use gimli::Reader as _;
 use object::elf;
+use relace_linker::InputFile;
 use ruzstd::decoding::StreamingDecoder;
 use tempfile::NamedTempFile;
 
 use super::bytes::reader;
-use crate::input::{MappedFile, Section};
+use crate::input::Section;
 use crate::output::{Body, Unloaded, unloaded};
 
 /// Starts a section that is compressed in the old way, under a name that starts with `.zdebug`.
@@ -26,7 +27,7 @@ const EFFORT: Compression = Compression::new(2);
 
 pub(super) struct Source<'data> {
     pub(super) header: Section<'data>,
-    unpacked: OnceLock<Result<MappedFile, String>>,
+    unpacked: OnceLock<Result<InputFile, String>>,
 }
 
 /// The sections of one file that are not loaded.
@@ -70,7 +71,7 @@ impl<'data> Source<'data> {
     }
 
     /// Goes through a file, so that the system can take the memory back.
-    fn unpack(&self, folder: &Path) -> Result<MappedFile> {
+    fn unpack(&self, folder: &Path) -> Result<InputFile> {
         let mut packed = reader(self.header.data);
         let (method, size) = if self.is_legacy() {
             ensure!(*packed.split(4)? == *LEGACY_MAGIC, "its header is wrong");
@@ -97,7 +98,7 @@ impl<'data> Source<'data> {
             )?;
         }
         ensure!(done == size, "its size is wrong");
-        MappedFile::open(file.into_inner()?.path())
+        Ok(InputFile::open(file.into_inner()?.path())?)
     }
 }
 

@@ -8,12 +8,12 @@ use anyhow::{Context, Result, ensure};
 use hashbrown::HashSet;
 use object::elf::{self, SymbolInfo, SymbolSection};
 use object::{LittleEndian as LE, U16, U32, U64, pod};
+use relace_linker::InputFile;
 
 use super::code_map::CodeMap;
 use crate::input::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX};
 use crate::input::{
-    Elf, MappedFile, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_among,
-    read_any_sections,
+    Elf, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_among, read_any_sections,
 };
 use crate::output::{Body, Layout, OutputFile, Placing, Unloaded, unloaded, write_companion};
 
@@ -31,8 +31,8 @@ fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
 }
 
 /// Opens the file at `path`, which must describe `input`.
-pub(crate) fn open(path: &Path, input: &Elf) -> Result<MappedFile> {
-    let file = MappedFile::open(path)?;
+pub(crate) fn open(path: &Path, input: &Elf) -> Result<InputFile> {
+    let file = InputFile::open(path)?;
     let check = || {
         let sections = read_any_sections(&file)?;
         let has_units = sections

@@ -12,6 +12,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use gimli::{AttributeValue, Reader as _, UnitType};
+use relace_linker::InputFile;
 
 pub(super) use self::files::Folder;
 pub(super) use self::package::{Package, PackageWriter};
@@ -24,7 +25,6 @@ use super::old_lists::{ListSection, OldLists};
 use super::patch::{Patched, patch};
 use super::sections::{Sources, Spool};
 use super::units::Edits;
-use crate::input::MappedFile;
 
 const INFO: &str = ".debug_info.dwo";
 const ABBREVIATIONS: &str = ".debug_abbrev.dwo";
@@ -59,7 +59,7 @@ enum Origin {
     /// With the old id.
     Package(u64),
     /// With the unit's place among the file's sections.
-    File(MappedFile, usize),
+    File(InputFile, usize),
 }
 
 /// Where the offset of a string in `.debug_str` is stored.
@@ -195,7 +195,7 @@ impl SplitReader<'_> {
         ];
         let mut cause = "it was not found";
         for path in paths.iter().filter(|path| path.is_file()) {
-            let file = MappedFile::open(path)?;
+            let file = InputFile::open(path)?;
             let sources = files::read(&file, self.sources.folder)?;
             // GCC gives each type unit a section of its own, under the same name.
             for (index, source) in sources
