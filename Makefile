@@ -17,32 +17,34 @@ SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs co
 PAGE := src/html/page
 INSTALL := corpus/install-packages
 RELEASE := target/release/relace
+LINTERS := eslint node-typescript shellcheck
 TESTED := target/tested/relace
 export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
-.PHONY: docs build demo test inputs bench sweep sweep-debug fuzz
+.PHONY: compiler docs build demo test inputs bench sweep sweep-debug fuzz
 .PHONY: lint test-build test-packages test-run
 .PHONY: trials trial-bazel trial-cargo-pgo trial-cpython trial-install
 
-build:
+compiler:
 	$(INSTALL) gcc libc6-dev
+
+build: compiler
 	cargo build --release --locked
 
 demo: build
 	$(INSTALL) binutils liblua5.4-dev
-	corpus/demo/run target/release/relace target/demo
+	corpus/demo/run $(RELEASE) target/demo
 
 # Packages install while the crates compile.
-test:
-	$(INSTALL) gcc libc6-dev
+test: compiler
 	$(MAKE) --jobs=2 test-packages test-build
 	$(MAKE) --keep-going lint test-run
 
 test-packages:
-	$(INSTALL) binutils bolt-22 bsdutils chromium clang-22 cmake dwz elfutils eslint g++ gdb \
+	$(INSTALL) $(LINTERS) binutils bolt-22 bsdutils chromium clang-22 cmake dwz elfutils g++ gdb \
 	    graphviz groff-base libc++-22-dev libc++abi-22-dev liblua5.4-dev libsqlite3-dev \
-	    linux-perf lld-22 llvm-22 mold node-typescript patchelf python3.11 shellcheck \
-	    systemtap-sdt-dev util-linux xz-utils zlib1g-dev
+	    linux-perf lld-22 llvm-22 mold patchelf python3.11 systemtap-sdt-dev util-linux \
+	    xz-utils zlib1g-dev
 
 # The command under test is optimised, with every overflow check on. The tests need not be.
 test-build:
@@ -53,7 +55,8 @@ test-build:
 test-run:
 	RELACE="$(CURDIR)/$(TESTED)" cargo test --workspace --locked --no-fail-fast
 
-lint:
+lint: compiler
+	$(INSTALL) $(LINTERS)
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check
@@ -66,7 +69,7 @@ lint:
 	NODE_PATH=/usr/share/nodejs eslint --format unix $(PAGE)
 	tsc --project $(PAGE)
 
-docs:
+docs: compiler
 	UPDATE_DOCS=1 cargo test --workspace --locked --bin relace is_current
 
 inputs:
@@ -79,20 +82,19 @@ inputs:
 # With BENCH set, only those whole runs happen.
 bench: inputs
 	$(INSTALL) llvm-22
-	$(if $(if $(BENCH),$(findstring million,$(BENCH)),all),corpus/make-inputs "$(INPUTS)" million)
-	$(if $(if $(BENCH),$(findstring debug,$(BENCH)),all),corpus/make-inputs "$(INPUTS)" debug)
 	$(if $(BENCH),,cargo bench --locked --package relace-kernels)
 	cargo bench --locked --bench whole_runs -- --inputs "$(INPUTS)" $(BENCH)
 
-sweep: build
-	$(INSTALL) g++ gdb git iproute2 libpython3.11-testsuite llvm-22 openssl perl python3.11 \
-	    sqlite3 time util-linux bolt-22 cmake linux-perf
-	RELACE="$(CURDIR)/target/release/relace" cargo run --locked --package relace-sweep -- $(SWEEP)
+# The part `docs` builds a copy of its own.
+sweep: compiler $(if $(filter-out docs --hours,$(or $(SWEEP),all)),build)
+	$(INSTALL) binutils bolt-22 cmake g++ gdb git graphviz iproute2 libpython3.11-testsuite \
+	    linux-perf llvm-22 openssl perl python3.11 sqlite3 time util-linux xz-utils
+	RELACE="$(CURDIR)/$(RELEASE)" cargo run --locked --package relace-sweep -- $(SWEEP)
 
 sweep-debug: build
 	$(INSTALL) binutils clang-22 g++ libc++-22-dev libc++abi-22-dev lld-22 llvm-22 mold \
 	    python3.11 python3.11-dbg systemtap-sdt-dev
-	RELACE="$(CURDIR)/target/release/relace" cargo test --workspace --locked --test cli -- \
+	RELACE="$(CURDIR)/$(RELEASE)" cargo test --workspace --locked --test cli -- \
 	    --ignored --nocapture debug_information
 
 trials: trial-bazel trial-cargo-pgo trial-cpython trial-install
@@ -110,11 +112,11 @@ trial-cpython: build inputs
 	$(INSTALL) binutils iproute2 util-linux
 	corpus/trials/cpython $(RELEASE) target/trials "$(INPUTS)" $(PYTHON_TESTS)
 
-trial-install:
-	$(INSTALL) gcc git libc6-dev
+trial-install: compiler
+	$(INSTALL) git
 	corpus/trials/install target/trials
 
 fuzz: build
 	$(INSTALL) binutils clang-22 g++ linux-perf lld-22
-	cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
-	fuzz/run target/release/relace $(FUZZ_SECONDS) $(FUZZ)
+	command -v cargo-fuzz || cargo install --locked --debug --root target/tools cargo-fuzz
+	fuzz/run $(RELEASE) $(FUZZ_SECONDS) $(FUZZ)

@@ -11,7 +11,7 @@ use crate::subject::Subject;
 /// Prints what `job` costs each tool. The slow peer runs once.
 pub fn beside_peer(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
     println!("\n{job:?} job on {}", subject.title);
-    let ours = median(bench, subject, job, "relace")?;
+    let ours = of_job(bench, subject, job, "relace")?;
     for line in ours.messages.lines() {
         println!("  | {line}");
     }
@@ -29,8 +29,8 @@ pub fn beside_peer(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
 
 pub fn of_verifying(bench: &Bench, subject: &Subject) -> Result<()> {
     println!("\nFull job on {}", subject.title);
-    let plain = median(bench, subject, Job::Full, "plain")?;
-    let verified = median(bench, subject, Job::Verified, "--verify")?;
+    let plain = of_job(bench, subject, Job::Full, "plain")?;
+    let verified = of_job(bench, subject, Job::Verified, "--verify")?;
     println!(
         "  {:.2} times as long",
         verified.wall_seconds / plain.wall_seconds
@@ -38,9 +38,13 @@ pub fn of_verifying(bench: &Bench, subject: &Subject) -> Result<()> {
     Ok(())
 }
 
-/// Prints and returns Relace's median run.
-fn median(bench: &Bench, subject: &Subject, job: Job, title: &str) -> Result<Cost> {
-    let runs = (0..bench.rounds).map(|_| once(bench, Tool::Relace, subject, job));
+fn of_job(bench: &Bench, subject: &Subject, job: Job, title: &str) -> Result<Cost> {
+    median(bench, title, || once(bench, Tool::Relace, subject, job))
+}
+
+/// Prints and returns the median of as many runs as there are rounds.
+pub fn median(bench: &Bench, title: &str, run: impl Fn() -> Result<Cost>) -> Result<Cost> {
+    let runs = (0..bench.rounds).map(|_| run());
     let mut runs = runs.collect::<Result<Vec<_>>>()?;
     runs.sort_by(|a, b| a.wall_seconds.total_cmp(&b.wall_seconds));
     let (least, most) = (runs[0].wall_seconds, runs[runs.len() - 1].wall_seconds);
@@ -61,7 +65,7 @@ fn once(bench: &Bench, tool: Tool, subject: &Subject, job: Job) -> Result<Cost> 
 
 fn row(title: &str, cost: &Cost) -> String {
     format!(
-        "  {title:<10} {:>7.2} s wall {:>7.2} s CPU {:>7.0} MB",
+        "  {title:<10} {:>7.3} s wall {:>7.2} s CPU {:>7.0} MB",
         cost.wall_seconds, cost.cpu_seconds, cost.peak_megabytes
     )
 }

@@ -4,21 +4,20 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use relace_harness::elf::Elf;
 use relace_harness::process::succeed;
 use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, instrumenting};
 
 use crate::figures;
 use crate::rewrite::Bench;
-use crate::subject::Subject;
+use crate::subject::{Subject, make_input};
 
 /// The hot job and the full job. The build is trained by rewriting `workload`.
 pub fn beside_peer(bench: &Bench, inputs: &Path, workload: &Subject) -> Result<()> {
+    make_input(inputs, "debug")?;
     let input = inputs.join("debug/relace");
-    let sections = Elf::read(&input)
-        .context("run `make bench BENCH=debug`")?
-        .sections;
+    let sections = Elf::read(&input)?.sections;
     let debug = sections.iter().filter(|it| it.name.starts_with(".debug"));
     let size: usize = debug.map(|it| it.file_range.len()).sum();
 

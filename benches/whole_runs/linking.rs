@@ -75,13 +75,7 @@ fn link(bench: &Bench, arguments: &[impl AsRef<OsStr>]) -> Command {
 
 /// Prints the median run, and returns its time.
 fn median(bench: &Bench, title: &str, command: &Command) -> Result<f64> {
-    let runs = (0..bench.rounds).map(|_| cost::of(command));
-    let mut runs = runs.collect::<Result<Vec<_>>>()?;
-    runs.sort_by(|a, b| a.wall_seconds.total_cmp(&b.wall_seconds));
-    let run = &runs[runs.len() / 2];
-    let (wall, cpu, peak) = (run.wall_seconds, run.cpu_seconds, run.peak_megabytes);
-    println!("  {title:10} {wall:7.3} s {cpu:6.2} s of CPU {peak:6.0} MB");
-    Ok(wall)
+    Ok(crate::cost::median(bench, title, || cost::of(command))?.wall_seconds)
 }
 
 fn llvm_archives(bench: &Bench) -> Result<()> {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use relace_harness::process::{command, stdout_of, succeed};
 
 use crate::rewrite::Bench;
-use crate::subject::{Subject, Workload};
+use crate::subject::{Name, Subject, Workload};
 
 const SOURCE: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
@@ -20,7 +20,7 @@ pub fn check(bench: &Bench, subject: &Subject) -> Result<()> {
             .args(["-O2", "-fPIC", "-c", SOURCE, "-o"])
             .arg(&object),
     )?;
-    let strip = subject.title.starts_with("lib").then_some("--strip-all");
+    let strip = (subject.name == Name::Libpython).then_some("--strip-all");
     succeed(command("objcopy").args(strip).args([&subject.input, &file]))?;
     let mut patch = command(&bench.relace.path);
     patch

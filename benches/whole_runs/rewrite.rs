@@ -11,7 +11,7 @@ use relace_harness::relace::{
     ALL_PASSES, BEST_LAYOUT, FULL_JOB, OLD_TEXT, Relace, Report, WORST_LAYOUT, instrumenting,
 };
 
-use crate::subject::{Subject, Workload};
+use crate::subject::{Name, Subject, Workload};
 
 pub struct Bench {
     pub relace: Relace,
@@ -59,7 +59,7 @@ pub enum Tool {
 impl Bench {
     pub fn has_peer(&self, subject: &Subject) -> bool {
         // On a million functions the peer needs more memory than most machines have.
-        !self.alone && !subject.is_stock && subject.title != "million"
+        !self.alone && !subject.is_stock && subject.name != Name::Million
     }
 
     /// The result of `job`, which is done now unless an earlier part did it.

@@ -51,6 +51,7 @@ pub enum Workload {
 }
 
 pub struct Subject {
+    pub name: Name,
     pub title: &'static str,
     pub host: Host,
     /// The file to rewrite.
@@ -58,6 +59,14 @@ pub struct Subject {
     /// Whether that file is stripped, which llvm-bolt refuses.
     pub is_stock: bool,
     inputs: PathBuf,
+}
+
+/// Makes one of the inputs that are too costly to make before a part needs them.
+pub fn make_input(inputs: &Path, name: &str) -> Result<()> {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/corpus/make-inputs");
+    let status = Command::new(script).arg(inputs).arg(name).status()?;
+    ensure!(status.success(), "cannot make the input {name}");
+    Ok(())
 }
 
 impl Subject {
@@ -86,7 +95,11 @@ impl Subject {
         let inputs = inputs
             .canonicalize()
             .context("no inputs; run `make bench`")?;
+        if name == Name::Million {
+            make_input(&inputs, "million")?;
+        }
         Ok(Self {
+            name,
             title,
             host,
             input: inputs.join(file),

@@ -38,8 +38,7 @@ fn with_shims(test: impl FnOnce(&Desk) -> Result<()>) -> Result<()> {
 /// Runs `script`, which leaves `file` optimised, and checks that `program` works as before.
 fn check(desk: &Desk, [file, program]: [&str; 2], script: &str) -> Result<()> {
     let expected = desk.run(&format!("./{program}"))?;
-    let mut path = desk.path("shims").into_os_string();
-    path.extend([":".into(), tools::search_path()]);
+    let path = tools::search_path_after(&desk.path("shims"));
     let mut shell = desk.command("sh -ec");
     shell.arg(format!("mkdir work; cp {file} original\n{script}"));
     succeed(

@@ -2,20 +2,28 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{command, command_within, succeed};
+use crate::process::{command_within, succeed};
 use crate::tools;
 
 /// The top of the repository.
 pub const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
-/// The files that examples take for granted, made from those of `recipes/`.
-const FURNISHING: &str = "cp recipes/app.c recipes/typical-input.txt .
-    gcc -O2 -g -Wl,--emit-relocs,--build-id app.c -o app
-    relace optimize app -o unused --keep-profile app.fdata -- {} typical-input.txt
-    rm unused";
+/// The page whose commands make the files that the other pages take for granted.
+const EXAMPLE: &str = "docs/example.md";
+
+/// What `make` and the tests set for themselves, and a user's shell does not have.
+const OUR_VARIABLES: [&str; 6] = [
+    "CARGO_TARGET_DIR",
+    "MAKEFLAGS",
+    "MAKELEVEL",
+    "MFLAGS",
+    "RELACE",
+    "SWEEP",
+];
 
 /// What a command needs, in rising order.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -41,11 +49,11 @@ impl Need {
     }
 }
 
-/// The README and the pages of `docs/`.
-pub fn pages() -> Result<Vec<PathBuf>> {
-    let mut pages = vec![Path::new(CHECKOUT).join("README.md")];
-    for entry in fs::read_dir(Path::new(CHECKOUT).join("docs"))? {
-        pages.push(entry?.path());
+/// The README and the pages of `docs/`, from the top of `checkout`.
+pub fn pages(checkout: &Path) -> Result<Vec<PathBuf>> {
+    let mut pages = vec![PathBuf::from("README.md")];
+    for entry in fs::read_dir(checkout.join("docs"))? {
+        pages.push(Path::new("docs").join(entry?.file_name()));
     }
     pages.retain(|page| page.extension().is_some_and(|it| it == "md"));
     pages.sort();
@@ -53,31 +61,20 @@ pub fn pages() -> Result<Vec<PathBuf>> {
 }
 
 /// The commands in the `sh` blocks of `page` that need at most `most`, and the others.
-///
-/// A block that opens with `sh checkout` uses what a build leaves.
 pub fn commands(page: &str, most: Need) -> Result<(Vec<String>, Vec<String>)> {
     let (mut chosen, mut left) = (Vec::new(), Vec::new());
     let mut block = None;
-    for line in page.replace("\\\n", " ").lines() {
+    let page = page.replace("\\\n", " ");
+    for line in page.lines() {
         match (line.trim().strip_prefix("```"), block) {
-            (Some(kind), None) => block = Some(kind_of_block(kind)),
+            (Some(kind), None) => block = Some(kind),
             (Some(_), Some(_)) => block = None,
-            (None, Some(Some(need))) if need <= most && Need::of(line) <= most => {
-                chosen.push(line.to_owned());
-            }
-            (None, Some(Some(_))) => left.push(line.to_owned()),
+            (None, Some("sh")) if Need::of(line) <= most => chosen.push(line.to_owned()),
+            (None, Some("sh")) => left.push(line.to_owned()),
             (None, _) => ensure!(!hides_command(line), "this belongs in an sh block: {line}"),
         }
     }
     Ok((chosen, left))
-}
-
-fn kind_of_block(kind: &str) -> Option<Need> {
-    match kind {
-        "sh" => Some(Need::Nothing),
-        "sh checkout" => Some(Need::Checkout),
-        _ => None,
-    }
 }
 
 /// Whether `line` is an indented command, and no synopsis with a placeholder in capitals.
@@ -88,31 +85,31 @@ fn hides_command(line: &str) -> bool {
     line.starts_with("    relace ") && !words.any(is_placeholder)
 }
 
-/// Runs `commands` in `folder`, which holds `recipes/`, with the folder `bin` first on `PATH`.
-pub fn run(commands: &[String], folder: &Path, bin: &Path) -> Result<()> {
-    let mut path = bin.as_os_str().to_owned();
-    path.extend([":".into(), tools::search_path()]);
-    let mut furnish = command("sh");
-    succeed(
-        furnish
-            .args(["-ec", FURNISHING])
-            .env("PATH", &path)
-            .current_dir(folder),
-    )?;
-
-    let script = format!(
-        "trap 'echo \"failed: $BASH_COMMAND\" >&3' ERR; exec 3>&2 >log 2>&1\n{}",
-        commands.join("\n")
-    );
+/// A shell in `folder` that stops at the first failure, even in a pipeline.
+pub fn shell(script: &str, folder: &Path) -> Command {
     let mut shell = command_within(24 * 3600, "bash");
     shell
-        .args(["-ec", &script])
-        .current_dir(folder)
-        .env("PATH", path);
+        .args(["-o", "pipefail", "-ec", script])
+        .current_dir(folder);
+    for variable in OUR_VARIABLES {
+        shell.env_remove(variable);
+    }
+    shell
+}
+
+/// Makes the example program in `folder`, which holds `docs/` and `recipes/`, and runs `commands`
+/// there. The folder `bin` comes first on `PATH`.
+pub fn run(commands: &[String], folder: &Path, bin: &Path) -> Result<()> {
+    let (example, _) = self::commands(&fs::read_to_string(folder.join(EXAMPLE))?, Need::Nothing)?;
+    let script = format!(
+        "trap 'echo \"failed: $BASH_COMMAND\" >&3' ERR; exec 3>&2 >log 2>&1\n{}",
+        [&example, commands].concat().join("\n")
+    );
+    let mut shell = shell(&script, folder);
+    shell.env("PATH", tools::search_path_after(bin));
     // Examples that install something must not touch the user's own files.
     shell.env("CARGO_INSTALL_ROOT", folder.join("installed"));
     shell.env("XDG_DATA_HOME", folder.join("data"));
-    shell.env_remove("CARGO_TARGET_DIR");
     succeed(&mut shell).map(drop).with_context(|| {
         let log = fs::read_to_string(folder.join("log")).unwrap_or_default();
         let skipped = log.lines().count().saturating_sub(10);

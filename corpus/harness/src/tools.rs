@@ -1,7 +1,8 @@
 //! Finds the outside programs that tests need.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
 
 /// Debian's folder for the LLVM release that `make test` installs. Its tools have no version suffix.
 const LLVM_TOOLS: &str = "/usr/lib/llvm-22/bin";
@@ -12,6 +13,11 @@ pub fn search_path() -> OsString {
     path.push(":");
     path.push(env::var_os("PATH").unwrap_or_default());
     path
+}
+
+/// The same, with `folder` in front.
+pub fn search_path_after(folder: &Path) -> OsString {
+    [folder.into(), search_path()].join(OsStr::new(":"))
 }
 
 /// Why a test that needs `tools` cannot run here, if it cannot.
