@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use relace_linker::InputFile;
 
 use crate::analysis::Survey;
-use crate::input::{Elf, Input, build_id, is_our_output};
+use crate::input::{Elf, Input, is_our_output};
 use crate::profile::{self, Heat, Subject};
 use crate::translation::Translation;
 use crate::{Error, Profile};
@@ -97,7 +97,7 @@ impl Profile {
             profile::write_yaml(
                 &mut yaml,
                 &binary.file_name().unwrap_or_default().to_string_lossy(),
-                build_id(&input.file).map(|(_, note)| note.content),
+                input.file.build_id(),
                 &profile::count_blocks(&heat, &survey),
                 &names,
             )?;

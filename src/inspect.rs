@@ -11,7 +11,7 @@ use crate::analysis::Survey;
 use crate::input::{Elf, Input, Names, is_our_output};
 use crate::ir::FunctionId;
 use crate::plan::{self, Plan};
-use crate::profile::{BlockFlow, Heat, Subject, block_flows, sum_by_function, weigh};
+use crate::profile::{BlockFlow, Subject, block_flows, sum_by_function, weigh};
 use crate::{Error, Fate, Options, PinReason, demangle};
 
 /// How many similar names an error suggests.
@@ -64,10 +64,7 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
     let input = input.with_context(|| format!("cannot inspect {}", binary.display()))?;
     let (survey, names) = (Survey::take(&input), input.profile_names());
     let heat = options.profile.as_ref().map(|path| {
-        let subject = Subject::new(binary, &input, &names);
-        let reading = subject.read(path, options.plain_samples, || &survey)?;
-        Heat::attach(reading.profile.bind(&names), &survey)
-            .with_context(|| format!("cannot use the profile {}", path.display()))
+        Subject::new(binary, &input, &names).read_heat(path, options.plain_samples, &survey)
     });
     let heat = heat.transpose()?;
     let heat = heat.as_ref();
@@ -122,13 +119,11 @@ fn find(input: &Input, names: &Names, wanted: &str) -> Result<Vec<FunctionId>> {
     if !exact.is_empty() {
         return Ok(exact);
     }
-    let similar = (0..functions.len() as u32)
-        .into_par_iter()
-        .filter_map(|index| {
-            let symbol = input.name(FunctionId(index));
-            let name = demangle(&String::from_utf8_lossy(&symbol)).into_owned();
-            name.contains(wanted).then_some((FunctionId(index), name))
-        });
+    let similar = functions.par_ids().filter_map(|id| {
+        let symbol = input.name(id);
+        let name = demangle(&String::from_utf8_lossy(&symbol)).into_owned();
+        name.contains(wanted).then_some((id, name))
+    });
     let similar: Vec<(FunctionId, String)> = similar.collect();
     let is_meant = |name: &str| {
         let rest = name.strip_prefix(wanted);

@@ -11,7 +11,7 @@ use crate::links::{self, Additions};
 use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput};
 use crate::output::{self, OutputFile};
 use crate::plan::{self, Plan};
-use crate::profile::{Heat, Subject};
+use crate::profile::Subject;
 use crate::progress::{Observer, Phases};
 use crate::report::HeatMap;
 use crate::reuse::Prospect;
@@ -70,12 +70,7 @@ fn run(
     let (names, heat) = phases.run("read profile", |_| -> Result<_> {
         let names = needs_names.then(|| input.profile_names());
         let heat = profile.zip(names.as_ref()).map(|(path, names)| {
-            let subject = Subject::new(input_path, &input, names);
-            let profile = subject
-                .read(path, options.plain_samples, || &survey)?
-                .profile;
-            Heat::attach(profile.bind(names), &survey)
-                .with_context(|| format!("cannot use the profile {}", path.display()))
+            Subject::new(input_path, &input, names).read_heat(path, options.plain_samples, &survey)
         });
         let heat = heat.transpose()?;
         Ok((names, heat))
@@ -120,7 +115,7 @@ fn run(
 
     let mut debug = match &debug {
         Some(debug) => phases.run("debug information", |_| {
-            let translate = || CodeMap::new(&input, &plan, map, code.ranges(&graph));
+            let translate = || CodeMap::new(&input, &plan, map, &code, &graph);
             debug.update(&input.file, translate, &mut layout)
         })?,
         None => DebugOutput::default(),

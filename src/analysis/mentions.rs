@@ -48,7 +48,7 @@ pub(super) fn take_address(
     let functions = &input.functions;
     let Some(id) = functions.containing(address) else {
         marks.hold(address);
-        if functions.containing(address - 1).is_some()
+        if functions.containing(address.wrapping_sub(1)).is_some()
             && range_at(&functions.gaps, address).is_none()
         {
             mentions.push(Mention {

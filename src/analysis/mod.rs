@@ -11,6 +11,7 @@ mod references;
 mod stubs;
 mod summaries;
 mod table_copies;
+mod table_limits;
 mod tables;
 mod units;
 mod uses;
@@ -99,10 +100,8 @@ impl<'a> Survey<'a> {
             final_callees: links.final_callees,
         };
         if !survey.references.are_complete {
-            let ids = (0..input.functions.len() as u32)
-                .into_par_iter()
-                .map(FunctionId);
-            ids.for_each(|id| table_copies::guard_possible_targets(&survey, id));
+            let ids = input.functions.par_ids();
+            ids.for_each(|id| table_limits::guard_possible_targets(&survey, id));
         }
         input.functions.gaps.par_iter().for_each(|gap| {
             survey.hold_all_in(gap.clone());
@@ -137,10 +136,10 @@ impl<'a> Survey<'a> {
         is_selected: impl Fn(FunctionId) -> bool + Sync,
         moves_tables: bool,
     ) -> Vec<Option<Box<Findings>>> {
-        (0..self.input.functions.len() as u32)
-            .into_par_iter()
+        self.input
+            .functions
+            .par_ids()
             .with_min_len(64)
-            .map(FunctionId)
             .map_init(Inspector::default, |inspector, id| {
                 (self.units.leader(id) == id)
                     .then(|| inspector.inspect(self, id, is_selected(id), moves_tables))?

@@ -62,12 +62,9 @@ impl Units {
 /// Whether the compiler split `id` off another function, by its name or else its unwind rules.
 pub(super) fn is_split_part<'a>(input: &Input<'a>, id: FunctionId, rules: &mut Rules<'a>) -> bool {
     let function = &input.functions[id];
-    match (function.symbol(), function.frame()) {
+    match (function.symbol(), input.frame(id)) {
         (None, Some(frame)) => {
-            rules
-                .load(&input.frames, &input.frames.entries[frame])
-                .is_ok()
-                && rules.starts_inside_a_frame()
+            rules.load(&input.frames, frame).is_ok() && rules.starts_inside_a_frame()
         }
         _ => function.traits.contains(Traits::SPLIT_PART),
     }

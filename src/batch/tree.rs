@@ -10,7 +10,7 @@ use object::elf::{ELFMAG, EM_X86_64, ET_DYN, ET_EXEC};
 use rayon::prelude::*;
 use relace_linker::InputFile;
 
-use crate::input::{Elf, Section, build_id};
+use crate::input::{Elf, Section};
 
 /// All paths count from the top of the tree.
 #[derive(Default)]
@@ -118,7 +118,7 @@ fn identify(top: &Path, entry: &Entry) -> (Kind, Option<Vec<u8>>) {
     match bytes.as_ref().and_then(|bytes| Elf::parse(bytes).ok()) {
         // Such as a file of debug information, which has the build id of its program.
         Some(file) if !file.sections.iter().any(has_code) => (Kind::Other, None),
-        Some(file) => (Kind::Binary, build_id(&file).map(|it| it.1.content.into())),
+        Some(file) => (Kind::Binary, file.build_id().map(Into::into)),
         None => (Kind::Binary, None),
     }
 }

@@ -7,6 +7,7 @@ use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId, SymbolI
 use super::Targets;
 use crate::DynamicStatistics;
 use crate::input::CallSite;
+use crate::input::part_names::Suffix;
 use crate::instrument::Counters;
 use crate::ir::FunctionId;
 use crate::passes::{Changes, Temperature};
@@ -73,6 +74,8 @@ pub(crate) struct Code {
     pub(crate) counters: Option<Counters>,
     /// The symbol of the plan's first entry; the others follow.
     pub(super) first_symbol: SymbolId,
+    /// Whether fragments are named for their temperature, and not numbered.
+    pub(super) is_three_way: bool,
 }
 
 impl Group {
@@ -119,12 +122,36 @@ impl Code {
         }
     }
 
-    /// Where the linker put each fragment.
-    pub(crate) fn ranges(&self, graph: &LinkGraph) -> Vec<Range<u64>> {
+    /// What follows the function's name in that of a fragment, unless that holds the entry.
+    pub(crate) fn suffix(&self, fragment: &Fragment, first_number: u32) -> Option<Suffix> {
+        let earlier = fragment.ordinal.checked_sub(1)?;
+        Some(match fragment.temperature {
+            _ if !self.is_three_way => {
+                Suffix::Numbered(u64::from(first_number) + u64::from(earlier))
+            }
+            Temperature::Warm => Suffix::Warm,
+            _ => Suffix::Cold,
+        })
+    }
+
+    /// Every fragment, with its linker block.
+    pub(crate) fn fragments(&self) -> impl Iterator<Item = (&Fragment, BlockId)> {
         let groups = self.groups.iter();
-        let ranges =
-            groups.flat_map(|group| group.fragments.iter().map(|it| group.range(it, graph)));
-        ranges.collect()
+        groups.flat_map(|group| group.fragments.iter().map(|it| (it, group.block(it))))
+    }
+
+    /// Where the linker put each fragment.
+    pub(crate) fn ranges(
+        &self,
+        graph: &LinkGraph,
+    ) -> impl Iterator<Item = (&Fragment, Range<u64>)> {
+        let groups = self.groups.iter();
+        groups.flat_map(|group| {
+            group
+                .fragments
+                .iter()
+                .map(|it| (it, group.range(it, graph)))
+        })
     }
 
     /// For each of `count` functions, once the code is placed.

@@ -30,7 +30,7 @@ use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::progress::Phase;
 use crate::x86::HUGE_PAGE_SIZE;
-use crate::{DynamicStatistics, Options, Pass};
+use crate::{DynamicStatistics, Options, Pass, SplitStrategy};
 
 /// Functions per parallel task. Fixed, so that the output does not depend on the threads.
 const TASK_SIZE: u32 = 256;
@@ -98,6 +98,7 @@ pub(crate) fn emit<'a>(
         sections,
         counters: counting.map(|counting| counting.finish(counted)),
         first_symbol: targets.first_symbol,
+        is_three_way: options.split == Some(SplitStrategy::HotWarmCold),
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
         changes: Changes::default(),

@@ -24,11 +24,8 @@ impl Code {
         graph: &mut LinkGraph,
     ) -> Result<()> {
         let [hot, warm] = [Temperature::Hot, Temperature::Warm].map(|wanted| {
-            let mut blocks = Vec::new();
-            for group in &self.groups {
-                let fragments = group.fragments.iter().filter(|it| it.temperature == wanted);
-                blocks.extend(fragments.map(|it| (it.function, group.block(it))));
-            }
+            let fragments = self.fragments().filter(|it| it.0.temperature == wanted);
+            let mut blocks = Vec::from_iter(fragments.map(|(it, block)| (it.function, block)));
             blocks.sort_by_key(|&(id, _)| id);
             blocks
         });
@@ -65,13 +62,10 @@ fn ask_experiment(
         return Ok(());
     };
     let functions = &input.functions;
-    let fragments = code.groups.iter().flat_map(|group| {
-        group
-            .fragments
-            .iter()
-            .map(|it| (group.block(it), it.function))
-    });
-    let owners: HashMap<_, _> = fragments.collect();
+    let owners: HashMap<_, _> = code
+        .fragments()
+        .map(|(it, block)| (block, it.function))
+        .collect();
     let mut calls: HashMap<u32, Vec<(u64, u64)>> = HashMap::new();
     for call in heat.iter().flat_map(|heat| heat.calls(functions)) {
         let callee = functions[FunctionId(call.to)].address;

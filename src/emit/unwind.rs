@@ -11,8 +11,7 @@ const STACK_POINTER: u8 = 7;
 /// The unwind rules of a routine of our own.
 pub(crate) struct OwnFrame {
     pub(crate) block: BlockId,
-    /// A whole common entry, which uses 32-bit relative pointers.
-    pub(crate) common: &'static [u8],
+    /// It goes on from [`crate::x86::COMMON_UNWIND_ENTRY`].
     pub(crate) program: Vec<u8>,
 }
 

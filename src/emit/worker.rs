@@ -260,7 +260,7 @@ impl<'a> Worker<'a> {
     /// Inspection has read both already, so neither can fail for a function that moves.
     fn load_frame(&mut self, id: FunctionId) -> Option<ExceptionTable> {
         let input = self.job.survey.input;
-        let frame = &input.frames.entries[input.functions[id].frame()?];
+        let frame = input.frame(id)?;
         self.rules.load(&input.frames, frame).ok()?;
         ExceptionTable::read(&input.file, frame).ok()?
     }
@@ -350,7 +350,7 @@ impl<'a> Worker<'a> {
             emitted.unwind_programs.len() as u32,
             emitted.call_sites.len() as u32,
         ];
-        if survey.input.functions[id].frame().is_some() {
+        if survey.input.frame(id).is_some() {
             write_program(&self.rules, &self.spans, &mut emitted.unwind_programs);
         }
         if let Some(table) = exception_table {

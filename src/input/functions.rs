@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use crate::ir::FunctionId;
 use crate::ranges::range_at;
 
@@ -43,7 +45,7 @@ impl Function {
     }
 
     /// The index of its unwind entry.
-    pub(crate) fn frame(&self) -> Option<usize> {
+    pub(super) fn frame(&self) -> Option<usize> {
         (self.frame != ABSENT).then_some(self.frame as usize)
     }
 
@@ -107,6 +109,10 @@ impl Functions {
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = FunctionId> + use<> {
         (0..self.list.len() as u32).map(FunctionId)
+    }
+
+    pub(crate) fn par_ids(&self) -> impl IndexedParallelIterator<Item = FunctionId> + use<> {
+        (0..self.list.len() as u32).into_par_iter().map(FunctionId)
     }
 
     /// Whether `address` is in an executable section other than a PLT.

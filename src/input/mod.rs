@@ -5,6 +5,7 @@ mod elf;
 mod exceptions;
 mod frames;
 mod functions;
+mod headers;
 mod names;
 mod notes;
 pub(crate) mod part_names;
@@ -21,12 +22,13 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
-pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size, read_any_sections};
+pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
 pub(crate) use self::exceptions::{CallSite, ExceptionTable, Extent, Handlers};
 pub(crate) use self::frames::{Common, Frame, Frames};
 pub(crate) use self::functions::{Function, Functions, Traits};
+pub(crate) use self::headers::read_any_sections;
 pub(crate) use self::names::{NamedSymbol, Names};
-pub(crate) use self::notes::{Note, build_id, build_id_among, notes};
+pub(crate) use self::notes::{Note, build_id_note, notes};
 pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};
 pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
@@ -36,6 +38,11 @@ use crate::ir::FunctionId;
 /// The name of a function that has no symbol.
 pub(crate) fn made_up_name(address: u64) -> String {
     format!("function_{address:x}")
+}
+
+/// The address that such a name stands for.
+pub(crate) fn made_up_address(name: &str) -> Option<u64> {
+    u64::from_str_radix(name.strip_prefix("function_")?, 16).ok()
 }
 
 /// What the file says about itself, before any function is decoded.
@@ -88,6 +95,11 @@ impl<'data> Input<'data> {
 
     pub(crate) fn code(&self, id: FunctionId) -> &'data [u8] {
         self.file.bytes_in(self.functions[id].range())
+    }
+
+    /// The function's unwind entry.
+    pub(crate) fn frame(&self, id: FunctionId) -> Option<&Frame> {
+        Some(&self.frames.entries[self.functions[id].frame()?])
     }
 
     /// The function's symbol, or a name made from its address.

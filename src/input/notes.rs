@@ -39,13 +39,14 @@ pub(crate) fn notes<'data>(
     })
 }
 
-/// The build id, with the index of the section that holds it.
-pub(crate) fn build_id<'data>(file: &Elf<'data>) -> Option<(usize, Note<'data>)> {
-    build_id_among(&file.sections)
+impl<'data> Elf<'data> {
+    pub(crate) fn build_id(&self) -> Option<&'data [u8]> {
+        Some(build_id_note(&self.sections)?.1.content)
+    }
 }
 
-/// As [`build_id`], for a file of which only the sections were read.
-pub(crate) fn build_id_among<'data>(sections: &[Section<'data>]) -> Option<(usize, Note<'data>)> {
+/// The note that holds the build id, with the index of its section.
+pub(crate) fn build_id_note<'data>(sections: &[Section<'data>]) -> Option<(usize, Note<'data>)> {
     sections.iter().enumerate().find_map(|(index, section)| {
         notes(section)
             .find(|note| note.owner == b"GNU" && note.kind == elf::NT_GNU_BUILD_ID.0)

@@ -4,7 +4,8 @@ use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 use relace_linker::Target;
 
-use super::graph::{Candidate, FlagsAtEntries, Graph, Place};
+use super::entry_flags::FlagsAtEntries;
+use super::graph::{Candidate, Graph, Place};
 use crate::analysis::Findings;
 use crate::counter_file::{Meaning, chunk, encode_chunk};
 use crate::disjoint::DisjointSets;
@@ -14,7 +15,7 @@ use crate::x86;
 
 /// What the counting code of one task refers to.
 #[derive(Clone, Copy)]
-pub(crate) struct Setting<'a> {
+pub(super) struct Setting<'a> {
     pub(super) entries: &'a FlagsAtEntries<'a>,
     pub(super) counters: Target,
     pub(super) recorder: Target,

@@ -4,12 +4,11 @@
 //! after each call, and every such cut, entry and exit is the one node `ELSEWHERE`.
 
 use bumpalo::Bump;
-use rayon::prelude::*;
 
+use super::entry_flags::FlagsAtEntries;
 use crate::analysis::Findings;
 use crate::counter_file::{Arc, ELSEWHERE, Flow, Meaning};
-use crate::input::Input;
-use crate::ir::{Block, Body, Destination, Exit, FunctionId, Roles, Site, SiteKind};
+use crate::ir::{Block, Body, Destination, Exit, Roles, Site, SiteKind};
 use crate::x86::{self, FirstFlagUse, Method, Stretch};
 
 /// Where a counter would go.
@@ -29,34 +28,6 @@ pub(super) struct Candidate {
     pub(super) method: Method,
     /// What counting it is expected to cost at run time.
     pub(super) cost: u32,
-}
-
-/// Whether code overwrites the flags before it can read them, for each place that calls lead to.
-pub(crate) struct FlagsAtEntries<'a> {
-    input: &'a Input<'a>,
-    are_dead: Vec<bool>,
-}
-
-impl<'a> FlagsAtEntries<'a> {
-    pub(crate) fn find(input: &'a Input<'a>) -> Self {
-        let ids = (0..input.functions.len() as u32)
-            .into_par_iter()
-            .map(FunctionId);
-        Self {
-            input,
-            are_dead: ids
-                .map(|id| x86::overwrites_flags(input.code(id)))
-                .collect(),
-        }
-    }
-
-    fn are_dead_at(&self, address: u64) -> bool {
-        match self.input.functions.starting_at(address) {
-            Some(id) => self.are_dead[id.index()],
-            // The dynamic linker's resolver keeps no flags, so no call through a PLT can pass them.
-            None => !self.input.functions.is_code(address),
-        }
-    }
 }
 
 /// One worker's builder. `candidates` runs parallel to the flow's arcs.

@@ -1,6 +1,7 @@
 //! Instrumentation: counters in the code. `start_up` has the routine that maps a file over them.
 
 mod counters;
+mod entry_flags;
 mod graph;
 
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +11,7 @@ use relace_linker::{LinkGraph, SymbolId};
 
 use self::counters::Setting;
 pub(crate) use self::counters::{Counted, Instrumenter};
-use self::graph::FlagsAtEntries;
+use self::entry_flags::FlagsAtEntries;
 use crate::input::Input;
 use crate::{Instrumentation, x86};
 

@@ -187,6 +187,10 @@ impl<'a> Decoded<'a> {
             .is_some_and(|site| site.is_call() && site.end() == offset)
     }
 
+    pub(crate) fn calls_at(&self, address: u64) -> bool {
+        self.sites_at(address).any(Site::is_call)
+    }
+
     /// The sites of the instruction at `address`.
     pub(crate) fn sites_at(&self, address: u64) -> impl Iterator<Item = &'a Site> + use<'a> {
         let offset = (address - self.address) as u32;

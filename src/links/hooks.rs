@@ -2,7 +2,7 @@
 
 use relace_linker::{Label, LinkError, LinkGraph, Linker, Names};
 
-use crate::emit::Code;
+use crate::emit::{Code, Fragment};
 use crate::input::Input;
 use crate::{Link, Options};
 
@@ -33,20 +33,15 @@ pub(super) fn linker<'a>(
     linker
 }
 
-/// Each fragment goes by its function's name, with `.cold.N` after the first.
+/// Each fragment goes by its function's name, with a suffix after the first.
 fn names(input: &Input, code: &Code, graph: &LinkGraph) -> Names {
     let mut names = Names::of(graph);
-    let mut labels = Vec::new();
-    for group in &code.groups {
-        for fragment in &group.fragments {
-            let (block, name) = (group.block(fragment), input.name(fragment.function));
-            let mut name = String::from_utf8_lossy(&name).into_owned();
-            if let Some(number) = fragment.ordinal.checked_sub(1) {
-                name += &format!(".cold.{number}");
-            }
-            labels.push(Label::new(block, 0, graph.block_size(block).into(), name));
-        }
-    }
+    let label = |(fragment, block): (&Fragment, _)| {
+        let mut name = String::from_utf8_lossy(&input.name(fragment.function)).into_owned();
+        name.extend(code.suffix(fragment, 0).map(|it| it.to_string()));
+        Label::new(block, 0, graph.block_size(block).into(), name)
+    };
+    let labels = Vec::from_iter(code.fragments().map(label));
     names.add_labels(labels);
     names
 }

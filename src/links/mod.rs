@@ -16,7 +16,7 @@ use crate::output::{self, Layout, OutputFile};
 use crate::plan::Plan;
 use crate::progress::Phase;
 use crate::x86::PAGE_SIZE;
-use crate::{Link, Options, SplitStrategy};
+use crate::{Link, Options};
 
 /// Where the first link put the code.
 pub(crate) struct Placed {
@@ -82,7 +82,6 @@ pub(crate) fn link_tables<'data>(
     output::check_reach(input, layout.end())?;
 
     let writer = SymbolWriter {
-        is_three_way: options.split == Some(SplitStrategy::HotWarmCold),
         input,
         plan,
         map,

@@ -2,7 +2,6 @@
 
 pub(crate) mod dwarf;
 mod exceptions;
-mod hot_marks;
 pub(crate) mod probes;
 pub(crate) mod symbols;
 pub(crate) mod unknown_tables;

@@ -13,6 +13,7 @@ use crate::emit::{Code, Group, OwnFrame};
 use crate::encoding::unless_null;
 use crate::input::{Common, Frames, Input};
 use crate::reuse::Reuse;
+use crate::x86;
 
 /// Entries per parallel task.
 const TASK_SIZE: usize = 8192;
@@ -147,10 +148,10 @@ fn describe<'data>(
     let mut batch = Batch::default();
     let mut descriptions = Vec::with_capacity(group.fragments.len());
     for fragment in &group.fragments {
-        let Some(frame) = input.functions[fragment.function].frame() else {
+        let Some(frame) = input.frame(fragment.function) else {
             continue;
         };
-        let frame = &input.frames.entries[frame];
+
         let range = group.range(fragment, graph);
         let mut exception_table = None;
         if frame.exception_table != 0 {
@@ -201,7 +202,7 @@ fn describe_own<'data>(
     Ok(write_entries(
         Batch::default(),
         section,
-        &Frames::of_common(frame.common)?,
+        &Frames::of_common(&x86::COMMON_UNWIND_ENTRY)?,
         [description].into_iter(),
     ))
 }

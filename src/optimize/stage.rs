@@ -102,7 +102,7 @@ impl Stage {
 
 /// The name by which programs ask for a library, if the loader would search for it.
 fn soname<'a>(file: &Elf<'a>) -> Option<&'a OsStr> {
-    let value = |wanted| Some(file.dynamic_entries().find(|&(_, tag, _)| tag == wanted)?.2);
+    let value = |wanted| Some(file.dynamic_entry(wanted)?.1);
     let bytes = file.bytes_from(value(DT_STRTAB)?.checked_add(value(DT_SONAME)?)?);
     let name = OsStr::from_bytes(&bytes[..memchr::memchr(0, bytes)?]);
     Path::new(name).file_name().filter(|&last| last == name)

@@ -215,11 +215,7 @@ fn is_superseded(file: &Elf, section: &Section) -> bool {
 }
 
 fn is_named_by_dynamic(file: &Elf, section: &Section) -> bool {
-    let value = |wanted| {
-        file.dynamic_entries()
-            .find(|&(_, tag, _)| tag == wanted)
-            .map(|(.., value)| value)
-    };
+    let value = |tag| Some(file.dynamic_entry(tag)?.1);
     // Some linkers let `DT_RELA` span `.rela.plt` as well, which ties the two together.
     let is_tied = section.kind == elf::SHT_RELA
         && value(elf::DT_RELA)

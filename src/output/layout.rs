@@ -9,7 +9,7 @@ use super::headers;
 use super::rooms::{Room, RoomsFirst, SMALLEST_CUT};
 use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
-use crate::input::{Elf, Section, build_id};
+use crate::input::{Elf, Section, build_id_note};
 use crate::reuse::Reuse;
 use crate::x86::PAGE_SIZE;
 
@@ -72,7 +72,7 @@ impl<'data> Layout<'data> {
         {
             hot.name = b".text.hot";
         }
-        let old_id = build_id(file);
+        let old_id = build_id_note(&file.sections);
         if old_id.is_none() {
             add_build_id(graph)?;
         }

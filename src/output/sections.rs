@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use object::elf::{self, SectionType};
 
-use super::companion::Body;
+use super::Body;
 use super::front::Front;
 use super::rooms::Room;
 use super::segments::Segments;

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::Draft;
 use super::bypass_plt::Detours;
 use crate::analysis::{Mark, Survey};
-use crate::ir::{Aim, Block, Destination, Exit, FunctionId, SiteKind};
+use crate::ir::{Aim, Block, Destination, Exit, SiteKind};
 use crate::profile::Heat;
 use crate::x86::{self, Departure, FlagFate};
 
@@ -16,19 +16,16 @@ const LEAST_COUNT: u64 = 16;
 /// an argument. Between files, the psABI rules that out.
 pub(super) fn flags_are_no_arguments(survey: &Survey) -> bool {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
-    (0..functions.len() as u32)
-        .into_par_iter()
-        .map(FunctionId)
-        .all(|id| {
-            let is_value = !survey.references.are_complete
-                || survey
-                    .marks
-                    .get(id)
-                    .intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
-            !is_value
-                || x86::flag_fate(|it| file.bytes_from(it), functions[id].address) != FlagFate::Read
-                || survey.is_split_part(id)
-        })
+    functions.par_ids().all(|id| {
+        let is_value = !survey.references.are_complete
+            || survey
+                .marks
+                .get(id)
+                .intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
+        !is_value
+            || x86::flag_fate(|it| file.bytes_from(it), functions[id].address) != FlagFate::Read
+            || survey.is_split_part(id)
+    })
 }
 
 /// Whether a target that took `count` of `total` executions is worth a test.

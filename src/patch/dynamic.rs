@@ -68,8 +68,7 @@ struct Tables<'a> {
 impl<'a> Tables<'a> {
     /// Where the value is, and what it is.
     fn entry(&self, wanted: DynamicTag) -> Option<(u64, u64)> {
-        let (place, _, value) = self.file.dynamic_entries().find(|it| it.1 == wanted)?;
-        Some((place, value))
+        self.file.dynamic_entry(wanted)
     }
 
     fn table(&self, tag: DynamicTag) -> Option<(usize, &'a Section<'a>)> {

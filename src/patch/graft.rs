@@ -7,7 +7,6 @@ use relace_linker::{
 
 use crate::emit::OwnFrame;
 use crate::links::Graft;
-use crate::x86;
 
 /// A block, and an offset in it.
 pub(super) type Place = (BlockId, u32);
@@ -90,11 +89,7 @@ impl Graft {
         let block = batch.start_block(sections.code, 16);
         let program = write(&mut batch)?;
         let block = graph.append(batch).block(block);
-        self.own_frames.push(OwnFrame {
-            block,
-            common: &x86::RECORDER_UNWIND,
-            program,
-        });
+        self.own_frames.push(OwnFrame { block, program });
         (self.labels).push(Label::new(block, 0, graph.block_size(block).into(), name));
         Ok(block)
     }

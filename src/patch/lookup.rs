@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use object::elf;
 use relace_linker::demangle;
 
-use crate::input::{Elf, Input, Symbol, SymbolFacts};
+use crate::input::{Elf, Input, Symbol, SymbolFacts, made_up_address};
 use crate::ir::FunctionId;
 
 /// Before a function's name, it means the version that the binary had.
@@ -78,8 +78,7 @@ impl<'a> Lookup<'a> {
 
     /// The function that a name such as `function_4a10` stands for.
     pub(super) fn by_address(&self, name: &str) -> Option<FunctionId> {
-        let address = u64::from_str_radix(name.strip_prefix("function_")?, 16).ok()?;
-        self.input.functions.starting_at(address)
+        self.input.functions.starting_at(made_up_address(name)?)
     }
 
     /// `None` if the binary defines no function of this name.

@@ -121,10 +121,7 @@ fn essence<'a>(
         text.extend(site.offset.to_le_bytes());
     }
     text.extend(survey.summaries.falls_to(id).unwrap_or(0).to_le_bytes());
-    if let Some(frame) = input.functions[id]
-        .frame()
-        .map(|it| &input.frames.entries[it])
-    {
+    if let Some(frame) = input.frame(id) {
         text.extend(frame.common.to_le_bytes());
         text.extend(frame.address.wrapping_sub(code.address).to_le_bytes());
         text.extend(frame.end().wrapping_sub(code.address).to_le_bytes());

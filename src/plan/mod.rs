@@ -70,9 +70,8 @@ impl<'a> Plan<'a> {
             })
             .collect();
         let old_bodies = liveness::settle(survey, &stays);
-        let decisions = (0..functions.len() as u32)
-            .into_par_iter()
-            .map(FunctionId)
+        let decisions = functions
+            .par_ids()
             .map(|id| {
                 decide(
                     survey,
@@ -131,9 +130,7 @@ impl<'a> Plan<'a> {
 
     /// Whether `id` moves, is entered only at its start, and has no parts, tables or handlers.
     pub(crate) fn is_self_contained(&self, survey: &Survey, id: FunctionId) -> bool {
-        let frame = self.functions[id]
-            .frame()
-            .map(|it| &survey.input.frames.entries[it]);
+        let frame = survey.input.frame(id);
         self.fate(id).is_moved()
             && survey.units.parts(id).nth(1).is_none()
             && self.findings(id).is_none()

@@ -9,7 +9,7 @@ use super::mend::mend;
 use super::{BoundProfile, Branch, Sample, sampled};
 use crate::analysis::Survey;
 use crate::input::Functions;
-use crate::ir::{Decoded, FunctionId, SiteKind};
+use crate::ir::{FunctionId, Site, SiteKind};
 use crate::layout::Call;
 use crate::{ProfileUse, x86};
 
@@ -102,7 +102,7 @@ impl Heat {
             .flatten()
             .for_each(|id| self.ran[id.index()] = true);
         if let Some(to) = to.filter(|&id| survey.input.functions[id].address == branch.to)
-            && (from != Some(to) || is_call(&survey.summaries.decoded(to), branch.from))
+            && (from != Some(to) || survey.summaries.decoded(to).calls_at(branch.from))
         {
             self.entries[to.index()] = self.entries[to.index()].saturating_add(branch.count);
         }
@@ -151,10 +151,6 @@ impl Heat {
     }
 }
 
-pub(super) fn is_call(code: &Decoded, address: u64) -> bool {
-    code.sites_at(address).any(|site| site.is_call())
-}
-
 /// The function whose code contradicts a record, if one does.
 fn misfit(survey: &Survey, branch: &Branch) -> Option<FunctionId> {
     let functions = &survey.input.functions;
@@ -164,7 +160,7 @@ fn misfit(survey: &Survey, branch: &Branch) -> Option<FunctionId> {
             .map(|id| (id, survey.summaries.decoded(id)))
     };
     if let Some((id, code)) = decoded(branch.from) {
-        let agrees = |site: &crate::ir::Site| {
+        let agrees = |site: &Site| {
             let (target, next) = (
                 site.target(code.address),
                 code.address + u64::from(site.end()),

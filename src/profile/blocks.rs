@@ -3,7 +3,6 @@
 use bumpalo::Bump;
 use rayon::prelude::*;
 
-use super::attach::is_call;
 use super::outline::{Outline, edge_source, instruction_count};
 use super::{BlockCounts, CallCounts, Counts, FunctionCounts, Heat, SuccessorCounts};
 use crate::analysis::Survey;
@@ -33,7 +32,7 @@ fn function(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionC
         let records = heat.leaving(block.address..edge_source(body, block) + 1);
         let calls = records.iter().filter(|record| {
             !part.code.contains(record.to)
-                || (record.to == part.code.address && is_call(&part.code, record.from))
+                || (record.to == part.code.address && part.code.calls_at(record.from))
         });
         let direct = [block.taken, block.next]
             .into_iter()

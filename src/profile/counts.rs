@@ -3,9 +3,8 @@
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
-use super::attach::is_call;
 use super::{Branch, Heat, OUTSIDE};
-use crate::ir::{Body, Exit, SiteKind};
+use crate::ir::{Body, Destination, Exit, SiteKind};
 
 /// The counts of one body. A part of which the profile says nothing has zeros throughout.
 pub(crate) struct Counts<'a> {
@@ -72,9 +71,9 @@ impl Counts<'_> {
             }
         });
         let to = to.map(|to| body.past_padding(to));
-        let calls = is_call(&body.part_of(block).code, branch.from);
+        let calls = body.part_of(block).code.calls_at(branch.from);
         let is_transfer = !calls || to != Some(body.part_of(block).blocks.start);
-        let leads = |destination: crate::ir::Destination| match destination.block() {
+        let leads = |destination: Destination| match destination.block() {
             Some(inside) => Some(inside) == to && is_transfer,
             // A block may call the function that it goes on to jump to.
             None => !calls && body.address_of(destination) == Some(branch.to),

@@ -1,5 +1,7 @@
 //! The blocks of a unit with their counts, for people to read.
 
+use std::fmt;
+
 use bumpalo::Bump;
 
 use super::outline::{Outline, block_range, edge_source, instruction_count};
@@ -39,24 +41,31 @@ pub struct FlowEdge {
 }
 
 /// How control is transferred.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each message describes its variant")]
+#[allow(missing_docs, reason = "the names say it all")]
 pub enum FlowKind {
-    #[error("call")]
     Call,
-    #[error("indirect call")]
     IndirectCall,
-    #[error("branch")]
     Branch,
-    #[error("fall through")]
     FallThrough,
-    #[error("jump")]
     Jump,
-    #[error("indirect jump")]
     IndirectJump,
-    #[error("return")]
     Return,
+}
+
+impl fmt::Display for FlowKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Call => "call",
+            Self::IndirectCall => "indirect call",
+            Self::Branch => "branch",
+            Self::FallThrough => "fall through",
+            Self::Jump => "jump",
+            Self::IndirectJump => "indirect jump",
+            Self::Return => "return",
+        })
+    }
 }
 
 struct Unit<'a> {

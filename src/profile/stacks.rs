@@ -44,12 +44,7 @@ fn is_return(survey: &Survey, branch: &Branch) -> bool {
             .any(|site| site.kind == SiteKind::Return);
     }
     // From outside, only the target tells.
-    decoded(branch.to).is_some_and(|code| {
-        let offset = (branch.to - code.address) as u32;
-        let earlier = &code.sites[..code.sites.partition_point(|site| site.offset < offset)];
-        let mut last = earlier.iter().rev().take_while(|site| site.end() == offset);
-        last.any(|site| site.is_call())
-    })
+    decoded(branch.to).is_some_and(|code| code.follows_call(branch.to))
 }
 
 /// The summed edges that `runs`, which are sorted by their start, pass over.

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::{BoundProfile, Profile, Recording, Target, files, recording, stacks, translate};
+use super::{BoundProfile, Heat, Profile, Recording, Target, files, recording, stacks, translate};
 use crate::analysis::Survey;
-use crate::input::{Input, Names, build_id};
+use crate::input::{Input, Names};
 use crate::translation::Translation;
 
 /// The binary that a profile should be of.
@@ -30,7 +30,7 @@ impl<'a> Subject<'a> {
         let segments = input.file.loads.iter();
         let target = Target {
             path,
-            build_id: build_id(&input.file).map(|(_, note)| note.content),
+            build_id: input.file.build_id(),
             segments: segments
                 .map(|load| (load.offset..load.offset + load.file_size, load.address))
                 .collect(),
@@ -99,6 +99,18 @@ impl<'a> Subject<'a> {
             recorded,
             matched,
         })
+    }
+
+    /// The part of a file or a folder that fits the code.
+    pub(crate) fn read_heat(
+        &self,
+        path: &Path,
+        plain_samples: bool,
+        survey: &Survey,
+    ) -> Result<Heat> {
+        let reading = self.read(path, plain_samples, || survey)?;
+        Heat::attach(reading.profile.bind(self.names), survey)
+            .with_context(|| format!("cannot use the profile {}", path.display()))
     }
 
     fn check_build(&self, profile: Profile) -> Result<Profile> {

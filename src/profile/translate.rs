@@ -1,6 +1,5 @@
 //! Carries what was recorded in a rewritten file back to the addresses of its input.
 
-use super::attach::is_call;
 use super::{Branch, Recording, Sample, stacks};
 use crate::analysis::Survey;
 use crate::translation::{Source, Translation};
@@ -42,7 +41,7 @@ fn edge_of_input(edge: &Branch, translation: &Translation, survey: &Survey) -> O
     };
     let functions = &survey.input.functions;
     let holder = functions.containing(edge.from);
-    let calls = holder.is_some_and(|id| is_call(&survey.summaries.decoded(id), edge.from));
+    let calls = holder.is_some_and(|id| survey.summaries.decoded(id).calls_at(edge.from));
     let unit = |address| (functions.containing(address)).map(|id| survey.units.leader(id));
     let enters = calls || unit(edge.from) != unit(edge.to);
     let entered = translation.function_entered_at(edge.to).filter(|_| enters);

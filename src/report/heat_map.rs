@@ -147,14 +147,10 @@ fn old_regions(sections: &[Range<u64>], name: &'static str) -> Vec<Region> {
 
 /// The hot or the cold fragments that lie past the input's code, and not in room that it left.
 fn new_region(code: &Code, graph: &LinkGraph, old_end: u64, is_cold: bool) -> Option<Region> {
-    let ranges = code.groups.iter().flat_map(|group| {
-        let fragments = group
-            .fragments
-            .iter()
-            .filter(move |it| (it.temperature == Temperature::Cold) == is_cold);
-        fragments.map(|fragment| group.range(fragment, graph))
-    });
-    let all = ranges
+    let all = code
+        .ranges(graph)
+        .filter(|(it, _)| (it.temperature == Temperature::Cold) == is_cold)
+        .map(|(_, range)| range)
         .filter(|range| range.start >= old_end)
         .reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))?;
     Some(Region {

@@ -14,7 +14,7 @@ use super::Hook;
 use crate::Instrumentation;
 use crate::counter_file::{self, FunctionRecord, chunk, encode_chunk, header};
 use crate::emit::{Code, OwnFrame};
-use crate::input::{Input, build_id};
+use crate::input::Input;
 use crate::instrument::Counters;
 use crate::ir::FunctionId;
 use crate::plan::Plan;
@@ -64,7 +64,7 @@ impl Runtime {
         };
         let program = x86::recorder(&settings, &mut batch)?;
         let start_up = batch.start_block(sections.injected, 16);
-        let settings = x86::StartUp {
+        let settings = x86::CounterFile {
             environment: hook.environment,
             continues_at: hook.original.map(|address| targets.code(address)),
             header: header.into(),
@@ -73,13 +73,13 @@ impl Runtime {
             name: options.file.as_os_str().as_bytes(),
             file_per_process: options.file_per_process,
         };
-        x86::start_up(&settings, &mut batch)?;
+        x86::map_counters(&settings, &mut batch)?;
         let appended = graph.append(batch);
         graph.define(counters.recorder, appended.block(recorder), 0);
         let runtime = Self {
             recorder: OwnFrame {
                 block: appended.block(recorder),
-                common: &x86::RECORDER_UNWIND,
+
                 program,
             },
             header,
@@ -99,7 +99,7 @@ impl Runtime {
         graph: &mut LinkGraph,
     ) {
         let names = input.profile_names();
-        let id = build_id(&input.file).map_or(&[][..], |(_, note)| note.content);
+        let id = input.file.build_id().unwrap_or_default();
         let mut chunks = vec![encode_chunk(chunk::BINARY, counters.code_start, id)];
         let ids: Vec<FunctionId> = input.functions.ids().collect();
         chunks.par_extend(ids.par_chunks(FUNCTIONS_PER_CHUNK).map(|ids| {

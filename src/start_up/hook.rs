@@ -1,7 +1,7 @@
 //! Makes a start-up routine the first code of the file to run.
 
 use anyhow::{Context, Result, bail};
-use object::elf::{self, DynamicTag};
+use object::elf;
 use relace_linker::EdgeKind;
 
 use crate::emit::Patch;
@@ -21,7 +21,7 @@ impl Hook {
     pub(super) fn find(input: &Input) -> Result<Self> {
         let file = &input.file;
         refuse_other_systems(file)?;
-        let entry = |wanted: DynamicTag| file.dynamic_entries().find(|&(_, tag, _)| tag == wanted);
+
         if file.is_program() {
             return Ok(Self {
                 original: Some(file.entry()),
@@ -41,18 +41,18 @@ impl Hook {
         // The loader needs neither the count of relative relocations nor the size of a symbol.
         let spare = || {
             spare_entry(file).or_else(|| {
-                entry(elf::DT_RELACOUNT)
-                    .or_else(|| entry(elf::DT_SYMENT))
+                file.dynamic_entry(elf::DT_RELACOUNT)
+                    .or_else(|| file.dynamic_entry(elf::DT_SYMENT))
                     .map(|it| it.0)
             })
         };
-        let init = entry(elf::DT_INIT);
+        let init = file.dynamic_entry(elf::DT_INIT);
         let slot = init
             .map(|it| it.0)
             .or_else(spare)
             .context("its .dynamic has no room for a start-up hook")?;
         Ok(Self {
-            original: init.map(|it| it.2),
+            original: init.map(|it| it.1),
             environment,
             slot: Some(slot),
         })
@@ -61,7 +61,8 @@ impl Hook {
     /// Points the hook at `routine`, in `entry` or in `patches`.
     pub(super) fn install(&self, routine: u64, entry: &mut u64, patches: &mut Vec<Patch>) {
         let Some(slot) = self.slot else {
-            return *entry = routine;
+            *entry = routine;
+            return;
         };
         patches.retain(|patch| patch.place != slot);
         patches.push(Patch::field(

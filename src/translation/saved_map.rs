@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use relace_linker::Run;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::input::{ADDRESS_LIMIT, Elf, build_id};
+use crate::input::{ADDRESS_LIMIT, Elf};
 
 const MAGIC: &[u8; 8] = b"RELACMAP";
 const VERSION: u64 = 2;
@@ -23,7 +23,7 @@ pub(crate) struct SavedMap {
 
 /// An output is known by its build id, so that a damaged one can still be diagnosed.
 fn output_identity(output: &Elf) -> u64 {
-    xxh3_64(build_id(output).map_or(&[], |(_, note)| note.content))
+    xxh3_64(output.build_id().unwrap_or_default())
 }
 
 /// `runs` are in the order of their input addresses.

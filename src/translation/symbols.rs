@@ -5,7 +5,7 @@ use hashbrown::HashSet;
 
 use super::exact_note::tag;
 use super::{Source, Translation};
-use crate::input::part_names::{OLD_BODY_SUFFIX, is_fragment};
+use crate::input::part_names::{OLD_BODY_SUFFIX, fragment_addresses};
 use crate::input::{NamedSymbol, Names, Symbol, SymbolFacts, SymbolTable, made_up_name};
 
 impl Translation {
@@ -33,6 +33,11 @@ impl Translation {
         table: &SymbolTable<'a>,
         nameless: &'a [(u64, u64, String)],
     ) -> Names<'a> {
+        // A saved map lists no functions, so only the symbols tell an entry from a fragment.
+        let fragments = match self.source {
+            Source::SavedMap => fragment_addresses(table),
+            _ => HashSet::new(),
+        };
         let mut claimed = HashSet::new();
         let extent = |symbol: &Symbol| {
             let (name, address) = (table.name(symbol), symbol.value());
@@ -44,7 +49,9 @@ impl Translation {
                 return match self.stretch_at(address) {
                     None if name.ends_with(OLD_BODY_SUFFIX) => None,
                     None => Some((address, symbol.size())),
-                    Some(_) if self.source != Source::SavedMap || is_fragment(name) => None,
+                    Some(_) if self.source != Source::SavedMap || fragments.contains(&address) => {
+                        None
+                    }
                     Some(stretch) => Some((stretch.input_of(address), 0)),
                 };
             };

@@ -8,7 +8,7 @@ use super::findings::{Findings, Place};
 use super::instructions::Twins;
 use super::sections::Kept;
 use super::{Subject, unsigned};
-use crate::input::{Symbol, SymbolFacts, build_id};
+use crate::input::{Symbol, SymbolFacts, build_id_note};
 
 /// Bytes in which one unexplained change is reported.
 const PIECE_SIZE: usize = 64 * 1024;
@@ -171,7 +171,7 @@ impl<'a> Subject<'a> {
 
     /// Comes last, when every other check has said which changes it accounts for.
     pub(super) fn find_unexplained_changes(&self, findings: &mut Findings) {
-        if let Some((index, note)) = build_id(self.input) {
+        if let Some((index, note)) = build_id_note(&self.input.sections) {
             let section = &self.input.sections[index];
             let address = section.address + note.offset as u64;
             let length = note.content.len() * usize::from(section.is_loaded());

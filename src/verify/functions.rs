@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 use rayon::prelude::*;
 
 use super::map::Map;
 use super::sorted::{Addressed, Sorted};
-use crate::input::{Elf, Symbol, SymbolFacts, SymbolTable};
+use crate::input::{Elf, Symbol, SymbolFacts, SymbolTable, made_up_name};
 
 /// A function, or the stretch between two.
 pub(super) struct Stretch {
@@ -44,10 +43,7 @@ pub(super) struct Functions<'a> {
 impl<'a> Functions<'a> {
     /// `frames` are the ranges of the input's unwind entries.
     pub(super) fn find(input: &Elf<'a>, frames: &[Range<u64>], map: &Map) -> Self {
-        let mut table = SymbolTable::read(input, SHT_SYMTAB);
-        if table.symbols.is_empty() {
-            table = SymbolTable::read(input, SHT_DYNSYM);
-        }
+        let table = SymbolTable::naming(input);
         let mut symbols: Vec<&Symbol> = (table.symbols.par_iter())
             .filter(|symbol| symbol.is_function() && symbol.names_an_address())
             .collect();
@@ -59,7 +55,7 @@ impl<'a> Functions<'a> {
         extents.par_sort_by_key(|extent| extent.start);
 
         let mut sections: Vec<_> = (input.sections.iter())
-            .filter(|it| it.is_executable() && !it.data.is_empty() && !is_plt(it.name))
+            .filter(|it| it.is_executable() && !it.data.is_empty() && !it.is_plt())
             .map(|section| section.range())
             .collect();
         sections.sort_by_key(|section| section.start);
@@ -109,13 +105,9 @@ impl<'a> Functions<'a> {
             Some(symbol) if symbol.value() <= address => {
                 String::from_utf8_lossy(self.table.name(symbol)).into()
             }
-            _ => format!("function_{start:x}"),
+            _ => made_up_name(start),
         })
     }
-}
-
-fn is_plt(name: &[u8]) -> bool {
-    name.starts_with(b".plt") || name == b".iplt"
 }
 
 /// Cuts a section at the sorted `extents`. Those that overlap become one function.

@@ -8,8 +8,7 @@ use object::elf;
 use super::findings::{Findings, Place};
 use super::frames::Entries;
 use crate::input::{Elf, Section, Segment, headers_size};
-
-const PAGE_SIZE: u64 = 4096;
+use crate::x86::PAGE_SIZE;
 
 /// The rules that a file breaks, each with an address where it does.
 #[derive(Default)]

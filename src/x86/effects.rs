@@ -1,6 +1,8 @@
 //! What a function's own instructions change, as a compiler that sees its body would know.
 
-use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpKind, Register};
+
+use super::steps::is_write;
 
 /// A bit for each register, by its number in the encoding.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,13 +24,6 @@ const RAX: u16 = 1;
 const RDX: u16 = 1 << 2;
 /// rcx, rsi, rdi and r8 to r11: neither preserved nor results.
 const SCRATCH: u16 = 0b1111_1100_0010;
-
-fn writes(access: OpAccess) -> bool {
-    !matches!(
-        access,
-        OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
-    )
-}
 
 impl Registers {
     fn of(register: Register) -> Self {
@@ -85,12 +80,12 @@ impl Effects {
             for used in info
                 .used_registers()
                 .iter()
-                .filter(|it| writes(it.access()))
+                .filter(|it| is_write(it.access()))
             {
                 self.written.add(Registers::of(used.register()));
             }
             self.stores |= (info.used_memory().iter()).any(|it| {
-                writes(it.access()) && !matches!(it.base(), Register::RSP | Register::RBP)
+                is_write(it.access()) && !matches!(it.base(), Register::RSP | Register::RBP)
             });
         }
     }
@@ -135,7 +130,7 @@ pub(crate) fn sure_results(code: &[u8]) -> Registers {
         for used in info.used_registers() {
             unread = unread.without(Registers::of(used.register()));
         }
-        if writes(info.op0_access())
+        if is_write(info.op0_access())
             && !matches!(
                 instruction.mnemonic(),
                 Mnemonic::Pop | Mnemonic::Xchg | Mnemonic::Xadd

@@ -35,8 +35,8 @@ pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
 pub(crate) use padding::{is_padding, no_operations, padding_length, skip_no_operations};
 pub(crate) use runtime::{
-    Environment, HUGE_PAGE_SIZE, NAME_LIMIT, RECORDER_UNWIND, Recorder, StartUp, Wrapped,
-    call_before, call_each, call_sparing, jump_through, recorder, start_up, use_huge_pages,
+    COMMON_UNWIND_ENTRY, CounterFile, Environment, HUGE_PAGE_SIZE, NAME_LIMIT, Recorder, Wrapped,
+    call_before, call_each, call_sparing, jump_through, map_counters, recorder, use_huge_pages,
 };
 pub(crate) use scan::{Evidence, scan};
 pub(crate) use shorten::shorter_encodings;

@@ -9,6 +9,7 @@ mod debug_information;
 mod documentation;
 mod files;
 mod flags;
+mod fragment_names;
 mod help;
 mod html_report;
 mod huge_pages;

@@ -31,7 +31,7 @@ impl<'a> Unit<'a, '_> {
     ) -> Result<(), PinReason> {
         let input = self.survey.input;
         let function = &input.functions[id];
-        let Some(frame) = function.frame().map(|index| &input.frames.entries[index]) else {
+        let Some(frame) = input.frame(id) else {
             return Ok(());
         };
         if input.frames.common(frame).is_signal_frame {

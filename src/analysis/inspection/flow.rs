@@ -5,8 +5,8 @@ use bumpalo::Bump;
 use super::Unit;
 use crate::PinReason;
 use crate::analysis::values::Tracer;
-use crate::analysis::{Mark, Shape, Table, jumps, table_copies};
-use crate::ir::{Body, Exit, Roles, Site, SiteKind};
+use crate::analysis::{Mark, Shape, Table, jumps, table_copies, table_limits};
+use crate::ir::{Block, Body, Exit, Roles, Site, SiteKind};
 use crate::x86::{self, StepDecoder};
 
 impl Unit<'_, '_> {
@@ -59,7 +59,7 @@ impl Unit<'_, '_> {
 
     /// A table is copied only where it surely ends: at the next, or where no entry can follow.
     fn copy_confirmed_tables(&mut self, jumps: &[jumps::Jump], tracer: &mut Tracer) {
-        let limits = table_copies::measure(self.survey, self.leader, jumps, tracer);
+        let limits = table_limits::measure(self.survey, self.leader, jumps, tracer);
         let confirmed = &self.findings.tables;
         let is_whole = |table: &&Table| {
             let limit = limits.binary_search_by_key(&table.address, |it| it.0.address);
@@ -89,7 +89,7 @@ impl Unit<'_, '_> {
         let body = survey.lift(arena, self.leader, &self.findings.entries);
         let mut tracer = Tracer::new(arena, &body, steps);
         let mut jumps = jumps::trace(&mut tracer, |_| true);
-        let mut tables = table_copies::measure(survey, self.leader, &jumps, &mut tracer);
+        let mut tables = table_limits::measure(survey, self.leader, &jumps, &mut tracer);
         tables
             .iter()
             .for_each(|(_, targets)| self.enter(targets, Roles::TABLE_TARGET));
@@ -191,13 +191,12 @@ impl Unit<'_, '_> {
 
     /// Bytes that nothing is known to reach are data, or code that is reached in unknown ways.
     fn check_unreached(&self, body: &Body) {
-        let mut unreached = body.blocks.iter().filter(|block| {
-            let is_filler = || {
-                x86::is_padding(body.bytes(block))
-                    || matches!(body.sites(block), [site] if site.kind == SiteKind::Trap && u32::from(site.length) == block.size)
-            };
-            !(block.is_live() || (block.exit == Exit::Fall && is_filler()))
-        });
+        let is_filler = |block: &Block| match body.sites(block) {
+            [site] if site.kind == SiteKind::Trap && u32::from(site.length) == block.size => true,
+            _ => x86::is_padding(body.bytes(block)),
+        };
+        let mut unreached = (body.blocks.iter())
+            .filter(|block| !(block.is_live() || (block.exit == Exit::Fall && is_filler(block))));
         if let Some(first) = unreached.next() {
             self.distrust();
             for block in std::iter::once(first).chain(unreached) {

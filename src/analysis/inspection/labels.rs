@@ -115,7 +115,7 @@ impl<'survey> Unit<'_, 'survey> {
                     .filter(|&word| input.functions.is_code(word))
             });
             let is_near = |word: &u64| {
-                self.own(*word).or(self.own(word - 1)).is_some()
+                self.own(*word).or(self.own(word.wrapping_sub(1))).is_some()
                     || input.functions.starting_at(*word).is_some()
             };
             let targets: Vec<u64> = words

@@ -116,12 +116,9 @@ impl<'a> Scanner<'a> {
     /// Clang puts the landing pads of a split function in one of its parts.
     fn tie_landing_pads(&self, id: FunctionId, links: &mut Links) {
         let Input {
-            file,
-            frames,
-            functions,
-            ..
+            file, functions, ..
         } = self.input;
-        let Some(frame) = functions[id].frame().map(|index| &frames.entries[index]) else {
+        let Some(frame) = self.input.frame(id) else {
             return;
         };
         for pad in ExceptionTable::landing_pads(file, frame)

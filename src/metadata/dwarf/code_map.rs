@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
-use relace_linker::{AddressMap, Run};
+use relace_linker::{AddressMap, LinkGraph, Run};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Fate;
+use crate::emit::Code;
 use crate::input::Input;
+use crate::input::part_names::Suffix;
 use crate::plan::Plan;
 use crate::x86::LONGEST_INSTRUCTION;
 use crate::x86::audit::{Link, link};
@@ -74,16 +76,24 @@ pub(crate) struct CodeMap<'a> {
     pieces: Vec<Piece>,
     /// The old bodies of moved functions, sorted, each with whether it can still run.
     moved: Vec<(Range<u64>, bool)>,
+    /// Where each fragment that holds no entry starts, sorted.
+    further: Vec<(u64, Suffix)>,
 }
 
 impl<'a> CodeMap<'a> {
-    /// `fragments` are the output ranges of all new code.
     pub(crate) fn new(
         input: &'a Input,
         plan: &'a Plan,
         map: &'a AddressMap,
-        fragments: Vec<Range<u64>>,
+        code: &Code,
+        graph: &LinkGraph,
     ) -> Self {
+        let fragments = code.ranges(graph).map(|(_, range)| range).collect();
+        let filled = code.ranges(graph).filter(|(_, range)| !range.is_empty());
+        let mut further = Vec::from_iter(
+            filled.filter_map(|(it, range)| Some((range.start, code.suffix(it, 0)?))),
+        );
+        further.par_sort_unstable_by_key(|it| it.0);
         let (pieces, moved) = rayon::join(
             || cut_pieces(input, map, fragments),
             || list_moved(input, plan),
@@ -94,6 +104,7 @@ impl<'a> CodeMap<'a> {
             map,
             pieces,
             moved,
+            further,
         }
     }
 
@@ -192,6 +203,21 @@ impl<'a> CodeMap<'a> {
                 outputs.insert(index + 1, holder.start..entry);
             }
         }
+    }
+
+    /// Cuts a range of the output where further fragments start, and says which parts are such.
+    pub(super) fn fragments_in(&self, range: &Range<u64>) -> Vec<(Range<u64>, Option<Suffix>)> {
+        let position = |address| self.further.partition_point(|it| it.0 < address);
+        let (mut parts, mut end) = (Vec::new(), range.end);
+        for &(start, suffix) in self.further[position(range.start)..position(range.end)]
+            .iter()
+            .rev()
+        {
+            parts.push((start..std::mem::replace(&mut end, start), Some(suffix)));
+        }
+        parts.extend((range.start < end).then_some((range.start..end, None)));
+        parts.reverse();
+        parts
     }
 
     /// What is left to say of an address that has no new copy.

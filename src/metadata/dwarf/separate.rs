@@ -11,9 +11,9 @@ use object::{LittleEndian as LE, U16, U32, U64, pod};
 use relace_linker::InputFile;
 
 use super::code_map::CodeMap;
-use crate::input::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX};
+use crate::input::part_names::{OLD_BODY_SUFFIX, Suffix};
 use crate::input::{
-    Elf, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_among, read_any_sections,
+    Elf, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note, read_any_sections,
 };
 use crate::output::{Body, Layout, OutputFile, Placing, Unloaded, unloaded, write_companion};
 
@@ -27,7 +27,7 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 }
 
 fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
-    build_id_among(sections).map(|(_, note)| note.content)
+    build_id_note(sections).map(|(_, note)| note.content)
 }
 
 /// Opens the file at `path`, which must describe `input`.
@@ -217,22 +217,30 @@ fn symbol_tables(
             continue;
         }
         code_map.ranges_from_entry(std::slice::from_ref(&range), &mut ranges);
-        symbols.extend(ranges.first().map(|first| at(symbol, first)));
+        let mut pieces = ranges.iter().flat_map(|it| code_map.fragments_in(it));
+        symbols.extend(pieces.next().map(|(first, _)| at(symbol, &first)));
         let mut number = 0;
-        for part in ranges.iter().skip(1).filter(|it| named.insert(it.start)) {
+        for (part, suffix) in pieces.filter(|it| named.insert(it.0.start)) {
             parts.push(Symbol {
                 st_name: U32::new(LE, names.len() as u32),
                 st_info: SymbolInfo::new(elf::STB_LOCAL, elf::STT_FUNC),
                 st_other: elf::SymbolOther(0),
-                ..at(symbol, part)
+                ..at(symbol, &part)
             });
             names.extend(table.name(symbol));
-            if part.start == range.start && code_map.old(range.start) == range.start {
-                names.extend(OLD_BODY_SUFFIX.iter().chain(b"\0"));
-            } else {
-                names.extend(format!("{FRAGMENT_MARK}{number}\0").bytes());
-                number += 1;
+            match suffix {
+                Some(suffix @ (Suffix::Warm | Suffix::Cold)) => {
+                    names.extend(suffix.to_string().bytes())
+                }
+                None if part.start == range.start && code_map.old(range.start) == range.start => {
+                    names.extend(OLD_BODY_SUFFIX)
+                }
+                _ => {
+                    names.extend(Suffix::Numbered(number).to_string().bytes());
+                    number += 1;
+                }
             }
+            names.push(0);
         }
     }
     let locals = symbols.iter().take_while(|it| it.is_local()).count();

@@ -1,8 +1,8 @@
 //! The routines that a file can gain. They use no library and no thread-local storage.
 
 mod huge_pages;
+mod map_counters;
 mod recorder;
-mod start_up;
 mod wrappers;
 
 use iced_x86::code_asm::*;
@@ -10,8 +10,8 @@ use iced_x86::{BlockEncoderOptions, IcedError};
 use relace_linker::{Batch, Edge, EdgeKind, Target};
 
 pub(crate) use self::huge_pages::{HUGE_PAGE_SIZE, use_huge_pages};
-pub(crate) use self::recorder::{RECORDER_UNWIND, Recorder, recorder};
-pub(crate) use self::start_up::{Environment, NAME_LIMIT, StartUp, start_up};
+pub(crate) use self::map_counters::{CounterFile, Environment, NAME_LIMIT, map_counters};
+pub(crate) use self::recorder::{Recorder, recorder};
 pub(crate) use self::wrappers::{Wrapped, call_before, call_each, call_sparing, jump_through};
 use super::JUMP_OPCODE;
 
@@ -38,6 +38,11 @@ mod call {
     pub const GETEGID: u32 = 108;
     pub const PRCTL: u32 = 157;
 }
+
+/// A common entry for these routines' unwind rules: relative pointers, and the state at a call.
+pub(crate) const COMMON_UNWIND_ENTRY: [u8; 24] = [
+    20, 0, 0, 0, 0, 0, 0, 0, 1, b'z', b'R', 0, 1, 0x78, 16, 1, 0x1b, 0x0c, 7, 8, 0x90, 1, 0, 0,
+];
 
 const SAVED: [AsmRegister64; 15] = [
     rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15,

@@ -16,11 +16,6 @@ const SITE: i32 = FRAME + 8;
 const TARGET: i32 = FRAME + 16;
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// A common entry for the routine's unwind rules: relative pointers, and the state at a call.
-pub(crate) const RECORDER_UNWIND: [u8; 24] = [
-    20, 0, 0, 0, 0, 0, 0, 0, 1, b'z', b'R', 0, 1, 0x78, 16, 1, 0x1b, 0x0c, 7, 8, 0x90, 1, 0, 0,
-];
-
 pub(crate) struct Recorder {
     /// All code, old and new, lies between these.
     pub(crate) code: [Target; 2],

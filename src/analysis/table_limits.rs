@@ -1,0 +1,246 @@
+//! How long a jump table can be at most, where no relocation proves its entries.
+
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
+use super::Survey;
+use super::jumps::{Jump, Route};
+use super::summaries::Shape;
+use super::tables::Table;
+use super::values::Tracer;
+use crate::ir::{FunctionId, SiteKind};
+
+/// A table that may be longer than this is not copied.
+const LENGTH_LIMIT: usize = 1 << 20;
+/// So many words in a row that are no entry end a table.
+const GAP_LIMIT: usize = 512;
+/// A real table leads into the middle of no other function than its own cold part.
+const FOREIGN_LIMIT: usize = 2;
+/// Read from the wrong base, an entry overshoots into one of the next few functions at most.
+const NEIGHBOURS: u32 = 8;
+
+/// The tables that `jumps` go through, by address, each with the blocks it is believed to lead to.
+pub(super) fn measure(
+    survey: &Survey,
+    unit: FunctionId,
+    jumps: &[Jump],
+    tracer: &mut Tracer,
+) -> Vec<(Table, Vec<u64>)> {
+    let mut tables: BTreeMap<u64, Table> = BTreeMap::new();
+    for jump in jumps {
+        let least = tracer.nearby_limit(jump.block) as u32 + 1;
+        for Route { read, sum } in &jump.routes {
+            let table = Table {
+                unit,
+                address: read.table,
+                length: 0,
+                width: read.width,
+                is_relative: sum.is_some(),
+            };
+            let table = tables.entry(read.table).or_insert(table);
+            table.length = table.length.max(least);
+        }
+    }
+    let mut measured = Vec::new();
+    let mut previous: Option<Table> = None;
+    for table in tables.values() {
+        let next = tables
+            .range(table.address + 1..)
+            .next()
+            .map_or(u64::MAX, |(&address, _)| address);
+        let table = match previous.filter(|previous| previous.includes(table)) {
+            Some(outer) => Some(Table {
+                length: ((outer.end() - table.address) / 8) as u32,
+                ..*table
+            }),
+            None => upper_limit(survey, table, previous.map_or(0, |it| it.end())),
+        };
+        let Some(table) = table else { continue };
+        let entries = table
+            .entries(&survey.input.file)
+            .take_while(|&(place, _)| place < next);
+        let mut targets: Vec<u64> = entries
+            .map(|(_, target)| target)
+            .filter(|&target| is_own(survey, unit, target))
+            .collect();
+        targets.sort_unstable();
+        targets.dedup();
+        previous = Some(table);
+
+        measured.extend((!targets.is_empty()).then_some((table, targets)));
+    }
+    measured
+}
+
+/// Keeps forwarding jumps off the targets of anything that could be a table of distances, whether
+/// or not its user moves: a cold part that only a table reaches looks like a function.
+pub(super) fn guard_possible_targets(survey: &Survey, id: FunctionId) {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    if !survey.units.parts(id).take(8).any(|part| {
+        survey
+            .summaries
+            .shape(part)
+            .contains(Shape::JUMPS_INDIRECTLY)
+    }) {
+        return;
+    }
+    let code = survey.summaries.decoded(id);
+    let bases = code
+        .sites
+        .iter()
+        .filter(|site| site.kind == SiteKind::Address)
+        .map(|site| site.target(code.address));
+    for (address, width) in bases.flat_map(|base| [(base, 4), (base, 8)]) {
+        let length = (file.bytes_from(address).len() / usize::from(width)).min(LENGTH_LIMIT) as u32;
+        for (_, target) in (Table {
+            unit: id,
+            address,
+            length,
+            width,
+            is_relative: true,
+        })
+        .entries(file)
+        {
+            match functions.containing(target) {
+                Some(other) if target != address && survey.may_start_instruction(other, target) => {
+                    survey.marks.block_starts_at(other, target)
+                }
+                None if target != address && functions.is_code(target) => {}
+                _ => break,
+            }
+        }
+    }
+}
+
+/// Whether an instruction of the unit starts at `target`, and its address is no function's.
+fn is_own(survey: &Survey, unit: FunctionId, target: u64) -> bool {
+    let functions = &survey.input.functions;
+    functions.containing(target).is_some_and(|id| {
+        let is_inner = functions[id].address != target
+            || survey.units.parts(unit).nth(1).is_some() && survey.is_split_part(id);
+        survey.units.leader(id) == unit
+            && is_inner
+            && survey.summaries.decoded(id).starts_instruction(target)
+    })
+}
+
+/// A real entry leads to an instruction, so the table has ended by the first one that does not.
+/// `table.length` is what a nearby comparison suggests, and counts if a label lies in the extra part.
+fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Table> {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    let segment = file
+        .load_at(table.address)
+        .filter(|segment| !segment.is_writable())?;
+    let room = (segment.stored().end - table.address) / u64::from(table.width);
+    let longest = Table {
+        length: room.min(LENGTH_LIMIT as u64) as u32,
+        ..*table
+    };
+    let is_label = |word: u64| is_own(survey, table.unit, word);
+    // A table of labels may be indexed from its middle.
+    let earlier = (1..=GAP_LIMIT as u64).map_while(|words| {
+        table
+            .address
+            .checked_sub(8 * words)
+            .filter(|&place| place >= previous_end)
+    });
+    if !table.is_relative
+        && earlier
+            .filter_map(|place| file.read_u64(place))
+            .any(is_label)
+    {
+        return None;
+    }
+    if table.is_relative && has_earlier_distance(survey, table, previous_end) {
+        return None;
+    }
+    let null = if table.is_relative { table.address } else { 0 };
+    let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
+    let mut may_be_entry = |target| match functions.containing(target) {
+        Some(id) => {
+            if survey.units.leader(id) != table.unit
+                && functions[id].address != target
+                && !foreign.contains(&id)
+            {
+                foreign.push(id);
+            }
+            foreign.len() <= FOREIGN_LIMIT && survey.may_start_instruction(id, target)
+        }
+        None => file
+            .sections
+            .iter()
+            .any(|it| it.is_executable() && (it.address..=it.range().end).contains(&target)),
+    };
+    let (mut length, mut is_unbroken) = (0, true);
+    for (index, (_, target)) in longest.entries(file).enumerate() {
+        if index - length > GAP_LIMIT || (table.is_relative && !is_unbroken) {
+            break;
+        } else if target != null {
+            // Labels may also be fields of structures, so after other data only a label counts.
+            is_unbroken =
+                (is_unbroken && may_be_entry(target)) || (!table.is_relative && is_label(target));
+            length = if is_unbroken { index + 1 } else { length };
+        }
+    }
+    let suggested = Table {
+        length: table.length.min(longest.length),
+        ..*table
+    };
+    if suggested
+        .entries(file)
+        .skip(length)
+        .any(|(_, target)| is_own(survey, table.unit, target))
+    {
+        return Some(suggested);
+    }
+    (length > 0 && length < LENGTH_LIMIT).then_some(Table {
+        length: length as u32,
+        ..*table
+    })
+}
+
+/// Whether a table of distances may be indexed from its middle: the words before it lead to
+/// instructions too, one of them ours, and no table of a function just before explains them.
+fn has_earlier_distance(survey: &Survey, table: &Table, previous_end: u64) -> bool {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    let width = u64::from(table.width);
+    let distance_at = |place: u64| {
+        let entry = Table {
+            address: place,
+            length: 1,
+            ..*table
+        };
+        entry
+            .entries(file)
+            .next()
+            .map(|(_, target)| target.wrapping_sub(place))
+    };
+    let places = (1..=GAP_LIMIT as u64).map_while(|words| {
+        table
+            .address
+            .checked_sub(width * words)
+            .filter(|&it| it >= previous_end)
+    });
+    let mut earlier = places.map_while(|place| {
+        let distance = distance_at(place)?;
+        let target = table.address.wrapping_add(distance);
+        survey
+            .may_start_instruction(functions.containing(target)?, target)
+            .then_some((place, distance, target))
+    });
+    earlier.any(|(place, distance, target)| {
+        let explains = |id: u32| {
+            let code = survey.summaries.decoded(FunctionId(id));
+            let taken = code.sites.iter().filter(|it| it.kind == SiteKind::Address);
+            taken.map(|it| it.target(code.address)).any(|base| {
+                base <= place
+                    && (place - base).is_multiple_of(width)
+                    && code.starts_instruction(base.wrapping_add(distance))
+            })
+        };
+        let holder = functions.containing(target).map_or(0, |it| it.0);
+        is_own(survey, table.unit, target)
+            && !(holder.saturating_sub(NEIGHBOURS)..holder).any(explains)
+    })
+}

@@ -1,0 +1,187 @@
+//! The symbols that a rewrite adds: for further fragments, old bodies, and what a patch brings.
+
+use std::borrow::Cow;
+use std::io::Write;
+
+use hashbrown::HashMap;
+use object::elf::{self, SymbolInfo, SymbolSection};
+use object::{LittleEndian as LE, U16, U32, U64};
+use rayon::prelude::*;
+use relace_linker::LinkGraph;
+
+use super::SymbolWriter;
+use crate::Fate;
+use crate::emit::{Code, Fragment, Group};
+use crate::input::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX, PSEUDO_FILE};
+use crate::input::{Symbol, SymbolFacts};
+
+/// New symbols, whose names count from the start of `names`.
+#[derive(Default)]
+pub(super) struct Added {
+    pub(super) symbols: Vec<Symbol>,
+    /// Those of local functions, each with the index of the function's symbol. They stand beside
+    /// it, as only the file tells perf2bolt which of several namesakes a fragment is of.
+    pub(super) beside: Vec<(usize, Symbol)>,
+    pub(super) names: Vec<u8>,
+}
+
+impl Added {
+    /// Ends the name that was written to `names` from `name` on, and adds its symbol.
+    fn finish(
+        &mut self,
+        name: usize,
+        kind: elf::SymbolType,
+        section: SymbolSection,
+        address: u64,
+        size: u64,
+    ) {
+        self.names.push(0);
+        self.symbols.push(Symbol {
+            st_name: U32::new(LE, name as u32),
+            st_info: SymbolInfo::new(elf::STB_LOCAL, kind),
+            st_other: elf::SymbolOther(0),
+            st_shndx: U16::new(LE, section),
+            st_value: U64::new(LE, address),
+            st_size: U64::new(LE, size),
+        });
+    }
+}
+
+impl SymbolWriter<'_, '_> {
+    pub(super) fn added(&self, code: &Code, graph: &LinkGraph) -> Vec<Added> {
+        let first_numbers = self.first_numbers(code);
+        let mut file = Added {
+            names: PSEUDO_FILE.to_vec(),
+            ..Added::default()
+        };
+        file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
+        for label in self.labels {
+            let address =
+                graph.block_address(label.block).unwrap_or_default() + u64::from(label.offset);
+            let (name, section) = (file.names.len(), self.section_at(address));
+            let is_code = self.placing.sections[usize::from(section.0)].is_executable();
+            let kind = if is_code {
+                elf::STT_FUNC
+            } else {
+                elf::STT_OBJECT
+            };
+            file.names.extend(label.name.as_bytes());
+            file.finish(name, kind, section, address, label.size);
+        }
+        let mut all = vec![file];
+        all.par_extend(
+            code.groups
+                .par_iter()
+                .zip(&first_numbers)
+                .map(|(group, numbers)| self.name_fragments(code, group, graph, numbers)),
+        );
+        all
+    }
+
+    /// For each group's split functions, the number of the first fragment. Local functions share
+    /// names, and some compilers number cold parts too, so numbering goes on where those stop.
+    fn first_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
+        let old = &self.input.symbols;
+        let mut next: HashMap<Cow<[u8]>, u32> = HashMap::new();
+        let finder = memchr::memmem::FinderRev::new(FRAGMENT_MARK);
+        if memchr::memmem::find(old.strings, FRAGMENT_MARK.as_bytes()).is_some() {
+            for name in old.symbols.iter().map(|symbol| old.name(symbol)) {
+                let Some((stem, mark)) = finder.rfind(name).map(|position| name.split_at(position))
+                else {
+                    continue;
+                };
+                let number = str::from_utf8(&mark[FRAGMENT_MARK.len()..])
+                    .ok()
+                    .and_then(|it| it.parse::<u32>().ok());
+                let first_free = next.entry(stem.into()).or_default();
+                *first_free = number.map_or(0, |it| it.saturating_add(1)).max(*first_free);
+            }
+        }
+        let mut take = |fragments: &[Fragment]| {
+            let first_free = next
+                .entry(self.input.name(fragments[0].function))
+                .or_default();
+            std::mem::replace(
+                first_free,
+                first_free.saturating_add(fragments.len() as u32 - 1),
+            )
+        };
+        code.groups
+            .iter()
+            .map(|group| {
+                group
+                    .functions()
+                    .filter(|it| it.len() > 1)
+                    .map(&mut take)
+                    .collect()
+            })
+            .collect()
+    }
+
+    /// `NAME.cold.N` for each fragment after the first, and `NAME.org.0` for an old body that runs.
+    fn name_fragments<'group>(
+        &self,
+        code: &Code,
+        group: &'group Group,
+        graph: &LinkGraph,
+        first_numbers: &[u32],
+    ) -> Added {
+        let mut added = Added::default();
+        let mut first_numbers = first_numbers.iter().copied();
+        // A folded function has no fragments of its own.
+        let with_twins = |fragments: &'group [Fragment]| {
+            let twins = self.plan.folds.twins(fragments[0].function);
+            [(fragments[0].function, fragments)]
+                .into_iter()
+                .chain(twins.map(|id| (id, &[][..])))
+        };
+        for (id, fragments) in group.functions().flat_map(with_twins) {
+            let function = &self.input.functions[id];
+            let old_body_runs = self.plan.fate(id) != Fate::Reclaimed;
+            if fragments.len() <= 1 && !old_body_runs && function.symbol().is_some() {
+                continue;
+            }
+            let (name, first_added) = (self.input.name(id), added.symbols.len());
+            let first_number = if fragments.len() > 1 {
+                first_numbers.next()
+            } else {
+                None
+            };
+            for fragment in fragments
+                .iter()
+                .filter(|it| it.ordinal > 0 || function.symbol().is_none())
+            {
+                let start = added.names.len();
+                added.names.extend_from_slice(&name);
+                if let Some(suffix) = code.suffix(fragment, first_number.unwrap_or(0)) {
+                    write!(added.names, "{suffix}").ok();
+                }
+                let range = group.range(fragment, graph);
+                added.finish(
+                    start,
+                    elf::STT_FUNC,
+                    self.section_at(range.start),
+                    range.start,
+                    range.end - range.start,
+                );
+            }
+            if old_body_runs {
+                let start = added.names.len();
+                added.names.extend(name.iter().chain(OLD_BODY_SUFFIX));
+                added.finish(
+                    start,
+                    elf::STT_FUNC,
+                    self.section_at(function.address),
+                    function.address,
+                    function.size.into(),
+                );
+            }
+            let is_local = |&index: &usize| self.input.symbols.symbols[index].is_local();
+            if let Some(index) = function.symbol().filter(is_local) {
+                let own = added.symbols.drain(first_added..);
+                added.beside.extend(own.map(|symbol| (index, symbol)));
+            }
+        }
+        added
+    }
+}
