@@ -3,13 +3,13 @@
 use std::fs;
 
 use anyhow::Result;
-use relace_harness::debug::LLVM_SYMBOLIZER;
+use relace_harness::debug::{LLVM_SYMBOLIZER, TOOLS};
 use relace_harness::elf::Elf;
 use relace_harness::relace::WORST_LAYOUT;
 use relace_harness::soundness;
 
 use super::{CLANG, GCC, RELOCATIONS, place_of, rewrite, warnings, with_subject};
-use crate::support::Desk;
+use crate::support::{Desk, at_empty_desk};
 
 /// Checks the worst layout of `app`. Both it and the output must have `sections`.
 fn check(desk: &Desk, sections: &[&str]) -> Result<()> {
@@ -120,6 +120,27 @@ fn units_that_refer_to_each_other() -> Result<()> {
         "-O2 -g -flto -Wl,--emit-relocs",
         &[],
     )
+}
+
+/// Dozens of units share each 256 bytes of the output, where addr2line loses the last.
+#[test]
+fn many_tiny_units() -> Result<()> {
+    const UNITS: usize = 80;
+    at_empty_desk(&TOOLS, |desk| {
+        for number in 0..UNITS {
+            let source = format!(
+                ".p2align 6; .type f{number}, @function
+                 f{number}: test %edi, %edi; jz 1f; ret
+                 1: .rept 6; stc; .endr; ret
+                 .size f{number}, . - f{number}; .section .note.GNU-stack\n"
+            );
+            desk.write(&format!("{number}.s"), source)?;
+        }
+        desk.write("main.c", "int main(void) { return 42; }")?;
+        desk.shell("gcc -gdwarf-4 -Wl,--emit-relocs main.c *.s -o app")?;
+        assert!(rewrite(desk, WORST_LAYOUT)?.check()? > 8 * UNITS);
+        Ok(())
+    })
 }
 
 #[test]
