@@ -59,7 +59,7 @@ enum Origin {
     /// With the old id.
     Package(u64),
     /// With the unit's place among the file's sections.
-    File(InputFile, usize),
+    File(Box<InputFile>, usize),
 }
 
 /// Where the offset of a string in `.debug_str` is stored.
@@ -211,7 +211,7 @@ impl SplitReader<'_> {
                     locations: sources.get(locations_name(inherited.lists.encoding.version))?,
                 };
                 if let Some(unit) = self.patch(&parts, inherited)? {
-                    return Ok((unit, Origin::File(file, index)));
+                    return Ok((unit, Origin::File(file.into(), index)));
                 }
             }
             cause = "it is of another build";
