@@ -176,6 +176,9 @@ fn choose_command(program: &Path, words: &mut Vec<OsString>) -> Command {
         alone("merge")
     } else if tool.starts_with("perf2bolt") {
         alone("convert")
+    } else if words[..] == ["help"] {
+        words[0] = "--help".into();
+        grammar
     } else if let Some(named) = words.first().and_then(|it| grammar.find_subcommand(it)) {
         words.remove(0);
         named.clone()

@@ -174,6 +174,7 @@ fn mistakes_are_usage_errors() {
         assert!(error.to_string().contains(hint), "{line}: {error}");
     }
     assert_eq!(refusal("-help").kind(), ErrorKind::DisplayHelp);
+    assert_eq!(refusal("help").kind(), ErrorKind::DisplayHelp);
     assert_eq!(refusal("-version").kind(), ErrorKind::DisplayVersion);
 }
 

@@ -13,7 +13,11 @@ fn figures_are_printed_saved_drawn_and_compared() -> Result<()> {
     at_desk(&["llvm-bolt"], |desk| {
         fs::rename(desk.path("app"), desk.path("a<&>"))?;
         let line = "relace bench 'a<&>' -lite=0 --rounds 3 -thread-count=2";
-        let peer = "--verify --peer llvm-bolt --peer-rounds 1";
+        // On so small a program both tools need about as much memory, so the peer gets a known load.
+        let heavy =
+            "#!/bin/sh\ndd if=/dev/zero of=/dev/null bs=200M count=1; exec llvm-bolt \"$@\"";
+        write_executable(&desk.path("llvm-bolt"), heavy.as_bytes())?;
+        let peer = "--verify --peer ./llvm-bolt --peer-rounds 1";
         let said = desk.run(&format!("{line} {peer} --json saved --plot plot.svg"))?;
         for word in [
             "floor",
@@ -36,7 +40,8 @@ fn figures_are_printed_saved_drawn_and_compared() -> Result<()> {
             "/scaling/1/threads",
         ];
         assert_eq!(counts.map(number), [3.0, 1.0, 1.0, 2.0]);
-        assert!(number("/peer/peak_megabytes/median") > number("/relace/peak_megabytes/median"));
+        let peak = |tool| number(&format!("/{tool}/peak_megabytes/median"));
+        assert!((200.0..300.0).contains(&peak("peer")) && (1.0..200.0).contains(&peak("relace")));
         assert!(number("/floor/instructions") > 5.0 * number("/floor/functions"));
 
         desk.run("relace 'a<&>' -o out -lite=0 --verify --report report.json")?;

@@ -78,7 +78,7 @@ fn files_of_other_kinds_are_refused_by_name() -> Result<()> {
             ("true", "missing.o", "missing.o: No such file"),
             ("true", "empty.o", "empty.o: it is neither"),
             ("true", "main.c", "main.c: it is neither"),
-            ("true", "tmp", "tmp: Is a directory"),
+            ("true", "tmp", "tmp: it is a directory"),
             ("true", "loop.so", "nested"),
             ("true", "main.o -l nowhere", "libnowhere.so or libnowhere.a"),
             ("true", "main.o --map main.o", "would overwrite an input"),
