@@ -47,7 +47,7 @@ pub struct InputFile {
 
 enum Contents {
     /// With what the file was like then. It is not kept open, as a link may have thousands.
-    Mapped(Mmap, Metadata),
+    Mapped(Mmap, Box<Metadata>),
     Read(Vec<u8>),
 }
 
@@ -103,7 +103,10 @@ fn contents(path: &Path) -> io::Result<Contents> {
     if metadata.is_file() && metadata.len() > 0 {
         // SAFETY: the mapping is read-only. Like any linker, this one relies on nobody changing
         // an input during the link.
-        return Ok(Contents::Mapped(unsafe { Mmap::map(&file) }?, metadata));
+        return Ok(Contents::Mapped(
+            unsafe { Mmap::map(&file) }?,
+            metadata.into(),
+        ));
     }
     let mut bytes = Vec::new();
     if file.take(LONGEST_STREAM).read_to_end(&mut bytes)? as u64 == LONGEST_STREAM {
