@@ -19,7 +19,8 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
 
 /// A command that is killed after `seconds`.
 pub fn command_within(seconds: u32, program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new("timeout");
+    // For a bare name and another `PATH`, the standard library would fork this whole process.
+    let mut command = Command::new("/usr/bin/timeout");
     command.args(["--foreground", "--kill-after=5", &seconds.to_string()]);
     command.arg(program).env("PATH", tools::search_path());
     command
@@ -74,6 +75,6 @@ pub fn run_program(executable: &Path) -> Result<String> {
 pub fn write_executable(path: &Path, bytes: &[u8]) -> Result<()> {
     let draft = path.with_added_extension("draft");
     fs::write(&draft, bytes)?;
-    succeed(command("install").arg(&draft).arg(path))?;
+    succeed(Command::new("install").arg(&draft).arg(path))?;
     Ok(fs::remove_file(draft)?)
 }
