@@ -1,4 +1,4 @@
-// Kind 2: label addresses in tables, in registers and in memory that outlives a call.
+// Label addresses in tables, in registers and in memory that outlives a call.
 //@ build gcc-pie: gcc -O2
 //@ build gcc-fixed-O0: gcc -O0 -fno-pic -no-pie
 //@ build gcc-fixed-gold: gcc -O2 -fno-gcse -fno-pic -no-pie -fuse-ld=gold
@@ -7,6 +7,7 @@
 //@ build clang-pie: clang -O2 -fuse-ld=lld
 //@ build clang-fixed: clang -Os -fno-pic -no-pie -fuse-ld=lld
 //@ moved: interpret threaded coroutine choose_label
+//@ reclaimed: interpret
 #include <assert.h>
 #include <stdio.h>
 #define KEEP __attribute__((noipa, noinline, used))

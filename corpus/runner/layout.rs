@@ -86,6 +86,14 @@ impl Job {
         named.filter(move |(name, _)| is_whole && self.has_evidence_for(recipe, name))
     }
 
+    /// The functions that must run in their new bodies alone.
+    pub fn must_reclaim(self, recipe: &Recipe) -> &[String] {
+        match (self.variant, self.layout) {
+            (Variant::Relocations, Layout::Worst) => &recipe.reclaimed,
+            _ => &[],
+        }
+    }
+
     /// How many of the moved functions get a run with a breakpoint, which is the costly check.
     pub fn breakpoints(self) -> usize {
         match self.layout {

@@ -72,6 +72,10 @@ impl<'a> Rewritten<'a> {
         for (name, reason) in self.job.must_pin(recipe) {
             self.check_pinned(name, reason).context(name.clone())?;
         }
+        for name in self.job.must_reclaim(recipe) {
+            let fate = &self.find(name).context(name.clone())?.2.fate;
+            ensure!(fate == "reclaimed", "{name} is only {fate}");
+        }
         for (index, name) in self.job.must_move(recipe).enumerate() {
             let (file, _, function) = self.find(name).context(name.clone())?;
             let address = function.output_address;

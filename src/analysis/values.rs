@@ -5,15 +5,18 @@
 
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
+use hashbrown::{HashMap, HashSet};
 use smallvec::{SmallVec, smallvec};
 
 use crate::ir::{Body, Exit, Memory, Operand, Operation, Roles, Step};
 use crate::x86::{self, StepDecoder};
 
-/// The longest chain of instructions that a value is traced through.
-const DEPTH_LIMIT: u8 = 10;
-/// Values kept for one operand.
-const VALUE_LIMIT: usize = 12;
+/// The longest chain of instructions that a value is traced through, whole copies aside.
+const DEPTH_LIMIT: u8 = 8;
+/// The longest that makes a table's address: large-model code adds three constants.
+const BASE_DEPTH: u8 = 3;
+/// Values kept for one operand. Each case of an interpreter may load the target of one shared jump.
+const VALUE_LIMIT: usize = 512;
 /// Blocks visited for all jumps of a unit, per block of it.
 const VISITS_PER_BLOCK: usize = 400;
 
@@ -48,11 +51,13 @@ pub(super) struct TableRead {
 pub(super) type Values = SmallVec<[Value; 4]>;
 
 /// Just before a step of a block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Point {
     block: u32,
     step: u32,
 }
+
+type Points = SmallVec<[Point; 8]>;
 
 pub(super) struct Tracer<'a> {
     arena: &'a Bump,
@@ -65,6 +70,8 @@ pub(super) struct Tracer<'a> {
     edges: &'a [u32],
     visited: &'a mut [u32],
     search: u32,
+    /// What each step produces, and the least depth at which that was asked.
+    results: HashMap<Point, (u8, Values)>,
     pub(super) budget: usize,
 }
 
@@ -108,6 +115,7 @@ impl<'a> Tracer<'a> {
             edges,
             visited: arena.alloc_slice_fill_copy(hub as usize + 1, 0),
             search: 0,
+            results: HashMap::new(),
             budget: 10_000 + VISITS_PER_BLOCK * hub as usize,
         }
     }
@@ -169,18 +177,38 @@ impl<'a> Tracer<'a> {
         })
     }
 
-    /// The steps that may have last changed `location`, and whether some path has none.
-    /// `None` once the budget is spent.
+    /// The steps that may have made the value in `location`, past any copies and spills, and
+    /// whether some path has none. `None` once the budget is spent.
+    fn sources(&mut self, location: Operand, from: Point) -> Option<(Points, bool)> {
+        let (mut sources, mut is_open) = (Points::new(), false);
+        let mut wanted: SmallVec<[(Operand, Point); 4]> = smallvec![(location, from)];
+        let mut copies = HashSet::new();
+        while let Some(&(location, _)) = wanted.first() {
+            let starts = wanted.iter().filter(|it| it.0 == location).map(|it| it.1);
+            let found = self.definitions(location, starts.collect(), &mut is_open)?;
+            wanted.retain(|it| it.0 != location);
+            for point in found {
+                match whole_copy_of(&self.steps(point.block)[point.step as usize]) {
+                    Some(original) => {
+                        wanted.extend(copies.insert(point).then_some((original, point)))
+                    }
+                    None => sources.push(point),
+                }
+            }
+        }
+        Some((sources, is_open))
+    }
+
+    /// The steps that may have last changed `location` before any of the `pending` points.
     fn definitions(
         &mut self,
         location: Operand,
-        from: Point,
-    ) -> Option<(SmallVec<[Point; 4]>, bool)> {
+        mut pending: Points,
+        is_open: &mut bool,
+    ) -> Option<Points> {
         self.search += 1;
-        let (mut found, mut is_open) = (SmallVec::new(), false);
-        let mut pending: SmallVec<[Point; 16]> = smallvec![from];
+        let mut found = Points::new();
         while let Some(Point { block, step }) = pending.pop() {
-            self.budget = self.budget.checked_sub(1)?;
             let steps = self.steps(block);
             if let Some(step) = steps[..steps.len().min(step as usize)]
                 .iter()
@@ -192,9 +220,10 @@ impl<'a> Tracer<'a> {
                 });
                 continue;
             }
+            self.budget = self.budget.checked_sub(1)?;
             let range = self.first_edge[block as usize] as usize
                 ..self.first_edge[block as usize + 1] as usize;
-            is_open |= range.is_empty();
+            *is_open |= range.is_empty();
             for &block in &self.edges[range] {
                 if std::mem::replace(&mut self.visited[block as usize], self.search) != self.search
                 {
@@ -205,7 +234,7 @@ impl<'a> Tracer<'a> {
                 }
             }
         }
-        Some((found, is_open))
+        Some(found)
     }
 
     fn read(&mut self, operand: Operand, width: u8, signed: bool, at: Point, depth: u8) -> Values {
@@ -228,7 +257,7 @@ impl<'a> Tracer<'a> {
 
     fn held_in(&mut self, location: Operand, at: Point, depth: u8) -> Values {
         let found = if depth < DEPTH_LIMIT {
-            self.definitions(location, at)
+            self.sources(location, at)
         } else {
             None
         };
@@ -240,10 +269,20 @@ impl<'a> Tracer<'a> {
             values.push(Value::Opaque);
         }
         for point in definitions {
-            for value in self.result(point, depth + 1) {
+            for value in self.remembered_result(point, depth + 1) {
                 add(&mut values, value);
             }
         }
+        values
+    }
+
+    /// Registers are reused, so the same unrelated steps turn up in search after search.
+    fn remembered_result(&mut self, at: Point, depth: u8) -> Values {
+        if let Some((_, values)) = self.results.get(&at).filter(|it| it.0 <= depth) {
+            return values.clone();
+        }
+        let values = self.result(at, depth);
+        self.results.insert(at, (depth, values.clone()));
         values
     }
 
@@ -268,6 +307,9 @@ impl<'a> Tracer<'a> {
                     self.read(left, 8, false, at, depth),
                     self.read(right, 8, false, at, depth),
                 );
+                if lefts.len() * rights.len() > 8 * VALUE_LIMIT {
+                    return smallvec![Value::Computed];
+                }
                 let mut values = Values::new();
                 for &left in &lefts {
                     rights
@@ -302,6 +344,7 @@ impl<'a> Tracer<'a> {
             {
                 // Unoptimised code scales the index itself, and may then swap the two registers.
                 for register in std::iter::once(base).chain((memory.scale == 1).then_some(index)) {
+                    let depth = depth.max(DEPTH_LIMIT - BASE_DEPTH);
                     for value in self.held_in(Operand::Register(register), at, depth) {
                         if let Value::Constant(table, origin) = value {
                             add(&mut values, entry(table, origin));
@@ -315,6 +358,18 @@ impl<'a> Tracer<'a> {
             values.push(Value::Opaque);
         }
         values
+    }
+}
+
+/// The register or stack slot that `step` copies unchanged.
+fn whole_copy_of(step: &Step) -> Option<Operand> {
+    let Operation::Copy { from, width: 8, .. } = step.operation else {
+        return None;
+    };
+    match from {
+        Operand::Constant(_) => None,
+        Operand::Memory(memory) if !x86::is_stack_slot(memory) => None,
+        location => Some(location),
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Recipe {
     pub has: Vec<String>,
     /// Functions that must move, and whose new body must run.
     pub moved: Vec<String>,
+    /// Functions whose old bodies nothing may reach, given relocations.
+    pub reclaimed: Vec<String>,
     /// Functions that must be pinned, with the reason as the report spells it.
     pub pinned: Vec<(String, String)>,
     /// Functions of which nothing is expected without kept relocations.
@@ -59,6 +61,7 @@ impl Recipe {
             "rewrite" => self.rewrite_flags.extend(words),
             "has" => self.has.extend(words),
             "moved" => self.moved.extend(words),
+            "reclaimed" => self.reclaimed.extend(words),
             "pinned" => {
                 let [function, reason] = &words[..] else {
                     bail!("expected a function and a reason");
