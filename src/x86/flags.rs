@@ -6,8 +6,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::decoder;
 
-/// How many instructions are looked at.
-const HORIZON: usize = 4096;
+/// How many instructions are looked at. An initialiser may store thousands of words in a row.
+const HORIZON: usize = 1 << 16;
+/// How many stretches of them are.
+const STRETCH_LIMIT: usize = 1024;
 const STATUS: u32 = RflagsBits::OF
     | RflagsBits::SF
     | RflagsBits::ZF
@@ -32,7 +34,7 @@ pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
     // What follows a call counts only once some callee is seen to return with the flags untouched:
     // after a call that never returns comes unrelated code.
     let mut after_calls = SmallVec::<[u64; 8]>::new();
-    let (mut fate, mut budget) = (FlagFate::Overwritten, HORIZON);
+    let (mut fate, mut budget, mut returned) = (FlagFate::Overwritten, HORIZON, 0);
     while let Some((start, mut live)) = pending.pop() {
         if visited.contains(&(start, live)) {
             continue;
@@ -42,12 +44,13 @@ pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
         while live != 0 {
             let instruction = decoder.decode();
             let (flow, target) = (instruction.flow_control(), instruction.near_branch_target());
-            if budget == 0 {
+            if budget == 0 || visited.len() > STRETCH_LIMIT {
                 return FlagFate::Read;
             } else if flow != FlowControl::Next && target == 0 {
                 fate = FlagFate::PassedOn;
                 if flow == FlowControl::Return {
-                    pending.extend(after_calls.iter().map(|&it| (it, live)));
+                    returned |= live;
+                    pending.extend(after_calls.iter().map(|&it| (it, returned)));
                 }
                 break;
             } else if instruction.rflags_read() & live != 0 {
@@ -56,7 +59,10 @@ pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
             budget -= 1;
             live &= !surely_written(&instruction);
             pending.extend((target != 0).then_some((target, live)));
-            after_calls.extend((flow == FlowControl::Call).then(|| instruction.next_ip()));
+            if flow == FlowControl::Call {
+                after_calls.push(instruction.next_ip());
+                pending.extend((returned != 0).then_some((instruction.next_ip(), returned)));
+            }
             if matches!(flow, FlowControl::UnconditionalBranch | FlowControl::Call) {
                 break;
             }
@@ -95,4 +101,25 @@ pub(crate) fn jumps_to_sum(bytes: &[u8]) -> bool {
     sum.mnemonic() == Mnemonic::Add
         && jump.op0_register().is_gpr64()
         && sum.op0_register() == jump.op0_register()
+}
+
+#[test]
+fn flags_are_followed_through_repeated_calls_and_long_stretches() {
+    let fate = |code: &[u8]| flag_fate(|address| &code[address as usize - 0x100..], 0x100);
+    let (add_carry, clear, back) = ([0x11, 0xc0], [0x31, 0xc0], [0xc3]);
+    // Both calls lead to the last byte.
+    let calls = [0xe8, 8, 0, 0, 0, 0xe8, 3, 0, 0, 0];
+    assert_eq!(
+        fate(&[&calls[..], &add_carry, &back, &back].concat()),
+        FlagFate::Read
+    );
+    let stores = [0x89, 0x07].repeat(10_000);
+    assert_eq!(
+        fate(&[&stores[..], &clear, &back].concat()),
+        FlagFate::Overwritten
+    );
+    assert_eq!(
+        fate(&[&stores[..], &add_carry, &back].concat()),
+        FlagFate::Read
+    );
 }
