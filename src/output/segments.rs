@@ -8,6 +8,9 @@ use super::front::Front;
 use crate::input::{Elf, Section, Segment, headers_size};
 use crate::x86::PAGE_SIZE;
 
+/// A gap in the file may be one part in so many of what precedes it.
+const LARGEST_GAP_SHARE: u64 = 8;
+
 pub(super) struct Segments {
     pub(super) headers: Vec<Segment>,
     /// By address.
@@ -129,7 +132,12 @@ impl Segments {
 
     fn add_load(&mut self, sections: &[Section]) {
         let alignment = sections[0].alignment.max(PAGE_SIZE);
-        let offset = self.file_end().next_multiple_of(alignment) + sections[0].address % alignment;
+        let start = if sections[0].has(elf::SHF_EXECINSTR) {
+            self.code_offset()
+        } else {
+            self.file_end()
+        };
+        let offset = start.next_multiple_of(alignment) + sections[0].address % alignment;
         let mut load = Segment {
             alignment,
             ..describe(elf::PT_LOAD, &sections[0], offset)
@@ -147,6 +155,20 @@ impl Segments {
             .map_or(0, |it| it + 1);
         self.headers.insert(position, load);
         self.loads.push(load);
+    }
+
+    /// perf looks symbols up by file offset, and gives those of `.bss` the offsets that they would
+    /// have if they were stored. New code starts past these, unless that wastes much room.
+    fn code_offset(&self) -> u64 {
+        let (stored, ends) = (
+            self.file_end(),
+            self.loads
+                .iter()
+                .map(|it| it.offset.saturating_add(it.memory_size)),
+        );
+        ends.max()
+            .filter(|&end| end <= stored + stored / LARGEST_GAP_SHARE)
+            .map_or(stored, |end| end.max(stored))
     }
 
     /// The offset past the last loaded byte.

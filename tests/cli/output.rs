@@ -8,7 +8,7 @@ use relace_harness::elf::Elf;
 use relace_harness::process::{command, succeed, write_executable};
 use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, WORST_LAYOUT};
 
-use crate::support::{PLAIN, messages, with_program};
+use crate::support::{PLAIN, at_empty_desk, messages, with_program};
 
 #[test]
 fn each_layout_has_its_own_build_id() -> Result<()> {
@@ -61,6 +61,23 @@ fn symbols_name_the_new_code_and_each_fragment_once() -> Result<()> {
             assert!(function.fragments > 3);
             assert!(addresses.len() + 1 >= function.fragments as usize);
         }
+        Ok(())
+    })
+}
+
+/// perf would take the code there for the variable.
+#[test]
+fn new_code_lies_past_the_offsets_of_a_modest_bss() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        let source =
+            "char stored[400000] = {1}, zeros[30000]; int main() { return zeros[9] + 42; }";
+        desk.write("app.c", source)?;
+        desk.run("gcc app.c -o app")?;
+        desk.run("relace app -o new --verify")?;
+        let output = Elf::read(&desk.path("new"))?;
+        let (stored, zeros) = (output.address("stored")?, output.address("zeros")?);
+        let end = output.file_offset(stored)? + (zeros - stored) as usize + 30_000;
+        assert!(output.file_offset(output.address("main")?)? >= end);
         Ok(())
     })
 }
