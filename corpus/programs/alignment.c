@@ -1,4 +1,4 @@
-// Kind 12: functions that ask for alignment, because their pointers carry tags in the low bits.
+// Functions that ask for alignment, because their pointers carry tags in the low bits.
 //@ build gcc-Os: gcc -Os
 //@ build clang-fixed: clang -O2 -ffunction-sections -fno-pic -no-pie -fuse-ld=lld
 //@ moved: call_tagged on_16 on_64 on_4096

@@ -1,4 +1,4 @@
-// Kind 10: the unwind rules must be true at every instruction. The program single-steps itself,
+// The unwind rules must be true at every instruction. The program single-steps itself,
 // and unwinds from each step back to main, checking the stack pointer and a saved register.
 //@ build gcc: gcc -O2
 //@ build gcc-frame-pointer: gcc -O1 -fno-omit-frame-pointer -fuse-ld=gold

@@ -1,4 +1,4 @@
-// Kind 13: builtins as V8 embeds them, which it finds by their offsets and checks against a hash.
+// Builtins as V8 embeds them, which it finds by their offsets and checks against a hash.
 //@ build bfd: gcc -O1 -rdynamic
 //@ build lld-fixed: clang -O2 -fno-pic -no-pie -rdynamic -fuse-ld=lld
 //@ moved: runtime_function main

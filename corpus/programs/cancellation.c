@@ -1,4 +1,4 @@
-// Kind 10: forced unwinding by thread cancellation and pthread_exit, through C cleanups.
+// Forced unwinding by thread cancellation and pthread_exit, through C cleanups.
 //@ build tables: gcc -O2 -fexceptions
 //@ build setjmp: gcc -O2 -fuse-ld=gold
 //@ build static: gcc -Os -fexceptions -static

@@ -1,4 +1,4 @@
-// Kind 4: functions that the compiler split. The frame is live across jumps between the parts,
+// Functions that the compiler split. The frame is live across jumps between the parts,
 // and tables and landing pads lead from one part into another.
 //@ build gcc: g++ -O2
 //@ build gcc-fixed-gold: g++ -O2 -fno-pic -no-pie -fuse-ld=gold -ffunction-sections

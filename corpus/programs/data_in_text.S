@@ -1,4 +1,4 @@
-// Kind 11: constants among the instructions, under honest names, misleading ones and none.
+// Constants among the instructions, under honest names, misleading ones and none.
 //@ build bfd: gcc
 //@ build gold-fixed: gcc -no-pie -fuse-ld=gold
 //@ build lld: clang -fuse-ld=lld

@@ -1,4 +1,4 @@
-// Kind 10: landing pads, type tables and exception specifications, under both C++ runtimes.
+// Landing pads, type tables and exception specifications, under both C++ runtimes.
 //@ build gcc: g++ -O2
 //@ build gcc-O0-gold: g++ -O0 -fuse-ld=gold
 //@ build gcc-fixed-Os: g++ -Os -fno-pic -no-pie -fuse-ld=mold

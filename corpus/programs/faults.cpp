@@ -1,4 +1,4 @@
-// Kind 10: exceptions that start at an instruction other than a call, and that cross files.
+// Exceptions that start at an instruction other than a call, and that cross files.
 //@ build bfd: g++ -O2
 //@ build gold-Os: g++ -Os -fuse-ld=gold
 //@ flags: -fnon-call-exceptions

@@ -1,4 +1,4 @@
-// Kinds 5 and 6: one ordinary program as every kind of file from every linker.
+// One ordinary program as every kind of file from every linker.
 // The tests of strip, objcopy and patchelf use these builds too.
 //@ build bfd-pie: gcc -O2 -g
 //@ build bfd-fixed: gcc -O2 -fno-pic -no-pie

@@ -1,4 +1,4 @@
-// Kind 13: a runtime that looks up return addresses in a table, as OCaml's collector does.
+// A runtime that looks up return addresses in a table, as OCaml's collector does.
 //@ build bfd: gcc -O2
 //@ build gold-fixed: gcc -O2 -fno-pic -no-pie -fuse-ld=gold
 //@ build lld: clang -O2 -fuse-ld=lld

@@ -1,4 +1,4 @@
-// Kind 8: GOT operands that linkers may turn into direct ones, and references with no relocation.
+// GOT operands that linkers may turn into direct ones, and references with no relocation.
 //@ build bfd: gcc -O2
 //@ build bfd-fixed: gcc -O2 -no-pie
 //@ build bfd-nop-suffix: gcc -O2 -no-pie -Wl,-z,call-nop=suffix-nop

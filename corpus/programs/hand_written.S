@@ -1,4 +1,4 @@
-// Kind 11: branches that only assembly has, and routines that run or jump into each other.
+// Branches that only assembly has, and routines that run or jump into each other.
 //@ build bfd: gcc
 //@ build gold-fixed: gcc -no-pie -fuse-ld=gold
 //@ build lld: clang -fuse-ld=lld

@@ -1,4 +1,4 @@
-// Kind 11: a module that hashes its own text, as FIPS modules do. It calls out and is called, and
+// A module that hashes its own text, as FIPS modules do. It calls out and is called, and
 // not even the displacement of a call may change.
 //@ build bfd: gcc -O2 -fno-reorder-blocks-and-partition
 //@ build gold-fixed: gcc -O1 -fno-pic -no-pie -fuse-ld=gold

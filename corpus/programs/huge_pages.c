@@ -1,4 +1,4 @@
-// Kind 18: hot code that moves onto huge pages at start-up, also where the system refuses.
+// Hot code that moves onto huge pages at start-up, also where the system refuses.
 //@ build pie: gcc -O2
 //@ build static: gcc -O2 -static
 //@ build library: clang -O2 -fuse-ld=lld -DSPLIT

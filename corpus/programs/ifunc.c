@@ -1,4 +1,4 @@
-// Kind 7: resolvers, which run before relocation is complete, named by IRELATIVE in both tables.
+// Resolvers, which run before relocation is complete, named by IRELATIVE in both tables.
 //@ build bfd: gcc -O2
 //@ build bfd-fixed: gcc -O2 -fno-pic -no-pie
 //@ build bfd-static-pie: gcc -O2 -static-pie

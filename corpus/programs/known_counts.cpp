@@ -1,4 +1,4 @@
-// Kind 15: flow that is not conserved. Calls throw, jump away, return twice or never return.
+// Flow that is not conserved. Calls throw, jump away, return twice or never return.
 // An argument chooses how the program ends, deep in a chain of calls.
 //@ build gcc: g++ -O2
 //@ build gcc-fixed-O0: g++ -O0 -fno-pic -no-pie -fuse-ld=gold

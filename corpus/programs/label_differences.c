@@ -1,4 +1,4 @@
-// Kind 2: labels in arithmetic. The assembler computes the differences, so no relocation shows them.
+// Labels in arithmetic. The assembler computes the differences, so no relocation shows them.
 //@ build gcc-pie: gcc -O2
 //@ build gcc-fixed: gcc -Os -fno-pic -no-pie
 //@ build gcc-O0: gcc -O0 -fuse-ld=gold

@@ -1,4 +1,4 @@
-// Kind 14: one flag at a time is live across counted edges, and across instructions that seem to
+// One flag at a time is live across counted edges, and across instructions that seem to
 // write it but do not. main prints what each probe read, for every value of the flags.
 //@ build bfd: gcc
 //@ build gold-fixed: gcc -no-pie -fuse-ld=gold

@@ -1,4 +1,4 @@
-// Kind 14: a counter changes nothing. Each probe loads every general and vector register, the flags
+// A counter changes nothing. Each probe loads every general and vector register, the flags
 // and the red zone, takes some edges, and stores it all again.
 //@ build bfd: gcc -O2
 //@ build lld-fixed: gcc -O2 -fno-pic -no-pie -fuse-ld=lld

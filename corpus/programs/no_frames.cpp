@@ -1,4 +1,4 @@
-// Kind 12: with no unwind tables and no symbols, only calls and pointers show where functions are.
+// With no unwind tables and no symbols, only calls and pointers show where functions are.
 //@ build pie: g++ -O2 -fno-exceptions -fno-asynchronous-unwind-tables -fno-toplevel-reorder
 //@ build clang: clang++ -O2 -fno-exceptions -fno-asynchronous-unwind-tables -fuse-ld=lld
 //@ moved: main forwards

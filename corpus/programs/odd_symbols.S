@@ -1,4 +1,4 @@
-// Kind 12: symbols that lie, overlap or are missing, tiny functions, and extra code sections.
+// Symbols that lie, overlap or are missing, tiny functions, and extra code sections.
 //@ build bfd: gcc
 //@ build gold-fixed: gcc -no-pie -fuse-ld=gold
 //@ build lld: clang -fuse-ld=lld

@@ -1,4 +1,4 @@
-// Kinds 4 and 10: exception tables that state their landing pads' base, and a cold part that two
+// Exception tables that state their landing pads' base, and a cold part that two
 // functions share, for a branch and for a pad.
 //@ build bfd: g++ -O2
 //@ build gold-fixed: g++ -O2 -fno-pic -no-pie -fuse-ld=gold

@@ -1,4 +1,4 @@
-// Kind 10: Rust's standard library, with panics, drops, trait objects, threads and backtraces.
+// Rust's standard library, with panics, drops, trait objects, threads and backtraces.
 //@ build optimised: rustc -Copt-level=2 -Cstrip=none
 //@ build debug-bfd: rustc -Clinker-features=-lld -Crelocation-model=static
 //@ build static-lto: rustc -Copt-level=s -Clto -Ctarget-feature=+crt-static

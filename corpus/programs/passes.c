@@ -67,7 +67,7 @@ KEEP long lukewarm(long x) {
 }
 
 long by_hand(long), tests_first(long), joins(long), branches_to_tail_call(long), through_got(long);
-long spins(long), from_middle(long), calls_from_red_zone(void), branches_nowhere(long);
+long spins(long), from_middle(long), calls_from_red_zone(void), leans(long), branches_nowhere(long);
 FUNCTION(by_hand,
          "push %rbx\n.cfi_adjust_cfa_offset 8\n"
          ".byte 0x48, 0xb8\n.quad 5\n"                     // movabs $5, %rax
@@ -105,6 +105,13 @@ FUNCTION(calls_from_red_zone,
          "mov %rax, -8(%rbp)\ncall *-8(%rbp)\npop %rbp\n.cfi_adjust_cfa_offset -8\nret");
 FUNCTION(branches_nowhere, "test %rdi, %rdi\njz 1f\n1: lea 1(%rdi), %rax\nret");
 
+// The test at 1 mostly goes to 2. Both its ways have hotter sources, so neither follows it.
+FUNCTION(leans,
+         "mov (%rsp), %rax\nxor %eax, %eax\ntest $15, %dil\njz 1f\n"
+         "test $1, %dil\njz 4f\nadd $1, %rax\n2: add $2, %rax\nret\n"
+         "4: add $4, %rax\njmp 3f\n"
+         "1: test $0x70, %dil\njnz 2b\n3: add $3, %rax\nret");
+
 int main(void) {
   long sum = 0;
   for (long x = 0; x < 3000; x++) {
@@ -112,7 +119,7 @@ int main(void) {
     sum += calls_indirectly(&targets[x % 16 == 0], x) + dispatches(x % 10 ? 3 : x / 10 % 7, x);
     sum += lukewarm(x) + by_hand(x - 9) + tests_first(x % 5) + joins(x);
     sum += branches_to_tail_call(x) + through_got(x) + spins(20);
-    sum += from_middle(x % 3 - 2) + calls_from_red_zone() + branches_nowhere(x);
+    sum += from_middle(x % 3 - 2) + calls_from_red_zone() + branches_nowhere(x) + leans(x);
   }
   assert(compared[0] != compared[1] && reads_first() != reads_second());
   printf("%ld\n", sum);

@@ -1,4 +1,4 @@
-// Kind 1: every PLT layout. Imports are called, tail-called, and used as addresses.
+// Every PLT layout. Imports are called, tail-called, and used as addresses.
 //@ build bfd-lazy: gcc -O2 -Wl,-z,lazy
 //@ build bfd-ibt: gcc -O2 -fcf-protection -Wl,-z,ibtplt
 //@ build bfd-no-plt: gcc -O2 -fno-plt -Wl,-z,now

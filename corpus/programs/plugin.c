@@ -1,4 +1,4 @@
-// Kind 15: a library that is loaded and unloaded three times. Its resolver runs before any hook.
+// A library that is loaded and unloaded three times. Its resolver runs before any hook.
 // Without start files it has no DT_INIT, and the bare one has no constructor either.
 //@ build bfd: gcc -O2 -Wl,--as-needed
 //@ build lld: clang -O2 -fuse-ld=lld -Wl,--as-needed

@@ -1,4 +1,4 @@
-// Kind 12: bytes before a function's entry, which callers read through the function's address.
+// Bytes before a function's entry, which callers read through the function's address.
 //@ build kcfi: clang -O2 -fsanitize=kcfi -fuse-ld=lld
 //@ build kcfi-patchable: clang -Os -fsanitize=kcfi -fpatchable-function-entry=5,3 -DPREFIX=3 -fno-pic -no-pie -fuse-ld=lld
 //@ build signatures: clang -O2 -fsanitize=function -fsanitize-trap=function -DSIGNATURE -fuse-ld=mold

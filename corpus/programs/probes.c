@@ -1,4 +1,4 @@
-// Kind 13: static probes. The program does what a tracer does: it reads the notes in its own file,
+// Static probes. The program does what a tracer does: it reads the notes in its own file,
 // plants a trap at each address that they give, and counts the hits.
 //@ build bfd: gcc -O2
 //@ build gold-fixed: gcc -O2 -fno-pic -no-pie -fuse-ld=gold

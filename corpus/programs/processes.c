@@ -1,4 +1,4 @@
-// Kind 15: threads, signals and daemons, and a program that would notice any trace of the runtime.
+// Threads, signals and daemons, and a program that would notice any trace of the runtime.
 //@ build bfd: gcc -O2
 //@ build bfd-static: gcc -O2 -static
 //@ build bfd-static-pie: gcc -O2 -static-pie

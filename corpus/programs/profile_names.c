@@ -1,4 +1,4 @@
-// Kind 20: names that a profile must tell apart. Three locals share one, and they differ in size
+// Names that a profile must tell apart. Three locals share one, and they differ in size
 // and shape, so the counts of one fit no other. The segments of lld's file start inside a page.
 //@ build bfd: gcc -O2
 //@ build lld: clang -O2 -fuse-ld=lld

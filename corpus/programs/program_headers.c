@@ -1,4 +1,4 @@
-// Kind 6: the program reads its own headers and notes as loaders do, and has 256 MiB of .bss
+// The program reads its own headers and notes as loaders do, and has 256 MiB of .bss
 // that must not become file padding.
 //@ build bfd: gcc -O2 -fcf-protection -Wl,-z,ibt,-z,shstk
 //@ build bfd-static: gcc -O2 -static

@@ -1,4 +1,4 @@
-// Kind 9: code pointers whose addends live in place, in bitmaps, at odd addresses and above a base.
+// Code pointers whose addends live in place, in bitmaps, at odd addresses and above a base.
 //@ build bfd: gcc -O2 -Wl,-z,pack-relative-relocs
 //@ build bfd-static-pie: gcc -O2 -static-pie -Wl,-z,pack-relative-relocs
 //@ build lld: clang -O2 -fuse-ld=lld -Wl,-z,pack-relative-relocs

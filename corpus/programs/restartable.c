@@ -1,4 +1,4 @@
-// Kind 13: a restartable sequence. The kernel aborts it only if the fault lies in the range that
+// A restartable sequence. The kernel aborts it only if the fault lies in the range that
 // its descriptor gives, and only if a signature precedes the abort handler.
 //@ build bfd: gcc -O2
 //@ build gold-fixed: gcc -O2 -fno-pic -no-pie -fuse-ld=gold

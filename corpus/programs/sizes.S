@@ -1,4 +1,4 @@
-// Kind 21: thousands of functions, and one with thousands of blocks in more than 64 KiB.
+// Thousands of functions, and one with thousands of blocks in more than 64 KiB.
 //@ build lld: gcc -fuse-ld=lld
 //@ moved: giant main
 .set FUNCTIONS, 4000

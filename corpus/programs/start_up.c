@@ -1,4 +1,4 @@
-// Kind 7: every way into a file's code, and array bounds that equal a function's address.
+// Every way into a file's code, and array bounds that equal a function's address.
 //@ build bfd: gcc -O2 -fPIC -Wl,--no-relax -Wa,-mrelax-relocations=no
 //@ build bfd-static: gcc -O2 -fPIC -static -Wa,-mrelax-relocations=no
 //@ build gold-fixed: gcc -O2 -fno-pic -no-pie -fuse-ld=gold

@@ -1,4 +1,4 @@
-// Kind 7: much of glibc, linked in: its assembly, resolvers, label tables and signal trampoline.
+// Much of glibc, linked in: its assembly, resolvers, label tables and signal trampoline.
 //@ build bfd: gcc -O2 -static
 //@ build bfd-pie: gcc -O2 -static-pie
 //@ build gold: gcc -Os -static -fuse-ld=gold

@@ -1,4 +1,4 @@
-// Kind 3: jump tables as compilers write them, in every code model.
+// Jump tables as compilers write them, in every code model.
 //@ build gcc-pie: gcc -O2
 //@ build gcc-O0: gcc -O0
 //@ build gcc-fixed-O0: gcc -O0 -fno-pic -no-pie -fuse-ld=mold

@@ -1,4 +1,4 @@
-// Kind 3: the awkward jump tables, in assembly so that no compiler release can tidy them away.
+// The awkward jump tables, in assembly so that no compiler release can tidy them away.
 //@ build bfd: gcc -O2
 //@ build gold-fixed: gcc -O2 -fno-pic -no-pie -fuse-ld=gold
 //@ build lld: clang -O2 -fuse-ld=lld

@@ -1,4 +1,4 @@
-// Kind 8: every TLS model, as written in the library and as relaxed in the executable.
+// Every TLS model, as written in the library and as relaxed in the executable.
 //@ build bfd: gcc -O2 -fPIC
 //@ build bfd-descriptors: gcc -O2 -fPIC -mtls-dialect=gnu2
 //@ build bfd-no-plt: gcc -O2 -fPIC -fno-plt -no-pie

@@ -1,4 +1,4 @@
-// Kinds 2 to 4: tables whose ends and targets are easy to misjudge without relocations.
+// Tables whose ends and targets are easy to misjudge without relocations.
 //@ build pie: gcc -O2
 //@ build fixed: gcc -O2 -fno-pic -no-pie
 //@ build small: gcc -Os -fno-omit-frame-pointer

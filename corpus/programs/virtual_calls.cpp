@@ -1,4 +1,4 @@
-// Kind 12: vtables, absolute and relative, thunks, and member pointers, whose low bit means
+// Vtables, absolute and relative, thunks, and member pointers, whose low bit means
 // "virtual" and so needs even function addresses.
 //@ build gcc-Os: g++ -Os
 //@ build gcc-fixed-lto: g++ -O2 -flto -fno-pic -no-pie -fuse-ld=gold

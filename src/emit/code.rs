@@ -71,6 +71,7 @@ pub(crate) struct Code {
     pub(crate) groups: Vec<Group>,
     pub(crate) statistics: DynamicStatistics,
     pub(crate) changes: Changes,
+    pub(crate) warnings: Vec<String>,
     pub(crate) counters: Option<Counters>,
     /// The symbol of the plan's first entry; the others follow.
     pub(super) first_symbol: SymbolId,

@@ -102,6 +102,7 @@ pub(crate) fn emit<'a>(
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
         changes: Changes::default(),
+        warnings: optimiser.warnings().to_vec(),
     };
     let mut tables = Vec::new();
     for task in tasks.into_iter().filter(|task| !task.fragments.is_empty()) {

@@ -67,11 +67,24 @@ pub(super) fn size<'a>(
         jump: None,
     };
     let slots = arena.alloc_slice_fill_copy(body.blocks.len(), unplaced);
-    for (piece, Piece { blocks, .. }) in (0..).zip(pieces) {
+    for (
+        piece,
+        Piece {
+            blocks,
+            spares_branches,
+            ..
+        },
+    ) in (0..).zip(pieces)
+    {
         for (position, &index) in blocks.iter().enumerate() {
             let block = &body.blocks[index as usize];
-            let exits = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
-            let (branch, jump) = close(block, blocks.get(position + 1).copied(), exits);
+            let [taken, next] = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
+            let branches_to_next = if *spares_branches {
+                next < taken
+            } else {
+                next > taken
+            };
+            let (branch, jump) = close(block, blocks.get(position + 1).copied(), branches_to_next);
             let leap = |to, size: u32| Leap {
                 to,
                 is_short: false,
@@ -134,11 +147,12 @@ pub(super) fn size<'a>(
     }
 }
 
-/// The conditional branch and the jump that `block` needs before `following`.
+/// The conditional branch and the jump that `block` needs before `following`. If it needs both,
+/// `branches_to_next` says which way takes the branch.
 fn close(
     block: &Block,
     following: Option<u32>,
-    [taken, next]: [u64; 2],
+    branches_to_next: bool,
 ) -> (Option<(Condition, Destination)>, Option<Destination>) {
     let unless_following =
         |to: Destination| (following.is_none() || to.block() != following).then_some(to);
@@ -147,9 +161,9 @@ fn close(
         Exit::Jump => (None, unless_following(block.taken)),
         Exit::Branch(condition) => {
             let (to_taken, to_next) = (unless_following(block.taken), unless_following(block.next));
-            // With neither side following, the likelier one takes the single branch.
+
             let prefers_inverse = to_next.is_some_and(|it| it != Destination::NOWHERE)
-                && (to_taken.is_none() || next > taken);
+                && (to_taken.is_none() || branches_to_next);
             match x86::inverse(condition).filter(|_| prefers_inverse) {
                 Some(inverse) => (Some((inverse, block.next)), to_taken),
                 None => (Some((condition, block.taken)), to_next),

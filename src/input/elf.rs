@@ -143,6 +143,11 @@ impl<'data> Elf<'data> {
             .find(|section| section.name == name.as_bytes())
     }
 
+    pub(crate) fn has_debug_sections(&self) -> bool {
+        let mut unloaded = self.sections.iter().filter(|it| !it.is_loaded());
+        unloaded.any(|it| it.name.starts_with(b".debug") || it.name.starts_with(b".zdebug"))
+    }
+
     pub(crate) fn section_of_kind(&self, kind: SectionType) -> Option<&Section<'data>> {
         self.sections.iter().find(|section| section.kind == kind)
     }

@@ -186,6 +186,7 @@ fn arrange<'a>(arena: &'a Bump, body: &Body, first_new: u32) -> &'a [Piece<'a>] 
             ordinal: 0,
             temperature: Temperature::Hot,
             loops: &[],
+            spares_branches: false,
             blocks: blocks.into_bump_slice(),
         }
     })

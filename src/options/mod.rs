@@ -191,8 +191,13 @@ impl Options {
     }
 
     pub(crate) fn runs(&self, pass: Pass) -> bool {
+        self.runs_given(pass, pass.is_default())
+    }
+
+    /// `is_gain` says whether the pass is worth running unasked.
+    pub(crate) fn runs_given(&self, pass: Pass, is_gain: bool) -> bool {
         let by_default =
-            pass.is_default() && self.block_order == BlockOrder::ExtTsp && self.profile.is_some();
+            is_gain && self.block_order == BlockOrder::ExtTsp && self.profile.is_some();
         self.instrumentation.is_none() && self.passes.get(&pass).copied().unwrap_or(by_default)
     }
 

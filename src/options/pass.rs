@@ -37,6 +37,8 @@ pub enum Pass {
     DuplicateTails,
     /// Hot loops start on a cache line where that saves one.
     AlignLoops,
+    /// Where neither way of a branch comes next, the likelier one takes the jump.
+    SpareBranches,
 }
 
 impl Pass {
@@ -57,6 +59,7 @@ impl Pass {
         Self::InvertLoops,
         Self::DuplicateTails,
         Self::AlignLoops,
+        Self::SpareBranches,
     ];
 
     /// Its name on the command line.
@@ -77,10 +80,11 @@ impl Pass {
             Self::InvertLoops => "invert-loops",
             Self::DuplicateTails => "duplicate-tails",
             Self::AlignLoops => "align-loops",
+            Self::SpareBranches => "spare-branches",
         }
     }
 
-    /// Whether it comes with the ext-TSP layout: only what measures as a gain does.
+    /// Whether it comes with the ext-TSP layout in every program: only what measures as a gain does.
     pub(crate) fn is_default(self) -> bool {
         matches!(self, Self::ConditionalTailCalls | Self::ThreadJumps)
     }

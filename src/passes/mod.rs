@@ -4,6 +4,7 @@ mod align;
 mod align_loops;
 mod bypass_plt;
 mod changes;
+mod choice;
 mod draft;
 mod duplicate_tails;
 mod experiment;
@@ -16,6 +17,7 @@ mod promote_calls;
 mod promote_jumps;
 mod remove_nops;
 mod shorten;
+mod spare_branches;
 mod split;
 mod statistics;
 mod thread_jumps;
@@ -27,6 +29,7 @@ use bumpalo::collections::Vec as ArenaVec;
 pub(crate) use self::align::{CACHE_LINE, alignment};
 use self::bypass_plt::Detours;
 pub(crate) use self::changes::Changes;
+use self::choice::Choice;
 pub(crate) use self::draft::Draft;
 use self::inline::Inliner;
 pub(crate) use self::order_functions::order_functions;
@@ -47,6 +50,8 @@ pub(crate) struct Piece<'a> {
     pub(crate) blocks: &'a [u32],
     /// Positions in `blocks` that should touch as few cache lines as they can.
     pub(crate) loops: &'a [Range<usize>],
+    /// Whether a block that needs a branch and a jump takes the jump more often.
+    pub(crate) spares_branches: bool,
 }
 
 /// Which section a piece goes to.
@@ -63,8 +68,7 @@ pub(crate) struct Optimiser<'a> {
     plan: &'a Plan<'a>,
     heat: Option<&'a Heat>,
     options: &'a Options,
-    /// Those that were asked for, and are safe in this program.
-    passes: Vec<Pass>,
+    choice: Choice,
     detours: Option<Detours<'a>>,
 }
 
@@ -75,25 +79,21 @@ impl<'a> Optimiser<'a> {
         heat: Option<&'a Heat>,
         options: &'a Options,
     ) -> Self {
-        let is_safe = |pass| match pass {
-            // The callee's probes would miss the runs of its copies.
-            Pass::Inline => survey.input.file.section(".pseudo_probe").is_none(),
-            Pass::PromoteCalls => promote_calls::flags_are_no_arguments(survey),
-            _ => true,
-        };
-        let passes = Pass::ALL.iter().copied();
         Self {
             survey,
             plan,
             heat,
             options,
-            passes: passes
-                .filter(|&pass| options.runs(pass) && is_safe(pass))
-                .collect(),
+            choice: choice::choose(survey, heat, options),
             detours: options
                 .runs(Pass::BypassPlt)
                 .then(|| Detours::find(survey.input)),
         }
+    }
+
+    /// Which passes were asked for and do not run, and why.
+    pub(crate) fn warnings(&self) -> &[String] {
+        &self.choice.warnings
     }
 
     /// Changes the control flow, lays out the blocks, and then changes single instructions.
@@ -111,7 +111,7 @@ impl<'a> Optimiser<'a> {
         } = *self;
         let detours = self.detours.as_ref();
         let mut run = |pass, apply: &mut dyn FnMut() -> u64| {
-            if self.passes.contains(&pass) {
+            if self.choice.passes.contains(&pass) {
                 changes.note(pass, apply());
             }
         };
@@ -155,6 +155,10 @@ impl<'a> Optimiser<'a> {
         });
         run(Pass::AlignLoops, &mut || {
             align_loops::align_loops(draft, &mut pieces)
+        });
+
+        run(Pass::SpareBranches, &mut || {
+            spare_branches::spare_branches(draft, &mut pieces)
         });
 
         run(Pass::BypassPlt, &mut || {

@@ -5,26 +5,26 @@ use rayon::prelude::*;
 use super::Draft;
 use super::bypass_plt::Detours;
 use crate::analysis::{Mark, Survey};
-use crate::ir::{Aim, Block, Destination, Exit, SiteKind};
+use crate::ir::{Aim, Block, Destination, Exit, FunctionId, SiteKind};
 use crate::profile::Heat;
 use crate::x86::{self, Departure, FlagFate};
 
 /// Fewer executions say too little about the target.
 const LEAST_COUNT: u64 = 16;
 
-/// The test overwrites the flags, so no function that a pointer may lead to can take any as
-/// an argument. Between files, the psABI rules that out.
-pub(super) fn flags_are_no_arguments(survey: &Survey) -> bool {
+/// A function that a pointer may lead to, and that may take flags as an argument. The test
+/// overwrites them. Between files, the psABI rules such functions out.
+pub(super) fn reader_of_flags(survey: &Survey) -> Option<FunctionId> {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
-    functions.par_ids().all(|id| {
+    functions.par_ids().find_first(|&id| {
         let is_value = !survey.references.are_complete
             || survey
                 .marks
                 .get(id)
                 .intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
-        !is_value
-            || x86::flag_fate(|it| file.bytes_from(it), functions[id].address) != FlagFate::Read
-            || survey.is_split_part(id)
+        is_value
+            && x86::flag_fate(|it| file.bytes_from(it), functions[id].address) == FlagFate::Read
+            && !survey.is_split_part(id)
     })
 }
 

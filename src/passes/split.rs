@@ -36,6 +36,7 @@ pub(super) fn split<'a>(
             temperature,
             blocks,
             loops: &[],
+            spares_branches: false,
         };
         pieces.extend((!blocks.is_empty()).then_some(piece));
     };

@@ -39,6 +39,7 @@ impl Report {
                 .map(|gap| gap.end - gap.start)
                 .sum(),
             changes: code.changes.by_pass(),
+            warnings: code.warnings.clone(),
             profile: heat.map(|heat| heat.usage),
             dynamic_statistics: (options.dynamic_statistics && heat.is_some())
                 .then_some(code.statistics),

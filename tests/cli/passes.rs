@@ -5,10 +5,10 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use relace_harness::elf::Elf;
-use relace_harness::process::{command, stdout_of};
+use relace_harness::process::{command, run_program, stdout_of};
 use relace_harness::relace::{ALL_PASSES, BEST_LAYOUT, Report};
 
-use crate::support::{Case, expect_refusal, with_program};
+use crate::support::{Case, at_empty_desk, expect_refusal, messages, with_program};
 
 struct Trial<'a> {
     case: &'a Case,
@@ -170,6 +170,69 @@ fn jumps_are_saved() -> Result<()> {
             Ok(count(&trial.code("by_hand")?, "jmp"))
         };
         assert!(jumps("-peepholes=double-jumps")? < jumps("-peepholes=none")?);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_likelier_of_two_distant_ways_takes_the_jump() -> Result<()> {
+    with_build("gcc", |trial| {
+        let conditions = trial
+            .with_and_without("spare-branches", "leans")?
+            .map(|code| {
+                let mut lines = code.lines().skip_while(|it| !it.contains("$0x70"));
+                lines
+                    .nth(1)
+                    .and_then(|it| Some(it.split_whitespace().nth(1)?.to_owned()))
+            });
+        assert_eq!(conditions, [Some("je".into()), Some("jne".into())]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_pass_that_is_not_safe_says_so() -> Result<()> {
+    with_program("flag_arguments::gcc-fixed", &[], |case| {
+        let data = case.data_flag(&case.profile()?)?;
+        let message = messages(case.command().args([&data, "--pass=promote-calls"]))?;
+        assert!(
+            message.contains("promote-calls did not run, as takes_carry may take the flags"),
+            "{message}"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn only_a_large_program_is_inlined_unasked_and_not_for_debugging() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        let inlines = |instructions: u32, flags: &[&str]| -> Result<bool> {
+            let source = format!(
+                r#"__attribute__((noipa)) int leaf(int x) {{ return x + 41; }}
+                int main(int count) {{
+                  __asm__(".fill {instructions}, 2, 0xc089" ::: "rax");
+                  return leaf(count) & 63;
+                }}"#
+            );
+            desk.write("app.c", source)?;
+            desk.run("gcc -O2 -g app.c -o app")?;
+            desk.write(
+                "app.fdata",
+                "0 [unknown] 0 1 main 0 0 9\n0 [unknown] 0 1 leaf 0 0 9\n",
+            )?;
+            let (output, data) = (
+                desk.path("new"),
+                format!("-data={}", desk.path("app.fdata").display()),
+            );
+            let flags = [BEST_LAYOUT, &[&data, "--verify"], flags].concat();
+            let report = desk.relace.rewrite(&desk.path("app"), &output, &flags)?;
+            run_program(&output)?;
+            Ok(report.changes.contains_key("inline"))
+        };
+        assert!(!inlines(1000, &[])? && inlines(600_000, &[])?);
+        for flag in ["-update-debug-sections", "-enable-bat", "-no-inline"] {
+            assert!(!inlines(600_000, &[flag])?, "{flag}");
+        }
         Ok(())
     })
 }

@@ -163,17 +163,6 @@ impl DebugInput {
         }))
     }
 
-    /// Whether there is anything to update.
-    fn is_present(&self, input: &Elf) -> bool {
-        let mut names = input
-            .sections
-            .iter()
-            .filter(|it| !it.is_loaded())
-            .map(|it| it.name);
-        self.separate.is_some()
-            || names.any(|it| it.starts_with(b".debug") || it.starts_with(b".zdebug"))
-    }
-
     /// Supplies the output's debug sections. Damaged ones cost a warning, not the run.
     pub(crate) fn update<'data, 'a>(
         &'data self,
@@ -181,7 +170,7 @@ impl DebugInput {
         translate: impl FnOnce() -> CodeMap<'a>,
         layout: &mut Layout<'data>,
     ) -> Result<DebugOutput<'data>> {
-        if !self.is_present(input) {
+        if self.separate.is_none() && !input.has_debug_sections() {
             return Ok(DebugOutput {
                 warnings: input
                     .section(separate::LINK)

@@ -21,7 +21,7 @@ pub const WORST_LAYOUT: &[&str] = &[
     "-trap-old-code",
 ];
 
-/// Every pass, in BOLT's spelling.
+/// Every pass, in BOLT's spelling where it has one.
 pub const ALL_PASSES: &[&str] = &[
     "-icf",
     "-indirect-call-promotion=all",
@@ -35,6 +35,7 @@ pub const ALL_PASSES: &[&str] = &[
     "-loop-inversion-opt",
     "-tail-duplication=moderate",
     "-align-blocks",
+    "--pass=spare-branches",
 ];
 
 /// Every function is rewritten as it stands.
