@@ -191,7 +191,7 @@ fn cpu_seconds(
     let measure = |folder: &Path| -> Result<f64> {
         // Children inherit the affinity of the thread that starts them.
         sched_setaffinity(None, &core)?;
-        Ok(cost::of(&subject.command(folder, Workload::Measuring))?.cpu_seconds)
+        cost::fine_cpu_seconds(&subject.command(folder, Workload::Measuring))
     };
     let mut seconds = thread::scope(|scope| {
         let running: Vec<_> = folders

@@ -1,4 +1,4 @@
-//! The cost of one process, as GNU time reports it.
+//! The cost of one process.
 
 use std::fs;
 use std::process::Command;
@@ -45,6 +45,16 @@ pub fn of(command: &Command) -> Result<Cost> {
         peak_megabytes: kibibytes * 1024.0 / 1e6,
         messages: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
     })
+}
+
+/// The CPU time of `command`, which must succeed. bash gives milliseconds, ten times finer than GNU time.
+pub fn fine_cpu_seconds(command: &Command) -> Result<f64> {
+    let mut timed = Command::new("bash");
+    timed.args(["-c", r#"TIMEFORMAT='%3U %3S'; time "$@""#, "bash"]);
+    let printed = succeed(wrap(&mut timed, command))?.stderr;
+    let printed = String::from_utf8_lossy(&printed).replace(',', ".");
+    let figures = printed.split_whitespace().rev().take(2);
+    Ok(figures.map(str::parse::<f64>).sum::<Result<_, _>>()?)
 }
 
 /// Makes `outer` start `inner`, with its folder and variables.
