@@ -65,8 +65,9 @@ impl Table {
     }
 }
 
-fn signed(entry: &[u8]) -> u64 {
+pub(super) fn signed(entry: &[u8]) -> u64 {
     match *entry {
+        [a, b] => i16::from_le_bytes([a, b]) as u64,
         [a, b, c, d] => i32::from_le_bytes([a, b, c, d]) as u64,
         _ => entry.first_chunk().copied().map_or(0, u64::from_le_bytes),
     }

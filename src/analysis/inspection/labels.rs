@@ -67,7 +67,10 @@ impl<'survey> Unit<'_, 'survey> {
 
     /// `computes` says that a jump may lead to any instruction of the old body.
     pub(super) fn conclude(&mut self, body: &Body, jumps: &[Jump], labels: &[u64], computes: bool) {
-        if computes || (!labels.is_empty() && self.has_mark(Mark::COMPUTED_WITH)) {
+        if computes
+            || (!labels.is_empty() && self.has_mark(Mark::COMPUTED_WITH))
+            || self.names_label_differences(body, labels)
+        {
             self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD);
             for Part { id, code, .. } in body.parts {
                 let early = (code.address..code.address + 2 * x86::ENTRY_JUMP_SIZE)

@@ -1,5 +1,6 @@
 //! Follows the control flow of one unit, to learn whether it can move and how it is entered.
 
+mod differences;
 mod evidence;
 mod flow;
 mod labels;
