@@ -1,5 +1,6 @@
 //! Control flow, jump tables and references: the evidence for what may move.
 
+mod fetches;
 mod findings;
 mod inspection;
 mod jumps;
@@ -74,6 +75,7 @@ impl<'a> Survey<'a> {
         for pointer in &references.pointers {
             take_address(input, &marks, pointer.target, Usage::Plain, &mut mentions);
         }
+        fetches::watch(input, &references, &marks);
         for address in probes::systemtap_addresses(&input.file) {
             marks.add_at(address, Mark::PROBED);
         }

@@ -1,7 +1,7 @@
 //! Calls and jumps that take the place of others, and the guards that choose between them.
 
 use bumpalo::Bump;
-use iced_x86::{Code, FlowControl, InstructionInfoFactory, Mnemonic, Register};
+use iced_x86::{Code, FlowControl, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use relace_linker::{EdgeKind, Target};
 
 use super::snippet::Builder;
@@ -83,6 +83,16 @@ pub(crate) fn ignores_the_stack(bytes: &[u8]) -> bool {
 /// Whether `bytes` are a return that pops nothing but its address.
 pub(crate) fn is_plain_return(bytes: &[u8]) -> bool {
     matches!(bytes, [0xc3] | [0xf3, 0xc3])
+}
+
+/// Whether `bytes` start with one access through a pointer, and then return.
+pub(crate) fn is_lone_access(bytes: &[u8]) -> bool {
+    let mut decoder = decoder(bytes, 0);
+    let (access, next) = (decoder.decode(), decoder.decode());
+    access.op_kinds().any(|kind| kind == OpKind::Memory)
+        && access.memory_base().is_gpr64()
+        && !matches!(access.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
+        && next.flow_control() == FlowControl::Return
 }
 
 /// Compares the operand of the indirect call or jump in `bytes` with `value`, and changes nothing

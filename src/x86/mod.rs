@@ -22,8 +22,8 @@ pub(crate) use branches::{
     ENTRY_JUMP_SIZE, JUMP_OPCODE, TRAP, Transfer, entry_jump_offset, inverse,
 };
 pub(crate) use calls::{
-    Departure, EQUAL, depart_through, depart_to, guard, ignores_the_stack, is_plain_return,
-    slot_of, slot_of_stub,
+    Departure, EQUAL, depart_through, depart_to, guard, ignores_the_stack, is_lone_access,
+    is_plain_return, slot_of, slot_of_stub,
 };
 pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{

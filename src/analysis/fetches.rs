@@ -1,0 +1,25 @@
+//! Routines that try an address, and that a signal handler knows by where they fault.
+//!
+//! HotSpot's `SafeFetch` is one: a load and a return, written by hand. The handler compares the
+//! faulting address with the routine's own, so neither a new body nor a copy in a caller will do.
+
+use rayon::prelude::*;
+
+use super::marks::{Mark, Marks};
+use super::references::References;
+use crate::input::Input;
+use crate::x86;
+
+/// Pins them. A compiler's getter has the same instructions, but also an unwind entry.
+pub(super) fn watch(input: &Input, references: &References, marks: &Marks) {
+    let shows_addresses = references.are_complete || input.file.is_position_independent();
+    input.functions.par_ids().for_each(|id| {
+        let is_named = (marks.get(id)).intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
+        if (is_named || !shows_addresses)
+            && input.frame(id).is_none()
+            && x86::is_lone_access(input.code(id))
+        {
+            marks.add(id, Mark::WATCHED);
+        }
+    });
+}
