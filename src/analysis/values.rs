@@ -17,10 +17,12 @@ const DEPTH_LIMIT: u8 = 8;
 const BASE_DEPTH: u8 = 3;
 /// Values kept for one operand. Each case of an interpreter may load the target of one shared jump.
 const VALUE_LIMIT: usize = 512;
+/// So many values are searched faster than they are hashed.
+const FEW_VALUES: usize = 16;
 /// Blocks visited for all jumps of a unit, per block of it.
 const VISITS_PER_BLOCK: usize = 400;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Value {
     /// A number, and the address of the instruction that holds it, if only one does.
     Constant(u64, Option<u64>),
@@ -38,7 +40,7 @@ pub(super) enum Value {
     Computed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TableRead {
     pub(super) table: u64,
     /// The instruction that holds the table's address.
@@ -264,16 +266,9 @@ impl<'a> Tracer<'a> {
         let Some((definitions, is_open)) = found else {
             return smallvec![Value::Computed];
         };
-        let mut values = Values::new();
-        if is_open {
-            values.push(Value::Opaque);
-        }
-        for point in definitions {
-            for value in self.remembered_result(point, depth + 1) {
-                add(&mut values, value);
-            }
-        }
-        values
+        let results =
+            (definitions.into_iter()).flat_map(|it| self.remembered_result(it, depth + 1));
+        distinct(is_open.then_some(Value::Opaque).into_iter().chain(results))
     }
 
     /// Registers are reused, so the same unrelated steps turn up in search after search.
@@ -295,11 +290,9 @@ impl<'a> Tracer<'a> {
                 ..
             } => self.read(from, width, signed, at, depth),
             Operation::Select { to, from } => {
-                let mut values = self.read(from, 8, false, at, depth);
-                for value in self.held_in(Operand::Register(to), at, depth) {
-                    add(&mut values, value);
-                }
-                values
+                let chosen = self.read(from, 8, false, at, depth);
+                let kept = self.held_in(Operand::Register(to), at, depth);
+                distinct(chosen.into_iter().chain(kept))
             }
             Operation::Add { left, right, .. } => {
                 let address = self.steps(at.block)[at.step as usize].address;
@@ -310,13 +303,8 @@ impl<'a> Tracer<'a> {
                 if lefts.len() * rights.len() > 8 * VALUE_LIMIT {
                     return smallvec![Value::Computed];
                 }
-                let mut values = Values::new();
-                for &left in &lefts {
-                    rights
-                        .iter()
-                        .for_each(|&right| add(&mut values, sum(left, right, address)));
-                }
-                values
+                let sums = |&left| rights.iter().map(move |&right| sum(left, right, address));
+                distinct(lefts.iter().flat_map(sums))
             }
             Operation::Compute | Operation::Limit(_) => smallvec![Value::Computed],
             Operation::Jump(_) | Operation::Call(_) | Operation::Other => smallvec![Value::Opaque],
@@ -347,7 +335,7 @@ impl<'a> Tracer<'a> {
                     let depth = depth.max(DEPTH_LIMIT - BASE_DEPTH);
                     for value in self.held_in(Operand::Register(register), at, depth) {
                         if let Value::Constant(table, origin) = value {
-                            add(&mut values, entry(table, origin));
+                            values.push(entry(table, origin));
                         }
                     }
                 }
@@ -357,7 +345,7 @@ impl<'a> Tracer<'a> {
         if values.is_empty() {
             values.push(Value::Opaque);
         }
-        values
+        distinct(values)
     }
 }
 
@@ -373,15 +361,20 @@ fn whole_copy_of(step: &Step) -> Option<Operand> {
     }
 }
 
-fn add(values: &mut Values, value: Value) {
-    let value = if values.len() < VALUE_LIMIT {
-        value
-    } else {
-        Value::Computed
-    };
-    if !values.contains(&value) {
-        values.push(value);
+/// Each of `all` once, in order. Whatever comes after the limit counts as computed.
+fn distinct(all: impl IntoIterator<Item = Value>) -> Values {
+    let (mut values, mut later) = (Values::new(), HashSet::new());
+    for value in all {
+        if values.len() == VALUE_LIMIT {
+            values.extend((!values.contains(&Value::Computed)).then_some(Value::Computed));
+            break;
+        }
+        let is_early = values.iter().take(FEW_VALUES).any(|it| *it == value);
+        if !is_early && (values.len() < FEW_VALUES || later.insert(value)) {
+            values.push(value);
+        }
     }
+    values
 }
 
 fn sum(left: Value, right: Value, added_at: u64) -> Value {
