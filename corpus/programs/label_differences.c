@@ -4,7 +4,7 @@
 //@ build gcc-O0: gcc -O0 -fuse-ld=gold
 //@ build clang-pie: clang -O2 -fuse-ld=lld
 //@ build clang-fixed: clang -O2 -fno-pic -no-pie -fuse-ld=mold
-//@ moved: step from_table from_narrow_table from_immediate from_stored_base
+//@ moved: step from_table from_narrow_table from_immediate from_stored_base from_first_constant
 #include <stdio.h>
 #define KEEP __attribute__((noipa, noinline, used))
 
@@ -60,7 +60,26 @@ one: return step(x) * 3;
 two: return x - 4;
 }
 
+// On one path the distance is a constant. Every label is also run into, and a second one is a value.
+KEEP long from_first_constant(const char *code) {
+  static const int table[] = {0, &&call - &&add, &&done - &&add};
+  static const int *volatile offsets = table;
+  static void *volatile last;
+  static volatile int runs_on;
+  void *volatile base = &&add;
+  volatile long distance = 0;
+  long value = 3;
+  last = &&done;
+next: goto *(base + distance);
+#define NEXT if (!runs_on) { distance = offsets[*code++ - '0']; goto next; }
+add: value += 11; NEXT;
+call: value = step(value); NEXT;
+done: return value;
+#undef NEXT
+}
+
 int main(void) {
+  printf("%ld\n", from_first_constant("101102"));
   printf("%ld %ld\n", from_table("0121102013"), from_narrow_table("0121102013"));
   for (int i = 0; i < 6; i++) printf("%ld %ld\n", from_immediate(i), from_stored_base(i % 3, i));
   return 42;

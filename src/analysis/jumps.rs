@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::findings::Findings;
 use super::values::{TableRead, Tracer, Value};
-use crate::ir::{Block, Exit};
+use crate::ir::{Block, Body, Exit, Roles};
 
 pub(super) struct Jump {
     pub(super) address: u64,
@@ -46,14 +46,7 @@ pub(super) fn trace(tracer: &mut Tracer, wanted: impl Fn(&Block) -> bool) -> Vec
                 }),
                 _ => None,
             });
-            // Large-model code adds two constants for a tail call; on other paths one may be lost.
-            let is_from_got = values
-                .iter()
-                .any(|value| matches!(value, Value::Constant(_, None)));
-            let computes = !is_from_got
-                && values
-                    .iter()
-                    .any(|value| matches!(value, Value::Computed | Value::Relative { .. }));
+            let computes = is_computed(tracer.body, &values);
             Jump {
                 address: tracer.steps(block).last().map_or(0, |step| step.address),
                 block,
@@ -65,6 +58,25 @@ pub(super) fn trace(tracer: &mut Tracer, wanted: impl Fn(&Block) -> bool) -> Vec
             }
         })
         .collect()
+}
+
+/// Whether a jump with these `values` may lead where no label or table shows.
+fn is_computed(body: &Body, values: &[Value]) -> bool {
+    let is_inner = |address| {
+        (body.parts.iter()).any(|it| it.code.contains(address) && address != it.code.address)
+    };
+    let is_label = |address| {
+        let block = body.block_at(address).map(|it| &body.blocks[it as usize]);
+        block.is_some_and(|it| it.address == address && it.roles.contains(Roles::LABEL))
+    };
+    // Large-model code adds two constants for a tail call; on other paths one may be lost.
+    let is_from_got =
+        (values.iter()).any(|it| matches!(*it, Value::Constant(sum, None) if !is_inner(sum)));
+    values.iter().any(|value| match *value {
+        Value::Constant(sum, None) => is_inner(sum) && !is_label(sum),
+        Value::Computed | Value::Relative { .. } => !is_from_got,
+        _ => false,
+    })
 }
 
 /// Sorts `jumps` into groups by where they may lead. `targets` has the blocks of each table that
