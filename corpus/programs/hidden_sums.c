@@ -2,6 +2,7 @@
 //@ build gcc-pie: gcc -O2
 //@ build gcc-fixed-O0: gcc -O0 -fno-pic -no-pie
 //@ build clang-pie: clang -O2 -fuse-ld=lld
+//@ build clang-fixed: clang -O2 -fno-pic -no-pie -fuse-ld=lld
 //@ moved: step threads_in_heap asks_helper
 #include <stdio.h>
 #include <stdlib.h>

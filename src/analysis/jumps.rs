@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use super::findings::Findings;
-use super::values::{TableRead, Tracer, Value};
+use super::tracer::Tracer;
+use super::values::{TableRead, Value};
 use crate::ir::{Block, Body, Exit, Roles};
 
 pub(super) struct Jump {

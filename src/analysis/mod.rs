@@ -14,6 +14,7 @@ mod summaries;
 mod table_copies;
 mod table_limits;
 mod tables;
+mod tracer;
 mod units;
 mod uses;
 mod values;

@@ -7,8 +7,8 @@ use super::Survey;
 use super::findings::{Findings, Redirect};
 use super::jumps::{Jump, Route};
 use super::tables::Table;
+use super::tracer::Tracer;
 use super::uses::Paths;
-use super::values::Tracer;
 use crate::ir::Roles;
 use crate::x86;
 

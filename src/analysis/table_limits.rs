@@ -8,7 +8,7 @@ use super::Survey;
 use super::jumps::{Jump, Route};
 use super::summaries::Shape;
 use super::tables::Table;
-use super::values::Tracer;
+use super::tracer::Tracer;
 use crate::ir::{FunctionId, SiteKind};
 
 /// A table that may be longer than this is not copied.

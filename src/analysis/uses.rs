@@ -2,7 +2,7 @@
 
 use hashbrown::HashSet;
 
-use super::values::Tracer;
+use super::tracer::Tracer;
 use crate::ir::{Exit, Operand, Operation, Step};
 use crate::x86;
 
@@ -43,10 +43,9 @@ impl Tracer<'_> {
         let mut seen = HashSet::new();
         let mut pending = vec![(block, position + 1, location)];
         'paths: while let Some((block, position, location)) = pending.pop() {
-            let Some(budget) = self.budget.checked_sub(1) else {
+            if self.spend(1).is_none() {
                 return false;
-            };
-            self.budget = budget;
+            }
             for (position, step) in self.steps(block).iter().enumerate().skip(position) {
                 match effect(step, location, allowed) {
                     Effect::None => {}

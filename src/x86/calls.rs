@@ -1,7 +1,7 @@
 //! Calls and jumps that take the place of others, and the guards that choose between them.
 
 use bumpalo::Bump;
-use iced_x86::{Code, FlowControl, InstructionInfoFactory, Mnemonic, OpKind, Register};
+use iced_x86::{Code, Register};
 use relace_linker::{EdgeKind, Target};
 
 use super::snippet::Builder;
@@ -58,41 +58,6 @@ pub(crate) fn slot_of_stub(bytes: &[u8], address: u64) -> Option<u64> {
     let start = entry_jump_offset(bytes);
     let (bytes, address) = (&bytes[start as usize..], address + start);
     slot_of(bytes, address).filter(|_| matches!(bytes, [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..]))
-}
-
-/// Whether straight-line code does the same with no return address on the stack.
-pub(crate) fn ignores_the_stack(bytes: &[u8]) -> bool {
-    let mut facts = InstructionInfoFactory::new();
-    decoder(bytes, 0).into_iter().all(|instruction| {
-        let mut used = facts.info(&instruction).used_registers().iter();
-        instruction.flow_control() == FlowControl::Next
-            && !used.any(|it| it.register().full_register() == Register::RSP)
-            && !matches!(
-                instruction.mnemonic(),
-                Mnemonic::Rdsspd
-                    | Mnemonic::Rdsspq
-                    | Mnemonic::Incsspd
-                    | Mnemonic::Incsspq
-                    | Mnemonic::Rstorssp
-                    | Mnemonic::Saveprevssp
-                    | Mnemonic::Hlt
-            )
-    })
-}
-
-/// Whether `bytes` are a return that pops nothing but its address.
-pub(crate) fn is_plain_return(bytes: &[u8]) -> bool {
-    matches!(bytes, [0xc3] | [0xf3, 0xc3])
-}
-
-/// Whether `bytes` start with one access through a pointer, and then return.
-pub(crate) fn is_lone_access(bytes: &[u8]) -> bool {
-    let mut decoder = decoder(bytes, 0);
-    let (access, next) = (decoder.decode(), decoder.decode());
-    access.op_kinds().any(|kind| kind == OpKind::Memory)
-        && access.memory_base().is_gpr64()
-        && !matches!(access.mnemonic(), Mnemonic::Lea | Mnemonic::Nop)
-        && next.flow_control() == FlowControl::Return
 }
 
 /// Compares the operand of the indirect call or jump in `bytes` with `value`, and changes nothing

@@ -8,6 +8,7 @@ mod counting;
 mod effects;
 mod explore;
 mod flags;
+mod leaves;
 pub(crate) mod likeness;
 mod opaque;
 mod padding;
@@ -21,10 +22,7 @@ mod usage;
 pub(crate) use branches::{
     ENTRY_JUMP_SIZE, JUMP_OPCODE, TRAP, Transfer, entry_jump_offset, inverse,
 };
-pub(crate) use calls::{
-    Departure, EQUAL, depart_through, depart_to, guard, ignores_the_stack, is_lone_access,
-    is_plain_return, slot_of, slot_of_stub,
-};
+pub(crate) use calls::{Departure, EQUAL, depart_through, depart_to, guard, slot_of, slot_of_stub};
 pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
@@ -32,6 +30,7 @@ pub(crate) use counting::{
 pub(crate) use effects::{Effects, Registers, frame_bound, stack_reach, sure_results};
 pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
+pub(crate) use leaves::{ignores_the_stack, is_lone_access, is_plain_return};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
 pub(crate) use padding::{is_padding, no_operations, padding_length, skip_no_operations};
 pub(crate) use runtime::{

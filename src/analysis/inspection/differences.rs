@@ -1,6 +1,7 @@
 //! Recognises a table of label differences by its content, wherever the sums are made.
 
 use super::Unit;
+use crate::analysis::jumps::Jump;
 use crate::analysis::tables::signed;
 use crate::ir::{Body, Operand, Operation, Step};
 use crate::x86::StepDecoder;
@@ -8,12 +9,23 @@ use crate::x86::StepDecoder;
 /// Differences take the place of addresses, so a function with many labels has no need of them.
 const MOST_LABELS: usize = 8;
 const ENTRIES_READ: usize = 64;
+/// Compilers fold the `- '0'` of an index into the address of a table.
+const LARGEST_BIAS: u64 = 255;
 
 impl Unit<'_, '_> {
     /// Whether `body` names numbers that lead from one of its `labels` to at least
     /// two other instructions.
-    pub(super) fn names_label_differences(&self, body: &Body, labels: &[u64]) -> bool {
-        if !(1..=MOST_LABELS).contains(&labels.len()) {
+    pub(super) fn names_label_differences(
+        &self,
+        body: &Body,
+        jumps: &[Jump],
+        labels: &[u64],
+    ) -> bool {
+        // Only a jump that goes through no table could take such a sum.
+        if labels.is_empty()
+            || labels.len() > MOST_LABELS
+            || jumps.iter().all(|it| !it.routes.is_empty())
+        {
             return false;
         }
         let input = self.survey.input;
@@ -29,7 +41,7 @@ impl Unit<'_, '_> {
                 .filter(|&target| target != label);
             (others.next()).is_some_and(|first| others.any(|it| it != first))
         };
-        steps.iter().filter_map(address_in).any(|table| {
+        steps.iter().flat_map(addresses_in).any(|table| {
             let bytes = input.file.bytes_from(table);
             let fits = |&label| [2, 4, 8].iter().any(|&it| leads_from(label, bytes, it));
             !input.functions.is_code(table) && labels.iter().any(fits)
@@ -37,17 +49,26 @@ impl Unit<'_, '_> {
     }
 }
 
-/// The number that `step` produces or reads from, which may be an address.
-fn address_in(step: &Step) -> Option<u64> {
-    match step.operation {
-        Operation::Copy {
-            from: Operand::Constant(number),
-            ..
+/// Where the tables that `step` may name would start.
+fn addresses_in(step: &Step) -> impl Iterator<Item = u64> {
+    let named = match (step.operation, step.loaded) {
+        (
+            Operation::Copy {
+                from: Operand::Constant(number),
+                ..
+            }
+            | Operation::Add {
+                right: Operand::Constant(number),
+                ..
+            },
+            _,
+        ) => Some((number, 0, 0)),
+        (_, Some(memory)) if memory.base.is_none() && matches!(memory.scale, 2 | 4) => {
+            Some((memory.displacement, memory.scale, LARGEST_BIAS))
         }
-        | Operation::Add {
-            right: Operand::Constant(number),
-            ..
-        } => Some(number),
-        _ => step.loaded.map(|memory| memory.displacement),
-    }
+        (_, memory) => memory.map(|memory| (memory.displacement, 0, 0)),
+    };
+    named.into_iter().flat_map(|(address, scale, bias)| {
+        (0..=bias).map(move |index| address.wrapping_add(index * u64::from(scale)))
+    })
 }

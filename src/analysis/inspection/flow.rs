@@ -4,7 +4,7 @@ use bumpalo::Bump;
 
 use super::Unit;
 use crate::PinReason;
-use crate::analysis::values::Tracer;
+use crate::analysis::tracer::Tracer;
 use crate::analysis::{Mark, Shape, Table, jumps, table_copies, table_limits};
 use crate::ir::{Block, Body, Exit, Roles, Site, SiteKind};
 use crate::x86::{self, StepDecoder};

@@ -69,7 +69,7 @@ impl<'survey> Unit<'_, 'survey> {
     pub(super) fn conclude(&mut self, body: &Body, jumps: &[Jump], labels: &[u64], computes: bool) {
         if computes
             || (!labels.is_empty() && self.has_mark(Mark::COMPUTED_WITH))
-            || self.names_label_differences(body, labels)
+            || self.names_label_differences(body, jumps, labels)
         {
             self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD);
             for Part { id, code, .. } in body.parts {
