@@ -4,6 +4,10 @@ use anyhow::{Context, Result};
 
 use crate::Error;
 
+/// The most tasks that a thread takes at once. Left to itself, rayon hands out shares so large that
+/// other threads wait for the last.
+pub(crate) const TASKS_AT_ONCE: usize = 8;
+
 /// Unset, `threads` is one for each core.
 pub(crate) fn in_thread_pool<T: Send>(
     threads: Option<usize>,

@@ -37,7 +37,11 @@ use self::tables::TableFinder;
 use self::units::Units;
 use crate::input::{Input, Rules, probes};
 use crate::ir::{self, Body, Entry, FunctionId, Source};
+use crate::threads::TASKS_AT_ONCE;
 use crate::x86::Usage;
+
+/// Functions per parallel task.
+const TASK_SIZE: usize = 128;
 
 /// What one pass over all code and relocations shows.
 pub(crate) struct Survey<'a> {
@@ -142,7 +146,8 @@ impl<'a> Survey<'a> {
         self.input
             .functions
             .par_ids()
-            .with_min_len(64)
+            .with_min_len(TASK_SIZE)
+            .with_max_len(TASK_SIZE * TASKS_AT_ONCE)
             .map_init(Inspector::default, |inspector, id| {
                 (self.units.leader(id) == id)
                     .then(|| inspector.inspect(self, id, is_selected(id), moves_tables))?

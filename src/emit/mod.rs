@@ -29,6 +29,7 @@ use crate::passes::{Changes, Optimiser};
 use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::progress::Phase;
+use crate::threads::TASKS_AT_ONCE;
 use crate::x86::HUGE_PAGE_SIZE;
 use crate::{DynamicStatistics, Options, Pass, SplitStrategy};
 
@@ -81,6 +82,7 @@ pub(crate) fn emit<'a>(
     };
     let mut tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
         .into_par_iter()
+        .with_max_len(TASKS_AT_ONCE)
         .map_init(
             || (Worker::new(job), Bump::new()),
             |(worker, arena), task| {

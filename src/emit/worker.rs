@@ -94,7 +94,7 @@ impl<'a> Worker<'a> {
             .map(|id| survey.input.functions[id].size as usize + 32)
             .sum();
         let mut emitted = Emitted::default();
-        emitted.batch.reserve(size + size / 8, size / 32);
+        emitted.batch.reserve(size + size / 32, size / 32);
         let mut instrumenter = self
             .job
             .counting

@@ -10,6 +10,7 @@ use super::mentions::Mention;
 use super::references::References;
 use crate::input::Input;
 use crate::ir::{Decoded, FunctionId, Site, bits};
+use crate::threads::TASKS_AT_ONCE;
 use crate::x86;
 
 /// Functions whose sites share one allocation and one parallel task.
@@ -76,6 +77,7 @@ impl<'a> Summaries<'a> {
         let count = input.functions.len();
         let (groups, parts): (Vec<Group>, Vec<Links>) = (0..count.div_ceil(GROUP_SIZE))
             .into_par_iter()
+            .with_max_len(TASKS_AT_ONCE)
             .map_init(
                 || Scanner::new(input, references, marks),
                 |scanner, group| {
