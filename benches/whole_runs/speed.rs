@@ -181,7 +181,8 @@ fn cpu_seconds(
     round: usize,
 ) -> Result<Vec<f64>> {
     let mut files = files.to_vec();
-    let turn = round % files.len();
+    // With more files than rounds, each must still start early in some rounds and late in others.
+    let turn = round * files.len().div_ceil(bench.rounds as usize) % files.len();
     files.rotate_left(turn);
     let folders = files
         .iter()
