@@ -84,7 +84,7 @@ impl Pass {
         }
     }
 
-    /// Whether it comes with the ext-TSP layout in every program: only what measures as a gain does.
+    /// Whether it comes with the ext-TSP layout in every program. Jump threading does.
     pub(crate) fn is_default(self) -> bool {
         matches!(self, Self::ConditionalTailCalls | Self::ThreadJumps)
     }
