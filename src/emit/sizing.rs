@@ -67,31 +67,19 @@ pub(super) fn size<'a>(
         jump: None,
     };
     let slots = arena.alloc_slice_fill_copy(body.blocks.len(), unplaced);
-    for (
-        piece,
-        Piece {
-            blocks,
-            spares_branches,
-            ..
-        },
-    ) in (0..).zip(pieces)
-    {
-        for (position, &index) in blocks.iter().enumerate() {
+    for (number, piece) in (0..).zip(pieces) {
+        for (position, &index) in piece.blocks.iter().enumerate() {
             let block = &body.blocks[index as usize];
-            let [taken, next] = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
-            let branches_to_next = if *spares_branches {
-                next < taken
-            } else {
-                next > taken
-            };
-            let (branch, jump) = close(block, blocks.get(position + 1).copied(), branches_to_next);
+            let exits = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
+            let following = piece.blocks.get(position + 1).copied();
+            let (branch, jump) = close(block, following, piece.branches_to_next(exits));
             let leap = |to, size: u32| Leap {
                 to,
                 is_short: false,
                 size: size as u8,
             };
             slots[index as usize] = Slot {
-                piece,
+                piece: number,
                 offset: 0,
                 size: block.size,
                 first_insertion: u32::MAX,
@@ -161,7 +149,6 @@ fn close(
         Exit::Jump => (None, unless_following(block.taken)),
         Exit::Branch(condition) => {
             let (to_taken, to_next) = (unless_following(block.taken), unless_following(block.next));
-
             let prefers_inverse = to_next.is_some_and(|it| it != Destination::NOWHERE)
                 && (to_taken.is_none() || branches_to_next);
             match x86::inverse(condition).filter(|_| prefers_inverse) {

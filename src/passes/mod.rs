@@ -54,6 +54,17 @@ pub(crate) struct Piece<'a> {
     pub(crate) spares_branches: bool,
 }
 
+impl Piece<'_> {
+    /// Whether the branch goes to `next` and the jump to `taken`, if a block with these counts needs both.
+    pub(crate) fn branches_to_next(&self, [taken, next]: [u64; 2]) -> bool {
+        if self.spares_branches {
+            next < taken
+        } else {
+            next > taken
+        }
+    }
+}
+
 /// Which section a piece goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Temperature {

@@ -47,10 +47,8 @@ impl DynamicStatistics {
                     Exit::Fall if !follows(block.next) => [0, 0, next],
                     Exit::Branch(_) if follows(block.next) => [both, taken, 0],
                     Exit::Branch(_) if follows(block.taken) => [both, next, 0],
-                    Exit::Branch(_) if piece.spares_branches => {
-                        [both, taken.min(next), taken.max(next)]
-                    }
-                    Exit::Branch(_) => [both, taken.max(next), taken.min(next)],
+                    Exit::Branch(_) if piece.branches_to_next([taken, next]) => [both, next, taken],
+                    Exit::Branch(_) => [both, taken, next],
                     _ => continue,
                 };
                 self.count(AFTER, counts);
