@@ -9,7 +9,7 @@ use crate::analysis::Survey;
 use crate::input::Input;
 use crate::links::{self, Additions};
 use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput};
-use crate::output::{self, OutputFile};
+use crate::output::OutputFile;
 use crate::plan::{self, Plan};
 use crate::profile::Subject;
 use crate::progress::{Observer, Phases};
@@ -54,8 +54,8 @@ fn run(
     let input = phases
         .run("find functions", |_| Input::read(&bytes))
         .with_context(failed)?;
-    let output = OutputFile::create(output_path)?;
-    let sign_off = SignOff::prepare(options)?;
+    let mut output = OutputFile::succeeding(output_path, input_path)?;
+    let sign_off = SignOff::prepare(input_path, options)?;
     let debug = DebugInput::open(input_path, &input.file, &output, options)?;
     let survey = phases.run("summarise", |_| Survey::take(&input));
     // Counters do not depend on an earlier profile.
@@ -135,10 +135,10 @@ fn run(
     })?;
     debug.complete(&output)?;
     bytes.ensure_unchanged()?;
-    let mode = output::permissions_for(input_path, &mut report.warnings);
     let reused = reuse.new_code(&graph);
-    sign_off.commit(&input.file, output, mode, map, &reused, &mut phases)?;
-    debug.commit(mode)?;
+    let lost = sign_off.commit(&input.file, &mut output, map, &reused, &mut phases)?;
+    report.warnings.extend(lost);
+    debug.commit(output.mode()?)?;
     report.phases = phases.times;
     Ok(report)
 }

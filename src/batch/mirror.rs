@@ -89,7 +89,7 @@ pub(super) fn make_way(path: &Path) -> io::Result<()> {
 pub(super) fn copy(source: &Path, path: &Path, like: &Metadata) -> Result<()> {
     make_way(path)?;
     if like.is_file() {
-        let draft = OutputFile::create(path)?;
+        let draft = OutputFile::succeeding(path, source)?;
         io::copy(&mut File::open(source)?, &mut draft.file())?;
         // Caches such as Python's go by the times of their sources.
         draft.file().set_modified(like.modified()?)?;

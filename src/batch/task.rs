@@ -15,7 +15,7 @@ use super::mirror;
 use super::report::{BatchAction, BatchFile};
 use super::tree::Entry;
 use crate::metadata::dwarf::{DEBUG_FILE_UNNAMED, split_folder};
-use crate::output::PRIVILEGES_DROPPED;
+use crate::verify::PRIVILEGES_DROPPED;
 use crate::{Options, rewrite};
 
 /// A rewrite's peak memory is at most about this many times the size of what it reads.

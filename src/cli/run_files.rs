@@ -26,7 +26,7 @@ impl<'a> RunFiles<'a> {
         role: &'static str,
         paths: impl IntoIterator<Item = &'a PathBuf>,
     ) -> Result<()> {
-        for path in paths {
+        for path in paths.into_iter().filter(|it| !OutputFile::is_discarded(it)) {
             if let Some((other, _)) = self.0.iter().find(|it| is_same_file(path, it.1)) {
                 bail!("{flag} {} would overwrite {other}", path.display());
             }

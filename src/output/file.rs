@@ -1,21 +1,28 @@
 //! The file on disk. It appears whole or not at all, and until then an existing one is untouched.
 
-use std::fs::{self, File, Permissions};
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use relace_linker::InputFile;
-use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, linkat};
-use tempfile::{Builder, TempPath};
+use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, linkat, makedev};
+use tempfile::{Builder, TempDir, TempPath};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::access::{Access, Recipient};
 
 /// Symbolic links followed before giving up, as in Linux.
 const LINK_LIMIT: usize = 40;
-/// A file has such a name, with six more letters, until it is renamed.
-pub(crate) const DRAFT_PREFIX: &str = ".relace";
+/// The bytes that Linux's file systems allow in a name.
+const LONGEST_NAME: usize = 255;
+/// A file has such a name, with six more letters, until it is renamed. A batch removes those that
+/// a killed run left, so it is one that nobody else would choose.
+pub(crate) const DRAFT_PREFIX: &str = ".relace-draft-";
 
 /// A file that is being written. It takes the place of an existing one only once it is whole.
 ///
@@ -32,17 +39,27 @@ pub struct OutputFile {
     /// The file has no name, so that a kill leaves nothing, unless its file system needs one.
     name: Option<TempPath>,
     destination: PathBuf,
+    /// What it gets when it is finished. Without this, it stays as the umask and the folder made it.
+    access: Option<Access>,
+    /// In a trial run, the folder that holds the destination and all that is written beside it.
+    trial: Option<TempDir>,
 }
 
 impl OutputFile {
     /// Starts a file for `path`, or for where that leads if it is a symbolic link. It gets the
-    /// permissions of the file that is there, or else those of any new one.
+    /// owner, permissions and attributes of the file that is there, or else those of any new one.
+    /// If `path` is `/dev/null`, the file is written and thrown away.
     pub fn new(path: &Path) -> io::Result<Self> {
-        let output = Self::open(path, 0o666)?;
-        if let Ok(existing) = output.destination.metadata() {
-            output.file.set_permissions(existing.permissions())?;
-        }
-        Ok(output)
+        let existing = Access::of_file(path)?.map(Access::for_new_content);
+        Self::open(path, existing, 0o666)
+    }
+
+    /// Whether `path` is a device that discards what it is given, as `/dev/null` and `/dev/zero` do.
+    pub fn is_discarded(path: &Path) -> bool {
+        let discards = |it: Metadata| {
+            it.file_type().is_char_device() && [makedev(1, 3), makedev(1, 5)].contains(&it.rdev())
+        };
+        fs::metadata(path).is_ok_and(discards)
     }
 
     /// Whether a file that is written to `path` would take the name by which `other` is reached.
@@ -55,13 +72,41 @@ impl OutputFile {
         place(path).is_some_and(|it| Some(it) == place(other))
     }
 
-    /// Starts a file that is private until [`commit`](Self::commit) gives it a mode.
+    /// As [`Self::new`], with an error that names the file.
     pub(crate) fn create(path: &Path) -> Result<Self> {
-        Self::open(path, 0o600).with_context(|| format!("cannot write {}", path.display()))
+        Self::new(path).with_context(|| cannot_write(path))
     }
 
-    fn open(path: &Path, mode: u32) -> io::Result<Self> {
-        let destination = resolve_links(path)?;
+    /// Starts a new version of `original`, which gets that file's owner, permissions and attributes.
+    pub(crate) fn succeeding(path: &Path, original: &Path) -> Result<Self> {
+        let access = access_of(original)?.map(Access::for_new_content);
+        // An original that comes through a pipe has none, and is most likely a program.
+        Self::open(path, access, 0o777).with_context(|| cannot_write(path))
+    }
+
+    /// Starts a file that tells about `subject`. It is open only to those who may use that, and
+    /// only as far as [`Self::new`] would make it.
+    pub(crate) fn describing(path: &Path, subject: &Path) -> Result<Self> {
+        let usual = Self::create(path)?;
+        let Some(access) = access_of(subject)? else {
+            return Ok(usual);
+        };
+        let mode = fs::metadata(path)
+            .or_else(|_| usual.file.metadata())?
+            .mode();
+        Self::open(path, Some(access.for_description(mode)), 0).with_context(|| cannot_write(path))
+    }
+
+    /// `usual_mode`, less the umask, is for a file that is given no `access`.
+    fn open(path: &Path, access: Option<Access>, usual_mode: u32) -> io::Result<Self> {
+        let mode = access.as_ref().map_or(usual_mode, |_| 0o600);
+        let trial = Self::is_discarded(path)
+            .then(tempfile::tempdir)
+            .transpose()?;
+        let destination = match &trial {
+            Some(folder) => folder.path().join("trial"),
+            None => resolve_links(path)?,
+        };
         if fs::metadata(&destination).is_ok_and(|existing| !existing.is_file()) {
             return Err(io::Error::other("it exists and is not a regular file"));
         }
@@ -74,23 +119,31 @@ impl OutputFile {
         let nameless = rustix::fs::open(folder(&destination), flags, Mode::from(mode))
             .ok()
             .map(File::from);
-        if let Some(file) = nameless.filter(|file| descriptor_path(file).exists()) {
-            return Ok(Self {
-                file,
-                name: None,
-                destination,
-            });
-        }
-        let (file, name) = Builder::new()
-            .prefix(DRAFT_PREFIX)
-            .permissions(Permissions::from_mode(mode))
-            .tempfile_in(folder(&destination))?
-            .into_parts();
+        let (file, name) = match nameless.filter(|file| descriptor_path(file).exists()) {
+            Some(file) => (file, None),
+            None => {
+                let (file, name) = Builder::new()
+                    .prefix(DRAFT_PREFIX)
+                    .permissions(Permissions::from_mode(mode))
+                    .tempfile_in(folder(&destination))?
+                    .into_parts();
+                (file, Some(name))
+            }
+        };
         Ok(Self {
             file,
-            name: Some(name),
+            name,
             destination,
+            access,
+            trial,
         })
+    }
+
+    /// Leaves out the setuid and setgid bits and the capabilities. Returns whether there were any.
+    pub(crate) fn drop_privileges(&mut self) -> bool {
+        let had_any = self.access.as_ref().is_some_and(Access::has_privileges);
+        self.access = self.access.take().map(Access::without_privileges);
+        had_any
     }
 
     /// Reserving the blocks finds a full disk early, and spares ext4 a flush at the rename.
@@ -124,10 +177,56 @@ impl OutputFile {
     }
 
     /// Puts the finished file in place.
-    pub fn persist(self) -> io::Result<()> {
+    pub fn persist(mut self) -> io::Result<()> {
+        self.give_access()?;
+        self.rename()
+    }
+
+    /// Puts the finished file in place, and returns what it could not keep of its original. Files
+    /// that go beside it must be in place before it is dropped, which ends a trial run.
+    pub(crate) fn place(&mut self) -> Result<Vec<String>> {
+        let placed = self.give_access();
+        let placed = placed.and_then(|warnings| self.rename().map(|()| warnings));
+        placed.with_context(|| cannot_write(&self.destination))
+    }
+
+    /// Puts a finished file of data in place, with no rights beyond those in `mode`.
+    pub(crate) fn commit(mut self, mode: u32) -> Result<()> {
+        match &mut self.access {
+            Some(access) => access.limit_to(mode),
+            None => {
+                let mode = Permissions::from_mode(self.mode()? & mode);
+                (self.file.set_permissions(mode))
+                    .with_context(|| cannot_write(&self.destination))?;
+            }
+        }
+        self.place().map(drop)
+    }
+
+    /// The permissions that the file has now.
+    pub(crate) fn mode(&self) -> io::Result<u32> {
+        Ok(self.file.metadata()?.mode() & 0o777)
+    }
+
+    fn give_access(&self) -> io::Result<Vec<String>> {
+        let Some(access) = self.access.as_ref().filter(|_| self.trial.is_none()) else {
+            return Ok(Vec::new());
+        };
+        let mut warnings = access.give_to(Recipient::Open(&self.file))?;
+        let is_owners = |file: Metadata| file.uid() == access.owner();
+        if self.destination.metadata().is_ok_and(is_owners) && !is_owners(self.file.metadata()?) {
+            warnings.push(format!(
+                "{} now belongs to you, as only root may give a file away",
+                self.destination.display()
+            ));
+        }
+        Ok(warnings)
+    }
+
+    fn rename(&mut self) -> io::Result<()> {
         let source = descriptor_path(&self.file);
         let link = |name: &Path| Ok(linkat(CWD, &source, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
-        let name = match self.name {
+        let name = match self.name.take() {
             Some(name) => name,
             None => Builder::new()
                 .prefix(DRAFT_PREFIX)
@@ -136,30 +235,34 @@ impl OutputFile {
         };
         Ok(name.persist(&self.destination)?)
     }
-
-    /// Gives the finished file its `mode`, and puts it in place.
-    pub(crate) fn commit(self, mode: u32) -> Result<()> {
-        let failure = format!("cannot write {}", self.destination.display());
-        let changed = self.file.set_permissions(Permissions::from_mode(mode));
-        changed.and_then(|()| self.persist()).context(failure)
-    }
 }
 
-pub(crate) const PRIVILEGES_DROPPED: &str =
-    "dropped the input's setuid or setgid bits or capabilities; set them again if they are needed";
+/// `PATH.EXTENSION`. If that is too long for a name, a hash stands for the end of `path`.
+pub(crate) fn with_extension(path: &Path, extension: &str) -> PathBuf {
+    shortened(path, 1 + extension.len()).with_added_extension(extension)
+}
 
-/// The input's permissions. The output belongs to whoever runs us, so it gets no privileges.
-pub(crate) fn permissions_for(input: &Path, warnings: &mut Vec<String>) -> u32 {
-    let metadata = fs::metadata(input)
-        .ok()
-        .filter(|metadata| metadata.is_file());
-    let mode = metadata.map_or(0o755, |metadata| metadata.permissions().mode());
-    let has_capabilities =
-        rustix::fs::getxattr(input, "security.capability", &mut [0u8; 0]).is_ok();
-    if mode & 0o6000 != 0 || has_capabilities {
-        warnings.push(PRIVILEGES_DROPPED.into());
+/// `path`, with a name to which `spare` bytes can be added.
+pub(crate) fn shortened(path: &Path, spare: usize) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    if name.len() + spare <= LONGEST_NAME {
+        return path.to_owned();
     }
-    mode & 0o777
+    let hash = format!("-{:016x}", xxh3_64(name));
+    let kept = LONGEST_NAME - spare - hash.len();
+    let kept = str::from_utf8(name).map_or(kept, |text| text.floor_char_boundary(kept));
+    path.with_file_name(OsStr::from_bytes(
+        &[&name[..kept], hash.as_bytes()].concat(),
+    ))
+}
+
+fn access_of(path: &Path) -> Result<Option<Access>> {
+    Access::of_file(path)
+        .with_context(|| format!("cannot read the permissions of {}", path.display()))
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
 }
 
 fn descriptor_path(file: &File) -> PathBuf {

@@ -1,5 +1,7 @@
 //! The output file, laid out as a linker could have.
 
+mod access;
+mod access_list;
 mod body;
 mod companion;
 mod file;
@@ -20,10 +22,11 @@ use anyhow::Result;
 use object::elf;
 use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
+pub(crate) use self::access::{Access, Recipient};
 pub(crate) use self::body::{Body, Unloaded};
 pub(crate) use self::companion::write_companion;
 pub use self::file::OutputFile;
-pub(crate) use self::file::{DRAFT_PREFIX, PRIVILEGES_DROPPED, permissions_for};
+pub(crate) use self::file::{DRAFT_PREFIX, shortened, with_extension};
 pub(crate) use self::front::Extension;
 pub(crate) use self::layout::{Layout, first_free_page};
 pub(crate) use self::reach::check_reach;

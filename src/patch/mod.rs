@@ -26,7 +26,7 @@ use self::lookup::Lookup;
 use crate::analysis::Survey;
 use crate::input::Input;
 use crate::links::{self, Additions, Graft};
-use crate::output::{self, OutputFile};
+use crate::output::OutputFile;
 use crate::plan::{self, Plan};
 use crate::progress::Phases;
 use crate::threads::in_thread_pool;
@@ -82,7 +82,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let options = &Options::default();
     let objects = request.objects.iter().map(InputFile::open);
     let objects = objects.collect::<Result<Vec<_>, _>>()?;
-    let output = OutputFile::create(output)?;
+    let mut output = OutputFile::succeeding(output, binary)?;
     let survey = Survey::take(&input);
     let lookup = Lookup::new(&input);
 
@@ -156,6 +156,6 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         links::write(&input, &code, layout, options, &mut graph, &output, phase)
     })?;
     bytes.ensure_unchanged()?;
-    output.commit(output::permissions_for(binary, &mut report.warnings))?;
+    report.warnings.extend(output.place()?);
     Ok(report)
 }

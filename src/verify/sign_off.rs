@@ -1,6 +1,7 @@
 //! The last step of a rewrite: verifies the finished file, saves its map, and puts both in place.
 
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use relace_linker::AddressMap;
@@ -11,42 +12,56 @@ use crate::output::OutputFile;
 use crate::progress::Phases;
 use crate::translation::saved_map;
 
+pub(crate) const PRIVILEGES_DROPPED: &str = "the instrumented copy has no setuid or setgid bit \
+    and no capabilities, as a process that gains privileges leaves no profile";
+
 pub(crate) struct SignOff {
+    input: PathBuf,
     verifies: bool,
+    is_instrumented: bool,
     map_file: Option<OutputFile>,
 }
 
 impl SignOff {
     /// Fails now if the map cannot be written, rather than after all the work.
-    pub(crate) fn prepare(options: &Options) -> Result<Self> {
-        let map_file = options.address_map.as_deref().map(OutputFile::create);
+    pub(crate) fn prepare(input: &Path, options: &Options) -> Result<Self> {
+        let map_file =
+            (options.address_map.as_deref()).map(|path| OutputFile::describing(path, input));
         Ok(Self {
+            input: input.to_owned(),
             verifies: options.verify,
+            is_instrumented: options.instrumentation.is_some(),
             map_file: map_file.transpose()?,
         })
     }
 
-    /// On a mismatch, neither the output nor the map appears.
+    /// On a mismatch, neither the output nor the map appears. Returns warnings.
     pub(crate) fn commit(
         self,
         input: &Elf,
-        output: OutputFile,
-        mode: u32,
+        output: &mut OutputFile,
         map: &AddressMap,
         reused: &[Range<u64>],
         phases: &mut Phases,
-    ) -> Result<()> {
+    ) -> Result<Vec<String>> {
         if self.verifies {
-            phases.run("verify", |_| require_sound(input, &output, map, reused))?;
+            phases.run("verify", |_| require_sound(input, output, map, reused))?;
         }
         if let Some(file) = &self.map_file {
             let bytes =
                 saved_map::encode(input, &Elf::parse(&output.contents()?)?, map.runs(), reused);
             (file.write_at(0, &bytes)).context("cannot write the address map")?;
         }
-        output.commit(mode)?;
-        // Whoever may read the output may read its map.
-        (self.map_file).map_or(Ok(()), |file| file.commit(mode & 0o666))
+        let mut warnings = Vec::new();
+        let is_in_place = OutputFile::would_replace(output.destination(), &self.input);
+        if self.is_instrumented && !is_in_place && output.drop_privileges() {
+            warnings.push(PRIVILEGES_DROPPED.into());
+        }
+        warnings.extend(output.place()?);
+        if let Some(mut file) = self.map_file {
+            file.place()?;
+        }
+        Ok(warnings)
     }
 }
 

@@ -114,7 +114,7 @@ fn a_second_run_redoes_only_what_changed() -> Result<()> {
             ("chmod 755 tree/bin/app", &["rewritten bin/app"]),
             ("echo damage >out/bin/app", &["rewritten bin/app"]),
             (
-                "rm out/bin/twin; touch out/bin/.relaceAb3dE9; mkdir out/.relace000000",
+                "rm out/bin/twin; touch out/bin/.relace-draft-Ab3dE9; mkdir out/.relace-draft-000000",
                 &[],
             ),
             ("rm out/share/notes", &["copied share/notes"]),

@@ -61,6 +61,11 @@ impl InputFile {
         }
     }
 
+    /// The path by which it was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The file as an input of a [`Loader`](crate::Loader).
     pub fn input(&self) -> Input<'_> {
         Input::new(self.path.display().to_string(), self)

@@ -32,7 +32,7 @@ use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
 use self::units::{UnitReader, UnitWriter};
 use crate::Options;
 use crate::input::{Elf, read_any_sections};
-use crate::output::{Body, Layout, OutputFile, Unloaded};
+use crate::output::{Body, Layout, OutputFile, Unloaded, with_extension};
 
 /// Sections that hold no address of code.
 const CARRIED: [&str; 8] = [
@@ -118,7 +118,7 @@ pub(crate) struct DebugOutput<'data> {
 pub(crate) fn split_folder(input: &Path, output: &Path) -> PathBuf {
     let is_taken =
         input.file_name() == output.file_name() && input.with_added_extension("dwo").is_file();
-    output.with_added_extension(if is_taken { "dwos" } else { "dwo" })
+    with_extension(output, if is_taken { "dwos" } else { "dwo" })
 }
 
 impl DebugInput {
@@ -142,7 +142,7 @@ impl DebugInput {
         let output = std::path::absolute(output.destination())?;
         // An input that stays still needs its files.
         for (old, extension) in [(&options.debug_file, "debug"), (&package, "dwp")] {
-            let new = output.with_added_extension(extension);
+            let new = with_extension(&output, extension);
             let is_lost = old
                 .as_ref()
                 .is_some_and(|old| OutputFile::would_replace(&new, old));
@@ -201,9 +201,11 @@ impl DebugInput {
         if let Some(folder) = &output.split_files {
             folder.check()?;
         }
-        if self.separate.is_some() {
-            let path = self.output.with_added_extension("debug");
-            let file = SeparateFile::new(&path, sections, &headers, input, code_map, layout)?;
+        if let Some(old) = &self.separate {
+            let path = with_extension(&self.output, "debug");
+            let file = OutputFile::succeeding(&path, old.path())?;
+            let name = path.file_name().unwrap_or_default();
+            let file = SeparateFile::new(file, name, sections, &headers, input, code_map, layout)?;
             output.warnings.extend(file.dropped(&headers));
             output.separate = Some(file);
         } else {
@@ -293,9 +295,9 @@ impl DebugInput {
         });
 
         let mut files = Vec::new();
-        let package_path = self.output.with_added_extension("dwp");
-        if let Some(package) = split.package {
-            let file = OutputFile::create(&package_path)?;
+        let package_path = with_extension(&self.output, "dwp");
+        if let Some((package, (old, _))) = split.package.zip(self.package.as_ref()) {
+            let file = OutputFile::succeeding(&package_path, old)?;
             package.write(&file)?;
             files.push(file);
         } else if split.folder.has_files() && package_path.exists() {
@@ -323,7 +325,7 @@ impl DebugOutput<'_> {
         Ok(())
     }
 
-    /// Whoever may read the output, which has `mode`, may read these files.
+    /// These files get no rights that their originals lack, or the output, which has `mode`.
     pub(crate) fn commit(self, mode: u32) -> Result<()> {
         (self.files.into_iter()).try_for_each(|file| file.commit(mode & 0o666))?;
         (self.split_files).map_or(Ok(()), |folder| folder.commit(mode & 0o666))

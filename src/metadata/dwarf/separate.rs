@@ -1,5 +1,6 @@
 //! The debug file of a stripped input, and its updated copy, which the output names.
 
+use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -67,16 +68,17 @@ pub(super) struct SeparateFile<'data> {
 }
 
 impl<'data> SeparateFile<'data> {
-    /// Has the output name the file at `path`. `old` are the sections of the input's debug file.
+    /// Has the output name `file` by `name`. `old` are the sections of the input's debug file.
     pub(super) fn new(
-        path: &Path,
+        file: OutputFile,
+        name: &OsStr,
         mut sections: Vec<Unloaded<'data>>,
         old: &[Section],
         input: &Elf,
         code_map: &CodeMap,
         layout: &mut Layout,
     ) -> Result<Self> {
-        let mut link = path.file_name().unwrap_or_default().as_bytes().to_vec();
+        let mut link = name.as_bytes().to_vec();
         link.resize((link.len() + 1).next_multiple_of(4) + 4, 0);
         layout.supply(
             unloaded(LINK.as_bytes(), elf::SHT_PROGBITS, 4),
@@ -88,10 +90,7 @@ impl<'data> SeparateFile<'data> {
                 .into_iter()
                 .flatten(),
         );
-        Ok(Self {
-            file: OutputFile::create(path)?,
-            sections,
-        })
+        Ok(Self { file, sections })
     }
 
     /// Warnings for those of the `old` debug sections that have no successor.

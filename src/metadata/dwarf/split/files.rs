@@ -2,15 +2,17 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use relace_linker::InputFile;
 use tempfile::{Builder, TempDir};
 
 use super::{ABBREVIATIONS, RANGES, SplitUnit, locations_name};
 use crate::input::read_any_sections;
 use crate::metadata::dwarf::sections::Sources;
-use crate::output::{Body, OutputFile, write_companion};
+use crate::output::{Body, OutputFile, shortened, write_companion};
 
 /// The split sections of a file, which under `-gsplit-dwarf=single` is a whole object.
 pub(super) fn read<'a>(bytes: &'a [u8], folder: &'a Path) -> Result<Sources<'a>> {
@@ -40,7 +42,7 @@ impl Folder {
     pub(super) fn add(
         &mut self,
         name: &Path,
-        file: &[u8],
+        file: &InputFile,
         section: usize,
         unit: SplitUnit,
     ) -> Result<PathBuf> {
@@ -70,9 +72,10 @@ impl Folder {
         // Sources in different folders may share a name.
         let mut new_name = OsString::from(format!("{}-", self.names.len()));
         new_name.push(name.with_extension("dwo").file_name().unwrap_or_default());
-        let output = OutputFile::create(&draft.join(&new_name))?;
+        let new_name = shortened(new_name.as_ref(), 0).into_os_string();
+        let output = OutputFile::succeeding(&draft.join(&new_name), file.path())?;
         write_companion(&output, file, &[], Vec::new(), sections)?;
-        output.commit(0o600)?;
+        output.commit(0o666)?;
         let path = self.path.join(&new_name);
         self.names.push(new_name);
         Ok(path)
@@ -101,7 +104,8 @@ impl Folder {
             fs::create_dir_all(&self.path)?;
             for name in &self.names {
                 let file = draft.path().join(name);
-                fs::set_permissions(&file, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+                let mode = mode & file.metadata()?.permissions().mode();
+                fs::set_permissions(&file, PermissionsExt::from_mode(mode))?;
                 fs::rename(file, self.path.join(name))?;
             }
             Ok(())
