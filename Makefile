@@ -41,7 +41,8 @@ test: compiler
 	$(MAKE) --keep-going lint test-run
 
 test-packages:
-	$(INSTALL) $(LINTERS) binutils bolt-22 bsdutils chromium clang-22 cmake dwz elfutils g++ gdb \
+	$(INSTALL) $(LINTERS) acl attr golang-1.19-src musl-tools openssl \
+	    binutils bolt-22 bsdutils chromium clang-22 cmake dwz elfutils g++ gdb \
 	    graphviz groff-base libc++-22-dev libc++abi-22-dev liblua5.4-dev libsqlite3-dev \
 	    linux-perf lld-22 llvm-22 mold patchelf python3.11 systemtap-sdt-dev util-linux \
 	    xz-utils zlib1g-dev
