@@ -163,6 +163,10 @@ fn read_common<'data>(
 ) -> Result<Common<'data>, Unreadable> {
     let version = cursor.byte()?;
     let augmentation = cursor.string()?;
+    // Version 4 adds the sizes of an address and of a segment selector.
+    if version == 4 && [cursor.byte()?, cursor.byte()?] != [8, 0] {
+        return Err(Unreadable);
+    }
     let mut common = Common {
         record,
         code_alignment: cursor.unsigned()?,
@@ -176,7 +180,7 @@ fn read_common<'data>(
     };
     let _return_address_column = match version {
         1 => cursor.byte()?.into(),
-        3 => cursor.unsigned()?,
+        3 | 4 => cursor.unsigned()?,
         _ => return Err(Unreadable),
     };
     if common.has_augmentation_data {

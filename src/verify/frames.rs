@@ -1,5 +1,6 @@
 //! One file's unwind rules and call sites, each flattened into a list of changes by address.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -132,12 +133,34 @@ impl<'a> CommonCache<'a> {
     }
 }
 
+/// The bytes of `.eh_frame`, such that gimli reads them right.
+///
+/// It overlooks the two sizes that a common entry of version 4 has before its code alignment. The
+/// three bytes become one padded number, which leaves an entry of version 3 of the same length.
+pub(super) fn readable_section<'a>(file: &Elf<'a>) -> Cow<'a, [u8]> {
+    let stored = file.section(".eh_frame").map_or(&[][..], |it| it.data);
+    let (mut bytes, mut start) = (Cow::Borrowed(stored), 0);
+    while let Some((length, rest)) = stored.get(start..).and_then(<[u8]>::split_first_chunk) {
+        let length = u32::from_le_bytes(*length) as usize;
+        if let Some([0, 0, 0, 0, 4, fields @ ..]) = rest.get(..length)
+            && let Some(end) = memchr::memchr(0, fields)
+            && let [0, 8, 0, alignment @ ..0x80, ..] = fields[end..]
+        {
+            let version = start + 8;
+            bytes.to_mut()[version] = 3;
+            bytes.to_mut()[version + end + 2..][..3].copy_from_slice(&[alignment | 0x80, 0x80, 0]);
+        }
+        start += 4 + length;
+    }
+    bytes
+}
+
 impl<'a> Entries<'a> {
-    /// Also returns whether the section could be read to its end.
-    pub(super) fn read(file: &Elf<'a>) -> (Self, Result<()>) {
+    /// `bytes` are the file's [`readable_section`]. Also returns whether they could be read to their end.
+    pub(super) fn read(file: &Elf, bytes: &'a [u8]) -> (Self, Result<()>) {
         let section = file.section(".eh_frame").copied().unwrap_or_default();
         let mut entries = Self {
-            section: EhFrame::new(section.data, LittleEndian),
+            section: EhFrame::new(bytes, LittleEndian),
             bases: BaseAddresses::default().set_eh_frame(section.address),
             extent: section.range(),
             list: Vec::new(),

@@ -132,7 +132,8 @@ fn compare(
     structure::check(input, &output, &mut findings);
     let sections = Sections::pair(input, &output, reused, &mut findings);
     let read_output = || {
-        let (entries, outcome) = Entries::read(&output);
+        let bytes = frames::readable_section(&output);
+        let (entries, outcome) = Entries::read(&output, &bytes);
         match outcome {
             Ok(()) => structure::check_search_table(&output, &entries, &mut findings),
             Err(error) => findings.report(
@@ -144,7 +145,8 @@ fn compare(
     };
     let read_input = || {
         let map = Map::new(records?, &output, &sections);
-        let (entries, _) = Entries::read(input);
+        let bytes = frames::readable_section(input);
+        let (entries, _) = Entries::read(input, &bytes);
         let ranges: Vec<_> = entries.list.iter().map(|it| it.0.clone()).collect();
         let functions = Functions::find(input, &ranges, &map);
         Some((map, functions, Unwinding::read(input, &entries)))

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use relace_harness::debug::{LLVM_SYMBOLIZER, TOOLS};
 use relace_harness::elf::Elf;
 use relace_harness::relace::WORST_LAYOUT;
@@ -225,6 +225,25 @@ fn the_output_is_the_same_on_one_thread() -> Result<()> {
             ))?;
         }
         assert!(fs::read(desk.path("1"))? == fs::read(desk.path("5"))?);
+        Ok(())
+    })
+}
+
+#[test]
+fn common_entries_of_version_4_unwind_and_verify() -> Result<()> {
+    let unit = "g++ -O2 -g -Wa,--gdwarf-cie-version=4";
+    with_subject([unit; 2], RELOCATIONS, &[], |desk| {
+        let rewritten = rewrite(desk, &[WORST_LAYOUT, &["--verify"]].concat())?;
+        let main = rewritten
+            .report
+            .functions
+            .iter()
+            .find(|it| it.name == "main");
+        let main = main
+            .and_then(|it| it.output_address)
+            .context("main did not move")?;
+        let frames = desk.run("readelf --debug-dump=frames new")?;
+        assert!(frames.contains("Segment Size") && frames.contains(&format!("pc={main:016x}")));
         Ok(())
     })
 }
