@@ -34,6 +34,8 @@ pub struct Conversion {
     pub matched_samples: u64,
     /// Whether the profile is one of the binary's input, as it was written with `-enable-bat`.
     pub is_translated: bool,
+    /// What the source held that could not be used.
+    pub warnings: Vec<String>,
 }
 
 /// Takes the share of `binary` from `perf.data` or pre-aggregated text.
@@ -63,6 +65,7 @@ pub fn convert(
         recorded_samples: reading.recorded,
         matched_samples: reading.matched,
         is_translated: translation.is_some() && reading.recorded > 0,
+        warnings: reading.warnings,
     })
 }
 

@@ -93,6 +93,7 @@ pub(super) fn run(flags: &ConvertFlags) -> Result<()> {
         })?;
     }
 
+    conversion.warnings.iter().for_each(|it| messages::warn(it));
     let share = format!(
         "{} of the {} samples in {} concern {}",
         HumanCount(conversion.matched_samples),

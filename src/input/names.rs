@@ -2,6 +2,7 @@
 //!
 //! A global or weak symbol goes by its own name, whatever its visibility or `@VERSION`. A local one
 //! is `name/N`, the Nth local of that name by address, or `name/file/N`, the Nth in that file.
+//! `.dynsym` gives all versions of a symbol one name, so all but the lowest of those are `name@N`.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -110,7 +111,15 @@ impl<'a> Names<'a> {
     pub(crate) fn symbol(&self, profile_name: &[u8]) -> Option<&NamedSymbol<'a>> {
         self.local(profile_name)
             .or_else(|| self.named(profile_name, false).first())
+            .or_else(|| self.further_version(profile_name))
             .map(|key| &self.symbols[key.index()])
+    }
+
+    fn further_version(&self, profile_name: &[u8]) -> Option<&Key> {
+        let mark = memchr::memrchr(b'@', profile_name)?;
+        let number = str::from_utf8(&profile_name[mark + 1..]).ok()?;
+        let rank = number.parse::<usize>().ok()?.checked_sub(1)?;
+        self.named(&profile_name[..mark], false).get(rank)
     }
 
     fn local(&self, profile_name: &[u8]) -> Option<&Key> {
@@ -170,13 +179,16 @@ impl<'a> Names<'a> {
 
     pub(crate) fn profile_name(&self, index: usize) -> Cow<'a, [u8]> {
         let symbol = &self.symbols[index];
-        if !symbol.local {
-            return Cow::Borrowed(symbol.name);
-        }
-        let namesakes = self.named(symbol.name, true);
+        let namesakes = self.named(symbol.name, symbol.local);
         let rank = namesakes.partition_point(|key| {
             (self.symbols[key.index()].address, key.index()) < (symbol.address, index)
         });
+        if !symbol.local {
+            return match rank {
+                0 => Cow::Borrowed(symbol.name),
+                _ => Cow::Owned([symbol.name, format!("@{}", rank + 1).as_bytes()].concat()),
+            };
+        }
         if self.writes_files && namesakes.len() > 1 && !symbol.file.is_empty() {
             let in_file = |key: &&Key| self.symbols[key.index()].file == symbol.file;
             let rank = namesakes[..rank].iter().filter(in_file).count();

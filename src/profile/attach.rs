@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::mend::mend;
-use super::{BoundProfile, Branch, Sample, sampled};
+use super::{BoundProfile, Branch, OUTSIDE, Sample, sampled};
 use crate::analysis::Survey;
 use crate::input::Functions;
 use crate::ir::{FunctionId, Site, SiteKind};
@@ -27,6 +27,8 @@ pub(crate) struct Heat {
     pub(crate) usage: ProfileUse,
     /// Whether the counts were inferred from plain samples.
     pub(crate) is_inferred: bool,
+    /// What the user should know of how the profile was read.
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Heat {
@@ -43,6 +45,7 @@ impl Heat {
         branches
             .par_iter_mut()
             .for_each(|branch| aim_at_inner_target(survey, branch));
+        let is_inferred = !samples.is_empty();
         let mut is_stale = vec![false; functions.len()];
         let misfits: Vec<FunctionId> = branches
             .par_iter()
@@ -56,25 +59,41 @@ impl Heat {
         misfits
             .into_iter()
             .for_each(|id| is_stale[id.index()] = true);
+        // Code that has a name but is no function, as assembly may be, neither fits nor contradicts.
+        let mut total_count = profile.total_count;
+        let mut concerns_function = |addresses: &[u64], count| {
+            let concerns = addresses
+                .iter()
+                .any(|&it| functions.containing(it).is_some());
+            total_count = total_count.saturating_sub(if concerns { 0 } else { count });
+            concerns
+        };
+        branches.retain(|branch| {
+            let ends = [branch.from, branch.to];
+            let is_sound = |&address: &u64| {
+                functions
+                    .containing(address)
+                    .is_none_or(|id| !is_stale[id.index()])
+            };
+            concerns_function(&ends, branch.count) && ends.iter().all(is_sound) && branch.count > 0
+        });
+        samples.retain(|sample| {
+            concerns_function(&[sample.address], sample.count)
+                && functions
+                    .containing(sample.address)
+                    .is_some_and(|id| !is_stale[id.index()])
+        });
         let mut heat = Self {
+            warnings: Vec::new(),
             branches: Vec::new(),
             entries: vec![0; functions.len()],
             ran: vec![false; functions.len()],
-            is_inferred: !samples.is_empty(),
+            is_inferred,
             usage: ProfileUse {
-                total_count: profile.total_count,
+                total_count,
                 ..ProfileUse::default()
             },
         };
-        branches.retain(|branch| {
-            let ends = [branch.from, branch.to].map(|address| functions.containing(address));
-            let fits = ends != [None; 2] && ends.iter().flatten().all(|id| !is_stale[id.index()]);
-            fits && branch.count > 0
-        });
-        samples.retain(|sample| {
-            let holder = functions.containing(sample.address);
-            holder.is_some_and(|id| !is_stale[id.index()])
-        });
         let counts = branches.iter().map(|branch| branch.count);
         let counts = counts.chain(samples.iter().map(|sample: &Sample| sample.count));
         heat.usage.used_count = counts.fold(0, u64::saturating_add);
@@ -85,9 +104,8 @@ impl Heat {
         heat.branches = branches;
         heat.usage.functions = heat.ran.iter().filter(|&&ran| ran).count() as u64;
         heat.usage.stale_functions = is_stale.iter().filter(|&&stale| stale).count() as u64;
-        ensure!(heat.usage.total_count > 0, "it holds no counts");
         ensure!(
-            heat.usage.share() >= LEAST_USABLE_SHARE,
+            heat.usage.total_count == 0 || heat.usage.share() >= LEAST_USABLE_SHARE,
             "only {:.1}% of its counts fit the input; it is probably a profile of another build",
             100.0 * heat.usage.share()
         );
@@ -169,6 +187,8 @@ fn misfit(survey: &Survey, branch: &Branch) -> Option<FunctionId> {
             let leads_from = |start: u64| {
                 let padding = x86::skip_no_operations(survey.input.file.bytes_from(start));
                 (start..=start + padding as u64).contains(&branch.to)
+                    // Our counters do not say where code that is no function was entered.
+                    || (branch.to == OUTSIDE && functions.containing(start).is_none())
             };
             match site.kind {
                 _ if target == branch.to || !functions.is_code(target) => true,

@@ -6,7 +6,8 @@ use hashbrown::{HashMap, HashSet};
 use memchr::{memchr_iter, memmem};
 use rayon::prelude::*;
 
-use super::model::sum_duplicates;
+use super::model::{BranchRecord, sum_duplicates};
+use super::plt::Plt;
 use super::{Location, Profile};
 use crate::input::{NamedSymbol, Names};
 
@@ -22,6 +23,8 @@ pub(crate) struct Branch {
     pub(crate) from: u64,
     pub(crate) to: u64,
     pub(crate) count: u64,
+    /// How many of those times the processor had predicted another way. Only recordings show this.
+    pub(crate) mispredicted: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +79,7 @@ impl Profile {
         let mut bindings: Vec<Binding> = (0..self.names.len())
             .into_par_iter()
             .map(|id| match self.names.get(id) {
-                name if name.ends_with(b"@PLT") => Binding::Outside,
+                name if name.ends_with(Plt::SUFFIX) => Binding::Outside,
                 name => match names.symbol(name) {
                     Some(symbol) => Binding::of(symbol),
                     // perf2bolt leaves the jump over an old entry under its name in the output.
@@ -103,7 +106,10 @@ impl Profile {
             if count > 0 && ends != (Some(OUTSIDE), Some(OUTSIDE)) {
                 bound.total_count = bound.total_count.saturating_add(count);
                 if let (Some(from), Some(to)) = ends {
-                    bound.branches.push(Branch { from, to, count });
+                    bound.branches.push(Branch {
+                        mispredicted: record.mispredicted,
+                        ..Branch::new(from, to, count)
+                    });
                 }
             }
         }
@@ -171,11 +177,18 @@ impl Profile {
     }
 
     /// Names the addresses of `bound`. One that no symbol holds becomes a place outside the binary.
-    pub(crate) fn from_bound(bound: &BoundProfile, names: &Names) -> Self {
+    pub(super) fn from_bound(bound: &BoundProfile, names: &Names, plt: &Plt) -> Self {
         let mut profile = Self::default();
         profile.translated = bound.translated;
         let mut interned = HashMap::new();
         let mut locate = |profile: &mut Self, address: u64| {
+            // Otherwise the last symbol before the PLT, which has no size, would claim it.
+            if plt.contains(address) {
+                let stub = plt.stub_at(address);
+                return stub.map_or(Location::OUTSIDE, |(name, offset)| {
+                    profile.location(name, offset)
+                });
+            }
             names.holder(address).map_or(Location::OUTSIDE, |index| {
                 let symbol = interned
                     .entry(index)
@@ -189,7 +202,12 @@ impl Profile {
                 locate(&mut profile, branch.to),
             );
             if (from, to) != (Location::OUTSIDE, Location::OUTSIDE) {
-                profile.add_branch(from, to, branch.count);
+                profile.branches.push(BranchRecord {
+                    from,
+                    to,
+                    mispredicted: branch.mispredicted,
+                    count: branch.count,
+                });
             }
         }
         for sample in &bound.samples {
@@ -216,6 +234,15 @@ fn stable_stem(name: &[u8]) -> Option<(&[u8], bool)> {
 }
 
 impl Branch {
+    pub(crate) fn new(from: u64, to: u64, count: u64) -> Self {
+        Self {
+            from,
+            to,
+            count,
+            mispredicted: 0,
+        }
+    }
+
     /// Sorts `branches`, and adds up those with the same ends.
     pub(crate) fn sum(branches: &mut Vec<Self>) {
         sum_duplicates(
@@ -223,6 +250,7 @@ impl Branch {
             |branch| u128::from(branch.from) << 64 | u128::from(branch.to),
             |sum, branch| {
                 sum.count = sum.count.saturating_add(branch.count);
+                sum.mispredicted = sum.mispredicted.saturating_add(branch.mispredicted);
             },
         );
     }

@@ -4,7 +4,7 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 
 use super::outline::{Outline, edge_source, instruction_count};
-use super::{BlockCounts, CallCounts, Counts, FunctionCounts, Heat, SuccessorCounts};
+use super::{BlockCounts, Branch, CallCounts, Counts, FunctionCounts, Heat, SuccessorCounts};
 use crate::analysis::Survey;
 use crate::ir::{Body, Part};
 
@@ -40,6 +40,14 @@ fn function(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionC
         let direct = direct.filter_map(|(to, count)| Some((to.block()?, count)));
         let indirect = &counts.indirect[counts.indirect.partition_point(|edge| edge.0 < index)..];
         let indirect = indirect.iter().take_while(|edge| edge.0 == index);
+        let mispredicted = |to: u32| {
+            let leads_there = |record: &&Branch| {
+                !part.code.calls_at(record.from)
+                    && body.block_at(record.to).map(|it| body.past_padding(it)) == Some(to)
+            };
+            let counts = records.iter().filter(leads_there).map(|it| it.mispredicted);
+            counts.fold(0, u64::saturating_add)
+        };
         BlockCounts {
             offset: (block.address - part.code.address) as u32,
             instructions: instruction_count(body, block),
@@ -48,6 +56,7 @@ fn function(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionC
                 offset: (call.from - block.address) as u32,
                 target: call.to,
                 count: call.count,
+                mispredicted: call.mispredicted,
             })),
             successors: direct
                 .chain(indirect.map(|&(_, to, count)| (to, count)))
@@ -55,6 +64,7 @@ fn function(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionC
                 .map(|(to, count)| SuccessorCounts {
                     block: to - part.blocks.start,
                     count,
+                    mispredicted: mispredicted(to),
                 })
                 .collect(),
         }

@@ -20,7 +20,8 @@ fn read(path: &Path, parse: &mut impl FnMut(&[u8]) -> Result<Profile>) -> Result
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Profile> {
     match text::content(bytes) {
-        [] => bail!("it is empty"),
+        // llvm-bolt's counters leave an empty file for code that never ran.
+        [] => Ok(Profile::default()),
         _ if counters::is_counter_file(bytes) => counters::parse(bytes),
         _ if recording::is_recording(bytes) => {
             bail!(

@@ -13,6 +13,7 @@ mod inference;
 mod mend;
 mod model;
 mod outline;
+mod plt;
 mod recording;
 mod sampled;
 mod stacks;

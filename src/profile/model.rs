@@ -111,9 +111,17 @@ impl Profile {
             && self.samples.iter().all(|sample| sample.count == 0)
     }
 
+    fn has_no_records(&self) -> bool {
+        self.branches.is_empty() && self.samples.is_empty()
+    }
+
     /// Adds the counts of `other`, unless it is of another kind or build.
     pub(crate) fn merge(&mut self, other: &Self) -> Result<()> {
-        if self.is_sampled() != other.is_sampled() {
+        // A profile without records is of neither kind.
+        if self.has_no_records() {
+            self.event.clone_from(&other.event);
+        }
+        if !other.has_no_records() && self.is_sampled() != other.is_sampled() {
             bail!("one holds plain samples and the other branches");
         }
         match (self.build_id(), other.build_id()) {
@@ -127,7 +135,7 @@ impl Profile {
             (None, Some(theirs)) => self.set_build_id(theirs),
             _ => {}
         }
-        if self.event != other.event {
+        if !other.has_no_records() && self.event != other.event {
             self.set_event("");
         }
         self.translated |= other.translated;

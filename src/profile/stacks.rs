@@ -89,10 +89,12 @@ fn passed_edges(body: &Body, runs: &[Run]) -> Vec<Branch> {
     let edges = body.blocks.windows(2).zip(changes);
     let edges = edges.filter_map(|(pair, change)| {
         passing += change;
-        (passing > 0).then(|| Branch {
-            from: edge_source(body, &pair[0]),
-            to: pair[1].address,
-            count: u64::try_from(passing).unwrap_or(u64::MAX),
+        (passing > 0).then(|| {
+            Branch::new(
+                edge_source(body, &pair[0]),
+                pair[1].address,
+                u64::try_from(passing).unwrap_or(u64::MAX),
+            )
         })
     });
     edges.collect()

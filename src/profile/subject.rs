@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::plt::Plt;
 use super::{BoundProfile, Heat, Profile, Recording, Target, files, recording, stacks, translate};
 use crate::analysis::Survey;
 use crate::input::{Input, Names};
@@ -12,6 +13,7 @@ use crate::translation::Translation;
 /// The binary that a profile should be of.
 pub(crate) struct Subject<'a> {
     target: Target<'a>,
+    input: &'a Input<'a>,
     names: &'a Names<'a>,
     translation: Option<&'a Translation>,
 }
@@ -23,6 +25,7 @@ pub(crate) struct Reading {
     pub(crate) recorded: u64,
     /// Samples that concern the binary.
     pub(crate) matched: u64,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl<'a> Subject<'a> {
@@ -38,6 +41,7 @@ impl<'a> Subject<'a> {
         };
         Self {
             target,
+            input,
             names,
             translation: None,
         }
@@ -59,6 +63,7 @@ impl<'a> Subject<'a> {
         survey: impl Fn() -> &'survey Survey<'survey>,
     ) -> Result<Reading> {
         let (mut recorded, mut matched) = (0u64, 0u64);
+        let mut skipped_stacks = false;
         let profile = files::read_all_with(&[path], |bytes| {
             if !recording::is_recording(bytes) {
                 return self.check_build(files::parse(bytes)?);
@@ -66,6 +71,7 @@ impl<'a> Subject<'a> {
             let recording = Recording::parse(bytes, &self.target)?;
             recorded = recorded.saturating_add(recording.total);
             matched = matched.saturating_add(recording.matched);
+            skipped_stacks |= recording.has_filtered_stacks && !plain_samples;
             let has_stacks = !recording.branches.is_empty() || !recording.runs.is_empty();
             let mut bound = BoundProfile {
                 translated: self.translation.is_some(),
@@ -77,16 +83,19 @@ impl<'a> Subject<'a> {
                     None => stacks::edges(&recording, survey(), &[]),
                 };
             } else {
-                ensure!(!recording.samples.is_empty(), "it holds no plain samples");
+                ensure!(
+                    recording.total == 0 || !recording.samples.is_empty(),
+                    "it holds no plain samples"
+                );
                 bound.samples = match self.translation {
                     Some(translation) => translate::samples(&recording.samples, translation),
                     None => recording.samples,
                 };
             }
-            let mut profile = Profile::from_bound(&bound, self.names);
+            let mut profile = Profile::from_bound(&bound, self.names, &Plt::read(self.input));
             let name = self.target.path.display();
             ensure!(
-                !profile.is_empty(),
+                recording.total == 0 || !profile.is_empty(),
                 "none of it lies in a function of {name}"
             );
             if profile.is_sampled() {
@@ -94,7 +103,18 @@ impl<'a> Subject<'a> {
             }
             Ok(profile)
         })?;
+        let warnings = [
+            (
+                skipped_stacks,
+                "has branch stacks that hold only some kinds of branch, so they were not used; record with `-j any,u`",
+            ),
+            (profile.is_empty(), "holds no counts"),
+        ];
+        let warnings = warnings.iter().filter(|it| it.0);
         Ok(Reading {
+            warnings: warnings
+                .map(|it| format!("the profile {} {}", path.display(), it.1))
+                .collect(),
             profile,
             recorded,
             matched,
@@ -109,8 +129,10 @@ impl<'a> Subject<'a> {
         survey: &Survey,
     ) -> Result<Heat> {
         let reading = self.read(path, plain_samples, || survey)?;
-        Heat::attach(reading.profile.bind(self.names), survey)
-            .with_context(|| format!("cannot use the profile {}", path.display()))
+        let mut heat = Heat::attach(reading.profile.bind(self.names), survey)
+            .with_context(|| format!("cannot use the profile {}", path.display()))?;
+        heat.warnings = reading.warnings;
+        Ok(heat)
     }
 
     fn check_build(&self, profile: Profile) -> Result<Profile> {

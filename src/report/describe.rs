@@ -65,6 +65,7 @@ impl Report {
                 });
             }
         }
+        (report.warnings).extend(heat.iter().flat_map(|heat| heat.warnings.clone()));
         if let Some(stale) = report
             .profile
             .map(|usage| usage.stale_functions)

@@ -7,7 +7,9 @@ use anyhow::{Context, Result};
 use relace_harness::elf::Elf;
 use relace_harness::relace::BEST_LAYOUT;
 
-use crate::support::{Desk, LONG_RUN, at_desk, expect_refusal, messages, record_stack};
+use crate::support::{
+    Desk, LONG_RUN, at_desk, at_empty_desk, expect_refusal, messages, record_stack,
+};
 
 /// What the branch stack of [`record_stack`] means.
 const EDGES: &str = "\
@@ -271,5 +273,114 @@ fn a_jump_into_a_cold_part_may_be_recorded_as_one_to_its_start() -> Result<()> {
         let summary = desk.run("relace cold -o fast -data counts")?;
         assert!(summary.contains("100.0% of its counts used"), "{summary}");
         desk.run("./fast").map(drop)
+    })
+}
+
+#[test]
+fn mispredictions_and_plt_stubs_reach_the_written_profile() -> Result<()> {
+    at_desk(&["objdump"], |desk| {
+        for flags in ["", "-fcf-protection -Wl,-z,ibtplt"] {
+            desk.build(&format!("{flags} -o app"))?;
+            let listing = desk.run("objdump -d app")?;
+            let stub = listing
+                .lines()
+                .find_map(|it| it.strip_suffix(" <printf@plt>:"));
+            let stub = stub.context("no stub")?;
+            let walk = Elf::read(&desk.path("app"))?.address("walk")?;
+            let [top, back] = [walk + 3, walk + 0xf];
+            desk.write(
+                "text",
+                format!("B {back:x} {top:x} 9 4\nB {stub} X:1 5 2\n"),
+            )?;
+            desk.run("relace convert app -p text -o out -w yaml")?;
+            assert_eq!(
+                desk.read("out")?,
+                "1 printf@PLT 0 0 [unknown] 0 2 5\n1 walk f 1 walk 3 4 9\n"
+            );
+            assert!(desk.read("yaml")?.contains("{ bid: 1, cnt: 9, mis: 4 }"));
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_profile_without_counts_is_no_error() -> Result<()> {
+    at_desk(&[], |desk| {
+        for text in [
+            "",
+            "\r\n",
+            "no_lbr cycles\n",
+            "1 walk f 1 walk 3 0 0\n",
+            "S 1000 0\n",
+        ] {
+            desk.write("idle", text)?;
+            lay_out(desk, "idle -use-old-text -w idle.yaml")?;
+            assert_eq!(desk.reported("walk")?.fate, "left");
+            assert!(desk.read("report.json")?.contains("idle holds no counts"));
+            lay_out(desk, "idle.yaml")?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn our_own_counts_fit_code_that_is_no_function_and_symbols_that_share_a_name() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        // `bare` has a name, but no type and no unwind entry. Stripped, both versions are `step`.
+        let source = "
+            .macro function name; .globl \\name; .type \\name, @function; \\name: .cfi_startproc; .endm
+            .macro close name; .cfi_endproc; .size \\name, . - \\name; .endm
+            function old; xor %eax, %eax; nop; nop; nop; ret; close old
+            function new; mov $7, %eax; test %edi, %edi; jz bare; jmp bare; close new
+            bare: inc %eax; ret; .size bare, . - bare
+            .symver old, step@V1; .symver new, step@@V2; .section .note.GNU-stack\n";
+        desk.write("step.s", source)?;
+        desk.write(
+            "versions",
+            "V1 { global: step; local: *; }; V2 { global: step; };",
+        )?;
+        desk.write(
+            "main.c",
+            "int step(int); int main(void) { return step(0) + step(1) - 16; }",
+        )?;
+        for strip in ["", "-s"] {
+            desk.run(&format!(
+                "gcc -shared step.s -Wl,--version-script=versions {strip} -o plain.so"
+            ))?;
+            desk.run("relace plain.so -o step.so -instrument -instrumentation-file=counts")?;
+            desk.shell("rm -f counts; gcc main.c ./step.so -o app; ./app")?;
+            let said = messages(&mut desk.command("relace plain.so -o step.so -data counts"))?;
+            assert!(
+                said.contains("100.0% of its counts used") && !said.contains("warning"),
+                "{said}"
+            );
+            desk.run("./app")?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_piped_recording_holds_the_samples_that_perf_finds_in_it() -> Result<()> {
+    at_desk(&["perf"], |desk| {
+        // Only root may read a tracepoint's format. For others, a unit test has such a record.
+        let tracepoint = match fs::read("/sys/kernel/tracing/events/sched/sched_switch/format") {
+            Ok(_) => "-e sched:sched_switch",
+            Err(_) => "",
+        };
+        desk.shell(&format!(
+            "perf record -o - -N {tracepoint} -e cpu-clock:u ./app {LONG_RUN} >piped"
+        ))?;
+        let samples = desk.run("perf script -i piped -F ip,sym")?;
+        let expected = samples.lines().filter(|it| it.ends_with(" spin")).count();
+        desk.run("relace convert app -p piped -o out")?;
+        let profile = desk.read("out")?;
+        let records = profile.lines().filter(|it| it.starts_with("1 spin "));
+        let counts = records.filter_map(|it| it.rsplit(' ').next()?.parse::<usize>().ok());
+        assert!(
+            expected > 0 && counts.sum::<usize>() == expected,
+            "{profile}"
+        );
+        Ok(())
     })
 }

@@ -105,8 +105,7 @@ fn lasting_samples(desk: &Desk, profile: &str) -> Result<Vec<String>> {
         let ["1", name, offset, _] = line.split(' ').collect::<Vec<_>>()[..] else {
             continue;
         };
-        // It has no size, so samples in the PLT go by its name.
-        if name == "_init" {
+        if name.ends_with("@PLT") {
             continue;
         }
         let (name, number) = name.split_once('/').unwrap_or((name, "1"));

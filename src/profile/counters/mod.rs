@@ -156,7 +156,7 @@ fn connect(
         if let Some((&to, left)) = target.zip(sites.get_mut(&from)) {
             let count = count.min(*left);
             *left -= count;
-            branches.push(Branch { from, to, count });
+            branches.push(Branch::new(from, to, count));
         }
     }
     for branch in &branches {
@@ -164,16 +164,16 @@ fn connect(
             .entry(branch.to)
             .and_modify(|left: &mut u64| *left = left.saturating_sub(branch.count));
     }
-    branches.extend(sites.into_iter().map(|(from, count)| Branch {
-        from,
-        to: OUTSIDE,
-        count,
-    }));
-    branches.extend(entries.into_iter().map(|(to, count)| Branch {
-        from: OUTSIDE,
-        to,
-        count,
-    }));
+    branches.extend(
+        sites
+            .into_iter()
+            .map(|(from, count)| Branch::new(from, OUTSIDE, count)),
+    );
+    branches.extend(
+        entries
+            .into_iter()
+            .map(|(to, count)| Branch::new(OUTSIDE, to, count)),
+    );
     branches.retain(|branch| branch.count > 0);
     branches.par_sort_unstable_by_key(|branch| (branch.from, branch.to));
     branches

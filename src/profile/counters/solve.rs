@@ -86,11 +86,11 @@ impl Solved {
                     unexplained
                         .entry(to)
                         .and_modify(|left| *left = left.saturating_sub(count));
-                    self.branches.push(Branch {
+                    self.branches.push(Branch::new(
                         from,
-                        to: if to == 0 { OUTSIDE } else { to },
+                        if to == 0 { OUTSIDE } else { to },
                         count,
-                    });
+                    ));
                 }
                 Meaning::Recorded { from } => self.recorded.push((from, count)),
                 Meaning::Dispatch { from, group } => jumps[group as usize].push((from, count)),
@@ -135,11 +135,8 @@ impl Solved {
                         let count = share.min((*left).into()) as u64;
                         pool -= u128::from(*left);
                         (*left, *arrivals) = (*left - count, *arrivals - count);
-                        self.branches.extend((count > 0).then_some(Branch {
-                            from: *from,
-                            to,
-                            count,
-                        }));
+                        self.branches
+                            .extend((count > 0).then_some(Branch::new(*from, to, count)));
                     }
                 }
             }

@@ -1,6 +1,10 @@
-//! Checks the sizes that `perf.data` claims, because linux-perf-data allocates by them unchecked.
+//! Prepares `perf.data` for linux-perf-data, which allocates by the sizes that a file claims without
+//! checking them, and reads only the simplest of piped recordings.
 //!
 //! The layout is that of `tools/perf/Documentation/perf.data-file-format.txt` in Linux.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -8,6 +12,9 @@ const PIPE_HEADER_SIZE: u64 = 16;
 /// In `perf_event_attr`.
 const READ_FORMAT_OFFSET: u64 = 32;
 const FEATURE_EVENT_DESC: u64 = 12;
+const RECORD_HEADER_ATTR: u32 = 64;
+const RECORD_HEADER_TRACING_DATA: u32 = 66;
+const RECORD_HEADER_BUILD_ID: u32 = 67;
 const RECORD_AUXTRACE: u32 = 71;
 const RECORD_HEADER_FEATURE: u32 = 80;
 const RECORD_COMPRESSED: [u32; 2] = [81, 83];
@@ -52,20 +59,50 @@ impl<'a> Fields<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Container {
-    /// Whether it was written by `perf record -o -`.
-    pub(super) is_pipe: bool,
+pub(super) struct Container<'a> {
+    /// Set if it was written by `perf record -o -`.
+    pub(super) pipe: Option<Pipe<'a>>,
     /// Each event's `read_format`, from which linux-perf-data would drop the newer bits.
     pub(super) read_formats: Vec<u64>,
+    /// The build ids that `perf inject` put among the records, each as a table of one entry.
+    pub(super) build_ids: Vec<&'a [u8]>,
 }
 
-pub(super) fn check(file: &[u8]) -> Result<Container> {
+/// The parts of a piped recording.
+#[derive(Default)]
+pub(super) struct Pipe<'a> {
+    /// The header, and the records that describe events and features. perf may write those after
+    /// others, where linux-perf-data no longer looks for them.
+    descriptions: Vec<&'a [u8]>,
+    /// The stretches of other records between them.
+    rest: Vec<&'a [u8]>,
+}
+
+impl Pipe<'_> {
+    pub(super) fn stream(&self) -> impl Read {
+        let parts = self.descriptions.iter().chain(&self.rest);
+        Concatenation(parts.copied().collect())
+    }
+}
+
+struct Concatenation<'a>(VecDeque<&'a [u8]>);
+
+impl Read for Concatenation<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.0.pop_front_if(|part| part.is_empty()).is_some() {}
+        self.0.front_mut().map_or(Ok(0), |part| part.read(buffer))
+    }
+}
+
+pub(super) fn check(file: &[u8]) -> Result<Container<'_>> {
     let mut container = Container::default();
     let mut header = Fields(file);
     let _magic = header.u64()?;
     if header.u64()? == PIPE_HEADER_SIZE {
-        check_records(header.0, &mut container)?;
-        container.is_pipe = true;
+        let mut pipe = check_records(header.0, &mut container)?;
+        pipe.descriptions
+            .insert(0, &file[..PIPE_HEADER_SIZE as usize]);
+        container.pipe = Some(pipe);
         return Ok(container);
     }
     let _attribute_size = header.u64()?;
@@ -84,43 +121,71 @@ pub(super) fn check(file: &[u8]) -> Result<Container> {
         "it was made with --threads; record again without"
     );
     for feature in (0..256).filter(|&feature| has(feature)) {
-        check_feature(feature, feature_table.section(file)?.0, &mut container)?;
+        let contents = feature_table.section(file)?.0;
+        if feature == FEATURE_EVENT_DESC {
+            container.read_formats = check_events(contents)?;
+        }
     }
     check_records(records, &mut container)?;
     Ok(container)
 }
 
-fn check_feature(feature: u64, contents: &[u8], container: &mut Container) -> Result<()> {
-    if feature == FEATURE_EVENT_DESC {
-        let mut fields = Fields(contents);
-        let (events, attribute_size) = (fields.u32()?, fields.u32()?);
-        for _ in 0..events {
-            let mut attribute = Fields(fields.bytes(attribute_size.into())?);
-            attribute.bytes(READ_FORMAT_OFFSET)?;
-            container.read_formats.push(attribute.u64()?);
-            let (ids, name_length) = (fields.u32()?, fields.u32()?);
-            fields.bytes(name_length.into())?;
-            fields.items(ids.into(), 1)?;
-        }
-    }
-    Ok(())
+/// `attribute` is a `perf_event_attr`.
+fn read_format(attribute: &[u8]) -> Result<u64> {
+    let mut attribute = Fields(attribute);
+    attribute.bytes(READ_FORMAT_OFFSET)?;
+    attribute.u64()
 }
 
-fn check_records(records: &[u8], container: &mut Container) -> Result<()> {
-    let mut records = Fields(records);
+/// Returns the `read_format` of each event that the feature describes.
+fn check_events(contents: &[u8]) -> Result<Vec<u64>> {
+    let mut fields = Fields(contents);
+    let (events, attribute_size) = (fields.u32()?, fields.u32()?);
+    let check_event = |_| {
+        let format = read_format(fields.bytes(attribute_size.into())?)?;
+        let (ids, name_length) = (fields.u32()?, fields.u32()?);
+        fields.bytes(name_length.into())?;
+        fields.items(ids.into(), 1)?;
+        Ok(format)
+    };
+    (0..events).map(check_event).collect()
+}
+
+/// Also divides the records as those of a pipe must be.
+fn check_records<'a>(all: &'a [u8], container: &mut Container<'a>) -> Result<Pipe<'a>> {
+    let (mut records, mut pipe) = (Fields(all), Pipe::default());
+    let mut stretch_start = 0;
     while !records.0.is_empty() {
+        let start = all.len() - records.0.len();
         let (kind, size) = (records.u32()?, records.u32()? >> 16);
         let mut body = Fields(records.bytes(size.checked_sub(8).context(DAMAGED)?.into())?);
+        let record = &all[start..][..size as usize];
         match kind {
-            RECORD_HEADER_FEATURE => check_feature(body.u64()?, body.0, container)?,
+            RECORD_HEADER_ATTR => {
+                container.read_formats.push(read_format(body.0)?);
+                pipe.descriptions.push(record);
+            }
+            RECORD_HEADER_FEATURE => {
+                // linux-perf-data reads only the lower half of the feature's number.
+                if u64::from(body.u64()? as u32) == FEATURE_EVENT_DESC {
+                    check_events(body.0)?;
+                }
+                pipe.descriptions.push(record);
+            }
+            // The formats of tracepoints follow their record, whose size leaves them out.
+            RECORD_HEADER_TRACING_DATA => _ = records.bytes(body.u32()?.into())?,
+            RECORD_HEADER_BUILD_ID => container.build_ids.push(record),
             RECORD_AUXTRACE => {
                 bail!("it holds a hardware trace; decode it with `perf inject --itrace --strip`")
             }
             _ if RECORD_COMPRESSED.contains(&kind) => {
                 bail!("it is compressed; record again without -z")
             }
-            _ => {}
+            _ => continue,
         }
+        pipe.rest.push(&all[stretch_start..start]);
+        stretch_start = all.len() - records.0.len();
     }
-    Ok(())
+    pipe.rest.push(&all[stretch_start..]);
+    Ok(pipe)
 }

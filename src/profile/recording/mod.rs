@@ -80,8 +80,10 @@ pub(crate) struct Recording {
     pub(crate) event: String,
     /// How many samples were taken, in any program.
     pub(crate) total: u64,
-    /// How many of them say something about the target. Never zero.
+    /// How many of them say something about the target. Zero only if `total` is.
     pub(crate) matched: u64,
+    /// Whether branch stacks were passed over, as they hold only some kinds of branch.
+    pub(crate) has_filtered_stacks: bool,
 }
 
 impl Recording {
@@ -99,11 +101,12 @@ impl Recording {
 #[derive(Default)]
 struct Tally {
     samples: HashMap<u64, u64>,
-    branches: HashMap<(u64, u64), u64>,
+    branches: HashMap<(u64, u64), Branch>,
     runs: HashMap<(u64, u64), u64>,
     events: Vec<String>,
     total: u64,
     matched: u64,
+    has_filtered_stacks: bool,
 }
 
 fn add(sum: &mut u64, count: u64) {
@@ -125,10 +128,15 @@ impl Tally {
         inside
     }
 
-    fn add_branch(&mut self, from: u64, to: u64, count: u64) -> bool {
+    fn add_branch(&mut self, from: u64, to: u64, count: u64, mispredicted: u64) -> bool {
         let inside = from != OUTSIDE || to != OUTSIDE;
-        if inside {
-            add(self.branches.entry((from, to)).or_default(), count);
+        if inside && count > 0 {
+            let sum = self
+                .branches
+                .entry((from, to))
+                .or_insert(Branch::new(from, to, 0));
+            add(&mut sum.count, count);
+            add(&mut sum.mispredicted, mispredicted);
         }
         inside
     }
@@ -153,19 +161,20 @@ impl Tally {
     }
 
     fn finish(self) -> Recording {
+        let mut branches = self.branches.into_values().collect();
+        Branch::sum(&mut branches);
         Recording {
             samples: sorted(self.samples)
                 .map(|(address, count)| Sample { address, count })
                 .collect(),
-            branches: sorted(self.branches)
-                .map(|((from, to), count)| Branch { from, to, count })
-                .collect(),
+            branches,
             runs: sorted(self.runs)
                 .map(|((start, end), count)| Run { start, end, count })
                 .collect(),
             event: self.events.join(" "),
             total: self.total,
             matched: self.matched,
+            has_filtered_stacks: self.has_filtered_stacks,
         }
     }
 }

@@ -25,18 +25,17 @@ const HAS_BUILD_ID_SIZE: u32 = 1 << 15;
 
 pub(super) fn parse(file: &[u8], target: &Target) -> Result<Recording> {
     let container = container::check(file)?;
-    if container.is_pipe {
-        replay(
-            PerfFileReader::parse_pipe(file).context(DAMAGED)?,
+    match &container.pipe {
+        Some(pipe) => replay(
+            PerfFileReader::parse_pipe(pipe.stream()).context(DAMAGED)?,
             &container,
             target,
-        )
-    } else {
-        replay(
+        ),
+        None => replay(
             PerfFileReader::parse_file(Cursor::new(file)).context(DAMAGED)?,
             &container,
             target,
-        )
+        ),
     }
 }
 
@@ -52,7 +51,11 @@ fn replay(
     let table = perf_file
         .feature_section_data(Feature::BUILD_ID)
         .unwrap_or_default();
-    let mut replay = Replay::new(target, build_ids(table)?);
+    let mut ids = build_ids(table)?;
+    for record in &container.build_ids {
+        ids.extend(build_ids(record)?);
+    }
+    let mut replay = Replay::new(target, ids);
     let mut useful = vec![false; perf_file.event_attributes().len()];
     while let Some(record) = record_iter.next_record(&mut perf_file).context(DAMAGED)? {
         let PerfFileRecord::EventRecord { attr_index, record } = record else {
@@ -135,10 +138,13 @@ impl<'a> Replay<'a> {
         let translate = self.mappings.translator(sample.process, self.target);
         let mut matched = self.tally.add_sample(translate(sample.address), 1);
         let mut run_start = OUTSIDE;
-        for ends in sample.branches() {
-            let [from, to] = ends.map(&translate);
+        self.tally.has_filtered_stacks |= sample.has_filtered_stack && matched;
+        for entry in sample.branches() {
+            let [from, to] = [entry.from, entry.to].map(&translate);
             self.tally.add_run(run_start, from, 1);
-            matched |= self.tally.add_branch(from, to, 1);
+            matched |= self
+                .tally
+                .add_branch(from, to, 1, entry.is_mispredicted().into());
             run_start = to;
         }
         self.tally.count(1, matched);

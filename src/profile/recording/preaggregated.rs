@@ -13,9 +13,8 @@ pub(super) fn parse(file: &[u8], target: &Target) -> Result<Recording> {
         add_record(&mut tally, Fields { rest: line, target })
             .with_context(|| format!("line {number}"))?;
     }
-    ensure!(tally.total > 0, "it holds no counts");
     ensure!(
-        tally.matched > 0,
+        tally.total == 0 || tally.matched > 0,
         "none of its addresses lies in this build of {}",
         target.path.display()
     );
@@ -41,8 +40,10 @@ fn add_record(tally: &mut Tally, mut fields: Fields) -> Result<()> {
         }
         b"B" => {
             let (from, to, count) = (fields.address()?, fields.address()?, fields.count()?);
-            fields.skip_mispredictions()?;
-            (count, tally.add_branch(from, to, count))
+            (
+                count,
+                tally.add_branch(from, to, count, fields.mispredictions()?),
+            )
         }
         b"F" | b"f" | b"r" => {
             let (start, end, count) = (fields.address()?, fields.address()?, fields.count()?);
@@ -51,9 +52,11 @@ fn add_record(tally: &mut Tally, mut fields: Fields) -> Result<()> {
         b"T" | b"R" => {
             let (from, start) = (fields.address()?, fields.address()?);
             let (end, count) = (fields.address()?, fields.count()?);
-            fields.skip_mispredictions()?;
             tally.add_run(run_start(start), end, count);
-            (count, tally.add_branch(from, start, count))
+            (
+                count,
+                tally.add_branch(from, start, count, fields.mispredictions()?),
+            )
         }
         _ => {
             return Err(text::unexpected(
@@ -90,11 +93,12 @@ impl<'a> Fields<'a> {
         text::number(word, 10).ok_or_else(|| text::unexpected("a count", word))
     }
 
-    fn skip_mispredictions(&mut self) -> Result<()> {
-        if !self.rest.trim_ascii().is_empty() {
-            self.count()?;
+    /// The last field of a branch, which may be left out.
+    fn mispredictions(&mut self) -> Result<u64> {
+        match self.rest.trim_ascii().is_empty() {
+            true => Ok(0),
+            false => self.count(),
         }
-        Ok(())
     }
 
     fn address(&mut self) -> Result<u64> {

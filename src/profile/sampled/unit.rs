@@ -70,11 +70,11 @@ impl Flow {
             .map(|it| it.1)
             .sum();
         Self {
-            entry: Branch {
-                from: OUTSIDE,
-                to: body.blocks[start].address,
-                count: (inferred.blocks[start] - looping).max(1),
-            },
+            entry: Branch::new(
+                OUTSIDE,
+                body.blocks[start].address,
+                (inferred.blocks[start] - looping).max(1),
+            ),
             edges: graph.records(body, &inferred),
             calls: graph.calls(body, &inferred),
         }
@@ -161,13 +161,13 @@ impl Graph {
                 .map(|it| edge_source(body, it));
             let target = body.blocks.get(to as usize).map(|it| it.address);
             match (source, target) {
-                (Some(from), Some(to)) => records.push(Branch { from, to, count }),
+                (Some(from), Some(to)) => records.push(Branch::new(from, to, count)),
                 (Some(from), None) => waiting[to as usize - first_hub].push((from, count)),
                 (None, Some(to)) => {
                     let (jumps, mut left) = (&mut waiting[from as usize - first_hub], count);
                     while let Some((from, available)) = jumps.pop_if(|_| left > 0) {
                         let count = available.min(left);
-                        records.push(Branch { from, to, count });
+                        records.push(Branch::new(from, to, count));
                         jumps.extend((available > count).then_some((from, available - count)));
                         left -= count;
                     }
@@ -190,17 +190,15 @@ impl Graph {
             calls.extend(
                 sites
                     .filter(|site| site.kind == SiteKind::Call)
-                    .map(|site| Branch {
-                        from: function + u64::from(site.offset),
-                        to: site.target(function),
-                        count,
+                    .map(|site| {
+                        Branch::new(
+                            function + u64::from(site.offset),
+                            site.target(function),
+                            count,
+                        )
                     }),
             );
-            calls.extend(tail_call(body, block).map(|to| Branch {
-                from: block.end(),
-                to,
-                count: left,
-            }));
+            calls.extend(tail_call(body, block).map(|to| Branch::new(block.end(), to, left)));
         }
         calls.retain(|call| call.count > 0);
         calls

@@ -82,7 +82,16 @@ fn damaged_records_are_named_by_line_and_cause() {
             assert_eq!(error_of(parse(text.as_bytes())), format!("line 3: {cause}"));
         }
     }
-    assert_eq!(error_of(parse(b"\r\n")), "it is empty");
+}
+
+#[test]
+fn an_empty_file_merges_with_either_kind() {
+    for text in [BRANCHES, SAMPLES] {
+        let mut merged = profile("\r\n");
+        merged.merge(&profile(text)).unwrap();
+        merged.merge(&profile("")).unwrap();
+        assert_eq!(fdata_of(&merged), fdata_of(&profile(text)));
+    }
 }
 
 #[test]

@@ -31,7 +31,7 @@ fn local<'a>(name: &'a str, file: &'a str, address: u64, size: u64) -> NamedSymb
 
 fn branches(list: &[(u64, u64, u64)]) -> Vec<Branch> {
     list.iter()
-        .map(|&(from, to, count)| Branch { from, to, count })
+        .map(|&(from, to, count)| Branch::new(from, to, count))
         .collect()
 }
 

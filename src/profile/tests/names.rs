@@ -84,7 +84,7 @@ fn binding_sorts_sums_and_drops_what_does_not_fit() {
     );
     assert_eq!(bound.total_count, 63);
     assert_eq!(
-        fdata_of(&Profile::from_bound(&bound, &names())),
+        fdata_of(&Profile::from_bound(&bound, &names(), &Default::default())),
         "1 main 2 1 helper/1 0 0 6\n1 main 4 0 [unknown] 0 0 1\n0 [unknown] 0 1 unsized/1 80 0 8\n"
     );
 }

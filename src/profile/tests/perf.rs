@@ -1,6 +1,6 @@
 use super::perf_builder::{self as perf, PerfBuilder};
 use super::{BUILD_ID, branches, damaged, error_of, library, runs, samples};
-use crate::profile::{OUTSIDE, Recording, Target};
+use crate::profile::{Branch, OUTSIDE, Recording, Target};
 
 const BASE: u64 = 0x7f00_0000_0000;
 /// The library's code, such that `BASE + x` is the link-time address `0x3000 + x`.
@@ -60,6 +60,7 @@ fn branch_stacks_are_found_behind_any_other_fields() {
             event: "cycles".to_owned(),
             total: 3,
             matched: 2,
+            has_filtered_stacks: false,
         };
         assert_eq!(read(&builder).unwrap(), expected);
     }
@@ -79,6 +80,86 @@ fn call_stacks_are_not_taken_for_branch_stacks() {
         ),
         (1, 0, 0)
     );
+    assert!(recording.has_filtered_stacks);
+}
+
+/// The branches of a recording of one stack, whose ends count from [`BASE`] unless they are zero.
+fn branches_of(branch_type: u64, stack: &[[u64; 3]]) -> Vec<Branch> {
+    let place = |offset| if offset == 0 { 0 } else { BASE + offset };
+    let stack = stack
+        .iter()
+        .map(|&[from, to, flags]| [place(from), place(to), flags]);
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder.branch_type = branch_type;
+    builder.map(1, CODE, "/lib/libx.so", None);
+    builder.flagged_sample(1, BASE, &Vec::from_iter(stack));
+    read(&builder).unwrap().branches
+}
+
+#[test]
+fn stacks_from_a_hardware_trace_name_no_kind_and_mark_their_pauses() {
+    let stack = [[1, 2, 0], [5, 0, 0], [0, 5, 0], [8, 9, 0]];
+    for branch_type in [0, perf::BRANCH_HW_INDEX, perf::BRANCH_USER] {
+        let expected = branches(&[(0x3001, 0x3002, 1), (0x3008, 0x3009, 1)]);
+        assert_eq!(branches_of(branch_type, &stack), expected);
+    }
+}
+
+#[test]
+fn mispredictions_are_counted_and_wrong_paths_are_not() {
+    let speculation = |kind: u64| kind << 24;
+    let stack = [
+        [9, 2, perf::MISPREDICTED | speculation(2)],
+        [4, 7, perf::PREDICTED | speculation(1)],
+        [9, 2, perf::PREDICTED | speculation(3)],
+    ];
+    let expected = Branch {
+        mispredicted: 1,
+        ..Branch::new(0x3009, 0x3002, 2)
+    };
+    assert_eq!(branches_of(perf::BRANCH_ANY, &stack), [expected]);
+}
+
+#[test]
+fn skylakes_doubled_entry_counts_once_and_a_loop_in_full() {
+    let mut stack = [[9, 2, perf::PREDICTED]; 32];
+    let counts = |stack: &[[u64; 3]]| {
+        Vec::from_iter(
+            branches_of(perf::BRANCH_ANY, stack)
+                .iter()
+                .map(|it| it.count),
+        )
+    };
+    assert_eq!(counts(&stack), [32]);
+    for target in [0x10, 0x30] {
+        stack[30..].fill([0x20, target, perf::PREDICTED]);
+        assert_eq!(counts(&stack), [30, 1]);
+    }
+    assert_eq!(counts(&stack[16..]), [14, 2]);
+}
+
+#[test]
+fn an_old_piped_recording_says_the_same_as_a_file() {
+    let mut builder = PerfBuilder::with_branch_stacks();
+    builder.sample_type |= perf::READ;
+    builder.read_format = 0b10100;
+    builder
+        .map(1, CODE, "/lib/renamed.so", None)
+        .build_id("/lib/renamed.so", BUILD_ID);
+    builder.sample(1, BASE + 4, &[(BASE + 9, BASE + 2); 3]);
+    let stream = builder.finish_as_old_pipe();
+    let piped = Recording::parse(&stream, &library()).unwrap();
+    assert_eq!(piped.branches, branches(&[(0x3009, 0x3002, 3)]));
+    assert_eq!(
+        Recording {
+            event: "cycles".to_owned(),
+            ..piped
+        },
+        read(&builder).unwrap()
+    );
+    for recording in damaged(&stream).filter_map(|it| Recording::parse(&it, &library()).ok()) {
+        assert!(recording.samples.iter().all(|it| it.address < 0x5000));
+    }
 }
 
 #[test]

@@ -12,9 +12,13 @@ pub(crate) const RAW: u64 = 1 << 10;
 pub(crate) const BRANCH_STACK: u64 = 1 << 11;
 pub(crate) const IDENTIFIER: u64 = 1 << 16;
 
+pub(crate) const BRANCH_USER: u64 = 1;
 pub(crate) const BRANCH_ANY: u64 = 1 << 3;
 pub(crate) const BRANCH_CALL_STACK: u64 = 1 << 11;
 pub(crate) const BRANCH_HW_INDEX: u64 = 1 << 17;
+
+pub(crate) const MISPREDICTED: u64 = 1;
+pub(crate) const PREDICTED: u64 = 2;
 
 const READ_GROUP: u64 = 1 << 3;
 const MISC_USER: u16 = 2;
@@ -161,6 +165,17 @@ impl PerfBuilder {
         address: u64,
         branches: &[(u64, u64)],
     ) -> &mut Self {
+        let flagged = branches.iter().map(|&(from, to)| [from, to, PREDICTED]);
+        self.flagged_sample(process, address, &Vec::from_iter(flagged))
+    }
+
+    /// The same, with the flags of each branch after its ends.
+    pub(crate) fn flagged_sample(
+        &mut self,
+        process: u32,
+        address: u64,
+        branches: &[[u64; 3]],
+    ) -> &mut Self {
         self.time += 1;
         let mut body = self.selected(&[(IDENTIFIER, EVENT_ID)]);
         body.extend([address, pair(process, process + 1000), self.time]);
@@ -187,7 +202,7 @@ impl PerfBuilder {
         if self.sample_type & BRANCH_STACK != 0 {
             body.push(branches.len() as u64);
             body.extend((self.branch_type & BRANCH_HW_INDEX != 0).then_some(u64::MAX));
-            body.extend(branches.iter().rev().flat_map(|&(from, to)| [from, to, 2]));
+            body.extend(branches.iter().rev().flatten());
         }
         self.records.extend(record(9, MISC_USER, &words(&body)));
         self
@@ -207,14 +222,40 @@ impl PerfBuilder {
         self
     }
 
-    pub(crate) fn finish(&self) -> Vec<u8> {
-        const HEADER_SIZE: u64 = 104;
+    fn attribute(&self) -> Vec<u8> {
         const SAMPLE_ID_ALL: u64 = 1 << 18;
         let mut attribute = [0; ATTRIBUTE_SIZE as usize / 8];
         attribute[0] = pair(0, ATTRIBUTE_SIZE as u32);
         attribute[2..6].copy_from_slice(&[4000, self.sample_type, self.read_format, SAMPLE_ID_ALL]);
         attribute[9] = self.branch_type;
-        let attribute = words(&attribute);
+        words(&attribute)
+    }
+
+    /// As perf 3.x wrote to a pipe, with no features, a shorter attribute and a tracepoint's
+    /// formats. As after `perf inject`, another record comes first, and build ids are records.
+    pub(crate) fn finish_as_old_pipe(&self) -> Vec<u8> {
+        const OLD_ATTRIBUTE_SIZE: u8 = 80;
+        let mut attribute = self.attribute()[..OLD_ATTRIBUTE_SIZE.into()].to_vec();
+        attribute[4] = OLD_ATTRIBUTE_SIZE;
+        let mut build_id = self.build_ids.clone();
+        build_id[0] = 67;
+        [
+            b"PERFILE2".to_vec(),
+            words(&[16]),
+            record(79, 0, &[0; 24]),
+            record(64, 0, &[attribute, words(&[EVENT_ID])].concat()),
+            record(65, 0, &[words(&[0]), padded("cycles")].concat()),
+            record(66, 0, &16u32.to_le_bytes()),
+            vec![0xff; 16],
+            build_id,
+            self.records.clone(),
+        ]
+        .concat()
+    }
+
+    pub(crate) fn finish(&self) -> Vec<u8> {
+        const HEADER_SIZE: u64 = 104;
+        let attribute = self.attribute();
         let description = [
             words(&[pair(1, ATTRIBUTE_SIZE as u32)]),
             attribute.clone(),

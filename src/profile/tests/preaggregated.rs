@@ -18,7 +18,7 @@ S 3004 1024
 
 #[test]
 fn every_kind_of_record_is_read_however_it_was_saved() {
-    let expected = Recording {
+    let mut expected = Recording {
         samples: samples(&[(0x3004, 1024)]),
         branches: branches(&[
             (0x3010, 0x3020, 193),
@@ -30,7 +30,10 @@ fn every_kind_of_record_is_read_however_it_was_saved() {
         event: "cycles".to_owned(),
         total: 2047,
         matched: 2043,
+        has_filtered_stacks: false,
     };
+    expected.branches[1].mispredicted = 1;
+    expected.branches[2].mispredicted = 3;
     for text in resaved(TEXT) {
         assert_eq!(
             Recording::parse(text.as_bytes(), &library()).unwrap(),
@@ -62,7 +65,6 @@ fn damaged_and_foreign_records_are_refused() {
             "S cdcd:3004 1",
             "none of its addresses lies in this build of build/libx.so",
         ),
-        ("", "it holds no counts"),
     ] {
         assert_eq!(
             error_of(Recording::parse(text.as_bytes(), &library())),

@@ -100,12 +100,21 @@ fn what_is_written_reads_back() {
         offset,
         target,
         count: 3,
+        mispredicted: 0,
     };
     let blocks = vec![
         BlockCounts {
             successors: vec![
-                SuccessorCounts { block: 2, count: 3 },
-                SuccessorCounts { block: 1, count: 0 },
+                SuccessorCounts {
+                    block: 2,
+                    count: 3,
+                    mispredicted: 0,
+                },
+                SuccessorCounts {
+                    block: 1,
+                    count: 0,
+                    mispredicted: 0,
+                },
             ],
             ..BlockCounts::default()
         },

@@ -33,6 +33,7 @@ pub(crate) struct CallCounts {
     /// Written as unknown unless it is the address of a function in the same profile.
     pub(crate) target: u64,
     pub(crate) count: u64,
+    pub(crate) mispredicted: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +41,7 @@ pub(crate) struct SuccessorCounts {
     /// An index into [`FunctionCounts::blocks`].
     pub(crate) block: u32,
     pub(crate) count: u64,
+    pub(crate) mispredicted: u64,
 }
 
 /// Writes the functions at whose address a symbol starts; the format cannot name the others.
@@ -138,8 +140,9 @@ fn write_blocks(
         let calls = block.calls.iter().map(|call| {
             let callee = ids.get(&call.target).unwrap_or(&0);
             format!(
-                "off: {:#X}, fid: {callee}, cnt: {}",
-                call.offset, call.count
+                "off: {:#X}, fid: {callee}, {}",
+                call.offset,
+                counts(call.count, call.mispredicted)
             )
         });
         write_list(output, "calls", calls)?;
@@ -147,10 +150,23 @@ fn write_blocks(
         write_list(
             output,
             "succ",
-            successors.map(|edge| format!("bid: {}, cnt: {}", edge.block, edge.count)),
+            successors.map(|edge| {
+                format!(
+                    "bid: {}, {}",
+                    edge.block,
+                    counts(edge.count, edge.mispredicted)
+                )
+            }),
         )?;
     }
     Ok(())
+}
+
+fn counts(count: u64, mispredicted: u64) -> String {
+    match mispredicted {
+        0 => format!("cnt: {count}"),
+        _ => format!("cnt: {count}, mis: {mispredicted}"),
+    }
 }
 
 fn write_list(
