@@ -1,26 +1,44 @@
 //! Decides which files are rewritten, and by which profiles.
 
-use std::fs;
-use std::path::PathBuf;
+use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashSet;
+use relace_linker::InputFile;
 
 use super::options::{BatchOptions, BatchRule};
 use super::profiles::Profiles;
 use super::task::Task;
-use super::tree::{Kind, Tree};
-use crate::Options;
+use super::tree::{Entry, Kind, Tree};
+use super::{debug_files, drop_box};
+use crate::input::{Elf, check_refusals};
+use crate::{Instrumentation, Options};
 
-/// A task for each file, and the profiles that none has a use for.
+pub(super) struct Assignment<'tree> {
+    /// One for each file.
+    pub(super) tasks: Vec<Task<'tree>>,
+    pub(super) unused_profiles: Vec<String>,
+    /// Whether any binary is instrumented.
+    pub(super) is_training: bool,
+}
+
 pub(super) fn assign<'tree>(
     tree: &'tree Tree,
+    top: &'tree Path,
     batch: &BatchOptions,
     rule: BatchRule,
-) -> Result<(Vec<Task<'tree>>, Vec<String>)> {
+) -> Result<Assignment<'tree>> {
+    let debug_files = debug_files::find(tree, top);
+    // An unstripped copy of a binary may serve as its debug file.
+    let followers = debug_files.iter().flat_map(|it| &it.followers);
+    let followers =
+        (followers.map(|it| it.entry)).chain(debug_files.iter().flat_map(|it| it.shared));
+    let followers: HashSet<_> = followers.map(|entry| &entry.names[0]).collect();
     let mut chosen = Vec::new();
     for entry in &tree.entries {
-        let options = (entry.kind != Kind::Other).then(|| rule(&entry.names));
+        let options = (entry.kind != Kind::Other && !followers.contains(&entry.names[0]))
+            .then(|| rule(&entry.names));
         let options = options.transpose().map_err(|error| anyhow!(error))?;
         chosen.push((entry, options.flatten()));
     }
@@ -32,7 +50,7 @@ pub(super) fn assign<'tree>(
     }
 
     let (mut tasks, mut used) = (Vec::new(), HashSet::new());
-    for (entry, mut options) in chosen {
+    for ((entry, mut options), debug_files) in chosen.into_iter().zip(debug_files) {
         let mut profiles = known.of(entry);
         used.extend(profiles.clone());
         let is_binary = entry.kind == Kind::Binary;
@@ -42,14 +60,11 @@ pub(super) fn assign<'tree>(
         if let Some(counters) = options.as_mut().and_then(|it| it.instrumentation.as_mut()) {
             let folder = batch.profiles.as_ref();
             let folder = folder.context("instrumenting a tree needs a folder for its profiles")?;
-            counters.file = std::path::absolute(folder.join(known.counter_file(entry)))?;
-            if let Some(folder) = counters
-                .file
-                .parent()
-                .filter(|_| is_binary && !batch.dry_run)
-            {
-                fs::create_dir_all(folder)
-                    .with_context(|| format!("cannot make the folder {}", folder.display()))?;
+            if is_binary {
+                let name = known.counter_file(entry);
+                direct(counters, folder, &name, batch.dry_run).with_context(|| {
+                    format!("cannot prepare {} for the counters", folder.display())
+                })?;
             }
             profiles.clear();
         }
@@ -58,28 +73,44 @@ pub(super) fn assign<'tree>(
         if options.is_none() {
             profiles.clear();
         }
+        let refusal = options.as_ref().and_then(|_| refusal(entry, top));
         tasks.push(Task {
-            options,
+            entry,
+            names: entry.names.clone(),
+            options: options.filter(|_| refusal.is_none()),
             profiles,
-            ..Task::copying(entry)
+            debug_files,
+            refusal,
         });
     }
-    adopt_packages(&mut tasks);
     let unused = known.paths().filter(|path| !used.contains(*path));
-    Ok((tasks, unused.map(|it| it.display().to_string()).collect()))
+    Ok(Assignment {
+        tasks,
+        unused_profiles: unused.map(|it| it.display().to_string()).collect(),
+        is_training,
+    })
 }
 
-/// Hands each package of debug information to the rewrite that updates it, lest a copy undo that.
-fn adopt_packages(tasks: &mut Vec<Task>) {
-    let is_package = |name: &&PathBuf| name.extension().is_some_and(|it| it == "dwp");
-    let packages = tasks.iter().filter(|task| task.entry.names.len() == 1);
-    let packages = packages
-        .filter_map(|task| Some((task.entry.names.first().filter(is_package)?, task.entry)));
-    let mut unclaimed: HashMap<&PathBuf, _> = packages.collect();
-    let mut claimed = HashSet::new();
-    for task in tasks.iter_mut() {
-        task.package = (task.package_name()).and_then(|name| unclaimed.remove(&name));
-        claimed.extend(task.package.map(|entry| &entry.names[0]));
+/// Has a binary count into the file `name` of the folder of `profiles`, or else of its drop box.
+fn direct(
+    counters: &mut Instrumentation,
+    profiles: &Path,
+    name: &Path,
+    dry_run: bool,
+) -> io::Result<()> {
+    let drop_box = drop_box::find_or_make(profiles, dry_run)?;
+    counters.file = std::path::absolute(profiles.join(name))?;
+    counters.fallback_file = Some(std::path::absolute(drop_box.join(name))?);
+    if !dry_run {
+        fs::create_dir_all(counters.file.with_file_name(""))?;
+        drop_box::make_way(&drop_box, name)?;
     }
-    tasks.retain(|task| !claimed.contains(&task.entry.names[0]));
+    Ok(())
+}
+
+/// Why a sound binary must stay as it is. A damaged one is left for its rewrite to fail.
+fn refusal(entry: &Entry, top: &Path) -> Option<String> {
+    let bytes = InputFile::open(top.join(&entry.names[0])).ok()?;
+    let cause = check_refusals(&Elf::parse(&bytes).ok()?).err()?;
+    Some(format!("{cause:#}"))
 }

@@ -8,10 +8,14 @@ use anyhow::{Context, Result};
 use hashbrown::{HashMap, HashSet};
 use relace_linker::InputFile;
 
+use super::drop_box;
 use super::tree::{Entry, Kind, Tree};
+use crate::output::shortened;
 use crate::profile::stated_build_id;
 
 const SUFFIX: &[u8] = b".fdata";
+/// What the name of a counter file adds to that of its binary, at most.
+const LONGEST_SUFFIX: usize = ".fdata.9999.fdata".len();
 
 struct Found {
     path: PathBuf,
@@ -47,13 +51,31 @@ impl<'tree> Profiles<'tree> {
         let failed = || format!("cannot list the profiles in {}", folder.display());
         folder.read_dir().with_context(failed)?;
         let walk = walkdir::WalkDir::new(folder).follow_links(true);
-        for file in walk.sort_by_file_name() {
-            let file = file.map_err(|error| anyhow::anyhow!("{error}"));
+        let mut walk = walk.sort_by_file_name().into_iter();
+        while let Some(file) = walk.next() {
+            let path = file
+                .as_ref()
+                .map_or_else(|it| it.path(), |it| Some(it.path()));
+            let path = path.unwrap_or(folder).to_owned();
+            let name = path.strip_prefix(folder).unwrap_or(&path);
+            let dropped = drop_box::name_within(name);
+            // Another user may have put it there, so it could lead anywhere.
+            if dropped.is_some() && path.is_symlink() {
+                if file.is_ok_and(|it| it.file_type().is_dir()) {
+                    walk.skip_current_dir();
+                }
+                continue;
+            }
+            let file = match file {
+                // Only the user who made the training tree can list its drop box.
+                Err(_) if name == Path::new(drop_box::PARENT) => continue,
+                file => file.map_err(|error| anyhow::anyhow!("{error}")),
+            };
             let file = file.with_context(failed)?;
             if !file.file_type().is_file() {
                 continue;
             }
-            let name = binary_name(file.path().strip_prefix(folder)?);
+            let name = binary_name(dropped.unwrap_or(name));
             let bytes = InputFile::open(file.path()).ok();
             let build_id = bytes.and_then(|bytes| stated_build_id(&bytes));
             if name.is_none() && build_id.is_none() {
@@ -78,7 +100,11 @@ impl<'tree> Profiles<'tree> {
         if entry.kind == Kind::Other {
             return Vec::new();
         }
-        let named = |name: &Path| self.by_name.get(name).into_iter().flatten().copied();
+        let named = |name: &Path| {
+            let short = || self.by_name.get(&shortened(name, LONGEST_SUFFIX));
+            let found = self.by_name.get(name).or_else(short);
+            found.into_iter().flatten().copied()
+        };
         let by_path: Vec<usize> = entry.names.iter().flat_map(|name| named(name)).collect();
         // A binary at the top of the tree has the first claim to its name.
         let bare = entry.names.iter().map(|name| Path::new(file_name(name)));
@@ -121,7 +147,7 @@ impl<'tree> Profiles<'tree> {
             1 => Path::new(file_name(path)),
             _ => path,
         };
-        name.with_added_extension("fdata")
+        shortened(name, LONGEST_SUFFIX).with_added_extension("fdata")
     }
 }
 

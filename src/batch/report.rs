@@ -12,10 +12,13 @@ pub struct BatchReport {
     pub version: u32,
     /// Whether nothing was written.
     pub dry_run: bool,
-    /// Everything but the folders, by path. A file with several names appears once.
+    /// The files by path, and any folder with a warning. A file with several names appears once.
     pub files: Vec<BatchFile>,
     /// Profiles that belong to no binary of the tree.
     pub unused_profiles: Vec<String>,
+    /// Whether it was given profiles to optimise by, and could use none. The tree is then no faster
+    /// than its input, and `relace batch` fails.
+    pub profiles_in_vain: bool,
     /// Wall time.
     pub seconds: f64,
 }
@@ -34,6 +37,10 @@ pub struct BatchFile {
     pub up_to_date: bool,
     /// The profiles that were matched to it.
     pub profiles: Vec<String>,
+    /// Whether any of their counts shaped the output.
+    pub uses_profile: bool,
+    /// Why a binary was copied, although it was to be rewritten: any change would break it.
+    pub refusal: Option<String>,
     /// Why it failed.
     pub error: Option<String>,
     /// Things that the user should know.
@@ -64,16 +71,22 @@ pub enum BatchAction {
     Copied,
     /// An earlier run made it, and the input no longer has it.
     Removed,
+    /// As `Removed`, but it has changed since, so it stays.
+    Kept,
     /// It was copied unchanged, if that was possible.
     Failed,
 }
 
 impl BatchFile {
-    pub(super) fn failed(name: &Path, error: &anyhow::Error) -> Self {
-        let mut file = Self {
+    pub(super) fn named(name: &Path) -> Self {
+        Self {
             path: name.display().to_string(),
             ..Self::default()
-        };
+        }
+    }
+
+    pub(super) fn failed(name: &Path, error: &anyhow::Error) -> Self {
+        let mut file = Self::named(name);
         file.fail(error);
         file
     }

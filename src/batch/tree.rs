@@ -1,7 +1,9 @@
 //! Lists the input tree, and finds the binaries in it.
 
+use std::ffi::{CStr, OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +12,7 @@ use object::elf::{ELFMAG, EM_X86_64, ET_DYN, ET_EXEC};
 use rayon::prelude::*;
 use relace_linker::InputFile;
 
-use crate::input::{Elf, Section};
+use crate::input::{Elf, Section, build_id_note, read_any_sections};
 
 /// All paths count from the top of the tree.
 #[derive(Default)]
@@ -31,6 +33,9 @@ pub(super) struct Entry {
     pub(super) metadata: Metadata,
     pub(super) kind: Kind,
     pub(super) build_id: Option<Vec<u8>>,
+    pub(super) has_debug_sections: bool,
+    /// The name that a binary gives for its separate debug file.
+    pub(super) debug_link: Option<OsString>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +66,8 @@ impl Tree {
                             metadata,
                             kind: Kind::Other,
                             build_id: None,
+                            has_debug_sections: false,
+                            debug_link: None,
                         }),
                     }
                 }
@@ -71,7 +78,7 @@ impl Tree {
             }
         }
         let files = (tree.entries.par_iter_mut()).filter(|entry| entry.metadata.is_file());
-        files.for_each(|entry| (entry.kind, entry.build_id) = identify(top, entry));
+        files.for_each(|entry| entry.kind = identify(top, entry));
         for index in 0..tree.entries.len() {
             let link = Some(&tree.entries[index]).filter(|it| it.metadata.is_symlink());
             let found = link.and_then(|link| {
@@ -95,8 +102,8 @@ impl Tree {
     }
 }
 
-/// A file that cannot be read fails later, when it is copied.
-fn identify(top: &Path, entry: &Entry) -> (Kind, Option<Vec<u8>>) {
+/// Also notes what ties it to debug files. A file that cannot be read fails later, when it is copied.
+fn identify(top: &Path, entry: &mut Entry) -> Kind {
     let path = &top.join(&entry.names[0]);
     let mut start = Vec::new();
     let read = File::open(path).and_then(|file| file.take(20).read_to_end(&mut start));
@@ -104,21 +111,31 @@ fn identify(top: &Path, entry: &Entry) -> (Kind, Option<Vec<u8>>) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let looks_linked = entry.metadata.mode() & 0o111 != 0 || name.contains(".so");
         return match looks_linked && !start.starts_with(b"#!") {
-            true => (Kind::Doubtful, None),
-            false => (Kind::Other, None),
+            true => Kind::Doubtful,
+            false => Kind::Other,
         };
     }
     let half = |at: usize| Some(u16::from_le_bytes(*start.get(at..)?.first_chunk()?));
     let is_linked = [Some(ET_EXEC.0), Some(ET_DYN.0)].contains(&half(16));
     if !(is_linked && start[4..6] == [2, 1] && half(18) == Some(EM_X86_64.0)) {
-        return (Kind::Doubtful, None);
+        return Kind::Doubtful;
     }
     let bytes = InputFile::open(path).ok();
     let has_code = |section: &Section| section.is_executable() && !section.data.is_empty();
-    match bytes.as_ref().and_then(|bytes| Elf::parse(bytes).ok()) {
-        // Such as a file of debug information, which has the build id of its program.
-        Some(file) if !file.sections.iter().any(has_code) => (Kind::Other, None),
-        Some(file) => (Kind::Binary, file.build_id().map(Into::into)),
-        None => (Kind::Binary, None),
+    let Some(sections) = bytes.as_ref().and_then(|it| read_any_sections(it).ok()) else {
+        return Kind::Binary;
+    };
+    entry.build_id = build_id_note(&sections).map(|(_, note)| note.content.into());
+    // Such as a file of debug information, which has the build id of its program.
+    if !sections.is_empty() && !sections.iter().any(has_code) {
+        return Kind::Other;
     }
+    if let Some(file) = bytes.as_ref().and_then(|bytes| Elf::parse(bytes).ok()) {
+        entry.has_debug_sections = sections.iter().any(|it| it.name.ends_with(b"debug_info"));
+        let link = file.section(".gnu_debuglink");
+        let link = link.and_then(|it| CStr::from_bytes_until_nul(it.data).ok());
+        let link = link.map(|it| Path::new(OsStr::from_bytes(it.to_bytes())));
+        entry.debug_link = link.and_then(Path::file_name).map(Into::into);
+    }
+    Kind::Binary
 }

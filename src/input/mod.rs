@@ -29,7 +29,9 @@ pub(crate) use self::functions::{Function, Functions, Traits};
 pub(crate) use self::headers::read_any_sections;
 pub(crate) use self::names::{NamedSymbol, Names};
 pub(crate) use self::notes::{Note, build_id_note, notes};
-pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};
+pub(crate) use self::refusals::{
+    INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, check as check_refusals, is_our_output,
+};
 pub(crate) use self::runtimes::foreign_code;
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
 pub(crate) use self::unwind_rules::{FrameAddress, Rule, Rules, State};

@@ -19,7 +19,7 @@ pub(crate) fn is_our_output(file: &Elf) -> bool {
         })
 }
 
-pub(super) fn check(file: &Elf) -> Result<()> {
+pub(crate) fn check(file: &Elf) -> Result<()> {
     let is_go = file.sections.iter().any(|section| {
         section.name.ends_with(b".gopclntab")
             || section.name == b".go.buildinfo"

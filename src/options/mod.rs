@@ -77,6 +77,17 @@ pub struct Options {
     pub list_functions: bool,
     /// Work out where the profiled run's instructions lie, for the HTML report.
     pub(crate) heat_map: bool,
+    /// Set if the caller moves the output, and the files beside it, to their places afterwards.
+    pub(crate) staged: Option<Staged>,
+}
+
+/// What an output must say of files that are not yet where they will be.
+#[derive(Clone, Debug)]
+pub(crate) struct Staged {
+    /// Where the output will be. It is absolute.
+    pub(crate) final_path: PathBuf,
+    /// The name that its separate debug file will have, if that is not `OUTPUT.debug`.
+    pub(crate) debug_link: Option<std::ffi::OsString>,
 }
 
 /// How an instrumented program records its profile.
@@ -89,6 +100,8 @@ pub struct Instrumentation {
     pub file_per_process: bool,
     /// Count every edge, atomically: slower, but exact with threads.
     pub conservative: bool,
+    /// The counter file of a process that can open no other.
+    pub(crate) fallback_file: Option<PathBuf>,
 }
 
 impl Instrumentation {
@@ -102,6 +115,7 @@ impl Default for Instrumentation {
             file: "/tmp/prof.fdata".into(),
             file_per_process: false,
             conservative: false,
+            fallback_file: None,
         }
     }
 }

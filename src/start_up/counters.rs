@@ -71,6 +71,7 @@ impl Runtime {
             counters: table.into(),
             variable: Instrumentation::FILE_VARIABLE,
             name: options.file.as_os_str().as_bytes(),
+            fallback_name: (options.fallback_file.as_ref()).map(|it| it.as_os_str().as_bytes()),
             file_per_process: options.file_per_process,
         };
         x86::map_counters(&settings, &mut batch)?;

@@ -37,7 +37,7 @@ use self::functions::Functions;
 use self::map::{Map, start_of, whole_run};
 use self::relocated::Relocated;
 use self::sections::Sections;
-pub(crate) use self::sign_off::{PRIVILEGES_DROPPED, SignOff};
+pub(crate) use self::sign_off::SignOff;
 use self::sorted::{ByteSet, Sorted};
 use crate::Error;
 use crate::input::Elf;

@@ -12,13 +12,14 @@ use crate::output::OutputFile;
 use crate::progress::Phases;
 use crate::translation::saved_map;
 
-pub(crate) const PRIVILEGES_DROPPED: &str = "the instrumented copy has no setuid or setgid bit \
+const PRIVILEGES_DROPPED: &str = "the instrumented copy has no setuid or setgid bit \
     and no capabilities, as a process that gains privileges leaves no profile";
 
 pub(crate) struct SignOff {
-    input: PathBuf,
     verifies: bool,
-    is_instrumented: bool,
+    /// Whether the output is made for training alone. A batch's tree must work as its input does.
+    is_for_training: bool,
+    input: PathBuf,
     map_file: Option<OutputFile>,
 }
 
@@ -30,7 +31,7 @@ impl SignOff {
         Ok(Self {
             input: input.to_owned(),
             verifies: options.verify,
-            is_instrumented: options.instrumentation.is_some(),
+            is_for_training: options.instrumentation.is_some() && options.staged.is_none(),
             map_file: map_file.transpose()?,
         })
     }
@@ -54,7 +55,7 @@ impl SignOff {
         }
         let mut warnings = Vec::new();
         let is_in_place = OutputFile::would_replace(output.destination(), &self.input);
-        if self.is_instrumented && !is_in_place && output.drop_privileges() {
+        if self.is_for_training && !is_in_place && output.drop_privileges() {
             warnings.push(PRIVILEGES_DROPPED.into());
         }
         warnings.extend(output.place()?);

@@ -13,9 +13,16 @@ pub(super) fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> R
     for profile in &report.unused_profiles {
         messages::warn(&format!("no binary goes with the profile {profile}"));
     }
-    let is_idle = |action| matches!(action, BatchAction::Copied | BatchAction::Removed);
-    if report.files.iter().all(|file| is_idle(file.action)) {
+    let is_idle = |action| !matches!(action, BatchAction::Rewritten | BatchAction::Instrumented);
+    let is_done = |file: &BatchFile| file.error.is_none() && file.refusal.is_none();
+    let is_only_copy = (report.files.iter()).all(|file| is_idle(file.action) && is_done(file));
+    if is_only_copy && !report.profiles_in_vain {
         messages::warn("no binary has a profile, so everything is only copied");
+    }
+    for file in &report.files {
+        if let Some(cause) = &file.refusal {
+            messages::warn(&format!("{} is copied unchanged: {cause}", file.path));
+        }
     }
     // Most warnings hold for many files at once.
     let mut warnings: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
@@ -42,7 +49,12 @@ pub(super) fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> R
     let (failed, all) = (failed.count(), report.files.len());
     ensure!(
         failed == 0,
-        "{failed} of {all} files failed; those that could be read were copied unchanged"
+        "{failed} of {all} files failed; those that could be were copied unchanged"
+    );
+    ensure!(
+        !report.profiles_in_vain,
+        "no binary has a profile that can be used; train with a tree that -instrument made, or \
+         leave out --profiles and give -lite=0"
     );
     Ok(())
 }
@@ -98,6 +110,7 @@ fn words(action: BatchAction) -> [&'static str; 2] {
         BatchAction::Instrumented => ["instrument", "instrumented"],
         BatchAction::Copied => ["copy", "copied"],
         BatchAction::Removed => ["remove", "removed"],
+        BatchAction::Kept => ["keep", "kept"],
         _ => ["fail", "failed"],
     }
 }

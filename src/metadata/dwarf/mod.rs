@@ -32,6 +32,7 @@ use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
 use self::units::{UnitReader, UnitWriter};
 use crate::Options;
 use crate::input::{Elf, read_any_sections};
+use crate::options::Staged;
 use crate::output::{Body, Layout, OutputFile, Unloaded, with_extension};
 
 /// Sections that hold no address of code.
@@ -102,6 +103,7 @@ pub(crate) struct DebugInput {
     output: PathBuf,
     folder: PathBuf,
     split_folder: PathBuf,
+    staged: Option<Staged>,
 }
 
 /// The files that go beside the output, until that is in place.
@@ -115,7 +117,7 @@ pub(crate) struct DebugOutput<'data> {
 
 /// The folder for the updated `.dwo` files. Compiling `app.c` leaves a file called `app.dwo`, which
 /// is in the way where `app` is rewritten in place or mirrored.
-pub(crate) fn split_folder(input: &Path, output: &Path) -> PathBuf {
+fn split_folder(input: &Path, output: &Path) -> PathBuf {
     let is_taken =
         input.file_name() == output.file_name() && input.with_added_extension("dwo").is_file();
     with_extension(output, if is_taken { "dwos" } else { "dwo" })
@@ -159,6 +161,7 @@ impl DebugInput {
             home: input_path.with_file_name(""),
             folder: output.with_file_name(""),
             split_folder: split_folder(input_path, &output),
+            staged: options.staged.clone(),
             output,
         }))
     }
@@ -204,7 +207,8 @@ impl DebugInput {
         if let Some(old) = &self.separate {
             let path = with_extension(&self.output, "debug");
             let file = OutputFile::succeeding(&path, old.path())?;
-            let name = path.file_name().unwrap_or_default();
+            let name = self.staged.as_ref().and_then(|it| it.debug_link.as_deref());
+            let name = name.or(path.file_name()).unwrap_or_default();
             let file = SeparateFile::new(file, name, sections, &headers, input, code_map, layout)?;
             output.warnings.extend(file.dropped(&headers));
             output.separate = Some(file);
@@ -236,7 +240,7 @@ impl DebugInput {
         let package =
             package.and_then(|it| it.map_err(|cause| problems.add(format!("{cause:#}"))).ok());
         let mut split = SplitWriter {
-            folder: Folder::new(self.split_folder.clone()),
+            folder: Folder::new(self.split_folder.clone(), self.staged.as_ref()),
             package: package.as_ref().map(PackageWriter::new).transpose()?,
         };
         let mut programs = Spool::new(&self.folder)?;

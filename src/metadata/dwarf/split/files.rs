@@ -12,6 +12,7 @@ use tempfile::{Builder, TempDir};
 use super::{ABBREVIATIONS, RANGES, SplitUnit, locations_name};
 use crate::input::read_any_sections;
 use crate::metadata::dwarf::sections::Sources;
+use crate::options::Staged;
 use crate::output::{Body, OutputFile, shortened, write_companion};
 
 /// The split sections of a file, which under `-gsplit-dwarf=single` is a whole object.
@@ -24,14 +25,18 @@ pub(super) fn read<'a>(bytes: &'a [u8], folder: &'a Path) -> Result<Sources<'a>>
 /// Its files wait in a temporary folder until the output is in place.
 pub(in crate::metadata::dwarf) struct Folder {
     path: PathBuf,
+    /// Where it will be in the end.
+    final_path: PathBuf,
     draft: Option<TempDir>,
     names: Vec<OsString>,
 }
 
 impl Folder {
     /// `path` is absolute, as skeletons will name it.
-    pub(in crate::metadata::dwarf) fn new(path: PathBuf) -> Self {
+    pub(in crate::metadata::dwarf) fn new(path: PathBuf, staged: Option<&Staged>) -> Self {
+        let beside = staged.map_or(&path, |it| &it.final_path);
         Self {
+            final_path: beside.with_file_name(path.file_name().unwrap_or_default()),
             path,
             draft: None,
             names: Vec::new(),
@@ -76,7 +81,7 @@ impl Folder {
         let output = OutputFile::succeeding(&draft.join(&new_name), file.path())?;
         write_companion(&output, file, &[], Vec::new(), sections)?;
         output.commit(0o666)?;
-        let path = self.path.join(&new_name);
+        let path = self.final_path.join(&new_name);
         self.names.push(new_name);
         Ok(path)
     }

@@ -70,6 +70,8 @@ pub(crate) struct CounterFile<'a> {
     pub(crate) counters: Target,
     pub(crate) variable: &'a str,
     pub(crate) name: &'a [u8],
+    /// For a process that can open no file of the first name's pool.
+    pub(crate) fallback_name: Option<&'a [u8]>,
     pub(crate) file_per_process: bool,
 }
 
@@ -80,6 +82,8 @@ struct Writer<'a> {
     close_and_stop: CodeLabel,
     close_and_go_on: CodeLabel,
     next_name: CodeLabel,
+    /// Starts on the pool of the name at `rsi`.
+    take_name: CodeLabel,
 }
 
 /// Fills the open block.
@@ -90,9 +94,11 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
         close_and_stop,
         close_and_go_on,
         next_name,
+        take_name,
         mut variable,
         mut name,
-    ] = [(); 6].map(|()| it.code.create_label());
+        mut fallback_name,
+    ] = [(); 8].map(|()| it.code.create_label());
     let mut writer = Writer {
         it,
         settings,
@@ -100,11 +106,12 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
         close_and_stop,
         close_and_go_on,
         next_name,
+        take_name,
     };
     writer.enter()?;
     writer.choose_name(variable, name)?;
     writer.check_process()?;
-    writer.open_next()?;
+    writer.open_next(fallback_name)?;
     writer.lock()?;
     writer.check_content()?;
     writer.map()?;
@@ -112,6 +119,8 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
     let mut it = writer.it;
     it.place(&mut variable)?;
     it.code.db(format!("{}=", settings.variable).as_bytes())?;
+    it.place(&mut fallback_name)?;
+    (it.code).db(&[settings.fallback_name.unwrap_or_default(), &[0]].concat())?;
     it.place(&mut name)?;
     it.code.db(&[settings.name, &[0]].concat())?;
     it.finish(batch, name).map(drop)
@@ -137,14 +146,6 @@ impl Writer<'_> {
         }
         code.sub(rsp, FRAME)?;
         code.mov(qword_ptr(rsp + FAILED_OPENS), 0)?;
-        code.mov(
-            NUMBER,
-            if self.settings.file_per_process {
-                -1i64
-            } else {
-                -2
-            },
-        )?;
         self.it.load_address(HEADER, self.settings.header)?;
         self.it.load_address(COUNTERS, self.settings.counters)
     }
@@ -152,7 +153,7 @@ impl Writer<'_> {
     /// Copies the variable's value, or else the built-in name, to the path. `rdx` is the environment.
     fn choose_name(&mut self, variable: CodeLabel, name: CodeLabel) -> Result<(), IcedError> {
         let it = &mut self.it;
-        let [mut built_in, mut copy] = [(); 2].map(|()| it.code.create_label());
+        let mut built_in = it.code.create_label();
         it.code.test(rdx, rdx)?;
         it.code.jz(built_in)?;
         let next_variable = it.here()?;
@@ -165,10 +166,16 @@ impl Writer<'_> {
         it.code.repe().cmpsb()?;
         it.code.jne(next_variable)?;
         it.code.cmp(byte_ptr(rsi), 0)?;
-        it.code.jne(copy)?;
+        it.code.jne(self.take_name)?;
         it.place(&mut built_in)?;
         it.code.lea(rsi, ptr(name))?;
-        it.place(&mut copy)?;
+        it.place(&mut self.take_name)?;
+        let before_first: i64 = if self.settings.file_per_process {
+            -1
+        } else {
+            -2
+        };
+        it.code.mov(NUMBER, before_first)?;
         it.code.xor(ecx, ecx)?;
         let next_byte = it.here()?;
         it.code.cmp(ecx, NAME_LIMIT)?;
@@ -206,7 +213,7 @@ impl Writer<'_> {
     }
 
     /// Opens the next name of the pool that is a regular file of ours.
-    fn open_next(&mut self) -> Result<(), IcedError> {
+    fn open_next(&mut self, fallback_name: CodeLabel) -> Result<(), IcedError> {
         let [mut named, mut opened] = [(); 2].map(|()| self.it.code.create_label());
         self.it.place(&mut self.next_name)?;
         self.it.code.inc(NUMBER)?;
@@ -227,6 +234,12 @@ impl Writer<'_> {
             .code
             .cmp(dword_ptr(rsp + FAILED_OPENS), FAILED_OPEN_LIMIT)?;
         self.it.code.jb(self.next_name)?;
+        if self.settings.fallback_name.is_some() {
+            self.it.code.lea(rsi, ptr(fallback_name))?;
+            self.it.code.je(self.take_name)?;
+            (self.it.code).cmp(dword_ptr(rsp + FAILED_OPENS), 2 * FAILED_OPEN_LIMIT)?;
+            self.it.code.jb(self.next_name)?;
+        }
         self.it.code.jmp(self.done)?;
         self.it.place(&mut self.close_and_go_on)?;
         self.on_file(call::CLOSE)?;

@@ -13,6 +13,9 @@ use relace_harness::process::expect_exit;
 use relace_harness::tree::{difference, snapshot};
 use serde_json::Value;
 
+mod debug_files;
+mod safety;
+
 use crate::support::{Desk, at_desk, expect_refusal, listing, messages};
 
 const PROFILE: &str = "1 walk f 1 walk 3 0 63\n0 [unknown] 0 1 spin 0 0 1\n";
@@ -112,7 +115,8 @@ fn a_second_run_redoes_only_what_changed() -> Result<()> {
             ("sed -i s/63/64/ profiles/app.fdata", &["rewritten bin/app"]),
             ("echo payload >>tree/bin/app", &["rewritten bin/app"]),
             ("chmod 755 tree/bin/app", &["rewritten bin/app"]),
-            ("echo damage >out/bin/app", &["rewritten bin/app"]),
+            ("touch out/bin/app", &["rewritten bin/app"]),
+            ("chmod 700 tree/share; chmod 755 tree/bin", &[]),
             (
                 "rm out/bin/twin; touch out/bin/.relace-draft-Ab3dE9; mkdir out/.relace-draft-000000",
                 &[],
@@ -142,7 +146,7 @@ fn a_second_run_redoes_only_what_changed() -> Result<()> {
         assert!(batch(desk, "-thread-count=1", 0)?.is_empty());
         assert_eq!(batch(desk, "-split-functions=0", 0)?, ["rewritten bin/app"]);
         desk.shell("rm profiles/app.fdata; touch out/mine; chmod 1777 out")?;
-        assert_eq!(batch(desk, "", 0)?, ["copied bin/app"]);
+        assert_eq!(batch(desk, "", 1)?, ["copied bin/app"]);
         assert_eq!(changed(desk)?, ["mine: extra"]);
         assert_eq!(desk.path("out").metadata()?.mode() & 0o7777, 0o1777);
         Ok(())
@@ -225,7 +229,7 @@ fn a_package_of_debug_information_goes_with_its_binary() -> Result<()> {
             ("rm out/app.dwp", 0, &both),
             ("echo nonsense >profiles/app.fdata", 1, &[]),
             ("cp fits profiles/app.fdata", 0, &both),
-            ("rm profiles/app.fdata", 0, &[]),
+            ("rm profiles/app.fdata", 1, &[]),
         ] {
             desk.write("fits", PROFILE)?;
             desk.shell(change)?;
@@ -256,7 +260,8 @@ fn split_units_come_and_go_with_their_binary() -> Result<()> {
             ("rm tree/app", "-lite=0", &[]),
         ] {
             desk.shell(change)?;
-            batch(desk, flags, 0)?;
+            // The folder of profiles is empty.
+            batch(desk, flags, 1)?;
             assert_eq!(changed(desk)?, expected, "{change} {flags}");
         }
         Ok(())
@@ -266,10 +271,10 @@ fn split_units_come_and_go_with_their_binary() -> Result<()> {
 #[test]
 fn what_a_batch_cannot_do_is_said_in_its_own_terms() -> Result<()> {
     with_tree(|desk| {
-        desk.shell("objcopy -g --add-gnu-debuglink=tree/lib/app.debug app tree/stripped")?;
+        desk.shell("objcopy -g --add-gnu-debuglink=tree/lib/app.debug app tree/stripped; rm tree/lib/app.debug")?;
         let said = messages(&mut desk.command("relace batch tree -o out -lite=0 -dyno-stats"))?;
         assert!(
-            said.contains("stripped: its separate debug file no longer fits")
+            said.contains("stripped: the tree does not hold its separate debug file")
                 && said.contains("-dyno-stats has no effect")
                 && !said.contains("--debug-file"),
             "{said}"
@@ -281,6 +286,7 @@ fn what_a_batch_cannot_do_is_said_in_its_own_terms() -> Result<()> {
 #[test]
 fn a_manifest_gives_flags_by_pattern_however_it_was_saved() -> Result<()> {
     with_tree(|desk| {
+        desk.write("profiles/app.fdata", PROFILE)?;
         let manifest = "[[files]]\npattern = '*'\nflags = ['-lite=0']\n\n\
                         [[files]]\npattern = 'bin/u*'\nskip = true\n\
                         [[files]]\npattern = '*.so'\nflags = ['-skip-funcs', 'spin']\n";
@@ -370,11 +376,12 @@ fn mistakes_are_refused_before_anything_is_written() -> Result<()> {
 fn a_killed_run_leaves_whole_files_and_resumes() -> Result<()> {
     const COPIES: usize = 40;
     with_tree(|desk| {
+        desk.write("profiles/user.fdata", "0 [unknown] 0 1 main 0 0 1\n")?;
         desk.shell(&format!(
             "mkdir tree/many; for n in $(seq {COPIES}); do cp app tree/many/$n; done"
         ))?;
         let mut run = Command::new(&desk.relace.path);
-        run.args("batch tree -o out -lite=0 -no-threads".split(' '));
+        run.args("batch tree -o out -lite=0 -no-threads --profiles profiles".split(' '));
         let mut run = run
             .current_dir(&desk.folder)
             .stdout(Stdio::null())
@@ -400,7 +407,7 @@ fn a_killed_run_leaves_whole_files_and_resumes() -> Result<()> {
                 .iter()
                 .any(|it| it.ends_with("content"))
         );
-        desk.run("relace batch tree -o whole -lite=0")?;
+        desk.run("relace batch tree -o whole -lite=0 --profiles profiles")?;
         assert!(difference(&resumed, &snapshot(&desk.path("whole"))?).is_empty());
         Ok(())
     })
