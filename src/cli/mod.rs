@@ -29,6 +29,7 @@ mod text_file;
 mod values;
 mod verify;
 
+use std::borrow::Cow;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
@@ -47,9 +48,11 @@ Examples:
   Make a program faster, by training on a typical run:
     relace optimize app -o app.fast -- {} typical-input.txt
 
-  Lay out a program by its profile:
-    relace app -o app.fast -data app.fdata -reorder-blocks=ext-tsp -reorder-functions=cdsort \\
-      -split-functions -split-all-cold -split-eh
+  Lay out a program by its profile, in the recommended way:
+    relace app -o app.fast -data app.fdata
+
+  Choose the layout yourself. Once one order or splitting flag is given, the others are off:
+    relace app -o app.fast -data app.fdata -reorder-blocks=ext-tsp -split-functions
 
   Rewrite every function but two, and list what became of each:
     relace app -o app.new -lite=0 -skip-funcs='main,helper/.*' --report app.json";
@@ -151,10 +154,11 @@ fn parse(words: impl IntoIterator<Item = OsString>) -> Result<(Job, Arguments), 
     let matches = &arguments.matches;
     let job = match matches.subcommand() {
         Some(_) => Job::from_arg_matches(matches)?,
-        None => Job::Rewrite(
-            FromArgMatches::from_arg_matches(matches)?,
-            FromArgMatches::from_arg_matches(matches)?,
-        ),
+        None => {
+            let mut flags = RewriteFlags::from_arg_matches(matches)?;
+            flags.may_imply_layout = !tool_name(program.as_ref()).starts_with("llvm-bolt");
+            Job::Rewrite(flags.into(), FromArgMatches::from_arg_matches(matches)?)
+        }
     };
     Ok((job, arguments))
 }
@@ -163,7 +167,7 @@ fn parse(words: impl IntoIterator<Item = OsString>) -> Result<(Job, Arguments), 
 /// names it is taken away.
 fn choose_command(program: &Path, words: &mut Vec<OsString>) -> Command {
     let grammar = grammar();
-    let tool = program.file_name().unwrap_or_default().to_string_lossy();
+    let tool = tool_name(program);
     let alone = |name| {
         let command = grammar.find_subcommand(name).cloned();
         let command = command.expect("the name is that of a command");
@@ -189,6 +193,10 @@ fn choose_command(program: &Path, words: &mut Vec<OsString>) -> Command {
     } else {
         grammar
     }
+}
+
+fn tool_name(program: &Path) -> Cow<'_, str> {
+    program.file_name().unwrap_or_default().to_string_lossy()
 }
 
 fn grammar() -> Command {

@@ -16,10 +16,10 @@ const PASSES: &str = "Passes";
 #[derive(Args, Debug)]
 pub(super) struct PassFlags {
     /// The order of blocks within a function
-    #[arg(long, value_name = "ORDER", default_value = "none", help_heading = LAYOUT)]
-    reorder_blocks: Blocks,
+    #[arg(long, value_name = "ORDER", help_heading = LAYOUT)]
+    reorder_blocks: Option<Blocks>,
 
-    /// The order of functions [default: user with -function-order, or else none]
+    /// The order of functions
     #[arg(long, value_name = "ORDER", help_heading = LAYOUT)]
     reorder_functions: Option<Functions>,
 
@@ -32,8 +32,8 @@ pub(super) struct PassFlags {
     split_functions: Option<bool>,
 
     /// How -split-functions cuts: hot and cold, also warm, or for testing at random or everywhere
-    #[arg(long, value_name = "STRATEGY", default_value = "profile2", help_heading = LAYOUT)]
-    split_strategy: Strategy,
+    #[arg(long, value_name = "STRATEGY", help_heading = LAYOUT)]
+    split_strategy: Option<Strategy>,
 
     /// Split off every block that never ran, however small
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
@@ -195,9 +195,20 @@ fn folding_mode(value: &str) -> Result<bool, &'static str> {
 }
 
 impl PassFlags {
+    /// Whether any flag speaks of the order of blocks or functions, or of splitting.
+    pub(super) fn chooses_layout(&self) -> bool {
+        self.reorder_blocks.is_some()
+            || self.reorder_functions.is_some()
+            || self.function_order.is_some()
+            || self.split_functions.is_some()
+            || self.split_strategy.is_some()
+            || self.split_all_cold.is_some()
+            || self.split_eh.is_some()
+    }
+
     /// Reads the file of the function order, so it can fail.
     pub(super) fn apply(&self, options: &mut Options) -> Result<()> {
-        options.block_order = match self.reorder_blocks {
+        options.block_order = match self.reorder_blocks.unwrap_or(Blocks::None) {
             Blocks::None => BlockOrder::Input,
             Blocks::Reverse => BlockOrder::Reverse,
             Blocks::Normal => BlockOrder::Greedy,
@@ -228,7 +239,8 @@ impl PassFlags {
                 FunctionOrder::Listed
             }
         };
-        options.split = (self.split_functions == Some(true)).then_some(match self.split_strategy {
+        let strategy = self.split_strategy.unwrap_or(Strategy::Profile2);
+        options.split = (self.split_functions == Some(true)).then_some(match strategy {
             Strategy::Profile2 => SplitStrategy::HotCold,
             Strategy::Cdsplit => SplitStrategy::HotWarmCold,
             Strategy::Random2 => SplitStrategy::RandomInTwo,

@@ -108,7 +108,7 @@ pub(super) struct RewriteFlags {
     #[arg(long, value_name = "START-END", value_parser = address_range, help_heading = SELECTION)]
     exclude_range: Vec<Range<u64>>,
 
-    /// Update the debug information for the new code, in place of dropping it
+    /// Update the debug information for the new code; with 0, drop it [default: on]
     #[arg(long, switch = on_or_off, help_heading = DEBUGGING)]
     update_debug_sections: Option<bool>,
 
@@ -156,9 +156,18 @@ pub(super) struct RewriteFlags {
     /// Use one thread, whatever -thread-count says
     #[arg(long, switch = on_or_off, help_heading = THREADS)]
     no_threads: Option<bool>,
+
+    /// Set under Relace's own name. Under BOLT's, only flags choose a layout, as scripts expect.
+    #[arg(skip)]
+    pub(super) may_imply_layout: bool,
 }
 
 impl RewriteFlags {
+    /// Whether there is a profile, and no flag that says what to do with it.
+    pub(super) fn leaves_layout_open(&self) -> bool {
+        self.data.is_some() && self.instrument != Some(true) && !self.passes.chooses_layout()
+    }
+
     /// Reads the files of function names, so it can fail.
     pub(super) fn options(&self) -> Result<Options> {
         let is_on = |switch: Option<bool>| switch == Some(true);
@@ -168,6 +177,14 @@ impl RewriteFlags {
         options.lite = self.lite;
         self.passes.apply(&mut options)?;
         options.use_old_text = is_on(self.use_old_text);
+        if self.may_imply_layout && self.leaves_layout_open() {
+            let best = Options::recommended();
+            options.block_order = best.block_order;
+            options.function_order = best.function_order;
+            options.split = best.split;
+            options.split_all_cold = best.split_all_cold;
+            options.split_landing_pads = best.split_landing_pads;
+        }
         options.huge_pages = is_on(self.hugify);
         options.trap_old_code = is_on(self.trap_old_code);
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
@@ -196,7 +213,7 @@ impl RewriteFlags {
             None | Some(0) => None,
             Some(count) => Some(count.into()),
         };
-        options.update_debug_sections = is_on(self.update_debug_sections);
+        options.update_debug_sections = self.update_debug_sections != Some(false);
         options.debug_file = self.debug_file.clone();
         options.debug_package = self.dwp.clone();
         options.dynamic_statistics = is_on(self.dyno_stats);

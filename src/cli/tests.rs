@@ -48,6 +48,25 @@ fn the_usual_layout_sets_its_options() {
 }
 
 #[test]
+fn a_profile_alone_gets_the_recommended_layout_but_not_under_bolts_name() {
+    let mut best = Options::recommended();
+    (best.profile, best.use_old_text) = (Some("p".into()), false);
+    assert_eq!(format!("{:?}", options("-data p")), format!("{best:?}"));
+    let tuned = options("-b p -hugify -use-old-text -icf");
+    assert!(tuned.block_order == BlockOrder::ExtTsp && tuned.use_old_text);
+    for flags in ["-reorder-blocks=none", "-split-functions=0", "-instrument"] {
+        let chosen = options(&format!("-data p {flags}"));
+        assert_eq!(chosen.function_order, FunctionOrder::Input, "{flags}");
+    }
+    for name in ["llvm-bolt", "/usr/bin/llvm-bolt-22"] {
+        let words = [name, "in", "-o", "out", "-data", "p"].map(OsString::from);
+        let options = rewrite_flags_of(parse(words).unwrap()).options().unwrap();
+        assert_eq!(options.block_order, BlockOrder::Input);
+        assert!(options.update_debug_sections);
+    }
+}
+
+#[test]
 fn the_worst_layout_sets_its_options() {
     let options = options(
         "-lite=0 -reorder-blocks=reverse -split-functions -split-strategy=all -trap-old-code \
@@ -88,6 +107,7 @@ fn spellings_of_one_thing_agree() {
             "''",
             "-split-functions -split-functions=0",
             "-split-eh=false",
+            "-update-debug-sections",
             "-thread-count=0",
             "-skip-funcs=",
             "-skip-funcs ''",
@@ -141,7 +161,7 @@ fn one_dash_serves_in_every_command() {
             "llvm-bolt a -o b -p c -aggregate-only=1",
             "relace convert a -o b -p c --aggregate-only",
         ],
-        ["llvm-bolt a -o b -aggregate-only=0", "relace a -o b"],
+        ["llvm-bolt a -o b -aggregate-only=0", "llvm-bolt a -o b"],
     ] {
         assert_eq!(job(line), job(plain));
     }

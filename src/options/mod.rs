@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 pub use self::pass::Pass;
 use crate::Experiment;
+use crate::input::Elf;
 
 /// The settings of one rewrite. Start from [`Options::default`] and set fields.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// The profile that guides the layout: a file of any format, or a folder of them.
@@ -51,7 +52,7 @@ pub struct Options {
     pub excluded_ranges: Vec<Range<u64>>,
     /// Add counters instead of optimising.
     pub instrumentation: Option<Instrumentation>,
-    /// Update the debug information. Otherwise it is dropped, with a warning.
+    /// Update the debug information, as is the default. Otherwise it is dropped, with a warning.
     pub update_debug_sections: bool,
     /// The separate debug file of a stripped input. Its updated copy is `OUTPUT.debug`.
     /// Giving one implies [`Options::update_debug_sections`].
@@ -88,6 +89,42 @@ pub(crate) struct Staged {
     pub(crate) final_path: PathBuf,
     /// The name that its separate debug file will have, if that is not `OUTPUT.debug`.
     pub(crate) debug_link: Option<std::ffi::OsString>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            profile: None,
+            plain_samples: false,
+            lite: None,
+            block_order: BlockOrder::default(),
+            function_order: FunctionOrder::default(),
+            listed_functions: Vec::new(),
+            passes: BTreeMap::new(),
+            split: None,
+            split_all_cold: false,
+            split_landing_pads: false,
+            trap_old_code: false,
+            use_old_text: false,
+            huge_pages: false,
+            skip_functions: Vec::new(),
+            only_functions: Vec::new(),
+            excluded_ranges: Vec::new(),
+            instrumentation: None,
+            update_debug_sections: true,
+            debug_file: None,
+            debug_package: None,
+            address_map: None,
+            address_translation: false,
+            verify: false,
+            omit_bolt_info: false,
+            experiment: None,
+            threads: None,
+            dynamic_statistics: false,
+            list_functions: false,
+            heat_map: false,
+        }
+    }
 }
 
 /// How an instrumented program records its profile.
@@ -187,7 +224,6 @@ impl Options {
             split_all_cold: true,
             split_landing_pads: true,
             use_old_text: true,
-            update_debug_sections: true,
             ..Self::default()
         }
     }
@@ -216,12 +252,13 @@ impl Options {
     }
 
     /// Whether the address map must hold every copied run, and not only the entry points.
-    pub(crate) fn needs_whole_map(&self) -> bool {
+    pub(crate) fn needs_whole_map(&self, input: &Elf) -> bool {
         self.verify
             || self.address_map.is_some()
             || self.address_translation
             || (self.heat_map && self.profile.is_some())
-            || self.updates_debug_information()
+            || self.debug_file.is_some()
+            || (self.update_debug_sections && input.has_debug_sections())
     }
 
     pub(crate) fn updates_debug_information(&self) -> bool {

@@ -85,6 +85,19 @@ fn old_code_is_trapped_only_on_request() -> Result<()> {
 }
 
 #[test]
+fn a_profile_alone_gives_the_recommended_layout_with_its_debug_information() -> Result<()> {
+    with_program(PLAIN, &[], |case| {
+        let data = case.data_flag(&case.profile()?)?;
+        case.rewrite(&[BEST_LAYOUT, &[&data]].concat())?;
+        let spelt_out = fs::read(&case.output)?;
+        case.rewrite(&[&data])?;
+        assert!(fs::read(&case.output)? == spelt_out);
+        assert!(Elf::read(&case.output)?.section(".debug_line").is_some());
+        Ok(())
+    })
+}
+
+#[test]
 fn dyno_stats_show_fewer_taken_branches() -> Result<()> {
     with_program("switches::gcc-O0", &[], |case| {
         let data = case.data_flag(&case.profile()?)?;

@@ -26,7 +26,8 @@ fn each_layout_has_its_own_build_id() -> Result<()> {
 #[test]
 fn stale_sections_are_dropped_with_a_message() -> Result<()> {
     with_program(PLAIN, &[], |case| {
-        let message = messages(case.command().args(FULL_JOB))?;
+        let dropping = [FULL_JOB, &["-update-debug-sections=0"]].concat();
+        let message = messages(case.command().args(dropping))?;
         assert!(message.to_lowercase().contains("debug"), "{message}");
         let (input, output) = (Elf::read(&case.input)?, Elf::read(&case.output)?);
         for name in [".debug_info", ".debug_line", ".rela.text"] {

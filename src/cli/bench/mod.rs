@@ -138,9 +138,21 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
     let passed = given
         .iter()
         .filter(|it| it.is_flag() && !it.is_any(&OWN_FLAGS));
-    let ours = Vec::from_iter(passed.clone().flat_map(|it| it.words.clone()));
+    // The peer chooses no layout by itself, and both must do the same job.
+    let layout = match flags.rewrite.leaves_layout_open() {
+        true => {
+            let mut recommended = relace::Options::recommended();
+            recommended.use_old_text = false;
+            let flags = recommended.normalised();
+            flags.split_whitespace().map(Into::into).collect()
+        }
+        false => Vec::new(),
+    };
+    let mut ours = layout.clone();
+    ours.extend(passed.clone().flat_map(|it| it.words.clone()));
     let known = passed.filter(|it| bolt_flags::is_bolts(&it.name));
-    let mut theirs = Vec::from_iter(known.flat_map(|it| it.words.clone()));
+    let mut theirs = layout;
+    theirs.extend(known.flat_map(|it| it.words.clone()));
     theirs.extend(chosen_threads.map(|count| format!("--thread-count={count}").into()));
 
     let rounds = usize::from(flags.rounds);
