@@ -123,6 +123,7 @@ impl Default for Options {
             dynamic_statistics: false,
             list_functions: false,
             heat_map: false,
+            staged: None,
         }
     }
 }
