@@ -10,9 +10,9 @@ pub(crate) use self::additions::{Additions, Graft};
 use crate::analysis::Survey;
 use crate::emit::{self, Code, NewBody};
 use crate::input::Input;
-use crate::metadata::symbols::SymbolWriter;
+use crate::metadata::symbols::{Exports, SymbolWriter};
 use crate::metadata::{probes, unknown_tables, unwind, way_back};
-use crate::output::{self, Layout, OutputFile};
+use crate::output::{self, Addressed, Layout, OutputFile};
 use crate::plan::Plan;
 use crate::progress::Phase;
 use crate::x86::PAGE_SIZE;
@@ -71,18 +71,25 @@ pub(crate) fn link_tables<'data>(
     }
     unwind::write_tables(input, code, reuse, &own_frames, &graft.frames, map, graph)?;
     let linker = |link| hooks::linker(link, input, code, options);
+    let mut exports = Exports::find(input, plan, code, map, bodies, graph);
+    let mut extensions = graft.extensions.clone();
+    exports.extend(&input.file, &mut extensions);
     let mut layout = Layout::decide(
         &input.file,
-        survey.lowest_reference,
+        Addressed {
+            input,
+            lowest_operand: survey.lowest_reference,
+        },
         reuse,
         linker(Link::Tables),
-        &graft.extensions,
+        &extensions,
         graph,
     )?;
     output::check_reach(input, layout.end())?;
 
     let writer = SymbolWriter {
         input,
+        marks: &survey.marks,
         plan,
         map,
         bodies,
@@ -95,6 +102,7 @@ pub(crate) fn link_tables<'data>(
     patches.extend(reuse.traps(&reused));
     patches.extend(writer.dynamic_patches());
     let symbols = writer.tables(code, graph)?;
+    layout.end_dynamic_symbols(&input.file, &writer.export_records(&exports));
     layout.entry = plan.pointer_value(layout.entry, map);
     if let Some(start_up) = start_up {
         start_up.install(graph, &mut layout.entry, &mut patches);

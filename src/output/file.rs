@@ -147,10 +147,15 @@ impl OutputFile {
     }
 
     /// Reserving the blocks finds a full disk early, and spares ext4 a flush at the rename.
-    pub(crate) fn reserve(&self, size: u64) -> io::Result<()> {
-        match rustix::fs::fallocate(&self.file, FallocateFlags::empty(), 0, size) {
+    pub(crate) fn reserve(&self, part: std::ops::Range<u64>) -> io::Result<()> {
+        match rustix::fs::fallocate(
+            &self.file,
+            FallocateFlags::empty(),
+            part.start,
+            part.end - part.start,
+        ) {
             Err(error @ (rustix::io::Errno::NOSPC | rustix::io::Errno::DQUOT)) => Err(error.into()),
-            _ => self.file.set_len(size),
+            _ => self.file.set_len(part.end),
         }
     }
 

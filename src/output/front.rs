@@ -1,10 +1,14 @@
-//! Makes room for more program headers right after the ELF header, where every tool expects them.
+//! Finds a place for the longer table of program headers.
+//!
+//! The best is right after the ELF header, where every tool expects the table. The sections there
+//! make way if only headers name them. A table that finds no room gets a segment of its own.
 
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use object::LittleEndian as LE;
 use object::elf;
 
+use super::Addressed;
 use crate::input::{Elf, Section, Segment, headers_size};
 use crate::x86::PAGE_SIZE;
 
@@ -23,15 +27,34 @@ pub(crate) struct Displaced {
 #[derive(Clone)]
 pub(crate) struct Extension {
     pub(crate) section: usize,
+    /// How many of the table's last bytes the tail replaces.
+    pub(crate) replaced: u64,
     pub(crate) tail: Vec<u8>,
     /// The new `sh_info`.
     pub(crate) info: u32,
 }
 
+impl Extension {
+    /// The table's size with the tail.
+    pub(super) fn size(&self, file: &Elf) -> u64 {
+        file.sections[self.section].size - self.replaced + self.tail.len() as u64
+    }
+}
+
+/// Where the output's program headers lie.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum TablePlace {
+    #[default]
+    AfterHeader,
+    /// After a new ELF header, in a page below the first segment. All file offsets grow by a page.
+    AddedPage,
+    /// In the last segment, which holds nothing else.
+    OwnSegment,
+}
+
 #[derive(Default)]
 pub(super) struct Front {
-    /// A page is added below the first segment, and all file offsets grow by it.
-    pub(super) adds_page: bool,
+    pub(super) table: TablePlace,
     /// Small sections that move up behind the headers: tools look for them in the first page.
     pub(super) slid: Vec<Displaced>,
     /// Sections that move to the new read-only segment.
@@ -42,40 +65,54 @@ pub(super) struct Front {
     pub(super) kept_from: u64,
     /// What the evicted sections leave free below that.
     pub(super) vacated: Range<u64>,
+    /// Whether a section must cover what is vacated, to keep it from strip or patchelf.
+    pub(super) is_padded: bool,
 }
 
 impl Front {
-    /// `lowest_reference` is the lowest address past the headers that code is known to use.
-    pub(super) fn plan(
-        file: &Elf,
-        extra_headers: usize,
-        lowest_reference: Option<u64>,
-    ) -> Result<Self> {
+    pub(super) fn plan(file: &Elf, extra_headers: usize, addressed: Addressed) -> Self {
         let first = &file.loads[0];
+        let size = headers_size(file.segments.len() + extra_headers);
+        let untouched = |table| Self {
+            table,
+            kept_from: first.address,
+            ..Self::default()
+        };
         if first.offset != 0 {
-            bail!("its first segment does not load the ELF header");
+            // Headers that were not loaded need only room in the file.
+            let old_table = file.header.e_phoff.get(LE);
+            let is_clear =
+                |load: &Segment| load.file_size == 0 || size.max(old_table + 1) <= load.offset;
+            return untouched(match file.loads.iter().all(is_clear) {
+                true => TablePlace::AfterHeader,
+                false => TablePlace::OwnSegment,
+            });
         }
-        let table_end = first.address + headers_size(file.segments.len() + extra_headers);
-        let limit = lowest_reference.unwrap_or(u64::MAX);
-        let can_add_page = !file.is_position_independent()
-            && first.address >= LOWEST_MAPPING + PAGE_SIZE
-            && table_end - first.address <= PAGE_SIZE;
-        let added_page = || {
-            can_add_page.then(|| Self {
-                adds_page: true,
-                kept_from: first.address,
-                ..Self::default()
+        let table_end = first.address + size;
+        let displaced = |slides| {
+            let least_ends = [room_for_patchelf(file, table_end), Some(table_end)];
+            let fronts = least_ends.into_iter().flatten();
+            let mut fronts = fronts.filter_map(|end| displace(file, table_end, end, slides));
+            fronts.find(|front| {
+                let mut sections =
+                    Vec::from_iter(front.displaced().map(|it| &file.sections[it.index]));
+                sections.sort_by_key(|section| section.address);
+                !addressed.any_of(&sections)
             })
         };
-        match displace(file, table_end, limit, true)
+        // The added page leaves the old ELF header where it no longer starts the file. The C
+        // library of a static program names the header too, but only to find the program headers.
+        let added_page = || {
+            let is_possible = !file.is_position_independent()
+                && first.address >= LOWEST_MAPPING + PAGE_SIZE
+                && size < PAGE_SIZE
+                && !(is_dynamic(file) && addressed.file_header());
+            is_possible.then(|| untouched(TablePlace::AddedPage))
+        };
+        displaced(true)
             .or_else(added_page)
-            .or_else(|| displace(file, table_end, limit, false))
-        {
-            Some(front) => Ok(front),
-            None => {
-                bail!("there is no room for more program headers, and nothing after them can move")
-            }
-        }
+            .or_else(|| displaced(false))
+            .unwrap_or_else(|| untouched(TablePlace::OwnSegment))
     }
 
     /// Evicts the tables that grow, each with room for its tail.
@@ -94,12 +131,17 @@ impl Front {
                 index: extension.section,
                 address,
             });
-            self.evicted_size = address + old.size + extension.tail.len() as u64;
+            self.evicted_size = address + extension.size(file);
         }
     }
 
     pub(super) fn extension_of(&self, index: usize) -> Option<&Extension> {
         self.extensions.iter().find(|it| it.section == index)
+    }
+
+    /// Whether an evicted section also stays where it was, for whoever holds its address.
+    pub(super) fn leaves_copy(&self, section: &Section) -> bool {
+        section.address >= self.kept_from
     }
 
     /// Fixes the addresses of the evicted sections, and returns where they end.
@@ -115,8 +157,22 @@ impl Front {
     }
 }
 
-/// Moves sections, first to last, until the headers and whatever slides fit before the next.
-fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Front> {
+fn is_dynamic(file: &Elf) -> bool {
+    file.dynamic_entries().next().is_some()
+}
+
+/// patchelf makes room for a header of its own, and one for each note, by moving whatever follows
+/// the table, even code. This is where a first segment that is too short for that should end.
+fn room_for_patchelf(file: &Elf, table_end: u64) -> Option<u64> {
+    let notes = file.sections.iter().filter(|it| it.kind == elf::SHT_NOTE);
+    // The output has up to three more notes, and the ELF header's size serves as a margin.
+    let end = table_end + headers_size(notes.count() + 4);
+    (is_dynamic(file) && file.loads[0].stored().end < end).then_some(end)
+}
+
+/// Moves sections, first to last, until the headers and whatever slides fit before the next one,
+/// which must not start before `least_end`.
+fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<Front> {
     let first = &file.loads[0];
     let mut order: Vec<usize> = (0..file.sections.len())
         .filter(|&index| {
@@ -131,7 +187,14 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
         covering(file, &file.sections[a])
             .any(|segment| segment.stored().contains(&file.sections[b].address))
     };
-    let mut front = Front::default();
+    // In a fixed-address file, patchelf puts `.dynamic` into any free space before the first
+    // section of program data, although that is read-only. So there must be such a section here.
+    let stops_patchelf = is_dynamic(file) && !file.is_position_independent();
+    let mut front = Front {
+        is_padded: stops_patchelf || least_end > table_end,
+        ..Front::default()
+    };
+    let padding = u64::from(stops_patchelf);
     let mut needed = table_end;
     for group in order.chunk_by(shares_segment) {
         let sections = || group.iter().map(|&index| &file.sections[index]);
@@ -139,7 +202,7 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
             file.sections[group[0]].address,
             sections().next_back()?.range().end,
         );
-        if needed <= start {
+        if least_end.max(needed + padding) <= start {
             return Some(Front {
                 kept_from: start,
                 vacated: needed..start,
@@ -148,12 +211,8 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
         }
         let is_named_by_header =
             sections().all(|section| section.kind == elf::SHT_NOTE || section.name == b".interp");
-        if end > limit
-            || !(is_named_by_header
-                || sections().all(|section| {
-                    is_named_by_dynamic(file, section) || is_superseded(file, section)
-                }))
-        {
+        let is_table = |it| is_named_by_dynamic(file, it) || is_superseded(file, it);
+        if !is_named_by_header && !sections().all(is_table) {
             return None;
         }
         let (list, cursor) = if is_named_by_header && slides {
@@ -174,13 +233,13 @@ fn displace(file: &Elf, table_end: u64, limit: u64, slides: bool) -> Option<Fron
         *cursor = new_start + (end - start);
     }
     // All of the segment has moved, and it may grow into the rest of its page.
-    let is_free = |load: &Segment| {
-        needed <= load.address & !(PAGE_SIZE - 1) && needed - first.address <= load.offset
-    };
-    let fits = needed <= first.stored().end
-        || (first.file_size == first.memory_size && file.loads[1..].iter().all(is_free));
+    let end = least_end.max(needed + padding).max(first.stored().end);
+    let is_free = |load: &Segment| end <= load.address & !(PAGE_SIZE - 1);
+    let is_followed = file.loads.get(1).is_some_and(is_free);
+    let fits = end == first.stored().end || (first.file_size == first.memory_size && is_followed);
     fits.then_some(Front {
-        kept_from: needed.max(first.stored().end),
+        kept_from: end,
+        vacated: needed..end,
         ..front
     })
 }

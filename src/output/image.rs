@@ -21,6 +21,8 @@ struct Piece<'a> {
     section: SectionId,
     range: Range<u64>,
     patches: &'a [Patch],
+    /// Whether the bytes also stay in their old place, where the same patches apply.
+    is_copy: bool,
 }
 
 pub(super) fn add_image<'data>(
@@ -37,20 +39,23 @@ pub(super) fn add_image<'data>(
     {
         anyhow::bail!("two references overlap at {:#x}", pair[1].place);
     }
-    let displaced = front
-        .displaced()
-        .map(|it| (file.sections[it.index].range(), it.address));
+    let displaced = front.displaced().map(|it| {
+        let section = &file.sections[it.index];
+        let replaced = front.extension_of(it.index).map_or(0, |it| it.replaced);
+        let range = section.address..section.range().end - replaced;
+        (range, it.address, front.leaves_copy(section))
+    });
     let loads = file.loads.iter().flat_map(|load| {
         without(
             load.address.max(front.kept_from)..load.stored().end,
             vacated,
         )
     });
-    let loads = loads.map(|range| (range.clone(), range.start));
+    let loads = loads.map(|range| (range.clone(), range.start, false));
     let mut pieces = Vec::new();
-    for (range, address) in displaced
+    for (range, address, is_copy) in displaced
         .chain(loads)
-        .filter(|(range, _)| !range.is_empty())
+        .filter(|(range, ..)| !range.is_empty())
     {
         let section = graph.add_section(
             Section::new(format!("input at {:#x}", range.start), Protection::Read).at(address),
@@ -70,13 +75,14 @@ pub(super) fn add_image<'data>(
                 section,
                 range: start..end,
                 patches,
+                is_copy,
             });
             start = end;
         }
     }
     for moved in &front.evicted {
         if let Some(extension) = front.extension_of(moved.index) {
-            let end = moved.address + file.sections[moved.index].size;
+            let end = moved.address + file.sections[moved.index].size - extension.replaced;
             let mut batch = Batch::default();
             batch.start_block(
                 graph.add_section(Section::new("tail", Protection::Read).at(end)),
@@ -86,7 +92,8 @@ pub(super) fn add_image<'data>(
             graph.append(batch);
         }
     }
-    let placed: usize = pieces.iter().map(|piece| piece.patches.len()).sum();
+    let originals = pieces.iter().filter(|piece| !piece.is_copy);
+    let placed: usize = originals.map(|piece| piece.patches.len()).sum();
     ensure!(
         placed == patches.len(),
         "a reference to code lies in bytes that are not carried over"

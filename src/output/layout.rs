@@ -4,12 +4,12 @@ use anyhow::Result;
 use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
-use super::front::{Extension, Front};
-use super::headers;
+use super::front::{Extension, Front, TablePlace};
 use super::rooms::{Room, RoomsFirst, SMALLEST_CUT};
 use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
-use crate::input::{Elf, Section, build_id_note};
+use super::{Addressed, first_free_page, headers};
+use crate::input::{Elf, Section, TABLE_SECTION, build_id_note, headers_size};
 use crate::reuse::Reuse;
 use crate::x86::PAGE_SIZE;
 
@@ -46,16 +46,11 @@ pub(crate) struct Layout<'data> {
     pub(super) build_id: Option<(u64, usize)>,
 }
 
-/// Where the first new section goes.
-pub(crate) fn first_free_page(file: &Elf) -> u64 {
-    file.memory_end().next_multiple_of(PAGE_SIZE)
-}
-
 impl<'data> Layout<'data> {
     /// Places the tables of the graph after its code, whose read-only sections must come last.
     pub(crate) fn decide(
         file: &Elf<'data>,
-        lowest_reference: Option<u64>,
+        addressed: Addressed,
         reuse: &Reuse,
         mut linker: Linker,
         extensions: &[Extension],
@@ -96,7 +91,7 @@ impl<'data> Layout<'data> {
             + usize::from(may_cut)
             + usize::from(lacks_search_table)
             + usize::from(old_id.is_none());
-        let mut front = Front::plan(file, extra_headers, lowest_reference)?;
+        let mut front = Front::plan(file, extra_headers, addressed);
         front.extend(file, extensions);
 
         let start = added.last().map_or(first_free_page(file), |last| {
@@ -113,7 +108,7 @@ impl<'data> Layout<'data> {
             let (old, extension) = (file.sections[it.index], front.extension_of(it.index));
             Section {
                 address: it.address,
-                size: old.size + extension.map_or(0, |it| it.tail.len() as u64),
+                size: extension.map_or(old.size, |it| it.size(file)),
                 info: extension.map_or(old.info, |it| it.info),
                 ..old
             }
@@ -141,7 +136,19 @@ impl<'data> Layout<'data> {
             })
         });
         let named: Vec<Named> = named.collect();
-        let segments = Segments::build(file, &front, cut, &added, &named);
+        if file.may_be_interpreter() {
+            for section in added.iter_mut().filter(|it| it.kind == elf::SHT_NOBITS) {
+                section.kind = elf::SHT_PROGBITS;
+            }
+        }
+        let own_table = (front.table == TablePlace::OwnSegment).then(|| {
+            let end = added.last().map_or(start, |it| it.range().end.max(start));
+            let [padding, table] = table_sections(end, file.segments.len() + extra_headers + 1);
+            added.push(padding);
+            table
+        });
+        let segments = Segments::build(file, &front, cut, &added, &named, own_table.as_ref())?;
+        added.extend(own_table);
         let sections = SectionTable::build(file, &front, &rooms, &added, &segments);
         let build_id = match old_id {
             Some((index, note)) => Some(&sections.headers[usize::from(sections.indices[index])])
@@ -161,6 +168,27 @@ impl<'data> Layout<'data> {
             build_id,
         })
     }
+}
+
+/// The sections for `count` program headers in a segment of their own, past the address `end`.
+///
+/// The first fills the page before, and the second covers the table, or eu-strip would clear it.
+/// GNU strip writes the table anew at the very end of the previous segment and keeps the sections
+/// where they are, so as much room again is left between the two.
+fn table_sections(end: u64, count: usize) -> [Section<'static>; 2] {
+    let (page, size) = (
+        (end + 1).next_multiple_of(PAGE_SIZE),
+        headers_size(count) - headers_size(0),
+    );
+    let section = |name, address, size, alignment| Section {
+        address,
+        size,
+        ..loaded(name, elf::SHT_PROGBITS, alignment)
+    };
+    [
+        section(b".relace.padding", end, page - end, 1),
+        section(TABLE_SECTION, page + size, size, 8),
+    ]
 }
 
 /// A section of the graph as the output has it. `None` if it is empty.

@@ -2,6 +2,7 @@
 
 mod access;
 mod access_list;
+mod addressed;
 mod body;
 mod companion;
 mod file;
@@ -9,6 +10,7 @@ mod front;
 mod headers;
 mod image;
 mod layout;
+mod offsets;
 mod reach;
 mod rooms;
 mod sections;
@@ -23,12 +25,14 @@ use object::elf;
 use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
 pub(crate) use self::access::{Access, Recipient};
+pub(crate) use self::addressed::Addressed;
 pub(crate) use self::body::{Body, Unloaded};
 pub(crate) use self::companion::write_companion;
 pub use self::file::OutputFile;
 pub(crate) use self::file::{DRAFT_PREFIX, shortened, with_extension};
 pub(crate) use self::front::Extension;
-pub(crate) use self::layout::{Layout, first_free_page};
+pub(crate) use self::layout::Layout;
+pub(crate) use self::offsets::first_free_page;
 pub(crate) use self::reach::check_reach;
 pub(crate) use self::sections::{Content, Placing, SymbolTables, unloaded};
 use crate::Options;
@@ -55,6 +59,15 @@ impl<'data> Layout<'data> {
         }
     }
 
+    /// Fills in the last `records` of `.dynsym`, for which an extension has made room.
+    pub(crate) fn end_dynamic_symbols(&mut self, file: &Elf, records: &[u8]) {
+        let is_symbols = |it: &&mut Extension| file.sections[it.section].kind == elf::SHT_DYNSYM;
+        if let Some(Extension { tail, .. }) = self.front.extensions.iter_mut().find(is_symbols) {
+            let start = tail.len() - records.len();
+            tail[start..].copy_from_slice(records);
+        }
+    }
+
     /// Adds the input's bytes to the graph, with `patches` and those that this layout needs.
     /// It leaves out the `vacated` ranges, which other sections of the graph fill.
     pub(crate) fn add_input(
@@ -76,8 +89,6 @@ impl<'data> Layout<'data> {
             patches.extend(moved.map(|it| Patch::field(place, EdgeKind::Pointer64, it.address)));
         }
         vacated.extend(self.rooms.iter().map(|room| room.range.clone()));
-        let extended = self.front.extensions.iter();
-        vacated.extend(extended.map(|it| file.sections[it.section].range()));
         vacated.sort_by_key(|range| range.start);
         image::add_image(file, &self.front, &vacated, patches, graph)?;
         Ok(linker.lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)

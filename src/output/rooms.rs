@@ -23,14 +23,28 @@ pub(super) struct Room {
     pub(super) range: Range<u64>,
     /// What may take new tables. It fills from above.
     free: Range<u64>,
+    /// Whether a section of zeros covers what no table took.
+    is_padded: bool,
     /// The sections that lie in it now, by address.
     pub(super) sections: Vec<Section<'static>>,
 }
 
 impl Room {
     pub(super) fn find(file: &Elf, front: &Front, tables: Option<&OldTables>) -> Vec<Self> {
+        let is_next = |it: &Section| it.is_loaded() && it.address >= front.kept_from;
+        let next = file.sections.iter().position(is_next);
+        let at_front = next
+            .filter(|_| !front.vacated.is_empty())
+            .map(|index| Self {
+                replaces: index..index,
+                range: front.vacated.clone(),
+                // It takes tables only when old room is to be reused.
+                free: tables.map_or(front.vacated.end, |_| front.vacated.start)..front.vacated.end,
+                is_padded: front.is_padded,
+                sections: Vec::new(),
+            });
         let Some(tables) = tables else {
-            return Vec::new();
+            return at_front.into_iter().collect();
         };
         let mut stay = tables.sections.clone();
         stay.retain(|&index| !front.displaced().any(|it| it.index == index));
@@ -53,19 +67,10 @@ impl Room {
                 replaces: first..last + 1,
                 free: tables.registered_end.clamp(range.start, range.end)..range.end,
                 range,
+                is_padded: true,
                 sections: Vec::new(),
             }
         };
-        let is_next = |it: &Section| it.is_loaded() && it.address == front.kept_from;
-        let next = file.sections.iter().position(is_next);
-        let at_front = next
-            .filter(|_| !front.vacated.is_empty())
-            .map(|index| Self {
-                replaces: index..index,
-                range: front.vacated.clone(),
-                free: front.vacated.clone(),
-                sections: Vec::new(),
-            });
         // The front is the last choice, and comes first in the file.
         let rooms = stay.chunk_by(are_adjacent).map(room);
         at_front.into_iter().chain(rooms).collect()
@@ -93,7 +98,7 @@ impl Room {
     pub(super) fn claim(&mut self, tables: &mut Vec<Section<'static>>, cut: &[Range<u64>]) {
         let is_inside = |it: &mut Section| self.range.contains(&it.address);
         self.sections = tables.extract_if(.., is_inside).collect();
-        if !self.replaces.is_empty() {
+        if self.is_padded {
             let unused = without(self.range.start..self.free.end, cut);
             self.sections.extend(unused.map(|range| Section {
                 address: range.start,

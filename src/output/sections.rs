@@ -5,20 +5,27 @@ use std::borrow::Cow;
 use object::elf::{self, SectionType};
 
 use super::Body;
-use super::front::Front;
+use super::front::{Front, TablePlace};
 use super::rooms::Room;
 use super::segments::Segments;
 use crate::input::{Elf, INFO_SECTION, Section, headers_size};
 use crate::x86::PAGE_SIZE;
 
 /// Superseded sections stay, under the names that BOLT gives them and scripts look for.
-const SUPERSEDED: [(&[u8], &[u8]); 6] = [
+const SUPERSEDED: [(&[u8], &[u8]); 13] = [
     (b".text", b".bolt.org.text"),
     (b".text.cold", b".bolt.org.text.cold"),
     (b".eh_frame", b".bolt.org.eh_frame"),
     (b".eh_frame_hdr", b".bolt.org.eh_frame_hdr"),
     (b".gcc_except_table", b".bolt.org.gcc_except_table"),
     (b".rodata", b".bolt.org.rodata"),
+    (b".dynsym", b".bolt.org.dynsym"),
+    (b".dynstr", b".bolt.org.dynstr"),
+    (b".hash", b".bolt.org.hash"),
+    (b".gnu.hash", b".bolt.org.gnu.hash"),
+    (b".gnu.version", b".bolt.org.gnu.version"),
+    (b".gnu.version_r", b".bolt.org.gnu.version_r"),
+    (b".rela.dyn", b".bolt.org.rela.dyn"),
 ];
 const DEBUG_PREFIXES: [&[u8]; 5] = [
     b".debug",
@@ -118,14 +125,14 @@ impl<'data> SectionTable<'data> {
                 .find(|it| it.0 == section.name && is_replaced)
                 .map_or(section.name, |it| it.1)
         };
-        let shift = if front.adds_page { PAGE_SIZE } else { 0 };
-        if front.adds_page {
-            // Programs still find the old ELF header by its address, so strip must keep it.
-            let (address, size) = (file.loads[0].address, headers_size(0));
+        if front.table == TablePlace::AddedPage {
+            // Programs still find the old ELF header by its address, so strip must keep it. The
+            // section also covers the rest of the added page, which patchelf would take as free.
+            let offset = headers_size(segments.headers.len());
             table.headers.push(Section {
-                address,
-                size,
-                offset: shift,
+                address: file.loads[0].address - PAGE_SIZE + offset,
+                size: PAGE_SIZE - offset + headers_size(0),
+                offset,
                 ..loaded(b".bolt.org.header", elf::SHT_PROGBITS, 8)
             });
         }
@@ -144,13 +151,22 @@ impl<'data> SectionTable<'data> {
                 continue;
             }
             let mut section = Section {
-                offset: segments.after_cut(section.offset + shift),
+                offset: segments.new_offset(section.offset),
                 ..*section
             };
+            let is_zeros = section.kind == elf::SHT_NOBITS && !section.has(elf::SHF_TLS);
+            if is_zeros && file.may_be_interpreter() && segments.is_stored(section.address) {
+                // Otherwise strip would leave the zeros out of the file again.
+                (section.kind, section.offset) =
+                    (elf::SHT_PROGBITS, segments.offset_of(section.address));
+            }
             if let Some(slid) = front.slid.iter().find(|it| it.index == index) {
                 (section.address, section.offset) =
                     (slid.address, segments.offset_of(slid.address));
             } else if front.evicted.iter().any(|it| it.index == index) {
+                if front.leaves_copy(&section) {
+                    table.push(None, stale_copy(&section));
+                }
                 continue;
             }
             table.push(
@@ -280,6 +296,21 @@ impl<'data> SectionTable<'data> {
             offset = header.offset + size;
         }
         offset
+    }
+}
+
+/// What stays behind of a table that moved. It is plain data now, which no tool takes for a table.
+fn stale_copy(table: &Section) -> Section<'static> {
+    let name = SUPERSEDED.iter().find(|it| it.0 == table.name);
+    Section {
+        address: table.address,
+        offset: table.offset,
+        size: table.size,
+        ..loaded(
+            name.map_or(b".bolt.org.table", |it| it.1),
+            elf::SHT_PROGBITS,
+            table.alignment,
+        )
     }
 }
 

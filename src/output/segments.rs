@@ -2,21 +2,24 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
 use object::elf::{self, ProgramFlags, ProgramType};
 
-use super::front::Front;
+use super::front::{Front, TablePlace};
+use super::offsets::{self, Shifts};
 use crate::input::{Elf, Section, Segment, headers_size};
 use crate::x86::PAGE_SIZE;
 
-/// A gap in the file may be one part in so many of what precedes it.
-const LARGEST_GAP_SHARE: u64 = 8;
+/// A shorter gap between segments is not worth leaving as a hole in the file.
+const SMALLEST_HOLE: u64 = 16 * PAGE_SIZE;
 
 pub(super) struct Segments {
     pub(super) headers: Vec<Segment>,
+    /// Where the headers lie in the file.
+    pub(super) table_offset: u64,
     /// By address.
     loads: Vec<Segment>,
-    /// The offsets that were cut out of the file.
-    removed: Range<u64>,
+    shifts: Shifts,
 }
 
 /// A section that needs a program header of its own.
@@ -49,37 +52,80 @@ fn describe(kind: ProgramType, section: &Section, offset: u64) -> Segment {
     }
 }
 
+/// The segment that loads `sections`, as yet without an offset.
+fn load_of(sections: &[Section]) -> Segment {
+    let mut load = Segment {
+        alignment: sections[0].alignment.max(PAGE_SIZE),
+        ..describe(elf::PT_LOAD, &sections[0], 0)
+    };
+    for section in sections {
+        load.memory_size = section.range().end - load.address;
+        if section.kind != elf::SHT_NOBITS {
+            load.file_size = load.memory_size;
+        }
+    }
+    load
+}
+
 impl Segments {
     /// `added` are the sections past the input's memory, by address. Each change of permissions
-    /// among them falls on a new page. The pages of `cut` are left out.
+    /// among them falls on a new page. The pages of `cut` are left out. `own_table` is the section
+    /// for the program headers, if they get a segment of their own.
     pub(super) fn build(
         file: &Elf,
         front: &Front,
         cut: Option<Range<u64>>,
         added: &[Section],
         named: &[Named],
-    ) -> Self {
-        let mut headers = file.segments.clone();
-        if let Some(first) = headers
+        own_table: Option<&Section>,
+    ) -> Result<Self> {
+        let (mut headers, mut shifts) = (file.segments.clone(), Shifts::default());
+        // With a smaller alignment, as from `ld -N`, strip may put a segment where it cannot be mapped.
+        let is_mappable = |it: &Segment| it.address.abs_diff(it.offset).is_multiple_of(PAGE_SIZE);
+        for load in headers
             .iter_mut()
-            .find(|header| header.kind == elf::PT_LOAD)
+            .filter(|it| it.kind == elf::PT_LOAD && is_mappable(it))
         {
-            first.file_size = first.file_size.max(front.kept_from - first.address);
-            first.memory_size = first.memory_size.max(first.file_size);
+            load.alignment = load.alignment.max(PAGE_SIZE);
         }
-        if front.adds_page {
-            add_page(&mut headers, file.loads[0].address);
+        let first = file.loads[0];
+        if front.kept_from > first.stored().end {
+            shifts.store(&mut headers, first.address, front.kept_from - first.address);
         }
-        let removed = cut.and_then(|pages| cut_out(&mut headers, pages));
+        if front.table == TablePlace::AddedPage {
+            add_page(&mut headers, &mut shifts, first.address);
+        }
+        if let Some(pages) = cut {
+            cut_out(&mut headers, &mut shifts, pages);
+        }
+        if file.may_be_interpreter() {
+            for load in file.loads.iter().filter(|it| it.file_size < it.memory_size) {
+                shifts.store(&mut headers, load.address, load.memory_size);
+            }
+        }
+        let runs = added.chunk_by(|a, b| permissions(a) == permissions(b));
+        let mut new_loads: Vec<Segment> = runs.map(load_of).collect();
+        new_loads.extend(own_table.map(|table| Segment {
+            address: table.address - table.size,
+            physical_address: table.address - table.size,
+            file_size: 2 * table.size,
+            memory_size: 2 * table.size,
+            ..load_of(&[*table])
+        }));
+        match own_table {
+            None => offsets::place(&mut headers, &mut shifts, &mut new_loads),
+            Some(_) => offsets::place_with_table(&headers, &mut new_loads)?,
+        }
+        let last_load = headers.iter().rposition(|it| it.kind == elf::PT_LOAD);
+        let position = last_load.map_or(0, |it| it + 1);
+        headers.splice(position..position, new_loads);
         let loads = headers.iter().filter(|header| header.kind == elf::PT_LOAD);
         let mut segments = Self {
             loads: loads.copied().collect(),
+            table_offset: headers_size(0),
             headers,
-            removed: removed.unwrap_or(0..0),
+            shifts,
         };
-        for sections in added.chunk_by(|a, b| permissions(a) == permissions(b)) {
-            segments.add_load(sections);
-        }
         for moved in front.displaced() {
             let (old, offset) = (
                 file.sections[moved.index].address,
@@ -109,17 +155,19 @@ impl Segments {
                 None => segments.headers.push(header),
             }
         }
-        let (address, size) = (
-            segments.loads[0].address + headers_size(0),
-            headers_size(segments.headers.len()) - headers_size(0),
-        );
+        if let Some(table) = own_table {
+            segments.table_offset = segments.offset_of(table.address);
+        }
+        let (first, offset) = (segments.loads[0], segments.table_offset);
+        let address = (first.address + offset).wrapping_sub(first.offset);
+        let size = headers_size(segments.headers.len()) - headers_size(0);
         for header in segments
             .headers
             .iter_mut()
             .filter(|it| it.kind == elf::PT_PHDR)
         {
             *header = Segment {
-                offset: headers_size(0),
+                offset,
                 address,
                 physical_address: address,
                 file_size: size,
@@ -127,57 +175,24 @@ impl Segments {
                 ..*header
             };
         }
-        segments
-    }
-
-    fn add_load(&mut self, sections: &[Section]) {
-        let alignment = sections[0].alignment.max(PAGE_SIZE);
-        let start = if sections[0].has(elf::SHF_EXECINSTR) {
-            self.code_offset()
-        } else {
-            self.file_end()
-        };
-        let offset = start.next_multiple_of(alignment) + sections[0].address % alignment;
-        let mut load = Segment {
-            alignment,
-            ..describe(elf::PT_LOAD, &sections[0], offset)
-        };
-        for section in sections {
-            load.memory_size = section.range().end - load.address;
-            if section.kind != elf::SHT_NOBITS {
-                load.file_size = load.memory_size;
-            }
-        }
-        let position = self
-            .headers
-            .iter()
-            .rposition(|it| it.kind == elf::PT_LOAD)
-            .map_or(0, |it| it + 1);
-        self.headers.insert(position, load);
-        self.loads.push(load);
-    }
-
-    /// perf looks symbols up by file offset, and gives those of `.bss` the offsets that they would
-    /// have if they were stored. New code starts past these, unless that wastes much room.
-    fn code_offset(&self) -> u64 {
-        let (stored, ends) = (
-            self.file_end(),
-            self.loads
-                .iter()
-                .map(|it| it.offset.saturating_add(it.memory_size)),
-        );
-        ends.max()
-            .filter(|&end| end <= stored + stored / LARGEST_GAP_SHARE)
-            .map_or(stored, |end| end.max(stored))
+        Ok(segments)
     }
 
     /// The offset past the last loaded byte.
     pub(super) fn file_end(&self) -> u64 {
-        let stored = self.loads.iter().filter(|load| load.file_size > 0);
-        stored
-            .map(|load| load.offset + load.file_size)
-            .max()
-            .unwrap_or_default()
+        offsets::file_end(&self.loads)
+    }
+
+    /// The long stretches of the file between segments, in order. They need no room on the disk.
+    pub(super) fn holes(&self) -> Vec<Range<u64>> {
+        let mut stored = self.loads.clone();
+        stored.retain(|load| load.file_size > 0);
+        stored.sort_by_key(|load| load.offset);
+        let gaps = stored
+            .windows(2)
+            .map(|it| it[0].offset + it[0].file_size..it[1].offset);
+        gaps.filter(|gap| gap.start + SMALLEST_HOLE <= gap.end)
+            .collect()
     }
 
     fn load_at(&self, address: u64) -> &Segment {
@@ -192,9 +207,9 @@ impl Segments {
         load.offset + address.saturating_sub(load.address).min(load.file_size)
     }
 
-    /// What an offset becomes once the cut is made.
-    pub(super) fn after_cut(&self, offset: u64) -> u64 {
-        after_removal(offset, &self.removed)
+    /// Where the byte lies that the input has at `offset`.
+    pub(super) fn new_offset(&self, offset: u64) -> u64 {
+        self.shifts.apply(offset)
     }
 
     pub(super) fn is_stored(&self, address: u64) -> bool {
@@ -202,14 +217,12 @@ impl Segments {
     }
 }
 
-fn after_removal(offset: u64, removed: &Range<u64>) -> u64 {
-    offset - (offset.clamp(removed.start, removed.end) - removed.start)
-}
-
-/// Splits a segment round `pages`, which lie well inside it, and returns their offsets.
-fn cut_out(headers: &mut Vec<Segment>, pages: Range<u64>) -> Option<Range<u64>> {
+/// Splits a segment round `pages`, which lie well inside it, and leaves them out of the file.
+fn cut_out(headers: &mut Vec<Segment>, shifts: &mut Shifts, pages: Range<u64>) {
     let holds = |it: &Segment| it.kind == elf::PT_LOAD && it.stored().contains(&pages.start);
-    let index = headers.iter().position(holds)?;
+    let Some(index) = headers.iter().position(holds) else {
+        return;
+    };
     let whole = headers[index];
     let (kept, skipped) = (pages.start - whole.address, pages.end - whole.address);
     (headers[index].file_size, headers[index].memory_size) = (kept, kept);
@@ -222,30 +235,21 @@ fn cut_out(headers: &mut Vec<Segment>, pages: Range<u64>) -> Option<Range<u64>> 
         ..whole
     };
     headers.insert(index + 1, rest);
-    let removed = whole.offset + kept..rest.offset;
-    headers
-        .iter_mut()
-        .for_each(|it| it.offset = after_removal(it.offset, &removed));
-    Some(removed)
+    shifts.add(headers, rest.offset, kept as i64 - skipped as i64);
 }
 
 /// Extends the first segment downwards by a page, to hold the new headers.
-fn add_page(headers: &mut [Segment], first_address: u64) {
-    for header in headers
-        .iter_mut()
-        .filter(|it| it.memory_size > 0 || it.file_size > 0)
-    {
-        if header.kind == elf::PT_LOAD {
-            // Offsets and addresses now agree only within a page.
-            header.alignment = PAGE_SIZE;
-        }
-        if header.kind == elf::PT_LOAD && header.address == first_address {
+fn add_page(headers: &mut [Segment], shifts: &mut Shifts, first_address: u64) {
+    shifts.add(headers, 0, PAGE_SIZE as i64);
+    for header in headers.iter_mut().filter(|it| it.kind == elf::PT_LOAD) {
+        // Offsets and addresses now agree only within a page.
+        header.alignment = PAGE_SIZE;
+        if header.address == first_address {
+            header.offset = 0;
             header.address -= PAGE_SIZE;
             header.physical_address = header.physical_address.saturating_sub(PAGE_SIZE);
             header.file_size += PAGE_SIZE;
             header.memory_size += PAGE_SIZE;
-        } else {
-            header.offset += PAGE_SIZE;
         }
     }
 }

@@ -5,10 +5,12 @@ use object::{LittleEndian as LE, U64, elf, pod};
 use rayon::prelude::*;
 use relace_linker::{LinkGraph, Linker};
 
+use super::front::TablePlace;
 use super::sink::Sink;
 use super::{Layout, OutputFile, headers, reach};
 use crate::input::{Elf, headers_size};
 use crate::progress::Phase;
+use crate::ranges::without;
 use crate::x86::PAGE_SIZE;
 
 impl Layout<'_> {
@@ -31,18 +33,22 @@ impl Layout<'_> {
         } = &self;
         let section_headers = headers::section_headers(&sections.headers, &names);
         let payload_offset = table_offset + section_headers.len() as u64;
-        output.reserve(payload_offset + file.payload().len() as u64)?;
+        let size = payload_offset + file.payload().len() as u64;
+        without(0..size, &segments.holes()).try_for_each(|part| output.reserve(part))?;
 
         let sink = Sink::new(output, segments, phase);
         linker.write(graph, &sink).map_err(reach::explain)?;
 
-        let header = headers::file_header(
-            file.header,
-            self.entry,
-            segments.headers.len(),
-            sections.headers.len(),
-            table_offset,
-        );
+        let header = elf::FileHeader64 {
+            e_phoff: U64::new(LE, segments.table_offset),
+            ..headers::file_header(
+                file.header,
+                self.entry,
+                segments.headers.len(),
+                sections.headers.len(),
+                table_offset,
+            )
+        };
         let program_headers = headers::program_headers(&segments.headers);
         // Whoever finds the old header by its address is led to the new table, a page below it.
         let old_header = elf::FileHeader64 {
@@ -54,13 +60,12 @@ impl Layout<'_> {
             .map(|(address, size)| (segments.offset_of(address), sink.build_id(size)));
         let mut writes: Vec<(u64, &[u8])> = vec![
             (0, pod::bytes_of(&header)),
-            (headers_size(0), &program_headers),
+            (segments.table_offset, &program_headers),
             (table_offset, &section_headers),
             (payload_offset, file.payload()),
         ];
         writes.extend(
-            self.front
-                .adds_page
+            (self.front.table == TablePlace::AddedPage)
                 .then_some((PAGE_SIZE, pod::bytes_of(&old_header))),
         );
         writes.extend(build_id.as_ref().map(|(offset, id)| (*offset, &id[..])));

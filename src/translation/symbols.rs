@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use hashbrown::HashSet;
+use object::elf::STB_WEAK;
 
 use super::exact_note::tag;
 use super::{Source, Translation};
@@ -38,16 +39,26 @@ impl Translation {
             Source::SavedMap => fragment_addresses(table),
             _ => HashSet::new(),
         };
-        let mut claimed = HashSet::new();
+        let is_old_body = |it: &&Symbol| table.name(it).ends_with(OLD_BODY_SUFFIX);
+        let old_bodies = table.symbols.iter().filter(is_old_body);
+        let old_bodies: HashSet<u64> = old_bodies.map(SymbolFacts::value).collect();
+        let (mut claimed, mut exported) = (HashSet::new(), HashSet::new());
         let extent = |symbol: &Symbol| {
             let (name, address) = (table.name(symbol), symbol.value());
+            // In `.dynsym`, which is loaded, weak entries repeat a name for each part of its code.
+            let is_repeated = table.address != 0 && !exported.insert(symbol.st_name);
+            let is_new =
+                || !self.entered_at(address).is_empty() || self.stretch_at(address).is_some();
+            if is_repeated && symbol.st_info.st_bind() == STB_WEAK && is_new() {
+                return None;
+            }
             if !symbol.is_function() {
                 return Some((address, symbol.size()));
             }
             let sharers = self.entered_at(address);
             let Some(first) = sharers.first() else {
                 return match self.stretch_at(address) {
-                    None if name.ends_with(OLD_BODY_SUFFIX) => None,
+                    None if old_bodies.contains(&address) => None,
                     None => Some((address, symbol.size())),
                     Some(_) if self.source != Source::SavedMap || fragments.contains(&address) => {
                         None

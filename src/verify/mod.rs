@@ -5,6 +5,7 @@
 
 mod call_sites;
 mod data;
+mod exports;
 mod findings;
 mod flow;
 mod frames;
@@ -201,6 +202,7 @@ impl Subject<'_> {
             self.check_stretch(&stretches[index], findings);
         });
         self.check_stored_addresses(findings);
+        self.check_added_exports(findings);
         // Points, old code and tables lead to each other.
         let visited = ByteSet::new(self.input);
         let mut known_tables = BTreeSet::new();

@@ -13,6 +13,7 @@ use crate::ranges::range_at;
 pub(super) struct Kept<'a> {
     index: usize,
     pub(super) old: Section<'a>,
+    /// It may have grown, if it is `.dynsym` or a table that runs parallel to that.
     pub(super) new: Section<'a>,
 }
 
@@ -24,7 +25,17 @@ impl<'a> Kept<'a> {
                 input: self.old.address,
             },
             old: self.old.data,
-            new: self.new.data,
+            new: &self.new.data[..self.old.data.len()],
+        }
+    }
+
+    /// What the output adds at the end.
+    pub(super) fn tail(&self) -> Section<'a> {
+        Section {
+            address: self.new.address + self.old.size,
+            size: self.new.size - self.old.size,
+            data: &self.new.data[self.old.data.len()..],
+            ..self.new
         }
     }
 
@@ -76,7 +87,9 @@ impl<'a> Sections<'a> {
                 }
             }
             let is_alike = |new: &&&Section| {
-                (new.kind, new.flags, new.data.len()) == (old.kind, old.flags, old.data.len())
+                (new.kind, new.flags) == (old.kind, old.flags)
+                    && (new.data.len() == old.data.len()
+                        || (new.data.len() > old.data.len() && may_grow(&old)))
             };
             let first = candidates.partition_point(|it| it.address < old.address);
             let in_place = candidates[first..].iter();
@@ -101,7 +114,17 @@ impl<'a> Sections<'a> {
             let ranges = added.map(|section| section.range());
             ranges.filter(|range| *range != injected).collect()
         };
-        let ranges_of = |wanted: fn(&&Kept) -> bool| {
+        // A table that moved to grow may leave a copy behind, in which symbols follow their code too.
+        let has_copy = |it: &Kept| {
+            let is_symbols = it.old.kind == elf::SHT_DYNSYM;
+            let bytes = if is_symbols {
+                it.bytes().new
+            } else {
+                it.old.data
+            };
+            output.bytes_in(it.old.range()) == bytes
+        };
+        let ranges_of = |wanted: &dyn Fn(&&Kept) -> bool| {
             let chosen = kept.iter().filter(wanted);
             chosen.map(|it| it.old.range()).collect()
         };
@@ -113,8 +136,8 @@ impl<'a> Sections<'a> {
             new_code: added(elf::SHF_EXECINSTR.0),
             new_data: added(elf::SHF_WRITE.0),
             new_constants: added(0),
-            displaced: ranges_of(|it| it.is_displaced()),
-            constructors: ranges_of(|it| {
+            displaced: ranges_of(&|it| it.is_displaced() && !has_copy(it)),
+            constructors: ranges_of(&|it| {
                 matches!(it.old.kind, elf::SHT_INIT_ARRAY | elf::SHT_PREINIT_ARRAY)
             }),
             reused: reused.to_vec(),
@@ -167,6 +190,13 @@ impl<'a> Sections<'a> {
     pub(super) fn holds_constructor(&self, address: u64) -> bool {
         self.constructors.iter().any(|it| it.contains(&address))
     }
+}
+
+fn may_grow(section: &Section) -> bool {
+    matches!(
+        section.kind,
+        elf::SHT_DYNSYM | elf::SHT_GNU_VERSYM | elf::SHT_HASH | elf::SHT_GNU_HASH
+    )
 }
 
 /// Whether only `.dynamic` or a program header should know where the section is.

@@ -1,5 +1,7 @@
 //! The rules that loaders, unwinders and tools such as strip rely on.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 use object::LittleEndian as LE;
@@ -7,7 +9,7 @@ use object::elf;
 
 use super::findings::{Findings, Place};
 use super::frames::Entries;
-use crate::input::{Elf, Section, Segment, headers_size};
+use crate::input::{Elf, Section, Segment, TABLE_SECTION, headers_size};
 use crate::x86::PAGE_SIZE;
 
 /// The rules that a file breaks, each with an address where it does.
@@ -29,17 +31,24 @@ impl Breaches {
     }
 
     fn check_segments(&mut self, file: &Elf) {
-        let table = headers_size(0)..headers_size(file.segments.len());
-        let first = &file.loads[0];
+        let (table, first) = (table_of(file), &file.loads[0]);
+        let covers_table = |it: &Section| {
+            it.name == TABLE_SECTION && it.offset == table.start && table.end <= it.offset + it.size
+        };
         self.require(
-            file.header.e_phoff.get(LE) == table.start,
+            table.start == headers_size(0) || file.sections.iter().any(covers_table),
             0,
-            "the program headers do not follow the ELF header",
+            "the program headers neither follow the ELF header nor have a section",
         );
+        // Before 5.18, Linux tells a program that they lie at this address.
+        let address = (first.address + table.start).wrapping_sub(first.offset);
         self.require(
-            first.offset == 0 && first.file_size >= table.end,
+            file.load_at(address).is_some_and(|it| {
+                it.offset + (address - it.address) == table.start
+                    && table.end <= it.offset + it.file_size
+            }),
             first.address,
-            "the first segment does not load the program headers",
+            "the program headers are not loaded at their offset from the first segment",
         );
         let entry = file.load_at(file.entry());
         self.require(
@@ -116,8 +125,11 @@ impl Breaches {
                 address,
                 "a section is not aligned as it says",
             );
+            let table = table_of(file);
             self.require(
-                section.offset >= headers_size(file.segments.len()),
+                section.offset >= table.end
+                    || section.offset + section.size <= table.start
+                    || section.name == TABLE_SECTION,
                 address,
                 "a section overlaps the program headers",
             );
@@ -156,6 +168,12 @@ impl Breaches {
             }
         }
     }
+}
+
+/// The file offsets of the program headers.
+fn table_of(file: &Elf) -> Range<u64> {
+    let start = file.header.e_phoff.get(LE);
+    start..start.saturating_add(headers_size(file.segments.len()) - headers_size(0))
 }
 
 fn is_executable(segment: &Segment) -> bool {
@@ -210,6 +228,15 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
         0,
         "the bytes after the last section changed",
     );
+    if input.may_be_interpreter() {
+        for load in output.loads.iter().rev().skip(1) {
+            breaches.require(
+                load.file_size == load.memory_size,
+                load.stored().end,
+                "a dynamic linker has zeros before its last segment, which Linux 6.6 does not clear",
+            );
+        }
+    }
     let segments = rejoined(input, output);
     for old in &input.segments {
         let end = |segment: &Segment| segment.address + segment.memory_size;
@@ -220,8 +247,12 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
                 new.address <= old.address && new.stored().end >= end(old)
             }
             elf::PT_LOAD => {
+                // The file may come to hold the zeros that were only implied.
+                let zeros = || output.bytes_in(old.stored().end..end(old));
                 new.address <= old.address
-                    && (end(new), new.stored().end) == (end(old), old.stored().end)
+                    && end(new) == end(old)
+                    && (new.stored().end == old.stored().end
+                        || (new.stored().end == end(old) && zeros().iter().all(|&it| it == 0)))
             }
             elf::PT_NOTE | elf::PT_INTERP | elf::PT_GNU_PROPERTY => new.file_size == old.file_size,
             _ => (new.stored(), end(new), new.alignment) == (old.stored(), end(old), old.alignment),

@@ -17,7 +17,8 @@ fn a_small_program_stays_small() -> Result<()> {
         for flags in [&["-lite=0"][..], &["-lite=0", OLD_TEXT]] {
             let report = case.rewrite(flags)?;
             assert_eq!(report.reused_bytes > 0, flags.contains(&OLD_TEXT));
-            assert!(fs::metadata(&case.output)?.len() < 64_000);
+            // New code lies as far from the old in the file as in memory, past 64 KiB of `.bss`.
+            assert!(fs::metadata(&case.output)?.len() < 64_000 + (1 << 16));
         }
         Ok(())
     })

@@ -1,5 +1,6 @@
 //! Looks inside ELF files, sharing no code with the rewriter.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::ops::Range;
 use std::path::Path;
@@ -11,6 +12,7 @@ use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, SectionKind, Sym
 
 const LE: LittleEndian = LittleEndian;
 const ELF_HEADER_SIZE: u64 = 64;
+const LONGEST_HOLE: u64 = 128 << 20;
 
 /// An ELF file, read whole.
 pub struct Elf {
@@ -169,13 +171,34 @@ impl Elf {
         let flags = note.map_or(&[][..], |it| &self.bytes[it.file_range.clone()]);
         let is_on_request = flags.windows(8).any(|it| it == b" -hugify");
         let allowance = if is_on_request { 5 << 20 } else { 1 << 20 };
+        // New code is as far from the old in the file as in memory, unless that is very far.
+        let code = self.loads().filter(|it| it.p_flags(LE).contains(elf::PF_X));
+        let offsets = Vec::from_iter(code.map(|it| it.p_offset(LE)));
+        let last = self
+            .loads()
+            .filter(|it| Some(&it.p_offset(LE)) < offsets.last());
+        let ends = last.map(|it| it.p_offset(LE) + it.p_filesz(LE));
+        let gap =
+            (offsets.last().zip(ends.max())).map_or(0, |(start, end)| start.saturating_sub(end));
+        let hole = if self.code_distances().len() == 1 && gap <= LONGEST_HOLE {
+            gap as usize
+        } else {
+            0
+        };
         ensure!(
-            self.bytes.len() < 16 * input.bytes.len() + allowance,
+            self.bytes.len() - hole < 16 * input.bytes.len() + allowance,
             "the file grew from {} to {} bytes",
             input.bytes.len(),
             self.bytes.len()
         );
         Ok(())
+    }
+
+    /// The differences between address and file offset that its executable segments have.
+    pub fn code_distances(&self) -> BTreeSet<u64> {
+        let code = self.loads().filter(|it| it.p_flags(LE).contains(elf::PF_X));
+        code.map(|it| it.p_vaddr(LE).wrapping_sub(it.p_offset(LE)))
+            .collect()
     }
 
     fn loads(&self) -> impl Iterator<Item = &ProgramHeader64<LittleEndian>> {

@@ -11,9 +11,12 @@ use relace_linker::LinkGraph;
 
 use super::SymbolWriter;
 use crate::Fate;
+use crate::analysis::Mark;
 use crate::emit::{Code, Fragment, Group};
 use crate::input::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX, PSEUDO_FILE};
-use crate::input::{Symbol, SymbolFacts};
+use crate::input::{Symbol, SymbolFacts, Traits};
+use crate::ir::FunctionId;
+use crate::plan::Treatment;
 
 /// New symbols, whose names count from the start of `names`.
 #[derive(Default)]
@@ -118,6 +121,15 @@ impl SymbolWriter<'_, '_> {
             .collect()
     }
 
+    /// Whether calls may come to the old entry of `id`, where no jump leads them to the new body.
+    fn old_entry_runs(&self, id: FunctionId) -> bool {
+        let function = &self.input.functions[id];
+        (self.plan.fate(id) == Fate::Forwarded || self.marks.get(id).contains(Mark::ENTRY_REACHED))
+            && !self.plan.treatment(id).contains(Treatment::FORWARD_ENTRY)
+            && !function.traits.contains(Traits::SPLIT_PART)
+            && function.symbol().is_some()
+    }
+
     /// `NAME.cold.N` for each fragment after the first, and `NAME.org.0` for an old body that runs.
     fn name_fragments<'group>(
         &self,
@@ -165,9 +177,14 @@ impl SymbolWriter<'_, '_> {
                     range.end - range.start,
                 );
             }
-            if old_body_runs {
+            // A breakpoint on the name must also fire where calls still enter the old body.
+            let suffixes = [
+                old_body_runs.then_some(OLD_BODY_SUFFIX),
+                self.old_entry_runs(id).then_some(&[]),
+            ];
+            for suffix in suffixes.into_iter().flatten() {
                 let start = added.names.len();
-                added.names.extend(name.iter().chain(OLD_BODY_SUFFIX));
+                added.names.extend(name.iter().chain(suffix));
                 added.finish(
                     start,
                     elf::STT_FUNC,

@@ -1,6 +1,9 @@
-//! `.symtab` names the new code and its fragments; `.dynsym` follows the addresses that moved.
+//! `.symtab` names the new code and its fragments. `.dynsym` follows the addresses that moved, and
+//! names the new code of exported functions.
 
 mod added;
+mod exports;
+mod hashes;
 mod hot_marks;
 
 use std::borrow::Cow;
@@ -11,7 +14,9 @@ use object::{LittleEndian as LE, U16, U32, U64, pod};
 use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind, Label, LinkGraph};
 
+pub(crate) use self::exports::Exports;
 use self::hot_marks::hot_marks;
+use crate::analysis::Marks;
 use crate::emit::{Code, NewBody, Patch};
 use crate::input::{Input, Symbol, SymbolFacts};
 use crate::output::{Content, Placing, SymbolTables};
@@ -22,6 +27,7 @@ const SYMBOLS_PER_TASK: usize = 16 * 1024;
 
 pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) input: &'a Input<'data>,
+    pub(crate) marks: &'a Marks<'a>,
     pub(crate) plan: &'a Plan<'a>,
     pub(crate) map: &'a AddressMap,
     pub(crate) bodies: &'a [NewBody],

@@ -7,14 +7,20 @@ use relace_harness::elf::number;
 use super::fixture::{Fixture, with_subject};
 
 const FLAGS: u64 = 4;
+const OFFSET: u64 = 8;
 const ADDRESS: u64 = 16;
 const FILE_SIZE: u64 = 32;
 const ALIGNMENT: u64 = 48;
 
-/// Where the last program header of a kind lies, and the address that it holds.
+/// Where the last program header of a kind lies, and the address that it holds. Of the loads, only
+/// those count whose offset is not their address, as any alignment fits the others.
 fn header(it: &Fixture, kind: ProgramType) -> Result<(u64, u64)> {
     let mut places = (0..it.read(56, 2)?).rev().map(|index| 64 + 56 * index);
-    let place = places.find(|&place| it.read(place, 4).is_ok_and(|it| it == u64::from(kind.0)));
+    let is_shifted = |place| it.read(place + OFFSET, 8).ok() != it.read(place + ADDRESS, 8).ok();
+    let place = places.find(|&place| {
+        it.read(place, 4).is_ok_and(|it| it == u64::from(kind.0))
+            && (kind != PT_LOAD || is_shifted(place))
+    });
     let place = place.context("no such program header")?;
     Ok((place, it.read(place + ADDRESS, 8)?))
 }

@@ -1,0 +1,89 @@
+//! The entries that the output adds to `.dynsym`, which only name code for `dladdr` and debuggers.
+//! The loader must bind every name as it did before, so no search may find one of them.
+
+use hashbrown::HashMap;
+use object::LittleEndian as LE;
+use object::elf;
+
+use super::Subject;
+use super::findings::{Findings, Place};
+use super::sections::Kept;
+use crate::input::{Symbol, SymbolFacts};
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = u32> {
+    bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes)
+}
+
+impl Subject<'_> {
+    pub(super) fn check_added_exports(&self, findings: &mut Findings) {
+        let table = |kind| self.sections.kept.iter().find(|it| it.old.kind == kind);
+        let added: &[Symbol] = table(elf::SHT_DYNSYM).map_or(&[], |it| it.tail().records());
+        for kept in &self.sections.kept {
+            let is_right = match kept.old.kind {
+                elf::SHT_GNU_HASH => self.is_gnu_hash_right(kept, added.len()),
+                elf::SHT_HASH => self.is_hash_right(kept, added.len()),
+                elf::SHT_GNU_VERSYM => kept.tail().data.len() == 2 * added.len(),
+                _ => true,
+            };
+            if !is_right {
+                let name = kept.old.name.escape_ascii();
+                let problem = format!("{name} does not fit the added dynamic symbols");
+                findings.report(Place::bare(kept.new.address), problem);
+            }
+        }
+        let Some(symbols) = table(elf::SHT_DYNSYM).filter(|_| !added.is_empty()) else {
+            return;
+        };
+        let versions = table(elf::SHT_GNU_VERSYM).map_or(&[][..], |it| it.new.records::<[u8; 2]>());
+        let identity = |index: usize, symbol: &Symbol| {
+            let kind = (symbol.st_info.st_type().0, symbol.st_other.0);
+            (symbol.st_name.get(LE), versions.get(index), kind)
+        };
+        let old = symbols.old.records::<Symbol>();
+        let defined = old.iter().enumerate().filter(|it| it.1.names_an_address());
+        let originals: HashMap<_, _> = defined
+            .map(|(index, it)| (identity(index, it), it))
+            .collect();
+        findings.check_each(added.len(), |index, findings| {
+            let symbol = &added[index];
+            let original = originals.get(&identity(old.len() + index, symbol));
+            let moved = original.filter(|it| self.map.has_point(it.value()));
+            let home = symbol.section().and_then(|it| self.output.sections.get(it));
+            let is_in_code = home.is_some_and(|it| {
+                it.is_executable()
+                    && it.range().contains(&symbol.value())
+                    && symbol.size() <= it.range().end - symbol.value()
+            });
+            let is_its_code = moved.is_some_and(|it| {
+                it.value() == symbol.value() || self.sections.is_new_code(symbol.value(), 1)
+            });
+            if !(is_in_code && is_its_code && symbol.st_info.st_bind() == elf::STB_WEAK) {
+                let place = symbols.tail().address + size_of_val(&added[..index]) as u64;
+                let problem = "the added dynamic symbol is no weak name for moved code";
+                findings.report(Place::bare(place), problem);
+            }
+        });
+    }
+
+    /// Only the end of the last chain moves, over hashes of zero.
+    fn is_gnu_hash_right(&self, kept: &Kept, added: usize) -> bool {
+        if added == 0 {
+            return kept.tail().data.is_empty();
+        }
+        let Some(last) = kept.old.data.len().checked_sub(4) else {
+            return false;
+        };
+        self.explained.insert_all(kept.old.address + last as u64, 1);
+        let old = words(&kept.old.data[last..]).map(|hash| hash & !1);
+        let expected = old.chain((1..=added).map(|it| u32::from(it == added)));
+        words(&kept.new.data[last..]).eq(expected)
+    }
+
+    /// Only the number of symbols grows, and their chains are empty.
+    fn is_hash_right(&self, kept: &Kept, added: usize) -> bool {
+        let count = |bytes| words(bytes).nth(1).map(|it| it as usize);
+        self.explained.insert_all(kept.old.address + 4, 4);
+        count(kept.new.data) == count(kept.old.data).map(|it| it + added)
+            && words(kept.tail().data).eq(std::iter::repeat_n(0, added))
+    }
+}
