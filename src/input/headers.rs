@@ -21,7 +21,7 @@ impl Elf<'_> {
     /// Whether other programs may name this file as their dynamic linker.
     ///
     /// Before 6.7, Linux clears only the memory that follows the last segment of such a file. In
-    /// programs it has always cleared what follows any segment, and so do dynamic linkers.
+    /// a program it clears what follows any segment, as dynamic linkers do in a library.
     pub(crate) fn may_be_interpreter(&self) -> bool {
         let is_dependent = self.segments.iter().any(|it| it.kind == elf::PT_INTERP)
             || self.dynamic_entry(elf::DT_NEEDED).is_some();

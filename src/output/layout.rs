@@ -141,12 +141,16 @@ impl<'data> Layout<'data> {
                 section.kind = elf::SHT_PROGBITS;
             }
         }
-        let own_table = (front.table == TablePlace::OwnSegment).then(|| {
-            let end = added.last().map_or(start, |it| it.range().end.max(start));
-            let [padding, table] = table_sections(end, file.segments.len() + extra_headers + 1);
+        // Linux before 6.7 also clears the rest of an interpreter's last page, and gives up if
+        // that is read-only. Padding leaves no rest.
+        let has_own_table = front.table == TablePlace::OwnSegment;
+        let end = added.last().map_or(start, |it| it.range().end.max(start));
+        let padding = to_page_end(b".relace.padding", end, 1, 1);
+        if has_own_table || file.may_be_interpreter() {
             added.push(padding);
-            table
-        });
+        }
+        let header_count = file.segments.len() + extra_headers + 1;
+        let own_table = has_own_table.then(|| table_section(padding.range().end, header_count));
         let segments = Segments::build(file, &front, cut, &added, &named, own_table.as_ref())?;
         added.extend(own_table);
         let sections = SectionTable::build(file, &front, &rooms, &added, &segments);
@@ -170,25 +174,23 @@ impl<'data> Layout<'data> {
     }
 }
 
-/// The sections for `count` program headers in a segment of their own, past the address `end`.
-///
-/// The first fills the page before, and the second covers the table, or eu-strip would clear it.
-/// GNU strip writes the table anew at the very end of the previous segment and keeps the sections
-/// where they are, so as much room again is left between the two.
-fn table_sections(end: u64, count: usize) -> [Section<'static>; 2] {
-    let (page, size) = (
-        (end + 1).next_multiple_of(PAGE_SIZE),
-        headers_size(count) - headers_size(0),
-    );
-    let section = |name, address, size, alignment| Section {
+/// A section of at least `size` bytes that ends with a page.
+fn to_page_end(name: &[u8], address: u64, size: u64, alignment: u64) -> Section<'_> {
+    Section {
         address,
-        size,
+        size: (address + size).next_multiple_of(PAGE_SIZE) - address,
         ..loaded(name, elf::SHT_PROGBITS, alignment)
-    };
-    [
-        section(b".relace.padding", end, page - end, 1),
-        section(TABLE_SECTION, page + size, size, 8),
-    ]
+    }
+}
+
+/// The section for `count` program headers, in a segment of their own that starts at `page`.
+///
+/// eu-strip would clear a table that no section covers. GNU strip writes the table anew right after
+/// the previous segment, and keeps sections where they are. So that segment fills its last page,
+/// and room for a second table is left before the section.
+fn table_section(page: u64, count: usize) -> Section<'static> {
+    let size = headers_size(count) - headers_size(0);
+    to_page_end(TABLE_SECTION, page + size, size, 8)
 }
 
 /// A section of the graph as the output has it. `None` if it is empty.

@@ -105,13 +105,14 @@ impl Segments {
         }
         let runs = added.chunk_by(|a, b| permissions(a) == permissions(b));
         let mut new_loads: Vec<Segment> = runs.map(load_of).collect();
-        new_loads.extend(own_table.map(|table| Segment {
-            address: table.address - table.size,
-            physical_address: table.address - table.size,
-            file_size: 2 * table.size,
-            memory_size: 2 * table.size,
-            ..load_of(&[*table])
-        }));
+        if let Some((table, before)) = own_table.zip(added.last()) {
+            let address = before.range().end;
+            new_loads.push(load_of(&[Section {
+                address,
+                size: table.range().end - address,
+                ..*table
+            }]));
+        }
         match own_table {
             None => offsets::place(&mut headers, &mut shifts, &mut new_loads),
             Some(_) => offsets::place_with_table(&headers, &mut new_loads)?,

@@ -228,7 +228,12 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
         0,
         "the bytes after the last section changed",
     );
-    if input.may_be_interpreter() {
+    if let Some(last) = output.loads.last().filter(|_| input.may_be_interpreter()) {
+        breaches.require(
+            last.is_writable() || last.stored().end.is_multiple_of(PAGE_SIZE),
+            last.stored().end,
+            "a dynamic linker ends within a read-only page, which Linux 6.6 fails to clear",
+        );
         for load in output.loads.iter().rev().skip(1) {
             breaches.require(
                 load.file_size == load.memory_size,
