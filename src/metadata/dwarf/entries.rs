@@ -2,10 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use gimli::{
-    Abbreviations, Attribute, AttributeSpecification, AttributeValue, DebugAbbrev, DebugInfo,
-    DebugTypes, DwAt, DwTag, Encoding, EntriesRaw, UnitHeader, UnitType,
+    Abbreviations, Attribute, AttributeSpecification, AttributeValue, DebugAbbrev,
+    DebugAbbrevOffset, DebugAddrIndex, DebugInfo, DebugTypes, DwAt, DwTag, Encoding, EntriesRaw,
+    Reader as _, UnitHeader, UnitType,
 };
 
+use super::abbreviations::{self, ADDEND, is_address_expression};
 use super::bytes::{Reader, Record, Slot, WORD, reader};
 
 /// An attribute, and where its value lies in the unit.
@@ -13,11 +15,42 @@ use super::bytes::{Reader, Record, Slot, WORD, reader};
 pub(super) struct Field<'a> {
     pub(super) attribute: Attribute<Reader<'a>>,
     pub(super) slot: Slot,
+    /// Set for an address that has no entry of its own in `.debug_addr`.
+    pub(super) sum: Option<AddressSum>,
+}
+
+/// An address as an entry of `.debug_addr` and a distance from that. Clang saves entries this way
+/// under `-minimize-addr-in-v5`.
+#[derive(Clone, Copy)]
+pub(super) struct AddressSum {
+    pub(super) index: usize,
+    pub(super) addend: u64,
+}
+
+impl AddressSum {
+    /// Takes the three operations that spell a sum off the front of `expression`, if they are there.
+    pub(super) fn take_from(expression: &mut Reader) -> Option<Self> {
+        let mut rest = *expression;
+        let expect = |rest: &mut Reader, opcode: gimli::DwOp| {
+            rest.read_u8().ok().filter(|&it| it == opcode.0)
+        };
+        expect(&mut rest, gimli::DW_OP_addrx)?;
+        let index = rest.read_uleb128().ok()? as usize;
+        expect(&mut rest, gimli::DW_OP_const4u)?;
+        let addend = rest.read_u32().ok()?.into();
+        expect(&mut rest, gimli::DW_OP_plus)?;
+        *expression = rest;
+        Some(Self { index, addend })
+    }
 }
 
 impl<'a> Field<'a> {
+    /// Of a sum, this is only the index.
     pub(super) fn value(&self) -> AttributeValue<Reader<'a>> {
-        self.attribute.value()
+        match self.sum {
+            Some(sum) => AttributeValue::DebugAddrIndex(DebugAddrIndex(sum.index)),
+            None => self.attribute.value(),
+        }
     }
 
     /// The value as an offset into another section.
@@ -63,9 +96,29 @@ impl<'a> Entry<'a> {
             let is_indirect = rest[index].form() == gimli::DW_FORM_indirect;
             ensure!(!is_indirect, "{} has an indirect form", rest[index].name());
             let attribute = entries.read_attribute(rest[index])?;
-            let slot = Slot::new(start, entries.next_offset().0 - start);
-            self.fields.push(Field { attribute, slot });
             rest = &rest[index + 1..];
+            let sum = match attribute.raw_value() {
+                AttributeValue::DebugAddrIndex(DebugAddrIndex(index))
+                    if let Some(&next) = rest.first().filter(|it| it.name() == ADDEND) =>
+                {
+                    rest = &rest[1..];
+                    let addend = entries.read_attribute(next)?.udata_value();
+                    addend.map(|addend| AddressSum { index, addend })
+                }
+                AttributeValue::Exprloc(mut it)
+                    if is_address_expression(attribute.name(), attribute.form()) =>
+                {
+                    let sum = AddressSum::take_from(&mut it.0).filter(|_| it.0.is_empty());
+                    Some(sum.context("an address is an unknown expression")?)
+                }
+                _ => None,
+            };
+            let slot = Slot::new(start, entries.next_offset().0 - start);
+            self.fields.push(Field {
+                attribute,
+                slot,
+                sum,
+            });
         }
         Ok(entries.skip_attributes(rest)?)
     }
@@ -104,7 +157,10 @@ impl<'a, 'table> Unit<'a, 'table> {
         let offset = header.debug_abbrev_offset();
         let table = match last.0.take().filter(|it| it.0 == offset.0) {
             Some((_, table)) => table,
-            None => DebugAbbrev::from(reader(abbreviations)).abbreviations(offset)?,
+            None => {
+                let table = abbreviations::readable(abbreviations, offset.0)?;
+                DebugAbbrev::from(reader(&table)).abbreviations(DebugAbbrevOffset(0))?
+            }
         };
         let mut rest = header.entries_raw(&last.0.insert((offset.0, table)).1, None)?;
         let mut root = Entry {

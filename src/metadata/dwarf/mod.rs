@@ -4,6 +4,7 @@
 //! place; line programs and lists are written anew, through temporary files.
 
 mod abbreviations;
+mod address_tables;
 mod bytes;
 mod code_map;
 mod entries;

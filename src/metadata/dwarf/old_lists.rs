@@ -8,8 +8,9 @@ use gimli::{
     RawLocListEntry, RawRngListEntry,
 };
 
-use super::bytes::{Reader, Slot, WORD, reader};
+use super::bytes::{Slot, WORD, reader};
 use super::code_map::CodeMap;
+use super::entries::Field;
 
 /// From here up, an address says that the linker discarded the code.
 const TOMBSTONE: u64 = u64::MAX - 1;
@@ -68,22 +69,21 @@ impl<'a> OldLists<'a> {
         self.address_slot(index).get(self.addresses.0)
     }
 
-    pub(super) fn address(&self, value: AttributeValue<Reader>) -> Result<u64> {
-        match value {
-            AttributeValue::Addr(address) => Ok(address),
-            AttributeValue::DebugAddrIndex(index) => self.indexed_address(index.0),
+    pub(super) fn address(&self, field: &Field) -> Result<u64> {
+        let base = match field.value() {
+            AttributeValue::Addr(address) => address,
+            AttributeValue::DebugAddrIndex(index) => self.indexed_address(index.0)?,
             _ => bail!("an address has an unknown form"),
-        }
+        };
+        // A distance from the zero of discarded code would land on other code.
+        let addend = field.sum.filter(|_| base != 0).map_or(0, |it| it.addend);
+        Ok(base.saturating_add(addend))
     }
 
-    /// The range between the values of `DW_AT_low_pc` and `DW_AT_high_pc`.
-    pub(super) fn span(
-        &self,
-        low: AttributeValue<Reader>,
-        high: AttributeValue<Reader>,
-    ) -> Result<Range<u64>> {
+    /// The range between `DW_AT_low_pc` and `DW_AT_high_pc`.
+    pub(super) fn span(&self, low: &Field, high: &Field) -> Result<Range<u64>> {
         let low = self.address(low)?;
-        Ok(match high.udata_value() {
+        Ok(match high.value().udata_value() {
             Some(size) => low..low.saturating_add(size),
             None => low..self.address(high)?,
         })

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use gimli::{AttributeValue, Operation, Reader as _};
 use hashbrown::HashMap;
 
-use super::abbreviations::{Conversion, Shape, is_unit};
+use super::abbreviations::{Conversion, EXPRESSION_PADDING, Shape, is_unit};
 use super::bytes::{Slot, WORD, reader, reader_at};
 use super::code_map::CodeMap;
-use super::entries::{Entry, Field, Unit};
+use super::entries::{AddressSum, Entry, Field, Unit};
 use super::new_lists::{ListWriter, Lists, Reference};
 use super::old_lists::OldLists;
 use crate::encoding::push_unsigned;
@@ -30,6 +30,8 @@ pub(super) struct Patched {
     pub(super) locations: Lists,
     /// New values for entries of `.debug_addr`.
     pub(super) addresses: Vec<(Slot, u64)>,
+    /// Addresses that need new entries there, each with the place in `bytes` for its index.
+    pub(super) added_addresses: Vec<(Slot, u64)>,
 }
 
 /// `has_zero_base` says that the unit's base address is zero in the output.
@@ -52,6 +54,7 @@ pub(super) fn patch(
         ranges: ListWriter::new(old.encoding, has_zero_base),
         locations: ListWriter::new(old.encoding, has_zero_base),
         addresses: Vec::new(),
+        added_addresses: Vec::new(),
         written_ranges: HashMap::new(),
         written_locations: HashMap::new(),
         inputs: Vec::new(),
@@ -67,6 +70,7 @@ pub(super) fn patch(
         ranges,
         locations,
         mut addresses,
+        added_addresses,
         ..
     } = patcher;
     let table_field = |name| unit.root.get(name).map(|it| it.slot);
@@ -77,6 +81,7 @@ pub(super) fn patch(
         bytes,
         conversion: old.code_map.map(|_| conversion),
         addresses: addresses.into_iter().map(|it| (it.1, it.2)).collect(),
+        added_addresses,
     })
 }
 
@@ -88,6 +93,7 @@ struct Patcher<'a> {
     ranges: ListWriter,
     locations: ListWriter,
     addresses: Vec<(Role, Slot, u64)>,
+    added_addresses: Vec<(Slot, u64)>,
     /// The position of each new list, by the offset of the old one.
     written_ranges: HashMap<usize, usize>,
     /// The same, with the position of its views.
@@ -107,9 +113,19 @@ impl Patcher<'_> {
             match field.value() {
                 AttributeValue::Exprloc(expression) => {
                     let end = field.slot.offset + field.slot.size;
-                    let place = &mut self.bytes[end - expression.0.len()..end];
-                    let pointers = (&self.old, self.code_map);
-                    update_pointers(expression.0.slice(), place, pointers, &mut self.addresses)?;
+                    let start = end - expression.0.len();
+                    let (place, pointers) =
+                        (&mut self.bytes[start..end], (&self.old, self.code_map));
+                    let added = update_pointers(
+                        expression.0.slice(),
+                        place,
+                        pointers,
+                        &mut self.addresses,
+                    )?;
+                    let in_unit = |(slot, address): (Slot, u64)| {
+                        (Slot::new(start + slot.offset, slot.size), address)
+                    };
+                    self.added_addresses.extend(added.into_iter().map(in_unit));
                 }
                 AttributeValue::RangeListsRef(offset) => {
                     self.range_list(entry, offset.0, by_offset)?
@@ -135,6 +151,10 @@ impl Patcher<'_> {
                 {
                     self.address(entry, field)?;
                 }
+                // The entry that it counts from may be that of a function that moved.
+                _ if field.sum.is_some() => {
+                    self.set_address(field, Role::Instruction, self.old.address(field)?)?
+                }
                 _ => {}
             }
         }
@@ -142,7 +162,7 @@ impl Patcher<'_> {
     }
 
     fn address(&mut self, entry: &Entry, field: &Field) -> Result<()> {
-        let old = self.old.address(field.value())?;
+        let old = self.old.address(field)?;
         let role = match field.attribute.name() {
             gimli::DW_AT_low_pc if let Some(high) = entry.get(gimli::DW_AT_high_pc) => {
                 return self.span(entry, field, high);
@@ -164,6 +184,13 @@ impl Patcher<'_> {
 
     fn set_address(&mut self, field: &Field, role: Role, address: u64) -> Result<()> {
         match field.value() {
+            // The whole field becomes an index, as the abbreviation will say.
+            _ if field.sum.is_some() => {
+                let is_expression = field.attribute.form() == gimli::DW_FORM_exprloc;
+                let size = field.slot.size - if is_expression { EXPRESSION_PADDING } else { 0 };
+                (self.added_addresses).push((Slot::new(field.slot.offset, size), address));
+                Ok(())
+            }
             AttributeValue::DebugAddrIndex(index) => {
                 (self.addresses).push((role, self.old.address_slot(index.0), address));
                 Ok(())
@@ -176,6 +203,7 @@ impl Patcher<'_> {
     fn clear_base(&mut self, low: &Field) -> Result<()> {
         match low.value() {
             AttributeValue::Addr(_) => low.slot.set(&mut self.bytes, 0),
+            _ if low.sum.is_some() => self.set_address(low, Role::Instruction, 0),
             _ => Ok(()),
         }
     }
@@ -195,7 +223,7 @@ impl Patcher<'_> {
             .conversion
             .shape(low.attribute.form(), high.attribute.form());
         let shape = shape.context("its address attributes have no room for a list of ranges")?;
-        let range = self.old.span(low.value(), high.value())?;
+        let range = self.old.span(low, high)?;
         let start = range.start;
         self.inputs.clear();
         self.inputs.push(range);
@@ -279,7 +307,8 @@ impl Patcher<'_> {
             let place = self.expressions.len()..self.expressions.len() + location.expression.len();
             self.expressions.extend_from_slice(location.expression);
             let (copy, pointers) = (&mut self.expressions[place.clone()], (&old, self.code_map));
-            update_pointers(location.expression, copy, pointers, &mut self.addresses)?;
+            let added = update_pointers(location.expression, copy, pointers, &mut self.addresses)?;
+            ensure!(added.is_empty(), "a location list computes a code address");
             let Some(range) = location.range else {
                 if old.encoding.version < 5 {
                     bail!("a location list has a default before version 5");
@@ -323,13 +352,15 @@ impl Patcher<'_> {
     }
 }
 
-/// Updates the addresses of functions that `expression` holds as values, in its `copy`.
+/// Updates the addresses of functions that `expression` holds as values, in its `copy`. Returns
+/// those that need new entries in `.debug_addr`, each with the place in `copy` for its index.
 fn update_pointers(
     expression: &[u8],
     copy: &mut [u8],
     (old, code_map): (&OldLists, &CodeMap),
     addresses: &mut Vec<(Role, Slot, u64)>,
-) -> Result<()> {
+) -> Result<Vec<(Slot, u64)>> {
+    let mut added = Vec::new();
     let opcodes = [
         gimli::DW_OP_addr,
         gimli::DW_OP_addrx,
@@ -339,11 +370,24 @@ fn update_pointers(
         .iter()
         .any(|&it| opcodes.contains(&gimli::DwOp(it)))
     {
-        return Ok(());
+        return Ok(added);
     }
     let mut rest = reader(expression);
-    // No reader gets past a vendor's operation that it does not know.
-    while let Ok(operation) = Operation::parse(&mut rest, old.encoding) {
+    loop {
+        let start = expression.len() - rest.len();
+        if let Some(sum) = AddressSum::take_from(&mut rest) {
+            let base = old.indexed_address(sum.index)?;
+            if code_map.is_code(base) {
+                // The first operation stays, and its operand grows over the other two.
+                let slot = Slot::new(start + 1, expression.len() - rest.len() - start - 1);
+                added.push((slot, code_map.pointer(base + sum.addend)));
+            }
+            continue;
+        }
+        // No reader gets past a vendor's operation that it does not know.
+        let Ok(operation) = Operation::parse(&mut rest, old.encoding) else {
+            return Ok(added);
+        };
         match operation {
             Operation::Address { address } => {
                 let slot = Slot::new(expression.len() - rest.len() - WORD, WORD);
@@ -359,5 +403,4 @@ fn update_pointers(
             _ => {}
         }
     }
-    Ok(())
 }

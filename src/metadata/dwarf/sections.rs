@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -15,7 +16,7 @@ use relace_linker::InputFile;
 use ruzstd::decoding::StreamingDecoder;
 use tempfile::NamedTempFile;
 
-use super::bytes::reader;
+use super::bytes::{Slot, reader};
 use crate::input::Section;
 use crate::output::{Body, Unloaded, unloaded};
 
@@ -198,6 +199,14 @@ impl Spool {
         self.file.write_all(bytes)?;
         self.size += bytes.len() as u64;
         Ok(self.size - bytes.len() as u64)
+    }
+
+    /// Changes a field among the bytes that were appended.
+    pub(super) fn set(&mut self, field: Slot, value: u64) -> Result<()> {
+        let mut bytes = vec![0; field.size];
+        Slot::new(0, field.size).set(&mut bytes, value)?;
+        self.file.flush()?;
+        Ok((self.file.get_ref()).write_all_at(&bytes, field.offset as u64)?)
     }
 
     pub(super) fn finish(self) -> Result<Body<'static>> {

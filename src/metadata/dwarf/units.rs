@@ -6,6 +6,7 @@ use hashbrown::HashMap;
 
 use super::Problems;
 use super::abbreviations::{self, Conversion, PADDING};
+use super::address_tables::{AddressTables, Table};
 use super::bytes::{Record, Slot, in_batches, records, set_length, start_record};
 use super::code_map::CodeMap;
 use super::entries::{LastTable, Unit};
@@ -42,6 +43,9 @@ struct Updated {
     has_tables: bool,
     /// The header's offset into `.debug_abbrev`.
     abbreviations: Slot,
+    /// Its table in `.debug_addr`, and the field that names that.
+    address_table: Table,
+    address_table_field: Option<Slot>,
     /// The offset of the line program in the unit's table of macros.
     macros: Option<(Slot, u64)>,
     skeleton: Option<Skeleton>,
@@ -77,6 +81,14 @@ impl UnitReader<'_> {
             patched,
             has_tables: old.encoding.version >= 5,
             abbreviations: unit.abbreviations_slot(),
+            address_table: Table {
+                base: old.addresses.1,
+                format: record.format,
+            },
+            address_table_field: (unit
+                .root
+                .either(gimli::DW_AT_addr_base, gimli::DW_AT_GNU_addr_base))
+            .map(|it| it.slot),
             macros: self.macros(&unit)?,
             skeleton,
         })
@@ -114,19 +126,18 @@ impl UnitReader<'_> {
             code_map: None,
         };
         if let Some(low) = unit.root.get(gimli::DW_AT_low_pc) {
-            old.base = old.address(low.value())?;
+            old.base = old.address(low)?;
         }
         Ok(old)
     }
 
     /// Whether the unit names moved code. One that does not say where its code is may.
     fn has_moved(&self, unit: &Unit, old: &OldLists) -> Result<bool> {
-        let value = |name| unit.root.get(name).map(|it| it.value());
         let mut ranges = Vec::new();
         match (
-            value(gimli::DW_AT_low_pc),
-            value(gimli::DW_AT_high_pc),
-            value(gimli::DW_AT_ranges),
+            unit.root.get(gimli::DW_AT_low_pc),
+            unit.root.get(gimli::DW_AT_high_pc),
+            unit.root.get(gimli::DW_AT_ranges).map(|it| it.value()),
         ) {
             (.., Some(AttributeValue::RangeListsRef(offset))) => {
                 old.ranges(offset.0, &mut ranges)?
@@ -174,9 +185,17 @@ impl UnitReader<'_> {
 pub(super) struct Edits<'a> {
     sources: &'a Sources<'a>,
     copies: Vec<(&'static str, Vec<u8>)>,
+    pub(super) address_tables: AddressTables,
 }
 
 impl Edits<'_> {
+    /// Puts the addresses of a unit into its `table`.
+    pub(super) fn store_addresses(&mut self, table: Table, unit: &mut Patched) -> Result<()> {
+        self.set(".debug_addr", &unit.addresses)?;
+        let section = self.sources.get(".debug_addr")?;
+        (self.address_tables).add(section, table, &unit.added_addresses, &mut unit.bytes)
+    }
+
     pub(super) fn section(&mut self, name: &'static str) -> Result<&mut Vec<u8>> {
         let known = self.copies.iter().position(|it| it.0 == name);
         if known.is_none() {
@@ -214,6 +233,7 @@ impl<'a> UnitWriter<'a> {
             edits: Edits {
                 sources,
                 copies: Vec::new(),
+                address_tables: AddressTables::default(),
             },
             tables: HashMap::new(),
             has_blanks: false,
@@ -252,7 +272,7 @@ impl<'a> UnitWriter<'a> {
 
     fn join(
         &mut self,
-        updated: Updated,
+        mut updated: Updated,
         is_in_types: bool,
         split: &mut SplitWriter,
         problems: &mut Problems,
@@ -270,6 +290,7 @@ impl<'a> UnitWriter<'a> {
             true => (range_lists, location_lists),
             false => (ranges, locations),
         };
+        (self.edits).store_addresses(updated.address_table, &mut updated.patched)?;
         let Patched {
             mut bytes,
             conversion,
@@ -277,7 +298,6 @@ impl<'a> UnitWriter<'a> {
         } = updated.patched;
         updated.patched.ranges.join(ranges, &mut bytes)?;
         updated.patched.locations.join(locations, &mut bytes)?;
-        self.edits.set(".debug_addr", &updated.patched.addresses)?;
         self.edits.set(".debug_macro", updated.macros.as_slice())?;
         if let Some(skeleton) = updated.skeleton {
             split.join(skeleton, &mut bytes, ranges, &mut self.edits, problems)?;
@@ -289,7 +309,11 @@ impl<'a> UnitWriter<'a> {
             self.tables.insert(key, tables.append(&table)?);
         }
         updated.abbreviations.set(&mut bytes, self.tables[&key])?;
-        (if is_in_types { types } else { info }).append(&bytes)?;
+        let start = (if is_in_types { types } else { info }).append(&bytes)?;
+        if let Some(field) = updated.address_table_field.filter(|_| !is_in_types) {
+            let field = Slot::new(start as usize + field.offset, field.size);
+            (self.edits.address_tables).note_user(field, updated.address_table.base);
+        }
         Ok(())
     }
 
@@ -319,7 +343,12 @@ impl<'a> UnitWriter<'a> {
         info.append(&bytes).map(drop)
     }
 
-    pub(super) fn finish(self) -> Result<Vec<(&'static str, Body<'static>)>> {
+    pub(super) fn finish(mut self) -> Result<Vec<(&'static str, Body<'static>)>> {
+        let tables = std::mem::take(&mut self.edits.address_tables);
+        if tables.have_grown() {
+            let section = self.edits.section(".debug_addr")?;
+            *section = tables.finish(section, &mut self.spools[0])?;
+        }
         let rebuilt =
             (REBUILT.into_iter().zip(self.spools)).map(|(name, it)| Ok((name, it.finish()?)));
         let edited = self.edits.copies.into_iter();

@@ -9,7 +9,7 @@ use relace_harness::relace::WORST_LAYOUT;
 use relace_harness::soundness;
 
 use super::{CLANG, GCC, RELOCATIONS, place_of, rewrite, warnings, with_subject};
-use crate::support::{Desk, at_empty_desk};
+use crate::support::{Desk, at_empty_desk, messages};
 
 /// Checks the worst layout of `app`. Both it and the output must have `sections`.
 fn check(desk: &Desk, sections: &[&str]) -> Result<()> {
@@ -244,6 +244,55 @@ fn common_entries_of_version_4_unwind_and_verify() -> Result<()> {
             .context("main did not move")?;
         let frames = desk.run("readelf --debug-dump=frames new")?;
         assert!(frames.contains("Segment Size") && frames.contains(&format!("pc={main:016x}")));
+        Ok(())
+    })
+}
+
+/// Each code address of `file`'s call sites, as llvm-dwarfdump reads it.
+fn return_addresses(desk: &Desk, file: &str) -> Result<Vec<u64>> {
+    let dump = desk.run(&format!("llvm-dwarfdump --debug-info {file}"))?;
+    let values = dump
+        .lines()
+        .filter_map(|it| it.trim().strip_prefix("DW_AT_call_return_pc\t(0x"));
+    values
+        .map(|it| Ok(u64::from_str_radix(it.trim_end_matches(')'), 16)?))
+        .collect()
+}
+
+/// No reader understands all of these in the input, so the output is compared with that of a build
+/// that has the same code and the usual forms.
+#[test]
+fn llvms_sums_of_addresses_and_offsets_of_lines() -> Result<()> {
+    with_subject([CLANG; 2], RELOCATIONS, &[], |desk| {
+        let usual = rewrite(desk, WORST_LAYOUT)?;
+        let calls = return_addresses(desk, "new")?;
+        assert!(calls.len() > 10);
+        let [expressions, form] =
+            ["Expressions", "Form"].map(|it| format!("-mllvm -minimize-addr-in-v5={it}"));
+        for flags in [
+            [&*expressions, &*form],
+            [
+                &format!("{form} -gsplit-dwarf"),
+                &format!("{expressions} -gsplit-dwarf -fsplit-dwarf-inlining"),
+            ],
+            ["-mllvm -emit-func-debug-line-table-offsets"; 2],
+        ] {
+            desk.run(&format!("{CLANG} {} -c subject.cpp -o first.o", flags[0]))?;
+            desk.run(&format!(
+                "{CLANG} {} -c subject.cpp -o second.o -DSECOND",
+                flags[1]
+            ))?;
+            desk.run(&format!("g++ first.o second.o -o odd {RELOCATIONS}"))?;
+            let said = messages(
+                &mut desk.command(&format!("relace odd -o new {}", WORST_LAYOUT.join(" "))),
+            )?;
+            assert!(!said.contains("warning"), "{said}");
+            assert!(usual.check_symbolising(LLVM_SYMBOLIZER)? > 150);
+            if !flags[0].contains("split") {
+                soundness::check(&usual.input, &usual.output)?;
+                assert_eq!(return_addresses(desk, "new")?, calls);
+            }
+        }
         Ok(())
     })
 }

@@ -18,6 +18,7 @@ pub(super) use self::files::Folder;
 pub(super) use self::package::{Package, PackageWriter};
 use super::Problems;
 use super::abbreviations;
+use super::address_tables::Table;
 use super::bytes::{Slot, WORD, push_word, reader_at, records};
 use super::code_map::CodeMap;
 use super::entries::{Field, LastTable, Unit};
@@ -74,8 +75,7 @@ pub(super) struct Skeleton {
     name: PathBuf,
     name_place: Option<StringPlace>,
     id: u64,
-    /// Where the unit's entries of `.debug_addr` start.
-    address_base: usize,
+    address_table: Table,
     unit: Result<(SplitUnit, Origin)>,
 }
 
@@ -139,7 +139,10 @@ impl SplitReader<'_> {
             name,
             name_place,
             id: self.new_id(inherited.id),
-            address_base: lists.addresses.1,
+            address_table: Table {
+                base: lists.addresses.1,
+                format: lists.encoding.format,
+            },
         }))
     }
 
@@ -299,15 +302,19 @@ impl SplitWriter<'_> {
             }
         };
         let patched = &mut unit.patched;
-        edits.set(".debug_addr", &patched.addresses)?;
+        edits.store_addresses(skeleton.address_table, patched)?;
         if unit.version < 5 {
             std::mem::take(&mut patched.ranges).join(ranges, &mut patched.bytes)?;
             // That version's table has no header, so a unit's indexes can reach to its end.
+            edits.address_tables.must_stay |= !patched.locations.addresses.is_empty();
             let addresses = edits.section(".debug_addr")?;
             for &(slot, address) in &patched.locations.addresses {
-                let distance = addresses.len().saturating_sub(skeleton.address_base);
+                let distance = addresses.len().saturating_sub(skeleton.address_table.base);
                 let index = distance.div_ceil(WORD);
-                addresses.resize(skeleton.address_base.min(addresses.len()) + index * WORD, 0);
+                addresses.resize(
+                    skeleton.address_table.base.min(addresses.len()) + index * WORD,
+                    0,
+                );
                 push_word(addresses, address);
                 slot.set_variable(&mut patched.locations.bytes, index as u64)?;
             }

@@ -1,0 +1,110 @@
+//! Adds entries to the tables in `.debug_addr`. The tables after one that grows move up.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use gimli::Format;
+
+use super::bytes::{Slot, WORD, push_word};
+use super::sections::Spool;
+
+/// The version, and the sizes of an address and of a segment selector.
+const AFTER_LENGTH: usize = 4;
+
+/// A unit's table.
+#[derive(Clone, Copy)]
+pub(super) struct Table {
+    /// Where its entries start.
+    pub(super) base: usize,
+    pub(super) format: Format,
+}
+
+struct Growth {
+    /// The field of the table's header.
+    length: Slot,
+    old_count: usize,
+    addresses: Vec<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct AddressTables {
+    /// By the table's base.
+    grown: BTreeMap<usize, Growth>,
+    /// Each field of the new `.debug_info` that names a table, and the table's old base.
+    users: Vec<(Slot, usize)>,
+    /// Set once a table without a header is indexed past its end, across the ones that follow.
+    pub(super) must_stay: bool,
+}
+
+impl AddressTables {
+    /// Gives each address an entry in `table`, and writes its index to its slot in `unit`.
+    pub(super) fn add(
+        &mut self,
+        section: &[u8],
+        table: Table,
+        addresses: &[(Slot, u64)],
+        unit: &mut [u8],
+    ) -> Result<()> {
+        if addresses.is_empty() {
+            return Ok(());
+        }
+        let size = usize::from(table.format.word_size());
+        let header = table.base.checked_sub(AFTER_LENGTH + size);
+        let length = Slot::new(header.context("a table of addresses has no header")?, size);
+        let old_size = (length.get(section)? as usize).saturating_sub(AFTER_LENGTH);
+        let growth = self.grown.entry(table.base).or_insert(Growth {
+            length,
+            old_count: old_size / WORD,
+            addresses: Vec::new(),
+        });
+        for &(slot, address) in addresses {
+            let index = growth.old_count + growth.addresses.len();
+            slot.set_variable(unit, index as u64)?;
+            growth.addresses.push(address);
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_user(&mut self, field: Slot, base: usize) {
+        self.users.push((field, base));
+    }
+
+    pub(super) fn have_grown(&self) -> bool {
+        !self.grown.is_empty()
+    }
+
+    /// Returns `section` with the new entries, and points the units in `info` at their tables.
+    pub(super) fn finish(self, section: &mut [u8], info: &mut Spool) -> Result<Vec<u8>> {
+        ensure!(
+            !self.must_stay,
+            "split units of version 4 are mixed with LLVM's sums of addresses"
+        );
+        let (mut bytes, mut copied) = (Vec::new(), 0);
+        // For each table that grew, its base and how far the later ones move.
+        let mut shifts = Vec::new();
+        for (base, growth) in self.grown {
+            growth
+                .length
+                .add(section, (growth.addresses.len() * WORD) as u64)?;
+            let end = base.saturating_add(growth.old_count * WORD);
+            bytes.extend(
+                section
+                    .get(copied..end)
+                    .context("a table of addresses has a wrong length")?,
+            );
+            growth
+                .addresses
+                .iter()
+                .for_each(|&it| push_word(&mut bytes, it));
+            copied = end;
+            shifts.push((base, bytes.len() - copied));
+        }
+        bytes.extend(&section[copied..]);
+        for (field, base) in self.users {
+            if let Some((_, shift)) = shifts[..shifts.partition_point(|it| it.0 < base)].last() {
+                info.set(field, base.saturating_add(*shift) as u64)?;
+            }
+        }
+        Ok(bytes)
+    }
+}
