@@ -18,6 +18,8 @@ use crate::{Error, Profile};
 pub struct ConvertOptions {
     /// Use only the plain samples of a recording, even if it has branch stacks.
     pub plain_samples: bool,
+    /// Accept a profile, or samples of a file of the binary's name, whose build id is another.
+    pub ignore_build_id: bool,
     /// Make a profile of the binary itself, even if `-enable-bat` left a way back to its input.
     pub ignore_translation: bool,
 }
@@ -58,7 +60,9 @@ pub fn convert(
     };
     let survey = OnceCell::new();
     let survey = || survey.get_or_init(|| Survey::take(&input));
-    let subject = Subject::new(binary, &input, &names).through(translation.as_ref());
+    let subject = Subject::new(binary, &input, &names)
+        .through(translation.as_ref())
+        .of_any_build(options.ignore_build_id);
     let reading = (subject.read(source, options.plain_samples, survey)).map_err(Error)?;
     Ok(Conversion {
         profile: Profile(reading.profile),

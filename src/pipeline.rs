@@ -70,16 +70,19 @@ fn run(
     let (names, heat) = phases.run("read profile", |_| -> Result<_> {
         let names = needs_names.then(|| input.profile_names());
         let heat = profile.zip(names.as_ref()).map(|(path, names)| {
-            Subject::new(input_path, &input, names).read_heat(path, options.plain_samples, &survey)
+            Subject::new(input_path, &input, names)
+                .of_any_build(options.ignore_build_id)
+                .read_heat(path, options.plain_samples, &survey)
         });
         let heat = heat.transpose()?;
         Ok((names, heat))
     })?;
     let heat = heat.as_ref();
-    let (plan, prospect) = phases.run("plan", |_| -> Result<_> {
+    let (plan, prospect, unmatched) = phases.run("plan", |_| -> Result<_> {
         let mut selection = plan::select(&survey, heat, names.as_ref(), options)?;
         let prospect = Prospect::open(&survey, heat, options, &mut selection.choices);
-        Ok((Plan::make(&survey, selection, options), prospect))
+        let unmatched = std::mem::take(&mut selection.warnings);
+        Ok((Plan::make(&survey, selection, options), prospect, unmatched))
     })?;
 
     let mut graph = LinkGraph::new();
@@ -125,6 +128,7 @@ fn run(
     report.describe_placement(&code, &additions, &graph);
     report.heat_map = (heat.filter(|_| options.heat_map))
         .map(|heat| HeatMap::draw(&survey, &plan, heat, &code, reuse, map, &graph));
+    report.warnings.extend(unmatched);
     report.warnings.append(&mut debug.warnings);
     report
         .warnings

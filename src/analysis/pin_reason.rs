@@ -12,6 +12,8 @@ pub enum PinReason {
     Skipped,
     #[error("in an excluded address range")]
     Excluded,
+    #[error("the training command goes wrong when it moves")]
+    FailedCheck,
     #[error("belongs to a runtime that keeps its own tables of code addresses")]
     ForeignRuntime,
     #[error("runs into bytes that do not decode")]

@@ -14,17 +14,19 @@ use super::values::{Switch, on_or_off};
 use super::{normalise, rewrite, signals};
 
 const EXAMPLES: &str = "\
-It applies the best layout and keeps the debug information, unless flags say otherwise.
+It applies the best layout and keeps the debug information, unless flags say otherwise. The command
+then runs again, with the original and with the result. Functions that make them differ are pinned.
 
 Examples:
     relace optimize app -o app.fast -- {} typical-input.txt
     relace optimize app -o app.fast -skip-funcs=checksum --verify -- sh -c '{} first; {} second'";
 
 /// The flags of a rewrite that the training takes care of.
-const HIDDEN: [&str; 7] = [
+const HIDDEN: [&str; 8] = [
     "data",
     "yaml",
     "basic_events",
+    "ignore_build_id",
     "instrument",
     "instrumentation_file",
     "instrumentation_file_append_pid",
@@ -39,13 +41,17 @@ pub(super) struct OptimizeFlags {
     #[command(flatten)]
     rewrite: RewriteFlags,
 
-    /// Save the profile, as fdata
+    /// Save the profile as fdata, even if the command fails
     #[arg(long, value_name = "FILE")]
     keep_profile: Option<PathBuf>,
 
     /// Sample with `perf record` in place of instrumenting
     #[arg(long, switch = on_or_off)]
     perf: Option<bool>,
+
+    /// Run the command only once, and do not compare the result with the original
+    #[arg(long, switch = on_or_off)]
+    no_check: Option<bool>,
 
     /// The training command. {} stands for the instrumented copy; that of a library is also found
     /// through LD_LIBRARY_PATH
@@ -89,6 +95,7 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
     let mut options = OptimizeOptions::default();
     options.keep_profile = flags.keep_profile.clone();
     options.perf = flags.perf == Some(true);
+    options.check = flags.no_check != Some(true);
     options.rewrite = flags.rewrite.options()?;
     ensure!(
         options.rewrite.profile.is_none() && options.rewrite.instrumentation.is_none(),

@@ -11,6 +11,10 @@ pub(super) struct RecordingFlags {
     #[arg(long, visible_aliases = ["ba", "nl"], switch = on_or_off)]
     basic_events: Option<bool>,
 
+    /// Accept a profile, or samples of a file of the same name, whose build id is another
+    #[arg(long, switch = on_or_off)]
+    ignore_build_id: Option<bool>,
+
     /// Pre-aggregated text is told by its content anyway.
     #[arg(long, hide = true, switch = on_or_off)]
     pa: Option<bool>,
@@ -20,6 +24,7 @@ impl RecordingFlags {
     pub(super) fn options(&self) -> ConvertOptions {
         let mut options = ConvertOptions::default();
         options.plain_samples = self.basic_events == Some(true);
+        options.ignore_build_id = self.ignore_build_id == Some(true);
         options
     }
 }

@@ -174,6 +174,7 @@ impl RewriteFlags {
         let mut options = Options::default();
         options.profile = self.data.clone();
         options.plain_samples = self.recording.options().plain_samples;
+        options.ignore_build_id = self.recording.options().ignore_build_id;
         options.lite = self.lite;
         self.passes.apply(&mut options)?;
         options.use_old_text = is_on(self.use_old_text);

@@ -8,6 +8,9 @@ pub(super) fn advice(reason: PinReason) -> &'static str {
             "Take it out of -skip-funcs. Relace pins by itself what it cannot move safely."
         }
         PinReason::Excluded => "Narrow --exclude-range to the bytes that really must not change.",
+        PinReason::FailedCheck => {
+            "Find what depends on its address or its frame, and keep that out of the hot code."
+        }
         PinReason::ForeignRuntime => {
             "Nothing, for this code. Move the C and C++ that matters into a library of its own."
         }

@@ -200,6 +200,13 @@ impl<'a> Names<'a> {
     /// The sorted addresses of the symbols for which a pattern matches a whole profile name, or the
     /// bare name of a local.
     pub(crate) fn matching(&self, patterns: &[String]) -> Result<Vec<u64>> {
+        let mut addresses = Vec::from_iter(self.matches(patterns)?.iter().map(|it| it.0));
+        addresses.dedup();
+        Ok(addresses)
+    }
+
+    /// The same addresses, each with the index of every pattern that matches there.
+    pub(crate) fn matches(&self, patterns: &[String]) -> Result<Vec<(u64, usize)>> {
         if patterns.is_empty() {
             return Ok(Vec::new());
         }
@@ -216,13 +223,13 @@ impl<'a> Names<'a> {
             let (first, second) = (&self.symbols[a.index()], &self.symbols[b.index()]);
             a.hash() == b.hash() && (first.name, first.local) == (second.name, second.local)
         };
-        let mut addresses: Vec<u64> = self
+        let mut addresses: Vec<(u64, usize)> = self
             .keys
             .par_chunk_by(same_name)
             .flat_map_iter(|namesakes| {
                 let mut seen_in_file: HashMap<&[u8], usize> = HashMap::new();
                 let set = &set;
-                (1..).zip(namesakes).filter_map(move |(number, key)| {
+                (1..).zip(namesakes).flat_map(move |(number, key)| {
                     let NamedSymbol {
                         name,
                         file,
@@ -232,12 +239,20 @@ impl<'a> Names<'a> {
                     } = self.symbols[key.index()];
                     let in_file = seen_in_file.entry(file).or_default();
                     *in_file += 1;
-                    let matches = set.is_match(name)
-                        || local && set.is_match(&numbered(&[name], number))
-                        || local
-                            && !file.is_empty()
-                            && set.is_match(&numbered(&[name, file], *in_file));
-                    matches.then_some(address)
+                    let mut found = Vec::new();
+                    let mut look_at = |name: &[u8]| {
+                        if set.is_match(name) {
+                            found.extend(set.matches(name).iter().map(|it| (address, it)));
+                        }
+                    };
+                    look_at(name);
+                    if local {
+                        look_at(&numbered(&[name], number));
+                    }
+                    if local && !file.is_empty() {
+                        look_at(&numbered(&[name, file], *in_file));
+                    }
+                    found
                 })
             })
             .collect();

@@ -1,27 +1,40 @@
-//! From a binary to a faster binary: instrument, train, merge, lay out.
+//! From a binary to a faster binary: instrument, train, lay out, and check the result by running it.
 
+mod bisect;
+mod check;
+mod command;
+mod compare;
+mod mirror;
+mod scratch;
 mod stage;
+mod streams;
+mod system;
 mod training;
 
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use relace_linker::InputFile;
+use tempfile::TempDir;
 
+use self::check::Check;
+use self::command::Workload;
+use self::scratch::{Scratch, blame_full_folder};
 use self::stage::Stage;
-use self::training::Training;
-use crate::input::Elf;
+use self::streams::StandardInput;
+use self::training::Trained;
+use crate::input::{Elf, Input};
 use crate::metadata::dwarf;
 use crate::output::OutputFile;
 use crate::progress::{Observer, Phases};
-use crate::{
-    ConvertOptions, Error, Instrumentation, Options, Profile, Progress, Report, convert, merge,
-    rewrite,
-};
+use crate::{Error, Options, Profile, Progress, Report, rewrite};
+
+/// How many of the functions at fault a warning names.
+const NAMED_CULPRITS: usize = 20;
 
 /// The settings of [`optimize`]. Start from [`OptimizeOptions::default`] and set fields.
 #[derive(Clone, Debug)]
@@ -29,10 +42,13 @@ use crate::{
 pub struct OptimizeOptions {
     /// The settings of the final rewrite, whose profile is filled in. By default, the best layout.
     pub rewrite: Options,
-    /// Where to save the profile, as fdata.
+    /// Where to save the profile, as fdata. It is saved even if the command fails or is stopped.
     pub keep_profile: Option<PathBuf>,
     /// Sample the unchanged binary with `perf record`, in place of instrumenting it.
     pub perf: bool,
+    /// Run the command again, with the original and with the result, and pin the functions that make
+    /// them differ. It is on by default. Turn it off for a command that must run only once.
+    pub check: bool,
     /// Setting this, as a signal handler may, ends the training and fails the run.
     pub stop: Arc<AtomicBool>,
 }
@@ -51,6 +67,7 @@ impl Default for OptimizeOptions {
             },
             keep_profile: None,
             perf: false,
+            check: true,
             stop: Arc::default(),
         }
     }
@@ -59,8 +76,9 @@ impl Default for OptimizeOptions {
 /// Profiles `binary` while `command` runs, and writes it to `output` laid out for that work.
 ///
 /// In each word of `command`, `{}` stands for the path of an instrumented copy. The copy of a
-/// library also comes first on the command's `LD_LIBRARY_PATH`. The command inherits the standard
-/// streams, and must succeed. The temporary files are gone when this returns.
+/// library also comes first on the command's `LD_LIBRARY_PATH`. The command must succeed. Its first
+/// run prints to the standard streams, and those of the [check](OptimizeOptions::check) do not.
+/// The temporary files are gone when this returns.
 ///
 /// ```no_run
 /// let options = relace::OptimizeOptions::default();
@@ -90,102 +108,190 @@ fn run(
     for path in options
         .rewrite
         .address_map
-        .as_deref()
-        .into_iter()
-        .chain([output])
+        .iter()
+        .chain(&options.keep_profile)
     {
         OutputFile::create(path)?;
     }
-    let kept = options
-        .keep_profile
-        .as_deref()
-        .map(OutputFile::create)
-        .transpose()?;
-    let stage = Stage::new(binary)?;
+    OutputFile::create(output)?;
+    let bytes = InputFile::open(binary)?;
+    let file = Elf::parse(&bytes).with_context(|| format!("cannot use {}", binary.display()))?;
     if let Some(path) = &options.rewrite.debug_file {
-        dwarf::open_separate(path, &Elf::parse(&InputFile::open(binary)?)?)?;
+        dwarf::open_separate(path, &file)?;
     }
-    let training = Training::new(command, &stage, &options.stop)?;
-    let profile = if options.perf {
-        sample(binary, &stage, &training, progress)?
-    } else {
-        count(binary, &stage, &training, &options.rewrite, progress)?
+    let scratch = Scratch::new()?;
+    let stage = Stage::new(binary, &file, &scratch).map_err(blame_full_folder)?;
+    let input = match options.check {
+        true => StandardInput::repeatable(&scratch)
+            .context("cannot save the standard input")
+            .map_err(blame_full_folder)?,
+        false => StandardInput::Inherited,
+    };
+    let job = Job {
+        binary,
+        bytes: &bytes,
+        options,
+        scratch: &scratch,
+        workload: Workload::new(command, &stage, input, &options.stop)?,
+        progress,
     };
 
-    let mut text = Vec::new();
-    profile.write_fdata(&mut text)?;
-    if let Some(file) = kept {
-        file.write_at(0, &text).context("cannot keep the profile")?;
-        file.commit(0o644)?;
-    }
-    let path = stage.scratch("profile.fdata");
-    fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
-    training.check_stop()?;
-    let options = Options {
-        profile: Some(path),
-        ..options.rewrite.clone()
-    };
-    Ok(rewrite(binary, output, &options, progress)?)
+    let trained = job.train()?;
+    let (layout, mut warnings) = job.settle_layout(trained).map_err(blame_full_folder)?;
+    job.workload.check_stop()?;
+    // What is written must be what was checked.
+    bytes.ensure_unchanged()?;
+    let mut report = rewrite(binary, output, &layout, progress)?;
+    warnings.extend(stage.warnings());
+    report.warnings.append(&mut warnings);
+    Ok(report)
 }
 
-fn count(
-    binary: &Path,
-    stage: &Stage,
-    training: &Training,
-    layout: &Options,
-    progress: Observer,
-) -> Result<Profile> {
-    let folder = stage.scratch("counts");
-    fs::create_dir(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-    let options = Options {
-        instrumentation: Some(Instrumentation {
-            file: folder.join("run"),
-            file_per_process: true,
-            ..Instrumentation::default()
-        }),
-        skip_functions: layout.skip_functions.clone(),
-        only_functions: layout.only_functions.clone(),
-        excluded_ranges: layout.excluded_ranges.clone(),
-        threads: layout.threads,
-        ..Options::default()
-    };
-    rewrite(binary, &stage.copy, &options, progress)?;
-    Phases::new(progress).run(OptimizeOptions::TRAINING_PHASE, |_| training.run(&[]))?;
+/// One call of [`optimize`].
+struct Job<'a> {
+    binary: &'a Path,
+    bytes: &'a [u8],
+    options: &'a OptimizeOptions,
+    scratch: &'a Scratch,
+    workload: Workload<'a>,
+    progress: Observer<'a>,
+}
 
-    let nothing = || {
-        let hint = if stage.is_library {
-            "; if the program ignores LD_LIBRARY_PATH, start it with `env LD_PRELOAD={}`"
-        } else {
-            ""
+/// A rewritten file that lasts as long as this value.
+struct Rewritten {
+    path: PathBuf,
+    report: Report,
+    _folder: TempDir,
+}
+
+impl Job<'_> {
+    /// Saves the profile as soon as there is one, as it may have taken hours.
+    fn train(&self) -> Result<Trained> {
+        let mut kept = Ok(());
+        let mut keep = |profile: &Profile| {
+            if let Some(path) = &self.options.keep_profile {
+                kept = save(profile, path);
+            }
         };
-        let name = binary.display();
-        format!("the training command counted nothing: it never ran the copy of {name}{hint}")
-    };
-    ensure!(fs::read_dir(&folder)?.next().is_some(), nothing());
-    let profile = merge(&[folder])?;
-    ensure!(!profile.0.is_empty(), nothing());
-    Ok(profile)
+        let trained = match self.options.perf {
+            true => training::sample(self, &mut keep),
+            false => training::count(self, &mut keep),
+        };
+        kept.and(trained.map_err(blame_full_folder))
+    }
+
+    /// The settings of a rewrite that passes the check, and what to say of that.
+    fn settle_layout(&self, trained: Trained) -> Result<(Options, Vec<String>)> {
+        let path = self.scratch.private("profile.fdata");
+        (File::create(&path).and_then(|file| trained.profile.write_fdata(file)))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        let mut layout = Options {
+            profile: Some(path),
+            faulty_functions: trained.culprits,
+            ..self.options.rewrite.clone()
+        };
+        if !self.options.check {
+            return Ok((layout, Vec::new()));
+        }
+        let result = self.copy(&layout, &[])?;
+        let mut check = self.in_check_phase(|| Check::start(&self.workload, trained.time))?;
+        // If the original never ends, the result has nothing to live up to.
+        let difference = match check.first_original().status {
+            Some(_) => self.in_check_phase(|| check.judge(&result.path))?,
+            None => None,
+        };
+        if let Some(difference) = &difference {
+            let Some(culprits) = self.find_culprits(&layout, &result, &mut check)? else {
+                check.tidy_up()?;
+                bail!(
+                    "the result differs from the original, whichever functions are pinned, so \
+                     nothing was written: {difference}; if that is harmless, pass --no-check"
+                );
+            };
+            layout.faulty_functions.extend(culprits);
+        }
+        let mut warnings = check.warnings();
+        if !layout.faulty_functions.is_empty() {
+            let names = self.names(&layout.faulty_functions)?;
+            let why = difference
+                .as_deref()
+                .unwrap_or("the training command fails");
+            warnings.push(format!("pinned {names} after a check; otherwise {why}"));
+        }
+        Ok((layout, warnings))
+    }
+
+    /// The functions whose pinning makes `result` pass.
+    fn find_culprits(
+        &self,
+        layout: &Options,
+        result: &Rewritten,
+        check: &mut Check,
+    ) -> Result<Option<Vec<u64>>> {
+        let suspects = bisect::suspects(&self.input()?, &result.report);
+        let found = bisect::culprits(&suspects, |pinned| {
+            let trial = self.copy(layout, pinned)?;
+            self.in_check_phase(|| check.passes(&trial.path))
+        })?;
+        let Some(culprits) = found else {
+            return Ok(None);
+        };
+        // A fault that comes and goes may have misled the search.
+        let cured = self.copy(layout, &culprits)?;
+        let difference = self.in_check_phase(|| check.judge(&cured.path))?;
+        Ok(difference.is_none().then_some(culprits))
+    }
+
+    /// Rewrites the binary into the temporary folder, with more functions pinned.
+    fn copy(&self, options: &Options, pinned: &[u64]) -> Result<Rewritten> {
+        self.workload.check_stop()?;
+        let options = Options {
+            faulty_functions: [&options.faulty_functions, pinned].concat(),
+            list_functions: self.options.check,
+            // None of these changes what is loaded.
+            address_map: None,
+            verify: false,
+            heat_map: false,
+            ..options.clone()
+        };
+        let folder = self.scratch.private_folder()?;
+        let path = folder.path().join("copy");
+        Ok(Rewritten {
+            report: rewrite(self.binary, &path, &options, self.progress).map_err(|it| it.0)?,
+            path,
+            _folder: folder,
+        })
+    }
+
+    fn input(&self) -> Result<Input<'_>> {
+        Input::read(self.bytes)
+    }
+
+    /// The functions at these addresses, as `-skip-funcs` takes them.
+    fn names(&self, addresses: &[u64]) -> Result<String> {
+        let input = self.input()?;
+        let ids = (addresses.iter()).filter_map(|&it| input.functions.containing(it));
+        let names = ids.map(|id| String::from_utf8_lossy(&input.name(id)).into_owned());
+        let names = Vec::from_iter(names.take(NAMED_CULPRITS)).join(", ");
+        Ok(match addresses.len().saturating_sub(NAMED_CULPRITS) {
+            0 => names,
+            more => format!("{names} and {more} more"),
+        })
+    }
+
+    fn in_training_phase<T>(&self, work: impl FnOnce() -> T) -> T {
+        Phases::new(self.progress).run(OptimizeOptions::TRAINING_PHASE, |_| work())
+    }
+
+    fn in_check_phase<T>(&self, work: impl FnOnce() -> T) -> T {
+        Phases::new(self.progress).run("check by running", |_| work())
+    }
 }
 
-fn sample(
-    binary: &Path,
-    stage: &Stage,
-    training: &Training,
-    progress: Observer,
-) -> Result<Profile> {
-    stage.link_original()?;
-    let recording = stage.scratch("perf.data");
-    // Every machine has this event. perf's cache of binaries would be left in the home folder.
-    let perf = "perf record --quiet --no-buildid-cache -e cpu-clock:u -F 20000 -o";
-    let mut wrapper: Vec<&OsStr> = perf.split(' ').map(OsStr::new).collect();
-    wrapper.extend([recording.as_os_str(), OsStr::new("--")]);
-    Phases::new(progress).run(OptimizeOptions::TRAINING_PHASE, |_| training.run(&wrapper))?;
-    let options = ConvertOptions {
-        ignore_translation: true,
-        ..ConvertOptions::default()
-    };
-    let conversion = convert(binary, &recording, &options);
-    Ok(conversion
-        .context("the training command counted nothing")?
-        .profile)
+fn save(profile: &Profile, path: &Path) -> Result<()> {
+    let file = OutputFile::create(path)?;
+    (profile
+        .write_fdata(file.file())
+        .and_then(|()| file.persist()))
+    .with_context(|| format!("cannot keep the profile in {}", path.display()))
 }

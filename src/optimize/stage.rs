@@ -1,102 +1,96 @@
-//! A temporary folder in which a copy of a binary feels at home.
+//! Lets a copy of the binary stand in for the original while a command runs.
 //!
-//! Programs find libraries and data by paths such as `$ORIGIN/../lib`. So the copy lies at the
-//! original's path below a new root, and every folder on the way links to the original's neighbours.
+//! Programs find, write and rename files by paths such as `$ORIGIN/../lib`, and act on their own
+//! name. With the right to mount, the copy takes the original's very path, for the command alone.
+//! Without it, the copy lies in a [`Mirror`] of the folders round the original.
 
-use std::ffi::{OsStr, OsString};
-use std::fs::{self, Permissions};
+use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use object::elf::{DT_SONAME, DT_STRTAB};
-use relace_linker::InputFile;
-use tempfile::TempDir;
 
+use super::mirror::Mirror;
+use super::scratch::Scratch;
+use super::system;
+use crate::OutputFile;
 use crate::input::Elf;
 
-/// Dropping it removes the links, and nothing that they lead to.
 pub(super) struct Stage {
-    temporary: TempDir,
-    original: PathBuf,
-    /// Where the copy belongs.
-    pub(super) copy: PathBuf,
-    /// The copy under the name that the binary was given by, which programs may act on.
-    pub(super) named_copy: PathBuf,
+    /// Past all symbolic links.
+    pub(super) original: PathBuf,
+    mirror: Option<Mirror>,
+    /// The file that stands in.
+    copy: PathBuf,
+    /// The path by which the command reaches it. It ends in the name that the binary was given by.
+    pub(super) path: PathBuf,
     pub(super) is_library: bool,
 }
 
 impl Stage {
-    pub(super) fn new(binary: &Path) -> Result<Self> {
-        let bytes = InputFile::open(binary)?;
-        let file =
-            Elf::parse(&bytes).with_context(|| format!("cannot use {}", binary.display()))?;
-        let folder = std::env::temp_dir();
-        Self::build(binary, &file, &folder)
-            .with_context(|| format!("cannot make a temporary folder in {}", folder.display()))
-    }
-
-    fn build(binary: &Path, file: &Elf, folder: &Path) -> io::Result<Self> {
-        let original = binary.canonicalize()?;
-        let temporary = tempfile::Builder::new()
-            .prefix("relace-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(folder.canonicalize()?)?;
-        let mirrored = |path: &Path| {
-            let below_root = path.components().skip(1);
-            temporary
-                .path()
-                .join("root")
-                .join(PathBuf::from_iter(below_root))
-        };
-        let copy = mirrored(&original);
-        fs::create_dir_all(copy.with_file_name(""))?;
-
+    pub(super) fn new(binary: &Path, file: &Elf, scratch: &Scratch) -> Result<Self> {
+        let original = binary.canonicalize();
+        let original = original.with_context(|| format!("cannot find {}", binary.display()))?;
+        let name = binary.file_name().unwrap_or_default();
         let soname = soname(file);
-        let mut aliases: Vec<OsString> = binary
-            .file_name()
-            .into_iter()
-            .chain(soname)
-            .map(Into::into)
-            .collect();
-        aliases.retain(|name| Some(name.as_os_str()) != original.file_name());
-        aliases.dedup();
-        for alias in aliases {
-            symlink(&copy, copy.with_file_name(alias))?;
-        }
-        for folder in original.ancestors().skip(1) {
-            // A folder may be open to pass through, but not to list.
-            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-                let (path, link) = (entry.path(), mirrored(&entry.path()));
-                if link == copy || link.symlink_metadata().is_ok() {
-                    continue;
-                }
-                let is_alias =
-                    path.is_symlink() && path.canonicalize().is_ok_and(|it| it == original);
-                symlink(if is_alias { &copy } else { &path }, link)?;
-            }
-        }
-
+        let names: Vec<&OsStr> = [name].into_iter().chain(soname).collect();
+        let leads_to_original = |name: &&OsStr| {
+            (original.with_file_name(name).canonicalize()).is_ok_and(|it| it == original)
+        };
+        // Only a mirror can add a name that the original's folder lacks.
+        let can_mount = names.iter().all(leads_to_original)
+            && system::with_file_at(&original, &original, || ()).is_ok();
+        let mirror = (!can_mount)
+            .then(|| Mirror::new(&original, &names, scratch))
+            .transpose()
+            .context("cannot make a temporary folder")?;
+        let (copy, path) = match &mirror {
+            Some(mirror) => (mirror.copy(), mirror.copy().with_file_name(name)),
+            None => (scratch.private("stand-in"), original.with_file_name(name)),
+        };
         Ok(Self {
-            named_copy: copy.with_file_name(binary.file_name().unwrap_or_default()),
             is_library: soname.is_some() || !file.is_program(),
-            temporary,
             original,
+            mirror,
             copy,
+            path,
         })
     }
 
-    /// A path for a file of our own.
-    pub(super) fn scratch(&self, name: &str) -> PathBuf {
-        self.temporary.path().join(name)
+    /// Runs `work`, whose child processes find a copy of `file` at [`Self::path`].
+    pub(super) fn with<T: Send>(
+        &self,
+        file: &Path,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        match &self.mirror {
+            Some(mirror) => mirror.with(|| self.install(file), work),
+            None => {
+                self.install(file)?;
+                system::with_file_at(&self.copy, &self.original, work)
+                    .context("cannot put the copy in the place of the binary")?
+            }
+        }
     }
 
-    /// Lets the original stand in for the copy.
-    pub(super) fn link_original(&self) -> Result<()> {
-        symlink(&self.original, &self.copy)
-            .with_context(|| format!("cannot make {}", self.copy.display()))
+    /// What the command changed beside the copy, and could not be done beside the original.
+    pub(super) fn warnings(&self) -> Vec<String> {
+        self.mirror.as_ref().map_or(Vec::new(), Mirror::warnings)
+    }
+
+    /// Every stand-in has the same rights, and the original's time, lest `make` build it anew.
+    fn install(&self, file: &Path) -> Result<()> {
+        let mut copy = OutputFile::succeeding(&self.copy, &self.original)?;
+        copy.drop_privileges();
+        let fill = || {
+            io::copy(&mut File::open(file)?, &mut copy.file())?;
+            (copy.file()).set_modified(self.original.metadata()?.modified()?)
+        };
+        (fill().and_then(|()| copy.persist()))
+            .with_context(|| format!("cannot write {}", self.copy.display()))
     }
 }
 

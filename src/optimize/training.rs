@@ -1,117 +1,186 @@
-//! Runs the user's training command.
+//! Makes the profile, by running the command with counters or under perf.
 
-use std::env;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::process::{Child, Command, ExitStatus};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use memchr::memmem;
-use rustix::process::{Pid, Signal, kill_process};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use relace_linker::InputFile;
 
-use super::stage::Stage;
-use crate::Instrumentation;
+use super::check::Check;
+use super::command::Run;
+use super::{Job, Rewritten, bisect};
+use crate::input::Elf;
+use crate::start_up::counter_file_size;
+use crate::{ConvertOptions, Instrumentation, Options, Profile, convert, merge};
 
-const PLACEHOLDER: &[u8] = b"{}";
-const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
-const POLL: Duration = Duration::from_millis(10);
-/// How long a command that was told to end has, before it is killed.
-const GRACE: Duration = Duration::from_secs(2);
+/// Counters make a program several times slower.
+const COUNTING_SLOWDOWN: u32 = 4;
 
-pub(super) struct Training<'a> {
-    words: Vec<OsString>,
-    library_path: Option<OsString>,
-    stop: &'a AtomicBool,
+/// What training found.
+pub(super) struct Trained {
+    pub(super) profile: Profile,
+    /// How long the command took.
+    pub(super) time: Duration,
+    /// The functions that had to be pinned before the command would succeed.
+    pub(super) culprits: Vec<u64>,
 }
 
-impl<'a> Training<'a> {
-    pub(super) fn new(command: &[&OsStr], stage: &Stage, stop: &'a AtomicBool) -> Result<Self> {
-        ensure!(!command.is_empty(), "no training command was given");
-        let fill = |word: &&OsStr| substitute(word, stage.named_copy.as_os_str());
-        let words: Vec<OsString> = command.iter().map(fill).collect();
-        ensure!(
-            stage.is_library || words != command,
-            "the training command has no {{}}; write that where the program's path belongs"
-        );
-        let library_path = stage.is_library.then(|| {
-            // An empty entry would stand for the current folder.
-            let usual = env::var_os(LIBRARY_PATH).filter(|path| !path.is_empty());
-            let first = stage.copy.parent().map(Into::into);
-            env::join_paths(
-                first
-                    .into_iter()
-                    .chain(usual.iter().flat_map(env::split_paths)),
-            )
+/// Samples the original. `keep` is given the profile, even if the command fails.
+pub(super) fn sample(job: &Job, keep: &mut dyn FnMut(&Profile)) -> Result<Trained> {
+    let recording = job.scratch.private("perf.data");
+    // Every machine has this event. perf's cache of binaries would be left in the home folder.
+    let perf = "perf record --quiet --no-buildid-cache -e cpu-clock:u -F 20000 -o";
+    let mut wrapper: Vec<&OsStr> = perf.split(' ').map(OsStr::new).collect();
+    wrapper.extend([recording.as_os_str(), OsStr::new("--")]);
+    let stage = job.workload.stage;
+    let run =
+        job.in_training_phase(|| stage.with(&stage.original, || job.workload.train(&wrapper)));
+    let options = ConvertOptions {
+        ignore_translation: true,
+        ..ConvertOptions::default()
+    };
+    let profile = convert(job.binary, &recording, &options).map(|it| it.profile);
+    profile.iter().for_each(keep);
+    job.workload.check_stop()?;
+    let run = run?;
+    if !run.succeeded() || profile.is_err() {
+        // perf fails when its file cannot grow.
+        job.scratch.ensure_room(1 << 20)?;
+    }
+    ensure!(run.succeeded(), failure(&run, " or perf"));
+    Ok(Trained {
+        profile: profile.context("the training command counted nothing")?,
+        time: run.time,
+        culprits: Vec::new(),
+    })
+}
+
+/// Runs an instrumented copy. `keep` is given the profile, even if the command fails.
+pub(super) fn count(job: &Job, keep: &mut dyn FnMut(&Profile)) -> Result<Trained> {
+    let counting = Counting::new(job, &[])?;
+    let run = job.in_training_phase(|| {
+        job.workload.stage.with(&counting.copy.path, || {
+            // A process that finds no room for its counters runs on, and says nothing.
+            job.scratch.ensure_room(counting.file_size)?;
+            job.workload.train(&[])
+        })
+    });
+    let profile = counting.profile(job);
+    profile.iter().for_each(&mut *keep);
+    job.workload.check_stop()?;
+    let run = run?;
+    if run.succeeded() {
+        return Ok(Trained {
+            profile: profile?,
+            time: run.time,
+            culprits: Vec::new(),
         });
+    }
+    job.scratch.ensure_room(counting.file_size)?;
+    let retrained = match job.options.check {
+        true => train_around_culprits(job, &counting, run.time)?,
+        false => None,
+    };
+    let Some(trained) = retrained else {
+        return Err(failure(&run, ""));
+    };
+    keep(&trained.profile);
+    Ok(trained)
+}
+
+/// The instrumented copy is a rewritten file too. If it fails where the original succeeds, this pins
+/// the functions at fault and trains again. `None` if the fault is the command's own.
+fn train_around_culprits(job: &Job, failed: &Counting, time: Duration) -> Result<Option<Trained>> {
+    let check = job.in_check_phase(|| Check::start(&job.workload, time))?;
+    if !check.first_original().succeeded() {
+        return Ok(None);
+    }
+    let limit = check.limit() * COUNTING_SLOWDOWN;
+    let run = |file: &Path| job.in_check_phase(|| job.workload.repeat(file, limit));
+    if run(&failed.copy.path)?.succeeded() {
+        return Ok(None);
+    }
+    let suspects = bisect::suspects(&job.input()?, &failed.copy.report);
+    let culprits = bisect::culprits(&suspects, |pinned| {
+        Ok(run(&Counting::new(job, pinned)?.copy.path)?.succeeded())
+    })?;
+    let Some(culprits) = culprits else {
+        run(&job.workload.stage.original)?;
+        bail!(
+            "the training command succeeds with the original, and fails with the instrumented copy \
+             whichever functions are pinned; --perf trains without a copy"
+        );
+    };
+    let counting = Counting::new(job, &culprits)?;
+    let last = run(&counting.copy.path)?;
+    ensure!(last.succeeded(), failure(&last, ""));
+    Ok(Some(Trained {
+        profile: counting.profile(job)?,
+        time: last.time,
+        culprits,
+    }))
+}
+
+fn failure(run: &Run, or_wrapper: &str) -> anyhow::Error {
+    match run.status {
+        Some(status) => anyhow!("the training command{or_wrapper} failed, with {status}"),
+        None => anyhow!("the training command did not end in time"),
+    }
+}
+
+/// An instrumented copy, and the folder that it counts into.
+struct Counting {
+    copy: Rewritten,
+    folder: tempfile::TempDir,
+    file_size: u64,
+}
+
+impl Counting {
+    fn new(job: &Job, pinned: &[u64]) -> Result<Self> {
+        let (folder, layout) = (job.scratch.drop_box()?, &job.options.rewrite);
+        let options = Options {
+            instrumentation: Some(Instrumentation {
+                file: folder.path().join("run"),
+                file_per_process: true,
+                ..Instrumentation::default()
+            }),
+            skip_functions: layout.skip_functions.clone(),
+            only_functions: layout.only_functions.clone(),
+            excluded_ranges: layout.excluded_ranges.clone(),
+            update_debug_sections: layout.update_debug_sections,
+            threads: layout.threads,
+            ..Options::default()
+        };
+        let copy = job.copy(&options, pinned)?;
+        let file_size = counter_file_size(&Elf::parse(&InputFile::open(&copy.path)?)?);
         Ok(Self {
-            words,
-            library_path: (library_path.transpose())
-                .context("cannot put the library's folder on LD_LIBRARY_PATH")?,
-            stop,
+            file_size: file_size.context("the copy does not describe its counters")?,
+            copy,
+            folder,
         })
     }
 
-    /// Runs the command as the last arguments of `wrapper`, which may be empty.
-    pub(super) fn run(&self, wrapper: &[&OsStr]) -> Result<()> {
-        self.check_stop()?;
-        let words = wrapper
-            .iter()
-            .copied()
-            .chain(self.words.iter().map(AsRef::as_ref));
-        let words: Vec<&OsStr> = words.collect();
-        let mut child = Command::new(words[0])
-            .args(&words[1..])
-            .env_remove(Instrumentation::FILE_VARIABLE)
-            .envs(self.library_path.iter().map(|path| (LIBRARY_PATH, path)))
-            .spawn()
-            .with_context(|| format!("cannot start {}", words[0].display()))?;
-        let status = self
-            .wait(&mut child)
-            .context("cannot wait for the training command")?;
-        self.check_stop()?;
-        let or_wrapper = wrapper
-            .first()
-            .map(|name| format!(" or {}", name.display()));
-        let or_wrapper = or_wrapper.unwrap_or_default();
-        ensure!(
-            status.success(),
-            "the training command{or_wrapper} failed, with {status}"
-        );
-        Ok(())
-    }
-
-    pub(super) fn check_stop(&self) -> Result<()> {
-        ensure!(!self.stop.load(Ordering::Relaxed), "interrupted");
-        Ok(())
-    }
-
-    fn wait(&self, child: &mut Child) -> std::io::Result<ExitStatus> {
-        let mut deadline = None;
-        loop {
-            if let Some(status) = child.try_wait()? {
-                return Ok(status);
-            }
-            match deadline {
-                None if self.stop.load(Ordering::Relaxed) => {
-                    kill_process(Pid::from_child(child), Signal::TERM)?;
-                    deadline = Some(Instant::now() + GRACE);
-                }
-                Some(deadline) if Instant::now() > deadline => child.kill()?,
-                _ => {}
-            }
-            std::thread::sleep(POLL);
+    fn profile(&self, job: &Job) -> Result<Profile> {
+        // A process that was killed as it started may have left an empty file.
+        let has_counts =
+            |it: &fs::DirEntry| it.metadata().is_ok_and(|it| it.is_file() && it.len() > 0);
+        let files = fs::read_dir(self.folder.path())?
+            .flatten()
+            .filter(has_counts);
+        let mut files = Vec::from_iter(files.map(|it| it.path()));
+        files.sort();
+        let profile = (!files.is_empty()).then(|| merge(&files)).transpose()?;
+        if let Some(profile) = profile.filter(|it| !it.0.is_empty()) {
+            return Ok(profile);
         }
+        job.scratch.ensure_room(self.file_size)?;
+        let hint = match job.workload.stage.is_library {
+            true => "; if the program ignores LD_LIBRARY_PATH, start it with `env LD_PRELOAD={}`",
+            false => "",
+        };
+        let name = job.binary.display();
+        bail!("the training command counted nothing: it never ran the copy of {name}{hint}")
     }
-}
-
-fn substitute(word: &OsStr, path: &OsStr) -> OsString {
-    let (mut rest, mut filled) = (word.as_bytes(), Vec::new());
-    while let Some(at) = memmem::find(rest, PLACEHOLDER) {
-        filled.extend([&rest[..at], path.as_bytes()].concat());
-        rest = &rest[at + PLACEHOLDER.len()..];
-    }
-    filled.extend(rest);
-    OsString::from_vec(filled)
 }

@@ -20,6 +20,8 @@ pub struct Options {
     pub profile: Option<PathBuf>,
     /// Use only the plain samples of a recording, even if it has branch stacks.
     pub plain_samples: bool,
+    /// Accept a profile, or samples of a file of the input's name, whose build id is another.
+    pub ignore_build_id: bool,
     /// Whether functions that the profile never saw stay where they are.
     /// Unset, they do if there is a profile.
     pub lite: Option<bool>,
@@ -78,6 +80,8 @@ pub struct Options {
     pub list_functions: bool,
     /// Work out where the profiled run's instructions lie, for the HTML report.
     pub(crate) heat_map: bool,
+    /// The addresses of functions that `optimize` saw go wrong when they moved. They are pinned.
+    pub(crate) faulty_functions: Vec<u64>,
     /// Set if the caller moves the output, and the files beside it, to their places afterwards.
     pub(crate) staged: Option<Staged>,
 }
@@ -96,6 +100,7 @@ impl Default for Options {
         Self {
             profile: None,
             plain_samples: false,
+            ignore_build_id: false,
             lite: None,
             block_order: BlockOrder::default(),
             function_order: FunctionOrder::default(),
@@ -124,6 +129,7 @@ impl Default for Options {
             list_functions: false,
             heat_map: false,
             staged: None,
+            faulty_functions: Vec::new(),
         }
     }
 }

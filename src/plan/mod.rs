@@ -55,7 +55,7 @@ pub(crate) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub(crate) fn make(survey: &Survey<'a>, selection: Selection, options: &Options) -> Self {
-        let Selection { choices, ranks } = selection;
+        let Selection { choices, ranks, .. } = selection;
         let functions = &survey.input.functions;
         let is_selected = |leader: FunctionId| choices[leader.index()] == Choice::Rewrite;
         let findings = survey.inspect(is_selected, options.runs(Pass::MoveJumpTables));

@@ -1,5 +1,7 @@
 //! Which functions the user and the profile ask to have rewritten.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 
 use crate::analysis::Survey;
@@ -21,6 +23,8 @@ pub(crate) struct Selection {
     pub(crate) choices: Vec<Choice>,
     /// Each function's place in the user's order. Empty if there is none.
     pub(super) ranks: Vec<u32>,
+    /// What the user named and the input does not have. A misspelt name protects nothing.
+    pub(crate) warnings: Vec<String>,
 }
 
 /// `names` is needed only if the options list functions.
@@ -31,16 +35,10 @@ pub(crate) fn select(
     options: &Options,
 ) -> Result<Selection> {
     let functions = &survey.input.functions;
-    let matching = |patterns: &[String]| -> Result<Vec<_>> {
-        let addresses = names
-            .filter(|_| !patterns.is_empty())
-            .map(|names| names.matching(patterns))
-            .transpose()?;
-        Ok(addresses
-            .into_iter()
-            .flatten()
-            .filter_map(|address| functions.containing(address))
-            .collect())
+    let mut warnings = Vec::new();
+    let mut matching = |patterns: &[String], verb: &str| {
+        matching(functions, names, patterns, verb, &mut warnings)
+            .with_context(|| format!("cannot use the list of functions to {verb}"))
     };
     let cold_stays = heat.filter(|_| options.lite.unwrap_or(true));
     let ranks = names.map_or(Ok(Vec::new()), |names| rank(functions, names, options))?;
@@ -59,15 +57,14 @@ pub(crate) fn select(
             }
         })
         .collect();
-    for id in
-        matching(&options.only_functions).context("cannot use the list of functions to rewrite")?
-    {
+    for id in matching(&options.only_functions, "rewrite")? {
         choices[id.index()] = Choice::Rewrite;
     }
-    for id in
-        matching(&options.skip_functions).context("cannot use the list of functions to skip")?
-    {
+    for id in matching(&options.skip_functions, "skip")? {
         choices[id.index()] = Choice::Pin(PinReason::Skipped);
+    }
+    for id in (options.faulty_functions.iter()).filter_map(|&it| functions.containing(it)) {
+        choices[id.index()] = Choice::Pin(PinReason::FailedCheck);
     }
     let foreign = foreign_code(survey.input)
         .into_iter()
@@ -90,7 +87,58 @@ pub(crate) fn select(
     for id in functions.ids() {
         choices[id.index()] = choices[survey.units.leader(id).index()];
     }
-    Ok(Selection { choices, ranks })
+    for Range { start, end } in &options.excluded_ranges {
+        let mut loaded = survey
+            .input
+            .file
+            .sections
+            .iter()
+            .filter(|it| it.is_loaded());
+        if !loaded.any(|it| it.range().start < *end && *start < it.range().end) {
+            warnings.push(format!(
+                "the excluded range {start:#x}-{end:#x} holds nothing of the input"
+            ));
+        }
+    }
+    Ok(Selection {
+        choices,
+        ranks,
+        warnings,
+    })
+}
+
+/// The functions that `patterns` name. Those that name none get a warning.
+fn matching(
+    functions: &Functions,
+    names: Option<&Names>,
+    patterns: &[String],
+    verb: &str,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<FunctionId>> {
+    const SHOWN: usize = 10;
+    let Some(names) = names else {
+        return Ok(Vec::new());
+    };
+    let (mut found, mut is_used) = (Vec::new(), vec![false; patterns.len()]);
+    for (address, pattern) in names.matches(patterns)? {
+        if let Some(id) = functions.containing(address) {
+            found.push(id);
+            is_used[pattern] = true;
+        }
+    }
+    let unused = patterns.iter().zip(is_used).filter(|it| !it.1);
+    let mut unused = Vec::from_iter(unused.map(|it| format!("`{}`", it.0)));
+    if unused.len() > SHOWN {
+        let more = unused.split_off(SHOWN).len();
+        unused.push(format!("and {more} more"));
+    }
+    if !unused.is_empty() {
+        warnings.push(format!(
+            "in the list of functions to {verb}, no function matches {}",
+            unused.join(", ")
+        ));
+    }
+    Ok(found)
 }
 
 /// A bare name stands for every local function that has it.

@@ -34,6 +34,7 @@ impl<'a> Subject<'a> {
         let target = Target {
             path,
             build_id: input.file.build_id(),
+            ignores_build_id: false,
             segments: segments
                 .map(|load| (load.offset..load.offset + load.file_size, load.address))
                 .collect(),
@@ -53,6 +54,12 @@ impl<'a> Subject<'a> {
             translation,
             ..self
         }
+    }
+
+    /// Lets in profiles of another build, if `is_allowed`.
+    pub(crate) fn of_any_build(mut self, is_allowed: bool) -> Self {
+        self.target.ignores_build_id = is_allowed;
+        self
     }
 
     /// Reads a file or a folder. `survey` is called only for branch stacks.
@@ -138,7 +145,7 @@ impl<'a> Subject<'a> {
     fn check_build(&self, profile: Profile) -> Result<Profile> {
         if let Some((theirs, ours)) = profile.build_id().zip(self.target.build_id) {
             ensure!(
-                self.target.has_build_id(theirs),
+                self.target.has_build_id(theirs) || self.target.ignores_build_id,
                 "it is of another build: the build id was {}, and {} has {}",
                 hex::encode(theirs),
                 self.target.path.display(),

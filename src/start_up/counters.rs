@@ -14,7 +14,7 @@ use super::Hook;
 use crate::Instrumentation;
 use crate::counter_file::{self, FunctionRecord, chunk, encode_chunk, header};
 use crate::emit::{Code, OwnFrame};
-use crate::input::Input;
+use crate::input::{Elf, Input};
 use crate::instrument::Counters;
 use crate::ir::FunctionId;
 use crate::plan::Plan;
@@ -23,6 +23,14 @@ use crate::x86::{self, PAGE_SIZE, Recorder};
 const FEWEST_SLOTS: u32 = 4096;
 const SLOT_SIZE: u32 = 16;
 const FUNCTIONS_PER_CHUNK: usize = 4096;
+
+const DESCRIPTION: &str = ".relace.description";
+
+/// The size of the counter file that an instrumented file makes.
+pub(crate) fn counter_file_size(instrumented: &Elf) -> Option<u64> {
+    let start = instrumented.section(DESCRIPTION)?.address;
+    instrumented.read_u64(start + header::FILE_SIZE as u64)
+}
 
 /// The counters and the recorder of indirect calls, in the graph.
 pub(super) struct Runtime {
@@ -133,7 +141,7 @@ impl Runtime {
         let end = header::SIZE as u64 + chunks().map(|chunk| chunk.len() as u64).sum::<u64>();
         let table = end.next_multiple_of(PAGE_SIZE);
 
-        let section = graph.add_section(Section::new(".relace.description", Protection::Read));
+        let section = graph.add_section(Section::new(DESCRIPTION, Protection::Read));
         let mut batch = Batch::default();
         let block = batch.start_block(section, 8);
         batch.extend(&counter_file::MAGIC);

@@ -8,6 +8,7 @@ use anyhow::Result;
 use relace_linker::{AddressMap, BlockId, LinkGraph};
 
 use self::counters::Runtime;
+pub(crate) use self::counters::counter_file_size;
 use self::hook::Hook;
 use crate::emit::{Code, OwnFrame, Patch};
 use crate::input::Input;

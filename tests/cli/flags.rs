@@ -64,6 +64,22 @@ fn skipped_functions_are_pinned() -> Result<()> {
 }
 
 #[test]
+fn what_a_list_names_in_vain_is_told() -> Result<()> {
+    with_program(PLAIN, &[], |case| {
+        let lists = ["-skip-funcs=c.*z,colatz,collatz,_edata", "-funcs=main,mane"];
+        let (said, _) = raw_report(case, &[&lists[..], &["--exclude-range=1-2"]].concat())?;
+        for expected in [
+            "skip, no function matches `colatz`, `_edata`\n",
+            "rewrite, no function matches `mane`\n",
+            "0x1-0x2 holds nothing",
+        ] {
+            assert!(said.contains(expected), "{said}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn old_code_is_trapped_only_on_request() -> Result<()> {
     with_program(PLAIN, &[], |case| {
         let mut old_body = Elf::read(&case.input)?

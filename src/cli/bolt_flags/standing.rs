@@ -40,7 +40,6 @@ standings! {
     KERNEL = NoEffect("the Linux kernel cannot be rewritten");
     NO_PASS = NoEffect("there is no such pass");
     NO_TRUST = NoEffect("the analysis is always the same, and pins what it cannot prove safe");
-    OTHER_BUILD = NoEffect("a profile of another build is always refused");
     PLACEMENT = NoEffect("new code is not placed by hand");
     RETPOLINES = NoEffect("retpolines are not inserted; ask the compiler for them");
     SELECTION = NoEffect("choose functions with -funcs or -skip-funcs");

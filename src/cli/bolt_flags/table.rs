@@ -117,7 +117,7 @@ pub(in crate::cli) const LLVM_BOLT: &[Flag] = &[
     ("icp-top-callsites", Number, TUNING),
     ("icp-topn", Number, TUNING),
     ("icp-use-mp", Switch, TUNING),
-    ("ignore-build-id", Switch, OTHER_BUILD),
+    ("ignore-build-id", Switch, Implemented),
     ("ignore-interrupt-lbr", Switch, ALL_SAMPLES),
     ("impute-trace-fall-through", Switch, ALL_SAMPLES),
     ("indirect-call-promotion", Choice("none calls jump-tables all"), Implemented),

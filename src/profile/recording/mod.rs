@@ -26,6 +26,8 @@ pub(super) fn is_recording(file: &[u8]) -> bool {
 pub(crate) struct Target<'a> {
     pub(crate) path: &'a Path,
     pub(crate) build_id: Option<&'a [u8]>,
+    /// Whether a file of the same name counts, whatever its build id.
+    pub(crate) ignores_build_id: bool,
     /// The file offsets of each loaded segment, and the link-time address of the first.
     pub(crate) segments: Vec<(Range<u64>, u64)>,
     pub(crate) position_independent: bool,

@@ -210,7 +210,8 @@ impl<'a> Replay<'a> {
         else {
             return same_name;
         };
-        let same_build = self.target.has_build_id(build_id);
+        let same_build =
+            self.target.has_build_id(build_id) || (same_name && self.target.ignores_build_id);
         if same_name && !same_build {
             self.other_build = Some(build_id.to_vec());
         }

@@ -85,6 +85,7 @@ fn library() -> Target<'static> {
     Target {
         path: "build/libx.so".as_ref(),
         build_id: Some(BUILD_ID),
+        ignores_build_id: false,
         segments: vec![(0..0x2000, 0), (0x2000..0x4000, 0x3000)],
         position_independent: true,
     }

@@ -1,5 +1,8 @@
 //! `relace optimize`.
 
+mod check;
+mod files;
+
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::ExitStatusExt;
@@ -101,7 +104,7 @@ fn a_failed_or_empty_training_run_changes_nothing() -> Result<()> {
         desk.write("out", "precious")?;
         let before = listing(&desk.folder)?;
         for (line, cause) in [
-            ("app -o out -- sh -c '{}; exit 3'", "exit status: 3"),
+            ("app -o out -- sh -c 'exit 3' {}", "exit status: 3"),
             ("app -o out -- true {}", "counted nothing"),
             ("app -o out -- ./app", "no {}"),
             ("app -o out -- ./missing {}", "cannot start ./missing"),
