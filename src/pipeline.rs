@@ -8,7 +8,7 @@ use relace_linker::{InputFile, LinkGraph};
 use crate::analysis::Survey;
 use crate::input::Input;
 use crate::links::{self, Additions};
-use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput};
+use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput, InlinedEntries};
 use crate::output::OutputFile;
 use crate::plan::{self, Plan};
 use crate::profile::Subject;
@@ -97,7 +97,7 @@ fn run(
     let (additions, placed) = phases
         .run("link code", |_| -> Result<_> {
             let additions = Additions {
-                reuse: prospect.fill(&survey, &plan, code.sections, options, &mut graph)?,
+                reuse: prospect.fill(&survey, &plan, &code, options, &mut graph)?,
                 start_up: StartUp::add(&input, &plan, &code, options, &mut graph)?,
                 ..Additions::default()
             };
@@ -118,8 +118,13 @@ fn run(
 
     let mut debug = match &debug {
         Some(debug) => phases.run("debug information", |_| {
-            let translate = || CodeMap::new(&input, &plan, map, &code, &graph);
-            debug.update(&input.file, translate, &mut layout)
+            let translate = || CodeMap::new(&survey, &plan, map, &code, &graph);
+            debug.update(
+                &input,
+                &InlinedEntries::find(&code, &graph),
+                translate,
+                &mut layout,
+            )
         })?,
         None => DebugOutput::default(),
     };
@@ -137,7 +142,7 @@ fn run(
         links::write(&input, &code, layout, options, &mut graph, &output, phase)
             .with_context(|| format!("cannot write {}", output_path.display()))
     })?;
-    debug.complete(&output)?;
+    report.warnings.extend(debug.complete(&output)?);
     bytes.ensure_unchanged()?;
     let reused = reuse.new_code(&graph);
     let lost = sign_off.commit(&input.file, &mut output, map, &reused, &mut phases)?;

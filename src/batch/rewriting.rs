@@ -19,8 +19,8 @@ use super::report::{BatchAction, BatchFile};
 use super::task::{Site, Task};
 use super::tree::Entry;
 use crate::input::Elf;
-use crate::metadata::dwarf::DEBUG_FILE_UNNAMED;
 use crate::options::Staged;
+use crate::output::DEBUG_FILE_UNNAMED;
 use crate::output::{Access, shortened, with_extension};
 use crate::{Options, rewrite};
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use hashbrown::HashMap;
 use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId, SymbolId};
 
 use super::Targets;
@@ -10,7 +11,7 @@ use crate::input::CallSite;
 use crate::input::part_names::Suffix;
 use crate::instrument::Counters;
 use crate::ir::FunctionId;
-use crate::passes::{Changes, Temperature};
+use crate::passes::{Changes, StandIn, Temperature};
 use crate::plan::Plan;
 
 /// A stretch of a fragment, and the input code that it stands for. It ends where the next starts.
@@ -63,6 +64,7 @@ pub(crate) struct Group {
     pub(crate) fragments: Vec<Fragment>,
     pub(super) unwind_programs: Vec<u8>,
     pub(super) call_sites: Vec<CallSite>,
+    pub(super) stand_ins: Vec<(StandIn, LocalBlock, u32)>,
 }
 
 /// All new code.
@@ -153,6 +155,31 @@ impl Code {
                 .iter()
                 .map(|it| (it, group.range(it, graph)))
         })
+    }
+
+    /// The code that passes added and debuggers must know of, with where the linker put it.
+    pub(crate) fn stand_ins(&self, graph: &LinkGraph) -> impl Iterator<Item = (&StandIn, u64)> {
+        self.groups.iter().flat_map(move |group| {
+            group
+                .stand_ins
+                .iter()
+                .map(move |(stand_in, block, offset)| {
+                    let start = graph.block_address(group.appended.block(*block));
+                    (stand_in, start.unwrap_or_default() + u64::from(*offset))
+                })
+        })
+    }
+
+    /// For each fragment that holds no entry, the one that holds its function's.
+    pub(crate) fn entry_blocks(&self) -> HashMap<BlockId, BlockId> {
+        let mut entries = HashMap::new();
+        for group in &self.groups {
+            for fragments in group.functions() {
+                let further = fragments[1..].iter();
+                entries.extend(further.map(|it| (group.block(it), group.block(&fragments[0]))));
+            }
+        }
+        entries
     }
 
     /// For each of `count` functions, once the code is placed.

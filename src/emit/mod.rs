@@ -125,6 +125,7 @@ pub(crate) fn emit<'a>(
             fragments: task.fragments,
             unwind_programs: task.unwind_programs,
             call_sites: task.call_sites,
+            stand_ins: task.stand_ins,
         });
     }
     code.changes

@@ -13,7 +13,7 @@ use crate::analysis::Survey;
 use crate::input::{CallSite, ExceptionTable, Rules};
 use crate::instrument::{Counted, Counting, Instrumenter};
 use crate::ir::{Body, FunctionId, Roles};
-use crate::passes::{self, Changes, Draft, Optimiser, Piece, Temperature};
+use crate::passes::{self, Changes, Draft, Optimiser, Piece, Purpose, StandIn, Temperature};
 use crate::plan::EntryId;
 use crate::profile::Heat;
 use crate::{DynamicStatistics, Options};
@@ -45,6 +45,7 @@ pub(super) struct Emitted<'data> {
     /// Each copy of a table, with how often it is used.
     pub(super) tables: Vec<(u64, LocalBlock)>,
     pub(super) counted: Option<Counted>,
+    pub(super) stand_ins: Vec<(StandIn, LocalBlock, u32)>,
 }
 
 /// An entry of the address map.
@@ -164,12 +165,37 @@ impl<'a> Worker<'a> {
                     redirects,
                 }
                 .write(piece);
+                self.place_stand_ins(&draft, &sizes, first_block, block, emitted);
                 self.describe(id, piece, block, exception_table.as_ref(), emitted);
             }
             sizes_left = &sizes_left[pieces.len()..];
         }
         self.copy_tables(&draft, &sizes, first_block, emitted);
         self.share_with_twins(leader, first_pair, first_block, emitted);
+    }
+
+    /// Notes where the stand-ins lie that are in `block`, which was just written.
+    fn place_stand_ins(
+        &self,
+        draft: &Draft,
+        sizes: &Sizes,
+        first_block: LocalBlock,
+        block: LocalBlock,
+        emitted: &mut Emitted,
+    ) {
+        for (index, stand_in) in &draft.stand_ins {
+            let slot = &sizes.slots[*index as usize];
+            if first_block.offset(slot.piece) != block {
+                continue;
+            }
+            let offset = match stand_in.purpose {
+                Purpose::Inlined { .. } => Some(slot.offset),
+                Purpose::Guard => (self.spans.iter())
+                    .find(|it| it.offset >= slot.offset && it.input == stand_in.input)
+                    .map(|it| it.offset),
+            };
+            (emitted.stand_ins).extend(offset.map(|it| (stand_in.clone(), block, it)));
+        }
     }
 
     /// The counts of folded functions are those of the body that they share.
@@ -186,12 +212,7 @@ impl<'a> Worker<'a> {
             }
             counts
         });
-        Draft {
-            arena,
-            body,
-            counts,
-            findings: plan.findings(leader),
-        }
+        Draft::new(arena, body, counts, plan.findings(leader))
     }
 
     /// Repeats the pairs of `owner`, which start at `first_pair`, for each function that is folded into it.

@@ -148,6 +148,11 @@ impl<'data> Elf<'data> {
         unloaded.any(|it| it.name.starts_with(b".debug") || it.name.starts_with(b".zdebug"))
     }
 
+    /// Whether it names a separate debug file.
+    pub(crate) fn has_debug_link(&self) -> bool {
+        self.section(".gnu_debuglink").is_some()
+    }
+
     pub(crate) fn section_of_kind(&self, kind: SectionType) -> Option<&Section<'data>> {
         self.sections.iter().find(|section| section.kind == kind)
     }

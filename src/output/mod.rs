@@ -34,7 +34,7 @@ pub(crate) use self::front::Extension;
 pub(crate) use self::layout::Layout;
 pub(crate) use self::offsets::first_free_page;
 pub(crate) use self::reach::check_reach;
-pub(crate) use self::sections::{Content, Placing, SymbolTables, unloaded};
+pub(crate) use self::sections::{Content, DEBUG_FILE_UNNAMED, Placing, SymbolTables, unloaded};
 use crate::Options;
 use crate::emit::Patch;
 use crate::input::{Elf, INFO_SECTION, OWN_INFO_SECTION, Section, Symbol};
@@ -109,6 +109,10 @@ impl<'data> Layout<'data> {
     /// Names the input's sections that describe the old code, and that nobody supplied anew.
     pub(crate) fn warnings(&self, file: &Elf) -> Vec<String> {
         self.sections.warnings(file)
+    }
+
+    pub(crate) fn drops_debug_information(&self, file: &Elf) -> bool {
+        (self.sections.dropped_debug_information(file).next()).is_some()
     }
 
     /// Whether the output has this section of the input, which is not loaded, as it was.

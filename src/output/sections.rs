@@ -27,13 +27,11 @@ const SUPERSEDED: [(&[u8], &[u8]); 13] = [
     (b".gnu.version_r", b".bolt.org.gnu.version_r"),
     (b".rela.dyn", b".bolt.org.rela.dyn"),
 ];
-const DEBUG_PREFIXES: [&[u8]; 5] = [
-    b".debug",
-    b".zdebug",
-    b".stab",
-    b".gdb_index",
-    b".gnu_debug",
-];
+const DEBUG_PREFIXES: [&[u8]; 4] = [b".debug", b".zdebug", b".stab", b".gdb_index"];
+/// Sections that a stripped file has too: links to debug files, and a compressed table of symbols.
+const DEBUG_LINK_PREFIX: &[u8] = b".gnu_debug";
+pub(crate) const DEBUG_FILE_UNNAMED: &str = "the input's separate debug file does not describe \
+    the output; name it with --debug-file to get one that does";
 /// Other tables that describe the old code and are not updated.
 const STALE_PREFIXES: [&[u8]; 7] = [
     b".llvm.callgraph",
@@ -100,7 +98,10 @@ fn is_carried_over(file: &Elf, section: &Section) -> bool {
         | elf::SHT_CREL => true,
         _ => section.name == INFO_SECTION.as_bytes() || section.name == b".llvm_addrsig",
     };
-    !is_rebuilt && !has_prefix(section, &DEBUG_PREFIXES) && !has_prefix(section, &STALE_PREFIXES)
+    !is_rebuilt
+        && !has_prefix(section, &DEBUG_PREFIXES)
+        && !has_prefix(section, &[DEBUG_LINK_PREFIX])
+        && !has_prefix(section, &STALE_PREFIXES)
 }
 
 impl<'data> SectionTable<'data> {
@@ -244,18 +245,42 @@ impl<'data> SectionTable<'data> {
         }
     }
 
+    fn has(&self, name: &[u8]) -> bool {
+        self.headers.iter().any(|it| it.name == name)
+    }
+
+    /// The sections of `file` that hold debug information, and have no successor.
+    pub(super) fn dropped_debug_information<'a>(
+        &self,
+        file: &'a Elf,
+    ) -> impl Iterator<Item = &'a Section<'a>> {
+        let has_debug_file = self.has(b".gnu_debuglink");
+        let is_dropped = move |it: &&Section| match it.name {
+            // Ours has other symbols, but a debug file has all of these.
+            b".gnu_debugdata" => !has_debug_file,
+            name => has_prefix(it, &DEBUG_PREFIXES) && !self.has(name),
+        };
+        (file.sections.iter().filter(|it| it.size > 0)).filter(is_dropped)
+    }
+
     /// What the user should know about the sections that are left out.
     pub(super) fn warnings(&self, file: &Elf) -> Vec<String> {
         let is_debug = |section: &Section| has_prefix(section, &DEBUG_PREFIXES);
-        let is_updated = self.headers.iter().any(is_debug);
-        let mut warnings = Vec::new();
-        if !is_updated && file.sections.iter().any(is_debug) {
+        let (mut dropped, mut warnings) = (
+            Vec::from_iter(self.dropped_debug_information(file)),
+            Vec::new(),
+        );
+        if !self.headers.iter().any(is_debug) && dropped.iter().any(|it| is_debug(it)) {
             warnings.push("dropped the debug sections, which describe the old code".to_owned());
+            dropped.retain(|it| !is_debug(it));
+        }
+        let has_units = self.has(b".debug_info") || self.has(b".zdebug_info");
+        if file.has_debug_link() && !self.has(b".gnu_debuglink") && !has_units {
+            warnings.push(DEBUG_FILE_UNNAMED.to_owned());
         }
         let stale = (file.sections.iter())
-            .filter(|it| has_prefix(it, &STALE_PREFIXES) || is_updated && is_debug(it))
-            .filter(|old| !self.headers.iter().any(|new| new.name == old.name));
-        warnings.extend(stale.map(|it| {
+            .filter(|it| has_prefix(it, &STALE_PREFIXES) && !self.has(it.name));
+        warnings.extend(dropped.into_iter().chain(stale).map(|it| {
             let name = it.name.escape_ascii();
             format!("dropped {name}, which describes the old code")
         }));

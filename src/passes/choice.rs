@@ -26,7 +26,7 @@ pub(super) fn choose(survey: &Survey, heat: Option<&Heat>, options: &Options) ->
         warnings: Vec::new(),
     };
     for &pass in Pass::ALL {
-        let suits = is_large && suits_large_program(pass, survey, options);
+        let suits = is_large && matches!(pass, Pass::SpareBranches | Pass::Inline);
         if !options.runs_given(pass, pass.is_default() || suits) {
             continue;
         }
@@ -42,21 +42,21 @@ pub(super) fn choose(survey: &Survey, heat: Option<&Heat>, options: &Options) ->
     choice
 }
 
-fn suits_large_program(pass: Pass, survey: &Survey, options: &Options) -> bool {
-    // A copy cannot be told from its caller, which costs a debugger or a profiler the callee.
-    let leads_back = options.address_translation
-        || options.debug_file.is_some()
-        || (options.update_debug_sections && survey.input.file.has_debug_sections());
-    match pass {
-        Pass::SpareBranches => true,
-        Pass::Inline => !leads_back,
-        _ => false,
-    }
-}
-
+/// This depends on the input alone, so that updating its debug information does not change the code.
 fn obstacle(pass: Pass, survey: &Survey) -> Option<String> {
+    let file = &survey.input.file;
+    // gdb breaks at only one address of a line in each scope, and we cannot add scopes.
+    let missed =
+        || Some("the input has debug information, and breakpoints would miss the copies".into());
     match pass {
-        Pass::Inline => (survey.input.file.section(PSEUDO_SECTION))
+        Pass::DuplicateTails | Pass::InvertLoops
+            if file.has_debug_sections() || file.has_debug_link() =>
+        {
+            missed()
+        }
+        // Only a separate debug file has room for the labels that name the copies.
+        Pass::Inline if file.has_debug_sections() => missed(),
+        Pass::Inline => (file.section(PSEUDO_SECTION))
             .map(|_| "pseudo probes would miss the runs of the copies".into()),
         Pass::PromoteCalls => reader_of_flags(survey).map(|id| {
             let name = survey.input.name(id);

@@ -1,9 +1,11 @@
 //! A body under change, with counts that follow each edit.
 
+use std::ops::Range;
+
 use bumpalo::Bump;
 
 use crate::analysis::Findings;
-use crate::ir::{Block, Body, Destination, Exit, Insertion, Roles, Site, Snippet};
+use crate::ir::{Block, Body, Destination, Exit, FunctionId, Insertion, Roles, Site, Snippet};
 use crate::profile::Counts;
 
 pub(crate) struct Draft<'a> {
@@ -11,9 +13,46 @@ pub(crate) struct Draft<'a> {
     pub(crate) body: Body<'a>,
     pub(crate) counts: Option<Counts<'a>>,
     pub(crate) findings: Option<&'a Findings>,
+    /// Each with the block that holds it.
+    pub(crate) stand_ins: Vec<(u32, StandIn)>,
+}
+
+/// Code that a pass added, and at which a debugger must be able to stop.
+#[derive(Clone)]
+pub(crate) struct StandIn {
+    /// The address of the call or jump whose work it does.
+    pub(crate) input: u64,
+    pub(crate) purpose: Purpose,
+}
+
+#[derive(Clone)]
+pub(crate) enum Purpose {
+    /// It tests for the usual target. It follows the block's own bytes.
+    Guard,
+    /// It is a copy of a block of `callee`.
+    Inlined {
+        callee: FunctionId,
+        source: Range<u64>,
+        is_entry: bool,
+    },
 }
 
 impl<'a> Draft<'a> {
+    pub(crate) fn new(
+        arena: &'a Bump,
+        body: Body<'a>,
+        counts: Option<Counts<'a>>,
+        findings: Option<&'a Findings>,
+    ) -> Self {
+        Self {
+            arena,
+            body,
+            counts,
+            findings,
+            stand_ins: Vec::new(),
+        }
+    }
+
     pub(super) fn block(&self, index: u32) -> Block {
         self.body.blocks[index as usize]
     }
@@ -156,6 +195,13 @@ impl<'a> Draft<'a> {
             replaces: Some(length),
             snippet,
         });
+    }
+
+    /// Ends a block with the test for the usual target of the call or jump that it was cut at.
+    pub(super) fn append_guard(&mut self, block: u32, guard: Snippet<'a>) {
+        self.append(block, guard);
+        let (input, purpose) = (self.block(block).end(), Purpose::Guard);
+        self.stand_ins.push((block, StandIn { input, purpose }));
     }
 
     /// Adds `snippet` after a block's copied bytes.

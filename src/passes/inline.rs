@@ -2,15 +2,20 @@
 //!
 //! Such a function never looks at the stack, so its instructions do the same without a return
 //! address. A tail call in it becomes a call, which leaves the stack as the two together did. To
-//! unwinders and debuggers the copy is the call that it replaces.
+//! unwinders the copy is the call that it replaces. Debuggers are told where it is, so that
+//! breakpoints in the callee fire there too.
+
+use std::ops::Range;
 
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
+use hashbrown::{HashMap, HashSet};
 
-use super::Draft;
 use super::bypass_plt::Detours;
 use super::draft::share;
+use super::{Draft, Purpose, StandIn};
 use crate::analysis::{Mark, Survey};
+use crate::input::{Input, SymbolFacts};
 use crate::ir::{Block, Body, Destination, Exit, Reference, SiteKind, Snippet};
 use crate::plan::Plan;
 use crate::profile::Heat;
@@ -25,17 +30,48 @@ const SMALL: u32 = 96;
 /// A call is hot if it has one in so many of the profile's counts.
 const HOT_SHARE: u64 = 200_000;
 
+/// Limits inlining to the copies that a debugger can be told of.
+#[derive(Default)]
+pub(super) struct Visibility {
+    /// If set, these are the only named functions that may be copied: the exported ones. Copies are
+    /// named in a section that `strip` keeps, which unasked must give no other name away.
+    public: Option<HashSet<u64>>,
+    /// Whether a unit gets only one copy of each callee, as gdb breaks at only one address of a
+    /// line in each scope. Lines matter if the input may have a separate debug file.
+    has_one_copy: bool,
+}
+
+impl Visibility {
+    pub(super) fn of(input: &Input, was_asked_for: bool) -> Self {
+        let exported = || {
+            input
+                .dynamic_symbols
+                .symbols
+                .iter()
+                .map(|it| it.value())
+                .collect()
+        };
+        let is_stripped = input.symbols.symbols.is_empty();
+        Self {
+            public: (!was_asked_for && !is_stripped).then(exported),
+            has_one_copy: is_stripped || input.file.has_debug_link(),
+        }
+    }
+}
+
 pub(super) struct Inliner<'a> {
     pub(super) survey: &'a Survey<'a>,
     pub(super) plan: &'a Plan<'a>,
     pub(super) heat: Option<&'a Heat>,
     pub(super) detours: Option<&'a Detours<'a>>,
+    pub(super) visibility: &'a Visibility,
 }
 
 impl<'a> Inliner<'a> {
     /// Returns how many calls went.
     pub(super) fn inline(&self, draft: &mut Draft<'a>) -> u64 {
         let mut changes = 0;
+        let chosen = self.visibility.has_one_copy.then(|| hottest_calls(draft));
         for &(mut index) in draft.live() {
             if !draft.may_matter(index) {
                 continue;
@@ -43,6 +79,9 @@ impl<'a> Inliner<'a> {
             for site in draft.body.sites(&draft.block(index)) {
                 let (address, target) = draft.locate(index, site);
                 if site.kind == SiteKind::Call
+                    && chosen
+                        .as_ref()
+                        .is_none_or(|it| it.get(&target).is_some_and(|it| it.1 == address))
                     && let Some(callee) = self.callee(draft.arena, target, draft.count(index))
                 {
                     let call = draft.cut(index, address);
@@ -64,6 +103,12 @@ impl<'a> Inliner<'a> {
         let id = survey.input.functions.starting_at(address)?;
         let function = &survey.input.functions[id];
         let is_simple = function.size <= SIZE_LIMIT
+            && (function.symbol().is_none()
+                || self
+                    .visibility
+                    .public
+                    .as_ref()
+                    .is_none_or(|it| it.contains(&address)))
             && plan.is_self_contained(survey, id)
             && !survey.marks.get(id).contains(Mark::PROBED)
             && survey.summaries.decoded(id).sites.iter().all(|site| {
@@ -76,12 +121,7 @@ impl<'a> Inliner<'a> {
         is_simple.then_some(())?;
         let body = survey.lift(arena, id, &[]);
         let counts = heat.map(|heat| heat.counts(arena, &body));
-        let callee = Draft {
-            arena,
-            body,
-            counts,
-            findings: None,
-        };
+        let callee = Draft::new(arena, body, counts, None);
         let (mut running, mut is_empty) = (0, true);
         for (index, block) in callee.body.live_blocks() {
             let bytes = straight_part(&callee.body, block)?;
@@ -119,7 +159,14 @@ impl<'a> Inliner<'a> {
             } else {
                 scaled(callee.count(index))
             };
-            draft.add_stand_in(before, snippet, returned, count);
+            let copy = draft.add_stand_in(before, snippet, returned, count);
+            let purpose = Purpose::Inlined {
+                callee: callee.body.parts[0].id,
+                source: source_of(&callee.block(index), snippet, &callee.body),
+                is_entry: index == 0,
+            };
+            let input = draft.block(before).end();
+            draft.stand_ins.push((copy, StandIn { input, purpose }));
         }
         for (copy, &index) in (first..).zip(live) {
             let (block, exits) = (callee.block(index), callee.exits(index).map(scaled));
@@ -159,6 +206,31 @@ impl<'a> Inliner<'a> {
         }
         draft.block_mut(before).next = Destination::inside(first);
     }
+}
+
+/// For each callee, the count and the address of its most frequent call.
+fn hottest_calls(draft: &Draft) -> HashMap<u64, (u64, u64)> {
+    let mut hottest = HashMap::new();
+    for (index, block) in draft.body.live_blocks() {
+        let calls = draft
+            .body
+            .sites(block)
+            .iter()
+            .filter(|it| it.kind == SiteKind::Call);
+        for (address, target) in calls.map(|site| draft.locate(index, site)) {
+            let call = (draft.count(index), address);
+            let best = hottest.entry(target).or_insert(call);
+            *best = call.max(*best);
+        }
+    }
+    hottest
+}
+
+/// The callee's code that `snippet` stands for, with the first byte of a closing branch.
+fn source_of(block: &Block, snippet: Snippet, body: &Body) -> Range<u64> {
+    let start = block.address + x86::entry_jump_offset(body.bytes(block));
+    let branches = matches!(block.exit, Exit::Branch(_) | Exit::Jump);
+    start..start + snippet.bytes.len() as u64 + u64::from(branches)
 }
 
 /// A block's bytes without `endbr64` and the return. `None` if it ends in a way that cannot be copied.

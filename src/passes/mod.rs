@@ -30,8 +30,8 @@ pub(crate) use self::align::{CACHE_LINE, alignment};
 use self::bypass_plt::Detours;
 pub(crate) use self::changes::Changes;
 use self::choice::Choice;
-pub(crate) use self::draft::Draft;
-use self::inline::Inliner;
+pub(crate) use self::draft::{Draft, Purpose, StandIn};
+use self::inline::{Inliner, Visibility};
 pub(crate) use self::order_functions::order_functions;
 pub use self::statistics::DynamicStatistics;
 use self::thread_jumps::{Jumps, thread_jumps};
@@ -81,6 +81,7 @@ pub(crate) struct Optimiser<'a> {
     options: &'a Options,
     choice: Choice,
     detours: Option<Detours<'a>>,
+    visibility: Visibility,
 }
 
 impl<'a> Optimiser<'a> {
@@ -90,12 +91,17 @@ impl<'a> Optimiser<'a> {
         heat: Option<&'a Heat>,
         options: &'a Options,
     ) -> Self {
+        let choice = choice::choose(survey, heat, options);
         Self {
             survey,
             plan,
             heat,
             options,
-            choice: choice::choose(survey, heat, options),
+            visibility: match choice.passes.contains(&Pass::Inline) {
+                true => Visibility::of(survey.input, options.passes.contains_key(&Pass::Inline)),
+                false => Visibility::default(),
+            },
+            choice,
             detours: options
                 .runs(Pass::BypassPlt)
                 .then(|| Detours::find(survey.input)),
@@ -139,6 +145,7 @@ impl<'a> Optimiser<'a> {
                 plan,
                 heat,
                 detours,
+                visibility: &self.visibility,
             }
             .inline(draft)
         });

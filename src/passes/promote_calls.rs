@@ -101,7 +101,7 @@ pub(super) fn promote_calls(
                 let call = x86::depart_to(draft.arena, Departure::Call, usual.to);
                 let direct =
                     draft.add_stand_in(index, call, Destination::inside(rest), usual.count);
-                draft.append(index, guard);
+                draft.append_guard(index, guard);
                 branch_if_equal(draft, index, direct, usual.count);
                 (index, changes) = (rest, changes + 1);
             }

@@ -43,7 +43,7 @@ pub(super) fn promote_jumps(draft: &mut Draft, survey: &Survey) -> u64 {
             )
         {
             draft.cut(index, address);
-            draft.append(index, guard);
+            draft.append_guard(index, guard);
             branch_if_equal(draft, index, usual, count);
             draft
                 .counts

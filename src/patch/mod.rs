@@ -105,6 +105,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
 
     let mut selection = plan::select(&survey, None, None, options)?;
     diversions.choose(&survey, &mut selection.choices);
+    selection.leaves_shared_work = false;
     let plan = Plan::make(&survey, selection, options);
     let mut phases = Phases::new(&|_| {});
     let code = phases.run("emit", |phase| {

@@ -9,7 +9,7 @@ use crate::PinReason;
 #[serde(tag = "fate", content = "reason", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fate {
-    /// Not chosen for rewriting. It stays, and its references follow the functions that moved.
+    /// Not chosen for rewriting, or breakpoints would miss it if it moved. It stays, and its references follow the functions that moved.
     Left,
     /// It keeps its address and every byte.
     Pinned(PinReason),

@@ -4,6 +4,7 @@ mod fate;
 mod folding;
 mod liveness;
 mod selection;
+mod shared_work;
 
 use rayon::prelude::*;
 use relace_linker::AddressMap;
@@ -33,6 +34,8 @@ bitflags::bitflags! {
         const MOVE_LABELS = 1 << 4;
 /// Its labels keep their addresses, so jumps to the new body go over those that have room.
 const FORWARD_LABELS = 1 << 5;
+        /// Its old body does part of the work, and not only lead to the new one.
+        const SHARES_WORK = 1 << 6;
     }
 }
 
@@ -55,7 +58,12 @@ pub(crate) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub(crate) fn make(survey: &Survey<'a>, selection: Selection, options: &Options) -> Self {
-        let Selection { choices, ranks, .. } = selection;
+        let Selection {
+            choices,
+            ranks,
+            leaves_shared_work,
+            ..
+        } = selection;
         let functions = &survey.input.functions;
         let is_selected = |leader: FunctionId| choices[leader.index()] == Choice::Rewrite;
         let findings = survey.inspect(is_selected, options.runs(Pass::MoveJumpTables));
@@ -70,15 +78,26 @@ impl<'a> Plan<'a> {
             })
             .collect();
         let old_bodies = liveness::settle(survey, &stays);
+        let shares_work: Vec<bool> = (functions.par_ids())
+            .map(|id| {
+                let (old_body, findings) =
+                    (old_bodies[id.index()], findings[id.index()].as_deref());
+                stays[id.index()].is_none()
+                    && survey.units.leader(id) == id
+                    && shared_work::old_body_works(survey, id, old_body, findings)
+            })
+            .collect();
         let decisions = functions
             .par_ids()
             .map(|id| {
-                decide(
-                    survey,
-                    id,
-                    stays[id.index()],
-                    old_bodies[survey.units.leader(id).index()],
-                )
+                let leader = survey.units.leader(id).index();
+                let (fate, treatment) = decide(survey, id, stays[id.index()], old_bodies[leader]);
+                match (shares_work[leader], leaves_shared_work) {
+                    (false, _) => (fate, treatment),
+                    (true, false) => (fate, treatment | Treatment::SHARES_WORK),
+                    // Its old calls stay as they are, and what they lead to is already held.
+                    (true, true) => (Fate::Left, treatment & Treatment::PATCH_ADDRESSES),
+                }
             })
             .collect();
         let mut plan = Self {

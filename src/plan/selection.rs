@@ -25,6 +25,8 @@ pub(crate) struct Selection {
     pub(super) ranks: Vec<u32>,
     /// What the user named and the input does not have. A misspelt name protects nothing.
     pub(crate) warnings: Vec<String>,
+    /// Whether a unit stays after all if its old body would do part of the work.
+    pub(crate) leaves_shared_work: bool,
 }
 
 /// `names` is needed only if the options list functions.
@@ -104,6 +106,8 @@ pub(crate) fn select(
         choices,
         ranks,
         warnings,
+        leaves_shared_work: survey.input.file.has_debug_sections()
+            && options.instrumentation.is_none(),
     })
 }
 

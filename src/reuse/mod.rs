@@ -17,7 +17,7 @@ pub(crate) use self::old_tables::OldTables;
 use self::packing::Packing;
 use crate::Options;
 use crate::analysis::Survey;
-use crate::emit::{Change, CodeSections, Patch};
+use crate::emit::{Change, Code, Patch};
 use crate::plan::{Choice, Plan};
 use crate::profile::Heat;
 use crate::ranges::{range_at, without};
@@ -74,7 +74,7 @@ impl Prospect {
         self,
         survey: &Survey,
         plan: &Plan,
-        sections: CodeSections,
+        code: &Code,
         options: &Options,
         graph: &mut LinkGraph,
     ) -> Result<Reuse> {
@@ -90,7 +90,11 @@ impl Prospect {
         if reuse.tables.is_none() {
             return Ok(reuse);
         }
-        let mut packing = Packing::new(&reuse.overwritten, graph);
+        let (sections, file) = (code.sections, &survey.input.file);
+        // gdb takes code below a function's entry for its prologue, and moves breakpoints out of it.
+        let has_lines = file.has_debug_sections() || file.has_debug_link();
+        let entries = has_lines.then(|| code.entry_blocks()).unwrap_or_default();
+        let mut packing = Packing::new(&reuse.overwritten, entries, graph);
         // Huge pages need a boundary and padding, which only the new segment has.
         let ordered = sections.in_order();
         let ordered = if options.huge_pages {

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use hashbrown::HashMap;
 use relace_linker::{BlockId, LinkGraph, SectionId};
 
 /// To keep the order, a fragment may pass over twice its size in free bytes, and this many more.
@@ -28,15 +29,30 @@ pub(super) struct Packing<'a> {
     free: Vec<Range<u64>>,
     /// For each hole.
     pieces: Vec<Vec<Piece>>,
+    /// Fragments that must lie above another one, which is that of their function's entry.
+    entries: HashMap<BlockId, BlockId>,
+    /// The hole of each fragment that was placed, if any must lie above another.
+    holes: HashMap<BlockId, usize>,
 }
 
 impl<'a> Packing<'a> {
-    pub(super) fn new(holes: &[Range<u64>], graph: &'a LinkGraph<'a>) -> Self {
+    pub(super) fn new(
+        holes: &[Range<u64>],
+        entries: HashMap<BlockId, BlockId>,
+        graph: &'a LinkGraph<'a>,
+    ) -> Self {
         Self {
             graph,
             free: holes.to_vec(),
             pieces: holes.iter().map(|_| Vec::new()).collect(),
+            entries,
+            holes: HashMap::new(),
         }
+    }
+
+    /// The first hole that `block` may take. `None` if it must lie above one that is in no hole.
+    fn lowest_hole(&self, block: BlockId) -> Option<usize> {
+        (self.entries.get(&block)).map_or(Some(0), |entry| self.holes.get(entry).copied())
     }
 
     /// Where `block` ends if the one before it ends at `address`.
@@ -52,10 +68,13 @@ impl<'a> Packing<'a> {
     fn put(&mut self, (origin, block): Item, hole: usize) -> bool {
         let address = self.free[hole].start;
         let end = self.end_of(block, address);
-        if end > self.free[hole].end {
+        if end > self.free[hole].end || self.lowest_hole(block).is_none_or(|it| hole < it) {
             return false;
         }
         self.free[hole].start = end;
+        if !self.entries.is_empty() {
+            self.holes.insert(block, hole);
+        }
         match self.pieces[hole].last_mut() {
             Some(piece) if piece.origin == origin => piece.blocks.push(block),
             _ => self.pieces[hole].push(Piece {
@@ -96,13 +115,20 @@ impl<'a> Packing<'a> {
     /// Puts each fragment into the lowest hole that takes it, so neighbours tend to stay near.
     pub(super) fn scatter(&mut self, mut items: Vec<Item>) {
         let size = |item: &Item| self.graph.block_size(item.1);
-        items.sort_by_key(|item| Reverse(size(item).max(LARGE)));
+        items.sort_by_key(|item| {
+            (
+                self.entries.contains_key(&item.1),
+                Reverse(size(item).max(LARGE)),
+            )
+        });
         let mut rooms = Rooms::new((0..self.free.len()).map(|hole| self.room(hole)));
         for item in items {
             let size = u64::from(self.graph.block_size(item.1));
             // No address asks for more padding than an odd one, if padding has no limit.
             let padded = size + self.graph.block_padding(item.1, 1);
-            let mut from = 0;
+            let Some(mut from) = self.lowest_hole(item.1) else {
+                continue;
+            };
             for wanted in [size; ATTEMPTS].into_iter().chain([padded]) {
                 let Some(hole) = rooms.first_with(wanted, from) else {
                     break;

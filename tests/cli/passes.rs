@@ -204,9 +204,9 @@ fn a_pass_that_is_not_safe_says_so() -> Result<()> {
 }
 
 #[test]
-fn only_a_large_program_is_inlined_unasked_and_not_for_debugging() -> Result<()> {
+fn only_a_large_program_is_inlined_unasked_and_only_where_a_debugger_can_follow() -> Result<()> {
     at_empty_desk(&[], |desk| {
-        let inlines = |instructions: u32, flags: &[&str]| -> Result<bool> {
+        let inlines = |instructions: u32, build: &str, flags: &[&str]| -> Result<bool> {
             let source = format!(
                 r#"__attribute__((noipa)) int leaf(int x) {{ return x + 41; }}
                 int main(int count) {{
@@ -215,7 +215,7 @@ fn only_a_large_program_is_inlined_unasked_and_not_for_debugging() -> Result<()>
                 }}"#
             );
             desk.write("app.c", source)?;
-            desk.run("gcc -O2 -g app.c -o app")?;
+            desk.run(&format!("gcc -O2 {build} app.c -o app"))?;
             desk.write(
                 "app.fdata",
                 "0 [unknown] 0 1 main 0 0 9\n0 [unknown] 0 1 leaf 0 0 9\n",
@@ -229,10 +229,17 @@ fn only_a_large_program_is_inlined_unasked_and_not_for_debugging() -> Result<()>
             run_program(&output)?;
             Ok(report.changes.contains_key("inline"))
         };
-        assert!(!inlines(1000, &[])? && inlines(600_000, &[])?);
-        for flag in ["-update-debug-sections", "-enable-bat", "-no-inline"] {
-            assert!(!inlines(600_000, &[flag])?, "{flag}");
-        }
+        const LARGE: u32 = 600_000;
+        assert!(!inlines(1000, "-rdynamic", &[])?);
+        assert!(inlines(LARGE, "-rdynamic", &["-enable-bat"])?);
+        assert!(!inlines(LARGE, "-rdynamic", &["-no-inline"])?);
+        // The name of `leaf` is not public here, and there its lines are described.
+        assert!(!inlines(LARGE, "", &[])?);
+        assert!(!inlines(
+            LARGE,
+            "-rdynamic -g",
+            &["-update-debug-sections=0"]
+        )?);
         Ok(())
     })
 }

@@ -61,7 +61,11 @@ impl Rewritten {
             }
         }
         ensure!(!origins.is_empty(), "no instruction was copied");
-        for function in report.functions.iter().filter(|it| it.fate != "reclaimed") {
+        for function in report
+            .functions
+            .iter()
+            .filter(|it| it.output_address.is_none())
+        {
             for &start in starts.range(function.address..function.address + function.size) {
                 origins.entry(start).or_insert(vec![start]);
             }
@@ -82,7 +86,7 @@ impl Rewritten {
         Ok(count)
     }
 
-    /// Every instruction that was copied, or can still run in place, has the file, line and chain
+    /// Every instruction that was copied, or whose function stays, has the file, line and chain
     /// of inlined calls of its original. `tool` is a command line that lacks only the file.
     pub fn check_symbolising(&self, tool: &[&str]) -> Result<usize> {
         let originals: BTreeSet<u64> = self.origins.values().flatten().copied().collect();

@@ -7,12 +7,15 @@ use relace_linker::{AddressMap, LinkGraph, Run};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Fate;
+use crate::analysis::Survey;
 use crate::emit::Code;
 use crate::input::Input;
 use crate::input::part_names::Suffix;
-use crate::plan::Plan;
-use crate::x86::LONGEST_INSTRUCTION;
+use crate::ir::FunctionId;
+use crate::passes::Purpose;
+use crate::plan::{Plan, Treatment};
 use crate::x86::audit::{Link, link};
+use crate::x86::{self, LONGEST_INSTRUCTION};
 
 /// The address that linkers give to code that they discard.
 const DISCARDED: u64 = 0;
@@ -56,8 +59,41 @@ pub(super) enum Kind {
     Replaced,
     /// Code that did not move.
     Unmoved,
-    /// An old body that can still run, beside a new one.
+    /// An old body that is still there, but only leads to the new one. It is not described, as
+    /// lldb would put every breakpoint there: it has the lower address.
     Superseded,
+    /// An old body that does part of the work. It has lines, but is in no scope: debuggers break at
+    /// only one address of a line in each scope, and the new body has that.
+    Working,
+}
+
+/// Which of the old bodies of moved functions count as part of something.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extent {
+    /// None, for a function, a block or a variable.
+    Scope,
+    /// Those that have lines.
+    Unit,
+    /// All that are still there.
+    Symbol,
+}
+
+impl Extent {
+    fn includes(self, kind: Kind) -> bool {
+        match kind {
+            Kind::Superseded => self == Self::Symbol,
+            Kind::Working => self != Self::Scope,
+            _ => true,
+        }
+    }
+}
+
+/// A block of a function that we inlined.
+pub(super) struct InlinedBlock {
+    /// The call that it replaced.
+    pub(super) call: u64,
+    pub(super) source: Range<u64>,
+    pub(super) output: u64,
 }
 
 /// One place where some input bytes are in the output.
@@ -74,29 +110,51 @@ pub(crate) struct CodeMap<'a> {
     map: &'a AddressMap,
     /// By input address.
     pieces: Vec<Piece>,
-    /// The old bodies of moved functions, sorted, each with whether it can still run.
-    moved: Vec<(Range<u64>, bool)>,
+    /// The old bodies of moved functions, sorted, each with its kind unless it is reclaimed.
+    moved: Vec<(Range<u64>, Option<Kind>)>,
+    /// Where the tests of promoted calls and jumps start, sorted.
+    guards: Vec<u64>,
+    /// By source.
+    inlined: Vec<InlinedBlock>,
     /// Where each fragment that holds no entry starts, sorted.
     further: Vec<(u64, Suffix)>,
 }
 
 impl<'a> CodeMap<'a> {
     pub(crate) fn new(
-        input: &'a Input,
+        survey: &Survey<'a>,
         plan: &'a Plan,
         map: &'a AddressMap,
         code: &Code,
         graph: &LinkGraph,
     ) -> Self {
+        let input = survey.input;
         let fragments = code.ranges(graph).map(|(_, range)| range).collect();
         let filled = code.ranges(graph).filter(|(_, range)| !range.is_empty());
         let mut further = Vec::from_iter(
             filled.filter_map(|(it, range)| Some((range.start, code.suffix(it, 0)?))),
         );
         further.par_sort_unstable_by_key(|it| it.0);
+        let (mut guards, mut inlined) = (Vec::new(), Vec::new());
+        for (stand_in, output) in code.stand_ins(graph) {
+            match &stand_in.purpose {
+                Purpose::Guard => guards.push(Run {
+                    input: stand_in.input,
+                    output,
+                    length: 0,
+                }),
+                Purpose::Inlined { source, .. } => inlined.push(InlinedBlock {
+                    call: stand_in.input,
+                    source: source.clone(),
+                    output,
+                }),
+            }
+        }
+        guards.sort_unstable_by_key(|it| it.output);
+        inlined.sort_unstable_by_key(|it| (it.source.start, it.output));
         let (pieces, moved) = rayon::join(
-            || cut_pieces(input, map, fragments),
-            || list_moved(input, plan),
+            || cut_pieces(input, map, &guards, fragments),
+            || list_moved(survey, plan),
         );
         Self {
             input,
@@ -105,6 +163,8 @@ impl<'a> CodeMap<'a> {
             pieces,
             moved,
             further,
+            guards: guards.iter().map(|it| it.output).collect(),
+            inlined,
         }
     }
 
@@ -113,7 +173,7 @@ impl<'a> CodeMap<'a> {
         self.input.functions.is_code(address)
     }
 
-    fn moved_in(&self, range: &Range<u64>) -> impl Iterator<Item = &(Range<u64>, bool)> {
+    fn moved_in(&self, range: &Range<u64>) -> impl Iterator<Item = &(Range<u64>, Option<Kind>)> {
         let first = self.moved.partition_point(|it| it.0.end <= range.start);
         (self.moved[first..].iter()).take_while(|it| it.0.start < range.end)
     }
@@ -155,24 +215,50 @@ impl<'a> CodeMap<'a> {
             }
         };
         let mut start = range.start;
-        for (body, may_run) in self.moved_in(range) {
+        for (body, kind) in self.moved_in(range) {
             stays(start..body.start, Kind::Unmoved);
-            if *may_run {
-                stays(
-                    start.max(body.start)..range.end.min(body.end),
-                    Kind::Superseded,
-                );
+            if let Some(kind) = *kind {
+                stays(start.max(body.start)..range.end.min(body.end), kind);
             }
             start = body.end;
         }
         stays(start..range.end, Kind::Unmoved);
     }
 
+    /// The blocks that we inlined from the code in `range`, each with the bytes of its copy.
+    pub(super) fn inlined_from(
+        &self,
+        range: &Range<u64>,
+    ) -> impl Iterator<Item = (&InlinedBlock, Range<u64>)> {
+        let position = |address| self.inlined.partition_point(|it| it.source.start < address);
+        let blocks = self
+            .inlined
+            .get(position(range.start)..position(range.end))
+            .filter(|_| self.is_code(range.start));
+        blocks
+            .into_iter()
+            .flatten()
+            .filter(|it| !it.source.is_empty())
+            .filter_map(|block| {
+                let pieces =
+                    &self.pieces[self.pieces.partition_point(|it| it.input < block.call)..];
+                let mut pieces = pieces.iter().take_while(|it| it.input == block.call);
+                let piece = pieces.find(|it| it.output == block.output)?;
+                Some((block, piece.output..piece.bound(piece.end())))
+            })
+    }
+
     /// Replaces `outputs` with all that stands for `ranges`: sorted, disjoint and not adjacent.
-    pub(super) fn ranges(&self, ranges: &[Range<u64>], outputs: &mut Vec<Range<u64>>) {
+    pub(super) fn ranges(
+        &self,
+        ranges: &[Range<u64>],
+        extent: Extent,
+        outputs: &mut Vec<Range<u64>>,
+    ) {
         outputs.clear();
         for range in ranges {
             self.visit(range, |it| match outputs.last_mut() {
+                _ if !extent.includes(it.kind) => {}
                 Some(last) if last.end == it.output.start => last.end = it.output.end,
                 _ => outputs.push(it.output),
             });
@@ -189,8 +275,13 @@ impl<'a> CodeMap<'a> {
 
     /// As [`Self::ranges`], but the first starts where the first of `ranges` is entered, which is
     /// how debuggers find the entry of a function or an inlined call.
-    pub(super) fn ranges_from_entry(&self, ranges: &[Range<u64>], outputs: &mut Vec<Range<u64>>) {
-        self.ranges(ranges, outputs);
+    pub(super) fn ranges_from_entry(
+        &self,
+        ranges: &[Range<u64>],
+        extent: Extent,
+        outputs: &mut Vec<Range<u64>>,
+    ) {
+        self.ranges(ranges, extent, outputs);
         let Some(first) = ranges.iter().find(|range| !range.is_empty()) else {
             return;
         };
@@ -220,12 +311,11 @@ impl<'a> CodeMap<'a> {
         parts
     }
 
-    /// What is left to say of an address that has no new copy.
-    pub(super) fn old(&self, address: u64) -> u64 {
-        match self.moved_in(&(address..address.saturating_add(1))).next() {
-            Some((_, false)) => DISCARDED,
-            _ => address,
-        }
+    /// What became of the old code at `address`. `None` if it was reclaimed.
+    pub(super) fn kind_of_old(&self, address: u64) -> Option<Kind> {
+        let range = address..address.saturating_add(1);
+        let body = self.moved_in(&range).next();
+        body.map_or(Some(Kind::Unmoved), |it| it.1)
     }
 
     /// Where control is in the output when it would have been at `address`.
@@ -243,7 +333,10 @@ impl<'a> CodeMap<'a> {
                 (_, length) => next + length,
             };
         }
-        self.old(address)
+        match self.kind_of_old(address) {
+            Some(Kind::Unmoved) => address,
+            _ => DISCARDED,
+        }
     }
 
     /// Where the call that ended at `address` now ends.
@@ -251,16 +344,26 @@ impl<'a> CodeMap<'a> {
         let last = address.saturating_sub(1);
         let mut found = None;
         self.visit(&(last..address), |it| {
-            found.get_or_insert(match it.kind {
-                Kind::Replaced => it.output.end,
-                _ => it.output.start + 1,
-            });
+            let end = match it.kind {
+                Kind::Replaced if self.is_in_guard(it.output.start) => None,
+                Kind::Replaced => Some(it.output.end),
+                Kind::Copied | Kind::Unmoved => Some(it.output.start + 1),
+                Kind::Superseded | Kind::Working => None,
+            };
+            found = found.or(end);
         });
         match found {
             Some(end) => end,
             None if self.is_code(last) => DISCARDED,
             None => address,
         }
+    }
+
+    /// `start` is that of a stretch, which is one byte into the guard unless it is the whole of it.
+    fn is_in_guard(&self, start: u64) -> bool {
+        [start, start - 1]
+            .iter()
+            .any(|it| self.guards.binary_search(it).is_ok())
     }
 
     /// A number other than zero that depends on the whole layout.
@@ -284,9 +387,14 @@ fn instruction_at(input: &Input, address: u64) -> (Link, u64) {
 }
 
 /// Each byte of a fragment belongs to the last record of the map at or before it.
-fn cut_pieces(input: &Input, map: &AddressMap, mut fragments: Vec<Range<u64>>) -> Vec<Piece> {
+fn cut_pieces(
+    input: &Input,
+    map: &AddressMap,
+    guards: &[Run],
+    mut fragments: Vec<Range<u64>>,
+) -> Vec<Piece> {
     fragments.par_sort_unstable_by_key(|range| (range.start, range.end));
-    let mut records = map.runs().to_vec();
+    let mut records = [map.runs(), guards].concat();
     records.par_sort_unstable_by_key(|it| (it.output, it.length == 0, it.input, it.length));
     records.dedup();
     let mut pieces = Vec::with_capacity(records.len());
@@ -350,9 +458,9 @@ fn cut_fragment(input: &Input, map: &AddressMap, records: &[Run], end: u64) -> V
 }
 
 /// The padding around a body goes with it, as new code may lie there too.
-fn list_moved(input: &Input, plan: &Plan) -> Vec<(Range<u64>, bool)> {
-    let functions = &input.functions;
-    let mut moved: Vec<(Range<u64>, bool)> = Vec::new();
+fn list_moved(survey: &Survey, plan: &Plan) -> Vec<(Range<u64>, Option<Kind>)> {
+    let (input, functions) = (survey.input, &survey.input.functions);
+    let mut moved: Vec<(Range<u64>, Option<Kind>)> = Vec::new();
     let mut previous_end = functions.span.start;
     for id in functions.ids() {
         let Range { start, end } = functions[id].range();
@@ -368,20 +476,65 @@ fn list_moved(input: &Input, plan: &Plan) -> Vec<(Range<u64>, bool)> {
         let end = after
             .first()
             .map_or(next, |gap| gap.start.clamp(end, next.max(end)));
-        let may_run = plan.fate(id) != Fate::Reclaimed;
-        let start = match may_run {
-            true => start,
-            false => before.last().map_or(floor, |gap| gap.end.max(floor)),
-        };
-        match moved.last_mut() {
-            Some(last) if last.0.end >= start && last.1 == may_run => last.0.end = end,
-            last => {
-                if let Some(last) = last {
-                    last.0.end = last.0.end.min(start);
-                }
-                moved.push((start..end, may_run));
+        if plan.fate(id) == Fate::Reclaimed {
+            let start = before.last().map_or(floor, |gap| gap.end.max(floor));
+            push_body(&mut moved, start..end, None);
+            continue;
+        }
+        let mut rest = start..end;
+        if plan.treatment(id).contains(Treatment::SHARES_WORK) {
+            for jump in forwarding_jumps(input, plan, id, survey.units.leader(id)) {
+                push_body(&mut moved, rest.start..jump.start, Some(Kind::Working));
+                push_body(&mut moved, jump.clone(), Some(Kind::Superseded));
+                rest.start = jump.end;
             }
+            push_body(&mut moved, rest, Some(Kind::Working));
+        } else {
+            push_body(&mut moved, rest, Some(Kind::Superseded));
         }
     }
     moved
+}
+
+/// A range that overlaps the last one takes its bytes.
+fn push_body(moved: &mut Vec<(Range<u64>, Option<Kind>)>, range: Range<u64>, kind: Option<Kind>) {
+    match moved.last_mut() {
+        _ if range.is_empty() => {}
+        Some(last) if last.0.end >= range.start && last.1 == kind => last.0.end = range.end,
+        last => {
+            if let Some(last) = last {
+                last.0.end = last.0.end.min(range.start);
+            }
+            moved.push((range, kind));
+        }
+    }
+}
+
+/// The jumps to the new body that lie over the old one, in order, each with any `endbr64` before it.
+/// A breakpoint at the start of one would fire twice, and one inside it would break the jump.
+fn forwarding_jumps(
+    input: &Input,
+    plan: &Plan,
+    id: FunctionId,
+    leader: FunctionId,
+) -> Vec<Range<u64>> {
+    let (treatment, body) = (plan.treatment(id), input.functions[id].range());
+    let entry = (treatment.contains(Treatment::FORWARD_ENTRY)).then_some(body.start);
+    let findings = plan
+        .findings(leader)
+        .filter(|_| treatment.contains(Treatment::FORWARD_LABELS));
+    let labels = findings
+        .iter()
+        .flat_map(|it| it.roomy_labels.iter().copied());
+    let jump_at = |start: u64| {
+        start
+            ..start
+                + x86::entry_jump_offset(input.file.bytes_in(start..body.end))
+                + x86::ENTRY_JUMP_SIZE
+    };
+    entry
+        .into_iter()
+        .chain(labels.filter(|it| body.contains(it)))
+        .map(jump_at)
+        .collect()
 }

@@ -7,13 +7,13 @@ use gimli::Reader as _;
 use rayon::prelude::*;
 
 use super::bytes::{Record, Slot, WORD, push_word, reader, records, set_length};
-use super::code_map::CodeMap;
+use super::code_map::{CodeMap, Extent};
 
 /// What names no moved code stays as it is: these tables also hold data, and discarded code.
 fn translate(mut ranges: Vec<Range<u64>>, code_map: &CodeMap) -> Vec<Range<u64>> {
     let moved: Vec<_> = ranges.extract_if(.., |it| code_map.has_moved(it)).collect();
     let mut outputs = Vec::new();
-    code_map.ranges(&moved, &mut outputs);
+    code_map.ranges(&moved, Extent::Unit, &mut outputs);
     ranges.extend(outputs);
     ranges
 }

@@ -1,5 +1,6 @@
 //! Line programs. The header, which names the files, stays; the rows are encoded anew.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -45,33 +46,18 @@ fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
     let program = section.program(DebugLineOffset(0), WORD as u8, None, None)?;
     let mut encoder = Encoder::new(record, program.header());
     let mut rows = program.rows();
-    let mut sequence = Vec::new();
-    let mut stretches = Vec::new();
-    let mut has_moved = false;
+    let (mut sequences, mut sequence) = (Vec::new(), Vec::new());
     let mut has_set_file = false;
     while let Some((_, row)) = rows.next_row()? {
         if !row.end_sequence() {
             has_set_file |= row.file_index() != 1;
             sequence.push(Row::new(row, has_set_file));
         } else if let Some(first) = sequence.first() {
-            let range = first.address..row.address();
-            has_moved |= code_map.has_moved(&range);
-            stretches.clear();
-            let mut copied_until = 0;
-            code_map.visit(&range, |stretch| {
-                let deleted_from = copied_until;
-                copied_until = copied_until.max(stretch.input.end);
-                stretches.push((stretch, deleted_from));
-            });
-            stretches.sort_by_key(|(stretch, _)| stretch.output.start);
-            for (stretch, deleted_from) in &stretches {
-                encoder.stretch(&sequence, stretch, *deleted_from);
-            }
-            encoder.end_sequence();
-            sequence.clear();
+            sequences.push((first.address..row.address(), std::mem::take(&mut sequence)));
             has_set_file = false;
         }
     }
+    let has_moved = sequences.iter().any(|it| code_map.has_moved(&it.0));
     if !has_moved {
         return Ok(None);
     }
@@ -85,6 +71,7 @@ fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
     };
     let has_opcodes = encoder.opcode_base > gimli::DW_LNS_const_add_pc.0;
     ensure!(has_opcodes, "it lacks the standard opcodes");
+    encoder.sequences(&sequences, code_map);
     set_length(&mut encoder.bytes, record.format)?;
     Ok(Some(encoder.bytes))
 }
@@ -157,6 +144,63 @@ impl Encoder {
         }
     }
 
+    /// Writes the new form of each of the input's sequences, which come with the code that they cover.
+    fn sequences(&mut self, sequences: &[(Range<u64>, Vec<Row>)], code_map: &CodeMap) {
+        // The copies that we inlined from this program's code, by where they start.
+        let mut inlined = BTreeMap::new();
+        for (range, rows) in sequences {
+            for (block, output) in code_map.inlined_from(range) {
+                let size = (block.source.end - block.source.start).min(output.end - output.start);
+                let input = block.source.start..block.source.start + size;
+                inlined.insert(
+                    output.start,
+                    (
+                        rows,
+                        Stretch {
+                            input,
+                            output,
+                            kind: Kind::Copied,
+                        },
+                    ),
+                );
+            }
+        }
+        let mut stretches = Vec::new();
+        for (range, rows) in sequences {
+            let mut copied_until = 0;
+            code_map.visit(range, |stretch| {
+                let deleted_from = copied_until;
+                copied_until = copied_until.max(stretch.input.end);
+                stretches.push((stretch, deleted_from));
+            });
+            stretches.retain(|(stretch, _)| stretch.kind != Kind::Superseded);
+            stretches.sort_by_key(|(stretch, _)| stretch.output.start);
+            for (stretch, deleted_from) in stretches.drain(..) {
+                self.stretch(rows, &stretch, deleted_from);
+                // The sequences of one program must not overlap, so a callee's rows follow its call's.
+                if let Some((rows, copy)) = inlined.remove(&stretch.output.start) {
+                    self.end = copy.output.start;
+                    self.inlined(rows, &copy);
+                }
+            }
+            self.end_sequence();
+        }
+        // These lie in other units, whose rows say which call they replaced.
+        for (rows, copy) in inlined.into_values() {
+            self.inlined(rows, &copy);
+            self.end_sequence();
+        }
+    }
+
+    /// `rows` are of another sequence than the one that is open, so their indexes do not compare.
+    fn inlined(&mut self, rows: &[Row], copy: &Stretch) {
+        let forget_index =
+            |encoder: &mut Self| encoder.last.iter_mut().for_each(|it| it.1 = usize::MAX);
+        forget_index(self);
+        self.stretch(rows, copy, copy.input.start);
+        forget_index(self);
+    }
+
     /// The input from `deleted_from` up to the stretch has no copy.
     fn stretch(&mut self, rows: &[Row], stretch: &Stretch, deleted_from: u64) {
         let Range { start, end } = stretch.input;
@@ -167,7 +211,7 @@ impl Encoder {
         let goes_on = first > 0 && rows.get(first).is_none_or(|row| row.address > start);
         if goes_on && self.last.is_none_or(|(_, index)| index != first - 1) {
             let row = rows[first - 1];
-            let takes_over = row.address >= deleted_from && stretch.kind != Kind::Superseded;
+            let takes_over = row.address >= deleted_from && stretch.kind != Kind::Working;
             let row = if takes_over { row } else { row.unmarked() };
             self.row(row, first - 1, stretch.output.start);
         }
@@ -176,11 +220,6 @@ impl Encoder {
             _ => end,
         };
         for (index, &row) in (first..).zip(rows[first..].iter().take_while(|it| it.address < end)) {
-            // Of a line's statements in one scope, gdb breaks only at the lowest.
-            let row = match stretch.kind {
-                Kind::Superseded => row.unmarked(),
-                _ => row,
-            };
             self.row(row, index, stretch.output.start + (row.address - start));
         }
         self.end = stretch.output.end;

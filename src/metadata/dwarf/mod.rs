@@ -10,14 +10,17 @@ mod code_map;
 mod entries;
 mod frames;
 mod indexes;
+mod labels;
 mod lines;
 mod new_lists;
 mod old_lists;
+mod originals;
 mod patch;
 mod sections;
 mod separate;
 mod split;
 mod units;
+mod xz;
 
 use std::path::{Path, PathBuf};
 
@@ -26,18 +29,20 @@ use rayon::prelude::*;
 use relace_linker::InputFile;
 
 pub(crate) use self::code_map::CodeMap;
+pub(crate) use self::labels::InlinedEntries;
 use self::sections::{Sources, Spool};
 use self::separate::SeparateFile;
 pub(crate) use self::separate::open as open_separate;
 use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
 use self::units::{UnitReader, UnitWriter};
 use crate::Options;
-use crate::input::{Elf, read_any_sections};
+use crate::input::{Elf, Input, read_any_sections};
 use crate::options::Staged;
-use crate::output::{Body, Layout, OutputFile, Unloaded, with_extension};
+use crate::output::{Body, Layout, OutputFile, Unloaded, unloaded, with_extension};
 
 /// Sections that hold no address of code.
-const CARRIED: [&str; 8] = [
+const CARRIED: [&str; 9] = [
+    ".debug_gdb_scripts",
     ".debug_str",
     ".debug_line_str",
     ".debug_str_offsets",
@@ -62,8 +67,6 @@ const TABLES: [(&str, TableUpdate); 3] = [
     (".debug_frame", frames::update),
     (".gdb_index", indexes::gdb_index),
 ];
-pub(crate) const DEBUG_FILE_UNNAMED: &str =
-    "the input has a separate debug file; name it with --debug-file to update it";
 const SHOWN_PROBLEMS: usize = 10;
 
 type TableUpdate = fn(&[u8], &CodeMap) -> Result<Vec<u8>>;
@@ -105,6 +108,8 @@ pub(crate) struct DebugInput {
     folder: PathBuf,
     split_folder: PathBuf,
     staged: Option<Staged>,
+    /// The input and the files beside it, if the output and its files will take their places.
+    replaced: Vec<PathBuf>,
 }
 
 /// The files that go beside the output, until that is in place.
@@ -114,13 +119,16 @@ pub(crate) struct DebugOutput<'data> {
     separate: Option<SeparateFile<'data>>,
     files: Vec<OutputFile>,
     split_files: Option<Folder>,
+    /// Files that are about to be replaced, and that hold debug information which the new ones lack.
+    only_copies: &'data [PathBuf],
 }
 
 /// The folder for the updated `.dwo` files. Compiling `app.c` leaves a file called `app.dwo`, which
-/// is in the way where `app` is rewritten in place or mirrored.
+/// is in the way where the output takes that name, or `app` is mirrored.
 fn split_folder(input: &Path, output: &Path) -> PathBuf {
     let is_taken =
         input.file_name() == output.file_name() && input.with_added_extension("dwo").is_file();
+    let is_taken = is_taken || with_extension(output, "dwo").is_file();
     with_extension(output, if is_taken { "dwos" } else { "dwo" })
 }
 
@@ -143,17 +151,21 @@ impl DebugInput {
         let beside = Some(input_path.with_added_extension("dwp")).filter(|path| path.is_file());
         let package = options.debug_package.clone().or(beside);
         let output = std::path::absolute(output.destination())?;
+        let final_path = options.staged.as_ref().map_or(&output, |it| &it.final_path);
+        let is_in_place = OutputFile::would_replace(final_path, input_path);
+        let mut replaced = Vec::from_iter(is_in_place.then(|| input_path.to_owned()));
         // An input that stays still needs its files.
         for (old, extension) in [(&options.debug_file, "debug"), (&package, "dwp")] {
-            let new = with_extension(&output, extension);
-            let is_lost = old
-                .as_ref()
-                .is_some_and(|old| OutputFile::would_replace(&new, old));
+            let new = with_extension(final_path, extension);
+            let lost = old
+                .clone()
+                .filter(|old| OutputFile::would_replace(&new, old));
             ensure!(
-                !is_lost || OutputFile::would_replace(&output, input_path),
+                lost.is_none() || is_in_place,
                 "{} belongs to the input, and its updated copy would replace it; choose another output",
                 new.display()
             );
+            replaced.extend(lost);
         }
         let package = package.map(|path| InputFile::open(&path).map(|file| (path, file)));
         Ok(Some(Self {
@@ -163,6 +175,7 @@ impl DebugInput {
             folder: output.with_file_name(""),
             split_folder: split_folder(input_path, &output),
             staged: options.staged.clone(),
+            replaced,
             output,
         }))
     }
@@ -170,27 +183,41 @@ impl DebugInput {
     /// Supplies the output's debug sections. Damaged ones cost a warning, not the run.
     pub(crate) fn update<'data, 'a>(
         &'data self,
-        input: &Elf<'data>,
+        input: &Input<'data>,
+        inlined: &InlinedEntries,
         translate: impl FnOnce() -> CodeMap<'a>,
         layout: &mut Layout<'data>,
     ) -> Result<DebugOutput<'data>> {
-        if self.separate.is_none() && !input.has_debug_sections() {
-            return Ok(DebugOutput {
-                warnings: input
-                    .section(separate::LINK)
-                    .map(|_| DEBUG_FILE_UNNAMED.into())
-                    .into_iter()
-                    .collect(),
-                ..DebugOutput::default()
-            });
+        let mut output = match self.separate.is_some() || input.file.has_debug_sections() {
+            true => self.update_dwarf(input, inlined, &translate(), layout)?,
+            false => DebugOutput::default(),
+        };
+        if !output.warnings.is_empty() || layout.drops_debug_information(&input.file) {
+            output.only_copies = &self.replaced;
         }
-        let code_map = &translate();
+        if let Some(symbols) = inlined.embedded(input, layout.placing(), &self.output)? {
+            let name = labels::EMBEDDED_SYMBOLS.as_bytes();
+            layout.supply(
+                unloaded(name, object::elf::SHT_PROGBITS, 1),
+                vec![symbols.into()],
+            );
+        }
+        Ok(output)
+    }
+
+    fn update_dwarf<'data>(
+        &'data self,
+        input: &Input<'data>,
+        inlined: &InlinedEntries,
+        code_map: &CodeMap,
+        layout: &mut Layout<'data>,
+    ) -> Result<DebugOutput<'data>> {
         let headers = match &self.separate {
             Some(file) => read_any_sections(file)?,
-            None => input.sections.clone(),
+            None => input.file.sections.clone(),
         };
         let sources = Sources::new(&headers, &self.folder);
-        let (sections, mut output) = match self.update_sections(&sources, code_map) {
+        let (mut sections, mut output) = match self.update_sections(&sources, code_map) {
             Ok(updated) => updated,
             Err(error) if error.is::<std::io::Error>() => {
                 return Err(error.context("cannot write the debug information"));
@@ -210,7 +237,10 @@ impl DebugInput {
             let file = OutputFile::succeeding(&path, old.path())?;
             let name = self.staged.as_ref().and_then(|it| it.debug_link.as_deref());
             let name = name.or(path.file_name()).unwrap_or_default();
-            let file = SeparateFile::new(file, name, sections, &headers, input, code_map, layout)?;
+            let symbols =
+                separate::symbol_tables(&headers, input, code_map, inlined, layout.placing());
+            sections.splice(..0, symbols.into_iter().flatten());
+            let file = SeparateFile::new(file, name, sections, layout);
             output.warnings.extend(file.dropped(&headers));
             output.separate = Some(file);
         } else {
@@ -316,18 +346,28 @@ impl DebugInput {
             separate: None,
             files,
             split_files: Some(split.folder),
+            only_copies: &[],
         };
         Ok((sections, output))
     }
 }
 
 impl DebugOutput<'_> {
-    /// Does what needs the written output: a separate file and the output name each other.
-    pub(crate) fn complete(&mut self, output: &OutputFile) -> Result<()> {
+    /// Does what needs the written output, before that is put in place: a separate file and the
+    /// output name each other. Returns warnings.
+    pub(crate) fn complete(&mut self, output: &OutputFile) -> Result<Vec<String>> {
         if let Some(separate) = self.separate.take() {
             self.files.push(separate.write(output)?);
         }
-        Ok(())
+        let keep = |original: &PathBuf| {
+            let copy = originals::keep(original)?;
+            Ok(format!(
+                "kept the old {} as {}, since some of its debug information could not be updated",
+                original.display(),
+                copy.display()
+            ))
+        };
+        self.only_copies.iter().map(keep).collect()
     }
 
     /// These files get no rights that their originals lack, or the output, which has `mode`.

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 
 use super::abbreviations::{Conversion, EXPRESSION_PADDING, Shape, is_unit};
 use super::bytes::{Slot, WORD, reader, reader_at};
-use super::code_map::CodeMap;
+use super::code_map::{CodeMap, Extent};
 use super::entries::{AddressSum, Entry, Field, Unit};
 use super::new_lists::{ListWriter, Lists, Reference};
 use super::old_lists::OldLists;
@@ -212,8 +212,10 @@ impl Patcher<'_> {
     fn write_ranges(&mut self, entry: &Entry) -> usize {
         match self.old.code_map {
             None => self.outputs.clone_from(&self.inputs),
-            Some(it) if is_unit(entry.tag) => it.ranges(&self.inputs, &mut self.outputs),
-            Some(it) => it.ranges_from_entry(&self.inputs, &mut self.outputs),
+            Some(it) if is_unit(entry.tag) => {
+                it.ranges(&self.inputs, Extent::Unit, &mut self.outputs)
+            }
+            Some(it) => it.ranges_from_entry(&self.inputs, Extent::Scope, &mut self.outputs),
         }
         self.ranges.push_ranges(&self.outputs)
     }
@@ -329,7 +331,11 @@ impl Patcher<'_> {
                     let address = Some(it.address(range.start)).filter(|&it| it != 0);
                     self.outputs.extend(address.map(|it| it..it));
                 }
-                Some(it) => it.ranges(std::slice::from_ref(&range), &mut self.outputs),
+                Some(it) => it.ranges(
+                    std::slice::from_ref(&range),
+                    Extent::Scope,
+                    &mut self.outputs,
+                ),
             }
             for output in &self.outputs {
                 self.entries.push((Some(output.clone()), place.clone()));

@@ -8,24 +8,21 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use hashbrown::HashSet;
 use object::elf::{self, SymbolInfo, SymbolSection};
-use object::{LittleEndian as LE, U16, U32, U64, pod};
+use object::{LittleEndian as LE, U16, U32, U64};
 use relace_linker::InputFile;
 
-use super::code_map::CodeMap;
+use super::code_map::{CodeMap, Extent, Kind};
+use super::labels::{InlinedEntries, label, section_at, symbol_sections, without_content};
+use super::xz::checksum;
 use crate::input::part_names::{OLD_BODY_SUFFIX, Suffix};
 use crate::input::{
-    Elf, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note, read_any_sections,
+    Elf, Input, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note,
+    read_any_sections,
 };
-use crate::output::{Body, Layout, OutputFile, Placing, Unloaded, unloaded, write_companion};
+use crate::output::{Layout, OutputFile, Placing, Unloaded, unloaded, write_companion};
 
 /// Holds the file's name and, in its last four bytes, the file's checksum.
 pub(super) const LINK: &str = ".gnu_debuglink";
-
-fn checksum(bytes: &[u8]) -> [u8; 4] {
-    let mut sum = flate2::Crc::new();
-    sum.update(bytes);
-    sum.sum().to_le_bytes()
-}
 
 fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
     build_id_note(sections).map(|(_, note)| note.content)
@@ -68,29 +65,20 @@ pub(super) struct SeparateFile<'data> {
 }
 
 impl<'data> SeparateFile<'data> {
-    /// Has the output name `file` by `name`. `old` are the sections of the input's debug file.
+    /// Has the output name `file` by `name`.
     pub(super) fn new(
         file: OutputFile,
         name: &OsStr,
-        mut sections: Vec<Unloaded<'data>>,
-        old: &[Section],
-        input: &Elf,
-        code_map: &CodeMap,
+        sections: Vec<Unloaded<'data>>,
         layout: &mut Layout,
-    ) -> Result<Self> {
+    ) -> Self {
         let mut link = name.as_bytes().to_vec();
         link.resize((link.len() + 1).next_multiple_of(4) + 4, 0);
         layout.supply(
             unloaded(LINK.as_bytes(), elf::SHT_PROGBITS, 4),
             vec![link.into()],
         );
-        sections.splice(
-            ..0,
-            symbol_tables(old, input, code_map, layout.placing())
-                .into_iter()
-                .flatten(),
-        );
-        Ok(Self { file, sections })
+        Self { file, sections }
     }
 
     /// Warnings for those of the `old` debug sections that have no successor.
@@ -102,6 +90,7 @@ impl<'data> SeparateFile<'data> {
         };
         let dropped = old.iter().filter(|old| {
             !old.is_loaded()
+                && old.size > 0
                 && is_debug(old.name)
                 && !self.sections.iter().any(|it| it.header.name == old.name)
         });
@@ -131,14 +120,7 @@ impl<'data> SeparateFile<'data> {
             .filter(|it| it.is_loaded())
             .map(|it| match it.kind {
                 elf::SHT_NOTE => *it,
-                _ => Section {
-                    kind: elf::SHT_NOBITS,
-                    flags: elf::SectionFlags(it.flags.0 & !elf::SHF_INFO_LINK.0),
-                    link: 0,
-                    info: 0,
-                    data: &[],
-                    ..*it
-                },
+                _ => without_content(it),
             });
         write_companion(
             &self.file,
@@ -159,10 +141,11 @@ impl<'data> SeparateFile<'data> {
 }
 
 /// The debug file's `.symtab` and `.strtab`, with the names that an unstripped output would have.
-fn symbol_tables(
+pub(super) fn symbol_tables(
     old: &[Section],
-    input: &Elf,
+    input: &Input,
     code_map: &CodeMap,
+    inlined: &InlinedEntries,
     placing: Placing,
 ) -> Option<[Unloaded<'static>; 2]> {
     let section = old.iter().find(|it| it.kind == elf::SHT_SYMTAB)?;
@@ -175,7 +158,7 @@ fn symbol_tables(
     let successors = old.iter().map(|old| {
         let is_same =
             |it: &Section| it.is_loaded() && (it.name, it.address) == (old.name, old.address);
-        let index = placing.indices[input.sections.iter().position(is_same)?];
+        let index = placing.indices[input.file.sections.iter().position(is_same)?];
         let shift = placing.sections[usize::from(index)]
             .address
             .wrapping_sub(old.address);
@@ -189,9 +172,12 @@ fn symbol_tables(
         ..*symbol
     };
     let at = |symbol: &Symbol, range: &Range<u64>| {
-        let holds = |it: &Section| it.is_executable() && it.range().contains(&range.start);
-        let index = placing.sections.iter().rposition(holds).unwrap_or(0);
-        placed(symbol, index as u16, range.start, range.end - range.start)
+        placed(
+            symbol,
+            section_at(range.start, placing),
+            range.start,
+            range.end - range.start,
+        )
     };
 
     let mut names = table.strings.to_vec();
@@ -215,7 +201,15 @@ fn symbol_tables(
             ));
             continue;
         }
-        code_map.ranges_from_entry(std::slice::from_ref(&range), &mut ranges);
+        code_map.ranges_from_entry(std::slice::from_ref(&range), Extent::Symbol, &mut ranges);
+        let old_start = code_map.kind_of_old(range.start);
+        let copies = input
+            .functions
+            .starting_at(range.start)
+            .into_iter()
+            .flat_map(|id| inlined.of(id));
+        let entries = copies.chain((old_start == Some(Kind::Working)).then_some(range.start));
+        parts.extend(entries.map(|it| label(symbol.st_name.get(LE), it, placing)));
         let mut pieces = ranges.iter().flat_map(|it| code_map.fragments_in(it));
         symbols.extend(pieces.next().map(|(first, _)| at(symbol, &first)));
         let mut number = 0;
@@ -231,7 +225,7 @@ fn symbol_tables(
                 Some(suffix @ (Suffix::Warm | Suffix::Cold)) => {
                     names.extend(suffix.to_string().bytes())
                 }
-                None if part.start == range.start && code_map.old(range.start) == range.start => {
+                None if part.start == range.start && old_start.is_some() => {
                     names.extend(OLD_BODY_SUFFIX)
                 }
                 _ => {
@@ -243,21 +237,7 @@ fn symbol_tables(
         }
     }
     let locals = symbols.iter().take_while(|it| it.is_local()).count();
-    let loaded = placing.sections.iter().filter(|it| it.is_loaded()).count();
-    let header = Section {
-        // After the null section, the loaded ones and itself.
-        link: loaded as u32 + 2,
-        info: (locals + parts.len()) as u32,
-        entry_size: size_of::<Symbol>() as u64,
-        ..unloaded(b".symtab", elf::SHT_SYMTAB, 8)
-    };
+    let all_locals = locals + parts.len();
     symbols.splice(locals..locals, parts);
-    let tables = [
-        (header, pod::bytes_of_slice(&symbols).to_vec()),
-        (unloaded(b".strtab", elf::SHT_STRTAB, 1), names),
-    ];
-    Some(tables.map(|(header, bytes)| Unloaded {
-        header,
-        body: Body::Bytes(bytes.into()),
-    }))
+    Some(symbol_sections(&symbols, all_locals, names, placing))
 }

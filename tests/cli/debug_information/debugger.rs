@@ -11,7 +11,7 @@ const RUN: &str = "run long";
 /// Prints the stack, with the arguments and locals of each frame.
 const LOOK: [&str; 3] = ["echo LOOK\\n", "backtrace -full", "echo DONE\\n"];
 
-fn gdb(desk: &Desk, files: &str, commands: &[&str]) -> Result<String> {
+pub(super) fn gdb(desk: &Desk, files: &str, commands: &[&str]) -> Result<String> {
     let mut gdb = desk.command(&format!(
         "gdb -nx -batch -iex 'set print address off' {files}"
     ));

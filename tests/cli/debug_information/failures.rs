@@ -142,3 +142,64 @@ fn useless_packages_are_reported_and_the_split_files_are_used() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_rewrite_in_place_keeps_the_original_only_if_that_knows_more() -> Result<()> {
+    with_subject([GCC; 2], "", &["objcopy"], |desk| {
+        desk.shell("cp app sound; echo mine >app.orig; echo junk >junk")?;
+        desk.run("relace app -o app")?;
+        assert!(!desk.path("app.orig1").exists());
+
+        edit_section(desk, "sound", ".debug_info", |bytes| bytes[4] = 99)?;
+        desk.run("objcopy --add-section .debug_unheard_of=junk sound other")?;
+        for (file, copy) in [("app", "app.orig1"), ("other", "other.orig")] {
+            let before = fs::read(desk.path(file))?;
+            desk.run(&format!("relace {file} -o elsewhere"))?;
+            assert!(!desk.path(copy).exists());
+            let said = messages(&mut desk.command(&format!("relace {file} -o {file}")))?;
+            assert!(
+                said.contains(&format!("kept the old {file} as {copy}")),
+                "{said}"
+            );
+            assert!(fs::read(desk.path(copy))? == before);
+        }
+        assert_eq!(desk.read("app.orig")?, "mine\n");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_stripped_file_hears_only_of_what_it_had() -> Result<()> {
+    with_subject([GCC; 2], "", &["objcopy"], |desk| {
+        desk.shell(
+            "objcopy --only-keep-debug app app.debug; echo common >link; : >nothing
+             objcopy --strip-all app bare
+             objcopy --add-section .gnu_debugaltlink=link --add-section .debug_none=nothing bare
+             objcopy --add-gnu-debuglink=app.debug bare linked",
+        )?;
+        for flags in ["", "-update-debug-sections=0"] {
+            let said = |file| messages(&mut desk.command(&format!("relace {file} -o new {flags}")));
+            assert!(!said("bare")?.contains("warning"));
+            let said = said("linked")?;
+            assert!(
+                said.matches("warning").count() == 1
+                    && said.contains("--debug-file")
+                    && !said.contains("dropped"),
+                "{said}"
+            );
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_split_file_may_have_the_name_of_the_outputs_folder() -> Result<()> {
+    with_subject(["g++ -O2 -g -gsplit-dwarf"; 2], "", &[], |desk| {
+        desk.run("relace app -o first")?;
+        assert_eq!(
+            listing(&desk.path("first.dwos"))?,
+            ["0-first.dwo", "1-second.dwo"]
+        );
+        Ok(())
+    })
+}

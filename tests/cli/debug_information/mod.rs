@@ -1,5 +1,6 @@
 //! `-update-debug-sections`, judged by LLVM's and GNU's readers.
 
+mod breakpoints;
 mod debugger;
 mod failures;
 mod forms;
