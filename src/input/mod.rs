@@ -26,7 +26,7 @@ pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
 pub(crate) use self::exceptions::{CallSite, ExceptionTable, Extent, Handlers};
 pub(crate) use self::frames::{Common, Frame, Frames};
 pub(crate) use self::functions::{Function, Functions, Traits};
-pub(crate) use self::headers::{TABLE_SECTION, read_any_sections};
+pub(crate) use self::headers::{TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, read_any_sections};
 pub(crate) use self::names::{NamedSymbol, Names};
 pub(crate) use self::notes::{Note, build_id_note, notes};
 pub(crate) use self::refusals::{

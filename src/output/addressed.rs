@@ -67,9 +67,11 @@ impl Addressed<'_> {
             let home = symbol
                 .section()
                 .and_then(|it| self.input.file.sections.get(it));
+            // One at the very end that belongs to the next section names that.
             let starts_next = home.is_some_and(|it| it.address == *span.end() && it.size > 0);
             span.contains(&symbol.value())
-                && (symbol.names_an_address() || is_absolute)
+                && (is_absolute
+                    || symbol.names_an_address() && home.is_some_and(Section::is_loaded))
                 && (!starts_next || span.start() == span.end())
                 && !ALWAYS_DEFINED.contains(&table.name(symbol))
         };

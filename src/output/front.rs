@@ -24,12 +24,14 @@ pub(crate) struct Displaced {
 }
 
 /// More bytes for a table that only `.dynamic` names. It moves to the new segment to take them.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Extension {
     pub(crate) section: usize,
     /// How many of the table's last bytes the tail replaces.
     pub(crate) replaced: u64,
     pub(crate) tail: Vec<u8>,
+    /// How many of the tail's last bytes lie past the section, where only the loader reads them.
+    pub(crate) unlisted: u64,
     /// The new `sh_info`.
     pub(crate) info: u32,
 }
@@ -90,9 +92,8 @@ impl Front {
         }
         let table_end = first.address + size;
         let displaced = |slides| {
-            let least_ends = [room_for_patchelf(file, table_end), Some(table_end)];
-            let fronts = least_ends.into_iter().flatten();
-            let mut fronts = fronts.filter_map(|end| displace(file, table_end, end, slides));
+            let least_ends = [table_end + room_for_patchelf(file), table_end].into_iter();
+            let mut fronts = least_ends.filter_map(|end| displace(file, table_end, end, slides));
             fronts.find(|front| {
                 let mut sections =
                     Vec::from_iter(front.displaced().map(|it| &file.sections[it.index]));
@@ -161,13 +162,15 @@ fn is_dynamic(file: &Elf) -> bool {
     file.dynamic_entries().next().is_some()
 }
 
-/// patchelf makes room for a header of its own, and one for each note, by moving whatever follows
-/// the table, even code. This is where a first segment that is too short for that should end.
-fn room_for_patchelf(file: &Elf, table_end: u64) -> Option<u64> {
+/// How much should be free or slid after the program headers. patchelf makes room there for one of
+/// its own, and one for each note, by moving the sections that are listed first, even code.
+fn room_for_patchelf(file: &Elf) -> u64 {
     let notes = file.sections.iter().filter(|it| it.kind == elf::SHT_NOTE);
     // The output has up to three more notes, and the ELF header's size serves as a margin.
-    let end = table_end + headers_size(notes.count() + 4);
-    (is_dynamic(file) && file.loads[0].stored().end < end).then_some(end)
+    match is_dynamic(file) {
+        true => headers_size(notes.count() + 4),
+        false => 0,
+    }
 }
 
 /// Moves sections, first to last, until the headers and whatever slides fit before the next one,
@@ -191,7 +194,7 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
     // section of program data, although that is read-only. So there must be such a section here.
     let stops_patchelf = is_dynamic(file) && !file.is_position_independent();
     let mut front = Front {
-        is_padded: stops_patchelf || least_end > table_end,
+        is_padded: stops_patchelf,
         ..Front::default()
     };
     let padding = u64::from(stops_patchelf);
@@ -240,6 +243,7 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
     fits.then_some(Front {
         kept_from: end,
         vacated: needed..end,
+        is_padded: true,
         ..front
     })
 }

@@ -4,12 +4,14 @@ use anyhow::Result;
 use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
-use super::front::{Extension, Front, TablePlace};
+use super::front::{Displaced, Extension, Front, TablePlace};
 use super::rooms::{Room, RoomsFirst, SMALLEST_CUT};
 use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
 use super::{Addressed, first_free_page, headers};
-use crate::input::{Elf, Section, TABLE_SECTION, build_id_note, headers_size};
+use crate::input::{
+    Elf, Section, TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, build_id_note, headers_size,
+};
 use crate::reuse::Reuse;
 use crate::x86::PAGE_SIZE;
 
@@ -104,15 +106,7 @@ impl<'data> Layout<'data> {
             rest: Sequential::new(tables_start, PAGE_SIZE),
         };
         linker.lay_out(graph, &mut placement)?;
-        added.extend(front.evicted.iter().map(|it| {
-            let (old, extension) = (file.sections[it.index], front.extension_of(it.index));
-            Section {
-                address: it.address,
-                size: extension.map_or(old.size, |it| it.size(file)),
-                info: extension.map_or(old.info, |it| it.info),
-                ..old
-            }
-        }));
+        added.extend((front.evicted.iter()).flat_map(|it| evicted_sections(file, &front, it)));
         let mut tables: Vec<Section> = tables
             .iter()
             .filter_map(|&it| describe(it, graph))
@@ -172,6 +166,28 @@ impl<'data> Layout<'data> {
             build_id,
         })
     }
+}
+
+/// The section of a table that moved to the new segment, and one for any part that it leaves out.
+fn evicted_sections<'data>(
+    file: &Elf<'data>,
+    front: &Front,
+    moved: &Displaced,
+) -> impl Iterator<Item = Section<'data>> + use<'data> {
+    let mut table = Section {
+        address: moved.address,
+        ..file.sections[moved.index]
+    };
+    let extension = front.extension_of(moved.index);
+    if let Some(extension) = extension {
+        (table.size, table.info) = (extension.size(file) - extension.unlisted, extension.info);
+    }
+    let rest = extension.filter(|it| it.unlisted > 0).map(|it| Section {
+        address: table.range().end,
+        size: it.unlisted,
+        ..loaded(UNLISTED_SYMBOLS_SECTION, elf::SHT_PROGBITS, 1)
+    });
+    std::iter::once(table).chain(rest)
 }
 
 /// A section of at least `size` bytes that ends with a page.

@@ -209,6 +209,7 @@ impl<'data> SectionTable<'data> {
                 .push((table.headers.len(), vec![section.data.into()]));
             table.push(Some(index), *section);
         }
+        table.list_dynamic_symbols_early();
         let index_of = |old: u32| table.indices.get(old as usize).map_or(0, |&it| it.into());
         for header in &mut table.headers {
             header.link = index_of(header.link);
@@ -218,6 +219,28 @@ impl<'data> SectionTable<'data> {
             }
         }
         table
+    }
+
+    /// Lists `.dynsym` before its names and relocations, even if it has moved past them.
+    ///
+    /// GNU strip would do so too, and leave the symbols with section indices that no longer hold.
+    fn list_dynamic_symbols_early(&mut self) {
+        let position = |kinds: &[SectionType]| {
+            (self.headers.iter()).position(|it| it.is_loaded() && kinds.contains(&it.kind))
+        };
+        let users = position(&[elf::SHT_STRTAB, elf::SHT_RELA, elf::SHT_REL]);
+        let pair = users.zip(position(&[elf::SHT_DYNSYM]));
+        let Some((first, symbols)) = pair.filter(|(first, symbols)| first < symbols) else {
+            return;
+        };
+        self.headers[first..=symbols].rotate_right(1);
+        for index in &mut self.indices {
+            match usize::from(*index) {
+                it if it == symbols => *index = first as u16,
+                it if (first..symbols).contains(&it) => *index += 1,
+                _ => {}
+            }
+        }
     }
 
     fn push(&mut self, input_index: Option<usize>, section: Section<'data>) {

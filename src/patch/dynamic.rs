@@ -89,9 +89,9 @@ impl<'a> Tables<'a> {
         let size = old.size + tail.len() as u64;
         self.graft.extensions.push(Extension {
             section,
-            replaced: 0,
             tail,
             info: old.info.checked_add(more_records)?,
+            ..Extension::default()
         });
         Some(size)
     }

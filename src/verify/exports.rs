@@ -8,7 +8,7 @@ use object::elf;
 use super::Subject;
 use super::findings::{Findings, Place};
 use super::sections::Kept;
-use crate::input::{Symbol, SymbolFacts};
+use crate::input::{Section, Symbol, SymbolFacts, UNLISTED_SYMBOLS_SECTION};
 
 fn words(bytes: &[u8]) -> impl Iterator<Item = u32> {
     bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes)
@@ -17,12 +17,25 @@ fn words(bytes: &[u8]) -> impl Iterator<Item = u32> {
 impl Subject<'_> {
     pub(super) fn check_added_exports(&self, findings: &mut Findings) {
         let table = |kind| self.sections.kept.iter().find(|it| it.old.kind == kind);
-        let added: &[Symbol] = table(elf::SHT_DYNSYM).map_or(&[], |it| it.tail().records());
+        let listed = table(elf::SHT_DYNSYM).map(Kept::tail).unwrap_or_default();
+        let mut sections = self.output.sections.iter();
+        let unlisted = sections.find(|it| {
+            it.name == UNLISTED_SYMBOLS_SECTION
+                && it.is_loaded()
+                && it.address == listed.range().end
+        });
+        let [listed, unlisted] =
+            [Some(&listed), unlisted].map(|it| it.map_or(&[][..], Section::records::<Symbol>));
+        let added = [listed, unlisted].concat();
+        if !listed.is_empty() && !self.input.is_program() {
+            let problem = "linkers would see the added dynamic symbols of a library";
+            findings.report(Place::default(), problem);
+        }
         for kept in &self.sections.kept {
             let is_right = match kept.old.kind {
                 elf::SHT_GNU_HASH => self.is_gnu_hash_right(kept, added.len()),
                 elf::SHT_HASH => self.is_hash_right(kept, added.len()),
-                elf::SHT_GNU_VERSYM => kept.tail().data.len() == 2 * added.len(),
+                elf::SHT_GNU_VERSYM => kept.tail().data.len() == 2 * listed.len(),
                 _ => true,
             };
             if !is_right {
@@ -34,20 +47,23 @@ impl Subject<'_> {
         let Some(symbols) = table(elf::SHT_DYNSYM).filter(|_| !added.is_empty()) else {
             return;
         };
-        let versions = table(elf::SHT_GNU_VERSYM).map_or(&[][..], |it| it.new.records::<[u8; 2]>());
+        let versions = table(elf::SHT_GNU_VERSYM).filter(|_| unlisted.is_empty());
+        let versions = versions.map_or(&[][..], |it| it.new.records::<[u8; 2]>());
         let identity = |index: usize, symbol: &Symbol| {
             let kind = (symbol.st_info.st_type().0, symbol.st_other.0);
             (symbol.st_name.get(LE), versions.get(index), kind)
         };
         let old = symbols.old.records::<Symbol>();
-        let defined = old.iter().enumerate().filter(|it| it.1.names_an_address());
-        let originals: HashMap<_, _> = defined
-            .map(|(index, it)| (identity(index, it), it))
-            .collect();
+        let mut originals: HashMap<_, Vec<u64>> = HashMap::new();
+        for (index, symbol) in old.iter().enumerate() {
+            if symbol.names_an_address() && self.map.has_point(symbol.value()) {
+                let addresses = originals.entry(identity(index, symbol));
+                addresses.or_default().push(symbol.value());
+            }
+        }
         findings.check_each(added.len(), |index, findings| {
             let symbol = &added[index];
-            let original = originals.get(&identity(old.len() + index, symbol));
-            let moved = original.filter(|it| self.map.has_point(it.value()));
+            let moved = originals.get(&identity(old.len() + index, symbol));
             let home = symbol.section().and_then(|it| self.output.sections.get(it));
             let is_in_code = home.is_some_and(|it| {
                 it.is_executable()
@@ -55,7 +71,7 @@ impl Subject<'_> {
                     && symbol.size() <= it.range().end - symbol.value()
             });
             let is_its_code = moved.is_some_and(|it| {
-                it.value() == symbol.value() || self.sections.is_new_code(symbol.value(), 1)
+                it.contains(&symbol.value()) || self.sections.is_new_code(symbol.value(), 1)
             });
             if !(is_in_code && is_its_code && symbol.st_info.st_bind() == elf::STB_WEAK) {
                 let place = symbols.tail().address + size_of_val(&added[..index]) as u64;

@@ -115,8 +115,10 @@ impl Breaches {
             if !section.is_loaded() || section.data.is_empty() {
                 continue;
             }
+            // GNU strip needs `.dynsym` listed before its names, wherever it lies.
             self.require(
-                std::mem::replace(&mut previous, address) <= address,
+                section.kind == elf::SHT_DYNSYM
+                    || std::mem::replace(&mut previous, address) <= address,
                 address,
                 "the sections are not in address order",
             );

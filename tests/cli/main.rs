@@ -16,6 +16,7 @@ mod huge_pages;
 mod inspect;
 mod instrumentation;
 mod interruptions;
+mod layout;
 mod link;
 mod map;
 mod old_text;

@@ -31,6 +31,7 @@ const EDITS: &[&str] = &[
 
 /// Edits that need a `.dynamic` section. The path is too long for the old string table.
 const DYNAMIC_EDITS: &[&str] = &[
+    "patchelf --set-rpath /$(printf %020d 0) $1",
     "patchelf --set-rpath /$(printf %05000d 0) $1",
     "strip $1 && patchelf --set-rpath /$(printf %05000d 0) $1",
 ];

@@ -58,7 +58,7 @@ impl SymbolWriter<'_, '_> {
             ..Added::default()
         };
         file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
-        for label in self.labels {
+        for label in self.labels.iter().filter(|_| !self.is_stripped()) {
             let address =
                 graph.block_address(label.block).unwrap_or_default() + u64::from(label.offset);
             let (name, section) = (file.names.len(), self.section_at(address));
@@ -84,7 +84,7 @@ impl SymbolWriter<'_, '_> {
     /// For each group's split functions, the number of the first fragment. Local functions share
     /// names, and some compilers number cold parts too, so numbering goes on where those stop.
     fn first_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
-        let old = &self.input.symbols;
+        let old = self.input.naming_symbols();
         let mut next: HashMap<Cow<[u8]>, u32> = HashMap::new();
         let finder = memchr::memmem::FinderRev::new(FRAGMENT_MARK);
         if memchr::memmem::find(old.strings, FRAGMENT_MARK.as_bytes()).is_some() {
@@ -159,6 +159,9 @@ impl SymbolWriter<'_, '_> {
             } else {
                 None
             };
+            if function.symbol().is_none() && self.is_stripped() {
+                continue;
+            }
             for fragment in fragments
                 .iter()
                 .filter(|it| it.ordinal > 0 || function.symbol().is_none())
@@ -193,7 +196,7 @@ impl SymbolWriter<'_, '_> {
                     function.size.into(),
                 );
             }
-            let is_local = |&index: &usize| self.input.symbols.symbols[index].is_local();
+            let is_local = |&index: &usize| self.input.naming_symbols().symbols[index].is_local();
             if let Some(index) = function.symbol().filter(is_local) {
                 let own = added.symbols.drain(first_added..);
                 added.beside.extend(own.map(|symbol| (index, symbol)));

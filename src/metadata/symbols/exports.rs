@@ -1,9 +1,12 @@
 //! Further entries of `.dynsym`, which give an exported function's name to all of its code.
 //!
-//! `dladdr` knows no other table, and neither do gdb and perf in a stripped file. The function's
-//! own entry cannot do it: it must hold the address that pointers agree on, and covers one range.
-//! The new entries repeat it with other ranges. They come last, are weak, and are hashed so that no
-//! search by name finds them.
+//! `dladdr` knows no other table. The function's own entry cannot serve: it must hold the address
+//! that pointers agree on, and covers one range. The new entries repeat it with other ranges. They
+//! come last, are weak, and are hashed so that no search by name finds them.
+//!
+//! Linkers read the table by its section header, and GNU ld warns of a name with two sizes. So in a
+//! library the entries lie just past the section. In a program they lie within it, where gdb and
+//! perf find them even after strip.
 
 use std::ops::Range;
 
@@ -92,6 +95,10 @@ impl Exports {
         Self(entries.collect())
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Adds to `extensions` the room for the entries, and their versions and hashes. There are no
     /// entries if the tables that the loader reads are not those of the section headers.
     pub(crate) fn extend(&mut self, file: &Elf, extensions: &mut Vec<Extension>) {
@@ -109,7 +116,9 @@ impl Exports {
         let added_size = self.0.len() * size_of::<Symbol>();
         symbols.tail.resize(symbols.tail.len() + added_size, 0);
         let added_count = symbols.tail.len() / size_of::<Symbol>();
-        if file.dynamic_entry(elf::DT_VERSYM).is_some() {
+        if !file.is_program() {
+            symbols.unlisted = added_size as u64;
+        } else if file.dynamic_entry(elf::DT_VERSYM).is_some() {
             let versions = extension(file, elf::DT_VERSYM, elf::SHT_GNU_VERSYM, &mut all)?;
             let old: &[[u8; 2]] = file.sections[versions.section].records();
             (old.len() == old_count).then_some(())?;
@@ -144,9 +153,8 @@ fn extension<'a>(
     if all.iter().all(|it| it.section != section) {
         all.push(Extension {
             section,
-            replaced: 0,
-            tail: Vec::new(),
             info: table.info,
+            ..Extension::default()
         });
     }
     all.iter_mut().find(|it| it.section == section)

@@ -38,6 +38,10 @@ pub(crate) struct SymbolWriter<'a, 'data> {
 }
 
 impl<'data> SymbolWriter<'_, 'data> {
+    fn is_stripped(&self) -> bool {
+        self.input.symbols.symbols.is_empty()
+    }
+
     /// The output section that holds new bytes at `address`. New sections come last.
     fn section_at(&self, address: u64) -> SymbolSection {
         let sections = self.placing.sections;
@@ -121,16 +125,18 @@ impl<'data> SymbolWriter<'_, 'data> {
         patches.collect()
     }
 
-    /// `None` for a stripped input, whose output is stripped too.
+    /// A stripped input gets a table of its exported names, if any of their code moved: gdb and perf
+    /// do not see all of `exports`, and could not tell an entry from the other parts if they did.
     pub(crate) fn tables(
         &self,
         code: &Code,
+        exports: &Exports,
         graph: &LinkGraph,
     ) -> Result<Option<SymbolTables<'data>>> {
-        let old = &self.input.symbols;
-        if old.symbols.is_empty() {
+        if self.is_stripped() && exports.is_empty() {
             return Ok(None);
         }
+        let old = self.input.naming_symbols();
         let update = |symbols: &[Symbol], beside: &[(usize, Symbol)]| -> Content<'data> {
             let tasks = symbols.par_chunks(SYMBOLS_PER_TASK).enumerate();
             let tasks = tasks.map(|(task, symbols)| {

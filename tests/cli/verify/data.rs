@@ -91,3 +91,18 @@ fn a_change_that_the_map_does_not_explain() -> Result<()> {
         (it.damage().write(place, &[0xcc])?).expect(None, place, "a byte of .plt changed")
     })
 }
+
+#[test]
+fn added_dynamic_symbols_that_a_lookup_could_find_or_that_name_no_code() -> Result<()> {
+    with_rewrite(UNRELOCATED, FULL_JOB, |it| {
+        let (symbols, hashes) = (it.section(".dynsym")?, it.section(".gnu.hash")?);
+        let last = symbols.end - 24;
+        assert_eq!(it.read(last + 8, 8)?, it.after("counted")?);
+        for (field, width) in [(0, 4), (4, 1), (6, 2), (12, 4), (20, 4)] {
+            let damaged = it.damage().add(last + field, width, 16)?;
+            damaged.expect(None, last, "no weak name for moved code")?;
+        }
+        let damaged = it.damage().add(hashes.end - 4, 4, 2)?;
+        damaged.expect(None, hashes.start, "does not fit the added dynamic symbols")
+    })
+}
