@@ -76,7 +76,7 @@ pub use objects::{
     ThreadStorage,
 };
 pub use placement::{Placement, SectionRequest, Sequential};
-pub use process::{LinkId, Main, Memory, Pending, Session};
+pub use process::{LinkId, Main, Memory, Pending, Rival, Rivalry, Session};
 pub use stages::Stage;
 pub use stages::statistics::StageStatistics;
 pub use stages::write::Output;

@@ -109,7 +109,7 @@ fn add_sections(
             layout.block_at(position as u32),
             bytes,
             0,
-            object.relocations(index as usize)?,
+            &object.relocations(index as usize)?,
         )?;
         while let Some(&(_, dependent)) =
             dependents.next_if(|&&(owner, _)| owner as usize == position)

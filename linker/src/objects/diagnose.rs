@@ -185,7 +185,7 @@ impl Loaded<'_> {
         for ((index, section), offsets) in places {
             let object = &self.resolution.objects[index];
             let labels = labels.entry(index).or_insert_with(|| sorted_labels(object));
-            for relocation in object.relocations(section).unwrap_or_default() {
+            for relocation in &*object.relocations(section).unwrap_or_default() {
                 let offset = relocation.r_offset.get(LE);
                 if !offsets.contains(&offset) {
                     continue;

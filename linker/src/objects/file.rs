@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 
+use hashbrown::HashMap;
 use object::elf::{self, FileHeader64, Rela64, SectionHeader64, Sym64};
 use object::read::elf::{FileHeader, SectionHeader, Sym, SymbolTable};
-use object::{LittleEndian as LE, SymbolIndex, U32};
+use object::{I64, LittleEndian as LE, SymbolIndex, U32, U64};
 use rayon::prelude::*;
 
 use super::interner::{Hasher, Name};
@@ -21,6 +22,7 @@ type Group<'data> = (Name<'data>, &'data [U32<LE>]);
 pub(super) const TASK_SIZE: usize = 8192;
 /// The psABI's index of a common symbol in the large model.
 const SHN_X86_64_LCOMMON: u16 = 0xff02;
+const NO_ADDENDS: &str = "its relocations have no addends, which those of x86-64 must";
 
 pub(super) struct Object<'data> {
     pub(super) name: String,
@@ -33,6 +35,8 @@ pub(super) struct Object<'data> {
     pub(super) first_global: usize,
     /// For each section, the section of its relocations, or 0.
     relocations: Vec<u32>,
+    /// The records of each section of compact relocations, by its index.
+    unpacked: HashMap<u32, Vec<Relocation>>,
     /// For each section, whether another object's copy of its COMDAT group is used instead.
     pub(super) is_discarded: Vec<bool>,
     /// For each symbol that is not local, its number in the link.
@@ -127,6 +131,7 @@ impl<'data> Object<'data> {
             symbol_names,
             first_global: first_global as usize,
             relocations: vec![0; sections.len()],
+            unpacked: HashMap::new(),
             is_discarded: vec![false; sections.len()],
             globals: Vec::new(),
         })
@@ -138,7 +143,7 @@ impl<'data> Object<'data> {
         for (index, section) in self.sections.iter().enumerate() {
             let info = section.sh_info(LE) as usize;
             match section.sh_type(LE) {
-                elf::SHT_RELA => match self.relocations.get_mut(info) {
+                elf::SHT_RELA | elf::SHT_CREL => match self.relocations.get_mut(info) {
                     Some(slot @ 0) => *slot = index as u32,
                     _ => {
                         return Err(
@@ -146,11 +151,7 @@ impl<'data> Object<'data> {
                         );
                     }
                 },
-                elf::SHT_REL | elf::SHT_CREL => {
-                    return Err(self.error(
-                        "its relocations are not of type RELA; assemble it without --crel",
-                    ));
-                }
+                elf::SHT_REL => return Err(self.error(NO_ADDENDS)),
                 elf::SHT_GROUP => {
                     let group = section
                         .group(LE, self.bytes)
@@ -168,8 +169,33 @@ impl<'data> Object<'data> {
                 }
                 _ => {}
             }
+            if let Some(records) = self.unpack(section)? {
+                self.unpacked.insert(index as u32, records);
+            }
         }
         Ok(groups)
+    }
+
+    /// The records of `section`, if it holds compact relocations.
+    fn unpack(&self, section: &Section) -> Result<Option<Vec<Relocation>>, LinkError> {
+        let compact = section.crel(LE, self.bytes);
+        let Some((records, _)) = compact.map_err(|error| self.damaged(error))? else {
+            return Ok(None);
+        };
+        if !records.is_rela() {
+            return Err(self.error(NO_ADDENDS));
+        }
+        // Not `collect`, which would trust the count that the section states.
+        let mut all = Vec::new();
+        for record in records {
+            let record = record.map_err(|error| self.damaged(error))?;
+            all.push(Relocation {
+                r_offset: U64::new(LE, record.r_offset),
+                r_info: Relocation::r_info(LE, false, record.r_sym, record.r_type),
+                r_addend: I64::new(LE, record.r_addend),
+            });
+        }
+        Ok(Some(all))
     }
 
     pub(super) fn error(&self, problem: impl Display) -> LinkError {
@@ -190,12 +216,18 @@ impl<'data> Object<'data> {
         data.map_err(|error| self.damaged(error))
     }
 
-    pub(super) fn relocations(&self, section: usize) -> Result<&'data [Relocation], LinkError> {
+    pub(super) fn relocations(
+        &self,
+        section: usize,
+    ) -> Result<Cow<'data, [Relocation]>, LinkError> {
         match self.relocations[section] {
-            0 => Ok(&[]),
+            0 => Ok(Cow::Borrowed(&[])),
+            index if let Some(records) = self.unpacked.get(&index) => Ok(records.clone().into()),
             index => {
                 let records = self.sections[index as usize].data_as_array(LE, self.bytes);
-                records.map_err(|error| self.damaged(error))
+                records
+                    .map(Cow::Borrowed)
+                    .map_err(|error| self.damaged(error))
             }
         }
     }

@@ -39,7 +39,7 @@ impl<'data> FrameTable<'data> {
         let damaged = |problem| object.damaged(format_args!("in .eh_frame, {problem}"));
         let bytes = object.data(section)?;
         let offset_of = |relocation: &Relocation| relocation.r_offset.get(LE);
-        let mut relocations = Cow::Borrowed(object.relocations(section)?);
+        let mut relocations = object.relocations(section)?;
         if !relocations.is_sorted_by_key(offset_of) {
             relocations.to_mut().sort_by_key(offset_of);
         }

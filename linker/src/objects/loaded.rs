@@ -169,6 +169,14 @@ impl<'data> Loaded<'data> {
         asking.map(|object| object.name.as_str())
     }
 
+    /// Whether a constructor asks to run before those that name no priority.
+    pub fn has_constructor_priorities(&self) -> bool {
+        self.resolution.objects.iter().any(|object| {
+            let mut names = (0..object.sections.len()).map(|index| object.section_name(index));
+            names.any(|name| name.starts_with(b".init_array."))
+        })
+    }
+
     /// The symbol of a global that the objects define or refer to. It has no name in the graph.
     pub fn symbol(&self, name: &str) -> Option<SymbolId> {
         Some(self.resolution.symbol(self.resolution.find(name)?))
@@ -182,17 +190,6 @@ impl<'data> Loaded<'data> {
     /// Every global that the objects define, in the order of first mention.
     pub fn definitions(&self) -> impl Iterator<Item = Definition<'data>> {
         (0..self.resolution.globals.len() as u32).filter_map(|id| self.describe(id))
-    }
-
-    /// The definitions of variables. It reads no function's name, as there may be millions.
-    pub(crate) fn variables(&self) -> impl Iterator<Item = Definition<'data>> {
-        let resolution = &self.resolution;
-        let variables = resolution.globals.iter().zip(0..).filter(|(global, _)| {
-            let symbol =
-                || &resolution.objects[global.object as usize].symbols()[global.index as usize];
-            global.is_in_object() && symbol().st_type() == elf::STT_OBJECT
-        });
-        variables.filter_map(|(_, id)| self.describe(id))
     }
 
     /// The definitions that others may use: the required ones and, except with

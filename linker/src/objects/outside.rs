@@ -11,6 +11,10 @@ pub struct Request<'name> {
     /// Whether an archive member or a weak definition will serve if there is no answer. Answer
     /// such a request only with something that should come first, such as an earlier link.
     pub has_fallback: bool,
+    /// If the fallback is a member: the number of its archive among the loader's inputs.
+    pub archive: Option<usize>,
+    /// Whether the fallback is a weak definition of a variable.
+    pub is_weak_variable: bool,
     /// Whether the objects take it for a thread-local variable.
     pub is_thread_local: bool,
 }

@@ -126,12 +126,12 @@ pub(super) fn resolve<'data>(
             Global {
                 state: State::Undefined,
                 ..
-            } => resolution.ask(global, false, ask)?,
+            } => resolution.ask(global, None, ask)?,
             Global {
                 state: State::Weak,
                 is_hidden: false,
                 ..
-            } => resolution.ask(global, true, ask)?,
+            } => resolution.ask(global, None, ask)?,
             _ => {}
         }
     }
@@ -234,11 +234,16 @@ impl<'data> Resolution<'data> {
         self.outside.push(outside);
     }
 
-    fn ask(&mut self, global: u32, has_fallback: bool, ask: Ask<'_>) -> Result<(), LinkError> {
+    fn ask(&mut self, global: u32, archive: Option<usize>, ask: Ask<'_>) -> Result<(), LinkError> {
+        let known = self.globals[global as usize];
+        let is_weak = known.state == State::Weak;
+        let kind = || self.objects[known.object as usize].symbols()[known.index as usize].st_type();
         let request = Request {
             name: &text(self.name(global)),
-            has_fallback,
-            is_thread_local: self.globals[global as usize].is_thread_local,
+            has_fallback: is_weak || archive.is_some(),
+            archive,
+            is_weak_variable: is_weak && matches!(kind(), elf::STT_OBJECT | elf::STT_TLS),
+            is_thread_local: known.is_thread_local,
         };
         if let Some(outside) = ask(&request)? {
             self.bind_outside(global, outside);
@@ -259,7 +264,7 @@ impl<'data> Resolution<'data> {
                 && let Some(offer) = offers.names.find(name)
             {
                 let member = offers.members[offer as usize];
-                self.ask(global, true, ask)?;
+                self.ask(global, Some(member.0), ask)?;
                 if self.is_undefined(global) && !fetched.contains(&member) {
                     wave.push((member, global));
                 }

@@ -27,6 +27,8 @@ pub(super) enum Subject<'data> {
     },
     /// A variable of the process.
     Variable(&'data str),
+    /// Nothing: it only asks for executable stacks, which the loader then gives to every thread.
+    ExecutableStack,
 }
 
 /// Where a variable, or the start of some storage, is.
@@ -68,6 +70,7 @@ fn image(subject: Subject<'_>, is_static: bool) -> Vec<u8> {
             alignment,
         } => ("", 0, template, alignment),
         Subject::Variable(name) => (name, 1, &[][..], 1),
+        Subject::ExecutableStack => ("", 0, &[0][..], 1),
     };
     let questions = [
         elf::R_X86_64_DTPMOD64,
@@ -108,13 +111,16 @@ fn image(subject: Subject<'_>, is_static: bool) -> Vec<u8> {
     let dynamic = append(&mut image, 8, tags);
     let storage = append(&mut image, alignment, template);
 
-    let segments: [_; SEGMENTS] = [
+    let mut segments: [_; SEGMENTS] = [
         segment(elf::PT_LOAD, 0, image.len(), 4096),
         segment(elf::PT_DYNAMIC, dynamic, tags.len(), 8),
         segment(elf::PT_TLS, storage, template.len(), alignment),
         // Without it, the loader would make every stack executable.
         segment(elf::PT_GNU_STACK, 0, 0, 16),
     ];
+    if matches!(subject, Subject::ExecutableStack) {
+        (segments[SEGMENTS - 1].p_flags).set(LE, elf::PF_R | elf::PF_W | elf::PF_X);
+    }
     let mut header = file_header(elf::ET_DYN);
     header.e_phoff.set(LE, size_of_val(&header) as u64);
     header.e_phnum.set(LE, SEGMENTS as u16);

@@ -1,22 +1,26 @@
 //! The dynamic loader of this process.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The address of a function or variable of the process. `NAME@VERSION` asks for that version.
 pub(super) fn address_of(name: &str) -> Option<u64> {
+    look_up(libc::RTLD_DEFAULT, name)
+}
+
+fn look_up(scope: *mut c_void, name: &str) -> Option<u64> {
     let (name, version) = name.split_once('@').unwrap_or((name, ""));
     let (name, version) = (CString::new(name).ok()?, CString::new(version).ok()?);
-    // SAFETY: both strings outlive the call.
+    // SAFETY: both strings outlive the call, and the scope is the default or an open library.
     let address = unsafe {
         match version.is_empty() {
-            true => libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()),
-            false => libc::dlvsym(libc::RTLD_DEFAULT, name.as_ptr(), version.as_ptr()),
+            true => libc::dlsym(scope, name.as_ptr()),
+            false => libc::dlvsym(scope, name.as_ptr(), version.as_ptr()),
         }
     };
     if address.is_null() {
@@ -38,20 +42,77 @@ fn last_error() -> io::Error {
 
 /// # Safety
 /// The library's constructors run.
-pub(super) unsafe fn open(path: &Path, scope: i32) -> io::Result<*mut c_void> {
+pub(super) unsafe fn open(path: &Path, scope: i32) -> io::Result<Handle> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the string outlives the call, and the caller answers for the library.
     let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | scope) };
     if handle.is_null() {
         Err(last_error())
     } else {
-        Ok(handle)
+        Ok(Handle(handle as usize))
     }
+}
+
+/// An open library.
+#[derive(Clone, Copy)]
+pub(super) struct Handle(usize);
+
+/// The start of the loader's record of a library, as `<link.h>` has it.
+#[repr(C)]
+struct LinkMap {
+    bias: u64,
+    name: *const c_char,
+}
+
+impl Handle {
+    /// The address of its own `name`, or else of that of a library that it needs.
+    pub(super) fn address_of(self, name: &str) -> Option<u64> {
+        look_up(self.0 as *mut _, name)
+    }
+
+    /// Where the loader found it.
+    pub(super) fn path(self) -> PathBuf {
+        // SAFETY: a link map has a name, which lives as long as the library.
+        unsafe { path_of(self.map().name) }
+    }
+
+    fn map(self) -> LinkMap {
+        let mut map: *const LinkMap = std::ptr::null();
+        // SAFETY: the handle is open, so the request gives its link map.
+        unsafe {
+            libc::dlinfo(
+                self.0 as *mut _,
+                libc::RTLD_DI_LINKMAP,
+                (&raw mut map).cast(),
+            );
+            map.read()
+        }
+    }
+}
+
+/// # Safety
+/// `name` must be a C string.
+unsafe fn path_of(name: *const c_char) -> PathBuf {
+    // SAFETY: the caller answers for the string.
+    OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()).into()
+}
+
+/// Those of all that the loader has loaded. The program's own is empty.
+pub(super) fn library_paths() -> Vec<PathBuf> {
+    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid record, and the pointer that it was given below.
+        unsafe { (*paths.cast::<Vec<PathBuf>>()).push(path_of((*info).dlpi_name)) };
+        0
+    }
+    let mut paths = Vec::<PathBuf>::new();
+    // SAFETY: the list outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut paths).cast()) };
+    paths
 }
 
 /// A shared library that exists only in memory.
 pub(super) struct Library {
-    handle: usize,
+    handle: Handle,
     /// The loader knows a library by its path, so the descriptor's number must stay taken.
     _file: File,
 }
@@ -71,7 +132,7 @@ impl Library {
         // A debugger opens the path too, and to it `self` is another process.
         let path = fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
         // SAFETY: the caller answers for the image.
-        let handle = unsafe { open(&path, libc::RTLD_LOCAL) }? as usize;
+        let handle = unsafe { open(&path, libc::RTLD_LOCAL) }?;
         Ok(Self {
             handle,
             _file: file,
@@ -81,22 +142,14 @@ impl Library {
     /// # Safety
     /// The library must have an aligned word at `address`.
     pub(super) unsafe fn word(&self, address: u64) -> u64 {
-        let mut map: *const u64 = std::ptr::null();
-        // SAFETY: the handle is open, and a link map begins with its library's load bias.
-        unsafe {
-            libc::dlinfo(
-                self.handle as *mut _,
-                libc::RTLD_DI_LINKMAP,
-                (&raw mut map).cast(),
-            );
-            *((*map + address) as *const u64)
-        }
+        // SAFETY: the caller answers for the address.
+        unsafe { *((self.handle.map().bias + address) as *const u64) }
     }
 }
 
 impl Drop for Library {
     fn drop(&mut self) {
         // SAFETY: the handle is open, and is not used again.
-        unsafe { libc::dlclose(self.handle as *mut _) };
+        unsafe { libc::dlclose(self.handle.0 as *mut _) };
     }
 }

@@ -7,13 +7,16 @@ mod bounds;
 mod carrier;
 mod debugger;
 mod elf;
+mod header;
 mod host;
+mod libraries;
 mod memory;
 mod running;
 mod runtime;
 mod session;
 mod thread_local;
 
+pub use libraries::{Rival, Rivalry};
 pub use memory::Memory;
 pub use running::Main;
 pub use session::{LinkId, Pending, Session};

@@ -3,6 +3,7 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{mem, ptr};
 
 use super::host;
@@ -24,6 +25,24 @@ unsafe extern "C" {
 /// LLVM's libunwind keeps a list of its own, if the process has it.
 const LLVM_REGISTER: &str = "__unw_add_dynamic_eh_frame_section";
 const LLVM_DEREGISTER: &str = "__unw_remove_dynamic_eh_frame_section";
+
+/// Whether the process was started with `SIGPIPE` ignored. Rust's start-up ignores it in any case,
+/// so a constructor looks before that.
+static INHERITED_IGNORING: AtomicBool = AtomicBool::new(false);
+#[used]
+#[unsafe(link_section = ".init_array")]
+static LOOK_AT_SIGPIPE: extern "C" fn() = {
+    extern "C" fn look() {
+        // SAFETY: zeros are a valid `sigaction`, and without a new action the call changes nothing.
+        let action = unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(libc::SIGPIPE, ptr::null(), &mut action);
+            action
+        };
+        INHERITED_IGNORING.store(action.sa_sigaction == libc::SIG_IGN, Relaxed);
+    }
+    look
+};
 
 /// Calls `function` as a C library calls `main`. To an unwinder the stack ends here, so that an
 /// uncaught exception or `pthread_exit` does what it would in a program of its own.
@@ -75,7 +94,7 @@ impl Main {
     }
 
     /// Makes the process look as a C program finds it: with its name, and with the signals
-    /// that Rust's start-up changes back to their defaults.
+    /// that Rust's start-up changes as they were.
     ///
     /// # Safety
     /// No other thread may be using the program's name.
@@ -84,6 +103,9 @@ impl Main {
         unsafe {
             for signal in [libc::SIGPIPE, libc::SIGSEGV, libc::SIGBUS] {
                 libc::signal(signal, libc::SIG_DFL);
+            }
+            if INHERITED_IGNORING.load(Relaxed) {
+                libc::signal(libc::SIGPIPE, libc::SIG_IGN);
             }
             let name = *self.arguments;
             if !name.is_null() {

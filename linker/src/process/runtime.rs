@@ -1,8 +1,10 @@
 //! What a C compiler's start files, its linker script and `libc_nonshared.a` would add to a link.
 
 use super::bounds::Bounds;
-use super::host;
-use crate::{Batch, BlockId, EdgeKind, LinkGraph, Outside, Protection, Section, SectionId, Target};
+use super::{header, host};
+use crate::{
+    Batch, BlockId, EdgeKind, LinkError, LinkGraph, Outside, Protection, Section, SectionId, Target,
+};
 
 /// Each function, the C library's function behind it, and the code that sets that one's further
 /// arguments. The code ends in a `lea` of the link's handle, less the field.
@@ -21,7 +23,9 @@ pub(super) struct Runtime {
     section: SectionId,
     /// `__dso_handle`. Its address tells the C library which handlers belong to this link.
     pub(super) handle: BlockId,
-    pub(super) bounds: Bounds,
+    /// The ELF header, if the objects ask for it.
+    pub(super) header: Option<BlockId>,
+    bounds: Bounds,
 }
 
 impl Runtime {
@@ -33,15 +37,31 @@ impl Runtime {
         Self {
             section,
             handle,
+            header: None,
             bounds: Bounds::default(),
         }
     }
 
+    /// Completes what had to wait until the objects were loaded.
+    pub(super) fn settle(&self, graph: &mut LinkGraph<'_>) -> Result<(), LinkError> {
+        self.bounds.settle(graph)?;
+        (self.header).map_or(Ok(()), |block| header::reserve(block, graph))
+    }
+
     /// Adds `name`, if it is one of ours.
     pub(super) fn provide(&mut self, name: &str, graph: &mut LinkGraph<'_>) -> Option<Outside> {
-        // The handle is the first block of the link.
-        if matches!(name, "__dso_handle" | "__executable_start") {
+        if name == "__dso_handle" {
             return Some(Outside::Near(self.handle.into()));
+        } else if matches!(name, "__ehdr_start" | "__executable_start") {
+            let header = self.header.get_or_insert_with(|| {
+                let mut batch = Batch::default();
+                let header = batch.start_block(self.section, 8);
+                let header = graph.append(batch).block(header);
+                // It is the first block of the link.
+                graph.sections[self.section.index()].blocks.rotate_right(1);
+                header
+            });
+            return Some(Outside::Near((*header).into()));
         }
         if let Some(bound) = self.bounds.provide(name, self.section, graph) {
             return Some(Outside::Near(bound.into()));

@@ -5,13 +5,14 @@ use std::path::Path;
 
 use hashbrown::HashMap;
 
-use super::carrier::Location;
+use super::carrier::{self, Location, Subject};
 use super::debugger::{self, Registration};
 use super::host::{self, Library};
+use super::libraries::{Libraries, Rivalry};
 use super::running::Lifecycle;
 use super::runtime::Runtime;
 use super::thread_local::{self, ThreadImports};
-use super::{Main, Memory};
+use super::{Main, Memory, header};
 use crate::{LinkError, LinkGraph, Linker, Loaded, Loader, Outside, Stage, Target};
 
 /// A link of a session.
@@ -22,11 +23,12 @@ pub struct LinkId(u64);
 ///
 /// A symbol that a link's objects do not define, or define weakly, is looked for in turn among
 /// those given to [`define`](Self::define), in earlier links from the latest on, in its archives,
-/// and in the process.
+/// in the libraries that the session has opened, and in the process.
 #[derive(Default)]
 pub struct Session {
     defined: HashMap<String, u64>,
     links: BTreeMap<LinkId, Link>,
+    libraries: Libraries,
     next: u64,
 }
 
@@ -83,10 +85,36 @@ impl Session {
     #[allow(unsafe_code)]
     pub unsafe fn open_library(&mut self, path: impl AsRef<Path>) -> Result<(), LinkError> {
         // SAFETY: the caller answers for the library.
-        let opened = unsafe { host::open(path.as_ref(), libc::RTLD_GLOBAL) };
-        opened
-            .map(drop)
-            .map_err(|error| LinkError::other(format!("cannot load a library: {error}")))
+        unsafe { self.open_library_after(path, usize::MAX) }
+    }
+
+    /// As [`Self::open_library`], for a library that stands after that many of a loader's
+    /// `inputs`, as on a linker's command line: its symbols go before those of later archives.
+    ///
+    /// # Safety
+    /// The library's constructors run.
+    #[allow(unsafe_code)]
+    pub unsafe fn open_library_after(
+        &mut self,
+        path: impl AsRef<Path>,
+        inputs: usize,
+    ) -> Result<(), LinkError> {
+        // SAFETY: the caller answers for the library.
+        unsafe { self.libraries.open(path.as_ref(), inputs) }
+    }
+
+    /// Makes the stack of every thread executable, for good, as the trampolines of nested
+    /// functions need. From release 2.41 on, glibc refuses that.
+    pub fn make_stacks_executable(&mut self) -> Result<(), LinkError> {
+        let loaded = carrier::load(Subject::ExecutableStack, false);
+        loaded.map(drop).map_err(LinkError::other)
+    }
+
+    /// The symbols for which the C library, and those that this session has opened, do not get what
+    /// they would in a program that was linked from the `pending` objects. A linked `malloc` is
+    /// one: the loader has bound the libraries already, so it serves only the linked code.
+    pub fn rivalries(&self, pending: &Pending<'_>) -> Vec<Rivalry> {
+        self.libraries.rivalries(&pending.loaded)
     }
 
     /// Adds the loader's inputs to `graph`, and binds what they lack.
@@ -110,16 +138,25 @@ impl Session {
                     Export::Address(address) => far(address),
                     Export::ThreadLocal(location) => ThreadImports::at(location, graph),
                 })
+            } else if request.is_weak_variable && self.libraries.shares(name) {
+                match request.is_thread_local {
+                    true => thread_imports.find(name, graph),
+                    false => host::address_of(name).map(far),
+                }
             } else if request.has_fallback {
-                None
+                let archive = request.archive.filter(|_| !request.is_thread_local);
+                archive
+                    .and_then(|it| self.libraries.find(name, it))
+                    .map(far)
             } else if request.is_thread_local {
                 thread_imports.find(name, graph)
             } else {
                 let provided = runtime.provide(name, graph);
-                provided.or_else(|| host::address_of(name).map(far))
+                let opened = || self.libraries.find(name, usize::MAX);
+                provided.or_else(|| opened().or_else(|| host::address_of(name)).map(far))
             })
         })?;
-        runtime.bounds.settle(graph)?;
+        runtime.settle(graph)?;
         Ok(Pending {
             loaded,
             relax: true,
@@ -231,20 +268,6 @@ impl Drop for Session {
 }
 
 impl Pending<'_> {
-    /// The variables and allocation functions that the objects define in vain: the process has
-    /// its own, and its libraries go on using those.
-    pub fn rival_definitions(&self) -> Vec<String> {
-        const ALLOCATORS: [&str; 6] = ["malloc", "calloc", "realloc", "free", "_Znwm", "_ZdlPv"];
-        let allocators = ALLOCATORS
-            .iter()
-            .filter_map(|name| self.loaded.definition(name));
-        let rivals = self.loaded.variables().chain(allocators).filter(|it| {
-            !(it.is_weak || it.is_hidden || it.is_thread_local)
-                && host::address_of(&it.name).is_some()
-        });
-        rivals.map(|it| it.name.into_owned()).collect()
-    }
-
     fn install(
         &self,
         graph: &mut LinkGraph<'_>,
@@ -260,6 +283,9 @@ impl Pending<'_> {
         linker.lay_out_until_resolve(graph, &mut memory)?;
         self.thread_imports.settle(graph);
         let storage = thread_local::allocate(loaded.thread_storage(), graph)?;
+        if let Some(block) = self.runtime.header {
+            header::fill(block, graph)?;
+        }
         if self.relax {
             loaded.bypass_indirection(graph)?;
         }

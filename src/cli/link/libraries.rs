@@ -25,7 +25,8 @@ pub(super) struct Files {
     folders: Vec<PathBuf>,
     /// Objects and archives, each with whether all its members are wanted.
     pub(super) inputs: Vec<(InputFile, bool)>,
-    pub(super) shared: Vec<PathBuf>,
+    /// Shared libraries, each with how many of the inputs come before it.
+    pub(super) shared: Vec<(PathBuf, usize)>,
 }
 
 impl Files {
@@ -77,7 +78,8 @@ impl Files {
         let (bytes, (offset, kind)) = (&*file, SHARED_TYPE);
         if bytes.starts_with(b"\x7fELF") && bytes.get(offset..offset + kind.len()) == Some(kind) {
             // Without a slash, the dynamic loader would search for it.
-            self.shared.push(std::path::absolute(path)?);
+            self.shared
+                .push((std::path::absolute(path)?, self.inputs.len()));
         } else if let Some(names) = str::from_utf8(bytes).ok().and_then(script_inputs) {
             ensure!(
                 depth < MAX_NESTING,

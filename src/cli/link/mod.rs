@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use relace::linker::{
     Keep, LinkError, LinkGraph, LinkId, Linker, Loader, Main, Pending, Protection, Session,
-    SymbolProblem, View, demangle,
+    SymbolProblem, View,
 };
 
 use super::graph_flags::GraphFlags;
@@ -93,9 +93,9 @@ pub(super) fn run(flags: &LinkFlags) -> Result<()> {
     flags.graph.check_files(named)?;
     let files = find_files(flags)?;
     let mut session = Session::new();
-    for library in &files.shared {
+    for (library, position) in &files.shared {
         // SAFETY: the user asked for this library to be loaded.
-        unsafe { session.open_library(library) }?;
+        unsafe { session.open_library_after(library, *position) }?;
     }
     // The workers end with the link, so that the program starts alone.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(flags.threads.unwrap_or(0).into());
@@ -169,7 +169,7 @@ fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkI
         (!flags.no_relax, flags.gdb, flags.perf_map);
     let loaded = &pending.loaded;
 
-    review(&pending, &flags.entry, &graph)?;
+    review(session, &pending, &flags.entry, &graph)?;
 
     let mut linker = Linker::new();
     if flags.graph.link_stats {
@@ -195,8 +195,13 @@ fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkI
     Ok(id)
 }
 
-/// Says what will not work as it would in a program of its own.
-fn review(pending: &Pending<'_>, entry: &str, graph: &LinkGraph<'_>) -> Result<(), LinkError> {
+/// Refuses what would not work as it does in a program of its own.
+fn review(
+    session: &mut Session,
+    pending: &Pending<'_>,
+    entry: &str,
+    graph: &LinkGraph<'_>,
+) -> Result<(), LinkError> {
     if let Some((block, _)) = pending.loaded.symbol(entry).and_then(|it| graph.locate(it))
         && graph.section(graph.block_section(block)).protection() != Protection::ReadExecute
     {
@@ -204,16 +209,20 @@ fn review(pending: &Pending<'_>, entry: &str, graph: &LinkGraph<'_>) -> Result<(
             "`{entry}` is data, not a function"
         )));
     }
-    for object in pending.loaded.objects_needing_executable_stack() {
-        messages::warn(&format!(
-            "{object} asks for an executable stack, and will not get one"
-        ));
+    if let [first, others @ ..] = &session.rivalries(pending)[..] {
+        let more = match others.len() {
+            0 => String::new(),
+            count => format!(" (and {count} more)"),
+        };
+        return Err(LinkError::other(format!(
+            "{first}{more}: shared libraries are bound before the objects are linked, and to the \
+             C library first; link the library's archive, or hide or rename the symbol"
+        )));
     }
-    for name in pending.rival_definitions() {
-        let name = demangle(&name);
-        messages::warn(&format!(
-            "shared libraries will use their own `{name}`, not the linked one"
-        ));
+    if let Some(object) = pending.loaded.objects_needing_executable_stack().next() {
+        session.make_stacks_executable().map_err(|cause| {
+            LinkError::other(format!("{object} needs an executable stack: {cause}"))
+        })?;
     }
     Ok(())
 }

@@ -108,27 +108,9 @@ fn files_of_other_kinds_are_refused_by_name() -> Result<()> {
 }
 
 #[test]
-fn what_differs_from_a_program_of_its_own_is_said() -> Result<()> {
+fn data_is_no_entry() -> Result<()> {
     at_empty_desk(&[], |desk| {
-        compile(
-            desk,
-            "main.c",
-            "int opterr = 0, own = 1; int main(void) { return 0; }",
-            "-Wa,--execstack",
-        )?;
-        compile(
-            desk,
-            "plugin.c",
-            "int absent(void); int unused(void) { return absent(); }",
-            "-fPIC",
-        )?;
-        desk.run("gcc -shared plugin.o -o plugin.so")?;
-        let (_, warnings) = streams(desk, "relace link main.o plugin.so", 0)?;
-        assert_holds(
-            &warnings,
-            &["their own `opterr`", "main.o asks for an executable stack"],
-        );
-        assert_eq!(warnings.lines().count(), 2);
+        compile(desk, "main.c", "int own = 1;", "")?;
         assert_holds(
             &streams(desk, "relace link main.o -e own", 1)?.1,
             &["`own` is data"],

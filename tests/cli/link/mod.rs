@@ -4,6 +4,7 @@ mod agreement;
 mod errors;
 mod examples;
 mod experiments;
+mod hosting;
 mod programs;
 mod session;
 mod views;
