@@ -38,9 +38,24 @@ pub(super) struct PatchFlags {
     #[arg(short = 'L', long = "library-path", value_name = "FOLDER")]
     folders: Vec<PathBuf>,
 
-    /// The bytes of arguments on the stack, for the functions that nothing calls directly
+    /// The bytes of arguments on the stack, for the functions whose code and callers do not show that
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u32).range(..=1 << 24))]
     stack_arguments: Option<u32>,
+
+    /// Where FUNCTION returns its value: any of rax, rdx, xmm0 and xmm1, with commas, or none
+    #[arg(long, value_name = "FUNCTION=REGISTERS", value_parser = results)]
+    returns: Vec<(String, Vec<String>)>,
+
+    /// Patch FUNCTION even if it has inlined copies, shares its code, or was not expected to throw
+    #[arg(long, value_name = "FUNCTION")]
+    inexact: Vec<String>,
+}
+
+fn results(value: &str) -> Result<(String, Vec<String>), &'static str> {
+    let pair = hook(value).map_err(|_| "expected a symbol and registers, such as parse=rax,rdx");
+    let (function, list) = pair?;
+    let registers = list.split(',').filter(|&it| it != "none");
+    Ok((function, registers.map(str::to_owned).collect()))
 }
 
 fn hook(value: &str) -> Result<(String, String), &'static str> {
@@ -61,6 +76,8 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     options.hooks = flags.before.clone();
     options.library_folders = flags.folders.clone();
     options.stack_arguments = flags.stack_arguments;
+    options.results = flags.returns.clone();
+    options.inexact = flags.inexact.clone();
     let report = relace::patch(&flags.binary, &flags.output, &options).map_err(in_full)?;
 
     report.warnings.iter().for_each(|it| messages::warn(it));
@@ -72,8 +89,7 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
         .map(|(name, hook)| format!("hooked    {}, by {}", demangle(name), demangle(hook)));
     let imported = (report.imported.iter())
         .map(|(name, library)| format!("imported  {}, from {library}", demangle(name)));
-    let mut lines: Vec<String> = replaced.chain(hooked).chain(imported).collect();
-    lines.push("Copies that the compiler inlined into other functions are not patched.".into());
+    let lines: Vec<String> = replaced.chain(hooked).chain(imported).collect();
     messages::print(&lines)
 }
 

@@ -14,7 +14,7 @@ use relace_linker::{
 
 use super::entries::Entry;
 use super::graft::Sections;
-use super::libraries::{self, Export};
+use super::libraries::{self, Export, Libraries};
 use super::lookup::{Lookup, REAL};
 use crate::input::{Input, Symbol, SymbolFacts};
 use crate::plan::Plan;
@@ -38,12 +38,14 @@ pub(super) struct Pointer {
 }
 
 pub(super) struct Bindings<'a> {
-    lookup: &'a Lookup<'a>,
+    pub(super) lookup: &'a Lookup<'a>,
     pub(super) input: &'a Input<'a>,
     path: &'a Path,
     folders: &'a [PathBuf],
-    exports: OnceCell<HashMap<String, Export>>,
+    libraries: OnceCell<Libraries>,
     bound: HashMap<SymbolId, Binding>,
+    /// What the objects call each symbol that they got.
+    names: HashMap<Target, String>,
     /// They follow the entries that `.dynsym` has.
     pub(super) new_imports: Vec<Export>,
 }
@@ -55,7 +57,8 @@ impl<'a> Bindings<'a> {
             input: lookup.input,
             path,
             folders,
-            exports: OnceCell::new(),
+            libraries: OnceCell::new(),
+            names: HashMap::new(),
             bound: HashMap::new(),
             new_imports: Vec::new(),
         }
@@ -77,12 +80,50 @@ impl<'a> Bindings<'a> {
         request: &Request,
         graph: &mut LinkGraph,
     ) -> Result<Option<Outside>> {
-        let (name, file) = (request.name, &self.input.file);
+        let name = request.name;
         ensure!(
             !request.is_thread_local,
             "a patch cannot use thread-local variables, such as `{}`",
             demangle(name)
         );
+        let found = self.find(name, request.has_fallback, graph)?;
+        if let Some(Outside::Near(target) | Outside::Far(target)) = found {
+            self.names.insert(target, name.to_owned());
+        }
+        Ok(found)
+    }
+
+    pub(super) fn libraries(&self) -> &Libraries {
+        (self.libraries).get_or_init(|| libraries::read(&self.input.file, self.path, self.folders))
+    }
+
+    pub(super) fn name_of(&self, target: Target) -> Option<&str> {
+        self.names.get(&target).map(String::as_str)
+    }
+
+    /// Whether the objects use anything of the binary or its libraries.
+    pub(super) fn is_used(&self) -> bool {
+        !self.bound.is_empty()
+    }
+
+    /// Whether they call the old body of the function at `address`.
+    pub(super) fn uses_old(&self, address: u64) -> bool {
+        (self.bound.values()).any(|it| matches!(*it, Binding::Real(it) if it == address))
+    }
+
+    /// Whether they name the function at `address` without defining it.
+    pub(super) fn uses_entry(&self, address: u64) -> bool {
+        (self.bound.values()).any(|it| matches!(*it, Binding::Own(it) if it == address))
+    }
+
+    /// Binds `name`. With a fallback, only what the binary itself has will do.
+    pub(super) fn find(
+        &mut self,
+        name: &str,
+        has_fallback: bool,
+        graph: &mut LinkGraph,
+    ) -> Result<Option<Outside>> {
+        let file = &self.input.file;
         if let Some(real) = name.strip_prefix(REAL)
             && let Some(id) = self.lookup.function(real)?
         {
@@ -102,14 +143,11 @@ impl<'a> Bindings<'a> {
             return Ok(Some(Outside::Far(self.bind(binding, graph))));
         }
         // Some file's `static` of the same name must not stand in for a library's symbol.
-        let is_in_library = || {
-            let find = || libraries::exports(file, self.path, self.folders);
-            self.exports.get_or_init(find).contains_key(name)
-        };
+        let is_in_library = || self.libraries().exports.contains_key(name);
         let definition = match self.lookup.definition(name) {
             Ok(Some(symbol)) if symbol.is_local() && is_in_library() => None,
             Err(_) if is_in_library() => None,
-            Err(_) if request.has_fallback => None,
+            Err(_) if has_fallback => None,
             outcome => outcome?,
         };
         let address = match definition {
@@ -123,16 +161,16 @@ impl<'a> Bindings<'a> {
         };
         if let Some(address) = address {
             return Ok(Some(Outside::Near(self.own(address, graph))));
-        } else if request.has_fallback {
+        } else if has_fallback {
             return Ok(None);
         }
-        let exports =
-            (self.exports).get_or_init(|| libraries::exports(file, self.path, self.folders));
-        let Some(export) = exports.get(name) else {
+        let Some(export) = self.libraries().exports.get(name).cloned() else {
             return Ok(None);
         };
-        let index = self.input.dynamic_symbols.symbols.len() + self.new_imports.len();
-        self.new_imports.push(export.clone());
+        let known = self.new_imports.iter().position(|it| it.name == name);
+        let position = known.unwrap_or(self.new_imports.len());
+        self.new_imports.extend(known.is_none().then_some(export));
+        let index = self.input.dynamic_symbols.symbols.len() + position;
         let binding = Binding::Dynamic(index as u32, name.to_owned());
         Ok(Some(Outside::Far(self.bind(binding, graph))))
     }
@@ -175,7 +213,8 @@ impl<'a> Bindings<'a> {
         });
         for entry in entries {
             let binding = |symbol| (symbol, Binding::Own(address_of(entry)));
-            self.bound.extend(entry.symbol.map(binding));
+            self.bound
+                .extend(entry.symbols.iter().copied().map(binding));
         }
     }
 

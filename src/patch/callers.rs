@@ -1,108 +1,127 @@
-//! What the binary's code expects of a function that it calls directly.
+//! The direct calls of the binary, and what a compiler could see of the functions that they reach.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use crate::analysis::Survey;
+use hashbrown::HashMap;
+use object::elf;
+
+use crate::analysis::{Mark, Survey};
+use crate::input::SymbolFacts;
 use crate::ir::{FunctionId, SiteKind};
-use crate::x86::{self, Effects, Registers};
+use crate::x86::{EffectReader, Onward, Registers};
 
-/// Bytes of arguments on the stack, where no direct call shows a bound.
-const USUAL_STACK_BYTES: u64 = 128;
-/// A variadic function may get more from one caller than from another, up to this.
-const VARIADIC_STACK_BYTES: u64 = 1024;
-const MOST_STACK_BYTES: u64 = 1 << 24;
-
-#[derive(Default)]
-pub(super) struct Callers {
-    /// Whether anything calls it or jumps to it directly.
-    pub(super) exist: bool,
-    /// The least and the greatest bound on the frames of those that call it.
-    frames: Option<(u64, u64)>,
-    /// How much of the stack the function itself names, for the callers that cannot be seen.
-    own_reach: u64,
-    /// The bytes of arguments that the user gave for that case.
-    stated: Option<u32>,
+/// A direct call of a function, or a jump to it.
+#[derive(Clone, Copy)]
+pub(super) struct Call {
+    pub(super) caller: FunctionId,
+    pub(super) address: u64,
+    /// Unset for a jump.
+    pub(super) returns_to: Option<u64>,
 }
 
-impl Callers {
-    fn of(survey: &Survey, function: FunctionId, stated: Option<u32>) -> Self {
-        let parts = survey.units.parts(function);
-        let reach = parts
-            .map(|it| x86::stack_reach(survey.input.code(it)))
-            .max();
-        Self {
-            own_reach: reach.unwrap_or(0).min(VARIADIC_STACK_BYTES),
-            stated,
-            ..Self::default()
-        }
-    }
+pub(super) struct Callers<'a> {
+    pub(super) survey: &'a Survey<'a>,
+    by_callee: HashMap<FunctionId, Vec<Call>>,
+}
 
-    /// Of each of `functions`.
-    pub(super) fn find(
-        survey: &Survey,
-        functions: impl Iterator<Item = FunctionId>,
-        stated: Option<u32>,
-    ) -> BTreeMap<u64, Self> {
-        let all = &survey.input.functions;
-        let mut found: BTreeMap<u64, Self> = functions
-            .map(|id| (all[id].address, Self::of(survey, id, stated)))
-            .collect();
-        for id in all.ids() {
-            let (code, mut frame) = (survey.summaries.decoded(id), None);
+/// The registers that a function and all that it calls leave alone.
+pub(super) struct Spared {
+    pub(super) registers: Registers,
+    /// It has an indirect jump, which is a `switch` or else a tail call that may return anything.
+    pub(super) dispatches: bool,
+}
+
+impl<'a> Callers<'a> {
+    pub(super) fn find(survey: &'a Survey<'a>) -> Self {
+        let (functions, mut by_callee) = (&survey.input.functions, HashMap::<_, Vec<_>>::new());
+        for caller in functions.ids() {
+            let code = survey.summaries.decoded(caller);
             for site in code.sites.iter().filter(|site| site.is_direct()) {
                 let (target, is_call) = (site.target(code.address), site.kind == SiteKind::Call);
-                let Some(callers) = found.get_mut(&target) else {
-                    continue;
-                };
-                callers.exist |= is_call || target != code.address;
-                if is_call {
-                    let parts = survey.units.parts(id);
-                    let bound = || {
-                        parts
-                            .map(|it| x86::frame_bound(survey.input.code(it)))
-                            .sum()
-                    };
-                    let frame: u64 = *frame.get_or_insert_with(bound);
-                    let (least, most) = callers.frames.unwrap_or((frame, frame));
-                    callers.frames = Some((least.min(frame), most.max(frame)));
+                let is_loop = !is_call && functions[caller].range().contains(&target);
+                if !is_loop && let Some(callee) = functions.starting_at(target) {
+                    by_callee.entry(callee).or_default().push(Call {
+                        caller,
+                        address: code.address + u64::from(site.offset),
+                        returns_to: is_call.then_some(code.address + u64::from(site.end())),
+                    });
                 }
+            }
+        }
+        Self { survey, by_callee }
+    }
+
+    pub(super) fn of(&self, function: FunctionId) -> &[Call] {
+        self.by_callee.get(&function).map_or(&[], Vec::as_slice)
+    }
+
+    /// `function`, and all that end in a jump to it and so return what it returns.
+    pub(super) fn with_tail_callers(&self, function: FunctionId) -> BTreeSet<FunctionId> {
+        self.closure(function, |call| call.returns_to.is_none())
+    }
+
+    /// `function`, and the functions that reach it by calls that pass the `test`.
+    pub(super) fn closure(
+        &self,
+        function: FunctionId,
+        test: impl Fn(&Call) -> bool,
+    ) -> BTreeSet<FunctionId> {
+        let (mut found, mut pending) = (BTreeSet::from([function]), vec![function]);
+        while let Some(callee) = pending.pop() {
+            let calls = self.of(callee).iter();
+            for call in calls.filter(|call| test(call)) {
+                let caller = self.survey.units.leader(call.caller);
+                let new = [call.caller, caller].into_iter();
+                pending.extend(new.filter(|&it| found.insert(it)));
             }
         }
         found
     }
 
-    /// How much of the stack may hold arguments. They fit in every caller's frame, and much more
-    /// must not be read, as the stack may end.
-    pub(super) fn stack_bytes(&self) -> u32 {
-        let bound = |(least, most): (u64, u64)| most.min(least.max(VARIADIC_STACK_BYTES));
-        let bytes = match (self.frames, self.stated) {
-            (Some(frames), _) => bound(frames).max(self.own_reach),
-            (None, Some(stated)) => stated.into(),
-            (None, None) => USUAL_STACK_BYTES.max(self.own_reach),
-        };
-        bytes.min(MOST_STACK_BYTES) as u32
+    /// Whether anything but a direct call may enter it: a pointer, or another module.
+    pub(super) fn may_have_others(&self, function: FunctionId) -> bool {
+        let survey = self.survey;
+        let shows_all =
+            survey.references.are_complete || survey.input.file.is_position_independent();
+        let mark = survey.marks.get(function);
+        !shows_all
+            || mark.intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD)
+            || self.is_exported(function)
     }
 
-    /// Whether [`Self::stack_bytes`] rests on no evidence. The function's own code gives none, as
-    /// it may reach its arguments through a pointer.
-    pub(super) fn is_guess(&self) -> bool {
-        self.frames.is_none() && self.stated.is_none()
+    pub(super) fn is_exported(&self, function: FunctionId) -> bool {
+        let input = self.survey.input;
+        input.dynamic_symbols.symbols.iter().any(|symbol| {
+            symbol.names_an_address()
+                && symbol.value() == input.functions[function].address
+                && symbol.st_visibility() != elf::STV_HIDDEN
+        })
     }
-}
 
-/// GCC lets a caller keep values in whichever registers it has seen the callee leave alone.
-/// `None` if it cannot have seen that.
-pub(super) fn spared_registers(survey: &Survey, function: FunctionId) -> Option<Registers> {
-    let (mut effects, mut seen) = (Effects::default(), BTreeSet::from([function]));
-    let mut pending = vec![function];
-    while let Some(id) = pending.pop().filter(|_| !effects.is_opaque) {
-        effects.add(survey.input.code(id));
-        let code = survey.summaries.decoded(id);
-        let direct = code.sites.iter().filter(|site| site.is_direct());
-        for target in direct.map(|site| site.target(code.address)) {
-            let callee = survey.input.functions.containing(target)?;
-            pending.extend(seen.insert(callee).then_some(callee));
+    /// GCC lets a caller keep values in whichever registers it has seen the callee leave alone.
+    /// `None` if it cannot have seen that, as the function calls something unknown.
+    pub(super) fn spared_by(&self, function: FunctionId) -> Option<Spared> {
+        let (input, mut reader) = (self.survey.input, EffectReader::new());
+        let (mut seen, mut pending) = (BTreeSet::from([function]), vec![function]);
+        let (mut written, mut returns, mut dispatches) = (Registers::NONE, false, false);
+        while let Some(id) = pending.pop() {
+            for (_, effects) in reader.all(input.code(id), input.functions[id].address) {
+                written = written.with(effects.writes);
+                match effects.onward {
+                    Onward::Call(None) | Onward::TailCall | Onward::Undecodable => return None,
+                    Onward::Call(Some(target)) | Onward::Jump(target) | Onward::Branch(target) => {
+                        let callee = input.functions.containing(target)?;
+                        pending.extend(seen.insert(callee).then_some(callee));
+                    }
+                    Onward::Dispatch => dispatches = true,
+                    Onward::Return => returns = true,
+                    Onward::Next | Onward::Trap => {}
+                }
+            }
         }
+        returns.then_some(Spared {
+            registers: Registers::ALL.without(written),
+            dispatches,
+        })
     }
-    effects.spared()
 }

@@ -38,6 +38,10 @@ pub(super) fn list(loaded: &Loaded, graph: &LinkGraph) -> Result<Vec<Place>> {
     for name in [".preinit_array", ".ctors", ".dtors", ".fini_array"] {
         ensure!(blocks(name).is_empty(), "a patch cannot add to {name}");
     }
+    ensure!(
+        !loaded.has_constructor_priorities(),
+        "a constructor of the patch has a priority, but can only run after the binary's last"
+    );
     let edges = blocks(".init_array").iter().flat_map(|&it| graph.edges(it));
     let places = edges.map(|edge| {
         let (block, offset) = graph.locate(edge.target)?;

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 use relace_linker::{AddressMap, Batch, BlockId, Label, LinkGraph, SymbolId, Target, demangle};
 
-use super::PatchReport;
-use super::callers::{Callers, spared_registers};
 use super::diversions::{Diversion, Diversions};
 use super::graft::{Place, Sections, anchor};
 use super::lookup::REAL;
+use super::review::Wrapping;
 use crate::Fate;
 use crate::analysis::{Mark, Survey};
 use crate::emit::{Change, Code, NewBody, Patch};
@@ -24,16 +23,19 @@ use crate::x86::{self, Wrapped};
 pub(super) struct Entry {
     pub(super) function: FunctionId,
     name: String,
-    /// The symbol of its replacement, if it has one.
-    pub(super) symbol: Option<SymbolId>,
+    /// Those of its replacement, if it has one.
+    pub(super) symbols: Vec<SymbolId>,
     pub(super) old_body: BlockId,
     start: Place,
     size: u64,
-    has_callers: bool,
-    /// The registers for results that its wrapper restores.
-    restored: Vec<&'static str>,
-    /// How much of the stack its wrappers copy, if that may be too little.
-    guessed_stack_bytes: Option<u32>,
+}
+
+/// What the wrappers are made from.
+pub(super) struct Wrappers<'a> {
+    pub(super) wrappings: BTreeMap<FunctionId, Wrapping>,
+    /// A word that holds the address of the function that finds `errno`.
+    pub(super) errno_locator: Option<Target>,
+    pub(super) sections: &'a Sections,
 }
 
 impl Diversions {
@@ -43,7 +45,7 @@ impl Diversions {
         survey: &Survey,
         plan: &Plan,
         code: &Code,
-        sections: &Sections,
+        wrappers: Wrappers,
         graft: &mut Graft,
         graph: &mut LinkGraph,
     ) -> Result<Vec<Entry>> {
@@ -54,7 +56,7 @@ impl Diversions {
                     .map(|it| (it[0].function, group.block(&it[0])))
             })
             .collect();
-        let callers = Callers::find(survey, self.all.keys().copied(), self.stack_arguments);
+        let (sections, errno) = (wrappers.sections, wrappers.errno_locator);
         let mut batch = Batch::default();
         let features = batch.zero_block(sections.zeros, 4, 4);
         let features = graph.append(batch).block(features).into();
@@ -71,34 +73,27 @@ impl Diversions {
             let old_body = *bodies
                 .get(&function)
                 .context("a function has no new body")?;
-            let callers = &callers[&survey.input.functions[function].address];
-            let wrapped = |place, graph: &mut LinkGraph| Wrapped {
+            let wrapping = &wrappers.wrappings[&function];
+            let wrapped = |place, stack, graph: &mut LinkGraph| Wrapped {
                 callee: anchor(place, graph),
-                stack_bytes: callers.stack_bytes(),
+                stack,
             };
             let old_size = graph.block_size(old_body).into();
             (graft.labels).push(Label::new(old_body, 0, old_size, format!("{REAL}{name}")));
-            let (mut start, mut size) =
-                replacement.map_or(((old_body, 0), old_size), |it| (it.1, it.2));
+            let (mut start, mut size) = replacement
+                .as_ref()
+                .map_or(((old_body, 0), old_size), |it| (it.place, it.size));
             let whole = |block, graph: &LinkGraph| ((block, 0), graph.block_size(block).into());
-            let (mut restored, mut is_wrapped) = (Vec::new(), !hooks.is_empty());
-            if replacement.is_some()
-                && callers.exist
-                && let Some(spared) = spared_registers(survey, function)
-            {
-                let new_code = graph
-                    .block_content(start.0)
-                    .and_then(|it| it.get(start.1 as usize..)?.get(..size as usize));
-                let spared = spared.without(x86::sure_results(new_code.unwrap_or_default()));
-                (restored, is_wrapped) = (spared.results(), true);
-                let call = wrapped(start, graph);
+            if let Some((spared, stack)) = wrapping.replacement {
+                let call = wrapped(start, stack, graph);
                 let write = |batch: &mut Batch| Ok(x86::call_sparing(&call, spared, batch)?);
                 let block = graft.add_routine(format!("{name}.wrapper"), sections, graph, write)?;
                 (start, size) = whole(block, graph);
             }
-            for (number, &hook) in hooks.iter().enumerate().rev() {
-                let (call, next) = (wrapped(hook, graph), anchor(start, graph));
-                let write = |batch: &mut Batch| Ok(x86::call_before(&call, next, features, batch)?);
+            for (number, (hook, &stack)) in hooks.iter().zip(&wrapping.hooks).enumerate().rev() {
+                let (call, next) = (wrapped(hook.0, stack, graph), anchor(start, graph));
+                let write =
+                    |batch: &mut Batch| Ok(x86::call_before(&call, next, features, errno, batch)?);
                 let block =
                     graft.add_routine(format!("{name}.hook.{number}"), sections, graph, write)?;
                 (start, size) = whole(block, graph);
@@ -106,14 +101,10 @@ impl Diversions {
             entries.push(Entry {
                 function,
                 name,
-                symbol: replacement.map(|it| it.0),
+                symbols: replacement.map(|it| it.symbols).unwrap_or_default(),
                 old_body,
                 start,
                 size,
-                has_callers: callers.exist,
-                restored,
-                guessed_stack_bytes: (is_wrapped && callers.is_guess())
-                    .then(|| callers.stack_bytes()),
             });
         }
         lead_to(&entries, survey.input, code, graph)?;
@@ -163,7 +154,6 @@ impl Entry {
         bodies: &mut [NewBody],
         graft: &mut Graft,
         graph: &LinkGraph,
-        report: &mut PatchReport,
     ) -> Result<()> {
         let (id, name) = (self.function, demangle(&self.name));
         let address =
@@ -182,28 +172,6 @@ impl Entry {
                 value: address,
                 change: Change::Jump,
             });
-        }
-        if !self.restored.is_empty() {
-            report.warnings.push(format!(
-                "the old `{name}` never writes {}, which its callers may count on; \
-                 a result that the new one returns there is lost",
-                self.restored.join(", ")
-            ));
-        }
-        if let Some(bytes) = self.guessed_stack_bytes {
-            report.warnings.push(format!(
-                "no direct call shows how much of the stack holds arguments of `{name}`, so the \
-                 patch gets the first {bytes} bytes; if there are more, give --stack-arguments"
-            ));
-        }
-        let is_seen = survey.references.are_complete || survey.input.file.is_position_independent();
-        if is_seen
-            && !self.has_callers
-            && !mark.intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD)
-        {
-            (report.warnings).push(format!(
-                "nothing calls `{name}`; its inlined copies are not patched"
-            ));
         }
         Ok(())
     }

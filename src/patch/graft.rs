@@ -14,7 +14,7 @@ pub(super) type Place = (BlockId, u32);
 /// All of the objects' sections go into these, whose names the binary does not have.
 pub(super) struct Sections {
     pub(super) code: SectionId,
-    data: SectionId,
+    pub(super) data: SectionId,
     pub(super) zeros: SectionId,
     /// Link-only, until the constants can come after all code.
     constants: SectionId,

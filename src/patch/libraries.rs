@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use hashbrown::HashMap;
 use object::LittleEndian as LE;
-use object::elf::{self, Verdaux, Verdef};
+use object::elf::{self, Rela64, Verdaux, Verdef};
 use relace_linker::InputFile;
 
 use super::lookup::versions;
@@ -33,9 +33,17 @@ pub(super) struct Export {
     pub(super) is_function: bool,
 }
 
-/// All exports, each from the library in which the loader finds it first.
-pub(super) fn exports(binary: &Elf, path: &Path, folders: &[PathBuf]) -> HashMap<String, Export> {
-    let (mut exports, mut seen) = (HashMap::new(), BTreeSet::new());
+#[derive(Default)]
+pub(super) struct Libraries {
+    /// Each from the library in which the loader finds it first.
+    pub(super) exports: HashMap<String, Export>,
+    /// The symbols that the loader looks up for a library, with the first library that asks. A
+    /// program's own definition would be the answer.
+    pub(super) users: HashMap<String, String>,
+}
+
+pub(super) fn read(binary: &Elf, path: &Path, folders: &[PathBuf]) -> Libraries {
+    let (mut all, mut seen) = (Libraries::default(), BTreeSet::new());
     let mut pending = VecDeque::from(needed(binary, path, folders));
     while let Some((name, candidates)) = pending.pop_front() {
         if !seen.insert(name.clone()) {
@@ -46,13 +54,26 @@ pub(super) fn exports(binary: &Elf, path: &Path, folders: &[PathBuf]) -> HashMap
             if let Ok(bytes) = InputFile::open(&path)
                 && let Ok(library) = Elf::parse(&bytes)
             {
-                add_exports(&library, &name, &mut exports);
+                add_exports(&library, &name, &mut all.exports);
+                add_uses(&library, &name, &mut all.users);
                 pending.extend(needed(&library, &path, folders));
                 break;
             }
         }
     }
-    exports
+    all
+}
+
+fn add_uses(file: &Elf, library: &str, users: &mut HashMap<String, String>) {
+    let table = SymbolTable::read(file, elf::SHT_DYNSYM);
+    let sections = file.sections.iter();
+    let sections = sections.filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
+    let entries = sections.flat_map(|it| it.records::<Rela64<LE>>());
+    let indexes = BTreeSet::from_iter(entries.map(|it| it.r_sym(LE, false) as usize));
+    for symbol in indexes.into_iter().filter_map(|it| table.symbols.get(it)) {
+        let name = String::from_utf8_lossy(table.name(symbol)).into_owned();
+        users.entry(name).or_insert_with(|| library.to_owned());
+    }
 }
 
 /// The name of each library that `file` needs, and the paths where it may be.

@@ -61,6 +61,10 @@ impl<'a> Lookup<'a> {
         Some((index, &self.input.dynamic_symbols.symbols[index as usize]))
     }
 
+    pub(super) fn is_imported(&self, name: &str) -> bool {
+        (self.dynamic(name)).is_some_and(|(_, symbol)| symbol.section().is_none())
+    }
+
     /// The global definition, or else the only local one.
     pub(super) fn definition(&self, name: &str) -> Result<Option<&'a Symbol>> {
         let exported = self.dynamic(name).map(|it| it.1);

@@ -7,25 +7,38 @@
 mod bindings;
 mod callers;
 mod constructors;
+mod copies;
 mod diversions;
 mod dynamic;
 mod entries;
+mod errno;
 mod graft;
+mod handlers;
 mod libraries;
 mod lookup;
+mod new_code;
+mod registers;
+mod resemblance;
+mod review;
+mod stack;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use object::elf;
 use relace_linker::{InputFile, LinkError, LinkGraph, Loader};
 
 use self::bindings::Bindings;
 use self::diversions::Diversions;
+use self::entries::Wrappers;
 use self::graft::Sections;
 use self::lookup::Lookup;
+use self::new_code::NewCode;
+use self::review::Review;
 use crate::analysis::Survey;
 use crate::input::Input;
 use crate::links::{self, Additions, Graft};
+use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput, InlinedEntries, Subprograms};
 use crate::output::OutputFile;
 use crate::plan::{self, Plan};
 use crate::progress::Phases;
@@ -42,9 +55,15 @@ pub struct PatchOptions {
     pub hooks: Vec<(String, String)>,
     /// Folders that are searched first for the libraries that the binary needs.
     pub library_folders: Vec<PathBuf>,
-    /// The bytes of arguments on the stack, up to 16 MiB, of the functions that nothing calls
-    /// directly. Unset, it is guessed, with a warning.
+    /// The bytes of arguments on the stack, up to 16 MiB, of the functions whose code and
+    /// callers do not show that. Unset, such a function is refused.
     pub stack_arguments: Option<u32>,
+    /// Functions, each with the registers in which it returns its value: any of `rax`, `rdx`,
+    /// `xmm0` and `xmm1`. A replacement is refused if that matters and nothing else tells.
+    pub results: Vec<(String, Vec<String>)>,
+    /// Functions to patch even if they have copies that stay as they are, share their code with
+    /// another function, or have callers that are not ready for an exception.
+    pub inexact: Vec<String>,
 }
 
 /// What [`patch`] did.
@@ -55,7 +74,7 @@ pub struct PatchReport {
     pub replaced: Vec<String>,
     /// Symbols that the binary did not import before, each with its library.
     pub imported: Vec<(String, String)>,
-    /// What the patch does not reach, and the like.
+    /// What [`PatchOptions::inexact`] has let through, and the like.
     pub warnings: Vec<String>,
 }
 
@@ -83,6 +102,9 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let objects = request.objects.iter().map(InputFile::open);
     let objects = objects.collect::<Result<Vec<_>, _>>()?;
     let mut output = OutputFile::succeeding(output, binary)?;
+    let debug = DebugInput::open(binary, &input.file, &output, options)?;
+    let scratch = std::path::absolute(output.destination())?.with_file_name("");
+    let subprograms = &Subprograms::read(&input.file, &scratch)?;
     let survey = Survey::take(&input);
     let lookup = Lookup::new(&input);
 
@@ -98,10 +120,37 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let loaded = loader.load(&mut graph, |request, graph| {
         bindings.answer(request, graph).map_err(LinkError::other)
     })?;
+    let mut segments = input.file.segments.iter();
+    let has_plain_stack =
+        segments.any(|it| it.kind == elf::PT_GNU_STACK && it.flags.0 & elf::PF_X.0 == 0);
+    if let Some(object) = loaded
+        .objects_needing_executable_stack()
+        .next()
+        .filter(|_| has_plain_stack)
+    {
+        bail!("{object} needs an executable stack, and the binary has none");
+    }
     let new_constructors = constructors::list(&loaded, &graph)?;
     let mut sections = Sections::gather(&loaded, &mut graph)?;
     let mut report = PatchReport::default();
-    let diversions = Diversions::find(&lookup, &loaded, request, &graph, &mut report)?;
+    let diversions = Diversions::find(
+        &bindings,
+        subprograms,
+        &loaded,
+        request,
+        &graph,
+        &mut report,
+    )?;
+    let review = Review {
+        survey: &survey,
+        diversions: &diversions,
+        bindings: &bindings,
+        subprograms,
+        new_code: &NewCode::read(&sections, loaded.names(&graph).labels(), &graph),
+        request,
+    };
+    let wrappings = review.run(&mut report.warnings)?;
+    let errno_locator = errno::add_locator(&diversions, &mut bindings, &sections, &mut graph)?;
 
     let mut selection = plan::select(&survey, None, None, options)?;
     diversions.choose(&survey, &mut selection.choices);
@@ -113,7 +162,12 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     })?;
     sections.add_constants(&mut graph)?;
     let mut graft = Graft::new(&sections, &loaded, &graph);
-    let entries = diversions.divert(&survey, &plan, &code, &sections, &mut graft, &mut graph)?;
+    let wrappers = Wrappers {
+        wrappings,
+        errno_locator,
+        sections: &sections,
+    };
+    let entries = diversions.divert(&survey, &plan, &code, wrappers, &mut graft, &mut graph)?;
     bindings.adopt(&entries, &mut graph);
     let start_up = constructors::add(
         &new_constructors,
@@ -127,14 +181,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let mut placed = links::link_code(&input, &plan, &code, options, &mut graph)?;
     bindings.define(&plan, &placed.map, &mut graph);
     for entry in &entries {
-        entry.complete(
-            &survey,
-            &plan,
-            &mut placed.bodies,
-            &mut graft,
-            &graph,
-            &mut report,
-        )?;
+        entry.complete(&survey, &plan, &mut placed.bodies, &mut graft, &graph)?;
     }
     let mut relocations = dynamic::relocations(&pointers, &graph);
     if let Some(start_up) = start_up {
@@ -145,9 +192,18 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         graft,
         ..Additions::default()
     };
-    let layout = links::link_tables(
+    let mut layout = links::link_tables(
         &survey, &plan, &code, &placed, &additions, options, &mut graph,
     )?;
+    let mut debug = match &debug {
+        Some(debug) => {
+            let translate = || CodeMap::new(&survey, &plan, &placed.map, &code, &graph);
+            let inlined = InlinedEntries::find(&code, &graph);
+            debug.update(&input, &inlined, translate, &mut layout)?
+        }
+        None => DebugOutput::default(),
+    };
+    report.warnings.append(&mut debug.warnings);
     report
         .warnings
         .extend(links::warnings(&input, &plan, &layout));
@@ -156,7 +212,9 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     phases.run("write", |phase| {
         links::write(&input, &code, layout, options, &mut graph, &output, phase)
     })?;
+    report.warnings.extend(debug.complete(&output)?);
     bytes.ensure_unchanged()?;
     report.warnings.extend(output.place()?);
+    debug.commit(output.mode()?)?;
     Ok(report)
 }

@@ -27,15 +27,18 @@ pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
 };
-pub(crate) use effects::{Effects, Registers, frame_bound, stack_reach, sure_results};
+pub(crate) use effects::{
+    EffectReader, Effects, Onward, Registers, StackChange, frame_bound, sure_results,
+};
 pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
 pub(crate) use leaves::{ignores_the_stack, is_lone_access, is_plain_return};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
 pub(crate) use padding::{is_padding, no_operations, padding_length, skip_no_operations};
 pub(crate) use runtime::{
-    COMMON_UNWIND_ENTRY, CounterFile, Environment, HUGE_PAGE_SIZE, NAME_LIMIT, Recorder, Wrapped,
-    call_before, call_each, call_sparing, jump_through, map_counters, recorder, use_huge_pages,
+    COMMON_UNWIND_ENTRY, CounterFile, Environment, HUGE_PAGE_SIZE, NAME_LIMIT, Recorder, StackCopy,
+    Wrapped, call_before, call_each, call_sparing, jump_through, locate_in_thread, map_counters,
+    recorder, use_huge_pages,
 };
 pub(crate) use scan::{Evidence, scan};
 pub(crate) use shorten::shorter_encodings;

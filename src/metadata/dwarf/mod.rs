@@ -19,6 +19,7 @@ mod patch;
 mod sections;
 mod separate;
 mod split;
+mod subprograms;
 mod units;
 mod xz;
 
@@ -34,6 +35,7 @@ use self::sections::{Sources, Spool};
 use self::separate::SeparateFile;
 pub(crate) use self::separate::open as open_separate;
 use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
+pub(crate) use self::subprograms::{ResultClass, Subprograms};
 use self::units::{UnitReader, UnitWriter};
 use crate::Options;
 use crate::input::{Elf, Input, read_any_sections};

@@ -12,7 +12,9 @@ use relace_linker::{Batch, Edge, EdgeKind, Target};
 pub(crate) use self::huge_pages::{HUGE_PAGE_SIZE, use_huge_pages};
 pub(crate) use self::map_counters::{CounterFile, Environment, NAME_LIMIT, map_counters};
 pub(crate) use self::recorder::{Recorder, recorder};
-pub(crate) use self::wrappers::{Wrapped, call_before, call_each, call_sparing, jump_through};
+pub(crate) use self::wrappers::{
+    StackCopy, Wrapped, call_before, call_each, call_sparing, jump_through, locate_in_thread,
+};
 use super::JUMP_OPCODE;
 
 /// Linux's system calls.

@@ -5,7 +5,7 @@ use iced_x86::code_asm::*;
 use relace_linker::{Batch, Target};
 
 use super::Routine;
-use crate::x86::{JUMP_OPCODE, Registers};
+use crate::x86::{JUMP_OPCODE, PAGE_SIZE, Registers};
 
 const CALL_OPCODE: u8 = 0xe8;
 /// The general registers that the ABI lets a function change. They lie below the frame pointer.
@@ -20,23 +20,38 @@ const STATE_MASK: u32 = 0xe7;
 const STATE_SIZE: i32 = 2688;
 const STATE_HEADER: i32 = 512;
 const HAS_XSAVE: u32 = 1 << 27;
+/// Below the saved state and its room for alignment: where `errno` is, and its value.
+const ERRNO_ADDRESS: i32 = SCRATCH_SIZE + STATE_SIZE + 64 + 8;
+const ERRNO_VALUE: i32 = ERRNO_ADDRESS + 8;
+const RT_SIGPROCMASK: u32 = 14;
+const BAD_ADDRESS: i32 = -14;
 
 /// A call that is made with the arguments that the wrapper got.
 pub(crate) struct Wrapped {
     pub(crate) callee: Target,
-    /// How many bytes of them may be on the stack.
-    pub(crate) stack_bytes: u32,
+    pub(crate) stack: StackCopy,
+}
+
+/// How many bytes of arguments may be on the stack.
+#[derive(Clone, Copy)]
+pub(crate) struct StackCopy {
+    /// This many can be read at every call.
+    pub(crate) sure: u32,
+    /// The stack may end before this many, so its pages are tried first.
+    pub(crate) most: u32,
 }
 
 /// Fills the open block with code that calls a hook, restores every register and goes on to `next`.
-/// `features` is a zeroed, writable word. Returns the unwind program.
+/// `features` is a zeroed, writable word, and `errno_locator` holds the address of the function
+/// that finds `errno`, which is restored too. Returns the unwind program.
 pub(crate) fn call_before(
     hook: &Wrapped,
     next: Target,
     features: Target,
+    errno_locator: Option<Target>,
     batch: &mut Batch,
 ) -> Result<Vec<u8>, IcedError> {
-    let mut it = open_frame(STATE_SIZE + 64)?;
+    let mut it = open_frame(ERRNO_VALUE - SCRATCH_SIZE)?;
     let mut known = it.code.create_label();
     // `cpuid` is slow under a hypervisor, so its answer is kept.
     it.load_address(r11, features)?;
@@ -50,7 +65,19 @@ pub(crate) fn call_before(
     it.code.mov(ptr(r11), ecx)?;
     it.place(&mut known)?;
     transfer_state(&mut it, features, true)?;
+    if let Some(locator) = errno_locator {
+        it.code.and(rsp, -16)?;
+        it.with_field(&[0xff, 0x15], locator)?;
+        it.code.mov(ptr(rbp - ERRNO_ADDRESS), rax)?;
+        it.code.mov(eax, ptr(rax))?;
+        it.code.mov(ptr(rbp - ERRNO_VALUE), eax)?;
+    }
     forward_call(&mut it, hook)?;
+    if errno_locator.is_some() {
+        it.code.mov(rax, ptr(rbp - ERRNO_ADDRESS))?;
+        it.code.mov(ecx, ptr(rbp - ERRNO_VALUE))?;
+        it.code.mov(ptr(rax), ecx)?;
+    }
     transfer_state(&mut it, features, false)?;
     restore(&mut it, u16::MAX)?;
     it.code.leave()?;
@@ -105,6 +132,17 @@ pub(crate) fn jump_through(slot: Target, batch: &mut Batch) -> Result<(), IcedEr
     it.finish(batch, start).map(drop)
 }
 
+/// Fills the open block with a function that returns the address at `offset` from the thread pointer.
+pub(crate) fn locate_in_thread(offset: i32, batch: &mut Batch) -> Result<(), IcedError> {
+    let mut it = Routine::new()?;
+    let start = it.here()?;
+    it.code.endbr64()?;
+    it.code.mov(rax, qword_ptr(0).fs())?;
+    it.code.add(rax, offset)?;
+    it.code.ret()?;
+    it.finish(batch, start).map(drop)
+}
+
 fn open_frame(room: i32) -> Result<Routine, IcedError> {
     let mut it = Routine::new()?;
     it.code.endbr64()?;
@@ -154,17 +192,52 @@ fn transfer_state(it: &mut Routine, features: Target, saves: bool) -> Result<(),
 
 /// The stack is aligned anew, as GCC leaves it unaligned for a callee that it knows not to care.
 fn forward_call(it: &mut Routine, call: &Wrapped) -> Result<(), IcedError> {
-    let size = call.stack_bytes.max(8).next_multiple_of(8);
-    it.code.sub(rsp, size as i32)?;
+    let [sure, most] = [call.stack.sure, call.stack.most].map(|it| it.next_multiple_of(8));
+    it.code.sub(rsp, most as i32)?;
     it.code.and(rsp, -64)?;
-    it.code.mov(r11d, size)?;
-    let next_word = it.here()?;
-    it.code.mov(rax, ptr(rbp + r11 + 8))?;
-    it.code.mov(ptr(rsp + r11 - 8), rax)?;
-    it.code.sub(r11, 8)?;
-    it.code.jnz(next_word)?;
+    if most > 0 {
+        let mut copied = it.code.create_label();
+        match most > sure {
+            true => measure_stack(it, sure, most)?,
+            false => it.code.mov(r11d, most)?,
+        }
+        let next_word = it.here()?;
+        it.code.sub(r11, 8)?;
+        it.code.jb(copied)?;
+        it.code.mov(rax, ptr(rbp + r11 + 16))?;
+        it.code.mov(ptr(rsp + r11), rax)?;
+        it.code.jmp(next_word)?;
+        it.place(&mut copied)?;
+    }
     restore(it, u16::MAX)?;
     it.with_field(&[CALL_OPCODE], call.callee)
+}
+
+/// Sets `r11` to how many bytes of arguments can be read, up to `most`. To try a page, the kernel
+/// is handed it as a signal mask, with an operation that does not exist: it reads the mask first.
+fn measure_stack(it: &mut Routine, sure: u32, most: u32) -> Result<(), IcedError> {
+    let [mut whole, mut measured] = [(); 2].map(|()| it.code.create_label());
+    let page = PAGE_SIZE as i32;
+    it.code.lea(r8, ptr(rbp + 16))?;
+    it.code.lea(rsi, ptr(r8 + (sure as i32 - 1)))?;
+    it.code.and(rsi, -page)?;
+    let next_page = it.here()?;
+    it.code.add(rsi, page)?;
+    it.code.mov(r9, rsi)?;
+    it.code.sub(r9, r8)?;
+    it.code.cmp(r9, most as i32)?;
+    it.code.jae(whole)?;
+    it.code.mov(edi, -1)?;
+    it.code.xor(edx, edx)?;
+    it.code.mov(r10d, 8)?;
+    it.system_call(RT_SIGPROCMASK)?;
+    it.code.cmp(eax, BAD_ADDRESS)?;
+    it.code.jne(next_page)?;
+    it.code.jmp(measured)?;
+    it.place(&mut whole)?;
+    it.code.mov(r9d, most)?;
+    it.place(&mut measured)?;
+    it.code.mov(r11, r9)
 }
 
 /// The frame pointer holds from the third instruction to the offset `left`.

@@ -1,5 +1,8 @@
 //! `relace patch`.
 
+mod exactness;
+mod wrappers;
+
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -52,10 +55,13 @@ fn functions_are_replaced_and_hooked_in_every_kind_of_program() -> Result<()> {
             "-static",
         ] {
             desk.shell(&format!("g++ program.o -o program {link}"))?;
-            let said = messages(&mut patch(desk, "program fix.o -o fixed --before many=spy"))
-                .context(link)?;
+            let said = messages(&mut patch(
+                desk,
+                "program fix.o -o fixed --before many=spy --returns leaf=rax",
+            ))
+            .context(link)?;
             assert!(
-                said.contains("replaced  price") && said.contains("inlined"),
+                said.contains("replaced  price") && !said.contains("warning"),
                 "{said}"
             );
             assert_eq!(
@@ -82,7 +88,7 @@ fn functions_are_replaced_and_hooked_in_every_kind_of_program() -> Result<()> {
         // A hook runs before a replacement, and may throw.
         succeed(&mut patch(
             desk,
-            "program fix.o -o fixed --before many=spy --before risky=veto",
+            "program fix.o -o fixed --before many=spy --before risky=veto --returns leaf=rax",
         ))?;
         expect(desk, "fixed", &PATCHED.replace("the binary", "the hook"))
     })
@@ -110,26 +116,6 @@ fn results_survive_the_wrapper_and_statics_shadow_no_library() -> Result<()> {
     })
 }
 
-#[test]
-fn arguments_of_unknown_size_get_a_warning_or_the_size_that_is_given() -> Result<()> {
-    at_empty_desk(&["gcc"], |desk| {
-        let large = "#include <stdio.h>\nstruct large { long words[400]; };\n";
-        let program = "long pick(int index, struct large it) { return it.words[index]; }
-            long (*volatile pointer)(int, struct large) = pick;
-            int main(void) { struct large it = {.words[399] = 42}; return pointer(399, it); }";
-        let hook = r#"void spy(int index, struct large it) { printf("%ld\n", it.words[index]); }"#;
-        desk.write("program.c", [large, program].concat())?;
-        desk.write("hook.c", [large, hook].concat())?;
-        desk.shell("gcc -O2 program.c -o program; gcc -O2 -fPIC -c hook.c")?;
-        let line = "program hook.o -o fixed --before pick=spy";
-        let said = messages(&mut patch(desk, line))?;
-        assert!(said.contains("arguments of `pick`"), "{said}");
-        let said = messages(&mut patch(desk, &format!("{line} --stack-arguments 3200")))?;
-        assert!(!said.contains("warning"), "{said}");
-        expect(desk, "fixed", "42\n")
-    })
-}
-
 /// The program has its own copy of the library's variables.
 #[test]
 fn a_library_is_patched_under_its_program() -> Result<()> {
@@ -142,7 +128,7 @@ fn a_library_is_patched_under_its_program() -> Result<()> {
         )?;
         succeed(&mut patch(
             desk,
-            "libprogram.so fix.o -o libprogram.so --before many=spy",
+            "libprogram.so fix.o -o libprogram.so --before many=spy --returns leaf=rax",
         ))?;
         expect(desk, "main", &PATCHED.replace("320 330", "20 30"))
     })
@@ -196,6 +182,36 @@ fn what_cannot_be_reached_is_named() -> Result<()> {
                 "-fPIC",
             ),
             (
+                "int price(void) { return 1; } int puts(void) { return 0; }",
+                "-fno-builtin",
+                "",
+                "only imports `puts`",
+            ),
+            (
+                "int price(void) { return 1; } int opterr = 0;",
+                "",
+                "",
+                "libc.so.6 would go on without",
+            ),
+            (
+                "int price(void) { return 1; }",
+                "-Wa,--execstack",
+                "",
+                "executable stack",
+            ),
+            (
+                "int n; __attribute__((constructor(200))) void price(void) { n++; }",
+                "",
+                "",
+                "priority",
+            ),
+            (
+                "int price(void) { return 1; }",
+                "",
+                " --inexact other",
+                "neither replaced nor hooked",
+            ),
+            (
                 stream,
                 "-fPIE",
                 "",
@@ -219,14 +235,6 @@ fn what_cannot_be_reached_is_named() -> Result<()> {
             );
         }
         assert!(!desk.path("fixed").exists());
-
-        desk.write(
-            "inlined.c",
-            "int twice(int n) { return 2 * n + n * n; } int main(int n) { return twice(n); }",
-        )?;
-        desk.shell("gcc -O2 -w inlined.c -o program")?;
-        let said = messages(&mut attempt("int twice(void) { return 0; }", "", "")?)?;
-        assert!(said.contains("nothing calls `twice`"), "{said}");
         Ok(())
     })
 }
