@@ -62,20 +62,37 @@ fn follow(
     is_frozen: bool,
     pending: &mut Vec<FunctionId>,
 ) {
-    let mut note = |target: u64, is_address: bool| {
-        let Some(other) = survey.input.functions.at_or_after(target) else {
-            return;
-        };
-        let before = survey.marks.get(other);
-        if is_address {
-            survey.marks.hold(target)
-        } else {
-            survey.marks.reach(target)
-        }
-        if survey.marks.get(other) != before {
-            pending.push(other);
-        }
-    };
+    unpatched_targets(
+        survey,
+        id,
+        patches_branches,
+        is_frozen,
+        |target, is_address| {
+            let Some(other) = survey.input.functions.at_or_after(target) else {
+                return;
+            };
+            let before = survey.marks.get(other);
+            if is_address {
+                survey.marks.hold(target)
+            } else {
+                survey.marks.reach(target)
+            }
+            if survey.marks.get(other) != before {
+                pending.push(other);
+            }
+        },
+    );
+}
+
+/// Visits each address in other code that the old code of `id` goes on naming, and says whether it
+/// takes it as a value.
+pub(super) fn unpatched_targets(
+    survey: &Survey,
+    id: FunctionId,
+    patches_branches: bool,
+    is_frozen: bool,
+    mut note: impl FnMut(u64, bool),
+) {
     if let Some(next) = survey.summaries.falls_to(id) {
         note(next, false);
     }

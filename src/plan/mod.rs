@@ -77,16 +77,9 @@ impl<'a> Plan<'a> {
                     .map(Fate::Pinned),
             })
             .collect();
+        let reached = shared_work::reached_entries(survey);
         let old_bodies = liveness::settle(survey, &stays);
-        let shares_work: Vec<bool> = (functions.par_ids())
-            .map(|id| {
-                let (old_body, findings) =
-                    (old_bodies[id.index()], findings[id.index()].as_deref());
-                stays[id.index()].is_none()
-                    && survey.units.leader(id) == id
-                    && shared_work::old_body_works(survey, id, old_body, findings)
-            })
-            .collect();
+        let shares_work = shared_work::find(survey, &stays, &old_bodies, &findings, &reached);
         let decisions = functions
             .par_ids()
             .map(|id| {
