@@ -12,6 +12,7 @@ pub(crate) mod part_names;
 pub(crate) mod probes;
 mod refusals;
 mod runtimes;
+pub(crate) mod sframe;
 mod symbols;
 mod unframed;
 mod unwind_rules;

@@ -11,7 +11,7 @@ use crate::analysis::Survey;
 use crate::emit::{self, Code, NewBody};
 use crate::input::Input;
 use crate::metadata::symbols::{Exports, SymbolWriter};
-use crate::metadata::{probes, unknown_tables, unwind, way_back};
+use crate::metadata::{probes, sframe, unknown_tables, unwind, way_back};
 use crate::output::{self, Addressed, Layout, OutputFile};
 use crate::plan::Plan;
 use crate::progress::Phase;
@@ -70,6 +70,7 @@ pub(crate) fn link_tables<'data>(
         own_frames.extend(start_up.frame());
     }
     unwind::write_tables(input, code, reuse, &own_frames, &graft.frames, map, graph)?;
+    sframe::write_table(input, code, reuse, graph);
     let linker = |link| hooks::linker(link, input, code, options);
     let mut exports = Exports::find(input, plan, code, map, bodies, graph);
     let mut extensions = graft.extensions.clone();

@@ -3,6 +3,7 @@
 pub(crate) mod dwarf;
 mod exceptions;
 pub(crate) mod probes;
+pub(crate) mod sframe;
 pub(crate) mod symbols;
 pub(crate) mod unknown_tables;
 pub(crate) mod unwind;

@@ -3,11 +3,9 @@
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 
+use crate::input::sframe::{self, FrameTable};
 use crate::input::{Input, Section, SymbolFacts};
 use crate::plan::Plan;
-
-/// Loaded, and so kept. It holds the stack layout of each function, for profilers.
-const FRAME_TABLE: &str = ".sframe";
 
 /// `is_unchanged` says whether the output has a section that is not loaded just as the input did.
 /// Only kept relocations tell an address from a number in such a section.
@@ -33,7 +31,14 @@ pub(crate) fn warnings(
             && entries.iter().any(names_moved_code))
         .then_some(table)
     });
-    let stale = unloaded.chain(input.file.section(FRAME_TABLE));
+    // It is loaded, so it cannot be dropped. The old code that it describes is not reused.
+    let is_unreadable = FrameTable::read(&input.file).is_some_and(|it| it.is_err());
+    let stale = unloaded.chain(
+        input
+            .file
+            .section(sframe::SECTION)
+            .filter(|_| is_unreadable),
+    );
     stale
         .map(|it| {
             format!(

@@ -10,7 +10,7 @@ use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
 use super::{Addressed, first_free_page, headers};
 use crate::input::{
-    Elf, Section, TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, build_id_note, headers_size,
+    Elf, Section, TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, build_id_note, headers_size, sframe,
 };
 use crate::reuse::Reuse;
 use crate::x86::PAGE_SIZE;
@@ -28,6 +28,7 @@ const NEW_SECTIONS: &[(&str, elf::SectionType)] = &[
     (".eh_frame_hdr", elf::SHT_PROGBITS),
     (".eh_frame", elf::SHT_PROGBITS),
     (".gcc_except_table", elf::SHT_PROGBITS),
+    (sframe::SECTION, elf::SHT_PROGBITS),
     (".relace.description", elf::SHT_PROGBITS),
     (".patch.text", elf::SHT_PROGBITS),
     (".patch.rodata", elf::SHT_PROGBITS),
@@ -111,6 +112,13 @@ impl<'data> Layout<'data> {
             .iter()
             .filter_map(|&it| describe(it, graph))
             .collect();
+        // Newer linkers give it a type of its own.
+        if let Some(old) = file.section(sframe::SECTION) {
+            tables
+                .iter_mut()
+                .filter(|it| it.name == old.name)
+                .for_each(|it| it.kind = old.kind);
+        }
         let cuts = rooms.iter().filter_map(|room| room.unused_pages(file));
         let cut = cuts.max_by_key(|it| it.end - it.start).filter(|_| may_cut);
         rooms
@@ -121,6 +129,9 @@ impl<'data> Layout<'data> {
 
         let header_kind = |section: &Section| match section.name {
             b".eh_frame_hdr" => Some(elf::PT_GNU_EH_FRAME),
+            b".sframe" => {
+                (file.segments.iter().map(|it| it.kind)).find(|&it| it == sframe::SEGMENT)
+            }
             _ => (section.kind == elf::SHT_NOTE).then_some(elf::PT_NOTE),
         };
         let named = tables.iter().chain(in_rooms).filter_map(|section| {

@@ -12,12 +12,13 @@ use crate::input::{Elf, INFO_SECTION, Section, headers_size};
 use crate::x86::PAGE_SIZE;
 
 /// Superseded sections stay, under the names that BOLT gives them and scripts look for.
-const SUPERSEDED: [(&[u8], &[u8]); 13] = [
+const SUPERSEDED: [(&[u8], &[u8]); 14] = [
     (b".text", b".bolt.org.text"),
     (b".text.cold", b".bolt.org.text.cold"),
     (b".eh_frame", b".bolt.org.eh_frame"),
     (b".eh_frame_hdr", b".bolt.org.eh_frame_hdr"),
     (b".gcc_except_table", b".bolt.org.gcc_except_table"),
+    (b".sframe", b".bolt.org.sframe"),
     (b".rodata", b".bolt.org.rodata"),
     (b".dynsym", b".bolt.org.dynsym"),
     (b".dynstr", b".bolt.org.dynstr"),
@@ -155,6 +156,10 @@ impl<'data> SectionTable<'data> {
                 offset: segments.new_offset(section.offset),
                 ..*section
             };
+            if section.name == b".sframe" && old_name(&section) != section.name {
+                // Newer tools know the table by its type, and must find only the new one.
+                section.kind = elf::SHT_PROGBITS;
+            }
             let is_zeros = section.kind == elf::SHT_NOBITS && !section.has(elf::SHF_TLS);
             if is_zeros && file.may_be_interpreter() && segments.is_stored(section.address) {
                 // Otherwise strip would leave the zeros out of the file again.

@@ -6,6 +6,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use rayon::prelude::*;
 
+use crate::input::sframe::FrameTable;
 use crate::input::{Input, Section, SymbolFacts};
 
 /// The start-up routines of libgcc and compiler-rt that hand `.eh_frame` to the unwinder.
@@ -28,6 +29,9 @@ pub(crate) struct OldTables {
 impl OldTables {
     /// The error says why they must stay, and the old code with them.
     pub(super) fn find(input: &Input, excluded: &[Range<u64>]) -> Result<Self, &'static str> {
+        if FrameTable::read(&input.file).is_some_and(|it| it.is_err()) {
+            return Err(".sframe describes it, in a form that cannot be updated");
+        }
         let all = &input.file.sections;
         let is_table = |section: &Section| {
             matches!(section.name, b".eh_frame" | b".eh_frame_hdr") && section.is_loaded()

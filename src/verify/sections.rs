@@ -86,6 +86,17 @@ impl<'a> Sections<'a> {
                     continue;
                 }
             }
+            // Once a new table has its name, it is plain data.
+            let is_superseded =
+                old.name == b".sframe" && output.section(".bolt.org.sframe").is_some();
+            let old = Section {
+                kind: if is_superseded {
+                    elf::SHT_PROGBITS
+                } else {
+                    old.kind
+                },
+                ..old
+            };
             let is_alike = |new: &&&Section| {
                 (new.kind, new.flags) == (old.kind, old.flags)
                     && (new.data.len() == old.data.len()

@@ -9,7 +9,7 @@ use object::elf;
 
 use super::findings::{Findings, Place};
 use super::frames::Entries;
-use crate::input::{Elf, Section, Segment, TABLE_SECTION, headers_size};
+use crate::input::{Elf, Section, Segment, TABLE_SECTION, headers_size, sframe};
 use crate::x86::PAGE_SIZE;
 
 /// The rules that a file breaks, each with an address where it does.
@@ -93,6 +93,7 @@ impl Breaches {
                 elf::PT_DYNAMIC => starts(|it| it.kind == elf::SHT_DYNAMIC),
                 elf::PT_NOTE | elf::PT_GNU_PROPERTY => starts(|it| it.kind == elf::SHT_NOTE),
                 elf::PT_GNU_EH_FRAME => starts(|it| it.name == b".eh_frame_hdr"),
+                sframe::SEGMENT => starts(|it| it.name == b".sframe"),
                 _ => true,
             };
             self.require(
@@ -248,7 +249,7 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
     for old in &input.segments {
         let end = |segment: &Segment| segment.address + segment.memory_size;
         let is_same = |new: &Segment| match old.kind {
-            elf::PT_PHDR | elf::PT_GNU_EH_FRAME => true,
+            elf::PT_PHDR | elf::PT_GNU_EH_FRAME | sframe::SEGMENT => true,
             // The first may grow at either end, to hold more program headers.
             elf::PT_LOAD if old.offset == 0 && old.file_size == old.memory_size => {
                 new.address <= old.address && new.stored().end >= end(old)
@@ -266,7 +267,8 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
         };
         let is_kept = segments.iter().any(|new| {
             new.kind == old.kind
-                && (new.flags == old.flags || old.kind == elf::PT_GNU_EH_FRAME)
+                && (new.flags == old.flags
+                    || matches!(old.kind, elf::PT_GNU_EH_FRAME | sframe::SEGMENT))
                 && is_same(new)
         });
         breaches.require(

@@ -5,6 +5,7 @@ mod debugger;
 mod failures;
 mod forms;
 mod programs;
+mod sframe;
 
 use anyhow::{Context, Result};
 use relace_harness::debug::{Rewritten, TOOLS};
