@@ -93,7 +93,10 @@ impl Prospect {
         let (sections, file) = (code.sections, &survey.input.file);
         // gdb takes code below a function's entry for its prologue, and moves breakpoints out of it.
         let has_lines = file.has_debug_sections() || file.has_debug_link();
-        let entries = has_lines.then(|| code.entry_blocks()).unwrap_or_default();
+        let entries = match has_lines {
+            true => code.entry_blocks(),
+            false => Default::default(),
+        };
         let mut packing = Packing::new(&reuse.overwritten, entries, graph);
         // Huge pages need a boundary and padding, which only the new segment has.
         let ordered = sections.in_order();

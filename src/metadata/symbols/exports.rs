@@ -69,9 +69,8 @@ impl Exports {
             if address != function.address {
                 let start = map.output(address)?;
                 let home = further.chain([entry]).find(|it| it.contains(&start))?;
-                return Some(Vec::from([
-                    start..home.end.min(start.saturating_add(symbol.size()))
-                ]));
+                let part = start..home.end.min(start.saturating_add(symbol.size()));
+                return Some(vec![part]);
             }
             // A label without a size, such as the start of a section, does not name the function.
             if !symbol.is_function() && symbol.size() == 0 {
