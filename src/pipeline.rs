@@ -15,7 +15,7 @@ use crate::profile::Subject;
 use crate::progress::{Observer, Phases};
 use crate::report::HeatMap;
 use crate::reuse::Prospect;
-use crate::start_up::StartUp;
+use crate::start_up::{HotText, StartUp};
 use crate::threads::in_thread_pool;
 use crate::verify::SignOff;
 use crate::{Error, FunctionOrder, Options, Progress, Report, emit};
@@ -78,11 +78,17 @@ fn run(
         Ok((names, heat))
     })?;
     let heat = heat.as_ref();
-    let (plan, prospect, unmatched) = phases.run("plan", |_| -> Result<_> {
+    let (plan, prospect, hot_text, unmatched) = phases.run("plan", |_| -> Result<_> {
         let mut selection = plan::select(&survey, heat, names.as_ref(), options)?;
+        let hot_text = HotText::find(&survey, options, &mut selection)?;
         let prospect = Prospect::open(&survey, heat, options, &mut selection.choices);
         let unmatched = std::mem::take(&mut selection.warnings);
-        Ok((Plan::make(&survey, selection, options), prospect, unmatched))
+        Ok((
+            Plan::make(&survey, selection, options),
+            prospect,
+            hot_text,
+            unmatched,
+        ))
     })?;
 
     let mut graph = LinkGraph::new();
@@ -96,15 +102,14 @@ fn run(
     })?;
     let (additions, placed) = phases
         .run("link code", |_| -> Result<_> {
-            let additions = Additions {
+            let mut additions = Additions {
                 reuse: prospect.fill(&survey, &plan, &code, options, &mut graph)?,
                 start_up: StartUp::add(&input, &plan, &code, options, &mut graph)?,
                 ..Additions::default()
             };
-            Ok((
-                additions,
-                links::link_code(&input, &plan, &code, options, &mut graph)?,
-            ))
+            let placed = links::link_code(&input, &plan, &code, options, &mut graph)?;
+            additions.graft.patches = hot_text.patches(&code, &graph);
+            Ok((additions, placed))
         })
         .with_context(failed)?;
     let (map, reuse) = (&placed.map, &additions.reuse);

@@ -20,9 +20,13 @@ pub(super) struct Arguments {
 pub(super) fn read(
     command: &Command,
     bolt_flags: &[Flag],
-    arguments: Vec<OsString>,
+    mut arguments: Vec<OsString>,
 ) -> Result<Arguments, clap::Error> {
     let complete = bolt_flags::accept(command.clone(), bolt_flags).args_override_self(true);
+    let mut notes = match bolt_flags {
+        [] => Vec::new(),
+        _ => bolt_flags::llvm_options::remove(&mut arguments, &complete),
+    };
     let given = normalise::respell(arguments, &complete);
     let (grammar, name) = match command.get_name() {
         "relace" => (complete, None),
@@ -39,7 +43,7 @@ pub(super) fn read(
     let matches = grammar.no_binary_name(true).try_get_matches_from(words);
     let matches = matches.map_err(|error| clarify(error, command))?;
     let own = matches.subcommand().map_or(&matches, |it| it.1);
-    let notes = bolt_flags::notes(command, bolt_flags, own);
+    notes.extend(bolt_flags::notes(command, bolt_flags, own));
     Ok(Arguments {
         matches,
         notes,

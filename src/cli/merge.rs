@@ -8,7 +8,6 @@ use clap::Args;
 
 use super::messages;
 use super::side_file::SideFile;
-use super::values::{Switch, on_or_off};
 
 const EXAMPLES: &str = "\
 Example:
@@ -24,10 +23,6 @@ pub(super) struct MergeFlags {
     /// Where to write the sum; it may be one of the profiles [default: standard output]
     #[arg(short = 'o', value_name = "OUTPUT")]
     output: Option<PathBuf>,
-
-    /// Print no sum: only check that the profiles merge
-    #[arg(short = 'q', switch = on_or_off)]
-    quiet: Option<bool>,
 }
 
 pub(super) fn run(flags: &MergeFlags) -> Result<()> {
@@ -36,7 +31,6 @@ pub(super) fn run(flags: &MergeFlags) -> Result<()> {
     let sum = relace::merge(&flags.profiles)?;
     match output {
         Some(output) => output.write(|file| sum.write_fdata(file)),
-        None if flags.quiet == Some(true) => Ok(()),
         None => messages::printed(sum.write_fdata(io::stdout().lock())),
     }
 }

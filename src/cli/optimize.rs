@@ -22,7 +22,7 @@ Examples:
     relace optimize app -o app.fast -skip-funcs=checksum --verify -- sh -c '{} first; {} second'";
 
 /// The flags of a rewrite that the training takes care of.
-const HIDDEN: [&str; 8] = [
+const HIDDEN: [&str; 10] = [
     "data",
     "yaml",
     "basic_events",
@@ -30,6 +30,8 @@ const HIDDEN: [&str; 8] = [
     "instrument",
     "instrumentation_file",
     "instrumentation_file_append_pid",
+    "instrumentation_sleep_time",
+    "instrumentation_no_counters_clear",
     "conservative_instrumentation",
 ];
 

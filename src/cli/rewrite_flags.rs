@@ -1,5 +1,6 @@
 //! The flags of a rewrite, spelt as BOLT's are, and the [`Options`] that they stand for.
 
+use std::num::NonZero;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -56,6 +57,10 @@ pub(super) struct RewriteFlags {
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
     hugify: Option<bool>,
 
+    /// Align the hot code to 2 MiB, and point the program's __hot_start and __hot_end at it
+    #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
+    hot_text: Option<bool>,
+
     /// Overwrite old code that nothing can reach with traps (for testing)
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
     trap_old_code: Option<bool>,
@@ -71,6 +76,14 @@ pub(super) struct RewriteFlags {
     /// Give concurrent processes a file each, named FILE.N.fdata
     #[arg(long, switch = on_or_off, help_heading = INSTRUMENTATION)]
     instrumentation_file_append_pid: Option<bool>,
+
+    /// Keep only the counts of the last N to 2N seconds; 0, the default, keeps all
+    #[arg(long, value_name = "N", help_heading = INSTRUMENTATION)]
+    instrumentation_sleep_time: Option<u32>,
+
+    /// Keep all counts, whatever -instrumentation-sleep-time says
+    #[arg(long, switch = on_or_off, help_heading = INSTRUMENTATION)]
+    instrumentation_no_counters_clear: Option<bool>,
 
     /// Count every edge atomically: slower, but exact with threads
     #[arg(long, switch = on_or_off, help_heading = INSTRUMENTATION)]
@@ -187,6 +200,7 @@ impl RewriteFlags {
             options.split_landing_pads = best.split_landing_pads;
         }
         options.huge_pages = is_on(self.hugify);
+        options.hot_text = is_on(self.hot_text);
         options.trap_old_code = is_on(self.trap_old_code);
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
         options.only_functions = patterns(&self.funcs, &self.funcs_file)?;
@@ -207,6 +221,9 @@ impl RewriteFlags {
             }
             instrumentation.file_per_process = is_on(self.instrumentation_file_append_pid);
             instrumentation.conservative = is_on(self.conservative_instrumentation);
+            instrumentation.window_seconds = (self.instrumentation_sleep_time)
+                .filter(|_| !is_on(self.instrumentation_no_counters_clear))
+                .and_then(NonZero::new);
             instrumentation
         });
         options.threads = match self.thread_count {

@@ -23,7 +23,7 @@ impl Switch for Arg {
 pub(super) fn on_or_off(value: &str) -> Result<bool, &'static str> {
     match value.to_ascii_lowercase().as_str() {
         "0" | "false" => Ok(false),
-        "1" | "true" => Ok(true),
+        "" | "1" | "true" => Ok(true),
         _ => Err("expected 0, 1, false or true"),
     }
 }

@@ -45,7 +45,7 @@ pub(crate) fn emit<'a>(
     phase: &Phase,
     graph: &mut LinkGraph,
 ) -> Result<Code> {
-    let boundary = if options.uses_huge_pages() {
+    let boundary = if options.aligns_hot_code() {
         HUGE_PAGE_SIZE
     } else {
         1

@@ -6,6 +6,7 @@ mod exceptions;
 mod frames;
 mod functions;
 mod headers;
+mod hot_bounds;
 mod names;
 mod notes;
 pub(crate) mod part_names;
@@ -28,6 +29,7 @@ pub(crate) use self::exceptions::{CallSite, ExceptionTable, Extent, Handlers};
 pub(crate) use self::frames::{Common, Frame, Frames};
 pub(crate) use self::functions::{Function, Functions, Traits};
 pub(crate) use self::headers::{TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, read_any_sections};
+pub(crate) use self::hot_bounds::{BoundField, BoundUse, HOT_BOUNDS, hot_bound_uses};
 pub(crate) use self::names::{NamedSymbol, Names};
 pub(crate) use self::notes::{Note, build_id_note, notes};
 pub(crate) use self::refusals::{

@@ -102,7 +102,7 @@ pub(crate) fn link_tables<'data>(
     let reused = reuse.new_code(graph);
     patches.extend(reuse.traps(&reused));
     patches.extend(writer.dynamic_patches());
-    let symbols = writer.tables(code, &exports, graph)?;
+    let symbols = writer.tables(code, &exports, options.marks_hot_code(), graph)?;
     layout.end_dynamic_symbols(&input.file, &writer.export_records(&exports));
     layout.entry = plan.pointer_value(layout.entry, map);
     if let Some(start_up) = start_up {

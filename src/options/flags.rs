@@ -63,6 +63,7 @@ impl Options {
             (self.address_translation, "-enable-bat"),
             (self.use_old_text, "-use-old-text"),
             (self.huge_pages, "-hugify"),
+            (self.hot_text, "-hot-text"),
             (self.updates_debug_information(), "-update-debug-sections"),
             (!self.skip_functions.is_empty(), "-skip-funcs"),
             (!self.only_functions.is_empty(), "-funcs"),

@@ -4,6 +4,7 @@ mod flags;
 mod pass;
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,6 +47,9 @@ pub struct Options {
     pub use_old_text: bool,
     /// Align the hot code to huge pages, and add a start-up routine that moves it onto them.
     pub huge_pages: bool,
+    /// Align the hot code to huge pages, and make the program's own `__hot_start` and `__hot_end`
+    /// its bounds, for a program that moves it onto them by itself.
+    pub hot_text: bool,
     /// Regular expressions for whole profile names. Functions that match are pinned.
     pub skip_functions: Vec<String>,
     /// Regular expressions for whole profile names. If any is given, only matches are rewritten.
@@ -112,6 +116,7 @@ impl Default for Options {
             trap_old_code: false,
             use_old_text: false,
             huge_pages: false,
+            hot_text: false,
             skip_functions: Vec::new(),
             only_functions: Vec::new(),
             excluded_ranges: Vec::new(),
@@ -144,6 +149,8 @@ pub struct Instrumentation {
     pub file_per_process: bool,
     /// Count every edge, atomically: slower, but exact with threads.
     pub conservative: bool,
+    /// Every so many seconds, clear the counts that are older than that.
+    pub window_seconds: Option<NonZero<u32>>,
     /// The counter file of a process that can open no other.
     pub(crate) fallback_file: Option<PathBuf>,
 }
@@ -159,6 +166,7 @@ impl Default for Instrumentation {
             file: "/tmp/prof.fdata".into(),
             file_per_process: false,
             conservative: false,
+            window_seconds: None,
             fallback_file: None,
         }
     }
@@ -270,6 +278,16 @@ impl Options {
 
     pub(crate) fn updates_debug_information(&self) -> bool {
         self.update_debug_sections || self.debug_file.is_some()
+    }
+
+    /// Whether the hot code starts a huge page, and the new segment fills its last one.
+    pub(crate) fn aligns_hot_code(&self) -> bool {
+        self.uses_huge_pages() || self.marks_hot_code()
+    }
+
+    /// An instrumented file has no hot code.
+    pub(crate) fn marks_hot_code(&self) -> bool {
+        self.hot_text && self.instrumentation.is_none()
     }
 
     /// Counters have a start-up routine of their own.

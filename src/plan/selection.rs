@@ -23,7 +23,7 @@ pub(crate) struct Selection {
     pub(crate) choices: Vec<Choice>,
     /// Each function's place in the user's order. Empty if there is none.
     pub(super) ranks: Vec<u32>,
-    /// What the user named and the input does not have. A misspelt name protects nothing.
+    /// What was asked for in vain. A misspelt name, for one, protects nothing.
     pub(crate) warnings: Vec<String>,
     /// Whether a unit stays after all if its old body would do part of the work.
     pub(crate) leaves_shared_work: bool,

@@ -59,7 +59,7 @@ impl Prospect {
             .then(|| OldTables::find(survey.input, &options.excluded_ranges))
             .transpose();
         let may_choose = options.lite.is_none() && options.only_functions.is_empty();
-        let wants_window = heat.is_some() && !options.huge_pages;
+        let wants_window = heat.is_some() && !options.aligns_hot_code();
         if matches!(tables, Ok(Some(_))) && wants_window && may_choose {
             window::clear(survey, choices);
         }
@@ -100,7 +100,7 @@ impl Prospect {
         let mut packing = Packing::new(&reuse.overwritten, entries, graph);
         // Huge pages need a boundary and padding, which only the new segment has.
         let ordered = sections.in_order();
-        let ordered = if options.huge_pages {
+        let ordered = if options.aligns_hot_code() {
             &[][..]
         } else {
             &ordered

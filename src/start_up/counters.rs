@@ -81,6 +81,7 @@ impl Runtime {
             name: options.file.as_os_str().as_bytes(),
             fallback_name: (options.fallback_file.as_ref()).map(|it| it.as_os_str().as_bytes()),
             file_per_process: options.file_per_process,
+            window_seconds: options.window_seconds,
         };
         x86::map_counters(&settings, &mut batch)?;
         let appended = graph.append(batch);

@@ -17,6 +17,22 @@ pub(super) fn add(
     code: &Code,
     graph: &mut LinkGraph,
 ) -> Result<Option<(Hook, BlockId)>> {
+    let Some((first, size)) = pad(code, graph) else {
+        return Ok(None);
+    };
+    let hook = Hook::find(input)?;
+    let mut batch = Batch::default();
+    let routine = batch.start_block(code.sections.injected, 16);
+    let continues_at = hook
+        .original
+        .map(|address| code.targets(plan).code(address));
+    x86::use_huge_pages(first.into(), size, continues_at, &mut batch)?;
+    Ok(Some((hook, graph.append(batch).block(routine))))
+}
+
+/// Makes the segment reach to the end of the hot code's last huge page. Returns the first block of
+/// the hot code, if there is any, and the size of its huge pages.
+pub(super) fn pad(code: &Code, graph: &mut LinkGraph) -> Option<(BlockId, u64)> {
     let sections = code.sections;
     let hot = || {
         sections
@@ -24,9 +40,7 @@ pub(super) fn add(
             .into_iter()
             .flat_map(|it| graph.section_blocks(it))
     };
-    let Some(&first) = hot().next() else {
-        return Ok(None);
-    };
+    let first = *hot().next()?;
     // Relaxation is still to come: it takes at most a jump from each fragment.
     let size_of = |block| u64::from(graph.block_size(block));
     let most = hot().fold(0, |end, &it| {
@@ -36,16 +50,9 @@ pub(super) fn add(
     let least: u64 = (all.map(|&it| size_of(it).saturating_sub(x86::ENTRY_JUMP_SIZE))).sum();
     let size = most.next_multiple_of(HUGE_PAGE_SIZE);
 
-    let hook = Hook::find(input)?;
-
     let mut batch = Batch::default();
-    let routine = batch.start_block(sections.injected, 16);
-    let continues_at = hook
-        .original
-        .map(|address| code.targets(plan).code(address));
-    x86::use_huge_pages(first.into(), size, continues_at, &mut batch)?;
-    // The segment must reach to the end of the last huge page.
     batch.start_block(sections.injected, 1);
     batch.extend(&vec![x86::TRAP; size.saturating_sub(least) as usize]);
-    Ok(Some((hook, graph.append(batch).block(routine))))
+    graph.append(batch);
+    Some((first, size))
 }

@@ -2,6 +2,7 @@
 
 mod counters;
 mod hook;
+mod hot_text;
 mod huge_pages;
 
 use anyhow::Result;
@@ -10,6 +11,7 @@ use relace_linker::{AddressMap, BlockId, LinkGraph};
 use self::counters::Runtime;
 pub(crate) use self::counters::counter_file_size;
 use self::hook::Hook;
+pub(crate) use self::hot_text::HotText;
 use crate::emit::{Code, OwnFrame, Patch};
 use crate::input::Input;
 use crate::plan::Plan;
@@ -44,6 +46,9 @@ impl StartUp {
             }));
         }
         if !options.uses_huge_pages() {
+            if options.marks_hot_code() {
+                huge_pages::pad(code, graph);
+            }
             return Ok(None);
         }
         let added = huge_pages::add(input, plan, code, graph)?;

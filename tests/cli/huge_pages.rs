@@ -1,12 +1,13 @@
-//! `-hugify`. The corpus runs it too, in processes that refuse it.
+//! `-hot-text` and `-hugify`. The corpus runs the latter too, in processes that refuse it.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use relace_harness::elf::Elf;
 use relace_harness::process::{SUCCESS, command, expect_exit, succeed, write_executable};
 
-use crate::support::with_program;
+use crate::support::{at_empty_desk, messages, with_program};
 
 const HUGE_PAGE: u64 = 2 << 20;
 
@@ -55,6 +56,59 @@ fn the_code_gets_huge_pages_at_any_load_address() -> Result<()> {
         assert!(bytes != fs::read(&case.output)?);
         write_executable(&case.output, &bytes)?;
         assert_eq!(runs_on_huge_pages(&case.output)?, is_possible);
+        Ok(())
+    })
+}
+
+/// Prints nothing unless it has bounds. Then it prints where they lie, and whether `work` is within.
+const OWN_ROUTINE: &str = r#"
+    #include <stdio.h>
+    #include <sys/mman.h>
+    #define KEEP __attribute__((noipa))
+    #if PLACEHOLDERS
+    KEEP __attribute__((weak)) void __hot_start(void) {}
+    KEEP __attribute__((weak)) void __hot_end(void) {}
+    #else
+    extern char __hot_start[] __attribute__((weak)), __hot_end[] __attribute__((weak));
+    #endif
+    void *volatile stored = __hot_end;
+    KEEP void show(void *start, void *end) {
+        int is_mapped = madvise(start, 2 << 20, MADV_NORMAL) == 0;
+        printf("%lx %lx %lx %d\n", (long)start, (long)end, (long)stored, is_mapped);
+    }
+    KEEP int work(int value) { return value * 7; }
+    KEEP void set_up(void) { show(__hot_start, __hot_end); }
+    int main(int count, char **words) { set_up(); return work(count) - 7; }
+"#;
+
+#[test]
+fn a_program_finds_its_hot_code_by_its_own_symbols() -> Result<()> {
+    at_empty_desk(&["nm"], |desk| {
+        desk.write("app.c", OWN_ROUTINE)?;
+        desk.write("app.fdata", "0 [unknown] 0 1 work 0 0 9\n")?;
+        let line = "relace app -o fast -data app.fdata -hot-text -use-old-text";
+        for linking in ["-fno-pie -no-pie", "-fpie -pie", "-fpic -no-pie"] {
+            for placeholders in [0, 1] {
+                let build = format!("{linking} -DPLACEHOLDERS={placeholders}");
+                desk.run(&format!("gcc -O2 -Wl,-q app.c -o app {build}"))?;
+                desk.run(line)?;
+                let printed = desk.run("./fast")?;
+                let numbers = printed.split_whitespace();
+                let numbers = numbers.map(|it| u64::from_str_radix(it, 16));
+                let numbers = numbers.collect::<Result<Vec<_>, _>>()?;
+                let output = Elf::read(&desk.path("fast"))?;
+                let work = &output.symbol("work").context("no work")?.range;
+                let (start, end) = (numbers[0], numbers[0] + work.end - work.start);
+                assert_eq!(numbers, [start, end, end, 1], "{build}");
+                assert!(start != 0 && work.start % HUGE_PAGE == 0, "{build}");
+                assert!(linking == "-fpie -pie" || start == work.start, "{build}");
+                let symbols = desk.run("nm fast")?;
+                assert_eq!(symbols.matches("__hot_start").count(), 1, "{symbols}");
+                assert!(symbols.contains(&format!("{:x} W __hot_start", work.start)));
+            }
+        }
+        desk.run("gcc -O2 app.c -o app -DPLACEHOLDERS")?;
+        assert!(messages(&mut desk.command(line))?.contains("keep their values"));
         Ok(())
     })
 }

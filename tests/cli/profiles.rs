@@ -184,7 +184,7 @@ fn it_answers_to_the_names_of_bolts_tools() -> Result<()> {
             );
             assert_eq!(
                 desk.run(&format!("./merge-fdata{version} -q b{version}"))?,
-                ""
+                EDGES
             );
             let line = format!("./llvm-bolt{version} app -p stack.data -o fast -frame-opt=hot");
             assert!(messages(&mut desk.command(&line))?.contains("-frame-opt has no effect"));

@@ -1,5 +1,6 @@
 //! Lets a command accept every flag of BOLT's, and tells the user of those that change nothing.
 
+pub(super) mod llvm_options;
 mod standing;
 mod table;
 #[cfg(test)]
@@ -70,7 +71,7 @@ fn declare(&(name, value, _): &Flag) -> Arg {
         Value::SwitchOn => flag.switch(|value| on_or_off(value).map(|is_on| !is_on)),
         Value::Number => flag.value_parser(|value: &str| {
             let (digits, radix) = value.strip_prefix("0x").map_or((value, 10), |it| (it, 16));
-            u64::from_str_radix(digits, radix).map(|_| true)
+            i128::from_str_radix(digits, radix).map(|_| true)
         }),
         Value::Text => flag.value_parser(|_: &str| Ok::<_, Infallible>(true)),
         Value::OptionalText => flag.switch(|value| Ok(!matches!(value, "0" | "none"))),

@@ -19,6 +19,7 @@ macro_rules! standings {
 }
 
 standings! {
+    ALWAYS_PRINTED = Needless("the sum is the only thing that is printed");
     ALWAYS_STRIPPED = Needless("stripped files are always accepted");
     DETERMINISTIC = Needless("the output is the same at any thread count");
     FORWARDED = Needless("an old entry that can be reached leads to the new code wherever a jump fits");
@@ -26,7 +27,7 @@ standings! {
     NO_HASHES = Needless("the blocks of a YAML profile are placed by their offsets");
     PADDING = Needless("code is padded to huge pages only on request");
     RELOCATIONS = Needless("kept relocations are used where they exist, and are never required");
-    LIVE_COUNTS = NeedlessNoted("the counter file is always up to date, and never cleared");
+    LIVE_COUNTS = Needless("forked children count into the same file for as long as they run");
     NO_RUNTIME = NeedlessNoted("there is no run-time library to configure");
     OTHER_TARGET = NeedlessNoted("it concerns only AArch64");
     ALL_SAMPLES = NoEffect("every sample that concerns the binary is used as it was recorded");
@@ -36,10 +37,11 @@ standings! {
     DEBUG_FILES = NoEffect("the debug files and indexes that are written follow from the input");
     DIAGNOSTICS = NoEffect("BOLT's listings are not made; see --report");
     FRAMES = NoEffect("stack frames and registers stay as the compiler chose them");
-    HOT_TEXT = NoEffect("a program's own __hot_start and __hot_end keep their values; see -hugify");
+    HEAT_MAP = NoEffect("--report FILE.html draws a heat map");
     KERNEL = NoEffect("the Linux kernel cannot be rewritten");
     NO_PASS = NoEffect("there is no such pass");
     NO_TRUST = NoEffect("the analysis is always the same, and pins what it cannot prove safe");
+    PERF_TEXT = NoEffect("samples are read from the recording that -p names");
     PLACEMENT = NoEffect("new code is not placed by hand");
     RETPOLINES = NoEffect("retpolines are not inserted; ask the compiler for them");
     SELECTION = NoEffect("choose functions with -funcs or -skip-funcs");

@@ -62,6 +62,62 @@ fn every_flag_and_value_in_bolts_help_is_accepted() {
     }
 }
 
+/// No help lists these, so the tool itself is asked whether each is an option, and takes a value.
+#[test]
+fn hidden_options_are_read_as_bolt_reads_them() {
+    let own = LLVM_BOLT.iter().filter(|it| it.2 != Standing::Implemented);
+    let own = own.map(|&(name, value, _)| match value {
+        Value::Switch | Value::SwitchOn | Value::OptionalText => (name, None),
+        Value::Number | Value::Text => (name, Some("7654")),
+        Value::Choice(words) => (name, words.split(' ').next()),
+    });
+    let llvm = llvm_options::LIST.lines();
+    let llvm = llvm.map(|it| {
+        it.strip_suffix('=')
+            .map_or((it, None), |it| (it, Some("7654")))
+    });
+    let spell = |(name, value): (&str, Option<&str>)| {
+        Vec::from_iter(
+            [format!("--{name}")]
+                .into_iter()
+                .chain(value.map(Into::into)),
+        )
+    };
+    let line = own
+        .chain(llvm.clone())
+        .flat_map(spell)
+        .collect::<Vec<_>>()
+        .join(" ");
+    for tool in ["llvm-bolt", "perf2bolt"] {
+        let notes = notes_for(&format!("{tool} {line} in -o out -p p")).unwrap();
+        assert!(notes.len() > 1000);
+    }
+    assert_eq!(
+        notes_for("merge-fdata -rng-seed 1 -stats p").unwrap().len(),
+        2
+    );
+    assert!(notes_for("llvm-bolt in -o out -ext-tsp-max-chain-size").is_err());
+
+    if let Some(excuse) = tools::excuse(["llvm-bolt"]) {
+        return eprintln!("skipping a test of BOLT's flags: {excuse}");
+    }
+    // These end the tool at once over a value that they dislike.
+    let llvm = llvm.filter(|it| !["debug-counter", "sve-tail-folding"].contains(&it.0));
+    let mut bolt = command("llvm-bolt");
+    let said = bolt
+        .args(llvm.flat_map(spell))
+        .arg("--last")
+        .output()
+        .unwrap();
+    let said = String::from_utf8_lossy(&said.stderr);
+    assert_eq!(said.matches("Unknown command line").count(), 1, "{said}");
+    // A value that its option did not take would count as the input.
+    assert!(
+        said.contains("'--last'") && said.contains("Not enough positional"),
+        "{said}"
+    );
+}
+
 #[test]
 fn only_flags_that_ask_for_something_in_vain_get_a_note() {
     for (line, expected) in [

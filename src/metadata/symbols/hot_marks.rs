@@ -13,7 +13,7 @@ const START: &[u8] = b"__hot_start\0";
 /// The two symbols, and their names, which follow `names_size` bytes of other names.
 ///
 /// `window` is where the hot code lies among the old, if it does.
-/// A program that has its own keeps them, as its code holds their values.
+/// A program that has its own among `input_names` keeps them, as its code holds their values.
 pub(super) fn hot_marks(
     input_names: &[u8],
     sections: &[Section],

@@ -18,7 +18,7 @@ pub(crate) use self::exports::Exports;
 use self::hot_marks::hot_marks;
 use crate::analysis::Marks;
 use crate::emit::{Code, NewBody, Patch};
-use crate::input::{Input, Symbol, SymbolFacts};
+use crate::input::{HOT_BOUNDS, Input, Symbol, SymbolFacts};
 use crate::output::{Content, Placing, SymbolTables};
 use crate::plan::Plan;
 use crate::reuse::Reuse;
@@ -131,6 +131,7 @@ impl<'data> SymbolWriter<'_, 'data> {
         &self,
         code: &Code,
         exports: &Exports,
+        replaces_hot_marks: bool,
         graph: &LinkGraph,
     ) -> Result<Option<SymbolTables<'data>>> {
         if self.is_stripped() && exports.is_empty() {
@@ -148,6 +149,11 @@ impl<'data> SymbolWriter<'_, 'data> {
                 for (index, old) in (first..).zip(symbols) {
                     while let Some((_, added)) = beside.next_if(|it| it.0 == index) {
                         bytes.extend_from_slice(pod::bytes_of(added));
+                    }
+                    if replaces_hot_marks
+                        && HOT_BOUNDS.contains(&self.input.naming_symbols().name(old))
+                    {
+                        continue;
                     }
                     if let Some(new) = self.updated(old, |it| self.plan.moved_code(it).is_some()) {
                         bytes.extend_from_slice(pod::bytes_of(&new));
@@ -184,7 +190,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             (symbols.iter().map(|piece| piece.len()).sum::<usize>() / size_of::<Symbol>()) as u32;
         symbols.extend(update(globals, &[]));
         let (marks, mark_names) = hot_marks(
-            old.strings,
+            if replaces_hot_marks { &[] } else { old.strings },
             self.placing.sections,
             self.reuse.window.clone(),
             names_size,

@@ -26,11 +26,15 @@ mod call {
     pub const MMAP: u32 = 9;
     pub const MPROTECT: u32 = 10;
     pub const MUNMAP: u32 = 11;
+    pub const SIGPROCMASK: u32 = 14;
     pub const PREAD: u32 = 17;
     pub const PWRITE: u32 = 18;
     pub const MREMAP: u32 = 25;
     pub const MADVISE: u32 = 28;
     pub const NANOSLEEP: u32 = 35;
+    pub const CLONE: u32 = 56;
+    pub const EXIT: u32 = 60;
+    pub const FCNTL: u32 = 72;
     pub const FLOCK: u32 = 73;
     pub const UNLINK: u32 = 87;
     pub const GETRLIMIT: u32 = 97;
@@ -39,6 +43,7 @@ mod call {
     pub const GETEUID: u32 = 107;
     pub const GETEGID: u32 = 108;
     pub const PRCTL: u32 = 157;
+    pub const CLOSE_RANGE: u32 = 436;
 }
 
 /// A common entry for these routines' unwind rules: relative pointers, and the state at a call.

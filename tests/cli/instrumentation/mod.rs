@@ -2,6 +2,7 @@
 
 mod counter_file;
 mod counts;
+mod daemons;
 mod exact;
 mod hosts;
 

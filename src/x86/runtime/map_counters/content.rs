@@ -74,7 +74,7 @@ impl Writer<'_> {
         self.it.code.jmp(self.close_and_stop)
     }
 
-    fn counters_extent(
+    pub(super) fn counters_extent(
         &mut self,
         size: AsmRegister64,
         offset: AsmRegister64,
@@ -91,15 +91,10 @@ impl Writer<'_> {
             self.it.code.mov(esi, UNLOCK)?;
             self.on_file(call::FLOCK)?;
         }
-        self.counters_extent(rsi, r9)?;
-        self.it.code.xor(edi, edi)?;
-        self.it.code.mov(edx, 3)?; // PROT_READ | PROT_WRITE
-        self.it.code.mov(r10d, 1)?; // MAP_SHARED
-        self.it.code.mov(r8, FILE)?;
-        self.it.system_call(call::MMAP)?;
-        self.it.code.mov(MAPPING, rax)?;
-        self.it.code.test(rax, rax)?;
-        self.it.code.js(self.close_and_stop)?;
+        if let Some(seconds) = self.settings.window_seconds {
+            self.start_watcher(seconds)?;
+        }
+        self.map_anywhere(self.close_and_stop)?;
         self.it.code.cmp(dword_ptr(rsp + IS_NEW), 0)?;
         self.it.code.jne(added)?;
         self.add_early_counts()?;
@@ -112,6 +107,19 @@ impl Writer<'_> {
         self.it.code.test(rax, rax)?;
         self.it.code.jns(self.close_and_stop)?;
         self.it.system_call(call::MUNMAP)
+    }
+
+    /// Leaves the address of the file's counters in `MAPPING`, and their size in `rsi`.
+    pub(super) fn map_anywhere(&mut self, failed: CodeLabel) -> Result<(), IcedError> {
+        self.counters_extent(rsi, r9)?;
+        self.it.code.xor(edi, edi)?;
+        self.it.code.mov(edx, 3)?; // PROT_READ | PROT_WRITE
+        self.it.code.mov(r10d, 1)?; // MAP_SHARED
+        self.it.code.mov(r8, FILE)?;
+        self.it.system_call(call::MMAP)?;
+        self.it.code.mov(MAPPING, rax)?;
+        self.it.code.test(rax, rax)?;
+        self.it.code.js(failed)
     }
 
     /// IFUNC resolvers and other libraries' constructors run before we do. `rsi` is the size.

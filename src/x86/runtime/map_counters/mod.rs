@@ -3,6 +3,9 @@
 //! On any failure the private pages stay and the program runs on.
 
 mod content;
+mod window;
+
+use std::num::NonZero;
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
@@ -18,6 +21,9 @@ const OPEN_FLAGS: u32 = 0o2 | 0o100 | 0o400 | 0o4000 | 0o400_000 | 0o2_000_000;
 const LOCK_EXCLUSIVE_OR_FAIL: u32 = 2 | 4;
 const UNLOCK: u32 = 8;
 const WOULD_BLOCK: i32 = -11;
+const NAME_TOO_LONG: i32 = -36;
+/// `O_PATH | O_NOFOLLOW | O_CLOEXEC`, which takes no right to the file.
+const PROBE_FLAGS: u32 = 0o10_000_000 | 0o400_000 | 0o2_000_000;
 /// Offsets in `struct stat`.
 const STAT_MODE: i32 = 24;
 const STAT_OWNER: i32 = 28;
@@ -73,6 +79,8 @@ pub(crate) struct CounterFile<'a> {
     /// For a process that can open no file of the first name's pool.
     pub(crate) fallback_name: Option<&'a [u8]>,
     pub(crate) file_per_process: bool,
+    /// How often old counts are cleared, if ever.
+    pub(crate) window_seconds: Option<NonZero<u32>>,
 }
 
 struct Writer<'a> {
@@ -109,8 +117,8 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
         take_name,
     };
     writer.enter()?;
+    writer.check_process(name)?;
     writer.choose_name(variable, name)?;
-    writer.check_process()?;
     writer.open_next(fallback_name)?;
     writer.lock()?;
     writer.check_content()?;
@@ -188,8 +196,10 @@ impl Writer<'_> {
         it.code.jnz(next_byte)
     }
 
-    /// Stops in a process with raised privileges, or one that a write of this size would kill.
-    fn check_process(&mut self) -> Result<(), IcedError> {
+    /// Stops in a process with raised privileges, or one that a write of this size would kill. `rdx` is
+    /// the environment, and becomes zero if that cannot be trusted.
+    fn check_process(&mut self, name: CodeLabel) -> Result<(), IcedError> {
+        let mut trusted = self.it.code.create_label();
         for (real, effective) in [(call::GETGID, call::GETEGID), (call::GETUID, call::GETEUID)] {
             self.it.system_call(real)?;
             self.it.code.mov(ptr(rsp + OWNER), eax)?;
@@ -197,11 +207,16 @@ impl Writer<'_> {
             self.it.code.cmp(ptr(rsp + OWNER), eax)?;
             self.it.code.jne(self.done)?;
         }
-        // File capabilities leave the ids alone, but not this.
+        // File capabilities leave the ids alone, but not this. A daemon that changed its user before
+        // it loaded us looks the same. Both may count, where their caller has no say in the path.
         self.it.code.mov(edi, PR_GET_DUMPABLE)?;
         self.it.system_call(call::PRCTL)?;
         self.it.code.test(eax, !2)?;
-        self.it.code.jz(self.done)?;
+        self.it.code.jnz(trusted)?;
+        self.it.code.xor(edx, edx)?;
+        self.it.code.cmp(byte_ptr(name), u32::from(b'/'))?;
+        self.it.code.jne(self.done)?;
+        self.it.place(&mut trusted)?;
         self.it.code.mov(edi, RLIMIT_FSIZE)?;
         self.it.code.lea(rsi, ptr(rsp + SCRATCH))?;
         self.it.system_call(call::GETRLIMIT)?;
@@ -229,6 +244,7 @@ impl Writer<'_> {
         self.it.code.mov(FILE, rax)?;
         self.it.code.test(rax, rax)?;
         self.it.code.jns(opened)?;
+        self.look_into_failure()?;
         self.it.code.inc(dword_ptr(rsp + FAILED_OPENS))?;
         self.it
             .code
@@ -254,6 +270,35 @@ impl Writer<'_> {
         code.mov(eax, ptr(rsp + (SCRATCH + STAT_OWNER)))?;
         code.cmp(eax, ptr(rsp + OWNER))?;
         code.jne(self.close_and_go_on)
+    }
+
+    /// Goes on to another name if this one was too long or is taken, and else counts as a failure.
+    fn look_into_failure(&mut self) -> Result<(), IcedError> {
+        let [mut probe, mut failed] = [(); 2].map(|()| self.it.code.create_label());
+        let code = &mut self.it.code;
+        code.cmp(eax, NAME_TOO_LONG)?;
+        code.jne(probe)?;
+        // The name gives up its last byte to the suffix, as long as it has more than one.
+        code.lea(rax, ptr(rsp + (PATH + 1)))?;
+        code.cmp(NAME_END, rax)?;
+        code.jbe(failed)?;
+        code.cmp(byte_ptr(NAME_END - 2), u32::from(b'/'))?;
+        code.je(failed)?;
+        code.cmp(byte_ptr(NAME_END - 1), u32::from(b'/'))?;
+        code.je(failed)?;
+        code.test(NUMBER, NUMBER)?;
+        code.js(failed)?;
+        code.dec(NAME_END)?;
+        code.dec(NUMBER)?;
+        code.jmp(self.next_name)?;
+        // Other users may hold any number of the pool's names.
+        self.it.place(&mut probe)?;
+        self.it.code.mov(esi, PROBE_FLAGS)?;
+        self.it.system_call(call::OPEN)?;
+        self.it.code.mov(FILE, rax)?;
+        self.it.code.test(rax, rax)?;
+        self.it.code.jns(self.close_and_go_on)?;
+        self.it.place(&mut failed)
     }
 
     fn read_status(&mut self) -> Result<(), IcedError> {
