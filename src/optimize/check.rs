@@ -11,8 +11,11 @@ use super::compare::{difference, ending, status_difference, unstable_parts};
 /// A run hangs if it takes so many times as long as the original, and [`SLACK`] on top.
 const SLOWDOWN: u32 = 5;
 const SLACK: Duration = Duration::from_secs(2);
+/// Random words agree by chance for a while. What is stable is taken to be known once so many runs of
+/// the original in a row have shown nothing new. That also covers a command whose runs take turns.
+const QUIET_RUNS: u32 = 3;
 /// The runs of the original that are remembered. Each may hold megabytes of output.
-const MOST_ORIGINALS: usize = 12;
+const MOST_ORIGINALS: usize = 24;
 
 pub(super) struct Check<'a> {
     workload: &'a Workload<'a>,
@@ -21,6 +24,10 @@ pub(super) struct Check<'a> {
     originals: Vec<Run>,
     /// The last run that was accepted.
     accepted: Option<Run>,
+    /// The first run that was rejected for certain.
+    rejected: Option<Run>,
+    /// Whether the original's output never settled, so that only its status can be compared.
+    is_erratic: bool,
     /// Whether one file gave the original's output in one run, and not in another.
     saw_noise: bool,
     /// Whether the files that the command writes are now those of a run that went wrong.
@@ -35,10 +42,12 @@ impl<'a> Check<'a> {
             patience: (training_time + SLACK) * SLOWDOWN,
             originals: Vec::new(),
             accepted: None,
+            rejected: None,
+            is_erratic: false,
             saw_noise: false,
             is_spoilt: false,
         };
-        check.run_original().map(|()| check)
+        check.run_original().map(|_| check)
     }
 
     pub(super) fn first_original(&self) -> &Run {
@@ -54,19 +63,20 @@ impl<'a> Check<'a> {
     /// How `file` differs from the original, if it does so for certain.
     pub(super) fn judge(&mut self, file: &Path) -> Result<Option<String>> {
         let first = self.workload.repeat(file, self.limit())?;
-        // Twice in a row, for a command whose runs take turns, as one that toggles a setting.
-        for _ in 0..2 {
-            if difference(&self.originals, &first).is_some() {
-                self.run_original()?;
-            }
+        let (mut quiet, mut runs) = (0, 0);
+        while quiet < QUIET_RUNS && !self.is_erratic && self.difference(&first).is_some() {
+            quiet = if self.run_original()? { quiet + 1 } else { 0 };
+            runs += 1;
+            self.is_erratic = runs == MOST_ORIGINALS;
         }
-        if difference(&self.originals, &first).is_none() {
+        if self.difference(&first).is_none() {
             return Ok(self.accept(first));
         }
         // The machine may have been busy, so a hang gets more time.
         let second = self.workload.repeat(file, self.limit() * 2)?;
         self.run_original()?;
-        if let Some(found) = difference(&self.originals, &second) {
+        if let Some(found) = self.difference(&second) {
+            self.rejected.get_or_insert(second);
             return Ok(Some(found));
         }
         // Output may vary too seldom for the original to show it. A crash is never excused.
@@ -78,7 +88,7 @@ impl<'a> Check<'a> {
     /// Whether `file` does as the original does, judged more quickly, for the steps of a search.
     pub(super) fn passes(&mut self, file: &Path) -> Result<bool> {
         let run = self.workload.repeat(file, self.limit())?;
-        let passes = |check: &Self| difference(&check.originals, &run).is_none();
+        let passes = |check: &Self| check.difference(&run).is_none();
         self.is_spoilt = !passes(self);
         // A clock may have moved on since the original last ran.
         if self.is_spoilt && run.status.is_some() {
@@ -87,10 +97,15 @@ impl<'a> Check<'a> {
         Ok(passes(self))
     }
 
+    /// Whether the original has since shown that the rejected run differed only by chance.
+    pub(super) fn was_mistaken(&self) -> bool {
+        (self.rejected.as_ref()).is_some_and(|run| self.difference(run).is_none())
+    }
+
     /// Leaves the files that the command writes as the original writes them.
     pub(super) fn tidy_up(&mut self) -> Result<()> {
         match self.is_spoilt {
-            true => self.run_original(),
+            true => self.run_original().map(drop),
             false => Ok(()),
         }
     }
@@ -124,14 +139,23 @@ impl<'a> Check<'a> {
         None
     }
 
-    fn run_original(&mut self) -> Result<()> {
+    fn difference(&self, run: &Run) -> Option<String> {
+        match self.is_erratic {
+            true => status_difference(&self.originals, run),
+            false => difference(&self.originals, run),
+        }
+    }
+
+    /// Returns whether the run agrees with all that seemed stable before it.
+    fn run_original(&mut self) -> Result<bool> {
         let run = (self.workload).repeat(&self.workload.stage.original, self.patience)?;
         self.is_spoilt = false;
+        let agrees = !self.originals.is_empty() && self.difference(&run).is_none();
         let is_known = |it: &Run| it.status == run.status && it.output == run.output;
         if !self.originals.iter().any(is_known) {
             self.originals.truncate(MOST_ORIGINALS - 1);
             self.originals.push(run);
         }
-        Ok(())
+        Ok(agrees)
     }
 }

@@ -233,6 +233,10 @@ impl Job<'_> {
             let trial = self.copy(layout, pinned)?;
             self.in_check_phase(|| check.passes(&trial.path))
         })?;
+        if check.was_mistaken() {
+            check.tidy_up()?;
+            return Ok(Some(Vec::new()));
+        }
         let Some(culprits) = found else {
             return Ok(None);
         };

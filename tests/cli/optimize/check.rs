@@ -118,6 +118,7 @@ fn a_command_that_does_not_repeat_blames_nothing() -> Result<()> {
         for (script, warning) in [
             ("{} && mkdir once", "checks little or nothing"),
             ("{}; rm flag || touch flag", "only what is stable"),
+            ("{}; shuf -r -n 200 -i 1-6", "only what is stable"),
             ("echo {}; readlink -f {}; {}; sleep 2 &", ""),
         ] {
             let said = messages(desk.command(&format!("{OPTIMIZE} -- sh -c")).arg(script))?;
