@@ -60,7 +60,7 @@ impl NewCode {
         {
             // The distance of a branch counts from the end of its four bytes.
             let place = graph.locate(edge.target).and_then(|(block, offset)| {
-                let offset = u32::try_from(i64::from(offset).checked_add(edge.addend)? + 4).ok()?;
+                let offset = u32::try_from(edge.addend.checked_add(i64::from(offset) + 4)?).ok()?;
                 Some((block, offset))
             });
             let word = place.filter(|it| graph.block_size(it.0) == 8);

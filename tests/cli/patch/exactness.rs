@@ -1,6 +1,8 @@
 //! A function whose patch would miss some calls, or catch those of another, is refused.
 
 use anyhow::{Context, Result};
+use object::read::elf::ElfFile64;
+use object::{LittleEndian, Object, ObjectSection};
 use relace_harness::process::{stdout_of, succeed};
 
 use super::patch;
@@ -129,6 +131,55 @@ fn new_code_may_not_throw_at_a_caller_that_lost_its_handler() -> Result<()> {
         refused(desk, "", "`main` was compiled for a function that cannot")?;
         desk.shell("g++ -O2 -DHOW=weak program.cpp -o program")?;
         assert_eq!(output(desk, "")?, "caught\n");
+        Ok(())
+    })
+}
+
+#[test]
+fn damaged_debug_information_or_new_code_is_no_cause_for_a_panic() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        desk.write("program.c", INLINED)?;
+        desk.write("alone.c", "int elsewhere(int n) { return n; }")?;
+        desk.shell("gcc -O2 -g program.c alone.c -o program")?;
+        fix(
+            desk,
+            "int total(int n) { char text[n]; gets(text); return atoi(text) ?: fee(n); }",
+        )?;
+        let mut random = fastrand::Rng::with_seed(1);
+        let rounds = std::env::var("DAMAGE_ROUNDS").map_or(Ok(24), |it| it.parse())?;
+        let victims = [
+            ("program", ".debug_info"),
+            ("program", ".debug_abbrev"),
+            ("fix.o", ".text"),
+            ("fix.o", ".rela.text"),
+        ];
+        let mut refusals = 0;
+        for (name, section) in victims.into_iter().cycle().take(rounds) {
+            let sound = std::fs::read(desk.path(name))?;
+            let file = ElfFile64::<LittleEndian>::parse(&*sound)?;
+            let (start, size) = file
+                .section_by_name(section)
+                .and_then(|it| it.file_range())
+                .context(section)?;
+            let mut bytes = sound.clone();
+            for _ in 0..random.usize(1..6) {
+                bytes[random.u64(start..start + size) as usize] = random.u8(..);
+            }
+            desk.write(name, bytes)?;
+            let outcome = patch(
+                desk,
+                "program fix.o -o fixed --before fee=total --inexact fee",
+            )
+            .output()?;
+            let said = String::from_utf8_lossy(&outcome.stderr);
+            assert!(
+                matches!(outcome.status.code(), Some(0 | 1)) && !said.contains("panicked"),
+                "{said}"
+            );
+            refusals += usize::from(!outcome.status.success());
+            desk.write(name, sound)?;
+        }
+        assert!(0 < refusals && refusals < rounds, "{refusals}");
         Ok(())
     })
 }
