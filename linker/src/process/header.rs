@@ -30,7 +30,7 @@ pub(super) fn fill(block: BlockId, graph: &mut LinkGraph<'_>) -> Result<(), Link
     let mut sections = Vec::from_iter(placed.filter(|it| !it.0.is_empty() && it.0.start >= base));
     sections.sort_by_key(|it| it.0.start);
     let runs = sections.chunk_by(|first, second| first.1 == second.1);
-    let segments = Vec::from_iter(runs.map(|run| {
+    let mut segments = Vec::from_iter(runs.map(|run| {
         let (start, end) = (run[0].0.start - base, run[run.len() - 1].0.end - base);
         let flags = match run[0].1 {
             Protection::Read => elf::PF_R,
@@ -40,22 +40,29 @@ pub(super) fn fill(block: BlockId, graph: &mut LinkGraph<'_>) -> Result<(), Link
         let mut segment: ProgramHeader64<LE> = blank();
         segment.p_type.set(LE, elf::PT_LOAD);
         segment.p_flags.set(LE, flags);
-        for field in [
-            &mut segment.p_offset,
-            &mut segment.p_vaddr,
-            &mut segment.p_paddr,
-        ] {
-            field.set(LE, start);
-        }
-        segment.p_filesz.set(LE, end - start);
-        segment.p_memsz.set(LE, end - start);
-        segment.p_align.set(LE, PAGE_SIZE);
+        locate(&mut segment, start, end - start, PAGE_SIZE);
         segment
     }));
     let mut header = file_header(elf::ET_DYN);
     header.e_phoff.set(LE, size_of_val(&header) as u64);
+    // A program finds its base by comparing this entry with the table's address.
+    let mut table: ProgramHeader64<LE> = blank();
+    table.p_type.set(LE, elf::PT_PHDR);
+    table.p_flags.set(LE, elf::PF_R);
+    let size = size_of_val(&segments[..]) + size_of_val(&table);
+    locate(&mut table, size_of_val(&header) as u64, size as u64, 8);
+    segments.insert(0, table);
     header.e_phnum.set(LE, segments.len() as u16);
     let mut bytes = [bytes_of(&header), bytes_of_slice(&segments)].concat();
     bytes.resize(bytes.len().max(graph.block_size(block) as usize), 0);
     graph.set_content(block, &bytes)
+}
+
+fn locate(segment: &mut ProgramHeader64<LE>, start: u64, size: u64, alignment: u64) {
+    segment.p_offset.set(LE, start);
+    segment.p_vaddr.set(LE, start);
+    segment.p_paddr.set(LE, start);
+    segment.p_filesz.set(LE, size);
+    segment.p_memsz.set(LE, size);
+    segment.p_align.set(LE, alignment);
 }

@@ -1,7 +1,7 @@
 //! Links into the running process. It needs glibc on x86-64 Linux.
 //!
-//! `unsafe` is confined to `memory`, `host`, `carrier`, `running` and `debugger`, and to the calls
-//! that hand a caller's promise on to them.
+//! `unsafe` is confined to `memory`, `host`, `carrier`, `running`, `introspection` and
+//! `debugger`, and to the calls that hand a caller's promise on to them.
 
 mod bounds;
 mod carrier;
@@ -9,6 +9,7 @@ mod debugger;
 mod elf;
 mod header;
 mod host;
+mod introspection;
 mod libraries;
 mod memory;
 mod running;

@@ -1,7 +1,7 @@
 //! What a C compiler's start files, its linker script and `libc_nonshared.a` would add to a link.
 
 use super::bounds::Bounds;
-use super::{header, host};
+use super::{header, host, introspection};
 use crate::{
     Batch, BlockId, EdgeKind, LinkError, LinkGraph, Outside, Protection, Section, SectionId, Target,
 };
@@ -26,10 +26,12 @@ pub(super) struct Runtime {
     /// The ELF header, if the objects ask for it.
     pub(super) header: Option<BlockId>,
     bounds: Bounds,
+    /// Whether the link is the whole program.
+    is_program: bool,
 }
 
 impl Runtime {
-    pub(super) fn add(graph: &mut LinkGraph<'_>) -> Self {
+    pub(super) fn add(is_program: bool, graph: &mut LinkGraph<'_>) -> Self {
         let section = graph.add_section(Section::new(".runtime", Protection::ReadExecute));
         let mut batch = Batch::default();
         let handle = batch.zero_block(section, 8, 8);
@@ -38,6 +40,7 @@ impl Runtime {
             section,
             handle,
             header: None,
+            is_program,
             bounds: Bounds::default(),
         }
     }
@@ -53,31 +56,36 @@ impl Runtime {
         if name == "__dso_handle" {
             return Some(Outside::Near(self.handle.into()));
         } else if matches!(name, "__ehdr_start" | "__executable_start") {
-            let header = self.header.get_or_insert_with(|| {
-                let mut batch = Batch::default();
-                let header = batch.start_block(self.section, 8);
-                let header = graph.append(batch).block(header);
-                // It is the first block of the link.
-                graph.sections[self.section.index()].blocks.rotate_right(1);
-                header
-            });
-            return Some(Outside::Near((*header).into()));
+            return Some(Outside::Near(self.header(graph).into()));
         }
         if let Some(bound) = self.bounds.provide(name, self.section, graph) {
             return Some(Outside::Near(bound.into()));
         }
-        let &(_, callee, code) = WRAPPERS.iter().find(|(it, ..)| *it == name)?;
+        let (callee, code, argument) = match introspection::stand_in(name) {
+            Some((callee, code)) if self.is_program => (callee, code, self.header(graph)),
+            _ => {
+                let &(_, callee, code) = WRAPPERS.iter().find(|(it, ..)| *it == name)?;
+                (host::address_of(callee)?, code, self.handle)
+            }
+        };
         let mut batch = Batch::default();
         let wrapper = batch.start_block(self.section, 8);
         batch.extend(code);
-        batch.push_field(EdgeKind::Delta32, self.handle.into(), -4);
+        batch.push_field(EdgeKind::Delta32, argument.into(), -4);
         batch.extend(&MOVABS_RAX);
-        batch.push_field(
-            EdgeKind::Pointer64,
-            Target::Absolute(host::address_of(callee)?),
-            0,
-        );
+        batch.push_field(EdgeKind::Pointer64, Target::Absolute(callee), 0);
         batch.extend(&JMP_RAX);
         Some(Outside::Near(graph.append(batch).block(wrapper).into()))
+    }
+
+    fn header(&mut self, graph: &mut LinkGraph<'_>) -> BlockId {
+        *self.header.get_or_insert_with(|| {
+            let mut batch = Batch::default();
+            let header = batch.start_block(self.section, 8);
+            let header = graph.append(batch).block(header);
+            // It is the first block of the link.
+            graph.sections[self.section.index()].blocks.rotate_right(1);
+            header
+        })
     }
 }

@@ -29,6 +29,7 @@ pub struct Session {
     defined: HashMap<String, u64>,
     links: BTreeMap<LinkId, Link>,
     libraries: Libraries,
+    is_for_program: bool,
     next: u64,
 }
 
@@ -71,6 +72,14 @@ impl Session {
     /// A session with no links.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// A session for a whole program. When its code calls `dl_iterate_phdr`, `dladdr` or
+    /// `getauxval`, it finds itself in the place of the host.
+    pub fn for_program() -> Self {
+        let mut session = Self::new();
+        session.is_for_program = true;
+        session
     }
 
     /// Gives later links a symbol, such as a function of the host program.
@@ -123,7 +132,7 @@ impl Session {
         loader: &Loader<'data>,
         graph: &mut LinkGraph<'data>,
     ) -> Result<Pending<'data>, LinkError> {
-        let mut runtime = Runtime::add(graph);
+        let mut runtime = Runtime::add(self.is_for_program, graph);
         let (mut thread_imports, mut uses) = (ThreadImports::default(), BTreeSet::new());
         let far = |address| Outside::Far(Target::Absolute(address));
         let loaded = loader.load(graph, |request, graph| {

@@ -92,7 +92,7 @@ pub(super) fn run(flags: &LinkFlags) -> Result<()> {
     named.reads("an input", paths());
     flags.graph.check_files(named)?;
     let files = find_files(flags)?;
-    let mut session = Session::new();
+    let mut session = Session::for_program();
     for (library, position) in &files.shared {
         // SAFETY: the user asked for this library to be loaded.
         unsafe { session.open_library_after(library, *position) }?;

@@ -91,7 +91,9 @@ fn libraries_are_searched_in_order_and_share_inline_variables() -> Result<()> {
 #[test]
 fn a_program_finds_its_header_its_signals_and_its_kind_of_stack() -> Result<()> {
     at_empty_desk(&["ld.lld", "clang"], |desk| {
-        let header = r#"#include <elf.h>
+        let header = r#"#define _GNU_SOURCE
+            #include <link.h>
+            #include <sys/auxv.h>
             #include <stdio.h>
             extern const Elf64_Ehdr __ehdr_start; extern char __executable_start[]; int data = 1;
             int flags_at(void *it) {
@@ -102,13 +104,18 @@ fn a_program_finds_its_header_its_signals_and_its_kind_of_stack() -> Result<()> 
                         return segment->p_flags;
                 return -1;
             }
+            int is_own(struct dl_phdr_info *it, size_t size, void *data) {
+                return 1 + (it->dlpi_addr == (size_t)&__ehdr_start && (size_t)it->dlpi_phdr == getauxval(AT_PHDR));
+            }
             int main(void) {
+                Dl_info info;
+                printf("%d %d ", dl_iterate_phdr(is_own, 0), dladdr(&data, &info) && info.dli_fbase == &__ehdr_start);
                 printf("%.3s %d %d\n", __executable_start + 1, flags_at(main), flags_at(&data));
                 return 42;
             }"#;
         desk.write("header.c", header)?;
         desk.run("clang -c -fPIC -Wa,--crel,--allow-experimental-crel header.c")?;
-        assert_eq!(runs_as_if_linked(desk, "header.o", "")?, "ELF 5 6\n");
+        assert_eq!(runs_as_if_linked(desk, "header.o", "")?, "2 1 ELF 5 6\n");
 
         let source =
             "#include <signal.h>\nint main(void) { return signal(SIGPIPE, SIG_DFL) == SIG_IGN; }";
