@@ -51,12 +51,11 @@ impl<'a> Folders<'a> {
             };
             let mut files = fs::read_dir(&path).into_iter().flatten().flatten();
             let is_shared = is_foreign && files.any(is_others);
-            // The top is the user's own choice, as the destination of any copy is.
-            if let Some(found) = found.filter(|_| is_shared && !is_top(name)) {
+            if let Some(found) = found.filter(|_| is_shared) {
                 let private = Access::read(&source, original)?;
                 ensure!(
                     !Access::read(&path, &found)?.may_admit_more_than(&private),
-                    "{} holds other files and is open to more users than {}; give it the same \
+                    "{} holds other files and is open to more users than {}; give both the same \
                      permissions, or choose another output",
                     path.display(),
                     source.display()
