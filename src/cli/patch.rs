@@ -49,6 +49,10 @@ pub(super) struct PatchFlags {
     /// Patch FUNCTION even if it has inlined copies, shares its code, or was not expected to throw
     #[arg(long, value_name = "FUNCTION")]
     inexact: Vec<String>,
+
+    /// The separate debug file of a stripped binary; its updated copy is OUTPUT.debug
+    #[arg(long, value_name = "FILE")]
+    debug_file: Option<PathBuf>,
 }
 
 fn results(value: &str) -> Result<(String, Vec<String>), &'static str> {
@@ -70,6 +74,7 @@ fn hook(value: &str) -> Result<(String, String), &'static str> {
 pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     let mut files = RunFiles::default();
     files.reads("an object", &flags.objects);
+    files.reads("the debug file", &flags.debug_file);
     files.writes("-o", "the output", [&flags.output])?;
     let mut options = PatchOptions::default();
     options.objects = flags.objects.clone();
@@ -78,6 +83,7 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     options.stack_arguments = flags.stack_arguments;
     options.results = flags.returns.clone();
     options.inexact = flags.inexact.clone();
+    options.debug_file = flags.debug_file.clone();
     let report = relace::patch(&flags.binary, &flags.output, &options).map_err(in_full)?;
 
     report.warnings.iter().for_each(|it| messages::warn(it));

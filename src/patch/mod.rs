@@ -36,7 +36,7 @@ use self::lookup::Lookup;
 use self::new_code::NewCode;
 use self::review::Review;
 use crate::analysis::Survey;
-use crate::input::Input;
+use crate::input::{Input, read_any_sections};
 use crate::links::{self, Additions, Graft};
 use crate::metadata::dwarf::{CodeMap, DebugInput, DebugOutput, InlinedEntries, Subprograms};
 use crate::output::OutputFile;
@@ -64,6 +64,8 @@ pub struct PatchOptions {
     /// Functions to patch even if they have copies that stay as they are, share their code with
     /// another function, or have callers that are not ready for an exception.
     pub inexact: Vec<String>,
+    /// The separate debug file of a stripped binary. Its updated copy is `OUTPUT.debug`.
+    pub debug_file: Option<PathBuf>,
 }
 
 /// What [`patch`] did.
@@ -98,13 +100,23 @@ pub fn patch(binary: &Path, output: &Path, options: &PatchOptions) -> Result<Pat
 fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchReport> {
     let bytes = InputFile::open(binary)?;
     let input = Input::read(&bytes)?;
-    let options = &Options::default();
+    let options = &Options {
+        debug_file: request.debug_file.clone(),
+        ..Options::default()
+    };
     let objects = request.objects.iter().map(InputFile::open);
     let objects = objects.collect::<Result<Vec<_>, _>>()?;
     let mut output = OutputFile::succeeding(output, binary)?;
     let debug = DebugInput::open(binary, &input.file, &output, options)?;
     let scratch = std::path::absolute(output.destination())?.with_file_name("");
-    let subprograms = &Subprograms::read(&input.file, &scratch)?;
+    let debug_file = request
+        .debug_file
+        .as_ref()
+        .map(InputFile::open)
+        .transpose()?;
+    let described = debug_file.as_deref().map(read_any_sections).transpose()?;
+    let described = described.as_ref().unwrap_or(&input.file.sections);
+    let subprograms = &Subprograms::read(described, &scratch)?;
     let survey = Survey::take(&input);
     let lookup = Lookup::new(&input);
 

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::bytes::{Reader, reader};
 use super::sections::Sources;
-use crate::input::Elf;
+use crate::input::Section;
 
 /// Ends a chain of references that runs in a circle.
 const LONGEST_CHAIN: usize = 16;
@@ -63,8 +63,8 @@ pub(crate) struct Described {
 
 impl Subprograms {
     /// Compressed sections are unpacked in `folder`. Units that are damaged are passed over.
-    pub(crate) fn read(file: &Elf, folder: &Path) -> Result<Self> {
-        let sources = Sources::new(&file.sections, folder);
+    pub(crate) fn read(sections: &[Section], folder: &Path) -> Result<Self> {
+        let sources = Sources::new(sections, folder);
         let dwarf = gimli::Dwarf::load(|id| sources.get(id.name()).map(reader))?;
         let mut units = dwarf.units();
         let headers = Vec::from_iter(std::iter::from_fn(|| units.next().ok()?));

@@ -53,6 +53,11 @@ fn inlined_copies_are_found_with_and_without_debug_information() -> Result<()> {
             desk.shell(&format!("{build} -O2 program.c -o program"))?;
             refused(desk, "", cause).context(build)?;
         }
+        desk.shell("objcopy --only-keep-debug program program.debug; objcopy -g program stripped")?;
+        let line = "stripped fix.o -o fixed --debug-file program.debug";
+        expect_refusal(&mut patch(desk, line), "inlined it into `total`")?;
+        succeed(&mut patch(desk, &format!("{line} --inexact fee")))?;
+        assert!(desk.path("fixed.debug").exists());
         let said = messages(&mut patch(desk, "program fix.o -o fixed --inexact fee"))?;
         assert!(
             said.contains("warning") && said.contains("`total`"),
