@@ -170,11 +170,17 @@ impl Code {
         })
     }
 
-    /// For each fragment that holds no entry, the one that holds its function's.
-    pub(crate) fn entry_blocks(&self) -> HashMap<BlockId, BlockId> {
+    /// For each fragment that holds no entry, the one that holds its function's, if that `is_wanted`.
+    pub(crate) fn entry_blocks(
+        &self,
+        is_wanted: impl Fn(FunctionId) -> bool,
+    ) -> HashMap<BlockId, BlockId> {
         let mut entries = HashMap::new();
         for group in &self.groups {
-            for fragments in group.functions() {
+            for fragments in group
+                .functions()
+                .filter(|it| it.len() > 1 && is_wanted(it[0].function))
+            {
                 let further = fragments[1..].iter();
                 entries.extend(further.map(|it| (group.block(it), group.block(&fragments[0]))));
             }

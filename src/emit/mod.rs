@@ -78,8 +78,7 @@ pub(crate) fn emit<'a>(
         targets,
         sections,
         counting: counting.as_ref(),
-        maps_every_run: options.needs_whole_map(&survey.input.file)
-            || probes::are_in(&survey.input.file),
+        maps_every_run: options.needs_whole_map() || probes::are_in(&survey.input.file),
     };
     let mut tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
         .into_par_iter()

@@ -28,7 +28,8 @@ pub(super) struct Job<'a> {
     pub(super) targets: Targets<'a>,
     pub(super) sections: CodeSections,
     pub(super) counting: Option<&'a Counting<'a>>,
-    /// Whether the address map holds every copied run, and not only the entry points.
+    /// Whether the address map holds every copied run, and not only the entry points. It always
+    /// does for code whose DWARF is updated.
     pub(super) maps_every_run: bool,
 }
 
@@ -148,6 +149,8 @@ impl<'a> Worker<'a> {
             findings.map_or(&[][..], |it| &it.redirects),
             first_block.offset(pieces.len() as u32),
         );
+        let maps_every_run =
+            self.job.maps_every_run || (options.update_debug_sections && self.is_described(&draft));
         let mut sizes_left = sizes.pieces;
         for pieces in pieces.chunk_by(|a, b| a.part == b.part) {
             let id = body.parts[pieces[0].part as usize].id;
@@ -166,12 +169,46 @@ impl<'a> Worker<'a> {
                 }
                 .write(piece);
                 self.place_stand_ins(&draft, &sizes, first_block, block, emitted);
+                if maps_every_run {
+                    self.map_runs(block);
+                }
                 self.describe(id, piece, block, exception_table.as_ref(), emitted);
             }
             sizes_left = &sizes_left[pieces.len()..];
         }
         self.copy_tables(&draft, &sizes, first_block, emitted);
         self.share_with_twins(leader, first_pair, first_block, emitted);
+    }
+
+    /// Whether the input's DWARF describes any of the code that the unit's new body stands for.
+    fn is_described(&self, draft: &Draft) -> bool {
+        let (plan, parts) = (self.job.targets.plan, draft.body.parts);
+        let callees = draft
+            .stand_ins
+            .iter()
+            .filter_map(|(_, it)| match it.purpose {
+                Purpose::Inlined { callee, .. } => Some(callee),
+                Purpose::Guard => None,
+            });
+        let functions = parts
+            .iter()
+            .map(|it| it.id)
+            .chain(plan.folds.twins(parts[0].id));
+        functions.chain(callees).any(|id| plan.is_described(id))
+    }
+
+    /// Gives a pair to each stretch of `block`, which was just written, that stands for input code.
+    fn map_runs(&mut self, block: LocalBlock) {
+        let copies = self
+            .spans
+            .iter()
+            .filter(|span| span.copied > 0 || span.stands_in);
+        self.pairs.extend(copies.map(|span| Pair {
+            input: span.input,
+            length: span.copied,
+            block,
+            offset: span.offset,
+        }));
     }
 
     /// Notes where the stand-ins lie that are in `block`, which was just written.
@@ -381,18 +418,6 @@ impl<'a> Worker<'a> {
                 emitted.batch.offset(),
                 &mut emitted.call_sites,
             );
-        }
-        if self.job.maps_every_run {
-            let copies = self
-                .spans
-                .iter()
-                .filter(|span| span.copied > 0 || span.stands_in);
-            self.pairs.extend(copies.map(|span| Pair {
-                input: span.input,
-                length: span.copied,
-                block,
-                offset: span.offset,
-            }));
         }
         emitted.fragments.push(Fragment {
             block,

@@ -1,5 +1,6 @@
 //! The input file as typed views, and the functions in it.
 
+mod described;
 mod discovery;
 mod elf;
 mod exceptions;
@@ -24,6 +25,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
+pub(crate) use self::described::DescribedCode;
 pub(crate) use self::elf::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
 pub(crate) use self::exceptions::{CallSite, ExceptionTable, Extent, Handlers};
 pub(crate) use self::frames::{Common, Frame, Frames};

@@ -11,7 +11,6 @@ use std::sync::Arc;
 
 pub use self::pass::Pass;
 use crate::Experiment;
-use crate::input::Elf;
 
 /// The settings of one rewrite. Start from [`Options::default`] and set fields.
 #[derive(Clone, Debug)]
@@ -267,13 +266,12 @@ impl Options {
     }
 
     /// Whether the address map must hold every copied run, and not only the entry points.
-    pub(crate) fn needs_whole_map(&self, input: &Elf) -> bool {
+    pub(crate) fn needs_whole_map(&self) -> bool {
         self.verify
             || self.address_map.is_some()
             || self.address_translation
             || (self.heat_map && self.profile.is_some())
             || self.debug_file.is_some()
-            || (self.update_debug_sections && input.has_debug_sections())
     }
 
     pub(crate) fn updates_debug_information(&self) -> bool {

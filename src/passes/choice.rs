@@ -45,17 +45,13 @@ pub(super) fn choose(survey: &Survey, heat: Option<&Heat>, options: &Options) ->
 /// This depends on the input alone, so that updating its debug information does not change the code.
 fn obstacle(pass: Pass, survey: &Survey) -> Option<String> {
     let file = &survey.input.file;
-    // gdb breaks at only one address of a line in each scope, and we cannot add scopes.
-    let missed =
-        || Some("the input has debug information, and breakpoints would miss the copies".into());
     match pass {
+        // gdb breaks at only one address of a line in each scope, and we cannot add scopes.
         Pass::DuplicateTails | Pass::InvertLoops
             if file.has_debug_sections() || file.has_debug_link() =>
         {
-            missed()
+            Some("the input has debug information, and breakpoints would miss the copies".into())
         }
-        // Only a separate debug file has room for the labels that name the copies.
-        Pass::Inline if file.has_debug_sections() => missed(),
         Pass::Inline => (file.section(PSEUDO_SECTION))
             .map(|_| "pseudo probes would miss the runs of the copies".into()),
         Pass::PromoteCalls => reader_of_flags(survey).map(|id| {

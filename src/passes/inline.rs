@@ -15,8 +15,8 @@ use super::bypass_plt::Detours;
 use super::draft::share;
 use super::{Draft, Purpose, StandIn};
 use crate::analysis::{Mark, Survey};
-use crate::input::{Input, SymbolFacts};
-use crate::ir::{Block, Body, Destination, Exit, Reference, SiteKind, Snippet};
+use crate::input::{Function, Input, SymbolFacts};
+use crate::ir::{Block, Body, Destination, Exit, FunctionId, Reference, SiteKind, Snippet};
 use crate::plan::Plan;
 use crate::profile::Heat;
 use crate::x86::{self, Departure};
@@ -33,12 +33,12 @@ const HOT_SHARE: u64 = 200_000;
 /// Limits inlining to the copies that a debugger can be told of.
 #[derive(Default)]
 pub(super) struct Visibility {
-    /// If set, these are the only named functions that may be copied: the exported ones. Copies are
-    /// named in a section that `strip` keeps, which unasked must give no other name away.
+    was_asked_for: bool,
+    /// If set, these are the only named functions that may be copied: the exported ones. Copies may
+    /// be named in a section that `strip` keeps, which unasked must give no other name away.
     public: Option<HashSet<u64>>,
-    /// Whether a unit gets only one copy of each callee, as gdb breaks at only one address of a
-    /// line in each scope. Lines matter if the input may have a separate debug file.
-    has_one_copy: bool,
+    /// Whether a separate file may hold the lines of any function.
+    may_have_debug_file: bool,
 }
 
 impl Visibility {
@@ -53,9 +53,18 @@ impl Visibility {
         };
         let is_stripped = input.symbols.symbols.is_empty();
         Self {
+            was_asked_for,
             public: (!was_asked_for && !is_stripped).then(exported),
-            has_one_copy: is_stripped || input.file.has_debug_link(),
+            may_have_debug_file: is_stripped || input.file.has_debug_link(),
         }
+    }
+
+    /// A copy has no frame and no variables of its own, so code with DWARF is not copied unasked.
+    fn allows(&self, function: &Function, is_described: bool) -> bool {
+        let is_public = |public: &HashSet<u64>| {
+            function.symbol().is_none() || public.contains(&function.address)
+        };
+        (self.was_asked_for || !is_described) && self.public.as_ref().is_none_or(is_public)
     }
 }
 
@@ -71,7 +80,7 @@ impl<'a> Inliner<'a> {
     /// Returns how many calls went.
     pub(super) fn inline(&self, draft: &mut Draft<'a>) -> u64 {
         let mut changes = 0;
-        let chosen = self.visibility.has_one_copy.then(|| hottest_calls(draft));
+        let mut hottest = None;
         for &(mut index) in draft.live() {
             if !draft.may_matter(index) {
                 continue;
@@ -79,10 +88,9 @@ impl<'a> Inliner<'a> {
             for site in draft.body.sites(&draft.block(index)) {
                 let (address, target) = draft.locate(index, site);
                 if site.kind == SiteKind::Call
-                    && chosen
-                        .as_ref()
-                        .is_none_or(|it| it.get(&target).is_some_and(|it| it.1 == address))
                     && let Some(callee) = self.callee(draft.arena, target, draft.count(index))
+                    // gdb breaks at only one address of a line in each scope.
+                    && (!self.may_have_lines(callee.body.parts[0].id) || hottest.get_or_insert_with(|| hottest_calls(draft)).get(&target).is_some_and(|it| it.1 == address))
                 {
                     let call = draft.cut(index, address);
                     let rest = draft.cut(call, address + u64::from(site.length));
@@ -95,6 +103,10 @@ impl<'a> Inliner<'a> {
         changes
     }
 
+    fn may_have_lines(&self, id: FunctionId) -> bool {
+        self.visibility.may_have_debug_file || self.plan.is_described(id)
+    }
+
     /// The function at `address`, if it can be copied and that is worth it for `count` calls.
     fn callee(&self, arena: &'a Bump, address: u64, count: u64) -> Option<Draft<'a>> {
         let Self {
@@ -103,12 +115,7 @@ impl<'a> Inliner<'a> {
         let id = survey.input.functions.starting_at(address)?;
         let function = &survey.input.functions[id];
         let is_simple = function.size <= SIZE_LIMIT
-            && (function.symbol().is_none()
-                || self
-                    .visibility
-                    .public
-                    .as_ref()
-                    .is_none_or(|it| it.contains(&address)))
+            && self.visibility.allows(function, plan.is_described(id))
             && plan.is_self_contained(survey, id)
             && !survey.marks.get(id).contains(Mark::PROBED)
             && survey.summaries.decoded(id).sites.iter().all(|site| {
@@ -211,7 +218,7 @@ impl<'a> Inliner<'a> {
 /// For each callee, the count and the address of its most frequent call.
 fn hottest_calls(draft: &Draft) -> HashMap<u64, (u64, u64)> {
     let mut hottest = HashMap::new();
-    for (index, block) in draft.body.live_blocks() {
+    for (index, block) in draft.body.live_blocks().filter(|it| draft.may_matter(it.0)) {
         let calls = draft
             .body
             .sites(block)

@@ -14,7 +14,7 @@ use self::folding::Folds;
 use self::liveness::OldBody;
 pub(crate) use self::selection::{Choice, Selection, select};
 use crate::analysis::{Findings, Mark, Survey};
-use crate::input::Functions;
+use crate::input::{DescribedCode, Functions};
 use crate::ir::{Entry, FunctionId, Roles};
 use crate::{Options, Pass};
 
@@ -52,6 +52,7 @@ pub(crate) struct Plan<'a> {
     /// Inner entries that are called, and labels whose addresses move. Sorted.
     inner_entries: Vec<Entry>,
     pub(crate) folds: Folds,
+    described: DescribedCode,
     /// Each function's place in the user's order. Empty if there is none.
     ranks: Vec<u32>,
 }
@@ -80,16 +81,24 @@ impl<'a> Plan<'a> {
         let reached = shared_work::reached_entries(survey);
         let old_bodies = liveness::settle(survey, &stays);
         let shares_work = shared_work::find(survey, &stays, &old_bodies, &findings, &reached);
+        let described = DescribedCode::find(&survey.input.file);
+        let is_left = |id| {
+            leaves_shared_work
+                && survey
+                    .units
+                    .parts(id)
+                    .any(|it| described.covers(&functions[it]))
+        };
         let decisions = functions
             .par_ids()
             .map(|id| {
                 let leader = survey.units.leader(id).index();
                 let (fate, treatment) = decide(survey, id, stays[id.index()], old_bodies[leader]);
-                match (shares_work[leader], leaves_shared_work) {
-                    (false, _) => (fate, treatment),
-                    (true, false) => (fate, treatment | Treatment::SHARES_WORK),
+                match shares_work[leader] {
+                    false => (fate, treatment),
                     // Its old calls stay as they are, and what they lead to is already held.
-                    (true, true) => (Fate::Left, treatment & Treatment::PATCH_ADDRESSES),
+                    true if is_left(id) => (Fate::Left, treatment & Treatment::PATCH_ADDRESSES),
+                    true => (fate, treatment | Treatment::SHARES_WORK),
                 }
             })
             .collect();
@@ -99,6 +108,7 @@ impl<'a> Plan<'a> {
             findings,
             inner_entries: Vec::new(),
             folds: Folds::default(),
+            described,
             ranks,
         };
         plan.inner_entries = plan.list_inner_entries();
@@ -129,6 +139,11 @@ impl<'a> Plan<'a> {
 
     pub(crate) fn fate(&self, id: FunctionId) -> Fate {
         self.decisions[id.index()].0
+    }
+
+    /// Whether DWARF in the input itself describes the function.
+    pub(crate) fn is_described(&self, id: FunctionId) -> bool {
+        self.described.covers(&self.functions[id])
     }
 
     pub(crate) fn treatment(&self, id: FunctionId) -> Treatment {

@@ -25,7 +25,7 @@ pub(crate) struct Selection {
     pub(super) ranks: Vec<u32>,
     /// What was asked for in vain. A misspelt name, for one, protects nothing.
     pub(crate) warnings: Vec<String>,
-    /// Whether a unit stays after all if its old body would do part of the work.
+    /// Whether a unit that has DWARF stays after all if its old body would do part of the work.
     pub(crate) leaves_shared_work: bool,
 }
 
@@ -106,8 +106,7 @@ pub(crate) fn select(
         choices,
         ranks,
         warnings,
-        leaves_shared_work: survey.input.file.has_debug_sections()
-            && options.instrumentation.is_none(),
+        leaves_shared_work: options.instrumentation.is_none(),
     })
 }
 

@@ -1,7 +1,7 @@
 //! Finds the units whose old body would do part of the work, beside a new one.
 //!
 //! That is safe, but debuggers put a breakpoint in only one body of a function. So such a unit stays
-//! where it is if its file has debug information, and its old body is described apart otherwise.
+//! where it is if the input holds its DWARF, and its old body is described apart otherwise.
 
 use rayon::prelude::*;
 

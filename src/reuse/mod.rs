@@ -92,11 +92,8 @@ impl Prospect {
         }
         let (sections, file) = (code.sections, &survey.input.file);
         // gdb takes code below a function's entry for its prologue, and moves breakpoints out of it.
-        let has_lines = file.has_debug_sections() || file.has_debug_link();
-        let entries = match has_lines {
-            true => code.entry_blocks(),
-            false => Default::default(),
-        };
+        let has_debug_link = file.has_debug_link();
+        let entries = code.entry_blocks(|id| has_debug_link || plan.is_described(id));
         let mut packing = Packing::new(&reuse.overwritten, entries, graph);
         // Huge pages need a boundary and padding, which only the new segment has.
         let ordered = sections.in_order();

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use hashbrown::HashSet;
-use object::elf::STB_WEAK;
+use object::elf::{STB_WEAK, STV_HIDDEN};
 
 use super::exact_note::tag;
 use super::{Source, Translation};
@@ -53,7 +53,9 @@ impl Translation {
                 return None;
             }
             if !symbol.is_function() {
-                return Some((address, symbol.size()));
+                // The labels of inlined copies are no symbols of the input.
+                let is_added = symbol.size() == 0 && symbol.st_other.0 == STV_HIDDEN.0 && is_new();
+                return (!is_added).then(|| (address, symbol.size()));
             }
             let sharers = self.entered_at(address);
             let Some(first) = sharers.first() else {

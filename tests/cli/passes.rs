@@ -233,6 +233,9 @@ fn only_a_large_program_is_inlined_unasked_and_only_where_a_debugger_can_follow(
         assert!(!inlines(1000, "-rdynamic", &[])?);
         assert!(inlines(LARGE, "-rdynamic", &["-enable-bat"])?);
         assert!(!inlines(LARGE, "-rdynamic", &["-no-inline"])?);
+        desk.write("other.c", "int other(void) { return 1; }")?;
+        desk.run("gcc -g -c other.c")?;
+        assert!(inlines(LARGE, "-rdynamic other.o", &[])?);
         // The name of `leaf` is not public here, and there its lines are described.
         assert!(!inlines(LARGE, "", &[])?);
         assert!(!inlines(

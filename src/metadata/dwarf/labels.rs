@@ -1,8 +1,8 @@
 //! Labels that make a breakpoint on a function's name fire in the copies of it that we inlined.
 //!
-//! They cannot be in the output's `.symtab`, where llvm-symbolizer and objdump would name the rest
-//! of each caller after them. They go into the separate debug file, and into `.gnu_debugdata`, where
-//! gdb looks for further symbols if it finds no debug information.
+//! In the output's `.symtab` they change the names that llvm-symbolizer and objdump give to the
+//! rest of each caller. So they go into the separate debug file, and into `.gnu_debugdata`, where gdb
+//! looks if it finds no debug information. Only a file with DWARF of its own has them in `.symtab`.
 
 use std::path::Path;
 
@@ -69,7 +69,7 @@ impl InlinedEntries {
                 names.extend(input.name(copies[0].0).iter().chain(&[0]));
             }
         }
-        if symbols.len() == 1 {
+        if symbols.len() == 1 || input.file.has_debug_sections() {
             return Ok(None);
         }
         let loaded = placing.sections.iter().filter(|it| it.is_loaded());
@@ -93,7 +93,7 @@ pub(super) fn section_at(address: u64, placing: Placing) -> u16 {
 }
 
 /// perf and addr2line pass over a hidden symbol that has neither a type nor a size.
-pub(super) fn label(name: u32, address: u64, placing: Placing) -> Symbol {
+pub(crate) fn label(name: u32, address: u64, placing: Placing) -> Symbol {
     Symbol {
         st_name: U32::new(LE, name),
         st_info: SymbolInfo::new(elf::STB_LOCAL, elf::STT_NOTYPE),

@@ -30,7 +30,7 @@ use rayon::prelude::*;
 use relace_linker::InputFile;
 
 pub(crate) use self::code_map::CodeMap;
-pub(crate) use self::labels::InlinedEntries;
+pub(crate) use self::labels::{InlinedEntries, label};
 use self::sections::{Sources, Spool};
 use self::separate::SeparateFile;
 pub(crate) use self::separate::open as open_separate;

@@ -16,6 +16,8 @@ use crate::emit::{Code, Fragment, Group};
 use crate::input::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX, PSEUDO_FILE};
 use crate::input::{Symbol, SymbolFacts, Traits};
 use crate::ir::FunctionId;
+use crate::metadata::dwarf;
+use crate::passes::Purpose;
 use crate::plan::Treatment;
 
 /// New symbols, whose names count from the start of `names`.
@@ -71,6 +73,9 @@ impl SymbolWriter<'_, '_> {
             file.names.extend(label.name.as_bytes());
             file.finish(name, kind, section, address, label.size);
         }
+        if self.input.file.has_debug_sections() && !self.is_stripped() {
+            self.label_inlined_copies(code, graph, &mut file);
+        }
         let mut all = vec![file];
         all.par_extend(
             code.groups
@@ -79,6 +84,39 @@ impl SymbolWriter<'_, '_> {
                 .map(|(group, numbers)| self.name_fragments(code, group, graph, numbers)),
         );
         all
+    }
+
+    /// Makes a breakpoint on a function's name fire in the copies of it that we inlined.
+    ///
+    /// gdb, perf and addr2line name no code after such a label. llvm-symbolizer does, but takes the
+    /// last one at an address, so a second names the caller again.
+    fn label_inlined_copies(&self, code: &Code, graph: &LinkGraph, added: &mut Added) {
+        /// With a capital letter, gdb does not take it for the caller itself.
+        const CALLER_SUFFIX: &[u8] = b".Body";
+        for (stand_in, address) in code.stand_ins(graph) {
+            let Purpose::Inlined {
+                callee,
+                is_entry: true,
+                ..
+            } = stand_in.purpose
+            else {
+                continue;
+            };
+            let caller = self
+                .input
+                .functions
+                .containing(stand_in.input)
+                .unwrap_or(callee);
+            for (id, suffix) in [(callee, &[][..]), (caller, CALLER_SUFFIX)] {
+                let name = added.names.len() as u32;
+                added
+                    .names
+                    .extend([&self.input.name(id), suffix, &[0]].concat());
+                added
+                    .symbols
+                    .push(dwarf::label(name, address, self.placing));
+            }
+        }
     }
 
     /// For each group's split functions, the number of the first fragment. Local functions share

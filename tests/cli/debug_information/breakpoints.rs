@@ -1,6 +1,7 @@
 //! A breakpoint fires as often in the output as in the input, and updating changes no code.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use relace_harness::elf::Elf;
 use relace_harness::relace::{BEST_LAYOUT, Report};
 
 use super::debugger::gdb;
@@ -49,7 +50,7 @@ fn hits(desk: &Desk, file: &str, places: &[String]) -> Result<Vec<(String, u32)>
 
 /// Runs `test` with the program `app`, its `counts`, and how often it stops at each place.
 fn with_stops(flags: &str, test: impl FnOnce(&Desk, &[(String, u32)]) -> Result<()>) -> Result<()> {
-    at_empty_desk(&["gdb", "objcopy", "readelf"], |desk| {
+    at_empty_desk(&["gdb", "llvm-symbolizer", "objcopy", "readelf"], |desk| {
         desk.write("stops.c", SOURCE)?;
         desk.run(&format!("gcc -O1 -g stops.c -o app {flags}"))?;
         desk.train("app")?;
@@ -71,6 +72,18 @@ fn rewrite(desk: &Desk, input: &str, flags: &str) -> Result<Report> {
     Report::read(&desk.path("report.json"))
 }
 
+/// What llvm-symbolizer calls the code after the copies that `main` holds.
+fn name_at_end_of_main(desk: &Desk) -> Result<String> {
+    let output = Elf::read(&desk.path("new"))?;
+    let main = output
+        .symbols
+        .iter()
+        .find(|it| it.name == "main")
+        .context("no main")?;
+    let answer = desk.run(&format!("llvm-symbolizer -e new {:#x}", main.range.end - 1))?;
+    Ok(answer.lines().next().unwrap_or_default().to_owned())
+}
+
 fn loaded_bytes(desk: &Desk, file: &str) -> Result<Vec<u8>> {
     desk.run(&format!("objcopy -O binary {file} image"))?;
     Ok(std::fs::read(desk.path("image"))?)
@@ -83,12 +96,14 @@ fn with_debug_information_in_the_file() -> Result<()> {
             let passes = format!("{COPYING} -lite=0 -use-old-text");
             let report = rewrite(desk, "app", &passes)?;
             assert!(
-                ["promote_calls", "fold_functions"]
+                ["inline", "promote_calls", "fold_functions"]
                     .iter()
                     .all(|it| report.changes.contains_key(*it))
             );
             assert_eq!(desk.reported("rarely")?.fragments, 2);
             assert_eq!(hits(desk, "new", &places())?, expected, "{flags}");
+
+            assert_eq!(name_at_end_of_main(desk)?.split('.').next(), Some("main"));
 
             let updated = loaded_bytes(desk, "new")?;
             for other in ["-update-debug-sections=0", "-enable-bat"] {
