@@ -7,7 +7,7 @@ use relace_harness::elf::Elf;
 use relace_harness::relace::{BEST_LAYOUT, FULL_JOB, Report, WORST_LAYOUT};
 use serde_json::Value;
 
-use crate::support::{Case, PLAIN, messages, with_program};
+use crate::support::{Case, LONG_RUN, PLAIN, at_desk, expect_refusal, messages, with_program};
 
 /// Which of the plain program's own functions have a new body.
 fn moved(case: &Case, report: &Report) -> Result<Vec<&'static str>> {
@@ -136,6 +136,28 @@ fn a_profile_that_fits_is_used_whole() -> Result<()> {
         assert!(profile["used_count"].as_u64() > Some(0));
         assert_eq!(profile["used_count"], profile["total_count"]);
         assert_eq!(profile["stale_functions"], 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_relinked_file_takes_the_old_profiles_only_on_request() -> Result<()> {
+    at_desk(&["perf"], |desk| {
+        desk.train("app")?;
+        desk.run(&format!(
+            "perf record -qN --buildid-mmap -e cpu-clock:u -o perf.data ./app {LONG_RUN}"
+        ))?;
+        desk.build("-Wl,--build-id=0x0123456789abcdef0123456789abcdef01234567 -o app")?;
+        for profile in ["counts", "perf.data"] {
+            let convert = format!("relace convert app -p {profile} -o text");
+            let rewrite = format!("relace app -o fast -data {profile} --report report.json");
+            for line in [convert, rewrite] {
+                expect_refusal(&mut desk.command(&line), "another build")?;
+                desk.run(&format!("{line} -ignore-build-id"))?;
+            }
+            assert!(desk.read("text")?.contains(" spin "));
+            assert_eq!(desk.reported("spin")?.fragments, 2);
+        }
         Ok(())
     })
 }
