@@ -55,7 +55,7 @@ fn check_build(desk: &Desk, mut recipe: Recipe, form: &str, flags: &[&str]) -> R
 }
 
 #[test]
-fn folded_duplicated_and_inlined_code() -> Result<()> {
+fn folded_promoted_and_inlined_code() -> Result<()> {
     check_corpus(
         "passes::",
         &[WORST_LAYOUT, ALL_PASSES, &["-use-old-text"]].concat(),
