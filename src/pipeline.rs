@@ -51,12 +51,22 @@ fn run(
     let mut phases = Phases::new(progress);
     let failed = || format!("cannot rewrite {}", input_path.display());
     let bytes = InputFile::open(input_path)?;
-    let input = phases
-        .run("find functions", |_| Input::read(&bytes))
+    let debug_file = options
+        .debug_file
+        .as_ref()
+        .map(InputFile::open)
+        .transpose()?;
+    let mut input = phases
+        .run("find functions", |_| {
+            Input::read_to_rewrite(&bytes, input_path)
+        })
         .with_context(failed)?;
     let mut output = OutputFile::succeeding(output_path, input_path)?;
     let sign_off = SignOff::prepare(input_path, options)?;
     let debug = DebugInput::open(input_path, &input.file, &output, options)?;
+    if let Some(debug_file) = &debug_file {
+        input.take_names_from(debug_file)?;
+    }
     let survey = phases.run("summarise", |_| Survey::take(&input));
     // Counters do not depend on an earlier profile.
     let profile = options

@@ -3,7 +3,7 @@
 //@ build bfd: gcc -O2 -fno-reorder-blocks-and-partition
 //@ build gold-fixed: gcc -O1 -fno-pic -no-pie -fuse-ld=gold
 //@ build lld: clang -O2 -fuse-ld=lld
-//@ exclude: __start_hashed __stop_hashed
+//@ exclude bfd: __start_hashed __stop_hashed
 //@ moved: outside by_pointer main
 #include <assert.h>
 #include <stdio.h>

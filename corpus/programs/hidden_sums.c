@@ -1,9 +1,11 @@
 // Label differences that are added where no jump shows it. Every label is also reached by plain flow.
 //@ build gcc-pie: gcc -O2
 //@ build gcc-fixed-O0: gcc -O0 -fno-pic -no-pie
+//@ build gcc-large: gcc -O2 -mcmodel=large
 //@ build clang-pie: clang -O2 -fuse-ld=lld
 //@ build clang-fixed: clang -O2 -fno-pic -no-pie -fuse-ld=lld
-//@ moved: step threads_in_heap asks_helper
+//@ moved: step
+//@ moved gcc-pie gcc-fixed-O0 clang-pie clang-fixed: threads_in_heap asks_helper
 #include <stdio.h>
 #include <stdlib.h>
 #define KEEP __attribute__((noipa, noinline, used))

@@ -13,10 +13,14 @@ pub(crate) struct Findings {
     pub(crate) entries: Vec<Entry>,
     /// Tables whose entries, each proved by a relocation, will lead to the new body.
     pub(crate) tables: Vec<Table>,
-    /// Tables of which the new body gets a copy. Their lengths are only upper limits.
+    /// Tables of which the new body gets a copy. No load can reach past a copy.
     pub(crate) copies: Vec<Table>,
     /// By address.
     pub(crate) redirects: Vec<Redirect>,
+    /// Tables of which the new body gets a copy that may be too short, and so reads behind a guard.
+    pub(crate) guarded_copies: Vec<Table>,
+    /// The address of each guarded load, and an index into those copies. Sorted.
+    pub(crate) guards: Vec<(u64, u32)>,
     /// Labels that have room for a jump to the new body, should their addresses stay old.
     pub(crate) roomy_labels: Vec<u64>,
     /// The sets of blocks that indirect jumps may lead to.

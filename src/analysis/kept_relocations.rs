@@ -1,10 +1,13 @@
 //! Reads the relocations that `--emit-relocs` kept. One counts only if it reproduces the bytes,
 //! and what it names, not its value, decides whether it refers to a function.
 
+use std::borrow::Cow;
+
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use rayon::prelude::*;
 
+use super::completeness;
 use super::marks::{Mark, Marks};
 use super::references::{Distances, RELOCATIONS_PER_TASK, References};
 use crate::input::{Input, Section, Symbol, SymbolFacts};
@@ -38,22 +41,23 @@ struct Relocation<'a> {
 
 pub(super) fn collect(input: &Input, marks: &Marks) -> References {
     let sections = &input.file.sections;
-    let tables: Vec<(&Section, &Section)> = (sections.iter())
-        .filter(|table| table.kind == elf::SHT_RELA && !table.is_loaded())
+    let is_described =
+        |section: &Section| DESCRIPTIVE.iter().any(|it| section.name.starts_with(it));
+    let decoded: Vec<(&Section, Cow<[Rela64<LE>]>)> = (sections.par_iter())
         .filter(|table| {
-            sections
-                .get(table.link as usize)
-                .is_some_and(|it| it.kind == elf::SHT_SYMTAB)
+            let symbols = sections.get(table.link as usize);
+            !table.is_loaded() && symbols.is_some_and(|it| it.kind == elf::SHT_SYMTAB)
         })
-        .filter_map(|table| Some((table, sections.get(table.info as usize)?)))
-        .filter(|(_, section)| {
-            section.is_loaded() && !DESCRIPTIVE.iter().any(|it| section.name.starts_with(it))
+        .filter_map(|table| {
+            let section = sections.get(table.info as usize)?;
+            (section.is_loaded() && !is_described(section)).then_some(())?;
+            Some((section, table.relocations()?))
         })
         .collect();
+    let tables: Vec<_> = decoded.iter().map(|it| (it.0, &it.1[..])).collect();
     let parts: Vec<References> = (tables.par_iter())
-        .flat_map(|&(table, section)| {
-            table
-                .records::<Rela64<LE>>()
+        .flat_map(|&(section, entries)| {
+            entries
                 .par_chunks(RELOCATIONS_PER_TASK)
                 .map(move |entries| {
                     let mut reader = Reader {
@@ -68,9 +72,7 @@ pub(super) fn collect(input: &Input, marks: &Marks) -> References {
                 })
         })
         .collect();
-    let are_complete = tables
-        .iter()
-        .any(|(table, section)| section.is_executable() && table.size > 0);
+    let are_complete = completeness::are_complete(input, &tables, is_described);
     let mut all = References {
         are_complete,
         ..References::default()
@@ -193,9 +195,7 @@ impl Reader<'_> {
         if let Some(section) =
             section.filter(|_| name.starts_with(b"__start_") || name.starts_with(b"__stop_"))
         {
-            for id in self.input.functions.overlapping(section.range()) {
-                self.marks.add(id, Mark::WATCHED);
-            }
+            self.marks.add_over(section.range(), Mark::WATCHED);
         }
     }
 

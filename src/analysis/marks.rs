@@ -1,6 +1,7 @@
 //! What references to a function demand of it. Any thread adds marks; none is ever taken back,
 //! so the result does not depend on their order.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use crate::input::Input;
@@ -69,6 +70,35 @@ impl<'a> Marks<'a> {
         }
     }
 
+    /// Marks every function that overlaps `range`.
+    pub(super) fn add_over(&self, range: Range<u64>, mark: Mark) {
+        (self.input.functions.overlapping(range)).for_each(|id| self.add(id, mark));
+    }
+
+    /// The old bytes in `range` are read, or run from addresses that the program computes.
+    pub(super) fn keep_bytes(&self, range: Range<u64>) {
+        const KEPT: Mark = (Mark::ADDRESS_HELD.union(Mark::BODY_NEEDED))
+            .union(Mark::LABELS_HELD.union(Mark::FROZEN))
+            .union(Mark::COMPUTED_WITH);
+        self.hold(range.start);
+        for id in self.input.functions.overlapping(range.clone()) {
+            self.add(id, KEPT);
+            // The jump to a new body lies within this many bytes, after any `endbr64`.
+            if range.start < self.input.functions[id].address + 2 * x86::ENTRY_JUMP_SIZE {
+                self.add(id, Mark::ENTRY_KEPT);
+            }
+        }
+    }
+
+    /// `address` takes part in arithmetic whose result is not followed. If it is a label, that result
+    /// may later lead to another place in the old body.
+    pub(super) fn compute_with(&self, address: u64) {
+        match self.input.functions.starting_at(address) {
+            Some(id) => self.add(id, Mark::ADDRESS_HELD | Mark::COMPUTED_WITH),
+            None => self.keep_bytes(address..address + 1),
+        }
+    }
+
     /// `address` is known to something that we cannot change, for a purpose that we cannot see.
     pub(crate) fn hold(&self, address: u64) {
         let functions = &self.input.functions;
@@ -111,7 +141,7 @@ impl<'a> Marks<'a> {
     }
 
     /// Holds whatever the bytes of `range` might refer to, as they are not understood.
-    pub(super) fn hold_possible_targets(&self, range: std::ops::Range<u64>) {
+    pub(super) fn hold_possible_targets(&self, range: Range<u64>) {
         x86::possible_references(
             self.input.file.bytes_in(range.clone()),
             range.start,

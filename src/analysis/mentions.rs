@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use super::marks::{Mark, Marks};
 use crate::input::Input;
-use crate::ir::FunctionId;
 use crate::ranges::range_at;
-use crate::x86::{self, Usage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Mention {
@@ -42,7 +40,6 @@ pub(super) fn take_address(
     input: &Input,
     marks: &Marks,
     address: u64,
-    usage: Usage,
     mentions: &mut Vec<Mention>,
 ) {
     let functions = &input.functions;
@@ -66,15 +63,6 @@ pub(super) fn take_address(
             kind: MentionKind::Value,
         });
     }
-    mark_usage(input, marks, id, address, usage);
-}
-
-/// Notes that an instruction reads or writes at a code address. The old bytes will do for reading.
-pub(super) fn access_address(input: &Input, marks: &Marks, address: u64, usage: Usage) {
-    marks.hold(address);
-    if let Some(id) = input.functions.containing(address) {
-        mark_usage(input, marks, id, address, usage);
-    }
 }
 
 /// Notes a number that may be a code address.
@@ -82,43 +70,18 @@ pub(super) fn suspect_address(
     input: &Input,
     marks: &Marks,
     address: u64,
-    usage: Usage,
     mentions: &mut Vec<Mention>,
 ) {
     let Some(id) = input.functions.containing(address) else {
         return;
     };
-    if input.functions[id].address != address {
+    if input.functions[id].address == address {
+        marks.add(id, Mark::ADDRESS_TAKEN);
+    } else {
         marks.block_starts_at(id, address);
         mentions.push(Mention {
             address,
             kind: MentionKind::Possible,
         });
-    }
-    mark_usage(input, marks, id, address, usage);
-}
-
-fn mark_usage(input: &Input, marks: &Marks, id: FunctionId, address: u64, usage: Usage) {
-    if usage > Usage::Plain {
-        let near_entry = address - input.functions[id].address < 2 * x86::ENTRY_JUMP_SIZE;
-        marks.add(
-            id,
-            Mark::ADDRESS_HELD
-                | Mark::BODY_NEEDED
-                | Mark::LABELS_HELD
-                | Mark::FROZEN
-                | Mark::COMPUTED_WITH,
-        );
-        marks.add(
-            id,
-            if near_entry {
-                Mark::ENTRY_KEPT
-            } else {
-                Mark::empty()
-            },
-        );
-    }
-    if usage == Usage::Written {
-        marks.add(id, Mark::WRITTEN);
     }
 }

@@ -1,5 +1,7 @@
 //! Control flow, jump tables and references: the evidence for what may move.
 
+mod addresses;
+mod completeness;
 mod fetches;
 mod findings;
 mod inspection;
@@ -11,7 +13,9 @@ mod pin_reason;
 mod references;
 mod stubs;
 mod summaries;
+mod table_bounds;
 mod table_copies;
+mod table_guards;
 mod table_limits;
 mod tables;
 mod tracer;
@@ -25,6 +29,8 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
+pub(crate) use self::addresses::Habits;
+use self::addresses::{Program, StoredAddresses};
 pub(crate) use self::findings::{Findings, Redirect};
 use self::inspection::Inspector;
 pub(crate) use self::marks::{Mark, Marks};
@@ -38,7 +44,7 @@ use self::units::Units;
 use crate::input::{Input, Rules, probes};
 use crate::ir::{self, Body, Entry, FunctionId, Source};
 use crate::threads::TASKS_AT_ONCE;
-use crate::x86::Usage;
+use crate::x86;
 
 /// Functions per parallel task.
 const TASK_SIZE: usize = 128;
@@ -50,6 +56,7 @@ pub(crate) struct Survey<'a> {
     pub(crate) summaries: Summaries<'a>,
     pub(crate) units: Units,
     pub(crate) marks: Marks<'a>,
+    pub(crate) habits: Habits,
     /// The lowest address, past the program headers, that any code names.
     pub(crate) lowest_reference: Option<u64>,
     /// Sorted.
@@ -63,8 +70,11 @@ pub(crate) struct Survey<'a> {
 impl<'a> Survey<'a> {
     pub(crate) fn take(input: &'a Input<'a>) -> Self {
         let marks = Marks::new(input);
-        let references = References::collect(input, &marks);
-        let (summaries, mut links) = Summaries::build(input, &references, &marks);
+        let (references, stored) = rayon::join(
+            || References::collect(input, &marks),
+            || StoredAddresses::collect(input),
+        );
+        let (summaries, mut links) = Summaries::build(input, &references, &stored, &marks);
         links.table_bases.par_sort_unstable();
         links
             .ties
@@ -74,12 +84,21 @@ impl<'a> Survey<'a> {
         let units = Units::join(input, &links.jumps, &links.ties);
         let mut mentions = links.mentions;
         for word in suspect_words(input, &references.suspects(input)) {
-            suspect_address(input, &marks, word, Usage::Plain, &mut mentions);
+            suspect_address(input, &marks, word, &mut mentions);
         }
-        stubs::hold_rows(input, &summaries, &marks);
         for pointer in &references.pointers {
-            take_address(input, &marks, pointer.target, Usage::Plain, &mut mentions);
+            take_address(input, &marks, pointer.target, &mut mentions);
         }
+        let has_suspects = !references.suspects(input).is_empty();
+        let habits = Program::new(
+            input,
+            &summaries,
+            stored,
+            &links.final_callees,
+            has_suspects,
+        )
+        .follow(links.sources, &marks);
+        stubs::hold_rows(input, &summaries, &marks);
         fetches::watch(input, &references, &marks);
         for address in probes::systemtap_addresses(&input.file) {
             marks.add_at(address, Mark::PROBED);
@@ -100,6 +119,7 @@ impl<'a> Survey<'a> {
             summaries,
             units,
             marks,
+            habits,
             lowest_reference: links.lowest_reference,
             mentions,
             tables,
@@ -113,6 +133,11 @@ impl<'a> Survey<'a> {
         input.functions.gaps.par_iter().for_each(|gap| {
             survey.hold_all_in(gap.clone());
             survey.marks.hold(gap.start);
+            x86::possible_leads(input.file.bytes_in(gap.clone()), gap.start, |target| {
+                if !input.functions.is_code(target) {
+                    table_limits::guard_targets_of(&survey, target);
+                }
+            });
         });
         survey
     }

@@ -18,6 +18,8 @@ pub enum PinReason {
     NamesHotCode,
     #[error("belongs to a runtime that keeps its own tables of code addresses")]
     ForeignRuntime,
+    #[error("belongs to a module that checks a hash of its own code")]
+    SelfCheck,
     #[error("runs into bytes that do not decode")]
     Undecodable,
     #[error("a branch lands inside an instruction")]

@@ -95,9 +95,10 @@ impl References {
     }
 }
 
-/// Relocations in a form that we do not read: REL, CREL, or Android's packing.
+/// Relocations in a form that we do not read: REL, dynamic CREL, or Android's packing.
 fn has_unknown_relocations(section: &Section) -> bool {
-    matches!(section.kind, elf::SHT_REL | elf::SHT_CREL)
+    section.kind == elf::SHT_REL
+        || (section.kind == elf::SHT_CREL && section.is_loaded())
         || matches!(section.kind.0, 0x6000_0001 | 0x6000_0002 | 0x6fff_ff00)
 }
 

@@ -1,16 +1,19 @@
 //! Jump tables where no relocation proves an entry. The old table is left alone, and the new body
-//! gets a copy that is certainly long enough.
+//! gets a copy: as long as a proved bound demands, or else behind a guard. With neither, the jump
+//! goes through the old table to the old body.
 
 use std::borrow::Cow;
 
 use super::Survey;
 use super::findings::{Findings, Redirect};
 use super::jumps::{Jump, Route};
+use super::table_bounds;
+use super::table_guards::{self, Dispatches};
 use super::tables::Table;
 use super::tracer::Tracer;
 use super::uses::Paths;
 use crate::ir::Roles;
-use crate::x86;
+use crate::x86::{self, Lowerer};
 
 /// Adds a copy of each table, as far as its address, and a label loaded from it, feed only jumps.
 /// Returns the jumps whose every route now leads to the new body.
@@ -89,46 +92,105 @@ pub(super) fn redirect(
             .into_iter()
             .for_each(|index| routes_of[index].push(*route));
     }
+    let (mut lowerer, mut dispatches) = (Lowerer::default(), None);
     for ((table, _), routes) in tables.iter().zip(routes_of) {
         // Entries that count from the table's start need the load and the sum to agree on it.
-        let sets: Vec<Vec<Route>> = if table.is_relative {
-            vec![routes]
-        } else {
-            by_origin(routes)
+        let sets = match table.is_relative {
+            true => vec![routes.clone()],
+            false => by_origin(routes.clone()),
         };
-        // Adjacent tables of addresses cannot be told apart, so they share one copy.
-        let shared = findings
-            .copies
-            .last()
-            .filter(|copy| copy.includes(table))
-            .map(|copy| table.address - copy.address);
-        let copy = findings.copies.len() as u32 - u32::from(shared.is_some());
-        let redirects = sets
-            .iter()
-            .filter_map(|routes| redirect_all(table, copy, routes, tracer, &paths))
-            .flatten();
-        let before = findings.redirects.len();
-        findings.redirects.extend(redirects.map(|it| Redirect {
-            addend: it.addend + shared.unwrap_or(0) as i64,
-            ..it
-        }));
-        if shared.is_none() && findings.redirects.len() > before {
-            findings.copies.push(*table);
+        let mut copy = Table {
+            length: 0,
+            ..*table
+        };
+        let mut redirects = Vec::new();
+        for routes in &sets {
+            if let Some(length) = sure_length(survey, table, routes, tracer, &mut lowerer)
+                && let Some(found) = redirect_all(table, routes, tracer, &paths)
+            {
+                copy.length = copy.length.max(length);
+                redirects.extend(found);
+            }
+        }
+        if !redirects.is_empty() {
+            add_copy(copy, redirects, findings);
+        } else if !survey.references.are_complete {
+            let dispatches =
+                dispatches.get_or_insert_with(|| Dispatches::new(jumps, &blocks_of, index_of));
+            let (copy, before) = (findings.guarded_copies.len() as u32, findings.guards.len());
+            for route in &routes {
+                if table_guards::can_guard(survey, (table, route), tracer, (&paths, dispatches))
+                    .is_some()
+                {
+                    findings.guards.push((route.read.loaded_at, copy));
+                }
+            }
+            findings
+                .guarded_copies
+                .extend((findings.guards.len() > before).then_some(*table));
         }
     }
     findings.redirects.sort_by_key(|redirect| redirect.address);
+    findings.guards.sort_unstable();
+    findings.guards.dedup();
     let is_redirected = |route: &Route| {
         route.read.origin.is_some_and(|origin| {
             findings
                 .redirects
                 .binary_search_by_key(&origin, |it| it.address)
                 .is_ok()
-        })
+        }) || (findings.guards)
+            .binary_search_by_key(&route.read.loaded_at, |it| it.0)
+            .is_ok()
     };
     jumps
         .iter()
         .map(|jump| jump.routes.iter().any(is_redirected))
         .collect()
+}
+
+/// How many entries a copy needs so that none of the loads of `routes` can read past it.
+fn sure_length(
+    survey: &Survey,
+    table: &Table,
+    routes: &[Route],
+    tracer: &Tracer,
+    lowerer: &mut Lowerer,
+) -> Option<u32> {
+    let mut length = 0;
+    for address in routes.iter().map(|route| route.read.loaded_at) {
+        let bound = table_bounds::prove(tracer, lowerer, tracer.body.block_at(address)?, address)?;
+        let entries = bound.last_offset.div_ceil(table.width.into()) as u32 + 1;
+        // A guard is smaller than a copy of 256 entries, most of which would be other data.
+        let is_wasteful = bound.is_loose
+            && entries > 2 * table.length
+            && x86::is_guardable_read(survey.input.file.bytes_from(address));
+        (!is_wasteful).then_some(())?;
+        length = length.max(entries);
+    }
+    // With relocations, the entries that they do not prove may lead to a body that is gone.
+    (length <= table.length || !survey.references.are_complete).then_some(())?;
+    let whole = Table { length, ..*table };
+    let segment = survey.input.file.load_at(table.address)?;
+    (whole.end() <= segment.stored().end).then_some(length)
+}
+
+/// Tables of addresses that overlap share one copy, if the earlier covers the later.
+fn add_copy(table: Table, redirects: Vec<Redirect>, findings: &mut Findings) {
+    let covers = |copy: &&Table| copy.includes(&table) && table.end() <= copy.end();
+    let shared = findings
+        .copies
+        .last()
+        .filter(covers)
+        .map(|copy| table.address - copy.address);
+    findings.copies.extend(shared.is_none().then_some(table));
+    findings
+        .redirects
+        .extend(redirects.into_iter().map(|it| Redirect {
+            copy: findings.copies.len() as u32 - 1,
+            addend: it.addend + shared.unwrap_or(0) as i64,
+            ..it
+        }));
 }
 
 fn by_origin(mut routes: Vec<Route>) -> Vec<Vec<Route>> {
@@ -140,9 +202,9 @@ fn by_origin(mut routes: Vec<Route>) -> Vec<Vec<Route>> {
 }
 
 /// A redirect for each instruction that gives `routes` the table's address, or none at all.
+/// Which copy they name is left to [`add_copy`].
 fn redirect_all(
     table: &Table,
-    copy: u32,
     routes: &[Route],
     tracer: &mut Tracer,
     paths: &Paths,
@@ -179,7 +241,7 @@ fn redirect_all(
         )?;
         Some(Redirect {
             address,
-            copy,
+            copy: 0,
             field,
             kind,
             addend,

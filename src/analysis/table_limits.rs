@@ -1,6 +1,10 @@
-//! How long a jump table can be at most, where no relocation proves its entries.
+//! Estimates how long a jump table is, where no relocation proves its entries.
+//!
+//! The estimate says which blocks the new body can be entered at. It never decides behaviour: an
+//! entry that it misses leads to the old body.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 
 use smallvec::SmallVec;
 
@@ -9,6 +13,7 @@ use super::jumps::{Jump, Route};
 use super::summaries::Shape;
 use super::tables::Table;
 use super::tracer::Tracer;
+use crate::input::Traits;
 use crate::ir::{FunctionId, SiteKind};
 
 /// A table that may be longer than this is not copied.
@@ -17,8 +22,6 @@ const LENGTH_LIMIT: usize = 1 << 20;
 const GAP_LIMIT: usize = 512;
 /// A real table leads into the middle of no other function than its own cold part.
 const FOREIGN_LIMIT: usize = 2;
-/// Read from the wrong base, an entry overshoots into one of the next few functions at most.
-const NEIGHBOURS: u32 = 8;
 
 /// The tables that `jumps` go through, by address, each with the blocks it is believed to lead to.
 pub(super) fn measure(
@@ -46,7 +49,7 @@ pub(super) fn measure(
     let mut previous: Option<Table> = None;
     for table in tables.values() {
         let next = tables
-            .range(table.address + 1..)
+            .range((Bound::Excluded(table.address), Bound::Unbounded))
             .next()
             .map_or(u64::MAX, |(&address, _)| address);
         let table = match previous.filter(|previous| previous.includes(table)) {
@@ -54,7 +57,7 @@ pub(super) fn measure(
                 length: ((outer.end() - table.address) / 8) as u32,
                 ..*table
             }),
-            None => upper_limit(survey, table, previous.map_or(0, |it| it.end())),
+            None => estimate(survey, table),
         };
         let Some(table) = table else { continue };
         let entries = table
@@ -76,25 +79,26 @@ pub(super) fn measure(
 /// Keeps forwarding jumps off the targets of anything that could be a table of distances, whether
 /// or not its user moves: a cold part that only a table reaches looks like a function.
 pub(super) fn guard_possible_targets(survey: &Survey, id: FunctionId) {
-    let (file, functions) = (&survey.input.file, &survey.input.functions);
-    if !survey.units.parts(id).take(8).any(|part| {
-        survey
-            .summaries
-            .shape(part)
-            .contains(Shape::JUMPS_INDIRECTLY)
-    }) {
-        return;
+    let jumps = |part| (survey.summaries.shape(part)).contains(Shape::JUMPS_INDIRECTLY);
+    // A function whose extent is a guess may be a piece of one whose jump lies in another piece.
+    let is_guessed = survey.input.functions[id].traits.contains(Traits::GUESSED);
+    if is_guessed || survey.units.parts(id).take(8).any(jumps) {
+        let code = survey.summaries.decoded(id);
+        let taken = code
+            .sites
+            .iter()
+            .filter(|site| site.kind == SiteKind::Address);
+        taken.for_each(|site| guard_targets_of(survey, site.target(code.address)));
     }
-    let code = survey.summaries.decoded(id);
-    let bases = code
-        .sites
-        .iter()
-        .filter(|site| site.kind == SiteKind::Address)
-        .map(|site| site.target(code.address));
-    for (address, width) in bases.flat_map(|base| [(base, 4), (base, 8)]) {
+}
+
+/// The same for what might be a table at `address`.
+pub(super) fn guard_targets_of(survey: &Survey, address: u64) {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    for width in [4, 8] {
         let length = (file.bytes_from(address).len() / usize::from(width)).min(LENGTH_LIMIT) as u32;
         for (_, target) in (Table {
-            unit: id,
+            unit: FunctionId(0),
             address,
             length,
             width,
@@ -127,7 +131,7 @@ fn is_own(survey: &Survey, unit: FunctionId, target: u64) -> bool {
 
 /// A real entry leads to an instruction, so the table has ended by the first one that does not.
 /// `table.length` is what a nearby comparison suggests, and counts if a label lies in the extra part.
-fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Table> {
+fn estimate(survey: &Survey, table: &Table) -> Option<Table> {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
     let segment = file
         .load_at(table.address)
@@ -138,23 +142,6 @@ fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Tabl
         ..*table
     };
     let is_label = |word: u64| is_own(survey, table.unit, word);
-    // A table of labels may be indexed from its middle.
-    let earlier = (1..=GAP_LIMIT as u64).map_while(|words| {
-        table
-            .address
-            .checked_sub(8 * words)
-            .filter(|&place| place >= previous_end)
-    });
-    if !table.is_relative
-        && earlier
-            .filter_map(|place| file.read_u64(place))
-            .any(is_label)
-    {
-        return None;
-    }
-    if table.is_relative && has_earlier_distance(survey, table, previous_end) {
-        return None;
-    }
     let null = if table.is_relative { table.address } else { 0 };
     let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
     let mut may_be_entry = |target| match functions.containing(target) {
@@ -197,50 +184,5 @@ fn upper_limit(survey: &Survey, table: &Table, previous_end: u64) -> Option<Tabl
     (length > 0 && length < LENGTH_LIMIT).then_some(Table {
         length: length as u32,
         ..*table
-    })
-}
-
-/// Whether a table of distances may be indexed from its middle: the words before it lead to
-/// instructions too, one of them ours, and no table of a function just before explains them.
-fn has_earlier_distance(survey: &Survey, table: &Table, previous_end: u64) -> bool {
-    let (file, functions) = (&survey.input.file, &survey.input.functions);
-    let width = u64::from(table.width);
-    let distance_at = |place: u64| {
-        let entry = Table {
-            address: place,
-            length: 1,
-            ..*table
-        };
-        entry
-            .entries(file)
-            .next()
-            .map(|(_, target)| target.wrapping_sub(place))
-    };
-    let places = (1..=GAP_LIMIT as u64).map_while(|words| {
-        table
-            .address
-            .checked_sub(width * words)
-            .filter(|&it| it >= previous_end)
-    });
-    let mut earlier = places.map_while(|place| {
-        let distance = distance_at(place)?;
-        let target = table.address.wrapping_add(distance);
-        survey
-            .may_start_instruction(functions.containing(target)?, target)
-            .then_some((place, distance, target))
-    });
-    earlier.any(|(place, distance, target)| {
-        let explains = |id: u32| {
-            let code = survey.summaries.decoded(FunctionId(id));
-            let taken = code.sites.iter().filter(|it| it.kind == SiteKind::Address);
-            taken.map(|it| it.target(code.address)).any(|base| {
-                base <= place
-                    && (place - base).is_multiple_of(width)
-                    && code.starts_instruction(base.wrapping_add(distance))
-            })
-        };
-        let holder = functions.containing(target).map_or(0, |it| it.0);
-        is_own(survey, table.unit, target)
-            && !(holder.saturating_sub(NEIGHBOURS)..holder).any(explains)
     })
 }

@@ -44,7 +44,7 @@ impl Table {
     pub(crate) fn entries(&self, file: &Elf) -> impl Iterator<Item = (u64, u64)> {
         let bytes = file.bytes_in(self.address..self.end());
         let base = if self.is_relative { self.address } else { 0 };
-        let places = (self.address..).step_by(self.width.into());
+        let places = (self.address..self.end()).step_by(self.width.into());
         places.zip(
             bytes
                 .chunks_exact(self.width.into())
@@ -61,7 +61,7 @@ impl Table {
     }
 
     pub(crate) fn end(&self) -> u64 {
-        self.address + u64::from(self.length) * u64::from(self.width)
+        (self.address).saturating_add(u64::from(self.length) * u64::from(self.width))
     }
 }
 

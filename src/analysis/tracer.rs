@@ -105,6 +105,16 @@ impl<'a> Tracer<'a> {
             .unwrap_or_default()
     }
 
+    /// The blocks that can run and that branch or fall to `block`.
+    pub(super) fn live_predecessors(&self, block: u32) -> impl Iterator<Item = u32> + use<'a> {
+        let (body, range) = (
+            self.body,
+            self.first_edge[block as usize] as usize..self.first_edge[block as usize + 1] as usize,
+        );
+        let is_live = move |&it: &u32| body.blocks.get(it as usize).is_some_and(|it| it.is_live());
+        self.edges[range].iter().copied().filter(is_live)
+    }
+
     pub(super) fn steps(&mut self, block: u32) -> &'a [Step] {
         let Some(slot) = self.steps.get_mut(block as usize) else {
             return &[];

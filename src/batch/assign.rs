@@ -12,7 +12,7 @@ use super::profiles::Profiles;
 use super::task::Task;
 use super::tree::{Entry, Kind, Tree};
 use super::{debug_files, drop_box};
-use crate::input::{Elf, check_refusals};
+use crate::input::{Elf, check_rewritable};
 use crate::{Instrumentation, Options};
 
 pub(super) struct Assignment<'tree> {
@@ -111,6 +111,9 @@ fn direct(
 /// Why a sound binary must stay as it is. A damaged one is left for its rewrite to fail.
 fn refusal(entry: &Entry, top: &Path) -> Option<String> {
     let bytes = InputFile::open(top.join(&entry.names[0])).ok()?;
-    let cause = check_refusals(&Elf::parse(&bytes).ok()?).err()?;
+    let file = Elf::parse(&bytes).ok()?;
+    // A checksum file may lie beside any of its names.
+    let mut names = entry.names.iter().chain(&entry.aliases);
+    let cause = names.find_map(|name| check_rewritable(&file, &top.join(name)).err())?;
     Some(format!("{cause:#}"))
 }

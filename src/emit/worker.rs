@@ -140,10 +140,14 @@ impl<'a> Worker<'a> {
         if options.dynamic_statistics {
             emitted.statistics.count_after(&draft, pieces);
         }
+        let first_block = emitted.batch.next_block();
+        if let Some(findings) = draft.findings {
+            let first_copy = first_block.offset((pieces.len() + findings.copies.len()) as u32);
+            tables::insert_guards(arena, findings, first_copy, &mut draft.body);
+        }
         let (body, findings, targets) = (&draft.body, draft.findings, self.job.targets);
         let sizes = sizing::size(arena, body, pieces, draft.counts.as_ref());
         let first_pair = self.pairs.len();
-        let first_block = emitted.batch.next_block();
         self.name_entries(body, &sizes, first_block, emitted);
         let redirects = (
             findings.map_or(&[][..], |it| &it.redirects),
@@ -285,9 +289,18 @@ impl<'a> Worker<'a> {
             return;
         };
         let (batch, first_table) = (&mut emitted.batch, emitted.tables.len());
-        for table in &findings.copies {
+        for (index, table) in findings
+            .copies
+            .iter()
+            .chain(&findings.guarded_copies)
+            .enumerate()
+        {
+            let write = match index < findings.copies.len() {
+                true => tables::write_copy,
+                false => tables::write_guarded_copy,
+            };
             let block = batch.start_block(self.job.sections.tables, table.width.into());
-            tables::write_copy(
+            write(
                 self.job.survey.input,
                 table,
                 &draft.body,
@@ -303,12 +316,11 @@ impl<'a> Worker<'a> {
             });
             emitted.tables.push((0, block));
         }
-        for redirect in &findings.redirects {
-            let user = draft
-                .counts
-                .as_ref()
-                .zip(draft.body.block_at(redirect.address));
-            let uses = &mut emitted.tables[first_table + redirect.copy as usize].0;
+        let redirects = findings.redirects.iter().map(|it| (it.address, it.copy));
+        let guards = (findings.guards.iter()).map(|it| (it.0, findings.copies.len() as u32 + it.1));
+        for (address, copy) in redirects.chain(guards) {
+            let user = draft.counts.as_ref().zip(draft.body.block_at(address));
+            let uses = &mut emitted.tables[first_table + copy as usize].0;
             *uses = user
                 .map_or(0, |(counts, block)| counts.blocks[block as usize])
                 .max(*uses);

@@ -15,6 +15,7 @@ pub(super) fn advice(reason: PinReason) -> &'static str {
         PinReason::ForeignRuntime => {
             "Nothing, for this code. Move the C and C++ that matters into a library of its own."
         }
+        PinReason::SelfCheck => "Nothing: the module refuses to start if a byte of it changes.",
         PinReason::Undecodable => {
             "Move data that lies among its instructions to .rodata, or build it without APX."
         }

@@ -1,11 +1,13 @@
 //! The input file's headers, checked once so that later phases can trust them.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramFlags, ProgramType, SectionFlags, SectionType};
-use object::read::elf::FileHeader;
+use object::read::elf::{CrelIterator, FileHeader};
+use object::{I64, U64};
 
 use super::headers::{identify, read_sections, read_segments};
 
@@ -86,6 +88,26 @@ impl<'data> Section<'data> {
     pub(crate) fn records<T: object::Pod>(&self) -> &'data [T] {
         let count = self.data.len() / size_of::<T>();
         object::pod::slice_from_bytes(self.data, count).map_or(&[], |(records, _)| records)
+    }
+
+    /// The entries of a RELA section, or of a sound one in the compact form CREL.
+    pub(crate) fn relocations(&self) -> Option<Cow<'data, [elf::Rela64<LE>]>> {
+        if self.kind != elf::SHT_CREL {
+            return (self.kind == elf::SHT_RELA).then(|| self.records().into());
+        }
+        let entries = CrelIterator::new(self.data)
+            .ok()
+            .filter(|it| it.is_rela())?;
+        let mut expanded = Vec::new();
+        for entry in entries {
+            let entry = entry.ok()?;
+            expanded.push(elf::Rela64 {
+                r_offset: U64::new(LE, entry.r_offset),
+                r_info: elf::Rela64::r_info(LE, false, entry.r_sym, entry.r_type),
+                r_addend: I64::new(LE, entry.r_addend),
+            });
+        }
+        Some(expanded.into())
     }
 }
 

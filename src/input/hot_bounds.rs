@@ -53,8 +53,10 @@ pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
         return Ok(Vec::new());
     }
     let sections = &input.file.sections;
-    let tables = || sections.iter().filter(|it| it.kind == elf::SHT_RELA);
-    for table in tables().filter(|it| it.is_loaded()) {
+    for table in sections
+        .iter()
+        .filter(|it| it.kind == elf::SHT_RELA && it.is_loaded())
+    {
         let addresses = (table.address..).step_by(size_of::<Rela64<LE>>());
         for (address, entry) in addresses.zip(table.records::<Rela64<LE>>()) {
             finder.filled.insert(entry.r_offset.get(LE), address);
@@ -74,14 +76,17 @@ pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
         }
     }
     let mut knows_code = false;
-    for table in tables().filter(|it| !it.is_loaded()) {
+    for table in sections.iter().filter(|it| !it.is_loaded()) {
         let Some(section) = (sections.get(table.info as usize))
             .filter(|it| it.is_loaded() && it.name != b".eh_frame")
         else {
             continue;
         };
+        let Some(entries) = table.relocations() else {
+            continue;
+        };
         knows_code |= section.is_executable();
-        for entry in table.records::<Rela64<LE>>() {
+        for entry in entries.iter() {
             if let Some(&(bound, symbol)) = bounds.get(&entry.r_sym(LE, false)) {
                 finder.read_kept(section, entry, bound, symbol)?;
             }

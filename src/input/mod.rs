@@ -11,7 +11,9 @@ mod hot_bounds;
 mod names;
 mod notes;
 pub(crate) mod part_names;
+mod payload;
 pub(crate) mod probes;
+mod protections;
 mod refusals;
 mod runtimes;
 pub(crate) mod sframe;
@@ -20,6 +22,7 @@ mod unframed;
 mod unwind_rules;
 
 use std::borrow::Cow;
+use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
@@ -34,10 +37,8 @@ pub(crate) use self::headers::{TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, read_any
 pub(crate) use self::hot_bounds::{BoundField, BoundUse, HOT_BOUNDS, hot_bound_uses};
 pub(crate) use self::names::{NamedSymbol, Names};
 pub(crate) use self::notes::{Note, build_id_note, notes};
-pub(crate) use self::refusals::{
-    INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, check as check_refusals, is_our_output,
-};
-pub(crate) use self::runtimes::foreign_code;
+pub(crate) use self::refusals::{INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output};
+pub(crate) use self::runtimes::{foreign_code, self_checked};
 pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};
 pub(crate) use self::unwind_rules::{FrameAddress, Rule, Rules, State};
 use crate::ir::FunctionId;
@@ -52,11 +53,20 @@ pub(crate) fn made_up_address(name: &str) -> Option<u64> {
     u64::from_str_radix(name.strip_prefix("function_")?, 16).ok()
 }
 
+/// Refuses, with the cause, a sound file that must stay as it is. It lies at `path`.
+pub(crate) fn check_rewritable(file: &Elf, path: &Path) -> Result<()> {
+    refusals::check(file).and_then(|()| protections::check(file, path))
+}
+
 /// What the file says about itself, before any function is decoded.
 pub(crate) struct Input<'data> {
     pub(crate) file: Elf<'data>,
     pub(crate) symbols: SymbolTable<'data>,
     pub(crate) dynamic_symbols: SymbolTable<'data>,
+    /// Those of a stripped file's separate debug file. They name functions, and decide nothing else.
+    debug_symbols: SymbolTable<'data>,
+    /// The address and index of each of them that names a function. Sorted.
+    debug_names: Vec<(u64, usize)>,
     pub(crate) frames: Frames<'data>,
     pub(crate) functions: Functions,
     /// The made-up names of the functions that have no symbol, each followed by a zero byte.
@@ -67,6 +77,13 @@ impl<'data> Input<'data> {
     pub(crate) fn read(bytes: &'data [u8]) -> Result<Self> {
         let file = Elf::parse(bytes)?;
         refusals::check(&file)?;
+        Self::of_any(file)
+    }
+
+    /// Also refuses the files that can be examined, but not written anew. This one lies at `path`.
+    pub(crate) fn read_to_rewrite(bytes: &'data [u8], path: &Path) -> Result<Self> {
+        let file = Elf::parse(bytes)?;
+        check_rewritable(&file, path)?;
         Self::of_any(file)
     }
 
@@ -85,10 +102,30 @@ impl<'data> Input<'data> {
             file,
             symbols,
             dynamic_symbols,
+            debug_symbols: SymbolTable::default(),
+            debug_names: Vec::new(),
             frames,
             functions,
             made_names: OnceLock::new(),
         })
+    }
+
+    /// Lets the symbols of a separate debug file name the functions that have no name.
+    pub(crate) fn take_names_from(&mut self, debug_file: &'data [u8]) -> Result<()> {
+        if self.symbols.symbols.is_empty() {
+            self.debug_symbols = SymbolTable::among(&read_any_sections(debug_file)?, SHT_SYMTAB);
+            let symbols = self.debug_symbols.symbols.iter().enumerate();
+            let functions = symbols.filter(|(_, it)| it.is_function() && it.names_an_address());
+            self.debug_names = functions.map(|(index, it)| (it.value(), index)).collect();
+            self.debug_names.sort_unstable();
+        }
+        Ok(())
+    }
+
+    fn debug_name(&self, address: u64) -> Option<&'data [u8]> {
+        let later = &self.debug_names[self.debug_names.partition_point(|it| it.0 < address)..];
+        let &(_, index) = later.first().filter(|it| it.0 == address)?;
+        Some(self.debug_symbols.name(&self.debug_symbols.symbols[index]))
     }
 
     /// The table that [`Function::symbol`] indexes.
@@ -114,7 +151,10 @@ impl<'data> Input<'data> {
         let (function, table) = (&self.functions[id], self.naming_symbols());
         match function.symbol() {
             Some(index) => table.name(&table.symbols[index]).into(),
-            None => made_up_name(function.address).into_bytes().into(),
+            None => match self.debug_name(function.address) {
+                Some(name) => name.into(),
+                None => made_up_name(function.address).into_bytes().into(),
+            },
         }
     }
 
@@ -132,7 +172,9 @@ impl<'data> Input<'data> {
     /// The names that profiles and function lists use.
     pub(crate) fn profile_names(&self) -> Names<'_> {
         let table = self.naming_symbols();
-        let mut named = table.named(|symbol| Some((symbol.value(), self.extent(symbol))));
+        let extent = |symbol: &Symbol| Some((symbol.value(), self.extent(symbol)));
+        let mut named = table.named(extent);
+        named.extend(self.debug_symbols.named(extent));
         let nameless = || {
             self.functions
                 .ids()
@@ -140,7 +182,12 @@ impl<'data> Input<'data> {
         };
         let made = self.made_names.get_or_init(|| {
             nameless()
-                .flat_map(|id| self.name(id).into_owned().into_iter().chain([0]))
+                .flat_map(|id| {
+                    made_up_name(self.functions[id].address)
+                        .into_bytes()
+                        .into_iter()
+                        .chain([0])
+                })
                 .collect()
         });
         named.extend(
@@ -148,6 +195,12 @@ impl<'data> Input<'data> {
                 .zip(made.split(|&byte| byte == 0))
                 .map(|(id, name)| {
                     let Function { address, size, .. } = self.functions[id];
+                    // A made-up name is still understood where a real one is known, but not written.
+                    let size = if self.debug_name(address).is_some() {
+                        0
+                    } else {
+                        size
+                    };
                     NamedSymbol {
                         name,
                         file: &[],

@@ -3,7 +3,7 @@
 use object::LittleEndian as LE;
 use object::elf::{self, SectionType, Sym64};
 
-use super::{Elf, NamedSymbol};
+use super::{Elf, NamedSymbol, Section};
 
 pub(crate) type Symbol = Sym64<LE>;
 
@@ -18,10 +18,14 @@ pub(crate) struct SymbolTable<'data> {
 
 impl<'data> SymbolTable<'data> {
     pub(crate) fn read(file: &Elf<'data>, kind: SectionType) -> Self {
-        let Some(section) = file.section_of_kind(kind) else {
+        Self::among(&file.sections, kind)
+    }
+
+    pub(super) fn among(sections: &[Section<'data>], kind: SectionType) -> Self {
+        let Some(section) = sections.iter().find(|it| it.kind == kind) else {
             return Self::default();
         };
-        let strings = file.sections.get(section.link as usize).map(|it| it.data);
+        let strings = sections.get(section.link as usize).map(|it| it.data);
         Self {
             symbols: section.records(),
             strings: strings.unwrap_or_default(),

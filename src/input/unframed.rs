@@ -163,6 +163,7 @@ fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Le
     let evidence = Evidence {
         fields: &[],
         suspects: 0..0,
+        image: 0..0,
     };
     if !might
         || !x86::scan(
@@ -171,6 +172,7 @@ fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Le
             &evidence,
             &mut sites,
             &mut vec![0; bits::words_for(bytes.len())],
+            &mut Vec::new(),
         )
     {
         return None;

@@ -178,13 +178,13 @@ impl<'a> Decoded<'a> {
             && super::bits::get(self.boundaries, (address - self.address) as usize)
     }
 
-    /// Whether `address` is where a call returns to.
-    pub(crate) fn follows_call(&self, address: u64) -> bool {
+    /// The call that returns to `address`.
+    pub(crate) fn call_before(&self, address: u64) -> Option<&'a Site> {
         let offset = (address - self.address) as u32;
         let before = &self.sites[..self.sites.partition_point(|site| site.offset < offset)];
         before
             .last()
-            .is_some_and(|site| site.is_call() && site.end() == offset)
+            .filter(|site| site.is_call() && site.end() == offset)
     }
 
     pub(crate) fn calls_at(&self, address: u64) -> bool {

@@ -14,6 +14,13 @@ pub(crate) struct Memory {
     pub(crate) displacement: u64,
 }
 
+impl Memory {
+    /// Whether the displacement is the whole address.
+    pub(crate) fn is_absolute(&self) -> bool {
+        self.base.is_none() && self.index.is_none()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Operand {
     Register(Register),

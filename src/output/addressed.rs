@@ -37,7 +37,12 @@ impl Addressed<'_> {
         let Some(last) = sections.last() else {
             return false;
         };
-        let span = sections[0].address..=last.range().end;
+        // Nothing reads a table of the loader's backwards, so there the end names the data that follows.
+        let end = last.range().end;
+        let mut all = self.input.file.sections.iter();
+        let starts_data = all.any(|it| it.address == end && it.kind == elf::SHT_PROGBITS);
+        let is_table = !matches!(last.kind, elf::SHT_NOTE | elf::SHT_PROGBITS);
+        let span = sections[0].address..=end - u64::from(starts_data && is_table);
         // Any number may fall into a large table by chance, and no symbol can lie inside one.
         let is_meant = |number: u64| {
             span.contains(&number)

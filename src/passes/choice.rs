@@ -46,6 +46,9 @@ pub(super) fn choose(survey: &Survey, heat: Option<&Heat>, options: &Options) ->
 fn obstacle(pass: Pass, survey: &Survey) -> Option<String> {
     let file = &survey.input.file;
     match pass {
+        Pass::Inline if survey.habits.redirects_faults => {
+            Some("a signal handler may return from the function that it interrupts".into())
+        }
         // gdb breaks at only one address of a line in each scope, and we cannot add scopes.
         Pass::DuplicateTails | Pass::InvertLoops
             if file.has_debug_sections() || file.has_debug_link() =>

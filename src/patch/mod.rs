@@ -99,7 +99,15 @@ pub fn patch(binary: &Path, output: &Path, options: &PatchOptions) -> Result<Pat
 
 fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchReport> {
     let bytes = InputFile::open(binary)?;
-    let input = Input::read(&bytes)?;
+    let debug_file = request
+        .debug_file
+        .as_ref()
+        .map(InputFile::open)
+        .transpose()?;
+    let mut input = Input::read_to_rewrite(&bytes, binary)?;
+    if let Some(debug_file) = &debug_file {
+        input.take_names_from(debug_file)?;
+    }
     let options = &Options {
         debug_file: request.debug_file.clone(),
         ..Options::default()

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use crate::analysis::Survey;
-use crate::input::{Functions, Names, foreign_code};
+use crate::input::{Functions, Names, foreign_code, self_checked};
 use crate::ir::FunctionId;
 use crate::profile::Heat;
 use crate::{FunctionOrder, Options, PinReason};
@@ -37,6 +37,10 @@ pub(crate) fn select(
     options: &Options,
 ) -> Result<Selection> {
     let functions = &survey.input.functions;
+    ensure!(
+        !survey.habits.reads_its_headers,
+        "the input reads its own image from the ELF header on, as a checksum does, and any rewrite changes that"
+    );
     let mut warnings = Vec::new();
     let mut matching = |patterns: &[String], verb: &str| {
         matching(functions, names, patterns, verb, &mut warnings)
@@ -71,7 +75,8 @@ pub(crate) fn select(
     let foreign = foreign_code(survey.input)
         .into_iter()
         .map(|range| (range, PinReason::ForeignRuntime));
-    for (range, reason) in foreign.chain(
+    let hashed = (self_checked(survey.input).into_iter()).map(|it| (it, PinReason::SelfCheck));
+    for (range, reason) in foreign.chain(hashed).chain(
         options
             .excluded_ranges
             .iter()

@@ -44,7 +44,7 @@ fn is_return(survey: &Survey, branch: &Branch) -> bool {
             .any(|site| site.kind == SiteKind::Return);
     }
     // From outside, only the target tells.
-    decoded(branch.to).is_some_and(|code| code.follows_call(branch.to))
+    decoded(branch.to).is_some_and(|code| code.call_before(branch.to).is_some())
 }
 
 /// The summed edges that `runs`, which are sorted by their start, pass over.

@@ -24,6 +24,10 @@ pub(super) fn start_of(run: &Run) -> Place {
     }
 }
 
+fn distance_of(run: &Run) -> u64 {
+    run.output.wrapping_sub(run.input)
+}
+
 pub(super) struct Map<'a> {
     /// Copied instructions.
     pub(super) runs: Sorted<Run>,
@@ -32,6 +36,7 @@ pub(super) struct Map<'a> {
     /// Copied jump tables.
     pub(super) copies: Sorted<Run>,
     copies_by_output: Vec<Run>,
+    copies_by_distance: Vec<Run>,
     /// Where runs start in the output.
     pub(super) run_starts: ByteSet<'a>,
     /// Where points lie in the output.
@@ -57,8 +62,11 @@ impl<'a> Map<'a> {
         }
         let mut copies_by_output = copies.clone();
         copies_by_output.sort_by_key(|copy| copy.output);
+        let mut copies_by_distance = copies.clone();
+        copies_by_distance.sort_by_key(distance_of);
         Self {
             copies_by_output,
+            copies_by_distance,
             runs: Sorted::new(runs),
             points: Sorted::new(points),
             copies: Sorted::new(copies),
@@ -97,6 +105,13 @@ impl<'a> Map<'a> {
 
     pub(super) fn starts_block(&self, old: u64) -> bool {
         self.has_point(old) || self.runs.at(old).next().is_some()
+    }
+
+    /// The copies that lie `distance` bytes past their tables.
+    pub(super) fn copies_at_distance(&self, distance: u64) -> impl Iterator<Item = &Run> {
+        let copies = &self.copies_by_distance;
+        let later = copies[copies.partition_point(|it| distance_of(it) < distance)..].iter();
+        later.take_while(move |it| distance_of(it) == distance)
     }
 
     /// Whether `new` is a copy of the table entry at `old`. Adjacent tables may share one run.

@@ -1,5 +1,7 @@
 //! The places where the input's kept relocations say that a number is an address.
 
+use std::borrow::Cow;
+
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use rayon::prelude::*;
@@ -33,12 +35,14 @@ impl Addressed for Relocated {
 }
 
 /// The kept relocations of each loaded section.
-fn kept_tables<'a>(input: &'a Elf) -> impl Iterator<Item = (&'a [Rela64<LE>], &'a Section<'a>)> {
+fn kept_tables<'a>(
+    input: &'a Elf,
+) -> impl Iterator<Item = (Cow<'a, [Rela64<LE>]>, &'a Section<'a>)> {
     input.sections.iter().filter_map(|table| {
         let section = input.sections.get(table.info as usize)?;
-        let is_kept = table.kind == elf::SHT_RELA && !table.is_loaded() && section.is_loaded();
+        let is_kept = !table.is_loaded() && section.is_loaded();
         let is_descriptive = DESCRIPTIVE.iter().any(|it| section.name.starts_with(it));
-        (is_kept && !is_descriptive).then(|| (table.records(), section))
+        (is_kept && !is_descriptive).then(|| Some((table.relocations()?, section)))?
     })
 }
 

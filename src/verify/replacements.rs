@@ -23,6 +23,9 @@ impl Subject<'_> {
         let Place { input, output } = at.place;
         let (old, new) = (self.input.bytes_from(input), self.output.bytes_from(output));
         let (link, length) = audit::link(new, output);
+        if let Some(read) = likeness::guarded_read(old, input, new, output) {
+            return self.pass_guarded_read(at.place, &read, findings);
+        }
         let site = at.inside.map_or(input, |call| call.site);
         let returned = |call: Call| {
             let place = Place {
@@ -111,6 +114,23 @@ impl Subject<'_> {
             );
         }
         Some(onward)
+    }
+
+    fn pass_guarded_read(
+        &self,
+        place: Place,
+        read: &likeness::GuardedRead,
+        findings: &mut Findings,
+    ) -> Option<SmallVec<[Fork; 2]>> {
+        let mut copies = self.map.copies_at_distance(read.distance);
+        copies.find(|it| u64::from(it.length) / 4 == read.entries && self.counts_from_input(it))?;
+        self.reach(place, "the guard", place.input, findings);
+        findings.checked.instructions += 1;
+        let [input, output] = read.ends;
+        for output in [place.output, output - 1] {
+            self.compare_unwinding(Place { output, ..place }, 1, findings);
+        }
+        Some(smallvec![Fork::at(Place { input, output })])
     }
 
     fn pass_guard(

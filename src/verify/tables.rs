@@ -8,6 +8,7 @@ use relace_linker::Run;
 use super::findings::{Findings, Place};
 use super::map::start_of;
 use super::{Subject, signed};
+use crate::input::Elf;
 
 const ENTRY: &str = "the table entry";
 
@@ -93,6 +94,16 @@ impl Subject<'_> {
         }
     }
 
+    /// Whether the entries of `copy` are distances from the old table, as a guarded load needs.
+    pub(super) fn counts_from_input(&self, copy: &Run) -> bool {
+        let target =
+            |file: &Elf, table| Some(copy.input.wrapping_add_signed(file.read_i32(table)?.into()));
+        let targets = target(self.input, copy.input).zip(target(self.output, copy.output));
+        targets.is_some_and(|(old, new)| {
+            (old == new && self.is_near_code(old)) || self.map.is_point(old, new)
+        })
+    }
+
     pub(super) fn check_copy(&self, copy: Run, findings: &mut Findings) {
         let Some(table) = self.twins(start_of(&copy), copy.length as usize) else {
             let problem = "the address map names a table that is not there";
@@ -112,6 +123,10 @@ impl Subject<'_> {
         let is_possible = |form: &Form| form.is_relative || !self.input.is_position_independent();
         let possible = forms.into_iter().filter(is_possible);
         let form = possible.max_by_key(bytes_of_sense).unwrap_or(forms[0]);
+        let (form, base) = match self.counts_from_input(&copy) {
+            true => (forms[0], copy.input),
+            false => (form, copy.output),
+        };
         let entries = (copy.output..).step_by(form.width);
         let entries = entries.zip(table.new.chunks_exact(form.width));
         for ((address, entry), old) in entries.zip(targets(form)) {
@@ -119,7 +134,7 @@ impl Subject<'_> {
                 output: address,
                 input: old,
             };
-            let new = form.target(copy.output, entry);
+            let new = form.target(base, entry);
             findings.checked.table_entries += 1;
             // A word that leads out of the file is past the real table, and may become zero.
             let is_void = new == copy.output && self.input.load_at(old).is_none();

@@ -60,6 +60,16 @@ pub(crate) fn slot_of_stub(bytes: &[u8], address: u64) -> Option<u64> {
     slot_of(bytes, address).filter(|_| matches!(bytes, [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..]))
 }
 
+/// The slot that a PLT entry ends up jumping through, mold's included.
+pub(crate) fn slot_behind_stub(bytes: &[u8], address: u64) -> Option<u64> {
+    let start = entry_jump_offset(bytes);
+    match &bytes[start as usize..] {
+        // `mov $index, %r11d`
+        [0x41, 0xbb, _, _, _, _, jump @ ..] => slot_of_stub(jump, address + start + 6),
+        _ => slot_of_stub(bytes, address),
+    }
+}
+
 /// Compares the operand of the indirect call or jump in `bytes` with `value`, and changes nothing
 /// but the flags. `None` for operands on the stack, and forms that no compiler writes.
 pub(crate) fn guard<'a>(

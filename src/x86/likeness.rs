@@ -52,6 +52,48 @@ pub(crate) fn through_slot(bytes: &[u8], address: u64) -> Option<Through> {
     })
 }
 
+/// Code that stands for a load from a jump table: it leaves for that very load unless the index is
+/// below `entries`, and else makes the same load `distance` bytes further on.
+pub(crate) struct GuardedRead {
+    pub(crate) entries: u64,
+    pub(crate) distance: u64,
+    /// Where execution goes on in the input and in the output.
+    pub(crate) ends: [u64; 2],
+}
+
+pub(crate) fn guarded_read(
+    old_bytes: &[u8],
+    input: u64,
+    new_bytes: &[u8],
+    output: u64,
+) -> Option<GuardedRead> {
+    let (old, mut new) = (
+        decoder(old_bytes, input).decode(),
+        decoder(new_bytes, output),
+    );
+    (old.code() == Code::Movsxd_r64_rm32).then_some(())?;
+    let [check, leave, read] = std::array::from_fn(|_| new.decode());
+    let shape = |it: &Instruction| {
+        let registers = [it.op0_register(), it.memory_base(), it.memory_index()];
+        (
+            it.code(),
+            registers,
+            it.memory_index_scale(),
+            it.segment_prefix(),
+        )
+    };
+    let is_guarded = matches!(check.code(), Code::Cmp_rm64_imm8 | Code::Cmp_rm64_imm32)
+        && check.op0_register() == old.memory_index()
+        && (leave.code(), leave.near_branch_target()) == (Code::Jae_rel32_64, input)
+        && shape(&read) == shape(&old)
+        && (old.memory_index_scale(), old.memory_displacement64()) == (4, 0);
+    is_guarded.then(|| GuardedRead {
+        entries: check.immediate(1),
+        distance: read.memory_displacement64(),
+        ends: [old.next_ip(), read.next_ip()],
+    })
+}
+
 fn is_indirect(instruction: &Instruction) -> bool {
     matches!(instruction.code(), Code::Call_rm64 | Code::Jmp_rm64)
 }

@@ -4,12 +4,15 @@ pub(crate) mod audit;
 mod branches;
 mod calls;
 mod comparison;
+pub(crate) mod convention;
 mod counting;
 mod effects;
 mod explore;
 mod flags;
 mod leaves;
 pub(crate) mod likeness;
+mod lookout;
+mod lowering;
 mod opaque;
 mod padding;
 mod runtime;
@@ -17,12 +20,14 @@ mod scan;
 mod shorten;
 mod snippet;
 mod steps;
-mod usage;
+mod table_guard;
 
 pub(crate) use branches::{
     ENTRY_JUMP_SIZE, JUMP_OPCODE, TRAP, Transfer, entry_jump_offset, inverse,
 };
-pub(crate) use calls::{Departure, EQUAL, depart_through, depart_to, guard, slot_of, slot_of_stub};
+pub(crate) use calls::{
+    Departure, EQUAL, depart_through, depart_to, guard, slot_behind_stub, slot_of, slot_of_stub,
+};
 pub(crate) use comparison::{Question, question};
 pub(crate) use counting::{
     FirstFlagUse, Method, Stretch, count, overwrites_flags, record_target, survey_stretch,
@@ -33,6 +38,8 @@ pub(crate) use effects::{
 pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
 pub(crate) use leaves::{ignores_the_stack, is_lone_access, is_plain_return};
+pub(crate) use lookout::Hint;
+pub(crate) use lowering::{Lowerer, SPARE, asks_for_order, implied_maximum};
 pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
 pub(crate) use padding::{is_padding, no_operations, padding_length, skip_no_operations};
 pub(crate) use runtime::{
@@ -43,7 +50,7 @@ pub(crate) use runtime::{
 pub(crate) use scan::{Evidence, scan};
 pub(crate) use shorten::shorter_encodings;
 pub(crate) use steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};
-pub(crate) use usage::{Usage, UsageTracer};
+pub(crate) use table_guard::{guarded_read, is_guardable_read};
 
 pub(crate) const PAGE_SIZE: u64 = 4096;
 /// No instruction has more bytes.

@@ -6,6 +6,7 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::branches::{ON_ABORT, ON_COUNTER};
 use super::explore::{explore, skips_lock_prefix};
+use super::lookout::{Hint, Lookout};
 use super::{decoder, skip_no_operations};
 use crate::ir::{Condition, Pointer, Site, SiteKind, bits};
 
@@ -16,9 +17,11 @@ pub(crate) struct Evidence<'a> {
     pub(crate) fields: &'a [Pointer],
     /// Without relocations, any number in this range might be one.
     pub(crate) suspects: Range<u64>,
+    /// The addresses of a fixed-address file. A number among them is worth a [`Hint`].
+    pub(crate) image: Range<u64>,
 }
 
-/// Appends the function's sites and fills `boundaries`, which start out clear.
+/// Appends the function's sites, and fills `hints` and `boundaries`, which start out clear.
 /// Returns whether it decoded cleanly from one end to the other.
 pub(crate) fn scan(
     bytes: &[u8],
@@ -26,9 +29,10 @@ pub(crate) fn scan(
     evidence: &Evidence,
     sites: &mut Vec<Site>,
     boundaries: &mut [u64],
+    hints: &mut Vec<Hint>,
 ) -> bool {
     let first = sites.len();
-    sweep::<false>(bytes, address, evidence, &[], sites, boundaries);
+    sweep::<false>(bytes, address, evidence, &[], sites, boundaries, hints);
     let is_clean = sites[first..].iter().all(|site| {
         let is_inner = site.is_direct() && (site.reach as usize) < bytes.len();
         site.kind != SiteKind::Invalid && (!is_inner || bits::get(boundaries, site.reach as usize))
@@ -44,6 +48,7 @@ pub(crate) fn scan(
             &explore(bytes, address).reached,
             sites,
             boundaries,
+            hints,
         );
     }
     is_clean
@@ -58,7 +63,10 @@ fn sweep<const GUIDED: bool>(
     certain: &[u64],
     sites: &mut Vec<Site>,
     boundaries: &mut [u64],
+    hints: &mut Vec<Hint>,
 ) {
+    hints.clear();
+    let mut lookout = Lookout::new(hints, evidence.image.clone());
     let mut decoder = decoder(bytes, address);
     let mut instruction = Instruction::default();
     let mut offset = 0;
@@ -85,6 +93,7 @@ fn sweep<const GUIDED: bool>(
             decoder = super::decoder(&bytes[offset..], address + offset as u64);
             continue;
         }
+        lookout.see(&instruction);
         let mut is_understood = true;
         if matches!(instruction.memory_base(), Register::RIP | Register::EIP) {
             is_understood &= relative_operand(&decoder, &instruction, address, site)
@@ -111,6 +120,7 @@ fn sweep<const GUIDED: bool>(
         if !is_understood {
             sites.push(site);
         } else if instruction.flow_control() != FlowControl::Next {
+            lookout.see_transfer(&instruction);
             if !skips_lock_prefix(&instruction, &bytes[end..]) {
                 sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
             }

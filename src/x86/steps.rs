@@ -6,14 +6,14 @@ use relace_linker::EdgeKind;
 use super::decoder;
 use crate::ir::{Memory, Operand, Operation, Register, Step};
 
-const RETURN_VALUE: Register = Register(0);
-pub(super) const STACK_POINTER: Register = Register(4);
-pub(super) const FRAME_POINTER: Register = Register(5);
+pub(crate) const RETURN_VALUE: Register = Register(0);
+pub(crate) const STACK_POINTER: Register = Register(4);
+pub(crate) const FRAME_POINTER: Register = Register(5);
 /// The registers that a call preserves: rbx, rbp and r12 to r15.
-pub(super) const PRESERVED: u16 = 0xf028;
+const PRESERVED: u64 = 0xf028;
 
 pub(crate) fn survives_calls(register: Register) -> bool {
-    PRESERVED >> register.0 & 1 != 0
+    PRESERVED & register.bit() != 0
 }
 
 /// The field through which the first instruction of `bytes` names `value`: its offset, and the
@@ -151,7 +151,7 @@ pub(super) fn general(register: iced_x86::Register) -> Option<Register> {
         .then(|| Register(register.full_register().number() as u8))
 }
 
-fn memory(instruction: &Instruction) -> Option<Memory> {
+pub(super) fn memory(instruction: &Instruction) -> Option<Memory> {
     let is_thread_local = matches!(
         instruction.segment_prefix(),
         iced_x86::Register::FS | iced_x86::Register::GS

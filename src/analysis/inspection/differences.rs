@@ -3,7 +3,7 @@
 use super::Unit;
 use crate::analysis::jumps::Jump;
 use crate::analysis::tables::signed;
-use crate::ir::{Body, Operand, Operation, Step};
+use crate::ir::{Body, Form, Operand, Operation, SiteKind, Step};
 use crate::x86::StepDecoder;
 
 /// Differences take the place of addresses, so a function with many labels has no need of them.
@@ -41,11 +41,21 @@ impl Unit<'_, '_> {
                 .filter(|&target| target != label);
             (others.next()).is_some_and(|first| others.any(|it| it != first))
         };
-        steps.iter().flat_map(addresses_in).any(|table| {
-            let bytes = input.file.bytes_from(table);
-            let fits = |&label| [2, 4, 8].iter().any(|&it| leads_from(label, bytes, it));
-            !input.functions.is_code(table) && labels.iter().any(fits)
-        })
+        // Large-model code names a table by its distance from the GOT, which only its site explains.
+        let from_got = body.parts.iter().flat_map(|part| {
+            let sites = part.code.sites.iter();
+            let sites = sites.filter(|site| site.kind == SiteKind::Field(Form::FromGot));
+            sites.map(|site| site.target(part.code.address))
+        });
+        steps
+            .iter()
+            .flat_map(addresses_in)
+            .chain(from_got)
+            .any(|table| {
+                let bytes = input.file.bytes_from(table);
+                let fits = |&label| [2, 4, 8].iter().any(|&it| leads_from(label, bytes, it));
+                !input.functions.is_code(table) && labels.iter().any(fits)
+            })
     }
 }
 

@@ -84,10 +84,12 @@ impl<'a> Unit<'a, '_> {
                 // Most likely another function, which must keep its address and alignment.
                 MentionKind::Value if is_guessed => self.survey.marks.hold(address),
                 MentionKind::Value => self.values.push(address),
-                // Too unlikely for chance: a table of return addresses, as collectors keep.
+                // Too unlikely for chance: a table of return addresses, as collectors keep, or of
+                // the instructions that a signal handler expects to fault.
                 MentionKind::Possible
                     if !self.shape.contains(Shape::JUMPS_INDIRECTLY)
-                        && code.follows_call(address) =>
+                        && (code.call_before(address).is_some()
+                            || (is_instruction && self.survey.habits.looks_up_faults)) =>
                 {
                     return Err(PinReason::InstructionAddressUsed);
                 }

@@ -54,28 +54,12 @@ impl Unit<'_, '_> {
             .any(|jump| jump.computes && jump.routes.iter().all(|route| table_of(route).is_none()));
         let knows_own_address = !labels.is_empty() || self.shape.contains(Shape::TAKES_OWN_ADDRESS);
         self.conclude(&body, &jumps, &labels, computes && knows_own_address);
-        Ok(())
+        self.check_return_marks(&jumps, &labels)
     }
 
-    /// A table is copied only where it surely ends: at the next, or where no entry can follow.
     fn copy_confirmed_tables(&mut self, jumps: &[jumps::Jump], tracer: &mut Tracer) {
-        let limits = table_limits::measure(self.survey, self.leader, jumps, tracer);
-        let confirmed = &self.findings.tables;
-        let is_whole = |table: &&Table| {
-            let limit = limits.binary_search_by_key(&table.address, |it| it.0.address);
-            limit.is_ok_and(|it| {
-                limits[it].0.length <= table.length
-                    || confirmed
-                        .binary_search_by_key(&table.end(), |it| it.address)
-                        .is_ok()
-            })
-        };
         let with_targets = |table: &Table| (*table, self.targets[&table.address].clone());
-        let tables: Vec<_> = confirmed
-            .iter()
-            .filter(is_whole)
-            .map(with_targets)
-            .collect();
+        let tables: Vec<_> = self.findings.tables.iter().map(with_targets).collect();
         table_copies::redirect(self.survey, jumps, &tables, tracer, &mut self.findings);
     }
 
@@ -143,7 +127,12 @@ impl Unit<'_, '_> {
         );
         self.check_unreached(&body);
         self.conclude(&body, &jumps, &labels, computes);
-        Ok(())
+        // A guard leads into the middle of an old block, which no jump to the new body may cover.
+        for &(address, _) in &self.findings.guards {
+            self.findings.roomy_labels.clear();
+            survey.marks.reach(address);
+        }
+        self.check_return_marks(&jumps, &labels)
     }
 
     fn enter_table(&mut self, table: &Table) {

@@ -1,10 +1,11 @@
 //! Decides which addresses inside a unit are labels, and whether their values may change.
 
 use bumpalo::Bump;
+use hashbrown::HashSet;
 
 use super::Unit;
 use crate::PinReason;
-use crate::analysis::jumps::{self, Jump};
+use crate::analysis::jumps::{self, Jump, Route};
 use crate::analysis::{Mark, Shape};
 use crate::ir::{Body, Exit, Part, Roles};
 use crate::x86;
@@ -94,6 +95,51 @@ impl<'survey> Unit<'_, 'survey> {
         }
         self.read_label_tables(jumps, labels);
         jumps::group(jumps, &self.targets, labels, &mut self.findings);
+    }
+
+    /// A pointer to the instruction after a call may be a label, or a mark by which an unwinder
+    /// knows that return address. Labels mostly follow jumps, so where half of those that no table
+    /// explains follow calls, they are taken for marks.
+    pub(super) fn check_return_marks(
+        &self,
+        jumps: &[Jump],
+        labels: &[u64],
+    ) -> Result<(), PinReason> {
+        let survey = self.survey;
+        let takes_unknown_labels = |jump: &Jump| {
+            let is_unread = |route: &Route| {
+                route.sum.is_none() && !self.targets.contains_key(&route.read.table)
+            };
+            jump.is_to_constant || jump.routes.iter().any(is_unread)
+        };
+        if (labels.is_empty() && self.possible_values.is_empty())
+            || jumps.iter().any(takes_unknown_labels)
+        {
+            return Ok(());
+        }
+        let explained: HashSet<u64> = self.targets.values().flatten().copied().collect();
+        // A function with tables is compiled code, and often so large that some number fits by chance.
+        let numbers = self.possible_values.iter().filter(|_| explained.is_empty());
+        let open = labels
+            .iter()
+            .chain(numbers)
+            .filter(|it| !explained.contains(*it));
+        let is_return_address = |&&address: &&u64| {
+            self.own(address).is_some_and(|id| {
+                let code = survey.summaries.decoded(id);
+                code.call_before(address).is_some_and(|call| {
+                    survey
+                        .final_callees
+                        .binary_search(&call.target(code.address))
+                        .is_err()
+                })
+            })
+        };
+        let marks = open.clone().filter(is_return_address).count();
+        match marks > 0 && 2 * marks >= open.count() {
+            true => Err(PinReason::InstructionAddressUsed),
+            false => Ok(()),
+        }
     }
 
     /// Learns which of the sorted `labels` each table of addresses holds, where the file shows it.

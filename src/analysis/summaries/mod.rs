@@ -5,6 +5,7 @@ mod scanner;
 use rayon::prelude::*;
 
 use self::scanner::Scanner;
+use super::addresses::{Source, StoredAddresses};
 use super::marks::Marks;
 use super::mentions::Mention;
 use super::references::References;
@@ -60,7 +61,10 @@ pub(super) struct Links {
     pub(super) jumps: Vec<(FunctionId, u64)>,
     /// Functions that belong together for another reason, such as a landing pad.
     pub(super) ties: Vec<(FunctionId, FunctionId)>,
-    /// What the last instruction of some function calls, and so does not return.
+    /// The instructions that bring a code address into play.
+    pub(super) sources: Vec<Source>,
+    /// What the last instruction of some function calls, and so does not return: its address, or
+    /// that of its GOT slot.
     pub(super) final_callees: Vec<u64>,
     /// Addresses of stored distances that code takes, and the function that takes each.
     pub(super) table_bases: Vec<(u64, FunctionId)>,
@@ -72,6 +76,7 @@ impl<'a> Summaries<'a> {
     pub(super) fn build(
         input: &'a Input<'a>,
         references: &References,
+        stored: &StoredAddresses,
         marks: &Marks,
     ) -> (Self, Links) {
         let count = input.functions.len();
@@ -79,7 +84,7 @@ impl<'a> Summaries<'a> {
             .into_par_iter()
             .with_max_len(TASKS_AT_ONCE)
             .map_init(
-                || Scanner::new(input, references, marks),
+                || Scanner::new(input, references, stored, marks),
                 |scanner, group| {
                     scanner.group(group * GROUP_SIZE..count.min((group + 1) * GROUP_SIZE))
                 },
@@ -89,6 +94,7 @@ impl<'a> Summaries<'a> {
         for part in parts {
             links.mentions.extend(part.mentions);
             links.jumps.extend(part.jumps);
+            links.sources.extend(part.sources);
             links.ties.extend(part.ties);
             links.final_callees.extend(part.final_callees);
             links.table_bases.extend(part.table_bases);

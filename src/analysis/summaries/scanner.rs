@@ -1,15 +1,14 @@
 //! Decodes one function, and notes what its sites demand of others.
 
 use super::{Group, Links, Shape, Summary, code_after};
+use crate::analysis::addresses::{Source, StoredAddresses};
 use crate::analysis::marks::{Mark, Marks};
-use crate::analysis::mentions::{
-    Mention, MentionKind, access_address, suspect_address, take_address,
-};
+use crate::analysis::mentions::{Mention, MentionKind, suspect_address, take_address};
 use crate::analysis::references::References;
-use crate::input::{ExceptionTable, Input};
-use crate::ir::{Decoded, Form, FunctionId, Site, SiteKind, bits};
+use crate::input::{ExceptionTable, Input, Rules, Traits};
+use crate::ir::{Decoded, FunctionId, Site, SiteKind, bits};
 use crate::ranges::range_at;
-use crate::x86::{self, Evidence, UsageTracer};
+use crate::x86::{self, Evidence, Hint};
 
 /// How far after an anchor its constant is looked for.
 const ANCHOR_REACH: usize = 1024;
@@ -18,7 +17,9 @@ pub(super) struct Scanner<'a> {
     input: &'a Input<'a>,
     references: &'a References,
     marks: &'a Marks<'a>,
-    tracer: UsageTracer,
+    stored: &'a StoredAddresses,
+    hints: Vec<Hint>,
+    rules: Rules<'a>,
     sites: Vec<Site>,
     targets: Vec<u64>,
 }
@@ -27,13 +28,16 @@ impl<'a> Scanner<'a> {
     pub(super) fn new(
         input: &'a Input<'a>,
         references: &'a References,
+        stored: &'a StoredAddresses,
         marks: &'a Marks<'a>,
     ) -> Self {
         Self {
             input,
             references,
             marks,
-            tracer: UsageTracer::default(),
+            stored,
+            hints: Vec::new(),
+            rules: Rules::default(),
             sites: Vec::new(),
             targets: Vec::new(),
         }
@@ -47,6 +51,11 @@ impl<'a> Scanner<'a> {
         let mut sites = std::mem::take(&mut self.sites);
         let mut first_word = 0;
         let suspects = self.references.suspects(self.input);
+        let file = &self.input.file;
+        let image = match file.is_position_independent() {
+            true => 0..0,
+            false => file.loads[0].address..file.memory_end(),
+        };
         let summaries = ids
             .map(|id| {
                 let (function, bytes) = (&self.input.functions[id], self.input.code(id));
@@ -55,8 +64,16 @@ impl<'a> Scanner<'a> {
                 let evidence = Evidence {
                     fields: self.references.fields_in(function.range()),
                     suspects: suspects.clone(),
+                    image: image.clone(),
                 };
-                let is_clean = x86::scan(bytes, function.address, &evidence, &mut sites, words);
+                let is_clean = x86::scan(
+                    bytes,
+                    function.address,
+                    &evidence,
+                    &mut sites,
+                    words,
+                    &mut self.hints,
+                );
                 self.find_anchors(function.address, bytes, &mut sites[first_site..]);
                 let code = Decoded {
                     address: function.address,
@@ -66,6 +83,14 @@ impl<'a> Scanner<'a> {
                 };
                 let mut shape = self.follow_sites(id, &code, &mut links)
                     | self.check_end(id, &code, &mut links);
+                let scanned = (id, &code, &self.hints[..]);
+                Source::find_in(
+                    self.input,
+                    self.stored,
+                    scanned,
+                    &mut self.rules,
+                    &mut links.sources,
+                );
                 self.tie_landing_pads(id, &mut links);
                 shape.set(Shape::IRREGULAR, !is_clean);
                 let summary = Summary {
@@ -167,8 +192,7 @@ impl<'a> Scanner<'a> {
                     self.marks.add(id, Mark::LABELS_HELD)
                 }
                 SiteKind::Constant => {
-                    let usage = self.tracer.usage(code, site);
-                    suspect_address(self.input, self.marks, target, usage, &mut links.mentions);
+                    suspect_address(self.input, self.marks, target, &mut links.mentions)
                 }
                 SiteKind::IndirectJump => shape |= Shape::JUMPS_INDIRECTLY,
                 SiteKind::Access | SiteKind::Address | SiteKind::Field(_) => {
@@ -209,17 +233,10 @@ impl<'a> Scanner<'a> {
     fn follow_address(&mut self, id: FunctionId, code: &Decoded, site: &Site, links: &mut Links) {
         let target = site.target(code.address);
         if self.input.functions.is_code(target) {
-            // An offset from the GOT is always added to something.
-            let is_offset = site.kind == SiteKind::Field(Form::FromGot);
-            let usage = if is_offset {
-                x86::Usage::Plain
-            } else {
-                self.tracer.usage(code, site)
-            };
             if site.kind == SiteKind::Access {
-                access_address(self.input, self.marks, target, usage);
+                self.marks.hold(target);
             } else {
-                take_address(self.input, self.marks, target, usage, &mut links.mentions);
+                take_address(self.input, self.marks, target, &mut links.mentions);
             }
         } else if site.takes_address() && self.references.distances_at(target).is_some() {
             links.table_bases.push((target, id));
@@ -271,11 +288,14 @@ impl<'a> Scanner<'a> {
             {
                 return Shape::empty();
             }
-            // A call at the very end is nearly always one that does not return.
-            Some(site) if site.kind == SiteKind::Call => {
-                links.final_callees.push(site.target(code.address))
+            // A call at the very end does not return, provided that the end is no guess.
+            Some(site) if site.is_call() => {
+                let is_guessed = self.input.functions[id].traits.contains(Traits::GUESSED);
+                let mut sites = code.sites_at(code.address + u64::from(site.offset));
+                let named = sites.find(|it| matches!(it.kind, SiteKind::Call | SiteKind::Access));
+                let callee = named.map(|it| it.target(code.address));
+                links.final_callees.extend(callee.filter(|_| !is_guessed));
             }
-            Some(site) if site.kind == SiteKind::IndirectCall => {}
             // It may be a header that is read through the next function's address, as KCFI's is.
             _ => {
                 if let Some(next) = code_after(self.input, id) {

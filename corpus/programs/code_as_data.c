@@ -1,0 +1,73 @@
+// Reads and writes its own code, through addresses that travel before they are used.
+//@ build gcc-pic: gcc -O2 -fPIC -rdynamic -Wl,--no-relax
+//@ build gcc-fixed-O0: gcc -O0 -fno-pic -no-pie
+//@ build clang: clang -O2 -fuse-ld=lld
+//@ moved: checksum step main
+//@ pinned: patched modified_code
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#define KEEP __attribute__((noipa, noinline, used))
+// Each subject lies far from the next, so that the remedy for one cannot cover for another.
+#define APART KEEP __attribute__((aligned(2048)))
+#define SUBJECT(name, factor) APART long name(long x) { return step(x) * factor + step(x + 1); }
+
+KEEP long step(long x) { return x * 7000 + x / 3; }
+SUBJECT(passed, 3)
+SUBJECT(in_variable, 5)
+SUBJECT(registered, 7)
+SUBJECT(first_listed, 9)
+SUBJECT(second_listed, 11)
+SUBJECT(on_heap, 13)
+SUBJECT(low_field, 15)
+SUBJECT(high_field, 17)
+SUBJECT(returned, 19)
+SUBJECT(copied, 21)
+SUBJECT(patched, 23)
+APART long replacement(long x) { return -x; }
+
+struct pair { const void *low, *high; };
+struct listed { const char *name; const void *code; } list[] = {{"first", first_listed}, {"second", second_listed}};
+const void *volatile variable = in_variable;
+const void *registry;
+volatile int two = 2;
+
+APART unsigned checksum(const unsigned char *bytes, int count) {
+  unsigned sum = 0;
+  while (count--) sum = sum * 131 + *bytes++;
+  return sum;
+}
+KEEP void enrol(const void *code) { registry = code; }
+KEEP unsigned check_registry(void) { return checksum(registry, 32); }
+KEEP unsigned check_high(struct pair *pair) { return checksum(pair->high, 32); }
+KEEP unsigned check_both(struct pair *pair) { return checksum(pair->low, 32) ^ checksum(pair->high, 32); }
+KEEP const void *fetch(void) { return returned; }
+
+KEEP void divert(unsigned char *entry, void *to) {
+  unsigned char jump[12] = {0x48, 0xb8, [10] = 0xff, 0xe0};
+  memcpy(jump + 2, &to, 8);
+  mprotect((void *)((uintptr_t)entry & -4096), 4096, PROT_READ | PROT_WRITE | PROT_EXEC);
+  memcpy(entry, jump, 10 + two);
+}
+
+int main(void) {
+  printf("%x %x\n", checksum((void *)passed, 32), checksum(variable, 32));
+  enrol(registered);
+  printf("%x %x\n", check_registry(), checksum(fetch(), 32));
+  for (int i = 0; i < two; i++) printf("%s %x\n", list[i].name, checksum(list[i].code, 32));
+
+  struct pair local = {low_field, high_field};
+  printf("%x\n", check_both(&local));
+  struct pair *allocated = malloc(sizeof *allocated);
+  allocated->high = on_heap;
+  printf("%x\n", check_high(allocated));
+
+  unsigned char copy[64];
+  memcpy(copy, copied, 16 * two);
+  printf("%x %ld\n", checksum(copy, 32), patched(4));
+  divert((void *)patched, replacement);
+  printf("%ld\n", patched(4));
+  return 42;
+}

@@ -1,0 +1,121 @@
+//! Finds the other ways to the memory that a store writes.
+//!
+//! A walk knows only what happened since its source, but the pointer through which an address is
+//! stored was often copied or loaded just before that:
+//!
+//! ```text
+//! mov  %rsp, %rdi
+//! lea  work(%rip), %rax     # the source
+//! mov  %rax, 8(%rsp)        # so work is also at 8(%rdi)
+//! call checksum
+//! ```
+
+use smallvec::SmallVec;
+
+use crate::ir::{Decoded, Memory, MicroOp, Register, Scalar, bits};
+use crate::x86::{self, Lowerer, convention};
+
+/// So many bytes of code before the store are looked at.
+const HORIZON: u64 = 32;
+
+/// Another name for the value of a register.
+#[derive(Clone, Copy)]
+pub(super) enum Alias {
+    /// This register, plus the offset.
+    Register(Register, i64),
+    /// The word in this stack slot or variable, plus the offset.
+    Word(Memory, i64),
+    Constant(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Root {
+    /// An unknown value, by its number.
+    Unknown(u32),
+    Word(Memory),
+    Zero,
+}
+
+/// The aliases of `register` just before the instruction at `address` of `code`.
+pub(super) fn find(
+    lowerer: &mut Lowerer,
+    code: &Decoded,
+    address: u64,
+    register: Register,
+) -> SmallVec<[Alias; 2]> {
+    let earliest = address.saturating_sub(HORIZON).max(code.address);
+    let start = (earliest..address)
+        .find(|&it| code.starts_instruction(it))
+        .unwrap_or(address);
+    let offsets = (start - code.address) as usize..(address - code.address) as usize;
+    let mut values: [(Root, i64); 16] = std::array::from_fn(|it| (Root::Unknown(it as u32), 0));
+    let (mut unknowns, mut lowering) = (
+        values.len() as u32,
+        lowerer.start(&code.bytes[offsets], start),
+    );
+    while let Some(instruction) = lowering.advance() {
+        for &op in instruction.ops.iter() {
+            let plus = |register: Register, number: u64| {
+                let (root, offset) = *values.get(usize::from(register.0))?;
+                Some((root, offset.wrapping_add(number as i64)))
+            };
+            let result = match op {
+                MicroOp::Copy {
+                    from: Scalar::Register(from),
+                    width: 8,
+                    ..
+                } => plus(from, 0),
+                MicroOp::Copy {
+                    from: Scalar::Constant(number),
+                    ..
+                } => Some((Root::Zero, number as i64)),
+                MicroOp::Add {
+                    to,
+                    from: Scalar::Constant(number),
+                } => plus(to, number),
+                MicroOp::Subtract {
+                    to,
+                    from: Scalar::Constant(number),
+                    ..
+                } => plus(to, number.wrapping_neg()),
+                MicroOp::Address { memory, .. } if memory.index.is_none() => match memory.base {
+                    Some(base) => plus(base, memory.displacement),
+                    None => Some((Root::Zero, memory.displacement as i64)),
+                },
+                MicroOp::Load {
+                    memory, width: 8, ..
+                } if x86::is_stack_slot(memory) || memory.is_absolute() => {
+                    Some((Root::Word(memory), 0))
+                }
+                _ => None,
+            };
+            let written = match op {
+                // What follows is reached from elsewhere, or a callee has changed the registers.
+                MicroOp::Jump(_) | MicroOp::Return | MicroOp::Call(_) => u64::MAX,
+                _ => op.written(),
+            };
+            for index in bits::ones(&[written]).take_while(|&it| it < 16) {
+                unknowns += 1;
+                values[index] = result.unwrap_or((Root::Unknown(unknowns), 0));
+            }
+        }
+    }
+    let Some(&(root, offset)) = values.get(usize::from(register.0)) else {
+        return SmallVec::new();
+    };
+    let others = (0..)
+        .map(Register)
+        .zip(values)
+        .filter(|it| it.0 != register && it.1.0 == root && root != Root::Zero);
+    // The frame pointer's slots are never named through the stack pointer as well.
+    let others = others
+        .filter(|it| register != convention::FRAME_POINTER || it.0 != convention::STACK_POINTER);
+    let registers = others
+        .map(|(other, (_, its_offset))| Alias::Register(other, offset.wrapping_sub(its_offset)));
+    let origin = match root {
+        Root::Word(memory) => Some(Alias::Word(memory, offset)),
+        Root::Zero => Some(Alias::Constant(offset as u64)),
+        Root::Unknown(_) => None,
+    };
+    registers.chain(origin).collect()
+}

@@ -1,0 +1,185 @@
+//! Where calls lead, through the PLT and the GOT, and what library functions do with pointers.
+
+use hashbrown::{HashMap, HashSet};
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
+use rayon::prelude::*;
+
+use super::stored;
+use crate::analysis::summaries::Summaries;
+use crate::input::{Input, Section};
+use crate::ir::{FunctionId, Site, SiteKind};
+use crate::x86;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Callee {
+    /// Code of this file.
+    Local(u64),
+    /// A library function that reads and writes through these arguments: a bit for each.
+    Accesses { reads: u8, writes: u8 },
+    /// `sigaction`.
+    InstallsHandler,
+    /// It throws, jumps away or ends the process.
+    NeverReturns,
+    /// It only formats its arguments.
+    Prints,
+    /// It is taken to call, store or compare a code address, as most functions that receive one do.
+    Unknown,
+}
+
+impl Callee {
+    /// `memcpy`, and so the worst that a string function of a static C library does.
+    const COPIES: Self = Self::Accesses {
+        reads: 0b10,
+        writes: 0b1,
+    };
+
+    fn named(name: &[u8]) -> Self {
+        let accesses = |reads, writes| Self::Accesses { reads, writes };
+        let name = name.strip_prefix(b"__").unwrap_or(name);
+        match name.strip_suffix(b"_chk").unwrap_or(name) {
+            b"sigaction" | b"libc_sigaction" => Self::InstallsHandler,
+            b"memcpy" | b"memmove" | b"mempcpy" => Self::COPIES,
+            b"memset" | b"bzero" | b"mprotect" | b"pkey_mprotect" | b"fread" => accesses(0, 0b1),
+            b"bcopy" => accesses(0b1, 0b10),
+            b"read" | b"pread" | b"pread64" => accesses(0, 0b10),
+            b"memcmp" | b"bcmp" | b"memcmpeq" | b"CRYPTO_memcmp" => accesses(0b11, 0),
+            b"memchr" | b"memrchr" | b"memmem" | b"fwrite" | b"fwrite_unlocked" | b"MD5"
+            | b"SHA1" | b"SHA256" | b"SHA512" | b"EVP_Digest" | b"XXH32" | b"XXH64"
+            | b"XXH3_64bits" | b"lzma_crc32" | b"lzma_crc64" => accesses(0b1, 0),
+            b"write" | b"send" | b"crc32" | b"crc32_z" | b"adler32" | b"adler32_z" => {
+                accesses(0b10, 0)
+            }
+            // A program can patch itself through /proc/self/mem, where the offset is an address.
+            b"pwrite" | b"pwrite64" => accesses(0b10, 0b1000),
+            b"HMAC" => accesses(0b1000, 0),
+            // Hash functions that take their input in pieces.
+            name if name.ends_with(b"Update") || name.ends_with(b"_update") => accesses(0b10, 0),
+            name if name.ends_with(b"printf") => Self::Prints,
+            b"abort" | b"exit" | b"_exit" | b"assert_fail" | b"stack_chk_fail" | b"longjmp"
+            | b"siglongjmp" | b"cxa_throw" | b"cxa_rethrow" | b"_Unwind_Resume" => {
+                Self::NeverReturns
+            }
+            _ => Self::Unknown,
+        }
+    }
+}
+
+pub(super) struct Callees<'a> {
+    input: &'a Input<'a>,
+    summaries: &'a Summaries<'a>,
+    /// By the address of a GOT slot or of a PLT entry.
+    detours: HashMap<u64, Callee>,
+    /// Sorted.
+    final_callees: &'a [u64],
+}
+
+impl<'a> Callees<'a> {
+    pub(super) fn find(
+        input: &'a Input<'a>,
+        summaries: &'a Summaries<'a>,
+        final_callees: &'a [u64],
+    ) -> Self {
+        let of_slot = |entry: &Rela64<LE>| match stored::value(input, entry) {
+            Some(address) if input.functions.is_code(address) => Callee::Local(address),
+            Some(_) => Callee::Unknown,
+            None if entry.r_type(LE, false) == elf::R_X86_64_IRELATIVE => Callee::COPIES,
+            None => {
+                let table = &input.dynamic_symbols;
+                let symbol = table.symbols.get(entry.r_sym(LE, false) as usize);
+                symbol.map_or(Callee::Unknown, |it| Callee::named(table.name(it)))
+            }
+        };
+        let slots = got_relocations(input).into_iter();
+        let mut detours: HashMap<u64, Callee> = slots
+            .map(|entry| (entry.r_offset.get(LE), of_slot(entry)))
+            .filter(|(_, callee)| *callee != Callee::Unknown)
+            .collect();
+        let tables = input.file.sections.iter().filter(|it| it.is_executable());
+        for table in tables.filter(|it| it.is_plt()) {
+            // Entries are 8, 16 or 32 bytes long, depending on the linker.
+            for stub in table.range().step_by(8).take(table.data.len() / 8) {
+                let slot = x86::slot_behind_stub(input.file.bytes_from(stub), stub);
+                if let Some(&callee) = slot.and_then(|slot| detours.get(&slot)) {
+                    detours.insert(stub, callee);
+                }
+            }
+        }
+        Self {
+            input,
+            summaries,
+            detours,
+            final_callees,
+        }
+    }
+
+    /// What a call reaches, given its target or the GOT slot that it goes through.
+    pub(super) fn resolve(&self, target: u64) -> Callee {
+        match self.input.functions.is_code(target) {
+            true => Callee::Local(target),
+            false => *self.detours.get(&target).unwrap_or(&Callee::Unknown),
+        }
+    }
+
+    /// Whether the code after a call to `target` may run. If not, it is unrelated to the call.
+    pub(super) fn may_return(&self, target: u64) -> bool {
+        let address = match self.resolve(target) {
+            Callee::Local(address) => address,
+            Callee::NeverReturns => return false,
+            _ => return self.final_callees.binary_search(&target).is_err(),
+        };
+        let has_way_out = |id| {
+            let code = self.summaries.decoded(id);
+            code.sites.iter().rev().any(|site| match site.kind {
+                SiteKind::Return | SiteKind::IndirectJump => true,
+                SiteKind::Jump | SiteKind::Branch(_) => !code.contains(site.target(code.address)),
+                _ => false,
+            })
+        };
+        self.final_callees.binary_search(&target).is_err()
+            && (self.input.functions.containing(address)).is_none_or(has_way_out)
+    }
+
+    /// Each site that names one of the wanted callees, with the function that holds it: calls, jumps
+    /// and addresses that are taken, directly or through the PLT or GOT.
+    pub(super) fn references_to(
+        &self,
+        functions: &HashSet<u64>,
+        library: Option<Callee>,
+    ) -> Vec<(FunctionId, &'a Site, Callee)> {
+        let is_wanted = |callee: Callee| match callee {
+            Callee::Local(address) => functions.contains(&address),
+            _ => Some(callee) == library,
+        };
+        let detours = self.detours.iter().filter(|it| is_wanted(*it.1));
+        let targets: HashSet<u64> = detours.map(|it| it.0).chain(functions).copied().collect();
+        let (Some(&lowest), Some(&highest)) = (targets.iter().min(), targets.iter().max()) else {
+            return Vec::new();
+        };
+        let (summaries, targets) = (self.summaries, &targets);
+        let of_function = |id| {
+            let code = summaries.decoded(id);
+            code.sites.iter().filter_map(move |site| {
+                let target = site.target(code.address);
+                ((lowest..=highest).contains(&target)
+                    && (site.is_direct() || site.field != 0)
+                    && targets.contains(&target))
+                .then(|| (id, site, self.resolve(target)))
+            })
+        };
+        let ids = self.input.functions.par_ids();
+        ids.flat_map_iter(of_function).collect()
+    }
+}
+
+/// The dynamic relocations that fill the GOT.
+pub(super) fn got_relocations<'data>(input: &Input<'data>) -> Vec<&'data Rela64<LE>> {
+    let loaded = || input.file.sections.iter().filter(|it| it.is_loaded());
+    let tables = loaded().filter(|it| it.name.starts_with(b".got") || it.name == b".igot.plt");
+    let tables: Vec<_> = tables.map(Section::range).take(4).collect();
+    let is_slot =
+        |entry: &&Rela64<LE>| tables.iter().any(|it| it.contains(&entry.r_offset.get(LE)));
+    let relocations = loaded().filter(|it| it.kind == elf::SHT_RELA);
+    let entries = relocations.flat_map(Section::records::<Rela64<LE>>);
+    entries.filter(is_slot).collect()
+}

@@ -1,0 +1,191 @@
+//! Follows code addresses through the program, to learn which code must stay as it is.
+//!
+//! Most programs only call a code address, store it, or test it for equality, and any address of
+//! the same code would do for that. Some do more:
+//!
+//! ```text
+//! lea  work(%rip), %rdi      mov  (%rsp), %rax         mov  168(%rdx), %rax
+//! call checksum              lea  etext(%rip), %rdx    cmp  $fetch, %rax
+//! # reads work's bytes       cmp  %rdx, %rax           # a signal handler knows
+//!                            # "is my caller ours?"    # where the fault was
+//! ```
+//!
+//! A *source* is an instruction that brings a code address into play: it takes the address of a
+//! function, a label or a linker symbol, loads one from a table or variable, or reads its own
+//! return address. A signal handler's entry is a source too, for the address that was interrupted.
+//!
+//! From each source a *walk* runs forwards, through registers, stack slots, structures and callees,
+//! and records each *use* that is not harmless. An address that is stored in a variable or returned
+//! makes new sources wherever that variable is read or that function is called, for a further round.
+//! Last, the uses are turned into marks: the mildest that keep each use right.
+//!
+//! Walks have a budget, and lose an address that goes deep into the heap. `docs/safety.md` says what
+//! that leaves open.
+
+mod aliases;
+mod callees;
+mod credibility;
+mod facts;
+mod instruction_tables;
+mod pinning;
+mod reach;
+mod remedies;
+mod sources;
+mod stored;
+mod transfer;
+mod walk;
+
+use hashbrown::HashSet;
+use rayon::prelude::*;
+
+use self::callees::Callees;
+use self::facts::{Origin, Use, UseKind};
+pub(super) use self::sources::Source;
+pub(super) use self::stored::StoredAddresses;
+use self::walk::Walker;
+use super::marks::Marks;
+use super::summaries::Summaries;
+use crate::input::Input;
+use crate::ir::FunctionId;
+
+/// How often an address is followed on through a variable or a return value.
+const ROUNDS: usize = 4;
+/// The instructions that all walks of a round may visit together, and the least and the most that
+/// one walk gets. A walk goes breadth first, so a small share still sees the nearest uses.
+const ROUND_BUDGET: usize = 2_000_000;
+const WALK_BUDGETS: std::ops::RangeInclusive<usize> = 64..=20_000;
+/// Sources per parallel task.
+const TASK_SIZE: usize = 256;
+
+/// What the uses of code addresses say of the file as a whole.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Habits {
+    /// A signal handler changes where the interrupted code resumes. It may do so by returning from
+    /// the interrupted function, which a copy of that function in its caller would not survive.
+    pub(crate) redirects_faults: bool,
+    /// A signal handler looks the interrupted address up, so a number that equals the address of
+    /// an instruction is more likely a mark on that instruction than chance.
+    pub(super) looks_up_faults: bool,
+    /// It reads its own image from the ELF header to the end of the code. Every rewrite changes that.
+    pub(crate) reads_its_headers: bool,
+}
+
+/// The file, as walks and remedies see it.
+pub(super) struct Program<'a> {
+    input: &'a Input<'a>,
+    summaries: &'a Summaries<'a>,
+    callees: Callees<'a>,
+    stored: StoredAddresses,
+    /// Whether a number in the code may be an address although no relocation says so.
+    has_suspects: bool,
+}
+
+impl<'a> Program<'a> {
+    /// `final_callees` are the sorted addresses and slots of functions that do not return.
+    pub(super) fn new(
+        input: &'a Input<'a>,
+        summaries: &'a Summaries<'a>,
+        stored: StoredAddresses,
+        final_callees: &'a [u64],
+        has_suspects: bool,
+    ) -> Self {
+        Self {
+            input,
+            summaries,
+            callees: Callees::find(input, summaries, final_callees),
+            stored,
+            has_suspects,
+        }
+    }
+
+    /// Follows the addresses from `sources`, and adds the marks that their uses demand.
+    pub(super) fn follow(mut self, mut sources: Vec<Source>, marks: &Marks) -> Habits {
+        self.pin_bounded_sections(&sources, marks);
+        // Many programs read their own headers. That matters only if the reading goes on into the code.
+        let is_at = |source: &Source, address| source.fact.value.origin == Origin::Code(address);
+        let text_end = self.stored.text_end();
+        if !sources.iter().any(|it| is_at(it, text_end)) {
+            sources.retain(|it| !is_at(it, self.input.file.loads[0].address));
+        }
+        let installers = self.installers_of_handlers(&sources);
+        let tables = sources.iter().filter_map(|it| match it.fact.value.origin {
+            Origin::Table(address) => Some(address),
+            _ => None,
+        });
+        let tables: Vec<u64> = tables.collect();
+        let (mut uses, mut followed) = (Vec::new(), HashSet::new());
+        for _ in 0..ROUNDS {
+            let found = self.walk_from(&sources, &installers);
+            let (leads, ends): (Vec<Use>, Vec<Use>) =
+                found.into_iter().partition(|it| it.kind.leads_on());
+            uses.extend(ends);
+            let is_new = |lead: &Use| followed.insert((lead.kind, lead.value));
+            sources = self.next_sources(&leads.into_iter().filter(is_new).collect::<Vec<_>>());
+            if sources.is_empty() {
+                break;
+            }
+        }
+        remedies::apply(&self, &credibility::sift(&self, uses, &tables), marks)
+    }
+
+    fn walk_from(&self, sources: &[Source], installers: &HashSet<FunctionId>) -> Vec<Use> {
+        let share = ROUND_BUDGET / sources.len().max(1);
+        let share = share.clamp(*WALK_BUDGETS.start(), *WALK_BUDGETS.end());
+        let tasks = sources.par_chunks(TASK_SIZE).map_init(
+            || Walker::new(self, installers),
+            |walker, sources| {
+                for source in sources {
+                    // Few sources are of these kinds, and a use that was missed would be costly.
+                    let budget = match source.fact.value.origin {
+                        Origin::ReturnAddress(_) | Origin::FaultAddress => *WALK_BUDGETS.end(),
+                        Origin::Code(address) if self.stored.is_boundary(address) => {
+                            *WALK_BUDGETS.end()
+                        }
+                        _ => share,
+                    };
+                    walker.walk(source, budget);
+                }
+                walker.take_uses()
+            },
+        );
+        tasks.flatten_iter().collect()
+    }
+
+    /// The sources for the next round.
+    fn next_sources(&mut self, leads: &[Use]) -> Vec<Source> {
+        let variables = leads.iter().filter_map(|it| match it.kind {
+            UseKind::StoredAt(place) => Some((place, it.value)),
+            _ => None,
+        });
+        let variables = self.stored.add(variables.collect());
+        let mut sources = self.readers_of(&variables);
+        sources.extend(self.receivers_of(leads));
+        sources.extend(self.handlers_among(leads));
+        sources
+    }
+
+    /// Whether `address` is only a number that happens to lie in the code, for all that is known.
+    fn is_doubtful(&self, address: u64) -> bool {
+        self.has_suspects
+            && self.input.functions.starting_at(address).is_none()
+            && !self.stored.is_boundary(address)
+    }
+
+    /// The end of the loaded section that holds `address`, or `address` itself if none does.
+    fn section_end(&self, address: u64) -> u64 {
+        let loaded = self.input.file.sections.iter().filter(|it| it.is_loaded());
+        let ends = loaded
+            .filter(|it| it.range().contains(&address))
+            .map(|it| it.range().end);
+        ends.max().unwrap_or(address)
+    }
+
+    fn holder(&self, address: u64) -> Option<FunctionId> {
+        self.input.functions.containing(address)
+    }
+
+    fn starts_instruction(&self, address: u64) -> bool {
+        self.holder(address)
+            .is_some_and(|id| self.summaries.decoded(id).starts_instruction(address))
+    }
+}

@@ -1,0 +1,131 @@
+//! Pins the code whose place the program asks about, beyond the function that a use names.
+
+use hashbrown::HashSet;
+use rayon::prelude::*;
+
+use super::callees::Callee;
+use super::facts::{Origin, Side};
+use super::instruction_tables::has_bounds;
+use super::{Program, Source};
+use crate::analysis::marks::{Mark, Marks};
+use crate::ir::{FunctionId, SiteKind};
+
+/// How many tail calls may lie between a caller and the function that uses its return address.
+const TAIL_CALL_DEPTH: usize = 4;
+
+/// A code address against which an unknown address is ordered.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Bound {
+    /// The functions that take it and that compare it. The two ends of a range share both.
+    pub(super) functions: [Option<FunctionId>; 2],
+    pub(super) comparison: (u64, Option<Side>),
+    pub(super) address: u64,
+}
+
+impl Program<'_> {
+    /// A program that asks for the end of a section of code compares or copies what is in it.
+    pub(super) fn pin_bounded_sections(&self, sources: &[Source], marks: &Marks) {
+        let sections = self.input.file.sections.iter();
+        for section in sections.filter(|it| it.is_executable() && has_bounds(it)) {
+            let end = Origin::Code(section.range().end);
+            if sources.iter().any(|it| it.fact.value.origin == end) {
+                marks.add_over(section.range(), Mark::WATCHED);
+            }
+        }
+    }
+
+    /// Whatever runs between two bounds must go on running there.
+    pub(super) fn pin_between(&self, mut bounds: Vec<Bound>, marks: &Marks) {
+        let functions = &self.input.functions;
+        bounds.sort_unstable();
+        for bounds in bounds.chunk_by(|a, b| a.functions == b.functions) {
+            let addresses = || bounds.iter().map(|it| it.address);
+            let (lowest, highest) =
+                addresses().fold((u64::MAX, 0), |(low, high), it| (low.min(it), high.max(it)));
+            // Keys that are looked up in one sorted container all meet the same comparisons.
+            let comparisons = |address| {
+                let own = bounds.iter().filter(move |it| it.address == address);
+                own.map(|it| it.comparison)
+            };
+            let is_range = lowest < highest && !comparisons(lowest).eq(comparisons(highest));
+            if is_range {
+                marks.add_over(lowest..highest, Mark::WATCHED);
+            }
+            for address in addresses() {
+                marks.add_at(address, Mark::WATCHED);
+                let ended = functions.code.iter().find(|it| it.end == address);
+                match ended {
+                    _ if is_range => {}
+                    _ if address >= functions.span.end => {
+                        marks.add_over(functions.span.clone(), Mark::WATCHED)
+                    }
+                    Some(section) => marks.add_over(section.clone(), Mark::WATCHED),
+                    None => {}
+                }
+            }
+        }
+    }
+
+    /// Pins every function that calls an observed one or takes its address.
+    pub(super) fn pin_callers(&self, observed: impl Iterator<Item = FunctionId>, marks: &Marks) {
+        let Program {
+            input,
+            callees,
+            summaries,
+            ..
+        } = self;
+        let mut observed: HashSet<u64> = observed.map(|id| input.functions[id].address).collect();
+        for _ in 0..TAIL_CALL_DEPTH {
+            let mut next = HashSet::new();
+            for (caller, site, callee) in callees.references_to(&observed, None) {
+                let code = summaries.decoded(caller);
+                let mut sites = code.sites_at(code.address + u64::from(site.offset));
+                let is_jump = |kind| {
+                    matches!(
+                        kind,
+                        SiteKind::Jump | SiteKind::Branch(_) | SiteKind::IndirectJump
+                    )
+                };
+                if !sites.any(|it| is_jump(it.kind)) {
+                    marks.add(caller, Mark::WATCHED);
+                } else if callee != Callee::Local(code.address) {
+                    next.insert(code.address);
+                }
+            }
+            observed = next;
+        }
+    }
+
+    /// A handler may take the bytes after a trap for its operand, and resume past them. After a trap
+    /// that a compiler wrote comes padding, or code that a branch leads to.
+    pub(super) fn pin_traps_with_operands(&self, marks: &Marks) {
+        let Program {
+            input, summaries, ..
+        } = self;
+        input.functions.par_ids().for_each(|id| {
+            let code = summaries.decoded(id);
+            let mut traps = code
+                .sites
+                .iter()
+                .filter(|it| it.kind == SiteKind::Trap)
+                .peekable();
+            if traps.peek().is_none() {
+                return;
+            }
+            let starts = code.sites.iter().filter_map(|site| match site.kind {
+                SiteKind::Trap | SiteKind::Padding => Some(site.offset),
+                _ => site.is_direct().then_some(site.reach as u32),
+            });
+            let explained: HashSet<u32> = starts.chain([code.bytes.len() as u32]).collect();
+            // Landing pads and the cases of a switch follow traps too.
+            let has_hidden_entries = input.frame(id).is_some_and(|it| it.exception_table != 0)
+                || code
+                    .sites
+                    .iter()
+                    .any(|it| it.kind == SiteKind::IndirectJump);
+            if !has_hidden_entries && traps.any(|trap| !explained.contains(&trap.end())) {
+                marks.add(id, Mark::WATCHED);
+            }
+        });
+    }
+}

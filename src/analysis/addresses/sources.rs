@@ -1,0 +1,213 @@
+//! Finds the instructions at which walks begin.
+
+use hashbrown::HashSet;
+use rayon::prelude::*;
+
+use super::Program;
+use super::callees::Callee;
+use super::facts::{Drift, Fact, Origin, Path, Use, UseKind, Value};
+use super::stored::{Lines, StoredAddresses};
+use crate::input::{FrameAddress, Input, Rules};
+use crate::ir::{Decoded, Form, FunctionId, Register, Site, SiteKind};
+use crate::x86::{self, Hint, convention};
+
+/// In a static C library, so many functions may lie between a program and the one that installs
+/// its signal handler.
+const INSTALLER_DEPTH: usize = 3;
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::analysis) struct Source {
+    pub(super) address: u64,
+    /// What holds just before the instruction. If its register is [`x86::SPARE`], the value is a
+    /// constant of the instruction, and the walk puts that register in the constant's place.
+    pub(super) fact: Fact,
+}
+
+impl Source {
+    fn constant(address: u64, value: Value) -> Self {
+        Self::new(address, x86::SPARE, Path::DIRECT, value)
+    }
+
+    fn new(address: u64, register: Register, path: Path, value: Value) -> Self {
+        let fact = Fact {
+            register,
+            path,
+            value,
+        };
+        Self { address, fact }
+    }
+
+    /// The source at `sites[index]`, if its target has an `origin`.
+    #[inline]
+    fn at_site(
+        code: &Decoded,
+        index: usize,
+        origin: impl Fn(u64) -> Option<Origin>,
+    ) -> Option<Self> {
+        let site = &code.sites[index];
+        let drift = match site.kind {
+            SiteKind::Field(Form::FromGot) => Drift::AwaitsBase,
+            SiteKind::Access | SiteKind::Address | SiteKind::Field(_) | SiteKind::Constant => {
+                Drift::None
+            }
+            _ => return None,
+        };
+        let origin = origin(site.target(code.address))?;
+        // `call *slot(%rip)` has a second site, and does nothing else with what it loads.
+        let is_transfer = |next: &Site| {
+            next.offset == site.offset
+                && matches!(next.kind, SiteKind::IndirectCall | SiteKind::IndirectJump)
+        };
+        if matches!(origin, Origin::Table(_)) && code.sites.get(index + 1).is_some_and(is_transfer)
+        {
+            return None;
+        }
+        let address = code.address + u64::from(site.offset);
+        Some(Self::constant(
+            address,
+            Value {
+                drift,
+                ..Value::of(origin)
+            },
+        ))
+    }
+
+    /// Appends the sources of the first round that the scan of one function shows.
+    pub(in crate::analysis) fn find_in<'a>(
+        input: &Input<'a>,
+        stored: &StoredAddresses,
+        (id, code, hints): (FunctionId, &Decoded, &[Hint]),
+        rules: &mut Rules<'a>,
+        sources: &mut Vec<Self>,
+    ) {
+        let origin = |target| {
+            if input.functions.is_code(target) || stored.is_boundary(target) {
+                Some(Origin::Code(target))
+            } else {
+                stored
+                    .lines
+                    .are_near(target)
+                    .then_some(Origin::Table(target))
+            }
+        };
+        sources.extend((0..code.sites.len()).filter_map(|it| Self::at_site(code, it, origin)));
+        // Without unwind rules the scan's estimate is all that there is.
+        let mut has_rules = None;
+        for &hint in hints {
+            sources.extend(match hint {
+                // An address in the code has a site, if it can be one.
+                Hint::Absolute { value, .. } if input.functions.is_code(value) => None,
+                Hint::Absolute { address, value } => {
+                    origin(value).map(|origin| Self::constant(address, Value::of(origin)))
+                }
+                Hint::ReturnSlot {
+                    address,
+                    register,
+                    offset,
+                } => {
+                    let load = || {
+                        (input.frame(id)).is_some_and(|it| rules.load(&input.frames, it).is_ok())
+                    };
+                    let frame = FrameAddress::Register {
+                        register: convention::dwarf_number(register),
+                        offset: i64::from(offset) + i64::from(convention::RETURN_ADDRESS_SIZE),
+                    };
+                    let is_refuted = *has_rules.get_or_insert_with(load)
+                        && rules.rows[rules.row_at(address)].1.frame_address != frame;
+                    let value = Value::of(Origin::ReturnAddress(id));
+                    (!is_refuted).then(|| Self::new(address, register, Path::at(offset), value))
+                }
+            });
+        }
+    }
+}
+
+impl Program<'_> {
+    /// The instructions that name one of the `variables`, or a structure that holds it.
+    pub(super) fn readers_of(&self, variables: &Lines) -> Vec<Source> {
+        if variables.is_empty() {
+            return Vec::new();
+        }
+        let origin = |target| variables.are_near(target).then_some(Origin::Table(target));
+        let of_function = |id| {
+            let code = self.summaries.decoded(id);
+            (0..code.sites.len()).filter_map(move |index| Source::at_site(&code, index, origin))
+        };
+        let ids = self.input.functions.par_ids();
+        ids.flat_map_iter(of_function).collect()
+    }
+
+    /// The instructions after the calls to each function that returns a value of `leads`.
+    pub(super) fn receivers_of(&self, leads: &[Use]) -> Vec<Source> {
+        let returned = leads.iter().filter_map(|it| match it.kind {
+            UseKind::ReturnedBy(id) => Some((self.input.functions[id].address, it.value)),
+            _ => None,
+        });
+        let mut returned: Vec<(u64, Value)> = returned.collect();
+        returned.sort_unstable();
+        let functions = returned.iter().map(|it| it.0).collect();
+        let mut sources = Vec::new();
+        for (caller, site, callee) in self.callees.references_to(&functions, None) {
+            let (code, Callee::Local(callee)) = (self.summaries.decoded(caller), callee) else {
+                continue;
+            };
+            if code.calls_at(code.address + u64::from(site.offset)) {
+                let values = returned[returned.partition_point(|it| it.0 < callee)..].iter();
+                let after = code.address + u64::from(site.end());
+                let values = values
+                    .take_while(|it| it.0 == callee)
+                    .take(super::walk::FACT_LIMIT);
+                sources
+                    .extend(values.map(|it| {
+                        Source::new(after, convention::RETURN_VALUE, Path::DIRECT, it.1)
+                    }));
+            }
+        }
+        sources
+    }
+
+    /// The entries of the functions among `leads` that may be signal handlers. The third argument
+    /// of a handler points to the interrupted registers.
+    pub(super) fn handlers_among(&self, leads: &[Use]) -> Vec<Source> {
+        let installed = leads.iter().filter(|it| it.kind == UseKind::Installed);
+        let values = installed.flat_map(|it| match it.value.origin {
+            // The handler is the first field of a `struct sigaction`.
+            Origin::Table(place) | Origin::Entries(place) => self.stored.at(place).collect(),
+            _ => vec![it.value],
+        });
+        let entry = |value: Value| match value.origin {
+            Origin::Code(address) if self.input.functions.starting_at(address).is_some() => {
+                let path = Path::at(convention::INTERRUPTED_ADDRESS_OFFSET);
+                let value = Value::of(Origin::FaultAddress);
+                Some(Source::new(address, convention::ARGUMENTS[2], path, value))
+            }
+            _ => None,
+        };
+        values.filter_map(entry).collect()
+    }
+
+    /// The functions that call `sigaction`. Where the C library is part of the file, it is known by
+    /// the routine for returning from handlers, whose address it takes.
+    pub(super) fn installers_of_handlers(&self, sources: &[Source]) -> HashSet<FunctionId> {
+        let Self { input, callees, .. } = self;
+        let takes_restorer = |source: &&Source| {
+            matches!(source.fact.value.origin, Origin::Code(address)
+                if convention::returns_from_signal(input.file.bytes_from(address)))
+        };
+        let takers = sources.par_iter().filter(takes_restorer);
+        let takers: Vec<_> = takers
+            .filter_map(|it| input.functions.containing(it.address))
+            .collect();
+        let mut installers: HashSet<FunctionId> = takers.into_iter().collect();
+        for _ in 0..if installers.is_empty() {
+            1
+        } else {
+            INSTALLER_DEPTH
+        } {
+            let known = installers.iter().map(|&id| input.functions[id].address);
+            let callers = callees.references_to(&known.collect(), Some(Callee::InstallsHandler));
+            installers.extend(callers.into_iter().map(|it| it.0));
+        }
+        installers
+    }
+}

@@ -1,0 +1,203 @@
+//! The code addresses that data holds, by the place that holds them.
+
+use std::ops::Range;
+
+use hashbrown::HashSet;
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
+use object::read::elf::RelrIterator;
+use rayon::prelude::*;
+
+use super::facts::{Origin, Value};
+use crate::input::{Input, Section, SymbolFacts};
+
+/// Data is looked up in lines of `1 << LINE_SHIFT` bytes. A pointer to data counts as a pointer to a
+/// table if a code address is stored in the same line or the next.
+const LINE_SHIFT: u32 = 6;
+/// A table of structures has a code address at least this often.
+const WIDEST_STRIDE: u64 = 128;
+/// No more entries of one table are followed.
+const ENTRY_LIMIT: usize = 4096;
+
+/// A set of places, for asking quickly whether any lies near an address.
+#[derive(Default)]
+pub(super) struct Lines(HashSet<u64>);
+
+impl Lines {
+    fn of(places: impl Iterator<Item = u64>) -> Self {
+        let mut previous = None;
+        let lines = places.map(|place| place >> LINE_SHIFT);
+        let lines = lines.filter(|&line| previous.replace(line) != Some(line));
+        Self(lines.flat_map(|it| [it.wrapping_sub(1), it]).collect())
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn are_near(&self, address: u64) -> bool {
+        self.0.contains(&(address >> LINE_SHIFT))
+    }
+}
+
+pub(in crate::analysis) struct StoredAddresses {
+    /// Sorted. A variable that is assigned in several places has several values.
+    values: Vec<(u64, Value)>,
+    /// Where the file itself holds an address, before the program runs.
+    pub(super) lines: Lines,
+    /// Each GOT slot that leads to a variable, and that variable. Sorted.
+    variables: Vec<(u64, u64)>,
+    /// Sorted addresses that linker symbols give to the program: the start of the image, and the
+    /// end of each section of code.
+    boundaries: Vec<u64>,
+}
+
+impl StoredAddresses {
+    pub(in crate::analysis) fn collect(input: &Input) -> Self {
+        let mut stored = Self {
+            values: Vec::new(),
+            lines: Lines::default(),
+            variables: slots_of_variables(input),
+            boundaries: boundaries(input),
+        };
+        let is_wanted = |address| input.functions.is_code(address) || stored.is_boundary(address);
+        let loaded = input.file.sections.par_iter().filter(|it| it.is_loaded());
+        let of_sections = loaded.flat_map(|section| words_of(input, section, &is_wanted));
+        let value = |(place, address)| (place, Value::of(Origin::Code(address)));
+        let mut values: Vec<_> = of_sections.map(value).collect();
+        values.par_sort_unstable();
+        let lines = Lines::of(values.iter().map(|it| it.0));
+        let tables = stored.variables.iter().filter(|it| lines.are_near(it.1));
+        values.extend(tables.map(|&(slot, table)| (slot, Value::of(Origin::Table(table)))));
+        values.sort();
+        stored.lines = Lines::of(values.iter().map(|it| it.0));
+        stored.values = values;
+        stored
+    }
+
+    /// Adds values that the program stores as it runs, and returns where they are.
+    pub(super) fn add(&mut self, mut values: Vec<(u64, Value)>) -> Lines {
+        values.sort_unstable();
+        let lines = Lines::of(values.iter().map(|it| it.0));
+        if !values.is_empty() {
+            self.values.append(&mut values);
+            // Both parts are in order, so this sort only merges them.
+            self.values.sort();
+        }
+        lines
+    }
+
+    #[inline]
+    pub(super) fn is_boundary(&self, address: u64) -> bool {
+        self.boundaries.binary_search(&address).is_ok()
+    }
+
+    /// The value of `etext`.
+    pub(super) fn text_end(&self) -> u64 {
+        self.boundaries[self.boundaries.len() - 1]
+    }
+
+    /// The variable whose address the GOT holds at `slot`.
+    pub(super) fn variable_behind(&self, slot: u64) -> Option<u64> {
+        let index = self.variables.binary_search_by_key(&slot, |it| it.0).ok()?;
+        Some(self.variables[index].1)
+    }
+
+    pub(super) fn at(&self, place: u64) -> impl Iterator<Item = Value> {
+        let same = self.from(place).iter().take_while(move |it| it.0 == place);
+        same.map(|it| it.1)
+    }
+
+    /// The code addresses in the table that starts with `room`, and may end sooner.
+    pub(super) fn entries(&self, room: Range<u64>) -> impl Iterator<Item = u64> {
+        let mut place = room.start;
+        let near = (self.from(place).iter().take(ENTRY_LIMIT))
+            .take_while(move |it| it.0 < room.end)
+            .take_while(move |it| it.0 - std::mem::replace(&mut place, it.0) <= WIDEST_STRIDE);
+        near.filter_map(|it| match it.1.origin {
+            Origin::Code(address) => Some(address),
+            _ => None,
+        })
+    }
+
+    fn from(&self, place: u64) -> &[(u64, Value)] {
+        &self.values[self.values.partition_point(|it| it.0 < place)..]
+    }
+}
+
+fn boundaries(input: &Input) -> Vec<u64> {
+    let sections = || input.file.sections.iter().filter(|it| it.is_loaded());
+    let code_ends = input.functions.code.iter().map(|range| range.end);
+    let executable = sections().filter(|it| it.is_executable());
+    let text_end = executable.map(|it| it.range().end).max();
+    // Where data follows at once, the address is far more likely that of the data.
+    let starts_data = |address| sections().any(|it| it.address == address && !it.is_executable());
+    let ends = code_ends.chain(text_end).filter(|&end| !starts_data(end));
+    let mut all: Vec<u64> = ends.chain([input.file.loads[0].address]).collect();
+    all.sort_unstable();
+    all
+}
+
+/// The wanted addresses that `section` holds or has the loader store, each with its place.
+fn words_of(
+    input: &Input,
+    section: &Section,
+    is_wanted: &(impl Fn(u64) -> bool + Sync),
+) -> Vec<(u64, u64)> {
+    let file = &input.file;
+    let is_kept = |&(_, address): &(u64, u64)| address != 0 && is_wanted(address);
+    if section.kind == elf::SHT_RELA {
+        let entries = section.records::<Rela64<LE>>().par_iter();
+        let words =
+            entries.filter_map(|entry| Some((entry.r_offset.get(LE), value(input, entry)?)));
+        words.filter(is_kept).collect()
+    } else if section.kind == elf::SHT_RELR {
+        let places = RelrIterator::<elf::FileHeader64<LE>>::new(LE, section.records());
+        let words = places.filter_map(|place| Some((place, file.read_u64(place)?)));
+        words.filter(is_kept).collect()
+    } else if section.kind == elf::SHT_PROGBITS
+        && !section.is_executable()
+        && !file.is_position_independent()
+    {
+        let start = section.address.next_multiple_of(8);
+        let words = file.bytes_in(start..section.range().end).as_chunks().0;
+        let words = (words.par_iter().enumerate())
+            .map(|(index, word)| (start + 8 * index as u64, u64::from_le_bytes(*word)));
+        words.filter(is_kept).collect()
+    } else {
+        Vec::new()
+    }
+}
+
+/// The address in this file that a dynamic relocation stores, unless another file interposes.
+pub(super) fn value(input: &Input, entry: &Rela64<LE>) -> Option<u64> {
+    let addend = entry.r_addend.get(LE);
+    match entry.r_type(LE, false) {
+        elf::R_X86_64_RELATIVE => Some(addend as u64),
+        elf::R_X86_64_64 | elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT => {
+            let symbol = (input.dynamic_symbols.symbols).get(entry.r_sym(LE, false) as usize)?;
+            (symbol.names_an_address() && symbol.st_info.st_type() != elf::STT_GNU_IFUNC)
+                .then(|| symbol.value().wrapping_add_signed(addend))
+        }
+        _ => None,
+    }
+}
+
+/// The GOT slots that hold the address of a variable of this file, with that address. Sorted.
+fn slots_of_variables(input: &Input) -> Vec<(u64, u64)> {
+    // The entries of a vtable are only ever called.
+    let names_vtable = |entry: &Rela64<LE>| {
+        let table = &input.dynamic_symbols;
+        let symbol = table.symbols.get(entry.r_sym(LE, false) as usize);
+        symbol.is_some_and(|it| table.name(it).starts_with(b"_ZTV"))
+    };
+    let slots = super::callees::got_relocations(input).into_iter();
+    let slots = slots.filter_map(|entry| {
+        let address = value(input, entry).filter(|&it| !input.functions.is_code(it))?;
+        (!names_vtable(entry)).then_some((entry.r_offset.get(LE), address))
+    });
+    let mut slots: Vec<_> = slots.collect();
+    slots.sort_unstable();
+    slots
+}

@@ -1,0 +1,437 @@
+//! What one operation does to the facts of a walk, and which uses it makes of them.
+
+use super::Program;
+use super::aliases::{self, Alias};
+use super::callees::Callee;
+use super::facts::{Drift, Fact, Origin, Path, Side, Use, UseKind, Value};
+use super::walk::{FACT_LIMIT, FIELD_OFFSETS, Facts};
+use crate::ir::{Memory, MicroOp, Register, Scalar};
+use crate::x86::{self, Lowerer, convention};
+
+/// An address survives in four bytes, as code at a fixed address keeps it there.
+const POINTER_WIDTH: u8 = 4;
+/// An indexed load of a word may fetch a value that lies this far into a local array.
+const ARRAY_OFFSETS: std::ops::Range<i64> = 0..64;
+
+pub(super) struct Transfer<'a> {
+    pub(super) program: &'a Program<'a>,
+    pub(super) uses: Vec<Use>,
+    /// The instruction at which the walk began, and the one that it is at.
+    pub(super) source: u64,
+    pub(super) at: u64,
+    /// The facts that the current operation makes.
+    born: Facts,
+    /// For looking back from a store.
+    lowerer: Lowerer,
+}
+
+impl<'a> Transfer<'a> {
+    pub(super) fn new(program: &'a Program<'a>) -> Self {
+        Self {
+            program,
+            uses: Vec::new(),
+            source: 0,
+            at: 0,
+            born: Facts::new(),
+            lowerer: Lowerer::default(),
+        }
+    }
+
+    /// Records a use, unless it is harmless for such a value.
+    pub(super) fn report(&mut self, kind: UseKind, value: Value) {
+        let matters = match (kind, value.origin) {
+            (UseKind::Installed, origin) => origin != Origin::FaultAddress,
+            (_, Origin::Table(_)) => false,
+            (UseKind::Entered | UseKind::Offset, _) => !value.is_unchanged(),
+            (UseKind::Escaped, Origin::Code(address)) => {
+                value.drift == Drift::Unknown || self.program.stored.is_boundary(address)
+            }
+            (UseKind::Escaped, _) => false,
+            // A number that is stored or returned would be followed through the whole program.
+            (_, Origin::Code(address)) if kind.leads_on() && self.program.is_doubtful(address) => {
+                self.program.starts_instruction(address)
+            }
+            _ => true,
+        };
+        if matters {
+            self.record(kind, value);
+        }
+    }
+
+    fn record(&mut self, kind: UseKind, value: Value) {
+        let (at, source) = (self.at, self.source);
+        let is_repeat = |last: &Use| kind.leads_on() && (last.kind, last.value) == (kind, value);
+        if !self.uses.last().is_some_and(is_repeat) {
+            self.uses.push(Use {
+                at,
+                kind,
+                value,
+                source,
+            });
+        }
+    }
+
+    /// A call or jump to `target`.
+    pub(super) fn enter(&mut self, target: Scalar, facts: &Facts) {
+        self.report_all(UseKind::Entered, target, facts);
+    }
+
+    /// The constant that was put into `operand` just before the current instruction.
+    pub(super) fn constant_in(&mut self, operand: Scalar) -> Option<u64> {
+        let Scalar::Register(register) = operand else {
+            return None;
+        };
+        // Position-independent code has no reason to call a known function through a register.
+        (!self.program.input.file.is_position_independent()).then_some(())?;
+        self.aliases_of(register).find_map(|alias| match alias {
+            Alias::Constant(value) => Some(value),
+            _ => None,
+        })
+    }
+
+    fn aliases_of(&mut self, register: Register) -> impl Iterator<Item = Alias> + use<> {
+        let holder = self.program.input.functions.containing(self.at);
+        let code = holder.map(|id| self.program.summaries.decoded(id));
+        let aliases = code.map(|code| aliases::find(&mut self.lowerer, &code, self.at, register));
+        aliases.into_iter().flatten()
+    }
+
+    /// A call that the walk does not go into.
+    pub(super) fn pass_outside(&mut self, callee: Callee, facts: &Facts) {
+        for fact in facts.iter().filter(|it| it.path == Path::DIRECT) {
+            let Some(number) = convention::ARGUMENTS
+                .iter()
+                .position(|&it| it == fact.register)
+            else {
+                continue;
+            };
+            let kind = match callee {
+                Callee::Accesses { writes, .. } if writes >> number & 1 != 0 => UseKind::Written(0),
+                Callee::Accesses { reads, .. } if reads >> number & 1 != 0 => UseKind::Read(0),
+                Callee::Accesses { .. } | Callee::Prints => continue,
+                _ => UseKind::Escaped,
+            };
+            self.report(kind, fact.value);
+        }
+    }
+
+    /// `after` is the code that follows the instruction.
+    pub(super) fn apply(&mut self, op: MicroOp, after: &[u8], facts: &mut Facts) {
+        match op {
+            MicroOp::Copy { to, from, width } if width >= POINTER_WIDTH => {
+                self.copy(to, from, facts)
+            }
+            MicroOp::Select { to, from } => {
+                self.copy(to, Scalar::Register(from), facts);
+                self.copy(to, Scalar::Register(to), facts);
+            }
+            MicroOp::SignExtend { .. } => return,
+            MicroOp::Load { to, memory, width } => self.load(to, memory, width, facts),
+            MicroOp::Store {
+                memory,
+                from,
+                width,
+            } => self.store(memory, from, width, facts),
+            MicroOp::Access {
+                memory,
+                width,
+                writes,
+            } => {
+                let kind = if writes {
+                    UseKind::Written(width)
+                } else {
+                    UseKind::Read(width)
+                };
+                addresses(memory, facts).for_each(|it| self.report(kind, it));
+            }
+            MicroOp::Address { to, memory } => self.add(to, memory, facts),
+            MicroOp::Add { to, from } => self.add(to, sum(to, from), facts),
+            MicroOp::Subtract {
+                to,
+                from: Scalar::Constant(number),
+                ..
+            } => {
+                // Against a bound that is a constant, this is the first half of a range check.
+                self.report_all(UseKind::Equated(Side::Left), Scalar::Register(to), facts);
+                self.add(to, sum(to, Scalar::Constant(number.wrapping_neg())), facts)
+            }
+            MicroOp::Subtract { to, from, .. } if from != Scalar::Register(to) => {
+                self.report_all(UseKind::Subtracted(Side::Left), Scalar::Register(to), facts);
+                self.report_all(UseKind::Subtracted(Side::Right), from, facts);
+            }
+            MicroOp::Mask { to, mask } if mask as u32 >> 24 != 0xff => {
+                self.report_all(UseKind::Scrambled, Scalar::Register(to), facts)
+            }
+            MicroOp::Mask { to, .. } | MicroOp::Tag(to) => {
+                for value in held_in(Scalar::Register(to), facts) {
+                    self.report(UseKind::Scrambled, value);
+                    let drift = value.drift.max(Drift::Rounded);
+                    self.hold(to, Value { drift, ..value });
+                }
+            }
+            MicroOp::Compare { left, right, width } if width >= POINTER_WIDTH => {
+                self.compare(left, right, after, facts)
+            }
+            MicroOp::Other { read, .. } => {
+                let direct = facts.iter().filter(|it| it.path == Path::DIRECT);
+                let used = direct.filter(|it| read & it.register.bit() != 0);
+                used.for_each(|it| self.report(UseKind::Scrambled, it.value));
+            }
+            _ => {}
+        }
+        let written = op.written();
+        facts.retain(|it| written & it.register.bit() == 0);
+        for fact in self.born.drain(..) {
+            if facts.len() < FACT_LIMIT && !facts.contains(&fact) {
+                facts.push(fact);
+            }
+        }
+    }
+
+    fn report_all(&mut self, kind: UseKind, operand: Scalar, facts: &Facts) {
+        held_in(operand, facts).for_each(|value| self.report(kind, value));
+    }
+
+    fn hold(&mut self, register: Register, value: Value) {
+        let path = Path::DIRECT;
+        self.born.push(Fact {
+            register,
+            path,
+            value,
+        });
+    }
+
+    fn copy(&mut self, register: Register, from: Scalar, facts: &Facts) {
+        let copied = facts
+            .iter()
+            .filter(|it| Scalar::Register(it.register) == from);
+        self.born.extend(copied.map(|it| Fact { register, ..*it }));
+    }
+
+    fn compare(&mut self, left: Register, right: Scalar, after: &[u8], facts: &Facts) {
+        let sides = [(Side::Left, Scalar::Register(left)), (Side::Right, right)];
+        for (side, operand) in sides {
+            for value in held_in(operand, facts) {
+                // Pointers are ordered against small numbers such as `SIG_IGN`. A constant that is
+                // itself a code address has a walk of its own, in which it is a register.
+                let is_ordered = matches!(right, Scalar::Register(_)) && x86::asks_for_order(after);
+                let kind = if is_ordered {
+                    UseKind::Ordered(side)
+                } else {
+                    UseKind::Equated(side)
+                };
+                self.report(kind, value);
+            }
+        }
+    }
+
+    /// `to` gets the address of `memory`.
+    fn add(&mut self, to: Register, memory: Memory, facts: &Facts) {
+        for value in addresses(memory, facts) {
+            // Alone, this step is how a pointer to a member function is decoded.
+            if value.offset != -1 || value.drift != Drift::None {
+                self.report(UseKind::Offset, value);
+            }
+            self.hold(to, value);
+        }
+        if memory.scale > 1 {
+            let index = memory.index.map(Scalar::Register);
+            index
+                .into_iter()
+                .for_each(|it| self.report_all(UseKind::Scrambled, it, facts));
+        }
+        let pointers = facts.iter().filter(|it| Some(it.register) == memory.base);
+        for fact in pointers.filter(|_| memory.index.is_none()) {
+            let offset =
+                (fact.path.first).map(|it| i64::from(it).wrapping_sub(memory.displacement as i64));
+            if let Some(Ok(offset)) = offset.map(i32::try_from)
+                && (to == convention::STACK_POINTER || FIELD_OFFSETS.contains(&offset))
+            {
+                let mut moved = Fact {
+                    register: to,
+                    ..*fact
+                };
+                moved.path.first = Some(offset);
+                self.born.push(moved);
+            }
+        }
+    }
+
+    fn load(&mut self, to: Register, memory: Memory, width: u8, facts: &Facts) {
+        let stored = &self.program.stored;
+        for address in addresses(memory, facts) {
+            let Origin::Table(table) = address.origin else {
+                self.report(UseKind::Read(width), address);
+                continue;
+            };
+            // The constant part of the address selects a field, and the rest an element.
+            // Compilers also fold the lowest index into it, so that it may lie before the table.
+            let is_biased = address.drift != Drift::None && address.offset < 0;
+            let place =
+                table.wrapping_add_signed(if is_biased { 0 } else { address.offset.into() });
+            let mut values = stored.at(place).filter(|_| width == 8);
+            if address.drift == Drift::None {
+                values
+                    .take(FACT_LIMIT)
+                    .for_each(|value| self.hold(to, value));
+            } else if values.next().is_some() {
+                self.hold(to, Value::of(Origin::Entries(place)));
+            }
+        }
+        for fact in facts.iter().filter(|it| Some(it.register) == memory.base) {
+            let Some(offset) = fact.path.first else {
+                continue;
+            };
+            let distance = i64::from(offset).wrapping_sub(memory.displacement as i64);
+            let is_fetched = match memory.index {
+                None => distance == 0 && width >= POINTER_WIDTH,
+                Some(_) if memory.scale != 8 || width != 8 => false,
+                Some(_) if fact.register == convention::STACK_POINTER || offset < 0 => {
+                    ARRAY_OFFSETS.contains(&distance)
+                }
+                Some(_) => distance == 0,
+            };
+            if is_fetched {
+                let (register, path) = (to, fact.path.loaded());
+                self.born.push(Fact {
+                    register,
+                    path,
+                    ..*fact
+                });
+            }
+        }
+    }
+
+    /// The register of `fact` is stored at `offset` from `base`, and so from each alias of `base`.
+    fn keep_in_memory(&mut self, fact: &Fact, base: Register, offset: i64) {
+        let stored = &self.program.stored;
+        let behind = |path: Path, offset: i64| path.behind(offset.try_into().ok()?);
+        for alias in self.aliases_of(base).chain([Alias::Register(base, 0)]) {
+            let (holder, variable) = match alias {
+                Alias::Register(register, shift) => (
+                    behind(fact.path, offset.wrapping_add(shift)).map(|path| (register, path)),
+                    None,
+                ),
+                Alias::Word(
+                    Memory {
+                        base: Some(register),
+                        displacement,
+                        ..
+                    },
+                    shift,
+                ) => {
+                    let path = behind(fact.path, offset.wrapping_add(shift));
+                    let path = path.and_then(|path| behind(path, displacement as i64));
+                    (path.map(|path| (register, path)), None)
+                }
+                Alias::Word(slot, shift) => {
+                    let variable = stored.variable_behind(slot.displacement);
+                    // Readers will find the variable through the same slot of the GOT.
+                    let table = variable.map(|it| Value::of(Origin::Table(it)));
+                    table
+                        .into_iter()
+                        .for_each(|it| self.record(UseKind::StoredAt(slot.displacement), it));
+                    (None, variable.map(|it| it.wrapping_add_signed(shift)))
+                }
+                Alias::Constant(address) => (None, Some(address)),
+            };
+            self.born.extend(holder.map(|(register, path)| Fact {
+                register,
+                path,
+                ..*fact
+            }));
+            if let Some(variable) = variable.filter(|_| fact.path == Path::DIRECT) {
+                self.report(
+                    UseKind::StoredAt(variable.wrapping_add_signed(offset)),
+                    fact.value,
+                );
+            }
+        }
+    }
+
+    fn store(&mut self, memory: Memory, from: Scalar, width: u8, facts: &mut Facts) {
+        let mut variable = memory.base.is_none().then_some(memory.displacement);
+        for address in addresses(memory, facts) {
+            match address.origin {
+                Origin::Table(table) => {
+                    variable = Some(table.wrapping_add_signed(address.offset.into()))
+                }
+                _ => self.report(UseKind::Written(width), address),
+            }
+        }
+        let cell = memory.base.filter(|_| memory.index.is_none());
+        let cell = cell.zip(i32::try_from(memory.displacement as i64).ok());
+        let is_on_stack = x86::is_stack_slot(memory);
+        let is_stored = |it: &Fact| Scalar::Register(it.register) == from && width >= POINTER_WIDTH;
+        let is_table = |it: &Fact| matches!(it.value.origin, Origin::Table(_));
+        for fact in facts.iter().filter(|it| is_stored(it)) {
+            if fact.path == Path::DIRECT && !is_on_stack {
+                self.report(
+                    variable.map_or(UseKind::Escaped, UseKind::StoredAt),
+                    fact.value,
+                );
+            }
+            if let Some((register, offset)) = cell.filter(|_| !is_table(fact)) {
+                self.keep_in_memory(fact, register, offset.into());
+            }
+        }
+        facts.retain(|fact| {
+            let is_overwritten =
+                cell.is_some() && cell == fact.path.first.map(|it| (fact.register, it));
+            // A local variable lies at the stack pointer or below the frame pointer.
+            let is_local =
+                fact.register == convention::STACK_POINTER || (memory.displacement as i64) < 0;
+            let holds_fault =
+                fact.value.origin == Origin::FaultAddress && fact.path.loaded() == Path::DIRECT;
+            if is_overwritten && holds_fault && !is_local {
+                self.report(UseKind::Replaced, fact.value);
+            }
+            // Nearly every table whose address is stored is a vtable, whose entries are only called.
+            !(is_overwritten || (is_stored(fact) && is_table(fact)))
+        });
+    }
+}
+
+fn held_in(operand: Scalar, facts: &Facts) -> impl Iterator<Item = Value> {
+    let is_held =
+        move |it: &&Fact| Scalar::Register(it.register) == operand && it.path == Path::DIRECT;
+    facts.iter().filter(is_held).map(|it| it.value)
+}
+
+/// The values that the address of `memory` may have.
+fn addresses(memory: Memory, facts: &Facts) -> impl Iterator<Item = Value> {
+    let direct = facts.iter().filter(|it| it.path == Path::DIRECT);
+    direct.filter_map(move |fact| {
+        let register = Some(fact.register);
+        let other = match memory {
+            Memory { base, index, .. } if base == register => index,
+            Memory {
+                base,
+                index,
+                scale: 1,
+                ..
+            } if index == register => base,
+            _ => return None,
+        };
+        let value = fact.value.plus(memory.displacement as i64);
+        if other.is_some() {
+            value.plus_unknown()
+        } else {
+            Some(value)
+        }
+    })
+}
+
+/// An addition, as the address of a memory operand.
+fn sum(register: Register, addend: Scalar) -> Memory {
+    let (index, displacement) = match addend {
+        Scalar::Register(index) => (Some(index), 0),
+        Scalar::Constant(number) => (None, number),
+    };
+    Memory {
+        base: Some(register),
+        index,
+        scale: 1,
+        displacement,
+    }
+}

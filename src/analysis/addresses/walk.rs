@@ -1,0 +1,345 @@
+//! Runs forwards from one source, breadth first, into callees and back out of them.
+
+use std::collections::VecDeque;
+
+use hashbrown::hash_map::Entry;
+use hashbrown::{HashMap, HashSet};
+use smallvec::{SmallVec, smallvec};
+
+use super::callees::Callee;
+use super::facts::{Drift, Fact, Origin, Path, Use, UseKind, Value};
+use super::transfer::Transfer;
+use super::{Program, Source};
+use crate::analysis::Shape;
+use crate::ir::{FunctionId, Memory, MicroOp, Register, Scalar, SiteKind};
+use crate::x86::{self, Lowerer, convention};
+
+/// No more facts are carried along one path.
+pub(super) const FACT_LIMIT: usize = 12;
+/// How many calls deep a walk goes.
+const CALL_DEPTH: u8 = 8;
+/// A number that is not even the address of an instruction is followed only this far.
+const DOUBTFUL_BUDGET: usize = 48;
+/// A callee is handed a pointer if the value lies within these offsets from it.
+pub(super) const FIELD_OFFSETS: std::ops::RangeInclusive<i32> = -16..=256;
+/// The stack slots that may be arguments, by their offsets from the stack pointer.
+const STACK_ARGUMENTS: std::ops::Range<i32> = 0..24;
+
+pub(super) type Facts = SmallVec<[Fact; 4]>;
+
+/// A call that the walk has gone into. `None` stands for the function of the source.
+type CallId = Option<u32>;
+
+struct Call {
+    returns_to: u64,
+    caller: CallId,
+    depth: u8,
+}
+
+/// A place to go on from.
+struct Branch {
+    address: u64,
+    call: CallId,
+    facts: Facts,
+}
+
+pub(super) struct Walker<'a> {
+    lowerer: Lowerer,
+    state: Walk<'a>,
+}
+
+struct Walk<'a> {
+    transfer: Transfer<'a>,
+    installers: &'a HashSet<FunctionId>,
+    pending: VecDeque<Branch>,
+    /// The value with which each fact first came to each place.
+    visited: HashMap<(u64, CallId, Register, Path, Origin), Value>,
+    calls: Vec<Call>,
+    budget: usize,
+    depth_limit: u8,
+    /// Large-model code calls everything through a register, so there the walk cannot tell which
+    /// calls return, and would run on into unrelated code.
+    is_in_large_model: bool,
+}
+
+impl<'a> Walker<'a> {
+    pub(super) fn new(program: &'a Program<'a>, installers: &'a HashSet<FunctionId>) -> Self {
+        Self {
+            lowerer: Lowerer::default(),
+            state: Walk {
+                transfer: Transfer::new(program),
+                installers,
+                pending: VecDeque::new(),
+                visited: HashMap::new(),
+                calls: Vec::new(),
+                budget: 0,
+                depth_limit: 0,
+                is_in_large_model: false,
+            },
+        }
+    }
+
+    pub(super) fn take_uses(&mut self) -> Vec<Use> {
+        std::mem::take(&mut self.state.transfer.uses)
+    }
+
+    /// `budget` is the number of instructions that it may visit.
+    pub(super) fn walk(&mut self, source: &Source, budget: usize) {
+        let (program, walk) = (self.state.transfer.program, &mut self.state);
+        (walk.budget, walk.depth_limit) = match source.fact.value.origin {
+            Origin::Code(address)
+                if program.is_doubtful(address) && !program.starts_instruction(address) =>
+            {
+                (DOUBTFUL_BUDGET, 0)
+            }
+            _ => (budget, CALL_DEPTH),
+        };
+        walk.transfer.source = source.address;
+        walk.is_in_large_model = source.fact.value.drift == Drift::AwaitsBase;
+        walk.pending.clear();
+        walk.visited.clear();
+        walk.calls.clear();
+        let mut next = Some(Branch {
+            address: source.address,
+            call: None,
+            facts: smallvec![source.fact],
+        });
+        while let Some(branch) = next.filter(|_| walk.budget > 0) {
+            walk.run(&mut self.lowerer, branch);
+            next = walk.pending.pop_front();
+        }
+    }
+}
+
+impl Walk<'_> {
+    /// Follows straight-line code, and queues the ways on from its end.
+    fn run(&mut self, lowerer: &mut Lowerer, branch: Branch) {
+        let Branch {
+            address,
+            call,
+            mut facts,
+        } = branch;
+        let program = self.transfer.program;
+        let Some(id) = program.input.functions.containing(address) else {
+            return;
+        };
+        let code = program.summaries.decoded(id);
+        let is_installer = self.installers.contains(&id);
+        let mut lowering = lowerer.start(&code.bytes[(address - code.address) as usize..], address);
+        // Whether the code so far looks like the dispatch of a switch.
+        let mut reads_table = false;
+        while !facts.is_empty()
+            && self.budget > 0
+            && let Some(instruction) = lowering.advance()
+        {
+            self.budget -= 1;
+            let after = &code.bytes[(instruction.end - code.address) as usize..];
+            self.transfer.at = instruction.address;
+            let slot = match instruction.ops.first() {
+                Some(MicroOp::Load { memory, .. }) if memory.is_absolute() => {
+                    Some(memory.displacement)
+                }
+                _ => None,
+            };
+            if facts[0].register == x86::SPARE {
+                let value = facts[0].value;
+                instruction
+                    .ops
+                    .iter_mut()
+                    .for_each(|op| substitute(op, value));
+            }
+            if is_installer {
+                (facts.iter()).for_each(|it| self.transfer.report(UseKind::Installed, it.value));
+            }
+            for &op in instruction.ops.iter() {
+                let named = |target| match target {
+                    Scalar::Constant(target) => Some(target),
+                    Scalar::Register(_) => slot,
+                };
+                match op {
+                    MicroOp::Call(operand) => {
+                        self.transfer.enter(operand, &facts);
+                        let target = named(operand).or_else(|| self.transfer.constant_in(operand));
+                        self.call(target, Some(instruction.end), call, &facts);
+                        let may_return = target.map(|it| program.callees.may_return(it));
+                        if may_return.unwrap_or(!self.is_in_large_model) {
+                            facts.retain(|it| {
+                                it.register == convention::STACK_POINTER
+                                    || x86::survives_calls(it.register)
+                            });
+                            self.queue(instruction.end, call, facts);
+                        }
+                        return;
+                    }
+                    MicroOp::Jump(operand) => {
+                        self.transfer.enter(operand, &facts);
+                        return match named(operand).map(|it| program.callees.resolve(it)) {
+                            Some(Callee::Local(target)) => self.queue(target, call, facts),
+                            None if reads_table => self.dispatch(id, operand, call, facts),
+                            _ => self.call(named(operand), None, call, &facts),
+                        };
+                    }
+                    MicroOp::Branch { target, .. } => {
+                        self.queue(instruction.end, call, facts.clone());
+                        return self.queue(target, call, facts);
+                    }
+                    MicroOp::Return => return self.leave(id, call, facts),
+                    MicroOp::Stop => return,
+                    MicroOp::Load { memory, .. } => reads_table |= memory.scale > 1,
+                    _ => {}
+                }
+                self.transfer.apply(op, after, &mut facts);
+            }
+            facts.retain(|it| it.register != x86::SPARE);
+        }
+    }
+
+    /// Goes on from `address` with the facts that are new there. A value that comes back with
+    /// another offset is advanced by a loop.
+    fn queue(&mut self, address: u64, call: CallId, mut facts: Facts) {
+        facts.retain(|fact| {
+            let key = (address, call, fact.register, fact.path, fact.value.origin);
+            match self.visited.entry(key) {
+                _ if fact.register == x86::SPARE => false,
+                Entry::Occupied(it) if *it.get() == fact.value => false,
+                Entry::Occupied(it) if it.get().drift == Drift::Unknown => false,
+                Entry::Occupied(mut it) => {
+                    it.get_mut().drift = Drift::Unknown;
+                    fact.value = *it.get();
+                    true
+                }
+                Entry::Vacant(it) => {
+                    it.insert(fact.value);
+                    true
+                }
+            }
+        });
+        if !facts.is_empty() {
+            self.pending.push_back(Branch {
+                address,
+                call,
+                facts,
+            });
+        }
+    }
+
+    /// Hands the arguments among `facts` to a callee. A tail call has no `returns_to`.
+    fn call(
+        &mut self,
+        target: Option<u64>,
+        returns_to: Option<u64>,
+        caller: CallId,
+        facts: &Facts,
+    ) {
+        let callees = &self.transfer.program.callees;
+        let callee = target.map_or(Callee::Unknown, |it| callees.resolve(it));
+        let depth = caller.map_or(0, |it| self.calls[it as usize].depth) + 1;
+        let (Callee::Local(entry), Some(returns_to), true) =
+            (callee, returns_to, depth <= self.depth_limit)
+        else {
+            return self.transfer.pass_outside(callee, facts);
+        };
+        let argument = |fact: &Fact| match fact.path.first {
+            Some(offset) if fact.register == convention::STACK_POINTER => {
+                let mut slot = *fact;
+                slot.path.first = Some(offset.checked_add(convention::RETURN_ADDRESS_SIZE)?);
+                STACK_ARGUMENTS.contains(&offset).then_some(slot)
+            }
+            offset => (convention::ARGUMENTS.contains(&fact.register)
+                && offset.is_none_or(|it| FIELD_OFFSETS.contains(&it)))
+            .then_some(*fact),
+        };
+        let arguments: Facts = facts.iter().filter_map(argument).collect();
+        if !arguments.is_empty() {
+            self.calls.push(Call {
+                returns_to,
+                caller,
+                depth,
+            });
+            self.queue(entry, Some(self.calls.len() as u32 - 1), arguments);
+        }
+    }
+
+    fn leave(&mut self, id: FunctionId, call: CallId, mut facts: Facts) {
+        for fact in &facts {
+            if fact.register == convention::STACK_POINTER && fact.path == Path::at(0) {
+                self.transfer.report(UseKind::Entered, fact.value);
+            } else if fact.register == convention::RETURN_VALUE
+                && fact.path == Path::DIRECT
+                && call.is_none()
+            {
+                self.transfer.report(UseKind::ReturnedBy(id), fact.value);
+            }
+        }
+        if let Some(call) = call {
+            // The caller's own path carries what the callee must preserve.
+            facts.retain(|it| {
+                it.register != convention::STACK_POINTER && !x86::survives_calls(it.register)
+            });
+            let Call {
+                returns_to, caller, ..
+            } = self.calls[call as usize];
+            self.queue(returns_to, caller, facts);
+        }
+    }
+
+    /// Tables are not known yet, so a switch may lead to whatever no instruction runs into.
+    fn dispatch(&mut self, id: FunctionId, target: Scalar, call: CallId, mut facts: Facts) {
+        let summaries = self.transfer.program.summaries;
+        let (shape, code) = (summaries.shape(id), summaries.decoded(id));
+        // Where the jump takes a value of ours, it is a tail call or a computed goto, and no switch.
+        let is_switch = shape.contains(Shape::HAS_ORPHANS)
+            && !shape.contains(Shape::IRREGULAR)
+            && facts
+                .iter()
+                .all(|it| Scalar::Register(it.register) != target);
+        facts.retain(|it| {
+            is_switch && !matches!(it.value.origin, Origin::Code(label) if code.contains(label))
+        });
+        let barriers = code.sites.iter().enumerate().filter(|it| it.1.is_barrier());
+        for (index, barrier) in barriers.take(if facts.is_empty() { 0 } else { self.budget / 4 }) {
+            let padding = code.sites.get(index + 1);
+            let padding =
+                padding.filter(|it| it.kind == SiteKind::Padding && it.offset == barrier.end());
+            let case = code.address + u64::from(padding.unwrap_or(barrier).end());
+            if code.contains(case) {
+                self.budget -= 1;
+                self.queue(case, call, facts.clone());
+            }
+        }
+    }
+}
+
+/// Makes `op` take the source's constant from the spare register, which holds `value`.
+fn substitute(op: &mut MicroOp, value: Value) {
+    let (Origin::Code(constant) | Origin::Table(constant)) = value.origin else {
+        return;
+    };
+    let is_constant = |number| number == constant || value.drift == Drift::AwaitsBase;
+    match op {
+        MicroOp::Copy { from, .. }
+        | MicroOp::Store { from, .. }
+        | MicroOp::Add { from, .. }
+        | MicroOp::Subtract { from, .. }
+        | MicroOp::Compare { right: from, .. }
+            if matches!(*from, Scalar::Constant(number) if is_constant(number)) =>
+        {
+            *from = Scalar::Register(x86::SPARE)
+        }
+        MicroOp::Load { memory, .. }
+        | MicroOp::Store { memory, .. }
+        | MicroOp::Access { memory, .. }
+        | MicroOp::Address { memory, .. }
+            // The second word of a vector lies eight bytes on.
+            if matches!(memory.displacement.wrapping_sub(constant), 0 | 8) =>
+        {
+            *memory = Memory {
+                base: Some(x86::SPARE),
+                index: memory.index.or(memory.base),
+                displacement: memory.displacement - constant,
+                ..*memory
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,119 @@
+//! Instructions as short sequences of simple operations, for analyses that run code forwards.
+//!
+//! Only loads, stores and [`MicroOp::Access`] touch memory, so `add $4, (%rsp)` is a load, an
+//! addition and a store, and `push` is a store and an addition. Besides the general registers, a
+//! [`Register`] may name one word of a vector register, or a scratch register that the CPU lacks.
+
+use super::{Condition, Memory, Register};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scalar {
+    Register(Register),
+    Constant(u64),
+}
+
+/// Widths are in bytes. A register that receives fewer than eight is filled up with zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MicroOp {
+    Copy {
+        to: Register,
+        from: Scalar,
+        width: u8,
+    },
+    /// Copies a register, or leaves `to` as it is.
+    Select {
+        to: Register,
+        from: Register,
+    },
+    SignExtend {
+        register: Register,
+        width: u8,
+    },
+    Load {
+        to: Register,
+        memory: Memory,
+        width: u8,
+    },
+    Store {
+        memory: Memory,
+        from: Scalar,
+        width: u8,
+    },
+    /// Reads or writes memory in a way that is not followed. A width of zero means any length.
+    Access {
+        memory: Memory,
+        width: u8,
+        writes: bool,
+    },
+    /// Computes the address of `memory`.
+    Address {
+        to: Register,
+        memory: Memory,
+    },
+    Add {
+        to: Register,
+        from: Scalar,
+    },
+    /// Also sets the flags as [`MicroOp::Compare`] does.
+    Subtract {
+        to: Register,
+        from: Scalar,
+        width: u8,
+    },
+    /// A bitwise "and" with a constant, which is sign-extended.
+    Mask {
+        to: Register,
+        mask: u64,
+    },
+    /// Sets some of the lowest bits.
+    Tag(Register),
+    Compare {
+        left: Register,
+        right: Scalar,
+        width: u8,
+    },
+    /// Any other computation. Each set has a bit for each register.
+    Other {
+        read: u64,
+        written: u64,
+    },
+    Call(Scalar),
+    Jump(Scalar),
+    /// Goes to `target` or to the next instruction.
+    Branch {
+        target: u64,
+        condition: Option<Condition>,
+    },
+    Return,
+    /// A trap, or bytes that are no instruction.
+    Stop,
+}
+
+impl Register {
+    /// No [`Register`] has this number or a higher one.
+    pub(crate) const LIMIT: usize = 64;
+
+    /// Its bit in a set of registers.
+    pub(crate) fn bit(self) -> u64 {
+        1 << self.0
+    }
+}
+
+impl MicroOp {
+    /// The set of registers that it may change. What a callee changes is not included.
+    pub(crate) fn written(&self) -> u64 {
+        match *self {
+            Self::Copy { to, .. }
+            | Self::Select { to, .. }
+            | Self::SignExtend { register: to, .. }
+            | Self::Load { to, .. }
+            | Self::Address { to, .. }
+            | Self::Add { to, .. }
+            | Self::Subtract { to, .. }
+            | Self::Tag(to)
+            | Self::Mask { to, .. } => to.bit(),
+            Self::Other { written, .. } => written,
+            _ => 0,
+        }
+    }
+}

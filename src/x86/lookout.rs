@@ -1,0 +1,133 @@
+//! Spots the instructions that may bring a code address into play although they have no site.
+//!
+//! It sees each instruction once, during the scan, so it is quick and only suggests. The address
+//! analysis checks each suggestion.
+
+use std::ops::Range;
+
+use iced_x86::{Code, FlowControl, Instruction, OpKind, Register as X86};
+
+use super::steps::{FRAME_POINTER, STACK_POINTER};
+use crate::ir::Register;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Hint {
+    /// The instruction seems to use its function's return address, at this offset from `register`.
+    ReturnSlot {
+        address: u64,
+        register: Register,
+        offset: i32,
+    },
+    /// The instruction holds a number that would be an address in a fixed-address file.
+    Absolute { address: u64, value: u64 },
+}
+
+/// Reads a function from top to bottom, with an estimate of the stack depth.
+pub(super) struct Lookout<'a> {
+    hints: &'a mut Vec<Hint>,
+    image: Range<u64>,
+    /// How far the stack pointer is below the return address.
+    depth: i64,
+    /// The depth at the last branch or call. Code that follows a return is most likely that deep.
+    body_depth: i64,
+    /// How far the frame pointer is below the return address, once it is set.
+    frame_depth: Option<i64>,
+}
+
+impl<'a> Lookout<'a> {
+    /// Numbers in `image` are reported as absolute addresses.
+    pub(super) fn new(hints: &'a mut Vec<Hint>, image: Range<u64>) -> Self {
+        Self {
+            hints,
+            image,
+            depth: 0,
+            body_depth: 0,
+            frame_depth: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn see(&mut self, instruction: &Instruction) {
+        let displacement = instruction.memory_displacement64();
+        match instruction.memory_base() {
+            X86::RSP if displacement as i64 == self.depth => {
+                self.suggest(instruction, STACK_POINTER, self.depth)
+            }
+            X86::RBP if self.frame_depth == Some(displacement as i64) => {
+                self.suggest(instruction, FRAME_POINTER, displacement as i64)
+            }
+            _ => {}
+        }
+        if !self.image.is_empty() {
+            self.see_numbers(instruction);
+        }
+        let moves_stack = || instruction.op0_register() == X86::RSP;
+        match instruction.code() {
+            Code::Push_r64 | Code::Push_rm64 | Code::Pushq_imm8 | Code::Pushq_imm32 => {
+                self.depth += 8
+            }
+            Code::Pop_r64 => {
+                if self.depth == 0 {
+                    self.suggest(instruction, STACK_POINTER, 0);
+                }
+                self.depth -= 8;
+            }
+            Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32 if moves_stack() => {
+                self.depth += instruction.immediate(1) as i64
+            }
+            Code::Add_rm64_imm8 | Code::Add_rm64_imm32 if moves_stack() => {
+                self.depth -= instruction.immediate(1) as i64
+            }
+            Code::Mov_rm64_r64 | Code::Mov_r64_rm64
+                if instruction.op1_register() == X86::RSP
+                    && instruction.op0_register() == X86::RBP =>
+            {
+                self.frame_depth = Some(self.depth)
+            }
+            _ => {}
+        }
+    }
+
+    /// To be called, after [`Self::see`], for an instruction that transfers control.
+    #[inline]
+    pub(super) fn see_transfer(&mut self, instruction: &Instruction) {
+        match instruction.flow_control() {
+            FlowControl::Return
+            | FlowControl::IndirectBranch
+            | FlowControl::UnconditionalBranch
+                if self.depth <= 0 =>
+            {
+                self.depth = self.body_depth
+            }
+            FlowControl::Return => self.depth = self.body_depth,
+            _ if self.depth > 0 => self.body_depth = self.depth,
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn suggest(&mut self, instruction: &Instruction, register: Register, offset: i64) {
+        if instruction.memory_index() == X86::None
+            && let Ok(offset) = offset.try_into()
+        {
+            self.hints.push(Hint::ReturnSlot {
+                address: instruction.ip(),
+                register,
+                offset,
+            });
+        }
+    }
+
+    fn see_numbers(&mut self, instruction: &Instruction) {
+        let immediate = u64::from(instruction.immediate32());
+        for value in [immediate, instruction.memory_displacement64()] {
+            if self.image.contains(&value)
+                && instruction.op0_kind() != OpKind::NearBranch64
+                && (value == immediate || !instruction.is_ip_rel_memory_operand())
+            {
+                let address = instruction.ip();
+                self.hints.push(Hint::Absolute { address, value });
+            }
+        }
+    }
+}

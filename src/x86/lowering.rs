@@ -1,0 +1,459 @@
+//! Describes instructions as [`MicroOp`]s.
+
+use iced_x86::{
+    Code, ConditionCode, Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
+    OpAccess, OpKind,
+};
+
+use super::decoder;
+use super::steps::{FRAME_POINTER, STACK_POINTER, general, is_conditional_move, is_write, memory};
+use crate::ir::{Condition, Memory, MicroOp, Register, Scalar};
+
+/// Each of xmm0 to xmm15 is two registers from here on, one for each word. Compilers store two
+/// neighbouring pointers through them.
+const FIRST_VECTOR_WORD: u8 = 16;
+/// Holds a memory operand while an instruction works on it.
+const SCRATCH: Register = Register(48);
+/// No instruction is lowered to use this register, so an analysis may.
+pub(crate) const SPARE: Register = Register(49);
+
+/// Lowers consecutive instructions.
+pub(crate) struct Lowering<'a> {
+    decoder: Decoder<'a>,
+    instruction: Instruction,
+    lowerer: &'a mut Lowerer,
+}
+
+/// The scratch space of [`Lowering`].
+pub(crate) struct Lowerer {
+    facts: InstructionInfoFactory,
+    ops: Vec<MicroOp>,
+}
+
+/// One instruction.
+pub(crate) struct Lowered<'a> {
+    pub(crate) address: u64,
+    /// The address of the next instruction.
+    pub(crate) end: u64,
+    pub(crate) sets_flags: bool,
+    pub(crate) ops: &'a mut [MicroOp],
+}
+
+impl Default for Lowerer {
+    fn default() -> Self {
+        Self {
+            facts: InstructionInfoFactory::new(),
+            ops: Vec::new(),
+        }
+    }
+}
+
+impl Lowering<'_> {
+    /// `None` at the end of the bytes.
+    pub(crate) fn advance(&mut self) -> Option<Lowered<'_>> {
+        self.decoder.can_decode().then_some(())?;
+        self.decoder.decode_out(&mut self.instruction);
+        let instruction = &self.instruction;
+        self.lowerer.ops.clear();
+        if self.lowerer.lower(instruction).is_none() {
+            self.lowerer.ops.clear();
+            self.lowerer.lower_roughly(instruction);
+        }
+        Some(Lowered {
+            address: instruction.ip(),
+            end: instruction.next_ip(),
+            sets_flags: instruction.rflags_modified() != 0,
+            ops: &mut self.lowerer.ops,
+        })
+    }
+}
+
+impl Lowerer {
+    pub(crate) fn start<'a>(&'a mut self, bytes: &'a [u8], address: u64) -> Lowering<'a> {
+        Lowering {
+            decoder: decoder(bytes, address),
+            instruction: Instruction::default(),
+            lowerer: self,
+        }
+    }
+
+    /// `None` for the instructions that have no exact description.
+    fn lower(&mut self, instruction: &Instruction) -> Option<()> {
+        use Mnemonic::*;
+        match instruction.mnemonic() {
+            Nop | Endbr64 | Test => self.touch_memory(instruction),
+            Mov | Movzx => self.lower_move(instruction, false)?,
+            Movsx | Movsxd => self.lower_move(instruction, true)?,
+            Cdqe => self.ops.push(MicroOp::SignExtend {
+                register: Register(0),
+                width: 4,
+            }),
+            Lea => {
+                let (to, memory) = (whole(instruction.op0_register())?, memory(instruction)?);
+                self.ops.push(MicroOp::Address { to, memory });
+                self.narrow(to, width_of(instruction, 0));
+            }
+            Add | Sub | Inc | Dec | And | Or => self.lower_arithmetic(instruction)?,
+            Cmp => {
+                let (left, right) = (self.read(instruction, 0)?, self.read(instruction, 1)?);
+                let Scalar::Register(left) = left else {
+                    return None;
+                };
+                let width = width_of(instruction, 0);
+                self.ops.push(MicroOp::Compare { left, right, width });
+            }
+            Push if instruction.stack_pointer_increment() == -8 => {
+                let from = self.read(instruction, 0)?;
+                self.move_stack(-8);
+                let (memory, width) = (TOP_OF_STACK, 8);
+                self.ops.push(MicroOp::Store {
+                    memory,
+                    from,
+                    width,
+                });
+            }
+            Pop => self.pop(whole(instruction.op0_register())?),
+            Leave => {
+                self.copy(STACK_POINTER, Scalar::Register(FRAME_POINTER), 8);
+                self.pop(FRAME_POINTER);
+            }
+            Xchg => {
+                let first = whole(instruction.op0_register())?;
+                let second = whole(instruction.op1_register())?;
+                let width = width_of(instruction, 0);
+                for (to, from) in [(SCRATCH, first), (first, second), (second, SCRATCH)] {
+                    self.copy(to, Scalar::Register(from), width);
+                }
+            }
+            Call | Jmp => {
+                let target = match instruction.op0_kind() {
+                    OpKind::NearBranch64 => Scalar::Constant(instruction.near_branch64()),
+                    _ => self.read(instruction, 0)?,
+                };
+                self.ops.push(match instruction.mnemonic() {
+                    Call => MicroOp::Call(target),
+                    _ => MicroOp::Jump(target),
+                });
+            }
+            Movq | Vmovq | Movaps | Movups | Movdqa | Movdqu | Vmovaps | Vmovups | Vmovdqa
+            | Vmovdqu | Movhps | Punpcklqdq | Movlhps | Pinsrq | Vpinsrq => {
+                self.lower_vector_move(instruction)?
+            }
+            mnemonic if is_conditional_move(mnemonic) => {
+                let to = whole(instruction.op0_register())?;
+                let Scalar::Register(from) = self.read(instruction, 1)? else {
+                    return None;
+                };
+                self.ops.push(MicroOp::Select { to, from });
+                self.narrow(to, width_of(instruction, 0));
+            }
+            _ if instruction.is_jcc_short_or_near() => self.ops.push(MicroOp::Branch {
+                target: instruction.near_branch64(),
+                // The decoder numbers conditions as the CPU does, but from one.
+                condition: Some(Condition(instruction.condition_code() as u8 - 1)),
+            }),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// Says only which memory and registers an instruction reads and writes.
+    fn lower_roughly(&mut self, instruction: &Instruction) {
+        let info = self.facts.info(instruction);
+        let is_repeated = instruction.is_string_instruction();
+        let mut addressing = 0;
+        for used in info.used_memory() {
+            let (base, index) = (general(used.base()), general(used.index()));
+            addressing |= base
+                .into_iter()
+                .chain(index)
+                .map(Register::bit)
+                .sum::<u64>();
+            let width = used.memory_size().size().try_into().unwrap_or(0);
+            self.ops.push(MicroOp::Access {
+                memory: Memory {
+                    base,
+                    index,
+                    scale: used.scale() as u8,
+                    displacement: used.displacement(),
+                },
+                width: if is_repeated { 0 } else { width },
+                writes: is_write(used.access()),
+            });
+        }
+        let (mut read, mut written) = (0, 0);
+        for used in info.used_registers() {
+            let set = match (general(used.register()), vector_words(used.register())) {
+                (Some(register), _) => register.bit(),
+                (_, Some([low, high])) => low.bit() | high.bit(),
+                _ => 0,
+            };
+            read |= if used.access() == OpAccess::Write {
+                0
+            } else {
+                set
+            };
+            written |= if is_write(used.access()) { set } else { 0 };
+        }
+        // These move or compare a value without computing anything from it.
+        let only_moves = matches!(
+            instruction.mnemonic(),
+            Mnemonic::Mov | Mnemonic::Xchg | Mnemonic::Cmpxchg | Mnemonic::Vpbroadcastq
+        );
+        let general_registers = (1 << FIRST_VECTOR_WORD) - 1;
+        let read = if only_moves {
+            0
+        } else {
+            read & general_registers & !addressing
+        };
+        let fills_with_zeros = instruction.op0_register().is_gpr32()
+            && matches!(info.op0_access(), OpAccess::Write | OpAccess::ReadWrite);
+        self.ops.push(MicroOp::Other { read, written });
+        if let Some(register) = general(instruction.op0_register()).filter(|_| fills_with_zeros) {
+            self.narrow(register, 4);
+        }
+        self.ops.extend(match instruction.flow_control() {
+            FlowControl::Return => Some(MicroOp::Return),
+            FlowControl::ConditionalBranch => Some(MicroOp::Branch {
+                target: instruction.near_branch64(),
+                condition: None,
+            }),
+            FlowControl::IndirectCall => Some(MicroOp::Call(Scalar::Register(SCRATCH))),
+            FlowControl::Next | FlowControl::Call | FlowControl::XbeginXabortXend => None,
+            _ => Some(MicroOp::Stop),
+        });
+    }
+
+    fn touch_memory(&mut self, instruction: &Instruction) {
+        if instruction.mnemonic() == Mnemonic::Test && instruction.op0_kind() == OpKind::Memory {
+            self.read(instruction, 0);
+        }
+    }
+
+    fn lower_move(&mut self, instruction: &Instruction, is_signed: bool) -> Option<()> {
+        let width = width_of(instruction, 0).min(width_of(instruction, 1));
+        if instruction.op0_kind() == OpKind::Memory {
+            let (memory, from) = (memory(instruction)?, self.read(instruction, 1)?);
+            self.ops.push(MicroOp::Store {
+                memory,
+                from,
+                width,
+            });
+            return Some(());
+        }
+        let to = whole(instruction.op0_register())?;
+        if instruction.op1_kind() == OpKind::Memory {
+            let memory = memory(instruction)?;
+            self.ops.push(MicroOp::Load { to, memory, width });
+        } else {
+            let from = self.read(instruction, 1)?;
+            self.copy(to, from, width);
+        }
+        if is_signed {
+            self.ops.push(MicroOp::SignExtend {
+                register: to,
+                width,
+            });
+            self.narrow(to, width_of(instruction, 0));
+        }
+        Some(())
+    }
+
+    fn lower_arithmetic(&mut self, instruction: &Instruction) -> Option<()> {
+        let width = width_of(instruction, 0);
+        let Scalar::Register(to) = self.read(instruction, 0).filter(|_| width >= 4)? else {
+            return None;
+        };
+        let op = match instruction.mnemonic() {
+            Mnemonic::Inc | Mnemonic::Dec => {
+                let step: i64 = if instruction.mnemonic() == Mnemonic::Inc {
+                    1
+                } else {
+                    -1
+                };
+                let from = Scalar::Constant(step as u64);
+                MicroOp::Add { to, from }
+            }
+            mnemonic => match (mnemonic, self.read(instruction, 1)?) {
+                (Mnemonic::Add, from) => MicroOp::Add { to, from },
+                (Mnemonic::Sub, from) => MicroOp::Subtract { to, from, width },
+                (Mnemonic::And, Scalar::Constant(mask)) => MicroOp::Mask { to, mask },
+                (_, Scalar::Constant(0..256)) => MicroOp::Tag(to),
+                _ => return None,
+            },
+        };
+        self.ops.push(op);
+        if to == SCRATCH {
+            self.ops.push(MicroOp::Store {
+                memory: memory(instruction)?,
+                from: Scalar::Register(to),
+                width,
+            });
+        } else {
+            self.narrow(to, width);
+        }
+        Some(())
+    }
+
+    /// Moves whole words into, out of and between the registers xmm0 to xmm15.
+    fn lower_vector_move(&mut self, instruction: &Instruction) -> Option<()> {
+        use Mnemonic::*;
+        let word = |operand: u32, number: u64| match instruction.op_kind(operand) {
+            OpKind::Memory => memory(instruction).map(|memory| {
+                let displacement = memory.displacement.wrapping_add(8 * number);
+                Word::Memory(Memory {
+                    displacement,
+                    ..memory
+                })
+            }),
+            _ => {
+                let register = instruction.op_register(operand);
+                let of_vector = vector_words(register).filter(|_| register.is_xmm());
+                let of_vector = of_vector.map(|words| words[number as usize]);
+                of_vector.or(whole(register)).map(Word::Register)
+            }
+        };
+        let is_store = instruction.op0_kind() == OpKind::Memory;
+        // Each move is the number of the word to fill, and the operand and word to take.
+        let moves: &[(u64, u32, u64)] = match instruction.mnemonic() {
+            Movq | Vmovq => &[(0, 1, 0)],
+            Movhps if is_store => &[(0, 1, 1)],
+            Movhps | Punpcklqdq | Movlhps => &[(1, 1, 0)],
+            Pinsrq if instruction.immediate8() == 1 => &[(1, 1, 0)],
+            Vpinsrq if instruction.immediate8() == 1 => &[(0, 1, 0), (1, 2, 0)],
+            Pinsrq | Vpinsrq => return None,
+            _ => &[(0, 1, 0), (1, 1, 1)],
+        };
+        for &(to, operand, from) in moves {
+            let width = 8;
+            self.ops.push(match (word(0, to)?, word(operand, from)?) {
+                (Word::Register(to), Word::Memory(memory)) => MicroOp::Load { to, memory, width },
+                (Word::Register(to), Word::Register(from)) => {
+                    let from = Scalar::Register(from);
+                    MicroOp::Copy { to, from, width }
+                }
+                (Word::Memory(memory), Word::Register(from)) => MicroOp::Store {
+                    memory,
+                    from: Scalar::Register(from),
+                    width,
+                },
+                _ => return None,
+            });
+        }
+        Some(())
+    }
+
+    /// An operand's value. Memory is loaded into the scratch register.
+    fn read(&mut self, instruction: &Instruction, operand: u32) -> Option<Scalar> {
+        Some(match instruction.op_kind(operand) {
+            OpKind::Register => {
+                use iced_x86::Register::{AH, BH, CH, DH};
+                let register = instruction.op_register(operand);
+                Scalar::Register(
+                    general(register).filter(|_| !matches!(register, AH | BH | CH | DH))?,
+                )
+            }
+            OpKind::Memory => {
+                self.ops.push(MicroOp::Load {
+                    to: SCRATCH,
+                    memory: memory(instruction)?,
+                    width: width_of(instruction, operand),
+                });
+                Scalar::Register(SCRATCH)
+            }
+            _ => Scalar::Constant(instruction.try_immediate(operand).ok()?),
+        })
+    }
+
+    fn copy(&mut self, to: Register, from: Scalar, width: u8) {
+        self.ops.push(MicroOp::Copy { to, from, width });
+    }
+
+    /// Writing the low half of a register clears the high half.
+    fn narrow(&mut self, register: Register, width: u8) {
+        if width < 8 {
+            self.copy(register, Scalar::Register(register), width);
+        }
+    }
+
+    fn move_stack(&mut self, bytes: i64) {
+        self.ops.push(MicroOp::Add {
+            to: STACK_POINTER,
+            from: Scalar::Constant(bytes as u64),
+        });
+    }
+
+    fn pop(&mut self, to: Register) {
+        let (memory, width) = (TOP_OF_STACK, 8);
+        self.ops.push(MicroOp::Load { to, memory, width });
+        self.move_stack(8);
+    }
+}
+
+const TOP_OF_STACK: Memory = Memory {
+    base: Some(STACK_POINTER),
+    index: None,
+    scale: 1,
+    displacement: 0,
+};
+
+enum Word {
+    Register(Register),
+    Memory(Memory),
+}
+
+/// A general register of four or eight bytes. Writing a narrower one keeps the rest of it.
+fn whole(register: iced_x86::Register) -> Option<Register> {
+    general(register).filter(|_| register.size() >= 4)
+}
+
+fn vector_words(register: iced_x86::Register) -> Option<[Register; 2]> {
+    let number = register.number() as u8;
+    (register.is_vector_register() && number < 16)
+        .then(|| [0, 1].map(|word| Register(FIRST_VECTOR_WORD + 2 * number + word)))
+}
+
+fn width_of(instruction: &Instruction, operand: u32) -> u8 {
+    match instruction.op_kind(operand) {
+        OpKind::Register => instruction.op_register(operand).size() as u8,
+        OpKind::Memory => instruction.memory_size().size() as u8,
+        _ => 8,
+    }
+}
+
+/// Whether the code at the start of `bytes`, which follows a comparison, asks which operand is the
+/// greater, and not merely whether they are equal.
+pub(crate) fn asks_for_order(bytes: &[u8]) -> bool {
+    /// A compiler may schedule this many other instructions before it uses the flags.
+    const HORIZON: usize = 12;
+    for instruction in decoder(bytes, 0).into_iter().take(HORIZON) {
+        let is_equality = matches!(
+            instruction.condition_code(),
+            ConditionCode::e | ConditionCode::ne
+        );
+        if instruction.rflags_read() != 0 && !is_equality {
+            return true;
+        }
+        let goes_on = matches!(
+            instruction.flow_control(),
+            FlowControl::Next | FlowControl::ConditionalBranch
+        );
+        if instruction.rflags_modified() != 0 || !goes_on || instruction.code() == Code::INVALID {
+            break;
+        }
+    }
+    false
+}
+
+/// The most that an unsigned number can be, if it was compared with `limit` and the branch on
+/// `condition` then went the way that `is_taken` says.
+pub(crate) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) -> Option<u64> {
+    const BELOW: u8 = 2;
+    const BELOW_OR_EQUAL: u8 = 6;
+    // The lowest bit of a condition negates it.
+    match condition.0 ^ u8::from(!is_taken) {
+        BELOW => limit.checked_sub(1),
+        BELOW_OR_EQUAL => Some(limit),
+        _ => None,
+    }
+}
