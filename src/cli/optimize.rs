@@ -55,6 +55,10 @@ pub(super) struct OptimizeFlags {
     #[arg(long, switch = on_or_off)]
     no_check: Option<bool>,
 
+    /// Run the copy in a mirror of the binary's folder, so that sudo works in a script
+    #[arg(long, switch = on_or_off)]
+    no_namespace: Option<bool>,
+
     /// The training command. {} stands for the instrumented copy; that of a library is also found
     /// through LD_LIBRARY_PATH
     #[arg(index = 2, last = true, required = true)]
@@ -98,6 +102,7 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
     options.keep_profile = flags.keep_profile.clone();
     options.perf = flags.perf == Some(true);
     options.check = flags.no_check != Some(true);
+    options.namespace = flags.no_namespace != Some(true);
     options.rewrite = flags.rewrite.options()?;
     ensure!(
         options.rewrite.profile.is_none() && options.rewrite.instrumentation.is_none(),

@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use memchr::memmem;
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::family::Family;
 use super::stage::Stage;
 use super::streams::{POLL, StandardInput, capture};
 use super::system;
@@ -110,6 +111,7 @@ impl<'a> Workload<'a> {
             .env_remove(Instrumentation::FILE_VARIABLE)
             .envs(self.library_path.iter().map(|path| (LIBRARY_PATH, path)))
             .stdin(self.input.open(is_first)?);
+        self.stage.admit(&mut command);
         if !is_first {
             system::start_in_new_session(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
         }
@@ -136,28 +138,32 @@ impl<'a> Workload<'a> {
 
     fn wait(&self, child: &mut Child, limit: Option<Duration>) -> io::Result<Option<ExitStatus>> {
         let (start, pid) = (Instant::now(), Pid::from_child(child));
-        // The first run shares our process group. A failure means that nobody is left to signal.
-        let send = |signal| match limit {
-            None => kill_process(pid, signal).ok(),
-            Some(_) => kill_process_group(pid, signal).ok(),
+        // The first run shares our process group, so its processes are told one by one. A failure
+        // means that nobody is left to signal.
+        let mut family = Family::of(pid);
+        let send = |family: &mut Family, signal| match limit {
+            None => family.send(signal),
+            Some(_) => kill_process_group(pid, signal).unwrap_or_default(),
         };
         let (mut told_to_end, mut is_late) = (None::<Instant>, false);
         loop {
-            if let Some(status) = child.try_wait()? {
+            // A shell ends at once, while the program that it started may still be saving its files.
+            let is_closing = told_to_end.is_some_and(|it| it.elapsed() <= GRACE) && family.lives();
+            if !is_closing && let Some(status) = child.try_wait()? {
                 // A server that a failed script leaves behind would spoil every later run.
-                if limit.is_some() && (told_to_end.is_some() || !status.success()) {
-                    send(Signal::KILL);
+                if told_to_end.is_some() || limit.is_some() && !status.success() {
+                    send(&mut family, Signal::KILL);
                 }
                 return Ok(Some(status).filter(|_| !is_late));
             }
             if told_to_end.is_none() {
                 is_late = limit.is_some_and(|limit| start.elapsed() > limit);
                 if is_late || self.stop.load(Ordering::Relaxed) {
-                    send(Signal::TERM);
+                    send(&mut family, Signal::TERM);
                     told_to_end = Some(Instant::now());
                 }
             } else if told_to_end.is_some_and(|it| it.elapsed() > GRACE) {
-                send(Signal::KILL);
+                send(&mut family, Signal::KILL);
             }
             thread::sleep(POLL);
         }

@@ -4,6 +4,7 @@ mod bisect;
 mod check;
 mod command;
 mod compare;
+mod family;
 mod mirror;
 mod scratch;
 mod stage;
@@ -17,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use relace_linker::InputFile;
 use tempfile::TempDir;
 
@@ -49,6 +50,9 @@ pub struct OptimizeOptions {
     /// Run the command again, with the original and with the result, and pin the functions that make
     /// them differ. It is on by default. Turn it off for a command that must run only once.
     pub check: bool,
+    /// Give the copy the binary's own path, in a namespace, where the system allows that. It is on by
+    /// default. A user without privileges turns it off for a command that needs a setuid program.
+    pub namespace: bool,
     /// Setting this, as a signal handler may, ends the training and fails the run.
     pub stop: Arc<AtomicBool>,
 }
@@ -68,6 +72,7 @@ impl Default for OptimizeOptions {
             keep_profile: None,
             perf: false,
             check: true,
+            namespace: true,
             stop: Arc::default(),
         }
     }
@@ -120,7 +125,8 @@ fn run(
         dwarf::open_separate(path, &file)?;
     }
     let scratch = Scratch::new()?;
-    let stage = Stage::new(binary, &file, &scratch).map_err(blame_full_folder)?;
+    let stage = Stage::new(binary, &file, command, options.namespace, &scratch)
+        .map_err(blame_full_folder)?;
     let input = match options.check {
         true => StandardInput::repeatable(&scratch)
             .context("cannot save the standard input")
@@ -136,21 +142,16 @@ fn run(
         progress,
     };
 
-    let trained = job.train()?;
-    let (layout, mut warnings) = job.settle_layout(trained).map_err(blame_full_folder)?;
-    job.workload.check_stop()?;
-    // What is written must be what was checked.
-    bytes.ensure_unchanged()?;
-    let mut report = rewrite(binary, output, &layout, progress)?;
-    warnings.extend(stage.warnings());
-    report.warnings.append(&mut warnings);
-    Ok(report)
+    job.finish(output).map_err(|error| {
+        // The user must hear of files that were set aside, even if there is no report.
+        (stage.warnings().into_iter()).fold(error, |error, warning| anyhow!("{error:#}; {warning}"))
+    })
 }
 
 /// One call of [`optimize`].
 struct Job<'a> {
     binary: &'a Path,
-    bytes: &'a [u8],
+    bytes: &'a InputFile,
     options: &'a OptimizeOptions,
     scratch: &'a Scratch,
     workload: Workload<'a>,
@@ -165,6 +166,23 @@ struct Rewritten {
 }
 
 impl Job<'_> {
+    fn finish(&self, output: &Path) -> Result<Report> {
+        let trained = self.train()?;
+        let has_counts = !trained.profile.0.is_empty();
+        let (layout, mut warnings) = self.settle_layout(trained).map_err(blame_full_folder)?;
+        self.workload.check_stop()?;
+        // What is written must be what was checked.
+        self.bytes.ensure_unchanged()?;
+        let mut report = rewrite(self.binary, output, &layout, self.progress)?;
+        warnings.extend(self.workload.stage.warnings());
+        if !has_counts {
+            warnings
+                .push("there is nothing to gain: the command ran no function that can move".into());
+        }
+        report.warnings.append(&mut warnings);
+        Ok(report)
+    }
+
     /// Saves the profile as soon as there is one, as it may have taken hours.
     fn train(&self) -> Result<Trained> {
         let mut kept = Ok(());

@@ -12,6 +12,10 @@ use std::process::Command;
 use std::ptr::null;
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{getegid, geteuid};
+
 fn succeeded(result: libc::c_int) -> io::Result<libc::c_int> {
     match result {
         -1 => Err(io::Error::last_os_error()),
@@ -19,30 +23,73 @@ fn succeeded(result: libc::c_int) -> io::Result<libc::c_int> {
     }
 }
 
-/// Runs `work` on a thread for which `file` has the path `place`, as it has for the processes that
-/// the thread starts. Nobody else sees a change. It takes the right to mount.
-pub(super) fn with_file_at<T: Send>(
-    file: &Path,
-    place: &Path,
-    work: impl FnOnce() -> T + Send,
-) -> io::Result<T> {
-    let name = |path: &Path| CString::new(path.as_os_str().as_bytes());
-    let (file, place) = (name(file)?, name(place)?);
-    let mount = |source: &CStr, target: &CStr, flags| {
-        // SAFETY: both strings are terminated, and these flags call for no type and no data.
-        succeeded(unsafe { libc::mount(source.as_ptr(), target.as_ptr(), null(), flags, null()) })
-    };
-    let isolated = || {
-        // SAFETY: the thread gets mounts and a working directory of its own. It goes on sharing
-        // memory and descriptors, which is all that Rust relies on.
-        succeeded(unsafe { libc::unshare(libc::CLONE_NEWNS) })?;
+/// One file in the place of another, for a command and its children. Nobody else sees a change.
+#[derive(Clone)]
+pub(super) struct PrivateMount {
+    file: CString,
+    place: CString,
+    /// The lines that map our user and our group to themselves, if it takes a user namespace.
+    identity_maps: Option<[String; 2]>,
+}
+
+impl PrivateMount {
+    /// `None` if the system does not allow it. With `as_user` it is made in a user namespace, which
+    /// takes no privilege, and in which nobody can become another user.
+    pub(super) fn new(file: &Path, place: &Path, as_user: bool) -> Option<Self> {
+        let name = |path: &Path| CString::new(path.as_os_str().as_bytes()).ok();
+        let ids = [geteuid().as_raw(), getegid().as_raw()];
+        let mount = Self {
+            file: name(file)?,
+            place: name(place)?,
+            identity_maps: as_user.then(|| ids.map(|id| format!("{id} {id} 1"))),
+        };
+        // A child process tries it, and reports success by an error that none of the calls gives.
+        let mut trial = Command::new("/");
+        mount.apply_to(&mut trial);
+        // SAFETY: the closure calls nothing.
+        unsafe { trial.pre_exec(|| Err(Errno::CANCELED.into())) };
+        let error = trial.status().err()?;
+        (Errno::from_io_error(&error) == Some(Errno::CANCELED)).then_some(mount)
+    }
+
+    pub(super) fn is_as_user(&self) -> bool {
+        self.identity_maps.is_some()
+    }
+
+    pub(super) fn apply_to(&self, command: &mut Command) {
+        let mount = self.clone();
+        // SAFETY: `enter` makes only system calls, and allocates nothing.
+        unsafe { command.pre_exec(move || mount.enter()) };
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        let user = if self.is_as_user() {
+            libc::CLONE_NEWUSER
+        } else {
+            0
+        };
+        // SAFETY: the process has one thread, and is about to become another program.
+        succeeded(unsafe { libc::unshare(libc::CLONE_NEWNS | user) })?;
+        if let Some([users, groups]) = &self.identity_maps {
+            for (path, text) in [
+                (c"/proc/self/setgroups", "deny"),
+                (c"/proc/self/uid_map", users),
+                (c"/proc/self/gid_map", groups),
+            ] {
+                let file = rustix::fs::open(path, OFlags::WRONLY, Mode::empty())?;
+                rustix::io::write(file, text.as_bytes())?;
+            }
+        }
+        let mount = |source: &CStr, target: &CStr, flags| {
+            // SAFETY: both strings are terminated, and these flags call for no type and no data.
+            succeeded(unsafe {
+                libc::mount(source.as_ptr(), target.as_ptr(), null(), flags, null())
+            })
+        };
         // Otherwise the next mount could spread to the rest of the system.
         mount(c"none", c"/", libc::MS_REC | libc::MS_SLAVE)?;
-        mount(&file, &place, libc::MS_BIND)?;
-        Ok(work())
-    };
-    let joined = std::thread::scope(|scope| scope.spawn(isolated).join());
-    joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        mount(&self.file, &self.place, libc::MS_BIND).map(drop)
+    }
 }
 
 /// The command will lead a process group that has no terminal, so that it can be ended with all its

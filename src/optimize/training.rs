@@ -84,7 +84,13 @@ pub(super) fn count(job: &Job, keep: &mut dyn FnMut(&Profile)) -> Result<Trained
         false => None,
     };
     let Some(trained) = retrained else {
-        return Err(failure(&run, ""));
+        return Err(match job.workload.stage.is_user_namespace() {
+            true => anyhow!(
+                "{}; if it needs a setuid program, such as sudo, pass --no-namespace",
+                failure(&run, "")
+            ),
+            false => failure(&run, ""),
+        });
     };
     keep(&trained.profile);
     Ok(trained)
@@ -171,9 +177,9 @@ impl Counting {
             .filter(has_counts);
         let mut files = Vec::from_iter(files.map(|it| it.path()));
         files.sort();
-        let profile = (!files.is_empty()).then(|| merge(&files)).transpose()?;
-        if let Some(profile) = profile.filter(|it| !it.0.is_empty()) {
-            return Ok(profile);
+        // A process makes its file as it starts, even if it then runs only code that stays.
+        if !files.is_empty() {
+            return Ok(merge(&files)?);
         }
         job.scratch.ensure_room(self.file_size)?;
         let hint = match job.workload.stage.is_library {

@@ -4,6 +4,7 @@
 //! the original's neighbours. Reading and writing go through those links. What a command makes,
 //! renames or deletes among them is [done to the real folders](write_back) when it ends.
 
+mod removals;
 mod write_back;
 
 use std::collections::BTreeSet;
@@ -15,8 +16,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Timestamps, utimensat};
 use tempfile::TempDir;
 
+use self::removals::Removals;
 use super::scratch::{PASSAGE, Scratch, new_folder};
 use crate::output::{Access, Recipient};
 
@@ -38,6 +41,8 @@ struct Link {
     identity: Identity,
     /// A second name of the link itself. Its count of names tells a move from a deletion.
     anchor: PathBuf,
+    /// Whether its time of access stays zero until somebody reads or follows it.
+    shows_use: bool,
 }
 
 /// A device and an inode.
@@ -49,6 +54,23 @@ fn identity(file: &Metadata) -> Identity {
 
 fn is_writable(folder: &Path) -> bool {
     rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
+/// Sets a link's time of access to zero. Returns whether its file system records a use there.
+fn watch_use(link: &Path) -> io::Result<bool> {
+    let reset = || {
+        let (last_access, last_modification) = Default::default();
+        let times = Timestamps {
+            last_access,
+            last_modification,
+        };
+        utimensat(CWD, link, &times, AtFlags::SYMLINK_NOFOLLOW)
+    };
+    reset()?;
+    fs::read_link(link)?;
+    let has_moved = link.symlink_metadata()?.atime() != 0;
+    reset()?;
+    Ok(has_moved)
 }
 
 impl Mirror {
@@ -94,13 +116,14 @@ impl Mirror {
         self.make_folders().with_context(failed)?;
         install()?;
         let links = self.link_neighbours().with_context(failed)?;
+        let removals = Removals::watch(self.folders().map(|it| self.mirrored(it)));
         let outcome = self.copy_rights().with_context(failed);
         let outcome = outcome.and_then(|()| work());
         for folder in self.folders() {
             // If this fails, the command has removed the folder.
             fs::set_permissions(self.mirrored(folder), Permissions::from_mode(0o700)).ok();
         }
-        if let Err(error) = self.write_back(&links) {
+        if let Err(error) = self.write_back(&links, removals.and_then(Removals::list)) {
             return Err(error.context(match self.keep_files() {
                 Ok(folder) => format!("the command's files stay in {}", folder.display()),
                 Err(_) => "the command's files cannot be put in place".into(),
@@ -160,6 +183,7 @@ impl Mirror {
                     links.push(Link {
                         neighbour,
                         identity: identity(&metadata),
+                        shows_use: watch_use(&anchor)?,
                         anchor,
                     });
                 }

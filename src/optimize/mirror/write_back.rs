@@ -1,5 +1,6 @@
 //! Does to the real folders what a command did to their mirror.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -9,18 +10,24 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use walkdir::{DirEntryExt, WalkDir};
 
-use super::{Identity, Link, Mirror, identity};
+use super::{Identity, Link, Mirror, identity, new_folder};
 
 fn identity_at(path: &Path) -> Option<Identity> {
     path.symlink_metadata().ok().as_ref().map(identity)
 }
 
 impl Mirror {
-    pub(super) fn write_back(&self, links: &[Link]) -> Result<()> {
+    /// `removed` are the paths that the command deleted or moved away, if that is known.
+    pub(super) fn write_back(
+        &self,
+        links: &[Link],
+        removed: Option<BTreeSet<PathBuf>>,
+    ) -> Result<()> {
         // A command that empties TMPDIR does not mean to delete all that the links stood for.
         let is_whole = self.copy().exists() && links.iter().all(|it| it.anchor.is_symlink());
         for link in links.iter().filter(|_| is_whole) {
-            self.follow(link)
+            let place = self.mirrored(&link.neighbour);
+            self.follow(link, removed.as_ref().is_none_or(|it| it.contains(&place)))
                 .with_context(|| format!("cannot move or delete {}", link.neighbour.display()))?;
         }
         for folder in self.folders() {
@@ -44,7 +51,7 @@ impl Mirror {
     }
 
     /// Gives a neighbour the names that its link has now. Those within the mirror count as new files.
-    fn follow(&self, link: &Link) -> io::Result<()> {
+    fn follow(&self, link: &Link, was_removed: bool) -> io::Result<()> {
         let (anchor, neighbour) = (link.anchor.symlink_metadata()?, &link.neighbour);
         let place = self.mirrored(neighbour);
         let stays = identity_at(&place) == Some(identity(&anchor));
@@ -55,11 +62,7 @@ impl Mirror {
         }
         for left in (0..new_names).rev() {
             let Some(name) = self.find(identity(&anchor), &place) else {
-                self.warn(
-                    neighbour,
-                    "the command moved it, but to no place that we found",
-                );
-                return Ok(());
+                return if stays { Ok(()) } else { self.spare(neighbour) };
             };
             fs::remove_file(&name)?;
             match stays || left > 0 {
@@ -70,17 +73,38 @@ impl Mirror {
         if stays {
             return Ok(());
         }
-        if !neighbour.symlink_metadata()?.is_dir() {
-            // What replaces it does so in one step, later.
-            let is_replaced = place.symlink_metadata().is_ok_and(|it| !it.is_dir());
-            return match is_replaced {
-                true => Ok(()),
-                false => fs::remove_file(neighbour),
-            };
+        // `rm -f *` removes the link to a folder, and would have spared the folder. `tar`, and `mv` to
+        // another file system, take a link in place of the content before they remove it.
+        let (old, is_unread) = (
+            neighbour.symlink_metadata()?,
+            link.shows_use && anchor.atime() == 0,
+        );
+        if old.is_dir() {
+            return fs::remove_dir(neighbour).or_else(|_| self.spare(neighbour));
+        } else if old.is_file() && old.len() > 0 && was_removed && !is_unread {
+            return self.spare(neighbour);
         }
-        // `rm -f *` removes the link to a folder, and would have spared the folder.
-        if fs::remove_dir(neighbour).is_err() {
-            self.warn(neighbour, "the command deleted only a link to that folder");
+        // What replaces it does so in one step, later.
+        match place.symlink_metadata().is_ok_and(|it| !it.is_dir()) {
+            true => Ok(()),
+            false => fs::remove_file(neighbour),
+        }
+    }
+
+    /// Keeps a neighbour whose link has vanished, as the command may have meant to move it. It is set
+    /// aside, unless it is a folder whose name is not needed.
+    fn spare(&self, neighbour: &Path) -> io::Result<()> {
+        let mut kept = neighbour.to_owned();
+        if !neighbour.is_dir() || self.mirrored(neighbour).symlink_metadata().is_ok() {
+            let folder = new_folder(&neighbour.with_file_name(""), "relace-kept-", 0o700)?.keep();
+            kept = folder.join(neighbour.file_name().unwrap_or_default());
+            fs::rename(neighbour, &kept)?;
+        }
+        if let Ok(mut warnings) = self.warnings.lock() {
+            let kept = kept.display();
+            warnings.insert(format!(
+                "kept {kept}, as the command removed only a link to it"
+            ));
         }
         Ok(())
     }
@@ -114,12 +138,6 @@ impl Mirror {
             }
         }
         Ok(())
-    }
-
-    fn warn(&self, neighbour: &Path, why: &str) {
-        if let Ok(mut warnings) = self.warnings.lock() {
-            warnings.insert(format!("{} stays: {why}", neighbour.display()));
-        }
     }
 }
 

@@ -161,3 +161,82 @@ fn the_longest_names_work() -> Result<()> {
         Ok(())
     })
 }
+
+/// `mv` takes a symbolic link to another file system as a link, and then removes it as `rm` would.
+#[test]
+fn what_is_moved_to_another_file_system_is_not_lost() -> Result<()> {
+    at_desk(&[], |desk| {
+        let script = "{}; cd $(dirname {}); mv ledger log logs $FAR; echo fresh >log; mkdir logs";
+        let line = format!("optimize site/bin/app -o fast --no-check -- sh -ec '{script}'");
+        for mut command in both_ways(desk, &line) {
+            desk.shell(FURNISH)?;
+            let far = tempfile::tempdir_in("/dev/shm")?;
+            succeed(command.env("FAR", far.path()))?;
+            assert!(!desk.path("site/bin/ledger").exists());
+            assert_eq!(desk.read("site/bin/log")?, "fresh\n");
+            assert_eq!(listing(&desk.path("site/bin/logs"))?, [""; 0]);
+            let far = far.path().display();
+            for content in ["ledger", "log", "old"] {
+                let found = desk.run(&format!("grep -rhx {content} site {far}"))?;
+                assert_eq!(found, format!("{content}\n"));
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_user_without_privileges_trains_in_the_real_folder() -> Result<()> {
+    at_desk(&[], |desk| {
+        let user = match is_root() {
+            true => "setpriv --reuid=65534 --regid=65534 --clear-groups",
+            false => "env",
+        };
+        if succeed(&mut desk.command(&format!("{user} unshare -rm true"))).is_err() {
+            eprintln!("skipping a test that needs a user namespace");
+            return Ok(());
+        }
+        // The folders above the desk may be closed to others.
+        let open = tempfile::tempdir_in("/tmp")?;
+        let (relace, folder) = (desk.relace.path.display(), open.path().display());
+        desk.shell(&format!(
+            "cp app {folder}; cp '{relace}' {folder}/relace; chmod 777 {folder}"
+        ))?;
+        let script = "mkdir logs; echo old >logs/a; id -u >user
+            TMPDIR=$PWD ./relace optimize app -o fast --no-check -- sh -ec '{}; here=$(dirname {})
+                rm -r $here/logs; id -u >$here/made; cmp made user; ! cmp -s app $0' $PWD/before";
+        fs::copy(desk.path("app"), open.path().join("before"))?;
+        let mut command = desk.command(&format!("{user} sh -ec"));
+        assert!(!messages(command.arg(script).current_dir(&open))?.contains("warning"));
+        assert_eq!(
+            listing(open.path())?,
+            ["app", "before", "fast", "made", "relace", "user"]
+        );
+        desk.shell(&format!("cmp app {folder}/app"))
+    })
+}
+
+/// The shell ends at once. The process below it needs a moment, and another ignores the request.
+#[test]
+fn an_interruption_ends_all_that_hangs_and_keeps_its_files() -> Result<()> {
+    at_desk(&[], |desk| {
+        desk.write(
+            "hang",
+            "$1; relace=$PPID
+             sh -c 'trap \"\" TERM; echo $$ >deaf; exec sleep 600' &
+             (trap 'sleep 0.2; echo late >$(dirname $1)/saved; exit' TERM
+              until test -s deaf; do sleep 0.01; done
+              kill $relace; while :; do sleep 0.05; done) & wait",
+        )?;
+        let line = "optimize app -o fast --keep-profile kept -- sh hang {}";
+        for mut command in both_ways(desk, line) {
+            desk.shell("rm -f kept saved deaf")?;
+            // This also waits for all processes that hold the output open.
+            assert!(!command.output()?.status.success());
+            assert_eq!(desk.read("saved")?, "late\n");
+            assert!(desk.read("kept")?.contains("walk"));
+            assert_tidy(desk)?;
+        }
+        Ok(())
+    })
+}

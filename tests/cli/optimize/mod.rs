@@ -168,3 +168,16 @@ fn the_flags_of_a_rewrite_follow_the_defaults() -> Result<()> {
         )
     })
 }
+
+#[test]
+fn a_run_of_nothing_that_moves_is_no_failure() -> Result<()> {
+    at_desk(&[], |desk| {
+        for flag in ["'-skip-funcs=.*'", "-funcs=never_called"] {
+            let line = format!("relace optimize app -o fast {flag} -- {{}}");
+            let printed = messages(&mut desk.command(&line))?;
+            assert!(printed.contains("nothing to gain"), "{printed}");
+            assert_eq!(desk.run("./fast")?, desk.run("./app")?);
+        }
+        Ok(())
+    })
+}
