@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use hashbrown::HashMap;
-use object::elf;
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
 
 use crate::analysis::{Mark, Survey};
-use crate::input::SymbolFacts;
+use crate::input::{Input, SymbolFacts};
 use crate::ir::{FunctionId, SiteKind};
 use crate::x86::{EffectReader, Onward, Registers};
 
@@ -124,4 +125,15 @@ impl<'a> Callers<'a> {
             dispatches,
         })
     }
+}
+
+/// The name of the symbol that the loader puts in the GOT entry at `slot`.
+pub(super) fn import_at<'a>(input: &Input<'a>, slot: u64) -> Option<&'a [u8]> {
+    let tables = input.file.sections.iter();
+    let tables = tables.filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
+    let mut entries = tables.flat_map(|it| it.records::<Rela64<LE>>());
+    let entry = entries.find(|entry| entry.r_offset.get(LE) == slot)?;
+    let table = &input.dynamic_symbols;
+    let symbol = table.symbols.get(entry.r_sym(LE, false) as usize)?;
+    Some(table.name(symbol))
 }

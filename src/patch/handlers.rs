@@ -5,10 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use object::LittleEndian as LE;
-use object::elf::{self, Rela64};
-
-use super::callers::{Call, Callers};
+use super::callers::{Call, Callers, import_at};
 use crate::input::{ExceptionTable, Input};
 use crate::ir::FunctionId;
 use crate::x86::{self, EffectReader, Onward};
@@ -43,15 +40,7 @@ fn has_landing_pad(input: &Input, call: &Call) -> bool {
 /// Whether its compiler must have thought so. Functions of the C library are declared not to.
 fn may_throw(input: &Input, function: FunctionId) -> bool {
     let is_of_cpp = |name: &[u8]| name.starts_with(b"_Z") || raises(&String::from_utf8_lossy(name));
-    let imports_cpp = |slot: u64| {
-        let tables = input.file.sections.iter();
-        let tables = tables.filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
-        let mut entries = tables.flat_map(|it| it.records::<Rela64<LE>>());
-        let entry = entries.find(|entry| entry.r_offset.get(LE) == slot);
-        let table = &input.dynamic_symbols;
-        let symbol = entry.and_then(|it| table.symbols.get(it.r_sym(LE, false) as usize));
-        symbol.is_none_or(|symbol| is_of_cpp(table.name(symbol)))
-    };
+    let imports_cpp = |slot: u64| import_at(input, slot).is_none_or(is_of_cpp);
     let mut reader = EffectReader::new();
     let (mut seen, mut pending) = (BTreeSet::from([function]), vec![function]);
     while let Some(id) = pending.pop() {

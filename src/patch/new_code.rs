@@ -36,8 +36,12 @@ pub(super) enum Appetite {
 /// What a function and all that it calls in the patch may do.
 #[derive(Default)]
 pub(super) struct Reach {
+    /// All registers, if it calls anything outside the patch.
     pub(super) writes: Registers,
-    pub(super) computes_floats: bool,
+    /// What the patch's own instructions write.
+    pub(super) sets: Registers,
+    /// What it calls outside the patch. `None` stands for a call or jump through a pointer.
+    pub(super) callees: HashSet<Option<Target>>,
     /// All that their relocations name, through the GOT too.
     pub(super) targets: HashSet<Target>,
 }
@@ -126,7 +130,7 @@ impl NewCode {
                 .targets
                 .extend(self.pointers.range(range).map(|it| *it.1));
             for (address, effects) in reader.all(code, start.1.into()) {
-                reach.computes_floats |= effects.is_scalar_float;
+                reach.sets = reach.sets.with(effects.writes);
                 let is_known = match effects.onward {
                     Onward::Call(Some(to)) | Onward::Jump(to) | Onward::Branch(to) => {
                         let to = self.destination((start.0, address as u32), &effects, to);
@@ -136,14 +140,22 @@ impl NewCode {
                     Onward::Next | Onward::Return | Onward::Trap => true,
                     _ => false,
                 };
-                let writes = if is_known {
-                    effects.writes
-                } else {
-                    Registers::ALL
-                };
-                reach.writes = reach.writes.with(writes);
+                if !is_known {
+                    let field = (
+                        start.0,
+                        ((address + effects.length) as u32).saturating_sub(4),
+                    );
+                    let named = self.fields.get(&field).map(|it| it.0.target);
+                    reach
+                        .callees
+                        .insert(self.pointers.get(&field).copied().or(named));
+                }
             }
         }
+        reach.writes = match reach.callees.is_empty() {
+            true => reach.sets,
+            false => Registers::ALL,
+        };
         reach
     }
 

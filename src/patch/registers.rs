@@ -5,14 +5,27 @@
 //! replacement's result must get through. Where the code fits both readings, the patch is refused.
 
 use anyhow::{Result, bail, ensure};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
-use super::callers::{Call, Callers};
+use super::bindings::Bindings;
+use super::callers::{Call, Callers, import_at};
 use super::graft::Place;
 use super::new_code::NewCode;
 use crate::input::Input;
 use crate::ir::FunctionId;
 use crate::x86::{self, EffectReader, Onward, Registers};
+
+/// Functions of the C library, besides the `printf` family, that return nothing but `rax`.
+const RETURNING_A_WORD: &str = "__assert_fail __errno_location __stack_chk_fail _exit abort access \
+    atoi atol calloc close exit fclose fflush fopen fputc fputs fread free fwrite getenv getpid \
+    malloc memchr memcmp memcpy memmove memset open perror putc putchar puts read realloc strchr \
+    strcmp strcpy strdup strlen strncmp strncpy strrchr strstr strtol strtoul syslog time write";
+
+fn returns_a_word(name: &str) -> bool {
+    name.ends_with("printf")
+        || name.ends_with("printf_chk")
+        || RETURNING_A_WORD.split(' ').any(|it| it == name)
+}
 
 /// What the code after a call does with some registers.
 #[derive(Default)]
@@ -28,6 +41,7 @@ pub(super) fn to_restore(
     callers: &Callers,
     function: FunctionId,
     new_code: &NewCode,
+    bindings: &Bindings,
     entry: Place,
     results: Option<Registers>,
 ) -> Result<Option<Registers>> {
@@ -44,9 +58,9 @@ pub(super) fn to_restore(
 
     let entries = callers.with_tail_callers(function);
     let calls = Vec::from_iter(entries.iter().flat_map(|&it| callers.of(it)));
-    let (mut after, mut set_before) = (Sequel::default(), Registers::NONE);
+    let (mut after, mut held) = (Sequel::default(), Registers::NONE);
     for call in calls.iter().filter(|_| results.is_none()) {
-        set_before = set_before.with(written_before(input, call));
+        held = held.with(held_at(callers, call));
         if let Some(address) = call.returns_to {
             let sequel = sequel(input, address, restored, false);
             after.read = after.read.with(sequel.read);
@@ -56,6 +70,10 @@ pub(super) fn to_restore(
     // No argument comes in `rax`, and `rdx` holds only the second word of a result.
     let may_return_integer =
         spared.dispatches || !spared.registers.overlaps(Registers::INTEGER_RESULT);
+    // The old function leaves the registers in question alone.
+    let old = format!("__real_{}", String::from_utf8_lossy(&input.name(function)));
+    let mut callees = reach.callees.iter().map(|it| bindings.name_of((*it)?));
+    let may_receive_more = !callees.all(|it| it.is_some_and(|it| it == old || returns_a_word(it)));
     for (register, name) in Registers::RESULTS {
         let may_be_result = match name {
             "rax" => spared.dispatches,
@@ -65,17 +83,16 @@ pub(super) fn to_restore(
         if results.is_some() || !may_be_result || !restored.overlaps(register) {
             continue;
         }
-        let is_suspect = set_before.overlaps(register)
-            || register == Registers::INTEGER_RESULT
-            || register == Registers::FLOAT_RESULT && reach.computes_floats;
+        // Restoring is harmless if no caller passes an argument there that the old function could
+        // have returned, or if the replacement has no result of its own to put there.
+        let may_be_new = may_receive_more || reach.sets.overlaps(register);
+        let is_suspect = name == "rax" || held.overlaps(register) && may_be_new;
         if after.read.overlaps(register) || after.passed_on.overlaps(register) && is_suspect {
             bail!(
                 "its callers may keep a value in {name}, or take its result from there; build the \
                  binary with -g, or say where the result is with --returns"
             );
-        } else if !after.passed_on.overlaps(register)
-            && calls.iter().any(|it| it.returns_to.is_some())
-        {
+        } else if !after.passed_on.overlaps(register) {
             restored = restored.without(register);
         }
     }
@@ -96,23 +113,64 @@ pub(super) fn to_restore(
     Ok(Some(restored).filter(|&it| it != Registers::NONE))
 }
 
-/// What the caller writes between its previous call, in the order of addresses, and this one.
-fn written_before(input: &Input, call: &Call) -> Registers {
-    let (code, start) = (
-        input.code(call.caller),
-        input.functions[call.caller].address,
-    );
-    let mut written = Registers::NONE;
-    for (_, effects) in EffectReader::new()
-        .all(code, start)
-        .take_while(|it| it.0 < call.address)
-    {
-        written = match effects.onward {
-            Onward::Call(_) => Registers::NONE,
-            _ => written.with(effects.writes),
-        };
+/// The registers in which the caller may have a value at this call: one that it was given, has
+/// written, or has got back from another call.
+fn held_at(callers: &Callers, call: &Call) -> Registers {
+    let (input, mut reader) = (callers.survey.input, EffectReader::new());
+    let range = input.functions[call.caller].range();
+    // The environment, in `main`'s third argument, is hardly the second word of a result.
+    let given = match *input.name(call.caller) == *b"main" {
+        true => Registers::NONE,
+        false => Registers::ALL,
+    };
+    let (mut states, mut pending) = (HashMap::new(), vec![(range.start, given)]);
+    while let Some((address, arriving)) = pending.pop() {
+        let known: Option<Registers> = states.get(&address).copied();
+        let held = known.unwrap_or_default().with(arriving);
+        if !range.contains(&address) || known == Some(held) {
+            continue;
+        }
+        states.insert(address, held);
+        let effects = reader.first(input.file.bytes_from(address), address);
+        let (next, held) = (address + effects.length, held.with(effects.writes));
+        match effects.onward {
+            Onward::Next => pending.push((next, held)),
+            Onward::Branch(to) => pending.extend([(next, held), (to, held)]),
+            Onward::Jump(to) => pending.push((to, held)),
+            Onward::Call(to) => pending.push((next, left_by(callers, address, to, held))),
+            Onward::Dispatch => return Registers::ALL,
+            _ => {}
+        }
     }
-    written
+    states.get(&call.address).copied().unwrap_or(Registers::ALL)
+}
+
+/// The registers that may have a value after the call at `address`, if `held` had one before.
+fn left_by(callers: &Callers, address: u64, to: Option<u64>, held: Registers) -> Registers {
+    let input = callers.survey.input;
+    let slot = match to {
+        Some(to) => x86::slot_of_stub(input.file.bytes_from(to), to),
+        None => x86::slot_of(input.file.bytes_from(address), address),
+    };
+    let callee = to.and_then(|to| input.functions.starting_at(to));
+    let callee = callee.filter(|_| slot.is_none());
+    let name = match callee {
+        Some(callee) => Some(input.name(callee)),
+        None => slot.and_then(|slot| import_at(input, slot)).map(Into::into),
+    };
+    let name = String::from_utf8_lossy(name.as_deref().unwrap_or_default());
+    let spared = callee.and_then(|it| callers.spared_by(it));
+    let spared = spared.map_or(Registers::NONE, |it| it.registers);
+    let sure = callee.map_or(Registers::NONE, |it| x86::sure_results(input.code(it)));
+    let results = Registers::RESULTS.into_iter().filter(|&(register, kind)| {
+        let is_possible = match kind {
+            "rdx" => sure.overlaps(register) || ["ldiv", "lldiv", "imaxdiv"].contains(&&*name),
+            _ => !returns_a_word(&name),
+        };
+        is_possible && !spared.overlaps(register)
+    });
+    let kept = held.without(Registers::ALL.without(spared));
+    results.fold(kept, |all, (register, _)| all.with(register))
 }
 
 /// Follows every path from `address` until the `watched` registers are overwritten.

@@ -112,7 +112,14 @@ impl Review<'_> {
         let mut replacement = None;
         if let Some(entry) = diversion.replacement.as_ref().map(|it| it.place) {
             let results = self.results(address, diversion)?;
-            let restored = registers::to_restore(callers, function, self.new_code, entry, results)?;
+            let restored = registers::to_restore(
+                callers,
+                function,
+                self.new_code,
+                self.bindings,
+                entry,
+                results,
+            )?;
             if let Some(restored) = restored {
                 replacement = Some((restored, copy(entry)?));
             }

@@ -139,8 +139,6 @@ pub(crate) struct Effects {
     pub(crate) changes_frame_pointer: bool,
     pub(crate) stack_operand: Option<StackOperand>,
     pub(crate) is_padding: bool,
-    /// Whether it works on single floating-point numbers, and not on vectors or plain bytes.
-    pub(crate) is_scalar_float: bool,
     /// A hash of what would stay of it if a compiler inlined it elsewhere: the address that it
     /// names, or its operation and constant. Unset for moves and control flow, which would not.
     pub(crate) essence: Option<u64>,
@@ -186,7 +184,6 @@ impl EffectReader {
             _ => {}
         }
         let is_written = |register| writes.overlaps(Registers::of(register, true));
-        let name = || format!("{:?}", instruction.mnemonic());
         Effects {
             length: instruction.len().max(1) as u64,
             onward: onward(instruction),
@@ -196,8 +193,6 @@ impl EffectReader {
             changes_frame_pointer: is_written(Register::RBP),
             stack_operand: stack_operand(instruction),
             is_padding: matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
-            is_scalar_float: reads.with(writes).vector != 0
-                && ["sd", "ss"].iter().any(|end| name().ends_with(end)),
             essence: essence(instruction),
         }
     }

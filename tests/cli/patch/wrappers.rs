@@ -110,3 +110,47 @@ fn a_register_that_may_hold_a_result_or_a_kept_value_is_not_guessed() -> Result<
         expect_refusal(&mut patch(desk, "program fix.o -o fixed"), "AVX register")
     })
 }
+
+/// Each old function returns an argument where it came, and no direct caller touches that register.
+#[test]
+fn a_result_that_callers_only_hand_on_is_not_lost() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        let program = r#"int calls; struct pair { long first, second; };
+            OPAQUE double pass(double x) { calls++; return x; }
+            OPAQUE double relay(double x) { x = pass(x); calls++; return x; }
+            OPAQUE struct pair split(long a, long b, long c) { return (struct pair){a, c}; }
+            OPAQUE struct pair outer(long a, long b, long c) {
+                struct pair it = split(a, b, c); calls++; return it; }
+            OPAQUE double leaf(double x) { calls += 2; return x; }
+            OPAQUE double jumps(double x) { calls++; return leaf(x); }
+            double (*volatile pointer)(double) = jumps;
+            int main(void) { printf("%g %ld %g", relay(2.5), outer(1, 2, 3).second, pointer(1)); }"#;
+        let pair = "struct pair { long first, second; };
+            struct pair split(long a, long b, long c) {
+                ldiv_t it = ldiv(a + 18, 10); return (struct pair){it.quot, it.rem}; }";
+        for (fix, stated, expected) in [
+            (
+                r#"double pass(double x) { return strtod("7", 0); }"#,
+                "pass=xmm0",
+                "7 3 1",
+            ),
+            (pair, "split=rax,rdx", "2.5 9 1"),
+        ] {
+            build(desk, program, "", fix)?;
+            expect_refusal(&mut patch(desk, "program fix.o -o fixed"), "--returns")?;
+            assert_eq!(output(desk, &format!("--returns {stated}"))?, expected);
+        }
+        build(
+            desk,
+            program,
+            "",
+            r#"double leaf(double x) { return strtod("8", 0); }"#,
+        )?;
+        assert_eq!(output(desk, "--stack-arguments 0")?, "2.5 3 8");
+        // This one has no number of its own to return.
+        let fix = r#"void pass(void) { puts("new"); }"#;
+        build(desk, program, "", fix)?;
+        assert_eq!(output(desk, "")?, "new\n2.5 3 1");
+        Ok(())
+    })
+}
