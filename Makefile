@@ -9,7 +9,7 @@ SWEEP ?=
 # The modules of Python's test suite for trial-cpython. By default, all.
 PYTHON_TESTS ?=
 # The fuzz targets to run, and how long each runs.
-FUZZ ?= counter_files exception_tables profiles recordings whole_run
+FUZZ ?= batch_states counter_files exception_tables patches profiles recordings whole_run
 FUZZ_SECONDS ?= 600
 
 SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs corpus/sweep/work \

@@ -5,7 +5,10 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io, process};
 
-use relace::{BlockOrder, ConvertOptions, FunctionOrder, Instrumentation, Options, SplitStrategy};
+use relace::{
+    BlockOrder, ConvertOptions, FunctionOrder, Instrumentation, Options, PatchOptions,
+    SplitStrategy,
+};
 
 /// The program that every seed profile describes.
 pub const PROGRAM: &str = "program";
@@ -30,6 +33,23 @@ pub fn worst_layout() -> Options {
     options.split_landing_pads = true;
     options.trap_old_code = true;
     options
+}
+
+/// The program's own `__hot_start` and `__hot_end` get new values.
+pub fn hot_text() -> Options {
+    let mut options = Options::default();
+    options.hot_text = true;
+    options
+}
+
+/// Links `object` into `binary`, with a hook. There must be an output only if that succeeded.
+pub fn patch(binary: &Path, object: &Path) {
+    let (output, mut options) = (scratch("output"), PatchOptions::default());
+    options.objects.push(object.into());
+    options.hooks.push(("main".into(), "hook".into()));
+    options.stack_arguments = Some(0);
+    let succeeded = relace::patch(binary, &output, &options).is_ok();
+    assert_eq!(fs::remove_file(output).is_ok(), succeeded);
 }
 
 /// Every function gets counters.
