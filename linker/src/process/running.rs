@@ -94,7 +94,7 @@ impl Main {
     }
 
     /// Makes the process look as a C program finds it: with its name, and with the signals
-    /// that Rust's start-up changes as they were.
+    /// that Rust's start-up changes as they were, and no error in `errno`.
     ///
     /// # Safety
     /// No other thread may be using the program's name.
@@ -107,6 +107,13 @@ impl Main {
             if INHERITED_IGNORING.load(Relaxed) {
                 libc::signal(libc::SIGPIPE, libc::SIG_IGN);
             }
+            let no_stack = libc::stack_t {
+                ss_sp: ptr::null_mut(),
+                ss_flags: libc::SS_DISABLE,
+                ss_size: 0,
+            };
+            libc::sigaltstack(&no_stack, ptr::null_mut());
+            *libc::__errno_location() = 0;
             let name = *self.arguments;
             if !name.is_null() {
                 let slash = libc::strrchr(name, b'/'.into());

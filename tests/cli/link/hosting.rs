@@ -139,3 +139,20 @@ fn a_program_finds_its_header_its_signals_and_its_kind_of_stack() -> Result<()> 
         Ok(())
     })
 }
+
+#[test]
+fn a_program_starts_with_no_error_and_no_signal_stack() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        let source = r#"#include <errno.h>
+            #include <signal.h>
+            #include <stdio.h>
+            int main(void) {
+                stack_t stack;
+                sigaltstack(0, &stack);
+                printf("%d %d\n", errno, stack.ss_flags == SS_DISABLE);
+            }"#;
+        compile(desk, "fresh.c", source, "")?;
+        assert_eq!(desk.run("relace link fresh.o -l m")?, "0 1\n");
+        Ok(())
+    })
+}
