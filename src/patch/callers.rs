@@ -99,6 +99,21 @@ impl<'a> Callers<'a> {
         })
     }
 
+    /// Whether a compiler could see that it never returns: it has no return and no tail call.
+    pub(super) fn never_returns(&self, function: FunctionId) -> bool {
+        let (input, units, mut reader) =
+            (self.survey.input, &self.survey.units, EffectReader::new());
+        let is_own =
+            |to| (input.functions.containing(to)).is_some_and(|it| units.leader(it) == function);
+        units.parts(function).all(|part| {
+            let mut all = reader.all(input.code(part), input.functions[part].address);
+            all.all(|(_, effects)| match effects.onward {
+                Onward::Jump(to) | Onward::Branch(to) => is_own(to),
+                onward => !matches!(onward, Onward::Return | Onward::TailCall),
+            })
+        })
+    }
+
     /// GCC lets a caller keep values in whichever registers it has seen the callee leave alone.
     /// `None` if it cannot have seen that, as the function calls something unknown.
     pub(super) fn spared_by(&self, function: FunctionId) -> Option<Spared> {

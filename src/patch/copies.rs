@@ -56,7 +56,7 @@ impl Copies<'_> {
         self.callers.survey.input
     }
 
-    fn name(&self, function: FunctionId) -> String {
+    pub(super) fn name(&self, function: FunctionId) -> String {
         let function = self.callers.survey.units.leader(function);
         demangle(&String::from_utf8_lossy(&self.input().name(function))).into_owned()
     }

@@ -62,7 +62,7 @@ pub struct PatchOptions {
     /// `xmm0` and `xmm1`. A replacement is refused if that matters and nothing else tells.
     pub results: Vec<(String, Vec<String>)>,
     /// Functions to patch even if they have copies that stay as they are, share their code with
-    /// another function, or have callers that are not ready for an exception.
+    /// another function, or have callers that are not ready for an exception or a return.
     pub inexact: Vec<String>,
     /// The separate debug file of a stripped binary. Its updated copy is `OUTPUT.debug`.
     pub debug_file: Option<PathBuf>,

@@ -159,6 +159,19 @@ impl NewCode {
         reach
     }
 
+    /// Whether the function at `entry` has a return, or a tail call.
+    pub(super) fn may_return(&self, entry: Place) -> bool {
+        let ((start, code), mut reader) = (self.function(entry), EffectReader::new());
+        let mut all = reader.all(code, start.1.into());
+        all.any(|(address, effects)| match effects.onward {
+            Onward::Jump(to) | Onward::Branch(to) => {
+                let to = self.destination((start.0, address as u32), &effects, to);
+                to.is_none_or(|to| self.function(to).0 != start)
+            }
+            onward => matches!(onward, Onward::Return | Onward::TailCall),
+        })
+    }
+
     /// Follows the stack pointer along every path from `entry`.
     pub(super) fn appetite(&self, entry: Place) -> Appetite {
         let mut reader = EffectReader::new();

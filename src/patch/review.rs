@@ -55,7 +55,8 @@ impl Review<'_> {
         for (&function, diversion) in &self.diversions.all {
             let (symbol, name) = (&diversion.name, demangle(&diversion.name));
             let obstacle = (copies.obstacle(function, diversion))
-                .or_else(|| self.lost_handler(callers, function, diversion));
+                .or_else(|| self.lost_handler(callers, function, diversion))
+                .or_else(|| self.lost_sequel(&copies, function, diversion));
             match obstacle {
                 Some(cause) if self.request.inexact.iter().any(|it| diversion.is_named(it)) => {
                     warnings.push(format!("`{name}` is patched inexactly: {cause}"));
@@ -90,6 +91,24 @@ impl Review<'_> {
             "the new code throws, and `{}` was compiled for a function that cannot",
             demangle(&String::from_utf8_lossy(&caller))
         ))
+    }
+
+    /// A compiler drops all that follows the call of a function that it knows not to return.
+    fn lost_sequel(
+        &self,
+        copies: &Copies,
+        function: FunctionId,
+        diversion: &Diversion,
+    ) -> Option<String> {
+        let entry = diversion.replacement.as_ref()?.place;
+        let call =
+            (copies.callers.of(function).iter()).find(|it| !(copies.is_retired)(it.caller))?;
+        (copies.callers.never_returns(function) && self.new_code.may_return(entry)).then(|| {
+            format!(
+                "the new code returns, and `{}` may have been compiled for a function that does not",
+                copies.name(call.caller)
+            )
+        })
     }
 
     fn wrapping(

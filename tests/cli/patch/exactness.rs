@@ -188,3 +188,22 @@ fn damaged_debug_information_or_new_code_is_no_cause_for_a_panic() -> Result<()>
         Ok(())
     })
 }
+
+#[test]
+fn new_code_may_not_return_to_a_caller_that_ends_with_the_call() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        let program = r#"#include <stdio.h>
+            #include <stdlib.h>
+            __attribute__((noinline)) void quit(void) { puts("old"); exit(0); }
+            int main(void) { quit(); puts("dropped"); }"#;
+        desk.write("program.c", program)?;
+        desk.shell("gcc -O2 -g program.c -o program")?;
+        for body in ["", r#"puts("new");"#] {
+            fix(desk, &format!("void quit(void) {{ {body} }}"))?;
+            refused(desk, "", "the new code returns, and `main`")?;
+        }
+        fix(desk, r#"void quit(void) { puts("new"); exit(0); }"#)?;
+        assert_eq!(output(desk, "")?, "new\n");
+        Ok(())
+    })
+}
