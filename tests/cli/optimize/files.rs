@@ -14,12 +14,15 @@ fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// `relace ARGUMENTS` with the right to mount, if we have that, and without.
+/// `relace ARGUMENTS` in a namespace, if we can have one, and in a mirror.
 fn both_ways(desk: &Desk, arguments: &str) -> Vec<Command> {
     let relace = format!("'{}' {arguments}", desk.relace.path.display());
     let dropped = format!("setpriv --bounding-set=-sys_admin --inh-caps=-sys_admin {relace}");
-    let lines = [Some(relace), is_root().then_some(dropped)];
-    lines.iter().flatten().map(|it| desk.command(it)).collect()
+    let without = match is_root() {
+        true => dropped,
+        false => relace.replacen(" -- ", " --no-namespace -- ", 1),
+    };
+    [relace, without].map(|it| desk.command(&it)).into()
 }
 
 const FURNISH: &str = "rm -rf site; mkdir -p site/bin/archive site/bin/empty site/bin/logs
