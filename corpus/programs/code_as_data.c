@@ -24,6 +24,8 @@ SUBJECT(on_heap, 13)
 SUBJECT(low_field, 15)
 SUBJECT(high_field, 17)
 SUBJECT(returned, 19)
+SUBJECT(in_array, 25)
+SUBJECT(in_list, 27)
 SUBJECT(copied, 21)
 SUBJECT(patched, 23)
 APART long replacement(long x) { return -x; }
@@ -43,6 +45,16 @@ KEEP void enrol(const void *code) { registry = code; }
 KEEP unsigned check_registry(void) { return checksum(registry, 32); }
 KEEP unsigned check_high(struct pair *pair) { return checksum(pair->high, 32); }
 KEEP unsigned check_both(struct pair *pair) { return checksum(pair->low, 32) ^ checksum(pair->high, 32); }
+static const void *array[8];
+static struct node { const void *code; } *volatile head;
+KEEP void append(int index, const void *code) { array[index] = code; }
+KEEP unsigned check_array(int index) { return checksum(array[index], 32); }
+KEEP void push(const void *code) {
+  struct node *node = malloc(sizeof *node);
+  *(const void *volatile *)&node->code = code;
+  head = node;
+}
+KEEP unsigned check_head(void) { return checksum(head->code, 32); }
 KEEP const void *fetch(void) { return returned; }
 
 KEEP void divert(unsigned char *entry, void *to) {
@@ -57,6 +69,10 @@ int main(void) {
   enrol(registered);
   printf("%x %x\n", check_registry(), checksum(fetch(), 32));
   for (int i = 0; i < two; i++) printf("%s %x\n", list[i].name, checksum(list[i].code, 32));
+
+  append(two, in_array);
+  push(in_list);
+  printf("%x %x\n", check_array(two), check_head());
 
   struct pair local = {low_field, high_field};
   printf("%x\n", check_both(&local));

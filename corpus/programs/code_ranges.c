@@ -8,12 +8,13 @@
 //@ pinned: bounded instruction_address_used
 //@ pinned: marked_call instruction_address_used
 //@ pinned: inline_operand instruction_address_used
+//@ pinned: skipped_bytes instruction_address_used
 #include <stdio.h>
 #define KEEP __attribute__((noipa, noinline, used))
 
 extern char __executable_start[], etext[], __start_allocator[], __stop_allocator[];
 extern void *marked_return;
-int marked_call(int (*first)(void), int (*then)(int)), inline_operand(void);
+int marked_call(int (*first)(void), int (*then)(int)), inline_operand(void), skipped_bytes(void);
 volatile int zero;
 
 __asm__(".text\n .globl marked_call, inline_operand\n"
@@ -28,7 +29,13 @@ __asm__(".text\n .globl marked_call, inline_operand\n"
         // The operand decodes as a branch to the next instruction, which a new layout drops or widens.
         ".type inline_operand, @function\n inline_operand: .cfi_startproc\n"
         "  call take_operand\n .byte 0x74, 0\n inc %eax\n ret\n"
-        "  .cfi_endproc\n .size inline_operand, .-inline_operand\n");
+        "  .cfi_endproc\n .size inline_operand, .-inline_operand\n"
+        ".type skip_two, @function\n skip_two: .cfi_startproc\n"
+        "  addq $2, (%rsp)\n mov $9, %eax\n ret\n .cfi_endproc\n .size skip_two, .-skip_two\n"
+        ".data\n skipper: .quad skip_two\n .text\n"
+        ".globl skipped_bytes\n .type skipped_bytes, @function\n skipped_bytes: .cfi_startproc\n"
+        "  call *skipper(%rip)\n jmp 1f\n inc %eax\n 1: ret\n"
+        "  .cfi_endproc\n .size skipped_bytes, .-skipped_bytes\n");
 
 KEEP int bystander(int x) { return x * 3000 + zero; }
 KEEP char *whence(void) { return __builtin_return_address(0); }
@@ -53,5 +60,6 @@ int main(void) {
   printf("%d\n", (unsigned long)(running - (char *)bounded) < 64);
   printf("%d ", marked_call(note_return, bystander));
   printf("%d %x\n", returned_to == marked_return, inline_operand());
+  printf("%d\n", skipped_bytes());
   return 42;
 }

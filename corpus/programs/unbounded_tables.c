@@ -17,6 +17,21 @@ __asm__(".text\n .globl scattered\n .type scattered, @function\n scattered: .cfi
         "  .long 1b - 9f\n .fill 600, 4, 0x12345678\n"
         "9: .long 2b - 9b, 3b - 9b\n .fill 700, 4, -0x12345678\n .long 4b - 9b\n .text\n");
 
+// The index seems to be 1 at most, but the callee and the kernel each replace it.
+int after_call(void), after_system_call(void);
+#define DISPATCH(name, before)                                                                  \
+  ".text\n .globl " name "\n .type " name ", @function\n" name ": .cfi_startproc\n"              \
+  "  push %rbx\n .cfi_adjust_cfa_offset 8\n" before                                              \
+  "  lea 9f(%rip), %rdx\n movslq (%rdx,%rbx,4), %rax\n add %rdx, %rax\n"                         \
+  "  pop %rbx\n .cfi_adjust_cfa_offset -8\n jmp *%rax\n"                                         \
+  "1: mov $1, %eax\n ret\n 2: mov $2, %eax\n ret\n .cfi_endproc\n .size " name ", .-" name "\n" \
+  ".section .rodata\n .p2align 2\n .long 2b - 9f\n .rept 8\n .long 1b - 9f\n .endr\n"                        \
+  "9: .long 1b - 9b, 1b - 9b, 1b - 9b, 2b - 9b\n .text\n"
+__asm__(".text\n .type choose_last, @function\n choose_last: mov $3, %ebx\n ret\n .size choose_last, 6\n"
+        DISPATCH("after_call", "mov $1, %ebx\n call choose_last\n")
+        // close(-1) returns -EBADF, which is -9.
+        DISPATCH("after_system_call", "mov $3, %eax\n mov $-1, %edi\n syscall\n mov %rax, %rbx\n"));
+
 unsigned long state;
 KEEP void mix(unsigned long x) { state = state * 131 + x; }
 KEEP __attribute__((cold)) void rare(unsigned long x) { state ^= x; }
@@ -48,5 +63,6 @@ int main(void) {
   interpret((const int[]){1, 2, 3, 4, 5, 6, 6, 1, 0});
   for (unsigned which = 0; which < 15; which++) in_pieces(which);
   printf("%lx %d %d %d %d\n", state, scattered(-601), scattered(0), scattered(1), scattered(702));
+  printf("%d %d\n", after_call(), after_system_call());
   return 42;
 }

@@ -56,20 +56,17 @@ fn holds_absolute_address(input: &Input, section: &Section) -> bool {
             .map(|&it| u64::from(u32::from_le_bytes(it)));
         numbers.any(|it| functions.starting_at(it).is_some())
     } else {
-        let aligned = input
-            .file
-            .bytes_in(section.address.next_multiple_of(8)..section.range().end);
-        let mut words = aligned
-            .as_chunks()
-            .0
-            .iter()
+        // A packed structure may hold one at any offset.
+        let mut words = section
+            .data
+            .array_windows()
             .map(|&it| u64::from_le_bytes(it));
         words.any(|it| functions.is_code(it))
     }
 }
 
 /// Whether a function in `code` names a place in one of the `bare` sections that holds a distance
-/// back into the code, as the first entry of a jump table does.
+/// back into the code, as the first entry of a jump table or of a table of functions does.
 fn names_table_in(
     input: &Input,
     code: &Section,
@@ -90,7 +87,8 @@ fn names_table_in(
         bare.iter().any(|it| it.contains(&table)).then_some(())?;
         let target = table.wrapping_add_signed(input.file.read_i32(table)?.into());
         let user = input.functions.containing(entry.r_offset.get(LE));
-        (code.range().contains(&target) && input.functions.containing(target) == user).then_some(())
+        let is_own = code.range().contains(&target) && input.functions.containing(target) == user;
+        (is_own || input.functions.starting_at(target).is_some()).then_some(())
     };
     !bare.is_empty() && entries.par_iter().any(|entry| names_table(entry).is_some())
 }

@@ -252,12 +252,9 @@ impl Machine {
                 self.memory.clear();
                 None
             }
+            // Even a register that calls preserve may be a global variable that this callee sets.
             MicroOp::Call(_) => {
-                let all = (0..Register::LIMIT as u8).map(Register);
-                written = all
-                    .filter(|&it| !x86::survives_calls(it))
-                    .map(Register::bit)
-                    .sum();
+                written = u64::MAX;
                 self.memory.clear();
                 self.comparison = None;
                 None

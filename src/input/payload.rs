@@ -5,8 +5,10 @@
 //! somewhere: nearly always in a trailer, as in SBCL's executables, or else in the program.
 
 use memchr::memmem;
+use object::elf::SHT_PROGBITS;
 
-use super::Elf;
+use super::{Elf, Section};
+use crate::x86;
 
 /// A trailer or header lies within this many bytes of the payload's ends.
 const RECORD_SIZE: usize = 1024;
@@ -37,8 +39,18 @@ pub(super) fn is_found_by_offset(file: &Elf) -> bool {
             .array_windows()
             .flat_map(|&it| [u32::from_le_bytes(it), u32::from_be_bytes(it)]);
         let digits = record.split(|byte| !byte.is_ascii_digit());
-        let decimal = digits.filter_map(|it| str::from_utf8(it).ok()?.parse().ok());
-        binary.map(u64::from).chain(decimal).any(is_start)
+        let number = |radix| move |it| u64::from_str_radix(str::from_utf8(it).ok()?, radix).ok();
+        let decimal = digits.filter_map(number(10));
+        // Letters of the payload may touch a field of eight or sixteen hexadecimal digits.
+        let hexadecimal = record
+            .windows(8)
+            .chain(record.split(|byte| !byte.is_ascii_hexdigit()))
+            .filter_map(number(16));
+        binary
+            .map(u64::from)
+            .chain(decimal)
+            .chain(hexadecimal)
+            .any(is_start)
     });
     // An offset of eight bytes that leads past the start names an index. Where a length of the whole
     // payload stands beside it, it counts from the payload's start.
@@ -75,15 +87,19 @@ fn is_adjusted_zip(trailer: &[u8], file_size: u64) -> bool {
     })
 }
 
-/// Whether a packer has written `offset` into a variable or constant of the program.
+/// Whether a packer or a second build has put `offset` into the program.
 fn program_holds(file: &Elf, offset: u64) -> bool {
-    let mut sections = file.sections.iter();
-    u32::try_from(offset).is_ok_and(|offset| {
-        sections.any(|section| {
-            // In the other sections a number that equals it is an address or a size, by chance.
-            matches!(section.name, b".data" | b".rodata")
-                && memmem::find_iter(section.data, &offset.to_le_bytes())
-                    .any(|at| (section.address + at as u64).is_multiple_of(4))
+    let Ok(offset) = u32::try_from(offset).map(u32::to_le_bytes) else {
+        return false;
+    };
+    // In the tables of the loader and the unwinder, such a number is an address or a size.
+    let is_own = |it: &&Section| {
+        it.is_loaded() && it.kind == SHT_PROGBITS && !it.name.starts_with(b".eh_frame")
+    };
+    file.sections.iter().filter(is_own).any(|section| {
+        memmem::find_iter(section.data, &offset).any(|at| match section.is_executable() {
+            true => x86::moves_immediate(&section.data[..at]),
+            false => (section.address + at as u64).is_multiple_of(4),
         })
     })
 }

@@ -97,7 +97,12 @@ fn checksum_beside(file: &Elf, exports: &SymbolTable, path: &Path) -> Option<Pat
             };
             [chk, hidden, in_folder, hmac]
         });
-    candidates.into_iter().find(|it| it.is_file())
+    // Beside a program, a `.chk` file is more likely a checkpoint.
+    let is_checksum =
+        |it: &PathBuf| !(file.is_program() && it.extension().is_some_and(|it| it == "chk"));
+    candidates
+        .into_iter()
+        .find(|it| is_checksum(it) && it.is_file())
 }
 
 fn is_signed(file: &Elf, path: &Path) -> bool {

@@ -38,3 +38,6 @@ pub(crate) fn returns_from_signal(code: &[u8]) -> bool {
 pub(crate) fn looks_for_signal_return(code: &[u8]) -> bool {
     memchr::memmem::find(code, &[0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05]).is_some()
 }
+
+/// The offset of `si_addr` in the `siginfo_t` that a signal handler receives.
+pub(crate) const SIGNAL_ADDRESS_OFFSET: i32 = 16;

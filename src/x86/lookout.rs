@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code, FlowControl, Instruction, OpKind, Register as X86};
+use iced_x86::{Code, Instruction, OpKind, Register as X86};
 
 use super::steps::{FRAME_POINTER, STACK_POINTER};
 use crate::ir::Register;
@@ -88,20 +88,32 @@ impl<'a> Lookout<'a> {
         }
     }
 
-    /// To be called, after [`Self::see`], for an instruction that transfers control.
+    /// Whether a memory operand with this displacement must be shown to [`Self::see`].
     #[inline]
-    pub(super) fn see_transfer(&mut self, instruction: &Instruction) {
-        match instruction.flow_control() {
-            FlowControl::Return
-            | FlowControl::IndirectBranch
-            | FlowControl::UnconditionalBranch
-                if self.depth <= 0 =>
-            {
-                self.depth = self.body_depth
-            }
-            FlowControl::Return => self.depth = self.body_depth,
-            _ if self.depth > 0 => self.body_depth = self.depth,
-            _ => {}
+    pub(super) fn may_be_return_slot(&self, displacement: Option<i32>) -> bool {
+        let displacement = displacement.map_or(i64::MIN, i64::from);
+        (displacement == self.depth) | (Some(displacement) == self.frame_depth)
+    }
+
+    /// Follows a `push` or `pop`. Returns false for one that must be shown to [`Self::see`] instead.
+    #[inline]
+    pub(super) fn descend(&mut self, bytes: i8) -> bool {
+        let pops_return_address = self.depth == 0 && bytes < 0;
+        self.depth += if pops_return_address {
+            0
+        } else {
+            i64::from(bytes)
+        };
+        !pops_return_address
+    }
+
+    /// To be called for each call, branch, jump and return.
+    #[inline]
+    pub(super) fn see_transfer(&mut self, is_jump: bool, is_return: bool) {
+        if is_return || (is_jump && self.depth <= 0) {
+            self.depth = self.body_depth;
+        } else if self.depth > 0 {
+            self.body_depth = self.depth;
         }
     }
 

@@ -6,7 +6,9 @@ use iced_x86::{
 };
 
 use super::decoder;
-use super::steps::{FRAME_POINTER, STACK_POINTER, general, is_conditional_move, is_write, memory};
+use super::steps::{
+    FRAME_POINTER, RETURN_VALUE, STACK_POINTER, general, is_conditional_move, is_write, memory,
+};
 use crate::ir::{Condition, Memory, MicroOp, Register, Scalar};
 
 /// Each of xmm0 to xmm15 is two registers from here on, one for each word. Compilers store two
@@ -85,7 +87,7 @@ impl Lowerer {
             Mov | Movzx => self.lower_move(instruction, false)?,
             Movsx | Movsxd => self.lower_move(instruction, true)?,
             Cdqe => self.ops.push(MicroOp::SignExtend {
-                register: Register(0),
+                register: RETURN_VALUE,
                 width: 4,
             }),
             Lea => {
@@ -113,6 +115,7 @@ impl Lowerer {
                 });
             }
             Pop => self.pop(whole(instruction.op0_register())?),
+            Ret => self.ops.push(MicroOp::Return),
             Leave => {
                 self.copy(STACK_POINTER, Scalar::Register(FRAME_POINTER), 8);
                 self.pop(FRAME_POINTER);
@@ -206,6 +209,19 @@ impl Lowerer {
         } else {
             read & general_registers & !addressing
         };
+        // The kernel leaves its result in rax, and may have written any memory.
+        if instruction.flow_control() == FlowControl::Call {
+            written |= RETURN_VALUE.bit();
+            let memory = Memory {
+                base: None,
+                ..TOP_OF_STACK
+            };
+            self.ops.push(MicroOp::Access {
+                memory,
+                width: 0,
+                writes: true,
+            });
+        }
         let fills_with_zeros = instruction.op0_register().is_gpr32()
             && matches!(info.op0_access(), OpAccess::Write | OpAccess::ReadWrite);
         self.ops.push(MicroOp::Other { read, written });
@@ -456,4 +472,23 @@ pub(crate) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) 
         BELOW_OR_EQUAL => Some(limit),
         _ => None,
     }
+}
+
+/// Whether `bytes`, which lead up to a call of `mprotect`, round an address down and ask for it to
+/// become writable and executable, as one does to patch code that exists.
+pub(crate) fn unprotects_a_page(bytes: &[u8]) -> bool {
+    const READ_WRITE_EXECUTE: u32 = 7;
+    let all = || decoder(bytes, 0).into_iter();
+    all().any(|it| {
+        it.mnemonic() == Mnemonic::And
+            && it.op0_register().is_gpr64()
+            && it.op0_register() != iced_x86::Register::RSP
+    }) && all().any(|it| {
+        (it.code(), it.op0_register(), it.immediate32())
+            == (
+                Code::Mov_r32_imm32,
+                iced_x86::Register::EDX,
+                READ_WRITE_EXECUTE,
+            )
+    })
 }

@@ -15,6 +15,7 @@ mod lookout;
 mod lowering;
 mod opaque;
 mod padding;
+mod quick;
 mod runtime;
 mod scan;
 mod shorten;
@@ -39,8 +40,10 @@ pub(crate) use explore::{code_length, count_instructions, explore};
 pub(crate) use flags::{FlagFate, flag_fate, jumps_to_sum};
 pub(crate) use leaves::{ignores_the_stack, is_lone_access, is_plain_return};
 pub(crate) use lookout::Hint;
-pub(crate) use lowering::{Lowerer, SPARE, asks_for_order, implied_maximum};
-pub(crate) use opaque::{FieldUse, asks_for_stack, field_use, possible_leads, possible_references};
+pub(crate) use lowering::{Lowerer, SPARE, asks_for_order, implied_maximum, unprotects_a_page};
+pub(crate) use opaque::{
+    FieldUse, asks_for_stack, field_use, moves_immediate, possible_leads, possible_references,
+};
 pub(crate) use padding::{is_padding, no_operations, padding_length, skip_no_operations};
 pub(crate) use runtime::{
     COMMON_UNWIND_ENTRY, CounterFile, Environment, HUGE_PAGE_SIZE, NAME_LIMIT, Recorder, StackCopy,

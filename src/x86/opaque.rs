@@ -73,3 +73,11 @@ pub(crate) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
         sets(0xba) && (sets(0xbb) || before.ends_with(&[0x45, 0x31, 0xdb]))
     }
 }
+
+/// Whether `before` could end with the start of a `mov` or `push` of a 32-bit immediate.
+pub(crate) fn moves_immediate(before: &[u8]) -> bool {
+    matches!(
+        before,
+        [.., 0x68 | 0xb8..=0xbf] | [.., 0xc7, _] | [.., 0xc7, _, _] | [.., 0xc7, _, _, _]
+    )
+}

@@ -7,7 +7,8 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 use super::branches::{ON_ABORT, ON_COUNTER};
 use super::explore::{explore, skips_lock_prefix};
 use super::lookout::{Hint, Lookout};
-use super::{decoder, skip_no_operations};
+use super::quick::{self, Quick};
+use super::{LONGEST_INSTRUCTION, decoder, skip_no_operations};
 use crate::ir::{Condition, Pointer, Site, SiteKind, bits};
 
 /// What shows that an operand is an absolute address.
@@ -72,7 +73,33 @@ fn sweep<const GUIDED: bool>(
     let mut offset = 0;
     let mut fields = evidence.fields;
     let first = sites.len();
+    let has_numbers = !(evidence.image.is_empty() && evidence.suspects.is_empty());
+    // Reading ahead of the last instructions must not run past the function.
+    let quick_end = bytes.len().saturating_sub(quick::WINDOW - 1);
     while offset < bytes.len() {
+        let next_field = fields
+            .first()
+            .map_or(usize::MAX, |it| it.place.saturating_sub(address) as usize);
+        let limit = if GUIDED {
+            0
+        } else {
+            quick_end.min(next_field.saturating_sub(LONGEST_INSTRUCTION as usize))
+        };
+        if offset < limit {
+            offset = sweep_quickly(
+                bytes,
+                offset..limit,
+                has_numbers,
+                &mut lookout,
+                sites,
+                boundaries,
+            );
+            // The offset lies inside the bytes, as an instruction is shorter than the window.
+            if decoder.set_position(offset).is_err() {
+                break;
+            }
+            decoder.set_ip(address + offset as u64);
+        }
         decoder.decode_out(&mut instruction);
         bits::set(boundaries, offset);
         let end = offset + instruction.len();
@@ -90,7 +117,10 @@ fn sweep<const GUIDED: bool>(
         {
             sites.push(Site { length: 1, ..site });
             offset += 1;
-            decoder = super::decoder(&bytes[offset..], address + offset as u64);
+            if decoder.set_position(offset).is_err() {
+                break;
+            }
+            decoder.set_ip(address + offset as u64);
             continue;
         }
         lookout.see(&instruction);
@@ -120,7 +150,11 @@ fn sweep<const GUIDED: bool>(
         if !is_understood {
             sites.push(site);
         } else if instruction.flow_control() != FlowControl::Next {
-            lookout.see_transfer(&instruction);
+            let leaves = matches!(
+                instruction.flow_control(),
+                FlowControl::IndirectBranch | FlowControl::UnconditionalBranch
+            );
+            lookout.see_transfer(leaves, instruction.flow_control() == FlowControl::Return);
             if !skips_lock_prefix(&instruction, &bytes[end..]) {
                 sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
             }
@@ -143,6 +177,52 @@ fn sweep<const GUIDED: bool>(
         }
         offset = end;
     }
+}
+
+/// Reads the instructions that start in `offsets`, as far as the tables do. Returns the offset of
+/// the next. With `has_numbers`, any wide operand may be an address, and is left to the decoder.
+#[inline]
+fn sweep_quickly(
+    bytes: &[u8],
+    offsets: Range<usize>,
+    has_numbers: bool,
+    lookout: &mut Lookout,
+    sites: &mut Vec<Site>,
+    boundaries: &mut [u64],
+) -> usize {
+    let mut offset = offsets.start;
+    while offset < offsets.end {
+        let length = match bytes[offset..].first_chunk().and_then(quick::read) {
+            Some(Quick::Plain {
+                length,
+                is_wide,
+                slot,
+            }) if !((has_numbers & is_wide) | lookout.may_be_return_slot(slot)) => length,
+            Some(Quick::Stack { length, descent }) if lookout.descend(descent) => length,
+            Some(Quick::Transfer {
+                length,
+                kind,
+                width,
+                distance,
+            }) if let Ok(reach) =
+                (offset as i64 + i64::from(length) + i64::from(distance)).try_into() =>
+            {
+                lookout.see_transfer(kind == SiteKind::Jump, false);
+                sites.push(Site {
+                    offset: offset as u32,
+                    reach,
+                    length,
+                    field: length - width,
+                    kind,
+                });
+                length
+            }
+            _ => break,
+        };
+        bits::set(boundaries, offset);
+        offset += usize::from(length);
+    }
+    offset
 }
 
 fn reach(target: u64, function: u64) -> Option<i32> {

@@ -198,6 +198,50 @@ fn all_code_stays_below_etext_if_any_address_is_compared_with_it() -> Result<()>
 }
 
 #[test]
+fn a_return_address_stays_below_the_end_of_the_image() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        desk.write(
+            "image.c",
+            "#include <stdio.h>
+             extern char end[];
+             int is_ours(void) { return (char *)__builtin_return_address(0) < end; }
+             int (*volatile ask)(void) = is_ours;
+             int main(void) { printf(\"%d\", ask()); }",
+        )?;
+        for flags in ["", "-fno-pic -no-pie -s"] {
+            desk.run(&format!("gcc -O2 {flags} image.c -o image"))?;
+            desk.run("relace image -o out -lite=0")?;
+            assert_eq!(desk.run("./out")?, "1", "{flags}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_patch_through_an_address_of_unknown_origin_takes_effect() -> Result<()> {
+    at_empty_desk(&[], |desk| {
+        desk.write(
+            "hook.c",
+            "#include <dlfcn.h>
+             #include <stdio.h>
+             #include <string.h>
+             #include <sys/mman.h>
+             __attribute__((noipa)) int answer(int x) { return x * 1000 + 1; }
+             int main(void) {
+               char *entry = dlsym(0, \"answer\");
+               mprotect((void *)((long)entry & -4096), 4096, PROT_READ | PROT_WRITE | PROT_EXEC);
+               memcpy(entry, \"\\x89\\xf8\\xc3\", 3);
+               printf(\"%d\", answer(7));
+             }",
+        )?;
+        desk.run("gcc -O2 -rdynamic hook.c -o hook")?;
+        desk.run("relace hook -o out -lite=0")?;
+        assert_eq!(desk.run("./out")?, "7");
+        Ok(())
+    })
+}
+
+#[test]
 fn nothing_is_inlined_where_a_handler_returns_from_the_faulting_function() -> Result<()> {
     at_empty_desk(&[], |desk| {
         desk.write(

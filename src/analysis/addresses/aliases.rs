@@ -78,6 +78,14 @@ pub(super) fn find(
                     from: Scalar::Constant(number),
                     ..
                 } => plus(to, number.wrapping_neg()),
+                // The address of an array plus an index is taken for that of its first element.
+                MicroOp::Add {
+                    to,
+                    from: Scalar::Register(from),
+                } => [plus(to, 0), plus(from, 0)]
+                    .into_iter()
+                    .flatten()
+                    .find(|it| it.0 == Root::Zero),
                 MicroOp::Address { memory, .. } if memory.index.is_none() => match memory.base {
                     Some(base) => plus(base, memory.displacement),
                     None => Some((Root::Zero, memory.displacement as i64)),

@@ -6,6 +6,7 @@ use object::elf::{self, Rela64};
 use rayon::prelude::*;
 
 use super::stored;
+use crate::analysis::references::RELOCATIONS_PER_TASK;
 use crate::analysis::summaries::Summaries;
 use crate::input::{Input, Section};
 use crate::ir::{FunctionId, Site, SiteKind};
@@ -17,6 +18,8 @@ pub(super) enum Callee {
     Local(u64),
     /// A library function that reads and writes through these arguments: a bit for each.
     Accesses { reads: u8, writes: u8 },
+    /// `mprotect`, which a program needs before it can write to its code.
+    ChangesProtection,
     /// `sigaction`.
     InstallsHandler,
     /// It throws, jumps away or ends the process.
@@ -40,13 +43,17 @@ impl Callee {
         match name.strip_suffix(b"_chk").unwrap_or(name) {
             b"sigaction" | b"libc_sigaction" => Self::InstallsHandler,
             b"memcpy" | b"memmove" | b"mempcpy" => Self::COPIES,
-            b"memset" | b"bzero" | b"mprotect" | b"pkey_mprotect" | b"fread" => accesses(0, 0b1),
+            b"mprotect" | b"pkey_mprotect" => Self::ChangesProtection,
+            b"memset" | b"bzero" | b"fread" => accesses(0, 0b1),
             b"bcopy" => accesses(0b1, 0b10),
             b"read" | b"pread" | b"pread64" => accesses(0, 0b10),
-            b"memcmp" | b"bcmp" | b"memcmpeq" | b"CRYPTO_memcmp" => accesses(0b11, 0),
-            b"memchr" | b"memrchr" | b"memmem" | b"fwrite" | b"fwrite_unlocked" | b"MD5"
-            | b"SHA1" | b"SHA256" | b"SHA512" | b"EVP_Digest" | b"XXH32" | b"XXH64"
-            | b"XXH3_64bits" | b"lzma_crc32" | b"lzma_crc64" => accesses(0b1, 0),
+            b"strcmp" | b"strncmp" | b"memcmp" | b"bcmp" | b"memcmpeq" | b"CRYPTO_memcmp" => {
+                accesses(0b11, 0)
+            }
+            b"strlen" | b"strnlen" | b"strchr" | b"strstr" | b"puts" | b"fputs" | b"memchr"
+            | b"memrchr" | b"memmem" | b"fwrite" | b"fwrite_unlocked" | b"MD5" | b"SHA1"
+            | b"SHA256" | b"SHA512" | b"EVP_Digest" | b"XXH32" | b"XXH64" | b"XXH3_64bits"
+            | b"lzma_crc32" | b"lzma_crc64" => accesses(0b1, 0),
             b"write" | b"send" | b"crc32" | b"crc32_z" | b"adler32" | b"adler32_z" => {
                 accesses(0b10, 0)
             }
@@ -145,12 +152,15 @@ impl<'a> Callees<'a> {
     pub(super) fn references_to(
         &self,
         functions: &HashSet<u64>,
-        library: Option<Callee>,
+        library: &[Callee],
     ) -> Vec<(FunctionId, &'a Site, Callee)> {
         let is_wanted = |callee: Callee| match callee {
             Callee::Local(address) => functions.contains(&address),
-            _ => Some(callee) == library,
+            _ => library.contains(&callee),
         };
+        if functions.is_empty() && library.is_empty() {
+            return Vec::new();
+        }
         let detours = self.detours.iter().filter(|it| is_wanted(*it.1));
         let targets: HashSet<u64> = detours.map(|it| it.0).chain(functions).copied().collect();
         let (Some(&lowest), Some(&highest)) = (targets.iter().min(), targets.iter().max()) else {
@@ -179,7 +189,15 @@ pub(super) fn got_relocations<'data>(input: &Input<'data>) -> Vec<&'data Rela64<
     let tables: Vec<_> = tables.map(Section::range).take(4).collect();
     let is_slot =
         |entry: &&Rela64<LE>| tables.iter().any(|it| it.contains(&entry.r_offset.get(LE)));
-    let relocations = loaded().filter(|it| it.kind == elf::SHT_RELA);
-    let entries = relocations.flat_map(Section::records::<Rela64<LE>>);
+    let relocations = input
+        .file
+        .sections
+        .par_iter()
+        .filter(|it| it.is_loaded() && it.kind == elf::SHT_RELA);
+    let entries = relocations.flat_map(|it| {
+        it.records::<Rela64<LE>>()
+            .par_iter()
+            .with_min_len(RELOCATIONS_PER_TASK)
+    });
     entries.filter(is_slot).collect()
 }

@@ -13,7 +13,7 @@ use crate::input::{Input, Segment};
 /// next table.
 const FIRST_ELEMENT: u64 = 64;
 
-/// The uses that can happen, each of a single address, in order. `tables` are the addresses of data
+/// The uses that can happen, each of a single address, in order. `tables` are the sorted addresses of data
 /// that code names, near stored code addresses.
 pub(super) fn sift(program: &Program, uses: Vec<Use>, tables: &[u64]) -> Vec<Use> {
     let mut uses = with_each_entry(program, uses, tables);
@@ -69,10 +69,14 @@ fn with_each_entry(program: &Program, uses: Vec<Use>, tables: &[u64]) -> Vec<Use
             // Tables are large, and tests of their entries for equality or null very common.
             Origin::Entries(_) if matches!(one.kind, UseKind::Equated(_)) => all.push(one),
             Origin::Entries(place) if seen.insert((place, one.kind)) => {
-                let later = tables.iter().filter(|&&it| it > place + FIRST_ELEMENT);
-                let entries = program
-                    .stored
-                    .entries(place..later.copied().fold(program.section_end(place), u64::min));
+                let later = tables.get(tables.partition_point(|&it| it <= place + FIRST_ELEMENT));
+                let entries = program.stored.entries(
+                    place
+                        ..later.into_iter().copied().fold(
+                            program.section_end(place).max(place.saturating_add(1)),
+                            u64::min,
+                        ),
+                );
                 all.extend(
                     entries
                         .filter(|&it| !program.is_doubtful(it))

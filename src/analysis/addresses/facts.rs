@@ -15,6 +15,8 @@ pub(super) enum Origin {
     ReturnAddress(FunctionId),
     /// The address at which a signal interrupted the program.
     FaultAddress,
+    /// `si_addr`, which for some signals is that address too, and for others one of data.
+    SignalAddress,
 }
 
 /// How far a value may be from its origin and offset.

@@ -38,9 +38,9 @@ mod walk;
 use hashbrown::HashSet;
 use rayon::prelude::*;
 
-use self::callees::Callees;
+use self::callees::{Callee, Callees};
 use self::facts::{Origin, Use, UseKind};
-pub(super) use self::sources::Source;
+pub(super) use self::sources::{Source, Sources};
 pub(super) use self::stored::StoredAddresses;
 use self::walk::Walker;
 use super::marks::Marks;
@@ -48,14 +48,13 @@ use super::summaries::Summaries;
 use crate::input::Input;
 use crate::ir::FunctionId;
 
-/// How often an address is followed on through a variable or a return value.
-const ROUNDS: usize = 4;
-/// The instructions that all walks of a round may visit together, and the least and the most that
-/// one walk gets. A walk goes breadth first, so a small share still sees the nearest uses.
-const ROUND_BUDGET: usize = 2_000_000;
+/// For each round, the instructions that all its walks may visit together.
+const ROUND_BUDGETS: [usize; 4] = [2_000_000, 300_000, 200_000, 200_000];
+/// The least and the most that one walk gets. A walk goes breadth first, so a small share still sees
+/// the nearest uses.
 const WALK_BUDGETS: std::ops::RangeInclusive<usize> = 64..=20_000;
 /// Sources per parallel task.
-const TASK_SIZE: usize = 256;
+const TASK_SIZE: usize = 64;
 
 /// What the uses of code addresses say of the file as a whole.
 #[derive(Clone, Copy, Debug, Default)]
@@ -99,37 +98,65 @@ impl<'a> Program<'a> {
     }
 
     /// Follows the addresses from `sources`, and adds the marks that their uses demand.
-    pub(super) fn follow(mut self, mut sources: Vec<Source>, marks: &Marks) -> Habits {
+    pub(super) fn follow(mut self, found: Sources, marks: &Marks) -> Habits {
+        let Sources {
+            first: mut sources,
+            operands,
+        } = found;
         self.pin_bounded_sections(&sources, marks);
-        // Many programs read their own headers. That matters only if the reading goes on into the code.
-        let is_at = |source: &Source, address| source.fact.value.origin == Origin::Code(address);
-        let text_end = self.stored.text_end();
-        if !sources.iter().any(|it| is_at(it, text_end)) {
-            sources.retain(|it| !is_at(it, self.input.file.loads[0].address));
+        // Many programs read their own headers. That matters only beside an end of the code.
+        let code_address = |source: &Source| match source.fact.value.origin {
+            Origin::Code(address) => Some(address),
+            _ => None,
+        };
+        if !(sources.iter().filter_map(code_address)).any(|it| it >= self.input.functions.span.end)
+        {
+            sources.retain(|it| code_address(it) != Some(self.input.file.loads[0].address));
         }
-        let installers = self.installers_of_handlers(&sources);
         let tables = sources.iter().filter_map(|it| match it.fact.value.origin {
             Origin::Table(address) => Some(address),
             _ => None,
         });
-        let tables: Vec<u64> = tables.collect();
+        let mut tables: Vec<u64> = tables.collect();
+        tables.par_sort_unstable();
+
+        let (mut installers, mut protections) = (Vec::new(), Vec::new());
+        let telling = [Callee::InstallsHandler, Callee::ChangesProtection];
+        for (id, site, callee) in self.callees.references_to(&HashSet::new(), &telling) {
+            match callee {
+                Callee::InstallsHandler => installers.push(id),
+                _ => protections.push((
+                    id,
+                    self.input.functions[id].address + u64::from(site.offset),
+                )),
+            }
+        }
+        let installers = self.installers_of_handlers(&sources, installers);
+
         let (mut uses, mut followed) = (Vec::new(), HashSet::new());
-        for _ in 0..ROUNDS {
-            let found = self.walk_from(&sources, &installers);
+        for budget in ROUND_BUDGETS {
+            let found = self.walk_from(&sources, budget, &installers);
             let (leads, ends): (Vec<Use>, Vec<Use>) =
                 found.into_iter().partition(|it| it.kind.leads_on());
             uses.extend(ends);
             let is_new = |lead: &Use| followed.insert((lead.kind, lead.value));
-            sources = self.next_sources(&leads.into_iter().filter(is_new).collect::<Vec<_>>());
-            if sources.is_empty() {
-                break;
-            }
+            sources = self.next_sources(
+                &leads.into_iter().filter(is_new).collect::<Vec<_>>(),
+                &operands,
+            );
         }
-        remedies::apply(&self, &credibility::sift(&self, uses, &tables), marks)
+        let uses = credibility::sift(&self, uses, &tables);
+        self.pin_for_unseen_patches(&protections, &uses, marks);
+        remedies::apply(&self, &uses, marks)
     }
 
-    fn walk_from(&self, sources: &[Source], installers: &HashSet<FunctionId>) -> Vec<Use> {
-        let share = ROUND_BUDGET / sources.len().max(1);
+    fn walk_from(
+        &self,
+        sources: &[Source],
+        budget: usize,
+        installers: &HashSet<FunctionId>,
+    ) -> Vec<Use> {
+        let share = budget / sources.len().max(1);
         let share = share.clamp(*WALK_BUDGETS.start(), *WALK_BUDGETS.end());
         let tasks = sources.par_chunks(TASK_SIZE).map_init(
             || Walker::new(self, installers),
@@ -152,13 +179,13 @@ impl<'a> Program<'a> {
     }
 
     /// The sources for the next round.
-    fn next_sources(&mut self, leads: &[Use]) -> Vec<Source> {
+    fn next_sources(&mut self, leads: &[Use], operands: &[(u64, u64)]) -> Vec<Source> {
         let variables = leads.iter().filter_map(|it| match it.kind {
             UseKind::StoredAt(place) => Some((place, it.value)),
             _ => None,
         });
         let variables = self.stored.add(variables.collect());
-        let mut sources = self.readers_of(&variables);
+        let mut sources = self.readers_of(&variables, operands);
         sources.extend(self.receivers_of(leads));
         sources.extend(self.handlers_among(leads));
         sources

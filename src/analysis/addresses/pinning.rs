@@ -4,11 +4,15 @@ use hashbrown::HashSet;
 use rayon::prelude::*;
 
 use super::callees::Callee;
-use super::facts::{Origin, Side};
+use super::facts::{Origin, Side, Use};
 use super::instruction_tables::has_bounds;
 use super::{Program, Source};
 use crate::analysis::marks::{Mark, Marks};
 use crate::ir::{FunctionId, SiteKind};
+use crate::x86;
+
+/// The arguments of a call are set within so many bytes before it.
+const ARGUMENT_HORIZON: u64 = 64;
 
 /// How many tail calls may lie between a caller and the function that uses its return address.
 const TAIL_CALL_DEPTH: usize = 4;
@@ -20,6 +24,8 @@ pub(super) struct Bound {
     pub(super) functions: [Option<FunctionId>; 2],
     pub(super) comparison: (u64, Option<Side>),
     pub(super) address: u64,
+    /// The instruction that takes or loads it.
+    pub(super) source: u64,
 }
 
 impl Program<'_> {
@@ -42,12 +48,13 @@ impl Program<'_> {
             let addresses = || bounds.iter().map(|it| it.address);
             let (lowest, highest) =
                 addresses().fold((u64::MAX, 0), |(low, high), it| (low.min(it), high.max(it)));
-            // Keys that are looked up in one sorted container all meet the same comparisons.
-            let comparisons = |address| {
-                let own = bounds.iter().filter(move |it| it.address == address);
-                own.map(|it| it.comparison)
-            };
-            let is_range = lowest < highest && !comparisons(lowest).eq(comparisons(highest));
+            // Keys that are looked up in one sorted container all meet the same comparisons, and the
+            // values that one variable may hold all come from the same loads.
+            let [low, high] = [lowest, highest]
+                .map(|address| bounds.iter().filter(move |it| it.address == address));
+            let is_range = lowest < highest
+                && !(low.clone().map(|it| it.comparison)).eq(high.clone().map(|it| it.comparison))
+                && !low.map(|it| it.source).eq(high.map(|it| it.source));
             if is_range {
                 marks.add_over(lowest..highest, Mark::WATCHED);
             }
@@ -66,7 +73,7 @@ impl Program<'_> {
         }
     }
 
-    /// Pins every function that calls an observed one or takes its address.
+    /// Pins every function that calls an observed one, or takes or loads its address.
     pub(super) fn pin_callers(&self, observed: impl Iterator<Item = FunctionId>, marks: &Marks) {
         let Program {
             input,
@@ -76,8 +83,12 @@ impl Program<'_> {
         } = self;
         let mut observed: HashSet<u64> = observed.map(|id| input.functions[id].address).collect();
         for _ in 0..TAIL_CALL_DEPTH {
+            if observed.is_empty() {
+                break;
+            }
+            observed.extend(self.stored.places_of(&observed));
             let mut next = HashSet::new();
-            for (caller, site, callee) in callees.references_to(&observed, None) {
+            for (caller, site, callee) in callees.references_to(&observed, &[]) {
                 let code = summaries.decoded(caller);
                 let mut sites = code.sites_at(code.address + u64::from(site.offset));
                 let is_jump = |kind| {
@@ -93,6 +104,33 @@ impl Program<'_> {
                 }
             }
             observed = next;
+        }
+    }
+
+    /// `calls` are those of `mprotect`. One that opens a page of code for writing, and that no walk
+    /// came to, may serve to patch any function whose address the program can have.
+    pub(super) fn pin_for_unseen_patches(
+        &self,
+        calls: &[(FunctionId, u64)],
+        uses: &[Use],
+        marks: &Marks,
+    ) {
+        let is_unseen = |&(id, address): &(FunctionId, u64)| {
+            let code = self.summaries.decoded(id);
+            let start = (address.saturating_sub(ARGUMENT_HORIZON)..address)
+                .find(|&it| code.starts_instruction(it));
+            start.is_some_and(|start| {
+                x86::unprotects_a_page(self.input.file.bytes_in(start..address))
+            }) && uses.binary_search_by_key(&address, |it| it.at).is_err()
+        };
+        if calls.iter().any(is_unseen) {
+            let is_known = |id: &FunctionId| {
+                marks
+                    .get(*id)
+                    .intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD)
+            };
+            (self.input.functions.ids().filter(is_known))
+                .for_each(|id| marks.add(id, Mark::WRITTEN));
         }
     }
 

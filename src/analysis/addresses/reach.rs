@@ -11,8 +11,12 @@ use crate::x86::Lowerer;
 /// A read whose length is not seen is taken to cover its function. If a callee makes it, the length
 /// may come from anywhere, and it is taken to cover at least this many bytes.
 const LEAST_READ: u64 = 256;
+/// The same where no constant nearby could be its length.
+const UNSEEN_READ: u64 = 4096;
 /// A read before a function is taken to reach back this far.
 const LARGEST_HEADER: u64 = 8;
+/// A smaller constant is more likely a step or another argument.
+const SMALLEST_LENGTH: u64 = 16;
 /// A larger constant is no length, but a seed or a mask.
 const LARGEST_LENGTH: u64 = 1 << 21;
 /// A length is looked for within so many bytes of where the address is taken and where it is read.
@@ -44,7 +48,11 @@ impl Program<'_> {
                 let lengths = [one.source, one.at].map(|it| self.length_near(lowerer, it));
                 let count = lengths.into_iter().max().flatten();
                 let is_passed_on = width == 0 || self.holder(one.source) != self.holder(one.at);
-                let least = if is_passed_on { LEAST_READ } else { 0 };
+                let least = match count {
+                    _ if !is_passed_on => 0,
+                    Some(SMALLEST_LENGTH..) => LEAST_READ,
+                    _ => UNSEEN_READ,
+                };
                 let length = least.max(count.unwrap_or(0) * u64::from(width.max(1)));
                 let mut sections = input.file.sections.iter().filter(|it| it.is_executable());
                 let section = sections.find(|it| it.address == address && has_bounds(it));

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use hashbrown::HashSet;
 
-use super::facts::{Drift, Origin, Side, Use, UseKind};
+use super::facts::{Drift, Origin, Side, Use, UseKind, Value};
 use super::pinning::Bound;
 use super::{Habits, Program};
 use crate::analysis::marks::{Mark, Marks};
@@ -29,6 +29,13 @@ pub(super) fn apply(program: &Program, uses: &[Use], marks: &Marks) -> Habits {
         read: origins_of(|kind| matches!(kind, UseKind::Read(_))),
         written: origins_of(|kind| matches!(kind, UseKind::Written(_))),
         lowerer: Lowerer::default(),
+        orders_image_start: (uses.iter())
+            .filter(|it| {
+                matches!(it.kind, UseKind::Ordered(_))
+                    && it.value == Value::of(Origin::Code(program.input.file.loads[0].address))
+            })
+            .filter_map(|it| program.holder(it.at))
+            .collect(),
         bounds: Vec::new(),
         observed: HashSet::new(),
         unwound: HashSet::new(),
@@ -49,6 +56,8 @@ struct Remedies<'a> {
     read: HashSet<Origin>,
     written: HashSet<Origin>,
     lowerer: Lowerer,
+    /// The functions that order an address against the start of the image.
+    orders_image_start: HashSet<FunctionId>,
     bounds: Vec<Bound>,
     /// The functions that depend on where they are called from.
     observed: HashSet<FunctionId>,
@@ -79,7 +88,7 @@ impl Remedies<'_> {
                 (Origin::Code(address), None) => self.judge_use(one, address),
                 (Origin::ReturnAddress(id), _) => self.judge_return_address(one, id),
                 (Origin::FaultAddress, _) => self.judge_fault_address(one),
-                (Origin::Entries(_) | Origin::Table(_), _) => {}
+                (Origin::Entries(_) | Origin::Table(_) | Origin::SignalAddress, _) => {}
             }
         }
     }
@@ -101,7 +110,7 @@ impl Remedies<'_> {
                     let is_own = Some(id) == self.program.holder(one.at) && !has_unknown_callers;
                     operand.own_return_address = is_own.then_some(id);
                 }
-                Origin::FaultAddress => operand.is_running_code = true,
+                Origin::FaultAddress | Origin::SignalAddress => operand.is_running_code = true,
                 _ => {}
             }
         }
@@ -124,6 +133,8 @@ impl Remedies<'_> {
             }
             UseKind::Entered if one.value.drift == Drift::Rounded && one.value.offset == 0 => {}
             UseKind::Scrambled => marks.compute_with(address),
+            // The end of the image is mostly where a heap starts, or a collector stops looking.
+            UseKind::Escaped if address == program.input.file.memory_end() => {}
             UseKind::Escaped if address >= program.input.functions.span.end => {
                 self.add_bound(one, address)
             }
@@ -151,6 +162,21 @@ impl Remedies<'_> {
             marks.add_at(address, Mark::WATCHED);
         }
         if program.is_doubtful(address) {
+            return;
+        }
+        // New code lies past the end of the image, which matters only if code is compared with it.
+        if address == program.input.file.memory_end() && address != functions.span.end {
+            let is_paired = program
+                .holder(one.at)
+                .is_some_and(|it| self.orders_image_start.contains(&it));
+            let is_ordered = !matches!(one.kind, UseKind::Equated(_));
+            match other.own_return_address {
+                Some(id) => drop(self.observed.insert(id)),
+                None if is_ordered && (other.is_running_code || is_paired) && !other.is_cursor => {
+                    self.add_bound(one, address)
+                }
+                None => {}
+            }
             return;
         }
         // A pointer that meets itself, as in a loop from `p` to `p + n`, marks out no range.
@@ -203,6 +229,7 @@ impl Remedies<'_> {
             self.bounds.push(Bound {
                 functions: [one.source, one.at].map(|it| self.program.holder(it)),
                 comparison: (one.at, one.kind.side()),
+                source: one.source,
                 address,
             });
         }

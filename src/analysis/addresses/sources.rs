@@ -23,6 +23,23 @@ pub(in crate::analysis) struct Source {
     pub(super) fact: Fact,
 }
 
+/// What the scan finds.
+#[derive(Default)]
+pub(in crate::analysis) struct Sources {
+    /// Those of the first round.
+    pub(super) first: Vec<Source>,
+    /// Instructions that name a variable by its fixed address, and so have no site for it, each with
+    /// that address.
+    pub(super) operands: Vec<(u64, u64)>,
+}
+
+impl Sources {
+    pub(in crate::analysis) fn append(&mut self, mut other: Self) {
+        self.first.append(&mut other.first);
+        self.operands.append(&mut other.operands);
+    }
+}
+
 impl Source {
     fn constant(address: u64, value: Value) -> Self {
         Self::new(address, x86::SPARE, Path::DIRECT, value)
@@ -78,7 +95,10 @@ impl Source {
         stored: &StoredAddresses,
         (id, code, hints): (FunctionId, &Decoded, &[Hint]),
         rules: &mut Rules<'a>,
-        sources: &mut Vec<Self>,
+        Sources {
+            first: sources,
+            operands,
+        }: &mut Sources,
     ) {
         let origin = |target| {
             if input.functions.is_code(target) || stored.is_boundary(target) {
@@ -97,7 +117,14 @@ impl Source {
             sources.extend(match hint {
                 // An address in the code has a site, if it can be one.
                 Hint::Absolute { value, .. } if input.functions.is_code(value) => None,
+                // A variable may come to hold a code address in a later round.
                 Hint::Absolute { address, value } => {
+                    let is_variable = input
+                        .file
+                        .loads
+                        .iter()
+                        .any(|it| it.is_writable() && it.address <= value);
+                    operands.extend(is_variable.then_some((address, value)));
                     origin(value).map(|origin| Self::constant(address, Value::of(origin)))
                 }
                 Hint::ReturnSlot {
@@ -124,7 +151,7 @@ impl Source {
 
 impl Program<'_> {
     /// The instructions that name one of the `variables`, or a structure that holds it.
-    pub(super) fn readers_of(&self, variables: &Lines) -> Vec<Source> {
+    pub(super) fn readers_of(&self, variables: &Lines, operands: &[(u64, u64)]) -> Vec<Source> {
         if variables.is_empty() {
             return Vec::new();
         }
@@ -134,7 +161,10 @@ impl Program<'_> {
             (0..code.sites.len()).filter_map(move |index| Source::at_site(&code, index, origin))
         };
         let ids = self.input.functions.par_ids();
-        ids.flat_map_iter(of_function).collect()
+        let absolute = operands.par_iter().filter_map(|&(address, value)| {
+            Some(Source::constant(address, Value::of(origin(value)?)))
+        });
+        ids.flat_map_iter(of_function).chain(absolute).collect()
     }
 
     /// The instructions after the calls to each function that returns a value of `leads`.
@@ -147,7 +177,7 @@ impl Program<'_> {
         returned.sort_unstable();
         let functions = returned.iter().map(|it| it.0).collect();
         let mut sources = Vec::new();
-        for (caller, site, callee) in self.callees.references_to(&functions, None) {
+        for (caller, site, callee) in self.callees.references_to(&functions, &[]) {
             let (code, Callee::Local(callee)) = (self.summaries.decoded(caller), callee) else {
                 continue;
             };
@@ -175,20 +205,38 @@ impl Program<'_> {
             Origin::Table(place) | Origin::Entries(place) => self.stored.at(place).collect(),
             _ => vec![it.value],
         });
-        let entry = |value: Value| match value.origin {
-            Origin::Code(address) if self.input.functions.starting_at(address).is_some() => {
-                let path = Path::at(convention::INTERRUPTED_ADDRESS_OFFSET);
-                let value = Value::of(Origin::FaultAddress);
-                Some(Source::new(address, convention::ARGUMENTS[2], path, value))
-            }
+        let entries = values.filter_map(|value| match value.origin {
+            Origin::Code(address) => self.input.functions.starting_at(address).and(Some(address)),
             _ => None,
+        });
+        let arguments = [
+            (1, convention::SIGNAL_ADDRESS_OFFSET, Origin::SignalAddress),
+            (
+                2,
+                convention::INTERRUPTED_ADDRESS_OFFSET,
+                Origin::FaultAddress,
+            ),
+        ];
+        let sources = |address| {
+            arguments.map(|(number, offset, origin)| {
+                Source::new(
+                    address,
+                    convention::ARGUMENTS[number],
+                    Path::at(offset),
+                    Value::of(origin),
+                )
+            })
         };
-        values.filter_map(entry).collect()
+        entries.flat_map(sources).collect()
     }
 
-    /// The functions that call `sigaction`. Where the C library is part of the file, it is known by
+    /// The `callers` of `sigaction`, or their like. Where the C library is part of the file, it is known by
     /// the routine for returning from handlers, whose address it takes.
-    pub(super) fn installers_of_handlers(&self, sources: &[Source]) -> HashSet<FunctionId> {
+    pub(super) fn installers_of_handlers(
+        &self,
+        sources: &[Source],
+        callers: Vec<FunctionId>,
+    ) -> HashSet<FunctionId> {
         let Self { input, callees, .. } = self;
         let takes_restorer = |source: &&Source| {
             matches!(source.fact.value.origin, Origin::Code(address)
@@ -199,15 +247,12 @@ impl Program<'_> {
             .filter_map(|it| input.functions.containing(it.address))
             .collect();
         let mut installers: HashSet<FunctionId> = takers.into_iter().collect();
-        for _ in 0..if installers.is_empty() {
-            1
-        } else {
-            INSTALLER_DEPTH
-        } {
+        for _ in 0..INSTALLER_DEPTH {
             let known = installers.iter().map(|&id| input.functions[id].address);
-            let callers = callees.references_to(&known.collect(), Some(Callee::InstallsHandler));
+            let callers = callees.references_to(&known.collect(), &[]);
             installers.extend(callers.into_iter().map(|it| it.0));
         }
+        installers.extend(callers);
         installers
     }
 }

@@ -42,14 +42,17 @@ impl Lines {
 }
 
 pub(in crate::analysis) struct StoredAddresses {
-    /// Sorted. A variable that is assigned in several places has several values.
+    /// What the file holds. Sorted.
     values: Vec<(u64, Value)>,
+    /// The few values that were added to those, sorted. A variable that is assigned in several
+    /// places has several.
+    added: Vec<(u64, Value)>,
     /// Where the file itself holds an address, before the program runs.
     pub(super) lines: Lines,
     /// Each GOT slot that leads to a variable, and that variable. Sorted.
     variables: Vec<(u64, u64)>,
-    /// Sorted addresses that linker symbols give to the program: the start of the image, and the
-    /// end of each section of code.
+    /// Sorted addresses that linker symbols give to the program: the start and the end of the
+    /// image, and the end of each section of code.
     boundaries: Vec<u64>,
 }
 
@@ -57,6 +60,7 @@ impl StoredAddresses {
     pub(in crate::analysis) fn collect(input: &Input) -> Self {
         let mut stored = Self {
             values: Vec::new(),
+            added: Vec::new(),
             lines: Lines::default(),
             variables: slots_of_variables(input),
             boundaries: boundaries(input),
@@ -69,10 +73,12 @@ impl StoredAddresses {
         values.par_sort_unstable();
         let lines = Lines::of(values.iter().map(|it| it.0));
         let tables = stored.variables.iter().filter(|it| lines.are_near(it.1));
-        values.extend(tables.map(|&(slot, table)| (slot, Value::of(Origin::Table(table)))));
-        values.sort();
-        stored.lines = Lines::of(values.iter().map(|it| it.0));
-        stored.values = values;
+        let slots = tables
+            .map(|&(slot, table)| (slot, Value::of(Origin::Table(table))))
+            .collect();
+        (stored.values, stored.lines) = (values, lines);
+        let of_slots = stored.add(slots);
+        stored.lines.0.extend(of_slots.0);
         stored
     }
 
@@ -80,11 +86,8 @@ impl StoredAddresses {
     pub(super) fn add(&mut self, mut values: Vec<(u64, Value)>) -> Lines {
         values.sort_unstable();
         let lines = Lines::of(values.iter().map(|it| it.0));
-        if !values.is_empty() {
-            self.values.append(&mut values);
-            // Both parts are in order, so this sort only merges them.
-            self.values.sort();
-        }
+        self.added.append(&mut values);
+        self.added.sort_unstable();
         lines
     }
 
@@ -93,9 +96,15 @@ impl StoredAddresses {
         self.boundaries.binary_search(&address).is_ok()
     }
 
-    /// The value of `etext`.
-    pub(super) fn text_end(&self) -> u64 {
-        self.boundaries[self.boundaries.len() - 1]
+    /// The places that hold one of the `functions` as the program starts, or are assigned it.
+    pub(super) fn places_of(&self, functions: &HashSet<u64>) -> Vec<u64> {
+        let holds = |it: &&(u64, Value)| matches!(it.1.origin, Origin::Code(address) if functions.contains(&address));
+        self.values
+            .iter()
+            .chain(&self.added)
+            .filter(holds)
+            .map(|it| it.0)
+            .collect()
     }
 
     /// The variable whose address the GOT holds at `slot`.
@@ -105,24 +114,32 @@ impl StoredAddresses {
     }
 
     pub(super) fn at(&self, place: u64) -> impl Iterator<Item = Value> {
-        let same = self.from(place).iter().take_while(move |it| it.0 == place);
+        let same = self
+            .from(place)
+            .flat_map(move |later| later.iter().take_while(move |it| it.0 == place));
         same.map(|it| it.1)
     }
 
     /// The code addresses in the table that starts with `room`, and may end sooner.
     pub(super) fn entries(&self, room: Range<u64>) -> impl Iterator<Item = u64> {
-        let mut place = room.start;
-        let near = (self.from(place).iter().take(ENTRY_LIMIT))
-            .take_while(move |it| it.0 < room.end)
-            .take_while(move |it| it.0 - std::mem::replace(&mut place, it.0) <= WIDEST_STRIDE);
+        let near = self.from(room.start).flat_map(move |later| {
+            let (mut last, end) = (room.start, room.end);
+            let inside = later
+                .iter()
+                .take(ENTRY_LIMIT)
+                .take_while(move |it| it.0 < end);
+            inside.take_while(move |it| it.0 - std::mem::replace(&mut last, it.0) <= WIDEST_STRIDE)
+        });
         near.filter_map(|it| match it.1.origin {
             Origin::Code(address) => Some(address),
             _ => None,
         })
     }
 
-    fn from(&self, place: u64) -> &[(u64, Value)] {
-        &self.values[self.values.partition_point(|it| it.0 < place)..]
+    /// The rest of each list, from `place` on.
+    fn from(&self, place: u64) -> impl Iterator<Item = &[(u64, Value)]> {
+        let lists = [&self.values, &self.added].into_iter();
+        lists.map(move |list| &list[list.partition_point(|it| it.0 < place)..])
     }
 }
 
@@ -134,7 +151,9 @@ fn boundaries(input: &Input) -> Vec<u64> {
     // Where data follows at once, the address is far more likely that of the data.
     let starts_data = |address| sections().any(|it| it.address == address && !it.is_executable());
     let ends = code_ends.chain(text_end).filter(|&end| !starts_data(end));
-    let mut all: Vec<u64> = ends.chain([input.file.loads[0].address]).collect();
+    let mut all: Vec<u64> = ends
+        .chain([input.file.loads[0].address, input.file.memory_end()])
+        .collect();
     all.sort_unstable();
     all
 }
@@ -151,7 +170,7 @@ fn words_of(
         let entries = section.records::<Rela64<LE>>().par_iter();
         let words =
             entries.filter_map(|entry| Some((entry.r_offset.get(LE), value(input, entry)?)));
-        words.filter(is_kept).collect()
+        words.filter(|it| is_wanted(it.1)).collect()
     } else if section.kind == elf::SHT_RELR {
         let places = RelrIterator::<elf::FileHeader64<LE>>::new(LE, section.records());
         let words = places.filter_map(|place| Some((place, file.read_u64(place)?)));

@@ -40,7 +40,10 @@ impl<'a> Transfer<'a> {
     /// Records a use, unless it is harmless for such a value.
     pub(super) fn report(&mut self, kind: UseKind, value: Value) {
         let matters = match (kind, value.origin) {
-            (UseKind::Installed, origin) => origin != Origin::FaultAddress,
+            (UseKind::Installed, origin) => {
+                !matches!(origin, Origin::FaultAddress | Origin::SignalAddress)
+            }
+            (_, Origin::SignalAddress) => kind.side().is_some(),
             (_, Origin::Table(_)) => false,
             (UseKind::Entered | UseKind::Offset, _) => !value.is_unchanged(),
             (UseKind::Escaped, Origin::Code(address)) => {
@@ -76,16 +79,28 @@ impl<'a> Transfer<'a> {
         self.report_all(UseKind::Entered, target, facts);
     }
 
-    /// The constant that was put into `operand` just before the current instruction.
-    pub(super) fn constant_in(&mut self, operand: Scalar) -> Option<u64> {
-        let Scalar::Register(register) = operand else {
-            return None;
+    /// The function that an indirect call most likely reaches: a constant that was just put into
+    /// `operand`, or what the variable holds that it goes through or was just loaded from.
+    pub(super) fn callee_in(&mut self, operand: Scalar, variable: Option<u64>) -> Option<u64> {
+        let (program, Scalar::Register(register)) = (self.program, operand) else {
+            return variable;
         };
-        // Position-independent code has no reason to call a known function through a register.
-        (!self.program.input.file.is_position_independent()).then_some(())?;
-        self.aliases_of(register).find_map(|alias| match alias {
-            Alias::Constant(value) => Some(value),
-            _ => None,
+        let through = |variable| {
+            let held = program.stored.at(variable).find_map(|it| match it.origin {
+                Origin::Code(address) => Some(address),
+                _ => None,
+            });
+            // Any other variable may be a slot of the GOT, which stands for its callee.
+            held.unwrap_or(variable)
+        };
+        variable.map(through).or_else(|| {
+            self.aliases_of(register).find_map(|alias| match alias {
+                Alias::Constant(value) => Some(value),
+                Alias::Word(memory, 0) if memory.is_absolute() => {
+                    Some(through(memory.displacement))
+                }
+                _ => None,
+            })
         })
     }
 
@@ -107,8 +122,9 @@ impl<'a> Transfer<'a> {
             };
             let kind = match callee {
                 Callee::Accesses { writes, .. } if writes >> number & 1 != 0 => UseKind::Written(0),
+                Callee::ChangesProtection if number == 0 => UseKind::Written(0),
                 Callee::Accesses { reads, .. } if reads >> number & 1 != 0 => UseKind::Read(0),
-                Callee::Accesses { .. } | Callee::Prints => continue,
+                Callee::Accesses { .. } | Callee::ChangesProtection | Callee::Prints => continue,
                 _ => UseKind::Escaped,
             };
             self.report(kind, fact.value);
@@ -349,6 +365,26 @@ impl<'a> Transfer<'a> {
         }
     }
 
+    /// The register of `fact` is stored in `variable`. If it points to an object that holds the
+    /// value, as the head of a list does, that object gets a made-up address, to be found as a table is.
+    fn keep_behind_variable(&mut self, fact: &Fact, variable: u64) {
+        if let Some(offset) = fact
+            .path
+            .first
+            .filter(|_| fact.path.loaded() == Path::DIRECT)
+        {
+            let object = 1 << 63 | variable << 12;
+            self.record(
+                UseKind::StoredAt(variable),
+                Value::of(Origin::Table(object)),
+            );
+            self.report(
+                UseKind::StoredAt(object.wrapping_add_signed(offset.into())),
+                fact.value,
+            );
+        }
+    }
+
     fn store(&mut self, memory: Memory, from: Scalar, width: u8, facts: &mut Facts) {
         let mut variable = memory.base.is_none().then_some(memory.displacement);
         for address in addresses(memory, facts) {
@@ -371,8 +407,16 @@ impl<'a> Transfer<'a> {
                     fact.value,
                 );
             }
+            if let Some(variable) = variable.filter(|_| !is_table(fact)) {
+                self.keep_behind_variable(fact, variable);
+            }
             if let Some((register, offset)) = cell.filter(|_| !is_table(fact)) {
                 self.keep_in_memory(fact, register, offset.into());
+            } else if let (Some(base), Path::DIRECT) = (memory.base, fact.path)
+                && !is_table(fact)
+            {
+                // An element of an array counts as its first, where an indexed load finds it too.
+                self.keep_in_memory(fact, base, memory.displacement as i64);
             }
         }
         facts.retain(|fact| {

@@ -159,7 +159,7 @@ impl Walk<'_> {
                 match op {
                     MicroOp::Call(operand) => {
                         self.transfer.enter(operand, &facts);
-                        let target = named(operand).or_else(|| self.transfer.constant_in(operand));
+                        let target = self.transfer.callee_in(operand, named(operand));
                         self.call(target, Some(instruction.end), call, &facts);
                         let may_return = target.map(|it| program.callees.may_return(it));
                         if may_return.unwrap_or(!self.is_in_large_model) {

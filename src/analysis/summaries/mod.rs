@@ -5,7 +5,7 @@ mod scanner;
 use rayon::prelude::*;
 
 use self::scanner::Scanner;
-use super::addresses::{Source, StoredAddresses};
+use super::addresses::{Sources, StoredAddresses};
 use super::marks::Marks;
 use super::mentions::Mention;
 use super::references::References;
@@ -62,7 +62,7 @@ pub(super) struct Links {
     /// Functions that belong together for another reason, such as a landing pad.
     pub(super) ties: Vec<(FunctionId, FunctionId)>,
     /// The instructions that bring a code address into play.
-    pub(super) sources: Vec<Source>,
+    pub(super) sources: Sources,
     /// What the last instruction of some function calls, and so does not return: its address, or
     /// that of its GOT slot.
     pub(super) final_callees: Vec<u64>,
@@ -94,7 +94,7 @@ impl<'a> Summaries<'a> {
         for part in parts {
             links.mentions.extend(part.mentions);
             links.jumps.extend(part.jumps);
-            links.sources.extend(part.sources);
+            links.sources.append(part.sources);
             links.ties.extend(part.ties);
             links.final_callees.extend(part.final_callees);
             links.table_bases.extend(part.table_bases);

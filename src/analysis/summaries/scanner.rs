@@ -54,7 +54,8 @@ impl<'a> Scanner<'a> {
         let file = &self.input.file;
         let image = match file.is_position_independent() {
             true => 0..0,
-            false => file.loads[0].address..file.memory_end(),
+            // The address just past it is that of the symbol `end`.
+            false => file.loads[0].address..file.memory_end() + 1,
         };
         let summaries = ids
             .map(|id| {

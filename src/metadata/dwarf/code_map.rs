@@ -11,11 +11,11 @@ use crate::analysis::Survey;
 use crate::emit::Code;
 use crate::input::Input;
 use crate::input::part_names::Suffix;
-use crate::ir::FunctionId;
+use crate::ir::{FunctionId, bits};
 use crate::passes::Purpose;
 use crate::plan::{Plan, Treatment};
 use crate::x86::audit::{Link, link};
-use crate::x86::{self, LONGEST_INSTRUCTION};
+use crate::x86::{self, LONGEST_INSTRUCTION, PAGE_SIZE};
 
 /// The address that linkers give to code that they discard.
 const DISCARDED: u64 = 0;
@@ -112,6 +112,9 @@ pub(crate) struct CodeMap<'a> {
     pieces: Vec<Piece>,
     /// The old bodies of moved functions, sorted, each with its kind unless it is reclaimed.
     moved: Vec<(Range<u64>, Option<Kind>)>,
+    /// A bit for each page of the code that holds a part of those. Most questions are about code
+    /// far from any, and are spared the searches.
+    touched_pages: Vec<u64>,
     /// Where the tests of promoted calls and jumps start, sorted.
     guards: Vec<u64>,
     /// By source.
@@ -156,10 +159,17 @@ impl<'a> CodeMap<'a> {
             || cut_pieces(input, map, &guards, fragments),
             || list_moved(survey, plan),
         );
+        let span = &input.functions.span;
+        let mut touched_pages =
+            vec![0; bits::words_for(((span.end - span.start) / PAGE_SIZE) as usize + 1)];
+        for page in moved.iter().flat_map(|it| pages_of(span, &it.0)) {
+            bits::set(&mut touched_pages, page);
+        }
         Self {
             input,
             plan,
             map,
+            touched_pages,
             pieces,
             moved,
             further,
@@ -174,8 +184,18 @@ impl<'a> CodeMap<'a> {
     }
 
     fn moved_in(&self, range: &Range<u64>) -> impl Iterator<Item = &(Range<u64>, Option<Kind>)> {
-        let first = self.moved.partition_point(|it| it.0.end <= range.start);
-        (self.moved[first..].iter()).take_while(|it| it.0.start < range.end)
+        let moved = if self.is_near_moved(range) {
+            &self.moved[..]
+        } else {
+            &[]
+        };
+        let first = moved.partition_point(|it| it.0.end <= range.start);
+        (moved[first..].iter()).take_while(|it| it.0.start < range.end)
+    }
+
+    fn is_near_moved(&self, range: &Range<u64>) -> bool {
+        let mut pages = pages_of(&self.input.functions.span, range);
+        pages.len() > 16 || pages.any(|page| bits::get(&self.touched_pages, page))
     }
 
     pub(super) fn has_moved(&self, range: &Range<u64>) -> bool {
@@ -187,9 +207,13 @@ impl<'a> CodeMap<'a> {
         if range.is_empty() || !self.is_code(range.start) {
             return;
         }
-        let first =
-            (self.pieces).partition_point(|it| it.input + u64::from(it.reach) <= range.start);
-        let pieces = (self.pieces[first..].iter()).take_while(|it| it.input < range.end);
+        let pieces = if self.is_near_moved(range) {
+            &self.pieces[..]
+        } else {
+            &[]
+        };
+        let first = pieces.partition_point(|it| it.input + u64::from(it.reach) <= range.start);
+        let pieces = (pieces[first..].iter()).take_while(|it| it.input < range.end);
         for piece in pieces.filter(|it| it.end() > range.start) {
             let input = range.start.max(piece.input)..range.end.min(piece.end());
             let output = piece.bound(input.start)..piece.bound(input.end);
@@ -376,6 +400,12 @@ impl<'a> CodeMap<'a> {
     pub(super) fn pointer(&self, address: u64) -> u64 {
         self.plan.pointer_value(address, self.map)
     }
+}
+
+/// The numbers, counted from the start of `code`, of the pages that hold its part of `range`.
+fn pages_of(code: &Range<u64>, range: &Range<u64>) -> Range<usize> {
+    let offset = |address: u64| address.clamp(code.start, code.end) - code.start;
+    (offset(range.start) / PAGE_SIZE) as usize..(offset(range.end) / PAGE_SIZE) as usize + 1
 }
 
 fn instruction_at(input: &Input, address: u64) -> (Link, u64) {
