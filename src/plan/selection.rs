@@ -5,9 +5,10 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use crate::analysis::Survey;
-use crate::input::{Functions, Names, foreign_code, self_checked};
+use crate::input::{Functions, Input, Names, foreign_code, self_checked};
 use crate::ir::FunctionId;
 use crate::profile::Heat;
+use crate::x86::convention;
 use crate::{FunctionOrder, Options, PinReason};
 
 /// Ordered so that a unit takes the greatest choice of its parts.
@@ -86,6 +87,14 @@ pub(crate) fn select(
         functions
             .overlapping(range)
             .for_each(|id| choices[id.index()] = Choice::Pin(reason));
+    }
+    if options.instrumentation.is_some() {
+        for id in functions
+            .ids()
+            .filter(|&id| computes_frame_from_stack(survey.input, id))
+        {
+            choices[id.index()] = Choice::Pin(PinReason::UnwindRules);
+        }
     }
     for id in functions.ids() {
         let leader = survey.units.leader(id).index();
@@ -167,4 +176,15 @@ fn rank(functions: &Functions, names: &Names, options: &Options) -> Result<Vec<u
         "the function order names no function of the input"
     );
     Ok(ranks)
+}
+
+/// Whether the unwind rules of `id` may find its frame by an expression of the stack pointer. Such a
+/// rule cannot follow a counter that moves that pointer, and a backtrace would stop short there.
+fn computes_frame_from_stack(input: &Input, id: FunctionId) -> bool {
+    let stack_pointer = gimli::DW_OP_breg0.0 + convention::dwarf_number(convention::STACK_POINTER);
+    let program = input.frame(id).map(|it| input.frames.instructions(it));
+    // The operand in between is the expression's length.
+    (program.unwrap_or_default().array_windows()).any(|&[opcode, length, first]| {
+        opcode == gimli::DW_CFA_def_cfa_expression.0 && length < 0x40 && first == stack_pointer
+    })
 }
