@@ -294,7 +294,9 @@ impl Lowerer {
                 (Mnemonic::Add, from) => MicroOp::Add { to, from },
                 (Mnemonic::Sub, from) => MicroOp::Subtract { to, from, width },
                 (Mnemonic::And, Scalar::Constant(mask)) => MicroOp::Mask { to, mask },
-                (_, Scalar::Constant(0..256)) => MicroOp::Tag(to),
+                // `lock or $0, (%rsp)` is a fence.
+                (_, Scalar::Constant(0)) => return Some(()),
+                (_, Scalar::Constant(1..256)) => MicroOp::Tag(to),
                 _ => return None,
             },
         };

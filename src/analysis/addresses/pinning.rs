@@ -52,7 +52,10 @@ impl Program<'_> {
             // values that one variable may hold all come from the same loads.
             let [low, high] = [lowest, highest]
                 .map(|address| bounds.iter().filter(move |it| it.address == address));
+            // An address inside a function is a label, or a bound with a constant folded into it.
+            let starts_code = self.holder(lowest) == functions.starting_at(lowest);
             let is_range = lowest < highest
+                && starts_code
                 && !(low.clone().map(|it| it.comparison)).eq(high.clone().map(|it| it.comparison))
                 && !low.map(|it| it.source).eq(high.map(|it| it.source));
             if is_range {

@@ -17,6 +17,10 @@ use crate::analysis::marks::{Mark, Marks};
 use crate::ir::FunctionId;
 use crate::x86::{Lowerer, convention};
 
+/// A sum that is only stored, and that is made further than this from where the address was taken,
+/// nearly always lies on a path that cannot happen.
+const SUM_HORIZON: u64 = 256;
+
 /// `uses` are sorted.
 pub(super) fn apply(program: &Program, uses: &[Use], marks: &Marks) -> Habits {
     let origins_of = |wanted: fn(UseKind) -> bool| {
@@ -143,7 +147,9 @@ impl Remedies<'_> {
                 marks.keep_bytes(address..address + 1);
                 marks.hold(target);
                 // A jump into its own function is a computed goto, which inspection deals with.
-                self.holds_all |= matches!(one.kind, UseKind::Entered | UseKind::Escaped)
+                let is_near = one.at.abs_diff(one.source) < SUM_HORIZON;
+                self.holds_all |= (one.kind == UseKind::Entered
+                    || (one.kind == UseKind::Escaped && is_near))
                     && one.value.drift == Drift::Unknown
                     && is_function
                     && self.program.holder(one.at) != self.program.holder(address);
