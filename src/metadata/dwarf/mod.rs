@@ -222,7 +222,10 @@ impl DebugInput {
         let (mut sections, mut output) = match self.update_sections(&sources, code_map) {
             Ok(updated) => updated,
             Err(error) if error.is::<std::io::Error>() => {
-                return Err(error.context("cannot write the debug information"));
+                let output = self.output.display();
+                return Err(
+                    error.context(format!("cannot write the debug information of {output}"))
+                );
             }
             Err(error) => {
                 return Ok(DebugOutput {
