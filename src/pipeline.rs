@@ -67,7 +67,7 @@ fn run(
     if let Some(debug_file) = &debug_file {
         input.take_names_from(debug_file)?;
     }
-    let survey = phases.run("summarise", |_| Survey::take(&input));
+
     // Counters do not depend on an earlier profile.
     let profile = options
         .profile
@@ -77,15 +77,20 @@ fn run(
         || !options.skip_functions.is_empty()
         || options.function_order == FunctionOrder::Listed
         || !options.only_functions.is_empty();
-    let (names, heat) = phases.run("read profile", |_| -> Result<_> {
-        let names = needs_names.then(|| input.profile_names());
+    // Listing the names is work for one thread, which the survey's tasks fill in around.
+    let (names, survey) = phases.run("summarise", |_| {
+        rayon::join(
+            || needs_names.then(|| input.profile_names()),
+            || Survey::take(&input),
+        )
+    });
+    let heat = phases.run("read profile", |_| {
         let heat = profile.zip(names.as_ref()).map(|(path, names)| {
             Subject::new(input_path, &input, names)
                 .of_any_build(options.ignore_build_id)
                 .read_heat(path, options.plain_samples, &survey)
         });
-        let heat = heat.transpose()?;
-        Ok((names, heat))
+        heat.transpose()
     })?;
     let heat = heat.as_ref();
     let (plan, prospect, hot_text, unmatched) = phases.run("plan", |_| -> Result<_> {

@@ -90,9 +90,9 @@ impl<'a> Lookout<'a> {
 
     /// Whether a memory operand with this displacement must be shown to [`Self::see`].
     #[inline]
-    pub(super) fn may_be_return_slot(&self, displacement: Option<i32>) -> bool {
-        let displacement = displacement.map_or(i64::MIN, i64::from);
-        (displacement == self.depth) | (Some(displacement) == self.frame_depth)
+    pub(super) fn may_be_return_slot(&self, displacement: i32) -> bool {
+        let displacement = i64::from(displacement);
+        (displacement == self.depth) | (displacement == self.frame_depth.unwrap_or(i64::MIN))
     }
 
     /// Follows a `push` or `pop`. Returns false for one that must be shown to [`Self::see`] instead.

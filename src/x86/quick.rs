@@ -4,6 +4,8 @@
 //! with a legacy prefix, an operand relative to the instruction, or an opcode that has invalid forms
 //! is left to the decoder. A test compares the two on every combination of opcode and operand bytes.
 
+use std::hint::select_unpredictable;
+
 use crate::ir::{Condition, SiteKind};
 
 /// So many bytes must follow the start of an instruction for it to be read here.
@@ -16,8 +18,9 @@ pub(super) enum Quick {
         length: u8,
         /// Whether it has an immediate or a displacement that is wide enough to be an address.
         is_wide: bool,
-        /// The displacement of a memory operand whose base may be the stack or frame pointer.
-        slot: Option<i32>,
+        /// Whether it has a memory operand whose base may be the stack or frame pointer.
+        is_on_stack: bool,
+        displacement: i32,
     },
     /// `push` or `pop` of a register, which moves the stack pointer down by `descent`.
     Stack { length: u8, descent: i8 },
@@ -71,7 +74,46 @@ static FORMS: [u8; 512] = {
     forms
 };
 
+/// What a ModRM byte says of the bytes that follow it.
+#[derive(Clone, Copy)]
+struct Operand {
+    /// The length of the ModRM byte, and of the SIB byte if there is one.
+    size: u8,
+    displacement_size: u8,
+    /// The bits of [`FORMS`] that it contradicts, and `IS_KNOWN` if it is relative to the instruction.
+    contradicts: u8,
+    /// The bits of a REX prefix, of R and B, without which it names rsp as a register.
+    rsp_without: u8,
+}
+
+/// By ModRM byte. The last stands for an instruction that has none.
+static OPERANDS: [Operand; 257] = {
+    let mut operands = [Operand {
+        size: 0,
+        displacement_size: 0,
+        contradicts: 0,
+        rsp_without: 0,
+    }; 257];
+    let mut modrm = 0;
+    while modrm < 256 {
+        let (mode, register, base) = (modrm >> 6, modrm >> 3 & 7, modrm & 7);
+        operands[modrm] = Operand {
+            size: 1 + (mode != 3 && base == 4) as u8,
+            displacement_size: [0, 1, 4, 0][mode],
+            contradicts: (mode == 0 && base == 5) as u8 * IS_KNOWN
+                + (register != 0) as u8 * NEEDS_EXTENSION_ZERO
+                + (mode == 3) as u8 * NEEDS_MEMORY,
+            rsp_without: (mode == 3) as u8 * ((base == 4) as u8 + (register == 4) as u8 * 4),
+        };
+        modrm += 1;
+    }
+    operands
+};
+
 /// `None` if the decoder must read the instruction that `bytes` start with.
+///
+/// Which instruction comes next is unpredictable, so this selects by arithmetic and tables, and has
+/// only two branches that depend on it.
 #[inline]
 pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<Quick> {
     let has_rex = bytes[0] & 0xf0 == 0x40;
@@ -82,49 +124,26 @@ pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<Quick> {
     if form & IS_KNOWN == 0 {
         return read_flow(bytes, opcode, at as u8 + 1, has_rex);
     }
-    let is_64_bit = has_rex && bytes[0] & 8 != 0;
-    let immediate = if is_64_bit && opcode & !7 == 0xb8 {
-        8
-    } else {
-        form & 7
-    };
-    if form & HAS_MODRM == 0 {
-        return Some(Quick::Plain {
-            length: at as u8 + 1 + immediate,
-            is_wide: immediate >= 4,
-            slot: None,
-        });
-    }
-    let (modrm, sib) = (bytes[at + 1], bytes[at + 2]);
-    let (mode, register, operand) = (modrm >> 6, modrm >> 3 & 7, modrm & 7);
-    // These use `&` and `|` so that the processor has one branch to predict, and not many.
-    let is_register = mode == 3;
-    let has_sib = !is_register & (operand == 4);
-    let base = if has_sib { sib & 7 } else { operand };
-    let names_stack = is_register
-        & is_64_bit
-        & (((operand == 4) & (bytes[0] & 1 == 0)) | ((register == 4) & (bytes[0] & 4 == 0)));
-    // Mode 0 with base 5 means relative to the instruction, or no base at all.
-    if ((mode == 0) & (base == 5))
-        | names_stack
-        | ((form & NEEDS_EXTENSION_ZERO != 0) & (register != 0))
-        | ((form & NEEDS_MEMORY != 0) & is_register)
-    {
+    let (modrm, has_modrm) = (bytes[at + 1], form & HAS_MODRM != 0);
+    let operand = OPERANDS[select_unpredictable(has_modrm, usize::from(modrm), 256)];
+    let is_64_bit = bytes[0] & 0xf8 == 0x48;
+    let base = bytes[at + usize::from(operand.size & 3)] & 7;
+    let is_memory = has_modrm & (modrm < 0xc0);
+    // With mode 0, a SIB byte whose base is 5 has no base, but a displacement.
+    let has_no_base = has_modrm & (modrm < 0x40) & (base == 5);
+    let names_stack = is_64_bit & (operand.rsp_without & !bytes[0] != 0);
+    if (form & operand.contradicts != 0) | has_no_base | names_stack {
         return None;
     }
-    let start = at + 2 + usize::from(has_sib);
-    let word = i32::from_le_bytes([
-        bytes[start],
-        bytes[start + 1],
-        bytes[start + 2],
-        bytes[start + 3],
-    ]);
-    let size = [0, 1, 4, 0][usize::from(mode)];
-    let displacement = [0, i32::from(word as i8), word, 0][usize::from(mode)];
+    let immediate = (form & 7) << u8::from(is_64_bit & (opcode & !7 == 0xb8));
+    let start = at + 1 + usize::from(operand.size & 3);
+    let word = i32::from_le_bytes(*bytes[start..].first_chunk()?);
+    let narrow = select_unpredictable(operand.displacement_size == 1, i32::from(word as i8), 0);
     Some(Quick::Plain {
-        length: start as u8 + size + immediate,
-        is_wide: (size | immediate) >= 4,
-        slot: (!is_register & (base & 6 == 4)).then_some(displacement),
+        length: start as u8 + operand.displacement_size + immediate,
+        is_wide: (operand.displacement_size | immediate) >= 4,
+        is_on_stack: is_memory & (base & 6 == 4),
+        displacement: select_unpredictable(operand.displacement_size == 4, word, narrow),
     })
 }
 
@@ -200,8 +219,8 @@ mod tests {
                 Quick::Plain {
                     length,
                     is_wide: offsets.immediate_size().max(offsets.displacement_size()) >= 4,
-                    slot: (base != Register::None && base.number() & 6 == 4)
-                        .then(|| decoded.memory_displacement64() as i32),
+                    is_on_stack: base != Register::None && base.number() & 6 == 4,
+                    displacement: decoded.memory_displacement64() as i32,
                 }
             }
             (flow, _) => Quick::Transfer {

@@ -196,8 +196,13 @@ fn sweep_quickly(
             Some(Quick::Plain {
                 length,
                 is_wide,
-                slot,
-            }) if !((has_numbers & is_wide) | lookout.may_be_return_slot(slot)) => length,
+                is_on_stack,
+                displacement,
+            }) if !((has_numbers & is_wide)
+                | (is_on_stack & lookout.may_be_return_slot(displacement))) =>
+            {
+                length
+            }
             Some(Quick::Stack { length, descent }) if lookout.descend(descent) => length,
             Some(Quick::Transfer {
                 length,

@@ -166,19 +166,15 @@ impl<'a> Callees<'a> {
         let (Some(&lowest), Some(&highest)) = (targets.iter().min(), targets.iter().max()) else {
             return Vec::new();
         };
-        let (summaries, targets) = (self.summaries, &targets);
-        let of_function = |id| {
-            let code = summaries.decoded(id);
-            code.sites.iter().filter_map(move |site| {
-                let target = site.target(code.address);
-                ((lowest..=highest).contains(&target)
-                    && (site.is_direct() || site.field != 0)
-                    && targets.contains(&target))
-                .then(|| (id, site, self.resolve(target)))
-            })
+        let found = (self.summaries).sites_naming(lowest..highest.saturating_add(1), |it| {
+            targets.contains(&it)
+        });
+        let describe = |(id, index): (FunctionId, usize)| {
+            let code = self.summaries.decoded(id);
+            let site = &code.sites[index];
+            (id, site, self.resolve(site.target(code.address)))
         };
-        let ids = self.input.functions.par_ids();
-        ids.flat_map_iter(of_function).collect()
+        found.into_iter().map(describe).collect()
     }
 }
 

@@ -49,7 +49,7 @@ use crate::input::Input;
 use crate::ir::FunctionId;
 
 /// For each round, the instructions that all its walks may visit together.
-const ROUND_BUDGETS: [usize; 4] = [2_000_000, 300_000, 200_000, 200_000];
+const ROUND_BUDGETS: [usize; 4] = [1_000_000, 200_000, 100_000, 100_000];
 /// The least and the most that one walk gets. A walk goes breadth first, so a small share still sees
 /// the nearest uses.
 const WALK_BUDGETS: std::ops::RangeInclusive<usize> = 64..=20_000;

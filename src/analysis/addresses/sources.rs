@@ -156,15 +156,17 @@ impl Program<'_> {
             return Vec::new();
         }
         let origin = |target| variables.are_near(target).then_some(Origin::Table(target));
-        let of_function = |id| {
-            let code = self.summaries.decoded(id);
-            (0..code.sites.len()).filter_map(move |index| Source::at_site(&code, index, origin))
-        };
-        let ids = self.input.functions.par_ids();
+        let data = variables.span();
+        let sites = self
+            .summaries
+            .sites_naming(data, |it| variables.are_near(it))
+            .into_par_iter();
+        let relative = sites
+            .filter_map(|(id, index)| Source::at_site(&self.summaries.decoded(id), index, origin));
         let absolute = operands.par_iter().filter_map(|&(address, value)| {
             Some(Source::constant(address, Value::of(origin(value)?)))
         });
-        ids.flat_map_iter(of_function).chain(absolute).collect()
+        relative.chain(absolute).collect()
     }
 
     /// The instructions after the calls to each function that returns a value of `leads`.

@@ -9,7 +9,7 @@ use object::read::elf::RelrIterator;
 use rayon::prelude::*;
 
 use super::facts::{Origin, Value};
-use crate::input::{Input, Section, SymbolFacts};
+use crate::input::{ADDRESS_LIMIT, Input, Section, SymbolFacts};
 
 /// Data is looked up in lines of `1 << LINE_SHIFT` bytes. A pointer to data counts as a pointer to a
 /// table if a code address is stored in the same line or the next.
@@ -29,6 +29,17 @@ impl Lines {
         let lines = places.map(|place| place >> LINE_SHIFT);
         let lines = lines.filter(|&line| previous.replace(line) != Some(line));
         Self(lines.flat_map(|it| [it.wrapping_sub(1), it]).collect())
+    }
+
+    /// Every address that is near a place lies in this range.
+    pub(super) fn span(&self) -> Range<u64> {
+        let real = || {
+            self.0
+                .iter()
+                .filter(|&&line| line < ADDRESS_LIMIT >> LINE_SHIFT)
+        };
+        real().min().map_or(0, |it| it << LINE_SHIFT)
+            ..real().max().map_or(0, |it| (it + 1) << LINE_SHIFT)
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -2,6 +2,8 @@
 
 mod scanner;
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use self::scanner::Scanner;
@@ -123,6 +125,36 @@ impl<'a> Summaries<'a> {
             sites: &group.sites[sites[0] as usize..sites[1] as usize],
             boundaries: &group.boundaries[first_word as usize..][..bits::words_for(bytes.len())],
         }
+    }
+
+    /// Each site whose target lies in `range` and `is_wanted`, as its function and its index there.
+    /// This reads every site of the file, so it touches nothing else on the way.
+    pub(super) fn sites_naming(
+        &self,
+        range: Range<u64>,
+        is_wanted: impl Fn(u64) -> bool + Sync,
+    ) -> Vec<(FunctionId, usize)> {
+        let of_group = |(number, group): (usize, &Group)| {
+            let mut found = Vec::new();
+            for (index, summary) in (number * GROUP_SIZE..).zip(&group.summaries) {
+                let id = FunctionId(index as u32);
+                let start = self.input.functions[id].address;
+                let sites = &group.sites[summary.sites[0] as usize..summary.sites[1] as usize];
+                for (index, site) in sites.iter().enumerate() {
+                    let target = site.target(start);
+                    // Only a site that names an address has a field.
+                    if target.wrapping_sub(range.start) < range.end - range.start
+                        && site.field != 0
+                        && is_wanted(target)
+                    {
+                        found.push((id, index));
+                    }
+                }
+            }
+            found
+        };
+        let found: Vec<_> = self.groups.par_iter().enumerate().map(of_group).collect();
+        found.concat()
     }
 
     /// Where execution would go on after running off the function's end.
