@@ -13,8 +13,8 @@ FUZZ ?= batch_states counter_files exception_tables patches profiles recordings 
 FUZZ_SECONDS ?= 600
 
 SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs corpus/sweep/work \
-    corpus/lint-starlark fuzz/run $(wildcard corpus/trials/*) recipes/cargo/optimize
-PAGE := src/html/page
+    corpus/lint-starlark corpus/fuzz/run $(wildcard corpus/trials/*) recipes/cargo/optimize
+PAGE := src/commands/report/page
 INSTALL := corpus/install-packages
 RELEASE := target/release/relace
 LINTERS := eslint node-typescript shellcheck
@@ -61,7 +61,7 @@ lint: compiler
 	cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check
-	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo fmt --manifest-path corpus/fuzz/Cargo.toml --check
 	cargo fmt --manifest-path recipes/cargo/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --manifest-path recipes/cargo/Cargo.toml --target-dir target/lint -- -D warnings
@@ -120,4 +120,4 @@ trial-install: compiler
 fuzz: build
 	$(INSTALL) binutils clang-22 g++ linux-perf lld-22
 	command -v cargo-fuzz || cargo install --locked --debug --root target/tools cargo-fuzz
-	fuzz/run $(RELEASE) $(FUZZ_SECONDS) $(FUZZ)
+	corpus/fuzz/run $(RELEASE) $(FUZZ_SECONDS) $(FUZZ)

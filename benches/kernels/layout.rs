@@ -4,16 +4,16 @@
 
 // The orderings are not part of the public API, so they are compiled in.
 #[allow(dead_code, unused_imports)]
-#[path = "../../src/layout/mod.rs"]
+#[path = "../../src/rewrite/transform/ordering/mod.rs"]
 mod layout;
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use fastrand::Rng;
-use layout::{Call, Edge, Node, cd_sort, ext_tsp};
+use layout::{CallArc, LayoutEdge, LayoutNode, cd_sort, ext_tsp};
 
-fn nodes(random: &mut Rng, length: u32, largest: u32) -> Vec<Node> {
+fn nodes(random: &mut Rng, length: u32, largest: u32) -> Vec<LayoutNode> {
     (0..length)
-        .map(|_| Node {
+        .map(|_| LayoutNode {
             size: random.u32(2..largest),
             count: 1,
         })
@@ -21,11 +21,11 @@ fn nodes(random: &mut Rng, length: u32, largest: u32) -> Vec<Node> {
 }
 
 /// Every block falls through, and branches to one nearby.
-fn branchy(random: &mut Rng, length: u32) -> (Vec<Node>, Vec<Edge>) {
+fn branchy(random: &mut Rng, length: u32) -> (Vec<LayoutNode>, Vec<LayoutEdge>) {
     let mut edges = Vec::new();
     for from in 0..length - 1 {
         let near = random.u32(from.saturating_sub(4)..length.min(from + 12));
-        edges.extend([from + 1, near].map(|to| Edge {
+        edges.extend([from + 1, near].map(|to| LayoutEdge {
             from,
             to,
             count: random.u64(1..1000),
@@ -35,8 +35,8 @@ fn branchy(random: &mut Rng, length: u32) -> (Vec<Node>, Vec<Edge>) {
 }
 
 /// An interpreter with computed goto: every case jumps to every other.
-fn threaded(random: &mut Rng, cases: u32) -> (Vec<Node>, Vec<Edge>) {
-    let edge = |pair| Edge {
+fn threaded(random: &mut Rng, cases: u32) -> (Vec<LayoutNode>, Vec<LayoutEdge>) {
+    let edge = |pair| LayoutEdge {
         from: pair / cases,
         to: pair % cases,
         count: 1 << random.u32(..16),
@@ -46,15 +46,15 @@ fn threaded(random: &mut Rng, cases: u32) -> (Vec<Node>, Vec<Edge>) {
 }
 
 /// An interpreter with one `switch`.
-fn dispatch(random: &mut Rng, cases: u32) -> (Vec<Node>, Vec<Edge>) {
-    let mut edges = vec![Edge {
+fn dispatch(random: &mut Rng, cases: u32) -> (Vec<LayoutNode>, Vec<LayoutEdge>) {
+    let mut edges = vec![LayoutEdge {
         from: 0,
         to: 1,
         count: 1,
     }];
     for case in 2..cases {
         let count = 1 << random.u32(..16);
-        edges.extend([(1, case), (case, 1)].map(|(from, to)| Edge { from, to, count }));
+        edges.extend([(1, case), (case, 1)].map(|(from, to)| LayoutEdge { from, to, count }));
     }
     (nodes(random, cases, 200), edges)
 }
@@ -85,7 +85,7 @@ fn functions(criterion: &mut Criterion) {
         let calls: Vec<_> = (0..number)
             .map(|_| {
                 let from = random.u32(..length);
-                Call {
+                CallArc {
                     from,
                     // A few callees are popular.
                     to: (random.f64().powi(3) * f64::from(length)) as u32,

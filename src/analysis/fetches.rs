@@ -7,8 +7,8 @@ use rayon::prelude::*;
 
 use super::marks::{Mark, Marks};
 use super::references::References;
-use crate::input::Input;
-use crate::x86;
+use crate::binary::Input;
+use crate::isa::x86_64;
 
 /// Pins them. A compiler's getter has the same instructions, but also an unwind entry.
 pub(super) fn watch(input: &Input, references: &References, marks: &Marks) {
@@ -16,8 +16,8 @@ pub(super) fn watch(input: &Input, references: &References, marks: &Marks) {
     input.functions.par_ids().for_each(|id| {
         let is_named = (marks.get(id)).intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
         if (is_named || !shows_addresses)
-            && input.frame(id).is_none()
-            && x86::is_lone_access(input.code(id))
+            && input.fde(id).is_none()
+            && x86_64::is_lone_access(input.code(id))
         {
             marks.add(id, Mark::WATCHED);
         }

@@ -2,23 +2,23 @@
 
 use relace_linker::EdgeKind;
 
-use super::tables::Table;
-use crate::PinReason;
-use crate::ir::Entry;
+use super::PinReason;
+use super::jump_tables::JumpTable;
+use crate::ir::EntryPoint;
 
 #[derive(Default)]
 pub(crate) struct Findings {
     pub(crate) pin: Option<PinReason>,
     /// Blocks that are reached by their address, sorted.
-    pub(crate) entries: Vec<Entry>,
+    pub(crate) entries: Vec<EntryPoint>,
     /// Tables whose entries, each proved by a relocation, will lead to the new body.
-    pub(crate) tables: Vec<Table>,
+    pub(crate) tables: Vec<JumpTable>,
     /// Tables of which the new body gets a copy. No load can reach past a copy.
-    pub(crate) copies: Vec<Table>,
+    pub(crate) copies: Vec<JumpTable>,
     /// By address.
     pub(crate) redirects: Vec<Redirect>,
     /// Tables of which the new body gets a copy that may be too short, and so reads behind a guard.
-    pub(crate) guarded_copies: Vec<Table>,
+    pub(crate) guarded_copies: Vec<JumpTable>,
     /// The address of each guarded load, and an index into those copies. Sorted.
     pub(crate) guards: Vec<(u64, u32)>,
     /// Labels that have room for a jump to the new body, should their addresses stay old.

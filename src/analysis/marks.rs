@@ -4,9 +4,9 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use crate::input::Input;
+use crate::binary::Input;
 use crate::ir::FunctionId;
-use crate::x86;
+use crate::isa::x86_64;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,7 +84,7 @@ impl<'a> Marks<'a> {
         for id in self.input.functions.overlapping(range.clone()) {
             self.add(id, KEPT);
             // The jump to a new body lies within this many bytes, after any `endbr64`.
-            if range.start < self.input.functions[id].address + 2 * x86::ENTRY_JUMP_SIZE {
+            if range.start < self.input.functions[id].address + 2 * x86_64::ENTRY_JUMP_SIZE {
                 self.add(id, Mark::ENTRY_KEPT);
             }
         }
@@ -132,9 +132,9 @@ impl<'a> Marks<'a> {
     #[inline]
     pub(super) fn block_starts_at(&self, id: FunctionId, address: u64) {
         let offset = address - self.input.functions[id].address;
-        if offset < 2 * x86::ENTRY_JUMP_SIZE {
-            let jump = x86::entry_jump_offset(self.input.code(id));
-            if (jump + 1..jump + x86::ENTRY_JUMP_SIZE).contains(&offset) {
+        if offset < 2 * x86_64::ENTRY_JUMP_SIZE {
+            let jump = x86_64::entry_jump_offset(self.input.code(id));
+            if (jump + 1..jump + x86_64::ENTRY_JUMP_SIZE).contains(&offset) {
                 self.add(id, Mark::ENTRY_KEPT);
             }
         }
@@ -142,13 +142,13 @@ impl<'a> Marks<'a> {
 
     /// Holds whatever the bytes of `range` might refer to, as they are not understood.
     pub(super) fn hold_possible_targets(&self, range: Range<u64>) {
-        x86::possible_references(
+        x86_64::possible_references(
             self.input.file.bytes_in(range.clone()),
             range.start,
             |usage, target| match usage {
-                x86::FieldUse::Branch if range.contains(&target) => {}
-                x86::FieldUse::Branch => self.reach(target),
-                x86::FieldUse::Operand => self.hold(target),
+                x86_64::FieldUse::Branch if range.contains(&target) => {}
+                x86_64::FieldUse::Branch => self.reach(target),
+                x86_64::FieldUse::Operand => self.hold(target),
             },
         );
     }

@@ -1,27 +1,17 @@
 //! Control flow, jump tables and references: the evidence for what may move.
 
 mod addresses;
-mod completeness;
 mod fetches;
 mod findings;
 mod inspection;
-mod jumps;
-mod kept_relocations;
+pub(crate) mod jump_tables;
 mod marks;
-mod mentions;
 mod pin_reason;
 mod references;
 mod stubs;
 mod summaries;
-mod table_bounds;
-mod table_copies;
-mod table_guards;
-mod table_limits;
-mod tables;
-mod tracer;
+pub(crate) mod tracing;
 mod units;
-mod uses;
-mod values;
 
 use std::ops::Range;
 
@@ -30,21 +20,23 @@ use rayon::prelude::*;
 use smallvec::SmallVec;
 
 pub(crate) use self::addresses::Habits;
-use self::addresses::{Program, StoredAddresses};
+use self::addresses::{AddressAnalysis, StoredAddresses};
 pub(crate) use self::findings::{Findings, Redirect};
 use self::inspection::Inspector;
+pub(crate) use self::jump_tables::JumpTable;
+use self::jump_tables::TableFinder;
 pub(crate) use self::marks::{Mark, Marks};
-use self::mentions::{Mention, suspect_address, take_address};
 pub use self::pin_reason::PinReason;
 use self::references::References;
-pub(crate) use self::summaries::{Shape, Summaries};
-pub(crate) use self::tables::Table;
-use self::tables::TableFinder;
+use self::references::mentions::{
+    Mention, MentionKind, mentions_in, suspect_address, take_address,
+};
+pub(crate) use self::summaries::{FunctionShape, Summaries};
 use self::units::Units;
-use crate::input::{Input, Rules, probes};
-use crate::ir::{self, Body, Entry, FunctionId, Source};
-use crate::threads::TASKS_AT_ONCE;
-use crate::x86;
+use crate::binary::{Input, UnwindTable, probes};
+use crate::ir::{self, Body, EntryPoint, FunctionId, LiftSource};
+use crate::isa::x86_64;
+use crate::support::threads::TASKS_AT_ONCE;
 
 /// Functions per parallel task.
 const TASK_SIZE: usize = 128;
@@ -62,7 +54,7 @@ pub(crate) struct Survey<'a> {
     /// Sorted.
     mentions: Vec<Mention>,
     /// By unit, then by address.
-    tables: Vec<Table>,
+    tables: Vec<JumpTable>,
     /// Sorted addresses that some function calls as its very last instruction.
     final_callees: Vec<u64>,
 }
@@ -78,7 +70,7 @@ impl<'a> Survey<'a> {
         links.table_bases.par_sort_unstable();
         links
             .ties
-            .extend(tables::ties(input, &references, &links.table_bases));
+            .extend(jump_tables::ties(input, &references, &links.table_bases));
         links.final_callees.sort_unstable();
         links.final_callees.dedup();
         let units = Units::join(input, &links.jumps, &links.ties);
@@ -90,7 +82,7 @@ impl<'a> Survey<'a> {
             take_address(input, &marks, pointer.target, &mut mentions);
         }
         let has_suspects = !references.suspects(input).is_empty();
-        let habits = Program::new(
+        let habits = AddressAnalysis::new(
             input,
             &summaries,
             stored,
@@ -128,14 +120,14 @@ impl<'a> Survey<'a> {
         };
         if !survey.references.are_complete {
             let ids = input.functions.par_ids();
-            ids.for_each(|id| table_limits::guard_possible_targets(&survey, id));
+            ids.for_each(|id| jump_tables::limits::guard_possible_targets(&survey, id));
         }
         input.functions.gaps.par_iter().for_each(|gap| {
             survey.hold_all_in(gap.clone());
             survey.marks.hold(gap.start);
-            x86::possible_leads(input.file.bytes_in(gap.clone()), gap.start, |target| {
+            x86_64::possible_leads(input.file.bytes_in(gap.clone()), gap.start, |target| {
                 if !input.functions.is_code(target) {
-                    table_limits::guard_targets_of(&survey, target);
+                    jump_tables::limits::guard_targets_of(&survey, target);
                 }
             });
         });
@@ -185,15 +177,15 @@ impl<'a> Survey<'a> {
         &'arena self,
         arena: &'arena Bump,
         id: FunctionId,
-        entries: &[Entry],
+        entries: &[EntryPoint],
     ) -> Body<'arena> {
-        let source = |id| Source {
+        let source = |id| LiftSource {
             id,
             code: self.summaries.decoded(id),
             falls_to: self.summaries.falls_to(id),
             keeps_padding: self.marks.get(id).contains(Mark::PROBED),
         };
-        let sources: SmallVec<[Source; 2]> = self.units.parts(id).map(source).collect();
+        let sources: SmallVec<[LiftSource; 2]> = self.units.parts(id).map(source).collect();
         ir::lift(arena, &sources, entries)
     }
 
@@ -205,24 +197,24 @@ impl<'a> Survey<'a> {
             entries.map(|(_, target)| (Some(table.address), target))
         });
         let labels = (self.units.parts(leader))
-            .flat_map(|id| mentions::mentions_in(&self.mentions, self.input.functions[id].range()))
-            .filter(|mention| mention.kind == mentions::MentionKind::Value);
+            .flat_map(|id| mentions_in(&self.mentions, self.input.functions[id].range()))
+            .filter(|mention| mention.kind == MentionKind::Value);
         in_tables
             .chain(labels.map(|it| (None, it.address)))
             .collect()
     }
 
     pub(crate) fn is_split_part(&self, id: FunctionId) -> bool {
-        units::is_split_part(self.input, id, &mut Rules::default())
+        units::is_split_part(self.input, id, &mut UnwindTable::default())
     }
 
     /// Whether an instruction of `id` starts at `address`, or its decoding leaves that open.
     fn may_start_instruction(&self, id: FunctionId, address: u64) -> bool {
         self.summaries.decoded(id).starts_instruction(address)
-            || self.summaries.shape(id).contains(Shape::IRREGULAR)
+            || self.summaries.shape(id).contains(FunctionShape::IRREGULAR)
     }
 
-    fn tables_of(&self, leader: FunctionId) -> &[Table] {
+    fn tables_of(&self, leader: FunctionId) -> &[JumpTable] {
         let first = self.tables.partition_point(|table| table.unit < leader);
         let count = self.tables[first..]
             .iter()

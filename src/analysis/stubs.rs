@@ -2,7 +2,7 @@
 
 use super::marks::{Mark, Marks};
 use super::summaries::Summaries;
-use crate::input::Input;
+use crate::binary::Input;
 use crate::ir::{FunctionId, SiteKind};
 
 /// Stubs in a row start at most this many bytes apart.

@@ -2,9 +2,9 @@
 
 use rayon::prelude::*;
 
-use crate::disjoint::DisjointSets;
-use crate::input::{Input, Rules, Traits};
+use crate::binary::{Input, Traits, UnwindTable};
 use crate::ir::FunctionId;
+use crate::support::disjoint_sets::DisjointSets;
 
 const LAST: u32 = u32::MAX;
 
@@ -24,7 +24,7 @@ impl Units {
         ties: &[(FunctionId, FunctionId)],
     ) -> Self {
         let pairs: Vec<(FunctionId, FunctionId)> = (jumps.par_iter())
-            .map_init(Rules::default, |rules, &(from, target)| {
+            .map_init(UnwindTable::default, |rules, &(from, target)| {
                 let to = input.functions.containing(target)?;
                 (input.functions[to].address != target || is_split_part(input, to, rules))
                     .then_some((from, to))
@@ -60,11 +60,15 @@ impl Units {
 }
 
 /// Whether the compiler split `id` off another function, by its name or else its unwind rules.
-pub(super) fn is_split_part<'a>(input: &Input<'a>, id: FunctionId, rules: &mut Rules<'a>) -> bool {
+pub(super) fn is_split_part<'a>(
+    input: &Input<'a>,
+    id: FunctionId,
+    rules: &mut UnwindTable<'a>,
+) -> bool {
     let function = &input.functions[id];
-    match (function.symbol(), input.frame(id)) {
+    match (function.symbol(), input.fde(id)) {
         (None, Some(frame)) => {
-            rules.load(&input.frames, frame).is_ok() && rules.starts_inside_a_frame()
+            rules.load(&input.eh_frame, frame).is_ok() && rules.starts_inside_a_frame()
         }
         _ => function.traits.contains(Traits::SPLIT_PART),
     }

@@ -76,7 +76,7 @@ bitflags::bitflags! {
 
 /// A block that is reached by its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Entry {
+pub(crate) struct EntryPoint {
     pub(crate) address: u64,
     pub(crate) role: Roles,
 }

@@ -16,23 +16,23 @@ pub(crate) struct Insertion<'a> {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Snippet<'a> {
     pub(crate) bytes: &'a [u8],
-    pub(crate) fields: &'a [Reference],
+    pub(crate) fields: &'a [SnippetField],
     /// From each offset on, the stack pointer is lower by this much.
     pub(crate) depths: &'a [(u8, u16)],
 }
 
 /// An address field of a snippet.
 #[derive(Clone, Copy)]
-pub(crate) struct Reference {
+pub(crate) struct SnippetField {
     pub(crate) offset: u8,
     pub(crate) kind: EdgeKind,
-    pub(crate) aim: Aim,
+    pub(crate) aim: Referent,
     pub(crate) addend: i64,
 }
 
 /// What an address field names, before the plan and the layout have had their say.
 #[derive(Clone, Copy)]
-pub(crate) enum Aim {
+pub(crate) enum Referent {
     Fixed(Target),
     /// Where a call to this input address now goes.
     Code(u64),

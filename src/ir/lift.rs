@@ -4,12 +4,12 @@ use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
 use super::{
-    Block, Body, Decoded, Destination, Entry, Exit, FunctionId, Part, Roles, SiteKind, bits,
+    Block, Body, Decoded, Destination, EntryPoint, Exit, FunctionId, Part, Roles, SiteKind, bits,
 };
 
 /// One function of a unit.
 #[derive(Clone, Copy)]
-pub(crate) struct Source<'a> {
+pub(crate) struct LiftSource<'a> {
     pub(crate) id: FunctionId,
     pub(crate) code: Decoded<'a>,
     /// Where execution goes on if it runs off the end.
@@ -26,13 +26,17 @@ struct Starts<'a> {
 }
 
 struct Lifter<'a, 'sources> {
-    sources: &'sources [Source<'a>],
+    sources: &'sources [LiftSource<'a>],
     starts: &'a mut [Starts<'a>],
     outside: ArenaVec<'a, u64>,
 }
 
 /// `sources` are in address order. Entries that start no instruction are ignored.
-pub(crate) fn lift<'a>(arena: &'a Bump, sources: &[Source<'a>], entries: &[Entry]) -> Body<'a> {
+pub(crate) fn lift<'a>(
+    arena: &'a Bump,
+    sources: &[LiftSource<'a>],
+    entries: &[EntryPoint],
+) -> Body<'a> {
     let starts = arena.alloc_slice_fill_iter(sources.iter().map(|source| Starts {
         words: arena.alloc_slice_fill_copy(source.code.boundaries.len(), 0),
         ranks: arena.alloc_slice_fill_copy(source.code.boundaries.len(), 0),
@@ -99,8 +103,8 @@ impl Lifter<'_, '_> {
     }
 
     /// Returns the number of blocks.
-    fn find_starts(&mut self, entries: &[Entry]) -> u32 {
-        for (part, Source { code, .. }) in self.sources.iter().enumerate() {
+    fn find_starts(&mut self, entries: &[EntryPoint]) -> u32 {
+        for (part, LiftSource { code, .. }) in self.sources.iter().enumerate() {
             bits::set(self.starts[part].words, 0);
             for site in code.sites.iter().filter(|site| site.ends_block()) {
                 if (site.end() as usize) < code.bytes.len() {
@@ -147,7 +151,7 @@ impl Lifter<'_, '_> {
     }
 
     fn cut(&mut self, part: usize, blocks: &mut ArenaVec<Block>) {
-        let Source {
+        let LiftSource {
             code,
             falls_to,
             keeps_padding,

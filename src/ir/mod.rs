@@ -10,10 +10,10 @@ mod micro_op;
 mod site;
 mod step;
 
-pub(crate) use body::{Block, Body, Destination, Entry, Exit, Part, Roles};
-pub(crate) use function_id::FunctionId;
-pub(crate) use insertion::{Aim, Insertion, Reference, Snippet};
-pub(crate) use lift::{Source, lift};
-pub(crate) use micro_op::{MicroOp, Scalar};
-pub(crate) use site::{Condition, Decoded, Form, Pointer, Site, SiteKind};
-pub(crate) use step::{Memory, Operand, Operation, Register, Step};
+pub(crate) use self::body::{Block, Body, Destination, EntryPoint, Exit, Part, Roles};
+pub(crate) use self::function_id::FunctionId;
+pub(crate) use self::insertion::{Insertion, Referent, Snippet, SnippetField};
+pub(crate) use self::lift::{LiftSource, lift};
+pub(crate) use self::micro_op::{MicroOp, Scalar};
+pub(crate) use self::site::{Condition, Decoded, PointerForm, Site, SiteKind, StoredPointer};
+pub(crate) use self::step::{Memory, Operand, Operation, Register, Step};

@@ -2,7 +2,7 @@
 
 use relace_linker::{EdgeKind, Target};
 
-use super::Aim;
+use super::Referent;
 
 /// One such instruction. One that does both, such as `jmp *slot(%rip)`, has two sites.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +38,7 @@ pub(crate) enum SiteKind {
     /// Takes its own address to find the GOT. The copy goes on using the old one.
     Anchor,
     /// Holds an address that a relocation vouches for.
-    Field(Form),
+    Field(PointerForm),
     /// Holds a number that may or may not be an address, so it never changes.
     Constant,
 }
@@ -49,14 +49,14 @@ pub(crate) struct Condition(pub(crate) u8);
 
 /// How an address is stored in code or data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Form {
+pub(crate) enum PointerForm {
     Absolute32,
     Absolute64,
     /// 64 bits, counted from the GOT.
     FromGot,
 }
 
-impl Form {
+impl PointerForm {
     pub(crate) fn width(self) -> u8 {
         if self == Self::Absolute32 { 4 } else { 8 }
     }
@@ -64,10 +64,10 @@ impl Form {
 
 /// A stored address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Pointer {
+pub(crate) struct StoredPointer {
     pub(crate) place: u64,
     pub(crate) target: u64,
-    pub(crate) form: Form,
+    pub(crate) form: PointerForm,
 }
 
 impl Site {
@@ -111,11 +111,11 @@ impl Site {
     /// What a copy's address field must name, if the input's names `target`.
     /// `None` if it has no such field, or is a closing branch.
     #[inline]
-    pub(crate) fn aim(&self, target: u64) -> Option<Aim> {
+    pub(crate) fn aim(&self, target: u64) -> Option<Referent> {
         match self.kind {
-            SiteKind::Call => Some(Aim::Code(target)),
-            SiteKind::Address | SiteKind::Field(_) => Some(Aim::Pointer(target)),
-            SiteKind::Access | SiteKind::Anchor => Some(Aim::Fixed(Target::Absolute(target))),
+            SiteKind::Call => Some(Referent::Code(target)),
+            SiteKind::Address | SiteKind::Field(_) => Some(Referent::Pointer(target)),
+            SiteKind::Access | SiteKind::Anchor => Some(Referent::Fixed(Target::Absolute(target))),
             _ => None,
         }
     }
@@ -125,12 +125,12 @@ impl Site {
     #[inline]
     pub(crate) fn field_rule(&self, instruction: &[u8], target: u64) -> (EdgeKind, i64) {
         match self.kind {
-            SiteKind::Field(Form::Absolute32) if target >> 31 == 0 => {
+            SiteKind::Field(PointerForm::Absolute32) if target >> 31 == 0 => {
                 (EdgeKind::Pointer32Signed, 0)
             }
-            SiteKind::Field(Form::Absolute32) => (EdgeKind::Pointer32, 0),
-            SiteKind::Field(Form::Absolute64) => (EdgeKind::Pointer64, 0),
-            SiteKind::Field(Form::FromGot) => {
+            SiteKind::Field(PointerForm::Absolute32) => (EdgeKind::Pointer32, 0),
+            SiteKind::Field(PointerForm::Absolute64) => (EdgeKind::Pointer64, 0),
+            SiteKind::Field(PointerForm::FromGot) => {
                 let stored = instruction[self.field.into()..]
                     .first_chunk()
                     .copied()

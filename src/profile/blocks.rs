@@ -4,7 +4,7 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 
 use super::outline::{Outline, edge_source, instruction_count};
-use super::{BlockCounts, Branch, CallCounts, Counts, FunctionCounts, Heat, SuccessorCounts};
+use super::{BlockCounts, BoundBranch, CallCounts, Counts, FunctionCounts, Heat, SuccessorCounts};
 use crate::analysis::Survey;
 use crate::ir::{Body, Part};
 
@@ -41,7 +41,7 @@ fn function(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionC
         let indirect = &counts.indirect[counts.indirect.partition_point(|edge| edge.0 < index)..];
         let indirect = indirect.iter().take_while(|edge| edge.0 == index);
         let mispredicted = |to: u32| {
-            let leads_there = |record: &&Branch| {
+            let leads_there = |record: &&BoundBranch| {
                 !part.code.calls_at(record.from)
                     && body.block_at(record.to).map(|it| body.past_padding(it)) == Some(to)
             };

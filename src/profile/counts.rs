@@ -3,7 +3,7 @@
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
-use super::{Branch, Heat, OUTSIDE};
+use super::{BoundBranch, Heat, OUTSIDE};
 use crate::ir::{Body, Destination, Exit, SiteKind};
 
 /// The counts of one body. A part of which the profile says nothing has zeros throughout.
@@ -51,7 +51,7 @@ impl Counts<'_> {
         self.has_records |= twin.has_records;
     }
 
-    fn add(&mut self, body: &Body, branch: &Branch, inflow: &mut [u64]) {
+    fn add(&mut self, body: &Body, branch: &BoundBranch, inflow: &mut [u64]) {
         let Some(from) = body
             .block_at(branch.from)
             .filter(|&it| body.blocks[it as usize].is_live())

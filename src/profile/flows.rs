@@ -7,8 +7,8 @@ use bumpalo::Bump;
 use super::outline::{Outline, block_range, edge_source, instruction_count};
 use super::{Counts, Heat, OUTSIDE};
 use crate::analysis::Survey;
-use crate::ir::{Block, Body, Entry, Exit, FunctionId, Site, SiteKind};
-use crate::x86;
+use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Site, SiteKind};
+use crate::isa::x86_64;
 
 /// A basic block. Calls do not end one.
 #[derive(Clone, Debug)]
@@ -83,7 +83,7 @@ pub(crate) fn block_flows(
     heat: Option<&Heat>,
     arena: &Bump,
     leader: FunctionId,
-    entries: &[Entry],
+    entries: &[EntryPoint],
 ) -> Vec<(FunctionId, Vec<BlockFlow>)> {
     let mut cuts = Vec::from_iter(entries.iter().map(|entry| entry.address));
     cuts.sort_unstable();
@@ -100,7 +100,7 @@ pub(crate) fn block_flows(
         indirect_targets,
     };
     let is_padding = |block: &Block| {
-        !block.is_live() && block.exit == Exit::Fall && x86::is_padding(body.bytes(block))
+        !block.is_live() && block.exit == Exit::Fall && x86_64::is_padding(body.bytes(block))
     };
     let parts = body.parts.iter().map(|part| {
         let shown = (part.blocks.clone()).filter(|&it| !is_padding(&body.blocks[it as usize]));

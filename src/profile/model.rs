@@ -4,14 +4,14 @@ use anyhow::{Result, bail};
 use hashbrown::HashTable;
 use xxhash_rust::xxh3::xxh3_64;
 
-/// A place in code, as a name interned in one [`Profile`] and an offset from it.
+/// A place in code, as a name interned in one [`NamedProfile`] and an offset from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Location {
+pub(crate) struct NamedLocation {
     pub(super) name: u32,
     pub(super) offset: u32,
 }
 
-impl Location {
+impl NamedLocation {
     /// Anywhere outside the binary.
     pub(crate) const OUTSIDE: Self = Self {
         name: u32::MAX,
@@ -35,21 +35,21 @@ impl Location {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BranchRecord {
-    pub(super) from: Location,
-    pub(super) to: Location,
+    pub(super) from: NamedLocation,
+    pub(super) to: NamedLocation,
     pub(super) mispredicted: u64,
     pub(super) count: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SampleRecord {
-    pub(super) at: Location,
+    pub(super) at: NamedLocation,
     pub(super) count: u64,
 }
 
 /// Counts of branches, or plain samples, in no order and with duplicates.
 #[derive(Debug, Default)]
-pub(crate) struct Profile {
+pub(crate) struct NamedProfile {
     pub(super) names: NameTable,
     pub(super) branches: Vec<BranchRecord>,
     pub(super) samples: Vec<SampleRecord>,
@@ -62,17 +62,17 @@ pub(crate) struct Profile {
     compacted: usize,
 }
 
-impl Profile {
-    /// The location at `offset` from the symbol with this profile name (see [`crate::input::Names`]).
-    pub(crate) fn location(&mut self, name: &[u8], offset: u64) -> Location {
-        Location {
+impl NamedProfile {
+    /// The location at `offset` from the symbol with this profile name (see [`crate::binary::Names`]).
+    pub(crate) fn location(&mut self, name: &[u8], offset: u64) -> NamedLocation {
+        NamedLocation {
             name: self.names.intern(name),
             offset: 0,
         }
         .at(offset)
     }
 
-    pub(crate) fn add_branch(&mut self, from: Location, to: Location, count: u64) {
+    pub(crate) fn add_branch(&mut self, from: NamedLocation, to: NamedLocation, count: u64) {
         self.branches.push(BranchRecord {
             from,
             to,
@@ -81,7 +81,7 @@ impl Profile {
         });
     }
 
-    pub(crate) fn add_sample(&mut self, at: Location, count: u64) {
+    pub(crate) fn add_sample(&mut self, at: NamedLocation, count: u64) {
         self.event.get_or_insert_default();
         self.samples.push(SampleRecord { at, count });
     }
@@ -166,9 +166,9 @@ impl Profile {
     }
 }
 
-fn renamed(location: Location, ids: &[u32]) -> Location {
+fn renamed(location: NamedLocation, ids: &[u32]) -> NamedLocation {
     ids.get(location.name as usize)
-        .map_or(location, |&name| Location { name, ..location })
+        .map_or(location, |&name| NamedLocation { name, ..location })
 }
 
 impl BranchRecord {

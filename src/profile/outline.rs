@@ -5,7 +5,7 @@ use std::ops::Range;
 use bumpalo::Bump;
 
 use crate::analysis::Survey;
-use crate::ir::{Block, Body, Entry, Exit, FunctionId, Roles};
+use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Roles};
 
 pub(super) struct Outline<'a> {
     pub(super) body: Body<'a>,
@@ -33,7 +33,7 @@ impl<'a> Outline<'a> {
             .map(|id| survey.input.functions[id]);
         let cuts = parts.flat_map(|part| &cuts[position(part.address)..position(part.end())]);
         let starts = targets.iter().map(|target| target.1).chain(cuts.copied());
-        let entry = |address| Entry {
+        let entry = |address| EntryPoint {
             address,
             role: Roles::TABLE_TARGET,
         };

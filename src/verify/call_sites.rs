@@ -3,7 +3,7 @@
 use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader};
 
 use super::frames::{Changes, mix};
-use crate::input::Elf;
+use crate::binary::Elf;
 
 /// A longer list of actions or of permitted types is taken for a loop.
 const LIST_LIMIT: usize = 4096;

@@ -8,7 +8,7 @@ use super::findings::{Findings, Place};
 use super::instructions::Twins;
 use super::sections::Kept;
 use super::{Subject, unsigned};
-use crate::input::{Symbol, SymbolFacts, build_id_note};
+use crate::binary::{Symbol, SymbolFacts, build_id_note};
 
 /// Bytes in which one unexplained change is reported.
 const PIECE_SIZE: usize = 64 * 1024;

@@ -8,7 +8,7 @@ use object::elf;
 use super::Subject;
 use super::findings::{Findings, Place};
 use super::sections::Kept;
-use crate::input::{Section, Symbol, SymbolFacts, UNLISTED_SYMBOLS_SECTION};
+use crate::binary::{Section, Symbol, SymbolFacts, UNLISTED_SYMBOLS_SECTION};
 
 fn words(bytes: &[u8]) -> impl Iterator<Item = u32> {
     bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes)

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::Subject;
 use super::findings::{Findings, Place};
-use crate::x86::audit::{self, Link, Test};
+use super::isa::x86_64::audit::{self, Link, Test};
 
 /// Jumps in a row. More are taken for an endless loop.
 const JUMP_LIMIT: u32 = 4096;

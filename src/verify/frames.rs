@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::call_sites::{self, Handling};
 use super::sorted::{Addressed, Sorted};
-use crate::input::{ADDRESS_LIMIT, Elf};
+use crate::binary::{ADDRESS_LIMIT, Elf};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -114,9 +114,9 @@ pub(super) struct Entries<'a> {
 
 /// Consecutive entries nearly always share their common entry.
 #[derive(Default)]
-struct CommonCache<'a>(Option<CommonInformationEntry<Bytes<'a>>>);
+struct CieCache<'a>(Option<CommonInformationEntry<Bytes<'a>>>);
 
-impl<'a> CommonCache<'a> {
+impl<'a> CieCache<'a> {
     fn get(
         &mut self,
         section: &EhFrame<Bytes<'a>>,
@@ -178,7 +178,7 @@ impl<'a> Entries<'a> {
     }
 
     fn list_all(&mut self) -> Result<()> {
-        let mut cache = CommonCache::default();
+        let mut cache = CieCache::default();
         let mut records = self.section.entries(&self.bases);
         while let Some(record) = records.next()? {
             if let CieOrFde::Fde(partial) = record {
@@ -240,7 +240,7 @@ fn flatten(
     indices: Range<usize>,
 ) -> (Vec<Change<Rules>>, Vec<Change<Handling>>) {
     let (mut rules, mut handling) = (Vec::new(), Vec::new());
-    let (mut cache, mut context) = (CommonCache::default(), UnwindContext::new_in());
+    let (mut cache, mut context) = (CieCache::default(), UnwindContext::new_in());
     for index in indices {
         let (range, offset) = &entries.list[index];
         // Of entries that overlap, a search finds the later one.

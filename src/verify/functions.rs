@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::map::Map;
 use super::sorted::{Addressed, Sorted};
-use crate::input::{Elf, Symbol, SymbolFacts, SymbolTable, made_up_name};
+use crate::binary::{Elf, Symbol, SymbolFacts, SymbolTable, made_up_name};
 
 /// A function, or the stretch between two.
 pub(super) struct Stretch {

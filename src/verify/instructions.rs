@@ -3,11 +3,11 @@
 use relace_linker::Run;
 
 use super::findings::{Findings, Place};
-use super::map::start_of;
-use super::{Subject, signed, unsigned};
-use crate::x86::audit::{
+use super::isa::x86_64::audit::{
     Field, LANDING_MARK, Role, Sequel, Sweep, WIDE_JUMP_SIZE, skips_lock_prefix,
 };
+use super::map::start_of;
+use super::{Subject, signed, unsigned};
 
 /// How far apart the two instructions that find the GOT may be.
 const ANCHOR_REACH: u64 = 256;

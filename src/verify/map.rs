@@ -5,7 +5,7 @@ use relace_linker::Run;
 use super::findings::Place;
 use super::sections::Sections;
 use super::sorted::{Addressed, ByteSet, Sorted};
-use crate::input::Elf;
+use crate::binary::Elf;
 
 /// A longer run is recorded in parts of this length, which may cut an instruction.
 const LONGEST_RECORD: u32 = u16::MAX as u32;

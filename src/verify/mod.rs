@@ -11,13 +11,13 @@ mod flow;
 mod frames;
 mod functions;
 mod instructions;
+pub(crate) mod isa;
 mod map;
 mod old_code;
 mod relocated;
 mod replacements;
 mod reuse;
 mod sections;
-mod sign_off;
 mod sorted;
 mod structure;
 mod tables;
@@ -38,12 +38,12 @@ use self::functions::Functions;
 use self::map::{Map, start_of, whole_run};
 use self::relocated::Relocated;
 use self::sections::Sections;
-pub(crate) use self::sign_off::SignOff;
 use self::sorted::{ByteSet, Sorted};
-use crate::Error;
-use crate::input::Elf;
-use crate::threads::in_thread_pool;
-use crate::translation::saved_map::SavedMap;
+use crate::binary::Elf;
+pub(crate) use crate::commands::commit::SignOff;
+use crate::formats::saved_map::SavedMap;
+use crate::support::error::Error;
+use crate::support::threads::in_thread_pool;
 
 /// Checks that `output` does what `input` does, given the map that the rewrite saved.
 ///
@@ -116,7 +116,7 @@ struct Subject<'a> {
     entered: ByteSet<'a>,
 }
 
-fn compare(
+pub(crate) fn compare(
     input: &Elf,
     output: &[u8],
     records: Option<&[Run]>,

@@ -4,8 +4,8 @@ use super::Subject;
 use super::findings::{Findings, Place};
 use super::functions::Stretch;
 use super::instructions::Twins;
+use super::isa::x86_64::audit::{Sequel, Sweep, TRAP};
 use super::sorted::ByteSet;
-use crate::x86::audit::{Sequel, Sweep, TRAP};
 
 impl Subject<'_> {
     /// Checks all of a function that stayed, and the patched fields of any other stretch.

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::functions::Functions;
 use super::sorted::{Addressed, ByteSet, Sorted};
 use super::unsigned;
-use crate::input::{Elf, Section, SymbolFacts, SymbolTable};
+use crate::binary::{Elf, Section, SymbolFacts, SymbolTable};
 
 /// Tables that go on describing the old code.
 const DESCRIPTIVE: [&[u8]; 4] = [

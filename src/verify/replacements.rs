@@ -6,9 +6,9 @@ use smallvec::{SmallVec, smallvec};
 use super::Subject;
 use super::findings::{Findings, Place};
 use super::flow::{Call, Fork, Stop};
-use crate::input::Elf;
-use crate::x86::audit::{self, Link, Sweep, Test};
-use crate::x86::likeness::{self, Likeness};
+use super::isa::x86_64::audit::{self, Link, Sweep, Test};
+use super::isa::x86_64::likeness::{self, Likeness};
+use crate::binary::Elf;
 
 /// How far two ways are followed to see whether they meet.
 const JUMP_LIMIT: usize = 64;

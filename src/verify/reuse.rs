@@ -3,7 +3,7 @@
 
 use super::Subject;
 use super::findings::{Findings, Place};
-use crate::input::{SymbolFacts, SymbolTable};
+use crate::binary::{SymbolFacts, SymbolTable};
 
 impl Subject<'_> {
     pub(super) fn check_reuse(&self, findings: &mut Findings) {

@@ -6,8 +6,8 @@ use object::elf;
 
 use super::findings::{Findings, Place};
 use super::instructions::Twins;
-use crate::input::{Elf, Section};
-use crate::ranges::range_at;
+use crate::binary::{Elf, Section};
+use crate::support::ranges::range_at;
 
 /// A loaded section of the input, and the same one in the output.
 pub(super) struct Kept<'a> {

@@ -3,7 +3,7 @@
 use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::input::Elf;
+use crate::binary::Elf;
 
 pub(super) trait Addressed {
     fn address(&self) -> u64;

@@ -9,8 +9,9 @@ use object::elf;
 
 use super::findings::{Findings, Place};
 use super::frames::Entries;
-use crate::input::{Elf, Section, Segment, TABLE_SECTION, headers_size, sframe};
-use crate::x86::PAGE_SIZE;
+use crate::binary::unwind::sframe;
+use crate::binary::{Elf, Section, Segment, TABLE_SECTION, headers_size};
+use crate::isa::x86_64::PAGE_SIZE;
 
 /// The rules that a file breaks, each with an address where it does.
 #[derive(Default)]

@@ -8,7 +8,7 @@ use relace_linker::Run;
 use super::findings::{Findings, Place};
 use super::map::start_of;
 use super::{Subject, signed};
-use crate::input::Elf;
+use crate::binary::Elf;
 
 const ENTRY: &str = "the table entry";
 

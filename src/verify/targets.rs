@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::Subject;
 use super::findings::{Findings, Place, Vote};
-use crate::x86::audit::{self, LANDING_MARK, Link, WIDE_JUMP_SIZE};
+use super::isa::x86_64::audit::{self, LANDING_MARK, Link, WIDE_JUMP_SIZE};
 
 impl Subject<'_> {
     /// `what` sends control to `old` in the input, and to `new` in the output.

@@ -13,7 +13,7 @@
 use smallvec::SmallVec;
 
 use crate::ir::{Decoded, Memory, MicroOp, Register, Scalar, bits};
-use crate::x86::{self, Lowerer, convention};
+use crate::isa::x86_64::{self, Lowerer, convention};
 
 /// So many bytes of code before the store are looked at.
 const HORIZON: u64 = 32;
@@ -92,7 +92,7 @@ pub(super) fn find(
                 },
                 MicroOp::Load {
                     memory, width: 8, ..
-                } if x86::is_stack_slot(memory) || memory.is_absolute() => {
+                } if x86_64::is_stack_slot(memory) || memory.is_absolute() => {
                     Some((Root::Word(memory), 0))
                 }
                 _ => None,

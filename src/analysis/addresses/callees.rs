@@ -8,9 +8,9 @@ use rayon::prelude::*;
 use super::stored;
 use crate::analysis::references::RELOCATIONS_PER_TASK;
 use crate::analysis::summaries::Summaries;
-use crate::input::{Input, Section};
+use crate::binary::{Input, Section};
 use crate::ir::{FunctionId, Site, SiteKind};
-use crate::x86;
+use crate::isa::x86_64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Callee {
@@ -106,7 +106,7 @@ impl<'a> Callees<'a> {
         for table in tables.filter(|it| it.is_plt()) {
             // Entries are 8, 16 or 32 bytes long, depending on the linker.
             for stub in table.range().step_by(8).take(table.data.len() / 8) {
-                let slot = x86::slot_behind_stub(input.file.bytes_from(stub), stub);
+                let slot = x86_64::slot_behind_stub(input.file.bytes_from(stub), stub);
                 if let Some(&callee) = slot.and_then(|slot| detours.get(&slot)) {
                     detours.insert(stub, callee);
                 }

@@ -5,9 +5,9 @@ use memchr::memmem;
 use object::elf;
 use rayon::prelude::*;
 
-use super::Program;
+use super::AddressAnalysis;
 use super::facts::{Origin, Use, UseKind};
-use crate::input::{Input, Segment};
+use crate::binary::{Input, Segment};
 
 /// Code may name the fields of a table's first element. Any later address that it names starts the
 /// next table.
@@ -15,7 +15,7 @@ const FIRST_ELEMENT: u64 = 64;
 
 /// The uses that can happen, each of a single address, in order. `tables` are the sorted addresses of data
 /// that code names, near stored code addresses.
-pub(super) fn sift(program: &Program, uses: Vec<Use>, tables: &[u64]) -> Vec<Use> {
+pub(super) fn sift(program: &AddressAnalysis, uses: Vec<Use>, tables: &[u64]) -> Vec<Use> {
     let mut uses = with_each_entry(program, uses, tables);
     let can_write = can_write_code(program.input);
     uses.retain(|it| is_credible(program, it, can_write));
@@ -47,7 +47,7 @@ fn can_write_code(input: &Input) -> bool {
 }
 
 /// A walk follows paths that cannot happen, and in a fixed-address file numbers that are no address.
-fn is_credible(program: &Program, one: &Use, can_write: bool) -> bool {
+fn is_credible(program: &AddressAnalysis, one: &Use, can_write: bool) -> bool {
     let Origin::Code(address) = one.value.origin else {
         return true;
     };
@@ -62,7 +62,7 @@ fn is_credible(program: &Program, one: &Use, can_write: bool) -> bool {
 }
 
 /// Replaces each use of a table's entries by one for each entry.
-fn with_each_entry(program: &Program, uses: Vec<Use>, tables: &[u64]) -> Vec<Use> {
+fn with_each_entry(program: &AddressAnalysis, uses: Vec<Use>, tables: &[u64]) -> Vec<Use> {
     let (mut all, mut seen) = (Vec::with_capacity(uses.len()), HashSet::new());
     for one in uses {
         match one.value.origin {

@@ -5,12 +5,12 @@
 
 use std::ops::Range;
 
-use super::Program;
+use super::AddressAnalysis;
 use super::facts::Origin;
 use crate::analysis::marks::{Mark, Marks};
-use crate::input::Section;
+use crate::binary::Section;
 use crate::ir::{FunctionId, MicroOp, Scalar};
-use crate::x86::Lowerer;
+use crate::isa::x86_64::Lowerer;
 
 /// So many bytes without an entry end a table.
 const LONGEST_GAP: u64 = 32;
@@ -23,7 +23,7 @@ pub(super) fn has_bounds(section: &Section) -> bool {
     section.is_loaded() && section.size > 0 && section.name.iter().all(is_part_of_name)
 }
 
-impl Program<'_> {
+impl AddressAnalysis<'_> {
     /// Pins the functions that tables in sections of the program's own naming lead into.
     pub(super) fn watch_named_sections(&self, marks: &Marks) {
         let sections = self.input.file.sections.iter();

@@ -45,7 +45,7 @@ pub(super) use self::stored::StoredAddresses;
 use self::walk::Walker;
 use super::marks::Marks;
 use super::summaries::Summaries;
-use crate::input::Input;
+use crate::binary::Input;
 use crate::ir::FunctionId;
 
 /// For each round, the instructions that all its walks may visit together.
@@ -70,7 +70,7 @@ pub(crate) struct Habits {
 }
 
 /// The file, as walks and remedies see it.
-pub(super) struct Program<'a> {
+pub(super) struct AddressAnalysis<'a> {
     input: &'a Input<'a>,
     summaries: &'a Summaries<'a>,
     callees: Callees<'a>,
@@ -79,7 +79,7 @@ pub(super) struct Program<'a> {
     has_suspects: bool,
 }
 
-impl<'a> Program<'a> {
+impl<'a> AddressAnalysis<'a> {
     /// `final_callees` are the sorted addresses and slots of functions that do not return.
     pub(super) fn new(
         input: &'a Input<'a>,

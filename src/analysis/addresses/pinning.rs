@@ -6,10 +6,10 @@ use rayon::prelude::*;
 use super::callees::Callee;
 use super::facts::{Origin, Side, Use};
 use super::instruction_tables::has_bounds;
-use super::{Program, Source};
+use super::{AddressAnalysis, Source};
 use crate::analysis::marks::{Mark, Marks};
 use crate::ir::{FunctionId, SiteKind};
-use crate::x86;
+use crate::isa::x86_64;
 
 /// The arguments of a call are set within so many bytes before it.
 const ARGUMENT_HORIZON: u64 = 64;
@@ -28,7 +28,7 @@ pub(super) struct Bound {
     pub(super) source: u64,
 }
 
-impl Program<'_> {
+impl AddressAnalysis<'_> {
     /// A program that asks for the end of a section of code compares or copies what is in it.
     pub(super) fn pin_bounded_sections(&self, sources: &[Source], marks: &Marks) {
         let sections = self.input.file.sections.iter();
@@ -78,7 +78,7 @@ impl Program<'_> {
 
     /// Pins every function that calls an observed one, or takes or loads its address.
     pub(super) fn pin_callers(&self, observed: impl Iterator<Item = FunctionId>, marks: &Marks) {
-        let Program {
+        let AddressAnalysis {
             input,
             callees,
             summaries,
@@ -123,7 +123,7 @@ impl Program<'_> {
             let start = (address.saturating_sub(ARGUMENT_HORIZON)..address)
                 .find(|&it| code.starts_instruction(it));
             start.is_some_and(|start| {
-                x86::unprotects_a_page(self.input.file.bytes_in(start..address))
+                x86_64::unprotects_a_page(self.input.file.bytes_in(start..address))
             }) && uses.binary_search_by_key(&address, |it| it.at).is_err()
         };
         if calls.iter().any(is_unseen) {
@@ -140,7 +140,7 @@ impl Program<'_> {
     /// A handler may take the bytes after a trap for its operand, and resume past them. After a trap
     /// that a compiler wrote comes padding, or code that a branch leads to.
     pub(super) fn pin_traps_with_operands(&self, marks: &Marks) {
-        let Program {
+        let AddressAnalysis {
             input, summaries, ..
         } = self;
         input.functions.par_ids().for_each(|id| {
@@ -159,7 +159,7 @@ impl Program<'_> {
             });
             let explained: HashSet<u32> = starts.chain([code.bytes.len() as u32]).collect();
             // Landing pads and the cases of a switch follow traps too.
-            let has_hidden_entries = input.frame(id).is_some_and(|it| it.exception_table != 0)
+            let has_hidden_entries = input.fde(id).is_some_and(|it| it.exception_table != 0)
                 || code
                     .sites
                     .iter()

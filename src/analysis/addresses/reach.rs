@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::Program;
+use super::AddressAnalysis;
 use super::facts::{Drift, Use};
 use super::instruction_tables::has_bounds;
 use crate::ir::{MicroOp, Scalar};
-use crate::x86::Lowerer;
+use crate::isa::x86_64::Lowerer;
 
 /// A read whose length is not seen is taken to cover its function. If a callee makes it, the length
 /// may come from anywhere, and it is taken to cover at least this many bytes.
@@ -22,7 +22,7 @@ const LARGEST_LENGTH: u64 = 1 << 21;
 /// A length is looked for within so many bytes of where the address is taken and where it is read.
 const LENGTH_HORIZON: u64 = 32;
 
-impl Program<'_> {
+impl AddressAnalysis<'_> {
     /// The bytes that an access may touch, if no second address marks their end.
     pub(super) fn reach(
         &self,

@@ -12,17 +12,17 @@ use hashbrown::HashSet;
 
 use super::facts::{Drift, Origin, Side, Use, UseKind, Value};
 use super::pinning::Bound;
-use super::{Habits, Program};
+use super::{AddressAnalysis, Habits};
 use crate::analysis::marks::{Mark, Marks};
 use crate::ir::FunctionId;
-use crate::x86::{Lowerer, convention};
+use crate::isa::x86_64::{Lowerer, convention};
 
 /// A sum that is only stored, and that is made further than this from where the address was taken,
 /// nearly always lies on a path that cannot happen.
 const SUM_HORIZON: u64 = 256;
 
 /// `uses` are sorted.
-pub(super) fn apply(program: &Program, uses: &[Use], marks: &Marks) -> Habits {
+pub(super) fn apply(program: &AddressAnalysis, uses: &[Use], marks: &Marks) -> Habits {
     let origins_of = |wanted: fn(UseKind) -> bool| {
         let matching = uses.iter().filter(|it| wanted(it.kind));
         matching.map(|it| it.value.origin).collect()
@@ -55,7 +55,7 @@ pub(super) fn apply(program: &Program, uses: &[Use], marks: &Marks) -> Habits {
 }
 
 struct Remedies<'a> {
-    program: &'a Program<'a>,
+    program: &'a AddressAnalysis<'a>,
     marks: &'a Marks<'a>,
     read: HashSet<Origin>,
     written: HashSet<Origin>,

@@ -3,13 +3,13 @@
 use hashbrown::HashSet;
 use rayon::prelude::*;
 
-use super::Program;
+use super::AddressAnalysis;
 use super::callees::Callee;
 use super::facts::{Drift, Fact, Origin, Path, Use, UseKind, Value};
 use super::stored::{Lines, StoredAddresses};
-use crate::input::{FrameAddress, Input, Rules};
-use crate::ir::{Decoded, Form, FunctionId, Register, Site, SiteKind};
-use crate::x86::{self, Hint, convention};
+use crate::binary::{Cfa, Input, UnwindTable};
+use crate::ir::{Decoded, FunctionId, PointerForm, Register, Site, SiteKind};
+use crate::isa::x86_64::{self, Hint, convention};
 
 /// In a static C library, so many functions may lie between a program and the one that installs
 /// its signal handler.
@@ -18,7 +18,7 @@ const INSTALLER_DEPTH: usize = 3;
 #[derive(Clone, Copy, Debug)]
 pub(in crate::analysis) struct Source {
     pub(super) address: u64,
-    /// What holds just before the instruction. If its register is [`x86::SPARE`], the value is a
+    /// What holds just before the instruction. If its register is [`x86_64::SPARE`], the value is a
     /// constant of the instruction, and the walk puts that register in the constant's place.
     pub(super) fact: Fact,
 }
@@ -42,7 +42,7 @@ impl Sources {
 
 impl Source {
     fn constant(address: u64, value: Value) -> Self {
-        Self::new(address, x86::SPARE, Path::DIRECT, value)
+        Self::new(address, x86_64::SPARE, Path::DIRECT, value)
     }
 
     fn new(address: u64, register: Register, path: Path, value: Value) -> Self {
@@ -63,7 +63,7 @@ impl Source {
     ) -> Option<Self> {
         let site = &code.sites[index];
         let drift = match site.kind {
-            SiteKind::Field(Form::FromGot) => Drift::AwaitsBase,
+            SiteKind::Field(PointerForm::FromGot) => Drift::AwaitsBase,
             SiteKind::Access | SiteKind::Address | SiteKind::Field(_) | SiteKind::Constant => {
                 Drift::None
             }
@@ -94,7 +94,7 @@ impl Source {
         input: &Input<'a>,
         stored: &StoredAddresses,
         (id, code, hints): (FunctionId, &Decoded, &[Hint]),
-        rules: &mut Rules<'a>,
+        rules: &mut UnwindTable<'a>,
         Sources {
             first: sources,
             operands,
@@ -133,14 +133,14 @@ impl Source {
                     offset,
                 } => {
                     let load = || {
-                        (input.frame(id)).is_some_and(|it| rules.load(&input.frames, it).is_ok())
+                        (input.fde(id)).is_some_and(|it| rules.load(&input.eh_frame, it).is_ok())
                     };
-                    let frame = FrameAddress::Register {
+                    let frame = Cfa::Register {
                         register: convention::dwarf_number(register),
                         offset: i64::from(offset) + i64::from(convention::RETURN_ADDRESS_SIZE),
                     };
                     let is_refuted = *has_rules.get_or_insert_with(load)
-                        && rules.rows[rules.row_at(address)].1.frame_address != frame;
+                        && rules.rows[rules.row_at(address)].1.cfa != frame;
                     let value = Value::of(Origin::ReturnAddress(id));
                     (!is_refuted).then(|| Self::new(address, register, Path::at(offset), value))
                 }
@@ -149,7 +149,7 @@ impl Source {
     }
 }
 
-impl Program<'_> {
+impl AddressAnalysis<'_> {
     /// The instructions that name one of the `variables`, or a structure that holds it.
     pub(super) fn readers_of(&self, variables: &Lines, operands: &[(u64, u64)]) -> Vec<Source> {
         if variables.is_empty() {

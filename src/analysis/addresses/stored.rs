@@ -9,7 +9,7 @@ use object::read::elf::RelrIterator;
 use rayon::prelude::*;
 
 use super::facts::{Origin, Value};
-use crate::input::{ADDRESS_LIMIT, Input, Section, SymbolFacts};
+use crate::binary::{ADDRESS_LIMIT, Input, Section, SymbolFacts};
 
 /// Data is looked up in lines of `1 << LINE_SHIFT` bytes. A pointer to data counts as a pointer to a
 /// table if a code address is stored in the same line or the next.

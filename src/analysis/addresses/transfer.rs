@@ -1,12 +1,12 @@
 //! What one operation does to the facts of a walk, and which uses it makes of them.
 
-use super::Program;
+use super::AddressAnalysis;
 use super::aliases::{self, Alias};
 use super::callees::Callee;
 use super::facts::{Drift, Fact, Origin, Path, Side, Use, UseKind, Value};
 use super::walk::{FACT_LIMIT, FIELD_OFFSETS, Facts};
 use crate::ir::{Memory, MicroOp, Register, Scalar};
-use crate::x86::{self, Lowerer, convention};
+use crate::isa::x86_64::{self, Lowerer, convention};
 
 /// An address survives in four bytes, as code at a fixed address keeps it there.
 const POINTER_WIDTH: u8 = 4;
@@ -14,7 +14,7 @@ const POINTER_WIDTH: u8 = 4;
 const ARRAY_OFFSETS: std::ops::Range<i64> = 0..64;
 
 pub(super) struct Transfer<'a> {
-    pub(super) program: &'a Program<'a>,
+    pub(super) program: &'a AddressAnalysis<'a>,
     pub(super) uses: Vec<Use>,
     /// The instruction at which the walk began, and the one that it is at.
     pub(super) source: u64,
@@ -26,7 +26,7 @@ pub(super) struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
-    pub(super) fn new(program: &'a Program<'a>) -> Self {
+    pub(super) fn new(program: &'a AddressAnalysis<'a>) -> Self {
         Self {
             program,
             uses: Vec::new(),
@@ -230,7 +230,8 @@ impl<'a> Transfer<'a> {
             for value in held_in(operand, facts) {
                 // Pointers are ordered against small numbers such as `SIG_IGN`. A constant that is
                 // itself a code address has a walk of its own, in which it is a register.
-                let is_ordered = matches!(right, Scalar::Register(_)) && x86::asks_for_order(after);
+                let is_ordered =
+                    matches!(right, Scalar::Register(_)) && x86_64::asks_for_order(after);
                 let kind = if is_ordered {
                     UseKind::Ordered(side)
                 } else {
@@ -397,7 +398,7 @@ impl<'a> Transfer<'a> {
         }
         let cell = memory.base.filter(|_| memory.index.is_none());
         let cell = cell.zip(i32::try_from(memory.displacement as i64).ok());
-        let is_on_stack = x86::is_stack_slot(memory);
+        let is_on_stack = x86_64::is_stack_slot(memory);
         let is_stored = |it: &Fact| Scalar::Register(it.register) == from && width >= POINTER_WIDTH;
         let is_table = |it: &Fact| matches!(it.value.origin, Origin::Table(_));
         for fact in facts.iter().filter(|it| is_stored(it)) {

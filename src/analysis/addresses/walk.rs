@@ -9,10 +9,10 @@ use smallvec::{SmallVec, smallvec};
 use super::callees::Callee;
 use super::facts::{Drift, Fact, Origin, Path, Use, UseKind, Value};
 use super::transfer::Transfer;
-use super::{Program, Source};
-use crate::analysis::Shape;
+use super::{AddressAnalysis, Source};
+use crate::analysis::FunctionShape;
 use crate::ir::{FunctionId, Memory, MicroOp, Register, Scalar, SiteKind};
-use crate::x86::{self, Lowerer, convention};
+use crate::isa::x86_64::{self, Lowerer, convention};
 
 /// No more facts are carried along one path.
 pub(super) const FACT_LIMIT: usize = 12;
@@ -63,7 +63,10 @@ struct Walk<'a> {
 }
 
 impl<'a> Walker<'a> {
-    pub(super) fn new(program: &'a Program<'a>, installers: &'a HashSet<FunctionId>) -> Self {
+    pub(super) fn new(
+        program: &'a AddressAnalysis<'a>,
+        installers: &'a HashSet<FunctionId>,
+    ) -> Self {
         Self {
             lowerer: Lowerer::default(),
             state: Walk {
@@ -141,7 +144,7 @@ impl Walk<'_> {
                 }
                 _ => None,
             };
-            if facts[0].register == x86::SPARE {
+            if facts[0].register == x86_64::SPARE {
                 let value = facts[0].value;
                 instruction
                     .ops
@@ -165,7 +168,7 @@ impl Walk<'_> {
                         if may_return.unwrap_or(!self.is_in_large_model) {
                             facts.retain(|it| {
                                 it.register == convention::STACK_POINTER
-                                    || x86::survives_calls(it.register)
+                                    || x86_64::survives_calls(it.register)
                             });
                             self.queue(instruction.end, call, facts);
                         }
@@ -190,7 +193,7 @@ impl Walk<'_> {
                 }
                 self.transfer.apply(op, after, &mut facts);
             }
-            facts.retain(|it| it.register != x86::SPARE);
+            facts.retain(|it| it.register != x86_64::SPARE);
         }
     }
 
@@ -200,7 +203,7 @@ impl Walk<'_> {
         facts.retain(|fact| {
             let key = (address, call, fact.register, fact.path, fact.value.origin);
             match self.visited.entry(key) {
-                _ if fact.register == x86::SPARE => false,
+                _ if fact.register == x86_64::SPARE => false,
                 Entry::Occupied(it) if *it.get() == fact.value => false,
                 Entry::Occupied(it) if it.get().drift == Drift::Unknown => false,
                 Entry::Occupied(mut it) => {
@@ -274,7 +277,7 @@ impl Walk<'_> {
         if let Some(call) = call {
             // The caller's own path carries what the callee must preserve.
             facts.retain(|it| {
-                it.register != convention::STACK_POINTER && !x86::survives_calls(it.register)
+                it.register != convention::STACK_POINTER && !x86_64::survives_calls(it.register)
             });
             let Call {
                 returns_to, caller, ..
@@ -288,8 +291,8 @@ impl Walk<'_> {
         let summaries = self.transfer.program.summaries;
         let (shape, code) = (summaries.shape(id), summaries.decoded(id));
         // Where the jump takes a value of ours, it is a tail call or a computed goto, and no switch.
-        let is_switch = shape.contains(Shape::HAS_ORPHANS)
-            && !shape.contains(Shape::IRREGULAR)
+        let is_switch = shape.contains(FunctionShape::HAS_ORPHANS)
+            && !shape.contains(FunctionShape::IRREGULAR)
             && facts
                 .iter()
                 .all(|it| Scalar::Register(it.register) != target);
@@ -324,7 +327,7 @@ fn substitute(op: &mut MicroOp, value: Value) {
         | MicroOp::Compare { right: from, .. }
             if matches!(*from, Scalar::Constant(number) if is_constant(number)) =>
         {
-            *from = Scalar::Register(x86::SPARE)
+            *from = Scalar::Register(x86_64::SPARE)
         }
         MicroOp::Load { memory, .. }
         | MicroOp::Store { memory, .. }
@@ -334,7 +337,7 @@ fn substitute(op: &mut MicroOp, value: Value) {
             if matches!(memory.displacement.wrapping_sub(constant), 0 | 8) =>
         {
             *memory = Memory {
-                base: Some(x86::SPARE),
+                base: Some(x86_64::SPARE),
                 index: memory.index.or(memory.base),
                 displacement: memory.displacement - constant,
                 ..*memory

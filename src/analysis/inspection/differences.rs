@@ -1,10 +1,10 @@
 //! Recognises a table of label differences by its content, wherever the sums are made.
 
 use super::Unit;
-use crate::analysis::jumps::Jump;
-use crate::analysis::tables::signed;
-use crate::ir::{Body, Form, Operand, Operation, SiteKind, Step};
-use crate::x86::StepDecoder;
+use crate::analysis::jump_tables::jumps::Jump;
+use crate::analysis::jump_tables::signed;
+use crate::ir::{Body, Operand, Operation, PointerForm, SiteKind, Step};
+use crate::isa::x86_64::StepDecoder;
 
 /// Differences take the place of addresses, so a function with many labels has no need of them.
 const MOST_LABELS: usize = 8;
@@ -44,7 +44,7 @@ impl Unit<'_, '_> {
         // Large-model code names a table by its distance from the GOT, which only its site explains.
         let from_got = body.parts.iter().flat_map(|part| {
             let sites = part.code.sites.iter();
-            let sites = sites.filter(|site| site.kind == SiteKind::Field(Form::FromGot));
+            let sites = sites.filter(|site| site.kind == SiteKind::Field(PointerForm::FromGot));
             sites.map(|site| site.target(part.code.address))
         });
         steps

@@ -1,10 +1,9 @@
 //! What marks, unwind tables and references say of a unit, before its control flow is followed.
 
 use super::Unit;
-use crate::PinReason;
-use crate::analysis::mentions::{MentionKind, mentions_in};
-use crate::analysis::{Mark, Shape};
-use crate::input::{ExceptionTable, Rules, Traits};
+use crate::analysis::references::mentions::{MentionKind, mentions_in};
+use crate::analysis::{FunctionShape, Mark, PinReason};
+use crate::binary::{Lsda, Traits, UnwindTable};
 use crate::ir::{FunctionId, Roles};
 
 /// A tag in the low bits of a function pointer is less than this.
@@ -17,7 +16,11 @@ impl<'a> Unit<'a, '_> {
             Err(PinReason::ModifiedCode)
         } else if mark.contains(Mark::WATCHED) {
             Err(PinReason::InstructionAddressUsed)
-        } else if survey.summaries.shape(id).contains(Shape::GROWS_STACK) {
+        } else if survey
+            .summaries
+            .shape(id)
+            .contains(FunctionShape::GROWS_STACK)
+        {
             Err(PinReason::SplitStack)
         } else {
             Ok(())
@@ -27,22 +30,22 @@ impl<'a> Unit<'a, '_> {
     pub(super) fn check_frame(
         &mut self,
         id: FunctionId,
-        rules: &mut Rules<'a>,
+        rules: &mut UnwindTable<'a>,
     ) -> Result<(), PinReason> {
         let input = self.survey.input;
         let function = &input.functions[id];
-        let Some(frame) = input.frame(id) else {
+        let Some(frame) = input.fde(id) else {
             return Ok(());
         };
-        if input.frames.common(frame).is_signal_frame {
+        if input.eh_frame.cie(frame).is_signal_frame {
             return Err(PinReason::SignalFrame);
         }
         if function.traits.contains(Traits::CONFLICTING_FRAMES)
-            || rules.load(&input.frames, frame).is_err()
+            || rules.load(&input.eh_frame, frame).is_err()
         {
             return Err(PinReason::UnwindRules);
         }
-        let table = ExceptionTable::read(&input.file, frame).or(Err(PinReason::ExceptionTable))?;
+        let table = Lsda::read(&input.file, frame).or(Err(PinReason::ExceptionTable))?;
         for site in table
             .iter()
             .flat_map(|table| &table.call_sites)
@@ -87,7 +90,7 @@ impl<'a> Unit<'a, '_> {
                 // Too unlikely for chance: a table of return addresses, as collectors keep, or of
                 // the instructions that a signal handler expects to fault.
                 MentionKind::Possible
-                    if !self.shape.contains(Shape::JUMPS_INDIRECTLY)
+                    if !self.shape.contains(FunctionShape::JUMPS_INDIRECTLY)
                         && (code.call_before(address).is_some()
                             || (is_instruction && self.survey.habits.looks_up_faults)) =>
                 {
@@ -97,7 +100,7 @@ impl<'a> Unit<'a, '_> {
                     .possible_values
                     .extend(is_instruction.then_some(address)),
                 // Jump tables lead there for cases that cannot happen. Anything else marks a range.
-                MentionKind::End if self.shape.contains(Shape::JUMPS_INDIRECTLY) => {}
+                MentionKind::End if self.shape.contains(FunctionShape::JUMPS_INDIRECTLY) => {}
                 MentionKind::End => return Err(PinReason::InstructionAddressUsed),
             }
         }
@@ -106,11 +109,11 @@ impl<'a> Unit<'a, '_> {
 
     /// Without any of these, the scan has shown that all of it is code, and is reached.
     pub(super) fn needs_flow(&self) -> bool {
-        self.shape
-            .intersects(Shape::IRREGULAR | Shape::HAS_ORPHANS | Shape::CALLS_INSIDE)
-            || self
-                .shape
-                .contains(Shape::JUMPS_INDIRECTLY | Shape::TAKES_OWN_ADDRESS)
+        self.shape.intersects(
+            FunctionShape::IRREGULAR | FunctionShape::HAS_ORPHANS | FunctionShape::CALLS_INSIDE,
+        ) || self
+            .shape
+            .contains(FunctionShape::JUMPS_INDIRECTLY | FunctionShape::TAKES_OWN_ADDRESS)
             || !self.values.is_empty()
             || !self.survey.tables_of(self.leader).is_empty()
     }

@@ -3,11 +3,11 @@
 use bumpalo::Bump;
 
 use super::Unit;
-use crate::PinReason;
-use crate::analysis::tracer::Tracer;
-use crate::analysis::{Mark, Shape, Table, jumps, table_copies, table_limits};
+use crate::analysis::jump_tables::{copies, jumps, limits};
+use crate::analysis::tracing::tracer::Tracer;
+use crate::analysis::{FunctionShape, JumpTable, Mark, PinReason};
 use crate::ir::{Block, Body, Exit, Roles, Site, SiteKind};
-use crate::x86::{self, StepDecoder};
+use crate::isa::x86_64::{self, StepDecoder};
 
 impl Unit<'_, '_> {
     /// Relocations have suggested the tables, and data flow must confirm each.
@@ -20,7 +20,7 @@ impl Unit<'_, '_> {
         tables.iter().for_each(|table| self.enter_table(table));
         let (body, labels) = self.lift_with_labels(arena)?;
         self.check_unreached(&body);
-        if !self.shape.contains(Shape::JUMPS_INDIRECTLY) {
+        if !self.shape.contains(FunctionShape::JUMPS_INDIRECTLY) {
             return Ok(());
         }
         let jumps = jumps::trace(&mut Tracer::new(arena, &body, steps), |block| {
@@ -52,15 +52,16 @@ impl Unit<'_, '_> {
         let computes = jumps
             .iter()
             .any(|jump| jump.computes && jump.routes.iter().all(|route| table_of(route).is_none()));
-        let knows_own_address = !labels.is_empty() || self.shape.contains(Shape::TAKES_OWN_ADDRESS);
+        let knows_own_address =
+            !labels.is_empty() || self.shape.contains(FunctionShape::TAKES_OWN_ADDRESS);
         self.conclude(&body, &jumps, &labels, computes && knows_own_address);
         self.check_return_marks(&jumps, &labels)
     }
 
     fn copy_confirmed_tables(&mut self, jumps: &[jumps::Jump], tracer: &mut Tracer) {
-        let with_targets = |table: &Table| (*table, self.targets[&table.address].clone());
+        let with_targets = |table: &JumpTable| (*table, self.targets[&table.address].clone());
         let tables: Vec<_> = self.findings.tables.iter().map(with_targets).collect();
-        table_copies::redirect(self.survey, jumps, &tables, tracer, &mut self.findings);
+        copies::redirect(self.survey, jumps, &tables, tracer, &mut self.findings);
     }
 
     /// Without relocations, only data flow finds the tables.
@@ -73,7 +74,7 @@ impl Unit<'_, '_> {
         let body = survey.lift(arena, self.leader, &self.findings.entries);
         let mut tracer = Tracer::new(arena, &body, steps);
         let mut jumps = jumps::trace(&mut tracer, |_| true);
-        let mut tables = table_limits::measure(survey, self.leader, &jumps, &mut tracer);
+        let mut tables = limits::measure(survey, self.leader, &jumps, &mut tracer);
         tables
             .iter()
             .for_each(|(_, targets)| self.enter(targets, Roles::TABLE_TARGET));
@@ -94,7 +95,7 @@ impl Unit<'_, '_> {
         jumps
             .iter_mut()
             .for_each(|jump| jump.block = body.block_at(jump.address).unwrap_or_default());
-        let is_redirected = table_copies::redirect(
+        let is_redirected = copies::redirect(
             survey,
             &jumps,
             &tables,
@@ -135,7 +136,7 @@ impl Unit<'_, '_> {
         self.check_return_marks(&jumps, &labels)
     }
 
-    fn enter_table(&mut self, table: &Table) {
+    fn enter_table(&mut self, table: &JumpTable) {
         let mut targets: Vec<u64> = table
             .entries(&self.survey.input.file)
             .map(|(_, target)| target)
@@ -166,7 +167,7 @@ impl Unit<'_, '_> {
                         .contains(&target)
             };
             match block.exit {
-                _ if self.shape.contains(Shape::CALLS_INSIDE)
+                _ if self.shape.contains(FunctionShape::CALLS_INSIDE)
                     && body.sites(block).iter().any(calls_inside) =>
                 {
                     Err(PinReason::InnerCall)
@@ -182,7 +183,7 @@ impl Unit<'_, '_> {
     fn check_unreached(&self, body: &Body) {
         let is_filler = |block: &Block| match body.sites(block) {
             [site] if site.kind == SiteKind::Trap && u32::from(site.length) == block.size => true,
-            _ => x86::is_padding(body.bytes(block)),
+            _ => x86_64::is_padding(body.bytes(block)),
         };
         let mut unreached = (body.blocks.iter())
             .filter(|block| !(block.is_live() || (block.exit == Exit::Fall && is_filler(block))));

@@ -4,11 +4,10 @@ use bumpalo::Bump;
 use hashbrown::HashSet;
 
 use super::Unit;
-use crate::PinReason;
-use crate::analysis::jumps::{self, Jump, Route};
-use crate::analysis::{Mark, Shape};
+use crate::analysis::jump_tables::jumps::{self, Jump, Route};
+use crate::analysis::{FunctionShape, Mark, PinReason};
 use crate::ir::{Body, Exit, Part, Roles};
-use crate::x86;
+use crate::isa::x86_64;
 
 impl<'survey> Unit<'_, 'survey> {
     /// The body with `labels` as further entries, if it can jump to them and code follows each.
@@ -44,7 +43,7 @@ impl<'survey> Unit<'_, 'survey> {
     {
         let values = std::mem::take(&mut self.values);
         let may_be_labels = !values.is_empty()
-            && self.shape.contains(Shape::JUMPS_INDIRECTLY)
+            && self.shape.contains(FunctionShape::JUMPS_INDIRECTLY)
             && values.iter().all(|&it| self.starts_instruction(it));
         if let Some(body) = may_be_labels
             .then(|| self.lift_also(arena, &values))
@@ -74,7 +73,7 @@ impl<'survey> Unit<'_, 'survey> {
         {
             self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD);
             for Part { id, code, .. } in body.parts {
-                let early = (code.address..code.address + 2 * x86::ENTRY_JUMP_SIZE)
+                let early = (code.address..code.address + 2 * x86_64::ENTRY_JUMP_SIZE)
                     .filter(|&it| code.starts_instruction(it));
                 early.for_each(|address| self.survey.marks.block_starts_at(*id, address));
             }
@@ -191,8 +190,10 @@ fn has_room_for_jump(body: &Body, label: u64) -> bool {
             .get(index as usize + 1)
             .map_or(code.end(), |next| next.address.min(code.end()));
         let offset = label - code.address;
-        offset >= 2 * x86::ENTRY_JUMP_SIZE
-            && label + x86::entry_jump_offset(&code.bytes[offset as usize..]) + x86::ENTRY_JUMP_SIZE
+        offset >= 2 * x86_64::ENTRY_JUMP_SIZE
+            && label
+                + x86_64::entry_jump_offset(&code.bytes[offset as usize..])
+                + x86_64::ENTRY_JUMP_SIZE
                 <= end
     })
 }

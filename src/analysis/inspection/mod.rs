@@ -10,25 +10,24 @@ use std::collections::BTreeMap;
 use bumpalo::Bump;
 
 use super::findings::Findings;
-use super::mentions::mentions_in;
-use super::{Mark, Shape, Survey, Table};
-use crate::PinReason;
-use crate::input::Rules;
-use crate::ir::{Entry, FunctionId, Roles};
-use crate::x86::StepDecoder;
+use super::references::mentions::mentions_in;
+use super::{FunctionShape, JumpTable, Mark, PinReason, Survey};
+use crate::binary::UnwindTable;
+use crate::ir::{EntryPoint, FunctionId, Roles};
+use crate::isa::x86_64::StepDecoder;
 
 /// One worker's scratch space.
 #[derive(Default)]
 pub(super) struct Inspector<'a> {
     arena: Bump,
-    rules: Rules<'a>,
+    rules: UnwindTable<'a>,
     steps: StepDecoder,
 }
 
 struct Unit<'a, 'survey> {
     survey: &'survey Survey<'a>,
     leader: FunctionId,
-    shape: Shape,
+    shape: FunctionShape,
     /// Whether tables that could be edited in place are also copied.
     moves_tables: bool,
     findings: Findings,
@@ -60,7 +59,7 @@ impl<'a> Inspector<'a> {
             possible_values: Vec::new(),
             targets: BTreeMap::new(),
         };
-        let is_doubtful = shape.contains(Shape::IRREGULAR)
+        let is_doubtful = shape.contains(FunctionShape::IRREGULAR)
             || parts.any(|id| {
                 !mentions_in(&survey.mentions, survey.input.functions[id].range()).is_empty()
             });
@@ -68,7 +67,7 @@ impl<'a> Inspector<'a> {
             self.arena.reset();
             unit.findings.pin = self.examine(&mut unit).err();
         } else if !survey.references.are_complete
-            && (is_doubtful || shape.contains(Shape::HAS_ORPHANS))
+            && (is_doubtful || shape.contains(FunctionShape::HAS_ORPHANS))
         {
             // Nothing would show data in it. Its calls reach new code through the old entries.
             unit.mark(Mark::FROZEN);
@@ -76,7 +75,7 @@ impl<'a> Inspector<'a> {
         if !selected || unit.findings.pin.is_some() {
             unit.keep_tables(survey.tables_of(leader));
         }
-        if unit.findings.pin.is_some() || shape.contains(Shape::IRREGULAR) {
+        if unit.findings.pin.is_some() || shape.contains(FunctionShape::IRREGULAR) {
             unit.distrust();
         }
         (selected && (unit.findings.pin.is_some() || !unit.findings.entries.is_empty()))
@@ -90,7 +89,7 @@ impl<'a> Inspector<'a> {
             unit.check_frame(id, &mut self.rules)?;
             unit.collect_mentions(id)?;
         }
-        let jumps_indirectly = unit.shape.contains(Shape::JUMPS_INDIRECTLY);
+        let jumps_indirectly = unit.shape.contains(FunctionShape::JUMPS_INDIRECTLY);
         if jumps_indirectly && !survey.references.are_complete {
             unit.follow_bare_jumps(&self.arena, &mut self.steps)?;
         } else if unit.needs_flow() {
@@ -140,15 +139,20 @@ impl Unit<'_, '_> {
     }
 
     fn enter(&mut self, addresses: &[u64], role: Roles) {
-        self.findings
-            .entries
-            .extend(addresses.iter().map(|&address| Entry { address, role }));
+        self.findings.entries.extend(
+            addresses
+                .iter()
+                .map(|&address| EntryPoint { address, role }),
+        );
     }
 
     /// Its sites cannot be trusted to show all that its old bytes refer to.
     fn distrust(&self) {
         self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
-        if self.shape.intersects(Shape::IRREGULAR | Shape::HAS_ORPHANS) {
+        if self
+            .shape
+            .intersects(FunctionShape::IRREGULAR | FunctionShape::HAS_ORPHANS)
+        {
             for id in self.survey.units.parts(self.leader) {
                 self.survey
                     .hold_all_in(self.survey.input.functions[id].range());
@@ -157,7 +161,7 @@ impl Unit<'_, '_> {
     }
 
     /// These tables stay as they are, so what they lead to must too.
-    fn keep_tables(&self, tables: &[Table]) {
+    fn keep_tables(&self, tables: &[JumpTable]) {
         for table in tables {
             let mut previous = None;
             let targets = table

@@ -9,18 +9,18 @@ use rayon::prelude::*;
 use self::scanner::Scanner;
 use super::addresses::{Sources, StoredAddresses};
 use super::marks::Marks;
-use super::mentions::Mention;
 use super::references::References;
-use crate::input::Input;
+use super::references::mentions::Mention;
+use crate::binary::Input;
 use crate::ir::{Decoded, FunctionId, Site, bits};
-use crate::threads::TASKS_AT_ONCE;
-use crate::x86;
+use crate::isa::x86_64;
+use crate::support::threads::TASKS_AT_ONCE;
 
 /// Functions whose sites share one allocation and one parallel task.
 const GROUP_SIZE: usize = 256;
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub(crate) struct Shape: u8 {
+    pub(crate) struct FunctionShape: u8 {
         /// It does not decode cleanly from end to end.
         const IRREGULAR = 1;
         const JUMPS_INDIRECTLY = 1 << 1;
@@ -41,7 +41,7 @@ const GROWS_STACK = 1 << 7;
 struct Summary {
     sites: [u32; 2],
     first_word: u32,
-    shape: Shape,
+    shape: FunctionShape,
 }
 
 struct Group {
@@ -57,7 +57,7 @@ pub(crate) struct Summaries<'a> {
 
 /// How functions refer to one another and to tables, beyond plain calls and pointers.
 #[derive(Default)]
-pub(super) struct Links {
+pub(super) struct CrossReferences {
     pub(super) mentions: Vec<Mention>,
     /// Jumps from one function to an address in another.
     pub(super) jumps: Vec<(FunctionId, u64)>,
@@ -80,9 +80,9 @@ impl<'a> Summaries<'a> {
         references: &References,
         stored: &StoredAddresses,
         marks: &Marks,
-    ) -> (Self, Links) {
+    ) -> (Self, CrossReferences) {
         let count = input.functions.len();
-        let (groups, parts): (Vec<Group>, Vec<Links>) = (0..count.div_ceil(GROUP_SIZE))
+        let (groups, parts): (Vec<Group>, Vec<CrossReferences>) = (0..count.div_ceil(GROUP_SIZE))
             .into_par_iter()
             .with_max_len(TASKS_AT_ONCE)
             .map_init(
@@ -92,7 +92,7 @@ impl<'a> Summaries<'a> {
                 },
             )
             .unzip();
-        let mut links = Links::default();
+        let mut links = CrossReferences::default();
         for part in parts {
             links.mentions.extend(part.mentions);
             links.jumps.extend(part.jumps);
@@ -109,7 +109,7 @@ impl<'a> Summaries<'a> {
         (Self { input, groups }, links)
     }
 
-    pub(crate) fn shape(&self, id: FunctionId) -> Shape {
+    pub(crate) fn shape(&self, id: FunctionId) -> FunctionShape {
         self.groups[id.index() / GROUP_SIZE].summaries[id.index() % GROUP_SIZE].shape
     }
 
@@ -160,7 +160,7 @@ impl<'a> Summaries<'a> {
     /// Where execution would go on after running off the function's end.
     pub(crate) fn falls_to(&self, id: FunctionId) -> Option<u64> {
         self.shape(id)
-            .contains(Shape::FALLS_OFF)
+            .contains(FunctionShape::FALLS_OFF)
             .then(|| code_after(self.input, id))?
     }
 }
@@ -173,8 +173,8 @@ fn code_after(input: &Input, id: FunctionId) -> Option<u64> {
         .at_or_after(end)
         .map_or(end, |next| input.functions[next].address);
     let between = input.file.bytes_in(end..next);
-    let skipped = x86::skip_no_operations(between);
-    let is_dead_end = skipped < between.len() && x86::is_padding(between);
+    let skipped = x86_64::skip_no_operations(between);
+    let is_dead_end = skipped < between.len() && x86_64::is_padding(between);
     Some(end + skipped as u64).filter(|&address| !is_dead_end && input.functions.is_code(address))
 }
 

@@ -1,14 +1,14 @@
 //! Decodes one function, and notes what its sites demand of others.
 
-use super::{Group, Links, Shape, Summary, code_after};
+use super::{CrossReferences, FunctionShape, Group, Summary, code_after};
 use crate::analysis::addresses::{Source, StoredAddresses};
 use crate::analysis::marks::{Mark, Marks};
-use crate::analysis::mentions::{Mention, MentionKind, suspect_address, take_address};
 use crate::analysis::references::References;
-use crate::input::{ExceptionTable, Input, Rules, Traits};
+use crate::analysis::references::mentions::{Mention, MentionKind, suspect_address, take_address};
+use crate::binary::{Input, Lsda, Traits, UnwindTable};
 use crate::ir::{Decoded, FunctionId, Site, SiteKind, bits};
-use crate::ranges::range_at;
-use crate::x86::{self, Evidence, Hint};
+use crate::isa::x86_64::{self, AddressEvidence, Hint};
+use crate::support::ranges::range_at;
 
 /// How far after an anchor its constant is looked for.
 const ANCHOR_REACH: usize = 1024;
@@ -19,7 +19,7 @@ pub(super) struct Scanner<'a> {
     marks: &'a Marks<'a>,
     stored: &'a StoredAddresses,
     hints: Vec<Hint>,
-    rules: Rules<'a>,
+    rules: UnwindTable<'a>,
     sites: Vec<Site>,
     targets: Vec<u64>,
 }
@@ -37,17 +37,17 @@ impl<'a> Scanner<'a> {
             marks,
             stored,
             hints: Vec::new(),
-            rules: Rules::default(),
+            rules: UnwindTable::default(),
             sites: Vec::new(),
             targets: Vec::new(),
         }
     }
 
-    pub(super) fn group(&mut self, ids: std::ops::Range<usize>) -> (Group, Links) {
+    pub(super) fn group(&mut self, ids: std::ops::Range<usize>) -> (Group, CrossReferences) {
         let ids = (ids.start as u32..ids.end as u32).map(FunctionId);
         let words_of = |id| bits::words_for(self.input.functions[id].size as usize);
         let mut boundaries = vec![0; ids.clone().map(words_of).sum()];
-        let mut links = Links::default();
+        let mut links = CrossReferences::default();
         let mut sites = std::mem::take(&mut self.sites);
         let mut first_word = 0;
         let suspects = self.references.suspects(self.input);
@@ -62,12 +62,12 @@ impl<'a> Scanner<'a> {
                 let (function, bytes) = (&self.input.functions[id], self.input.code(id));
                 let words = &mut boundaries[first_word..][..bits::words_for(bytes.len())];
                 let first_site = sites.len();
-                let evidence = Evidence {
+                let evidence = AddressEvidence {
                     fields: self.references.fields_in(function.range()),
                     suspects: suspects.clone(),
                     image: image.clone(),
                 };
-                let is_clean = x86::scan(
+                let is_clean = x86_64::scan(
                     bytes,
                     function.address,
                     &evidence,
@@ -93,7 +93,7 @@ impl<'a> Scanner<'a> {
                     &mut links.sources,
                 );
                 self.tie_landing_pads(id, &mut links);
-                shape.set(Shape::IRREGULAR, !is_clean);
+                shape.set(FunctionShape::IRREGULAR, !is_clean);
                 let summary = Summary {
                     sites: [first_site as u32, sites.len() as u32],
                     first_word: first_word as u32,
@@ -140,15 +140,15 @@ impl<'a> Scanner<'a> {
     }
 
     /// Clang puts the landing pads of a split function in one of its parts.
-    fn tie_landing_pads(&self, id: FunctionId, links: &mut Links) {
+    fn tie_landing_pads(&self, id: FunctionId, links: &mut CrossReferences) {
         let Input {
             file, functions, ..
         } = self.input;
-        let Some(frame) = self.input.frame(id) else {
+        let Some(frame) = self.input.fde(id) else {
             return;
         };
-        for pad in ExceptionTable::landing_pads(file, frame)
-            .filter(|pad| !functions[id].range().contains(pad))
+        for pad in
+            Lsda::landing_pads(file, frame).filter(|pad| !functions[id].range().contains(pad))
         {
             links
                 .ties
@@ -156,10 +156,15 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    fn follow_sites(&mut self, id: FunctionId, code: &Decoded, links: &mut Links) -> Shape {
+    fn follow_sites(
+        &mut self,
+        id: FunctionId,
+        code: &Decoded,
+        links: &mut CrossReferences,
+    ) -> FunctionShape {
         self.targets.clear();
         self.targets.resize(code.boundaries.len(), 0);
-        let mut shape = Shape::empty();
+        let mut shape = FunctionShape::empty();
         for site in code.sites {
             let target = site.target(code.address);
             match site.kind {
@@ -169,8 +174,8 @@ impl<'a> Scanner<'a> {
                 }
                 SiteKind::Jump | SiteKind::Branch(_) => {
                     shape.set(
-                        Shape::LEAVES_NARROWLY,
-                        shape.contains(Shape::LEAVES_NARROWLY) || !site.is_wide(),
+                        FunctionShape::LEAVES_NARROWLY,
+                        shape.contains(FunctionShape::LEAVES_NARROWLY) || !site.is_wide(),
                     );
                     if self.lands_in_function(target, MentionKind::Jump, links) {
                         links.jumps.push((id, target));
@@ -178,12 +183,12 @@ impl<'a> Scanner<'a> {
                 }
                 SiteKind::Call | SiteKind::IndirectCall => {
                     if site.kind == SiteKind::Call && site.reach > 0 && code.contains(target) {
-                        shape |= Shape::CALLS_INSIDE;
+                        shape |= FunctionShape::CALLS_INSIDE;
                     } else if site.kind == SiteKind::Call {
                         self.lands_in_function(target, MentionKind::Call, links);
                     }
-                    if x86::asks_for_stack(code.bytes, site) {
-                        shape |= Shape::GROWS_STACK;
+                    if x86_64::asks_for_stack(code.bytes, site) {
+                        shape |= FunctionShape::GROWS_STACK;
                     }
                     self.marks
                         .block_starts_at(id, code.address + u64::from(site.end()));
@@ -195,26 +200,31 @@ impl<'a> Scanner<'a> {
                 SiteKind::Constant => {
                     suspect_address(self.input, self.marks, target, &mut links.mentions)
                 }
-                SiteKind::IndirectJump => shape |= Shape::JUMPS_INDIRECTLY,
+                SiteKind::IndirectJump => shape |= FunctionShape::JUMPS_INDIRECTLY,
                 SiteKind::Access | SiteKind::Address | SiteKind::Field(_) => {
                     // A table just outside the function may lead into it without any relocation.
                     if code.contains(target)
                         || range_at(&self.input.functions.gaps, target).is_some()
                     {
-                        shape |= Shape::TAKES_OWN_ADDRESS;
+                        shape |= FunctionShape::TAKES_OWN_ADDRESS;
                     }
                     self.follow_address(id, code, site, links);
                 }
                 _ => {}
             }
         }
-        shape.set(Shape::HAS_ORPHANS, self.has_orphans(code));
+        shape.set(FunctionShape::HAS_ORPHANS, self.has_orphans(code));
         shape
     }
 
     /// Notes a direct transfer to another function, and returns whether it leads into one.
     #[inline]
-    fn lands_in_function(&self, target: u64, kind: MentionKind, links: &mut Links) -> bool {
+    fn lands_in_function(
+        &self,
+        target: u64,
+        kind: MentionKind,
+        links: &mut CrossReferences,
+    ) -> bool {
         let functions = &self.input.functions;
         match functions.containing(target) {
             Some(id) if functions[id].address != target => links.mentions.push(Mention {
@@ -231,7 +241,13 @@ impl<'a> Scanner<'a> {
         true
     }
 
-    fn follow_address(&mut self, id: FunctionId, code: &Decoded, site: &Site, links: &mut Links) {
+    fn follow_address(
+        &mut self,
+        id: FunctionId,
+        code: &Decoded,
+        site: &Site,
+        links: &mut CrossReferences,
+    ) {
         let target = site.target(code.address);
         if self.input.functions.is_code(target) {
             if site.kind == SiteKind::Access {
@@ -269,7 +285,12 @@ impl<'a> Scanner<'a> {
         })
     }
 
-    fn check_end(&self, id: FunctionId, code: &Decoded, links: &mut Links) -> Shape {
+    fn check_end(
+        &self,
+        id: FunctionId,
+        code: &Decoded,
+        links: &mut CrossReferences,
+    ) -> FunctionShape {
         let mut end = code.bytes.len() as u32;
         let mut last = None;
         for site in code.sites.iter().rev() {
@@ -287,7 +308,7 @@ impl<'a> Scanner<'a> {
             Some(site)
                 if (site.is_barrier() || site.kind == SiteKind::Trap) && !padding_is_reached() =>
             {
-                return Shape::empty();
+                return FunctionShape::empty();
             }
             // A call at the very end does not return, provided that the end is no guess.
             Some(site) if site.is_call() => {
@@ -306,6 +327,6 @@ impl<'a> Scanner<'a> {
                 }
             }
         }
-        Shape::FALLS_OFF
+        FunctionShape::FALLS_OFF
     }
 }

@@ -8,10 +8,11 @@
 mod estimate;
 mod graph;
 mod rounding;
+pub(crate) mod sampled;
 #[cfg(test)]
 mod tests;
 
-use graph::FlowGraph;
+use self::graph::FlowGraph;
 
 /// The count of a block that has one sample for each of its instructions.
 pub(crate) const SCALE: f64 = 65_536.0;

@@ -7,9 +7,9 @@ pub(crate) mod perf_builder;
 mod preaggregated;
 mod yaml;
 
-use super::files::parse;
-use super::{Branch, Profile, Run, Sample, Target};
-use crate::input::NamedSymbol;
+use super::formats::files::parse;
+use super::{BoundBranch, FallThrough, NamedProfile, Sample, Target};
+use crate::binary::NamedSymbol;
 
 fn global(name: &str, address: u64, size: u64) -> NamedSymbol<'_> {
     NamedSymbol {
@@ -29,17 +29,17 @@ fn local<'a>(name: &'a str, file: &'a str, address: u64, size: u64) -> NamedSymb
     }
 }
 
-fn branches(list: &[(u64, u64, u64)]) -> Vec<Branch> {
+fn branches(list: &[(u64, u64, u64)]) -> Vec<BoundBranch> {
     list.iter()
-        .map(|&(from, to, count)| Branch::new(from, to, count))
+        .map(|&(from, to, count)| BoundBranch::new(from, to, count))
         .collect()
 }
 
-fn profile(text: &str) -> Profile {
+fn profile(text: &str) -> NamedProfile {
     parse(text.as_bytes()).unwrap()
 }
 
-fn fdata_of(profile: &Profile) -> String {
+fn fdata_of(profile: &NamedProfile) -> String {
     let mut text = Vec::new();
     profile.write_fdata(&mut text).unwrap();
     String::from_utf8(text).unwrap()
@@ -97,8 +97,8 @@ fn samples(list: &[(u64, u64)]) -> Vec<Sample> {
         .collect()
 }
 
-fn runs(list: &[(u64, u64, u64)]) -> Vec<Run> {
+fn runs(list: &[(u64, u64, u64)]) -> Vec<FallThrough> {
     list.iter()
-        .map(|&(start, end, count)| Run { start, end, count })
+        .map(|&(start, end, count)| FallThrough { start, end, count })
         .collect()
 }

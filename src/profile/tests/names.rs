@@ -1,6 +1,6 @@
 use super::{branches, error_of, fdata_of, global, local, profile};
-use crate::input::Names;
-use crate::profile::{OUTSIDE, Profile, Sample};
+use crate::binary::Names;
+use crate::profile::{NamedProfile, OUTSIDE, Sample};
 
 fn names() -> Names<'static> {
     Names::new(vec![
@@ -84,7 +84,11 @@ fn binding_sorts_sums_and_drops_what_does_not_fit() {
     );
     assert_eq!(bound.total_count, 63);
     assert_eq!(
-        fdata_of(&Profile::from_bound(&bound, &names(), &Default::default())),
+        fdata_of(&NamedProfile::from_bound(
+            &bound,
+            &names(),
+            &Default::default()
+        )),
         "1 main 2 1 helper/1 0 0 6\n1 main 4 0 [unknown] 0 0 1\n0 [unknown] 0 1 unsized/1 80 0 8\n"
     );
 }

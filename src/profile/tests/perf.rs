@@ -1,6 +1,6 @@
 use super::perf_builder::{self as perf, PerfBuilder};
 use super::{BUILD_ID, branches, damaged, error_of, library, runs, samples};
-use crate::profile::{Branch, OUTSIDE, Recording, Target};
+use crate::profile::{BoundBranch, OUTSIDE, Recording, Target};
 
 const BASE: u64 = 0x7f00_0000_0000;
 /// The library's code, such that `BASE + x` is the link-time address `0x3000 + x`.
@@ -84,7 +84,7 @@ fn call_stacks_are_not_taken_for_branch_stacks() {
 }
 
 /// The branches of a recording of one stack, whose ends count from [`BASE`] unless they are zero.
-fn branches_of(branch_type: u64, stack: &[[u64; 3]]) -> Vec<Branch> {
+fn branches_of(branch_type: u64, stack: &[[u64; 3]]) -> Vec<BoundBranch> {
     let place = |offset| if offset == 0 { 0 } else { BASE + offset };
     let stack = stack
         .iter()
@@ -113,9 +113,9 @@ fn mispredictions_are_counted_and_wrong_paths_are_not() {
         [4, 7, perf::PREDICTED | speculation(1)],
         [9, 2, perf::PREDICTED | speculation(3)],
     ];
-    let expected = Branch {
+    let expected = BoundBranch {
         mispredicted: 1,
-        ..Branch::new(0x3009, 0x3002, 2)
+        ..BoundBranch::new(0x3009, 0x3002, 2)
     };
     assert_eq!(branches_of(perf::BRANCH_ANY, &stack), [expected]);
 }

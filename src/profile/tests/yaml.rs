@@ -1,7 +1,7 @@
 use super::{
     BUILD_ID, branches, damaged, error_of, fdata_of, global, local, parse, profile, resaved,
 };
-use crate::input::Names;
+use crate::binary::Names;
 use crate::profile::{
     BlockCounts, CallCounts, FunctionCounts, OUTSIDE, SuccessorCounts, read_all, write_yaml,
 };

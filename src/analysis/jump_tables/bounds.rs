@@ -1,0 +1,314 @@
+//! Proves how much of a jump table one load can reach, from the code that leads to the load.
+//!
+//! ```text
+//! cmp    $11, %edi          # on the way to the load, the low half of rdi is at most 11
+//! ja     default
+//! mov    %edi, %eax         # so all of rax is
+//! movslq (%rdx,%rax,4), %rax
+//! ```
+//!
+//! Each path to the load is run forwards with numbered values, and made longer until it shows a
+//! bound. The proof fails if a path begins, at a block that is entered from elsewhere, without one.
+
+use smallvec::SmallVec;
+
+use crate::analysis::tracing::tracer::Tracer;
+use crate::ir::{Body, Exit, Memory, MicroOp, Register, Scalar};
+use crate::isa::x86_64::{self, Lowerer};
+
+/// The most blocks on one path, and the most paths that are tried for one load.
+const LONGEST_PATH: usize = 6;
+const PATH_LIMIT: usize = 32;
+/// A larger bound is of no use for copying a table.
+const LARGEST_BOUND: u64 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Bound {
+    /// The load starts no more than this many bytes past the start of the table.
+    pub(super) last_offset: u64,
+    /// No comparison gives the bound, only the width of the index or a mask. The table is then
+    /// likely to be shorter.
+    pub(super) is_loose: bool,
+}
+
+/// The bound of the indexed load at `address`, which lies in `block`.
+pub(super) fn prove(
+    tracer: &Tracer,
+    lowerer: &mut Lowerer,
+    block: u32,
+    address: u64,
+) -> Option<Bound> {
+    let mut prover = Prover {
+        tracer,
+        lowerer,
+        address,
+        paths_left: PATH_LIMIT,
+        path: SmallVec::from_slice(&[block]),
+    };
+    prover.prove()
+}
+
+struct Prover<'a, 'body> {
+    tracer: &'a Tracer<'body>,
+    lowerer: &'a mut Lowerer,
+    address: u64,
+    paths_left: usize,
+    /// From the load backwards.
+    path: SmallVec<[u32; LONGEST_PATH]>,
+}
+
+impl Prover<'_, '_> {
+    fn prove(&mut self) -> Option<Bound> {
+        self.paths_left = self.paths_left.checked_sub(1)?;
+        let own = run(self.tracer.body, self.lowerer, &self.path, self.address);
+        if own.is_some_and(|it| !it.is_loose) {
+            return own;
+        }
+        self.prove_longer().into_iter().chain(own).min()
+    }
+
+    /// The worst bound over all ways into the path's first block.
+    fn prove_longer(&mut self) -> Option<Bound> {
+        let (tracer, first) = (self.tracer, *self.path.last()?);
+        if self.path.len() == LONGEST_PATH || tracer.body.blocks[first as usize].is_entry() {
+            return None;
+        }
+        let mut worst = None;
+        for earlier in tracer.live_predecessors(first) {
+            self.path.push(earlier);
+            let bound = self.prove();
+            self.path.pop();
+            worst = worst.max(Some(bound?));
+        }
+        worst
+    }
+}
+
+/// Runs the blocks of `path` from the last to the first, as far as the load at `address`.
+fn run(body: &Body, lowerer: &mut Lowerer, path: &[u32], address: u64) -> Option<Bound> {
+    let mut machine = Machine::new();
+    for (position, &index) in path.iter().enumerate().rev() {
+        let block = &body.blocks[index as usize];
+        let mut lowering = lowerer.start(body.bytes(block), block.address);
+        while let Some(instruction) = lowering.advance() {
+            if position == 0 && instruction.address == address {
+                let MicroOp::Load { memory, .. } = *instruction.ops.first()? else {
+                    return None;
+                };
+                return machine.bound_of(memory);
+            }
+            if instruction.sets_flags {
+                machine.comparison = None;
+            }
+            instruction.ops.iter().for_each(|&op| machine.run(op));
+        }
+        if let (Exit::Branch(condition), Some((number, limit))) = (block.exit, machine.comparison)
+            && block.taken != block.next
+        {
+            let is_taken = block.taken.block() == Some(path[position.checked_sub(1)?]);
+            if let Some(maximum) = x86_64::implied_maximum(condition, is_taken, limit) {
+                machine.limits.push((number, maximum, false));
+            }
+        }
+    }
+    None
+}
+
+/// The low `width` bytes of an unknown value, times `scale`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Number {
+    value: u32,
+    width: u8,
+    scale: u8,
+}
+
+impl Number {
+    fn whole(value: u32) -> Self {
+        Self {
+            value,
+            width: 8,
+            scale: 1,
+        }
+    }
+}
+
+struct Machine {
+    registers: [Number; Register::LIMIT],
+    values: u32,
+    /// What was last loaded from or stored to some places, as so many bytes.
+    memory: SmallVec<[(Memory, u8, Number); 4]>,
+    /// The most that each of some numbers can be, and whether that is loose.
+    limits: SmallVec<[(Number, u64, bool); 4]>,
+    /// What the flags describe.
+    comparison: Option<(Number, u64)>,
+}
+
+impl Machine {
+    fn new() -> Self {
+        Self {
+            registers: std::array::from_fn(|index| Number::whole(index as u32)),
+            values: Register::LIMIT as u32,
+            memory: SmallVec::new(),
+            limits: SmallVec::new(),
+            comparison: None,
+        }
+    }
+
+    fn fresh(&mut self) -> Number {
+        self.values += 1;
+        Number::whole(self.values)
+    }
+
+    fn narrowed(&mut self, number: Number, width: u8) -> Number {
+        let number = if number.scale == 1 || width == 8 {
+            number
+        } else {
+            self.fresh()
+        };
+        Number {
+            width: number.width.min(width),
+            ..number
+        }
+    }
+
+    fn read(&mut self, from: Scalar, width: u8) -> Number {
+        let number = match from {
+            Scalar::Register(register) => self.registers[usize::from(register.0)],
+            Scalar::Constant(constant) => self.at_most(constant),
+        };
+        self.narrowed(number, width)
+    }
+
+    fn at_most(&mut self, maximum: u64) -> Number {
+        let number = self.fresh();
+        self.limits.push((number, maximum, true));
+        number
+    }
+
+    fn compare(&mut self, left: Register, right: Scalar, width: u8) {
+        if let Scalar::Constant(limit) = right {
+            let number = self.read(Scalar::Register(left), width);
+            let limit = limit & u64::MAX >> (64 - 8 * u32::from(width.clamp(1, 8)));
+            self.comparison = (number.scale == 1).then_some((number, limit));
+        }
+    }
+
+    fn run(&mut self, op: MicroOp) {
+        let mut written = op.written();
+        let result = match op {
+            MicroOp::Copy { from, width, .. } => Some(self.read(from, width)),
+            MicroOp::SignExtend { register, width } => {
+                let number = self.read(Scalar::Register(register), width);
+                let is_positive =
+                    self.maximum(number).0 < 1 << (8 * u32::from(width.clamp(1, 8)) - 1);
+                is_positive.then_some(number)
+            }
+            MicroOp::Load { memory, width, .. } => {
+                let known = self
+                    .memory
+                    .iter()
+                    .find(|it| it.0 == memory && it.1 >= width);
+                let number = known.map(|it| it.2).unwrap_or_else(|| self.fresh());
+                let number = self.narrowed(number, width);
+                self.memory.insert(0, (memory, width, number));
+                self.memory.truncate(self.memory.inline_size());
+                Some(number)
+            }
+            MicroOp::Store {
+                memory,
+                from,
+                width,
+            } => {
+                let number = self.read(from, width);
+                self.memory
+                    .retain(|it| lie_apart((it.0, it.1), (memory, width)));
+                self.memory.push((memory, width, number));
+                None
+            }
+            MicroOp::Address {
+                memory:
+                    Memory {
+                        base: None,
+                        index: Some(index),
+                        scale,
+                        displacement: 0,
+                    },
+                ..
+            } => {
+                let number = self.registers[usize::from(index.0)];
+                (number.scale == 1).then_some(Number { scale, ..number })
+            }
+            MicroOp::Mask { mask, .. } => Some(self.at_most(mask)),
+            MicroOp::Compare { left, right, width }
+            | MicroOp::Subtract {
+                to: left,
+                from: right,
+                width,
+            } => {
+                self.compare(left, right, width);
+                None
+            }
+            MicroOp::Access { writes: true, .. } => {
+                self.memory.clear();
+                None
+            }
+            // Even a register that calls preserve may be a global variable that this callee sets.
+            MicroOp::Call(_) => {
+                written = u64::MAX;
+                self.memory.clear();
+                self.comparison = None;
+                None
+            }
+            _ => None,
+        };
+        for index in crate::ir::bits::ones(&[written]) {
+            self.registers[index] = result.unwrap_or_else(|| self.fresh());
+        }
+        let is_moved =
+            |register: Option<Register>| register.is_some_and(|it| written & it.bit() != 0);
+        self.memory
+            .retain(|it| !is_moved(it.0.base) && !is_moved(it.0.index));
+    }
+
+    /// The most that `number` can be before it is scaled, and whether that is loose.
+    fn maximum(&self, number: Number) -> (u64, bool) {
+        // The low bytes of a value are never more than the value.
+        let covers =
+            |it: &&(Number, u64, bool)| it.0.value == number.value && it.0.width >= number.width;
+        let by_width = (
+            u64::MAX >> (64 - 8 * u32::from(number.width.clamp(1, 8))),
+            true,
+        );
+        let limits = self.limits.iter().filter(covers).map(|it| (it.1, it.2));
+        limits.fold(by_width, Ord::min)
+    }
+
+    /// Unoptimised code scales the index itself, and may then put it in either register.
+    fn bound_of(&self, memory: Memory) -> Option<Bound> {
+        let swapped = memory.base.filter(|_| memory.scale == 1);
+        let bounds = memory
+            .index
+            .into_iter()
+            .chain(swapped)
+            .filter_map(|register| {
+                let number = self.registers[usize::from(register.0)];
+                let (maximum, is_loose) = self.maximum(number);
+                let last_offset =
+                    maximum.checked_mul(u64::from(number.scale) * u64::from(memory.scale))?;
+                // A loose bound on an unscaled register may be the address of the table itself.
+                let may_be_base = is_loose && number.scale == 1 && memory.scale == 1;
+                (last_offset < LARGEST_BOUND && !may_be_base).then_some(Bound {
+                    last_offset,
+                    is_loose,
+                })
+            });
+        bounds.min()
+    }
+}
+
+/// Whether two places, each of so many bytes, surely share none.
+fn lie_apart((first, first_width): (Memory, u8), (second, second_width): (Memory, u8)) -> bool {
+    let distance = second.displacement.wrapping_sub(first.displacement) as i64;
+    (first.base, first.index, first.scale) == (second.base, second.index, second.scale)
+        && (distance >= first_width.into() || distance <= -i64::from(second_width))
+}

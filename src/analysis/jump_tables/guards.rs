@@ -1,0 +1,153 @@
+//! Jump tables of distances whose bound cannot be proved, as when a switch has no default case.
+//!
+//! The new body checks the index itself. Within the copy it reads the copy; past it, it goes on in
+//! the old body, at the same instruction and with the same registers:
+//!
+//! ```text
+//! movslq (%rdx,%rax,4), %rax      cmp    $LENGTH, %rax
+//!                                 jae    OLD_LOAD
+//!                                 movslq COPY-TABLE(%rdx,%rax,4), %rax
+//! add    %rdx, %rax               add    %rdx, %rax
+//! jmp    *%rax                    jmp    *%rax
+//! ```
+//!
+//! The base register still holds the old table, and the copy's entries count from there. So a copy
+//! that is too short costs only speed. What must be proved is that the register holds that table.
+
+use hashbrown::HashSet;
+
+use super::JumpTable;
+use super::jumps::{Jump, Route};
+use crate::analysis::Survey;
+use crate::analysis::tracing::tracer::Tracer;
+use crate::analysis::tracing::uses::Paths;
+use crate::ir::{Memory, Operand, Operation, Register, Roles, Step};
+use crate::isa::x86_64::{self, FlagFate};
+
+/// The indirect jumps of a unit, seen from the blocks that they lead to.
+pub(super) struct Dispatches {
+    /// Each block that a table leads to, and the index of that table. Sorted.
+    tables_of_blocks: Vec<(u32, usize)>,
+    /// For each table, the blocks that end in a jump through it.
+    jumps_of_tables: Vec<Vec<u32>>,
+}
+
+impl Dispatches {
+    /// `blocks_of` has the blocks that each table leads to.
+    pub(crate) fn new(
+        jumps: &[Jump],
+        blocks_of: &[Vec<u32>],
+        index_of: impl Fn(&Route) -> Option<usize>,
+    ) -> Self {
+        let mut jumps_of_tables = vec![Vec::new(); blocks_of.len()];
+        for jump in jumps {
+            for index in jump.routes.iter().filter_map(&index_of) {
+                jumps_of_tables[index].push(jump.block);
+            }
+        }
+        let pairs = (blocks_of.iter().enumerate())
+            .flat_map(|(index, blocks)| blocks.iter().map(move |&it| (it, index)));
+        let mut tables_of_blocks: Vec<_> = pairs.collect();
+        tables_of_blocks.sort_unstable();
+        Self {
+            tables_of_blocks,
+            jumps_of_tables,
+        }
+    }
+}
+
+/// Whether the load of `route` can get a guard, and read a copy of `table`.
+pub(super) fn can_guard(
+    survey: &Survey,
+    (table, route): (&JumpTable, &Route),
+    tracer: &mut Tracer,
+    (paths, dispatches): (&Paths, &Dispatches),
+) -> Option<()> {
+    let (file, address, (added_at, _)) = (&survey.input.file, route.read.loaded_at, route.sum?);
+    x86_64::is_guardable_read(file.bytes_from(address)).then_some(())?;
+    let block = tracer.body.block_at(address)?;
+    let steps = tracer.steps(block);
+    let position = steps.iter().position(|step| step.address == address)?;
+    let Operation::Copy {
+        to: entry,
+        from: Operand::Memory(Memory {
+            base: Some(base), ..
+        }),
+        ..
+    } = steps[position].operation
+    else {
+        return None;
+    };
+    let later = &steps[position..];
+    let sum = later.iter().position(|step| step.address == added_at)?;
+    let Operation::Add { left, right, .. } = later[sum].operation else {
+        return None;
+    };
+    let (addends, holder) = ([left, right], Operand::Register(base));
+    let is_plain = entry != holder
+        && addends.contains(&entry)
+        && addends.contains(&holder)
+        && !later[..sum].iter().any(|step| step.changes(holder))
+        && x86_64::flag_fate(|it| file.bytes_from(it), address) == FlagFate::Overwritten
+        && tracer.only_feeds(address, &[added_at], paths);
+    is_plain.then_some(())?;
+    holds_table(survey, tracer, dispatches, table, (block, position, base))
+}
+
+/// Whether the register holds the address of `table` on every path to the step of the block.
+fn holds_table(
+    survey: &Survey,
+    tracer: &mut Tracer,
+    dispatches: &Dispatches,
+    table: &JumpTable,
+    start: (u32, usize, Register),
+) -> Option<()> {
+    let (mut pending, mut seen, mut seen_tables) = (vec![start], HashSet::new(), HashSet::new());
+    while let Some((index, position, register)) = pending.pop() {
+        tracer.spend(1)?;
+        let (block, steps) = (&tracer.body.blocks[index as usize], tracer.steps(index));
+        let never_returns = |step: &Step| matches!(step.operation, Operation::Call(Some(callee)) if survey.final_callees.binary_search(&callee).is_ok());
+        let decides =
+            |step: &Step| step.changes(Operand::Register(register)) || never_returns(step);
+        if let Some(found) = steps[..position.min(steps.len())].iter().rposition(decides) {
+            match steps[found].operation {
+                _ if never_returns(&steps[found]) => {}
+                Operation::Copy {
+                    from: Operand::Constant(value),
+                    ..
+                } if value == table.address => {}
+                Operation::Copy {
+                    from: Operand::Register(original),
+                    width: 8,
+                    ..
+                } => pending.extend(Some((index, found, original)).filter(|&it| seen.insert(it))),
+                _ => return None,
+            }
+            continue;
+        }
+        let mut earlier: Vec<u32> = tracer.live_predecessors(index).collect();
+        // A part that the compiler split off is entered only by the jumps of its function.
+        let is_split_off =
+            !earlier.is_empty() && survey.is_split_part(tracer.body.part_of(block).id);
+        let known = Roles::LIVE
+            | Roles::TABLE_TARGET
+            | if is_split_off {
+                Roles::START
+            } else {
+                Roles::empty()
+            };
+        known.contains(block.roles).then_some(())?;
+        let pairs = &dispatches.tables_of_blocks;
+        let pairs = pairs[pairs.partition_point(|it| it.0 < index)..].iter();
+        for &(_, table) in pairs.take_while(|it| it.0 == index) {
+            if seen_tables.insert((table, register)) {
+                earlier.extend(&dispatches.jumps_of_tables[table]);
+            }
+        }
+        let ends = earlier
+            .into_iter()
+            .map(|block| (block, usize::MAX, register));
+        pending.extend(ends.filter(|&it| seen.insert(it)));
+    }
+    Some(())
+}

@@ -1,0 +1,188 @@
+//! Estimates how long a jump table is, where no relocation proves its entries.
+//!
+//! The estimate says which blocks the new body can be entered at. It never decides behaviour: an
+//! entry that it misses leads to the old body.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use smallvec::SmallVec;
+
+use super::JumpTable;
+use super::jumps::{Jump, Route};
+use crate::analysis::Survey;
+use crate::analysis::summaries::FunctionShape;
+use crate::analysis::tracing::tracer::Tracer;
+use crate::binary::Traits;
+use crate::ir::{FunctionId, SiteKind};
+
+/// A table that may be longer than this is not copied.
+const LENGTH_LIMIT: usize = 1 << 20;
+/// So many words in a row that are no entry end a table.
+const GAP_LIMIT: usize = 512;
+/// A real table leads into the middle of no other function than its own cold part.
+const FOREIGN_LIMIT: usize = 2;
+
+/// The tables that `jumps` go through, by address, each with the blocks it is believed to lead to.
+pub(crate) fn measure(
+    survey: &Survey,
+    unit: FunctionId,
+    jumps: &[Jump],
+    tracer: &mut Tracer,
+) -> Vec<(JumpTable, Vec<u64>)> {
+    let mut tables: BTreeMap<u64, JumpTable> = BTreeMap::new();
+    for jump in jumps {
+        let least = tracer.nearby_limit(jump.block) as u32 + 1;
+        for Route { read, sum } in &jump.routes {
+            let table = JumpTable {
+                unit,
+                address: read.table,
+                length: 0,
+                width: read.width,
+                is_relative: sum.is_some(),
+            };
+            let table = tables.entry(read.table).or_insert(table);
+            table.length = table.length.max(least);
+        }
+    }
+    let mut measured = Vec::new();
+    let mut previous: Option<JumpTable> = None;
+    for table in tables.values() {
+        let next = tables
+            .range((Bound::Excluded(table.address), Bound::Unbounded))
+            .next()
+            .map_or(u64::MAX, |(&address, _)| address);
+        let table = match previous.filter(|previous| previous.includes(table)) {
+            Some(outer) => Some(JumpTable {
+                length: ((outer.end() - table.address) / 8) as u32,
+                ..*table
+            }),
+            None => estimate(survey, table),
+        };
+        let Some(table) = table else { continue };
+        let entries = table
+            .entries(&survey.input.file)
+            .take_while(|&(place, _)| place < next);
+        let mut targets: Vec<u64> = entries
+            .map(|(_, target)| target)
+            .filter(|&target| is_own(survey, unit, target))
+            .collect();
+        targets.sort_unstable();
+        targets.dedup();
+        previous = Some(table);
+
+        measured.extend((!targets.is_empty()).then_some((table, targets)));
+    }
+    measured
+}
+
+/// Keeps forwarding jumps off the targets of anything that could be a table of distances, whether
+/// or not its user moves: a cold part that only a table reaches looks like a function.
+pub(crate) fn guard_possible_targets(survey: &Survey, id: FunctionId) {
+    let jumps = |part| (survey.summaries.shape(part)).contains(FunctionShape::JUMPS_INDIRECTLY);
+    // A function whose extent is a guess may be a piece of one whose jump lies in another piece.
+    let is_guessed = survey.input.functions[id].traits.contains(Traits::GUESSED);
+    if is_guessed || survey.units.parts(id).take(8).any(jumps) {
+        let code = survey.summaries.decoded(id);
+        let taken = code
+            .sites
+            .iter()
+            .filter(|site| site.kind == SiteKind::Address);
+        taken.for_each(|site| guard_targets_of(survey, site.target(code.address)));
+    }
+}
+
+/// The same for what might be a table at `address`.
+pub(crate) fn guard_targets_of(survey: &Survey, address: u64) {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    for width in [4, 8] {
+        let length = (file.bytes_from(address).len() / usize::from(width)).min(LENGTH_LIMIT) as u32;
+        for (_, target) in (JumpTable {
+            unit: FunctionId(0),
+            address,
+            length,
+            width,
+            is_relative: true,
+        })
+        .entries(file)
+        {
+            match functions.containing(target) {
+                Some(other) if target != address && survey.may_start_instruction(other, target) => {
+                    survey.marks.block_starts_at(other, target)
+                }
+                None if target != address && functions.is_code(target) => {}
+                _ => break,
+            }
+        }
+    }
+}
+
+/// Whether an instruction of the unit starts at `target`, and its address is no function's.
+fn is_own(survey: &Survey, unit: FunctionId, target: u64) -> bool {
+    let functions = &survey.input.functions;
+    functions.containing(target).is_some_and(|id| {
+        let is_inner = functions[id].address != target
+            || survey.units.parts(unit).nth(1).is_some() && survey.is_split_part(id);
+        survey.units.leader(id) == unit
+            && is_inner
+            && survey.summaries.decoded(id).starts_instruction(target)
+    })
+}
+
+/// A real entry leads to an instruction, so the table has ended by the first one that does not.
+/// `table.length` is what a nearby comparison suggests, and counts if a label lies in the extra part.
+fn estimate(survey: &Survey, table: &JumpTable) -> Option<JumpTable> {
+    let (file, functions) = (&survey.input.file, &survey.input.functions);
+    let segment = file
+        .load_at(table.address)
+        .filter(|segment| !segment.is_writable())?;
+    let room = (segment.stored().end - table.address) / u64::from(table.width);
+    let longest = JumpTable {
+        length: room.min(LENGTH_LIMIT as u64) as u32,
+        ..*table
+    };
+    let is_label = |word: u64| is_own(survey, table.unit, word);
+    let null = if table.is_relative { table.address } else { 0 };
+    let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
+    let mut may_be_entry = |target| match functions.containing(target) {
+        Some(id) => {
+            if survey.units.leader(id) != table.unit
+                && functions[id].address != target
+                && !foreign.contains(&id)
+            {
+                foreign.push(id);
+            }
+            foreign.len() <= FOREIGN_LIMIT && survey.may_start_instruction(id, target)
+        }
+        None => file
+            .sections
+            .iter()
+            .any(|it| it.is_executable() && (it.address..=it.range().end).contains(&target)),
+    };
+    let (mut length, mut is_unbroken) = (0, true);
+    for (index, (_, target)) in longest.entries(file).enumerate() {
+        if index - length > GAP_LIMIT || (table.is_relative && !is_unbroken) {
+            break;
+        } else if target != null {
+            // Labels may also be fields of structures, so after other data only a label counts.
+            is_unbroken =
+                (is_unbroken && may_be_entry(target)) || (!table.is_relative && is_label(target));
+            length = if is_unbroken { index + 1 } else { length };
+        }
+    }
+    let suggested = JumpTable {
+        length: table.length.min(longest.length),
+        ..*table
+    };
+    if suggested
+        .entries(file)
+        .skip(length)
+        .any(|(_, target)| is_own(survey, table.unit, target))
+    {
+        return Some(suggested);
+    }
+    (length > 0 && length < LENGTH_LIMIT).then_some(JumpTable {
+        length: length as u32,
+        ..*table
+    })
+}

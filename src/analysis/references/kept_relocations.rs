@@ -1,0 +1,326 @@
+//! Reads the relocations that `--emit-relocs` kept. One counts only if it reproduces the bytes,
+//! and what it names, not its value, decides whether it refers to a function.
+
+use std::borrow::Cow;
+
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
+use rayon::prelude::*;
+
+use super::{Distances, RELOCATIONS_PER_TASK, References, completeness};
+use crate::analysis::marks::{Mark, Marks};
+use crate::binary::{Input, Section, Symbol, SymbolFacts};
+use crate::ir::{PointerForm, StoredPointer};
+use crate::isa::x86_64::{self, FieldUse};
+
+/// Tables that we rebuild, or that only describe the code they name.
+const DESCRIPTIVE: [&[u8]; 4] = [
+    b".eh_frame",
+    b".gcc_except_table",
+    b".sframe",
+    b".kcfi_traps",
+];
+
+struct Reader<'a> {
+    input: &'a Input<'a>,
+    marks: &'a Marks<'a>,
+    /// The section that the relocations apply to.
+    section: &'a Section<'a>,
+    found: References,
+}
+
+struct Relocation<'a> {
+    symbol: &'a Symbol,
+    place: u64,
+    /// Symbol plus addend.
+    sum: u64,
+    /// The stored bytes at the place, as far as the section goes.
+    stored: u64,
+}
+
+pub(crate) fn collect(input: &Input, marks: &Marks) -> References {
+    let sections = &input.file.sections;
+    let is_described =
+        |section: &Section| DESCRIPTIVE.iter().any(|it| section.name.starts_with(it));
+    let decoded: Vec<(&Section, Cow<[Rela64<LE>]>)> = (sections.par_iter())
+        .filter(|table| {
+            let symbols = sections.get(table.link as usize);
+            !table.is_loaded() && symbols.is_some_and(|it| it.kind == elf::SHT_SYMTAB)
+        })
+        .filter_map(|table| {
+            let section = sections.get(table.info as usize)?;
+            (section.is_loaded() && !is_described(section)).then_some(())?;
+            Some((section, table.relocations()?))
+        })
+        .collect();
+    let tables: Vec<_> = decoded.iter().map(|it| (it.0, &it.1[..])).collect();
+    let parts: Vec<References> = (tables.par_iter())
+        .flat_map(|&(section, entries)| {
+            entries
+                .par_chunks(RELOCATIONS_PER_TASK)
+                .map(move |entries| {
+                    let mut reader = Reader {
+                        input,
+                        marks,
+                        section,
+                        found: References::default(),
+                    };
+
+                    entries.iter().for_each(|entry| reader.read(entry));
+                    reader.found
+                })
+        })
+        .collect();
+    let are_complete = completeness::are_complete(input, &tables, is_described);
+    let mut all = References {
+        are_complete,
+        ..References::default()
+    };
+    for part in parts {
+        all.pointers.extend(part.pointers);
+        all.fields.extend(part.fields);
+        all.distances.extend(part.distances);
+    }
+    all
+}
+
+impl Relocation<'_> {
+    fn stored_signed(&self) -> u64 {
+        self.stored as i32 as u64
+    }
+
+    fn stored_unsigned(&self) -> u64 {
+        (self.stored as u32).into()
+    }
+}
+
+impl Reader<'_> {
+    fn read(&mut self, entry: &Rela64<LE>) {
+        let Some(symbol) = self
+            .input
+            .symbols
+            .symbols
+            .get(entry.r_sym(LE, false) as usize)
+        else {
+            return;
+        };
+        let (place, addend) = (entry.r_offset.get(LE), entry.r_addend.get(LE));
+        let Some(bytes) = self
+            .section
+            .data
+            .get(place.wrapping_sub(self.section.address) as usize..)
+        else {
+            return;
+        };
+        let stored = match bytes.first_chunk() {
+            Some(word) => u64::from_le_bytes(*word),
+            None => bytes
+                .iter()
+                .rev()
+                .fold(0, |word, &byte| word << 8 | u64::from(byte)),
+        };
+        let relocation = Relocation {
+            symbol,
+            place,
+            sum: symbol.value().wrapping_add_signed(addend),
+            stored,
+        };
+
+        match entry.r_type(LE, false) {
+            elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 | elf::R_X86_64_GOTPC32 => {
+                self.relative(&relocation, 4)
+            }
+            elf::R_X86_64_PC64 => self.relative(&relocation, 8),
+            elf::R_X86_64_64 => self.absolute(&relocation, PointerForm::Absolute64, stored),
+            elf::R_X86_64_32 => self.absolute(
+                &relocation,
+                PointerForm::Absolute32,
+                relocation.stored_unsigned(),
+            ),
+            elf::R_X86_64_32S => self.absolute(
+                &relocation,
+                PointerForm::Absolute32,
+                relocation.stored_signed(),
+            ),
+            elf::R_X86_64_GOTOFF64 | elf::R_X86_64_PLTOFF64 => self.got_relative(&relocation),
+
+            elf::R_X86_64_GOTPCREL
+            | elf::R_X86_64_GOTPCRELX
+            | elf::R_X86_64_REX_GOTPCRELX
+            | elf::R_X86_64_CODE_4_GOTPCRELX
+            | elf::R_X86_64_GOTPCREL64
+            | elf::R_X86_64_GOT64
+            | elf::R_X86_64_GOT32
+            | elf::R_X86_64_GOTPLT64 => self.through_got(relocation),
+            elf::R_X86_64_PC8 | elf::R_X86_64_PC16 | elf::R_X86_64_8 | elf::R_X86_64_16 => {
+                self.marks.hold(relocation.sum);
+                self.marks.hold(relocation.sum.wrapping_add(1));
+            }
+            // The rest are sizes and thread-local offsets.
+            _ => {}
+        }
+    }
+
+    fn names_code(&self, symbol: &Symbol) -> bool {
+        let section = symbol
+            .section()
+            .and_then(|index| self.input.file.sections.get(index));
+        section.is_some_and(Section::is_executable)
+    }
+
+    /// Whether a reference to `target` through `symbol` may follow the code there.
+    /// If not, whatever it names or happens to equal keeps its address.
+    fn may_follow(&self, symbol: &Symbol, target: u64) -> bool {
+        let follows = match symbol.st_info.st_type() {
+            elf::STT_FUNC | elf::STT_GNU_IFUNC => target == symbol.value(),
+            elf::STT_SECTION => (symbol
+                .section()
+                .and_then(|index| self.input.file.sections.get(index)))
+            .is_some_and(|section| section.is_executable() && section.range().contains(&target)),
+            _ => false,
+        };
+        if !follows {
+            self.marks.hold(target);
+            if symbol.names_an_address() && self.names_code(symbol) {
+                self.hold_named(symbol);
+            }
+        }
+        follows
+    }
+
+    fn hold_named(&self, symbol: &Symbol) {
+        self.marks.hold(symbol.value());
+        let name = self.input.symbols.name(symbol);
+        let section = symbol
+            .section()
+            .and_then(|index| self.input.file.sections.get(index));
+        // A program that asks for the bounds of a code section compares or copies what is in it.
+        if let Some(section) =
+            section.filter(|_| name.starts_with(b"__start_") || name.starts_with(b"__stop_"))
+        {
+            self.marks.add_over(section.range(), Mark::WATCHED);
+        }
+    }
+
+    fn record(&mut self, pointer: StoredPointer) {
+        let list = if self.section.is_executable() {
+            &mut self.found.fields
+        } else {
+            &mut self.found.pointers
+        };
+        list.push(pointer);
+    }
+
+    fn absolute(&mut self, relocation: &Relocation, form: PointerForm, stored: u64) {
+        let Relocation {
+            symbol,
+            place,
+            sum: target,
+            ..
+        } = *relocation;
+        let follows = self.may_follow(symbol, target);
+        if self.input.file.is_position_independent() {
+            // The dynamic relocation for the same place is the one that counts.
+        } else if stored != target {
+            self.marks.hold(stored);
+        } else if (follows || self.names_code(symbol)) && self.input.functions.is_code(target) {
+            self.record(StoredPointer {
+                place,
+                target,
+                form,
+            });
+        }
+    }
+
+    fn got_relative(&mut self, relocation: &Relocation) {
+        let Relocation {
+            symbol,
+            place,
+            sum: target,
+            stored,
+        } = *relocation;
+        let base = target.wrapping_sub(stored);
+        let is_got =
+            |section: &Section| section.address == base && section.name.starts_with(b".got");
+        self.may_follow(symbol, target);
+        // Data is recorded too, as a jump table's base may be found this way.
+        let is_near = target.abs_diff(place) < 1 << 30 || self.input.functions.is_code(target);
+        if self.section.is_executable() && is_near && self.input.file.sections.iter().any(is_got) {
+            self.record(StoredPointer {
+                place,
+                target,
+                form: PointerForm::FromGot,
+            });
+        } else {
+            self.marks.hold(target);
+        }
+    }
+
+    /// The slot is found by its value. The linker may have replaced the load with the address.
+    fn through_got(&mut self, relocation: Relocation) {
+        let target = relocation.symbol.value();
+        let is_operand = self.field_use(relocation.place) == Some(FieldUse::Operand);
+        if self.section.is_executable() && !is_operand && relocation.stored_unsigned() == target {
+            self.absolute(
+                &Relocation {
+                    sum: target,
+                    ..relocation
+                },
+                PointerForm::Absolute32,
+                target,
+            );
+        } else {
+            self.may_follow(relocation.symbol, target);
+        }
+    }
+
+    fn field_use(&self, place: u64) -> Option<FieldUse> {
+        let before = self
+            .section
+            .data
+            .get(..(place - self.section.address) as usize)?;
+        x86_64::field_use(match *before {
+            [.., first, second] => [first, second],
+            [only] => [0, only],
+            [] => return None,
+        })
+    }
+
+    fn relative(&mut self, relocation: &Relocation, width: u8) {
+        let Relocation {
+            symbol, place, sum, ..
+        } = *relocation;
+        let stored = if width == 4 {
+            relocation.stored_signed()
+        } else {
+            relocation.stored
+        };
+        if self.section.is_executable() {
+            match self.field_use(place).filter(|_| width == 4) {
+                // Decoding finds these two; all that is left to learn is what the operand names.
+                Some(FieldUse::Branch) => {}
+                Some(FieldUse::Operand) => drop(self.may_follow(symbol, sum.wrapping_add(4))),
+                None if place.wrapping_add(stored) == sum => {
+                    self.marks.add_at(place, Mark::WATCHED);
+                    self.add_distance(symbol, place, width);
+                }
+                None => {}
+            }
+        } else if place.wrapping_add(stored) == sum {
+            self.add_distance(symbol, place, width);
+        } else if self.names_code(symbol) {
+            self.marks.hold(sum);
+        }
+    }
+
+    fn add_distance(&mut self, symbol: &Symbol, place: u64, width: u8) {
+        if symbol.is_function() {
+            self.marks.hold(symbol.value());
+        } else if self.names_code(symbol) {
+            self.found.add_distances(Distances {
+                places: place..place + u64::from(width),
+                width,
+            });
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! The stored references to code: everything that decoding alone cannot find.
+
+pub(crate) mod completeness;
+pub(crate) mod kept_relocations;
+pub(crate) mod mentions;
+
+use std::ops::Range;
+
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
+use object::read::elf::RelrIterator;
+use rayon::prelude::*;
+
+use super::marks::{Mark, Marks};
+use crate::binary::{Input, Section, SymbolFacts};
+use crate::ir::{PointerForm, StoredPointer};
+
+/// Relocations per parallel task.
+pub(super) const RELOCATIONS_PER_TASK: usize = 16 * 1024;
+
+#[derive(Default)]
+pub(crate) struct References {
+    /// Whether kept relocations account for every stored address.
+    pub(crate) are_complete: bool,
+    /// Code addresses in data, by place.
+    pub(crate) pointers: Vec<StoredPointer>,
+    /// Addresses in instructions, by place.
+    pub(super) fields: Vec<StoredPointer>,
+    /// Stretches of data that hold distances to code, by address.
+    pub(super) distances: Vec<Distances>,
+}
+
+/// Adjacent entries that each hold the distance to some code from an unknown base.
+#[derive(Clone, Debug)]
+pub(super) struct Distances {
+    pub(super) places: Range<u64>,
+    pub(super) width: u8,
+}
+
+impl References {
+    pub(super) fn collect(input: &Input, marks: &Marks) -> Self {
+        let (mut references, loaded) = rayon::join(
+            || kept_relocations::collect(input, marks),
+            || loader_pointers(input, marks),
+        );
+        references.pointers.extend(loaded);
+        references.pointers.par_sort();
+        references.pointers.dedup_by_key(|pointer| pointer.place);
+        references.fields.par_sort();
+        references.fields.dedup_by_key(|field| field.place);
+
+        let mut runs = std::mem::take(&mut references.distances);
+        runs.par_sort_by_key(|run| run.places.start);
+        runs.into_iter()
+            .for_each(|run| references.add_distances(run));
+        references.are_complete &= !input.file.sections.iter().any(has_unknown_relocations);
+        mark_outside_names(input, marks);
+        mark_watched(input, marks);
+        references
+    }
+
+    /// The numbers that may be code addresses although nothing marks them so.
+    pub(super) fn suspects(&self, input: &Input) -> Range<u64> {
+        if self.are_complete || input.file.is_position_independent() {
+            0..0
+        } else {
+            input.functions.span.clone()
+        }
+    }
+
+    pub(super) fn add_distances(&mut self, run: Distances) {
+        match self.distances.last_mut() {
+            Some(last) if last.places.end == run.places.start && last.width == run.width => {
+                last.places.end = run.places.end;
+            }
+            _ => self.distances.push(run),
+        }
+    }
+
+    pub(super) fn distances_at(&self, place: u64) -> Option<&Distances> {
+        let index = self
+            .distances
+            .partition_point(|run| run.places.end <= place);
+        self.distances.get(index).filter(|run| {
+            run.places.start <= place && (place - run.places.start).is_multiple_of(run.width.into())
+        })
+    }
+
+    pub(super) fn fields_in(&self, range: Range<u64>) -> &[StoredPointer] {
+        let first = self
+            .fields
+            .partition_point(|field| field.place < range.start);
+        let count = self.fields[first..]
+            .iter()
+            .take_while(|it| it.place < range.end)
+            .count();
+        &self.fields[first..first + count]
+    }
+}
+
+/// Relocations in a form that we do not read: REL, dynamic CREL, or Android's packing.
+fn has_unknown_relocations(section: &Section) -> bool {
+    section.kind == elf::SHT_REL
+        || (section.kind == elf::SHT_CREL && section.is_loaded())
+        || matches!(section.kind.0, 0x6000_0001 | 0x6000_0002 | 0x6fff_ff00)
+}
+
+/// Code addresses that the loader reads or writes, and those that the linker put in the GOT.
+fn loader_pointers(input: &Input, marks: &Marks) -> Vec<StoredPointer> {
+    let file = &input.file;
+    let stored_at = |place| code_pointer(input, place, file.read_u64(place)?);
+    let mut pointers = Vec::new();
+    for section in file.sections.iter().filter(|section| section.is_loaded()) {
+        if section.kind == elf::SHT_RELA {
+            let entries = section.records::<Rela64<LE>>().par_iter().enumerate();
+            pointers.par_extend(entries.with_min_len(RELOCATIONS_PER_TASK).flat_map_iter(
+                |(index, entry)| {
+                    let addend_place =
+                        section.address + (index * size_of::<Rela64<LE>>()) as u64 + 16;
+                    dynamic_relocation(input, marks, entry, addend_place)
+                        .into_iter()
+                        .flatten()
+                },
+            ));
+        } else if section.kind == elf::SHT_RELR {
+            for place in RelrIterator::<elf::FileHeader64<LE>>::new(LE, section.records()) {
+                marks.add_at(place, Mark::WRITTEN);
+                pointers.extend(stored_at(place));
+            }
+        } else if section.name.starts_with(b".got") && !file.is_position_independent() {
+            let slots = (section.address..section.address + section.data.len() as u64).step_by(8);
+            pointers.extend(slots.filter_map(stored_at));
+        }
+    }
+    let hooks = file
+        .dynamic_entries()
+        .filter(|(_, tag, _)| matches!(*tag, elf::DT_INIT | elf::DT_FINI));
+    pointers.extend(hooks.filter_map(|(place, _, target)| code_pointer(input, place, target)));
+    // An address among the code is for the loader to write, and for us to leave alone.
+    pointers.retain(|pointer| {
+        let is_in_code = input.functions.is_code(pointer.place);
+        if is_in_code {
+            marks.hold(pointer.target);
+        }
+        !is_in_code
+    });
+    pointers
+}
+
+fn code_pointer(input: &Input, place: u64, target: u64) -> Option<StoredPointer> {
+    input.functions.is_code(target).then_some(StoredPointer {
+        place,
+        target,
+        form: PointerForm::Absolute64,
+    })
+}
+
+/// The entry's addend, and the copy of it that some linkers leave at the place.
+fn dynamic_relocation(
+    input: &Input,
+    marks: &Marks,
+    entry: &Rela64<LE>,
+    addend_place: u64,
+) -> [Option<StoredPointer>; 2] {
+    let (place, addend) = (entry.r_offset.get(LE), entry.r_addend.get(LE));
+    marks.add_at(place, Mark::WRITTEN);
+    match entry.r_type(LE, false) {
+        elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => {
+            let Some(pointer) = code_pointer(input, addend_place, addend as u64) else {
+                return [None; 2];
+            };
+            let is_copied = input.file.read_u64(place) == Some(pointer.target);
+            [
+                Some(pointer),
+                is_copied.then_some(StoredPointer { place, ..pointer }),
+            ]
+        }
+        _ => {
+            let symbol = input
+                .dynamic_symbols
+                .symbols
+                .get(entry.r_sym(LE, false) as usize);
+            if let Some(symbol) = symbol.filter(|symbol| symbol.names_an_address() && addend != 0) {
+                marks.hold(symbol.value());
+                marks.hold(symbol.value().wrapping_add_signed(addend));
+            }
+            [None; 2]
+        }
+    }
+}
+
+/// Exported symbols, the entry point and personality routines.
+fn mark_outside_names(input: &Input, marks: &Marks) {
+    let take = |address, is_function| match input.functions.starting_at(address) {
+        Some(id) if is_function => marks.add(id, Mark::ADDRESS_TAKEN),
+        _ => marks.hold(address),
+    };
+    let exported = input
+        .dynamic_symbols
+        .symbols
+        .par_iter()
+        .filter(|it| it.names_an_address());
+    exported.for_each(|symbol| take(symbol.value(), symbol.is_function()));
+    take(input.file.entry(), true);
+    // The old unwind tables stay, and a static program still searches them.
+    for personality in input
+        .eh_frame
+        .cies
+        .iter()
+        .filter_map(|common| common.personality)
+    {
+        marks.hold(personality.address);
+    }
+}
+
+/// Tables through which a runtime patches or recognises particular instructions.
+const WATCHING: [&[u8]; 8] = [
+    b"__patchable_function_entries",
+    b"__mcount_loc",
+    b"xray_instr_map",
+    b"__rseq_cs",
+    b"__jump_table",
+    b"__ex_table",
+    b".llvm_stackmaps",
+    b".llvm_faultmaps",
+];
+
+/// Pins every function that such a table may name, whichever way its entries are encoded.
+fn mark_watched(input: &Input, marks: &Marks) {
+    let watch = |address| {
+        let id = input
+            .functions
+            .at_or_after(address)
+            .filter(|_| input.functions.is_code(address));
+        id.into_iter().for_each(|id| marks.add(id, Mark::WATCHED));
+    };
+    let sections = input
+        .file
+        .sections
+        .iter()
+        .filter(|section| section.is_loaded());
+    for table in sections
+        .clone()
+        .filter(|section| WATCHING.contains(&section.name))
+    {
+        for (place, word) in (table.address..).step_by(4).zip(table.data.as_chunks().0) {
+            watch(place.wrapping_add_signed(i32::from_le_bytes(*word).into()));
+            input.file.read_u64(place).into_iter().for_each(watch);
+        }
+        let loaded = sections
+            .clone()
+            .filter(|it| it.kind == elf::SHT_RELA)
+            .flat_map(Section::records::<Rela64<LE>>);
+        for entry in loaded.filter(|entry| table.range().contains(&entry.r_offset.get(LE))) {
+            let symbol = input
+                .dynamic_symbols
+                .symbols
+                .get(entry.r_sym(LE, false) as usize);
+            watch(
+                symbol
+                    .map_or(0, SymbolFacts::value)
+                    .wrapping_add_signed(entry.r_addend.get(LE)),
+            );
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Searches a body backwards for the instructions that made a value, within a budget.
+
+use bumpalo::Bump;
+use bumpalo::collections::Vec as ArenaVec;
+use hashbrown::{HashMap, HashSet};
+use smallvec::{SmallVec, smallvec};
+
+use super::values::Values;
+use crate::ir::{Body, Exit, Operand, Operation, Roles, Step};
+use crate::isa::x86_64::{self, StepDecoder};
+
+/// Edges followed and values handled for all jumps of a unit, per block of it.
+const VISITS_PER_BLOCK: usize = 400;
+
+/// Just before a step of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Point {
+    pub(crate) block: u32,
+    pub(crate) step: u32,
+}
+
+pub(super) type Points = SmallVec<[Point; 8]>;
+
+pub(crate) struct Tracer<'a> {
+    arena: &'a Bump,
+    pub(crate) body: &'a Body<'a>,
+    decoder: &'a mut StepDecoder,
+    steps: &'a mut [Option<&'a [Step]>],
+    /// Each block's predecessors, as a range of `edges`. An extra node stands between the
+    /// indirect jumps and the blocks that they may reach.
+    first_edge: &'a [u32],
+    edges: &'a [u32],
+    visited: &'a mut [u32],
+    search: u32,
+    /// What each step produces, and the least depth at which that was asked.
+    pub(super) results: HashMap<Point, (u8, Values)>,
+    budget: usize,
+}
+
+impl<'a> Tracer<'a> {
+    pub(crate) fn new(arena: &'a Bump, body: &'a Body<'a>, decoder: &'a mut StepDecoder) -> Self {
+        let hub = body.blocks.len() as u32;
+        let each_edge = |visit: &mut dyn FnMut(u32, u32)| {
+            for (index, block) in (0..).zip(body.blocks.iter()) {
+                block
+                    .successors()
+                    .for_each(|successor| visit(index, successor));
+                if block.exit == Exit::Indirect {
+                    visit(index, hub);
+                }
+                let is_by_address = block
+                    .roles
+                    .intersects(Roles::LABEL | Roles::TABLE_TARGET | Roles::LANDING_PAD);
+                if is_by_address || (!block.is_live() && block.size > 0) {
+                    visit(hub, index);
+                }
+            }
+        };
+        let first_edge = arena.alloc_slice_fill_copy(hub as usize + 2, 0u32);
+        each_edge(&mut |_, to| first_edge[to as usize] += 1);
+        let mut total = 0;
+        for count in first_edge.iter_mut() {
+            total += *count;
+            *count = total;
+        }
+        let edges = arena.alloc_slice_fill_copy(total as usize, 0);
+        each_edge(&mut |from, to| {
+            first_edge[to as usize] -= 1;
+            edges[first_edge[to as usize] as usize] = from;
+        });
+        Self {
+            arena,
+            body,
+            decoder,
+            steps: arena.alloc_slice_fill_copy(hub as usize, None),
+            first_edge,
+            edges,
+            visited: arena.alloc_slice_fill_copy(hub as usize + 1, 0),
+            search: 0,
+            results: HashMap::new(),
+            budget: 10_000 + VISITS_PER_BLOCK * hub as usize,
+        }
+    }
+
+    /// The largest number that is compared or masked with just before the jump that ends `block`.
+    pub(crate) fn nearby_limit(&mut self, block: u32) -> u64 {
+        let predecessors = &self.edges[self.first_edge[block as usize] as usize
+            ..self.first_edge[block as usize + 1] as usize];
+        let limits = predecessors
+            .iter()
+            .take(4)
+            .chain([&block])
+            .filter_map(|&block| {
+                self.steps(block).iter().rev().find_map(|step| {
+                    if let Operation::Limit(limit) = step.operation {
+                        Some(limit)
+                    } else {
+                        None
+                    }
+                })
+            });
+        limits
+            .filter(|&limit| limit < 1 << 16)
+            .max()
+            .unwrap_or_default()
+    }
+
+    /// The blocks that can run and that branch or fall to `block`.
+    pub(crate) fn live_predecessors(&self, block: u32) -> impl Iterator<Item = u32> + use<'a> {
+        let (body, range) = (
+            self.body,
+            self.first_edge[block as usize] as usize..self.first_edge[block as usize + 1] as usize,
+        );
+        let is_live = move |&it: &u32| body.blocks.get(it as usize).is_some_and(|it| it.is_live());
+        self.edges[range].iter().copied().filter(is_live)
+    }
+
+    pub(crate) fn steps(&mut self, block: u32) -> &'a [Step] {
+        let Some(slot) = self.steps.get_mut(block as usize) else {
+            return &[];
+        };
+        slot.get_or_insert_with(|| {
+            let block = &self.body.blocks[block as usize];
+            let mut steps = ArenaVec::with_capacity_in(block.size as usize / 3 + 1, self.arena);
+            self.decoder
+                .decode(self.body.bytes(block), block.address, &mut steps);
+            steps.into_bump_slice()
+        })
+    }
+
+    /// `None` if the budget does not cover `cost`, which ends it.
+    pub(crate) fn spend(&mut self, cost: usize) -> Option<()> {
+        let left = self.budget.checked_sub(cost);
+        self.budget = left.unwrap_or(0);
+        left.map(drop)
+    }
+
+    /// The steps that may have made the value in `location`, past any copies and spills, and
+    /// whether some path has none. `None` once the budget is spent.
+    pub(crate) fn sources(&mut self, location: Operand, from: Point) -> Option<(Points, bool)> {
+        let (mut sources, mut is_open) = (Points::new(), false);
+        let mut wanted: SmallVec<[(Operand, Point); 4]> = smallvec![(location, from)];
+        let mut copies = HashSet::new();
+        while let Some(&(location, _)) = wanted.first() {
+            let starts = wanted.iter().filter(|it| it.0 == location).map(|it| it.1);
+            let found = self.definitions(location, starts.collect(), &mut is_open)?;
+            wanted.retain(|it| it.0 != location);
+            for point in found {
+                match whole_copy_of(&self.steps(point.block)[point.step as usize]) {
+                    Some(original) => {
+                        wanted.extend(copies.insert(point).then_some((original, point)))
+                    }
+                    None => sources.push(point),
+                }
+            }
+        }
+        Some((sources, is_open))
+    }
+
+    /// The steps that may have last changed `location` before any of the `pending` points.
+    fn definitions(
+        &mut self,
+        location: Operand,
+        mut pending: Points,
+        is_open: &mut bool,
+    ) -> Option<Points> {
+        self.search += 1;
+        let mut found = Points::new();
+        while let Some(Point { block, step }) = pending.pop() {
+            let steps = self.steps(block);
+            if let Some(step) = steps[..steps.len().min(step as usize)]
+                .iter()
+                .rposition(|it| it.changes(location))
+            {
+                found.push(Point {
+                    block,
+                    step: step as u32,
+                });
+                continue;
+            }
+            let range = self.first_edge[block as usize] as usize
+                ..self.first_edge[block as usize + 1] as usize;
+            self.spend(range.len())?;
+            *is_open |= range.is_empty();
+            for &block in &self.edges[range] {
+                if std::mem::replace(&mut self.visited[block as usize], self.search) != self.search
+                {
+                    pending.push(Point {
+                        block,
+                        step: u32::MAX,
+                    });
+                }
+            }
+        }
+        Some(found)
+    }
+}
+
+/// The register or stack slot that `step` copies unchanged.
+fn whole_copy_of(step: &Step) -> Option<Operand> {
+    let Operation::Copy { from, width: 8, .. } = step.operation else {
+        return None;
+    };
+    match from {
+        Operand::Constant(_) => None,
+        Operand::Memory(memory) if !x86_64::is_stack_slot(memory) => None,
+        location => Some(location),
+    }
+}

@@ -1,0 +1,110 @@
+//! Follows a value forward, to show that it feeds nothing but a jump.
+
+use hashbrown::HashSet;
+
+use super::tracer::Tracer;
+use crate::ir::{Exit, Operand, Operation, Step};
+use crate::isa::x86_64;
+
+/// What the search needs to know of the unit.
+pub(crate) struct Paths<'a> {
+    /// The blocks that the indirect jump at the end of a block may lead to.
+    pub(crate) targets: &'a dyn Fn(u32) -> &'a [u32],
+    /// Sorted addresses of functions that do not return.
+    pub(crate) final_callees: &'a [u64],
+}
+
+enum Effect {
+    None,
+    /// The value is now also here.
+    CopiedTo(Operand),
+    Escapes,
+}
+
+impl Tracer<'_> {
+    /// Whether the value that the instruction at `origin` produces is only copied, jumped to, or
+    /// used by the instructions at the sorted addresses in `allowed`.
+    pub(crate) fn only_feeds(&mut self, origin: u64, allowed: &[u64], paths: &Paths) -> bool {
+        let Some(block) = self.body.block_at(origin) else {
+            return false;
+        };
+        let steps = self.steps(block);
+        let Some(position) = steps.iter().position(|step| step.address == origin) else {
+            return false;
+        };
+        let location = match steps[position].operation {
+            Operation::Jump(_) => return true,
+            Operation::Copy {
+                to: to @ Operand::Register(_),
+                ..
+            } => to,
+            _ => return false,
+        };
+        let mut seen = HashSet::new();
+        let mut pending = vec![(block, position + 1, location)];
+        'paths: while let Some((block, position, location)) = pending.pop() {
+            if self.spend(1).is_none() {
+                return false;
+            }
+            for (position, step) in self.steps(block).iter().enumerate().skip(position) {
+                match effect(step, location, allowed) {
+                    Effect::None => {}
+                    Effect::CopiedTo(copy) => pending
+                        .extend(Some((block, position + 1, copy)).filter(|&it| seen.insert(it))),
+                    Effect::Escapes => return false,
+                }
+                if ends(step, location, paths) {
+                    continue 'paths;
+                }
+            }
+            let source = &self.body.blocks[block as usize];
+            let by_address = if source.exit == Exit::Indirect {
+                (paths.targets)(block)
+            } else {
+                &[]
+            };
+            let successors = source.successors().chain(by_address.iter().copied());
+            pending.extend(
+                successors
+                    .map(|next| (next, 0, location))
+                    .filter(|&it| seen.insert(it)),
+            );
+        }
+        true
+    }
+}
+
+fn effect(step: &Step, location: Operand, allowed: &[u64]) -> Effect {
+    match step.operation {
+        _ if !step.reads(location) || allowed.binary_search(&step.address).is_ok() => Effect::None,
+        Operation::Jump(operand) if operand == location => Effect::None,
+        Operation::Copy {
+            to,
+            from,
+            width: 4 | 8,
+            ..
+        } if from == location => match to {
+            Operand::Memory(memory) if !x86_64::is_stack_slot(memory) => Effect::Escapes,
+            _ => Effect::CopiedTo(to),
+        },
+        Operation::Select { to, from } if from == location => {
+            Effect::CopiedTo(Operand::Register(to))
+        }
+        Operation::Select { to, .. } if Operand::Register(to) == location => Effect::None,
+        _ => Effect::Escapes,
+    }
+}
+
+/// Whether `location` no longer holds the value after `step`, or nothing follows.
+fn ends(step: &Step, location: Operand, paths: &Paths) -> bool {
+    match (step.operation, location) {
+        (Operation::Call(Some(callee)), _)
+            if paths.final_callees.binary_search(&callee).is_ok() =>
+        {
+            true
+        }
+        (Operation::Call(_), Operand::Register(register)) => !x86_64::survives_calls(register),
+        (Operation::Select { .. }, _) => false,
+        _ => step.changes(location),
+    }
+}

@@ -1,0 +1,220 @@
+//! Works out what an indirect jump may lead to, by tracing its operand backwards.
+//!
+//! The answer lists what was found on some path. Paths that cannot happen, such as those through
+//! a call that never returns, add values; none of the decisions made from it needs their absence.
+
+use hashbrown::HashSet;
+use smallvec::{SmallVec, smallvec};
+
+use super::tracer::{Point, Tracer};
+use crate::ir::{Memory, Operand, Operation, Step};
+use crate::isa::x86_64;
+
+/// The longest chain of instructions that a value is traced through, whole copies aside.
+const DEPTH_LIMIT: u8 = 8;
+/// The longest that makes a table's address: large-model code adds three constants.
+const BASE_DEPTH: u8 = 3;
+/// Values kept for one operand. Each case of an interpreter may load the target of one shared jump.
+const VALUE_LIMIT: usize = 512;
+/// So many values are searched faster than they are hashed.
+const FEW_VALUES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Value {
+    /// A number, and the address of the instruction that holds it, if only one does.
+    Constant(u64, Option<u64>),
+    /// An entry of the table at this address.
+    Entry(TableRead),
+    /// An entry of a table, plus the table's own address, which `origin` supplies.
+    Relative {
+        read: TableRead,
+        origin: Option<u64>,
+        added_at: u64,
+    },
+    /// Loaded or received as it is.
+    Opaque,
+    /// The result of other arithmetic.
+    Computed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct TableRead {
+    pub(crate) table: u64,
+    /// The instruction that holds the table's address.
+    pub(crate) origin: Option<u64>,
+    pub(crate) loaded_at: u64,
+    pub(crate) width: u8,
+    pub(crate) signed: bool,
+}
+
+pub(super) type Values = SmallVec<[Value; 4]>;
+
+impl Tracer<'_> {
+    /// What the indirect jump that ends `block` may lead to.
+    pub(crate) fn jump_targets(&mut self, block: u32) -> Values {
+        let steps = self.steps(block);
+        match steps.last() {
+            Some(&Step {
+                operation: Operation::Jump(operand),
+                ..
+            }) => self.read(
+                operand,
+                8,
+                false,
+                Point {
+                    block,
+                    step: steps.len() as u32 - 1,
+                },
+                0,
+            ),
+            _ => smallvec![Value::Computed],
+        }
+    }
+
+    fn read(&mut self, operand: Operand, width: u8, signed: bool, at: Point, depth: u8) -> Values {
+        let address = self.steps(at.block)[at.step as usize].address;
+        let whole = match operand {
+            Operand::Constant(value) => return smallvec![Value::Constant(value, Some(address))],
+            Operand::Memory(memory) if !x86_64::is_stack_slot(memory) => {
+                return self.load(memory, width, signed, at, depth);
+            }
+            location => self.held_in(location, at, depth),
+        };
+        let narrowed = whole.into_iter().map(|value| match value {
+            _ if width == 8 => value,
+            Value::Entry(read) if read.width == width => Value::Entry(TableRead { signed, ..read }),
+            Value::Constant(number, _) if number < 1 << (8 * width - 1) => value,
+            _ => Value::Computed,
+        });
+        narrowed.collect()
+    }
+
+    fn held_in(&mut self, location: Operand, at: Point, depth: u8) -> Values {
+        let found = if depth < DEPTH_LIMIT {
+            self.sources(location, at)
+        } else {
+            None
+        };
+        let Some((definitions, is_open)) = found else {
+            return smallvec![Value::Computed];
+        };
+        let results =
+            (definitions.into_iter()).flat_map(|it| self.remembered_result(it, depth + 1));
+        distinct(is_open.then_some(Value::Opaque).into_iter().chain(results))
+    }
+
+    /// Registers are reused, so the same unrelated steps turn up in search after search.
+    fn remembered_result(&mut self, at: Point, depth: u8) -> Values {
+        if self.results.get(&at).is_none_or(|it| it.0 > depth) {
+            let values = self.result(at, depth);
+            self.results.insert(at, (depth, values));
+        }
+        match self.spend(self.results[&at].1.len().saturating_sub(1)) {
+            Some(()) => self.results[&at].1.clone(),
+            None => smallvec![Value::Computed],
+        }
+    }
+
+    fn result(&mut self, at: Point, depth: u8) -> Values {
+        match self.steps(at.block)[at.step as usize].operation {
+            Operation::Copy {
+                from,
+                width,
+                signed,
+                ..
+            } => self.read(from, width, signed, at, depth),
+            Operation::Select { to, from } => {
+                let chosen = self.read(from, 8, false, at, depth);
+                let kept = self.held_in(Operand::Register(to), at, depth);
+                distinct(chosen.into_iter().chain(kept))
+            }
+            Operation::Add { left, right, .. } => {
+                let address = self.steps(at.block)[at.step as usize].address;
+                let (lefts, rights) = (
+                    self.read(left, 8, false, at, depth),
+                    self.read(right, 8, false, at, depth),
+                );
+                let pairs = lefts.len() * rights.len();
+                if pairs > 8 * VALUE_LIMIT || self.spend(pairs.saturating_sub(1)).is_none() {
+                    return smallvec![Value::Computed];
+                }
+                let sums = |&left| rights.iter().map(move |&right| sum(left, right, address));
+                distinct(lefts.iter().flat_map(sums))
+            }
+            Operation::Compute | Operation::Limit(_) => smallvec![Value::Computed],
+            Operation::Jump(_) | Operation::Call(_) | Operation::Other => smallvec![Value::Opaque],
+        }
+    }
+
+    fn load(&mut self, memory: Memory, width: u8, signed: bool, at: Point, depth: u8) -> Values {
+        let loaded_at = self.steps(at.block)[at.step as usize].address;
+        let entry = |table, origin| {
+            Value::Entry(TableRead {
+                table,
+                origin,
+                loaded_at,
+                width,
+                signed,
+            })
+        };
+        let mut values = Values::new();
+        match (memory.base, memory.index) {
+            (None, Some(_)) if memory.scale == width => {
+                values.push(entry(memory.displacement, Some(loaded_at)))
+            }
+            (Some(base), Some(index))
+                if memory.displacement == 0 && [1, width].contains(&memory.scale) =>
+            {
+                // Unoptimised code scales the index itself, and may then swap the two registers.
+                for register in std::iter::once(base).chain((memory.scale == 1).then_some(index)) {
+                    let depth = depth.max(DEPTH_LIMIT - BASE_DEPTH);
+                    for value in self.held_in(Operand::Register(register), at, depth) {
+                        if let Value::Constant(table, origin) = value {
+                            values.push(entry(table, origin));
+                        }
+                    }
+                }
+            }
+            _ => {}
+        }
+        if values.is_empty() {
+            values.push(Value::Opaque);
+        }
+        distinct(values)
+    }
+}
+
+/// Each of `all` once, in order. Whatever comes after the limit counts as computed.
+fn distinct(all: impl IntoIterator<Item = Value>) -> Values {
+    let (mut values, mut later) = (Values::new(), HashSet::new());
+    for value in all {
+        if values.len() == VALUE_LIMIT {
+            values.extend((!values.contains(&Value::Computed)).then_some(Value::Computed));
+            break;
+        }
+        let is_early = values.iter().take(FEW_VALUES).any(|it| *it == value);
+        if !is_early && (values.len() < FEW_VALUES || later.insert(value)) {
+            values.push(value);
+        }
+    }
+    values
+}
+
+fn sum(left: Value, right: Value, added_at: u64) -> Value {
+    match (left, right) {
+        (Value::Constant(left, _), Value::Constant(right, _)) => {
+            Value::Constant(left.wrapping_add(right), None)
+        }
+        (Value::Entry(read), Value::Constant(base, origin))
+        | (Value::Constant(base, origin), Value::Entry(read))
+            if base == read.table && (read.signed || read.width == 8) =>
+        {
+            Value::Relative {
+                read,
+                origin,
+                added_at,
+            }
+        }
+        _ => Value::Computed,
+    }
+}

@@ -1,0 +1,155 @@
+//! Reads the ELF header and the two tables of headers, and refuses what is out of range.
+
+use anyhow::{Context, Result, bail, ensure};
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+
+use crate::binary::{ADDRESS_LIMIT, Elf, Section, Segment};
+
+/// Section indices above this need an extension table, and the output adds a few sections.
+const SECTION_LIMIT: usize = 65_000;
+const SEGMENT_LIMIT: usize = 1_000;
+const ALIGNMENT_LIMIT: u64 = 1 << 30;
+
+/// A static PIE with more zeros than this is not taken for an interpreter.
+const INTERPRETER_ZEROS_LIMIT: u64 = 1 << 20;
+/// In an output, the section that covers program headers which do not follow the ELF header.
+pub(crate) const TABLE_SECTION: &[u8] = b".relace.phdrs";
+/// In an output, the section that covers entries of `.dynsym` which linkers must not see.
+pub(crate) const UNLISTED_SYMBOLS_SECTION: &[u8] = b".relace.dynsym";
+
+impl Elf<'_> {
+    /// Whether other programs may name this file as their dynamic linker.
+    ///
+    /// Before 6.7, Linux clears only the memory that follows the last segment of such a file. In
+    /// a program it clears what follows any segment, as dynamic linkers do in a library.
+    pub(crate) fn may_be_interpreter(&self) -> bool {
+        let is_dependent = self.segments.iter().any(|it| it.kind == elf::PT_INTERP)
+            || self.dynamic_entry(elf::DT_NEEDED).is_some();
+        let zeros = self.loads.iter().map(|it| it.memory_size - it.file_size);
+        self.is_position_independent()
+            && self.entry() != 0
+            && !is_dependent
+            && (!self.is_program() || zeros.sum::<u64>() <= INTERPRETER_ZEROS_LIMIT)
+    }
+}
+
+/// The sections of an ELF file of any type, such as one that holds only debug information.
+pub(crate) fn read_any_sections(bytes: &[u8]) -> Result<Vec<Section<'_>>> {
+    let header = FileHeader64::parse(bytes).ok();
+    read_sections(header.context("not a 64-bit ELF file")?, bytes)
+}
+
+pub(super) fn identify(bytes: &[u8]) -> Result<&FileHeader64<LE>> {
+    ensure!(bytes.starts_with(&elf::ELFMAG), "not an ELF file");
+    let (header, _) = object::pod::from_bytes::<FileHeader64<LE>>(bytes)
+        .ok()
+        .context("truncated: the ELF header is incomplete")?;
+    ensure!(
+        header.e_ident.class == elf::ELFCLASS64,
+        "a 32-bit ELF file; only x86-64 is supported"
+    );
+    let machine = header.e_machine(LE);
+    if header.e_ident.data != elf::ELFDATA2LSB || machine != elf::EM_X86_64 {
+        let name = match machine {
+            elf::EM_AARCH64 => "AArch64".into(),
+            elf::EM_RISCV => "RISC-V".into(),
+            other => format!("ELF machine {}", other.0),
+        };
+        bail!("built for another CPU ({name}); only x86-64 is supported");
+    }
+    match header.e_type(LE) {
+        elf::ET_EXEC | elf::ET_DYN => Ok(header),
+        elf::ET_REL => bail!("a relocatable object; link it into an executable or library first"),
+        _ => bail!("neither an executable nor a shared library"),
+    }
+}
+
+pub(super) fn read_segments(header: &FileHeader64<LE>, bytes: &[u8]) -> Result<Vec<Segment>> {
+    let table = header.program_headers(LE, bytes);
+    let table = table.context("truncated or damaged: cannot read the program headers")?;
+    ensure!(
+        table.len() <= SEGMENT_LIMIT,
+        "it has more than {SEGMENT_LIMIT} program headers"
+    );
+    let read = |raw: &elf::ProgramHeader64<LE>| {
+        let segment = Segment {
+            kind: raw.p_type(LE),
+            flags: raw.p_flags(LE),
+            offset: raw.p_offset(LE),
+            address: raw.p_vaddr(LE),
+            physical_address: raw.p_paddr(LE),
+            file_size: raw.p_filesz(LE),
+            memory_size: raw.p_memsz(LE),
+            alignment: raw.p_align(LE),
+        };
+        let numbers = [
+            segment.offset,
+            segment.address,
+            segment.file_size,
+            segment.memory_size,
+        ];
+        ensure!(
+            numbers.iter().all(|&number| number < ADDRESS_LIMIT / 4),
+            "a segment lies outside user space"
+        );
+        if segment.kind == elf::PT_LOAD {
+            ensure!(
+                segment.file_size == 0 || segment.offset + segment.file_size <= bytes.len() as u64,
+                "truncated: a segment runs past the end of the file"
+            );
+            ensure!(
+                segment.file_size <= segment.memory_size,
+                "a segment stores more than it loads"
+            );
+        }
+        Ok(segment)
+    };
+    table.iter().map(read).collect()
+}
+
+pub(super) fn read_sections<'data>(
+    header: &FileHeader64<LE>,
+    bytes: &'data [u8],
+) -> Result<Vec<Section<'data>>> {
+    let table = header.sections(LE, bytes);
+    let table = table.context("truncated or damaged: cannot read the section headers")?;
+    ensure!(!table.is_empty(), "it has no section headers");
+    ensure!(
+        table.len() <= SECTION_LIMIT,
+        "it has more than {SECTION_LIMIT} sections"
+    );
+    let read = |raw: &'data elf::SectionHeader64<LE>| {
+        let name = table
+            .section_name(LE, raw)
+            .context("damaged: a section has no name")?;
+        let damaged = || format!("truncated or damaged: section {}", name.escape_ascii());
+        let section = Section {
+            name,
+            kind: raw.sh_type(LE),
+            flags: raw.sh_flags(LE),
+            address: raw.sh_addr(LE),
+            offset: raw.sh_offset(LE),
+            size: raw.sh_size(LE),
+            link: raw.sh_link(LE),
+            info: raw.sh_info(LE),
+            alignment: raw.sh_addralign(LE).max(1),
+            entry_size: raw.sh_entsize(LE),
+            data: raw.data(LE, bytes).with_context(damaged)?,
+        };
+        let in_range = [section.address, section.offset, section.size]
+            .iter()
+            .all(|&number| number < ADDRESS_LIMIT / 4);
+        let aligned = section.alignment.is_power_of_two() && section.alignment <= ALIGNMENT_LIMIT;
+        ensure!(in_range && aligned, damaged());
+        Ok(section)
+    };
+    let null = Section {
+        alignment: 1,
+        ..Section::default()
+    };
+    std::iter::once(Ok(null))
+        .chain(table.iter().skip(1).map(read))
+        .collect()
+}

@@ -1,0 +1,178 @@
+//! The table of functions, and lookup by address.
+
+pub(crate) mod discovery;
+pub(crate) mod names;
+pub(crate) mod part_names;
+pub(crate) mod unframed;
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::ir::FunctionId;
+use crate::support::ranges::range_at;
+
+pub(super) const ABSENT: u32 = u32::MAX;
+
+/// A contiguous stretch of code with at most one unwind entry. A `.cold` part is one too.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Function {
+    pub(crate) address: u64,
+    pub(crate) size: u32,
+    pub(super) frame: u32,
+    pub(super) symbol: u32,
+    pub(crate) traits: Traits,
+    /// Log2 of the largest alignment that the input can have promised for it.
+    pub(crate) alignment_log: u8,
+}
+
+bitflags::bitflags! {
+    /// What discovery saw of a function and its surroundings.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Traits: u8 {
+        /// Several unwind entries overlap here.
+        const CONFLICTING_FRAMES = 1;
+        /// Its name says that the compiler split it off another function.
+        const SPLIT_PART = 2;
+/// Nothing states its size, so it may run on over other functions.
+const GUESSED = 4;
+
+    }
+}
+
+impl Function {
+    pub(crate) fn end(&self) -> u64 {
+        self.address + u64::from(self.size)
+    }
+
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.address..self.end()
+    }
+
+    /// The index of its unwind entry.
+    pub(super) fn frame(&self) -> Option<usize> {
+        (self.frame != ABSENT).then_some(self.frame as usize)
+    }
+
+    /// The index of the symbol that names it.
+    pub(crate) fn symbol(&self) -> Option<usize> {
+        (self.symbol != ABSENT).then_some(self.symbol as usize)
+    }
+}
+
+/// All functions, disjoint and in address order.
+pub(crate) struct Functions {
+    list: Vec<Function>,
+    /// Executable sections other than PLTs, in address order.
+    pub(crate) code: Vec<Range<u64>>,
+    /// Stretches of those sections that are neither function nor padding.
+    pub(crate) gaps: Vec<Range<u64>>,
+    /// Sorted addresses of function symbols that lie inside a function.
+    inner_symbols: Vec<u64>,
+    /// For each slice of `span`, the first function that ends after the slice starts.
+    buckets: Vec<u32>,
+    bucket_shift: u32,
+    /// From the start of the first of `code` to the end of the last.
+    pub(crate) span: Range<u64>,
+}
+
+impl Functions {
+    pub(super) fn new(
+        list: Vec<Function>,
+        code: Vec<Range<u64>>,
+        gaps: Vec<Range<u64>>,
+        inner_symbols: Vec<u64>,
+    ) -> Self {
+        let span = code.first().map_or(0, |it| it.start)..code.last().map_or(0, |it| it.end);
+        let per_bucket = (span.end - span.start) / (2 * list.len() as u64 + 1);
+        let bucket_shift = per_bucket.next_power_of_two().trailing_zeros();
+        let mut next = 0;
+        let buckets = (0..((span.end - span.start) >> bucket_shift) + 2)
+            .map(|bucket| {
+                let start = span.start + (bucket << bucket_shift);
+                next += list[next..]
+                    .iter()
+                    .take_while(|it| it.end() <= start)
+                    .count();
+                next as u32
+            })
+            .collect();
+        Self {
+            list,
+            code,
+            gaps,
+            inner_symbols,
+            buckets,
+            bucket_shift,
+            span,
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = FunctionId> + use<> {
+        (0..self.list.len() as u32).map(FunctionId)
+    }
+
+    pub(crate) fn par_ids(&self) -> impl IndexedParallelIterator<Item = FunctionId> + use<> {
+        (0..self.list.len() as u32).into_par_iter().map(FunctionId)
+    }
+
+    /// Whether `address` is in an executable section other than a PLT.
+    pub(crate) fn is_code(&self, address: u64) -> bool {
+        self.span.contains(&address) && range_at(&self.code, address).is_some()
+    }
+
+    /// The function that holds `address`, or else the next one. `None` outside the code.
+    #[inline]
+    pub(crate) fn at_or_after(&self, address: u64) -> Option<FunctionId> {
+        if !self.span.contains(&address) {
+            return None;
+        }
+        let bucket = ((address - self.span.start) >> self.bucket_shift) as usize;
+        let (first, last) = (
+            self.buckets[bucket] as usize,
+            self.buckets[bucket + 1] as usize,
+        );
+        let index = first + self.list[first..last].partition_point(|it| it.end() <= address);
+        (index < self.list.len()).then_some(FunctionId(index as u32))
+    }
+
+    #[inline]
+    pub(crate) fn containing(&self, address: u64) -> Option<FunctionId> {
+        self.at_or_after(address)
+            .filter(|&id| self[id].address <= address)
+    }
+
+    pub(crate) fn starting_at(&self, address: u64) -> Option<FunctionId> {
+        self.at_or_after(address)
+            .filter(|&id| self[id].address == address)
+    }
+
+    /// The sorted addresses of function symbols past the start of `id`.
+    pub(crate) fn inner_symbols_of(&self, id: FunctionId) -> &[u64] {
+        let position = |address| self.inner_symbols.partition_point(|&it| it < address);
+        &self.inner_symbols[position(self[id].address)..position(self[id].end())]
+    }
+
+    pub(crate) fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = FunctionId> {
+        let first = self.list.partition_point(|it| it.end() <= range.start);
+        let count = self.list[first..].partition_point(|it| it.address < range.end);
+        (first as u32..(first + count) as u32).map(FunctionId)
+    }
+}
+
+impl std::ops::Index<FunctionId> for Functions {
+    type Output = Function;
+
+    fn index(&self, id: FunctionId) -> &Function {
+        &self.list[id.index()]
+    }
+}
+
+#[test]
+fn a_million_functions_take_24_megabytes() {
+    assert_eq!(size_of::<Function>(), 24);
+}

@@ -1,0 +1,76 @@
+//! The names that compilers and rewrites give to the parts of a function.
+
+use std::fmt;
+
+use hashbrown::HashSet;
+use object::elf::STT_FILE;
+
+use crate::binary::{SymbolFacts, SymbolTable};
+
+/// Comes before the number of a further fragment.
+pub(crate) const FRAGMENT_MARK: &str = ".cold.";
+/// How an old body that can still run is named.
+pub(crate) const OLD_BODY_SUFFIX: &[u8] = b".org.0";
+
+/// The file symbol that BOLT puts before the symbols it adds, so they join no real file.
+pub(crate) const PSEUDO_FILE: &[u8] = b"bolt-pseudo.o";
+
+/// What follows a function's name in that of a further fragment.
+#[derive(Clone, Copy)]
+pub(crate) enum Suffix {
+    Numbered(u64),
+    Warm,
+    Cold,
+}
+
+impl fmt::Display for Suffix {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Numbered(number) => write!(formatter, "{FRAGMENT_MARK}{number}"),
+            Self::Warm => formatter.write_str(".warm"),
+            Self::Cold => formatter.write_str(".cold"),
+        }
+    }
+}
+
+fn without_number(name: &[u8]) -> &[u8] {
+    let digits = name.iter().rev().take_while(|it| it.is_ascii_digit());
+    &name[..name.len() - digits.count()]
+}
+
+pub(super) fn names_a_split_part(name: &[u8]) -> bool {
+    let stem = without_number(name);
+    let stem = stem.strip_suffix(b".").unwrap_or(stem);
+    [&b".cold"[..], b".warm", b".__part", b".eh"]
+        .iter()
+        .any(|suffix| stem.ends_with(suffix))
+}
+
+/// The addresses of the further fragments that an output's `table` names.
+///
+/// Compilers call their own parts `f.cold` too. A rewrite's is told by where it stands: under the
+/// pseudo file, or just before the symbol of a local `f`.
+pub(crate) fn fragment_addresses(table: &SymbolTable) -> HashSet<u64> {
+    let (mut addresses, mut is_added) = (HashSet::new(), false);
+    for (index, symbol) in table.symbols.iter().enumerate() {
+        let name = table.name(symbol);
+        if symbol.st_info.st_type() == STT_FILE {
+            is_added = name == PSEUDO_FILE;
+        }
+        let precedes = |stem: &[u8]| {
+            let mut later = table.symbols[index + 1..]
+                .iter()
+                .take(2)
+                .map(|it| table.name(it));
+            later.find(|it| it.strip_prefix(stem) != Some(OLD_BODY_SUFFIX)) == Some(stem)
+        };
+        if without_number(name).ends_with(FRAGMENT_MARK.as_bytes())
+            || name.ends_with(b".warm")
+            || (name.strip_suffix(b".cold"))
+                .is_some_and(|stem| symbol.is_local() && (is_added || precedes(stem)))
+        {
+            addresses.insert(symbol.value());
+        }
+    }
+    addresses
+}

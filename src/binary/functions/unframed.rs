@@ -1,0 +1,192 @@
+//! Finds the functions that have neither an unwind entry nor a symbol, from what leads to them.
+//!
+//! What is called is code. What is only pointed to, or only follows a function, may be data, and
+//! counts as code only if it decodes cleanly and calls a function that is already known.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
+use rayon::prelude::*;
+
+use super::Function;
+use crate::binary::{Elf, Section};
+use crate::ir::{SiteKind, bits};
+use crate::isa::x86_64::{self, AddressEvidence};
+use crate::support::ranges::range_at;
+
+/// Control flow is followed this far from each start.
+const WINDOW: u64 = 64 * 1024;
+/// The search stops once it has covered the gaps this many times over.
+const PASSES: u64 = 64;
+
+#[derive(Default)]
+struct Leads {
+    called: Vec<u64>,
+    possible: Vec<u64>,
+}
+
+/// The extents of the functions that start in `gaps`, in order. `known` are those around them.
+pub(crate) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<Range<u64>> {
+    let mut leads = named_by_loader(file);
+    for found in known
+        .par_iter()
+        .filter_map(|function| leads_from(file, function, gaps))
+        .collect::<Vec<_>>()
+    {
+        leads.called.extend(found.called);
+        leads.possible.extend(found.possible);
+    }
+    let mut budget = PASSES * gaps.iter().map(|gap| gap.end - gap.start).sum::<u64>();
+    // Each function's start, and where it ends unless another starts first.
+    let mut found: BTreeMap<u64, u64> = BTreeMap::new();
+    let mut tried = BTreeSet::new();
+    while let Some((start, is_called)) = leads
+        .called
+        .pop()
+        .map(|it| (it, true))
+        .or_else(|| Some((leads.possible.pop()?, false)))
+    {
+        let is_new = |_: &usize| !found.contains_key(&start) && (is_called || tried.insert(start));
+        let Some(gap) = range_at(gaps, start)
+            .filter(is_new)
+            .map(|index| &gaps[index])
+        else {
+            continue;
+        };
+        let next = found
+            .range(start..)
+            .next()
+            .map_or(gap.end, |(&next, _)| next.min(gap.end));
+        let explored = x86_64::explore(file.bytes_in(start..next.min(start + WINDOW)), start);
+        let Some(left) = budget.checked_sub(explored.end as u64) else {
+            break;
+        };
+        budget = left;
+        let is_function = |callee: &u64| {
+            found.contains_key(callee)
+                || known.binary_search_by_key(callee, |it| it.address).is_ok()
+                || is_in_plt(file, *callee)
+        };
+        if !is_called && (explored.is_implausible || !explored.callees.iter().any(is_function)) {
+            continue;
+        }
+        // The cases of a jump table may lie anywhere before the next function.
+        let is_open_ended = explored.jumps_through_register || explored.end as u64 >= WINDOW;
+        let end = if is_open_ended {
+            gap.end
+        } else {
+            start + explored.end as u64
+        };
+        found.insert(start, end);
+        leads
+            .called
+            .extend(explored.callees.iter().filter(|_| !explored.is_implausible));
+        leads.possible.extend(explored.addresses);
+        leads
+            .possible
+            .push(end + x86_64::padding_length(file.bytes_in(end..gap.end)) as u64);
+    }
+    let extent = |(&start, &end): (&u64, &u64)| {
+        start
+            ..found
+                .range(start + 1..)
+                .next()
+                .map_or(end, |(&next, _)| next.min(end))
+    };
+    found.iter().map(extent).collect()
+}
+
+fn is_in_plt(file: &Elf, address: u64) -> bool {
+    address.is_multiple_of(8)
+        && file
+            .sections
+            .iter()
+            .any(|section| section.is_plt() && section.range().contains(&address))
+}
+
+/// The entry point, what runs at start-up and at exit, and the addresses that the loader stores.
+fn named_by_loader(file: &Elf) -> Leads {
+    let hooks = file
+        .dynamic_entries()
+        .filter(|(_, tag, _)| matches!(*tag, elf::DT_INIT | elf::DT_FINI));
+    let mut leads = Leads {
+        called: hooks
+            .map(|(.., address)| address)
+            .chain([file.entry()])
+            .collect(),
+        possible: Vec::new(),
+    };
+    let is_array = |section: &&Section| {
+        matches!(
+            section.kind,
+            elf::SHT_INIT_ARRAY | elf::SHT_FINI_ARRAY | elf::SHT_PREINIT_ARRAY
+        )
+    };
+    let arrays: Vec<&Section> = file.sections.iter().filter(is_array).take(8).collect();
+    leads.called.extend(
+        arrays
+            .iter()
+            .flat_map(|array| array.data.as_chunks().0)
+            .copied()
+            .map(u64::from_le_bytes),
+    );
+    let tables = file
+        .sections
+        .iter()
+        .filter(|section| section.kind == elf::SHT_RELA && section.is_loaded());
+    for entry in tables.flat_map(Section::records::<Rela64<LE>>) {
+        let is_in_array = || {
+            arrays
+                .iter()
+                .any(|array| array.range().contains(&entry.r_offset.get(LE)))
+        };
+        let target = entry.r_addend.get(LE) as u64;
+        match entry.r_type(LE, false) {
+            elf::R_X86_64_RELATIVE if !is_in_array() => leads.possible.push(target),
+            elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => leads.called.push(target),
+            _ => {}
+        }
+    }
+    leads
+}
+
+/// What the function calls or takes in `gaps`. It is decoded only if its bytes suggest any.
+fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Leads> {
+    let bytes = file.bytes_in(function.range());
+    let mut might = false;
+    x86_64::possible_leads(bytes, function.address, |target| {
+        might |= range_at(gaps, target).is_some()
+    });
+    let mut sites = Vec::new();
+    let evidence = AddressEvidence {
+        fields: &[],
+        suspects: 0..0,
+        image: 0..0,
+    };
+    if !might
+        || !x86_64::scan(
+            bytes,
+            function.address,
+            &evidence,
+            &mut sites,
+            &mut vec![0; bits::words_for(bytes.len())],
+            &mut Vec::new(),
+        )
+    {
+        return None;
+    }
+    let mut leads = Leads::default();
+    for site in sites {
+        let target = site.target(function.address);
+        match site.kind {
+            SiteKind::Call | SiteKind::Jump if site.is_wide() && target != function.end() => {
+                leads.called.push(target)
+            }
+            SiteKind::Address => leads.possible.push(target),
+            _ => {}
+        }
+    }
+    Some(leads)
+}

@@ -1,0 +1,183 @@
+//! Where a program uses `__hot_start` and `__hot_end`, which `-hot-text` gives new values.
+//!
+//! Such a program declares the two weak, or defines them as placeholders, and maps what lies between
+//! them onto huge pages. Their values say nothing, so uses are found by the names in relocations.
+
+use anyhow::{Result, bail};
+use hashbrown::HashMap;
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
+
+use super::{Input, Section, Symbol, SymbolFacts, SymbolTable};
+use crate::isa::x86_64::{self, FieldUse};
+
+pub(crate) const HOT_BOUNDS: [&[u8]; 2] = [b"__hot_start", b"__hot_end"];
+
+/// A field that holds one of the bounds, plus an addend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BoundUse {
+    pub(crate) place: u64,
+    pub(crate) field: BoundField,
+    /// An index into [`HOT_BOUNDS`].
+    pub(crate) bound: usize,
+    pub(crate) addend: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum BoundField {
+    Absolute32,
+    Absolute64,
+    /// 32 bits, counted from the field.
+    Relative,
+    /// A whole entry of the loader's relocations.
+    Relocation,
+}
+
+struct Finder<'a> {
+    input: &'a Input<'a>,
+    /// The address of each of the loader's relocations, by the place that it fills.
+    filled: HashMap<u64, u64>,
+    uses: Vec<BoundUse>,
+}
+
+/// Every use, by place. It is an error if one cannot be changed, as the program would get one bound
+/// of the old code and one of the new.
+pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
+    let mut finder = Finder {
+        input,
+        filled: HashMap::new(),
+        uses: Vec::new(),
+    };
+    let (bounds, dynamic_bounds) = (bounds_in(&input.symbols), bounds_in(&input.dynamic_symbols));
+    if bounds.is_empty() && dynamic_bounds.is_empty() {
+        return Ok(Vec::new());
+    }
+    let sections = &input.file.sections;
+    for table in sections
+        .iter()
+        .filter(|it| it.kind == elf::SHT_RELA && it.is_loaded())
+    {
+        let addresses = (table.address..).step_by(size_of::<Rela64<LE>>());
+        for (address, entry) in addresses.zip(table.records::<Rela64<LE>>()) {
+            finder.filled.insert(entry.r_offset.get(LE), address);
+            let is_address =
+                [elf::R_X86_64_64, elf::R_X86_64_GLOB_DAT].contains(&entry.r_type(LE, false));
+            if let Some(&(bound, _)) = dynamic_bounds
+                .get(&entry.r_sym(LE, false))
+                .filter(|_| is_address)
+            {
+                finder.add(
+                    address,
+                    BoundField::Relocation,
+                    bound,
+                    entry.r_addend.get(LE),
+                );
+            }
+        }
+    }
+    let mut knows_code = false;
+    for table in sections.iter().filter(|it| !it.is_loaded()) {
+        let Some(section) = (sections.get(table.info as usize))
+            .filter(|it| it.is_loaded() && it.name != b".eh_frame")
+        else {
+            continue;
+        };
+        let Some(entries) = table.relocations() else {
+            continue;
+        };
+        knows_code |= section.is_executable();
+        for entry in entries.iter() {
+            if let Some(&(bound, symbol)) = bounds.get(&entry.r_sym(LE, false)) {
+                finder.read_kept(section, entry, bound, symbol)?;
+            }
+        }
+    }
+    if !knows_code {
+        bail!("their uses show only in a file that is linked with --emit-relocs");
+    }
+    finder.uses.sort_unstable();
+    finder.uses.dedup_by_key(|it| it.place);
+    Ok(finder.uses)
+}
+
+/// The symbols that are bounds, by their index.
+fn bounds_in<'a>(table: &SymbolTable<'a>) -> HashMap<u32, (usize, &'a Symbol)> {
+    let bound = |symbol| HOT_BOUNDS.iter().position(|&it| it == table.name(symbol));
+    let symbols = (0..).zip(table.symbols);
+    (symbols.filter_map(|(index, symbol)| Some((index, (bound(symbol)?, symbol))))).collect()
+}
+
+impl Finder<'_> {
+    fn add(&mut self, place: u64, field: BoundField, bound: usize, addend: i64) {
+        self.uses.push(BoundUse {
+            place,
+            field,
+            bound,
+            addend,
+        });
+    }
+
+    fn read_kept(
+        &mut self,
+        section: &Section,
+        entry: &Rela64<LE>,
+        bound: usize,
+        symbol: &Symbol,
+    ) -> Result<()> {
+        let file = &self.input.file;
+        let (place, addend) = (entry.r_offset.get(LE), entry.r_addend.get(LE));
+        let Some(&[first, second, a, b, c, d]) =
+            file.bytes_from(place.wrapping_sub(2)).first_chunk()
+        else {
+            return Ok(());
+        };
+        let usage = x86_64::field_use([first, second]).filter(|_| section.is_executable());
+        let stored = i64::from(i32::from_le_bytes([a, b, c, d]));
+        let named = place.wrapping_add_signed(stored.wrapping_sub(addend));
+        let is_fixed = !file.is_position_independent();
+        let kind = entry.r_type(LE, false);
+        let is_through_got = matches!(
+            kind,
+            elf::R_X86_64_GOTPCREL | elf::R_X86_64_GOTPCRELX | elf::R_X86_64_REX_GOTPCRELX
+        );
+        match kind {
+            // A call to a placeholder stays one.
+            elf::R_X86_64_PLT32 => {}
+            elf::R_X86_64_PC32 if usage == Some(FieldUse::Branch) => {}
+            elf::R_X86_64_PC32 => self.add(place, BoundField::Relative, bound, addend),
+            elf::R_X86_64_32 | elf::R_X86_64_32S if is_fixed => {
+                self.add(place, BoundField::Absolute32, bound, addend);
+            }
+            elf::R_X86_64_64 if self.add_pointer(place, bound, addend, symbol) => {}
+            // The linker may have put the address itself in place of the load from the GOT.
+            _ if is_through_got && usage.is_none() && is_fixed => {
+                self.add(place, BoundField::Absolute32, bound, 0);
+            }
+            _ if is_through_got && usage == Some(FieldUse::Operand) && named == symbol.value() => {
+                self.add(place, BoundField::Relative, bound, addend);
+            }
+            _ if is_through_got
+                && usage == Some(FieldUse::Operand)
+                && self.add_pointer(named, bound, 0, symbol) => {}
+            _ => bail!(
+                "the use of {} at {place:#x} cannot be changed",
+                HOT_BOUNDS[bound].escape_ascii()
+            ),
+        }
+        Ok(())
+    }
+
+    /// Whether the pointer at `place` can be given an address in the file.
+    fn add_pointer(&mut self, place: u64, bound: usize, addend: i64, symbol: &Symbol) -> bool {
+        if let Some(&relocation) = self.filled.get(&place) {
+            self.add(relocation, BoundField::Relocation, bound, addend);
+            return true;
+        }
+        // For a symbol in a section, a packed relocation adds the load address to what is stored.
+        let is_possible = !self.input.file.is_position_independent() || symbol.section().is_some();
+        if is_possible {
+            self.add(place, BoundField::Absolute64, bound, addend);
+        }
+        is_possible
+    }
+}

@@ -1,0 +1,105 @@
+//! Whether a program finds the bytes that are appended to it by their offset in the file.
+//!
+//! A rewrite makes the ELF part longer and keeps the payload at the end. That suits a payload that
+//! is found by its length or by a marker. One that is found by its offset has that offset stored
+//! somewhere: nearly always in a trailer, as in SBCL's executables, or else in the program.
+
+use memchr::memmem;
+use object::elf::SHT_PROGBITS;
+
+use crate::binary::{Elf, Section};
+use crate::isa::x86_64;
+
+/// A trailer or header lies within this many bytes of the payload's ends.
+const RECORD_SIZE: usize = 1024;
+/// The last so many bytes are searched for offsets that lead anywhere into the payload.
+const TRAILER_SIZE: usize = 64;
+/// A payload's own header, and a trailer that its length leaves out, are at most this long.
+const SLACK: u64 = 64;
+
+pub(super) fn is_found_by_offset(file: &Elf) -> bool {
+    let payload = file.payload();
+    let Some(padding) = payload.iter().position(|&byte| byte != 0) else {
+        return false;
+    };
+    let (size, length) = (file.bytes.len() as u64, payload.len() as u64);
+    let start = size - length;
+    let last = |count: usize| &payload[payload.len().saturating_sub(count)..];
+    let is_length = |number: u64| number.abs_diff(length) <= SLACK + padding as u64;
+    // The payload may start after padding to a page, and may itself start with zeros.
+    let is_start = |number: u64| {
+        (start..=start + padding as u64 + SLACK).contains(&number) && !is_length(number)
+    };
+    let records = [
+        &payload[padding..payload.len().min(padding + RECORD_SIZE)],
+        last(RECORD_SIZE),
+    ];
+    let has_start = records.iter().any(|record| {
+        let binary = record
+            .array_windows()
+            .flat_map(|&it| [u32::from_le_bytes(it), u32::from_be_bytes(it)]);
+        let digits = record.split(|byte| !byte.is_ascii_digit());
+        let number = |radix| move |it| u64::from_str_radix(str::from_utf8(it).ok()?, radix).ok();
+        let decimal = digits.filter_map(number(10));
+        // Letters of the payload may touch a field of eight or sixteen hexadecimal digits.
+        let hexadecimal = record
+            .windows(8)
+            .chain(record.split(|byte| !byte.is_ascii_hexdigit()))
+            .filter_map(number(16));
+        binary
+            .map(u64::from)
+            .chain(decimal)
+            .chain(hexadecimal)
+            .any(is_start)
+    });
+    // An offset of eight bytes that leads past the start names an index. Where a length of the whole
+    // payload stands beside it, it counts from the payload's start.
+    let wide = || {
+        last(TRAILER_SIZE)
+            .array_windows()
+            .map(|&it| u64::from_le_bytes(it))
+    };
+    let is_last_word = |back: usize| {
+        let word = payload
+            .len()
+            .checked_sub(back)
+            .and_then(|it| payload[it..].first_chunk());
+        word.is_some_and(|&it| (start..size).contains(&u64::from_le_bytes(it)))
+    };
+    let has_index =
+        (is_last_word(8) || is_last_word(16)) && !wide().any(is_length) && length < start;
+    has_start || has_index || is_adjusted_zip(last(RECORD_SIZE), size) || program_holds(file, start)
+}
+
+/// Whether `trailer` ends a zip archive whose offsets count from the start of the whole file, as
+/// after `zip -A`.
+fn is_adjusted_zip(trailer: &[u8], file_size: u64) -> bool {
+    memmem::rfind(trailer, b"PK\x05\x06").is_some_and(|at| {
+        let field = |offset| {
+            trailer
+                .get(at + offset..)?
+                .first_chunk()
+                .map(|&it| u64::from(u32::from_le_bytes(it)))
+        };
+        // The central directory, of this size and at this offset, ends where the record starts.
+        let end = field(12).zip(field(16)).map(|(size, offset)| size + offset);
+        end == Some(file_size - (trailer.len() - at) as u64)
+    })
+}
+
+/// Whether a packer or a second build has put `offset` into the program.
+fn program_holds(file: &Elf, offset: u64) -> bool {
+    let Ok(offset) = u32::try_from(offset).map(u32::to_le_bytes) else {
+        return false;
+    };
+    // In the tables of the loader and the unwinder, such a number is an address or a size.
+    let is_own = |it: &&Section| {
+        it.is_loaded() && it.kind == SHT_PROGBITS && !it.name.starts_with(b".eh_frame")
+    };
+    file.sections.iter().filter(is_own).any(|section| {
+        memmem::find_iter(section.data, &offset).any(|at| match section.is_executable() {
+            true => x86_64::moves_immediate(&section.data[..at]),
+            false => (section.address + at as u64).is_multiple_of(4),
+        })
+    })
+}

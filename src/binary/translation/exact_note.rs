@@ -1,0 +1,122 @@
+//! `.note.relace_map`: the input's addresses of functions and of every stretch of new code.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Origin, TranslatedFunction, TranslatedRange, Translation, TranslationSource};
+use crate::binary::notes;
+use crate::binary::{ADDRESS_LIMIT, Input, Section};
+use crate::ir::FunctionId;
+use crate::support::encoding::{Cursor, Unreadable, encode_note, push_signed, push_unsigned};
+
+const OWNER: &[u8] = b"Relace";
+/// The note's type is the version of its format.
+const VERSION: u32 = 1;
+
+const IS_COPY: u64 = 2;
+const STARTS_BLOCK: u64 = 1;
+
+/// Never zero, which stands for no name, and short enough for two bytes.
+pub(super) fn tag(name: &[u8]) -> u16 {
+    (xxh3_64(name) % 0x3fff) as u16 + 1
+}
+
+/// Appends the stretches of one function, each as differences from the end of the one before.
+pub(crate) fn encode(function: &TranslatedFunction, bytes: &mut Vec<u8>) {
+    let count: usize = function.fragments.iter().map(Vec::len).sum();
+    push_unsigned(bytes, count as u64);
+    let (mut output, mut input) = (0u64, 0u64);
+    for stretch in function.fragments.iter().flatten() {
+        push_signed(bytes, stretch.output.wrapping_sub(output) as i64);
+        push_signed(bytes, stretch.input.wrapping_sub(input) as i64);
+        let flags = u64::from(stretch.copied > 0) * IS_COPY
+            + u64::from(stretch.starts_block) * STARTS_BLOCK;
+        push_unsigned(bytes, u64::from(stretch.size) << 2 | flags);
+        output = stretch.output + u64::from(stretch.size);
+        input = stretch.input + u64::from(stretch.copied);
+    }
+}
+
+/// `new_entry` is asked where a function moved to. `stretches` come from [`encode`].
+pub(crate) fn write(
+    input: &Input,
+    new_entry: impl Fn(FunctionId) -> Option<u64>,
+    stretches: &[Vec<u8>],
+) -> Result<Vec<u8>> {
+    let is_listed = |&id: &_| new_entry(id).is_some() || input.functions[id].symbol().is_none();
+    let listed: Vec<_> = input.functions.ids().filter(is_listed).collect();
+    let mut bytes = vec![u8::from(!input.symbols.symbols.is_empty())];
+    push_unsigned(&mut bytes, listed.len() as u64);
+    let mut end = 0;
+    for id in listed {
+        let function = &input.functions[id];
+
+        for number in [
+            function.address - end,
+            function.size.into(),
+            new_entry(id).unwrap_or(0),
+            function.symbol().map_or(0, |_| tag(&input.name(id)).into()),
+        ] {
+            push_unsigned(&mut bytes, number);
+        }
+        end = function.end();
+    }
+    bytes.extend(stretches.iter().flatten());
+    encode_note(OWNER, VERSION, &bytes)
+}
+
+pub(super) fn read(section: &Section) -> Result<Translation> {
+    let note = notes(section).find(|note| note.owner == OWNER);
+    let note = note.context("it is damaged")?;
+    ensure!(
+        note.kind == VERSION,
+        "it has version {}, and this Relace reads version {VERSION}",
+        note.kind
+    );
+    decode(Cursor::new(note.content, 0)).map_err(|_| anyhow!("it is damaged"))
+}
+
+fn address(value: u64) -> Result<u64, Unreadable> {
+    (value < ADDRESS_LIMIT).then_some(value).ok_or(Unreadable)
+}
+
+fn narrow<T: TryFrom<u64>>(value: u64) -> Result<T, Unreadable> {
+    value.try_into().map_err(|_| Unreadable)
+}
+
+fn decode(mut cursor: Cursor) -> Result<Translation, Unreadable> {
+    let had_symbols = cursor.byte()? != 0;
+    let (mut origins, mut end) = (Vec::new(), 0u64);
+    for _ in 0..cursor.unsigned()? {
+        let origin = Origin {
+            address: address(end.saturating_add(cursor.unsigned()?))?,
+            size: narrow(cursor.unsigned()?)?,
+            entry: Some(address(cursor.unsigned()?)?).filter(|&it| it != 0),
+            tag: Some(narrow(cursor.unsigned()?)?).filter(|&it| it != 0),
+        };
+        end = origin.address + u64::from(origin.size);
+        origins.push(origin);
+    }
+    let mut stretches = Vec::new();
+    while !cursor.rest().is_empty() {
+        let (mut output, mut input) = (0u64, 0u64);
+        for _ in 0..cursor.unsigned()? {
+            output = address(output.wrapping_add_signed(cursor.signed()?))?;
+            input = address(input.wrapping_add_signed(cursor.signed()?))?;
+            let word = cursor.unsigned()?;
+            let size = narrow(word >> 2)?;
+            let copied = if word & IS_COPY != 0 { size } else { 0 };
+            stretches.push(TranslatedRange {
+                output,
+                input,
+                size,
+                copied,
+                starts_block: word & STARTS_BLOCK != 0,
+            });
+            output += u64::from(size);
+            input += u64::from(copied);
+        }
+    }
+    let source = TranslationSource::Exact { had_symbols };
+    Ok(Translation::new(source, stretches, origins))
+}

@@ -1,0 +1,315 @@
+//! Runs a frame's unwind program, giving the rules in force at each address.
+
+use gimli::DwCfa;
+
+use crate::binary::{EhFrame, Fde};
+use crate::support::encoding::{Cursor, Unreadable};
+
+/// The general registers, the return address, and the vector registers that `ms_abi` saves.
+const COLUMNS: usize = 33;
+
+/// How to find the canonical frame address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cfa {
+    Register {
+        register: u8,
+        offset: i64,
+    },
+    /// An index into [`UnwindTable::verbatim_instructions`].
+    Expression(u16),
+}
+
+/// How to recover one register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RegisterRule {
+    /// Not saved: it still holds the caller's value.
+    Unchanged,
+    /// Saved at this multiple of the data alignment from the frame address.
+    Saved(u16),
+    /// Anything else: an index into [`UnwindTable::verbatim_instructions`].
+    Verbatim(u16),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct UnwindRow {
+    pub(crate) cfa: Cfa,
+    /// An index into [`UnwindTable::registers`].
+    pub(crate) registers: u32,
+    /// Bytes of pushed arguments, which the unwinder drops on the way to a landing pad.
+    pub(crate) arguments_size: u32,
+}
+
+/// The unwind rules of one function. A worker keeps one and refills it.
+#[derive(Default)]
+pub(crate) struct UnwindTable<'data> {
+    /// Each state with the address from which it holds, ascending.
+    pub(crate) rows: Vec<(u64, UnwindRow)>,
+    pub(crate) registers: Vec<[RegisterRule; COLUMNS]>,
+    /// Whole instructions for the rare rules, which are copied rather than understood.
+    pub(crate) verbatim_instructions: Vec<&'data [u8]>,
+    pub(crate) data_alignment: i64,
+    /// What the common entry sets up.
+    pub(crate) initial: Option<UnwindRow>,
+    remembered: Vec<UnwindRow>,
+    /// The last register set belongs to no row yet, so it can change in place.
+    registers_are_fresh: bool,
+}
+
+impl<'data> UnwindTable<'data> {
+    /// Replaces the rules with those of `frame`. Fails if they cannot describe moved code.
+    pub(crate) fn load(&mut self, frames: &EhFrame<'data>, frame: &Fde) -> Result<(), Unreadable> {
+        let cie = frames.cie(frame);
+        if cie.code_alignment != 1 {
+            return Err(Unreadable);
+        }
+        let program = frames.instructions(frame);
+        self.load_programs(cie.data_alignment, cie.instructions, program, frame.address)
+    }
+
+    /// The same for the programs of a common entry and of the code at `start`.
+    pub(crate) fn load_programs(
+        &mut self,
+        data_alignment: i64,
+        cie: &'data [u8],
+        program: &'data [u8],
+        start: u64,
+    ) -> Result<(), Unreadable> {
+        if data_alignment == 0 {
+            return Err(Unreadable);
+        }
+        self.rows.clear();
+        self.verbatim_instructions.clear();
+        self.remembered.clear();
+        self.data_alignment = data_alignment;
+        self.initial = None;
+        self.registers.clear();
+        self.registers.push([RegisterRule::Unchanged; COLUMNS]);
+        self.registers_are_fresh = true;
+        let cfa = Cfa::Register {
+            register: u8::MAX,
+            offset: 0,
+        };
+        let mut state = UnwindRow {
+            cfa,
+            registers: 0,
+            arguments_size: 0,
+        };
+        self.run(cie, start, &mut state)?;
+        if !self.rows.is_empty() || !self.remembered.is_empty() {
+            return Err(Unreadable);
+        }
+        self.registers_are_fresh = false;
+        self.initial = Some(state);
+        let address = self.run(program, start, &mut state)?;
+        self.rows.push((address, state));
+        Ok(())
+    }
+
+    /// Whether the code starts with a frame already built, as a split-off part does.
+    pub(crate) fn starts_inside_a_frame(&self) -> bool {
+        self.rows.first().map(|row| row.1.cfa) != self.initial.map(|it| it.cfa)
+    }
+
+    /// The index of the row that holds at `address`.
+    pub(crate) fn row_at(&self, address: u64) -> usize {
+        self.rows
+            .partition_point(|row| row.0 <= address)
+            .saturating_sub(1)
+    }
+
+    fn run(
+        &mut self,
+        program: &'data [u8],
+        mut address: u64,
+        state: &mut UnwindRow,
+    ) -> Result<u64, Unreadable> {
+        let mut cursor = Cursor::new(program, 0);
+        while !cursor.rest().is_empty() {
+            let advance = self.step(&mut cursor, state)?;
+            if advance > 0 {
+                self.rows.push((address, *state));
+                self.registers_are_fresh = false;
+                address += u64::from(advance);
+            }
+        }
+        Ok(address)
+    }
+
+    /// Runs one instruction, and returns how far it advances the address.
+    fn step(
+        &mut self,
+        cursor: &mut Cursor<'data>,
+        state: &mut UnwindRow,
+    ) -> Result<u32, Unreadable> {
+        let start = cursor.rest();
+        let byte = cursor.byte()?;
+        let (opcode, operand) = if byte >= 0x40 {
+            (byte & 0xc0, byte & 0x3f)
+        } else {
+            (byte, 0)
+        };
+        match DwCfa(opcode) {
+            gimli::DW_CFA_advance_loc => return Ok(operand.into()),
+            gimli::DW_CFA_advance_loc1 => return Ok(cursor.byte()?.into()),
+            gimli::DW_CFA_advance_loc2 => return Ok(cursor.u16()?.into()),
+            gimli::DW_CFA_advance_loc4 => return cursor.u32(),
+            gimli::DW_CFA_nop => {}
+            gimli::DW_CFA_offset => {
+                let rule = match u16::try_from(cursor.unsigned()?) {
+                    Ok(slot) => RegisterRule::Saved(slot),
+                    Err(_) => RegisterRule::Verbatim(self.keep_verbatim(start, cursor)?),
+                };
+                self.set(state, operand.into(), rule)?;
+            }
+            gimli::DW_CFA_restore => self.restore(state, operand.into())?,
+            gimli::DW_CFA_restore_extended => self.restore(state, cursor.unsigned()?)?,
+            gimli::DW_CFA_remember_state => {
+                self.remembered.push(*state);
+                self.registers_are_fresh = false;
+            }
+            gimli::DW_CFA_restore_state => {
+                // GCC, which alone tracks the size of arguments, leaves it out of the saved state.
+                let arguments_size = state.arguments_size;
+                *state = UnwindRow {
+                    arguments_size,
+                    ..self.remembered.pop().ok_or(Unreadable)?
+                };
+                self.registers_are_fresh = false;
+            }
+            gimli::DW_CFA_GNU_args_size => {
+                state.arguments_size = cursor.unsigned()?.try_into().or(Err(Unreadable))?;
+            }
+            gimli::DW_CFA_def_cfa_expression => {
+                skip_expression(cursor)?;
+                state.cfa = Cfa::Expression(self.keep_verbatim(start, cursor)?);
+            }
+            opcode => {
+                if !self.define_cfa(opcode, cursor, state)? {
+                    let register = skip_register_rule(opcode, cursor)?;
+                    let rule = RegisterRule::Verbatim(self.keep_verbatim(start, cursor)?);
+                    self.set(state, register, rule)?;
+                }
+            }
+        }
+        Ok(0)
+    }
+
+    /// Returns whether `opcode` is one that sets the frame address's register or offset.
+    fn define_cfa(
+        &self,
+        opcode: DwCfa,
+        cursor: &mut Cursor,
+        state: &mut UnwindRow,
+    ) -> Result<bool, Unreadable> {
+        let factored = |cursor: &mut Cursor| {
+            cursor
+                .signed()?
+                .checked_mul(self.data_alignment)
+                .ok_or(Unreadable)
+        };
+        let plain = |cursor: &mut Cursor| i64::try_from(cursor.unsigned()?).or(Err(Unreadable));
+        let (register, offset) = match opcode {
+            gimli::DW_CFA_def_cfa => (Some(cursor.unsigned()?), Some(plain(cursor)?)),
+            gimli::DW_CFA_def_cfa_sf => (Some(cursor.unsigned()?), Some(factored(cursor)?)),
+            gimli::DW_CFA_def_cfa_register => (Some(cursor.unsigned()?), None),
+            gimli::DW_CFA_def_cfa_offset => (None, Some(plain(cursor)?)),
+            gimli::DW_CFA_def_cfa_offset_sf => (None, Some(factored(cursor)?)),
+            _ => return Ok(false),
+        };
+        let (old_register, old_offset) = match state.cfa {
+            Cfa::Register { register, offset } => (Some(register.into()), Some(offset)),
+            Cfa::Expression(_) => (None, None),
+        };
+        let register = register
+            .or(old_register)
+            .filter(|&it| it < RETURN_ADDRESS)
+            .ok_or(Unreadable)?;
+        let offset = offset
+            .or(old_offset)
+            .filter(|it| it.unsigned_abs() < 1 << 48)
+            .ok_or(Unreadable)?;
+        state.cfa = Cfa::Register {
+            register: register as u8,
+            offset,
+        };
+        Ok(true)
+    }
+
+    fn restore(&mut self, state: &mut UnwindRow, register: u64) -> Result<(), Unreadable> {
+        let initial = &self.registers[self.initial.ok_or(Unreadable)?.registers as usize];
+        self.set(
+            state,
+            register,
+            *initial.get(register as usize).ok_or(Unreadable)?,
+        )
+    }
+
+    fn set(
+        &mut self,
+        state: &mut UnwindRow,
+        register: u64,
+        rule: RegisterRule,
+    ) -> Result<(), Unreadable> {
+        if !self.registers_are_fresh {
+            self.registers
+                .push(self.registers[state.registers as usize]);
+            state.registers = self.registers.len() as u32 - 1;
+            self.registers_are_fresh = true;
+        }
+        *self.registers[state.registers as usize]
+            .get_mut(register as usize)
+            .ok_or(Unreadable)? = rule;
+        Ok(())
+    }
+
+    /// Keeps the instruction that runs from `start` to the cursor.
+    fn keep_verbatim(&mut self, start: &'data [u8], cursor: &Cursor) -> Result<u16, Unreadable> {
+        self.verbatim_instructions
+            .push(&start[..start.len() - cursor.rest().len()]);
+        u16::try_from(self.verbatim_instructions.len() - 1).or(Err(Unreadable))
+    }
+}
+
+/// The DWARF number of the instruction pointer.
+const RETURN_ADDRESS: u64 = 16;
+
+/// Steps over the operands of a rule for one register, and returns the register.
+fn skip_register_rule(opcode: DwCfa, cursor: &mut Cursor) -> Result<u64, Unreadable> {
+    let register = cursor.unsigned()?;
+    match opcode {
+        gimli::DW_CFA_undefined | gimli::DW_CFA_same_value => {}
+        gimli::DW_CFA_offset_extended
+        | gimli::DW_CFA_val_offset
+        | gimli::DW_CFA_register
+        | gimli::DW_CFA_GNU_negative_offset_extended => drop(cursor.unsigned()?),
+        gimli::DW_CFA_offset_extended_sf | gimli::DW_CFA_val_offset_sf => drop(cursor.signed()?),
+        gimli::DW_CFA_expression | gimli::DW_CFA_val_expression => skip_expression(cursor)?,
+        _ => return Err(Unreadable),
+    }
+    Ok(register)
+}
+
+/// Steps over an expression, unless its value depends on where the code or the table lies.
+fn skip_expression(cursor: &mut Cursor) -> Result<(), Unreadable> {
+    let length = cursor.unsigned()?;
+    let bytes = gimli::EndianSlice::new(cursor.take(length)?.rest(), gimli::LittleEndian);
+    let encoding = gimli::Encoding {
+        format: gimli::Format::Dwarf32,
+        version: 4,
+        address_size: 8,
+    };
+    let mut operations = gimli::Expression(bytes).operations(encoding);
+    while let Some(operation) = operations.next()? {
+        match operation {
+            gimli::Operation::RegisterOffset { register, .. }
+            | gimli::Operation::Register { register }
+                if u64::from(register.0) == RETURN_ADDRESS =>
+            {
+                return Err(Unreadable);
+            }
+            gimli::Operation::Address { .. } => return Err(Unreadable),
+            _ => {}
+        }
+    }
+    Ok(())
+}

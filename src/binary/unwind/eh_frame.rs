@@ -1,0 +1,230 @@
+//! The records of the input's `.eh_frame`.
+
+use anyhow::{Context, Result, ensure};
+use gimli::DwEhPe;
+use hashbrown::HashMap;
+use rayon::slice::ParallelSliceMut;
+
+use crate::binary::{ADDRESS_LIMIT, Elf};
+use crate::support::encoding::{Cursor, Encoding, Unreadable};
+
+/// A common information entry (CIE).
+pub(crate) struct Cie<'data> {
+    /// The whole record, length included.
+    pub(crate) record: &'data [u8],
+    pub(crate) code_alignment: u64,
+    pub(crate) data_alignment: i64,
+    pub(crate) has_augmentation_data: bool,
+    pub(crate) address_encoding: Encoding,
+    pub(crate) lsda_encoding: Option<Encoding>,
+    pub(crate) personality: Option<Personality>,
+    pub(crate) is_signal_frame: bool,
+    pub(crate) instructions: &'data [u8],
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Personality {
+    /// Where the pointer lies in its record.
+    pub(crate) field: u32,
+    pub(crate) encoding: Encoding,
+    /// The routine, or the slot that holds its address.
+    pub(crate) address: u64,
+}
+
+/// A frame description entry (FDE).
+#[derive(Clone, Copy)]
+pub(crate) struct Fde {
+    pub(crate) address: u64,
+    /// The address of its language-specific data area, or zero.
+    pub(crate) exception_table: u64,
+    pub(crate) size: u32,
+    pub(crate) cie: u32,
+    instructions: [u32; 2],
+}
+
+impl Fde {
+    pub(super) fn with_exception_table(self, exception_table: u64) -> Self {
+        Self {
+            exception_table,
+            ..self
+        }
+    }
+
+    pub(crate) fn end(&self) -> u64 {
+        self.address + u64::from(self.size)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct EhFrame<'data> {
+    bytes: &'data [u8],
+    pub(crate) cies: Vec<Cie<'data>>,
+    /// By address. Those of discarded or empty functions are left out.
+    pub(crate) entries: Vec<Fde>,
+}
+
+impl<'data> EhFrame<'data> {
+    pub(crate) fn read(file: &Elf<'data>) -> Result<Self> {
+        let Some(section) = file.section(".eh_frame").filter(|it| it.is_loaded()) else {
+            let has_header = file
+                .segments
+                .iter()
+                .any(|it| it.kind == object::elf::PT_GNU_EH_FRAME && it.file_size > 12);
+            ensure!(
+                !has_header,
+                "the unwind tables are not in a section of that name"
+            );
+            return Ok(Self::default());
+        };
+        ensure!(section.size <= u32::MAX.into(), "it is larger than 4 GiB");
+        let mut frames = Self {
+            bytes: section.data,
+            ..Self::default()
+        };
+        let mut cursor = Cursor::new(section.data, section.address);
+        let mut cies = HashMap::new();
+        while cursor.rest().len() >= 4 {
+            let address = cursor.address();
+            frames
+                .read_record(&mut cursor, section.address, &mut cies)
+                .with_context(|| format!("at {address:#x}"))?;
+        }
+        let needs_loader = |cie: &Cie| {
+            let personality = cie.personality.map(|it| it.encoding);
+            [Some(cie.address_encoding), cie.lsda_encoding, personality]
+                .into_iter()
+                .flatten()
+                .any(Encoding::is_absolute)
+        };
+        ensure!(
+            !(file.is_position_independent() && frames.cies.iter().any(needs_loader)),
+            "it holds absolute addresses that the loader must relocate"
+        );
+        frames
+            .entries
+            .retain(|frame| frame.size > 0 && file.load_at(frame.address).is_some());
+        frames.entries.par_sort_by_key(|frame| frame.address);
+        Ok(frames)
+    }
+
+    /// A table that holds only this common entry.
+    pub(crate) fn of_cie(record: &'data [u8]) -> Result<Self, Unreadable> {
+        let mut frames = Self::default();
+        frames.read_record(&mut Cursor::new(record, 0), 0, &mut HashMap::new())?;
+        Ok(frames)
+    }
+
+    pub(crate) fn cie(&self, frame: &Fde) -> &Cie<'data> {
+        &self.cies[frame.cie as usize]
+    }
+
+    pub(crate) fn instructions(&self, frame: &Fde) -> &'data [u8] {
+        &self.bytes[frame.instructions[0] as usize..frame.instructions[1] as usize]
+    }
+
+    fn read_record(
+        &mut self,
+        cursor: &mut Cursor<'data>,
+        base: u64,
+        cies: &mut HashMap<u64, u32>,
+    ) -> Result<(), Unreadable> {
+        let (start, whole) = (cursor.address(), cursor.rest());
+        let length = cursor.u32()?;
+        // A terminator need not be last: unwinders find later records through the header.
+        if length == 0 {
+            return Ok(());
+        }
+        let mut record = cursor.take(length.into())?;
+        match record.u32()? {
+            0 => {
+                cies.insert(start, self.cies.len() as u32);
+                self.cies
+                    .push(read_cie(record, start, &whole[..length as usize + 4])?);
+            }
+            distance => {
+                let cie = (start + 4).wrapping_sub(distance.into());
+                let cie = *cies.get(&cie).ok_or(Unreadable)?;
+                let frame = read_frame(record, base, cie, &self.cies[cie as usize])?;
+                self.entries.push(frame);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_cie<'data>(
+    mut cursor: Cursor<'data>,
+    start: u64,
+    record: &'data [u8],
+) -> Result<Cie<'data>, Unreadable> {
+    let version = cursor.byte()?;
+    let augmentation = cursor.string()?;
+    // Version 4 adds the sizes of an address and of a segment selector.
+    if version == 4 && [cursor.byte()?, cursor.byte()?] != [8, 0] {
+        return Err(Unreadable);
+    }
+    let mut cie = Cie {
+        record,
+        code_alignment: cursor.unsigned()?,
+        data_alignment: cursor.signed()?,
+        has_augmentation_data: !augmentation.is_empty(),
+        address_encoding: Encoding::new(gimli::DW_EH_PE_absptr)?,
+        lsda_encoding: None,
+        personality: None,
+        is_signal_frame: false,
+        instructions: &[],
+    };
+    let _return_address_column = match version {
+        1 => cursor.byte()?.into(),
+        3 | 4 => cursor.unsigned()?,
+        _ => return Err(Unreadable),
+    };
+    if cie.has_augmentation_data {
+        let length = cursor.unsigned()?;
+        let mut data = cursor.take(length)?;
+        for letter in augmentation.strip_prefix(b"z").ok_or(Unreadable)? {
+            match letter {
+                b'R' => cie.address_encoding = Encoding::new(DwEhPe(data.byte()?))?,
+                b'L' => {
+                    let raw = Some(DwEhPe(data.byte()?)).filter(|it| !it.is_absent());
+                    cie.lsda_encoding = raw.map(Encoding::new).transpose()?;
+                }
+                b'P' => {
+                    let encoding = Encoding::new(DwEhPe(data.byte()?))?;
+                    let field = (data.address() - start) as u32;
+                    let address = data.pointer(encoding.raw)?;
+                    cie.personality = Some(Personality {
+                        field,
+                        encoding,
+                        address,
+                    });
+                }
+                b'S' => cie.is_signal_frame = true,
+                _ => return Err(Unreadable),
+            }
+        }
+    }
+    cie.instructions = cursor.rest();
+    Ok(cie)
+}
+
+fn read_frame(mut cursor: Cursor, base: u64, index: u32, cie: &Cie) -> Result<Fde, Unreadable> {
+    let address = cursor.pointer(cie.address_encoding.raw)?;
+    let size = u32::try_from(cursor.number(cie.address_encoding.raw)?).or(Err(Unreadable))?;
+    let mut exception_table = 0;
+    if cie.has_augmentation_data {
+        let length = cursor.unsigned()?;
+        let mut data = cursor.take(length)?;
+        if let Some(encoding) = cie.lsda_encoding.filter(|_| length > 0) {
+            exception_table = data.pointer(encoding.raw)?;
+        }
+    }
+    let start = (cursor.address() - base) as u32;
+    Ok(Fde {
+        address: address.min(ADDRESS_LIMIT),
+        exception_table,
+        size,
+        cie: index,
+        instructions: [start, start + cursor.rest().len() as u32],
+    })
+}

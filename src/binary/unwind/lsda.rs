@@ -1,0 +1,255 @@
+//! Reads a function's language-specific data area (LSDA).
+
+use std::ops::Range;
+
+use gimli::DwEhPe;
+
+use crate::binary::{Elf, Fde};
+use crate::support::encoding::{Cursor, Encoding, Unreadable};
+
+/// A call site whose actions and type lists together are longer than this is taken for damaged.
+const CHAIN_LIMIT: usize = 4096;
+
+/// What happens when the code in a range throws.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CallSite {
+    pub(crate) start: u64,
+    /// The input address of the landing pad, or zero to go on unwinding.
+    pub(crate) landing_pad: u64,
+    pub(crate) length: u32,
+    /// One more than the offset of the first action, or zero for clean-up only.
+    pub(crate) action: u32,
+}
+
+pub(crate) struct Lsda {
+    /// Disjoint, by input address.
+    pub(crate) call_sites: Vec<CallSite>,
+}
+
+/// The part of a table that names no code.
+#[derive(Clone, Copy)]
+pub(crate) struct LsdaHandlers<'data> {
+    /// From the action table to the end of the segment, as the format gives no size.
+    pub(crate) actions: Cursor<'data>,
+    /// The encoding of type entries, and the offset from `actions` at which they end.
+    pub(crate) types: Option<(Encoding, usize)>,
+}
+
+/// How much of each sub-table some actions use.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct HandlerExtent {
+    pub(crate) action_bytes: usize,
+    pub(crate) types: usize,
+    pub(crate) specification_bytes: usize,
+}
+
+impl Lsda {
+    /// The frame's landing pads, as far as its table can be read.
+    pub(crate) fn landing_pads(file: &Elf, frame: &Fde) -> impl Iterator<Item = u64> + use<> {
+        let mut call_sites = Vec::new();
+        if frame.exception_table != 0 {
+            read_call_sites(file, frame, &mut call_sites).ok();
+        }
+        call_sites
+            .into_iter()
+            .map(|site| site.landing_pad)
+            .filter(|&pad| pad != 0)
+    }
+
+    /// Reads and checks the frame's table, if it has one.
+    pub(crate) fn read(file: &Elf, frame: &Fde) -> Result<Option<Self>, Unreadable> {
+        if frame.exception_table == 0 {
+            return Ok(None);
+        }
+        let mut call_sites = Vec::new();
+        let handlers = read_call_sites(file, frame, &mut call_sites)?;
+        let extent = handlers.extent(&call_sites)?;
+        for index in 1..=extent.types {
+            let is_absolute = handlers
+                .types
+                .is_some_and(|(encoding, _)| encoding.is_absolute());
+            handlers.type_entry(index)?;
+            if is_absolute && file.is_position_independent() {
+                return Err(Unreadable);
+            }
+        }
+        Ok(Some(Self { call_sites }))
+    }
+}
+
+fn read_call_sites<'data>(
+    file: &Elf<'data>,
+    frame: &Fde,
+    call_sites: &mut Vec<CallSite>,
+) -> Result<LsdaHandlers<'data>, Unreadable> {
+    let (base, encoding, mut records, handlers) = read_header(file, frame)?;
+    let has_own_base =
+        file.bytes_from(frame.exception_table).first() != Some(&gimli::DW_EH_PE_omit.0);
+    while !records.rest().is_empty() {
+        if has_own_base && starts_sibling(file, frame, &records, &handlers) {
+            break;
+        }
+        let start = frame.address.wrapping_add(records.number(encoding)?);
+        let previous_end = call_sites
+            .last()
+            .map_or(frame.address, |it| it.start + u64::from(it.length));
+        // Personality routines stop at the first record that starts past the throwing address.
+        if start >= frame.end() {
+            break;
+        } else if start < previous_end {
+            return Err(Unreadable);
+        }
+        let length = records.number(encoding)?.try_into().or(Err(Unreadable))?;
+        let pad = records.number(encoding)?;
+        let action = records.unsigned()?.try_into().or(Err(Unreadable))?;
+        let landing_pad = if pad == 0 { 0 } else { base.wrapping_add(pad) };
+        call_sites.push(CallSite {
+            start,
+            landing_pad,
+            length,
+            action,
+        });
+    }
+    Ok(handlers)
+}
+
+/// Clang lets the call sites of a function's sections run on over the tables of the later ones,
+/// which all share its actions. Whether the next of those starts at `records`, after padding.
+fn starts_sibling(file: &Elf, frame: &Fde, records: &Cursor, handlers: &LsdaHandlers) -> bool {
+    let exception_table = records.address().next_multiple_of(4);
+    let padding = records
+        .rest()
+        .get(..(exception_table - records.address()) as usize);
+    padding.is_some_and(|padding| padding.iter().all(|&byte| byte == 0))
+        && read_header(file, &frame.with_exception_table(exception_table))
+            .is_ok_and(|(.., sibling)| sibling.actions.address() == handlers.actions.address())
+}
+
+/// Returns the base of landing pads, the call-site records with their encoding, and the rest.
+fn read_header<'data>(
+    file: &Elf<'data>,
+    frame: &Fde,
+) -> Result<(u64, DwEhPe, Cursor<'data>, LsdaHandlers<'data>), Unreadable> {
+    let mut cursor = Cursor::new(
+        file.bytes_from(frame.exception_table),
+        frame.exception_table,
+    );
+    let base = match DwEhPe(cursor.byte()?) {
+        gimli::DW_EH_PE_omit => frame.address,
+        encoding if encoding.is_indirect() => return Err(Unreadable),
+        encoding => cursor.pointer(encoding)?,
+    };
+    let types = match DwEhPe(cursor.byte()?) {
+        gimli::DW_EH_PE_omit => None,
+        encoding => {
+            let distance = cursor.unsigned()?;
+            Some((
+                Encoding::new(encoding)?,
+                cursor.address().wrapping_add(distance),
+            ))
+        }
+    };
+    let encoding = DwEhPe(cursor.byte()?);
+    if encoding != encoding.format() {
+        return Err(Unreadable);
+    }
+    let length = cursor.unsigned()?;
+    let records = cursor.take(length)?;
+    let types =
+        types.map(|(encoding, end)| (encoding, end.wrapping_sub(cursor.address()) as usize));
+    Ok((
+        base,
+        encoding,
+        records,
+        LsdaHandlers {
+            actions: cursor,
+            types,
+        },
+    ))
+}
+
+impl<'data> LsdaHandlers<'data> {
+    pub(crate) fn read(file: &Elf<'data>, frame: &Fde) -> Result<Self, Unreadable> {
+        read_header(file, frame).map(|(.., handlers)| handlers)
+    }
+
+    fn at(&self, offset: usize) -> Result<Cursor<'data>, Unreadable> {
+        let mut cursor = self.actions;
+        cursor.take(offset as u64)?;
+        Ok(cursor)
+    }
+
+    /// The exception specifications, which follow the type entries.
+    pub(crate) fn specifications(&self) -> Result<Cursor<'data>, Unreadable> {
+        self.at(self.types.ok_or(Unreadable)?.1)
+    }
+
+    /// Type entries count backwards from their end, from 1.
+    pub(crate) fn type_entry(&self, index: usize) -> Result<u64, Unreadable> {
+        let (encoding, end) = self.types.ok_or(Unreadable)?;
+        let offset = index
+            .checked_mul(encoding.width)
+            .and_then(|it| end.checked_sub(it));
+        self.at(offset.ok_or(Unreadable)?)?.pointer(encoding.raw)
+    }
+
+    pub(crate) fn extent(&self, call_sites: &[CallSite]) -> Result<HandlerExtent, Unreadable> {
+        let mut extent = HandlerExtent::default();
+        for run in call_sites
+            .chunk_by(|a, b| a.action == b.action)
+            .filter(|run| run[0].action != 0)
+        {
+            self.measure_chain(run[0].action as usize - 1, &mut extent)?;
+        }
+        Ok(extent)
+    }
+
+    fn measure_chain(
+        &self,
+        mut offset: usize,
+        extent: &mut HandlerExtent,
+    ) -> Result<(), Unreadable> {
+        let offset_of = |cursor: &Cursor| (cursor.address() - self.actions.address()) as usize;
+        let mut steps = 0..CHAIN_LIMIT;
+        while steps.next().is_some() {
+            let mut cursor = self.at(offset)?;
+            match cursor.signed()? {
+                filter @ 0.. => extent.types = extent.types.max(filter as usize),
+                filter => self.measure_specification(!filter as u64, &mut steps, extent)?,
+            }
+            let link = offset_of(&cursor);
+            let distance = cursor.signed()?;
+            extent.action_bytes = extent.action_bytes.max(offset_of(&cursor));
+            if distance == 0 {
+                return Ok(());
+            }
+            offset = link
+                .checked_add_signed(distance as isize)
+                .ok_or(Unreadable)?;
+        }
+        Err(Unreadable)
+    }
+
+    fn measure_specification(
+        &self,
+        offset: u64,
+        steps: &mut Range<usize>,
+        extent: &mut HandlerExtent,
+    ) -> Result<(), Unreadable> {
+        let mut cursor = self.specifications()?;
+        let start = cursor.address();
+        cursor.take(offset)?;
+        for _ in steps {
+            match cursor.unsigned()? {
+                0 => {
+                    extent.specification_bytes = extent
+                        .specification_bytes
+                        .max((cursor.address() - start) as usize);
+                    return Ok(());
+                }
+                index => extent.types = extent.types.max(index as usize),
+            }
+        }
+        Err(Unreadable)
+    }
+}

@@ -1,0 +1,92 @@
+//! Makes drafts of the output tree's files: copies and links under temporary names, which have
+//! their final rights. None of it follows a symbolic link.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::Path;
+
+use rustix::fs::{CWD, FileType, Mode};
+use tempfile::{Builder, TempDir, TempPath};
+
+use crate::support::files::{Access, DRAFT_PREFIX, Recipient};
+
+/// It is deleted when dropped, unless it has been renamed.
+pub(super) struct Draft {
+    pub(super) path: TempPath,
+    /// What it could not keep of its original.
+    pub(super) warnings: Vec<String>,
+}
+
+fn builder() -> Builder<'static, 'static> {
+    let mut builder = Builder::new();
+    builder.prefix(DRAFT_PREFIX);
+    builder
+}
+
+/// Copies anything but a folder into `folder`.
+pub(super) fn copy(source: &Path, like: &Metadata, folder: &Path) -> io::Result<Draft> {
+    let access = Access::read(source, like)?;
+    if like.is_file() {
+        let draft = builder().tempfile_in(folder)?;
+        io::copy(&mut File::open(source)?, &mut draft.as_file())?;
+        // Caches such as Python's go by the times of their sources.
+        draft.as_file().set_modified(like.modified()?)?;
+        let warnings = access.give_to(Recipient::Open(draft.as_file()))?;
+        let path = draft.into_temp_path();
+        return Ok(Draft { path, warnings });
+    }
+    let make = |draft: &Path| match FileType::from_raw_mode(like.mode()) {
+        FileType::Symlink => symlink(fs::read_link(source)?, draft),
+        kind => Ok(rustix::fs::mknodat(
+            CWD,
+            draft,
+            kind,
+            Mode::RUSR | Mode::WUSR,
+            like.rdev(),
+        )?),
+    };
+    let path = builder().make_in(folder, make)?.into_temp_path();
+    let warnings = access.give_to(Recipient::Named(&path))?;
+    Ok(Draft { path, warnings })
+}
+
+/// Copies `content` into `folder`, as the new version of the regular file `original`.
+pub(super) fn successor(content: &Path, original: &Path, folder: &Path) -> io::Result<Draft> {
+    let access = Access::read(original, &original.metadata()?)?.for_new_content();
+    let draft = builder().tempfile_in(folder)?;
+    io::copy(&mut File::open(content)?, &mut draft.as_file())?;
+    let warnings = access.give_to(Recipient::Open(draft.as_file()))?;
+    let path = draft.into_temp_path();
+    Ok(Draft { path, warnings })
+}
+
+/// Makes another name for `first` in `folder`.
+pub(super) fn link(first: &Path, folder: &Path) -> io::Result<Draft> {
+    let draft = builder().make_in(folder, |draft| fs::hard_link(first, draft))?;
+    let (path, warnings) = (draft.into_temp_path(), Vec::new());
+    Ok(Draft { path, warnings })
+}
+
+/// A private folder in `folder`, for a rewrite to write into.
+pub(super) fn workplace(folder: &Path) -> io::Result<TempDir> {
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    builder().permissions(private).tempdir_in(folder)
+}
+
+/// Removes the drafts that a killed run left in `folder`, which mirrors `source`.
+pub(super) fn remove_drafts(source: &Path, folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        if is_draft(&name) && fs::symlink_metadata(source.join(&name)).is_err() {
+            let draft = folder.join(name);
+            fs::remove_file(&draft).or_else(|_| fs::remove_dir_all(&draft))?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn is_draft(name: &std::ffi::OsStr) -> bool {
+    let rest = name.to_str().and_then(|it| it.strip_prefix(DRAFT_PREFIX));
+    rest.is_some_and(|it| it.len() == 6 && it.bytes().all(|it| it.is_ascii_alphanumeric()))
+}

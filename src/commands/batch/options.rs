@@ -1,0 +1,26 @@
+//! What a caller chooses for a batch.
+
+use std::path::PathBuf;
+
+use crate::rewrite::options::Options;
+
+/// The settings of a [`batch`](crate::batch()) as a whole. Start from [`BatchOptions::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct BatchOptions {
+    /// The folder that profiles are read from, and that instrumented binaries count into.
+    pub profiles: Option<PathBuf>,
+    /// The file that remembers what was done. Unset, it is `OUTPUT.relace-state`.
+    pub state: Option<PathBuf>,
+    /// How many files are worked on at once. Unset, one for each core.
+    pub threads: Option<usize>,
+    /// The bytes of memory that they may need together. Unset, half of what is available.
+    pub memory: Option<u64>,
+    /// Only report what would be done.
+    pub dry_run: bool,
+}
+
+/// Gives the settings for the binary that has these names in the tree, or `None` to have it copied.
+/// The batch shares out the threads, so [`Options::threads`] has no effect.
+pub type BatchRule<'a> =
+    &'a dyn Fn(&[PathBuf]) -> Result<Option<Options>, Box<dyn std::error::Error + Send + Sync>>;

@@ -1,0 +1,121 @@
+//! Turns recordings into profiles, and profiles into YAML. Both need the binary.
+
+use std::cell::OnceCell;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use relace_linker::InputFile;
+
+use crate::analysis::Survey;
+use crate::binary::translation::Translation;
+use crate::binary::{Elf, Input, is_our_output};
+use crate::commands::merge::Profile;
+use crate::profile::{self, Heat, ProfiledBinary};
+use crate::support::error::Error;
+
+/// The settings of [`convert`]. Start from [`ConvertOptions::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ConvertOptions {
+    /// Use only the plain samples of a recording, even if it has branch stacks.
+    pub plain_samples: bool,
+    /// Accept a profile, or samples of a file of the binary's name, whose build id is another.
+    pub ignore_build_id: bool,
+    /// Make a profile of the binary itself, even if `-enable-bat` left a way back to its input.
+    pub ignore_translation: bool,
+}
+
+/// The outcome of [`convert`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Conversion {
+    /// The counts that concern the binary.
+    pub profile: Profile,
+    /// How many samples were recorded, in any program. Zero if the source was a profile already.
+    pub recorded_samples: u64,
+    /// How many of them concern the binary.
+    pub matched_samples: u64,
+    /// Whether the profile is one of the binary's input, as it was written with `-enable-bat`.
+    pub is_translated: bool,
+    /// What the source held that could not be used.
+    pub warnings: Vec<String>,
+}
+
+/// Takes the share of `binary` from `perf.data` or pre-aggregated text.
+///
+/// If `binary` was written with `-enable-bat`, the result is a profile of its input.
+/// `source` may also be any other profile of this build, or a folder of them.
+pub fn convert(
+    binary: &Path,
+    source: &Path,
+    options: &ConvertOptions,
+) -> Result<Conversion, Error> {
+    let bytes = InputFile::open(binary).map_err(|error| Error(error.into()))?;
+    let (input, translation) = read_binary(&bytes, options)
+        .with_context(|| format!("cannot use {}", binary.display()))
+        .map_err(Error)?;
+    let nameless = translation.as_ref().map(Translation::nameless);
+    let names = match translation.as_ref().zip(nameless.as_ref()) {
+        Some((translation, nameless)) => translation.input_names(input.naming_symbols(), nameless),
+        None => input.profile_names(),
+    };
+    let survey = OnceCell::new();
+    let survey = || survey.get_or_init(|| Survey::take(&input));
+    let subject = ProfiledBinary::new(binary, &input, &names)
+        .through(translation.as_ref())
+        .of_any_build(options.ignore_build_id);
+    let reading = (subject.read(source, options.plain_samples, survey)).map_err(Error)?;
+    Ok(Conversion {
+        profile: Profile(reading.profile),
+        recorded_samples: reading.recorded,
+        matched_samples: reading.matched,
+        is_translated: translation.is_some() && reading.recorded > 0,
+        warnings: reading.warnings,
+    })
+}
+
+fn read_binary<'data>(
+    bytes: &'data [u8],
+    options: &ConvertOptions,
+) -> Result<(Input<'data>, Option<Translation>)> {
+    let file = Elf::parse(bytes)?;
+    if !options.ignore_translation
+        && let Some(translation) = Translation::read(&file)?
+    {
+        let input = Input::of_any(file)?;
+        translation.ensure_named(!input.symbols.symbols.is_empty())?;
+        return Ok((input, Some(translation)));
+    }
+    ensure!(
+        options.ignore_translation || !is_our_output(&file),
+        "already rewritten by Relace, without -enable-bat; record the original file, or rewrite it \
+         with that flag"
+    );
+    Ok((Input::read(bytes)?, None))
+}
+
+impl Profile {
+    /// The counts of the blocks of `binary`, as YAML. From plain samples they are inferred.
+    pub fn to_yaml(&self, binary: &Path) -> Result<String, Error> {
+        with_input(binary, |input| {
+            let (names, survey) = (input.profile_names(), Survey::take(input));
+            let heat = Heat::attach(self.0.bind(&names), &survey)
+                .with_context(|| format!("cannot use the profile for {}", binary.display()))?;
+            let mut yaml = Vec::new();
+            profile::write_yaml(
+                &mut yaml,
+                &binary.file_name().unwrap_or_default().to_string_lossy(),
+                input.file.build_id(),
+                &profile::count_blocks(&heat, &survey),
+                &names,
+            )?;
+            Ok(String::from_utf8(yaml)?)
+        })
+    }
+}
+
+fn with_input<T>(binary: &Path, work: impl FnOnce(&Input) -> Result<T>) -> Result<T, Error> {
+    let bytes = InputFile::open(binary).map_err(|error| Error(error.into()))?;
+    let input = Input::read(&bytes).with_context(|| format!("cannot use {}", binary.display()));
+    input.and_then(|input| work(&input)).map_err(Error)
+}

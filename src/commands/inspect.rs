@@ -1,0 +1,147 @@
+//! What Relace sees in a file: its functions, or the blocks of some, with a profile's counts.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use bumpalo::Bump;
+use rayon::prelude::*;
+use relace_linker::InputFile;
+
+use crate::analysis::{PinReason, Survey};
+use crate::binary::{Elf, Input, Names, is_our_output};
+use crate::demangle;
+use crate::ir::FunctionId;
+use crate::profile::{BlockFlow, ProfiledBinary, block_flows, sum_by_function, weigh};
+use crate::rewrite::options::Options;
+use crate::rewrite::plan::{self, Fate, Plan};
+use crate::support::error::Error;
+
+/// How many similar names an error suggests.
+const SUGGESTIONS: usize = 3;
+
+/// The settings of [`inspect`]. Start from [`InspectOptions::default`] and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct InspectOptions {
+    /// The profile that the counts come from: a file of any format, or a folder of them.
+    pub profile: Option<PathBuf>,
+    /// Use only the plain samples of a recording, even if it has branch stacks.
+    pub plain_samples: bool,
+    /// Give only this function and the parts that share its frame, with their blocks. It is a
+    /// profile name, a demangled name with or without parameters, or `0x` and an address in it.
+    pub function: Option<String>,
+}
+
+/// One function, or a part that the compiler split off one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InspectedFunction {
+    /// Its symbol, not demangled, or a name made from its address.
+    pub name: String,
+    /// Where it starts.
+    pub address: u64,
+    /// Its bytes of code.
+    pub size: u64,
+    /// Why no rewrite can move it.
+    pub pinned: Option<PinReason>,
+    /// How often the profile saw it entered.
+    pub count: u64,
+    /// How many instructions the profiled run executed in it.
+    pub executed: u64,
+    /// By address. Empty unless the function was asked for.
+    pub blocks: Vec<BlockFlow>,
+}
+
+/// Lists the functions of the executable or shared library at `binary`, by address.
+pub fn inspect(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>, Error> {
+    run(binary, options).map_err(Error)
+}
+
+fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>> {
+    let bytes = InputFile::open(binary)?;
+    let input = Elf::parse(&bytes).and_then(|file| match is_our_output(&file) {
+        true => Input::of_any(file),
+        false => Input::read(&bytes),
+    });
+    let input = input.with_context(|| format!("cannot inspect {}", binary.display()))?;
+    let (survey, names) = (Survey::take(&input), input.profile_names());
+    let heat = options.profile.as_ref().map(|path| {
+        ProfiledBinary::new(binary, &input, &names).read_heat(path, options.plain_samples, &survey)
+    });
+    let heat = heat.transpose()?;
+    let heat = heat.as_ref();
+    let weights = heat.map(|heat| weigh(heat, &survey)).unwrap_or_default();
+    let executed = sum_by_function(&weights, input.functions.len());
+    let choices = plan::select(&survey, None, None, &Options::default())?;
+    let plan = Plan::make(&survey, choices, &Options::default());
+
+    let describe = |id: FunctionId, blocks| InspectedFunction {
+        name: String::from_utf8_lossy(&input.name(id)).into_owned(),
+        address: input.functions[id].address,
+        size: input.functions[id].size.into(),
+        pinned: match plan.fate(id) {
+            Fate::Pinned(reason) => Some(reason),
+            _ => None,
+        },
+        count: heat.map_or(0, |heat| heat.entry_count(id)),
+        executed: executed[id.index()],
+        blocks,
+    };
+    let Some(wanted) = &options.function else {
+        let all = input.functions.ids();
+        return Ok(all.map(|id| describe(id, Vec::new())).collect());
+    };
+    let found = find(&input, &names, wanted)
+        .with_context(|| format!("cannot inspect {}", binary.display()))?;
+    let mut leaders = Vec::from_iter(found.into_iter().map(|id| survey.units.leader(id)));
+    leaders.sort_unstable();
+    leaders.dedup();
+    let parts = leaders
+        .into_iter()
+        .flat_map(|leader| block_flows(&survey, heat, &Bump::new(), leader, plan.entries(leader)));
+    Ok(parts.map(|(id, blocks)| describe(id, blocks)).collect())
+}
+
+/// The functions that `wanted` names: at least one.
+fn find(input: &Input, names: &Names, wanted: &str) -> Result<Vec<FunctionId>> {
+    let functions = &input.functions;
+    let address = (wanted.strip_prefix("0x")).and_then(|it| u64::from_str_radix(it, 16).ok());
+    if let Some(address) = address {
+        let holder = functions.containing(address);
+        return Ok(vec![
+            holder.with_context(|| format!("no function holds {wanted}"))?,
+        ]);
+    }
+    let holders = |addresses: Vec<u64>| {
+        addresses
+            .into_iter()
+            .filter_map(|it| functions.containing(it))
+    };
+    let exact: Vec<_> = holders(names.matching(&[regex::escape(wanted)])?).collect();
+    if !exact.is_empty() {
+        return Ok(exact);
+    }
+    let similar = functions.par_ids().filter_map(|id| {
+        let symbol = input.name(id);
+        let name = demangle(&String::from_utf8_lossy(&symbol)).into_owned();
+        name.contains(wanted).then_some((id, name))
+    });
+    let similar: Vec<(FunctionId, String)> = similar.collect();
+    let is_meant = |name: &str| {
+        let rest = name.strip_prefix(wanted);
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('('))
+    };
+    let meant = Vec::from_iter(similar.iter().filter(|it| is_meant(&it.1)).map(|it| it.0));
+    if !meant.is_empty() {
+        return Ok(meant);
+    }
+    let suggest = |(id, name): &(FunctionId, String)| {
+        format!(
+            "; {:#x} is {:.120}",
+            functions[*id].address,
+            name.escape_debug().to_string()
+        )
+    };
+    let suggestions = String::from_iter(similar.iter().take(SUGGESTIONS).map(suggest));
+    bail!("no function is called {wanted:?}{suggestions}")
+}

@@ -1,0 +1,196 @@
+//! Adds relocations, symbols and versions to the tables that the loader reads.
+
+use anyhow::{Context, Result};
+use object::elf::{self, DynamicTag, SymbolInfo, Vernaux, Verneed};
+use object::{LittleEndian as LE, U32, pod};
+use relace_linker::{EdgeKind, LinkGraph};
+
+use super::bindings::Pointer;
+use super::libraries::{Export, record};
+use crate::binary::{Elf, Input, Section, Symbol};
+use crate::rewrite::emit::Patch;
+use crate::rewrite::output::Extension;
+use crate::rewrite::place::Graft;
+
+/// In `.gnu.version`: any version will do.
+const UNVERSIONED: u16 = 1;
+/// A `Verneed` with one `Vernaux`.
+const NEED_SIZE: u32 = 32;
+
+pub(super) struct Relocation {
+    pub(super) place: u64,
+    /// An entry of `.dynsym`; without one, the addend counts from where the file is loaded.
+    pub(super) symbol: Option<u32>,
+    pub(super) addend: u64,
+}
+
+/// The symbols of the graph must have their values, which is zero for an import.
+pub(super) fn relocations(pointers: &[Pointer], graph: &LinkGraph) -> Vec<Relocation> {
+    let relocation = |&Pointer {
+                          block,
+                          edge,
+                          symbol,
+                      }| Relocation {
+        place: graph.block_address(block).unwrap_or_default() + u64::from(edge.offset),
+        symbol,
+        addend: (graph.address_of(edge.target).unwrap_or_default())
+            .wrapping_add_signed(edge.addend),
+    };
+    pointers.iter().map(relocation).collect()
+}
+
+pub(super) fn extend(
+    input: &Input,
+    relocations: &[Relocation],
+    imports: &[Export],
+    graft: &mut Graft,
+) -> Result<()> {
+    let mut tables = Tables {
+        file: &input.file,
+        graft,
+    };
+    if !imports.is_empty() {
+        (tables.add_imports(imports)).context("its dynamic symbols cannot be added to")?;
+    }
+    if !relocations.is_empty() {
+        (tables.add_relocations(relocations))
+            .context("it has no table of dynamic relocations that can be added to")?;
+    }
+    Ok(())
+}
+
+struct Tables<'a> {
+    file: &'a Elf<'a>,
+    graft: &'a mut Graft,
+}
+
+impl<'a> Tables<'a> {
+    /// Where the value is, and what it is.
+    fn entry(&self, wanted: DynamicTag) -> Option<(u64, u64)> {
+        self.file.dynamic_entry(wanted)
+    }
+
+    fn table(&self, tag: DynamicTag) -> Option<(usize, &'a Section<'a>)> {
+        let (_, address) = self.entry(tag)?;
+        let mut sections = self.file.sections.iter().enumerate();
+        sections.find(|(_, it)| it.is_loaded() && it.address == address && !it.data.is_empty())
+    }
+
+    fn set(&mut self, tag: DynamicTag, value: u64) -> Option<()> {
+        let (place, _) = self.entry(tag)?;
+        (self.graft.patches).push(Patch::field(place, EdgeKind::Pointer64, value));
+        Some(())
+    }
+
+    /// Returns the table's new size.
+    fn append(&mut self, tag: DynamicTag, tail: Vec<u8>, more_records: u32) -> Option<u64> {
+        let (section, old) = self.table(tag)?;
+        let size = old.size + tail.len() as u64;
+        self.graft.extensions.push(Extension {
+            section,
+            tail,
+            info: old.info.checked_add(more_records)?,
+            ..Extension::default()
+        });
+        Some(size)
+    }
+
+    fn add_relocations(&mut self, relocations: &[Relocation]) -> Option<()> {
+        let words = relocations.iter().flat_map(|it| {
+            let kind = it
+                .symbol
+                .map_or(elf::R_X86_64_RELATIVE, |_| elf::R_X86_64_64);
+            [
+                it.place,
+                u64::from(it.symbol.unwrap_or(0)) << 32 | u64::from(kind.0),
+                it.addend,
+            ]
+        });
+        let size = self.append(elf::DT_RELA, words.flat_map(u64::to_le_bytes).collect(), 0)?;
+        self.set(elf::DT_RELASZ, size)
+    }
+
+    /// The hash tables stay as they are: nobody looks up what is undefined.
+    fn add_imports(&mut self, imports: &[Export]) -> Option<()> {
+        let (start, mut strings) = (self.table(elf::DT_STRTAB)?.1.size as usize, Vec::new());
+        let mut add_string = |text: &[u8]| {
+            let offset = (start + strings.len()) as u32;
+            strings.extend(text.iter().chain([&0]));
+            offset
+        };
+        let needs = self.table(elf::DT_VERNEED).map(|it| it.1);
+        let (last_need, mut number) = needs.map_or(Some((0, 0)), |it| self.survey_needs(it))?;
+        let (mut symbols, mut versions, mut new_needs) = (Vec::new(), Vec::new(), Vec::new());
+        for import in imports {
+            let kind = if import.is_function {
+                elf::STT_FUNC
+            } else {
+                elf::STT_OBJECT
+            };
+            symbols.extend_from_slice(pod::bytes_of(&Symbol {
+                st_name: U32::new(LE, add_string(import.name.as_bytes())),
+                st_info: SymbolInfo::new(elf::STB_GLOBAL, kind),
+                ..Symbol::default()
+            }));
+            // With no version the loader takes the oldest, which may have another ABI.
+            let Some((name, hash)) = import.version.as_ref().filter(|_| needs.is_some()) else {
+                versions.extend(UNVERSIONED.to_le_bytes());
+                continue;
+            };
+            number = number.checked_add(1).filter(|&it| it < 0x8000)?;
+            versions.extend(number.to_le_bytes());
+            let need = [
+                1 | 1 << 16,
+                add_string(import.library.as_bytes()),
+                NEED_SIZE / 2,
+                NEED_SIZE,
+            ];
+            new_needs.extend(need);
+            new_needs.extend([*hash, u32::from(number) << 16, add_string(name), 0]);
+        }
+        let size = self.append(elf::DT_STRTAB, strings, 0)?;
+        self.set(elf::DT_STRSZ, size)?;
+        self.append(elf::DT_SYMTAB, symbols, 0)?;
+        if self.entry(elf::DT_VERSYM).is_some() {
+            self.append(elf::DT_VERSYM, versions, 0)?;
+        }
+        match needs.filter(|_| !new_needs.is_empty()) {
+            Some(table) => self.add_needs(table, last_need, new_needs),
+            None => Some(()),
+        }
+    }
+
+    /// The offset of the last record, and the highest number that any version has.
+    fn survey_needs(&self, table: &Section) -> Option<(usize, u16)> {
+        let defined = self.entry(elf::DT_VERDEFNUM).map_or(0, |it| it.1 as u16);
+        let (mut offset, mut highest) = (0, defined.max(UNVERSIONED));
+        loop {
+            let need = record::<Verneed<LE>>(table.data, offset)?;
+            let mut inner = offset + need.vn_aux.get(LE) as usize;
+            for _ in 0..need.vn_cnt.get(LE) {
+                let version = record::<Vernaux<LE>>(table.data, inner)?;
+                highest = highest.max(version.vna_other.get(LE).0 & 0x7fff);
+                inner += version.vna_next.get(LE) as usize;
+            }
+            match need.vn_next.get(LE) {
+                0 => return Some((offset, highest)),
+                step => offset += step as usize,
+            }
+        }
+    }
+
+    /// Chains the `words` of new records to the record at the offset `last`.
+    fn add_needs(&mut self, table: &Section, last: usize, mut words: Vec<u32>) -> Option<()> {
+        const NEXT: usize = std::mem::offset_of!(Verneed<LE>, vn_next);
+        let count = 4 * words.len() as u32 / NEED_SIZE;
+        words[((count - 1) * NEED_SIZE) as usize / 4 + NEXT / 4] = 0;
+        let (place, step) = (
+            table.address + (last + NEXT) as u64,
+            table.size - last as u64,
+        );
+        (self.graft.patches).push(Patch::field(place, EdgeKind::Pointer32, step));
+        let tail = words.into_iter().flat_map(u32::to_le_bytes).collect();
+        self.append(elf::DT_VERNEED, tail, count)?;
+        self.set(elf::DT_VERNEEDNUM, u64::from(table.info + count))
+    }
+}

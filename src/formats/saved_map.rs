@@ -1,0 +1,114 @@
+//! The address map as a file. `docs/verify.md` describes the format.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use relace_linker::Run;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::binary::{ADDRESS_LIMIT, Elf};
+
+const MAGIC: &[u8; 8] = b"RELACMAP";
+const VERSION: u64 = 2;
+const RECORD_SIZE: usize = 20;
+
+/// The runs of one rewrite, and which files they are about.
+pub(crate) struct SavedMap {
+    input: u64,
+    output: u64,
+    pub(crate) runs: Vec<Run>,
+    /// Where new code lies over old code, by address.
+    pub(crate) reused: Vec<Range<u64>>,
+}
+
+/// An output is known by its build id, so that a damaged one can still be diagnosed.
+fn output_identity(output: &Elf) -> u64 {
+    xxh3_64(output.build_id().unwrap_or_default())
+}
+
+/// `runs` are in the order of their input addresses.
+pub(crate) fn encode(input: &Elf, output: &Elf, runs: &[Run], reused: &[Range<u64>]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(RECORD_SIZE * (runs.len() + 2));
+    bytes.extend(MAGIC);
+    let version = if reused.is_empty() { 1 } else { VERSION };
+    let head = [version, xxh3_64(input.bytes), output_identity(output)];
+    let count = (version > 1).then_some(reused.len() as u64);
+    let ranges = reused.iter().flat_map(|range| [range.start, range.end]);
+    for word in head.into_iter().chain(count).chain(ranges) {
+        bytes.extend(word.to_le_bytes());
+    }
+    for run in runs {
+        bytes.extend(run.input.to_le_bytes());
+        bytes.extend(run.output.to_le_bytes());
+        bytes.extend(run.length.to_le_bytes());
+    }
+    bytes.extend(xxh3_64(&bytes).to_le_bytes());
+    bytes
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N]> {
+    let (first, rest) = bytes.split_first_chunk().context("it is truncated")?;
+    *bytes = rest;
+    Ok(*first)
+}
+
+impl SavedMap {
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut rest = bytes
+            .strip_prefix(MAGIC)
+            .context("it is not an address map")?;
+        let version = u64::from_le_bytes(take(&mut rest)?);
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "it has version {version}, and this Relace reads up to version {VERSION}"
+        );
+        let input = u64::from_le_bytes(take(&mut rest)?);
+        let output = u64::from_le_bytes(take(&mut rest)?);
+        let (mut records, checksum) = rest.split_last_chunk().context("it is truncated")?;
+        ensure!(
+            u64::from_le_bytes(*checksum) == xxh3_64(&bytes[..bytes.len() - checksum.len()]),
+            "it is truncated or damaged"
+        );
+        let mut reused: Vec<Range<u64>> = Vec::new();
+        let mut word = || take(&mut records).map(u64::from_le_bytes);
+        for _ in 0..if version > 1 { word()? } else { 0 } {
+            let (floor, range) = (reused.last().map_or(0, |it| it.end), word()?..word()?);
+            ensure!(
+                [floor, range.start, range.end, ADDRESS_LIMIT].is_sorted(),
+                "its reused ranges are out of order"
+            );
+            reused.push(range);
+        }
+        let mut runs = Vec::with_capacity(records.len() / RECORD_SIZE);
+        while !records.is_empty() {
+            let run = Run {
+                input: u64::from_le_bytes(take(&mut records)?),
+                output: u64::from_le_bytes(take(&mut records)?),
+                length: u32::from_le_bytes(take(&mut records)?),
+            };
+            ensure!(
+                run.input.max(run.output) < ADDRESS_LIMIT && run.length <= u16::MAX.into(),
+                "a record is out of range"
+            );
+            runs.push(run);
+        }
+        ensure!(
+            runs.is_sorted_by_key(|run| run.input),
+            "its records are out of order"
+        );
+        Ok(Self {
+            input,
+            output,
+            runs,
+            reused,
+        })
+    }
+
+    pub(crate) fn is_of_input(&self, input: &Elf) -> bool {
+        self.input == xxh3_64(input.bytes)
+    }
+
+    pub(crate) fn is_of_output(&self, output: &Elf) -> bool {
+        self.output == output_identity(output)
+    }
+}

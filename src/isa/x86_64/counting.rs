@@ -1,0 +1,247 @@
+//! Finds the cheapest safe place for a counter, and writes the code that counts.
+//!
+//! No calling convention is assumed: flags or a register are free only where the very next
+//! instructions overwrite them.
+
+use bumpalo::Bump;
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, RflagsBits};
+use relace_linker::Target;
+
+use super::snippet::{Builder, RED_ZONE};
+use super::steps::{FRAME_POINTER, STACK_POINTER, general};
+use super::{decoder, entry_jump_offset};
+use crate::ir::{Referent, Register, Snippet};
+
+const FLAGS_OF_INCREMENT: u32 =
+    RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
+const ACCUMULATOR: Register = Register(0);
+/// rbx, which code that realigns the stack uses as a frame pointer.
+const SECOND_FRAME_POINTER: Register = Register(3);
+
+/// How a counter is incremented, cheapest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CountingMethod {
+    /// The flags are dead.
+    Increment,
+    /// The flags may be live, but this register is dead.
+    Through(Register),
+    /// Everything may be live.
+    Spill,
+}
+
+/// What straight-line code does first to the flags that an increment would change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FirstFlagUse {
+    Overwrites,
+    Reads,
+    None,
+}
+
+/// Where a counter could go in straight-line code.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CounterSpots {
+    /// The first place: `endbr64` must stay where indirect branches land.
+    pub(crate) start: u64,
+    /// The last place: before a closing call, return or jump.
+    pub(crate) end: u64,
+    pub(crate) first_use: FirstFlagUse,
+    /// An instruction that overwrites the flags without reading them.
+    pub(crate) flags_dead_at: Option<u64>,
+    /// An instruction that cannot fault, and overwrites this register without reading it.
+    pub(crate) register_dead_at: Option<(u64, Register)>,
+}
+
+/// `bytes` hold no call or jump, except as their last instruction.
+pub(crate) fn survey_stretch(bytes: &[u8], address: u64) -> CounterSpots {
+    let (start, end) = (
+        address + entry_jump_offset(bytes),
+        address + bytes.len() as u64,
+    );
+    let mut stretch = CounterSpots {
+        start,
+        end,
+        first_use: FirstFlagUse::None,
+        flags_dead_at: None,
+        register_dead_at: None,
+    };
+    let mut decoder = decoder(bytes, address);
+    let mut instruction = Instruction::default();
+    while decoder.can_decode() {
+        // The only branch within a stretch skips a lock prefix, and nothing may come between them.
+        let is_tied = instruction.is_jcc_short();
+        decoder.decode_out(&mut instruction);
+        if is_tied {
+            continue;
+        }
+        let is_plain = instruction.flow_control() == FlowControl::Next;
+        let flag_use = flag_use(&instruction);
+        if !is_plain && !decoder.can_decode() {
+            stretch.end = instruction.ip();
+        }
+        if stretch.first_use == FirstFlagUse::None && !instruction.is_call_near() {
+            stretch.first_use = flag_use;
+        }
+        if flag_use == FirstFlagUse::Overwrites {
+            stretch.flags_dead_at = Some(instruction.ip());
+            break;
+        }
+        stretch.register_dead_at = stretch
+            .register_dead_at
+            .or_else(|| Some((instruction.ip(), overwritten_register(&instruction)?)));
+    }
+    stretch
+}
+
+/// Whether the code that starts `bytes` overwrites the flags before anything can read them.
+pub(crate) fn overwrites_flags(bytes: &[u8]) -> bool {
+    let mut uses = decoder(bytes, 0)
+        .into_iter()
+        .take(24)
+        .map(|instruction| flag_use(&instruction));
+    uses.find(|&it| it != FirstFlagUse::None) == Some(FirstFlagUse::Overwrites)
+}
+
+fn flag_use(instruction: &Instruction) -> FirstFlagUse {
+    use Mnemonic::*;
+    if instruction.rflags_read() & FLAGS_OF_INCREMENT != 0
+        || instruction.flow_control() != FlowControl::Next
+    {
+        return FirstFlagUse::Reads;
+    }
+    // Shifts and string compares are missing on purpose: with a count of zero they change nothing.
+    match instruction.mnemonic() {
+        Add | Sub | And | Or | Xor | Cmp | Test | Neg | Inc | Dec | Adc | Sbb | Imul | Ucomisd
+        | Ucomiss | Comisd | Comiss => FirstFlagUse::Overwrites,
+        _ => FirstFlagUse::None,
+    }
+}
+
+fn overwritten_register(instruction: &Instruction) -> Option<Register> {
+    let whole = instruction.op0_register();
+    let register = general(whole)
+        .filter(|&it| whole.size() >= 4 && it != STACK_POINTER && it != FRAME_POINTER)?;
+    let reads = [
+        instruction.op1_register(),
+        instruction.memory_base(),
+        instruction.memory_index(),
+    ];
+    let is_free = match instruction.mnemonic() {
+        // A landing pad may need the old value if a load faults.
+        Mnemonic::Mov | Mnemonic::Movzx | Mnemonic::Movsx | Mnemonic::Movsxd => {
+            instruction.op1_kind() != OpKind::Memory
+        }
+        Mnemonic::Lea => true,
+        // Until it is popped, it may be the register through which unwinders find the frame.
+        Mnemonic::Pop => register != SECOND_FRAME_POINTER,
+        _ => false,
+    };
+    (is_free && !reads.iter().any(|&read| general(read) == Some(register))).then_some(register)
+}
+
+impl Builder {
+    fn counter(&mut self, target: Target, offset: u32) -> &mut Self {
+        self.distance(Referent::Fixed(target), offset.into())
+    }
+
+    /// A load, `lea 1(%reg), %reg` and a store.
+    fn count_through(
+        &mut self,
+        Register(number): Register,
+        counters: Target,
+        offset: u32,
+    ) -> &mut Self {
+        let (high, low) = (number >> 3, number & 7);
+        self.code(&[0x48 | high << 2, 0x8b, low << 3 | 5])
+            .counter(counters, offset);
+        self.code(&[0x48 | high << 2 | high, 0x8d, 0x40 | low << 3 | low]);
+        self.code(if low == STACK_POINTER.0 {
+            &[0x24, 1]
+        } else {
+            &[1]
+        });
+        self.code(&[0x48 | high << 2, 0x89, low << 3 | 5])
+            .counter(counters, offset)
+    }
+}
+
+/// Adds one to the 64-bit counter at `offset` from `counters`.
+pub(crate) fn count(
+    arena: &Bump,
+    method: CountingMethod,
+    is_atomic: bool,
+    counters: Target,
+    offset: u32,
+) -> Snippet<'_> {
+    const LOCKED_INCREMENT: [u8; 4] = [0xf0, 0x48, 0xff, 0x05];
+    let mut code = Builder::default();
+    match (method, is_atomic) {
+        (CountingMethod::Increment, _) => code
+            .code(&LOCKED_INCREMENT[usize::from(!is_atomic)..])
+            .counter(counters, offset),
+        (CountingMethod::Through(register), false) => {
+            code.count_through(register, counters, offset)
+        }
+        (CountingMethod::Spill, false) => {
+            code.skip_red_zone().code(&[0x50]).lowered(8); // push %rax
+            code.count_through(ACCUMULATOR, counters, offset);
+            code.code(&[0x58]).lowered(-8).restore_stack() // pop %rax
+        }
+        (_, true) => {
+            code.skip_red_zone().code(&[0x9c]).lowered(8); // pushfq
+            code.code(&LOCKED_INCREMENT).counter(counters, offset);
+            code.code(&[0x9d]).lowered(-8).restore_stack() // popfq
+        }
+    }
+    .finish(arena)
+}
+
+/// Pushes where the indirect call or jump in `bytes` goes, then `site`, and calls `recorder`.
+/// `None` for the forms that no compiler writes.
+pub(crate) fn record_target<'a>(
+    arena: &'a Bump,
+    bytes: &[u8],
+    address: u64,
+    site: u32,
+    recorder: Target,
+) -> Option<Snippet<'a>> {
+    let instruction = decoder(bytes, address).decode();
+    let is_near = instruction.is_call_near_indirect() || instruction.is_jmp_near_indirect();
+    if !is_near || general(instruction.op0_register()) == Some(STACK_POINTER) {
+        return None;
+    }
+    let (prefixes, operand) =
+        bytes[..instruction.len()].split_at(bytes.iter().position(|&byte| byte == 0xff)?);
+    let mut code = Builder::default();
+    code.skip_red_zone();
+    // `push` takes the same operand. Segment, address-size and REX prefixes are part of that.
+    for prefix in prefixes
+        .iter()
+        .filter(|it| matches!(it, 0x40..=0x4f | 0x64 | 0x65 | 0x67))
+    {
+        code.code(&[*prefix]);
+    }
+    let mode = operand[1] & 0xc7 | 6 << 3;
+    if instruction.is_ip_rel_memory_operand() {
+        code.code(&[0xff, mode]).distance(
+            Referent::Fixed(Target::Absolute(instruction.memory_displacement64())),
+            0,
+        );
+    } else if general(instruction.memory_base()) == Some(STACK_POINTER) {
+        let displacement =
+            (instruction.memory_displacement64() as i32).checked_add(RED_ZONE.into())?;
+        code.code(&[0xff, mode & 0x3f | 0x80, operand[2]])
+            .code(&displacement.to_le_bytes());
+    } else {
+        code.code(&[0xff, mode]).code(&operand[2..]);
+    }
+    code.lowered(8)
+        .code(&[0x68])
+        .code(&site.to_le_bytes())
+        .lowered(8);
+    Some(
+        code.code(&[0xe8])
+            .distance(Referent::Fixed(recorder), 0)
+            .restore_stack()
+            .finish(arena),
+    )
+}

@@ -1,0 +1,365 @@
+//! What an instruction does to registers and the stack, as far as calling conventions care.
+
+use iced_x86::{
+    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::steps::is_write;
+
+/// A bit for each register, by its number in the encoding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct RegisterSet {
+    pub(super) general: u16,
+    /// The low 128 bits of the first sixteen vector registers, which is all that SSE has.
+    pub(super) vector: u16,
+    /// The rest of each of the 32 vector registers, and from bit 32 the mask registers.
+    wide: u64,
+}
+
+const RAX: u16 = 1;
+const RDX: u16 = 1 << 2;
+/// rcx, rsi, rdi and r8 to r11: neither preserved nor results.
+const SCRATCH: u16 = 0b1111_1100_0010;
+
+impl RegisterSet {
+    pub(crate) const NONE: Self = Self::new(0, 0, 0);
+    pub(crate) const ALL: Self = Self::new(u16::MAX, u16::MAX, u64::MAX);
+    pub(crate) const WIDE: Self = Self::new(0, 0, u64::MAX);
+    /// Those that the ABI has every function preserve: rbx, rsp, rbp and r12 to r15.
+    pub(crate) const PRESERVED: Self = Self::new(0xf038, 0, 0);
+    /// Those in which the first word of a result comes back, for integers and for floating point.
+    pub(crate) const INTEGER_RESULT: Self = Self::new(RAX, 0, 0);
+    pub(crate) const FLOAT_RESULT: Self = Self::new(0, 1, 1);
+    /// All in which a function can return a value, with their names.
+    pub(crate) const RESULTS: [(Self, &'static str); 4] = [
+        (Self::INTEGER_RESULT, "rax"),
+        (Self::new(RDX, 0, 0), "rdx"),
+        (Self::FLOAT_RESULT, "xmm0"),
+        (Self::new(0, 2, 0), "xmm1"),
+    ];
+
+    const fn new(general: u16, vector: u16, wide: u64) -> Self {
+        Self {
+            general,
+            vector,
+            wide,
+        }
+    }
+
+    /// The bits that an operand names. Writing any part of a register ends the life of the whole.
+    fn of(register: Register, is_written: bool) -> Self {
+        let bit = 1u64 << (register.full_register().number() & 31);
+        match register.full_register() {
+            full if full.is_gpr64() => Self::new(bit as u16, 0, 0),
+            full if full.is_k() => Self::new(0, 0, bit << 32),
+            _ if register.is_xmm() && bit >> 16 == 0 && !is_written => Self::new(0, bit as u16, 0),
+            full if full.is_zmm() => Self::new(0, bit as u16, bit),
+            _ => Self::NONE,
+        }
+    }
+
+    pub(crate) fn with(self, other: Self) -> Self {
+        let Self {
+            general,
+            vector,
+            wide,
+        } = other;
+        Self::new(
+            self.general | general,
+            self.vector | vector,
+            self.wide | wide,
+        )
+    }
+
+    pub(crate) fn without(self, other: Self) -> Self {
+        let Self {
+            general,
+            vector,
+            wide,
+        } = other;
+        Self::new(
+            self.general & !general,
+            self.vector & !vector,
+            self.wide & !wide,
+        )
+    }
+
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self.without(other) != self
+    }
+}
+
+/// Where control goes after an instruction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ControlFlow {
+    Next,
+    /// With the callee, if the call is direct.
+    Call(Option<u64>),
+    Jump(u64),
+    Branch(u64),
+    /// An indirect jump through one word of memory, which a `switch` never is.
+    TailCall,
+    /// Any other indirect jump.
+    Dispatch,
+    Return,
+    Trap,
+    Undecodable,
+}
+
+/// What an instruction does to the stack pointer and the frame pointer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StackChange {
+    None,
+    By(i64),
+    /// The frame pointer takes the stack pointer's value.
+    OpenFrame,
+    /// The stack pointer goes to this distance from the frame pointer.
+    FromFrame(i64),
+    Unknown,
+}
+
+/// An operand that counts from the stack pointer, or from what may be the frame pointer.
+#[derive(Clone, Copy)]
+pub(crate) struct StackOperand {
+    pub(crate) is_from_frame: bool,
+    pub(crate) offset: i64,
+    /// Unset if the instruction only takes the address.
+    pub(crate) size: Option<u64>,
+    pub(crate) is_indexed: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Effects {
+    pub(crate) length: u64,
+    pub(crate) flow: ControlFlow,
+    pub(crate) reads: RegisterSet,
+    pub(crate) writes: RegisterSet,
+    pub(crate) stack_change: StackChange,
+    pub(crate) changes_frame_pointer: bool,
+    pub(crate) stack_operand: Option<StackOperand>,
+    pub(crate) is_padding: bool,
+    /// A hash of what would stay of it if a compiler inlined it elsewhere: the address that it
+    /// names, or its operation and constant. Unset for moves and control flow, which would not.
+    pub(crate) essence: Option<u64>,
+}
+
+pub(crate) struct EffectReader(InstructionInfoFactory);
+
+impl EffectReader {
+    pub(crate) fn new() -> Self {
+        Self(InstructionInfoFactory::new())
+    }
+
+    /// Those of each instruction of `code`, with its address.
+    pub(crate) fn all<'a>(
+        &'a mut self,
+        code: &'a [u8],
+        address: u64,
+    ) -> impl Iterator<Item = (u64, Effects)> + 'a {
+        let instructions = super::decoder(code, address).into_iter();
+        instructions.map(|instruction| (instruction.ip(), self.describe(&instruction)))
+    }
+
+    /// Those of the first instruction of `code`.
+    pub(crate) fn first(&mut self, code: &[u8], address: u64) -> Effects {
+        self.describe(&super::decoder(code, address).decode())
+    }
+
+    fn describe(&mut self, instruction: &Instruction) -> Effects {
+        let (mut reads, mut writes) = (RegisterSet::NONE, RegisterSet::NONE);
+        for used in self.0.info(instruction).used_registers() {
+            if !matches!(used.access(), OpAccess::Write) {
+                reads = reads.with(RegisterSet::of(used.register(), false));
+            }
+            if is_write(used.access()) {
+                writes = writes.with(RegisterSet::of(used.register(), true));
+            }
+        }
+        match instruction.mnemonic() {
+            Mnemonic::Vzeroupper => {
+                (reads, writes) = (RegisterSet::NONE, RegisterSet::new(0, 0, 0xffff))
+            }
+            Mnemonic::Syscall => writes = writes.with(RegisterSet::INTEGER_RESULT),
+            _ => {}
+        }
+        let is_written = |register| writes.overlaps(RegisterSet::of(register, true));
+        Effects {
+            length: instruction.len().max(1) as u64,
+            flow: flow(instruction),
+            reads,
+            writes,
+            stack_change: stack_change(instruction, is_written(Register::RSP)),
+            changes_frame_pointer: is_written(Register::RBP),
+            stack_operand: stack_operand(instruction),
+            is_padding: matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
+            essence: essence(instruction),
+        }
+    }
+}
+
+fn flow(instruction: &Instruction) -> ControlFlow {
+    let target = instruction.near_branch_target();
+    match instruction.flow_control() {
+        _ if instruction.is_invalid() => ControlFlow::Undecodable,
+        _ if instruction.is_call_near() => ControlFlow::Call(Some(target)),
+        FlowControl::IndirectCall => ControlFlow::Call(None),
+        FlowControl::UnconditionalBranch => ControlFlow::Jump(target),
+        FlowControl::ConditionalBranch => ControlFlow::Branch(target),
+        FlowControl::IndirectBranch => {
+            let is_slot = instruction.op0_kind() == OpKind::Memory
+                && instruction.memory_index() == Register::None;
+            if is_slot {
+                ControlFlow::TailCall
+            } else {
+                ControlFlow::Dispatch
+            }
+        }
+        FlowControl::Return => ControlFlow::Return,
+        FlowControl::Exception => ControlFlow::Trap,
+        _ => ControlFlow::Next,
+    }
+}
+
+fn immediate(instruction: &Instruction) -> Option<i64> {
+    let mut operands = 0..instruction.op_count();
+    let value = operands.find_map(|index| instruction.try_immediate(index).ok());
+    value.map(u64::cast_signed)
+}
+
+fn stack_change(instruction: &Instruction, writes_pointer: bool) -> StackChange {
+    use Register::{RBP, RSP};
+    let displacement = instruction.memory_displacement64().cast_signed();
+    let base = (instruction.memory_index() == Register::None).then(|| instruction.memory_base());
+    let operands = (instruction.op0_register(), instruction.op1_register());
+    match (instruction.mnemonic(), operands, immediate(instruction)) {
+        (Mnemonic::Mov, (RBP, RSP), _) => StackChange::OpenFrame,
+        (Mnemonic::Call, ..) => StackChange::None,
+        _ if !writes_pointer => StackChange::None,
+        (Mnemonic::Push | Mnemonic::Pop | Mnemonic::Pushfq | Mnemonic::Popfq, ..) => {
+            StackChange::By(instruction.stack_pointer_increment().into())
+        }
+        (Mnemonic::Add, _, Some(amount)) => StackChange::By(amount),
+        (Mnemonic::Sub, _, Some(amount)) => StackChange::By(amount.wrapping_neg()),
+        (Mnemonic::Lea, ..) if base == Some(RSP) => StackChange::By(displacement),
+        (Mnemonic::Lea, ..) if base == Some(RBP) => StackChange::FromFrame(displacement),
+        (Mnemonic::Mov, (RSP, RBP), _) => StackChange::FromFrame(0),
+        (Mnemonic::Leave, ..) => StackChange::FromFrame(8),
+        _ => StackChange::Unknown,
+    }
+}
+
+fn stack_operand(instruction: &Instruction) -> Option<StackOperand> {
+    let is_stack = |register| matches!(register, Register::RSP | Register::RBP);
+    let (base, mnemonic) = (instruction.memory_base(), instruction.mnemonic());
+    if instruction.op0_register() == Register::RSP || mnemonic == Mnemonic::Nop {
+        None
+    } else if is_stack(base) {
+        Some(StackOperand {
+            is_from_frame: base == Register::RBP,
+            offset: instruction.memory_displacement64().cast_signed(),
+            size: (mnemonic != Mnemonic::Lea).then(|| instruction.memory_size().size() as u64),
+            is_indexed: instruction.memory_index() != Register::None,
+        })
+    } else {
+        let source = instruction.op1_register();
+        let is_copy = is_stack(source) && instruction.op0_register() != Register::RBP;
+        is_copy.then_some(StackOperand {
+            is_from_frame: source == Register::RBP,
+            offset: 0,
+            size: None,
+            is_indexed: false,
+        })
+    }
+}
+
+fn essence(instruction: &Instruction) -> Option<u64> {
+    use Mnemonic::*;
+    let hash =
+        |kind: u64, value: u64| Some(xxh3_64([kind, value].map(u64::to_le_bytes).as_flattened()));
+    let constant = immediate(instruction).map(|it| u64::from(it as u32));
+    let is_on_itself = instruction.op0_kind() == OpKind::Register
+        && instruction.op0_register() == instruction.op1_register();
+    match instruction.mnemonic() {
+        _ if instruction.is_ip_rel_memory_operand() => hash(0, instruction.memory_displacement64()),
+        _ if instruction.is_call_near() => hash(0, instruction.near_branch_target()),
+        _ if instruction.flow_control() != FlowControl::Next => None,
+        _ if instruction.op0_register() == Register::RSP => None,
+        Xor | Pxor | Xorps | Test if is_on_itself => None,
+        // Every function loads small numbers.
+        Mov => hash(0, constant.filter(|&it| (256..0xffff_ff00).contains(&it))?),
+        Lea if instruction.memory_index_scale() > 1 => {
+            hash(Lea as u64, instruction.memory_index_scale().into())
+        }
+        Lea | Movzx | Movsx | Movsxd | Cdqe | Movaps | Movapd | Movups | Movdqa | Movdqu
+        | Movsd | Movss | Movq | Movd | Push | Pop | Leave | Nop | Endbr64 => None,
+        other => hash(other as u64, constant.unwrap_or(u64::MAX)),
+    }
+}
+
+/// The registers in which `code` surely returns a value: it sets them after its last branch, and
+/// does not read them again. Compilers compute nothing else that goes unused.
+pub(crate) fn sure_results(code: &[u8]) -> RegisterSet {
+    let mut factory = InstructionInfoFactory::new();
+    let (mut results, mut unread) = (RegisterSet::NONE, RegisterSet::NONE);
+    // The register whose new value the flags describe.
+    let mut tested = RegisterSet::NONE;
+    for instruction in super::decoder(code, 0) {
+        // Inline assembly may leave anything behind.
+        let is_tidy = unread.general & SCRATCH == 0 && unread.vector >> 2 == 0;
+        if instruction.flow_control() == FlowControl::Return && is_tidy {
+            results = results.with(unread);
+        }
+        if instruction.flow_control() != FlowControl::Next {
+            unread = RegisterSet::NONE;
+            continue;
+        } else if instruction.rflags_read() != 0 {
+            unread = unread.without(tested);
+        }
+        let first = RegisterSet::of(instruction.op0_register(), true);
+        if instruction.rflags_modified() != 0 {
+            tested = first;
+        }
+        let info = factory.info(&instruction);
+        for used in info.used_registers() {
+            unread = unread.without(RegisterSet::of(used.register(), true));
+        }
+        // A stack protector, and `-fzero-call-used-regs`, clear registers that hold no result.
+        let is_cleared = instruction.op0_register() == instruction.op1_register()
+            && matches!(info.op0_access(), OpAccess::Write);
+        let is_swap = matches!(
+            instruction.mnemonic(),
+            Mnemonic::Pop | Mnemonic::Xchg | Mnemonic::Xadd
+        );
+        if is_write(info.op0_access()) && !is_swap && !is_cleared {
+            unread = unread.with(first);
+        }
+    }
+    RegisterSet::new(
+        results.general & RDX,
+        results.vector & 0b11,
+        results.wide & 1,
+    )
+}
+
+/// No call in `code` has more bytes of arguments on the stack than this.
+pub(crate) fn frame_bound(code: &[u8]) -> u64 {
+    let growth = super::decoder(code, 0).into_iter().map(|instruction| {
+        let amount = match instruction.op1_kind() {
+            OpKind::Immediate8to64 | OpKind::Immediate32to64 => instruction.immediate(1) as i64,
+            _ => 0,
+        };
+        let displacement = instruction.memory_displacement64().cast_signed();
+        // A large frame that is probed page by page has its end worked out in r11.
+        match (instruction.mnemonic(), instruction.op0_register()) {
+            (Mnemonic::Push, _) => 8,
+            (Mnemonic::Sub, Register::RSP | Register::R11) => amount.max(0),
+            (Mnemonic::Add, Register::RSP) => (-amount).max(0),
+            (Mnemonic::Lea, _) if instruction.memory_base() == Register::RSP => {
+                (-displacement).max(0)
+            }
+            _ => 0,
+        }
+    });
+    growth.sum::<i64>() as u64
+}

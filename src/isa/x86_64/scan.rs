@@ -1,0 +1,363 @@
+//! Decodes a function once, keeping only its sites and instruction boundaries.
+
+use std::ops::Range;
+
+use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
+
+use super::branches::{ON_ABORT, ON_COUNTER};
+use super::explore::{explore, skips_lock_prefix};
+use super::lookout::{Hint, Lookout};
+use super::quick::{self, Quick};
+use super::{LONGEST_INSTRUCTION, decoder, skip_no_operations};
+use crate::ir::{Condition, Site, SiteKind, StoredPointer, bits};
+
+/// What shows that an operand is an absolute address.
+#[derive(Clone)]
+pub(crate) struct AddressEvidence<'a> {
+    /// The relocated addresses in the function.
+    pub(crate) fields: &'a [StoredPointer],
+    /// Without relocations, any number in this range might be one.
+    pub(crate) suspects: Range<u64>,
+    /// The addresses of a fixed-address file. A number among them is worth a [`Hint`].
+    pub(crate) image: Range<u64>,
+}
+
+/// Appends the function's sites, and fills `hints` and `boundaries`, which start out clear.
+/// Returns whether it decoded cleanly from one end to the other.
+pub(crate) fn scan(
+    bytes: &[u8],
+    address: u64,
+    evidence: &AddressEvidence,
+    sites: &mut Vec<Site>,
+    boundaries: &mut [u64],
+    hints: &mut Vec<Hint>,
+) -> bool {
+    let first = sites.len();
+    sweep::<false>(bytes, address, evidence, &[], sites, boundaries, hints);
+    let is_clean = sites[first..].iter().all(|site| {
+        let is_inner = site.is_direct() && (site.reach as usize) < bytes.len();
+        site.kind != SiteKind::Invalid && (!is_inner || bits::get(boundaries, site.reach as usize))
+    });
+    if !is_clean {
+        // Probably data among the code: let control flow say where instructions must start.
+        sites.truncate(first);
+        boundaries.fill(0);
+        sweep::<true>(
+            bytes,
+            address,
+            evidence,
+            &explore(bytes, address).reached,
+            sites,
+            boundaries,
+            hints,
+        );
+    }
+    is_clean
+}
+
+/// With `GUIDED`, an instruction that would cover one of the `certain` starts is invalid,
+/// unless its own start is certain too.
+fn sweep<const GUIDED: bool>(
+    bytes: &[u8],
+    address: u64,
+    evidence: &AddressEvidence,
+    certain: &[u64],
+    sites: &mut Vec<Site>,
+    boundaries: &mut [u64],
+    hints: &mut Vec<Hint>,
+) {
+    hints.clear();
+    let mut lookout = Lookout::new(hints, evidence.image.clone());
+    let mut decoder = decoder(bytes, address);
+    let mut instruction = Instruction::default();
+    let mut offset = 0;
+    let mut fields = evidence.fields;
+    let first = sites.len();
+    let has_numbers = !(evidence.image.is_empty() && evidence.suspects.is_empty());
+    // Reading ahead of the last instructions must not run past the function.
+    let quick_end = bytes.len().saturating_sub(quick::WINDOW - 1);
+    while offset < bytes.len() {
+        let next_field = fields
+            .first()
+            .map_or(usize::MAX, |it| it.place.saturating_sub(address) as usize);
+        let limit = if GUIDED {
+            0
+        } else {
+            quick_end.min(next_field.saturating_sub(LONGEST_INSTRUCTION as usize))
+        };
+        if offset < limit {
+            offset = sweep_quickly(
+                bytes,
+                offset..limit,
+                has_numbers,
+                &mut lookout,
+                sites,
+                boundaries,
+            );
+            // The offset lies inside the bytes, as an instruction is shorter than the window.
+            if decoder.set_position(offset).is_err() {
+                break;
+            }
+            decoder.set_ip(address + offset as u64);
+        }
+        decoder.decode_out(&mut instruction);
+        bits::set(boundaries, offset);
+        let end = offset + instruction.len();
+        let site = Site {
+            offset: offset as u32,
+            reach: 0,
+            length: instruction.len() as u8,
+            field: 0,
+            kind: SiteKind::Invalid,
+        };
+        if instruction.is_invalid()
+            || (GUIDED
+                && !bits::get(certain, offset)
+                && (offset + 1..end).any(|it| bits::get(certain, it)))
+        {
+            sites.push(Site { length: 1, ..site });
+            offset += 1;
+            if decoder.set_position(offset).is_err() {
+                break;
+            }
+            decoder.set_ip(address + offset as u64);
+            continue;
+        }
+        lookout.see(&instruction);
+        let mut is_understood = true;
+        if matches!(instruction.memory_base(), Register::RIP | Register::EIP) {
+            is_understood &= relative_operand(&decoder, &instruction, address, site)
+                .map(|it| sites.push(it))
+                .is_some();
+        }
+        while let Some((field, rest)) = fields.split_first()
+            && field.place < address + end as u64
+        {
+            is_understood &= relocated_field(&decoder, &instruction, address, field, site)
+                .map(|it| sites.push(it))
+                .is_some();
+            fields = rest;
+        }
+        if !evidence.suspects.is_empty() {
+            sites.extend(suspect_operands(
+                &decoder,
+                &instruction,
+                address,
+                &evidence.suspects,
+                site,
+            ));
+        }
+        if !is_understood {
+            sites.push(site);
+        } else if instruction.flow_control() != FlowControl::Next {
+            let leaves = matches!(
+                instruction.flow_control(),
+                FlowControl::IndirectBranch | FlowControl::UnconditionalBranch
+            );
+            lookout.see_transfer(leaves, instruction.flow_control() == FlowControl::Return);
+            if !skips_lock_prefix(&instruction, &bytes[end..]) {
+                sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
+            }
+        } else if instruction.mnemonic() == Mnemonic::Nop
+            && skip_no_operations(&bytes[offset..end]) > 0
+        {
+            match sites[first..].last_mut() {
+                Some(run)
+                    if run.kind == SiteKind::Padding
+                        && run.end() == site.offset
+                        && run.length < 240 =>
+                {
+                    run.length += site.length;
+                }
+                _ => sites.push(Site {
+                    kind: SiteKind::Padding,
+                    ..site
+                }),
+            }
+        }
+        offset = end;
+    }
+}
+
+/// Reads the instructions that start in `offsets`, as far as the tables do. Returns the offset of
+/// the next. With `has_numbers`, any wide operand may be an address, and is left to the decoder.
+#[inline]
+fn sweep_quickly(
+    bytes: &[u8],
+    offsets: Range<usize>,
+    has_numbers: bool,
+    lookout: &mut Lookout,
+    sites: &mut Vec<Site>,
+    boundaries: &mut [u64],
+) -> usize {
+    let mut offset = offsets.start;
+    while offset < offsets.end {
+        let length = match bytes[offset..].first_chunk().and_then(quick::read) {
+            Some(Quick::Plain {
+                length,
+                is_wide,
+                is_on_stack,
+                displacement,
+            }) if !((has_numbers & is_wide)
+                | (is_on_stack & lookout.may_be_return_slot(displacement))) =>
+            {
+                length
+            }
+            Some(Quick::Stack { length, descent }) if lookout.descend(descent) => length,
+            Some(Quick::Transfer {
+                length,
+                kind,
+                width,
+                distance,
+            }) if let Ok(reach) =
+                (offset as i64 + i64::from(length) + i64::from(distance)).try_into() =>
+            {
+                lookout.see_transfer(kind == SiteKind::Jump, false);
+                sites.push(Site {
+                    offset: offset as u32,
+                    reach,
+                    length,
+                    field: length - width,
+                    kind,
+                });
+                length
+            }
+            _ => break,
+        };
+        bits::set(boundaries, offset);
+        offset += usize::from(length);
+    }
+    offset
+}
+
+fn reach(target: u64, function: u64) -> Option<i32> {
+    (target.wrapping_sub(function) as i64).try_into().ok()
+}
+
+fn relative_operand(
+    decoder: &Decoder,
+    instruction: &Instruction,
+    address: u64,
+    site: Site,
+) -> Option<Site> {
+    (instruction.memory_base() == Register::RIP).then_some(())?;
+    let is_address = instruction.mnemonic() == Mnemonic::Lea;
+    Some(Site {
+        reach: reach(instruction.memory_displacement64(), address)?,
+        field: decoder
+            .get_constant_offsets(instruction)
+            .displacement_offset() as u8,
+        kind: if is_address {
+            SiteKind::Address
+        } else {
+            SiteKind::Access
+        },
+        ..site
+    })
+}
+
+/// `None` unless the relocated bytes are exactly an operand of the instruction.
+fn relocated_field(
+    decoder: &Decoder,
+    instruction: &Instruction,
+    address: u64,
+    pointer: &StoredPointer,
+    site: Site,
+) -> Option<Site> {
+    let offsets = decoder.get_constant_offsets(instruction);
+    let field = (
+        pointer.place.checked_sub(instruction.ip())? as usize,
+        usize::from(pointer.form.width()),
+    );
+    let operands = [
+        (offsets.immediate_offset(), offsets.immediate_size()),
+        (offsets.displacement_offset(), offsets.displacement_size()),
+    ];
+    (operands.contains(&field) && instruction.near_branch_target() == 0).then_some(())?;
+    let kind = SiteKind::Field(pointer.form);
+    Some(Site {
+        reach: reach(pointer.target, address)?,
+        field: field.0 as u8,
+        kind,
+        ..site
+    })
+}
+
+fn suspect_operands(
+    decoder: &Decoder,
+    instruction: &Instruction,
+    address: u64,
+    suspects: &Range<u64>,
+    site: Site,
+) -> impl Iterator<Item = Site> + use<> {
+    let values = [
+        u64::from(instruction.immediate32()),
+        instruction.memory_displacement64(),
+    ];
+    let mut sites = [None; 2];
+    if values.iter().any(|value| suspects.contains(value)) && instruction.near_branch_target() == 0
+    {
+        let offsets = decoder.get_constant_offsets(instruction);
+        let is_absolute = !instruction.is_ip_rel_memory_operand();
+        let fields = [
+            (offsets.immediate_size() >= 4).then(|| offsets.immediate_offset()),
+            (offsets.displacement_size() >= 4 && is_absolute)
+                .then(|| offsets.displacement_offset()),
+        ];
+        sites = [0, 1].map(|index| {
+            let field = fields[index].filter(|_| suspects.contains(&values[index]))? as u8;
+            Some(Site {
+                reach: reach(values[index], address)?,
+                field,
+                kind: SiteKind::Constant,
+                ..site
+            })
+        });
+    }
+    sites.into_iter().flatten()
+}
+
+/// `None` for instructions such as `syscall`, after which execution simply goes on.
+#[inline]
+fn transfer(instruction: &Instruction, bytes: &[u8], address: u64, site: Site) -> Option<Site> {
+    let direct = |kind, width: u8| match reach(instruction.near_branch64(), address) {
+        Some(reach) => Site {
+            reach,
+            field: site.length - width,
+            kind,
+            ..site
+        },
+        None => site,
+    };
+    let on_flags = |width: u8| {
+        let opcode = bytes[bytes.len() - usize::from(width) - 1];
+        direct(SiteKind::Branch(Condition(opcode & 0x0f)), width)
+    };
+    let kind = match instruction.flow_control() {
+        FlowControl::Call => {
+            return instruction
+                .is_call_near()
+                .then(|| direct(SiteKind::Call, 4));
+        }
+        FlowControl::UnconditionalBranch => {
+            return Some(direct(
+                SiteKind::Jump,
+                if instruction.is_jmp_short() { 1 } else { 4 },
+            ));
+        }
+        FlowControl::ConditionalBranch if instruction.is_jcc_short() => return Some(on_flags(1)),
+        FlowControl::ConditionalBranch if instruction.is_jcc_near() => return Some(on_flags(4)),
+        FlowControl::ConditionalBranch => return Some(direct(SiteKind::Branch(ON_COUNTER), 1)),
+        FlowControl::XbeginXabortXend => match instruction.code() {
+            Code::Xbegin_rel32 => return Some(direct(SiteKind::Branch(ON_ABORT), 4)),
+            Code::Xbegin_rel16 => SiteKind::Invalid,
+            _ => return None,
+        },
+        FlowControl::IndirectCall => SiteKind::IndirectCall,
+        FlowControl::IndirectBranch => SiteKind::IndirectJump,
+        FlowControl::Return => SiteKind::Return,
+        FlowControl::Interrupt | FlowControl::Exception => SiteKind::Trap,
+        FlowControl::Next => return None,
+    };
+    Some(Site { kind, ..site })
+}

@@ -1,0 +1,73 @@
+//! The guarded form of the load that reads a jump table of distances.
+
+use bumpalo::Bump;
+use relace_linker::{EdgeKind, Target};
+
+use super::snippet::Builder;
+use crate::ir::{Referent, Snippet};
+
+/// `movslq (BASE,INDEX,4), ENTRY`, taken apart.
+struct Read {
+    rex: u8,
+    modrm: u8,
+    sib: u8,
+    length: u8,
+}
+
+impl Read {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let [rex @ 0x48..=0x4f, 0x63, modrm, sib, ref rest @ ..] = *bytes else {
+            return None;
+        };
+        // With rbp or r13 as the base, the encoding needs a displacement, even of zero.
+        let length = match (modrm & 0xc7, sib & 7, rest) {
+            (0x04, base, _) if base != 5 => 4,
+            (0x44, _, [0, ..]) => 5,
+            _ => return None,
+        };
+        let read = Self {
+            rex,
+            modrm,
+            sib,
+            length,
+        };
+        // In place of an index, the number of rsp means none.
+        (sib >> 6 == 2 && read.index() != 4).then_some(read)
+    }
+
+    fn index(&self) -> u8 {
+        (self.rex & 2) << 2 | self.sib >> 3 & 7
+    }
+}
+
+/// Whether `bytes` start with a load that [`guarded_read`] can replace.
+pub(crate) fn is_guardable_read(bytes: &[u8]) -> bool {
+    Read::parse(bytes).is_some()
+}
+
+/// Code for the load at `address` that reads from `copy` in place of `table`, or leaves for the old
+/// load unless the index is below `entries`. It changes the flags. Also returns the load's length.
+pub(crate) fn guarded_read<'a>(
+    arena: &'a Bump,
+    (bytes, address): (&[u8], u64),
+    (table, entries): (u64, u32),
+    copy: Target,
+) -> Option<(Snippet<'a>, u8)> {
+    let (read, mut code) = (Read::parse(bytes)?, Builder::default());
+    let (rex, register) = (0x48 | read.index() >> 3, 0xf8 | read.index() & 7);
+    match i8::try_from(entries) {
+        Ok(small) => code.code(&[rex, 0x83, register, small as u8]),
+        Err(_) => code
+            .code(&[rex, 0x81, register])
+            .code(&entries.to_le_bytes()),
+    }; // cmp
+    code.code(&[0x0f, 0x83])
+        .distance(Referent::Fixed(Target::Absolute(address)), 0); // jae
+    code.code(&[read.rex, 0x63, read.modrm & 0x3f | 0x80, read.sib])
+        .field(
+            EdgeKind::Pointer32Signed,
+            Referent::Fixed(copy),
+            -(table as i64),
+        );
+    Some((code.finish(arena), read.length))
+}

@@ -1,9 +1,0 @@
-//! BOLT's text format: a record per line, after optional header lines.
-
-mod read;
-mod write;
-
-pub(super) use read::parse;
-
-const SAMPLES_HEADER: &str = "no_lbr";
-const TRANSLATED_HEADER: &str = "boltedcollection";

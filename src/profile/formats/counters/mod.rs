@@ -1,0 +1,202 @@
+//! Reads the counter files that instrumented programs write.
+
+mod solve;
+
+use anyhow::{Context, Result, ensure};
+use hashbrown::HashMap;
+use rayon::prelude::*;
+
+use self::solve::Solved;
+use crate::formats::counter_file::{
+    Chunk, FunctionRecord, MAGIC, UnitFlow, VERSION, chunk, header,
+};
+use crate::profile::{BoundBranch, NamedLocation, NamedProfile, OUTSIDE};
+use crate::support::encoding::Cursor;
+
+/// A file that a killed process left unfinished has no magic yet, and no counts.
+pub(super) fn is_counter_file(bytes: &[u8]) -> bool {
+    bytes.starts_with(&MAGIC) || is_unfinished(bytes)
+}
+
+fn is_unfinished(bytes: &[u8]) -> bool {
+    bytes.len() >= header::SIZE as usize
+        && bytes.starts_with(&[0; 8])
+        && bytes[8..].starts_with(&VERSION.to_le_bytes())
+}
+
+pub(crate) fn parse(bytes: &[u8]) -> Result<NamedProfile> {
+    let field = |offset: i32| {
+        bytes
+            .get(offset as usize..)
+            .and_then(|it| it.first_chunk())
+            .map(|it| u64::from_le_bytes(*it))
+    };
+    let field = |offset| field(offset).context("the counter file is truncated");
+    let version = field(header::VERSION)?;
+    ensure!(
+        version == VERSION,
+        "the counter file has version {version}, and this release reads only version {VERSION}"
+    );
+    if is_unfinished(bytes) {
+        return Ok(NamedProfile::default());
+    }
+    ensure!(
+        field(header::FILE_SIZE)? == bytes.len() as u64,
+        "the counter file is truncated, or has grown"
+    );
+    let description = bytes.get(header::SIZE as usize..field(header::DESCRIPTION_END)? as usize);
+    let parts = bytes
+        .get(field(header::COUNTERS)? as usize..)
+        .and_then(|it| it.split_at_checked(field(header::TABLE_SIZE).ok()? as usize));
+    let (description, (table, counters)) = description
+        .zip(parts)
+        .context("the counter file's header is damaged")?;
+    // Fuzzers cannot guess a hash, and must reach the code behind it.
+    let identity = xxhash_rust::xxh3::xxh3_128(description).to_le_bytes();
+    ensure!(
+        cfg!(fuzzing) || bytes[header::IDENTITY as usize..].starts_with(&identity),
+        "the counter file's description is damaged"
+    );
+    read(description, table, counters).context("the counter file is damaged")
+}
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes)
+}
+
+fn read(description: &[u8], table: &[u8], mut counters: &[u8]) -> Result<NamedProfile> {
+    let mut cursor = Cursor::new(description, 0);
+    let mut profile = NamedProfile::default();
+    let (mut code_start, mut functions, mut units) = (0, Vec::new(), Vec::new());
+    while !cursor.rest().is_empty() {
+        let chunk = Chunk::decode(&mut cursor)?;
+        match chunk.kind {
+            chunk::BINARY => {
+                code_start = chunk.number;
+                Some(chunk.payload()?)
+                    .filter(|id| !id.is_empty())
+                    .inspect(|id| profile.set_build_id(id));
+            }
+            chunk::FUNCTIONS => functions.push(chunk),
+            chunk::UNITS => {
+                let size = chunk.number.saturating_mul(8) as usize;
+                units.push((
+                    chunk,
+                    counters.split_off(..size).context("it lacks counters")?,
+                ));
+            }
+            _ => {}
+        }
+    }
+    let solved: Vec<Solved> = units
+        .into_par_iter()
+        .map(|(chunk, counters)| solve_units(chunk, counters))
+        .collect::<Result<_>>()?;
+    let payloads: Vec<Vec<u8>> = functions
+        .par_iter()
+        .map(Chunk::payload)
+        .collect::<Result<_>>()?;
+    let mut functions = Vec::new();
+    for payload in &payloads {
+        let mut cursor = Cursor::new(payload, 0);
+        while !cursor.rest().is_empty() {
+            functions.push(FunctionRecord::decode(&mut cursor)?);
+        }
+    }
+    name(
+        &mut profile,
+        &connect(solved, table, code_start, &functions),
+        &functions,
+    );
+    Ok(profile)
+}
+
+fn solve_units(chunk: Chunk, counters: &[u8]) -> Result<Solved> {
+    let mut solved = Solved::default();
+    let counters: Vec<u64> = words(counters).collect();
+    if counters.iter().any(|&count| count > 0) {
+        let payload = chunk.payload()?;
+        let (mut cursor, mut flow, mut counters) =
+            (Cursor::new(&payload, 0), UnitFlow::default(), &counters[..]);
+        while !cursor.rest().is_empty() {
+            flow.decode(&mut cursor)?;
+            let own = counters
+                .split_off(..flow.arcs.iter().filter(|arc| arc.is_counted).count())
+                .context("a unit lacks counters")?;
+            if own.iter().any(|&count| count > 0) {
+                solved.add(&flow, own);
+            }
+        }
+    }
+    Ok(solved)
+}
+
+/// Adds the indirect calls, and takes what is still unexplained to have crossed the binary's border.
+fn connect(
+    solved: Vec<Solved>,
+    table: &[u8],
+    code_start: u64,
+    functions: &[FunctionRecord],
+) -> Vec<BoundBranch> {
+    let (mut branches, mut sites, mut entries) = (Vec::new(), HashMap::new(), HashMap::new());
+    for part in solved {
+        branches.extend(part.branches);
+        sites.extend(part.recorded);
+        entries.extend(part.entered);
+    }
+    let by_pointer: HashMap<u64, u64> = functions
+        .iter()
+        .map(|it| (it.pointer, it.address))
+        .collect();
+    for slot in table.chunks_exact(16) {
+        let mut words = words(slot);
+        let (Some(key @ 1..), Some(count)) = (words.next(), words.next()) else {
+            continue;
+        };
+        let from = code_start.wrapping_add(key >> 32).wrapping_sub(1);
+        let target = by_pointer.get(&code_start.wrapping_add(key & u64::from(u32::MAX)));
+        if let Some((&to, left)) = target.zip(sites.get_mut(&from)) {
+            let count = count.min(*left);
+            *left -= count;
+            branches.push(BoundBranch::new(from, to, count));
+        }
+    }
+    for branch in &branches {
+        entries
+            .entry(branch.to)
+            .and_modify(|left: &mut u64| *left = left.saturating_sub(branch.count));
+    }
+    branches.extend(
+        sites
+            .into_iter()
+            .map(|(from, count)| BoundBranch::new(from, OUTSIDE, count)),
+    );
+    branches.extend(
+        entries
+            .into_iter()
+            .map(|(to, count)| BoundBranch::new(OUTSIDE, to, count)),
+    );
+    branches.retain(|branch| branch.count > 0);
+    branches.par_sort_unstable_by_key(|branch| (branch.from, branch.to));
+    branches
+}
+
+fn name(profile: &mut NamedProfile, branches: &[BoundBranch], functions: &[FunctionRecord]) {
+    let mut starts: Vec<Option<NamedLocation>> = vec![None; functions.len()];
+    for branch in branches {
+        let [from, to] = [branch.from, branch.to].map(|address| {
+            let index = functions
+                .partition_point(|function| function.address <= address)
+                .wrapping_sub(1);
+            let Some(function) = functions
+                .get(index)
+                .filter(|it| address.wrapping_sub(it.address) < it.size)
+            else {
+                return NamedLocation::OUTSIDE;
+            };
+            let start = *starts[index].get_or_insert_with(|| profile.location(function.name, 0));
+            start.at(function.offset.saturating_add(address - function.address))
+        });
+        profile.add_branch(from, to, branch.count);
+    }
+}

@@ -1,0 +1,47 @@
+//! Carries the call sites of an exception table over to a fragment.
+
+use super::Span;
+use crate::binary::CallSite;
+
+/// Appends the call sites of a fragment of `size` bytes. Their starts count from the fragment's.
+pub(super) fn translate_call_sites(
+    old: &[CallSite],
+    spans: &[Span],
+    size: u32,
+    new: &mut Vec<CallSite>,
+) {
+    let first = new.len();
+    for (index, span) in spans.iter().enumerate() {
+        let span_end = spans.get(index + 1).map_or(size, |next| next.offset);
+        // Code that was not copied throws as the instruction that it stands for would.
+        let input_end = span.input + u64::from(span.copied.max(1));
+        let overlapping =
+            &old[old.partition_point(|site| site.start + u64::from(site.length) <= span.input)..];
+        for site in overlapping.iter().take_while(|site| site.start < input_end) {
+            let start = span.offset + site.start.saturating_sub(span.input) as u32;
+            let site_end = site.start + u64::from(site.length);
+            let end = if site_end >= input_end {
+                span_end
+            } else {
+                span.offset + (site_end - span.input) as u32
+            };
+            match new[first..].last_mut() {
+                Some(last)
+                    if (
+                        last.start + u64::from(last.length),
+                        last.landing_pad,
+                        last.action,
+                    ) == (start.into(), site.landing_pad, site.action) =>
+                {
+                    last.length += end - start;
+                }
+                _ if end > start => new.push(CallSite {
+                    start: start.into(),
+                    length: end - start,
+                    ..*site
+                }),
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The changes to the input's own bytes, with addresses from the address map.
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+use relace_linker::{AddressMap, EdgeKind};
+
+use crate::analysis::Survey;
+use crate::ir::{Decoded, FunctionId, PointerForm, SiteKind};
+use crate::isa::x86_64;
+use crate::rewrite::plan::{Plan, Treatment};
+
+/// Functions or pointers per parallel task.
+const TASK_SIZE: usize = 2048;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patch {
+    /// An input address.
+    pub(crate) place: u64,
+    pub(crate) value: u64,
+    pub(crate) change: PatchKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PatchKind {
+    /// A field whose target, addend included, is the value.
+    Field(EdgeKind),
+    /// A jump to the value.
+    Jump,
+    /// As many traps as the value says.
+    Traps,
+}
+
+impl Patch {
+    pub(crate) fn field(place: u64, kind: EdgeKind, value: u64) -> Self {
+        Self {
+            place,
+            value,
+            change: PatchKind::Field(kind),
+        }
+    }
+
+    pub(crate) fn end(&self) -> u64 {
+        self.place
+            + match self.change {
+                PatchKind::Field(kind) => kind.width().into(),
+                PatchKind::Jump => x86_64::ENTRY_JUMP_SIZE,
+                PatchKind::Traps => self.value,
+            }
+    }
+}
+
+struct Patcher<'a> {
+    survey: &'a Survey<'a>,
+    plan: &'a Plan<'a>,
+    map: &'a AddressMap,
+}
+
+/// Patches to old code, jump tables and pointers, in no particular order.
+pub(crate) fn patches(survey: &Survey, plan: &Plan, map: &AddressMap) -> Result<Vec<Patch>> {
+    let patcher = Patcher { survey, plan, map };
+    let ids: Vec<FunctionId> = survey.input.functions.ids().collect();
+    let of_functions = ids.par_chunks(TASK_SIZE).map(|ids| {
+        let mut patches = Vec::new();
+        ids.iter()
+            .try_for_each(|&id| patcher.function(id, &mut patches))?;
+        Ok(patches)
+    });
+    let of_pointers = survey
+        .references
+        .pointers
+        .par_chunks(TASK_SIZE)
+        .map(|pointers| {
+            let moved = pointers
+                .iter()
+                .filter(|pointer| plan.moved_pointer(pointer.target).is_some());
+            moved
+                .map(|pointer| {
+                    let kind = if pointer.form == PointerForm::Absolute32 {
+                        EdgeKind::Pointer32Signed
+                    } else {
+                        EdgeKind::Pointer64
+                    };
+                    Ok(Patch::field(
+                        pointer.place,
+                        kind,
+                        patcher.output(pointer.target)?,
+                    ))
+                })
+                .collect()
+        });
+    let all: Vec<Result<Vec<Patch>>> = of_functions.chain(of_pointers).collect();
+    Ok(all.into_iter().collect::<Result<Vec<_>>>()?.concat())
+}
+
+impl Patcher<'_> {
+    fn output(&self, address: u64) -> Result<u64> {
+        self.map.output(address).with_context(|| {
+            format!("the code at {address:#x} moved, but the address map lacks it")
+        })
+    }
+
+    fn function(&self, id: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
+        let (fate, treatment) = (self.plan.fate(id), self.plan.treatment(id));
+        let code = self.survey.summaries.decoded(id);
+        let mut untouched = code.address;
+        if treatment.contains(Treatment::FORWARD_ENTRY) {
+            untouched = self.forward(&code, code.address, patches)?;
+        }
+        if treatment.contains(Treatment::FORWARD_LABELS) {
+            let labels = self
+                .plan
+                .findings(self.survey.units.leader(id))
+                .map_or(&[][..], |findings| &findings.roomy_labels);
+            for &label in labels[labels.partition_point(|&it| it < code.address)..]
+                .iter()
+                .take_while(|&&it| it < code.end())
+            {
+                self.forward(&code, label, patches)?;
+            }
+        }
+        if treatment.intersects(Treatment::PATCH_BRANCHES | Treatment::PATCH_ADDRESSES) {
+            for site in code
+                .sites
+                .iter()
+                .filter(|site| code.address + u64::from(site.offset) >= untouched)
+            {
+                let target = site.target(code.address);
+                let moves = if site.is_direct() {
+                    let leaves = site.kind == SiteKind::Call || !code.contains(target);
+                    leaves
+                        && treatment.contains(Treatment::PATCH_BRANCHES)
+                        && site.is_wide()
+                        && self.plan.moved_code(target).is_some()
+                } else {
+                    site.takes_address()
+                        && treatment.contains(Treatment::PATCH_ADDRESSES)
+                        && self.plan.moved_pointer(target).is_some()
+                };
+                if moves {
+                    let (kind, addend) =
+                        site.field_rule(&code.bytes[site.offset as usize..], target);
+                    let place = code.address + u64::from(site.offset) + u64::from(site.field);
+                    patches.push(Patch::field(
+                        place,
+                        kind,
+                        self.output(target)?.wrapping_add_signed(addend),
+                    ));
+                }
+            }
+        }
+        if fate.is_moved() {
+            self.tables(id, patches)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Puts a jump to the new copy of the block at `address` over the old one. Returns its end.
+    fn forward(&self, code: &Decoded, address: u64, patches: &mut Vec<Patch>) -> Result<u64> {
+        let place =
+            address + x86_64::entry_jump_offset(&code.bytes[(address - code.address) as usize..]);
+        patches.push(Patch {
+            place,
+            value: self.output(address)?,
+            change: PatchKind::Jump,
+        });
+        Ok(place + x86_64::ENTRY_JUMP_SIZE)
+    }
+
+    fn tables(&self, leader: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
+        let input = self.survey.input;
+        for table in self
+            .plan
+            .findings(leader)
+            .iter()
+            .flat_map(|findings| &findings.tables)
+        {
+            let kind = if table.width == 4 {
+                EdgeKind::Delta32
+            } else {
+                EdgeKind::Delta64
+            };
+            let mut previous: Option<(u64, Option<u64>)> = None;
+            for (place, target) in table.entries(&input.file) {
+                let output = match previous.filter(|it| it.0 == target) {
+                    Some((_, output)) => output,
+                    None => {
+                        let owner = input
+                            .functions
+                            .containing(target)
+                            .map(|id| self.survey.units.leader(id));
+                        (owner == Some(leader))
+                            .then(|| self.output(target))
+                            .transpose()?
+                    }
+                };
+                previous = Some((target, output));
+                patches.extend(
+                    output
+                        .map(|output| Patch::field(place, kind, output + (place - table.address))),
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,264 @@
+//! Chooses the branches that close each block, and the shortest form of each.
+
+use bumpalo::Bump;
+use bumpalo::collections::Vec as ArenaVec;
+
+use crate::ir::{Block, Body, Condition, Destination, Exit, Roles};
+use crate::isa::x86_64::{self, Transfer};
+use crate::profile::Counts;
+use crate::rewrite::transform::{CACHE_LINE, FragmentLayout};
+
+/// Every round leaves valid code, so stopping early only costs a few bytes.
+const SHRINKING_ROUNDS: usize = 6;
+/// How far back a short branch reaches. Forward, it is one byte less.
+const SHORT_REACH: u32 = 128;
+/// The most padding that a loop gets.
+const LOOP_PADDING_LIMIT: u32 = 24;
+
+/// Where a block goes, and how it ends there.
+#[derive(Clone, Copy)]
+pub(super) struct BlockPlacement {
+    pub(super) piece: u32,
+    pub(super) offset: u32,
+    /// The bytes before its closing branches, inserted code included.
+    pub(super) size: u32,
+    /// The index of its first insertion.
+    pub(super) first_insertion: u32,
+    pub(super) branch: Option<(Condition, ClosingJump)>,
+    /// A jump to nowhere stands for a trap, where execution would run off a function's end.
+    pub(super) jump: Option<ClosingJump>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct ClosingJump {
+    pub(super) to: Destination,
+    pub(super) is_short: bool,
+    pub(super) size: u8,
+}
+
+pub(super) struct Sizes<'a> {
+    /// By block.
+    pub(super) slots: &'a [BlockPlacement],
+    /// By piece.
+    pub(super) pieces: &'a [u32],
+}
+
+pub(super) fn transfer<'a>(body: &Body<'a>, block: &Block, condition: Condition) -> Transfer<'a> {
+    let opcode = if x86_64::inverse(condition).is_some() {
+        &[]
+    } else {
+        body.branch_opcode(block)
+    };
+    Transfer::Branch { condition, opcode }
+}
+
+pub(super) fn size<'a>(
+    arena: &'a Bump,
+    body: &Body,
+    pieces: &[FragmentLayout],
+    counts: Option<&Counts>,
+) -> Sizes<'a> {
+    let unplaced = BlockPlacement {
+        piece: u32::MAX,
+        offset: 0,
+        size: 0,
+        first_insertion: u32::MAX,
+        branch: None,
+        jump: None,
+    };
+    let slots = arena.alloc_slice_fill_copy(body.blocks.len(), unplaced);
+    for (number, piece) in (0..).zip(pieces) {
+        for (position, &index) in piece.blocks.iter().enumerate() {
+            let block = &body.blocks[index as usize];
+            let exits = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
+            let following = piece.blocks.get(position + 1).copied();
+            let (branch, jump) = close(block, following, piece.branches_to_next(exits));
+            let leap = |to, size: u32| ClosingJump {
+                to,
+                is_short: false,
+                size: size as u8,
+            };
+            slots[index as usize] = BlockPlacement {
+                piece: number,
+                offset: 0,
+                size: block.size,
+                first_insertion: u32::MAX,
+                branch: branch.map(|(condition, to)| {
+                    (
+                        condition,
+                        leap(to, transfer(body, block, condition).size(false)),
+                    )
+                }),
+                jump: jump.map(|to| {
+                    leap(
+                        to,
+                        if to == Destination::NOWHERE {
+                            1
+                        } else {
+                            Transfer::Jump.size(false)
+                        },
+                    )
+                }),
+            };
+        }
+    }
+    for (index, insertion) in body.insertions.iter().enumerate().rev() {
+        let slot = &mut slots[insertion.block as usize];
+        slot.size = slot.size.wrapping_add_signed(insertion.growth());
+        slot.first_insertion = index as u32;
+    }
+    let mut candidates = ArenaVec::with_capacity_in(slots.len(), arena);
+    let sizes = arena.alloc_slice_fill_iter(pieces.iter().map(|piece| {
+        let start = u32::from(starts_with_landing_pad(body, piece, slots));
+        // Branches that reach past the most padding also reach past less.
+        let worst = |_, _| LOOP_PADDING_LIMIT;
+        let mut size = place(piece, start, slots, worst);
+        candidates.clear();
+        candidates.extend_from_slice_copy(piece.blocks);
+        for _ in 0..SHRINKING_ROUNDS {
+            let mut has_changed = false;
+            candidates.retain(|&index| shrink(body, index, slots, &mut has_changed));
+            if !has_changed {
+                break;
+            }
+            size = place(piece, start, slots, worst);
+        }
+        if piece.loops.is_empty() {
+            size
+        } else {
+            place(piece, start, slots, loop_padding)
+        }
+    }));
+    Sizes {
+        slots,
+        pieces: sizes,
+    }
+}
+
+/// The conditional branch and the jump that `block` needs before `following`. If it needs both,
+/// `branches_to_next` says which way takes the branch.
+fn close(
+    block: &Block,
+    following: Option<u32>,
+    branches_to_next: bool,
+) -> (Option<(Condition, Destination)>, Option<Destination>) {
+    let unless_following =
+        |to: Destination| (following.is_none() || to.block() != following).then_some(to);
+    match block.exit {
+        Exit::Fall => (None, unless_following(block.next)),
+        Exit::Jump => (None, unless_following(block.taken)),
+        Exit::Branch(condition) => {
+            let (to_taken, to_next) = (unless_following(block.taken), unless_following(block.next));
+            let prefers_inverse = to_next.is_some_and(|it| it != Destination::NOWHERE)
+                && (to_taken.is_none() || branches_to_next);
+            match x86_64::inverse(condition).filter(|_| prefers_inverse) {
+                Some(inverse) => (Some((inverse, block.next)), to_taken),
+                None => (Some((condition, block.taken)), to_next),
+            }
+        }
+        _ => (None, None),
+    }
+}
+
+/// To an exception table, offset zero means no landing pad; such a fragment opens with a filler.
+fn starts_with_landing_pad(body: &Body, piece: &FragmentLayout, slots: &[BlockPlacement]) -> bool {
+    for &index in piece.blocks {
+        if body.blocks[index as usize]
+            .roles
+            .contains(Roles::LANDING_PAD)
+        {
+            return true;
+        } else if slots[index as usize].whole_size() > 0 {
+            break;
+        }
+    }
+    false
+}
+
+impl BlockPlacement {
+    fn whole_size(&self) -> u32 {
+        self.size
+            + u32::from(self.branch.map_or(0, |it| it.1.size))
+            + u32::from(self.jump.map_or(0, |it| it.size))
+    }
+}
+
+/// `padding` is asked with the offset and the size of each loop.
+fn place(
+    piece: &FragmentLayout,
+    mut offset: u32,
+    slots: &mut [BlockPlacement],
+    padding: impl Fn(u32, u32) -> u32,
+) -> u32 {
+    let mut loops = piece.loops.iter().peekable();
+    for (position, &index) in piece.blocks.iter().enumerate() {
+        if let Some(positions) = loops.next_if(|it| it.start == position) {
+            let sizes = piece.blocks[positions.clone()]
+                .iter()
+                .map(|&it| slots[it as usize].whole_size());
+            offset += padding(offset, sizes.sum());
+        }
+        slots[index as usize].offset = offset;
+        offset += slots[index as usize].whole_size();
+    }
+    offset
+}
+
+/// The padding to the next cache line, if that is short and the loop then touches one line fewer.
+fn loop_padding(offset: u32, size: u32) -> u32 {
+    let padding = offset.wrapping_neg() % CACHE_LINE;
+    let saves_line = (offset % CACHE_LINE + size).div_ceil(CACHE_LINE) > size.div_ceil(CACHE_LINE);
+    if saves_line && padding <= LOOP_PADDING_LIMIT {
+        padding
+    } else {
+        0
+    }
+}
+
+/// Shortens those branches of a block that reach even if no other does. Returns whether one that
+/// is still long might reach later.
+#[inline]
+fn shrink(body: &Body, index: u32, slots: &mut [BlockPlacement], has_changed: &mut bool) -> bool {
+    let BlockPlacement {
+        piece,
+        offset,
+        size,
+        mut branch,
+        mut jump,
+        ..
+    } = slots[index as usize];
+    let (mut start, mut has_hope) = (offset + size, false);
+    let mut shorten = |leap: &mut ClosingJump, transfer: Transfer| {
+        let (own_start, own_end) = (start, start + u32::from(leap.size));
+        start = own_end;
+        let target = leap
+            .to
+            .block()
+            .map(|it| &slots[it as usize])
+            .filter(|it| it.piece == piece);
+        let Some(target) = target.filter(|_| !leap.is_short && transfer.has_short_form()) else {
+            return;
+        };
+        let distance = match target.offset.checked_sub(own_end) {
+            Some(forward) => forward + 1,
+            None => own_start + transfer.size(true) - target.offset,
+        };
+        if distance <= SHORT_REACH {
+            (leap.is_short, leap.size, *has_changed) = (true, transfer.size(true) as u8, true);
+        } else {
+            // Nothing shrinks to less than a third.
+            has_hope |= distance <= 3 * SHORT_REACH;
+        }
+    };
+    if let Some((condition, leap)) = &mut branch {
+        shorten(
+            leap,
+            transfer(body, &body.blocks[index as usize], *condition),
+        );
+    }
+    if let Some(leap) = &mut jump {
+        shorten(leap, Transfer::Jump);
+    }
+    (slots[index as usize].branch, slots[index as usize].jump) = (branch, jump);
+    has_hope
+}

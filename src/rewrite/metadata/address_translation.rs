@@ -1,0 +1,134 @@
+//! The notes that lead back to the input. They account for every byte of every fragment.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use bumpalo::Bump;
+use rayon::prelude::*;
+use relace_linker::{AddressMap, LinkGraph, Run};
+
+use crate::analysis::Survey;
+use crate::binary::translation::{
+    BOLT_SECTION, EXACT_SECTION, TranslatedFunction, TranslatedRange, bolt_note, exact_note,
+};
+use crate::ir::{FunctionId, SiteKind};
+use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
+use crate::rewrite::plan::Plan;
+
+/// The names and contents of both notes. `map` must be whole.
+pub(crate) fn write_notes(
+    survey: &Survey,
+    plan: &Plan,
+    code: &Code,
+    map: &AddressMap,
+    graph: &LinkGraph,
+) -> Result<[(&'static str, Vec<u8>); 2]> {
+    let mut runs = map.runs().to_vec();
+    runs.par_sort_by_key(|run| run.output);
+    let encode = |arena: &mut Bump, group: &FragmentGroup| {
+        let (mut records, mut stretches) = (Vec::new(), Vec::new());
+        for fragments in group.functions() {
+            arena.reset();
+            let id = fragments[0].function;
+            let mut function = TranslatedFunction {
+                code: survey.summaries.decoded(id),
+                blocks: block_starts(survey, plan, arena, id),
+                fragments: Vec::new(),
+            };
+            let covered = |it: &Fragment| cover(&function, group.range(it, graph), &runs);
+            function.fragments = fragments.iter().map(covered).collect();
+            bolt_note::encode(&function, &mut records);
+            exact_note::encode(&function, &mut stretches);
+        }
+        (records, stretches)
+    };
+    let (records, stretches): (Vec<_>, Vec<_>) =
+        code.groups.par_iter().map_init(Bump::new, encode).unzip();
+    let records = records.into_iter().flatten().collect();
+    let moved = |id| {
+        plan.fate(id)
+            .is_moved()
+            .then(|| survey.input.functions[id].address)
+    };
+    let exact = exact_note::write(survey.input, |id| map.output(moved(id)?), &stretches)?;
+    Ok([
+        (BOLT_SECTION, bolt_note::write(records)?),
+        (EXACT_SECTION, exact),
+    ])
+}
+
+fn block_starts(survey: &Survey, plan: &Plan, arena: &Bump, id: FunctionId) -> Vec<u64> {
+    let leader = survey.units.leader(id);
+    let body = survey.lift(arena, leader, plan.entries(leader));
+    let own = body.blocks.iter().filter(|it| body.part_of(it).id == id);
+    own.map(|block| block.address).collect()
+}
+
+/// `runs` are all of the map, by output address.
+fn cover(
+    function: &TranslatedFunction,
+    fragment: Range<u64>,
+    runs: &[Run],
+) -> Vec<TranslatedRange> {
+    let position = |address| runs.partition_point(|run| run.output < address);
+    let runs = &runs[position(fragment.start)..position(fragment.end)];
+    let places: Vec<(&Run, &[Run])> = (runs.chunk_by(|a, b| a.output == b.output))
+        .filter_map(|alike| Some((owner(function, alike)?, alike)))
+        .collect();
+    let filler = |range: Range<u64>, input| TranslatedRange {
+        output: range.start,
+        input,
+        size: (range.end - range.start) as u32,
+        copied: 0,
+        starts_block: false,
+    };
+    let (first_output, first_input) = (places.first())
+        .map_or((fragment.end, function.code.address), |it| {
+            (it.0.output, it.0.input)
+        });
+    let mut stretches = Vec::with_capacity(places.len() + 1);
+    if fragment.start < first_output {
+        stretches.push(filler(fragment.start..first_output, first_input));
+    }
+    let mut previous = None;
+    for (index, &(run, alike)) in places.iter().enumerate() {
+        let end = places.get(index + 1).map_or(fragment.end, |it| it.0.output);
+        let room = (end - run.output) as u32;
+        let copied = run.length.min(room);
+        let stretch = TranslatedRange {
+            output: run.output,
+            input: run.input,
+            size: if copied > 0 { copied } else { room },
+            copied,
+            starts_block: previous != Some(run.input)
+                && function.blocks.binary_search(&run.input).is_ok(),
+        };
+        let folded = alike
+            .iter()
+            .filter(|it| it.length == run.length && !function.code.contains(it.input));
+        stretches.extend(folded.map(|it| TranslatedRange {
+            input: it.input,
+            ..stretch
+        }));
+        stretches.push(stretch);
+        if stretch.size < room {
+            let last = (run.input..run.input + u64::from(copied))
+                .rfind(|&address| function.code.starts_instruction(address));
+            let tail = run.output + u64::from(copied)..end;
+            stretches.push(filler(tail, last.unwrap_or(run.input)));
+        }
+        previous = (copied == 0).then_some(run.input);
+    }
+    stretches
+}
+
+/// Which of the records at one output address the bytes there stand for. The others are of
+/// folded functions, or of jumps that take no room any more.
+fn owner<'runs>(function: &TranslatedFunction, alike: &'runs [Run]) -> Option<&'runs Run> {
+    let is_jump = |address| {
+        let mut sites = function.code.sites_at(address);
+        sites.any(|site| site.kind == SiteKind::Jump)
+    };
+    let own = alike.iter().filter(|run| function.code.contains(run.input));
+    own.max_by_key(|run| (run.length > 0 || !is_jump(run.input), run.length))
+}

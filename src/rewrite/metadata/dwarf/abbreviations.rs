@@ -1,0 +1,246 @@
+//! Turns each pair of `DW_AT_low_pc` and `DW_AT_high_pc` into `DW_AT_ranges` of the same size.
+//!
+//! No entry changes its offset, so references, expressions and the indexes of names stay right.
+//! For the same reason, an attribute that cannot stay true is not removed, but loses its name.
+
+use anyhow::Result;
+use gimli::{DwAt, DwForm, DwTag, Encoding, Format, Reader as _};
+
+use super::bytes::reader_at;
+use crate::support::encoding::{push_signed, push_unsigned};
+
+/// Vendor attributes without a meaning, which take up spare bytes. Readers skip them.
+pub(super) const PADDING: [DwAt; 2] = [DwAt(0x3fff), DwAt(0x3ffe)];
+
+/// `DW_AT_LLVM_stmt_sequence`: the offset of a function's one sequence of lines. Line programs move,
+/// and a function may now have several sequences. Without it, readers search by address.
+const LINE_SEQUENCE: DwAt = DwAt(0x3e0c);
+/// `DW_FORM_LLVM_addrx_offset`: an index into `.debug_addr`, then four bytes to add to that address.
+const INDEX_AND_ADDEND: DwForm = DwForm(0x2001);
+/// What [`readable`] calls those four bytes. It is past the range of real attributes.
+pub(super) const ADDEND: DwAt = DwAt(0xffff);
+/// The bytes that become padding when an address that was an expression becomes an index.
+pub(super) const EXPRESSION_PADDING: usize = 4;
+
+/// Whether an attribute is a code address in the form of an expression, as only LLVM writes it.
+pub(super) fn is_address_expression(name: DwAt, form: DwForm) -> bool {
+    let is_address = matches!(
+        name,
+        gimli::DW_AT_low_pc
+            | gimli::DW_AT_entry_pc
+            | gimli::DW_AT_call_pc
+            | gimli::DW_AT_call_return_pc
+    );
+    is_address && form == gimli::DW_FORM_exprloc
+}
+
+/// Which of the pair's fields names the list of ranges, and how.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    OffsetInHigh,
+    IndexInHigh,
+    OffsetInLow,
+}
+
+/// What a unit's shapes depend on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Conversion {
+    pub(super) encoding: Encoding,
+    /// The unit has a table through which lists are named by index.
+    pub(super) has_table: bool,
+    pub(super) is_split: bool,
+}
+
+fn fixed_size(form: DwForm) -> Option<u8> {
+    match form {
+        gimli::DW_FORM_data4 => Some(4),
+        gimli::DW_FORM_data8 | gimli::DW_FORM_addr => Some(8),
+        _ => None,
+    }
+}
+
+fn is_constant(form: DwForm) -> bool {
+    matches!(
+        form,
+        gimli::DW_FORM_data1
+            | gimli::DW_FORM_data2
+            | gimli::DW_FORM_data4
+            | gimli::DW_FORM_data8
+            | gimli::DW_FORM_udata
+            | gimli::DW_FORM_sdata
+            | gimli::DW_FORM_implicit_const
+    )
+}
+
+pub(super) fn is_unit(tag: DwTag) -> bool {
+    matches!(
+        tag,
+        gimli::DW_TAG_compile_unit | gimli::DW_TAG_partial_unit | gimli::DW_TAG_skeleton_unit
+    )
+}
+
+impl Conversion {
+    /// `None` if the pair has no room.
+    pub(super) fn shape(self, low: DwForm, high: DwForm) -> Option<Shape> {
+        let room = fixed_size(high).unwrap_or(0);
+        let holds_offset = room >= self.encoding.format.word_size();
+        match low {
+            _ if self.has_table && room > 0 && (self.is_split || !holds_offset) => {
+                Some(Shape::IndexInHigh)
+            }
+            _ if holds_offset => Some(Shape::OffsetInHigh),
+            gimli::DW_FORM_addr => Some(Shape::OffsetInLow),
+            _ => None,
+        }
+    }
+
+    fn offset_form(self) -> DwForm {
+        match (self.encoding.version, self.encoding.format) {
+            (4.., _) => gimli::DW_FORM_sec_offset,
+            (_, Format::Dwarf32) => gimli::DW_FORM_data4,
+            (_, Format::Dwarf64) => gimli::DW_FORM_data8,
+        }
+    }
+
+    fn convert(self, tag: DwTag, attributes: &mut Vec<Attribute>) {
+        // These count bytes from the start of a scope, which is no longer in one piece.
+        for index in 0..attributes.len() {
+            let Attribute { name, form, .. } = attributes[index];
+            let is_distance = matches!(name, gimli::DW_AT_entry_pc | gimli::DW_AT_start_scope)
+                && self.encoding.version >= 4
+                && is_constant(form);
+            if is_distance {
+                attributes[index].name = unused_name(attributes);
+            }
+        }
+        let position = |name| attributes.iter().position(|it| it.name == name);
+        let (Some(low), Some(high)) = (
+            position(gimli::DW_AT_low_pc),
+            position(gimli::DW_AT_high_pc),
+        ) else {
+            return;
+        };
+        let Some(shape) = self.shape(attributes[low].form, attributes[high].form) else {
+            return;
+        };
+        if !is_unit(tag) && position(gimli::DW_AT_entry_pc).is_none() {
+            attributes[low].name = gimli::DW_AT_entry_pc;
+        }
+        attributes[high].name = PADDING[1];
+        let (index, form) = match shape {
+            Shape::OffsetInHigh => (high, self.offset_form()),
+            Shape::IndexInHigh => (high, gimli::DW_FORM_rnglistx),
+            Shape::OffsetInLow => (low, self.offset_form()),
+        };
+        let room = fixed_size(attributes[index].form);
+        (attributes[index].name, attributes[index].form) = (gimli::DW_AT_ranges, form);
+        if shape != Shape::IndexInHigh && room > Some(self.encoding.format.word_size()) {
+            attributes.insert(index + 1, Attribute::four_bytes(PADDING[0]));
+        }
+    }
+}
+
+struct Attribute {
+    name: DwAt,
+    form: DwForm,
+    constant: Option<i64>,
+}
+
+impl Attribute {
+    fn four_bytes(name: DwAt) -> Self {
+        Self {
+            name,
+            form: gimli::DW_FORM_data4,
+            constant: None,
+        }
+    }
+}
+
+/// A further name for padding, as no entry may have an attribute twice.
+fn unused_name(attributes: &[Attribute]) -> DwAt {
+    let mut names = (gimli::DW_AT_lo_user.0..PADDING[1].0).rev().map(DwAt);
+    let unused = names.find(|&name| attributes.iter().all(|it| it.name != name));
+    unused.unwrap_or(PADDING[1])
+}
+
+/// Replaces LLVM's extensions. They rest on what other units change, so every unit needs this.
+fn standardise(attributes: &mut Vec<Attribute>) {
+    for index in (0..attributes.len()).rev() {
+        let Attribute { name, form, .. } = attributes[index];
+        if name == LINE_SEQUENCE {
+            attributes[index].name = unused_name(attributes);
+        } else if form == INDEX_AND_ADDEND {
+            attributes[index].form = gimli::DW_FORM_addrx;
+        } else if is_address_expression(name, form) {
+            attributes[index].form = gimli::DW_FORM_addrx;
+            attributes.insert(index + 1, Attribute::four_bytes(unused_name(attributes)));
+        }
+    }
+}
+
+/// The table at `offset` as the output has it, and its size in `section`. There is a `conversion`
+/// if the unit names moved code.
+pub(super) fn rewrite(
+    section: &[u8],
+    offset: usize,
+    conversion: Option<Conversion>,
+) -> Result<(Vec<u8>, usize)> {
+    edit(section, offset, |tag, attributes| {
+        standardise(attributes);
+        if let Some(conversion) = conversion {
+            conversion.convert(tag, attributes);
+        }
+    })
+}
+
+/// The table at `offset`, with only such forms as gimli knows.
+pub(super) fn readable(section: &[u8], offset: usize) -> Result<Vec<u8>> {
+    let split_addends = |_, attributes: &mut Vec<Attribute>| {
+        for index in (0..attributes.len()).rev() {
+            if attributes[index].form == INDEX_AND_ADDEND {
+                attributes[index].form = gimli::DW_FORM_addrx;
+                attributes.insert(index + 1, Attribute::four_bytes(ADDEND));
+            }
+        }
+    };
+    Ok(edit(section, offset, split_addends)?.0)
+}
+
+/// Copies the table at `offset`, with `change` done to each abbreviation. Also returns its old size.
+fn edit(
+    section: &[u8],
+    offset: usize,
+    change: impl Fn(DwTag, &mut Vec<Attribute>),
+) -> Result<(Vec<u8>, usize)> {
+    let mut old = reader_at(section, offset)?;
+    let mut new = Vec::new();
+    let mut attributes = Vec::new();
+    while !old.is_empty()
+        && let code @ 1.. = old.read_uleb128()?
+    {
+        let tag = DwTag(old.read_uleb128_u16()?);
+        push_unsigned(&mut new, code);
+        push_unsigned(&mut new, tag.0.into());
+        new.push(old.read_u8()?);
+        while let (name @ 1.., form) = (old.read_uleb128_u16()?, old.read_uleb128_u16()?) {
+            let (name, form) = (DwAt(name), DwForm(form));
+            let constant = (form == gimli::DW_FORM_implicit_const).then(|| old.read_sleb128());
+            attributes.push(Attribute {
+                name,
+                form,
+                constant: constant.transpose()?,
+            });
+        }
+        change(tag, &mut attributes);
+        for attribute in attributes.drain(..) {
+            push_unsigned(&mut new, attribute.name.0.into());
+            push_unsigned(&mut new, attribute.form.0.into());
+            if let Some(constant) = attribute.constant {
+                push_signed(&mut new, constant);
+            }
+        }
+        new.extend([0, 0]);
+    }
+    new.push(0);
+    Ok((new, section.len() - offset - old.len()))
+}

@@ -1,0 +1,110 @@
+//! `.debug_frame`, by which debuggers unwind code that has no entry in `.eh_frame`.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use gimli::{Format, Reader as _};
+use hashbrown::HashMap;
+
+use super::bytes::{Record, Slot, WORD, push_word, records, set_length, start_record};
+use super::code_map::{CodeMap, Kind, Stretch};
+use crate::binary::UnwindTable;
+use crate::rewrite::emit::{Span, write_program};
+
+pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
+    let is_common = |record: &Record| {
+        let id = record.content().read_word(record.format).ok();
+        id == Some(if record.format == Format::Dwarf32 {
+            u32::MAX as usize
+        } else {
+            usize::MAX
+        })
+    };
+    let mut records = records(section)?;
+    records.retain(|it| !it.content().is_empty());
+    let (commons, frames): (Vec<_>, Vec<_>) = records.into_iter().partition(is_common);
+    let mut bytes = Vec::new();
+    let mut known = HashMap::new();
+    for common in commons {
+        known.insert(common.offset, (common, bytes.len() as u64));
+        bytes.extend(common.bytes);
+    }
+    let mut rules = UnwindTable::default();
+    for frame in frames {
+        let mut content = frame.content();
+        let common = known.get(&content.read_word(frame.format)?);
+        let &(common, common_offset) = common.context("an entry has no common part")?;
+        let start = content.read_u64()?;
+        let range = start..start.saturating_add(content.read_u64()?);
+        let mut add = |range: Range<u64>, program: &[u8]| {
+            let mut entry = start_record(frame.format);
+            let pointer = Slot::new(entry.len(), frame.format.word_size());
+            entry.resize(pointer.offset + pointer.size, 0);
+            pointer.set(&mut entry, common_offset)?;
+            push_word(&mut entry, range.start);
+            push_word(&mut entry, range.end - range.start);
+            entry.extend(program);
+            entry.resize(entry.len().next_multiple_of(WORD), gimli::DW_CFA_nop.0);
+            set_length(&mut entry, frame.format).map(|()| bytes.extend(entry))
+        };
+        if !code_map.has_moved(&range) {
+            add(range, &content)?;
+            continue;
+        }
+        let (data_alignment, initial) = read_common(&common)?;
+        (rules
+            .load_programs(data_alignment, initial, content.slice(), start)
+            .ok())
+        .with_context(|| format!("the rules for {start:#x} cannot follow moved code"))?;
+        let mut stretches = Vec::new();
+        code_map.visit(&range, |stretch| stretches.push(stretch));
+        stretches.sort_by_key(|it| it.output.start);
+        for run in stretches.chunk_by(|a, b| a.output.end == b.output.start) {
+            let range = run[0].output.start..run[run.len() - 1].output.end;
+            let spans: Vec<Span> = run.iter().flat_map(|it| spans(it, range.start)).collect();
+            let mut program = Vec::new();
+            write_program(&rules, &spans, &mut program);
+            add(range, &program)?;
+        }
+    }
+    Ok(bytes)
+}
+
+/// The data alignment and the initial instructions.
+fn read_common<'a>(common: &Record<'a>) -> Result<(i64, &'a [u8])> {
+    let mut content = common.content();
+    content.read_word(common.format)?;
+    let version = content.read_u8()?;
+    let augmentation = content.read_null_terminated_slice()?;
+    content.skip(if version >= 4 { 2 } else { 0 })?;
+    let is_plain = matches!(augmentation.slice(), b"" | b"S") && content.read_uleb128()? == 1;
+    ensure!(is_plain, "a common entry has an unknown layout");
+    let data_alignment = content.read_sleb128()?;
+    content.read_uleb128()?;
+    Ok((data_alignment, content.slice()))
+}
+
+/// A jump that was added after copied bytes runs once they have.
+fn spans(stretch: &Stretch, start: u64) -> impl Iterator<Item = Span> {
+    let Stretch {
+        input,
+        output,
+        kind,
+    } = stretch;
+    let copied = if *kind == Kind::Replaced {
+        0
+    } else {
+        input.end - input.start
+    };
+    let span = |skipped: u64, copied: u64| Span {
+        input: input.start + skipped,
+        offset: (output.start + skipped - start) as u32,
+        copied: copied as u32,
+        stack_depth: 0,
+        stands_in: false,
+    };
+    let has_more = copied > 0 && output.start + copied < output.end;
+    [Some(span(0, copied)), has_more.then(|| span(copied, 0))]
+        .into_iter()
+        .flatten()
+}

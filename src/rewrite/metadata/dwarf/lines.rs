@@ -1,0 +1,315 @@
+//! Line programs. The header, which names the files, stays; the rows are encoded anew.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use gimli::{DebugLine, DebugLineOffset, LineEncoding, LineProgramHeader, LineRow};
+use hashbrown::HashMap;
+
+use super::Problems;
+use super::bytes::{Reader, Record, WORD, in_batches, push_word, reader, records, set_length};
+use super::code_map::{CodeMap, Kind, Stretch};
+use super::sections::Spool;
+use crate::support::encoding::{push_signed, push_unsigned};
+
+/// Writes every program of `section`, and returns the new offset of each by its old one.
+pub(super) fn update(
+    section: &[u8],
+    code_map: &CodeMap,
+    spool: &mut Spool,
+    problems: &mut Problems,
+) -> Result<HashMap<u64, u64>> {
+    let mut offsets = HashMap::new();
+    let mut programs = records(section)?;
+    programs.retain(|it| !it.content().is_empty());
+    let work = |(): &mut (), record: &Record| rewrite(record, code_map);
+    in_batches(&programs, work, |record, program| {
+        match program {
+            Ok(program) => {
+                let offset = spool.append(program.as_deref().unwrap_or(record.bytes))?;
+                offsets.insert(record.offset as u64, offset);
+            }
+            Err(cause) => problems.add(format!(
+                "dropped the line table at offset {:#x}: {cause:#}",
+                record.offset
+            )),
+        }
+        Ok(())
+    })?;
+    Ok(offsets)
+}
+
+/// `None` if the program names no moved code.
+fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
+    let section = DebugLine::from(reader(record.bytes));
+    let program = section.program(DebugLineOffset(0), WORD as u8, None, None)?;
+    let mut encoder = Encoder::new(record, program.header());
+    let mut rows = program.rows();
+    let (mut sequences, mut sequence) = (Vec::new(), Vec::new());
+    let mut has_set_file = false;
+    while let Some((_, row)) = rows.next_row()? {
+        if !row.end_sequence() {
+            has_set_file |= row.file_index() != 1;
+            sequence.push(Row::new(row, has_set_file));
+        } else if let Some(first) = sequence.first() {
+            sequences.push((first.address..row.address(), std::mem::take(&mut sequence)));
+            has_set_file = false;
+        }
+    }
+    let has_moved = sequences.iter().any(|it| code_map.has_moved(&it.0));
+    if !has_moved {
+        return Ok(None);
+    }
+    let LineEncoding {
+        minimum_instruction_length: 1,
+        maximum_operations_per_instruction: 1,
+        ..
+    } = encoder.encoding
+    else {
+        anyhow::bail!("it does not count addresses in bytes");
+    };
+    let has_opcodes = encoder.opcode_base > gimli::DW_LNS_const_add_pc.0;
+    ensure!(has_opcodes, "it lacks the standard opcodes");
+    encoder.sequences(&sequences, code_map);
+    set_length(&mut encoder.bytes, record.format)?;
+    Ok(Some(encoder.bytes))
+}
+
+#[derive(Clone, Copy, Default)]
+struct Row {
+    address: u64,
+    file: u64,
+    line: u64,
+    column: u64,
+    discriminator: u64,
+    is_statement: bool,
+    starts_block: bool,
+    ends_prologue: bool,
+    starts_epilogue: bool,
+    /// Readers disagree on the file of a sequence that has set none, so such rows stay that way.
+    has_set_file: bool,
+}
+
+impl Row {
+    fn new(row: &LineRow, has_set_file: bool) -> Self {
+        Self {
+            address: row.address(),
+            file: row.file_index(),
+            line: row.line().map_or(0, Into::into),
+            column: match row.column() {
+                gimli::ColumnType::LeftEdge => 0,
+                gimli::ColumnType::Column(column) => column.into(),
+            },
+            discriminator: row.discriminator(),
+            is_statement: row.is_stmt(),
+            starts_block: row.basic_block(),
+            ends_prologue: row.prologue_end(),
+            starts_epilogue: row.epilogue_begin(),
+            has_set_file,
+        }
+    }
+
+    /// The same place in the source, but none at which a debugger sets a breakpoint.
+    fn unmarked(self) -> Self {
+        Self {
+            is_statement: false,
+            starts_block: false,
+            ends_prologue: false,
+            starts_epilogue: false,
+            ..self
+        }
+    }
+}
+
+struct Encoder {
+    bytes: Vec<u8>,
+    encoding: LineEncoding,
+    opcode_base: u8,
+    /// The last row of the open sequence, and the index of the input row that it came from.
+    last: Option<(Row, usize)>,
+    /// Where the last stretch ended.
+    end: u64,
+}
+
+impl Encoder {
+    fn new(record: &Record, header: &LineProgramHeader<Reader>) -> Self {
+        let header_size = record.bytes.len() - header.raw_program_buf().len();
+        Self {
+            bytes: record.bytes[..header_size].to_vec(),
+            encoding: header.line_encoding(),
+            opcode_base: header.opcode_base(),
+            last: None,
+            end: 0,
+        }
+    }
+
+    /// Writes the new form of each of the input's sequences, which come with the code that they cover.
+    fn sequences(&mut self, sequences: &[(Range<u64>, Vec<Row>)], code_map: &CodeMap) {
+        // The copies that we inlined from this program's code, by where they start.
+        let mut inlined = BTreeMap::new();
+        for (range, rows) in sequences {
+            for (block, output) in code_map.inlined_from(range) {
+                let size = (block.source.end - block.source.start).min(output.end - output.start);
+                let input = block.source.start..block.source.start + size;
+                inlined.insert(
+                    output.start,
+                    (
+                        rows,
+                        Stretch {
+                            input,
+                            output,
+                            kind: Kind::Copied,
+                        },
+                    ),
+                );
+            }
+        }
+        let mut stretches = Vec::new();
+        for (range, rows) in sequences {
+            let mut copied_until = 0;
+            code_map.visit(range, |stretch| {
+                let deleted_from = copied_until;
+                copied_until = copied_until.max(stretch.input.end);
+                stretches.push((stretch, deleted_from));
+            });
+            stretches.retain(|(stretch, _)| stretch.kind != Kind::Superseded);
+            stretches.sort_by_key(|(stretch, _)| stretch.output.start);
+            for (stretch, deleted_from) in stretches.drain(..) {
+                self.stretch(rows, &stretch, deleted_from);
+                // The sequences of one program must not overlap, so a callee's rows follow its call's.
+                if let Some((rows, copy)) = inlined.remove(&stretch.output.start) {
+                    self.end = copy.output.start;
+                    self.inlined(rows, &copy);
+                }
+            }
+            self.end_sequence();
+        }
+        // These lie in other units, whose rows say which call they replaced.
+        for (rows, copy) in inlined.into_values() {
+            self.inlined(rows, &copy);
+            self.end_sequence();
+        }
+    }
+
+    /// `rows` are of another sequence than the one that is open, so their indexes do not compare.
+    fn inlined(&mut self, rows: &[Row], copy: &Stretch) {
+        let forget_index =
+            |encoder: &mut Self| encoder.last.iter_mut().for_each(|it| it.1 = usize::MAX);
+        forget_index(self);
+        self.stretch(rows, copy, copy.input.start);
+        forget_index(self);
+    }
+
+    /// The input from `deleted_from` up to the stretch has no copy.
+    fn stretch(&mut self, rows: &[Row], stretch: &Stretch, deleted_from: u64) {
+        let Range { start, end } = stretch.input;
+        if stretch.output.start != self.end {
+            self.end_sequence();
+        }
+        let first = rows.partition_point(|row| row.address < start);
+        let goes_on = first > 0 && rows.get(first).is_none_or(|row| row.address > start);
+        if goes_on && self.last.is_none_or(|(_, index)| index != first - 1) {
+            let row = rows[first - 1];
+            let takes_over = row.address >= deleted_from && stretch.kind != Kind::Working;
+            let row = if takes_over { row } else { row.unmarked() };
+            self.row(row, first - 1, stretch.output.start);
+        }
+        let end = match stretch.kind {
+            Kind::Replaced => start + 1,
+            _ => end,
+        };
+        for (index, &row) in (first..).zip(rows[first..].iter().take_while(|it| it.address < end)) {
+            self.row(row, index, stretch.output.start + (row.address - start));
+        }
+        self.end = stretch.output.end;
+    }
+
+    fn row(&mut self, row: Row, index: usize, address: u64) {
+        if self
+            .last
+            .is_some_and(|(last, _)| last.has_set_file && !row.has_set_file)
+        {
+            self.end = address;
+            self.end_sequence();
+        }
+        let last = self.last.map_or_else(
+            || Row {
+                address,
+                file: 1,
+                line: 1,
+                is_statement: self.encoding.default_is_stmt,
+                ..Row::default()
+            },
+            |(last, _)| last,
+        );
+        if self.last.is_none() {
+            (self.bytes).extend([0, 1 + WORD as u8, gimli::DW_LNE_set_address.0]);
+            push_word(&mut self.bytes, address);
+        }
+        if (row.file, row.has_set_file) != (last.file, last.has_set_file) {
+            self.instruction(gimli::DW_LNS_set_file, row.file);
+        }
+        if row.column != last.column {
+            self.instruction(gimli::DW_LNS_set_column, row.column);
+        }
+        if row.discriminator != 0 {
+            let size = gimli::leb128::write::uleb128_size(row.discriminator) as u8;
+            (self.bytes).extend([0, 1 + size, gimli::DW_LNE_set_discriminator.0]);
+            push_unsigned(&mut self.bytes, row.discriminator);
+        }
+        for (is_wanted, opcode) in [
+            (
+                row.is_statement != last.is_statement,
+                gimli::DW_LNS_negate_stmt,
+            ),
+            (row.starts_block, gimli::DW_LNS_set_basic_block),
+            (row.ends_prologue, gimli::DW_LNS_set_prologue_end),
+            (row.starts_epilogue, gimli::DW_LNS_set_epilogue_begin),
+        ] {
+            if is_wanted {
+                self.bytes.push(opcode.0);
+            }
+        }
+        self.advance(
+            row.line.wrapping_sub(last.line) as i64,
+            address - last.address,
+        );
+        self.last = Some((Row { address, ..row }, index));
+    }
+
+    fn instruction(&mut self, opcode: gimli::DwLns, operand: u64) {
+        self.bytes.push(opcode.0);
+        push_unsigned(&mut self.bytes, operand);
+    }
+
+    /// The one-byte opcode that advances by this much and adds a row.
+    fn special(&self, lines: i64, bytes: u64) -> Option<u8> {
+        let lines = u8::try_from(lines.checked_sub(self.encoding.line_base.into())?).ok();
+        let lines = lines.filter(|&it| it < self.encoding.line_range)?;
+        let bytes = u8::try_from(bytes)
+            .ok()?
+            .checked_mul(self.encoding.line_range)?;
+        bytes.checked_add(lines)?.checked_add(self.opcode_base)
+    }
+
+    /// Adds a row.
+    fn advance(&mut self, mut lines: i64, mut bytes: u64) {
+        if lines != 0 && self.special(lines, 0).is_none() {
+            self.bytes.push(gimli::DW_LNS_advance_line.0);
+            push_signed(&mut self.bytes, std::mem::take(&mut lines));
+        }
+        if bytes != 0 && self.special(lines, bytes).is_none() {
+            self.instruction(gimli::DW_LNS_advance_pc, std::mem::take(&mut bytes));
+        }
+        let opcode = self.special(lines, bytes);
+        self.bytes.push(opcode.unwrap_or(gimli::DW_LNS_copy.0));
+    }
+
+    fn end_sequence(&mut self) {
+        if let Some((last, _)) = self.last.take() {
+            self.instruction(gimli::DW_LNS_advance_pc, self.end - last.address);
+            self.bytes.extend([0, 1, gimli::DW_LNE_end_sequence.0]);
+        }
+    }
+}

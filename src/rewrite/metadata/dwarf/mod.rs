@@ -1,0 +1,383 @@
+//! DWARF, for the new code and for the old code that can still run.
+//!
+//! `docs/debug-information.md` says what is written. Units keep their sizes and are patched in
+//! place; line programs and lists are written anew, through temporary files.
+
+mod abbreviations;
+mod address_tables;
+mod bytes;
+mod code_map;
+mod entries;
+mod frames;
+mod indexes;
+mod labels;
+mod lines;
+mod new_lists;
+mod old_lists;
+mod originals;
+mod patch;
+mod sections;
+mod separate;
+mod split;
+mod subprograms;
+mod units;
+mod xz;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
+use relace_linker::InputFile;
+
+pub(crate) use self::code_map::CodeMap;
+pub(crate) use self::labels::{InlinedEntries, label};
+use self::sections::{Sources, Spool};
+use self::separate::SeparateFile;
+pub(crate) use self::separate::open as open_separate;
+use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
+pub(crate) use self::subprograms::{ResultClass, Subprograms};
+use self::units::{UnitReader, UnitWriter};
+use crate::binary::{Elf, Input, read_any_sections};
+use crate::rewrite::options::{Options, Staged};
+use crate::rewrite::output::{FileLayout, SectionBody, Unloaded, unloaded};
+use crate::support::files::{OutputFile, with_extension};
+
+/// Sections that hold no address of code.
+const CARRIED: [&str; 9] = [
+    ".debug_gdb_scripts",
+    ".debug_str",
+    ".debug_line_str",
+    ".debug_str_offsets",
+    ".debug_addr",
+    ".debug_macinfo",
+    ".debug_macro",
+    ".debug_sup",
+    ".gnu_debugaltlink",
+];
+/// Sections that name entries by their offsets.
+const NAME_INDEXES: [&str; 6] = [
+    ".debug_names",
+    ".debug_pubnames",
+    ".debug_pubtypes",
+    ".debug_gnu_pubnames",
+    ".debug_gnu_pubtypes",
+    ".gdb_index",
+];
+/// Tables that are updated without regard to the units.
+const TABLES: [(&str, TableUpdate); 3] = [
+    (".debug_aranges", indexes::address_ranges),
+    (".debug_frame", frames::update),
+    (".gdb_index", indexes::gdb_index),
+];
+const SHOWN_PROBLEMS: usize = 10;
+
+type TableUpdate = fn(&[u8], &CodeMap) -> Result<Vec<u8>>;
+
+/// What could not be updated. A build whose `.dwo` files are gone has thousands of these.
+#[derive(Default)]
+struct Problems {
+    shown: Vec<String>,
+    others: usize,
+}
+
+impl Problems {
+    fn add(&mut self, problem: String) {
+        match self.shown.len() < SHOWN_PROBLEMS {
+            true => self.shown.push(format!("debug information: {problem}")),
+            false => self.others += 1,
+        }
+    }
+
+    fn into_warnings(mut self) -> Vec<String> {
+        if self.others > 0 {
+            (self.shown).push(format!(
+                "debug information: {} more such problems",
+                self.others
+            ));
+        }
+        self.shown
+    }
+}
+
+/// The files that hold an input's debug information.
+pub(crate) struct DebugInput {
+    separate: Option<InputFile>,
+    package: Option<(PathBuf, InputFile)>,
+    /// The input's folder.
+    home: PathBuf,
+    /// The output's absolute path and folder.
+    output: PathBuf,
+    folder: PathBuf,
+    split_folder: PathBuf,
+    staged: Option<Staged>,
+    /// The input and the files beside it, if the output and its files will take their places.
+    replaced: Vec<PathBuf>,
+}
+
+/// The files that go beside the output, until that is in place.
+#[derive(Default)]
+pub(crate) struct DebugOutput<'data> {
+    pub(crate) warnings: Vec<String>,
+    separate: Option<SeparateFile<'data>>,
+    files: Vec<OutputFile>,
+    split_files: Option<Folder>,
+    /// Files that are about to be replaced, and that hold debug information which the new ones lack.
+    only_copies: &'data [PathBuf],
+}
+
+/// The folder for the updated `.dwo` files. Compiling `app.c` leaves a file called `app.dwo`, which
+/// is in the way where the output takes that name, or `app` is mirrored.
+fn split_folder(input: &Path, output: &Path) -> PathBuf {
+    let is_taken =
+        input.file_name() == output.file_name() && input.with_added_extension("dwo").is_file();
+    let is_taken = is_taken || with_extension(output, "dwo").is_file();
+    with_extension(output, if is_taken { "dwos" } else { "dwo" })
+}
+
+impl DebugInput {
+    /// `None` unless the options ask for an update. Fails now, rather than after all the work, if
+    /// they name a file that does not fit.
+    pub(crate) fn open(
+        input_path: &Path,
+        input: &Elf,
+        output: &OutputFile,
+        options: &Options,
+    ) -> Result<Option<Self>> {
+        if !options.updates_debug_information() {
+            return Ok(None);
+        }
+        let separate = options
+            .debug_file
+            .as_ref()
+            .map(|path| separate::open(path, input));
+        let beside = Some(input_path.with_added_extension("dwp")).filter(|path| path.is_file());
+        let package = options.debug_package.clone().or(beside);
+        let output = std::path::absolute(output.destination())?;
+        let final_path = options.staged.as_ref().map_or(&output, |it| &it.final_path);
+        let is_in_place = OutputFile::would_replace(final_path, input_path);
+        let mut replaced = Vec::from_iter(is_in_place.then(|| input_path.to_owned()));
+        // An input that stays still needs its files.
+        for (old, extension) in [(&options.debug_file, "debug"), (&package, "dwp")] {
+            let new = with_extension(final_path, extension);
+            let lost = old
+                .clone()
+                .filter(|old| OutputFile::would_replace(&new, old));
+            ensure!(
+                lost.is_none() || is_in_place,
+                "{} belongs to the input, and its updated copy would replace it; choose another output",
+                new.display()
+            );
+            replaced.extend(lost);
+        }
+        let package = package.map(|path| InputFile::open(&path).map(|file| (path, file)));
+        Ok(Some(Self {
+            separate: separate.transpose()?,
+            package: package.transpose()?,
+            home: input_path.with_file_name(""),
+            folder: output.with_file_name(""),
+            split_folder: split_folder(input_path, &output),
+            staged: options.staged.clone(),
+            replaced,
+            output,
+        }))
+    }
+
+    /// Supplies the output's debug sections. Damaged ones cost a warning, not the run.
+    pub(crate) fn update<'data, 'a>(
+        &'data self,
+        input: &Input<'data>,
+        inlined: &InlinedEntries,
+        translate: impl FnOnce() -> CodeMap<'a>,
+        layout: &mut FileLayout<'data>,
+    ) -> Result<DebugOutput<'data>> {
+        let mut output = match self.separate.is_some() || input.file.has_debug_sections() {
+            true => self.update_dwarf(input, inlined, &translate(), layout)?,
+            false => DebugOutput::default(),
+        };
+        if !output.warnings.is_empty() || layout.drops_debug_information(&input.file) {
+            output.only_copies = &self.replaced;
+        }
+        if let Some(symbols) = inlined.embedded(input, layout.placing(), &self.output)? {
+            let name = labels::EMBEDDED_SYMBOLS.as_bytes();
+            layout.supply(
+                unloaded(name, object::elf::SHT_PROGBITS, 1),
+                vec![symbols.into()],
+            );
+        }
+        Ok(output)
+    }
+
+    fn update_dwarf<'data>(
+        &'data self,
+        input: &Input<'data>,
+        inlined: &InlinedEntries,
+        code_map: &CodeMap,
+        layout: &mut FileLayout<'data>,
+    ) -> Result<DebugOutput<'data>> {
+        let headers = match &self.separate {
+            Some(file) => read_any_sections(file)?,
+            None => input.file.sections.clone(),
+        };
+        let sources = Sources::new(&headers, &self.folder);
+        let (mut sections, mut output) = match self.update_sections(&sources, code_map) {
+            Ok(updated) => updated,
+            Err(error) if error.is::<std::io::Error>() => {
+                let output = self.output.display();
+                return Err(
+                    error.context(format!("cannot write the debug information of {output}"))
+                );
+            }
+            Err(error) => {
+                return Ok(DebugOutput {
+                    warnings: vec![format!("cannot update the debug information: {error:#}")],
+                    ..DebugOutput::default()
+                });
+            }
+        };
+        if let Some(folder) = &output.split_files {
+            folder.check()?;
+        }
+        if let Some(old) = &self.separate {
+            let path = with_extension(&self.output, "debug");
+            let file = OutputFile::succeeding(&path, old.path())?;
+            let name = self.staged.as_ref().and_then(|it| it.debug_link.as_deref());
+            let name = name.or(path.file_name()).unwrap_or_default();
+            let symbols =
+                separate::symbol_tables(&headers, input, code_map, inlined, layout.placing());
+            sections.splice(..0, symbols.into_iter().flatten());
+            let file = SeparateFile::new(file, name, sections, layout);
+            output.warnings.extend(file.dropped(&headers));
+            output.separate = Some(file);
+        } else {
+            sections
+                .into_iter()
+                .for_each(|section| layout.supply_body(section));
+        }
+        Ok(output)
+    }
+
+    fn update_sections<'data>(
+        &'data self,
+        sources: &Sources<'data>,
+        code_map: &CodeMap,
+    ) -> Result<(Vec<Unloaded<'data>>, DebugOutput<'data>)> {
+        let large = [
+            ".debug_info",
+            ".debug_line",
+            ".debug_loc",
+            ".debug_loclists",
+        ];
+        large.par_iter().for_each(|name| drop(sources.get(name)));
+        let package = self.package.as_ref().map(|(path, file)| {
+            Package::read(file, &self.folder)
+                .with_context(|| format!("cannot use {}", path.display()))
+        });
+        let mut problems = Problems::default();
+        let package =
+            package.and_then(|it| it.map_err(|cause| problems.add(format!("{cause:#}"))).ok());
+        let mut split = SplitWriter {
+            folder: Folder::new(self.split_folder.clone(), self.staged.as_ref()),
+            package: package.as_ref().map(PackageWriter::new).transpose()?,
+        };
+        let mut programs = Spool::new(&self.folder)?;
+        let lines = lines::update(
+            sources.get(".debug_line")?,
+            code_map,
+            &mut programs,
+            &mut problems,
+        );
+        let reader = UnitReader {
+            sources,
+            code_map,
+            lines: &lines.context("in .debug_line")?,
+            split: &SplitReader {
+                sources,
+                code_map,
+                package: package.as_ref(),
+                home: &self.home,
+                fingerprint: Default::default(),
+            },
+        };
+        let mut units = UnitWriter::new(sources)?;
+        units.write(reader, &mut split, &mut problems)?;
+
+        let is_stale = |name: &str| units.has_blanks && NAME_INDEXES.contains(&name);
+        let mut carried: Vec<&str> = CARRIED.into_iter().chain(NAME_INDEXES).collect();
+        carried.retain(|name| !is_stale(name) && !TABLES.iter().any(|it| it.0 == *name));
+        let mut bodies = vec![(".debug_line", programs.finish()?)];
+        for (name, update) in TABLES {
+            if sources.find(name).is_some() && !is_stale(name) {
+                match update(sources.get(name)?, code_map) {
+                    Ok(bytes) => bodies.push((name, SectionBody::Bytes(bytes.into()))),
+                    Err(cause) => problems.add(format!("cannot update {name}: {cause:#}")),
+                }
+            }
+        }
+        bodies.extend(units.finish()?);
+        bodies.retain(|(name, body)| body.size() > 0 || sources.find(name).is_some());
+        carried.retain(|name| !bodies.iter().any(|it| it.0 == *name));
+        let replaced = bodies
+            .into_par_iter()
+            .with_max_len(1)
+            .map(|(name, body)| sources.replace(name, body));
+        let mut sections = replaced.collect::<Result<Vec<_>>>()?;
+        sections.extend(
+            carried
+                .iter()
+                .filter_map(|name| Some(sources.find(name)?.unchanged())),
+        );
+
+        // What readelf makes of a unit depends on which sections it has met before.
+        sections.sort_by_key(|new| {
+            let mut old = sources.list.iter();
+            old.position(|it| it.header.name == new.header.name)
+                .unwrap_or(usize::MAX)
+        });
+
+        let mut files = Vec::new();
+        let package_path = with_extension(&self.output, "dwp");
+        if let Some((package, (old, _))) = split.package.zip(self.package.as_ref()) {
+            let file = OutputFile::succeeding(&package_path, old)?;
+            package.write(&file)?;
+            files.push(file);
+        } else if split.folder.has_files() && package_path.exists() {
+            let path = package_path.display();
+            problems.add(format!(
+                "delete the old {path}, or debuggers will ignore the new split files"
+            ));
+        }
+        let output = DebugOutput {
+            warnings: problems.into_warnings(),
+            separate: None,
+            files,
+            split_files: Some(split.folder),
+            only_copies: &[],
+        };
+        Ok((sections, output))
+    }
+}
+
+impl DebugOutput<'_> {
+    /// Does what needs the written output, before that is put in place: a separate file and the
+    /// output name each other. Returns warnings.
+    pub(crate) fn complete(&mut self, output: &OutputFile) -> Result<Vec<String>> {
+        if let Some(separate) = self.separate.take() {
+            self.files.push(separate.write(output)?);
+        }
+        let keep = |original: &PathBuf| {
+            let copy = originals::keep(original)?;
+            Ok(format!(
+                "kept the old {} as {}, since some of its debug information could not be updated",
+                original.display(),
+                copy.display()
+            ))
+        };
+        self.only_copies.iter().map(keep).collect()
+    }
+
+    /// These files get no rights that their originals lack, or the output, which has `mode`.
+    pub(crate) fn commit(self, mode: u32) -> Result<()> {
+        (self.files.into_iter()).try_for_each(|file| file.commit(mode & 0o666))?;
+        (self.split_files).map_or(Ok(()), |folder| folder.commit(mode & 0o666))
+    }
+}

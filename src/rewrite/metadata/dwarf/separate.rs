@@ -1,0 +1,244 @@
+//! The debug file of a stripped input, and its updated copy, which the output names.
+
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use hashbrown::HashSet;
+use object::elf::{self, SymbolInfo, SymbolSection};
+use object::{LittleEndian as LE, U16, U32, U64};
+use relace_linker::InputFile;
+
+use super::code_map::{CodeMap, Extent, Kind};
+use super::labels::{InlinedEntries, label, section_at, symbol_sections, without_content};
+use super::xz::checksum;
+use crate::binary::functions::part_names::{OLD_BODY_SUFFIX, Suffix};
+use crate::binary::{
+    Elf, Input, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note,
+    read_any_sections,
+};
+use crate::rewrite::output::{FileLayout, Placing, Unloaded, unloaded, write_companion};
+use crate::support::files::OutputFile;
+
+/// Holds the file's name and, in its last four bytes, the file's checksum.
+pub(super) const LINK: &str = ".gnu_debuglink";
+
+fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
+    build_id_note(sections).map(|(_, note)| note.content)
+}
+
+/// Opens the file at `path`, which must describe `input`.
+pub(crate) fn open(path: &Path, input: &Elf) -> Result<InputFile> {
+    let file = InputFile::open(path)?;
+    let check = || {
+        let sections = read_any_sections(&file)?;
+        let has_units = sections
+            .iter()
+            .any(|it| it.name.ends_with(b"debug_info") && !it.data.is_empty());
+        ensure!(has_units, "it holds no debug information");
+        let is_same = |old: &Section| {
+            sections
+                .iter()
+                .any(|it| it.name == old.name && it.range() == old.range())
+        };
+        let fits = match (build_id(&input.sections), input.section(LINK)) {
+            (Some(id), _) => build_id(&sections) == Some(id),
+            (None, Some(link)) => link.data.ends_with(&checksum(&file)),
+            (None, None) => input
+                .sections
+                .iter()
+                .filter(|it| it.is_executable())
+                .all(is_same),
+        };
+        ensure!(fits, "it is of another build");
+        Ok(())
+    };
+    check().with_context(|| format!("cannot use the debug file {}", path.display()))?;
+    Ok(file)
+}
+
+pub(super) struct SeparateFile<'data> {
+    file: OutputFile,
+    /// The symbols and their names come first.
+    sections: Vec<Unloaded<'data>>,
+}
+
+impl<'data> SeparateFile<'data> {
+    /// Has the output name `file` by `name`.
+    pub(super) fn new(
+        file: OutputFile,
+        name: &OsStr,
+        sections: Vec<Unloaded<'data>>,
+        layout: &mut FileLayout,
+    ) -> Self {
+        let mut link = name.as_bytes().to_vec();
+        link.resize((link.len() + 1).next_multiple_of(4) + 4, 0);
+        layout.supply(
+            unloaded(LINK.as_bytes(), elf::SHT_PROGBITS, 4),
+            vec![link.into()],
+        );
+        Self { file, sections }
+    }
+
+    /// Warnings for those of the `old` debug sections that have no successor.
+    pub(super) fn dropped(&self, old: &[Section]) -> Vec<String> {
+        let is_debug = |name: &[u8]| {
+            [&b".debug"[..], b".zdebug", b".gdb_index"]
+                .iter()
+                .any(|it| name.starts_with(it))
+        };
+        let dropped = old.iter().filter(|old| {
+            !old.is_loaded()
+                && old.size > 0
+                && is_debug(old.name)
+                && !self.sections.iter().any(|it| it.header.name == old.name)
+        });
+        let warn = |it: &Section| {
+            format!(
+                "dropped {}, which describes the old code",
+                it.name.escape_ascii()
+            )
+        };
+        dropped.map(warn).collect()
+    }
+
+    /// Writes the file, with the headers and notes of `output`, and gives that its checksum.
+    pub(super) fn write(self, output: &OutputFile) -> Result<OutputFile> {
+        let contents = output.contents()?;
+        let elf = Elf::parse(&contents)?;
+        let segments =
+            (elf.segments.iter()).filter(|it| matches!(it.kind, elf::PT_LOAD | elf::PT_TLS));
+        let segments = segments.map(|it| Segment {
+            offset: it.address % it.alignment.max(1),
+            file_size: 0,
+            ..*it
+        });
+        let loaded = elf
+            .sections
+            .iter()
+            .filter(|it| it.is_loaded())
+            .map(|it| match it.kind {
+                elf::SHT_NOTE => *it,
+                _ => without_content(it),
+            });
+        write_companion(
+            &self.file,
+            &contents,
+            &segments.collect::<Vec<_>>(),
+            loaded.collect(),
+            self.sections,
+        )?;
+        let link = elf
+            .section(LINK)
+            .context("the output names no debug file")?;
+        let place = link.offset + link.size - 4;
+        drop(elf);
+        drop(contents);
+        output.write_at(place, &checksum(&self.file.contents()?))?;
+        Ok(self.file)
+    }
+}
+
+/// The debug file's `.symtab` and `.strtab`, with the names that an unstripped output would have.
+pub(super) fn symbol_tables(
+    old: &[Section],
+    input: &Input,
+    code_map: &CodeMap,
+    inlined: &InlinedEntries,
+    placing: Placing,
+) -> Option<[Unloaded<'static>; 2]> {
+    let section = old.iter().find(|it| it.kind == elf::SHT_SYMTAB)?;
+    let table = SymbolTable {
+        symbols: section.records(),
+        strings: old.get(section.link as usize)?.data,
+        address: 0,
+    };
+    // Stripping removes sections, so the debug file's indexes are not the input's.
+    let successors = old.iter().map(|old| {
+        let is_same =
+            |it: &Section| it.is_loaded() && (it.name, it.address) == (old.name, old.address);
+        let index = placing.indices[input.file.sections.iter().position(is_same)?];
+        let shift = placing.sections[usize::from(index)]
+            .address
+            .wrapping_sub(old.address);
+        (index != 0).then_some((index, shift))
+    });
+    let successors: Vec<_> = successors.collect();
+    let placed = |symbol: &Symbol, index: u16, address: u64, size: u64| Symbol {
+        st_shndx: U16::new(LE, SymbolSection(index)),
+        st_value: U64::new(LE, address),
+        st_size: U64::new(LE, size),
+        ..*symbol
+    };
+    let at = |symbol: &Symbol, range: &Range<u64>| {
+        placed(
+            symbol,
+            section_at(range.start, placing),
+            range.start,
+            range.end - range.start,
+        )
+    };
+
+    let mut names = table.strings.to_vec();
+    let (mut symbols, mut parts) = (Vec::new(), Vec::new());
+    let (mut ranges, mut named) = (Vec::new(), HashSet::new());
+    for symbol in table.symbols {
+        let Some(index) = symbol.section() else {
+            symbols.push(*symbol);
+            continue;
+        };
+        let Some(&Some((index, shift))) = successors.get(index) else {
+            continue;
+        };
+        let range = symbol.value()..symbol.value().saturating_add(symbol.size().max(1));
+        if !symbol.is_function() || !code_map.has_moved(&range) {
+            symbols.push(placed(
+                symbol,
+                index,
+                symbol.value().wrapping_add(shift),
+                symbol.size(),
+            ));
+            continue;
+        }
+        code_map.ranges_from_entry(std::slice::from_ref(&range), Extent::Symbol, &mut ranges);
+        let old_start = code_map.kind_of_old(range.start);
+        let copies = input
+            .functions
+            .starting_at(range.start)
+            .into_iter()
+            .flat_map(|id| inlined.of(id));
+        let entries = copies.chain((old_start == Some(Kind::Working)).then_some(range.start));
+        parts.extend(entries.map(|it| label(symbol.st_name.get(LE), it, placing)));
+        let mut pieces = ranges.iter().flat_map(|it| code_map.fragments_in(it));
+        symbols.extend(pieces.next().map(|(first, _)| at(symbol, &first)));
+        let mut number = 0;
+        for (part, suffix) in pieces.filter(|it| named.insert(it.0.start)) {
+            parts.push(Symbol {
+                st_name: U32::new(LE, names.len() as u32),
+                st_info: SymbolInfo::new(elf::STB_LOCAL, elf::STT_FUNC),
+                st_other: elf::SymbolOther(0),
+                ..at(symbol, &part)
+            });
+            names.extend(table.name(symbol));
+            match suffix {
+                Some(suffix @ (Suffix::Warm | Suffix::Cold)) => {
+                    names.extend(suffix.to_string().bytes())
+                }
+                None if part.start == range.start && old_start.is_some() => {
+                    names.extend(OLD_BODY_SUFFIX)
+                }
+                _ => {
+                    names.extend(Suffix::Numbered(number).to_string().bytes());
+                    number += 1;
+                }
+            }
+            names.push(0);
+        }
+    }
+    let locals = symbols.iter().take_while(|it| it.is_local()).count();
+    let all_locals = locals + parts.len();
+    symbols.splice(locals..locals, parts);
+    Some(symbol_sections(&symbols, all_locals, names, placing))
+}

@@ -1,0 +1,121 @@
+//! The updated `.dwo` files, in a folder beside the output.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use relace_linker::InputFile;
+use tempfile::{Builder, TempDir};
+
+use super::{ABBREVIATIONS, RANGES, SplitUnit, locations_name};
+use crate::binary::read_any_sections;
+use crate::rewrite::metadata::dwarf::sections::Sources;
+use crate::rewrite::options::Staged;
+use crate::rewrite::output::{SectionBody, write_companion};
+use crate::support::files::{OutputFile, shortened};
+
+/// The split sections of a file, which under `-gsplit-dwarf=single` is a whole object.
+pub(super) fn read<'a>(bytes: &'a [u8], folder: &'a Path) -> Result<Sources<'a>> {
+    let mut sections = read_any_sections(bytes)?;
+    sections.retain(|it| it.name.ends_with(b".dwo") || it.name.ends_with(b"u_index"));
+    Ok(Sources::new(&sections, folder))
+}
+
+/// Its files wait in a temporary folder until the output is in place.
+pub(in crate::rewrite::metadata::dwarf) struct Folder {
+    path: PathBuf,
+    /// Where it will be in the end.
+    final_path: PathBuf,
+    draft: Option<TempDir>,
+    names: Vec<OsString>,
+}
+
+impl Folder {
+    /// `path` is absolute, as skeletons will name it.
+    pub(in crate::rewrite::metadata::dwarf) fn new(path: PathBuf, staged: Option<&Staged>) -> Self {
+        let beside = staged.map_or(&path, |it| &it.final_path);
+        Self {
+            final_path: beside.with_file_name(path.file_name().unwrap_or_default()),
+            path,
+            draft: None,
+            names: Vec::new(),
+        }
+    }
+
+    /// Writes a copy of `file` with `unit` in its section, and returns the path that it will have.
+    pub(super) fn add(
+        &mut self,
+        name: &Path,
+        file: &InputFile,
+        section: usize,
+        unit: SplitUnit,
+    ) -> Result<PathBuf> {
+        let draft = match self.draft.take() {
+            Some(draft) => draft,
+            None => (Builder::new().prefix(".relace")).tempdir_in(self.path.with_file_name(""))?,
+        };
+        let draft = self.draft.insert(draft).path();
+        let sources = read(file, draft)?;
+        let mut info = sources.bytes_of(&sources.list[section])?.to_vec();
+        info[unit.offset..][..unit.patched.bytes.len()].copy_from_slice(&unit.patched.bytes);
+        let mut sections =
+            vec![sources.replace_source(&sources.list[section], SectionBody::Bytes(info.into()))?];
+        let replaced = [
+            (ABBREVIATIONS, unit.abbreviations),
+            (RANGES, unit.patched.ranges.bytes),
+            (locations_name(unit.version), unit.patched.locations.bytes),
+        ];
+        let others = (sources.list.iter().enumerate()).filter(|(index, it)| {
+            *index != section && !replaced.iter().any(|new| it.is_named(new.0))
+        });
+        sections.extend(others.map(|(_, it)| it.unchanged()));
+        for (name, bytes) in replaced.into_iter().filter(|it| !it.1.is_empty()) {
+            sections.push(sources.replace(name, SectionBody::Bytes(bytes.into()))?);
+        }
+
+        // Sources in different folders may share a name.
+        let mut new_name = OsString::from(format!("{}-", self.names.len()));
+        new_name.push(name.with_extension("dwo").file_name().unwrap_or_default());
+        let new_name = shortened(new_name.as_ref(), 0).into_os_string();
+        let output = OutputFile::succeeding(&draft.join(&new_name), file.path())?;
+        write_companion(&output, file, &[], Vec::new(), sections)?;
+        output.commit(0o666)?;
+        let path = self.final_path.join(&new_name);
+        self.names.push(new_name);
+        Ok(path)
+    }
+
+    pub(in crate::rewrite::metadata::dwarf) fn has_files(&self) -> bool {
+        !self.names.is_empty()
+    }
+
+    /// Fails now if the folder's name is taken by something else.
+    pub(in crate::rewrite::metadata::dwarf) fn check(&self) -> Result<()> {
+        let is_taken = self.draft.is_some() && self.path.exists() && !self.path.is_dir();
+        anyhow::ensure!(
+            !is_taken,
+            "cannot write into {}: it is not a folder",
+            self.path.display()
+        );
+        Ok(())
+    }
+
+    pub(in crate::rewrite::metadata::dwarf) fn commit(self, mode: u32) -> Result<()> {
+        let Some(draft) = self.draft else {
+            return Ok(());
+        };
+        let place = || -> std::io::Result<()> {
+            fs::create_dir_all(&self.path)?;
+            for name in &self.names {
+                let file = draft.path().join(name);
+                let mode = mode & file.metadata()?.permissions().mode();
+                fs::set_permissions(&file, PermissionsExt::from_mode(mode))?;
+                fs::rename(file, self.path.join(name))?;
+            }
+            Ok(())
+        };
+        place().with_context(|| format!("cannot write into {}", self.path.display()))
+    }
+}

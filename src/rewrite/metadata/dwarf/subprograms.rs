@@ -1,0 +1,236 @@
+//! What a binary's DWARF says of its functions: where they were inlined, and what they return.
+
+use std::path::Path;
+
+use anyhow::Result;
+use gimli::{AttributeValue, DebuggingInformationEntry, DwAt, UnitRef};
+use hashbrown::HashMap;
+use rayon::prelude::*;
+
+use super::bytes::{Reader, reader};
+use super::sections::Sources;
+use crate::binary::Section;
+
+/// Ends a chain of references that runs in a circle.
+const LONGEST_CHAIN: usize = 16;
+
+/// The offset of an entry in `.debug_info`.
+type Key = usize;
+type Entry<'a> = DebuggingInformationEntry<Reader<'a>>;
+
+/// The results that take one register or none.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ResultClass {
+    Nothing,
+    /// An integer, a pointer or the like.
+    Word,
+    Float,
+}
+
+/// Empty if the binary has no DWARF that can be read.
+#[derive(Default)]
+pub(crate) struct Subprograms {
+    all: HashMap<Key, Subprogram>,
+    /// Each inlined call: its callee, and the address of the function that holds it.
+    inlined_calls: Vec<(Key, Option<u64>)>,
+    /// Each body, and an address in it: its entry, unless it has several ranges.
+    bodies: Vec<(Key, u64)>,
+}
+
+struct Subprogram {
+    /// The symbol's, as far as that is told.
+    name: Option<String>,
+    /// The abstract instance or the declaration that it completes.
+    origin: Option<Key>,
+    is_external: bool,
+    is_inlined: bool,
+    /// Unset if it has no type of its own, and `Some(None)` for one of another class.
+    result: Option<Option<ResultClass>>,
+    /// A unit that was compiled for line tables alone has no types, so a missing one says nothing.
+    unit_has_types: bool,
+    is_by_gcc: bool,
+}
+
+/// What is known of one function.
+pub(crate) struct Described {
+    /// The functions that hold an inlined copy, by an address in each.
+    pub(crate) hosts: Vec<u64>,
+    pub(crate) is_inlined: bool,
+    /// Whether `is_inlined` also covers copies of which no instruction is left. Only GCC says so.
+    pub(crate) tells_all: bool,
+    pub(crate) result: Option<ResultClass>,
+}
+
+impl Subprograms {
+    /// Compressed sections are unpacked in `folder`. Units that are damaged are passed over.
+    pub(crate) fn read(sections: &[Section], folder: &Path) -> Result<Self> {
+        let sources = Sources::new(sections, folder);
+        let dwarf = gimli::Dwarf::load(|id| sources.get(id.name()).map(reader))?;
+        let mut units = dwarf.units();
+        let headers = Vec::from_iter(std::iter::from_fn(|| units.next().ok()?));
+        let parts = headers.into_par_iter().filter_map(|header| {
+            let unit = dwarf.unit(header).ok()?;
+            Self::of_unit(unit.unit_ref(&dwarf)).ok()
+        });
+        let mut whole = Self::default();
+        for part in parts.collect::<Vec<_>>() {
+            whole.all.extend(part.all);
+            whole.inlined_calls.extend(part.inlined_calls);
+            whole.bodies.extend(part.bodies);
+        }
+        Ok(whole)
+    }
+
+    fn of_unit<'a>(unit: UnitRef<Reader<'a>>) -> gimli::Result<Self> {
+        let (mut found, mut entries) = (Self::default(), unit.entries());
+        let text = |entry: &Entry<'a>, name: DwAt| {
+            let text = unit.attr_string(entry.attr_value(name)?).ok()?;
+            Some(text.to_string_lossy().into_owned())
+        };
+        let key = |offset: gimli::UnitOffset| unit.header.offset().0 + offset.0;
+        let reference = |entry: &Entry<'a>, name: DwAt| match entry.attr_value(name)? {
+            AttributeValue::UnitRef(offset) => Some(key(offset)),
+            AttributeValue::DebugInfoRef(offset) => Some(offset.0),
+            _ => None,
+        };
+        let (mut is_by_gcc, mut has_types) = (false, false);
+        // The functions around the current entry, each with its depth.
+        let mut hosts: Vec<(isize, Option<u64>)> = Vec::new();
+        while let Some(entry) = entries.next_dfs()? {
+            while hosts.pop_if(|host| host.0 >= entry.depth()).is_some() {}
+            has_types |= entry.has_attr(gimli::DW_AT_type);
+            let origin = reference(entry, gimli::DW_AT_abstract_origin);
+            if entry.depth() == 0 {
+                let producer = text(entry, gimli::DW_AT_producer);
+                is_by_gcc = producer.is_some_and(|it| it.starts_with("GNU"));
+            } else if entry.tag() == gimli::DW_TAG_inlined_subroutine {
+                let host = hosts.last().and_then(|host| host.1);
+                found
+                    .inlined_calls
+                    .extend(origin.map(|callee| (callee, host)));
+            } else if entry.tag() == gimli::DW_TAG_subprogram {
+                let (key, mut first) = (key(entry.offset()), None);
+                // The range of a function that the linker dropped may overflow.
+                if let Ok(mut ranges) = unit.die_ranges(entry) {
+                    while let Ok(Some(range)) = ranges.next() {
+                        found.bodies.push((key, range.begin));
+                        first.get_or_insert(range.begin);
+                    }
+                }
+                hosts.push((entry.depth(), first));
+                let names = [
+                    gimli::DW_AT_linkage_name,
+                    gimli::DW_AT_MIPS_linkage_name,
+                    gimli::DW_AT_name,
+                ];
+                let is_inlined = matches!(
+                    entry.attr_value(gimli::DW_AT_inline),
+                    Some(AttributeValue::Inline(
+                        gimli::DW_INL_inlined | gimli::DW_INL_declared_inlined
+                    ))
+                );
+                let subprogram = Subprogram {
+                    name: names.into_iter().find_map(|name| text(entry, name)),
+                    origin: origin.or(reference(entry, gimli::DW_AT_specification)),
+                    is_external: entry.has_attr(gimli::DW_AT_external),
+                    is_inlined,
+                    result: entry
+                        .attr_value(gimli::DW_AT_type)
+                        .map(|it| classify(unit, it)),
+                    unit_has_types: false,
+                    is_by_gcc,
+                };
+                found.all.insert(key, subprogram);
+            }
+        }
+        (found.all.values_mut()).for_each(|it| it.unit_has_types = has_types);
+        Ok(found)
+    }
+
+    /// An entry, and those that it completes.
+    fn chain(&self, key: Key) -> impl Iterator<Item = (Key, &Subprogram)> {
+        let get = |key: Key| Some((key, self.all.get(&key)?));
+        std::iter::successors(get(key), move |it| get(it.1.origin?)).take(LONGEST_CHAIN)
+    }
+
+    fn name(&self, key: Key) -> Option<&str> {
+        self.chain(key).find_map(|it| it.1.name.as_deref())
+    }
+
+    /// What tells a function from all others: its name if units share it, or else its first entry.
+    fn identity(&self, key: Key) -> Option<Result<&str, Key>> {
+        let (root, subprogram) = self.chain(key).last()?;
+        // The rest of the chain may lie in the common file of `dwz`.
+        let name = self.name(root).or(self.name(key))?;
+        Some(if subprogram.is_external {
+            Ok(name)
+        } else {
+            Err(root)
+        })
+    }
+
+    /// The names of the functions that have a body at `address`, each once.
+    pub(crate) fn names_at(&self, address: u64) -> impl Iterator<Item = &str> {
+        let bodies = self.bodies.iter().filter(|it| it.1 == address);
+        let names = bodies.filter_map(|it| self.name(it.0));
+        std::collections::BTreeSet::from_iter(names).into_iter()
+    }
+
+    /// Whether a function of this name was inlined anywhere.
+    pub(crate) fn is_inlined(&self, name: &str) -> bool {
+        (self.all.iter()).any(|(&key, it)| it.is_inlined && self.name(key) == Some(name))
+    }
+
+    /// The function whose body starts at `address`.
+    pub(crate) fn at(&self, address: u64) -> Option<Described> {
+        let &(key, _) = self.bodies.iter().find(|it| it.1 == address)?;
+        let identity = Some(self.identity(key)?);
+        let calls = (self.inlined_calls.iter()).filter(|it| self.identity(it.0) == identity);
+        let mut inlined = self.all.iter().filter(|it| it.1.is_inlined);
+        let (_, root) = self.chain(key).last()?;
+        let result = self.chain(key).find_map(|it| it.1.result);
+        Some(Described {
+            // A host that the linker dropped has no address.
+            hosts: calls.map(|it| it.1.unwrap_or(0)).collect(),
+            is_inlined: inlined.any(|it| self.identity(*it.0) == identity),
+            tells_all: root.is_by_gcc,
+            result: result.unwrap_or(root.unit_has_types.then_some(ResultClass::Nothing)),
+        })
+    }
+}
+
+/// `None` for structures, and for all else that may take two registers.
+fn classify<'a>(
+    unit: UnitRef<Reader<'a>>,
+    mut reference: AttributeValue<Reader<'a>>,
+) -> Option<ResultClass> {
+    for _ in 0..LONGEST_CHAIN {
+        let AttributeValue::UnitRef(offset) = reference else {
+            return None;
+        };
+        let entry = unit.entry(offset).ok()?;
+        let size = entry.attr_value(gimli::DW_AT_byte_size);
+        let is_word = size
+            .and_then(|it| it.udata_value())
+            .is_some_and(|it| it <= 8);
+        match (entry.tag(), entry.attr_value(gimli::DW_AT_encoding)) {
+            (gimli::DW_TAG_typedef | gimli::DW_TAG_const_type | gimli::DW_TAG_volatile_type, _) => {
+                reference = entry.attr_value(gimli::DW_AT_type)?;
+            }
+            (gimli::DW_TAG_pointer_type | gimli::DW_TAG_reference_type, _) => {
+                return Some(ResultClass::Word);
+            }
+            (gimli::DW_TAG_enumeration_type, _) => return is_word.then_some(ResultClass::Word),
+            (gimli::DW_TAG_base_type, Some(AttributeValue::Encoding(encoding))) if is_word => {
+                return Some(match encoding {
+                    gimli::DW_ATE_float
+                    | gimli::DW_ATE_complex_float
+                    | gimli::DW_ATE_decimal_float => ResultClass::Float,
+                    _ => ResultClass::Word,
+                });
+            }
+            _ => return None,
+        }
+    }
+    None
+}

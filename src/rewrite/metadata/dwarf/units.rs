@@ -1,0 +1,359 @@
+//! Updates the units of the main file in parallel, and joins them into new sections.
+
+use anyhow::{Context, Result, ensure};
+use gimli::{AttributeValue, Format};
+use hashbrown::HashMap;
+
+use super::Problems;
+use super::abbreviations::{self, Conversion, PADDING};
+use super::address_tables::{AddressTables, Table};
+use super::bytes::{Record, Slot, in_batches, records, set_length, start_record};
+use super::code_map::CodeMap;
+use super::entries::{LastTable, Unit};
+use super::old_lists::{ListSection, OldLists};
+use super::patch::{Patched, patch};
+use super::sections::{Sources, Spool};
+use super::split::{Skeleton, SplitReader, SplitWriter};
+use crate::rewrite::output::SectionBody;
+use crate::support::encoding::push_unsigned;
+
+/// The sections that are written anew, unit by unit.
+pub(super) const REBUILT: [&str; 7] = [
+    ".debug_info",
+    ".debug_types",
+    ".debug_abbrev",
+    ".debug_ranges",
+    ".debug_rnglists",
+    ".debug_loc",
+    ".debug_loclists",
+];
+
+/// What a unit is updated from.
+#[derive(Clone, Copy)]
+pub(super) struct UnitReader<'a> {
+    pub(super) sources: &'a Sources<'a>,
+    pub(super) code_map: &'a CodeMap<'a>,
+    /// The new offset of each line program, by its old one.
+    pub(super) lines: &'a HashMap<u64, u64>,
+    pub(super) split: &'a SplitReader<'a>,
+}
+
+struct Updated {
+    patched: Patched,
+    has_tables: bool,
+    /// The header's offset into `.debug_abbrev`.
+    abbreviations: Slot,
+    /// Its table in `.debug_addr`, and the field that names that.
+    address_table: Table,
+    address_table_field: Option<Slot>,
+    /// The offset of the line program in the unit's table of macros.
+    macros: Option<(Slot, u64)>,
+    skeleton: Option<Skeleton>,
+}
+
+impl UnitReader<'_> {
+    fn update(&self, record: &Record, is_in_types: bool, last: &mut LastTable) -> Result<Updated> {
+        let unit = Unit::read(
+            record,
+            is_in_types,
+            self.sources.get(".debug_abbrev")?,
+            last,
+        )?;
+        let mut old = self.old_lists(&unit)?;
+        let has_moved = self.has_moved(&unit, &old)?;
+        old.code_map = has_moved.then_some(self.code_map);
+        let has_zero_base = unit.root.get(gimli::DW_AT_low_pc).is_some_and(|low| {
+            let high = unit.root.get(gimli::DW_AT_high_pc).map(|it| it.slot.size);
+            let keeps_low = high.is_none_or(|size| size >= record.format.word_size().into());
+            matches!(low.value(), AttributeValue::Addr(base) if base == 0 || has_moved) && keeps_low
+        });
+        let mut patched = patch(&unit, old, self.code_map, has_zero_base)?;
+        if let Some(field) = unit.root.get(gimli::DW_AT_stmt_list) {
+            field.slot.set(
+                &mut patched.bytes,
+                self.line_offset(field.offset()? as u64)?,
+            )?;
+        }
+        let skeleton = self
+            .split
+            .update(&unit, &mut patched.bytes, old, has_zero_base)?;
+        Ok(Updated {
+            patched,
+            has_tables: old.encoding.version >= 5,
+            abbreviations: unit.abbreviations_slot(),
+            address_table: Table {
+                base: old.addresses.1,
+                format: record.format,
+            },
+            address_table_field: (unit
+                .root
+                .either(gimli::DW_AT_addr_base, gimli::DW_AT_GNU_addr_base))
+            .map(|it| it.slot),
+            macros: self.macros(&unit)?,
+            skeleton,
+        })
+    }
+
+    fn old_lists(&self, unit: &Unit) -> Result<OldLists<'_>> {
+        let encoding = unit.encoding();
+        let section = |names: [&str; 2], table| -> Result<_> {
+            Ok(ListSection {
+                bytes: self
+                    .sources
+                    .get(names[usize::from(encoding.version >= 5)])?,
+                table: unit.root.get(table).map(|it| it.offset()).transpose()?,
+            })
+        };
+        let addresses = unit
+            .root
+            .either(gimli::DW_AT_addr_base, gimli::DW_AT_GNU_addr_base);
+        let mut old = OldLists {
+            encoding,
+            is_split: false,
+            ranges: section(
+                [".debug_ranges", ".debug_rnglists"],
+                gimli::DW_AT_rnglists_base,
+            )?,
+            locations: section(
+                [".debug_loc", ".debug_loclists"],
+                gimli::DW_AT_loclists_base,
+            )?,
+            addresses: (
+                self.sources.get(".debug_addr")?,
+                addresses.map_or(Ok(0), |it| it.offset())?,
+            ),
+            base: 0,
+            code_map: None,
+        };
+        if let Some(low) = unit.root.get(gimli::DW_AT_low_pc) {
+            old.base = old.address(low)?;
+        }
+        Ok(old)
+    }
+
+    /// Whether the unit names moved code. One that does not say where its code is may.
+    fn has_moved(&self, unit: &Unit, old: &OldLists) -> Result<bool> {
+        let mut ranges = Vec::new();
+        match (
+            unit.root.get(gimli::DW_AT_low_pc),
+            unit.root.get(gimli::DW_AT_high_pc),
+            unit.root.get(gimli::DW_AT_ranges).map(|it| it.value()),
+        ) {
+            (.., Some(AttributeValue::RangeListsRef(offset))) => {
+                old.ranges(offset.0, &mut ranges)?
+            }
+            (.., Some(AttributeValue::DebugRngListsIndex(index))) => {
+                old.ranges(old.ranges.indexed(index.0, old.encoding)?, &mut ranges)?;
+            }
+            (Some(low), Some(high), _) => ranges.push(old.span(low, high)?),
+            _ => return Ok(true),
+        }
+        Ok(ranges.iter().any(|range| self.code_map.has_moved(range)))
+    }
+
+    fn line_offset(&self, old: u64) -> Result<u64> {
+        self.lines
+            .get(&old)
+            .copied()
+            .context("it has no line table")
+    }
+
+    fn macros(&self, unit: &Unit) -> Result<Option<(Slot, u64)>> {
+        const IS_64_BIT: u64 = 1;
+        const NAMES_LINES: u64 = 2;
+        let Some(field) = unit
+            .root
+            .either(gimli::DW_AT_macros, gimli::DW_AT_GNU_macros)
+        else {
+            return Ok(None);
+        };
+        let section = self.sources.get(".debug_macro")?;
+        let flags_offset = field.offset()?.saturating_add(2);
+        let flags = Slot::new(flags_offset, 1u8).get(section)?;
+        if flags & NAMES_LINES == 0 {
+            return Ok(None);
+        }
+        let slot = Slot::new(
+            flags_offset + 1,
+            if flags & IS_64_BIT == 0 { 4u8 } else { 8 },
+        );
+        Ok(Some((slot, self.line_offset(slot.get(section)?)?)))
+    }
+}
+
+/// The sections of which only a few fields change, each copied when the first does.
+pub(super) struct Edits<'a> {
+    sources: &'a Sources<'a>,
+    copies: Vec<(&'static str, Vec<u8>)>,
+    pub(super) address_tables: AddressTables,
+}
+
+impl Edits<'_> {
+    /// Puts the addresses of a unit into its `table`.
+    pub(super) fn store_addresses(&mut self, table: Table, unit: &mut Patched) -> Result<()> {
+        self.set(".debug_addr", &unit.addresses)?;
+        let section = self.sources.get(".debug_addr")?;
+        (self.address_tables).add(section, table, &unit.added_addresses, &mut unit.bytes)
+    }
+
+    pub(super) fn section(&mut self, name: &'static str) -> Result<&mut Vec<u8>> {
+        let known = self.copies.iter().position(|it| it.0 == name);
+        if known.is_none() {
+            self.copies.push((name, self.sources.get(name)?.to_vec()));
+        }
+        let index = known.unwrap_or(self.copies.len() - 1);
+        Ok(&mut self.copies[index].1)
+    }
+
+    pub(super) fn set(&mut self, name: &'static str, values: &[(Slot, u64)]) -> Result<()> {
+        if !values.is_empty() {
+            let bytes = self.section(name)?;
+            (values.iter()).try_for_each(|(slot, value)| slot.set(bytes, *value))?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct UnitWriter<'a> {
+    /// In the order of [`REBUILT`].
+    spools: [Spool; REBUILT.len()],
+    edits: Edits<'a>,
+    /// The new offset of each table of abbreviations.
+    tables: HashMap<(u64, Option<Conversion>), u64>,
+    /// Whether a unit has lost its entries.
+    pub(super) has_blanks: bool,
+}
+
+impl<'a> UnitWriter<'a> {
+    pub(super) fn new(sources: &'a Sources<'a>) -> Result<Self> {
+        let spools = REBUILT.iter().map(|_| Spool::new(sources.folder));
+        let spools = spools.collect::<Result<Vec<_>>>()?.try_into();
+        Ok(Self {
+            spools: spools.ok().context("a spool is missing")?,
+            edits: Edits {
+                sources,
+                copies: Vec::new(),
+                address_tables: AddressTables::default(),
+            },
+            tables: HashMap::new(),
+            has_blanks: false,
+        })
+    }
+
+    pub(super) fn write(
+        &mut self,
+        reader: UnitReader,
+        split: &mut SplitWriter,
+        problems: &mut Problems,
+    ) -> Result<()> {
+        for (name, is_in_types) in [(REBUILT[0], false), (REBUILT[1], true)] {
+            let units = records(reader.sources.get(name)?).with_context(|| format!("in {name}"))?;
+            let work =
+                |last: &mut LastTable, record: &Record| reader.update(record, is_in_types, last);
+            in_batches(&units, work, |record, updated| match updated {
+                Ok(updated) => self.join(updated, is_in_types, split, problems),
+                Err(cause) => {
+                    let offset = record.offset;
+                    problems.add(format!(
+                        "emptied the unit at offset {offset:#x} of {name}: {cause:#}"
+                    ));
+                    self.has_blanks = true;
+                    // Nothing but an index names a type unit by its offset.
+                    if is_in_types {
+                        Ok(())
+                    } else {
+                        self.blank(record)
+                    }
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    fn join(
+        &mut self,
+        mut updated: Updated,
+        is_in_types: bool,
+        split: &mut SplitWriter,
+        problems: &mut Problems,
+    ) -> Result<()> {
+        let [
+            info,
+            types,
+            tables,
+            ranges,
+            range_lists,
+            locations,
+            location_lists,
+        ] = &mut self.spools;
+        let (ranges, locations) = match updated.has_tables {
+            true => (range_lists, location_lists),
+            false => (ranges, locations),
+        };
+        (self.edits).store_addresses(updated.address_table, &mut updated.patched)?;
+        let Patched {
+            mut bytes,
+            conversion,
+            ..
+        } = updated.patched;
+        updated.patched.ranges.join(ranges, &mut bytes)?;
+        updated.patched.locations.join(locations, &mut bytes)?;
+        self.edits.set(".debug_macro", updated.macros.as_slice())?;
+        if let Some(skeleton) = updated.skeleton {
+            split.join(skeleton, &mut bytes, ranges, &mut self.edits, problems)?;
+        }
+        let key = (updated.abbreviations.get(&bytes)?, conversion);
+        if !self.tables.contains_key(&key) {
+            let old = self.edits.sources.get(".debug_abbrev")?;
+            let (table, _) = abbreviations::rewrite(old, key.0 as usize, conversion)?;
+            self.tables.insert(key, tables.append(&table)?);
+        }
+        updated.abbreviations.set(&mut bytes, self.tables[&key])?;
+        let start = (if is_in_types { types } else { info }).append(&bytes)?;
+        if let Some(field) = updated.address_table_field.filter(|_| !is_in_types) {
+            let field = Slot::new(start as usize + field.offset, field.size);
+            (self.edits.address_tables).note_user(field, updated.address_table.base);
+        }
+        Ok(())
+    }
+
+    /// Writes a unit of the same size that describes nothing, so the others keep their offsets.
+    fn blank(&mut self, record: &Record) -> Result<()> {
+        let [info, _, tables, ..] = &mut self.spools;
+        let mut table = vec![
+            1,
+            gimli::DW_TAG_compile_unit.0 as u8,
+            gimli::DW_CHILDREN_no.0,
+        ];
+        push_unsigned(&mut table, PADDING[0].0.into());
+        table.extend([gimli::DW_FORM_block4.0 as u8, 0, 0, 0]);
+        let table = u32::try_from(tables.append(&table)?)?;
+        let mut bytes = start_record(Format::Dwarf32);
+        bytes.extend([4, 0].into_iter().chain(table.to_le_bytes()).chain([8, 1]));
+        let block = Slot::new(bytes.len(), 4u8);
+        let head = block.offset + block.size;
+        ensure!(
+            record.bytes.len() >= head,
+            "the unit at offset {:#x} is too short",
+            record.offset
+        );
+        bytes.resize(record.bytes.len(), 0);
+        block.set(&mut bytes, (record.bytes.len() - head) as u64)?;
+        set_length(&mut bytes, Format::Dwarf32)?;
+        info.append(&bytes).map(drop)
+    }
+
+    pub(super) fn finish(mut self) -> Result<Vec<(&'static str, SectionBody<'static>)>> {
+        let tables = std::mem::take(&mut self.edits.address_tables);
+        if tables.have_grown() {
+            let section = self.edits.section(".debug_addr")?;
+            *section = tables.finish(section, &mut self.spools[0])?;
+        }
+        let rebuilt =
+            (REBUILT.into_iter().zip(self.spools)).map(|(name, it)| Ok((name, it.finish()?)));
+        let edited = self.edits.copies.into_iter();
+        rebuilt
+            .chain(edited.map(|(name, it)| Ok((name, SectionBody::Bytes(it.into())))))
+            .collect()
+    }
+}

@@ -1,0 +1,208 @@
+//! Clang's pseudo probes: for each function a tree of inlined calls, with probes at every node.
+//!
+//! A node is a GUID, a count of probes, a count of children, the probes, and then each child after
+//! the index of its call. A compiler counts addresses from the function's symbol, which it names by
+//! a hash. They are written back in the older form that starts from an absolute address, because a
+//! function's fragments have no one symbol.
+
+use hashbrown::HashMap;
+use rayon::prelude::*;
+use relace_linker::AddressMap;
+
+use super::copies;
+use crate::analysis::Survey;
+use crate::binary::{Section, SymbolFacts};
+use crate::rewrite::plan::Plan;
+use crate::support::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
+
+/// The names of the GUIDs. It holds no address.
+pub(super) const DESCRIPTIONS: &str = ".pseudo_probe_desc";
+
+/// The address of a probe whose instruction has no copy, as BOLT marks it.
+const DELETED: u64 = i64::MAX as u64;
+
+/// Not a probe: its address field holds the GUID of the symbol that the next ones count from.
+const SENTINEL: u8 = 0x20;
+const HAS_DISCRIMINATOR: u8 = 0x40;
+const IS_DELTA: u8 = 0x80;
+
+struct Probe {
+    index: u64,
+    /// Its type and attributes.
+    flags: u8,
+    discriminator: Option<u64>,
+    /// `None` if it counts from a symbol that the file does not have.
+    address: Option<u64>,
+}
+
+/// The section's content, with a probe for each copy of an instruction. `None` if it is damaged,
+/// or counts from symbols that were stripped.
+pub(super) fn rewrite(
+    section: &Section,
+    survey: &Survey,
+    plan: &Plan,
+    map: &AddressMap,
+) -> Option<Vec<u8>> {
+    let mut rewriter = Rewriter {
+        survey,
+        plan,
+        map,
+        symbols: symbols_by_guid(survey),
+        cursor: Cursor::new(section.data, 0),
+        start: None,
+        last_read: None,
+        is_absolute: false,
+        bytes: Vec::with_capacity(section.data.len()),
+        last_written: None,
+    };
+    while !rewriter.cursor.rest().is_empty() {
+        rewriter.tree().ok()?;
+    }
+    (rewriter.is_absolute || !rewriter.symbols.is_empty()).then_some(rewriter.bytes)
+}
+
+/// The addresses of the functions of each name, the last in the symbol table first.
+fn symbols_by_guid(survey: &Survey) -> HashMap<u64, Vec<u64>> {
+    let table = &survey.input.symbols;
+    let functions =
+        (table.symbols.par_iter()).filter(|it| it.is_function() && it.names_an_address());
+    let guid = |name| u128::from_le_bytes(md5::compute(name).0) as u64;
+    let guids: Vec<_> = functions
+        .map(|it| (guid(table.name(it)), it.value()))
+        .collect();
+    let mut symbols: HashMap<u64, Vec<u64>> = HashMap::with_capacity(guids.len());
+    for (guid, address) in guids.into_iter().rev() {
+        symbols.entry(guid).or_default().push(address);
+    }
+    symbols
+}
+
+struct Rewriter<'a> {
+    survey: &'a Survey<'a>,
+    plan: &'a Plan<'a>,
+    map: &'a AddressMap,
+    symbols: HashMap<u64, Vec<u64>>,
+    cursor: Cursor<'a>,
+    /// The symbol that the current probes count from.
+    start: Option<u64>,
+    last_read: Option<u64>,
+    /// Whether the input has shown an absolute address, after which trees no longer restart.
+    is_absolute: bool,
+    bytes: Vec<u8>,
+    last_written: Option<u64>,
+}
+
+impl Rewriter<'_> {
+    /// One function. Nodes are stored depth first, so only the number still to come matters.
+    fn tree(&mut self) -> Result<(), Unreadable> {
+        self.last_written = None;
+        let mut pending = self.node(true)?;
+        while pending > 0 {
+            push_unsigned(&mut self.bytes, self.cursor.unsigned()?);
+            pending = (pending - 1).saturating_add(self.node(false)?);
+        }
+        Ok(())
+    }
+
+    /// Returns the number of children.
+    fn node(&mut self, is_root: bool) -> Result<u64, Unreadable> {
+        let guid = self.word()?;
+        let (count, children) = (self.cursor.unsigned()?, self.cursor.unsigned()?);
+        if is_root && !self.is_absolute && !(count > 0 && self.sentinel_follows()?) {
+            self.restart(guid);
+        }
+        let (mut written, mut probes) = (0, Vec::new());
+        for _ in 0..count {
+            if let Some(probe) = self.read()? {
+                for address in self.places(probe.address) {
+                    self.write(&probe, address, &mut probes);
+                    written += 1;
+                }
+            }
+        }
+        self.bytes.extend(guid.to_le_bytes());
+        push_unsigned(&mut self.bytes, written);
+        push_unsigned(&mut self.bytes, children);
+        self.bytes.extend(probes);
+        Ok(children)
+    }
+
+    fn word(&mut self) -> Result<u64, Unreadable> {
+        self.cursor.number(gimli::DW_EH_PE_udata8)
+    }
+
+    fn sentinel_follows(&self) -> Result<bool, Unreadable> {
+        let mut ahead = self.cursor;
+        ahead.unsigned()?;
+        Ok(ahead.byte()? & SENTINEL != 0)
+    }
+
+    /// Static functions may share a name. Their trees and their symbols are both in link order.
+    fn restart(&mut self, guid: u64) {
+        self.start = (self.symbols.get_mut(&guid)).and_then(|namesakes| match namesakes[..] {
+            [only] => Some(only),
+            _ => namesakes.pop(),
+        });
+        self.last_read = self.start;
+    }
+
+    /// `None` for a sentinel.
+    fn read(&mut self) -> Result<Option<Probe>, Unreadable> {
+        let (index, flags) = (self.cursor.unsigned()?, self.cursor.byte()?);
+        if flags & IS_DELTA != 0 {
+            let delta = self.cursor.signed()?;
+            self.last_read = self.last_read.map(|it| it.wrapping_add_signed(delta));
+        } else if flags & SENTINEL != 0 {
+            let guid = self.word()?;
+            self.restart(guid);
+        } else {
+            (self.last_read, self.start) = (Some(self.word()?), None);
+            self.is_absolute = true;
+        }
+        let discriminator = (flags & HAS_DISCRIMINATOR != 0).then(|| self.cursor.unsigned());
+        let probe = Probe {
+            index,
+            flags: flags & !IS_DELTA,
+            discriminator: discriminator.transpose()?,
+            address: self.last_read,
+        };
+        Ok((flags & SENTINEL == 0).then_some(probe))
+    }
+
+    fn places(&self, address: Option<u64>) -> Vec<u64> {
+        let Some(address) = address else {
+            return vec![DELETED];
+        };
+        let functions = &self.survey.input.functions;
+        // The probe of a block without instructions may lie just past its function.
+        let ends_here = (self.start.and_then(|start| functions.containing(start)))
+            .filter(|&id| functions[id].end() == address);
+        match ends_here.or(functions.containing(address)) {
+            Some(id) if self.plan.fate(id).is_moved() => {
+                let copies = copies(self.survey, self.plan, self.map, address);
+                match ends_here.is_some() || copies.is_empty() {
+                    true => vec![DELETED],
+                    false => copies,
+                }
+            }
+            _ => vec![address],
+        }
+    }
+
+    fn write(&mut self, probe: &Probe, address: u64, bytes: &mut Vec<u8>) {
+        push_unsigned(bytes, probe.index);
+        match self.last_written.replace(address) {
+            Some(last) => {
+                bytes.push(probe.flags | IS_DELTA);
+                push_signed(bytes, address.wrapping_sub(last) as i64);
+            }
+            None => {
+                bytes.push(probe.flags);
+                bytes.extend(address.to_le_bytes());
+            }
+        }
+        if let Some(discriminator) = probe.discriminator {
+            push_unsigned(bytes, discriminator);
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Builds the output's `.sframe`, in the version of the input's, if that has one.
+
+use rayon::prelude::*;
+use relace_linker::{Batch, EdgeKind, LinkGraph, Protection, Section, Target};
+
+use crate::binary::unwind::sframe::{self, Dialect, SframeFunction, SframeTable};
+use crate::binary::{Cfa, Input, RegisterRule, UnwindRow, UnwindTable};
+use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
+use crate::rewrite::place::reuse::Reuse;
+
+const HEADER_SIZE: usize = 28;
+/// The header's flag for descriptors in the order of their addresses.
+const SORTED: u8 = 1;
+/// DWARF's numbers.
+const FRAME_POINTER: u8 = 6;
+const STACK_POINTER: u8 = 7;
+const RETURN_ADDRESS: usize = 16;
+
+/// Describes the new code, and again the old code that survives.
+pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut LinkGraph) {
+    let Some(Ok(SframeTable {
+        dialect,
+        mut functions,
+    })) = SframeTable::read(&input.file)
+    else {
+        return;
+    };
+    functions.retain_mut(|it| {
+        let size = reuse.surviving(it.address..it.address.saturating_add(it.size.into())) as u32;
+        if size < it.size {
+            it.size = size;
+            it.rows
+                .truncate(it.rows.iter().take_while(|row| row.0 < size).count());
+            it.bytes.truncate(it.rows.last().map_or(0, |row| row.1));
+        }
+        // The address of a function that the linker discarded may be anything.
+        size > 0 && input.file.load_at(it.address).is_some()
+    });
+    let placed: &LinkGraph = graph;
+    functions.par_extend(code.groups.par_iter().flat_map_iter(|group| {
+        let mut rules = UnwindTable::default();
+        (group.fragments.iter())
+            .filter_map(move |it| describe(input, group, it, placed, &mut rules))
+    }));
+    functions.par_sort_by_key(|it| it.address);
+
+    let section = graph.add_section(Section::new(sframe::SECTION, Protection::Read).aligned(8));
+    let mut batch = Batch::default();
+    batch.start_block(section, 8);
+    encode(dialect, &functions, &mut batch);
+    graph.append(batch);
+}
+
+/// `None` if the fragment's unwind rules are more than the format can say. Readers then use
+/// `.eh_frame`, as they do for such functions of the input.
+fn describe<'a>(
+    input: &Input<'a>,
+    group: &'a FragmentGroup,
+    fragment: &Fragment,
+    graph: &LinkGraph,
+    rules: &mut UnwindTable<'a>,
+) -> Option<SframeFunction> {
+    let cie = input.eh_frame.cie(input.fde(fragment.function)?);
+    let (range, program) = (group.range(fragment, graph), group.unwind_program(fragment));
+    (rules.load_programs(cie.data_alignment, cie.instructions, program, 0)).ok()?;
+    let size = (range.end - range.start) as u32;
+    let size_log = [1 << 8, 1 << 16].partition_point(|&limit| limit < size);
+    let (mut rows, mut bytes, mut last) = (Vec::new(), Vec::new(), Vec::new());
+    for &(offset, state) in rules.rows.iter().take_while(|it| it.0 < size.into()) {
+        let row = encode_row(rules, state)?;
+        if row != last {
+            bytes.extend(&offset.to_le_bytes()[..1 << size_log]);
+            bytes.extend(&row);
+            rows.push((offset as u32, bytes.len()));
+            last = row;
+        }
+    }
+    // Version 3 counts rows in 16 bits.
+    (1..=u16::MAX.into())
+        .contains(&rows.len())
+        .then_some(SframeFunction {
+            address: range.start,
+            size,
+            info: size_log as u8,
+            kind: 0,
+            stub_size: 0,
+            rows,
+            bytes,
+        })
+}
+
+/// A row without its offset: how to find the frame, and where the frame pointer is saved if it is.
+fn encode_row(rules: &UnwindTable, state: UnwindRow) -> Option<Vec<u8>> {
+    let Cfa::Register {
+        register: register @ (FRAME_POINTER | STACK_POINTER),
+        offset,
+    } = state.cfa
+    else {
+        return None;
+    };
+    let saved = &rules.registers[state.registers as usize];
+    let place = |slot: u16| i64::from(slot).checked_mul(rules.data_alignment);
+    matches!(saved[RETURN_ADDRESS], RegisterRule::Saved(slot) if place(slot) == Some(-8))
+        .then_some(())?;
+    let words = match saved[usize::from(FRAME_POINTER)] {
+        RegisterRule::Unchanged => vec![offset],
+        RegisterRule::Saved(slot) => vec![offset, place(slot)?],
+        RegisterRule::Verbatim(_) => return None,
+    };
+    let fits = |size_log: &u8| {
+        words
+            .iter()
+            .all(|it| matches!(it >> ((8 << size_log) - 1), 0 | -1))
+    };
+    let size_log = (0..3).find(fits)?;
+    let mut row =
+        vec![size_log << 5 | (words.len() as u8) << 1 | u8::from(register == STACK_POINTER)];
+    words
+        .iter()
+        .for_each(|it| row.extend(&it.to_le_bytes()[..1 << size_log]));
+    Some(row)
+}
+
+fn encode(dialect: Dialect, functions: &[SframeFunction], batch: &mut Batch) {
+    let mut start = dialect.0;
+    start[3] |= SORTED;
+    batch.extend(&start);
+    // The numbers that follow are filled in once the rows are known.
+    batch.extend(&[0; HEADER_SIZE - 8]);
+    let mut rows = Vec::new();
+    for function in functions {
+        let &SframeFunction {
+            info,
+            kind,
+            stub_size,
+            ..
+        } = function;
+        let addend = if dialect.counts_from_field() {
+            0
+        } else {
+            batch.offset().into()
+        };
+        let width = if dialect.version() < 3 {
+            EdgeKind::Delta32
+        } else {
+            EdgeKind::Delta64
+        };
+        batch.push_field(width, Target::Absolute(function.address), addend);
+        batch.extend(
+            [function.size, rows.len() as u32]
+                .map(u32::to_le_bytes)
+                .as_flattened(),
+        );
+        let count = (function.rows.len() as u32).to_le_bytes();
+        match dialect.version() {
+            1 => batch.extend(&[&count[..], &[info]].concat()),
+            2 => batch.extend([count, [info, stub_size, 0, 0]].as_flattened()),
+            _ => rows.extend([count[0], count[1], info, kind, stub_size]),
+        }
+        rows.extend(&function.bytes);
+    }
+    batch.extend(&rows);
+    let row_count = functions.iter().map(|it| it.rows.len()).sum();
+    let rows_offset = functions.len() * dialect.descriptor_size();
+    let numbers = [functions.len(), row_count, rows.len(), 0, rows_offset];
+    batch.content_mut()[8..HEADER_SIZE]
+        .copy_from_slice(numbers.map(|it| (it as u32).to_le_bytes()).as_flattened());
+}

@@ -1,0 +1,244 @@
+//! The symbols that a rewrite adds: for further fragments, old bodies, and what a patch brings.
+
+use std::borrow::Cow;
+use std::io::Write;
+
+use hashbrown::HashMap;
+use object::elf::{self, SymbolInfo, SymbolSection};
+use object::{LittleEndian as LE, U16, U32, U64};
+use rayon::prelude::*;
+use relace_linker::LinkGraph;
+
+use super::SymbolWriter;
+use crate::analysis::Mark;
+use crate::binary::functions::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX, PSEUDO_FILE};
+use crate::binary::{Symbol, SymbolFacts, Traits};
+use crate::ir::FunctionId;
+use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
+use crate::rewrite::metadata::dwarf;
+use crate::rewrite::plan::{Fate, Treatment};
+use crate::rewrite::transform::Purpose;
+
+/// New symbols, whose names count from the start of `names`.
+#[derive(Default)]
+pub(super) struct Added {
+    pub(super) symbols: Vec<Symbol>,
+    /// Those of local functions, each with the index of the function's symbol. They stand beside
+    /// it, as only the file tells perf2bolt which of several namesakes a fragment is of.
+    pub(super) beside: Vec<(usize, Symbol)>,
+    pub(super) names: Vec<u8>,
+}
+
+impl Added {
+    /// Ends the name that was written to `names` from `name` on, and adds its symbol.
+    fn finish(
+        &mut self,
+        name: usize,
+        kind: elf::SymbolType,
+        section: SymbolSection,
+        address: u64,
+        size: u64,
+    ) {
+        self.names.push(0);
+        self.symbols.push(Symbol {
+            st_name: U32::new(LE, name as u32),
+            st_info: SymbolInfo::new(elf::STB_LOCAL, kind),
+            st_other: elf::SymbolOther(0),
+            st_shndx: U16::new(LE, section),
+            st_value: U64::new(LE, address),
+            st_size: U64::new(LE, size),
+        });
+    }
+}
+
+impl SymbolWriter<'_, '_> {
+    pub(super) fn added(&self, code: &Code, graph: &LinkGraph) -> Vec<Added> {
+        let first_numbers = self.first_numbers(code);
+        let mut file = Added {
+            names: PSEUDO_FILE.to_vec(),
+            ..Added::default()
+        };
+        file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
+        for label in self.labels.iter().filter(|_| !self.is_stripped()) {
+            let address =
+                graph.block_address(label.block).unwrap_or_default() + u64::from(label.offset);
+            let (name, section) = (file.names.len(), self.section_at(address));
+            let is_code = self.placing.sections[usize::from(section.0)].is_executable();
+            let kind = if is_code {
+                elf::STT_FUNC
+            } else {
+                elf::STT_OBJECT
+            };
+            file.names.extend(label.name.as_bytes());
+            file.finish(name, kind, section, address, label.size);
+        }
+        if self.input.file.has_debug_sections() && !self.is_stripped() {
+            self.label_inlined_copies(code, graph, &mut file);
+        }
+        let mut all = vec![file];
+        all.par_extend(
+            code.groups
+                .par_iter()
+                .zip(&first_numbers)
+                .map(|(group, numbers)| self.name_fragments(code, group, graph, numbers)),
+        );
+        all
+    }
+
+    /// Makes a breakpoint on a function's name fire in the copies of it that we inlined.
+    ///
+    /// gdb, perf and addr2line name no code after such a label. llvm-symbolizer does, but takes the
+    /// last one at an address, so a second names the caller again.
+    fn label_inlined_copies(&self, code: &Code, graph: &LinkGraph, added: &mut Added) {
+        /// With a capital letter, gdb does not take it for the caller itself.
+        const CALLER_SUFFIX: &[u8] = b".Body";
+        for (stand_in, address) in code.stand_ins(graph) {
+            let Purpose::Inlined {
+                callee,
+                is_entry: true,
+                ..
+            } = stand_in.purpose
+            else {
+                continue;
+            };
+            let caller = self
+                .input
+                .functions
+                .containing(stand_in.input)
+                .unwrap_or(callee);
+            for (id, suffix) in [(callee, &[][..]), (caller, CALLER_SUFFIX)] {
+                let name = added.names.len() as u32;
+                added
+                    .names
+                    .extend([&self.input.name(id), suffix, &[0]].concat());
+                added
+                    .symbols
+                    .push(dwarf::label(name, address, self.placing));
+            }
+        }
+    }
+
+    /// For each group's split functions, the number of the first fragment. Local functions share
+    /// names, and some compilers number cold parts too, so numbering goes on where those stop.
+    fn first_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
+        let old = self.input.naming_symbols();
+        let mut next: HashMap<Cow<[u8]>, u32> = HashMap::new();
+        let finder = memchr::memmem::FinderRev::new(FRAGMENT_MARK);
+        if memchr::memmem::find(old.strings, FRAGMENT_MARK.as_bytes()).is_some() {
+            for name in old.symbols.iter().map(|symbol| old.name(symbol)) {
+                let Some((stem, mark)) = finder.rfind(name).map(|position| name.split_at(position))
+                else {
+                    continue;
+                };
+                let number = str::from_utf8(&mark[FRAGMENT_MARK.len()..])
+                    .ok()
+                    .and_then(|it| it.parse::<u32>().ok());
+                let first_free = next.entry(stem.into()).or_default();
+                *first_free = number.map_or(0, |it| it.saturating_add(1)).max(*first_free);
+            }
+        }
+        let mut take = |fragments: &[Fragment]| {
+            let first_free = next
+                .entry(self.input.name(fragments[0].function))
+                .or_default();
+            std::mem::replace(
+                first_free,
+                first_free.saturating_add(fragments.len() as u32 - 1),
+            )
+        };
+        code.groups
+            .iter()
+            .map(|group| {
+                group
+                    .functions()
+                    .filter(|it| it.len() > 1)
+                    .map(&mut take)
+                    .collect()
+            })
+            .collect()
+    }
+
+    /// Whether calls may come to the old entry of `id`, where no jump leads them to the new body.
+    fn old_entry_runs(&self, id: FunctionId) -> bool {
+        let function = &self.input.functions[id];
+        (self.plan.fate(id) == Fate::Forwarded || self.marks.get(id).contains(Mark::ENTRY_REACHED))
+            && !self.plan.treatment(id).contains(Treatment::FORWARD_ENTRY)
+            && !function.traits.contains(Traits::SPLIT_PART)
+            && function.symbol().is_some()
+    }
+
+    /// `NAME.cold.N` for each fragment after the first, and `NAME.org.0` for an old body that runs.
+    fn name_fragments<'group>(
+        &self,
+        code: &Code,
+        group: &'group FragmentGroup,
+        graph: &LinkGraph,
+        first_numbers: &[u32],
+    ) -> Added {
+        let mut added = Added::default();
+        let mut first_numbers = first_numbers.iter().copied();
+        // A folded function has no fragments of its own.
+        let with_twins = |fragments: &'group [Fragment]| {
+            let twins = self.plan.folds.twins(fragments[0].function);
+            [(fragments[0].function, fragments)]
+                .into_iter()
+                .chain(twins.map(|id| (id, &[][..])))
+        };
+        for (id, fragments) in group.functions().flat_map(with_twins) {
+            let function = &self.input.functions[id];
+            let old_body_runs = self.plan.fate(id) != Fate::Reclaimed;
+            if fragments.len() <= 1 && !old_body_runs && function.symbol().is_some() {
+                continue;
+            }
+            let (name, first_added) = (self.input.name(id), added.symbols.len());
+            let first_number = if fragments.len() > 1 {
+                first_numbers.next()
+            } else {
+                None
+            };
+            if function.symbol().is_none() && self.is_stripped() {
+                continue;
+            }
+            for fragment in fragments
+                .iter()
+                .filter(|it| it.ordinal > 0 || function.symbol().is_none())
+            {
+                let start = added.names.len();
+                added.names.extend_from_slice(&name);
+                if let Some(suffix) = code.suffix(fragment, first_number.unwrap_or(0)) {
+                    write!(added.names, "{suffix}").ok();
+                }
+                let range = group.range(fragment, graph);
+                added.finish(
+                    start,
+                    elf::STT_FUNC,
+                    self.section_at(range.start),
+                    range.start,
+                    range.end - range.start,
+                );
+            }
+            // A breakpoint on the name must also fire where calls still enter the old body.
+            let suffixes = [
+                old_body_runs.then_some(OLD_BODY_SUFFIX),
+                self.old_entry_runs(id).then_some(&[]),
+            ];
+            for suffix in suffixes.into_iter().flatten() {
+                let start = added.names.len();
+                added.names.extend(name.iter().chain(suffix));
+                added.finish(
+                    start,
+                    elf::STT_FUNC,
+                    self.section_at(function.address),
+                    function.address,
+                    function.size.into(),
+                );
+            }
+            let is_local = |&index: &usize| self.input.naming_symbols().symbols[index].is_local();
+            if let Some(index) = function.symbol().filter(is_local) {
+                let own = added.symbols.drain(first_added..);
+                added.beside.extend(own.map(|symbol| (index, symbol)));
+            }
+        }
+        added
+    }
+}

@@ -1,0 +1,177 @@
+//! Further entries of `.dynsym`, which give an exported function's name to all of its code.
+//!
+//! `dladdr` knows no other table. The function's own entry cannot serve: it must hold the address
+//! that pointers agree on, and covers one range. The new entries repeat it with other ranges. They
+//! come last, are weak, and are hashed so that no search by name finds them.
+//!
+//! Linkers read the table by its section header, and GNU ld warns of a name with two sizes. So in a
+//! library the entries lie just past the section. In a program they lie within it, where gdb and
+//! perf find them even after strip.
+
+use std::ops::Range;
+
+use object::elf::{self, SymbolInfo};
+use object::{LittleEndian as LE, U16, U64, pod};
+use rayon::prelude::*;
+use relace_linker::{AddressMap, LinkGraph};
+
+use super::{SymbolWriter, hashes};
+use crate::binary::{Elf, Input, Symbol, SymbolFacts};
+use crate::ir::FunctionId;
+use crate::rewrite::emit::{Code, NewBody};
+use crate::rewrite::output::Extension;
+use crate::rewrite::plan::{Fate, Plan};
+
+const SYMBOLS_PER_TASK: usize = 4 * 1024;
+
+/// For each new entry, the index of the one that it repeats, and the code that it covers.
+pub(crate) struct Exports(Vec<(u32, Range<u64>)>);
+
+/// The fragments that hold no entry, by function. A folded function has those of its twin.
+fn further_fragments(plan: &Plan, code: &Code, graph: &LinkGraph) -> Vec<(FunctionId, Range<u64>)> {
+    let of_groups = code.groups.par_iter().flat_map_iter(|group| {
+        let further = group.fragments.iter().filter(|it| it.ordinal > 0);
+        further.flat_map(|fragment| {
+            let (owner, range) = (fragment.function, group.range(fragment, graph));
+            let ids = std::iter::once(owner).chain(plan.folds.twins(owner));
+            ids.map(move |id| (id, range.clone()))
+        })
+    });
+    let mut fragments: Vec<_> = of_groups.filter(|it| !it.1.is_empty()).collect();
+    fragments.par_sort_by_key(|it| it.0);
+    fragments
+}
+
+impl Exports {
+    pub(crate) fn find(
+        input: &Input,
+        plan: &Plan,
+        code: &Code,
+        map: &AddressMap,
+        bodies: &[NewBody],
+        graph: &LinkGraph,
+    ) -> Self {
+        let fragments = further_fragments(plan, code, graph);
+        let ranges_of = |symbol: &Symbol| {
+            let address = symbol.value();
+            // Functions in assembly often have no type.
+            let is_code = symbol.is_function() || symbol.st_info.st_type() == elf::STT_NOTYPE;
+            if !is_code || symbol.is_local() || !symbol.names_an_address() {
+                return None;
+            }
+            plan.moved_code(address)?;
+            let id = input.functions.containing(address)?;
+            let (function, body) = (&input.functions[id], bodies[id.index()]);
+            let entry = body.address..body.address + u64::from(body.size);
+            let further = fragments[fragments.partition_point(|it| it.0 < id)..].iter();
+            let further = further.take_while(|it| it.0 == id).map(|it| it.1.clone());
+            if address != function.address {
+                let start = map.output(address)?;
+                let home = further.chain([entry]).find(|it| it.contains(&start))?;
+                let part = start..home.end.min(start.saturating_add(symbol.size()));
+                return Some(vec![part]);
+            }
+            // A label without a size, such as the start of a section, does not name the function.
+            if !symbol.is_function() && symbol.size() == 0 {
+                return None;
+            }
+            let mut ranges: Vec<_> = further.collect();
+            ranges.extend((plan.fate(id) == Fate::Repointed).then(|| function.range()));
+            // The entry comes last, for readers that take the last symbol of a name.
+            if !ranges.is_empty() || plan.fate(id) == Fate::Forwarded {
+                ranges.push(entry);
+            }
+            Some(ranges)
+        };
+        let symbols = input.dynamic_symbols.symbols.par_iter().enumerate();
+        let entries = symbols
+            .with_min_len(SYMBOLS_PER_TASK)
+            .flat_map_iter(|(index, symbol)| {
+                let ranges = ranges_of(symbol).into_iter().flatten();
+                ranges.map(move |range| (index as u32, range))
+            });
+        Self(entries.collect())
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Adds to `extensions` the room for the entries, and their versions and hashes. There are no
+    /// entries if the tables that the loader reads are not those of the section headers.
+    pub(crate) fn extend(&mut self, file: &Elf, extensions: &mut Vec<Extension>) {
+        match self.extensions(file, extensions) {
+            Some(all) => *extensions = all,
+            None => self.0.clear(),
+        }
+    }
+
+    fn extensions(&self, file: &Elf, earlier: &[Extension]) -> Option<Vec<Extension>> {
+        self.0.first()?;
+        let mut all = earlier.to_vec();
+        let symbols = extension(file, elf::DT_SYMTAB, elf::SHT_DYNSYM, &mut all)?;
+        let old_count = file.sections[symbols.section].records::<Symbol>().len();
+        let added_size = self.0.len() * size_of::<Symbol>();
+        symbols.tail.resize(symbols.tail.len() + added_size, 0);
+        let added_count = symbols.tail.len() / size_of::<Symbol>();
+        if !file.is_program() {
+            symbols.unlisted = added_size as u64;
+        } else if file.dynamic_entry(elf::DT_VERSYM).is_some() {
+            let versions = extension(file, elf::DT_VERSYM, elf::SHT_GNU_VERSYM, &mut all)?;
+            let old: &[[u8; 2]] = file.sections[versions.section].records();
+            (old.len() == old_count).then_some(())?;
+            (versions.tail).extend(self.0.iter().flat_map(|it| old[it.0 as usize]));
+        }
+        if file.dynamic_entry(elf::DT_GNU_HASH).is_some() {
+            let table = extension(file, elf::DT_GNU_HASH, elf::SHT_GNU_HASH, &mut all)?;
+            let old = file.sections[table.section].data;
+            (table.replaced, table.tail) = hashes::extend_gnu(old, old_count, added_count)?;
+        }
+        if file.dynamic_entry(elf::DT_HASH).is_some() {
+            let table = extension(file, elf::DT_HASH, elf::SHT_HASH, &mut all)?;
+            let old = file.sections[table.section].data;
+            (table.replaced, table.tail) = hashes::extend_system_v(old, old_count, added_count)?;
+        }
+        Some(all)
+    }
+}
+
+/// The extension of the table that `.dynamic` names by `tag`, which is added if `all` lacks it.
+fn extension<'a>(
+    file: &Elf,
+    tag: elf::DynamicTag,
+    kind: elf::SectionType,
+    all: &'a mut Vec<Extension>,
+) -> Option<&'a mut Extension> {
+    let (_, address) = file.dynamic_entry(tag)?;
+    let section = file.sections.iter().position(|it| it.kind == kind)?;
+    let table = &file.sections[section];
+    let is_whole = table.size.is_multiple_of(table.entry_size.max(1));
+    (table.is_loaded() && table.address == address && is_whole).then_some(())?;
+    if all.iter().all(|it| it.section != section) {
+        all.push(Extension {
+            section,
+            info: table.info,
+            ..Extension::default()
+        });
+    }
+    all.iter_mut().find(|it| it.section == section)
+}
+
+impl SymbolWriter<'_, '_> {
+    /// The new entries, which can name their sections only once the output is laid out.
+    pub(crate) fn export_records(&self, exports: &Exports) -> Vec<u8> {
+        let entries = exports.0.par_iter().with_min_len(SYMBOLS_PER_TASK);
+        let records = entries.map(|(index, range)| {
+            let original = self.input.dynamic_symbols.symbols[*index as usize];
+            Symbol {
+                st_info: SymbolInfo::new(elf::STB_WEAK, original.st_info.st_type()),
+                st_shndx: U16::new(LE, self.section_at(range.start)),
+                st_value: U64::new(LE, range.start),
+                st_size: U64::new(LE, range.end - range.start),
+                ..original
+            }
+        });
+        pod::bytes_of_slice(&records.collect::<Vec<_>>()).to_vec()
+    }
+}

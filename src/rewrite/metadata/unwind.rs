@@ -1,0 +1,312 @@
+//! Builds the output's `.eh_frame`, its search table and the exception tables, in the link graph.
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+use relace_linker::{
+    AddressMap, Batch, BlockId, Edge, EdgeKind, LinkGraph, LocalBlock, Protection, Section,
+    SectionId, Target,
+};
+use smallvec::SmallVec;
+
+use super::exceptions;
+use crate::binary::{Cie, EhFrame, Input};
+use crate::isa::x86_64;
+use crate::rewrite::emit::{Code, FragmentGroup, RoutineUnwind};
+use crate::rewrite::place::reuse::Reuse;
+use crate::support::encoding::unless_null;
+
+/// Entries per parallel task.
+const TASK_SIZE: usize = 8192;
+
+#[derive(Clone, Copy)]
+struct UnwindSections {
+    header: SectionId,
+    frames: SectionId,
+    exception_tables: SectionId,
+}
+
+/// What one entry says.
+struct Description<'a> {
+    cie: u32,
+    address: u64,
+    size: u32,
+    exception_table: Option<Target>,
+    instructions: &'a [u8],
+}
+
+/// Entries in one block, and for each the address of its code and its offset in the block.
+struct Entries<'data> {
+    batch: Batch<'data>,
+    block: LocalBlock,
+    index: Vec<(u64, u32)>,
+}
+
+/// Describes the new code, and again the old code that survives: debuggers read only
+/// the one section that is named `.eh_frame`. `finished` are whole records, a block each.
+pub(crate) fn write_tables<'data>(
+    input: &Input,
+    code: &Code,
+    reuse: &Reuse,
+    routine_unwinds: &[&RoutineUnwind],
+    finished: &[BlockId],
+    map: &AddressMap,
+    graph: &mut LinkGraph<'data>,
+) -> Result<()> {
+    let mut add = |name, alignment| {
+        graph.add_section(Section::new(name, Protection::Read).aligned(alignment))
+    };
+    let sections = UnwindSections {
+        header: add(".eh_frame_hdr", 4),
+        frames: add(".eh_frame", 8),
+        exception_tables: add(".gcc_except_table", 4),
+    };
+    let frames = &input.eh_frame;
+    let mut all: Vec<Entries> = (frames.entries.par_chunks(TASK_SIZE))
+        .map(|old| {
+            let descriptions = old.iter().filter_map(|frame| {
+                let size = reuse.surviving(frame.address..frame.end()) as u32;
+                (size > 0).then(|| Description {
+                    cie: frame.cie,
+                    address: frame.address,
+                    size,
+                    // If only the jump at the entry is left, the landing pads are gone.
+                    exception_table: unless_null(frame.exception_table)
+                        .filter(|_| size == frame.size),
+                    instructions: frames.instructions(frame),
+                })
+            });
+            write_entries(Batch::default(), sections.frames, frames, descriptions)
+        })
+        .collect();
+    let placed: &LinkGraph = graph;
+    let new: Result<Vec<Entries>> = code
+        .groups
+        .par_iter()
+        .map(|group| describe(input, group, map, placed, sections))
+        .collect();
+    all.extend(new?);
+    for frame in routine_unwinds {
+        all.push(describe_own(frame, graph, sections.frames)?);
+    }
+
+    let mut index = Vec::with_capacity(all.iter().map(|entries| entries.index.len()).sum());
+    for entries in all.into_iter().filter(|entries| !entries.index.is_empty()) {
+        let block = graph.append(entries.batch).block(entries.block);
+        index.extend(
+            entries
+                .index
+                .iter()
+                .map(|&(address, offset)| (address, block, offset)),
+        );
+    }
+    index.extend(adopt(finished, sections.frames, graph)?);
+    let mut batch = Batch::default();
+    // The terminator.
+    batch.zero_block(sections.frames, 4, 4);
+    graph.append(batch);
+    let first = graph.section_blocks(sections.frames)[0];
+    index.par_sort_by_key(|&(address, ..)| address);
+    let index: Vec<(u64, Target, u32)> = index
+        .into_iter()
+        .map(|(address, block, offset)| (address, block.into(), offset))
+        .collect();
+    for batch in write_header(sections.header, first.into(), &index) {
+        graph.append(batch);
+    }
+    Ok(())
+}
+
+/// Takes over finished `records`, a block each, and returns their rows of the search table.
+fn adopt(
+    records: &[BlockId],
+    section: SectionId,
+    graph: &mut LinkGraph,
+) -> Result<Vec<(u64, BlockId, u32)>> {
+    /// Where an entry names its code. A common entry has no edge there.
+    const CODE_FIELD: u32 = 8;
+    graph.move_blocks(&Vec::from_iter(records.iter().map(|&it| (it, section))))?;
+    let row = |&block| {
+        let edge = graph.edges(block).find(|edge| edge.offset == CODE_FIELD)?;
+        Some((
+            graph
+                .address_of(edge.target)?
+                .wrapping_add_signed(edge.addend),
+            block,
+            0,
+        ))
+    };
+    Ok(records.iter().filter_map(row).collect())
+}
+
+fn describe<'data>(
+    input: &Input,
+    group: &FragmentGroup,
+    map: &AddressMap,
+    graph: &LinkGraph,
+    sections: UnwindSections,
+) -> Result<Entries<'data>> {
+    let mut batch = Batch::default();
+    let mut descriptions = Vec::with_capacity(group.fragments.len());
+    for fragment in &group.fragments {
+        let Some(frame) = input.fde(fragment.function) else {
+            continue;
+        };
+
+        let range = group.range(fragment, graph);
+        let mut exception_table = None;
+        if frame.exception_table != 0 {
+            exception_table = Some(batch.start_block(sections.exception_tables, 4).into());
+            exceptions::write_table(
+                &input.file,
+                frame,
+                range.start,
+                group.call_sites(fragment),
+                map,
+                &mut batch,
+            )
+            .with_context(|| {
+                format!(
+                    "cannot rebuild the exception table at {:#x}",
+                    frame.exception_table
+                )
+            })?;
+        }
+        descriptions.push(Description {
+            cie: frame.cie,
+            address: range.start,
+            size: (range.end - range.start) as u32,
+            exception_table,
+            instructions: group.unwind_program(fragment),
+        });
+    }
+    Ok(write_entries(
+        batch,
+        sections.frames,
+        &input.eh_frame,
+        descriptions.into_iter(),
+    ))
+}
+
+fn describe_own<'data>(
+    frame: &RoutineUnwind,
+    graph: &LinkGraph,
+    section: SectionId,
+) -> Result<Entries<'data>> {
+    let description = Description {
+        cie: 0,
+        address: graph.block_address(frame.block).unwrap_or_default(),
+        size: graph.block_size(frame.block),
+        exception_table: None,
+        instructions: &frame.program,
+    };
+    Ok(write_entries(
+        Batch::default(),
+        section,
+        &EhFrame::of_cie(&x86_64::ROUTINE_CIE)?,
+        [description].into_iter(),
+    ))
+}
+
+/// Each block has its own copy of the common entries that it needs, so blocks are independent.
+fn write_entries<'a, 'data>(
+    mut batch: Batch<'data>,
+    section: SectionId,
+    frames: &EhFrame,
+    descriptions: impl Iterator<Item = Description<'a>>,
+) -> Entries<'data> {
+    let block = batch.start_block(section, 4);
+    let mut index = Vec::new();
+    let mut written: SmallVec<[(u32, u32); 4]> = SmallVec::new();
+    for description in descriptions {
+        let cie = &frames.cies[description.cie as usize];
+        let known = written
+            .iter()
+            .rev()
+            .take(16)
+            .find(|it| it.0 == description.cie);
+        let cie_offset = known.map(|it| it.1).unwrap_or_else(|| {
+            written.push((description.cie, batch.offset()));
+            write_cie(&mut batch, cie)
+        });
+        index.push((description.address, batch.offset()));
+        write_entry(&mut batch, cie, cie_offset, &description);
+    }
+    Entries {
+        batch,
+        block,
+        index,
+    }
+}
+
+fn write_cie(batch: &mut Batch, cie: &Cie) -> u32 {
+    let start = batch.offset();
+    batch.extend(cie.record);
+    if let Some(personality) = cie.personality.filter(|it| it.address != 0) {
+        let target = Target::Absolute(personality.address);
+        batch.add_edge(Edge::new(
+            start + personality.field,
+            personality.encoding.edge,
+            target,
+            0,
+        ));
+    }
+    close_record(batch, start);
+    start
+}
+
+fn write_entry(batch: &mut Batch, cie: &Cie, cie_offset: u32, description: &Description) {
+    let start = batch.offset();
+    batch.extend(&(u64::from(start + 4 - cie_offset) << 32).to_le_bytes());
+    cie.address_encoding
+        .push(batch, Some(Target::Absolute(description.address)));
+    batch.extend(&u64::from(description.size).to_le_bytes()[..cie.address_encoding.width]);
+    match cie.lsda_encoding {
+        Some(encoding) => {
+            batch.extend(&[encoding.width as u8]);
+            encoding.push(batch, description.exception_table);
+        }
+        None if cie.has_augmentation_data => batch.extend(&[0]),
+        None => {}
+    }
+    batch.extend(description.instructions);
+    close_record(batch, start);
+}
+
+/// Pads the record with `DW_CFA_nop`, and fills in its length.
+fn close_record(batch: &mut Batch, start: u32) {
+    batch.extend(&[0; 3][..(batch.offset().wrapping_neg() % 4) as usize]);
+    let length = batch.offset() - start - 4;
+    batch.content_mut()[start as usize..][..4].copy_from_slice(&length.to_le_bytes());
+}
+
+/// The table that unwinders search. Its entries count from the start of the section.
+fn write_header<'data>(
+    section: SectionId,
+    frames: Target,
+    index: &[(u64, Target, u32)],
+) -> Vec<Batch<'data>> {
+    const TABLE_START: usize = 12;
+    let mut head = Batch::default();
+    head.start_block(section, 4);
+    head.extend(&[
+        1,
+        (gimli::DW_EH_PE_pcrel | gimli::DW_EH_PE_sdata4).0,
+        gimli::DW_EH_PE_udata4.0,
+        (gimli::DW_EH_PE_datarel | gimli::DW_EH_PE_sdata4).0,
+    ]);
+    head.push_field(EdgeKind::Delta32, frames, 0);
+    head.extend(&(index.len() as u32).to_le_bytes());
+    let mut batches = vec![head];
+    batches.par_extend(index.par_chunks(TASK_SIZE).enumerate().map(|(task, rows)| {
+        let mut batch = Batch::default();
+        batch.reserve(8 * rows.len(), 2 * rows.len());
+        batch.start_block(section, 4);
+        for (row, &(address, block, offset)) in (task * TASK_SIZE..).zip(rows) {
+            let field = (TABLE_START + 8 * row) as i64;
+            batch.push_field(EdgeKind::Delta32, Target::Absolute(address), field);
+            batch.push_field(EdgeKind::Delta32, block, i64::from(offset) + field + 4);
+        }
+        batch
+    }));
+    batches
+}

@@ -1,0 +1,13 @@
+//! TODO
+
+pub(crate) mod emit;
+pub(crate) mod experiment;
+pub(crate) mod metadata;
+pub(crate) mod options;
+pub(crate) mod output;
+pub(crate) mod pipeline;
+pub(crate) mod place;
+pub(crate) mod plan;
+pub(crate) mod report;
+pub(crate) mod runtime;
+pub(crate) mod transform;

@@ -1,0 +1,295 @@
+//! What a rewrite should do, as a plain value.
+
+mod flags;
+mod pass;
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use self::pass::Pass;
+use crate::rewrite::experiment::Experiment;
+
+/// The settings of one rewrite. Start from [`Options::default`] and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The profile that guides the layout: a file of any format, or a folder of them.
+    pub profile: Option<PathBuf>,
+    /// Use only the plain samples of a recording, even if it has branch stacks.
+    pub plain_samples: bool,
+    /// Accept a profile, or samples of a file of the input's name, whose build id is another.
+    pub ignore_build_id: bool,
+    /// Whether functions that the profile never saw stay where they are.
+    /// Unset, they do if there is a profile.
+    pub lite: Option<bool>,
+    /// The order of blocks within a function.
+    pub block_order: BlockOrder,
+    /// The order of functions.
+    pub function_order: FunctionOrder,
+    /// For [`FunctionOrder::Listed`]: names as profiles spell them, or bare ones.
+    pub listed_functions: Vec<String>,
+    /// Passes that are turned on or off. Of the others, those that measure as a gain run with
+    /// [`BlockOrder::ExtTsp`] and a profile.
+    pub passes: BTreeMap<Pass, bool>,
+    /// How functions are cut into fragments, if at all.
+    pub split: Option<SplitStrategy>,
+    /// Split off every block that never ran, even where the jumps to it cost more than it frees.
+    pub split_all_cold: bool,
+    /// Let landing pads leave their function's first fragment.
+    pub split_landing_pads: bool,
+    /// Overwrite old bodies that nothing can reach with traps.
+    pub trap_old_code: bool,
+    /// Put new code and tables where those that they supersede were, as far as there is room.
+    pub use_old_text: bool,
+    /// Align the hot code to huge pages, and add a start-up routine that moves it onto them.
+    pub huge_pages: bool,
+    /// Align the hot code to huge pages, and make the program's own `__hot_start` and `__hot_end`
+    /// its bounds, for a program that moves it onto them by itself.
+    pub hot_text: bool,
+    /// Regular expressions for whole profile names. Functions that match are pinned.
+    pub skip_functions: Vec<String>,
+    /// Regular expressions for whole profile names. If any is given, only matches are rewritten.
+    pub only_functions: Vec<String>,
+    /// Input addresses where no byte may change. Functions that overlap one are pinned.
+    pub excluded_ranges: Vec<Range<u64>>,
+    /// Add counters instead of optimising.
+    pub instrumentation: Option<Instrumentation>,
+    /// Update the debug information, as is the default. Otherwise it is dropped, with a warning.
+    pub update_debug_sections: bool,
+    /// The separate debug file of a stripped input. Its updated copy is `OUTPUT.debug`.
+    /// Giving one implies [`Options::update_debug_sections`].
+    pub debug_file: Option<PathBuf>,
+    /// The package of split debug information, if it is not `INPUT.dwp`.
+    pub debug_package: Option<PathBuf>,
+    /// Where to save the address map, which [`verify`](crate::verify) reads.
+    pub address_map: Option<PathBuf>,
+    /// Add the notes by which [`convert`](crate::convert) and [`Translator`](crate::Translator)
+    /// lead from the output back to the input.
+    pub address_translation: bool,
+    /// Check the finished file against the input. A mismatch is an error, and leaves no output.
+    pub verify: bool,
+    /// Call the note that marks the output `.note.relace`, in place of `.note.bolt_info`.
+    pub omit_bolt_info: bool,
+    /// Orders and link hooks of your own.
+    pub experiment: Option<Arc<dyn Experiment>>,
+    /// Worker threads. Unset, there is one for each core.
+    pub threads: Option<usize>,
+    /// Fill in [`Report::dynamic_statistics`](crate::Report::dynamic_statistics).
+    pub dynamic_statistics: bool,
+    /// Fill in [`Report::functions`](crate::Report::functions).
+    pub list_functions: bool,
+    /// Work out where the profiled run's instructions lie, for the HTML report.
+    pub(crate) heat_map: bool,
+    /// The addresses of functions that `optimize` saw go wrong when they moved. They are pinned.
+    pub(crate) faulty_functions: Vec<u64>,
+    /// Set if the caller moves the output, and the files beside it, to their places afterwards.
+    pub(crate) staged: Option<Staged>,
+}
+
+/// What an output must say of files that are not yet where they will be.
+#[derive(Clone, Debug)]
+pub(crate) struct Staged {
+    /// Where the output will be. It is absolute.
+    pub(crate) final_path: PathBuf,
+    /// The name that its separate debug file will have, if that is not `OUTPUT.debug`.
+    pub(crate) debug_link: Option<std::ffi::OsString>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            profile: None,
+            plain_samples: false,
+            ignore_build_id: false,
+            lite: None,
+            block_order: BlockOrder::default(),
+            function_order: FunctionOrder::default(),
+            listed_functions: Vec::new(),
+            passes: BTreeMap::new(),
+            split: None,
+            split_all_cold: false,
+            split_landing_pads: false,
+            trap_old_code: false,
+            use_old_text: false,
+            huge_pages: false,
+            hot_text: false,
+            skip_functions: Vec::new(),
+            only_functions: Vec::new(),
+            excluded_ranges: Vec::new(),
+            instrumentation: None,
+            update_debug_sections: true,
+            debug_file: None,
+            debug_package: None,
+            address_map: None,
+            address_translation: false,
+            verify: false,
+            omit_bolt_info: false,
+            experiment: None,
+            threads: None,
+            dynamic_statistics: false,
+            list_functions: false,
+            heat_map: false,
+            staged: None,
+            faulty_functions: Vec::new(),
+        }
+    }
+}
+
+/// How an instrumented program records its profile.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Instrumentation {
+    /// The counter file. At run time, [`Instrumentation::FILE_VARIABLE`] overrides it.
+    pub file: PathBuf,
+    /// Give concurrent processes a file each, named `FILE.N.fdata`.
+    pub file_per_process: bool,
+    /// Count every edge, atomically: slower, but exact with threads.
+    pub conservative: bool,
+    /// Every so many seconds, clear the counts that are older than that.
+    pub window_seconds: Option<NonZero<u32>>,
+    /// The counter file of a process that can open no other.
+    pub(crate) fallback_file: Option<PathBuf>,
+}
+
+impl Instrumentation {
+    /// The environment variable that names the counter file at run time.
+    pub const FILE_VARIABLE: &str = "RELACE_PROFILE";
+}
+
+impl Default for Instrumentation {
+    fn default() -> Self {
+        Self {
+            file: "/tmp/prof.fdata".into(),
+            file_per_process: false,
+            conservative: false,
+            window_seconds: None,
+            fallback_file: None,
+        }
+    }
+}
+
+/// The order of blocks within a function.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BlockOrder {
+    /// As in the input.
+    #[default]
+    Input,
+    /// The entry, then the rest backwards. For testing.
+    Reverse,
+    /// The order with the best extended-TSP score: hot edges fall through or stay short.
+    ExtTsp,
+    /// Chains along the heaviest edges, the densest first.
+    Greedy,
+    /// Such chains, ordered so that the less likely side of a branch lies ahead.
+    BranchPredictor,
+    /// Such chains, in a random order. For testing.
+    ShuffledChains,
+}
+
+/// The order of functions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FunctionOrder {
+    /// As in the input.
+    #[default]
+    Input,
+    /// Cache-directed sort: hot callers and callees share pages.
+    CdSort,
+    /// The most often called first.
+    EntryCount,
+    /// Each function after its most frequent caller.
+    CallChains,
+    /// The two ends of the most frequent calls side by side.
+    PettisHansen,
+    /// A random order, the same in every run. For testing.
+    Random,
+    /// As [`Options::listed_functions`] has them, and then the rest.
+    Listed,
+}
+
+/// How functions are cut into fragments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SplitStrategy {
+    /// One fragment for blocks that ran, and one for the rest.
+    #[default]
+    HotCold,
+    /// A fragment for every block. For testing.
+    EveryBlock,
+    /// As [`Self::HotCold`], with a third fragment for blocks that seldom run.
+    HotWarmCold,
+    /// One cut at a random block. For testing.
+    RandomInTwo,
+    /// Many such cuts. For testing.
+    RandomInMany,
+}
+
+impl Options {
+    /// The settings that make the fastest output from a profile. `optimize` and `batch` start here.
+    pub fn recommended() -> Self {
+        Self {
+            block_order: BlockOrder::ExtTsp,
+            function_order: FunctionOrder::CdSort,
+            split: Some(SplitStrategy::HotCold),
+            split_all_cold: true,
+            split_landing_pads: true,
+            use_old_text: true,
+            ..Self::default()
+        }
+    }
+
+    /// The same rewrite, with all in its report that [`Report::write_html`](crate::Report::write_html)
+    /// shows.
+    #[must_use]
+    pub fn for_html_report(self) -> Self {
+        Self {
+            dynamic_statistics: true,
+            list_functions: true,
+            heat_map: true,
+            ..self
+        }
+    }
+
+    pub(crate) fn runs(&self, pass: Pass) -> bool {
+        self.runs_given(pass, pass.is_default())
+    }
+
+    /// `is_gain` says whether the pass is worth running unasked.
+    pub(crate) fn runs_given(&self, pass: Pass, is_gain: bool) -> bool {
+        let by_default =
+            is_gain && self.block_order == BlockOrder::ExtTsp && self.profile.is_some();
+        self.instrumentation.is_none() && self.passes.get(&pass).copied().unwrap_or(by_default)
+    }
+
+    /// Whether the address map must hold every copied run, and not only the entry points.
+    pub(crate) fn needs_whole_map(&self) -> bool {
+        self.verify
+            || self.address_map.is_some()
+            || self.address_translation
+            || (self.heat_map && self.profile.is_some())
+            || self.debug_file.is_some()
+    }
+
+    pub(crate) fn updates_debug_information(&self) -> bool {
+        self.update_debug_sections || self.debug_file.is_some()
+    }
+
+    /// Whether the hot code starts a huge page, and the new segment fills its last one.
+    pub(crate) fn aligns_hot_code(&self) -> bool {
+        self.uses_huge_pages() || self.marks_hot_code()
+    }
+
+    /// An instrumented file has no hot code.
+    pub(crate) fn marks_hot_code(&self) -> bool {
+        self.hot_text && self.instrumentation.is_none()
+    }
+
+    /// Counters have a start-up routine of their own.
+    pub(crate) fn uses_huge_pages(&self) -> bool {
+        self.huge_pages && self.instrumentation.is_none()
+    }
+}

@@ -1,0 +1,157 @@
+//! Puts the input's own bytes into the link graph, at fixed addresses, with their patches as edges.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+use relace_linker::{Batch, Edge, EdgeKind, LinkGraph, Protection, Section, SectionId, Target};
+
+use super::front::Front;
+use crate::binary::Elf;
+use crate::isa::x86_64;
+use crate::rewrite::emit::{Patch, PatchKind};
+use crate::support::ranges::without;
+
+/// Small enough to stay in the cache while it is patched and written.
+const PIECE_SIZE: u64 = 256 * 1024;
+static TRAPS: [u8; 4096] = [x86_64::TRAP; 4096];
+
+/// Input bytes that one task turns into blocks.
+struct Piece<'a> {
+    section: SectionId,
+    range: Range<u64>,
+    patches: &'a [Patch],
+    /// Whether the bytes also stay in their old place, where the same patches apply.
+    is_copy: bool,
+}
+
+pub(super) fn add_image<'data>(
+    file: &Elf<'data>,
+    front: &Front,
+    vacated: &[Range<u64>],
+    mut patches: Vec<Patch>,
+    graph: &mut LinkGraph<'data>,
+) -> Result<()> {
+    patches.par_sort_by_key(|patch| patch.place);
+    if let Some(pair) = patches
+        .windows(2)
+        .find(|pair| pair[0].end() > pair[1].place)
+    {
+        anyhow::bail!("two references overlap at {:#x}", pair[1].place);
+    }
+    let displaced = front.displaced().map(|it| {
+        let section = &file.sections[it.index];
+        let replaced = front.extension_of(it.index).map_or(0, |it| it.replaced);
+        let range = section.address..section.range().end - replaced;
+        (range, it.address, front.leaves_copy(section))
+    });
+    let loads = file.loads.iter().flat_map(|load| {
+        without(
+            load.address.max(front.kept_from)..load.stored().end,
+            vacated,
+        )
+    });
+    let loads = loads.map(|range| (range.clone(), range.start, false));
+    let mut pieces = Vec::new();
+    for (range, address, is_copy) in displaced
+        .chain(loads)
+        .filter(|(range, ..)| !range.is_empty())
+    {
+        let section = graph.add_section(
+            Section::new(format!("input at {:#x}", range.start), Protection::Read).at(address),
+        );
+        let mut start = range.start;
+        while start < range.end {
+            let cut = range.end.min(start + PIECE_SIZE);
+            let rest = &patches[patches.partition_point(|patch| patch.place < start)..];
+            let patches = &rest[..rest.partition_point(|patch| patch.place < cut)];
+            let end = patches.last().map_or(cut, |last| last.end().max(cut));
+            ensure!(
+                end <= range.end,
+                "a reference runs past the end of its segment, at {:#x}",
+                range.end
+            );
+            pieces.push(Piece {
+                section,
+                range: start..end,
+                patches,
+                is_copy,
+            });
+            start = end;
+        }
+    }
+    for moved in &front.evicted {
+        if let Some(extension) = front.extension_of(moved.index) {
+            let end = moved.address + file.sections[moved.index].size - extension.replaced;
+            let mut batch = Batch::default();
+            batch.start_block(
+                graph.add_section(Section::new("tail", Protection::Read).at(end)),
+                1,
+            );
+            batch.extend(&extension.tail);
+            graph.append(batch);
+        }
+    }
+    let originals = pieces.iter().filter(|piece| !piece.is_copy);
+    let placed: usize = originals.map(|piece| piece.patches.len()).sum();
+    ensure!(
+        placed == patches.len(),
+        "a reference to code lies in bytes that are not carried over"
+    );
+    for batch in pieces
+        .par_iter()
+        .map(|piece| piece.to_blocks(file))
+        .collect::<Vec<_>>()
+    {
+        graph.append(batch);
+    }
+    Ok(())
+}
+
+impl Piece<'_> {
+    fn to_blocks<'data>(&self, file: &Elf<'data>) -> Batch<'data> {
+        let mut batch = Batch::default();
+        batch.reserve(0, self.patches.len());
+        let mut start = self.range.start;
+        // Fields are edges of borrowed bytes; the other patches need bytes of their own.
+        for run in self
+            .patches
+            .split_inclusive(|patch| !matches!(patch.change, PatchKind::Field(_)))
+            .chain([&[][..]])
+        {
+            let replacement = run
+                .last()
+                .filter(|patch| !matches!(patch.change, PatchKind::Field(_)));
+            let end = replacement.map_or(self.range.end, |patch| patch.place);
+            if start < end {
+                batch.borrow_block(self.section, 1, file.bytes_in(start..end));
+            }
+            for patch in run {
+                match patch.change {
+                    PatchKind::Field(kind) => batch.add_edge(Edge::new(
+                        (patch.place - start) as u32,
+                        kind,
+                        Target::Absolute(patch.value),
+                        0,
+                    )),
+                    PatchKind::Jump => {
+                        batch.start_block(self.section, 1);
+                        batch.extend(&[x86_64::JUMP_OPCODE]);
+                        batch.push_field(EdgeKind::Delta32, Target::Absolute(patch.value), -4);
+                    }
+                    PatchKind::Traps => {
+                        for done in (0..patch.value as usize).step_by(TRAPS.len()) {
+                            batch.borrow_block(
+                                self.section,
+                                1,
+                                &TRAPS[..TRAPS.len().min(patch.value as usize - done)],
+                            );
+                        }
+                    }
+                }
+            }
+            start = replacement.map_or(end, Patch::end);
+        }
+        batch
+    }
+}

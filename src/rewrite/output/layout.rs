@@ -1,0 +1,255 @@
+//! Decides where everything but the code goes: the second link.
+
+use anyhow::Result;
+use object::elf;
+use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
+
+use super::front::{Displaced, Extension, Front, TablePlace};
+use super::rooms::{Room, RoomsFirst, SMALLEST_CUT};
+use super::sections::{SectionTable, loaded};
+use super::segments::{Named, Segments};
+use super::{Addressed, first_free_page, headers};
+use crate::binary::unwind::sframe;
+use crate::binary::{
+    Elf, Section, TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, build_id_note, headers_size,
+};
+use crate::isa::x86_64::PAGE_SIZE;
+use crate::rewrite::place::reuse::Reuse;
+
+const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
+const BUILD_ID_SIZE: usize = 20;
+/// The sections of the graph that the output names.
+const NEW_SECTIONS: &[(&str, elf::SectionType)] = &[
+    (".text", elf::SHT_PROGBITS),
+    (".text.warm", elf::SHT_PROGBITS),
+    (".text.cold", elf::SHT_PROGBITS),
+    (".text.injected", elf::SHT_PROGBITS),
+    (".relace.counters", elf::SHT_NOBITS),
+    (".rodata", elf::SHT_PROGBITS),
+    (".eh_frame_hdr", elf::SHT_PROGBITS),
+    (".eh_frame", elf::SHT_PROGBITS),
+    (".gcc_except_table", elf::SHT_PROGBITS),
+    (sframe::SECTION, elf::SHT_PROGBITS),
+    (".relace.description", elf::SHT_PROGBITS),
+    (".patch.text", elf::SHT_PROGBITS),
+    (".patch.rodata", elf::SHT_PROGBITS),
+    (".patch.data", elf::SHT_PROGBITS),
+    (".patch.bss", elf::SHT_NOBITS),
+    (BUILD_ID_SECTION, elf::SHT_NOTE),
+];
+
+/// The addresses and file offsets of all that is loaded.
+pub(crate) struct FileLayout<'data> {
+    /// The entry point.
+    pub(crate) entry: u64,
+    pub(super) front: Front,
+    pub(super) rooms: Vec<Room>,
+    pub(super) segments: Segments,
+    pub(super) sections: SectionTable<'data>,
+    /// The address and size of the build id itself, if it is loaded.
+    pub(super) build_id: Option<(u64, usize)>,
+}
+
+impl<'data> FileLayout<'data> {
+    /// Places the tables of the graph after its code, whose read-only sections must come last.
+    pub(crate) fn decide(
+        file: &Elf<'data>,
+        addressed: Addressed,
+        reuse: &Reuse,
+        mut linker: Linker,
+        extensions: &[Extension],
+        graph: &mut LinkGraph<'data>,
+    ) -> Result<Self> {
+        let mut added: Vec<Section> = graph
+            .sections()
+            .filter_map(|id| describe(id, graph))
+            .collect();
+        // The old section holds most of the new code, so it keeps its name.
+        for hot in added
+            .iter_mut()
+            .filter(|it| it.name == b".text" && reuse.has_new_code())
+        {
+            hot.name = b".text.hot";
+        }
+        let old_id = build_id_note(&file.sections);
+        if old_id.is_none() {
+            add_build_id(graph)?;
+        }
+        let tables: Vec<SectionId> = graph
+            .sections()
+            .filter(|&id| graph.section_range(id).is_none())
+            .collect();
+
+        let runs = added
+            .chunk_by(|a, b| a.flags == b.flags)
+            .filter(|run| run[0].flags != elf::SHF_ALLOC)
+            .count();
+        let lacks_search_table = !file
+            .segments
+            .iter()
+            .any(|it| it.kind == elf::PT_GNU_EH_FRAME);
+        let old_tables = reuse.tables.iter().flat_map(|it| &it.sections);
+        let may_cut = old_tables.map(|&it| file.sections[it].size).sum::<u64>() >= SMALLEST_CUT;
+        let extra_headers = runs
+            + 1
+            + usize::from(may_cut)
+            + usize::from(lacks_search_table)
+            + usize::from(old_id.is_none());
+        let mut front = Front::plan(file, extra_headers, addressed);
+        front.extend(file, extensions);
+
+        let start = added.last().map_or(first_free_page(file), |last| {
+            last.range().end.next_multiple_of(PAGE_SIZE)
+        });
+        let tables_start = front.place_evicted(start);
+        let mut rooms = Room::find(file, &front, reuse.tables.as_ref());
+        let mut placement = RoomsFirst {
+            rooms: &mut rooms,
+            rest: Sequential::new(tables_start, PAGE_SIZE),
+        };
+        linker.lay_out(graph, &mut placement)?;
+        added.extend((front.evicted.iter()).flat_map(|it| evicted_sections(file, &front, it)));
+        let mut tables: Vec<Section> = tables
+            .iter()
+            .filter_map(|&it| describe(it, graph))
+            .collect();
+        // Newer linkers give it a type of its own.
+        if let Some(old) = file.section(sframe::SECTION) {
+            tables
+                .iter_mut()
+                .filter(|it| it.name == old.name)
+                .for_each(|it| it.kind = old.kind);
+        }
+        let cuts = rooms.iter().filter_map(|room| room.unused_pages(file));
+        let cut = cuts.max_by_key(|it| it.end - it.start).filter(|_| may_cut);
+        rooms
+            .iter_mut()
+            .for_each(|room| room.claim(&mut tables, cut.as_slice()));
+        added.extend(&tables);
+        let in_rooms = rooms.iter().flat_map(|room| &room.sections);
+
+        let header_kind = |section: &Section| match section.name {
+            b".eh_frame_hdr" => Some(elf::PT_GNU_EH_FRAME),
+            b".sframe" => {
+                (file.segments.iter().map(|it| it.kind)).find(|&it| it == sframe::SEGMENT)
+            }
+            _ => (section.kind == elf::SHT_NOTE).then_some(elf::PT_NOTE),
+        };
+        let named = tables.iter().chain(in_rooms).filter_map(|section| {
+            Some(Named {
+                kind: header_kind(section)?,
+                section,
+            })
+        });
+        let named: Vec<Named> = named.collect();
+        if file.may_be_interpreter() {
+            for section in added.iter_mut().filter(|it| it.kind == elf::SHT_NOBITS) {
+                section.kind = elf::SHT_PROGBITS;
+            }
+        }
+        // Linux before 6.7 also clears the rest of an interpreter's last page, and gives up if
+        // that is read-only. Padding leaves no rest.
+        let has_own_table = front.table == TablePlace::OwnSegment;
+        let end = added.last().map_or(start, |it| it.range().end.max(start));
+        let padding = to_page_end(b".relace.padding", end, 1, 1);
+        if has_own_table || file.may_be_interpreter() {
+            added.push(padding);
+        }
+        let header_count = file.segments.len() + extra_headers + 1;
+        let own_table = has_own_table.then(|| table_section(padding.range().end, header_count));
+        let segments = Segments::build(file, &front, cut, &added, &named, own_table.as_ref())?;
+        added.extend(own_table);
+        let sections = SectionTable::build(file, &front, &rooms, &added, &segments);
+        let build_id = match old_id {
+            Some((index, note)) => Some(&sections.headers[usize::from(sections.indices[index])])
+                .filter(|section| section.is_loaded())
+                .map(|section| (section.address + note.offset as u64, note.content.len())),
+            None => named
+                .iter()
+                .find(|it| it.kind == elf::PT_NOTE)
+                .map(|it| (it.section.address + headers::GNU_NOTE_HEAD, BUILD_ID_SIZE)),
+        };
+        Ok(Self {
+            entry: file.entry(),
+            front,
+            rooms,
+            segments,
+            sections,
+            build_id,
+        })
+    }
+}
+
+/// The section of a table that moved to the new segment, and one for any part that it leaves out.
+fn evicted_sections<'data>(
+    file: &Elf<'data>,
+    front: &Front,
+    moved: &Displaced,
+) -> impl Iterator<Item = Section<'data>> + use<'data> {
+    let mut table = Section {
+        address: moved.address,
+        ..file.sections[moved.index]
+    };
+    let extension = front.extension_of(moved.index);
+    if let Some(extension) = extension {
+        (table.size, table.info) = (extension.size(file) - extension.unlisted, extension.info);
+    }
+    let rest = extension.filter(|it| it.unlisted > 0).map(|it| Section {
+        address: table.range().end,
+        size: it.unlisted,
+        ..loaded(UNLISTED_SYMBOLS_SECTION, elf::SHT_PROGBITS, 1)
+    });
+    std::iter::once(table).chain(rest)
+}
+
+/// A section of at least `size` bytes that ends with a page.
+fn to_page_end(name: &[u8], address: u64, size: u64, alignment: u64) -> Section<'_> {
+    Section {
+        address,
+        size: (address + size).next_multiple_of(PAGE_SIZE) - address,
+        ..loaded(name, elf::SHT_PROGBITS, alignment)
+    }
+}
+
+/// The section for `count` program headers, in a segment of their own that starts at `page`.
+///
+/// eu-strip would clear a table that no section covers. GNU strip writes the table anew right after
+/// the previous segment, and keeps sections where they are. So that segment fills its last page,
+/// and room for a second table is left before the section.
+fn table_section(page: u64, count: usize) -> Section<'static> {
+    let size = headers_size(count) - headers_size(0);
+    to_page_end(TABLE_SECTION, page + size, size, 8)
+}
+
+/// A section of the graph as the output has it. `None` if it is empty.
+fn describe(id: SectionId, graph: &LinkGraph) -> Option<Section<'static>> {
+    let range = graph.section_range(id).filter(|range| !range.is_empty())?;
+    let section = graph.section(id);
+    let &(name, kind) = NEW_SECTIONS.iter().find(|it| it.0 == section.name())?;
+    let access = match section.protection() {
+        Protection::ReadExecute => elf::SHF_EXECINSTR.0,
+        Protection::ReadWrite => elf::SHF_WRITE.0,
+        _ => 0,
+    };
+    Some(Section {
+        flags: elf::SectionFlags(elf::SHF_ALLOC.0 | access),
+        address: range.start,
+        size: range.end - range.start,
+        ..loaded(name.as_bytes(), kind, graph.section_alignment(id))
+    })
+}
+
+fn add_build_id(graph: &mut LinkGraph) -> Result<()> {
+    let id = graph.add_section(relace_linker::Section::new(
+        BUILD_ID_SECTION,
+        Protection::Read,
+    ));
+    let mut batch = Batch::default();
+    batch.start_block(id, 4);
+    batch.extend(&headers::gnu_note(
+        elf::NT_GNU_BUILD_ID,
+        &[0; BUILD_ID_SIZE],
+    )?);
+    graph.append(batch);
+    Ok(())
+}

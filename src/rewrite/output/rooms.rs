@@ -1,0 +1,143 @@
+//! Puts new tables where the input's unwind tables were, and where sections made way for headers.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use object::elf;
+use relace_linker::{LinkError, Placement, Protection, SectionRequest, Sequential};
+
+use super::front::Front;
+use super::sections::loaded;
+use crate::binary::{Elf, Section};
+use crate::isa::x86_64::PAGE_SIZE;
+use crate::rewrite::place::reuse::OldTables;
+use crate::support::ranges::without;
+
+/// Fewer unused bytes than this are not worth a segment.
+pub(super) const SMALLEST_CUT: u64 = 4 * PAGE_SIZE;
+
+/// A range whose bytes are not carried over.
+pub(super) struct Room {
+    /// The indices of the input's sections that it replaces, or at which it comes between them.
+    pub(super) replaces: Range<usize>,
+    pub(super) range: Range<u64>,
+    /// What may take new tables. It fills from above.
+    free: Range<u64>,
+    /// Whether a section of zeros covers what no table took.
+    is_padded: bool,
+    /// The sections that lie in it now, by address.
+    pub(super) sections: Vec<Section<'static>>,
+}
+
+impl Room {
+    pub(super) fn find(file: &Elf, front: &Front, tables: Option<&OldTables>) -> Vec<Self> {
+        let is_next = |it: &Section| it.is_loaded() && it.address >= front.kept_from;
+        let next = file.sections.iter().position(is_next);
+        let at_front = next
+            .filter(|_| !front.vacated.is_empty())
+            .map(|index| Self {
+                replaces: index..index,
+                range: front.vacated.clone(),
+                // It takes tables only when old room is to be reused.
+                free: tables.map_or(front.vacated.end, |_| front.vacated.start)..front.vacated.end,
+                is_padded: front.is_padded,
+                sections: Vec::new(),
+            });
+        let Some(tables) = tables else {
+            return at_front.into_iter().collect();
+        };
+        let mut stay = tables.sections.clone();
+        stay.retain(|&index| !front.displaced().any(|it| it.index == index));
+        let are_adjacent = |&low: &usize, &high: &usize| {
+            let (end, next) = (file.sections[low].range().end, &file.sections[high]);
+            let between =
+                |it: &Section| !it.data.is_empty() && (end..next.address).contains(&it.address);
+            let load = file.load_at(end - 1);
+            file.sections[low + 1..high]
+                .iter()
+                .all(|it| !it.is_loaded())
+                && end <= next.address
+                && load.is_some_and(|it| it.stored().contains(&next.address))
+                && !file.sections.iter().any(between)
+        };
+        let room = |run: &[usize]| {
+            let (first, last) = (run[0], run[run.len() - 1]);
+            let range = file.sections[first].address..file.sections[last].range().end;
+            Self {
+                replaces: first..last + 1,
+                free: tables.registered_end.clamp(range.start, range.end)..range.end,
+                range,
+                is_padded: true,
+                sections: Vec::new(),
+            }
+        };
+        // The front is the last choice, and comes first in the file.
+        let rooms = stay.chunk_by(are_adjacent).map(room);
+        at_front.into_iter().chain(rooms).collect()
+    }
+
+    /// Whole pages that nothing took, and that can be left out of the file by cutting their
+    /// segment in two. Later segments move down, so none may ask for more alignment than a page.
+    pub(super) fn unused_pages(&self, file: &Elf) -> Option<Range<u64>> {
+        let load = file.load_at(self.range.start)?;
+        let start = self
+            .free
+            .start
+            .max(load.address + 1)
+            .next_multiple_of(PAGE_SIZE);
+        let end = self.free.end.min(load.stored().end - 1) / PAGE_SIZE * PAGE_SIZE;
+        let can_cut = !self.replaces.is_empty()
+            && !load.is_writable()
+            && load.file_size == load.memory_size
+            && file.loads.iter().all(|it| it.alignment <= PAGE_SIZE);
+        (can_cut && start + SMALLEST_CUT <= end).then_some(start..end)
+    }
+
+    /// Takes those of `tables` that were placed in it. Zeros cover the rest but `cut`, so that
+    /// tools which rebuild a file from its sections keep the segment whole.
+    pub(super) fn claim(&mut self, tables: &mut Vec<Section<'static>>, cut: &[Range<u64>]) {
+        let is_inside = |it: &mut Section| self.range.contains(&it.address);
+        self.sections = tables.extract_if(.., is_inside).collect();
+        if self.is_padded {
+            let unused = without(self.range.start..self.free.end, cut);
+            self.sections.extend(unused.map(|range| Section {
+                address: range.start,
+                size: range.end - range.start,
+                ..loaded(b".bolt.org.unused", elf::SHT_PROGBITS, 1)
+            }));
+        }
+        self.sections.sort_by_key(|section| section.address);
+    }
+
+    fn take(&mut self, request: &SectionRequest) -> Option<u64> {
+        let address = self.free.end.checked_sub(request.size)? & !(request.alignment - 1);
+        (address >= self.free.start).then(|| {
+            self.free.end = address;
+            address
+        })
+    }
+}
+
+/// The largest tables choose a room first, and those that find none go to the new segment.
+pub(super) struct RoomsFirst<'a> {
+    pub(super) rooms: &'a mut [Room],
+    pub(super) rest: Sequential,
+}
+
+impl Placement for RoomsFirst<'_> {
+    fn place(&mut self, requests: &[SectionRequest]) -> Result<Vec<u64>, LinkError> {
+        let mut order: Vec<usize> = (0..requests.len()).collect();
+        order.retain(|&it| requests[it].size > 0 && requests[it].protection == Protection::Read);
+        order.sort_by_key(|&it| Reverse(requests[it].size));
+        let mut addresses = vec![None; requests.len()];
+        for index in order {
+            addresses[index] =
+                (self.rooms.iter_mut().rev()).find_map(|it| it.take(&requests[index]));
+        }
+        let others = requests.iter().zip(&addresses).filter(|it| it.1.is_none());
+        let others: Vec<SectionRequest> = others.map(|it| *it.0).collect();
+        let mut others = self.rest.place(&others)?.into_iter();
+        let all = addresses.into_iter().map(|it| it.or_else(|| others.next()));
+        Ok(all.flatten().collect())
+    }
+}

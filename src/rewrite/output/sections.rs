@@ -1,0 +1,387 @@
+//! Which sections the output has, under which names and in which order.
+
+use std::borrow::Cow;
+
+use object::elf::{self, SectionType};
+
+use super::SectionBody;
+use super::front::{Front, TablePlace};
+use super::rooms::Room;
+use super::segments::Segments;
+use crate::binary::{Elf, INFO_SECTION, Section, headers_size};
+use crate::isa::x86_64::PAGE_SIZE;
+
+/// Superseded sections stay, under the names that BOLT gives them and scripts look for.
+const SUPERSEDED: [(&[u8], &[u8]); 14] = [
+    (b".text", b".bolt.org.text"),
+    (b".text.cold", b".bolt.org.text.cold"),
+    (b".eh_frame", b".bolt.org.eh_frame"),
+    (b".eh_frame_hdr", b".bolt.org.eh_frame_hdr"),
+    (b".gcc_except_table", b".bolt.org.gcc_except_table"),
+    (b".sframe", b".bolt.org.sframe"),
+    (b".rodata", b".bolt.org.rodata"),
+    (b".dynsym", b".bolt.org.dynsym"),
+    (b".dynstr", b".bolt.org.dynstr"),
+    (b".hash", b".bolt.org.hash"),
+    (b".gnu.hash", b".bolt.org.gnu.hash"),
+    (b".gnu.version", b".bolt.org.gnu.version"),
+    (b".gnu.version_r", b".bolt.org.gnu.version_r"),
+    (b".rela.dyn", b".bolt.org.rela.dyn"),
+];
+const DEBUG_PREFIXES: [&[u8]; 4] = [b".debug", b".zdebug", b".stab", b".gdb_index"];
+/// Sections that a stripped file has too: links to debug files, and a compressed table of symbols.
+const DEBUG_LINK_PREFIX: &[u8] = b".gnu_debug";
+pub(crate) const DEBUG_FILE_UNNAMED: &str = "the input's separate debug file does not describe \
+    the output; name it with --debug-file to get one that does";
+/// Other tables that describe the old code and are not updated.
+const STALE_PREFIXES: [&[u8]; 7] = [
+    b".llvm.callgraph",
+    b".llvm_func_map",
+    b".llvm_jump_table_sizes",
+    b".pseudo_probe",
+    b".llvm_bb_addr_map",
+    b".stack_sizes",
+    b".note.bolt_bat",
+];
+
+/// The bytes of a section that is not loaded, in pieces.
+pub(crate) type Content<'data> = Vec<Cow<'data, [u8]>>;
+
+/// The output's sections, and the index there of each input section, or zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Placing<'a> {
+    pub(crate) indices: &'a [u16],
+    pub(crate) sections: &'a [Section<'a>],
+}
+
+pub(crate) struct SymbolTables<'data> {
+    pub(crate) symbols: Content<'data>,
+    /// The index of the first symbol that is not local.
+    pub(crate) locals: u32,
+    pub(crate) names: Content<'data>,
+}
+
+#[derive(Default)]
+pub(super) struct SectionTable<'data> {
+    pub(super) headers: Vec<Section<'data>>,
+    /// For each input section, its index in the output, or zero if it is dropped.
+    pub(super) indices: Vec<u16>,
+    /// Sections that are not loaded, by their index in `headers`.
+    pub(super) contents: Vec<(usize, Content<'data>)>,
+    /// The bytes of those among them that have no pieces.
+    pub(super) bodies: Vec<(usize, SectionBody<'data>)>,
+}
+
+fn has_prefix(section: &Section, prefixes: &[&[u8]]) -> bool {
+    !section.is_loaded()
+        && prefixes
+            .iter()
+            .any(|prefix| section.name.starts_with(prefix))
+}
+
+fn is_carried_over(file: &Elf, section: &Section) -> bool {
+    let is_rebuilt = match section.kind {
+        elf::SHT_STRTAB => {
+            section.name == b".shstrtab"
+                || file
+                    .section_of_kind(elf::SHT_SYMTAB)
+                    .is_some_and(|symbols| {
+                        file.sections
+                            .get(symbols.link as usize)
+                            .is_some_and(|strings| std::ptr::eq(strings, section))
+                    })
+        }
+        elf::SHT_NULL
+        | elf::SHT_SYMTAB
+        | elf::SHT_SYMTAB_SHNDX
+        | elf::SHT_RELA
+        | elf::SHT_REL
+        | elf::SHT_CREL => true,
+        _ => section.name == INFO_SECTION.as_bytes() || section.name == b".llvm_addrsig",
+    };
+    !is_rebuilt
+        && !has_prefix(section, &DEBUG_PREFIXES)
+        && !has_prefix(section, &[DEBUG_LINK_PREFIX])
+        && !has_prefix(section, &STALE_PREFIXES)
+}
+
+impl<'data> SectionTable<'data> {
+    /// `added` are the sections past the input's memory, by address, the evicted ones included.
+    pub(super) fn build(
+        file: &Elf<'data>,
+        front: &Front,
+        rooms: &[Room],
+        added: &[Section<'data>],
+        segments: &Segments,
+    ) -> Self {
+        let mut table = Self {
+            headers: vec![file.sections[0]],
+            indices: vec![0; file.sections.len()],
+            ..Self::default()
+        };
+        let old_name = |section: &Section<'data>| {
+            let is_replaced = (added.iter().chain(rooms.iter().flat_map(|it| &it.sections)))
+                .any(|new| new.name == section.name && new.data.is_empty());
+            SUPERSEDED
+                .iter()
+                .find(|it| it.0 == section.name && is_replaced)
+                .map_or(section.name, |it| it.1)
+        };
+        if front.table == TablePlace::AddedPage {
+            // Programs still find the old ELF header by its address, so strip must keep it. The
+            // section also covers the rest of the added page, which patchelf would take as free.
+            let offset = headers_size(segments.headers.len());
+            table.headers.push(Section {
+                address: file.loads[0].address - PAGE_SIZE + offset,
+                size: PAGE_SIZE - offset + headers_size(0),
+                offset,
+                ..loaded(b".bolt.org.header", elf::SHT_PROGBITS, 8)
+            });
+        }
+        for (index, section) in file
+            .sections
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.is_loaded())
+        {
+            let opened = rooms.iter().filter(|it| it.replaces.start == index);
+            for new in opened.flat_map(|room| &room.sections) {
+                let offset = segments.offset_of(new.address);
+                table.push(None, Section { offset, ..*new });
+            }
+            if rooms.iter().any(|it| it.replaces.contains(&index)) {
+                continue;
+            }
+            let mut section = Section {
+                offset: segments.new_offset(section.offset),
+                ..*section
+            };
+            if section.name == b".sframe" && old_name(&section) != section.name {
+                // Newer tools know the table by its type, and must find only the new one.
+                section.kind = elf::SHT_PROGBITS;
+            }
+            let is_zeros = section.kind == elf::SHT_NOBITS && !section.has(elf::SHF_TLS);
+            if is_zeros && file.may_be_interpreter() && segments.is_stored(section.address) {
+                // Otherwise strip would leave the zeros out of the file again.
+                (section.kind, section.offset) =
+                    (elf::SHT_PROGBITS, segments.offset_of(section.address));
+            }
+            if let Some(slid) = front.slid.iter().find(|it| it.index == index) {
+                (section.address, section.offset) =
+                    (slid.address, segments.offset_of(slid.address));
+            } else if front.evicted.iter().any(|it| it.index == index) {
+                if front.leaves_copy(&section) {
+                    table.push(None, stale_copy(&section));
+                }
+                continue;
+            }
+            table.push(
+                Some(index),
+                Section {
+                    name: old_name(&section),
+                    ..section
+                },
+            );
+        }
+        for section in added {
+            let index = front
+                .evicted
+                .iter()
+                .find(|it| it.address == section.address)
+                .map(|it| it.index);
+            let name = if index.is_some() {
+                old_name(section)
+            } else {
+                section.name
+            };
+            table.push(
+                index,
+                Section {
+                    name,
+                    offset: segments.offset_of(section.address),
+                    ..*section
+                },
+            );
+        }
+        for (index, section) in file
+            .sections
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| !it.is_loaded() && is_carried_over(file, it))
+        {
+            table
+                .contents
+                .push((table.headers.len(), vec![section.data.into()]));
+            table.push(Some(index), *section);
+        }
+        table.list_dynamic_symbols_early();
+        let index_of = |old: u32| table.indices.get(old as usize).map_or(0, |&it| it.into());
+        for header in &mut table.headers {
+            header.link = index_of(header.link);
+            if header.has(elf::SHF_INFO_LINK) || matches!(header.kind, elf::SHT_RELA | elf::SHT_REL)
+            {
+                header.info = index_of(header.info);
+            }
+        }
+        table
+    }
+
+    /// Lists `.dynsym` before its names and relocations, even if it has moved past them.
+    ///
+    /// GNU strip would do so too, and leave the symbols with section indices that no longer hold.
+    fn list_dynamic_symbols_early(&mut self) {
+        let position = |kinds: &[SectionType]| {
+            (self.headers.iter()).position(|it| it.is_loaded() && kinds.contains(&it.kind))
+        };
+        let users = position(&[elf::SHT_STRTAB, elf::SHT_RELA, elf::SHT_REL]);
+        let pair = users.zip(position(&[elf::SHT_DYNSYM]));
+        let Some((first, symbols)) = pair.filter(|(first, symbols)| first < symbols) else {
+            return;
+        };
+        self.headers[first..=symbols].rotate_right(1);
+        for index in &mut self.indices {
+            match usize::from(*index) {
+                it if it == symbols => *index = first as u16,
+                it if (first..symbols).contains(&it) => *index += 1,
+                _ => {}
+            }
+        }
+    }
+
+    fn push(&mut self, input_index: Option<usize>, section: Section<'data>) {
+        if let Some(index) = input_index {
+            self.indices[index] = self.headers.len() as u16;
+        }
+        self.headers.push(section);
+    }
+
+    /// Adds a section that is not loaded, and returns its index.
+    pub(super) fn add(&mut self, section: Section<'data>, content: Content<'data>) -> u32 {
+        self.contents.push((self.headers.len(), content));
+        self.headers.push(section);
+        self.headers.len() as u32 - 1
+    }
+
+    /// Adds a section that is not loaded, or takes the place of the one of its name.
+    pub(super) fn supply(&mut self, mut section: Section<'data>, content: Content<'data>) {
+        let link = self.indices.get(section.link as usize);
+        section.link = link.map_or(0, |&it| it.into());
+        let mut present = self.contents.iter_mut();
+        match present.find(|it| self.headers[it.0].name == section.name) {
+            Some((index, pieces)) => (self.headers[*index], *pieces) = (section, content),
+            None => _ = self.add(section, content),
+        }
+    }
+
+    fn has(&self, name: &[u8]) -> bool {
+        self.headers.iter().any(|it| it.name == name)
+    }
+
+    /// The sections of `file` that hold debug information, and have no successor.
+    pub(super) fn dropped_debug_information<'a>(
+        &self,
+        file: &'a Elf,
+    ) -> impl Iterator<Item = &'a Section<'a>> {
+        let has_debug_file = self.has(b".gnu_debuglink");
+        let is_dropped = move |it: &&Section| match it.name {
+            // Ours has other symbols, but a debug file has all of these.
+            b".gnu_debugdata" => !has_debug_file,
+            name => has_prefix(it, &DEBUG_PREFIXES) && !self.has(name),
+        };
+        (file.sections.iter().filter(|it| it.size > 0)).filter(is_dropped)
+    }
+
+    /// What the user should know about the sections that are left out.
+    pub(super) fn warnings(&self, file: &Elf) -> Vec<String> {
+        let is_debug = |section: &Section| has_prefix(section, &DEBUG_PREFIXES);
+        let (mut dropped, mut warnings) = (
+            Vec::from_iter(self.dropped_debug_information(file)),
+            Vec::new(),
+        );
+        if !self.headers.iter().any(is_debug) && dropped.iter().any(|it| is_debug(it)) {
+            warnings.push("dropped the debug sections, which describe the old code".to_owned());
+            dropped.retain(|it| !is_debug(it));
+        }
+        let has_units = self.has(b".debug_info") || self.has(b".zdebug_info");
+        if file.has_debug_link() && !self.has(b".gnu_debuglink") && !has_units {
+            warnings.push(DEBUG_FILE_UNNAMED.to_owned());
+        }
+        let stale = (file.sections.iter())
+            .filter(|it| has_prefix(it, &STALE_PREFIXES) && !self.has(it.name));
+        warnings.extend(dropped.into_iter().chain(stale).map(|it| {
+            let name = it.name.escape_ascii();
+            format!("dropped {name}, which describes the old code")
+        }));
+        warnings
+    }
+
+    pub(super) fn write_bodies(
+        &self,
+        output: &crate::support::files::OutputFile,
+    ) -> std::io::Result<()> {
+        let mut bodies = self.bodies.iter();
+        bodies.try_for_each(|(index, body)| body.write(output, self.headers[*index].offset))
+    }
+
+    /// Adds the table of section names, which must be the last, and returns each name's offset.
+    pub(super) fn add_names(&mut self) -> Vec<u32> {
+        let own = unloaded(b".shstrtab", elf::SHT_STRTAB, 1);
+        let mut names = Vec::new();
+        let offsets = (self.headers.iter().chain([&own]))
+            .map(|header| {
+                let offset = names.len() as u32;
+                names.extend(header.name.iter().chain([&0]));
+                offset
+            })
+            .collect();
+        self.add(own, vec![names.into()]);
+        offsets
+    }
+
+    /// Gives the sections that are not loaded their places from `offset` on, and returns the end.
+    pub(super) fn place_contents(&mut self, mut offset: u64) -> u64 {
+        for (index, pieces) in &self.contents {
+            let header = &mut self.headers[*index];
+            header.offset = offset.next_multiple_of(header.alignment.min(PAGE_SIZE));
+            let size: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
+            let body = self.bodies.binary_search_by_key(index, |it| it.0);
+            let size = body.map_or(size, |it| self.bodies[it].1.size());
+            if header.kind != elf::SHT_NOBITS {
+                header.size = size;
+            }
+            offset = header.offset + size;
+        }
+        offset
+    }
+}
+
+/// What stays behind of a table that moved. It is plain data now, which no tool takes for a table.
+fn stale_copy(table: &Section) -> Section<'static> {
+    let name = SUPERSEDED.iter().find(|it| it.0 == table.name);
+    Section {
+        address: table.address,
+        offset: table.offset,
+        size: table.size,
+        ..loaded(
+            name.map_or(b".bolt.org.table", |it| it.1),
+            elf::SHT_PROGBITS,
+            table.alignment,
+        )
+    }
+}
+
+pub(crate) fn unloaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
+    Section {
+        name,
+        kind,
+        alignment,
+        ..Section::default()
+    }
+}
+
+pub(super) fn loaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
+    Section {
+        flags: elf::SHF_ALLOC,
+        ..unloaded(name, kind, alignment)
+    }
+}

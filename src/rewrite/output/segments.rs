@@ -1,0 +1,256 @@
+//! The output's program headers, and where each loaded byte lies in the file.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use object::elf::{self, ProgramFlags, ProgramType};
+
+use super::front::{Front, TablePlace};
+use super::offsets::{self, Shifts};
+use crate::binary::{Elf, Section, Segment, headers_size};
+use crate::isa::x86_64::PAGE_SIZE;
+
+/// A shorter gap between segments is not worth leaving as a hole in the file.
+const SMALLEST_HOLE: u64 = 16 * PAGE_SIZE;
+
+pub(super) struct Segments {
+    pub(super) headers: Vec<Segment>,
+    /// Where the headers lie in the file.
+    pub(super) table_offset: u64,
+    /// By address.
+    loads: Vec<Segment>,
+    shifts: Shifts,
+}
+
+/// A section that needs a program header of its own.
+pub(super) struct Named<'a> {
+    pub(super) kind: ProgramType,
+    pub(super) section: &'a Section<'a>,
+}
+
+fn permissions(section: &Section) -> ProgramFlags {
+    let allow = |flag, permission: ProgramFlags| if section.has(flag) { permission.0 } else { 0 };
+    ProgramFlags(
+        elf::PF_R.0 | allow(elf::SHF_WRITE, elf::PF_W) | allow(elf::SHF_EXECINSTR, elf::PF_X),
+    )
+}
+
+fn describe(kind: ProgramType, section: &Section, offset: u64) -> Segment {
+    Segment {
+        kind,
+        flags: permissions(section),
+        offset,
+        address: section.address,
+        physical_address: section.address,
+        file_size: if section.kind == elf::SHT_NOBITS {
+            0
+        } else {
+            section.size
+        },
+        memory_size: section.size,
+        alignment: section.alignment,
+    }
+}
+
+/// The segment that loads `sections`, as yet without an offset.
+fn load_of(sections: &[Section]) -> Segment {
+    let mut load = Segment {
+        alignment: sections[0].alignment.max(PAGE_SIZE),
+        ..describe(elf::PT_LOAD, &sections[0], 0)
+    };
+    for section in sections {
+        load.memory_size = section.range().end - load.address;
+        if section.kind != elf::SHT_NOBITS {
+            load.file_size = load.memory_size;
+        }
+    }
+    load
+}
+
+impl Segments {
+    /// `added` are the sections past the input's memory, by address. Each change of permissions
+    /// among them falls on a new page. The pages of `cut` are left out. `own_table` is the section
+    /// for the program headers, if they get a segment of their own.
+    pub(super) fn build(
+        file: &Elf,
+        front: &Front,
+        cut: Option<Range<u64>>,
+        added: &[Section],
+        named: &[Named],
+        own_table: Option<&Section>,
+    ) -> Result<Self> {
+        let (mut headers, mut shifts) = (file.segments.clone(), Shifts::default());
+        // With a smaller alignment, as from `ld -N`, strip may put a segment where it cannot be mapped.
+        let is_mappable = |it: &Segment| it.address.abs_diff(it.offset).is_multiple_of(PAGE_SIZE);
+        for load in headers
+            .iter_mut()
+            .filter(|it| it.kind == elf::PT_LOAD && is_mappable(it))
+        {
+            load.alignment = load.alignment.max(PAGE_SIZE);
+        }
+        let first = file.loads[0];
+        if front.kept_from > first.stored().end {
+            shifts.store(&mut headers, first.address, front.kept_from - first.address);
+        }
+        if front.table == TablePlace::AddedPage {
+            add_page(&mut headers, &mut shifts, first.address);
+        }
+        if let Some(pages) = cut {
+            cut_out(&mut headers, &mut shifts, pages);
+        }
+        if file.may_be_interpreter() {
+            for load in file.loads.iter().filter(|it| it.file_size < it.memory_size) {
+                shifts.store(&mut headers, load.address, load.memory_size);
+            }
+        }
+        let runs = added.chunk_by(|a, b| permissions(a) == permissions(b));
+        let mut new_loads: Vec<Segment> = runs.map(load_of).collect();
+        if let Some((table, before)) = own_table.zip(added.last()) {
+            let address = before.range().end;
+            new_loads.push(load_of(&[Section {
+                address,
+                size: table.range().end - address,
+                ..*table
+            }]));
+        }
+        match own_table {
+            None => offsets::place(&mut headers, &mut shifts, &mut new_loads),
+            Some(_) => offsets::place_with_table(&headers, &mut new_loads)?,
+        }
+        let last_load = headers.iter().rposition(|it| it.kind == elf::PT_LOAD);
+        let position = last_load.map_or(0, |it| it + 1);
+        headers.splice(position..position, new_loads);
+        let loads = headers.iter().filter(|header| header.kind == elf::PT_LOAD);
+        let mut segments = Self {
+            loads: loads.copied().collect(),
+            table_offset: headers_size(0),
+            headers,
+            shifts,
+        };
+        for moved in front.displaced() {
+            let (old, offset) = (
+                file.sections[moved.index].address,
+                segments.offset_of(moved.address),
+            );
+            let originals = file.segments.iter().filter(|it| it.kind != elf::PT_LOAD);
+            let copies = segments
+                .headers
+                .iter_mut()
+                .filter(|it| it.kind != elf::PT_LOAD);
+            for (_, header) in originals
+                .zip(copies)
+                .filter(|(it, _)| it.address == old && it.file_size > 0)
+            {
+                (header.address, header.physical_address, header.offset) =
+                    (moved.address, moved.address, offset);
+            }
+        }
+        for &Named { kind, section } in named {
+            let header = describe(kind, section, segments.offset_of(section.address));
+            match segments
+                .headers
+                .iter_mut()
+                .find(|it| it.kind == kind && kind != elf::PT_NOTE)
+            {
+                Some(existing) => *existing = header,
+                None => segments.headers.push(header),
+            }
+        }
+        if let Some(table) = own_table {
+            segments.table_offset = segments.offset_of(table.address);
+        }
+        let (first, offset) = (segments.loads[0], segments.table_offset);
+        let address = (first.address + offset).wrapping_sub(first.offset);
+        let size = headers_size(segments.headers.len()) - headers_size(0);
+        for header in segments
+            .headers
+            .iter_mut()
+            .filter(|it| it.kind == elf::PT_PHDR)
+        {
+            *header = Segment {
+                offset,
+                address,
+                physical_address: address,
+                file_size: size,
+                memory_size: size,
+                ..*header
+            };
+        }
+        Ok(segments)
+    }
+
+    /// The offset past the last loaded byte.
+    pub(super) fn file_end(&self) -> u64 {
+        offsets::file_end(&self.loads)
+    }
+
+    /// The long stretches of the file between segments, in order. They need no room on the disk.
+    pub(super) fn holes(&self) -> Vec<Range<u64>> {
+        let mut stored = self.loads.clone();
+        stored.retain(|load| load.file_size > 0);
+        stored.sort_by_key(|load| load.offset);
+        let gaps = stored
+            .windows(2)
+            .map(|it| it[0].offset + it[0].file_size..it[1].offset);
+        gaps.filter(|gap| gap.start + SMALLEST_HOLE <= gap.end)
+            .collect()
+    }
+
+    fn load_at(&self, address: u64) -> &Segment {
+        &self.loads[self
+            .loads
+            .partition_point(|load| load.address <= address)
+            .saturating_sub(1)]
+    }
+
+    pub(super) fn offset_of(&self, address: u64) -> u64 {
+        let load = self.load_at(address);
+        load.offset + address.saturating_sub(load.address).min(load.file_size)
+    }
+
+    /// Where the byte lies that the input has at `offset`.
+    pub(super) fn new_offset(&self, offset: u64) -> u64 {
+        self.shifts.apply(offset)
+    }
+
+    pub(super) fn is_stored(&self, address: u64) -> bool {
+        self.load_at(address).stored().contains(&address)
+    }
+}
+
+/// Splits a segment round `pages`, which lie well inside it, and leaves them out of the file.
+fn cut_out(headers: &mut Vec<Segment>, shifts: &mut Shifts, pages: Range<u64>) {
+    let holds = |it: &Segment| it.kind == elf::PT_LOAD && it.stored().contains(&pages.start);
+    let Some(index) = headers.iter().position(holds) else {
+        return;
+    };
+    let whole = headers[index];
+    let (kept, skipped) = (pages.start - whole.address, pages.end - whole.address);
+    (headers[index].file_size, headers[index].memory_size) = (kept, kept);
+    let rest = Segment {
+        offset: whole.offset + skipped,
+        address: pages.end,
+        physical_address: whole.physical_address.wrapping_add(skipped),
+        file_size: whole.file_size - skipped,
+        memory_size: whole.memory_size - skipped,
+        ..whole
+    };
+    headers.insert(index + 1, rest);
+    shifts.add(headers, rest.offset, kept as i64 - skipped as i64);
+}
+
+/// Extends the first segment downwards by a page, to hold the new headers.
+fn add_page(headers: &mut [Segment], shifts: &mut Shifts, first_address: u64) {
+    shifts.add(headers, 0, PAGE_SIZE as i64);
+    for header in headers.iter_mut().filter(|it| it.kind == elf::PT_LOAD) {
+        // Offsets and addresses now agree only within a page.
+        header.alignment = PAGE_SIZE;
+        if header.address == first_address {
+            header.offset = 0;
+            header.address -= PAGE_SIZE;
+            header.physical_address = header.physical_address.saturating_sub(PAGE_SIZE);
+            header.file_size += PAGE_SIZE;
+            header.memory_size += PAGE_SIZE;
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Takes the linker's bytes to the file, and hashes them on the way for the build id.
+
+use std::io;
+use std::sync::Mutex;
+
+use relace_linker::{Output, SectionId};
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
+use super::segments::Segments;
+use crate::support::files::OutputFile;
+use crate::support::progress::Phase;
+
+pub(super) struct Sink<'a> {
+    file: &'a OutputFile,
+    segments: &'a Segments,
+    phase: &'a Phase<'a>,
+    /// A sum over the pieces, so their order does not matter.
+    hash: Mutex<u128>,
+}
+
+impl<'a> Sink<'a> {
+    pub(super) fn new(file: &'a OutputFile, segments: &'a Segments, phase: &'a Phase<'a>) -> Self {
+        Self {
+            file,
+            segments,
+            phase,
+            hash: Mutex::new(0),
+        }
+    }
+
+    /// A build id of any length that depends on every loaded byte.
+    pub(super) fn build_id(self, length: usize) -> Vec<u8> {
+        let hash = self.hash.into_inner().unwrap_or_default().to_le_bytes();
+        (0..)
+            .flat_map(|round| xxh3_128_with_seed(&hash, round).to_le_bytes())
+            .take(length)
+            .collect()
+    }
+}
+
+impl Output for Sink<'_> {
+    fn write(&self, _: SectionId, address: u64, bytes: &[u8]) -> io::Result<()> {
+        if !self.segments.is_stored(address) {
+            return Ok(());
+        }
+        let piece = xxh3_128_with_seed(bytes, address);
+        if let Ok(mut hash) = self.hash.lock() {
+            *hash = hash.wrapping_add(piece);
+        }
+        self.phase
+            .advance(bytes.len() as u64, self.segments.file_end());
+        self.file.write_at(self.segments.offset_of(address), bytes)
+    }
+}

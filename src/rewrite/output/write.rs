@@ -1,0 +1,85 @@
+//! Writes the output file.
+
+use anyhow::Result;
+use object::{LittleEndian as LE, U64, elf, pod};
+use rayon::prelude::*;
+use relace_linker::{LinkGraph, Linker};
+
+use super::front::TablePlace;
+use super::sink::Sink;
+use super::{FileLayout, headers, reach};
+use crate::binary::{Elf, headers_size};
+use crate::isa::x86_64::PAGE_SIZE;
+use crate::support::files::OutputFile;
+use crate::support::progress::Phase;
+use crate::support::ranges::without;
+
+impl FileLayout<'_> {
+    /// Fixes up the graph into `output`, and writes all else around it.
+    pub(crate) fn write(
+        mut self,
+        file: &Elf,
+        mut linker: Linker,
+        graph: &mut LinkGraph,
+        output: &OutputFile,
+        phase: &Phase,
+    ) -> Result<()> {
+        let names = self.sections.add_names();
+        let table_offset = self
+            .sections
+            .place_contents(self.segments.file_end())
+            .next_multiple_of(8);
+        let Self {
+            segments, sections, ..
+        } = &self;
+        let section_headers = headers::section_headers(&sections.headers, &names);
+        let payload_offset = table_offset + section_headers.len() as u64;
+        let size = payload_offset + file.payload().len() as u64;
+        without(0..size, &segments.holes()).try_for_each(|part| output.reserve(part))?;
+
+        let sink = Sink::new(output, segments, phase);
+        linker.write(graph, &sink).map_err(reach::explain)?;
+
+        let header = elf::FileHeader64 {
+            e_phoff: U64::new(LE, segments.table_offset),
+            ..headers::file_header(
+                file.header,
+                self.entry,
+                segments.headers.len(),
+                sections.headers.len(),
+                table_offset,
+            )
+        };
+        let program_headers = headers::program_headers(&segments.headers);
+        // Whoever finds the old header by its address is led to the new table, a page below it.
+        let old_header = elf::FileHeader64 {
+            e_phoff: U64::new(LE, headers_size(0).wrapping_sub(PAGE_SIZE)),
+            ..header
+        };
+        let build_id = self
+            .build_id
+            .map(|(address, size)| (segments.offset_of(address), sink.build_id(size)));
+        let mut writes: Vec<(u64, &[u8])> = vec![
+            (0, pod::bytes_of(&header)),
+            (segments.table_offset, &program_headers),
+            (table_offset, &section_headers),
+            (payload_offset, file.payload()),
+        ];
+        writes.extend(
+            (self.front.table == TablePlace::AddedPage)
+                .then_some((PAGE_SIZE, pod::bytes_of(&old_header))),
+        );
+        writes.extend(build_id.as_ref().map(|(offset, id)| (*offset, &id[..])));
+        for (index, pieces) in &sections.contents {
+            let mut offset = sections.headers[*index].offset;
+            for piece in pieces {
+                writes.push((offset, piece));
+                offset += piece.len() as u64;
+            }
+        }
+        sections.write_bodies(output)?;
+        Ok(writes
+            .into_par_iter()
+            .try_for_each(|(offset, bytes)| output.write_at(offset, bytes))?)
+    }
+}

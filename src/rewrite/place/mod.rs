@@ -1,0 +1,162 @@
+//! The links of a rewrite: of the code, of the tables, and of the whole file.
+
+mod additions;
+mod hooks;
+pub(crate) mod reuse;
+
+use anyhow::Result;
+use relace_linker::{AddressMap, LinkGraph, Sequential};
+
+pub(crate) use self::additions::{Additions, Graft};
+use crate::analysis::Survey;
+use crate::binary::Input;
+use crate::isa::x86_64::PAGE_SIZE;
+use crate::rewrite::emit::{self, Code, NewBody};
+use crate::rewrite::experiment::Link;
+use crate::rewrite::metadata::symbols::{Exports, SymbolWriter};
+use crate::rewrite::metadata::{address_translation, probes, sframe, unknown_tables, unwind};
+use crate::rewrite::options::Options;
+use crate::rewrite::output::{self, Addressed, FileLayout};
+use crate::rewrite::plan::Plan;
+use crate::support::files::OutputFile;
+use crate::support::progress::Phase;
+
+/// Where the first link put the code.
+pub(crate) struct PlacedCode {
+    pub(crate) map: AddressMap,
+    /// By function.
+    pub(crate) bodies: Vec<NewBody>,
+}
+
+/// The first link: it relaxes and places the new code, and resolves the address map.
+pub(crate) fn link_code(
+    input: &Input,
+    plan: &Plan,
+    code: &Code,
+    options: &Options,
+    graph: &mut LinkGraph,
+) -> Result<PlacedCode> {
+    output::check_reach(input, output::first_free_page(&input.file))?;
+    hooks::linker(Link::Code, input, code, options).lay_out(
+        graph,
+        &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),
+    )?;
+    let ends = graph
+        .sections()
+        .filter_map(|it| Some(graph.section_range(it)?.end));
+    output::check_reach(input, ends.max().unwrap_or_default())?;
+    Ok(PlacedCode {
+        map: AddressMap::parse(&graph.read_section(code.sections.address_map)?)?,
+        bodies: code.new_bodies(input.functions.len(), plan, graph),
+    })
+}
+
+/// The second link: everything that names code is built from the map, and joins the same graph.
+pub(crate) fn link_tables<'data>(
+    survey: &Survey<'data>,
+    plan: &Plan,
+    code: &Code,
+    PlacedCode { map, bodies }: &PlacedCode,
+    additions: &Additions,
+    options: &Options,
+    graph: &mut LinkGraph<'data>,
+) -> Result<FileLayout<'data>> {
+    let input = survey.input;
+    let Additions {
+        reuse,
+        start_up,
+        graft,
+    } = additions;
+    let mut routine_unwinds = Vec::from_iter(&graft.routine_unwinds);
+    if let Some(start_up) = start_up {
+        start_up.add_data(input, plan, code, map, graph);
+        routine_unwinds.extend(start_up.frame());
+    }
+    unwind::write_tables(
+        input,
+        code,
+        reuse,
+        &routine_unwinds,
+        &graft.frames,
+        map,
+        graph,
+    )?;
+    sframe::write_table(input, code, reuse, graph);
+    let linker = |link| hooks::linker(link, input, code, options);
+    let mut exports = Exports::find(input, plan, code, map, bodies, graph);
+    let mut extensions = graft.extensions.clone();
+    exports.extend(&input.file, &mut extensions);
+    let mut layout = FileLayout::decide(
+        &input.file,
+        Addressed {
+            input,
+            lowest_operand: survey.lowest_reference,
+        },
+        reuse,
+        linker(Link::Tables),
+        &extensions,
+        graph,
+    )?;
+    output::check_reach(input, layout.end())?;
+
+    let writer = SymbolWriter {
+        input,
+        marks: &survey.marks,
+        plan,
+        map,
+        bodies,
+        labels: &graft.labels,
+        reuse,
+        placing: layout.placing(),
+    };
+    let mut patches = emit::patches(survey, plan, map)?;
+    let reused = reuse.new_code(graph);
+    patches.extend(reuse.traps(&reused));
+    patches.extend(writer.dynamic_patches());
+    let symbols = writer.tables(code, &exports, options.marks_hot_code(), graph)?;
+    layout.end_dynamic_symbols(&input.file, &writer.export_records(&exports));
+    layout.entry = plan.pointer_value(layout.entry, map);
+    if let Some(start_up) = start_up {
+        start_up.install(graph, &mut layout.entry, &mut patches);
+    }
+    if !graft.patches.is_empty() {
+        patches.retain(|patch| graft.patches.iter().all(|it| it.place != patch.place));
+        patches.extend(&graft.patches);
+    }
+    for (section, content) in probes::sections(survey, plan, map, &patches)? {
+        layout.supply(section, vec![content]);
+    }
+    if options.address_translation {
+        for (name, note) in address_translation::write_notes(survey, plan, code, map, graph)? {
+            let section = output::unloaded(name.as_bytes(), object::elf::SHT_NOTE, 4);
+            layout.supply(section, vec![note.into()]);
+        }
+    }
+
+    layout.add_input(&input.file, patches, reused, linker(Link::Image), graph)?;
+    layout.add_unloaded(symbols, options)?;
+    Ok(layout)
+}
+
+/// Names the input's sections that describe the old code, whether they are dropped or kept.
+pub(crate) fn warnings(input: &Input, plan: &Plan, layout: &FileLayout) -> Vec<String> {
+    let mut warnings = layout.warnings(&input.file);
+    warnings.extend(unknown_tables::warnings(input, plan, |it| {
+        layout.keeps_unchanged(it)
+    }));
+    warnings
+}
+
+/// The end of the last link: it applies the fixups as the file is written.
+pub(crate) fn write(
+    input: &Input,
+    code: &Code,
+    layout: FileLayout,
+    options: &Options,
+    graph: &mut LinkGraph,
+    output: &OutputFile,
+    phase: &Phase,
+) -> Result<()> {
+    let linker = hooks::linker(Link::Image, input, code, options);
+    layout.write(&input.file, linker, graph, output, phase)
+}

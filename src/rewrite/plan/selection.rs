@@ -1,0 +1,190 @@
+//! Which functions the user and the profile ask to have rewritten.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::analysis::{PinReason, Survey};
+use crate::binary::{Functions, Input, Names, foreign_code, self_checked};
+use crate::ir::FunctionId;
+use crate::isa::x86_64::convention;
+use crate::profile::Heat;
+use crate::rewrite::options::{FunctionOrder, Options};
+
+/// Ordered so that a unit takes the greatest choice of its parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Request {
+    Leave,
+    Rewrite,
+    Pin(PinReason),
+}
+
+pub(crate) struct Selection {
+    /// By function, and the same for all of a unit.
+    pub(crate) choices: Vec<Request>,
+    /// Each function's place in the user's order. Empty if there is none.
+    pub(super) ranks: Vec<u32>,
+    /// What was asked for in vain. A misspelt name, for one, protects nothing.
+    pub(crate) warnings: Vec<String>,
+    /// Whether a unit that has DWARF stays after all if its old body would do part of the work.
+    pub(crate) leaves_shared_work: bool,
+}
+
+/// `names` is needed only if the options list functions.
+pub(crate) fn select(
+    survey: &Survey,
+    heat: Option<&Heat>,
+    names: Option<&Names>,
+    options: &Options,
+) -> Result<Selection> {
+    let functions = &survey.input.functions;
+    ensure!(
+        !survey.habits.reads_its_headers,
+        "the input reads its own image from the ELF header on, as a checksum does, and any rewrite changes that"
+    );
+    let mut warnings = Vec::new();
+    let mut matching = |patterns: &[String], verb: &str| {
+        matching(functions, names, patterns, verb, &mut warnings)
+            .with_context(|| format!("cannot use the list of functions to {verb}"))
+    };
+    let cold_stays = heat.filter(|_| options.lite.unwrap_or(true));
+    let ranks = names.map_or(Ok(Vec::new()), |names| rank(functions, names, options))?;
+    let is_listed = |id: FunctionId| ranks.get(id.index()).is_some_and(|&rank| rank < u32::MAX);
+    let wanted = |id| {
+        options.only_functions.is_empty()
+            && cold_stays.is_none_or(|heat| heat.ran(id) || is_listed(id))
+    };
+    let mut choices: Vec<Request> = functions
+        .ids()
+        .map(|id| {
+            if wanted(id) {
+                Request::Rewrite
+            } else {
+                Request::Leave
+            }
+        })
+        .collect();
+    for id in matching(&options.only_functions, "rewrite")? {
+        choices[id.index()] = Request::Rewrite;
+    }
+    for id in matching(&options.skip_functions, "skip")? {
+        choices[id.index()] = Request::Pin(PinReason::Skipped);
+    }
+    for id in (options.faulty_functions.iter()).filter_map(|&it| functions.containing(it)) {
+        choices[id.index()] = Request::Pin(PinReason::FailedCheck);
+    }
+    let foreign = foreign_code(survey.input)
+        .into_iter()
+        .map(|range| (range, PinReason::ForeignRuntime));
+    let hashed = (self_checked(survey.input).into_iter()).map(|it| (it, PinReason::SelfCheck));
+    for (range, reason) in foreign.chain(hashed).chain(
+        options
+            .excluded_ranges
+            .iter()
+            .map(|range| (range.clone(), PinReason::Excluded)),
+    ) {
+        survey.exclude(&range);
+        functions
+            .overlapping(range)
+            .for_each(|id| choices[id.index()] = Request::Pin(reason));
+    }
+    if options.instrumentation.is_some() {
+        for id in functions
+            .ids()
+            .filter(|&id| computes_frame_from_stack(survey.input, id))
+        {
+            choices[id.index()] = Request::Pin(PinReason::UnwindRules);
+        }
+    }
+    for id in functions.ids() {
+        let leader = survey.units.leader(id).index();
+        choices[leader] = choices[leader].max(choices[id.index()]);
+    }
+    for id in functions.ids() {
+        choices[id.index()] = choices[survey.units.leader(id).index()];
+    }
+    for Range { start, end } in &options.excluded_ranges {
+        let mut loaded = survey
+            .input
+            .file
+            .sections
+            .iter()
+            .filter(|it| it.is_loaded());
+        if !loaded.any(|it| it.range().start < *end && *start < it.range().end) {
+            warnings.push(format!(
+                "the excluded range {start:#x}-{end:#x} holds nothing of the input"
+            ));
+        }
+    }
+    Ok(Selection {
+        choices,
+        ranks,
+        warnings,
+        leaves_shared_work: options.instrumentation.is_none(),
+    })
+}
+
+/// The functions that `patterns` name. Those that name none get a warning.
+fn matching(
+    functions: &Functions,
+    names: Option<&Names>,
+    patterns: &[String],
+    verb: &str,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<FunctionId>> {
+    const SHOWN: usize = 10;
+    let Some(names) = names else {
+        return Ok(Vec::new());
+    };
+    let (mut found, mut is_used) = (Vec::new(), vec![false; patterns.len()]);
+    for (address, pattern) in names.matches(patterns)? {
+        if let Some(id) = functions.containing(address) {
+            found.push(id);
+            is_used[pattern] = true;
+        }
+    }
+    let unused = patterns.iter().zip(is_used).filter(|it| !it.1);
+    let mut unused = Vec::from_iter(unused.map(|it| format!("`{}`", it.0)));
+    if unused.len() > SHOWN {
+        let more = unused.split_off(SHOWN).len();
+        unused.push(format!("and {more} more"));
+    }
+    if !unused.is_empty() {
+        warnings.push(format!(
+            "in the list of functions to {verb}, no function matches {}",
+            unused.join(", ")
+        ));
+    }
+    Ok(found)
+}
+
+/// A bare name stands for every local function that has it.
+fn rank(functions: &Functions, names: &Names, options: &Options) -> Result<Vec<u32>> {
+    if options.function_order != FunctionOrder::Listed {
+        return Ok(Vec::new());
+    }
+    let mut ranks = vec![u32::MAX; functions.len()];
+    for (rank, name) in (0..).zip(&options.listed_functions) {
+        let locals = (1..).map_while(|number| names.address(format!("{name}/{number}").as_bytes()));
+        let addresses = names.address(name.as_bytes()).into_iter().chain(locals);
+        for id in addresses.filter_map(|it| functions.containing(it)) {
+            ranks[id.index()] = ranks[id.index()].min(rank);
+        }
+    }
+    ensure!(
+        ranks.iter().any(|&it| it < u32::MAX),
+        "the function order names no function of the input"
+    );
+    Ok(ranks)
+}
+
+/// Whether the unwind rules of `id` may find its frame by an expression of the stack pointer. Such a
+/// rule cannot follow a counter that moves that pointer, and a backtrace would stop short there.
+fn computes_frame_from_stack(input: &Input, id: FunctionId) -> bool {
+    let stack_pointer = gimli::DW_OP_breg0.0 + convention::dwarf_number(convention::STACK_POINTER);
+    let program = input.fde(id).map(|it| input.eh_frame.instructions(it));
+    // The operand in between is the expression's length.
+    (program.unwrap_or_default().array_windows()).any(|&[opcode, length, first]| {
+        opcode == gimli::DW_CFA_def_cfa_expression.0 && length < 0x40 && first == stack_pointer
+    })
+}

@@ -1,0 +1,102 @@
+//! Fills in the report.
+
+use std::ops::Range;
+
+use relace_linker::LinkGraph;
+
+use super::{FunctionReport, Report, Tally};
+use crate::binary::Input;
+use crate::profile::Heat;
+use crate::rewrite::emit::{Code, NewBody};
+use crate::rewrite::options::Options;
+use crate::rewrite::place::Additions;
+use crate::rewrite::plan::{Fate, Plan};
+
+const REPORT_VERSION: u32 = 1;
+
+impl Tally {
+    fn add(&mut self, bytes: u32) {
+        self.functions += 1;
+        self.bytes += u64::from(bytes);
+    }
+}
+
+impl Report {
+    pub(crate) fn describe(
+        input: &Input,
+        plan: &Plan,
+        heat: Option<&Heat>,
+        code: &Code,
+        bodies: &[NewBody],
+
+        options: &Options,
+    ) -> Self {
+        let mut report = Self {
+            version: REPORT_VERSION,
+            unidentified_bytes: input
+                .functions
+                .gaps
+                .iter()
+                .map(|gap| gap.end - gap.start)
+                .sum(),
+            changes: code.changes.by_pass(),
+            warnings: code.warnings.clone(),
+            profile: heat.map(|heat| heat.usage),
+            dynamic_statistics: (options.dynamic_statistics && heat.is_some())
+                .then_some(code.statistics),
+            ..Self::default()
+        };
+        for id in input.functions.ids() {
+            let (function, fate, body) = (&input.functions[id], plan.fate(id), bodies[id.index()]);
+            report.total.add(function.size);
+            match fate {
+                Fate::Pinned(reason) => report.pinned.entry(reason).or_default().add(function.size),
+                Fate::Left => {}
+                _ => report.moved.add(function.size),
+            }
+            if options.list_functions {
+                report.functions.push(FunctionReport {
+                    name: String::from_utf8_lossy(&input.name(id)).into_owned(),
+                    address: function.address,
+                    size: function.size.into(),
+                    fate,
+                    output_address: fate.is_moved().then_some(body.address),
+                    fragments: body.fragments,
+                    count: heat.map_or(0, |heat| heat.entry_count(id)),
+                });
+            }
+        }
+        (report.warnings).extend(heat.iter().flat_map(|heat| heat.warnings.clone()));
+        if let Some(stale) = report
+            .profile
+            .map(|usage| usage.stale_functions)
+            .filter(|&stale| stale > 0)
+        {
+            report.warnings.push(format!(
+                "the profile does not fit {stale} of the functions, so their counts were dropped"
+            ));
+        }
+        report
+    }
+
+    /// Adds what depends on where the code went.
+    pub(crate) fn describe_placement(
+        &mut self,
+        code: &Code,
+        additions: &Additions,
+        graph: &LinkGraph,
+    ) {
+        let Additions {
+            reuse, start_up, ..
+        } = additions;
+        let length = |range: Range<u64>| range.end - range.start;
+        let size = |section| reuse.ranges_of(section, graph).map(length).sum();
+        self.hot_bytes = size(code.sections.hot);
+        self.warm_bytes = size(code.sections.warm);
+        self.cold_bytes = size(code.sections.cold);
+        self.reused_bytes = reuse.new_code(graph).into_iter().map(length).sum();
+        self.warnings.extend(reuse.warning.clone());
+        self.warnings
+            .extend(start_up.as_ref().and_then(|it| it.warning()));
+    }
+}

@@ -1,0 +1,188 @@
+//! The run-time side of instrumentation: the counters, and a routine that maps a file over them.
+//! Nothing runs at exit, and the file describes itself, so reading it needs no binary.
+
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Result;
+use rayon::prelude::*;
+use relace_linker::{
+    AddressMap, Batch, BlockId, LinkGraph, Protection, Section, SectionId, SymbolId, Target,
+};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::Hook;
+use crate::binary::{Elf, Input};
+use crate::formats::counter_file::{self, FunctionRecord, chunk, encode_chunk, header};
+use crate::ir::FunctionId;
+use crate::isa::x86_64::{self, PAGE_SIZE, Recorder};
+use crate::rewrite::emit::{Code, RoutineUnwind};
+use crate::rewrite::options::Instrumentation;
+use crate::rewrite::plan::Plan;
+use crate::rewrite::transform::instrument::Counters;
+
+const FEWEST_SLOTS: u32 = 4096;
+const SLOT_SIZE: u32 = 16;
+const FUNCTIONS_PER_CHUNK: usize = 4096;
+
+const DESCRIPTION: &str = ".relace.description";
+
+/// The size of the counter file that an instrumented file makes.
+pub(crate) fn counter_file_size(instrumented: &Elf) -> Option<u64> {
+    let start = instrumented.section(DESCRIPTION)?.address;
+    instrumented.read_u64(start + header::FILE_SIZE as u64)
+}
+
+/// The counters and the recorder of indirect calls, in the graph.
+pub(super) struct Runtime {
+    pub(super) recorder: RoutineUnwind,
+    header: SymbolId,
+    table_size: u32,
+    /// Of the table and the counters, in whole pages.
+    size: u64,
+}
+
+impl Runtime {
+    /// Adds the routines and the counters after the code. Also returns the start-up routine.
+    pub(super) fn add(
+        counters: &Counters,
+        options: &Instrumentation,
+        hook: &Hook,
+        plan: &Plan,
+        code: &Code,
+        graph: &mut LinkGraph,
+    ) -> Result<(Self, BlockId)> {
+        let (sections, targets) = (code.sections, code.targets(plan));
+        let slots = counters
+            .tasks
+            .iter()
+            .map(|task| task.sites)
+            .sum::<u32>()
+            .next_power_of_two()
+            .max(FEWEST_SLOTS);
+        let (table, size) = add_counters(counters, slots * SLOT_SIZE, sections.counters, graph);
+        let header = graph.add_symbols(1);
+
+        let mut batch = Batch::default();
+        let recorder = batch.start_block(sections.injected, 64);
+        let settings = Recorder {
+            code: [Target::Absolute(counters.code_start), recorder.into()],
+            table: table.into(),
+            slots,
+            is_atomic: options.conservative,
+        };
+        let program = x86_64::recorder(&settings, &mut batch)?;
+        let start_up = batch.start_block(sections.injected, 16);
+        let settings = x86_64::CounterFile {
+            environment: hook.environment,
+            continues_at: hook.original.map(|address| targets.code(address)),
+            header: header.into(),
+            counters: table.into(),
+            variable: Instrumentation::FILE_VARIABLE,
+            name: options.file.as_os_str().as_bytes(),
+            fallback_name: (options.fallback_file.as_ref()).map(|it| it.as_os_str().as_bytes()),
+            file_per_process: options.file_per_process,
+            window_seconds: options.window_seconds,
+        };
+        x86_64::map_counters(&settings, &mut batch)?;
+        let appended = graph.append(batch);
+        graph.define(counters.recorder, appended.block(recorder), 0);
+        let runtime = Self {
+            recorder: RoutineUnwind {
+                block: appended.block(recorder),
+
+                program,
+            },
+            header,
+            table_size: slots * SLOT_SIZE,
+            size,
+        };
+        Ok((runtime, appended.block(start_up)))
+    }
+
+    /// Adds the start of the counter file: the header, and what each counter means.
+    pub(super) fn add_description(
+        &self,
+        input: &Input,
+        counters: &Counters,
+        plan: &Plan,
+        map: &AddressMap,
+        graph: &mut LinkGraph,
+    ) {
+        let names = input.profile_names();
+        let id = input.file.build_id().unwrap_or_default();
+        let mut chunks = vec![encode_chunk(chunk::BINARY, counters.code_start, id)];
+        let ids: Vec<FunctionId> = input.functions.ids().collect();
+        chunks.par_extend(ids.par_chunks(FUNCTIONS_PER_CHUNK).map(|ids| {
+            let mut payload = Vec::new();
+            for &id in ids {
+                let (address, size) =
+                    (input.functions[id].address, input.functions[id].size.into());
+                let pointer = plan.pointer_value(address, map);
+                let (name, offset) = names
+                    .location(address)
+                    .unwrap_or_else(|| (input.name(id), 0));
+                FunctionRecord {
+                    address,
+                    size,
+                    pointer,
+                    name: &name,
+                    offset,
+                }
+                .encode(&mut payload);
+            }
+            encode_chunk(chunk::FUNCTIONS, ids.len() as u64, &payload)
+        }));
+        let chunks = || {
+            chunks
+                .iter()
+                .chain(counters.tasks.iter().map(|task| &task.chunk))
+        };
+        let mut identity = Xxh3::new();
+        chunks().for_each(|chunk| identity.update(chunk));
+        let end = header::SIZE as u64 + chunks().map(|chunk| chunk.len() as u64).sum::<u64>();
+        let table = end.next_multiple_of(PAGE_SIZE);
+
+        let section = graph.add_section(Section::new(DESCRIPTION, Protection::Read));
+        let mut batch = Batch::default();
+        let block = batch.start_block(section, 8);
+        batch.extend(&counter_file::MAGIC);
+        batch.extend(&counter_file::VERSION.to_le_bytes());
+        batch.extend(&identity.digest128().to_le_bytes());
+        for field in [end, table, self.table_size.into(), table + self.size] {
+            batch.extend(&field.to_le_bytes());
+        }
+        for chunk in chunks() {
+            batch.start_block(section, 1);
+            batch.extend(chunk);
+        }
+        let block = graph.append(batch).block(block);
+        graph.define(self.header, block, 0);
+    }
+}
+
+/// The counters own whole pages. Returns the table's block, which is first, and their size.
+fn add_counters(
+    counters: &Counters,
+    table_size: u32,
+    section: SectionId,
+    graph: &mut LinkGraph,
+) -> (BlockId, u64) {
+    let tasks = &counters.tasks;
+    let mut batch = Batch::default();
+    let table = batch.zero_block(section, PAGE_SIZE as u32, table_size);
+    let mut size = u64::from(table_size);
+    for task in tasks {
+        batch.zero_block(section, 8, 8 * task.counters);
+        size += 8 * u64::from(task.counters);
+    }
+    batch.zero_block(section, 8, (size.wrapping_neg() % PAGE_SIZE) as u32);
+    let appended = graph.append(batch);
+    for task in 0..tasks.len() as u32 {
+        graph.define(
+            counters.first_counters.offset(task),
+            appended.block(table.offset(task + 1)),
+            0,
+        );
+    }
+    (appended.block(table), size.next_multiple_of(PAGE_SIZE))
+}

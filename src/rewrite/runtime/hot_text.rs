@@ -1,0 +1,68 @@
+//! `-hot-text`: the program moves its hot code onto huge pages by itself, and is told where that is.
+
+use anyhow::{Result, ensure};
+use object::elf;
+use relace_linker::{EdgeKind, LinkGraph};
+
+use crate::analysis::{PinReason, Survey};
+use crate::binary::{BoundField, BoundUse, hot_bound_uses};
+use crate::rewrite::emit::{Code, Patch};
+use crate::rewrite::options::Options;
+use crate::rewrite::plan::{Request, Selection};
+
+/// The program's uses of `__hot_start` and `__hot_end`. It is empty without `-hot-text`.
+#[derive(Default)]
+pub(crate) struct HotText(Vec<BoundUse>);
+
+impl HotText {
+    /// Pins the functions that hold a use in `selection`, so that each use has one place.
+    pub(crate) fn find(
+        survey: &Survey,
+        options: &Options,
+        selection: &mut Selection,
+    ) -> Result<Self> {
+        if !options.marks_hot_code() {
+            return Ok(Self::default());
+        }
+        let uses = hot_bound_uses(survey.input).unwrap_or_else(|cause| {
+            let warning = format!("__hot_start and __hot_end keep their values: {cause}");
+            selection.warnings.push(warning);
+            Vec::new()
+        });
+        ensure!(
+            uses.is_empty() || !options.verify,
+            "-hot-text changes the values of __hot_start and __hot_end, which --verify would reject"
+        );
+        for id in (uses.iter()).filter_map(|it| survey.input.functions.containing(it.place)) {
+            for part in survey.units.parts(survey.units.leader(id)) {
+                selection.choices[part.index()] = Request::Pin(PinReason::NamesHotCode);
+            }
+        }
+        Ok(Self(uses))
+    }
+
+    /// Gives each use its value, once the code is linked. If no code is hot, they keep theirs.
+    pub(crate) fn patches(&self, code: &Code, graph: &LinkGraph) -> Vec<Patch> {
+        let ranges = code.sections.in_order().into_iter();
+        let ranges = ranges.filter_map(|it| graph.section_range(it).filter(|it| !it.is_empty()));
+        let Some(hot) = ranges.reduce(|first, last| first.start..last.end) else {
+            return Vec::new();
+        };
+        let mut patches = Vec::new();
+        for it in &self.0 {
+            let value = [hot.start, hot.end][it.bound].wrapping_add_signed(it.addend);
+            let mut set =
+                |offset, kind, value| patches.push(Patch::field(it.place + offset, kind, value));
+            match it.field {
+                BoundField::Absolute32 => set(0, EdgeKind::Pointer32Signed, value),
+                BoundField::Absolute64 => set(0, EdgeKind::Pointer64, value),
+                BoundField::Relative => set(0, EdgeKind::Delta32, value),
+                BoundField::Relocation => {
+                    set(8, EdgeKind::Pointer64, elf::R_X86_64_RELATIVE.0.into());
+                    set(16, EdgeKind::Pointer64, value);
+                }
+            }
+        }
+        patches
+    }
+}

@@ -1,0 +1,58 @@
+//! `-hugify`: the hot code owns whole huge pages, and a start-up routine asks Linux to use them.
+
+use anyhow::Result;
+use relace_linker::{Batch, BlockId, LinkGraph};
+
+use super::Hook;
+use crate::binary::Input;
+use crate::isa::x86_64::{self, HUGE_PAGE_SIZE};
+use crate::rewrite::emit::Code;
+use crate::rewrite::plan::Plan;
+
+/// Adds the routine. The hot code must have its final order, and start a huge page.
+/// `None` if there is no hot code.
+pub(super) fn add(
+    input: &Input,
+    plan: &Plan,
+    code: &Code,
+    graph: &mut LinkGraph,
+) -> Result<Option<(Hook, BlockId)>> {
+    let Some((first, size)) = pad(code, graph) else {
+        return Ok(None);
+    };
+    let hook = Hook::find(input)?;
+    let mut batch = Batch::default();
+    let routine = batch.start_block(code.sections.injected, 16);
+    let continues_at = hook
+        .original
+        .map(|address| code.targets(plan).code(address));
+    x86_64::use_huge_pages(first.into(), size, continues_at, &mut batch)?;
+    Ok(Some((hook, graph.append(batch).block(routine))))
+}
+
+/// Makes the segment reach to the end of the hot code's last huge page. Returns the first block of
+/// the hot code, if there is any, and the size of its huge pages.
+pub(super) fn pad(code: &Code, graph: &mut LinkGraph) -> Option<(BlockId, u64)> {
+    let sections = code.sections;
+    let hot = || {
+        sections
+            .in_order()
+            .into_iter()
+            .flat_map(|it| graph.section_blocks(it))
+    };
+    let first = *hot().next()?;
+    // Relaxation is still to come: it takes at most a jump from each fragment.
+    let size_of = |block| u64::from(graph.block_size(block));
+    let most = hot().fold(0, |end, &it| {
+        end + graph.block_padding(it, end) + size_of(it)
+    });
+    let all = hot().chain(graph.section_blocks(sections.cold));
+    let least: u64 = (all.map(|&it| size_of(it).saturating_sub(x86_64::ENTRY_JUMP_SIZE))).sum();
+    let size = most.next_multiple_of(HUGE_PAGE_SIZE);
+
+    let mut batch = Batch::default();
+    batch.start_block(sections.injected, 1);
+    batch.extend(&vec![x86_64::TRAP; size.saturating_sub(least) as usize]);
+    graph.append(batch);
+    Some((first, size))
+}

@@ -1,0 +1,94 @@
+//! Code that runs before the program's own: the routines for counters and for huge pages.
+
+mod counters;
+mod hook;
+mod hot_text;
+mod huge_pages;
+
+use anyhow::Result;
+use relace_linker::{AddressMap, BlockId, LinkGraph};
+
+use self::counters::Runtime;
+pub(crate) use self::counters::counter_file_size;
+use self::hook::Hook;
+pub(crate) use self::hot_text::HotText;
+use crate::binary::Input;
+use crate::isa::x86_64::Environment;
+use crate::rewrite::emit::{Code, Patch, RoutineUnwind};
+use crate::rewrite::options::{Instrumentation, Options};
+use crate::rewrite::plan::Plan;
+
+/// The one start-up routine of an output, in the graph.
+pub(crate) struct StartUp {
+    hook: Hook,
+    routine: BlockId,
+    runtime: Option<Runtime>,
+}
+
+impl StartUp {
+    /// Adds the routine that the options need, if any. The code must have its final order.
+    pub(crate) fn add(
+        input: &Input,
+        plan: &Plan,
+        code: &Code,
+        options: &Options,
+        graph: &mut LinkGraph,
+    ) -> Result<Option<Self>> {
+        if let Some((counters, options)) =
+            code.counters.as_ref().zip(options.instrumentation.as_ref())
+        {
+            let hook = Hook::find(input)?;
+            let (runtime, routine) = Runtime::add(counters, options, &hook, plan, code, graph)?;
+            return Ok(Some(Self {
+                hook,
+                routine,
+                runtime: Some(runtime),
+            }));
+        }
+        if !options.uses_huge_pages() {
+            if options.marks_hot_code() {
+                huge_pages::pad(code, graph);
+            }
+            return Ok(None);
+        }
+        let added = huge_pages::add(input, plan, code, graph)?;
+        Ok(added.map(|(hook, routine)| Self {
+            hook,
+            routine,
+            runtime: None,
+        }))
+    }
+
+    /// Adds the data that the routine needs, once the code is linked.
+    pub(crate) fn add_data(
+        &self,
+        input: &Input,
+        plan: &Plan,
+        code: &Code,
+        map: &AddressMap,
+        graph: &mut LinkGraph,
+    ) {
+        if let Some((runtime, counters)) = self.runtime.as_ref().zip(code.counters.as_ref()) {
+            runtime.add_description(input, counters, plan, map, graph);
+        }
+    }
+
+    pub(crate) fn frame(&self) -> Option<&RoutineUnwind> {
+        Some(&self.runtime.as_ref()?.recorder)
+    }
+
+    /// Makes the routine run first, through `entry` or `patches`.
+    pub(crate) fn install(&self, graph: &LinkGraph, entry: &mut u64, patches: &mut Vec<Patch>) {
+        let routine = graph.block_address(self.routine).unwrap_or_default();
+        self.hook.install(routine, entry, patches);
+    }
+
+    pub(crate) fn warning(&self) -> Option<String> {
+        (self.runtime.is_some() && self.hook.environment == Environment::Unavailable).then(|| {
+            format!(
+                "the library is not known to be for glibc, so it will not read {}",
+                Instrumentation::FILE_VARIABLE
+            )
+        })
+    }
+}

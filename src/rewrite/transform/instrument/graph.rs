@@ -1,0 +1,370 @@
+//! A unit's flow graph, and for each arc the cheapest way to count it.
+//!
+//! Flow is not conserved across a call, which may throw, exit or return twice. So a block is cut
+//! after each call, and every such cut, entry and exit is the one node `ELSEWHERE`.
+
+use bumpalo::Bump;
+
+use super::entry_flags::FlagsAtEntries;
+use crate::analysis::Findings;
+use crate::formats::counter_file::{ELSEWHERE, FlowArc, Meaning, UnitFlow};
+use crate::ir::{Block, Body, Destination, Exit, Roles, Site, SiteKind};
+use crate::isa::x86_64::{self, CounterSpots, CountingMethod, FirstFlagUse};
+
+/// Where a counter would go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    /// Before this address in the block.
+    Within(u64),
+    /// In a new block, on one edge of the block's conditional branch.
+    Taken,
+    NotTaken,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Candidate {
+    pub(super) block: u32,
+    pub(super) place: Place,
+    pub(super) method: CountingMethod,
+    /// What counting it is expected to cost at run time.
+    pub(super) cost: u32,
+}
+
+/// One worker's builder. `candidates` runs parallel to the flow's arcs.
+#[derive(Default)]
+pub(super) struct Graph {
+    pub(super) flow: UnitFlow,
+    pub(super) candidates: Vec<Candidate>,
+    pub(super) nodes: u32,
+    stretches: Vec<CounterSpots>,
+}
+
+/// What the builder knows of one block.
+#[derive(Clone, Copy, Default)]
+struct Facts {
+    first_stretch: u32,
+    head: u32,
+    weight: u32,
+    flags_dead: bool,
+}
+
+struct Builder<'a> {
+    graph: &'a mut Graph,
+    body: &'a Body<'a>,
+    entries: &'a FlagsAtEntries<'a>,
+    findings: Option<&'a Findings>,
+    facts: &'a mut [Facts],
+}
+
+/// The straight-line stretches of a block: each one's bytes, address, and closing call.
+fn stretches<'a>(
+    body: &Body<'a>,
+    block: &Block,
+) -> impl Iterator<Item = (&'a [u8], u64, Option<&'a Site>)> + use<'a> {
+    let code = body.part_of(block).code;
+    let (first, end) = (
+        (block.address - code.address) as u32,
+        (block.end() - code.address) as u32,
+    );
+    let calls = body.sites(block).iter().filter(|site| site.is_call());
+    let mut start = first;
+    calls.map(Some).chain([None]).filter_map(move |call| {
+        let range = start..call.map_or(end, Site::end);
+        start = range.end;
+        (!range.is_empty() || range.start == first).then(|| {
+            (
+                &code.bytes[range.start as usize..range.end as usize],
+                code.address + u64::from(range.start),
+                call,
+            )
+        })
+    })
+}
+
+impl Graph {
+    pub(super) fn build(
+        &mut self,
+        arena: &Bump,
+        body: &Body,
+        entries: &FlagsAtEntries,
+        findings: Option<&Findings>,
+    ) {
+        self.flow.arcs.clear();
+        self.candidates.clear();
+        self.stretches.clear();
+        self.nodes = 1;
+        self.flow.groups = findings.map_or(Vec::new(), |findings| findings.groups.clone());
+        let facts = arena.alloc_slice_fill_default(body.blocks.len());
+        let mut builder = Builder {
+            graph: self,
+            body,
+            entries,
+            findings,
+            facts,
+        };
+        builder.survey_blocks();
+        builder.estimate_weights(arena);
+        for (index, block) in body.live_blocks() {
+            let tail = builder.add_stretches(index, block);
+            builder.add_exits(index, block, tail);
+        }
+    }
+
+    fn new_node(&mut self) -> u32 {
+        self.nodes += 1;
+        self.nodes - 1
+    }
+}
+
+impl Builder<'_> {
+    fn survey_blocks(&mut self) {
+        let body = self.body;
+        for (index, block) in body.live_blocks() {
+            let head = if block.is_entry() {
+                ELSEWHERE
+            } else {
+                self.graph.new_node()
+            };
+            self.facts[index as usize] = Facts {
+                first_stretch: self.graph.stretches.len() as u32,
+                head,
+                ..Facts::default()
+            };
+            self.graph.stretches.extend(
+                stretches(body, block)
+                    .map(|(bytes, address, _)| x86_64::survey_stretch(bytes, address)),
+            );
+        }
+        // Flags count as live until shown dead, so two passes are as safe as a fixed point.
+        for _ in 0..2 {
+            for (index, block) in body
+                .blocks
+                .iter()
+                .enumerate()
+                .rev()
+                .filter(|(_, block)| block.is_live())
+            {
+                self.facts[index].flags_dead = match self.graph.stretches
+                    [self.facts[index].first_stretch as usize]
+                    .first_use
+                {
+                    FirstFlagUse::None => self.flags_dead_after(
+                        block,
+                        body.sites(block).iter().find(|site| site.is_call()),
+                    ),
+                    first_use => first_use == FirstFlagUse::Overwrites,
+                };
+            }
+        }
+    }
+
+    /// At the end of the stretch of `block` that `call` closes, or of its last.
+    fn flags_dead_after(&self, block: &Block, call: Option<&Site>) -> bool {
+        match (call, block.exit) {
+            (Some(call), _) => {
+                call.kind == SiteKind::Call
+                    && self
+                        .entries
+                        .are_dead_at(call.target(self.body.part_of(block).code.address))
+            }
+            (None, Exit::Fall) => !self.ends_in_trap(block) && self.flags_dead_at(block.next),
+            (None, Exit::Jump) => self.flags_dead_at(block.taken),
+            (None, _) => false,
+        }
+    }
+
+    fn flags_dead_at(&self, destination: Destination) -> bool {
+        match destination.block() {
+            Some(block) => self.facts[block as usize].flags_dead,
+            None => self
+                .body
+                .address_of(destination)
+                .is_some_and(|it| self.entries.are_dead_at(it)),
+        }
+    }
+
+    fn ends_in_trap(&self, block: &Block) -> bool {
+        self.body
+            .sites(block)
+            .last()
+            .is_some_and(|site| site.kind == SiteKind::Trap)
+    }
+
+    /// Guesses how often blocks run: a backward branch closes a loop over all that it spans.
+    fn estimate_weights(&mut self, arena: &Bump) {
+        let changes = arena.alloc_slice_fill_copy(self.facts.len() + 1, 0i32);
+        for (index, block) in self.body.live_blocks() {
+            if let Some(head) = block
+                .taken
+                .block()
+                .filter(|&it| it <= index && block.exit != Exit::Jump)
+            {
+                changes[head as usize] += 1;
+                changes[index as usize + 1] -= 1;
+            }
+        }
+        let mut depth = 0;
+        for (facts, change) in self.facts.iter_mut().zip(changes) {
+            depth += *change;
+            facts.weight = 1 << (2 * depth.min(4));
+        }
+    }
+
+    /// `share` is the part of the block's runs, in eighths, that is expected to pass the place.
+    fn add(&mut self, arc: FlowArc, block: u32, place: Place, method: CountingMethod, share: u32) {
+        let instructions = match method {
+            CountingMethod::Increment => 2,
+            CountingMethod::Through(_) => 4,
+            CountingMethod::Spill => 9,
+        };
+        let detour = if place == Place::Taken { 4 } else { 0 };
+        let cost = self.facts[block as usize].weight * share * (instructions + detour);
+        self.graph.flow.arcs.push(arc);
+        self.graph.candidates.push(Candidate {
+            block,
+            place,
+            method,
+            cost,
+        });
+    }
+
+    /// Returns the node at the block's end.
+    fn add_stretches(&mut self, index: u32, block: &Block) -> u32 {
+        let (facts, code) = (self.facts[index as usize], self.body.part_of(block).code);
+        let mut tail = facts.head;
+        for (number, (_, address, call)) in
+            (facts.first_stretch as usize..).zip(stretches(self.body, block))
+        {
+            let stretch = self.graph.stretches[number];
+            let (place, method) = match (stretch.flags_dead_at, stretch.register_dead_at) {
+                (Some(place), _) => (place, CountingMethod::Increment),
+                _ if self.flags_dead_after(block, call) => (stretch.end, CountingMethod::Increment),
+                (_, Some((place, register))) => (place, CountingMethod::Through(register)),
+                _ => (stretch.start, CountingMethod::Spill),
+            };
+            let closing = call.or(self
+                .body
+                .sites(block)
+                .last()
+                .filter(|_| block.exit == Exit::Indirect));
+            let meaning = closing.map_or(Meaning::Runs, |site| self.meaning(site, code.address));
+            let goes_on =
+                call.is_none() && block.successors().next().is_some() && !self.ends_in_trap(block);
+            let goes_on =
+                goes_on || (call.is_none() && matches!(block.exit, Exit::Jump | Exit::Branch(_)));
+            let head = if goes_on {
+                self.graph.new_node()
+            } else {
+                ELSEWHERE
+            };
+            let entry = (address == block.address && block.is_entry()).then_some(address);
+            let is_callable =
+                entry.is_some() && block.roles.intersects(Roles::START | Roles::CALLED);
+            self.add(
+                FlowArc {
+                    tail,
+                    head,
+                    is_counted: false,
+                    entry,
+                    is_callable,
+                    meaning,
+                },
+                index,
+                Place::Within(place),
+                method,
+                8,
+            );
+            tail = head;
+        }
+        tail
+    }
+
+    fn meaning(&self, site: &Site, function: u64) -> Meaning {
+        let from = function + u64::from(site.offset);
+        match (
+            site.kind,
+            self.findings.and_then(|findings| findings.group_of(from)),
+        ) {
+            (SiteKind::Call, _) => self.transfer(from, site.target(function)),
+            (SiteKind::IndirectJump, Some(group)) => Meaning::Dispatch { from, group },
+            _ => Meaning::Recorded { from },
+        }
+    }
+
+    fn transfer(&self, from: u64, to: u64) -> Meaning {
+        Meaning::Transfer {
+            from,
+            to: if self.entries.input.functions.containing(to).is_some() {
+                to
+            } else {
+                0
+            },
+        }
+    }
+
+    fn add_exits(&mut self, index: u32, block: &Block, tail: u32) {
+        let code = &self.body.part_of(block).code;
+        let last_instruction = || {
+            (block.address..block.end())
+                .rev()
+                .find(|&it| code.starts_instruction(it))
+                .unwrap_or(block.address)
+        };
+        let is_backward = block.taken.block().is_some_and(|target| target <= index);
+        let exits = match block.exit {
+            Exit::Fall => [
+                Some((
+                    block.next,
+                    last_instruction(),
+                    Place::Within(block.end()),
+                    8,
+                )),
+                None,
+            ],
+            Exit::Jump => [
+                Some((block.taken, block.end(), Place::Within(block.end()), 8)),
+                None,
+            ],
+            Exit::Branch(_) => [
+                Some((
+                    block.taken,
+                    block.end(),
+                    Place::Taken,
+                    if is_backward { 6 } else { 3 },
+                )),
+                Some((
+                    block.next,
+                    block.end(),
+                    Place::NotTaken,
+                    if is_backward { 2 } else { 5 },
+                )),
+            ],
+            _ => [None; 2],
+        };
+        for (destination, from, place, share) in exits.into_iter().flatten() {
+            let Some(to) = self.body.address_of(destination) else {
+                continue;
+            };
+            let target = destination.block().map(|block| self.facts[block as usize]);
+            let first = target.map(|facts| self.graph.stretches[facts.first_stretch as usize]);
+            let method = match first
+                .and_then(|it| it.register_dead_at)
+                .filter(|&(place, _)| place == to)
+            {
+                _ if self.flags_dead_at(destination) => CountingMethod::Increment,
+                Some((_, register)) => CountingMethod::Through(register),
+                None => CountingMethod::Spill,
+            };
+            let head = target.map_or(ELSEWHERE, |facts| facts.head);
+            let arc = FlowArc {
+                tail,
+                head,
+                is_counted: false,
+                entry: None,
+                is_callable: false,
+                meaning: self.transfer(from, to),
+            };
+            self.add(arc, index, place, method, share);
+        }
+    }
+}

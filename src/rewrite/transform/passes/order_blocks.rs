@@ -1,0 +1,105 @@
+//! Orders the blocks of a function.
+
+use bumpalo::collections::Vec as ArenaVec;
+
+use crate::ir::Exit;
+use crate::rewrite::options::BlockOrder;
+use crate::rewrite::transform::Draft;
+use crate::rewrite::transform::ordering::greedy::{self, ChainOrder};
+use crate::rewrite::transform::ordering::{LayoutEdge, LayoutNode, ext_tsp};
+
+/// The live blocks of each part, with its entry first.
+pub(crate) fn order_blocks<'a>(
+    draft: &Draft<'a>,
+    sizes: &[u32],
+    order: BlockOrder,
+) -> impl Iterator<Item = &'a mut [u32]> + use<'a> {
+    let blocks = draft.arena.alloc_slice_copy(draft.live());
+    let lifted = draft.body.parts.last().map_or(0, |it| it.blocks.end);
+    if draft.body.blocks.len() > lifted as usize {
+        // Added blocks take the place of the code that they stand for.
+        blocks.sort_by_key(|&it| {
+            (
+                draft.block(it).part,
+                draft.block(it).address,
+                it >= lifted && draft.block(it).size > 0,
+            )
+        });
+    }
+    let mut orders = ArenaVec::with_capacity_in(draft.body.parts.len(), draft.arena);
+    for blocks in blocks.chunk_by_mut(|&a, &b| draft.block(a).part == draft.block(b).part) {
+        let has_flow = blocks.len() > 2
+            && draft
+                .counts
+                .as_ref()
+                .is_some_and(|it| it.shows_flow(blocks));
+        match order {
+            BlockOrder::Input => {}
+            BlockOrder::Reverse => blocks[1..].reverse(),
+            _ if has_flow => by_counts(draft, sizes, blocks, order),
+            _ => {}
+        }
+        orders.push(blocks);
+    }
+    orders.into_iter()
+}
+
+fn by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [u32], order: BlockOrder) {
+    let (nodes, edges) = flow_graph(draft, sizes, blocks);
+    let chained = |chains| greedy::order(nodes, &edges, chains);
+    let positions = match order {
+        BlockOrder::Greedy => chained(ChainOrder::Density),
+        BlockOrder::BranchPredictor => chained(ChainOrder::ForwardBranches),
+        BlockOrder::ShuffledChains => chained(ChainOrder::Shuffled(draft.block(blocks[0]).address)),
+        _ => ext_tsp::order(nodes, &edges),
+    };
+    let before = draft.arena.alloc_slice_copy(blocks);
+    blocks
+        .iter_mut()
+        .zip(positions)
+        .for_each(|(block, position)| *block = before[position as usize]);
+}
+
+/// Nodes are positions in `blocks`.
+fn flow_graph<'a>(
+    draft: &Draft<'a>,
+    sizes: &[u32],
+    blocks: &[u32],
+) -> (&'a [LayoutNode], ArenaVec<'a, LayoutEdge>) {
+    let first = blocks[0];
+    let span = blocks.iter().max().map_or(0, |last| last - first + 1);
+    let nodes_by_block = draft.arena.alloc_slice_fill_copy(span as usize, None);
+    for (node, &block) in (0u32..).zip(blocks) {
+        nodes_by_block[(block - first) as usize] = Some(node);
+    }
+    let node_of = |block: u32| *nodes_by_block.get(block.wrapping_sub(first) as usize)?;
+    let nodes = draft
+        .arena
+        .alloc_slice_fill_iter(blocks.iter().map(|&index| {
+            let branch_size = 2 * u32::from(matches!(draft.block(index).exit, Exit::Branch(_)));
+            LayoutNode {
+                size: (sizes[index as usize] + branch_size).max(1),
+                count: draft.count(index),
+            }
+        }));
+    let mut edges = ArenaVec::with_capacity_in(2 * blocks.len(), draft.arena);
+    for (from, &index) in (0..).zip(blocks) {
+        let (block, [taken, next]) = (draft.block(index), draft.exits(index));
+        for (destination, count) in [(block.next, next), (block.taken, taken)] {
+            edges.extend(destination.block().and_then(node_of).map(|to| LayoutEdge {
+                from,
+                to,
+                count,
+            }));
+        }
+    }
+    let indirect = draft.counts.iter().flat_map(|it| &it.indirect);
+    edges.extend(indirect.filter_map(|&(from, to, count)| {
+        Some(LayoutEdge {
+            from: node_of(from)?,
+            to: node_of(to)?,
+            count,
+        })
+    }));
+    (nodes, edges)
+}

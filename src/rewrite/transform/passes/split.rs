@@ -1,0 +1,118 @@
+//! Cuts a function into fragments.
+
+use bumpalo::collections::Vec as ArenaVec;
+
+use crate::ir::Roles;
+use crate::rewrite::options::{Options, SplitStrategy};
+use crate::rewrite::transform::ordering::scramble;
+use crate::rewrite::transform::{Draft, FragmentLayout, Temperature};
+
+/// Below this many bytes, the longer branches to another fragment cost more than it frees.
+const SMALLEST_WORTHWHILE_SPLIT: u32 = 16;
+/// Taking so many bytes out of the hot code is worth running one block elsewhere on every call.
+const BYTES_PER_DETOUR: u64 = 1024;
+
+/// `order` holds the blocks of one part, its entry first.
+pub(crate) fn split<'a>(
+    draft: &Draft<'a>,
+    sizes: &[u32],
+    order: &'a [u32],
+    options: &Options,
+    pieces: &mut ArenaVec<FragmentLayout<'a>>,
+) {
+    let ran = |index: u32| draft.count(index) > 0;
+    let is_cold = draft.counts.is_some() && !order.iter().any(|&it| ran(it));
+    let (entry, first_piece) = (draft.block(order[0]), pieces.len());
+    let mut add = |temperature, blocks: &'a [u32]| {
+        let ordinal = (pieces.len() - first_piece) as u32;
+        let temperature = if is_cold {
+            Temperature::Cold
+        } else {
+            temperature
+        };
+        let piece = FragmentLayout {
+            part: entry.part,
+            ordinal,
+            temperature,
+            blocks,
+            loops: &[],
+            spares_branches: false,
+        };
+        pieces.extend((!blocks.is_empty()).then_some(piece));
+    };
+    let must_stay = |index: u32| {
+        index == order[0]
+            || (draft.block(index).roles.contains(Roles::LANDING_PAD)
+                && !options.split_landing_pads)
+    };
+    let divide = |stays: &dyn Fn(usize, u32) -> bool| {
+        [true, false].map(|wanted| {
+            let chosen = order
+                .iter()
+                .enumerate()
+                .filter(|&(at, &it)| (must_stay(it) || stays(at, it)) == wanted);
+            ArenaVec::from_iter_in(chosen.map(|it| *it.1), draft.arena).into_bump_slice()
+        })
+    };
+    let shows_flow = || draft.counts.as_ref().is_some_and(|it| it.shows_flow(order));
+    match options.split {
+        Some(
+            strategy @ (SplitStrategy::EveryBlock
+            | SplitStrategy::RandomInTwo
+            | SplitStrategy::RandomInMany),
+        ) => {
+            let random = |salt: u64| scramble(entry.address ^ salt) as usize;
+            let kept = if strategy == SplitStrategy::EveryBlock {
+                0
+            } else {
+                random(0) % order.len()
+            };
+            let [first, rest] = divide(&|position, _| position < kept);
+            add(Temperature::Hot, first);
+            let stays_joined = |_: &u32, index: &u32| match strategy {
+                SplitStrategy::EveryBlock => false,
+                SplitStrategy::RandomInTwo => true,
+                _ => random(u64::from(*index) << 48) % 4 > 0,
+            };
+            rest.chunk_by(stays_joined)
+                .for_each(|blocks| add(Temperature::Cold, blocks));
+        }
+        Some(strategy) if shows_flow() => {
+            let [mut running, mut cold] = divide(&|_, index| ran(index));
+            let cold_size: u32 = cold.iter().map(|&it| sizes[it as usize]).sum();
+            if cold_size < SMALLEST_WORTHWHILE_SPLIT && !options.split_all_cold {
+                (running, cold) = (order, &[]);
+            }
+            let warm = match strategy {
+                SplitStrategy::HotWarmCold => warm_length(draft, sizes, running, must_stay),
+                _ => 0,
+            };
+            let (hot, warm) = running.split_at(running.len() - warm);
+            add(Temperature::Hot, hot);
+            add(Temperature::Warm, warm);
+            add(Temperature::Cold, cold);
+        }
+        _ => add(Temperature::Hot, order),
+    }
+}
+
+/// How many of the last blocks run so seldom that their bytes are better out of the hot code.
+fn warm_length(
+    draft: &Draft,
+    sizes: &[u32],
+    blocks: &[u32],
+    must_stay: impl Fn(u32) -> bool,
+) -> usize {
+    let calls = i128::from(draft.count(blocks[0]));
+    let (mut bytes, mut gain, mut best) = (0, 0, (0, 0));
+    for (length, &index) in (1..).zip(blocks.iter().rev().take_while(|&&it| !must_stay(it))) {
+        let size = sizes[index as usize];
+        bytes += size;
+        gain += i128::from(size) * calls
+            - i128::from(draft.count(index)) * i128::from(BYTES_PER_DETOUR);
+        if bytes >= 2 * SMALLEST_WORTHWHILE_SPLIT && gain > best.0 {
+            best = (gain, length);
+        }
+    }
+    best.1
+}

@@ -1,0 +1,4 @@
+//! TODO
+
+pub(crate) mod audit;
+pub(crate) mod likeness;
