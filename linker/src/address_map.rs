@@ -49,7 +49,8 @@ impl AddressMap {
     /// The usual name of the link-only section that holds the pairs.
     pub const SECTION_NAME: &'static str = ".bolt.address_map";
 
-    /// Records in the open block that `length` bytes at `input` now lie at `offset` in `target`.
+    /// Records in the open block that `length` bytes at `input` were emitted at `offset` in
+    /// `target`. The pair follows them through relaxation, so no relaxable edge may lie among them.
     ///
     /// A pair is two little-endian words: the input address, with the length in its top 16 bits,
     /// and the output address. A longer run becomes several pairs. A length of 0 marks one point.
@@ -63,8 +64,7 @@ impl AddressMap {
             let part = (length - done).min(MAX_PAIR_LENGTH);
             let word = (input + u64::from(done)) | u64::from(part) << ADDRESS_BITS;
             batch.extend(&word.to_le_bytes());
-            let addend = i64::from(offset) + i64::from(done);
-            batch.push_field(EdgeKind::Pointer64, target, addend);
+            batch.push_anchored_field(EdgeKind::Pointer64, target, offset, done.into());
             done += part;
             if done == length {
                 return;

@@ -79,10 +79,19 @@ pub enum EdgeKind {
     Size32,
     /// The size of the target's block after relaxation, plus the addend, as `u64`.
     Size64,
-    /// The field of a `jmp rel32` that ends its block. The addend is an offset into the target,
-    /// with no -4. Within a section, relaxation may shrink the jump to `jmp rel8`, or delete it
-    /// if the target is the next byte and the block holds more than the jump.
+    /// The field of a direct call. Like all that follow, it names the place that is reached, so
+    /// the addend is an offset into the target and makes no allowance for the instruction's length.
+    /// If the target is out of reach, the call goes through a [`Veneer`](crate::Veneer).
+    Call,
+    /// The field of a jump or conditional branch in its longest form. Within a section, relaxation
+    /// may give it a shorter one. If the target is out of reach, it goes through a veneer.
+    Branch,
+    /// As `Branch`, for a jump that ends its block. It is deleted if the target is the next byte
+    /// and the block holds more than the jump.
     TailJump,
+    /// No field, but padding from the edge's offset to its anchor, which relaxation shortens until
+    /// the anchor's address is a multiple of the addend. See [`Batch::push_padding`](crate::Batch::push_padding).
+    Align,
     /// No field. The target is live if the edge's block is.
     KeepAlive,
 }
@@ -100,11 +109,26 @@ impl EdgeKind {
             | Self::Pointer32Signed
             | Self::Delta32
             | Self::Size32
+            | Self::Call
+            | Self::Branch
             | Self::TailJump => 4,
             Self::Pointer16 | Self::Delta16 => 2,
             Self::Delta8 => 1,
-            Self::KeepAlive => 0,
+            Self::Align | Self::KeepAlive => 0,
         }
+    }
+
+    /// Whether relaxation may shorten the bytes that the edge belongs to. A reference across such
+    /// an edge must be an edge itself, and a run of the address map must not span one.
+    #[inline]
+    pub fn is_relaxable(self) -> bool {
+        matches!(self, Self::Branch | Self::TailJump | Self::Align)
+    }
+
+    /// Whether it belongs to a call or branch, which a veneer can extend.
+    #[inline]
+    pub(crate) fn is_branch(self) -> bool {
+        matches!(self, Self::Call | Self::Branch | Self::TailJump)
     }
 }
 
@@ -112,13 +136,16 @@ impl EdgeKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Edge {
-    /// Where the field starts in its block.
+    /// Where the field starts in its block, as that was emitted.
     pub offset: u32,
     /// How the field is computed.
     pub kind: EdgeKind,
     /// What it refers to.
     pub target: Target,
-    /// A constant that is added to the target.
+    /// The place that is meant, as an offset from the target in the bytes that were emitted. It
+    /// follows its instruction when relaxation shortens what lies before.
+    pub anchor: u32,
+    /// A constant that is added to the address of that place.
     pub addend: i64,
 }
 
@@ -130,75 +157,103 @@ impl Edge {
             offset,
             kind,
             target,
+            anchor: 0,
             addend,
         }
     }
+
+    /// The same edge with this [`anchor`](Self::anchor).
+    #[inline]
+    #[must_use]
+    pub fn anchored(self, anchor: u32) -> Self {
+        Self { anchor, ..self }
+    }
 }
 
-/// An edge as it is stored.
+/// An edge as it is stored, in 16 bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct PackedEdge {
     offset: u32,
     /// An id, or the high half of an absolute address.
     target: u32,
-    /// An `i32`, an index of a wide addend, or the low half of an absolute address.
-    addend: u32,
-    kind: EdgeKind,
-    tag: Tag,
-    wide: bool,
+    /// What `packing` says, or the low half of an absolute address.
+    word: u32,
+    pub(crate) kind: EdgeKind,
+    tag: TargetTag,
+    packing: Packing,
 }
 
 #[derive(Clone, Copy)]
-enum Tag {
+enum TargetTag {
     Block,
     Local,
     Symbol,
     Absolute,
 }
 
+/// Where a packed edge keeps its anchor and addend. Nearly all edges need only one to be large.
+#[derive(Clone, Copy)]
+enum Packing {
+    /// The word is the addend, and the anchor is zero.
+    Addend,
+    /// The word is the anchor, and this is the addend.
+    Anchor(i8),
+    /// The word is an index into the batch's wide operands.
+    Wide,
+}
+
 impl PackedEdge {
     #[inline]
-    pub(crate) fn pack(edge: Edge, wide_addends: &mut Vec<i64>) -> Self {
-        let packed = |tag, target, addend, wide| Self {
+    pub(crate) fn pack(edge: Edge, wide_operands: &mut Vec<(u32, i64)>) -> Self {
+        let packed = |tag, target, word, packing| Self {
             offset: edge.offset,
             target,
-            addend,
+            word,
             kind: edge.kind,
             tag,
-            wide,
+            packing,
         };
         let (tag, id) = match edge.target {
-            Target::Block(block) => (Tag::Block, block.0),
-            Target::Local(block) => (Tag::Local, block.0),
-            Target::Symbol(symbol) => (Tag::Symbol, symbol.0),
+            Target::Block(block) => (TargetTag::Block, block.0),
+            Target::Local(block) => (TargetTag::Local, block.0),
+            Target::Symbol(symbol) => (TargetTag::Symbol, symbol.0),
             Target::Absolute(address) => {
-                let sum = address.wrapping_add_signed(edge.addend);
-                return packed(Tag::Absolute, (sum >> 32) as u32, sum as u32, false);
+                let sum =
+                    (address.wrapping_add(edge.anchor.into())).wrapping_add_signed(edge.addend);
+                return packed(
+                    TargetTag::Absolute,
+                    (sum >> 32) as u32,
+                    sum as u32,
+                    Packing::Addend,
+                );
             }
         };
-        if let Ok(addend) = i32::try_from(edge.addend) {
-            return packed(tag, id, addend as u32, false);
+        if let (0, Ok(addend)) = (edge.anchor, i32::try_from(edge.addend)) {
+            packed(tag, id, addend as u32, Packing::Addend)
+        } else if let Ok(addend) = i8::try_from(edge.addend) {
+            packed(tag, id, edge.anchor, Packing::Anchor(addend))
+        } else {
+            wide_operands.push((edge.anchor, edge.addend));
+            packed(tag, id, (wide_operands.len() - 1) as u32, Packing::Wide)
         }
-        wide_addends.push(edge.addend);
-        packed(tag, id, (wide_addends.len() - 1) as u32, true)
     }
 
     #[inline]
-    pub(crate) fn unpack(self, wide_addends: &[i64]) -> Edge {
+    pub(crate) fn unpack(self, wide_operands: &[(u32, i64)]) -> Edge {
         let target = match self.tag {
-            Tag::Block => Target::Block(BlockId(self.target)),
-            Tag::Local => Target::Local(LocalBlock(self.target)),
-            Tag::Symbol => Target::Symbol(SymbolId(self.target)),
-            Tag::Absolute => {
-                let address = u64::from(self.target) << 32 | u64::from(self.addend);
+            TargetTag::Block => Target::Block(BlockId(self.target)),
+            TargetTag::Local => Target::Local(LocalBlock(self.target)),
+            TargetTag::Symbol => Target::Symbol(SymbolId(self.target)),
+            TargetTag::Absolute => {
+                let address = u64::from(self.target) << 32 | u64::from(self.word);
                 return Edge::new(self.offset, self.kind, Target::Absolute(address), 0);
             }
         };
-        let addend = if self.wide {
-            wide_addends[self.addend as usize]
-        } else {
-            i64::from(self.addend as i32)
+        let (anchor, addend) = match self.packing {
+            Packing::Addend => (0, i64::from(self.word as i32)),
+            Packing::Anchor(addend) => (self.word, addend.into()),
+            Packing::Wide => wide_operands[self.word as usize],
         };
-        Edge::new(self.offset, self.kind, target, addend)
+        Edge::new(self.offset, self.kind, target, addend).anchored(anchor)
     }
 }

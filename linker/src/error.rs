@@ -170,11 +170,15 @@ pub enum EdgeProblem {
     LinkOnly,
     #[error("an absolute address has no size")]
     NoSize,
-    #[error("the field lies outside its block, or inside the block's tail jump")]
+    #[error("the field lies outside its block, or inside an instruction that shrank")]
     OutsideBlock,
-    #[error("the field is not that of a `jmp rel32` that ends its block")]
+    #[error("the field is not that of a long jump that ends its block")]
     NotATailJump,
-    #[error("the field is not that of a `mov`, `call` or `jmp` through a pointer")]
+    #[error("the field is not that of a call or a long branch")]
+    NotABranch,
+    #[error("the padding leaves its block, or asks for more alignment than its section has")]
+    BadPadding,
+    #[error("the field is not that of a load, call or jump through a pointer")]
     NotAGotLoad,
     #[error("the base, section or thread offset that the field counts from is not known")]
     NoOrigin,

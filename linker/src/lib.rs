@@ -1,4 +1,4 @@
-//! An in-process, JIT-style linker for x86-64.
+//! An in-process, JIT-style linker.
 //!
 //! Workers fill [`Batch`]es with blocks and edges, and append them to a [`LinkGraph`]. A
 //! [`Linker`] gives the blocks addresses, then streams their fixed-up bytes to an [`Output`].
@@ -51,6 +51,7 @@
 //! ```
 
 mod address_map;
+pub mod arch;
 mod demangle;
 mod edge;
 mod error;
@@ -64,6 +65,7 @@ mod process;
 mod stages;
 
 pub use address_map::{AddressMap, Run};
+pub use arch::Arch;
 pub use demangle::demangle;
 pub use edge::{Edge, EdgeKind, Target};
 pub use error::{EdgeError, EdgeProblem, LinkError, SymbolError, SymbolProblem};
@@ -79,4 +81,5 @@ pub use placement::{Placement, SectionRequest, Sequential};
 pub use process::{LinkId, Main, Memory, Pending, Rival, Rivalry, Session};
 pub use stages::Stage;
 pub use stages::statistics::StageStatistics;
+pub use stages::veneers::Veneer;
 pub use stages::write::Output;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::stages::{place, prune, relax, write};
+use crate::stages::{place, prune, relax, veneers, write};
 use crate::{LinkError, LinkGraph, Output, Placement, Stage, StageStatistics, Target};
 
 type Hook<'hooks> = Box<dyn FnMut(Stage, &mut LinkGraph<'_>) -> Result<(), LinkError> + 'hooks>;
@@ -100,8 +100,15 @@ impl<'hooks> Linker<'hooks> {
         if place::settle_sizes(graph, &sections)? {
             place::assign(graph, &sections, placement)?;
         }
-        if relax::shrink_tail_jumps(graph, &sections)? {
+        if relax::relax(graph, &sections)? {
             place::assign(graph, &sections, placement)?;
+        }
+        if let Some(mut islands) = veneers::Islands::reserve(graph, &sections) {
+            while islands.add_veneers(graph)? {
+                place::arrange_all(graph, &sections)?;
+                relax::relax(graph, &sections)?;
+                place::assign(graph, &sections, placement)?;
+            }
         }
         self.run_hooks(Stage::Relax, graph)?;
 

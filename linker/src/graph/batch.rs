@@ -1,6 +1,6 @@
 //! One worker's blocks, built without touching the graph.
 
-use super::block::{Alignment, Block, Content, Tail};
+use super::block::{Alignment, Block, Content};
 use crate::edge::PackedEdge;
 use crate::{BlockId, Edge, EdgeKind, LocalBlock, SectionId, Target};
 
@@ -21,9 +21,9 @@ pub(crate) struct Storage<'data> {
     pub(crate) bytes: Vec<u8>,
     pub(crate) borrowed: Vec<&'data [u8]>,
     pub(crate) edges: Vec<PackedEdge>,
-    pub(crate) wide_addends: Vec<i64>,
-    /// Each tail jump's block and edge, so that relaxation need not search for them.
-    pub(crate) tail_jumps: Vec<(LocalBlock, u32)>,
+    pub(crate) wide_operands: Vec<(u32, i64)>,
+    /// The block and index of each edge that may shrink, so that relaxation need not search for them.
+    pub(crate) relaxable: Vec<(LocalBlock, u32)>,
     pub(crate) first_block: u32,
     pub(crate) block_count: u32,
 }
@@ -33,7 +33,7 @@ impl Storage<'_> {
     /// local only if the batch has no such block.
     #[inline]
     pub(crate) fn edge(&self, packed: PackedEdge) -> Edge {
-        let mut edge = packed.unpack(&self.wide_addends);
+        let mut edge = packed.unpack(&self.wide_operands);
         if let Target::Local(local) = edge.target
             && local.0 < self.block_count
         {
@@ -132,26 +132,56 @@ impl<'data> Batch<'data> {
         if index >= u32::MAX as usize {
             return self.fail("a batch has too many edges");
         }
-        let Some(block) = self.blocks.last_mut() else {
+        let Some(open) = self.blocks.len().checked_sub(1) else {
             return self.fail("an edge was added with no block open");
         };
-        if edge.kind == EdgeKind::TailJump {
-            if block.tail != Tail::None {
-                return self.fail("a block has two tail jumps");
-            }
-            block.tail = Tail::Long;
-            let open = LocalBlock(self.blocks.len() as u32 - 1);
-            self.storage.tail_jumps.push((open, index as u32));
+        if edge.kind == EdgeKind::TailJump && self.has_tail_jump(open) {
+            return self.fail("a block has two tail jumps");
         }
-        let packed = PackedEdge::pack(edge, &mut self.storage.wide_addends);
+        if edge.kind.is_relaxable() {
+            (self.storage.relaxable).push((LocalBlock(open as u32), index as u32));
+        }
+        let packed = PackedEdge::pack(edge, &mut self.storage.wide_operands);
         self.storage.edges.push(packed);
     }
 
     /// Appends a zeroed field of the kind's width to the open block, with its edge.
     #[inline]
     pub fn push_field(&mut self, kind: EdgeKind, target: Target, addend: i64) {
-        self.add_edge(Edge::new(self.offset(), kind, target, addend));
+        self.push_anchored_field(kind, target, 0, addend);
+    }
+
+    /// As [`push_field`](Self::push_field), for the place that was emitted `anchor` bytes into the
+    /// target. See [`Edge::anchor`].
+    #[inline]
+    pub fn push_anchored_field(
+        &mut self,
+        kind: EdgeKind,
+        target: Target,
+        anchor: u32,
+        addend: i64,
+    ) {
+        self.add_edge(Edge::new(self.offset(), kind, target, addend).anchored(anchor));
         self.extend(&[0; 8][..kind.width() as usize]);
+    }
+
+    /// Appends padding to the open block of code. The linker keeps as much as aligns what follows,
+    /// and none if that takes more than `max_bytes`. The block must be at least as aligned.
+    pub fn push_padding(&mut self, alignment: u32, max_bytes: u8) {
+        if max_bytes == 0 {
+            return;
+        }
+        let (start, open) = (self.offset(), self.blocks.len().saturating_sub(1));
+        self.extend(&[0; u8::MAX as usize][..max_bytes.into()]);
+        let own = LocalBlock(open as u32).into();
+        let edge = Edge::new(start, EdgeKind::Align, own, alignment.into());
+        self.add_edge(edge.anchored(self.offset()));
+    }
+
+    fn has_tail_jump(&self, open: usize) -> bool {
+        let own = self.storage.relaxable.iter().rev();
+        own.take_while(|(block, _)| block.index() == open)
+            .any(|&(_, edge)| self.storage.edges[edge as usize].kind == EdgeKind::TailJump)
     }
 
     #[inline]
@@ -176,7 +206,6 @@ impl<'data> Batch<'data> {
             first_edge: self.storage.edges.len() as u32,
             alignment: Alignment::new(alignment),
             content,
-            tail: Tail::None,
         });
         id
     }

@@ -2,11 +2,6 @@
 
 use crate::SectionId;
 
-/// The length of `jmp rel32`.
-pub(crate) const LONG_JUMP: u32 = 5;
-/// The length of `jmp rel8`.
-pub(crate) const SHORT_JUMP: u32 = 2;
-
 /// A block's address is kept in a table of its own, as fixups read nothing else of their target.
 #[derive(Clone, Copy)]
 pub(crate) struct Block {
@@ -20,28 +15,6 @@ pub(crate) struct Block {
     pub(crate) first_edge: u32,
     pub(crate) alignment: Alignment,
     pub(crate) content: Content,
-    pub(crate) tail: Tail,
-}
-
-impl Block {
-    /// The size after relaxation.
-    #[inline]
-    pub(crate) fn size(&self) -> u32 {
-        match self.tail {
-            Tail::None | Tail::Long => self.emitted_size,
-            Tail::Short | Tail::ShortToNext => self.emitted_size - (LONG_JUMP - SHORT_JUMP),
-            Tail::Deleted => self.emitted_size - LONG_JUMP,
-        }
-    }
-
-    /// The size without the tail jump, which no relaxation changes.
-    #[inline]
-    pub(crate) fn body_size(&self) -> u32 {
-        match self.tail {
-            Tail::None => self.emitted_size,
-            _ => self.emitted_size.saturating_sub(LONG_JUMP),
-        }
-    }
 }
 
 /// Where a block's bytes are.
@@ -50,18 +23,6 @@ pub(crate) enum Content {
     Owned,
     Borrowed,
     Zero,
-}
-
-/// The form of the jump that ends a block.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tail {
-    None,
-    Long,
-    Short,
-    /// Aimed at the next block, with padding in the way.
-    ShortToNext,
-    /// Aimed at the next block, which follows at once.
-    Deleted,
 }
 
 /// A power of two, and perhaps a limit on the padding that may be spent to reach it.

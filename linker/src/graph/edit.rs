@@ -3,7 +3,7 @@
 use super::block::Content;
 use super::{LinkGraph, Sizes};
 use crate::edge::PackedEdge;
-use crate::{BlockId, Edge, EdgeKind, LinkError, SectionId, Target};
+use crate::{BlockId, Edge, LinkError, SectionId, Target};
 
 impl LinkGraph<'_> {
     /// The first section of this name.
@@ -47,7 +47,7 @@ impl LinkGraph<'_> {
     }
 
     /// Replaces the edge that [`edges`](Self::edges) yields at `index`. To be rid of a field,
-    /// make its edge a `KeepAlive`. A tail jump cannot be added or removed in this way.
+    /// make its edge a `KeepAlive`. A [relaxable](crate::EdgeKind::is_relaxable) edge must keep its kind.
     pub fn replace_edge(
         &mut self,
         block: BlockId,
@@ -58,15 +58,15 @@ impl LinkGraph<'_> {
         let old = old.ok_or(LinkError::Malformed(
             "an edge was replaced that does not exist",
         ))?;
-        if (old.kind == EdgeKind::TailJump) != (edge.kind == EdgeKind::TailJump) {
+        if old.kind != edge.kind && (old.kind.is_relaxable() || edge.kind.is_relaxable()) {
             return Err(LinkError::Malformed(
-                "a tail jump was replaced with another kind of edge, or the reverse",
+                "a relaxable edge was replaced with another kind of edge, or the reverse",
             ));
         }
         let block = &self.blocks[block.index()];
         let batch = &mut self.batches[block.batch as usize];
         batch.edges[block.first_edge as usize + index] =
-            PackedEdge::pack(edge, &mut batch.wide_addends);
+            PackedEdge::pack(edge, &mut batch.wide_operands);
         Ok(())
     }
 

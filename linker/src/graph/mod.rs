@@ -2,9 +2,11 @@
 
 mod batch;
 pub(crate) mod block;
+mod branches;
 mod edit;
 mod regroup;
 mod section;
+pub(crate) mod shrinkage;
 mod symbols;
 
 use std::ops::Range;
@@ -14,10 +16,13 @@ use hashbrown::HashMap;
 pub use batch::Batch;
 pub use section::{Protection, Section};
 
-use crate::{Appended, BlockId, Edge, EdgeProblem, LinkError, SectionId, SymbolId, Target};
+use crate::{
+    Appended, Arch, BlockId, Edge, EdgeProblem, LinkError, SectionId, SymbolId, Target, Veneer,
+};
 use batch::Storage;
 use block::{Block, Content};
 pub(crate) use section::{SectionRecord, Sizes};
+use shrinkage::Shrinkage;
 use symbols::Symbol;
 
 /// In the address table: the block is not placed yet, or is link-only.
@@ -31,10 +36,13 @@ pub(crate) const PRUNED: u64 = u64::MAX - 1;
 /// describe a section or a block panic if its id comes from another graph.
 #[derive(Default)]
 pub struct LinkGraph<'data> {
+    pub(crate) arch: Arch,
     pub(crate) sections: Vec<SectionRecord>,
     pub(crate) blocks: Vec<Block>,
     pub(crate) addresses: Vec<u64>,
     pub(crate) batches: Vec<Storage<'data>>,
+    pub(crate) shrinkage: Shrinkage,
+    pub(crate) veneers: Vec<Veneer>,
     symbols: Vec<Symbol>,
     names: HashMap<String, SymbolId>,
     fault: Option<Fault>,
@@ -51,9 +59,22 @@ enum Fault {
 }
 
 impl<'data> LinkGraph<'data> {
-    /// An empty graph.
+    /// An empty graph for the default [`Arch`].
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// An empty graph for the CPU given.
+    pub fn for_arch(arch: Arch) -> Self {
+        Self {
+            arch,
+            ..Self::default()
+        }
+    }
+
+    /// The CPU that the graph is linked for.
+    pub fn arch(&self) -> Arch {
+        self.arch
     }
 
     /// Adds an empty section.
@@ -165,12 +186,6 @@ impl<'data> LinkGraph<'data> {
         address.filter(|&address| address < PRUNED)
     }
 
-    /// A block's size, which relaxation may have reduced.
-    #[inline]
-    pub fn block_size(&self, block: BlockId) -> u32 {
-        self.blocks[block.index()].size()
-    }
-
     /// A block's edges, in the order they were added. Local targets appear as blocks of the
     /// graph, and an absolute target includes its addend.
     #[inline]
@@ -197,7 +212,7 @@ impl<'data> LinkGraph<'data> {
         }
     }
 
-    /// The block that a target lies in, and its offset there.
+    /// The block that a target lies in, and its emitted offset there.
     #[inline]
     pub fn locate(&self, target: impl Into<Target>) -> Option<(BlockId, u32)> {
         let (block, offset) = match target.into() {
@@ -213,20 +228,25 @@ impl<'data> LinkGraph<'data> {
 
     #[inline]
     pub(crate) fn target_address(&self, target: Target) -> Result<u64, EdgeProblem> {
+        self.anchored_address(target, 0)
+    }
+
+    /// The address of the byte that was emitted `anchor` bytes after `target`.
+    #[inline]
+    pub(crate) fn anchored_address(&self, target: Target, anchor: u32) -> Result<u64, EdgeProblem> {
+        let absolute = |address: u64| Ok(address.wrapping_add(anchor.into()));
         let (block, offset) = match target {
-            Target::Absolute(address) => return Ok(address),
+            Target::Absolute(address) => return absolute(address),
             Target::Block(block) => (block, 0),
             Target::Local(_) => return Err(EdgeProblem::Unresolved),
             Target::Symbol(symbol) => match self.symbols.get(symbol.index()) {
                 Some(&Symbol::InBlock { block, offset }) => (block, offset),
-                Some(&Symbol::Absolute(address)) => return Ok(u64::from_le_bytes(address)),
+                Some(&Symbol::Absolute(address)) => return absolute(u64::from_le_bytes(address)),
                 Some(Symbol::Undefined) | None => return Err(EdgeProblem::Unresolved),
             },
         };
-        match self.block_address(block) {
-            Some(address) => Ok(address.wrapping_add(offset.into())),
-            None => Err(self.why_no_address(block)),
-        }
+        let address = self.anchor_address(block, offset.saturating_add(anchor));
+        address.ok_or_else(|| self.why_no_address(block))
     }
 
     #[cold]
@@ -246,6 +266,14 @@ impl<'data> LinkGraph<'data> {
 
     pub(crate) fn is_pruned(&self, block: BlockId) -> bool {
         self.addresses[block.index()] == PRUNED
+    }
+
+    /// The byte between the blocks of a section: in code, a trap.
+    pub(crate) fn padding_byte(&self, section: SectionId) -> u8 {
+        match self.section(section).protection {
+            Protection::ReadExecute => self.arch.trap,
+            Protection::Read | Protection::ReadWrite => 0,
+        }
     }
 
     pub(crate) fn section_name(&self, section: SectionId) -> String {

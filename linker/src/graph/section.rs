@@ -71,14 +71,6 @@ impl Section {
     pub fn is_link_only(&self) -> bool {
         self.link_only
     }
-
-    /// The byte between blocks: in code, a trap.
-    pub(crate) fn padding_byte(&self) -> u8 {
-        match self.protection {
-            Protection::ReadExecute => 0xcc,
-            Protection::Read | Protection::ReadWrite => 0,
-        }
-    }
 }
 
 /// A section as the graph holds it.

@@ -72,6 +72,7 @@ struct JsonEdge {
     target: String,
     target_block: Option<usize>,
     target_address: Option<u64>,
+    anchor: u32,
     addend: i64,
 }
 
@@ -184,6 +185,7 @@ impl View<'_> {
             target: self.describe_target(edge),
             target_block: graph.locate(edge.target).map(|(block, _)| block.index()),
             target_address: graph.address_of(edge.target),
+            anchor: edge.anchor,
             addend: edge.addend,
         };
         JsonBlock {

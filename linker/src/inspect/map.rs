@@ -39,7 +39,7 @@ impl View<'_> {
                 row(start, graph.block_size(block).into(), 2, &origin)?;
                 for label in self.names.labels_in(block) {
                     row(
-                        start + u64::from(label.offset),
+                        start + u64::from(graph.relaxed_offset(block, label.offset)),
                         label.size,
                         4,
                         &demangle(&label.name),

@@ -51,6 +51,7 @@ impl<'view> View<'view> {
 
     /// An edge's target and addend, in words.
     fn describe_target(&self, edge: Edge) -> String {
+        let addend = edge.addend.saturating_add(edge.anchor.into());
         // An instruction's field mostly counts from its own end.
         let is_relative = matches!(
             edge.kind,
@@ -59,11 +60,11 @@ impl<'view> View<'view> {
         if let Target::Symbol(symbol) = edge.target
             && let Some(name) = self.names.symbol(symbol)
         {
-            return with_offset(&demangle(name), edge.addend);
+            return with_offset(&demangle(name), addend);
         }
         match (self.graph.locate(edge.target), edge.target) {
             (Some((block, offset)), _) => {
-                let offset = edge.addend.saturating_add(offset.into());
+                let offset = addend.saturating_add(offset.into());
                 let labels = self.names.labels_in(block);
                 let end = offset.saturating_add(4);
                 match labels.binary_search_by_key(&end, |label| label.offset.into()) {
@@ -73,7 +74,7 @@ impl<'view> View<'view> {
             }
             (None, Target::Absolute(address)) => format!("{address:#x}"),
             (None, Target::Symbol(symbol)) => {
-                with_offset(&format!("symbol {}", symbol.index()), edge.addend)
+                with_offset(&format!("symbol {}", symbol.index()), addend)
             }
             (None, _) => "nothing".to_owned(),
         }

@@ -10,7 +10,6 @@ use super::indirection::{Entry, Referent, Use};
 use super::layout::Layout;
 use super::outputs::Outputs;
 use super::resolve::{Resolution, State};
-use crate::stages::fixup::is_got_load;
 use crate::{Batch, BlockId, Edge, EdgeKind, LinkError, Target};
 
 /// Fills a batch with blocks of one object.
@@ -75,7 +74,12 @@ impl<'link, 'data> Relocator<'link, 'data> {
             let (referent, reach) = self.referent(symbol)?;
             let offset = relocation.r_offset.get(LE).wrapping_sub(start.into());
             let addend = relocation.r_addend.get(LE);
-            let can_be_direct = || addend == -4 && is_got_load(bytes, offset as usize);
+            let can_be_direct = || {
+                addend == -4
+                    && crate::arch::X86_64
+                        .instructions
+                        .is_got_load(bytes, offset as usize)
+            };
             let (kind, aim) =
                 self.translate(relocation.r_type(LE, false), symbol, reach, can_be_direct)?;
             if offset.saturating_add(kind.width().into()) > bytes.len() as u64 {

@@ -136,7 +136,11 @@ fn window(graph: &LinkGraph<'_>) -> Range<u64> {
             EdgeKind::Pointer32 | EdgeKind::Pointer32Signed => {
                 graph.locate(edge.target).map(|_| LOW)
             }
-            EdgeKind::Delta32 | EdgeKind::DirectLoad32 | EdgeKind::TailJump => {
+            EdgeKind::Delta32
+            | EdgeKind::DirectLoad32
+            | EdgeKind::Call
+            | EdgeKind::Branch
+            | EdgeKind::TailJump => {
                 // Only what lies outside this layout has an address yet.
                 let address = graph.address_of(edge.target)?;
                 Some(address.saturating_sub(REACH)..address.saturating_add(REACH))

@@ -1,31 +1,56 @@
 //! Computes the fields of a block. Every fixup of every link goes through `apply`.
 
+use std::ops::Range;
+
 use crate::graph::SectionRecord;
-use crate::graph::block::{Block, LONG_JUMP, SHORT_JUMP, Tail};
+use crate::graph::shrinkage::{Cut, relaxed_offset};
 use crate::{BlockId, Edge, EdgeError, EdgeKind, EdgeProblem, LinkError, LinkGraph, Target};
 
-const JMP_REL32: u8 = 0xe9;
-const JMP_REL8: u8 = 0xeb;
-const MOV: u8 = 0x8b;
-const LEA: u8 = 0x8d;
-const NOP: u8 = 0x90;
-const CALL_INDIRECT: [u8; 2] = [0xff, 0x15];
-const JMP_INDIRECT: [u8; 2] = [0xff, 0x25];
-/// `addr32 call rel32`, which is as long as the indirect call.
-const PREFIXED_CALL: [u8; 2] = [0x67, 0xe8];
+/// The block whose fields are being computed.
+#[derive(Clone, Copy)]
+struct OpenBlock<'graph> {
+    id: BlockId,
+    /// `None` in a link-only section.
+    address: Option<u64>,
+    cuts: &'graph [Cut],
+}
 
-/// Fixes up `bytes`, a copy of the block cut to its relaxed size.
+impl<'graph> OpenBlock<'graph> {
+    /// Fills `bytes`, which has the block's relaxed size, with what relaxation left of its content.
+    #[inline]
+    fn copy(graph: &'graph LinkGraph<'_>, id: BlockId, bytes: &mut [u8]) -> Self {
+        let cuts = graph.shrinkage.of(id);
+        if let Some(content) = graph.block_content(id) {
+            let (mut from, mut to) = (0, 0);
+            for cut in cuts {
+                // The fixup of the cut's edge overwrites the bytes that are kept of it.
+                let kept = &content[from..cut.start as usize + usize::from(cut.size)];
+                bytes[to..to + kept.len()].copy_from_slice(kept);
+                (from, to) = (cut.end() as usize, to + kept.len());
+            }
+            bytes[to..].copy_from_slice(&content[from..]);
+        } else {
+            bytes.fill(0);
+        }
+        Self {
+            id,
+            address: graph.block_address(id),
+            cuts,
+        }
+    }
+}
+
+/// Overwrites `bytes`, which has the block's relaxed size, with its final content.
 #[inline]
-pub(super) fn fix_up_block(
+pub(super) fn render_block(
     graph: &LinkGraph<'_>,
     id: BlockId,
     bytes: &mut [u8],
 ) -> Result<(), LinkError> {
-    let block = &graph.blocks[id.index()];
-    let address = graph.block_address(id);
+    let block = OpenBlock::copy(graph, id, bytes);
     let mut first: Option<(Edge, EdgeProblem)> = None;
     for edge in graph.edges(id) {
-        if let Err(problem) = apply(graph, block, address, edge, bytes)
+        if let Err(problem) = apply(graph, block, edge, bytes)
             && first.is_none_or(|(earlier, _)| edge.offset < earlier.offset)
         {
             first = Some((edge, problem));
@@ -42,11 +67,10 @@ pub(super) fn fix_up_block(
 pub(crate) fn failures(graph: &LinkGraph<'_>) -> Vec<(BlockId, Edge, EdgeProblem)> {
     let mut failures = Vec::new();
     for id in graph.live_blocks().filter(|&id| graph.edges(id).len() != 0) {
-        let block = &graph.blocks[id.index()];
-        let mut bytes = graph.content(block).unwrap_or_default().to_vec();
-        bytes.resize(block.size() as usize, 0);
+        let mut bytes = vec![0; graph.block_size(id) as usize];
+        let block = OpenBlock::copy(graph, id, &mut bytes);
         for edge in graph.edges(id) {
-            let result = apply(graph, block, graph.block_address(id), edge, &mut bytes);
+            let result = apply(graph, block, edge, &mut bytes);
             failures.extend(result.err().map(|problem| (id, edge, problem)));
         }
     }
@@ -56,20 +80,19 @@ pub(crate) fn failures(graph: &LinkGraph<'_>) -> Vec<(BlockId, Edge, EdgeProblem
 #[inline]
 fn apply(
     graph: &LinkGraph<'_>,
-    block: &Block,
-    block_address: Option<u64>,
+    block: OpenBlock<'_>,
     edge: Edge,
     bytes: &mut [u8],
 ) -> Result<(), EdgeProblem> {
+    let offset = relaxed_offset(block.cuts, edge.offset);
     let pointer = || {
-        let address = graph.target_address(edge.target)?;
+        let address = graph.anchored_address(edge.target, edge.anchor)?;
         Ok(address.wrapping_add_signed(edge.addend) as i64)
     };
-    let delta_from = |offset: u32| {
-        let origin = block_address.ok_or(EdgeProblem::LinkOnly)?;
+    let delta = || {
+        let origin = block.address.ok_or(EdgeProblem::LinkOnly)?;
         Ok(pointer()?.wrapping_sub(origin.wrapping_add(offset.into()) as i64))
     };
-    let delta = || delta_from(edge.offset);
     let size = || Ok(i64::from(target_size(graph, edge.target)?).wrapping_add(edge.addend));
     let from_base = || {
         let base = graph.target_address(graph.base.ok_or(EdgeProblem::NoOrigin)?)?;
@@ -81,8 +104,9 @@ fn apply(
         Ok(from_section()?.wrapping_add(copy.ok_or(EdgeProblem::NoOrigin)?))
     };
 
-    let (body, jump) = bytes.split_at_mut(block.body_size() as usize);
-    let field = body.get_mut(edge.offset as usize..);
+    // A field that overlaps a cut ends too early here, and so is refused.
+    let end = relaxed_offset(block.cuts, edge.offset.saturating_add(edge.kind.width()));
+    let field = bytes.get_mut(offset as usize..end as usize);
     match edge.kind {
         EdgeKind::Pointer64 => store(field, pointer()?, i64::to_le_bytes),
         EdgeKind::Pointer32 => store(field, pointer()?, u32::to_le_bytes),
@@ -94,7 +118,9 @@ fn apply(
         EdgeKind::Delta8 => store(field, delta()?, i8::to_le_bytes),
         EdgeKind::NegativeDelta32 => store(field, delta()?.wrapping_neg(), i32::to_le_bytes),
         EdgeKind::GotLoad32 => store(field, delta()?, i32::to_le_bytes),
-        EdgeKind::DirectLoad32 => load_directly(body, edge.offset as usize, delta()?),
+        EdgeKind::DirectLoad32 => {
+            (graph.arch.instructions).load_directly(bytes, offset as usize, delta()?)
+        }
         EdgeKind::BaseOffset32 => store(field, from_base()?, i32::to_le_bytes),
         EdgeKind::BaseOffset64 => store(field, from_base()?, i64::to_le_bytes),
         EdgeKind::SectionOffset32 => store(field, from_section()?, i32::to_le_bytes),
@@ -103,27 +129,59 @@ fn apply(
         EdgeKind::ThreadOffset64 => store(field, from_thread()?, i64::to_le_bytes),
         EdgeKind::Size32 => store(field, size()?, u32::to_le_bytes),
         EdgeKind::Size64 => store(field, size()?, u64::to_le_bytes),
-        EdgeKind::KeepAlive if edge.offset > block.emitted_size => Err(EdgeProblem::OutsideBlock),
-        EdgeKind::KeepAlive => Ok(()),
-        EdgeKind::TailJump if !is_tail_jump(graph, block, edge.offset) => {
-            Err(EdgeProblem::NotATailJump)
+        EdgeKind::KeepAlive => field.map(drop).ok_or(EdgeProblem::OutsideBlock),
+        EdgeKind::Align => {
+            (graph.padding_of(block.id, edge)).ok_or(EdgeProblem::BadPadding)?;
+            let end = relaxed_offset(block.cuts, edge.anchor);
+            (graph.arch.instructions).write_nops(&mut bytes[offset as usize..end as usize]);
+            Ok(())
         }
-        EdgeKind::TailJump => {
-            let distance = delta_from(block.size())?;
-            match block.tail {
-                Tail::None | Tail::Long => store(jump.get_mut(1..), distance, i32::to_le_bytes),
-                Tail::Short | Tail::ShortToNext => store(Some(jump), distance, short_jump),
-                Tail::Deleted if distance == 0 => Ok(()),
-                // The target is a symbol that was redefined after relaxation.
-                Tail::Deleted => Err(EdgeProblem::Overflow(distance)),
-            }
+        EdgeKind::Call | EdgeKind::Branch | EdgeKind::TailJump => {
+            apply_branch(graph, block, edge, bytes)
         }
+    }
+}
+
+/// Encodes a call or branch in the form that fits the room which relaxation left it.
+#[inline]
+fn apply_branch(
+    graph: &LinkGraph<'_>,
+    block: OpenBlock<'_>,
+    edge: Edge,
+    bytes: &mut [u8],
+) -> Result<(), EdgeProblem> {
+    let Range { start, end } = graph.find_branch(block.id, edge)?.extent;
+    // Otherwise such a field would be an error or not, depending on whether the jump shrinks.
+    let overlaps =
+        |other: Edge| other != edge && other.offset.saturating_add(other.kind.width()) > start;
+    if edge.kind == EdgeKind::TailJump
+        && graph
+            .edges(block.id)
+            .filter(|it| it.kind.width() > 0)
+            .any(overlaps)
+    {
+        return Err(EdgeProblem::OutsideBlock);
+    }
+    let distance = graph.branch_distance(block.id, start, edge)?;
+    let emitted = &graph.block_content(block.id).unwrap_or_default()[start as usize..end as usize];
+    let [start, end] = [start, end].map(|it| relaxed_offset(block.cuts, it) as usize);
+    let reach = match start == end {
+        // A jump that was deleted can miss only if its symbol was redefined after relaxation.
+        true => Some(0),
+        false => graph.arch.branch_reach,
+    };
+    if reach.is_some_and(|reach| distance.unsigned_abs() > reach.into()) {
+        Err(EdgeProblem::Overflow(distance))
+    } else if start == end {
+        Ok(())
+    } else {
+        (graph.arch.instructions).encode_branch(emitted, distance, &mut bytes[start..end])
     }
 }
 
 /// Writes `value` at the start of `field`, if it fits a `T` and the `T` fits the field.
 #[inline]
-fn store<T: TryFrom<i64>, const WIDTH: usize>(
+pub(crate) fn store<T: TryFrom<i64>, const WIDTH: usize>(
     field: Option<&mut [u8]>,
     value: i64,
     encode: impl FnOnce(T) -> [u8; WIDTH],
@@ -134,49 +192,12 @@ fn store<T: TryFrom<i64>, const WIDTH: usize>(
     Ok(())
 }
 
-/// Whether the field at `offset` is that of an instruction that `DirectLoad32` can rewrite.
-pub(crate) fn is_got_load(bytes: &[u8], offset: usize) -> bool {
-    let opcode = bytes.get(..offset).and_then(<[u8]>::last_chunk);
-    matches!(opcode, Some(&([MOV, _] | CALL_INDIRECT | JMP_INDIRECT)))
-}
-
-/// The rewritings are those of the psABI's section on linker optimisation.
-fn load_directly(bytes: &mut [u8], offset: usize, delta: i64) -> Result<(), EdgeProblem> {
-    let start = offset.checked_sub(2).ok_or(EdgeProblem::NotAGotLoad)?;
-    let instruction = bytes.get_mut(start..).and_then(<[u8]>::first_chunk_mut);
-    let instruction: &mut [u8; 6] = instruction.ok_or(EdgeProblem::OutsideBlock)?;
-    match [instruction[0], instruction[1]] {
-        [MOV, _] => instruction[0] = LEA,
-        CALL_INDIRECT => instruction[..2].copy_from_slice(&PREFIXED_CALL),
-        JMP_INDIRECT => {
-            (instruction[0], instruction[5]) = (JMP_REL32, NOP);
-            let field = instruction.get_mut(1..);
-            return store(field, delta.wrapping_add(1), i32::to_le_bytes);
-        }
-        _ => return Err(EdgeProblem::NotAGotLoad),
-    }
-    store(instruction.get_mut(2..), delta, i32::to_le_bytes)
-}
-
 fn section_of<'graph>(
     graph: &'graph LinkGraph<'_>,
     target: Target,
 ) -> Result<&'graph SectionRecord, EdgeProblem> {
     let (block, _) = graph.locate(target).ok_or(EdgeProblem::NoOrigin)?;
     Ok(&graph.sections[graph.block_section(block).index()])
-}
-
-fn short_jump(distance: i8) -> [u8; SHORT_JUMP as usize] {
-    [JMP_REL8, distance as u8]
-}
-
-/// Whether `offset` is the field of a `jmp rel32` that ends the block.
-pub(super) fn is_tail_jump(graph: &LinkGraph<'_>, block: &Block, offset: u32) -> bool {
-    let Some(jump) = block.emitted_size.checked_sub(LONG_JUMP) else {
-        return false;
-    };
-    let content = graph.content(block);
-    offset == jump + 1 && content.is_some_and(|bytes| bytes[jump as usize] == JMP_REL32)
 }
 
 fn target_size(graph: &LinkGraph<'_>, target: Target) -> Result<u32, EdgeProblem> {
@@ -205,6 +226,9 @@ fn edge_error(graph: &LinkGraph<'_>, id: BlockId, edge: Edge, problem: EdgeProbl
         },
         Target::Absolute(address) => format!("address {address:#x}"),
     };
+    if edge.anchor != 0 {
+        target += &format!(" at {:#x}", edge.anchor);
+    }
     if edge.addend != 0 {
         let sign = if edge.addend < 0 { '-' } else { '+' };
         target += &format!(" {sign} {:#x}", edge.addend.unsigned_abs());

@@ -5,6 +5,7 @@ pub(crate) mod place;
 pub(crate) mod prune;
 pub(crate) mod relax;
 pub(crate) mod statistics;
+pub(crate) mod veneers;
 pub(crate) mod write;
 
 /// A step of a link. [`lay_out`](crate::Linker::lay_out) runs the first four, and
@@ -15,7 +16,7 @@ pub enum Stage {
     Prune,
     /// Gives every block a provisional address. Afterwards, blocks can still be resized.
     Place,
-    /// Shrinks tail jumps. Afterwards, addresses are final.
+    /// Shrinks branches and padding, and adds veneers. Afterwards, addresses are final.
     Relax,
     /// Asks the resolver for named symbols that have no definition.
     Resolve,

@@ -3,7 +3,7 @@
 //! A section is as aligned as any of its blocks, so the padding inside it does not depend on
 //! where it goes. Its blocks are arranged once, and then shifted together.
 
-use crate::graph::block::Tail;
+use crate::graph::shrinkage::CutRule;
 use crate::graph::{PRUNED, Sizes};
 use crate::{LinkError, LinkGraph, Placement, SectionId, SectionRequest};
 
@@ -38,29 +38,50 @@ pub(crate) fn settle_sizes(
     Ok(changed)
 }
 
-/// Lays a section's blocks end to end from its start.
-///
-/// Whether a jump to the next block can go depends only on where the jump lies, so that is
-/// settled here and needs no iteration.
-pub(crate) fn arrange(graph: &mut LinkGraph<'_>, section: SectionId) -> Result<(), LinkError> {
+/// Lays the blocks of each section end to end from its start.
+pub(crate) fn arrange_all(
+    graph: &mut LinkGraph<'_>,
+    sections: &[SectionId],
+) -> Result<(), LinkError> {
+    sections.iter().try_for_each(|&id| arrange(graph, id))
+}
+
+/// This also brings the cuts of the section's blocks up to date: their running totals, and the
+/// sizes that depend only on where a cut lies.
+fn arrange(graph: &mut LinkGraph<'_>, section: SectionId) -> Result<(), LinkError> {
     let record = &mut graph.sections[section.index()];
     // Wide enough that one check at the end covers every sum.
     let mut end = u128::from(record.start);
-    for (position, id) in record.blocks.iter().enumerate() {
-        let mut block = graph.blocks[id.index()];
+    for (position, &id) in record.blocks.iter().enumerate() {
+        let block = &graph.blocks[id.index()];
         end += u128::from(block.alignment.padding_at(end as u64));
         let address = end as u64;
         graph.addresses[id.index()] = address;
-        if matches!(block.tail, Tail::ShortToNext | Tail::Deleted) {
-            let next = &graph.blocks[record.blocks[position + 1].index()];
-            let jump = address.wrapping_add(block.body_size().into());
-            block.tail = match next.alignment.padding_at(jump) {
-                0 => Tail::Deleted,
-                _ => Tail::ShortToNext,
+        let mut removed = 0;
+        for cut in graph.shrinkage.of_mut(id) {
+            let here = address.wrapping_add((cut.start - removed).into());
+            cut.size = match cut.rule {
+                CutRule::Branch => cut.size,
+                CutRule::ToNextBlock(size) => {
+                    let next = &graph.blocks[record.blocks[position + 1].index()];
+                    if next.alignment.padding_at(here) == 0 {
+                        0
+                    } else {
+                        size
+                    }
+                }
+                CutRule::Align(exponent) => {
+                    let padding = here.wrapping_neg() & ((1 << exponent) - 1);
+                    u8::try_from(padding)
+                        .ok()
+                        .filter(|&it| it <= cut.emitted_size)
+                        .unwrap_or(0)
+                }
             };
-            graph.blocks[id.index()].tail = block.tail;
+            removed += u32::from(cut.emitted_size - cut.size);
+            cut.removed = removed;
         }
-        end += u128::from(block.size());
+        end += u128::from(block.emitted_size - removed);
     }
     if end >= u128::from(PRUNED) {
         return Err(LinkError::AddressSpace(graph.section_name(section)));

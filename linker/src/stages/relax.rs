@@ -1,90 +1,144 @@
-//! Shrinks the jumps that end blocks.
+//! Shrinks branches and padding, wherever in a block they lie.
 //!
-//! Shrinking one jump can lengthen another, because alignment padding takes up the slack. So
-//! every jump within a section starts short, and one that does not reach becomes long for good.
-//! Each round is linear, but a chain of jumps that push each other out of reach could take a
-//! round apiece. After `EXACT_ROUNDS`, only jumps that reach in any layout stay short.
+//! A client emits each branch in its longest form, and each stretch of padding at its greatest
+//! length, with an edge that says so. This stage picks the final sizes and records them as
+//! [cuts](crate::graph::shrinkage). Nothing grows past its emitted size, so a field of fixed width
+//! that reached its target within a block still does.
+//!
+//! Shrinking one branch can lengthen another, because alignment padding takes up the slack. So
+//! every branch within a section starts in its shortest form, and one that does not reach climbs to
+//! a longer form for good. Each round is linear, but a chain of branches that push each other out of
+//! reach could take a round apiece. After [`EXACT_ROUNDS`], each branch therefore takes a form that
+//! reaches in any layout.
+//!
+//! The size of padding, and whether a jump to the next block can go, depend only on where they lie.
+//! [`arrange_all`] settles those as it goes, so they need no rounds.
 
 use rayon::prelude::*;
 
-use super::fixup::is_tail_jump;
-use super::place::arrange;
-use crate::graph::block::{SHORT_JUMP, Tail};
-use crate::{BlockId, Edge, LinkError, LinkGraph, SectionId};
+use super::place::arrange_all;
+use crate::arch::BranchForm;
+use crate::graph::shrinkage::{Cut, CutRule, Shrinkage};
+use crate::{BlockId, Edge, EdgeKind, LinkError, LinkGraph, SectionId};
 
 const EXACT_ROUNDS: usize = 8;
 
-/// A well-formed tail jump whose target lies in its own section.
+/// Where a branch leads within its own section, and the forms that it may take.
 #[derive(Clone, Copy)]
-struct Jump {
-    block: BlockId,
+struct Route {
     target: BlockId,
-    offset: u32,
+    anchor: u32,
+    forms: &'static [BranchForm],
+    /// Whether the branch may go altogether, if its target comes next.
+    may_vanish: bool,
 }
 
-/// Relaxes the given sections, which are placed. Returns whether any size may have changed.
-pub(crate) fn shrink_tail_jumps(
-    graph: &mut LinkGraph<'_>,
-    sections: &[SectionId],
-) -> Result<bool, LinkError> {
-    let mut jumps = find_jumps(graph, sections);
-    if jumps.is_empty() {
-        return Ok(false);
-    }
-    let sections = sections_of(graph, &jumps);
-    shorten_all(graph, &sections, &jumps);
-    arrange_all(graph, &sections)?;
+/// A branch that is shorter than it was emitted, so far.
+#[derive(Clone, Copy)]
+struct ShortBranch {
+    /// An index into the graph's cuts.
+    cut: u32,
+    route: Route,
+}
 
-    for _ in 0..EXACT_ROUNDS {
-        let changed = lengthen_unless(graph, &mut jumps, reaches);
+/// Relaxes the given sections, which are arranged, starting from their emitted sizes. Returns
+/// whether any size may have changed.
+pub(crate) fn relax(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Result<bool, LinkError> {
+    let Some(mut branches) = start_shortest(graph, sections) else {
+        return Ok(false);
+    };
+    mark_jumps_to_next_block(graph, sections, &branches);
+    arrange_all(graph, sections)?;
+    for round in 0..=EXACT_ROUNDS {
+        let changed = if round < EXACT_ROUNDS {
+            lengthen(graph, &mut branches, |graph, block, offset| {
+                let relaxed = graph.relaxed_offset(block, offset);
+                graph.addresses[block.index()] + u64::from(relaxed)
+            })
+        } else {
+            let worst = worst_offsets(graph, sections);
+            lengthen(graph, &mut branches, |_, block, offset| {
+                worst[block.index()] + u64::from(offset)
+            })
+        };
         if changed.is_empty() {
-            return Ok(true);
+            break;
         }
         arrange_all(graph, &changed)?;
     }
-    let worst = worst_offsets(graph, &sections);
-    let changed = lengthen_unless(graph, &mut jumps, |graph, jump| {
-        let body = u64::from(graph.blocks[jump.block.index()].body_size());
-        let end = worst[jump.block.index()] + body + u64::from(SHORT_JUMP);
-        let target = worst[jump.target.index()] + u64::from(jump.offset);
-        i8::try_from(target.wrapping_sub(end) as i64).is_ok()
-    });
-    arrange_all(graph, &changed)?;
+    // What kept its size would only slow down every later search.
+    let mut cuts = std::mem::take(&mut graph.shrinkage).cuts;
+    cuts.retain(|cut| cut.size < cut.emitted_size);
+    cuts.shrink_to_fit();
+    graph.shrinkage = Shrinkage::new(cuts);
     Ok(true)
 }
 
-fn find_jumps(graph: &LinkGraph<'_>, sections: &[SectionId]) -> Vec<Jump> {
-    let batches = graph.batches.par_iter();
-    let jumps = batches.flat_map(|batch| {
-        batch.tail_jumps.par_iter().filter_map(|&(local, edge)| {
+/// Replaces the cuts of `sections` with one for each edge that may shrink, at its least size.
+/// `None` if they have no cut, before or after.
+fn start_shortest(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Option<Vec<ShortBranch>> {
+    let is_pending = |block| sections.binary_search(&graph.block_section(block)).is_ok();
+    let candidates = graph.batches.par_iter().flat_map_iter(|batch| {
+        batch.relaxable.iter().filter_map(|&(local, edge)| {
             let block = BlockId(batch.first_block + local.0);
-            let section = graph.blocks[block.index()].section;
-            sections.binary_search(&section).ok()?;
-            relaxable(graph, block, batch.edge(batch.edges[edge as usize]))
+            (is_pending(block) && !graph.is_pruned(block)).then_some(())?;
+            candidate(graph, block, batch.edge(batch.edges[edge as usize]))
         })
     });
-    jumps.collect()
+    let mut all: Vec<(Cut, Option<Route>)> = candidates.collect();
+    let earlier = &graph.shrinkage.cuts;
+    if all.is_empty() && !earlier.iter().any(|cut| is_pending(cut.block)) {
+        return None;
+    }
+    let settled = earlier.iter().filter(|cut| !is_pending(cut.block));
+    all.extend(settled.map(|&cut| (cut, None)));
+    all.par_sort_by_key(|(cut, _)| (cut.block, cut.start));
+    // Of two edges on one instruction only the first is relaxed. The fixup reports the other.
+    all.dedup_by(|(later, _), (cut, _)| later.block == cut.block && later.start < cut.end());
+    let routes = (0..).zip(&all);
+    let branches = routes.filter_map(|(cut, &(_, route))| Some(ShortBranch { cut, route: route? }));
+    let branches = branches.collect();
+    graph.shrinkage = Shrinkage::new(all.iter().map(|&(cut, _)| cut).collect());
+    Some(branches)
 }
 
-/// A jump that is turned down stays long, and the fixup reports anything wrong with it.
-fn relaxable(graph: &LinkGraph<'_>, block: BlockId, edge: Edge) -> Option<Jump> {
-    let (target, offset) = graph.locate(edge.target)?;
-    let offset = u32::try_from(edge.addend.checked_add(offset.into())?).ok()?;
-    let (from, to) = (&graph.blocks[block.index()], &graph.blocks[target.index()]);
-    let suitable = from.section == to.section
-        // Outside the target's body, an offset would escape the bound of `worst_offsets`.
-        && offset <= to.body_size()
-        && !graph.is_pruned(block)
-        && !graph.is_pruned(target)
-        && is_tail_jump(graph, from, edge.offset);
-    suitable.then_some(Jump {
+/// An edge that is turned down keeps its size, and the fixup reports anything wrong with it.
+fn candidate(graph: &LinkGraph<'_>, block: BlockId, edge: Edge) -> Option<(Cut, Option<Route>)> {
+    let cut = |start, emitted_size, size, rule| Cut {
         block,
+        start,
+        removed: 0,
+        emitted_size,
+        size,
+        rule,
+    };
+    if edge.kind == EdgeKind::Align {
+        let (length, exponent) = graph.padding_of(block, edge)?;
+        return Some((cut(edge.offset, length, 0, CutRule::Align(exponent)), None));
+    }
+    let (target, anchor) = graph.branch_target(edge)?;
+    // Sections are placed by the client, so only distances within one are known to stay.
+    if graph.block_section(target) != graph.block_section(block) || graph.is_pruned(target) {
+        return None;
+    }
+    let branch = graph.find_branch(block, edge).ok()?;
+    let (start, length) = (branch.extent.start, branch.extent.len() as u8);
+    let route = Route {
         target,
-        offset,
-    })
+        anchor,
+        forms: branch.forms,
+        // A block that is only this jump keeps it, or two blocks would share an address.
+        may_vanish: edge.kind == EdgeKind::TailJump && anchor == 0 && start != 0,
+    };
+    let shortest = branch.forms.first()?.size;
+    Some((cut(start, length, shortest, CutRule::Branch), Some(route)))
 }
 
-fn shorten_all(graph: &mut LinkGraph<'_>, sections: &[SectionId], jumps: &[Jump]) {
+fn mark_jumps_to_next_block(
+    graph: &mut LinkGraph<'_>,
+    sections: &[SectionId],
+    branches: &[ShortBranch],
+) {
     // The id of the following block plus one, so that untouched pages of zeros mean "none".
     let mut following = vec![0_u32; graph.blocks.len()];
     for &section in sections {
@@ -92,41 +146,48 @@ fn shorten_all(graph: &mut LinkGraph<'_>, sections: &[SectionId], jumps: &[Jump]
             following[block.index()] = next.0 + 1;
         }
     }
-    for jump in jumps {
-        let block = &mut graph.blocks[jump.block.index()];
-        let to_next = jump.offset == 0 && following[jump.block.index()] == jump.target.0 + 1;
-        block.tail = if to_next && block.body_size() != 0 {
-            Tail::ShortToNext
-        } else {
-            Tail::Short
-        };
+    for ShortBranch { cut, route } in branches {
+        let cut = &mut graph.shrinkage.cuts[*cut as usize];
+        if route.may_vanish && following[cut.block.index()] == route.target.0 + 1 {
+            cut.rule = CutRule::ToNextBlock(cut.size);
+        }
     }
 }
 
-fn reaches(graph: &LinkGraph<'_>, jump: &Jump) -> bool {
-    let end = graph.addresses[jump.block.index()] + u64::from(graph.block_size(jump.block));
-    let target = graph.addresses[jump.target.index()] + u64::from(jump.offset);
-    i8::try_from(target.wrapping_sub(end) as i64).is_ok()
-}
-
-/// Makes the jumps that fail the test long, and forgets them. Returns their sections.
-fn lengthen_unless(
+/// Gives a longer form to each branch that does not reach when anchors lie where `position` says.
+/// Forgets those that are as long as they were emitted, and returns the sections that changed.
+fn lengthen(
     graph: &mut LinkGraph<'_>,
-    jumps: &mut Vec<Jump>,
-    stays_short: impl Fn(&LinkGraph<'_>, &Jump) -> bool + Sync,
+    branches: &mut Vec<ShortBranch>,
+    position: impl Fn(&LinkGraph<'_>, BlockId, u32) -> u64 + Sync,
 ) -> Vec<SectionId> {
-    let failing = jumps.par_iter().filter(|jump| !stays_short(graph, jump));
-    let long: Vec<Jump> = failing.copied().collect();
-    for jump in &long {
-        graph.blocks[jump.block.index()].tail = Tail::Long;
+    let longer_size = |&ShortBranch { cut: index, route }: &ShortBranch| {
+        let cut = &graph.shrinkage.cuts[index as usize];
+        let from = position(graph, cut.block, cut.start);
+        let distance = position(graph, route.target, route.anchor).wrapping_sub(from) as i64;
+        let mut forms = route.forms.iter().filter(|form| form.size >= cut.size);
+        let present = forms.next()?;
+        (!present.reach.contains(&distance)).then(|| {
+            let reaching = forms.find(|form| form.reach.contains(&distance));
+            (index, reaching.map_or(cut.emitted_size, |form| form.size))
+        })
+    };
+    let longer: Vec<(u32, u8)> = branches.par_iter().filter_map(longer_size).collect();
+    let mut has_changed = vec![false; graph.sections.len()];
+    for (index, size) in longer {
+        let cut = &mut graph.shrinkage.cuts[index as usize];
+        (cut.size, cut.rule) = (size, CutRule::Branch);
+        has_changed[graph.blocks[cut.block.index()].section.index()] = true;
     }
-    if !long.is_empty() {
-        jumps.retain(|jump| graph.blocks[jump.block.index()].tail != Tail::Long);
-    }
-    sections_of(graph, &long)
+    let cuts = &graph.shrinkage.cuts;
+    branches.retain(|it| cuts[it.cut as usize].size < cuts[it.cut as usize].emitted_size);
+    graph
+        .sections()
+        .filter(|id| has_changed[id.index()])
+        .collect()
 }
 
-/// Each block's offset in its section if every jump were long and all padding at its greatest.
+/// Each block's offset in its section if nothing shrank and all padding were at its greatest.
 /// No real layout puts two blocks further apart.
 fn worst_offsets(graph: &LinkGraph<'_>, sections: &[SectionId]) -> Vec<u64> {
     let mut offsets = vec![0; graph.blocks.len()];
@@ -139,17 +200,4 @@ fn worst_offsets(graph: &LinkGraph<'_>, sections: &[SectionId]) -> Vec<u64> {
         }
     }
     offsets
-}
-
-fn sections_of(graph: &LinkGraph<'_>, jumps: &[Jump]) -> Vec<SectionId> {
-    let mut has_jump = vec![false; graph.sections.len()];
-    for jump in jumps {
-        has_jump[graph.blocks[jump.block.index()].section.index()] = true;
-    }
-    let sections = graph.sections();
-    sections.filter(|id| has_jump[id.index()]).collect()
-}
-
-fn arrange_all(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Result<(), LinkError> {
-    sections.iter().try_for_each(|&id| arrange(graph, id))
 }

@@ -1,35 +1,35 @@
-//! Turns sections into fixed-up bytes, a piece at a time and in parallel.
+//! Turns sections into fixed-up bytes, a chunk at a time and in parallel.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use super::fixup::fix_up_block;
+use super::fixup::render_block;
 use crate::{BlockId, LinkError, LinkGraph, SectionId};
 
 /// Small enough to stay in the cache from the copy through the fixups to the output.
-const PIECE_SIZE: u64 = 256 << 10;
+const CHUNK_SIZE: u64 = 256 << 10;
 
 /// Receives the linked bytes.
 pub trait Output: Sync {
-    /// Takes one piece of a section. Pieces arrive in any order, from several threads at once,
+    /// Takes one chunk of a section. Chunks arrive in any order, from several threads at once,
     /// and together cover each section exactly once, padding included.
     fn write(&self, section: SectionId, address: u64, bytes: &[u8]) -> io::Result<()>;
 
-    /// Whether the output starts as zeros, so that pieces of nothing else may be left out.
+    /// Whether the output starts as zeros, so that chunks of nothing else may be left out.
     fn starts_zeroed(&self) -> bool {
         false
     }
 
-    /// Called once every piece is written.
+    /// Called once every chunk is written.
     fn finish(&self) -> io::Result<()> {
         Ok(())
     }
 }
 
 /// Consecutive blocks of a section, with the padding around them.
-struct Piece<'graph> {
+struct Chunk<'graph> {
     section: SectionId,
     blocks: &'graph [BlockId],
     /// In a link-only section, an offset.
@@ -38,21 +38,21 @@ struct Piece<'graph> {
 }
 
 pub(crate) fn stream(graph: &LinkGraph<'_>, output: &dyn Output) -> Result<(), LinkError> {
-    let mut pieces = Vec::new();
+    let mut chunks = Vec::new();
     for section in graph.sections() {
         if !graph.section(section).is_link_only() {
-            cut(graph, section, &mut pieces)?;
+            cut(graph, section, &mut chunks)?;
         }
     }
-    // Pieces are claimed in order, so all those before a failure are still finished, and the
+    // Chunks are claimed in order, so all those before a failure are still finished, and the
     // earliest failure is found whatever the threads do.
     let next = AtomicUsize::new(0);
     let work = |_| {
         let mut buffer = Vec::new();
         loop {
             let index = next.fetch_add(1, Relaxed);
-            if let Err(error) = write_piece(graph, pieces.get(index)?, &mut buffer, output) {
-                next.fetch_max(pieces.len(), Relaxed);
+            if let Err(error) = write_chunk(graph, chunks.get(index)?, &mut buffer, output) {
+                next.fetch_max(chunks.len(), Relaxed);
                 return Some((index, error));
             }
         }
@@ -66,26 +66,26 @@ impl LinkGraph<'_> {
     /// A section's bytes, fixed up. This is how a link-only section is read back.
     pub fn read_section(&self, section: SectionId) -> Result<Vec<u8>, LinkError> {
         self.check()?;
-        let mut pieces = Vec::new();
-        cut(self, section, &mut pieces)?;
-        let mut bytes = vec![0; pieces.iter().map(|piece| piece.size).sum()];
+        let mut chunks = Vec::new();
+        cut(self, section, &mut chunks)?;
+        let mut bytes = vec![0; chunks.iter().map(|chunk| chunk.size).sum()];
         let mut rest = bytes.as_mut_slice();
-        let buffers: Vec<_> = pieces
+        let buffers: Vec<_> = chunks
             .iter()
-            .map_while(|piece| rest.split_off_mut(..piece.size))
+            .map_while(|chunk| rest.split_off_mut(..chunk.size))
             .collect();
-        let jobs = pieces.par_iter().zip(buffers);
-        let failure = jobs.find_map_first(|(piece, buffer)| render(self, piece, buffer).err());
+        let jobs = chunks.par_iter().zip(buffers);
+        let failure = jobs.find_map_first(|(chunk, buffer)| render(self, chunk, buffer).err());
         failure.map_or(Ok(bytes), Err)
     }
 }
 
-/// Cuts a section on block boundaries. A large block is a piece by itself, with no padding, so
+/// Cuts a section on block boundaries. A large block is a chunk by itself, with no padding, so
 /// that it may need no copy.
 fn cut<'graph>(
     graph: &'graph LinkGraph<'_>,
     section: SectionId,
-    pieces: &mut Vec<Piece<'graph>>,
+    chunks: &mut Vec<Chunk<'graph>>,
 ) -> Result<(), LinkError> {
     let record = &graph.sections[section.index()];
     if !record.placed && !record.section.is_link_only() {
@@ -94,7 +94,7 @@ fn cut<'graph>(
     let (mut first, mut start, mut end) = (0, record.start, record.start);
     let mut after_large = false;
     let mut push = |blocks: &'graph [BlockId], start: u64, end: u64| {
-        pieces.push(Piece {
+        chunks.push(Chunk {
             section,
             blocks,
             start,
@@ -103,13 +103,13 @@ fn cut<'graph>(
     };
     for (position, id) in record.blocks.iter().enumerate() {
         let block = &graph.blocks[id.index()];
-        let size = u64::from(block.size());
-        if after_large || end - start >= PIECE_SIZE {
+        let size = u64::from(graph.block_size(*id));
+        if after_large || end - start >= CHUNK_SIZE {
             push(&record.blocks[first..position], start, end);
             (first, start) = (position, end);
         }
         end += block.alignment.padding_at(end);
-        after_large = size >= PIECE_SIZE;
+        after_large = size >= CHUNK_SIZE;
         // Cut after the padding only where `render` would add no more, as it may under a limit.
         if after_large && end != start && block.alignment.padding_at(end) == 0 {
             push(&record.blocks[first..position], start, end);
@@ -121,63 +121,58 @@ fn cut<'graph>(
     Ok(())
 }
 
-fn write_piece(
+fn write_chunk(
     graph: &LinkGraph<'_>,
-    piece: &Piece<'_>,
+    chunk: &Chunk<'_>,
     buffer: &mut Vec<u8>,
     output: &dyn Output,
 ) -> Result<(), LinkError> {
-    if output.starts_zeroed() && is_all_zeros(graph, piece) {
+    if output.starts_zeroed() && is_all_zeros(graph, chunk) {
         return Ok(());
     }
-    let bytes = match ready_bytes(graph, piece) {
+    let bytes = match ready_bytes(graph, chunk) {
         Some(bytes) => bytes,
         None => {
-            if buffer.len() < piece.size {
-                buffer.resize(piece.size, 0);
+            if buffer.len() < chunk.size {
+                buffer.resize(chunk.size, 0);
             }
-            render(graph, piece, &mut buffer[..piece.size])?;
-            &buffer[..piece.size]
+            render(graph, chunk, &mut buffer[..chunk.size])?;
+            &buffer[..chunk.size]
         }
     };
     if bytes.is_empty() {
         return Ok(());
     }
-    let written = output.write(piece.section, piece.start, bytes);
+    let written = output.write(chunk.section, chunk.start, bytes);
     written.map_err(|source| LinkError::Output {
-        section: graph.section_name(piece.section),
+        section: graph.section_name(chunk.section),
         source,
     })
 }
 
-fn is_all_zeros(graph: &LinkGraph<'_>, piece: &Piece<'_>) -> bool {
+fn is_all_zeros(graph: &LinkGraph<'_>, chunk: &Chunk<'_>) -> bool {
     let is_zero = |&id: &BlockId| graph.block_content(id).is_none() && graph.edges(id).len() == 0;
-    graph.section(piece.section).padding_byte() == 0 && piece.blocks.iter().all(is_zero)
+    graph.padding_byte(chunk.section) == 0 && chunk.blocks.iter().all(is_zero)
 }
 
-/// The bytes of a piece that is one block with no edges and no padding.
-fn ready_bytes<'graph>(graph: &'graph LinkGraph<'_>, piece: &Piece<'_>) -> Option<&'graph [u8]> {
-    let &[id] = piece.blocks else {
+/// The bytes of a chunk that is one block with no edges and no padding.
+fn ready_bytes<'graph>(graph: &'graph LinkGraph<'_>, chunk: &Chunk<'_>) -> Option<&'graph [u8]> {
+    let &[id] = chunk.blocks else {
         return None;
     };
     let bytes = graph.content(&graph.blocks[id.index()])?;
-    (bytes.len() == piece.size && graph.edges(id).len() == 0).then_some(bytes)
+    (bytes.len() == chunk.size && graph.edges(id).len() == 0).then_some(bytes)
 }
 
-/// Overwrites the whole of `buffer` with the piece.
-fn render(graph: &LinkGraph<'_>, piece: &Piece<'_>, buffer: &mut [u8]) -> Result<(), LinkError> {
-    buffer.fill(graph.section(piece.section).padding_byte());
+/// Overwrites the whole of `buffer` with the chunk.
+fn render(graph: &LinkGraph<'_>, chunk: &Chunk<'_>, buffer: &mut [u8]) -> Result<(), LinkError> {
+    buffer.fill(graph.padding_byte(chunk.section));
     let mut end = 0;
-    for &id in piece.blocks {
+    for &id in chunk.blocks {
         let block = &graph.blocks[id.index()];
-        let start = end + block.alignment.padding_at(piece.start + end as u64) as usize;
-        end = start + block.size() as usize;
-        let bytes = &mut buffer[start..end];
-        match graph.content(block) {
-            Some(content) => bytes.copy_from_slice(&content[..end - start]),
-            None => bytes.fill(0),
-        }
-        fix_up_block(graph, id, bytes)?;
+        let start = end + block.alignment.padding_at(chunk.start + end as u64) as usize;
+        end = start + graph.block_size(id) as usize;
+        render_block(graph, id, &mut buffer[start..end])?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ mod address_map;
 mod edges;
 mod editing;
 mod files;
+mod inner_relaxation;
 mod layout;
 mod names;
 mod relaxation;

@@ -1,0 +1,16 @@
+//! x86-64.
+
+mod instructions;
+mod objects;
+
+use super::Arch;
+
+/// x86-64. Its branches reach 2 GiB, as a veneer would, so it needs none.
+pub const X86_64: Arch = Arch {
+    name: "x86-64",
+    instructions: &instructions::X86Instructions,
+    objects: &objects::X86Objects,
+    trap: 0xcc,
+    veneer_size: instructions::LONG_JUMP.size as u32,
+    branch_reach: None,
+};

@@ -1,0 +1,64 @@
+//! Reads the edges that belong to whole instructions, for the stages that resize and fix them.
+
+use super::LinkGraph;
+use crate::arch::EmittedBranch;
+use crate::{BlockId, Edge, EdgeKind, EdgeProblem};
+
+impl LinkGraph<'_> {
+    /// The instruction of `block` that the call or branch `edge` belongs to.
+    #[inline]
+    pub(crate) fn find_branch(
+        &self,
+        block: BlockId,
+        edge: Edge,
+    ) -> Result<EmittedBranch, EdgeProblem> {
+        let bytes = self.block_content(block).unwrap_or_default();
+        let branch = (self.arch.instructions).find_branch(edge.kind, bytes, edge.offset);
+        match edge.kind {
+            EdgeKind::TailJump => (branch.filter(|it| it.extent.end as usize == bytes.len()))
+                .ok_or(EdgeProblem::NotATailJump),
+            _ => branch.ok_or(EdgeProblem::NotABranch),
+        }
+    }
+
+    /// The anchor that a call or branch leads to, unless it leads outside every block.
+    #[inline]
+    pub(crate) fn branch_target(&self, edge: Edge) -> Option<(BlockId, u32)> {
+        let (block, offset) = self.locate(edge.target)?;
+        let anchor =
+            (offset.checked_add(edge.anchor)?).checked_add_signed(edge.addend.try_into().ok()?)?;
+        (anchor == 0 || anchor <= self.blocks[block.index()].emitted_size)
+            .then_some((block, anchor))
+    }
+
+    /// How far the target of `edge` is from its instruction, which was emitted at `start` in `block`.
+    #[inline]
+    pub(crate) fn branch_distance(
+        &self,
+        block: BlockId,
+        start: u32,
+        edge: Edge,
+    ) -> Result<i64, EdgeProblem> {
+        let inside = (edge.addend != 0).then(|| self.branch_target(edge));
+        let to = match inside.flatten() {
+            Some((target, anchor)) => self.anchored_address(target.into(), anchor)?,
+            None => {
+                (self.anchored_address(edge.target, edge.anchor)?).wrapping_add_signed(edge.addend)
+            }
+        };
+        let from = self.anchor_address(block, start);
+        Ok(to.wrapping_sub(from.ok_or(EdgeProblem::LinkOnly)?) as i64)
+    }
+
+    /// The emitted length of the padding of an `Align` edge, and the exponent of its alignment.
+    /// `None` if the edge is malformed, or asks for more alignment than its section has.
+    pub(crate) fn padding_of(&self, block: BlockId, edge: Edge) -> Option<(u8, u8)> {
+        let length = u8::try_from(edge.anchor.checked_sub(edge.offset)?).ok()?;
+        let alignment = u64::try_from(edge.addend).ok()?;
+        let is_sound = edge.anchor <= self.blocks[block.index()].emitted_size
+            && length > 0
+            && alignment.is_power_of_two()
+            && alignment <= self.section_alignment(self.block_section(block));
+        is_sound.then_some((length, alignment.trailing_zeros() as u8))
+    }
+}
