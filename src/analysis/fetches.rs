@@ -8,7 +8,6 @@ use rayon::prelude::*;
 use super::marks::{Mark, Marks};
 use super::references::References;
 use crate::binary::Input;
-use crate::isa::x86_64;
 
 /// Pins them. A compiler's getter has the same instructions, but also an unwind entry.
 pub(super) fn watch(input: &Input, references: &References, marks: &Marks) {
@@ -17,7 +16,7 @@ pub(super) fn watch(input: &Input, references: &References, marks: &Marks) {
         let is_named = (marks.get(id)).intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
         if (is_named || !shows_addresses)
             && input.fde(id).is_none()
-            && x86_64::is_lone_access(input.code(id))
+            && input.isa.semantics.is_lone_access(input.code(id))
         {
             marks.add(id, Mark::WATCHED);
         }

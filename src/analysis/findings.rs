@@ -1,10 +1,9 @@
 //! What inspection learnt of a unit. Most units need none of it.
 
-use relace_linker::EdgeKind;
-
 use super::PinReason;
 use super::jump_tables::JumpTable;
 use crate::ir::EntryPoint;
+use crate::isa::AddressField;
 
 #[derive(Default)]
 pub(crate) struct Findings {
@@ -35,9 +34,7 @@ pub(crate) struct Redirect {
     pub(crate) address: u64,
     /// An index into [`Findings::copies`].
     pub(crate) copy: u32,
-    pub(crate) field: u8,
-    pub(crate) kind: EdgeKind,
-    pub(crate) addend: i64,
+    pub(crate) field: AddressField,
 }
 
 impl Findings {

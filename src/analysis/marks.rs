@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use crate::binary::Input;
 use crate::ir::FunctionId;
-use crate::isa::x86_64;
+use crate::isa::FieldUse;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,7 +84,7 @@ impl<'a> Marks<'a> {
         for id in self.input.functions.overlapping(range.clone()) {
             self.add(id, KEPT);
             // The jump to a new body lies within this many bytes, after any `endbr64`.
-            if range.start < self.input.functions[id].address + 2 * x86_64::ENTRY_JUMP_SIZE {
+            if range.start < self.input.functions[id].address + self.input.isa.forwarder_zone() {
                 self.add(id, Mark::ENTRY_KEPT);
             }
         }
@@ -132,9 +132,13 @@ impl<'a> Marks<'a> {
     #[inline]
     pub(super) fn block_starts_at(&self, id: FunctionId, address: u64) {
         let offset = address - self.input.functions[id].address;
-        if offset < 2 * x86_64::ENTRY_JUMP_SIZE {
-            let jump = x86_64::entry_jump_offset(self.input.code(id));
-            if (jump + 1..jump + x86_64::ENTRY_JUMP_SIZE).contains(&offset) {
+        if offset < self.input.isa.forwarder_zone() {
+            let jump = self
+                .input
+                .isa
+                .decoder
+                .target_marker_size(self.input.code(id));
+            if (jump + 1..jump + self.input.isa.forwarder_size).contains(&offset) {
                 self.add(id, Mark::ENTRY_KEPT);
             }
         }
@@ -142,13 +146,13 @@ impl<'a> Marks<'a> {
 
     /// Holds whatever the bytes of `range` might refer to, as they are not understood.
     pub(super) fn hold_possible_targets(&self, range: Range<u64>) {
-        x86_64::possible_references(
+        self.input.isa.decoder.possible_references(
             self.input.file.bytes_in(range.clone()),
             range.start,
-            |usage, target| match usage {
-                x86_64::FieldUse::Branch if range.contains(&target) => {}
-                x86_64::FieldUse::Branch => self.reach(target),
-                x86_64::FieldUse::Operand => self.hold(target),
+            &mut |usage, target| match usage {
+                FieldUse::Branch if range.contains(&target) => {}
+                FieldUse::Branch => self.reach(target),
+                FieldUse::Operand => self.hold(target),
             },
         );
     }

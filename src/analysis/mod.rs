@@ -35,7 +35,6 @@ pub(crate) use self::summaries::{FunctionShape, Summaries};
 use self::units::Units;
 use crate::binary::{Input, UnwindTable, probes};
 use crate::ir::{self, Body, EntryPoint, FunctionId, LiftSource};
-use crate::isa::x86_64;
 use crate::support::threads::TASKS_AT_ONCE;
 
 /// Functions per parallel task.
@@ -125,11 +124,15 @@ impl<'a> Survey<'a> {
         input.functions.gaps.par_iter().for_each(|gap| {
             survey.hold_all_in(gap.clone());
             survey.marks.hold(gap.start);
-            x86_64::possible_leads(input.file.bytes_in(gap.clone()), gap.start, |target| {
-                if !input.functions.is_code(target) {
-                    jump_tables::limits::guard_targets_of(&survey, target);
-                }
-            });
+            input.isa.decoder.possible_leads(
+                input.file.bytes_in(gap.clone()),
+                gap.start,
+                &mut |target| {
+                    if !input.functions.is_code(target) {
+                        jump_tables::limits::guard_targets_of(&survey, target);
+                    }
+                },
+            );
         });
         survey
     }
@@ -165,10 +168,13 @@ impl<'a> Survey<'a> {
             .par_ids()
             .with_min_len(TASK_SIZE)
             .with_max_len(TASK_SIZE * TASKS_AT_ONCE)
-            .map_init(Inspector::default, |inspector, id| {
-                (self.units.leader(id) == id)
-                    .then(|| inspector.inspect(self, id, is_selected(id), moves_tables))?
-            })
+            .map_init(
+                || Inspector::new(self.input.isa),
+                |inspector, id| {
+                    (self.units.leader(id) == id)
+                        .then(|| inspector.inspect(self, id, is_selected(id), moves_tables))?
+                },
+            )
             .collect()
     }
 

@@ -67,9 +67,7 @@ pub(super) fn is_split_part<'a>(
 ) -> bool {
     let function = &input.functions[id];
     match (function.symbol(), input.fde(id)) {
-        (None, Some(frame)) => {
-            rules.load(&input.eh_frame, frame).is_ok() && rules.starts_inside_a_frame()
-        }
+        (None, Some(frame)) => rules.load(input, frame).is_ok() && rules.starts_inside_a_frame(),
         _ => function.traits.contains(Traits::SPLIT_PART),
     }
 }

@@ -9,7 +9,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 
 use super::{Input, Section, Symbol, SymbolFacts, SymbolTable};
-use crate::isa::x86_64::{self, FieldUse};
+use crate::isa::{FieldUse, RelocationKind};
 
 pub(crate) const HOT_BOUNDS: [&[u8]; 2] = [b"__hot_start", b"__hot_end"];
 
@@ -60,8 +60,8 @@ pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
         let addresses = (table.address..).step_by(size_of::<Rela64<LE>>());
         for (address, entry) in addresses.zip(table.records::<Rela64<LE>>()) {
             finder.filled.insert(entry.r_offset.get(LE), address);
-            let is_address =
-                [elf::R_X86_64_64, elf::R_X86_64_GLOB_DAT].contains(&entry.r_type(LE, false));
+            let is_address = [RelocationKind::Absolute64, RelocationKind::GlobalData]
+                .contains(&input.file.relocation_kind(entry));
             if let Some(&(bound, _)) = dynamic_bounds
                 .get(&entry.r_sym(LE, false))
                 .filter(|_| is_address)
@@ -131,24 +131,25 @@ impl Finder<'_> {
         else {
             return Ok(());
         };
-        let usage = x86_64::field_use([first, second]).filter(|_| section.is_executable());
+        let usage = file
+            .isa
+            .decoder
+            .field_use(&[first, second])
+            .filter(|_| section.is_executable());
         let stored = i64::from(i32::from_le_bytes([a, b, c, d]));
         let named = place.wrapping_add_signed(stored.wrapping_sub(addend));
         let is_fixed = !file.is_position_independent();
-        let kind = entry.r_type(LE, false);
-        let is_through_got = matches!(
-            kind,
-            elf::R_X86_64_GOTPCREL | elf::R_X86_64_GOTPCRELX | elf::R_X86_64_REX_GOTPCRELX
-        );
+        let kind = file.relocation_kind(entry);
+        let is_through_got = kind == RelocationKind::GotSlotDistance32;
         match kind {
             // A call to a placeholder stays one.
-            elf::R_X86_64_PLT32 => {}
-            elf::R_X86_64_PC32 if usage == Some(FieldUse::Branch) => {}
-            elf::R_X86_64_PC32 => self.add(place, BoundField::Relative, bound, addend),
-            elf::R_X86_64_32 | elf::R_X86_64_32S if is_fixed => {
+            RelocationKind::PltDistance32 => {}
+            RelocationKind::Distance32 if usage == Some(FieldUse::Branch) => {}
+            RelocationKind::Distance32 => self.add(place, BoundField::Relative, bound, addend),
+            RelocationKind::Absolute32 | RelocationKind::Absolute32Signed if is_fixed => {
                 self.add(place, BoundField::Absolute32, bound, addend);
             }
-            elf::R_X86_64_64 if self.add_pointer(place, bound, addend, symbol) => {}
+            RelocationKind::Absolute64 if self.add_pointer(place, bound, addend, symbol) => {}
             // The linker may have put the address itself in place of the load from the GOT.
             _ if is_through_got && usage.is_none() && is_fixed => {
                 self.add(place, BoundField::Absolute32, bound, 0);

@@ -28,10 +28,11 @@ pub(crate) use self::protected::refusals::{
     INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output,
 };
 pub(crate) use self::protected::runtimes::{foreign_code, self_checked};
-pub(crate) use self::unwind::cfi::{Cfa, RegisterRule, UnwindRow, UnwindTable};
+pub(crate) use self::unwind::cfi::{Cfa, CieProgram, RegisterRule, UnwindRow, UnwindTable};
 pub(crate) use self::unwind::eh_frame::{Cie, EhFrame, Fde};
 pub(crate) use self::unwind::lsda::{CallSite, HandlerExtent, Lsda, LsdaHandlers};
 use crate::ir::FunctionId;
+use crate::isa::Isa;
 
 /// The name of a function that has no symbol.
 pub(crate) fn made_up_name(address: u64) -> String {
@@ -50,6 +51,8 @@ pub(crate) fn check_rewritable(file: &Elf, path: &Path) -> Result<()> {
 
 /// What the file says about itself, before any function is decoded.
 pub(crate) struct Input<'data> {
+    /// The same as the file's.
+    pub(crate) isa: &'static Isa,
     pub(crate) file: Elf<'data>,
     pub(crate) symbols: SymbolTable<'data>,
     pub(crate) dynamic_symbols: SymbolTable<'data>,
@@ -89,6 +92,7 @@ impl<'data> Input<'data> {
         };
         let functions = functions::discovery::discover(&file, naming, &eh_frame)?;
         Ok(Self {
+            isa: file.isa,
             file,
             symbols,
             dynamic_symbols,

@@ -178,7 +178,7 @@ fn choice(
         .map(move |word| on.contains(&word.as_str()))
 }
 
-/// Levels 2 and 3 are old verbatim_instructions of 1.
+/// Levels 2 and 3 are old spellings of 1.
 fn split_level(value: &str) -> Result<bool, &'static str> {
     match value {
         "2" | "3" => Ok(true),

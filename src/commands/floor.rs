@@ -10,7 +10,6 @@ use relace_linker::InputFile;
 use serde::{Deserialize, Serialize};
 
 use crate::binary::Input;
-use crate::isa::x86_64;
 use crate::support::error::Error;
 use crate::support::threads::in_thread_pool;
 
@@ -45,7 +44,7 @@ impl Floor {
             let ids: Vec<_> = read.functions.ids().collect();
             let counts = ids
                 .par_iter()
-                .map(|&id| x86_64::count_instructions(read.code(id)));
+                .map(|&id| read.isa.decoder.count_instructions(read.code(id)));
             let instructions = counts.sum();
             let decoded = Instant::now();
             let mut copy = tempfile::tempfile_in(scratch)?;

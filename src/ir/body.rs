@@ -137,11 +137,11 @@ impl<'a> Body<'a> {
         &code.bytes[(block.address - code.address) as usize..][..block.size as usize]
     }
 
-    /// The bytes of the closing direct branch, up to its displacement.
-    pub(crate) fn branch_opcode(&self, block: &Block) -> &'a [u8] {
+    /// The bytes of the closing direct branch.
+    pub(crate) fn closing_branch(&self, block: &Block) -> &'a [u8] {
         let code = &self.part_of(block).code;
         let site = &code.sites[block.sites[1] as usize];
-        &code.bytes[site.offset as usize..][..site.field.into()]
+        &code.bytes[site.offset as usize..][..site.length.into()]
     }
 
     /// The input address of a destination.

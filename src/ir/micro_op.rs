@@ -93,6 +93,9 @@ impl Register {
     /// No [`Register`] has this number or a higher one.
     pub(crate) const LIMIT: usize = 64;
 
+    /// No instruction is lowered to use this register, so an analysis may.
+    pub(crate) const SPARE: Self = Self(Self::LIMIT as u8 - 1);
+
     /// Its bit in a set of registers.
     pub(crate) fn bit(self) -> u64 {
         1 << self.0

@@ -15,5 +15,7 @@ pub(crate) use self::function_id::FunctionId;
 pub(crate) use self::insertion::{Insertion, Referent, Snippet, SnippetField};
 pub(crate) use self::lift::{LiftSource, lift};
 pub(crate) use self::micro_op::{MicroOp, Scalar};
-pub(crate) use self::site::{Condition, Decoded, PointerForm, Site, SiteKind, StoredPointer};
+pub(crate) use self::site::{
+    Condition, Decoded, FieldForm, PointerForm, Site, SiteKind, StoredPointer,
+};
 pub(crate) use self::step::{Memory, Operand, Operation, Register, Step};

@@ -1,6 +1,6 @@
 //! Sites: the instructions that transfer control or hold an address. All others are only copied.
 
-use relace_linker::{EdgeKind, Target};
+use relace_linker::Target;
 
 use super::Referent;
 
@@ -12,8 +12,7 @@ pub(crate) struct Site {
     /// The address it names, counted from the start of its function.
     pub(crate) reach: i32,
     pub(crate) length: u8,
-    /// Where the address field starts in the instruction.
-    pub(crate) field: u8,
+    pub(crate) field: FieldForm,
     pub(crate) kind: SiteKind,
 }
 
@@ -43,9 +42,44 @@ pub(crate) enum SiteKind {
     Constant,
 }
 
-/// When a branch is taken. Only the CPU's module knows what the numbers mean.
+/// Which bits of an instruction hold its address. Only the CPU's folder knows what the number means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FieldForm(u8);
+
+impl FieldForm {
+    /// That of a site which names no address.
+    pub(crate) const NONE: Self = Self(0);
+    const IS_WIDE: u8 = 0x80;
+
+    /// `number` is between 1 and 127. A wide field can point to any code, old or new.
+    #[inline]
+    pub(crate) fn new(number: u8, is_wide: bool) -> Self {
+        Self(number | if is_wide { Self::IS_WIDE } else { 0 })
+    }
+
+    #[inline]
+    pub(crate) fn number(self) -> u8 {
+        self.0 & !Self::IS_WIDE
+    }
+}
+
+/// When a branch is taken. Only the CPU's folder knows what the numbers mean, but every CPU numbers
+/// a condition and its inverse alike except for the lowest bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Condition(pub(crate) u8);
+
+impl Condition {
+    const HAS_NO_INVERSE: u8 = 0x80;
+
+    /// A condition whose opposite no instruction can branch on.
+    pub(crate) const fn without_inverse(number: u8) -> Self {
+        Self(number | Self::HAS_NO_INVERSE)
+    }
+
+    pub(crate) fn inverse(self) -> Option<Self> {
+        (self.0 & Self::HAS_NO_INVERSE == 0).then_some(Self(self.0 ^ 1))
+    }
+}
 
 /// How an address is stored in code or data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,7 +131,7 @@ impl Site {
 
     /// Whether a direct site's field is wide enough to point anywhere.
     pub(crate) fn is_wide(&self) -> bool {
-        self.length - self.field >= 4
+        self.field.0 & FieldForm::IS_WIDE != 0
     }
 
     pub(crate) fn ends_block(&self) -> bool {
@@ -117,30 +151,6 @@ impl Site {
             SiteKind::Address | SiteKind::Field(_) => Some(Referent::Pointer(target)),
             SiteKind::Access | SiteKind::Anchor => Some(Referent::Fixed(Target::Absolute(target))),
             _ => None,
-        }
-    }
-
-    /// How its field is computed from the address that it names: the kind, and the addend.
-    /// `instruction` starts with its bytes, and `target` is what it names in the input.
-    #[inline]
-    pub(crate) fn field_rule(&self, instruction: &[u8], target: u64) -> (EdgeKind, i64) {
-        match self.kind {
-            SiteKind::Field(PointerForm::Absolute32) if target >> 31 == 0 => {
-                (EdgeKind::Pointer32Signed, 0)
-            }
-            SiteKind::Field(PointerForm::Absolute32) => (EdgeKind::Pointer32, 0),
-            SiteKind::Field(PointerForm::Absolute64) => (EdgeKind::Pointer64, 0),
-            SiteKind::Field(PointerForm::FromGot) => {
-                let stored = instruction[self.field.into()..]
-                    .first_chunk()
-                    .copied()
-                    .map_or(0, u64::from_le_bytes);
-                (EdgeKind::Pointer64, stored.wrapping_sub(target) as i64)
-            }
-            _ => (
-                EdgeKind::Delta32,
-                i64::from(self.field) - i64::from(self.length),
-            ),
         }
     }
 

@@ -63,8 +63,8 @@ pub(crate) enum Operation {
 pub(crate) struct Step {
     pub(crate) address: u64,
     /// A bit for each register that it may change.
-    pub(crate) written: u16,
-    pub(crate) read: u16,
+    pub(crate) written: u64,
+    pub(crate) read: u64,
     /// The memory that it may read.
     pub(crate) loaded: Option<Memory>,
     /// The memory that it may change.

@@ -8,7 +8,6 @@ use super::outline::{Outline, block_range, edge_source, instruction_count};
 use super::{Counts, Heat, OUTSIDE};
 use crate::analysis::Survey;
 use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Site, SiteKind};
-use crate::isa::x86_64;
 
 /// A basic block. Calls do not end one.
 #[derive(Clone, Debug)]
@@ -100,7 +99,9 @@ pub(crate) fn block_flows(
         indirect_targets,
     };
     let is_padding = |block: &Block| {
-        !block.is_live() && block.exit == Exit::Fall && x86_64::is_padding(body.bytes(block))
+        !block.is_live()
+            && block.exit == Exit::Fall
+            && survey.input.isa.is_padding(body.bytes(block))
     };
     let parts = body.parts.iter().map(|part| {
         let shown = (part.blocks.clone()).filter(|&it| !is_padding(&body.blocks[it as usize]));

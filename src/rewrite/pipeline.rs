@@ -125,7 +125,7 @@ fn run(
                 ..Additions::default()
             };
             let placed = place::link_code(&input, &plan, &code, options, &mut graph)?;
-            additions.graft.patches = hot_text.patches(&code, &graph);
+            additions.graft.patches = hot_text.patches(input.isa, &code, &graph);
             Ok((additions, placed))
         })
         .with_context(failed)?;

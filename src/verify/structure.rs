@@ -11,7 +11,7 @@ use super::findings::{Findings, Place};
 use super::frames::Entries;
 use crate::binary::unwind::sframe;
 use crate::binary::{Elf, Section, Segment, TABLE_SECTION, headers_size};
-use crate::isa::x86_64::PAGE_SIZE;
+const PAGE_SIZE: u64 = 4096;
 
 /// The rules that a file breaks, each with an address where it does.
 #[derive(Default)]

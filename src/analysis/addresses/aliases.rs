@@ -13,7 +13,7 @@
 use smallvec::SmallVec;
 
 use crate::ir::{Decoded, Memory, MicroOp, Register, Scalar, bits};
-use crate::isa::x86_64::{self, Lowerer, convention};
+use crate::isa::{Abi, Lowerer};
 
 /// So many bytes of code before the store are looked at.
 const HORIZON: u64 = 32;
@@ -38,7 +38,8 @@ enum Root {
 
 /// The aliases of `register` just before the instruction at `address` of `code`.
 pub(super) fn find(
-    lowerer: &mut Lowerer,
+    abi: &Abi,
+    lowerer: &mut dyn Lowerer,
     code: &Decoded,
     address: u64,
     register: Register,
@@ -92,7 +93,7 @@ pub(super) fn find(
                 },
                 MicroOp::Load {
                     memory, width: 8, ..
-                } if x86_64::is_stack_slot(memory) || memory.is_absolute() => {
+                } if abi.is_stack_slot(memory) || memory.is_absolute() => {
                     Some((Root::Word(memory), 0))
                 }
                 _ => None,
@@ -116,8 +117,7 @@ pub(super) fn find(
         .zip(values)
         .filter(|it| it.0 != register && it.1.0 == root && root != Root::Zero);
     // The frame pointer's slots are never named through the stack pointer as well.
-    let others = others
-        .filter(|it| register != convention::FRAME_POINTER || it.0 != convention::STACK_POINTER);
+    let others = others.filter(|it| register != abi.frame_pointer || it.0 != abi.stack_pointer);
     let registers = others
         .map(|(other, (_, its_offset))| Alias::Register(other, offset.wrapping_sub(its_offset)));
     let origin = match root {

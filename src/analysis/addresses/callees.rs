@@ -10,7 +10,7 @@ use crate::analysis::references::RELOCATIONS_PER_TASK;
 use crate::analysis::summaries::Summaries;
 use crate::binary::{Input, Section};
 use crate::ir::{FunctionId, Site, SiteKind};
-use crate::isa::x86_64;
+use crate::isa::RelocationKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Callee {
@@ -90,7 +90,9 @@ impl<'a> Callees<'a> {
         let of_slot = |entry: &Rela64<LE>| match stored::value(input, entry) {
             Some(address) if input.functions.is_code(address) => Callee::Local(address),
             Some(_) => Callee::Unknown,
-            None if entry.r_type(LE, false) == elf::R_X86_64_IRELATIVE => Callee::COPIES,
+            None if input.file.relocation_kind(entry) == RelocationKind::IndirectRelative => {
+                Callee::COPIES
+            }
             None => {
                 let table = &input.dynamic_symbols;
                 let symbol = table.symbols.get(entry.r_sym(LE, false) as usize);
@@ -106,7 +108,10 @@ impl<'a> Callees<'a> {
         for table in tables.filter(|it| it.is_plt()) {
             // Entries are 8, 16 or 32 bytes long, depending on the linker.
             for stub in table.range().step_by(8).take(table.data.len() / 8) {
-                let slot = x86_64::slot_behind_stub(input.file.bytes_from(stub), stub);
+                let slot = input
+                    .isa
+                    .decoder
+                    .slot_behind_stub(input.file.bytes_from(stub), stub);
                 if let Some(&callee) = slot.and_then(|slot| detours.get(&slot)) {
                     detours.insert(stub, callee);
                 }

@@ -10,7 +10,7 @@ use super::facts::Origin;
 use crate::analysis::marks::{Mark, Marks};
 use crate::binary::Section;
 use crate::ir::{FunctionId, MicroOp, Scalar};
-use crate::isa::x86_64::Lowerer;
+use crate::isa::Lowerer;
 
 /// So many bytes without an entry end a table.
 const LONGEST_GAP: u64 = 32;
@@ -37,7 +37,7 @@ impl AddressAnalysis<'_> {
     }
 
     /// Pins the functions that the tables which `id` names lead into.
-    pub(super) fn watch_tables_of(&self, lowerer: &mut Lowerer, id: FunctionId, marks: &Marks) {
+    pub(super) fn watch_tables_of(&self, lowerer: &mut dyn Lowerer, id: FunctionId, marks: &Marks) {
         let mut lowering = lowerer.start(self.input.code(id), self.input.functions[id].address);
         while let Some(instruction) = lowering.advance() {
             let named = instruction.ops.iter().filter_map(|op| match *op {

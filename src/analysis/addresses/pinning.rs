@@ -9,7 +9,6 @@ use super::instruction_tables::has_bounds;
 use super::{AddressAnalysis, Source};
 use crate::analysis::marks::{Mark, Marks};
 use crate::ir::{FunctionId, SiteKind};
-use crate::isa::x86_64;
 
 /// The arguments of a call are set within so many bytes before it.
 const ARGUMENT_HORIZON: u64 = 64;
@@ -123,7 +122,10 @@ impl AddressAnalysis<'_> {
             let start = (address.saturating_sub(ARGUMENT_HORIZON)..address)
                 .find(|&it| code.starts_instruction(it));
             start.is_some_and(|start| {
-                x86_64::unprotects_a_page(self.input.file.bytes_in(start..address))
+                self.input
+                    .isa
+                    .semantics
+                    .unprotects_a_page(self.input.file.bytes_in(start..address))
             }) && uses.binary_search_by_key(&address, |it| it.at).is_err()
         };
         if calls.iter().any(is_unseen) {

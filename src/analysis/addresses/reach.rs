@@ -6,7 +6,7 @@ use super::AddressAnalysis;
 use super::facts::{Drift, Use};
 use super::instruction_tables::has_bounds;
 use crate::ir::{MicroOp, Scalar};
-use crate::isa::x86_64::Lowerer;
+use crate::isa::Lowerer;
 
 /// A read whose length is not seen is taken to cover its function. If a callee makes it, the length
 /// may come from anywhere, and it is taken to cover at least this many bytes.
@@ -26,7 +26,7 @@ impl AddressAnalysis<'_> {
     /// The bytes that an access may touch, if no second address marks their end.
     pub(super) fn reach(
         &self,
-        lowerer: &mut Lowerer,
+        lowerer: &mut dyn Lowerer,
         one: &Use,
         address: u64,
         width: u8,
@@ -63,7 +63,7 @@ impl AddressAnalysis<'_> {
     }
 
     /// The largest constant near the instruction at `address` that could be a length.
-    fn length_near(&self, lowerer: &mut Lowerer, address: u64) -> Option<u64> {
+    fn length_near(&self, lowerer: &mut dyn Lowerer, address: u64) -> Option<u64> {
         let code = self.summaries.decoded(self.holder(address)?);
         let start = (address.saturating_sub(LENGTH_HORIZON)..=address)
             .find(|&it| code.starts_instruction(it))?;

@@ -15,7 +15,7 @@ use super::pinning::Bound;
 use super::{AddressAnalysis, Habits};
 use crate::analysis::marks::{Mark, Marks};
 use crate::ir::FunctionId;
-use crate::isa::x86_64::{Lowerer, convention};
+use crate::isa::Lowerer;
 
 /// A sum that is only stored, and that is made further than this from where the address was taken,
 /// nearly always lies on a path that cannot happen.
@@ -32,7 +32,7 @@ pub(super) fn apply(program: &AddressAnalysis, uses: &[Use], marks: &Marks) -> H
         marks,
         read: origins_of(|kind| matches!(kind, UseKind::Read(_))),
         written: origins_of(|kind| matches!(kind, UseKind::Written(_))),
-        lowerer: Lowerer::default(),
+        lowerer: program.input.isa.semantics.lowerer(),
         orders_image_start: (uses.iter())
             .filter(|it| {
                 matches!(it.kind, UseKind::Ordered(_))
@@ -59,7 +59,7 @@ struct Remedies<'a> {
     marks: &'a Marks<'a>,
     read: HashSet<Origin>,
     written: HashSet<Origin>,
-    lowerer: Lowerer,
+    lowerer: Box<dyn Lowerer>,
     /// The functions that order an address against the start of the image.
     orders_image_start: HashSet<FunctionId>,
     bounds: Vec<Bound>,
@@ -127,7 +127,7 @@ impl Remedies<'_> {
         let target = address.wrapping_add_signed(one.value.offset.into());
         match one.kind {
             UseKind::Read(width) | UseKind::Written(width) => {
-                let reach = program.reach(&mut self.lowerer, one, address, width);
+                let reach = program.reach(&mut *self.lowerer, one, address, width);
                 marks.hold(address);
                 marks.keep_bytes(reach.clone());
                 if matches!(one.kind, UseKind::Written(_)) {
@@ -253,8 +253,13 @@ impl Remedies<'_> {
             .program
             .holder(one.at)
             .filter(|_| matches!(one.kind, Read(_)));
-        if reader.is_some_and(|it| convention::looks_for_signal_return(self.program.input.code(it)))
-        {
+        if reader.is_some_and(|it| {
+            self.program
+                .input
+                .isa
+                .semantics
+                .looks_for_signal_return(self.program.input.code(it))
+        }) {
             self.unwound.insert(id);
         }
     }
@@ -275,7 +280,7 @@ impl Remedies<'_> {
         program.pin_callers(self.observed.difference(&self.unwound).copied(), marks);
         program.watch_named_sections(marks);
         for id in self.searchers {
-            program.watch_tables_of(&mut self.lowerer, id, marks);
+            program.watch_tables_of(&mut *self.lowerer, id, marks);
         }
         if self.holds_all {
             marks.add_over(program.input.functions.span.clone(), Mark::ADDRESS_HELD);

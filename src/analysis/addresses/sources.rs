@@ -9,7 +9,7 @@ use super::facts::{Drift, Fact, Origin, Path, Use, UseKind, Value};
 use super::stored::{Lines, StoredAddresses};
 use crate::binary::{Cfa, Input, UnwindTable};
 use crate::ir::{Decoded, FunctionId, PointerForm, Register, Site, SiteKind};
-use crate::isa::x86_64::{self, Hint, convention};
+use crate::isa::Hint;
 
 /// In a static C library, so many functions may lie between a program and the one that installs
 /// its signal handler.
@@ -18,7 +18,7 @@ const INSTALLER_DEPTH: usize = 3;
 #[derive(Clone, Copy, Debug)]
 pub(in crate::analysis) struct Source {
     pub(super) address: u64,
-    /// What holds just before the instruction. If its register is [`x86_64::SPARE`], the value is a
+    /// What holds just before the instruction. If its register is [`Register::SPARE`], the value is a
     /// constant of the instruction, and the walk puts that register in the constant's place.
     pub(super) fact: Fact,
 }
@@ -42,7 +42,7 @@ impl Sources {
 
 impl Source {
     fn constant(address: u64, value: Value) -> Self {
-        Self::new(address, x86_64::SPARE, Path::DIRECT, value)
+        Self::new(address, Register::SPARE, Path::DIRECT, value)
     }
 
     fn new(address: u64, register: Register, path: Path, value: Value) -> Self {
@@ -132,12 +132,13 @@ impl Source {
                     register,
                     offset,
                 } => {
-                    let load = || {
-                        (input.fde(id)).is_some_and(|it| rules.load(&input.eh_frame, it).is_ok())
-                    };
+                    let load = || (input.fde(id)).is_some_and(|it| rules.load(input, it).is_ok());
                     let frame = Cfa::Register {
-                        register: convention::dwarf_number(register),
-                        offset: i64::from(offset) + i64::from(convention::RETURN_ADDRESS_SIZE),
+                        register: match register == input.isa.abi.stack_pointer {
+                            true => input.isa.unwind.stack_pointer,
+                            false => input.isa.unwind.frame_pointer,
+                        },
+                        offset: i64::from(offset) + i64::from(input.isa.abi.return_address_size),
                     };
                     let is_refuted = *has_rules.get_or_insert_with(load)
                         && rules.rows[rules.row_at(address)].1.cfa != frame;
@@ -189,10 +190,9 @@ impl AddressAnalysis<'_> {
                 let values = values
                     .take_while(|it| it.0 == callee)
                     .take(super::walk::FACT_LIMIT);
-                sources
-                    .extend(values.map(|it| {
-                        Source::new(after, convention::RETURN_VALUE, Path::DIRECT, it.1)
-                    }));
+                sources.extend(values.map(|it| {
+                    Source::new(after, self.input.isa.abi.return_value, Path::DIRECT, it.1)
+                }));
             }
         }
         sources
@@ -212,10 +212,14 @@ impl AddressAnalysis<'_> {
             _ => None,
         });
         let arguments = [
-            (1, convention::SIGNAL_ADDRESS_OFFSET, Origin::SignalAddress),
+            (
+                1,
+                self.input.isa.abi.signal_address_offset,
+                Origin::SignalAddress,
+            ),
             (
                 2,
-                convention::INTERRUPTED_ADDRESS_OFFSET,
+                self.input.isa.abi.interrupted_address_offset,
                 Origin::FaultAddress,
             ),
         ];
@@ -223,7 +227,7 @@ impl AddressAnalysis<'_> {
             arguments.map(|(number, offset, origin)| {
                 Source::new(
                     address,
-                    convention::ARGUMENTS[number],
+                    self.input.isa.abi.arguments[number],
                     Path::at(offset),
                     Value::of(origin),
                 )
@@ -242,7 +246,7 @@ impl AddressAnalysis<'_> {
         let Self { input, callees, .. } = self;
         let takes_restorer = |source: &&Source| {
             matches!(source.fact.value.origin, Origin::Code(address)
-                if convention::returns_from_signal(input.file.bytes_from(address)))
+                if self.input.isa.semantics.returns_from_signal(input.file.bytes_from(address)))
         };
         let takers = sources.par_iter().filter(takes_restorer);
         let takers: Vec<_> = takers

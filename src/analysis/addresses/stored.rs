@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::facts::{Origin, Value};
 use crate::binary::{ADDRESS_LIMIT, Input, Section, SymbolFacts};
+use crate::isa::RelocationKind;
 
 /// Data is looked up in lines of `1 << LINE_SHIFT` bytes. A pointer to data counts as a pointer to a
 /// table if a code address is stored in the same line or the next.
@@ -203,9 +204,9 @@ fn words_of(
 /// The address in this file that a dynamic relocation stores, unless another file interposes.
 pub(super) fn value(input: &Input, entry: &Rela64<LE>) -> Option<u64> {
     let addend = entry.r_addend.get(LE);
-    match entry.r_type(LE, false) {
-        elf::R_X86_64_RELATIVE => Some(addend as u64),
-        elf::R_X86_64_64 | elf::R_X86_64_GLOB_DAT | elf::R_X86_64_JUMP_SLOT => {
+    match input.file.relocation_kind(entry) {
+        RelocationKind::Relative => Some(addend as u64),
+        RelocationKind::Absolute64 | RelocationKind::GlobalData | RelocationKind::JumpSlot => {
             let symbol = (input.dynamic_symbols.symbols).get(entry.r_sym(LE, false) as usize)?;
             (symbol.names_an_address() && symbol.st_info.st_type() != elf::STT_GNU_IFUNC)
                 .then(|| symbol.value().wrapping_add_signed(addend))

@@ -6,7 +6,7 @@ use super::callees::Callee;
 use super::facts::{Drift, Fact, Origin, Path, Side, Use, UseKind, Value};
 use super::walk::{FACT_LIMIT, FIELD_OFFSETS, Facts};
 use crate::ir::{Memory, MicroOp, Register, Scalar};
-use crate::isa::x86_64::{self, Lowerer, convention};
+use crate::isa::Lowerer;
 
 /// An address survives in four bytes, as code at a fixed address keeps it there.
 const POINTER_WIDTH: u8 = 4;
@@ -22,7 +22,7 @@ pub(super) struct Transfer<'a> {
     /// The facts that the current operation makes.
     born: Facts,
     /// For looking back from a store.
-    lowerer: Lowerer,
+    lowerer: Box<dyn Lowerer>,
 }
 
 impl<'a> Transfer<'a> {
@@ -33,7 +33,7 @@ impl<'a> Transfer<'a> {
             source: 0,
             at: 0,
             born: Facts::new(),
-            lowerer: Lowerer::default(),
+            lowerer: program.input.isa.semantics.lowerer(),
         }
     }
 
@@ -105,19 +105,19 @@ impl<'a> Transfer<'a> {
     }
 
     fn aliases_of(&mut self, register: Register) -> impl Iterator<Item = Alias> + use<> {
+        let abi = &self.program.input.isa.abi;
         let holder = self.program.input.functions.containing(self.at);
         let code = holder.map(|id| self.program.summaries.decoded(id));
-        let aliases = code.map(|code| aliases::find(&mut self.lowerer, &code, self.at, register));
+        let aliases =
+            code.map(|code| aliases::find(abi, &mut *self.lowerer, &code, self.at, register));
         aliases.into_iter().flatten()
     }
 
     /// A call that the walk does not go into.
     pub(super) fn pass_outside(&mut self, callee: Callee, facts: &Facts) {
+        let abi = &self.program.input.isa.abi;
         for fact in facts.iter().filter(|it| it.path == Path::DIRECT) {
-            let Some(number) = convention::ARGUMENTS
-                .iter()
-                .position(|&it| it == fact.register)
-            else {
+            let Some(number) = abi.arguments.iter().position(|&it| it == fact.register) else {
                 continue;
             };
             let kind = match callee {
@@ -230,8 +230,8 @@ impl<'a> Transfer<'a> {
             for value in held_in(operand, facts) {
                 // Pointers are ordered against small numbers such as `SIG_IGN`. A constant that is
                 // itself a code address has a walk of its own, in which it is a register.
-                let is_ordered =
-                    matches!(right, Scalar::Register(_)) && x86_64::asks_for_order(after);
+                let is_ordered = matches!(right, Scalar::Register(_))
+                    && self.program.input.isa.semantics.asks_for_order(after);
                 let kind = if is_ordered {
                     UseKind::Ordered(side)
                 } else {
@@ -244,6 +244,7 @@ impl<'a> Transfer<'a> {
 
     /// `to` gets the address of `memory`.
     fn add(&mut self, to: Register, memory: Memory, facts: &Facts) {
+        let abi = &self.program.input.isa.abi;
         for value in addresses(memory, facts) {
             // Alone, this step is how a pointer to a member function is decoded.
             if value.offset != -1 || value.drift != Drift::None {
@@ -262,7 +263,7 @@ impl<'a> Transfer<'a> {
             let offset =
                 (fact.path.first).map(|it| i64::from(it).wrapping_sub(memory.displacement as i64));
             if let Some(Ok(offset)) = offset.map(i32::try_from)
-                && (to == convention::STACK_POINTER || FIELD_OFFSETS.contains(&offset))
+                && (to == abi.stack_pointer || FIELD_OFFSETS.contains(&offset))
             {
                 let mut moved = Fact {
                     register: to,
@@ -275,6 +276,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn load(&mut self, to: Register, memory: Memory, width: u8, facts: &Facts) {
+        let abi = &self.program.input.isa.abi;
         let stored = &self.program.stored;
         for address in addresses(memory, facts) {
             let Origin::Table(table) = address.origin else {
@@ -303,7 +305,7 @@ impl<'a> Transfer<'a> {
             let is_fetched = match memory.index {
                 None => distance == 0 && width >= POINTER_WIDTH,
                 Some(_) if memory.scale != 8 || width != 8 => false,
-                Some(_) if fact.register == convention::STACK_POINTER || offset < 0 => {
+                Some(_) if fact.register == abi.stack_pointer || offset < 0 => {
                     ARRAY_OFFSETS.contains(&distance)
                 }
                 Some(_) => distance == 0,
@@ -387,6 +389,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn store(&mut self, memory: Memory, from: Scalar, width: u8, facts: &mut Facts) {
+        let abi = &self.program.input.isa.abi;
         let mut variable = memory.base.is_none().then_some(memory.displacement);
         for address in addresses(memory, facts) {
             match address.origin {
@@ -398,7 +401,7 @@ impl<'a> Transfer<'a> {
         }
         let cell = memory.base.filter(|_| memory.index.is_none());
         let cell = cell.zip(i32::try_from(memory.displacement as i64).ok());
-        let is_on_stack = x86_64::is_stack_slot(memory);
+        let is_on_stack = abi.is_stack_slot(memory);
         let is_stored = |it: &Fact| Scalar::Register(it.register) == from && width >= POINTER_WIDTH;
         let is_table = |it: &Fact| matches!(it.value.origin, Origin::Table(_));
         for fact in facts.iter().filter(|it| is_stored(it)) {
@@ -424,8 +427,7 @@ impl<'a> Transfer<'a> {
             let is_overwritten =
                 cell.is_some() && cell == fact.path.first.map(|it| (fact.register, it));
             // A local variable lies at the stack pointer or below the frame pointer.
-            let is_local =
-                fact.register == convention::STACK_POINTER || (memory.displacement as i64) < 0;
+            let is_local = fact.register == abi.stack_pointer || (memory.displacement as i64) < 0;
             let holds_fault =
                 fact.value.origin == Origin::FaultAddress && fact.path.loaded() == Path::DIRECT;
             if is_overwritten && holds_fault && !is_local {

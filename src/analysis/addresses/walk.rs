@@ -12,7 +12,7 @@ use super::transfer::Transfer;
 use super::{AddressAnalysis, Source};
 use crate::analysis::FunctionShape;
 use crate::ir::{FunctionId, Memory, MicroOp, Register, Scalar, SiteKind};
-use crate::isa::x86_64::{self, Lowerer, convention};
+use crate::isa::Lowerer;
 
 /// No more facts are carried along one path.
 pub(super) const FACT_LIMIT: usize = 12;
@@ -44,7 +44,7 @@ struct Branch {
 }
 
 pub(super) struct Walker<'a> {
-    lowerer: Lowerer,
+    lowerer: Box<dyn Lowerer>,
     state: Walk<'a>,
 }
 
@@ -68,7 +68,7 @@ impl<'a> Walker<'a> {
         installers: &'a HashSet<FunctionId>,
     ) -> Self {
         Self {
-            lowerer: Lowerer::default(),
+            lowerer: program.input.isa.semantics.lowerer(),
             state: Walk {
                 transfer: Transfer::new(program),
                 installers,
@@ -108,7 +108,7 @@ impl<'a> Walker<'a> {
             facts: smallvec![source.fact],
         });
         while let Some(branch) = next.filter(|_| walk.budget > 0) {
-            walk.run(&mut self.lowerer, branch);
+            walk.run(&mut *self.lowerer, branch);
             next = walk.pending.pop_front();
         }
     }
@@ -116,7 +116,8 @@ impl<'a> Walker<'a> {
 
 impl Walk<'_> {
     /// Follows straight-line code, and queues the ways on from its end.
-    fn run(&mut self, lowerer: &mut Lowerer, branch: Branch) {
+    fn run(&mut self, lowerer: &mut dyn Lowerer, branch: Branch) {
+        let abi = &self.transfer.program.input.isa.abi;
         let Branch {
             address,
             call,
@@ -144,7 +145,7 @@ impl Walk<'_> {
                 }
                 _ => None,
             };
-            if facts[0].register == x86_64::SPARE {
+            if facts[0].register == Register::SPARE {
                 let value = facts[0].value;
                 instruction
                     .ops
@@ -167,8 +168,7 @@ impl Walk<'_> {
                         let may_return = target.map(|it| program.callees.may_return(it));
                         if may_return.unwrap_or(!self.is_in_large_model) {
                             facts.retain(|it| {
-                                it.register == convention::STACK_POINTER
-                                    || x86_64::survives_calls(it.register)
+                                it.register == abi.stack_pointer || abi.survives_calls(it.register)
                             });
                             self.queue(instruction.end, call, facts);
                         }
@@ -193,7 +193,7 @@ impl Walk<'_> {
                 }
                 self.transfer.apply(op, after, &mut facts);
             }
-            facts.retain(|it| it.register != x86_64::SPARE);
+            facts.retain(|it| it.register != Register::SPARE);
         }
     }
 
@@ -203,7 +203,7 @@ impl Walk<'_> {
         facts.retain(|fact| {
             let key = (address, call, fact.register, fact.path, fact.value.origin);
             match self.visited.entry(key) {
-                _ if fact.register == x86_64::SPARE => false,
+                _ if fact.register == Register::SPARE => false,
                 Entry::Occupied(it) if *it.get() == fact.value => false,
                 Entry::Occupied(it) if it.get().drift == Drift::Unknown => false,
                 Entry::Occupied(mut it) => {
@@ -234,6 +234,7 @@ impl Walk<'_> {
         caller: CallId,
         facts: &Facts,
     ) {
+        let abi = &self.transfer.program.input.isa.abi;
         let callees = &self.transfer.program.callees;
         let callee = target.map_or(Callee::Unknown, |it| callees.resolve(it));
         let depth = caller.map_or(0, |it| self.calls[it as usize].depth) + 1;
@@ -243,12 +244,12 @@ impl Walk<'_> {
             return self.transfer.pass_outside(callee, facts);
         };
         let argument = |fact: &Fact| match fact.path.first {
-            Some(offset) if fact.register == convention::STACK_POINTER => {
+            Some(offset) if fact.register == abi.stack_pointer => {
                 let mut slot = *fact;
-                slot.path.first = Some(offset.checked_add(convention::RETURN_ADDRESS_SIZE)?);
+                slot.path.first = Some(offset.checked_add(abi.return_address_size)?);
                 STACK_ARGUMENTS.contains(&offset).then_some(slot)
             }
-            offset => (convention::ARGUMENTS.contains(&fact.register)
+            offset => (abi.arguments.contains(&fact.register)
                 && offset.is_none_or(|it| FIELD_OFFSETS.contains(&it)))
             .then_some(*fact),
         };
@@ -264,10 +265,11 @@ impl Walk<'_> {
     }
 
     fn leave(&mut self, id: FunctionId, call: CallId, mut facts: Facts) {
+        let abi = &self.transfer.program.input.isa.abi;
         for fact in &facts {
-            if fact.register == convention::STACK_POINTER && fact.path == Path::at(0) {
+            if fact.register == abi.stack_pointer && fact.path == Path::at(0) {
                 self.transfer.report(UseKind::Entered, fact.value);
-            } else if fact.register == convention::RETURN_VALUE
+            } else if fact.register == abi.return_value
                 && fact.path == Path::DIRECT
                 && call.is_none()
             {
@@ -276,9 +278,7 @@ impl Walk<'_> {
         }
         if let Some(call) = call {
             // The caller's own path carries what the callee must preserve.
-            facts.retain(|it| {
-                it.register != convention::STACK_POINTER && !x86_64::survives_calls(it.register)
-            });
+            facts.retain(|it| it.register != abi.stack_pointer && !abi.survives_calls(it.register));
             let Call {
                 returns_to, caller, ..
             } = self.calls[call as usize];
@@ -327,7 +327,7 @@ fn substitute(op: &mut MicroOp, value: Value) {
         | MicroOp::Compare { right: from, .. }
             if matches!(*from, Scalar::Constant(number) if is_constant(number)) =>
         {
-            *from = Scalar::Register(x86_64::SPARE)
+            *from = Scalar::Register(Register::SPARE)
         }
         MicroOp::Load { memory, .. }
         | MicroOp::Store { memory, .. }
@@ -337,7 +337,7 @@ fn substitute(op: &mut MicroOp, value: Value) {
             if matches!(memory.displacement.wrapping_sub(constant), 0 | 8) =>
         {
             *memory = Memory {
-                base: Some(x86_64::SPARE),
+                base: Some(Register::SPARE),
                 index: memory.index.or(memory.base),
                 displacement: memory.displacement - constant,
                 ..*memory

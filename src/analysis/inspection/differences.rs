@@ -4,7 +4,6 @@ use super::Unit;
 use crate::analysis::jump_tables::jumps::Jump;
 use crate::analysis::jump_tables::signed;
 use crate::ir::{Body, Operand, Operation, PointerForm, SiteKind, Step};
-use crate::isa::x86_64::StepDecoder;
 
 /// Differences take the place of addresses, so a function with many labels has no need of them.
 const MOST_LABELS: usize = 8;
@@ -29,9 +28,9 @@ impl Unit<'_, '_> {
             return false;
         }
         let input = self.survey.input;
-        let (mut decoder, mut steps) = (StepDecoder::default(), Vec::new());
+        let (mut decoder, mut steps) = (input.isa.semantics.step_decoder(), Vec::new());
         for (_, block) in body.live_blocks() {
-            decoder.decode(body.bytes(block), block.address, &mut steps);
+            steps.extend_from_slice(decoder.decode(body.bytes(block), block.address));
         }
         let leads_from = |label: u64, bytes: &[u8], width: usize| {
             let entries = bytes.chunks_exact(width).take(ENTRIES_READ);

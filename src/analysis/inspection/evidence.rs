@@ -40,8 +40,7 @@ impl<'a> Unit<'a, '_> {
         if input.eh_frame.cie(frame).is_signal_frame {
             return Err(PinReason::SignalFrame);
         }
-        if function.traits.contains(Traits::CONFLICTING_FRAMES)
-            || rules.load(&input.eh_frame, frame).is_err()
+        if function.traits.contains(Traits::CONFLICTING_FRAMES) || rules.load(input, frame).is_err()
         {
             return Err(PinReason::UnwindRules);
         }

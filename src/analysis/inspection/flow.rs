@@ -7,14 +7,14 @@ use crate::analysis::jump_tables::{copies, jumps, limits};
 use crate::analysis::tracing::tracer::Tracer;
 use crate::analysis::{FunctionShape, JumpTable, Mark, PinReason};
 use crate::ir::{Block, Body, Exit, Roles, Site, SiteKind};
-use crate::isa::x86_64::{self, StepDecoder};
+use crate::isa::StepDecoder;
 
 impl Unit<'_, '_> {
     /// Relocations have suggested the tables, and data flow must confirm each.
     pub(super) fn follow_flow(
         &mut self,
         arena: &Bump,
-        steps: &mut StepDecoder,
+        steps: &mut dyn StepDecoder,
     ) -> Result<(), PinReason> {
         let tables = self.survey.tables_of(self.leader);
         tables.iter().for_each(|table| self.enter_table(table));
@@ -23,9 +23,10 @@ impl Unit<'_, '_> {
         if !self.shape.contains(FunctionShape::JUMPS_INDIRECTLY) {
             return Ok(());
         }
-        let jumps = jumps::trace(&mut Tracer::new(arena, &body, steps), |block| {
-            block.is_live()
-        });
+        let jumps = jumps::trace(
+            &mut Tracer::new(self.survey.input.isa, arena, &body, steps),
+            |block| block.is_live(),
+        );
         let table_of = |route: &jumps::Route| {
             let index = tables
                 .binary_search_by_key(&route.read.table, |table| table.address)
@@ -47,7 +48,10 @@ impl Unit<'_, '_> {
             }
         }
         if self.moves_tables {
-            self.copy_confirmed_tables(&jumps, &mut Tracer::new(arena, &body, steps));
+            self.copy_confirmed_tables(
+                &jumps,
+                &mut Tracer::new(self.survey.input.isa, arena, &body, steps),
+            );
         }
         let computes = jumps
             .iter()
@@ -68,11 +72,11 @@ impl Unit<'_, '_> {
     pub(super) fn follow_bare_jumps(
         &mut self,
         arena: &Bump,
-        steps: &mut StepDecoder,
+        steps: &mut dyn StepDecoder,
     ) -> Result<(), PinReason> {
         let (survey, certain) = (self.survey, self.findings.entries.len());
         let body = survey.lift(arena, self.leader, &self.findings.entries);
-        let mut tracer = Tracer::new(arena, &body, steps);
+        let mut tracer = Tracer::new(self.survey.input.isa, arena, &body, steps);
         let mut jumps = jumps::trace(&mut tracer, |_| true);
         let mut tables = limits::measure(survey, self.leader, &jumps, &mut tracer);
         tables
@@ -99,7 +103,7 @@ impl Unit<'_, '_> {
             survey,
             &jumps,
             &tables,
-            &mut Tracer::new(arena, &body, steps),
+            &mut Tracer::new(self.survey.input.isa, arena, &body, steps),
             &mut self.findings,
         );
         let stray = || {
@@ -183,7 +187,7 @@ impl Unit<'_, '_> {
     fn check_unreached(&self, body: &Body) {
         let is_filler = |block: &Block| match body.sites(block) {
             [site] if site.kind == SiteKind::Trap && u32::from(site.length) == block.size => true,
-            _ => x86_64::is_padding(body.bytes(block)),
+            _ => self.survey.input.isa.is_padding(body.bytes(block)),
         };
         let mut unreached = (body.blocks.iter())
             .filter(|block| !(block.is_live() || (block.exit == Exit::Fall && is_filler(block))));

@@ -7,7 +7,7 @@ use super::Unit;
 use crate::analysis::jump_tables::jumps::{self, Jump, Route};
 use crate::analysis::{FunctionShape, Mark, PinReason};
 use crate::ir::{Body, Exit, Part, Roles};
-use crate::isa::x86_64;
+use crate::isa::Isa;
 
 impl<'survey> Unit<'_, 'survey> {
     /// The body with `labels` as further entries, if it can jump to them and code follows each.
@@ -67,13 +67,14 @@ impl<'survey> Unit<'_, 'survey> {
 
     /// `computes` says that a jump may lead to any instruction of the old body.
     pub(super) fn conclude(&mut self, body: &Body, jumps: &[Jump], labels: &[u64], computes: bool) {
+        let isa = self.survey.input.isa;
         if computes
             || (!labels.is_empty() && self.has_mark(Mark::COMPUTED_WITH))
             || self.names_label_differences(body, jumps, labels)
         {
             self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD);
             for Part { id, code, .. } in body.parts {
-                let early = (code.address..code.address + 2 * x86_64::ENTRY_JUMP_SIZE)
+                let early = (code.address..code.address + isa.forwarder_zone())
                     .filter(|&it| code.starts_instruction(it));
                 early.for_each(|address| self.survey.marks.block_starts_at(*id, address));
             }
@@ -81,7 +82,7 @@ impl<'survey> Unit<'_, 'survey> {
             self.findings.roomy_labels = labels
                 .iter()
                 .copied()
-                .filter(|&label| has_room_for_jump(body, label))
+                .filter(|&label| has_room_for_jump(isa, body, label))
                 .collect();
         }
         // A lone inner address that no jump is seen to take is more likely a constant than a label.
@@ -182,7 +183,7 @@ impl<'survey> Unit<'_, 'survey> {
 }
 
 /// Whether a jump fits at `label` without covering the start of another block, or the entry's jump.
-fn has_room_for_jump(body: &Body, label: u64) -> bool {
+fn has_room_for_jump(isa: &Isa, body: &Body, label: u64) -> bool {
     body.block_at(label).is_some_and(|index| {
         let code = &body.part_of(&body.blocks[index as usize]).code;
         let end = body
@@ -190,10 +191,7 @@ fn has_room_for_jump(body: &Body, label: u64) -> bool {
             .get(index as usize + 1)
             .map_or(code.end(), |next| next.address.min(code.end()));
         let offset = label - code.address;
-        offset >= 2 * x86_64::ENTRY_JUMP_SIZE
-            && label
-                + x86_64::entry_jump_offset(&code.bytes[offset as usize..])
-                + x86_64::ENTRY_JUMP_SIZE
-                <= end
+        offset >= isa.forwarder_zone()
+            && label + isa.forwarder_end(&code.bytes[offset as usize..]) <= end
     })
 }

@@ -14,14 +14,23 @@ use super::references::mentions::mentions_in;
 use super::{FunctionShape, JumpTable, Mark, PinReason, Survey};
 use crate::binary::UnwindTable;
 use crate::ir::{EntryPoint, FunctionId, Roles};
-use crate::isa::x86_64::StepDecoder;
+use crate::isa::{Isa, StepDecoder};
 
 /// One worker's scratch space.
-#[derive(Default)]
 pub(super) struct Inspector<'a> {
     arena: Bump,
     rules: UnwindTable<'a>,
-    steps: StepDecoder,
+    steps: Box<dyn StepDecoder>,
+}
+
+impl Inspector<'_> {
+    pub(super) fn new(isa: &Isa) -> Self {
+        Self {
+            arena: Bump::new(),
+            rules: UnwindTable::default(),
+            steps: isa.semantics.step_decoder(),
+        }
+    }
 }
 
 struct Unit<'a, 'survey> {
@@ -91,9 +100,9 @@ impl<'a> Inspector<'a> {
         }
         let jumps_indirectly = unit.shape.contains(FunctionShape::JUMPS_INDIRECTLY);
         if jumps_indirectly && !survey.references.are_complete {
-            unit.follow_bare_jumps(&self.arena, &mut self.steps)?;
+            unit.follow_bare_jumps(&self.arena, &mut *self.steps)?;
         } else if unit.needs_flow() {
-            unit.follow_flow(&self.arena, &mut self.steps)?;
+            unit.follow_flow(&self.arena, &mut *self.steps)?;
         }
         unit.findings.entries.sort_unstable();
         unit.findings.entries.dedup();

@@ -13,8 +13,8 @@
 use smallvec::SmallVec;
 
 use crate::analysis::tracing::tracer::Tracer;
-use crate::ir::{Body, Exit, Memory, MicroOp, Register, Scalar};
-use crate::isa::x86_64::{self, Lowerer};
+use crate::ir::{Exit, Memory, MicroOp, Register, Scalar};
+use crate::isa::Lowerer;
 
 /// The most blocks on one path, and the most paths that are tried for one load.
 const LONGEST_PATH: usize = 6;
@@ -34,7 +34,7 @@ pub(crate) struct Bound {
 /// The bound of the indexed load at `address`, which lies in `block`.
 pub(super) fn prove(
     tracer: &Tracer,
-    lowerer: &mut Lowerer,
+    lowerer: &mut dyn Lowerer,
     block: u32,
     address: u64,
 ) -> Option<Bound> {
@@ -50,7 +50,7 @@ pub(super) fn prove(
 
 struct Prover<'a, 'body> {
     tracer: &'a Tracer<'body>,
-    lowerer: &'a mut Lowerer,
+    lowerer: &'a mut dyn Lowerer,
     address: u64,
     paths_left: usize,
     /// From the load backwards.
@@ -60,7 +60,7 @@ struct Prover<'a, 'body> {
 impl Prover<'_, '_> {
     fn prove(&mut self) -> Option<Bound> {
         self.paths_left = self.paths_left.checked_sub(1)?;
-        let own = run(self.tracer.body, self.lowerer, &self.path, self.address);
+        let own = run(self.tracer, self.lowerer, &self.path, self.address);
         if own.is_some_and(|it| !it.is_loose) {
             return own;
         }
@@ -85,8 +85,8 @@ impl Prover<'_, '_> {
 }
 
 /// Runs the blocks of `path` from the last to the first, as far as the load at `address`.
-fn run(body: &Body, lowerer: &mut Lowerer, path: &[u32], address: u64) -> Option<Bound> {
-    let mut machine = Machine::new();
+fn run(tracer: &Tracer, lowerer: &mut dyn Lowerer, path: &[u32], address: u64) -> Option<Bound> {
+    let (body, mut machine) = (tracer.body, Machine::new());
     for (position, &index) in path.iter().enumerate().rev() {
         let block = &body.blocks[index as usize];
         let mut lowering = lowerer.start(body.bytes(block), block.address);
@@ -106,7 +106,11 @@ fn run(body: &Body, lowerer: &mut Lowerer, path: &[u32], address: u64) -> Option
             && block.taken != block.next
         {
             let is_taken = block.taken.block() == Some(path[position.checked_sub(1)?]);
-            if let Some(maximum) = x86_64::implied_maximum(condition, is_taken, limit) {
+            if let Some(maximum) = tracer
+                .isa
+                .semantics
+                .implied_maximum(condition, is_taken, limit)
+            {
                 machine.limits.push((number, maximum, false));
             }
         }

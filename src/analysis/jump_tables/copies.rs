@@ -12,7 +12,7 @@ use crate::analysis::findings::{Findings, Redirect};
 use crate::analysis::tracing::tracer::Tracer;
 use crate::analysis::tracing::uses::Paths;
 use crate::ir::Roles;
-use crate::isa::x86_64::{self, Lowerer};
+use crate::isa::{AddressField, Lowerer};
 
 /// Adds a copy of each table, as far as its address, and a label loaded from it, feed only jumps.
 /// Returns the jumps whose every route now leads to the new body.
@@ -91,7 +91,7 @@ pub(crate) fn redirect(
             .into_iter()
             .for_each(|index| routes_of[index].push(*route));
     }
-    let (mut lowerer, mut dispatches) = (Lowerer::default(), None);
+    let (mut lowerer, mut dispatches) = (tracer.isa.semantics.lowerer(), None);
     for ((table, _), routes) in tables.iter().zip(routes_of) {
         // Entries that count from the table's start need the load and the sum to agree on it.
         let sets = match table.is_relative {
@@ -104,7 +104,7 @@ pub(crate) fn redirect(
         };
         let mut redirects = Vec::new();
         for routes in &sets {
-            if let Some(length) = sure_length(survey, table, routes, tracer, &mut lowerer)
+            if let Some(length) = sure_length(survey, table, routes, tracer, &mut *lowerer)
                 && let Some(found) = redirect_all(table, routes, tracer, &paths)
             {
                 copy.length = copy.length.max(length);
@@ -153,7 +153,7 @@ fn sure_length(
     table: &JumpTable,
     routes: &[Route],
     tracer: &Tracer,
-    lowerer: &mut Lowerer,
+    lowerer: &mut dyn Lowerer,
 ) -> Option<u32> {
     let mut length = 0;
     for address in routes.iter().map(|route| route.read.loaded_at) {
@@ -162,7 +162,10 @@ fn sure_length(
         // A guard is smaller than a copy of 256 entries, most of which would be other data.
         let is_wasteful = bound.is_loose
             && entries > 2 * table.length
-            && x86_64::is_guardable_read(survey.input.file.bytes_from(address));
+            && tracer
+                .isa
+                .encoder
+                .is_guardable_read(survey.input.file.bytes_from(address));
         (!is_wasteful).then_some(())?;
         length = length.max(entries);
     }
@@ -186,7 +189,10 @@ fn add_copy(table: JumpTable, redirects: Vec<Redirect>, findings: &mut Findings)
         .redirects
         .extend(redirects.into_iter().map(|it| Redirect {
             copy: findings.copies.len() as u32 - 1,
-            addend: it.addend + shared.unwrap_or(0) as i64,
+            field: AddressField {
+                addend: it.field.addend + shared.unwrap_or(0) as i64,
+                ..it.field
+            },
             ..it
         }));
 }
@@ -232,7 +238,7 @@ fn redirect_all(
             .body
             .part_of(&tracer.body.blocks[tracer.body.block_at(address)? as usize])
             .code;
-        let (field, kind, addend) = x86_64::constant_field(
+        let field = tracer.isa.encoder.constant_field(
             &code.bytes[(address - code.address) as usize..],
             address,
             table.address,
@@ -241,8 +247,6 @@ fn redirect_all(
             address,
             copy: 0,
             field,
-            kind,
-            addend,
         })
     };
     origins.into_iter().map(redirect).collect()

@@ -22,7 +22,7 @@ use crate::analysis::Survey;
 use crate::analysis::tracing::tracer::Tracer;
 use crate::analysis::tracing::uses::Paths;
 use crate::ir::{Memory, Operand, Operation, Register, Roles, Step};
-use crate::isa::x86_64::{self, FlagFate};
+use crate::isa::FlagFate;
 
 /// The indirect jumps of a unit, seen from the blocks that they lead to.
 pub(super) struct Dispatches {
@@ -64,7 +64,11 @@ pub(super) fn can_guard(
     (paths, dispatches): (&Paths, &Dispatches),
 ) -> Option<()> {
     let (file, address, (added_at, _)) = (&survey.input.file, route.read.loaded_at, route.sum?);
-    x86_64::is_guardable_read(file.bytes_from(address)).then_some(())?;
+    tracer
+        .isa
+        .encoder
+        .is_guardable_read(file.bytes_from(address))
+        .then_some(())?;
     let block = tracer.body.block_at(address)?;
     let steps = tracer.steps(block);
     let position = steps.iter().position(|step| step.address == address)?;
@@ -88,7 +92,11 @@ pub(super) fn can_guard(
         && addends.contains(&entry)
         && addends.contains(&holder)
         && !later[..sum].iter().any(|step| step.changes(holder))
-        && x86_64::flag_fate(|it| file.bytes_from(it), address) == FlagFate::Overwritten
+        && tracer
+            .isa
+            .semantics
+            .flag_fate(&|it| file.bytes_from(it), address)
+            == FlagFate::Overwritten
         && tracer.only_feeds(address, &[added_at], paths);
     is_plain.then_some(())?;
     holds_table(survey, tracer, dispatches, table, (block, position, base))

@@ -7,6 +7,7 @@ pub(crate) mod jumps;
 pub(crate) mod limits;
 
 use rayon::prelude::*;
+use relace_linker::EdgeKind;
 
 use super::marks::{Mark, Marks};
 use super::references::mentions::{Mention, MentionKind};
@@ -56,6 +57,17 @@ impl JumpTable {
                 .chunks_exact(self.width.into())
                 .map(move |entry| base.wrapping_add(signed(entry))),
         )
+    }
+
+    /// The edge that makes the entry at `place`, or the same entry of a copy, lead to its target:
+    /// the kind, and the addend.
+    pub(crate) fn entry_field(&self, place: u64) -> (EdgeKind, i64) {
+        let from_start = (place - self.address) as i64;
+        match (self.is_relative, self.width) {
+            (true, 4) => (EdgeKind::Delta32, from_start),
+            (true, _) => (EdgeKind::Delta64, from_start),
+            (false, _) => (EdgeKind::Pointer64, 0),
+        }
     }
 
     /// Whether both hold addresses, and `other` starts at one of our entries.

@@ -8,6 +8,7 @@ use object::elf::{self, Rela64};
 use rayon::prelude::*;
 
 use crate::binary::{Input, Section};
+use crate::isa::RelocationKind;
 
 /// `tables` has the relocations of each section that has any. `is_described` tells the sections
 /// whose addresses we rebuild or do not need.
@@ -79,11 +80,11 @@ fn names_table_in(
         .map(|it| it.range())
         .collect();
     let names_table = |entry: &Rela64<LE>| {
-        (entry.r_type(LE, false) == elf::R_X86_64_PC32).then_some(())?;
+        (input.file.relocation_kind(entry) == RelocationKind::Distance32).then_some(())?;
         let symbol = input.symbols.symbols.get(entry.r_sym(LE, false) as usize)?;
-        // The field is four bytes long, and its distance counts from its end.
-        let table =
-            (symbol.st_value.get(LE)).wrapping_add_signed(entry.r_addend.get(LE).wrapping_add(4));
+        let bias = input.isa.relocations.operand_bias.into();
+        let table = (symbol.st_value.get(LE))
+            .wrapping_add_signed(entry.r_addend.get(LE).wrapping_add(bias));
         bare.iter().any(|it| it.contains(&table)).then_some(())?;
         let target = table.wrapping_add_signed(input.file.read_i32(table)?.into());
         let user = input.functions.containing(entry.r_offset.get(LE));

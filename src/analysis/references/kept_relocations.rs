@@ -11,7 +11,7 @@ use super::{Distances, RELOCATIONS_PER_TASK, References, completeness};
 use crate::analysis::marks::{Mark, Marks};
 use crate::binary::{Input, Section, Symbol, SymbolFacts};
 use crate::ir::{PointerForm, StoredPointer};
-use crate::isa::x86_64::{self, FieldUse};
+use crate::isa::{FieldUse, RelocationKind};
 
 /// Tables that we rebuild, or that only describe the code they name.
 const DESCRIPTIVE: [&[u8]; 4] = [
@@ -126,37 +126,33 @@ impl Reader<'_> {
             stored,
         };
 
-        match entry.r_type(LE, false) {
-            elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 | elf::R_X86_64_GOTPC32 => {
-                self.relative(&relocation, 4)
+        match self.input.file.relocation_kind(entry) {
+            RelocationKind::Distance32
+            | RelocationKind::PltDistance32
+            | RelocationKind::GotDistance32 => self.relative(&relocation, 4),
+            RelocationKind::Distance64 => self.relative(&relocation, 8),
+            RelocationKind::Absolute64 => {
+                self.absolute(&relocation, PointerForm::Absolute64, stored)
             }
-            elf::R_X86_64_PC64 => self.relative(&relocation, 8),
-            elf::R_X86_64_64 => self.absolute(&relocation, PointerForm::Absolute64, stored),
-            elf::R_X86_64_32 => self.absolute(
+            RelocationKind::Absolute32 => self.absolute(
                 &relocation,
                 PointerForm::Absolute32,
                 relocation.stored_unsigned(),
             ),
-            elf::R_X86_64_32S => self.absolute(
+            RelocationKind::Absolute32Signed => self.absolute(
                 &relocation,
                 PointerForm::Absolute32,
                 relocation.stored_signed(),
             ),
-            elf::R_X86_64_GOTOFF64 | elf::R_X86_64_PLTOFF64 => self.got_relative(&relocation),
+            RelocationKind::FromGot64 => self.got_relative(&relocation),
 
-            elf::R_X86_64_GOTPCREL
-            | elf::R_X86_64_GOTPCRELX
-            | elf::R_X86_64_REX_GOTPCRELX
-            | elf::R_X86_64_CODE_4_GOTPCRELX
-            | elf::R_X86_64_GOTPCREL64
-            | elf::R_X86_64_GOT64
-            | elf::R_X86_64_GOT32
-            | elf::R_X86_64_GOTPLT64 => self.through_got(relocation),
-            elf::R_X86_64_PC8 | elf::R_X86_64_PC16 | elf::R_X86_64_8 | elf::R_X86_64_16 => {
+            RelocationKind::GotSlotDistance32 | RelocationKind::GotSlot => {
+                self.through_got(relocation)
+            }
+            RelocationKind::Narrow => {
                 self.marks.hold(relocation.sum);
                 self.marks.hold(relocation.sum.wrapping_add(1));
             }
-            // The rest are sizes and thread-local offsets.
             _ => {}
         }
     }
@@ -279,11 +275,7 @@ impl Reader<'_> {
             .section
             .data
             .get(..(place - self.section.address) as usize)?;
-        x86_64::field_use(match *before {
-            [.., first, second] => [first, second],
-            [only] => [0, only],
-            [] => return None,
-        })
+        self.input.isa.decoder.field_use(before)
     }
 
     fn relative(&mut self, relocation: &Relocation, width: u8) {
@@ -299,7 +291,10 @@ impl Reader<'_> {
             match self.field_use(place).filter(|_| width == 4) {
                 // Decoding finds these two; all that is left to learn is what the operand names.
                 Some(FieldUse::Branch) => {}
-                Some(FieldUse::Operand) => drop(self.may_follow(symbol, sum.wrapping_add(4))),
+                Some(FieldUse::Operand) => {
+                    let bias = self.input.isa.relocations.operand_bias;
+                    self.may_follow(symbol, sum.wrapping_add(bias.into()));
+                }
                 None if place.wrapping_add(stored) == sum => {
                     self.marks.add_at(place, Mark::WATCHED);
                     self.add_distance(symbol, place, width);

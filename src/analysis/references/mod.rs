@@ -14,6 +14,7 @@ use rayon::prelude::*;
 use super::marks::{Mark, Marks};
 use crate::binary::{Input, Section, SymbolFacts};
 use crate::ir::{PointerForm, StoredPointer};
+use crate::isa::RelocationKind;
 
 /// Relocations per parallel task.
 pub(super) const RELOCATIONS_PER_TASK: usize = 16 * 1024;
@@ -164,8 +165,8 @@ fn dynamic_relocation(
 ) -> [Option<StoredPointer>; 2] {
     let (place, addend) = (entry.r_offset.get(LE), entry.r_addend.get(LE));
     marks.add_at(place, Mark::WRITTEN);
-    match entry.r_type(LE, false) {
-        elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => {
+    match input.file.relocation_kind(entry) {
+        RelocationKind::Relative | RelocationKind::IndirectRelative => {
             let Some(pointer) = code_pointer(input, addend_place, addend as u64) else {
                 return [None; 2];
             };

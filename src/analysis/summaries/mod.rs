@@ -12,8 +12,7 @@ use super::marks::Marks;
 use super::references::References;
 use super::references::mentions::Mention;
 use crate::binary::Input;
-use crate::ir::{Decoded, FunctionId, Site, bits};
-use crate::isa::x86_64;
+use crate::ir::{Decoded, FieldForm, FunctionId, Site, bits};
 use crate::support::threads::TASKS_AT_ONCE;
 
 /// Functions whose sites share one allocation and one parallel task.
@@ -144,7 +143,7 @@ impl<'a> Summaries<'a> {
                     let target = site.target(start);
                     // Only a site that names an address has a field.
                     if target.wrapping_sub(range.start) < range.end - range.start
-                        && site.field != 0
+                        && site.field != FieldForm::NONE
                         && is_wanted(target)
                     {
                         found.push((id, index));
@@ -173,8 +172,8 @@ fn code_after(input: &Input, id: FunctionId) -> Option<u64> {
         .at_or_after(end)
         .map_or(end, |next| input.functions[next].address);
     let between = input.file.bytes_in(end..next);
-    let skipped = x86_64::skip_no_operations(between);
-    let is_dead_end = skipped < between.len() && x86_64::is_padding(between);
+    let skipped = input.isa.decoder.nop_length(between);
+    let is_dead_end = skipped < between.len() && input.isa.is_padding(between);
     Some(end + skipped as u64).filter(|&address| !is_dead_end && input.functions.is_code(address))
 }
 

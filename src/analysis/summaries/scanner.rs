@@ -7,7 +7,7 @@ use crate::analysis::references::References;
 use crate::analysis::references::mentions::{Mention, MentionKind, suspect_address, take_address};
 use crate::binary::{Input, Lsda, Traits, UnwindTable};
 use crate::ir::{Decoded, FunctionId, Site, SiteKind, bits};
-use crate::isa::x86_64::{self, AddressEvidence, Hint};
+use crate::isa::{AddressEvidence, Hint};
 use crate::support::ranges::range_at;
 
 /// How far after an anchor its constant is looked for.
@@ -67,7 +67,7 @@ impl<'a> Scanner<'a> {
                     suspects: suspects.clone(),
                     image: image.clone(),
                 };
-                let is_clean = x86_64::scan(
+                let is_clean = self.input.isa.decoder.scan(
                     bytes,
                     function.address,
                     &evidence,
@@ -187,7 +187,7 @@ impl<'a> Scanner<'a> {
                     } else if site.kind == SiteKind::Call {
                         self.lands_in_function(target, MentionKind::Call, links);
                     }
-                    if x86_64::asks_for_stack(code.bytes, site) {
+                    if self.input.isa.semantics.asks_for_stack(code.bytes, site) {
                         shape |= FunctionShape::GROWS_STACK;
                     }
                     self.marks

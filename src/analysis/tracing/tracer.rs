@@ -1,13 +1,12 @@
 //! Searches a body backwards for the instructions that made a value, within a budget.
 
 use bumpalo::Bump;
-use bumpalo::collections::Vec as ArenaVec;
 use hashbrown::{HashMap, HashSet};
 use smallvec::{SmallVec, smallvec};
 
 use super::values::Values;
 use crate::ir::{Body, Exit, Operand, Operation, Roles, Step};
-use crate::isa::x86_64::{self, StepDecoder};
+use crate::isa::{Abi, Isa, StepDecoder};
 
 /// Edges followed and values handled for all jumps of a unit, per block of it.
 const VISITS_PER_BLOCK: usize = 400;
@@ -22,9 +21,10 @@ pub(crate) struct Point {
 pub(super) type Points = SmallVec<[Point; 8]>;
 
 pub(crate) struct Tracer<'a> {
+    pub(crate) isa: &'static Isa,
     arena: &'a Bump,
     pub(crate) body: &'a Body<'a>,
-    decoder: &'a mut StepDecoder,
+    decoder: &'a mut dyn StepDecoder,
     steps: &'a mut [Option<&'a [Step]>],
     /// Each block's predecessors, as a range of `edges`. An extra node stands between the
     /// indirect jumps and the blocks that they may reach.
@@ -38,7 +38,12 @@ pub(crate) struct Tracer<'a> {
 }
 
 impl<'a> Tracer<'a> {
-    pub(crate) fn new(arena: &'a Bump, body: &'a Body<'a>, decoder: &'a mut StepDecoder) -> Self {
+    pub(crate) fn new(
+        isa: &'static Isa,
+        arena: &'a Bump,
+        body: &'a Body<'a>,
+        decoder: &'a mut dyn StepDecoder,
+    ) -> Self {
         let hub = body.blocks.len() as u32;
         let each_edge = |visit: &mut dyn FnMut(u32, u32)| {
             for (index, block) in (0..).zip(body.blocks.iter()) {
@@ -69,6 +74,7 @@ impl<'a> Tracer<'a> {
             edges[first_edge[to as usize] as usize] = from;
         });
         Self {
+            isa,
             arena,
             body,
             decoder,
@@ -121,10 +127,8 @@ impl<'a> Tracer<'a> {
         };
         slot.get_or_insert_with(|| {
             let block = &self.body.blocks[block as usize];
-            let mut steps = ArenaVec::with_capacity_in(block.size as usize / 3 + 1, self.arena);
-            self.decoder
-                .decode(self.body.bytes(block), block.address, &mut steps);
-            steps.into_bump_slice()
+            let steps = self.decoder.decode(self.body.bytes(block), block.address);
+            self.arena.alloc_slice_copy(steps)
         })
     }
 
@@ -146,7 +150,7 @@ impl<'a> Tracer<'a> {
             let found = self.definitions(location, starts.collect(), &mut is_open)?;
             wanted.retain(|it| it.0 != location);
             for point in found {
-                match whole_copy_of(&self.steps(point.block)[point.step as usize]) {
+                match whole_copy_of(&self.steps(point.block)[point.step as usize], &self.isa.abi) {
                     Some(original) => {
                         wanted.extend(copies.insert(point).then_some((original, point)))
                     }
@@ -197,13 +201,13 @@ impl<'a> Tracer<'a> {
 }
 
 /// The register or stack slot that `step` copies unchanged.
-fn whole_copy_of(step: &Step) -> Option<Operand> {
+fn whole_copy_of(step: &Step, abi: &Abi) -> Option<Operand> {
     let Operation::Copy { from, width: 8, .. } = step.operation else {
         return None;
     };
     match from {
         Operand::Constant(_) => None,
-        Operand::Memory(memory) if !x86_64::is_stack_slot(memory) => None,
+        Operand::Memory(memory) if !abi.is_stack_slot(memory) => None,
         location => Some(location),
     }
 }

@@ -4,7 +4,7 @@ use hashbrown::HashSet;
 
 use super::tracer::Tracer;
 use crate::ir::{Exit, Operand, Operation, Step};
-use crate::isa::x86_64;
+use crate::isa::Abi;
 
 /// What the search needs to know of the unit.
 pub(crate) struct Paths<'a> {
@@ -47,13 +47,13 @@ impl Tracer<'_> {
                 return false;
             }
             for (position, step) in self.steps(block).iter().enumerate().skip(position) {
-                match effect(step, location, allowed) {
+                match effect(step, location, allowed, &self.isa.abi) {
                     Effect::None => {}
                     Effect::CopiedTo(copy) => pending
                         .extend(Some((block, position + 1, copy)).filter(|&it| seen.insert(it))),
                     Effect::Escapes => return false,
                 }
-                if ends(step, location, paths) {
+                if ends(step, location, paths, &self.isa.abi) {
                     continue 'paths;
                 }
             }
@@ -74,7 +74,7 @@ impl Tracer<'_> {
     }
 }
 
-fn effect(step: &Step, location: Operand, allowed: &[u64]) -> Effect {
+fn effect(step: &Step, location: Operand, allowed: &[u64], abi: &Abi) -> Effect {
     match step.operation {
         _ if !step.reads(location) || allowed.binary_search(&step.address).is_ok() => Effect::None,
         Operation::Jump(operand) if operand == location => Effect::None,
@@ -84,7 +84,7 @@ fn effect(step: &Step, location: Operand, allowed: &[u64]) -> Effect {
             width: 4 | 8,
             ..
         } if from == location => match to {
-            Operand::Memory(memory) if !x86_64::is_stack_slot(memory) => Effect::Escapes,
+            Operand::Memory(memory) if !abi.is_stack_slot(memory) => Effect::Escapes,
             _ => Effect::CopiedTo(to),
         },
         Operation::Select { to, from } if from == location => {
@@ -96,14 +96,14 @@ fn effect(step: &Step, location: Operand, allowed: &[u64]) -> Effect {
 }
 
 /// Whether `location` no longer holds the value after `step`, or nothing follows.
-fn ends(step: &Step, location: Operand, paths: &Paths) -> bool {
+fn ends(step: &Step, location: Operand, paths: &Paths, abi: &Abi) -> bool {
     match (step.operation, location) {
         (Operation::Call(Some(callee)), _)
             if paths.final_callees.binary_search(&callee).is_ok() =>
         {
             true
         }
-        (Operation::Call(_), Operand::Register(register)) => !x86_64::survives_calls(register),
+        (Operation::Call(_), Operand::Register(register)) => !abi.survives_calls(register),
         (Operation::Select { .. }, _) => false,
         _ => step.changes(location),
     }

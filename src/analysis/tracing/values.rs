@@ -8,7 +8,6 @@ use smallvec::{SmallVec, smallvec};
 
 use super::tracer::{Point, Tracer};
 use crate::ir::{Memory, Operand, Operation, Step};
-use crate::isa::x86_64;
 
 /// The longest chain of instructions that a value is traced through, whole copies aside.
 const DEPTH_LIMIT: u8 = 8;
@@ -75,7 +74,7 @@ impl Tracer<'_> {
         let address = self.steps(at.block)[at.step as usize].address;
         let whole = match operand {
             Operand::Constant(value) => return smallvec![Value::Constant(value, Some(address))],
-            Operand::Memory(memory) if !x86_64::is_stack_slot(memory) => {
+            Operand::Memory(memory) if !self.isa.abi.is_stack_slot(memory) => {
                 return self.load(memory, width, signed, at, depth);
             }
             location => self.held_in(location, at, depth),

@@ -10,12 +10,14 @@ use object::read::elf::{CrelIterator, FileHeader};
 use object::{I64, U64};
 
 use super::headers::{identify, read_sections, read_segments};
+use crate::isa::{Isa, RelocationKind};
 
 /// User space ends here, so sums of addresses and sizes cannot overflow.
 pub(crate) const ADDRESS_LIMIT: u64 = 1 << 47;
 
-/// An x86-64 executable or shared library.
+/// An executable or shared library.
 pub(crate) struct Elf<'data> {
+    pub(crate) isa: &'static Isa,
     pub(crate) bytes: &'data [u8],
     pub(crate) header: &'data FileHeader64<LE>,
     pub(crate) segments: Vec<Segment>,
@@ -113,7 +115,7 @@ impl<'data> Section<'data> {
 
 impl<'data> Elf<'data> {
     pub(crate) fn parse(bytes: &'data [u8]) -> Result<Self> {
-        let header = identify(bytes)?;
+        let (header, isa) = identify(bytes)?;
         let segments = read_segments(header, bytes)?;
         let sections = read_sections(header, bytes)?;
         let stored: u64 = sections
@@ -129,6 +131,7 @@ impl<'data> Elf<'data> {
             .filter(|segment| segment.kind == elf::PT_LOAD);
         let loads = loads.copied().collect();
         let file = Self {
+            isa,
             bytes,
             header,
             segments,
@@ -137,6 +140,11 @@ impl<'data> Elf<'data> {
         };
         file.check_loads()?;
         Ok(file)
+    }
+
+    #[inline]
+    pub(crate) fn relocation_kind(&self, entry: &elf::Rela64<LE>) -> RelocationKind {
+        self.isa.relocations.kind(entry.r_type(LE, false))
     }
 
     pub(crate) fn is_position_independent(&self) -> bool {

@@ -6,6 +6,7 @@ use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
 use crate::binary::{ADDRESS_LIMIT, Elf, Section, Segment};
+use crate::isa::Isa;
 
 /// Section indices above this need an extension table, and the output adds a few sections.
 const SECTION_LIMIT: usize = 65_000;
@@ -41,26 +42,14 @@ pub(crate) fn read_any_sections(bytes: &[u8]) -> Result<Vec<Section<'_>>> {
     read_sections(header.context("not a 64-bit ELF file")?, bytes)
 }
 
-pub(super) fn identify(bytes: &[u8]) -> Result<&FileHeader64<LE>> {
+pub(super) fn identify(bytes: &[u8]) -> Result<(&FileHeader64<LE>, &'static Isa)> {
     ensure!(bytes.starts_with(&elf::ELFMAG), "not an ELF file");
     let (header, _) = object::pod::from_bytes::<FileHeader64<LE>>(bytes)
         .ok()
         .context("truncated: the ELF header is incomplete")?;
-    ensure!(
-        header.e_ident.class == elf::ELFCLASS64,
-        "a 32-bit ELF file; only x86-64 is supported"
-    );
-    let machine = header.e_machine(LE);
-    if header.e_ident.data != elf::ELFDATA2LSB || machine != elf::EM_X86_64 {
-        let name = match machine {
-            elf::EM_AARCH64 => "AArch64".into(),
-            elf::EM_RISCV => "RISC-V".into(),
-            other => format!("ELF machine {}", other.0),
-        };
-        bail!("built for another CPU ({name}); only x86-64 is supported");
-    }
+    let isa = Isa::of(header)?;
     match header.e_type(LE) {
-        elf::ET_EXEC | elf::ET_DYN => Ok(header),
+        elf::ET_EXEC | elf::ET_DYN => Ok((header, isa)),
         elf::ET_REL => bail!("a relocatable object; link it into an executable or library first"),
         _ => bail!("neither an executable nor a shared library"),
     }

@@ -8,7 +8,6 @@ use rayon::prelude::*;
 use super::part_names::names_a_split_part;
 use super::{ABSENT, Function, Functions, Traits, unframed};
 use crate::binary::{EhFrame, Elf, Section, SymbolFacts, SymbolTable};
-use crate::isa::x86_64;
 use crate::support::ranges::range_at;
 
 /// Offsets within the code must fit a 32-bit displacement.
@@ -101,7 +100,7 @@ fn marks(symbols: &SymbolTable, code: &[Range<u64>]) -> Vec<Mark> {
 
 /// Trims an extent that was only guessed from where the next thing starts.
 fn without_padding(file: &Elf, range: Range<u64>) -> Range<u64> {
-    range.start..range.start + x86_64::code_length(file.bytes_in(range)) as u64
+    range.start..range.start + file.isa.decoder.code_length(file.bytes_in(range)) as u64
 }
 
 fn function(range: Range<u64>, frame: u32) -> Function {
@@ -193,7 +192,7 @@ fn find_gaps(file: &Elf, list: &[Function], code: &[Range<u64>]) -> Vec<Range<u6
                     .map_or(section.start, |it| inside[it].end());
                 start..inside.get(index).map_or(section.end, |next| next.address)
             })
-            .filter(|gap| !x86_64::is_padding(file.bytes_in(gap.clone())))
+            .filter(|gap| !file.isa.is_padding(file.bytes_in(gap.clone())))
             .collect::<Vec<_>>()
     };
     code.iter().flat_map(of_section).collect()

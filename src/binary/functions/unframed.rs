@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use super::Function;
 use crate::binary::{Elf, Section};
 use crate::ir::{SiteKind, bits};
-use crate::isa::x86_64::{self, AddressEvidence};
+use crate::isa::{AddressEvidence, RelocationKind};
 use crate::support::ranges::range_at;
 
 /// Control flow is followed this far from each start.
@@ -59,7 +59,10 @@ pub(crate) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<R
             .range(start..)
             .next()
             .map_or(gap.end, |(&next, _)| next.min(gap.end));
-        let explored = x86_64::explore(file.bytes_in(start..next.min(start + WINDOW)), start);
+        let explored = file
+            .isa
+            .decoder
+            .explore(file.bytes_in(start..next.min(start + WINDOW)), start);
         let Some(left) = budget.checked_sub(explored.end as u64) else {
             break;
         };
@@ -86,7 +89,7 @@ pub(crate) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<R
         leads.possible.extend(explored.addresses);
         leads
             .possible
-            .push(end + x86_64::padding_length(file.bytes_in(end..gap.end)) as u64);
+            .push(end + file.isa.decoder.padding_length(file.bytes_in(end..gap.end)) as u64);
     }
     let extent = |(&start, &end): (&u64, &u64)| {
         start
@@ -143,9 +146,11 @@ fn named_by_loader(file: &Elf) -> Leads {
                 .any(|array| array.range().contains(&entry.r_offset.get(LE)))
         };
         let target = entry.r_addend.get(LE) as u64;
-        match entry.r_type(LE, false) {
-            elf::R_X86_64_RELATIVE if !is_in_array() => leads.possible.push(target),
-            elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE => leads.called.push(target),
+        match file.relocation_kind(entry) {
+            RelocationKind::Relative if !is_in_array() => leads.possible.push(target),
+            RelocationKind::Relative | RelocationKind::IndirectRelative => {
+                leads.called.push(target)
+            }
             _ => {}
         }
     }
@@ -156,9 +161,11 @@ fn named_by_loader(file: &Elf) -> Leads {
 fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Leads> {
     let bytes = file.bytes_in(function.range());
     let mut might = false;
-    x86_64::possible_leads(bytes, function.address, |target| {
-        might |= range_at(gaps, target).is_some()
-    });
+    file.isa
+        .decoder
+        .possible_leads(bytes, function.address, &mut |target| {
+            might |= range_at(gaps, target).is_some()
+        });
     let mut sites = Vec::new();
     let evidence = AddressEvidence {
         fields: &[],
@@ -166,7 +173,7 @@ fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Le
         image: 0..0,
     };
     if !might
-        || !x86_64::scan(
+        || !file.isa.decoder.scan(
             bytes,
             function.address,
             &evidence,

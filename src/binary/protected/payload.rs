@@ -8,7 +8,6 @@ use memchr::memmem;
 use object::elf::SHT_PROGBITS;
 
 use crate::binary::{Elf, Section};
-use crate::isa::x86_64;
 
 /// A trailer or header lies within this many bytes of the payload's ends.
 const RECORD_SIZE: usize = 1024;
@@ -98,7 +97,7 @@ fn program_holds(file: &Elf, offset: u64) -> bool {
     };
     file.sections.iter().filter(is_own).any(|section| {
         memmem::find_iter(section.data, &offset).any(|at| match section.is_executable() {
-            true => x86_64::moves_immediate(&section.data[..at]),
+            true => file.isa.decoder.moves_immediate(&section.data[..at]),
             false => (section.address + at as u64).is_multiple_of(4),
         })
     })

@@ -14,7 +14,7 @@ use relace_linker::Run;
 pub use self::translator::{Place, Translator};
 use super::Elf;
 use crate::ir::Decoded;
-use crate::isa::x86_64::LONGEST_INSTRUCTION;
+use crate::isa::Isa;
 
 pub(crate) const BOLT_SECTION: &str = ".note.bolt_bat";
 pub(crate) const EXACT_SECTION: &str = ".note.relace_map";
@@ -106,12 +106,12 @@ impl Translation {
     }
 
     /// From the records of a saved map, which do not say where a re-encoded instruction ends.
-    pub(crate) fn of_runs(mut runs: Vec<Run>) -> Self {
+    pub(crate) fn of_runs(mut runs: Vec<Run>, isa: &Isa) -> Self {
         runs.par_sort_by_key(|run| (run.output, run.length, !run.input));
         let mut stretches = Vec::with_capacity(runs.len());
         let mut next = u64::MAX;
         for alike in runs.chunk_by(|a, b| a.output == b.output).rev() {
-            let room = (next - alike[0].output).min(LONGEST_INSTRUCTION) as u32;
+            let room = (next - alike[0].output).min(isa.longest_instruction) as u32;
             stretches.extend(alike.iter().map(|run| TranslatedRange {
                 output: run.output,
                 input: run.input,

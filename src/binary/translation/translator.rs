@@ -75,7 +75,10 @@ impl Translator {
         let saved = SavedMap::decode(&InputFile::open(path)?)
             .with_context(|| format!("cannot use {}", path.display()))?;
         if saved.is_of_output(&file) {
-            return Ok(Self::of_output(Translation::of_runs(saved.runs), &file));
+            return Ok(Self::of_output(
+                Translation::of_runs(saved.runs, file.isa),
+                &file,
+            ));
         }
         ensure!(
             saved.is_of_input(&file),
@@ -84,7 +87,7 @@ impl Translator {
         );
         let symbols = extents(&Input::read(&bytes)?.profile_names(), &file);
         Ok(Self::new(
-            Translation::of_runs(saved.runs),
+            Translation::of_runs(saved.runs, file.isa),
             symbols,
             &file,
             true,

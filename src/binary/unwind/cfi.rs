@@ -2,11 +2,9 @@
 
 use gimli::DwCfa;
 
-use crate::binary::{EhFrame, Fde};
+use crate::binary::{Fde, Input};
+use crate::isa::Isa;
 use crate::support::encoding::{Cursor, Unreadable};
-
-/// The general registers, the return address, and the vector registers that `ms_abi` saves.
-const COLUMNS: usize = 33;
 
 /// How to find the canonical frame address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +31,7 @@ pub(crate) enum RegisterRule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct UnwindRow {
     pub(crate) cfa: Cfa,
-    /// An index into [`UnwindTable::registers`].
+    /// Names a set of rules. See [`UnwindTable::registers_of`].
     pub(crate) registers: u32,
     /// Bytes of pushed arguments, which the unwinder drops on the way to a landing pad.
     pub(crate) arguments_size: u32,
@@ -44,7 +42,12 @@ pub(crate) struct UnwindRow {
 pub(crate) struct UnwindTable<'data> {
     /// Each state with the address from which it holds, ascending.
     pub(crate) rows: Vec<(u64, UnwindRow)>,
-    pub(crate) registers: Vec<[RegisterRule; COLUMNS]>,
+    /// Sets of a rule for each of `columns` registers, one after another. Rows share them.
+    registers: Vec<RegisterRule>,
+    columns: usize,
+    general_registers: u8,
+    program_counter: u8,
+    pub(crate) code_alignment: u32,
     /// Whole instructions for the rare rules, which are copied rather than understood.
     pub(crate) verbatim_instructions: Vec<&'data [u8]>,
     pub(crate) data_alignment: i64,
@@ -55,35 +58,48 @@ pub(crate) struct UnwindTable<'data> {
     registers_are_fresh: bool,
 }
 
+/// What a common information entry (CIE) contributes to the unwind programs that refer to it.
+#[derive(Clone, Copy)]
+pub(crate) struct CieProgram<'data> {
+    /// Advances count in units of this.
+    pub(crate) code_alignment: u64,
+    /// The offsets of saved registers count in units of this.
+    pub(crate) data_alignment: i64,
+    /// Sets up the initial row.
+    pub(crate) instructions: &'data [u8],
+}
+
 impl<'data> UnwindTable<'data> {
-    /// Replaces the rules with those of `frame`. Fails if they cannot describe moved code.
-    pub(crate) fn load(&mut self, frames: &EhFrame<'data>, frame: &Fde) -> Result<(), Unreadable> {
-        let cie = frames.cie(frame);
-        if cie.code_alignment != 1 {
-            return Err(Unreadable);
-        }
-        let program = frames.instructions(frame);
-        self.load_programs(cie.data_alignment, cie.instructions, program, frame.address)
+    /// Replaces the rules with those of `fde`. Fails if they cannot describe moved code.
+    pub(crate) fn load(&mut self, input: &Input<'data>, fde: &Fde) -> Result<(), Unreadable> {
+        let (cie, program) = (input.eh_frame.cie(fde), input.eh_frame.instructions(fde));
+        self.load_programs(input.isa, cie.program, program, fde.address)
     }
 
-    /// The same for the programs of a common entry and of the code at `start`.
+    /// The same for any `program` that describes the code at `start`.
     pub(crate) fn load_programs(
         &mut self,
-        data_alignment: i64,
-        cie: &'data [u8],
+        isa: &Isa,
+        cie: CieProgram<'data>,
         program: &'data [u8],
         start: u64,
     ) -> Result<(), Unreadable> {
-        if data_alignment == 0 {
+        // Moved code may need a row at any instruction.
+        if cie.data_alignment == 0 || !isa.instruction_alignment.is_multiple_of(cie.code_alignment)
+        {
             return Err(Unreadable);
         }
+        (self.code_alignment, self.data_alignment) =
+            (cie.code_alignment as u32, cie.data_alignment);
+        self.columns = isa.unwind.columns.into();
+        self.general_registers = isa.unwind.general_registers;
+        self.program_counter = isa.unwind.program_counter;
         self.rows.clear();
         self.verbatim_instructions.clear();
         self.remembered.clear();
-        self.data_alignment = data_alignment;
         self.initial = None;
         self.registers.clear();
-        self.registers.push([RegisterRule::Unchanged; COLUMNS]);
+        self.registers.resize(self.columns, RegisterRule::Unchanged);
         self.registers_are_fresh = true;
         let cfa = Cfa::Register {
             register: u8::MAX,
@@ -94,7 +110,7 @@ impl<'data> UnwindTable<'data> {
             registers: 0,
             arguments_size: 0,
         };
-        self.run(cie, start, &mut state)?;
+        self.run(cie.instructions, start, &mut state)?;
         if !self.rows.is_empty() || !self.remembered.is_empty() {
             return Err(Unreadable);
         }
@@ -108,6 +124,11 @@ impl<'data> UnwindTable<'data> {
     /// Whether the code starts with a frame already built, as a split-off part does.
     pub(crate) fn starts_inside_a_frame(&self) -> bool {
         self.rows.first().map(|row| row.1.cfa) != self.initial.map(|it| it.cfa)
+    }
+
+    /// The rule for each register in `row`, by DWARF number.
+    pub(crate) fn registers_of(&self, row: UnwindRow) -> &[RegisterRule] {
+        &self.registers[row.registers as usize..][..self.columns]
     }
 
     /// The index of the row that holds at `address`.
@@ -129,7 +150,7 @@ impl<'data> UnwindTable<'data> {
             if advance > 0 {
                 self.rows.push((address, *state));
                 self.registers_are_fresh = false;
-                address += u64::from(advance);
+                address += u64::from(advance) * u64::from(self.code_alignment);
             }
         }
         Ok(address)
@@ -141,7 +162,7 @@ impl<'data> UnwindTable<'data> {
         cursor: &mut Cursor<'data>,
         state: &mut UnwindRow,
     ) -> Result<u32, Unreadable> {
-        let start = cursor.rest();
+        let (start, program_counter) = (cursor.rest(), self.program_counter);
         let byte = cursor.byte()?;
         let (opcode, operand) = if byte >= 0x40 {
             (byte & 0xc0, byte & 0x3f)
@@ -180,12 +201,12 @@ impl<'data> UnwindTable<'data> {
                 state.arguments_size = cursor.unsigned()?.try_into().or(Err(Unreadable))?;
             }
             gimli::DW_CFA_def_cfa_expression => {
-                skip_expression(cursor)?;
+                skip_expression(cursor, program_counter)?;
                 state.cfa = Cfa::Expression(self.keep_verbatim(start, cursor)?);
             }
             opcode => {
                 if !self.define_cfa(opcode, cursor, state)? {
-                    let register = skip_register_rule(opcode, cursor)?;
+                    let register = skip_register_rule(opcode, cursor, program_counter)?;
                     let rule = RegisterRule::Verbatim(self.keep_verbatim(start, cursor)?);
                     self.set(state, register, rule)?;
                 }
@@ -222,7 +243,7 @@ impl<'data> UnwindTable<'data> {
         };
         let register = register
             .or(old_register)
-            .filter(|&it| it < RETURN_ADDRESS)
+            .filter(|&it| it < self.general_registers.into())
             .ok_or(Unreadable)?;
         let offset = offset
             .or(old_offset)
@@ -236,7 +257,7 @@ impl<'data> UnwindTable<'data> {
     }
 
     fn restore(&mut self, state: &mut UnwindRow, register: u64) -> Result<(), Unreadable> {
-        let initial = &self.registers[self.initial.ok_or(Unreadable)?.registers as usize];
+        let initial = self.registers_of(self.initial.ok_or(Unreadable)?);
         self.set(
             state,
             register,
@@ -251,12 +272,13 @@ impl<'data> UnwindTable<'data> {
         rule: RegisterRule,
     ) -> Result<(), Unreadable> {
         if !self.registers_are_fresh {
+            let first =
+                std::mem::replace(&mut state.registers, self.registers.len() as u32) as usize;
             self.registers
-                .push(self.registers[state.registers as usize]);
-            state.registers = self.registers.len() as u32 - 1;
+                .extend_from_within(first..first + self.columns);
             self.registers_are_fresh = true;
         }
-        *self.registers[state.registers as usize]
+        *self.registers[state.registers as usize..]
             .get_mut(register as usize)
             .ok_or(Unreadable)? = rule;
         Ok(())
@@ -270,11 +292,12 @@ impl<'data> UnwindTable<'data> {
     }
 }
 
-/// The DWARF number of the instruction pointer.
-const RETURN_ADDRESS: u64 = 16;
-
 /// Steps over the operands of a rule for one register, and returns the register.
-fn skip_register_rule(opcode: DwCfa, cursor: &mut Cursor) -> Result<u64, Unreadable> {
+fn skip_register_rule(
+    opcode: DwCfa,
+    cursor: &mut Cursor,
+    program_counter: u8,
+) -> Result<u64, Unreadable> {
     let register = cursor.unsigned()?;
     match opcode {
         gimli::DW_CFA_undefined | gimli::DW_CFA_same_value => {}
@@ -283,14 +306,16 @@ fn skip_register_rule(opcode: DwCfa, cursor: &mut Cursor) -> Result<u64, Unreada
         | gimli::DW_CFA_register
         | gimli::DW_CFA_GNU_negative_offset_extended => drop(cursor.unsigned()?),
         gimli::DW_CFA_offset_extended_sf | gimli::DW_CFA_val_offset_sf => drop(cursor.signed()?),
-        gimli::DW_CFA_expression | gimli::DW_CFA_val_expression => skip_expression(cursor)?,
+        gimli::DW_CFA_expression | gimli::DW_CFA_val_expression => {
+            skip_expression(cursor, program_counter)?
+        }
         _ => return Err(Unreadable),
     }
     Ok(register)
 }
 
 /// Steps over an expression, unless its value depends on where the code or the table lies.
-fn skip_expression(cursor: &mut Cursor) -> Result<(), Unreadable> {
+fn skip_expression(cursor: &mut Cursor, program_counter: u8) -> Result<(), Unreadable> {
     let length = cursor.unsigned()?;
     let bytes = gimli::EndianSlice::new(cursor.take(length)?.rest(), gimli::LittleEndian);
     let encoding = gimli::Encoding {
@@ -303,7 +328,7 @@ fn skip_expression(cursor: &mut Cursor) -> Result<(), Unreadable> {
         match operation {
             gimli::Operation::RegisterOffset { register, .. }
             | gimli::Operation::Register { register }
-                if u64::from(register.0) == RETURN_ADDRESS =>
+                if register.0 == u16::from(program_counter) =>
             {
                 return Err(Unreadable);
             }

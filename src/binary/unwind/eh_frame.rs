@@ -5,6 +5,7 @@ use gimli::DwEhPe;
 use hashbrown::HashMap;
 use rayon::slice::ParallelSliceMut;
 
+use super::cfi::CieProgram;
 use crate::binary::{ADDRESS_LIMIT, Elf};
 use crate::support::encoding::{Cursor, Encoding, Unreadable};
 
@@ -12,14 +13,12 @@ use crate::support::encoding::{Cursor, Encoding, Unreadable};
 pub(crate) struct Cie<'data> {
     /// The whole record, length included.
     pub(crate) record: &'data [u8],
-    pub(crate) code_alignment: u64,
-    pub(crate) data_alignment: i64,
+    pub(crate) program: CieProgram<'data>,
     pub(crate) has_augmentation_data: bool,
     pub(crate) address_encoding: Encoding,
     pub(crate) lsda_encoding: Option<Encoding>,
     pub(crate) personality: Option<Personality>,
     pub(crate) is_signal_frame: bool,
-    pub(crate) instructions: &'data [u8],
 }
 
 #[derive(Clone, Copy)]
@@ -165,14 +164,16 @@ fn read_cie<'data>(
     }
     let mut cie = Cie {
         record,
-        code_alignment: cursor.unsigned()?,
-        data_alignment: cursor.signed()?,
+        program: CieProgram {
+            code_alignment: cursor.unsigned()?,
+            data_alignment: cursor.signed()?,
+            instructions: &[],
+        },
         has_augmentation_data: !augmentation.is_empty(),
         address_encoding: Encoding::new(gimli::DW_EH_PE_absptr)?,
         lsda_encoding: None,
         personality: None,
         is_signal_frame: false,
-        instructions: &[],
     };
     let _return_address_column = match version {
         1 => cursor.byte()?.into(),
@@ -204,7 +205,7 @@ fn read_cie<'data>(
             }
         }
     }
-    cie.instructions = cursor.rest();
+    cie.program.instructions = cursor.rest();
     Ok(cie)
 }
 

@@ -5,6 +5,7 @@
 use object::elf::ProgramType;
 
 use crate::binary::Elf;
+use crate::isa::UnwindFacts;
 use crate::support::encoding::{Cursor, Unreadable};
 
 pub(crate) const SECTION: &str = ".sframe";
@@ -13,9 +14,6 @@ pub(crate) const SEGMENT: ProgramType = ProgramType(0x6474_e554);
 const MAGIC: u16 = 0xdee2;
 /// Says that each function's address counts from its own field, and not from the section.
 const COUNTS_FROM_FIELD: u8 = 4;
-const ABI_X86_64: u8 = 3;
-/// The return address lies this far from the canonical frame address.
-const RETURN_ADDRESS_OFFSET: i8 = -8;
 /// The bits of a function's `info` that give the size of its rows' offsets, as a power of two.
 const OFFSET_SIZE_BITS: u8 = 0xf;
 
@@ -67,14 +65,15 @@ impl SframeTable {
         let section = file
             .section(SECTION)
             .filter(|it| it.is_loaded() && !it.data.is_empty())?;
-        Some(Self::parse(section.data, section.address))
+        Some(Self::parse(section.data, section.address, &file.isa.unwind))
     }
 
-    fn parse(bytes: &[u8], address: u64) -> Result<Self, Unreadable> {
+    fn parse(bytes: &[u8], address: u64, facts: &UnwindFacts) -> Result<Self, Unreadable> {
         let mut header = Cursor::new(bytes, address);
         let dialect = Dialect(*bytes.first_chunk().ok_or(Unreadable)?);
         let is_known = header.u16()? == MAGIC
-            && matches!(header.take(6)?.rest(), &[1..=3, _, ABI_X86_64, 0, offset, 0] if offset as i8 == RETURN_ADDRESS_OFFSET);
+            && matches!(header.take(6)?.rest(), &[1..=3, _, abi, 0, offset, 0]
+                if (abi, offset as i8) == (facts.sframe_abi, facts.sframe_return_address_offset));
         let (count, _row_count, rows_size) = (header.u32()?, header.u32()?, header.u32()?);
         let (descriptors_offset, rows_offset) = (header.u32()?, header.u32()?);
         let part = |offset: u32, size: u64| {

@@ -8,11 +8,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hashbrown::HashMap;
-use object::elf::{ELFMAG, EM_X86_64, ET_DYN, ET_EXEC};
+use object::elf::{ELFMAG, ET_DYN, ET_EXEC, Machine};
 use rayon::prelude::*;
 use relace_linker::InputFile;
 
 use crate::binary::{Elf, Section, build_id_note, read_any_sections};
+use crate::isa::Isa;
 
 /// All paths count from the top of the tree.
 #[derive(Default)]
@@ -40,7 +41,7 @@ pub(super) struct Entry {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
-    /// An x86-64 executable or shared library, sound or not.
+    /// An executable or shared library for a supported CPU, sound or not.
     Binary,
     /// Perhaps a binary with a damaged header. It is tried only if a profile has its name.
     Doubtful,
@@ -117,7 +118,8 @@ fn identify(top: &Path, entry: &mut Entry) -> Kind {
     }
     let half = |at: usize| Some(u16::from_le_bytes(*start.get(at..)?.first_chunk()?));
     let is_linked = [Some(ET_EXEC.0), Some(ET_DYN.0)].contains(&half(16));
-    if !(is_linked && start[4..6] == [2, 1] && half(18) == Some(EM_X86_64.0)) {
+    if !(is_linked && start[4..6] == [2, 1] && half(18).map(Machine).and_then(Isa::find).is_some())
+    {
         return Kind::Doubtful;
     }
     let bytes = InputFile::open(path).ok();

@@ -17,7 +17,7 @@ use super::graft::Sections;
 use super::libraries::{self, Export, Libraries};
 use super::lookup::{Lookup, REAL};
 use crate::binary::{Input, Symbol, SymbolFacts};
-use crate::isa::x86_64;
+use crate::isa::RelocationKind;
 use crate::rewrite::plan::Plan;
 
 enum Binding {
@@ -182,7 +182,7 @@ impl<'a> Bindings<'a> {
         let entry = tables
             .flat_map(|it| it.records::<Rela64<LE>>())
             .find(|entry| {
-                entry.r_type(LE, false) == elf::R_X86_64_IRELATIVE
+                self.input.file.relocation_kind(entry) == RelocationKind::IndirectRelative
                     && entry.r_addend.get(LE) as u64 == resolver
             });
         let entry =
@@ -192,7 +192,10 @@ impl<'a> Bindings<'a> {
             graph.add_section(Section::new(".iplt", Protection::ReadExecute)),
             16,
         );
-        x86_64::jump_through(Target::Absolute(entry.r_offset.get(LE)), &mut batch)?;
+        self.input
+            .isa
+            .patching
+            .jump_through(Target::Absolute(entry.r_offset.get(LE)), &mut batch)?;
         Ok(Outside::Near(graph.append(batch).block(stub).into()))
     }
 

@@ -9,7 +9,7 @@ use object::elf::{self, Rela64};
 use crate::analysis::{Mark, Survey};
 use crate::binary::{Input, SymbolFacts};
 use crate::ir::{FunctionId, SiteKind};
-use crate::isa::x86_64::{ControlFlow, EffectReader, RegisterSet};
+use crate::isa::{ControlFlow, RegisterSet};
 
 /// A direct call of a function, or a jump to it.
 #[derive(Clone, Copy)]
@@ -101,8 +101,11 @@ impl<'a> Callers<'a> {
 
     /// Whether a compiler could see that it never returns: it has no return and no tail call.
     pub(super) fn never_returns(&self, function: FunctionId) -> bool {
-        let (input, units, mut reader) =
-            (self.survey.input, &self.survey.units, EffectReader::new());
+        let (input, units, mut reader) = (
+            self.survey.input,
+            &self.survey.units,
+            self.survey.input.isa.patching.effect_reader(),
+        );
         let is_own =
             |to| (input.functions.containing(to)).is_some_and(|it| units.leader(it) == function);
         units.parts(function).all(|part| {
@@ -117,7 +120,10 @@ impl<'a> Callers<'a> {
     /// GCC lets a caller keep values in whichever registers it has seen the callee leave alone.
     /// `None` if it cannot have seen that, as the function calls something unknown.
     pub(super) fn spared_by(&self, function: FunctionId) -> Option<Spared> {
-        let (input, mut reader) = (self.survey.input, EffectReader::new());
+        let (input, mut reader) = (
+            self.survey.input,
+            self.survey.input.isa.patching.effect_reader(),
+        );
         let (mut seen, mut pending) = (BTreeSet::from([function]), vec![function]);
         let (mut written, mut returns, mut dispatches) = (RegisterSet::NONE, false, false);
         while let Some(id) = pending.pop() {

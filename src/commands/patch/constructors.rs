@@ -9,7 +9,7 @@ use super::bindings::Bindings;
 use super::dynamic::Relocation;
 use super::graft::{Place, Sections, anchor};
 use crate::binary::Elf;
-use crate::isa::x86_64;
+use crate::isa::RelocationKind;
 use crate::rewrite::emit::Patch;
 use crate::rewrite::place::Graft;
 
@@ -68,7 +68,7 @@ pub(super) fn add(
     let mut all: Vec<Target> = vec![bindings.own(last, graph)];
     all.extend(constructors.iter().map(|&place| anchor(place, graph)));
     let routine = graft.add_routine("patch.constructors".into(), sections, graph, |batch| {
-        Ok(x86_64::call_each(&all, batch)?)
+        bindings.input.isa.patching.call_each(&all, batch)
     })?;
     Ok(Some(StartUp { slot, routine }))
 }
@@ -83,7 +83,7 @@ fn last_constructor(file: &Elf) -> Option<(u64, u64)> {
         .filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
     let mut entries = tables.flat_map(|it| it.records::<Rela64<LE>>());
     match entries.find(|entry| entry.r_offset.get(LE) == slot) {
-        Some(entry) => (entry.r_type(LE, false) == elf::R_X86_64_RELATIVE)
+        Some(entry) => (file.relocation_kind(entry) == RelocationKind::Relative)
             .then(|| (slot, entry.r_addend.get(LE) as u64)),
         None => Some((slot, file.read_u64(slot)?)),
     }

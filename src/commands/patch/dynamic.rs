@@ -96,10 +96,9 @@ impl<'a> Tables<'a> {
     }
 
     fn add_relocations(&mut self, relocations: &[Relocation]) -> Option<()> {
+        let types = &self.file.isa.relocations;
         let words = relocations.iter().flat_map(|it| {
-            let kind = it
-                .symbol
-                .map_or(elf::R_X86_64_RELATIVE, |_| elf::R_X86_64_64);
+            let kind = it.symbol.map_or(types.relative, |_| types.absolute);
             [
                 it.place,
                 u64::from(it.symbol.unwrap_or(0)) << 32 | u64::from(kind.0),

@@ -12,7 +12,7 @@ use super::review::Wrapping;
 use crate::analysis::{Mark, Survey};
 use crate::binary::Input;
 use crate::ir::FunctionId;
-use crate::isa::x86_64::{self, Wrapped};
+use crate::isa::Wrapped;
 use crate::rewrite::emit::{Code, NewBody, Patch, PatchKind};
 use crate::rewrite::place::Graft;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
@@ -85,14 +85,20 @@ impl Diversions {
             let whole = |block, graph: &LinkGraph| ((block, 0), graph.block_size(block).into());
             if let Some((spared, stack)) = wrapping.replacement {
                 let call = wrapped(start, stack, graph);
-                let write = |batch: &mut Batch| Ok(x86_64::call_sparing(&call, spared, batch)?);
+                let write = |batch: &mut Batch| {
+                    survey.input.isa.patching.call_sparing(&call, spared, batch)
+                };
                 let block = graft.add_routine(format!("{name}.wrapper"), sections, graph, write)?;
                 (start, size) = whole(block, graph);
             }
             for (number, (hook, &stack)) in hooks.iter().zip(&wrapping.hooks).enumerate().rev() {
                 let (call, next) = (wrapped(hook.0, stack, graph), anchor(start, graph));
                 let write = |batch: &mut Batch| {
-                    Ok(x86_64::call_before(&call, next, features, errno, batch)?)
+                    survey
+                        .input
+                        .isa
+                        .patching
+                        .call_before(&call, next, features, errno, batch)
                 };
                 let block =
                     graft.add_routine(format!("{name}.hook.{number}"), sections, graph, write)?;
@@ -170,7 +176,9 @@ impl Entry {
             graft.patches.push(Patch {
                 place,
                 value: address,
-                change: PatchKind::Jump,
+                change: PatchKind::Jump {
+                    size: survey.input.isa.forwarder_size as u8,
+                },
             });
         }
         Ok(())
@@ -180,8 +188,8 @@ impl Entry {
 /// Where a jump can go over a function that is shorter than it, and on into the padding.
 fn room_in_padding(survey: &Survey, id: FunctionId) -> Option<u64> {
     let (input, function) = (survey.input, &survey.input.functions[id]);
-    let place = function.address + x86_64::entry_jump_offset(input.code(id));
-    let last = place + x86_64::ENTRY_JUMP_SIZE - 1;
+    let place = function.address + survey.input.isa.decoder.target_marker_size(input.code(id));
+    let last = place + survey.input.isa.forwarder_size - 1;
     let gaps = &input.functions.gaps;
     let is_free = last >= function.end()
         && !survey.marks.get(id).contains(Mark::ENTRY_KEPT)

@@ -8,7 +8,6 @@ use super::bindings::Bindings;
 use super::diversions::Diversions;
 use super::graft::Sections;
 use crate::binary::{Segment, SymbolFacts};
-use crate::isa::x86_64;
 
 /// The C library's function that gives the address of this thread's `errno`.
 const LOCATOR: &str = "__errno_location";
@@ -46,7 +45,11 @@ pub(super) fn add_locator(
             };
             let mut batch = Batch::default();
             let routine = batch.start_block(sections.code, 16);
-            x86_64::locate_in_thread(offset, &mut batch)?;
+            bindings
+                .input
+                .isa
+                .patching
+                .locate_in_thread(offset, &mut batch)?;
             graph.append(batch).block(routine).into()
         }
     };

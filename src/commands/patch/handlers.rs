@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::callers::{Call, Callers, import_at};
 use crate::binary::{Input, Lsda};
 use crate::ir::FunctionId;
-use crate::isa::x86_64::{self, ControlFlow, EffectReader};
+use crate::isa::ControlFlow;
 
 /// Whether calling the function of this name raises an exception.
 pub(super) fn raises(name: &str) -> bool {
@@ -41,7 +41,7 @@ fn has_landing_pad(input: &Input, call: &Call) -> bool {
 fn may_throw(input: &Input, function: FunctionId) -> bool {
     let is_of_cpp = |name: &[u8]| name.starts_with(b"_Z") || raises(&String::from_utf8_lossy(name));
     let imports_cpp = |slot: u64| import_at(input, slot).is_none_or(is_of_cpp);
-    let mut reader = EffectReader::new();
+    let mut reader = input.isa.patching.effect_reader();
     let (mut seen, mut pending) = (BTreeSet::from([function]), vec![function]);
     while let Some(id) = pending.pop() {
         if raises(&String::from_utf8_lossy(&input.name(id))) {
@@ -50,13 +50,20 @@ fn may_throw(input: &Input, function: FunctionId) -> bool {
         for (address, effects) in reader.all(input.code(id), input.functions[id].address) {
             let slot = match effects.flow {
                 ControlFlow::Call(Some(to)) | ControlFlow::Jump(to) | ControlFlow::Branch(to) => {
-                    let slot = x86_64::slot_of_stub(input.file.bytes_from(to), to);
+                    let slot = input
+                        .isa
+                        .decoder
+                        .slot_of_stub(input.file.bytes_from(to), to);
                     let callee = input.functions.containing(to).filter(|_| slot.is_none());
                     pending.extend(callee.filter(|&it| seen.insert(it)));
                     slot
                 }
                 ControlFlow::Call(None) | ControlFlow::TailCall => {
-                    match x86_64::slot_of(input.file.bytes_from(address), address) {
+                    match input
+                        .isa
+                        .decoder
+                        .slot_of(input.file.bytes_from(address), address)
+                    {
                         None => return true,
                         slot => slot,
                     }

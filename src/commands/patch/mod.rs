@@ -170,7 +170,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         diversions: &diversions,
         bindings: &bindings,
         subprograms,
-        new_code: &NewCode::read(&sections, loaded.names(&graph).labels(), &graph),
+        new_code: &NewCode::read(input.isa, &sections, loaded.names(&graph).labels(), &graph),
         request,
     };
     let wrappings = review.run(&mut report.warnings)?;

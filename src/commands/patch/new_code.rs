@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 use relace_linker::{BlockId, Edge, Label, LinkGraph, Target};
 
 use super::graft::{Place, Sections};
-use crate::isa::x86_64::{ControlFlow, EffectReader, Effects, RegisterSet, StackChange};
+use crate::isa::{ControlFlow, Effects, Isa, RegisterSet, StackChange};
 
 /// More states than this, in one function, mean a loop that moves the stack pointer.
 const STEP_LIMIT: usize = 1 << 20;
@@ -14,6 +14,7 @@ const RETURN_ADDRESS_SIZE: i64 = 8;
 
 /// The patch's code, as the objects have it.
 pub(super) struct NewCode {
+    isa: &'static Isa,
     bytes: BTreeMap<BlockId, Vec<u8>>,
     /// For each relocated field: its edge, and the place in the patch's code that it names.
     fields: BTreeMap<Place, (Edge, Option<Place>)>,
@@ -47,7 +48,12 @@ pub(super) struct Reach {
 }
 
 impl NewCode {
-    pub(super) fn read(sections: &Sections, labels: &[Label], graph: &LinkGraph) -> Self {
+    pub(super) fn read(
+        isa: &'static Isa,
+        sections: &Sections,
+        labels: &[Label],
+        graph: &LinkGraph,
+    ) -> Self {
         let blocks = graph.section_blocks(sections.code).iter().copied();
         let bytes: BTreeMap<_, _> = blocks
             .map(|block| {
@@ -78,6 +84,7 @@ impl NewCode {
             .iter()
             .filter(|it| it.size > 0 && bytes.contains_key(&it.block));
         Self {
+            isa,
             functions: labels
                 .map(|it| ((it.block, it.offset), it.size as u32))
                 .collect(),
@@ -115,7 +122,7 @@ impl NewCode {
     }
 
     pub(super) fn reach(&self, entry: Place) -> Reach {
-        let (mut reach, mut reader) = (Reach::default(), EffectReader::new());
+        let (mut reach, mut reader) = (Reach::default(), self.isa.patching.effect_reader());
         let (mut seen, mut pending) = (BTreeSet::new(), vec![entry]);
         while let Some((start, code)) = pending.pop().map(|it| self.function(it)) {
             if !seen.insert(start) {
@@ -163,7 +170,7 @@ impl NewCode {
 
     /// Whether the function at `entry` has a return, or a tail call.
     pub(super) fn may_return(&self, entry: Place) -> bool {
-        let ((start, code), mut reader) = (self.function(entry), EffectReader::new());
+        let ((start, code), mut reader) = (self.function(entry), self.isa.patching.effect_reader());
         let mut all = reader.all(code, start.1.into());
         all.any(|(address, effects)| match effects.flow {
             ControlFlow::Jump(to) | ControlFlow::Branch(to) => {
@@ -176,7 +183,7 @@ impl NewCode {
 
     /// Follows the stack pointer along every path from `entry`.
     pub(super) fn appetite(&self, entry: Place) -> Appetite {
-        let mut reader = EffectReader::new();
+        let mut reader = self.isa.patching.effect_reader();
         // Each place with the stack pointer and the frame pointer, as distances from the former's
         // value on entry.
         let mut pending: Vec<(Place, Option<i64>, Option<i64>)> = vec![(entry, Some(0), None)];

@@ -13,9 +13,9 @@ use super::graft::Place;
 use super::new_code::NewCode;
 use crate::binary::Input;
 use crate::ir::FunctionId;
-use crate::isa::x86_64::{self, ControlFlow, EffectReader, RegisterSet};
+use crate::isa::{ControlFlow, RegisterSet, ResultRole};
 
-/// Functions of the C library, besides the `printf` family, that return nothing but `rax`.
+/// Functions of the C library, besides the `printf` family, that return nothing but one word.
 const RETURNING_A_WORD: &str = "__assert_fail __errno_location __stack_chk_fail _exit abort access \
     atoi atol calloc close exit fclose fflush fopen fputc fputs fread free fwrite getenv getpid \
     malloc memchr memcmp memcpy memmove memset open perror putc putchar puts read realloc strchr \
@@ -50,10 +50,11 @@ pub(super) fn to_restore(
         return Ok(None);
     };
     let (input, reach) = (callers.survey.input, new_code.reach(entry));
+    let convention = input.isa.patching.convention();
     let mut restored = spared
         .registers
         .without(RegisterSet::ALL.without(reach.writes));
-    let sure = x86_64::sure_results(new_code.function(entry).1);
+    let sure = input.isa.patching.sure_results(new_code.function(entry).1);
     restored = restored.without(results.unwrap_or(sure));
 
     let entries = callers.with_tail_callers(function);
@@ -67,17 +68,19 @@ pub(super) fn to_restore(
             after.passed_on = after.passed_on.with(sequel.passed_on);
         }
     }
-    // No argument comes in `rax`, and `rdx` holds only the second word of a result.
-    let may_return_integer =
-        spared.dispatches || !spared.registers.overlaps(RegisterSet::INTEGER_RESULT);
+    // No argument comes in the register of a result's first word, and the second word needs a first.
+    let may_return_integer = spared.dispatches
+        || !spared
+            .registers
+            .overlaps(convention.result(ResultRole::Word));
     // The old function leaves the registers in question alone.
     let old = format!("__real_{}", String::from_utf8_lossy(&input.name(function)));
     let mut callees = reach.callees.iter().map(|it| bindings.name_of((*it)?));
     let may_receive_more = !callees.all(|it| it.is_some_and(|it| it == old || returns_a_word(it)));
-    for (register, name) in RegisterSet::RESULTS {
-        let may_be_result = match name {
-            "rax" => spared.dispatches,
-            "rdx" => may_return_integer,
+    for &(register, name, role) in convention.results {
+        let may_be_result = match role {
+            ResultRole::Word => spared.dispatches,
+            ResultRole::SecondWord => may_return_integer,
             _ => true,
         };
         if results.is_some() || !may_be_result || !restored.overlaps(register) {
@@ -86,7 +89,7 @@ pub(super) fn to_restore(
         // Restoring is harmless if no caller passes an argument there that the old function could
         // have returned, or if the replacement has no result of its own to put there.
         let may_be_new = may_receive_more || reach.sets.overlaps(register);
-        let is_suspect = name == "rax" || held.overlaps(register) && may_be_new;
+        let is_suspect = role == ResultRole::Word || held.overlaps(register) && may_be_new;
         if after.read.overlaps(register) || after.passed_on.overlaps(register) && is_suspect {
             bail!(
                 "its callers may keep a value in {name}, or take its result from there; build the \
@@ -97,26 +100,28 @@ pub(super) fn to_restore(
         }
     }
 
-    // The wrapper saves only what SSE has. A caller that spares registers itself passes the trust on.
+    // The wrapper saves only the vector state that every processor has. A caller that spares registers itself passes the trust on.
     let wide = restored.without(RegisterSet::ALL.without(RegisterSet::WIDE));
     let trusting = callers.closure(function, |call| callers.spared_by(call.caller).is_some());
     let calls = trusting.union(&entries).flat_map(|&it| callers.of(it));
     let keeps_wide = |address| sequel(input, address, wide, true).read.overlaps(wide);
     ensure!(
         wide == RegisterSet::NONE || !calls.filter_map(|it| it.returns_to).any(keeps_wide),
-        "a caller keeps a value in an AVX register that the new code may change; replace that \
-         caller too, and compile both anew"
+        "a caller keeps a value in an {} register that the new code may change; replace that \
+         caller too, and compile both anew",
+        convention.wide_name
     );
     let restored = restored
         .without(RegisterSet::WIDE)
-        .without(RegisterSet::PRESERVED);
+        .without(convention.preserved);
     Ok(Some(restored).filter(|&it| it != RegisterSet::NONE))
 }
 
 /// The registers in which the caller may have a value at this call: one that it was given, has
 /// written, or has got back from another call.
 fn held_at(callers: &Callers, call: &Call) -> RegisterSet {
-    let (input, mut reader) = (callers.survey.input, EffectReader::new());
+    let input = callers.survey.input;
+    let mut reader = input.isa.patching.effect_reader();
     let range = input.functions[call.caller].range();
     // The environment, in `main`'s third argument, is hardly the second word of a result.
     let given = match *input.name(call.caller) == *b"main" {
@@ -152,8 +157,14 @@ fn held_at(callers: &Callers, call: &Call) -> RegisterSet {
 fn left_by(callers: &Callers, address: u64, to: Option<u64>, held: RegisterSet) -> RegisterSet {
     let input = callers.survey.input;
     let slot = match to {
-        Some(to) => x86_64::slot_of_stub(input.file.bytes_from(to), to),
-        None => x86_64::slot_of(input.file.bytes_from(address), address),
+        Some(to) => input
+            .isa
+            .decoder
+            .slot_of_stub(input.file.bytes_from(to), to),
+        None => input
+            .isa
+            .decoder
+            .slot_of(input.file.bytes_from(address), address),
     };
     let callee = to.and_then(|to| input.functions.starting_at(to));
     let callee = callee.filter(|_| slot.is_none());
@@ -164,23 +175,26 @@ fn left_by(callers: &Callers, address: u64, to: Option<u64>, held: RegisterSet) 
     let name = String::from_utf8_lossy(name.as_deref().unwrap_or_default());
     let spared = callee.and_then(|it| callers.spared_by(it));
     let spared = spared.map_or(RegisterSet::NONE, |it| it.registers);
-    let sure = callee.map_or(RegisterSet::NONE, |it| x86_64::sure_results(input.code(it)));
-    let results = RegisterSet::RESULTS
-        .into_iter()
-        .filter(|&(register, kind)| {
-            let is_possible = match kind {
-                "rdx" => sure.overlaps(register) || ["ldiv", "lldiv", "imaxdiv"].contains(&&*name),
+    let sure = callee.map_or(RegisterSet::NONE, |it| {
+        input.isa.patching.sure_results(input.code(it))
+    });
+    let results =
+        (input.isa.patching.convention().results.iter()).filter(|&&(register, _, role)| {
+            let is_possible = match role {
+                ResultRole::SecondWord => {
+                    sure.overlaps(register) || ["ldiv", "lldiv", "imaxdiv"].contains(&&*name)
+                }
                 _ => !returns_a_word(&name),
             };
             is_possible && !spared.overlaps(register)
         });
     let kept = held.without(RegisterSet::ALL.without(spared));
-    results.fold(kept, |all, (register, _)| all.with(register))
+    results.fold(kept, |all, &(register, ..)| all.with(register))
 }
 
 /// Follows every path from `address` until the `watched` registers are overwritten.
 fn sequel(input: &Input, address: u64, watched: RegisterSet, passes_calls: bool) -> Sequel {
-    let (mut sequel, mut reader) = (Sequel::default(), EffectReader::new());
+    let (mut sequel, mut reader) = (Sequel::default(), input.isa.patching.effect_reader());
     let (mut seen, mut pending) = (HashSet::new(), vec![(address, watched)]);
     while let Some((address, live)) = pending.pop() {
         if live == RegisterSet::NONE || !seen.insert((address, live)) {
@@ -202,7 +216,8 @@ fn sequel(input: &Input, address: u64, watched: RegisterSet, passes_calls: bool)
             ControlFlow::Jump(to) if !is_tail_call(to) => pending.push((to, live)),
             ControlFlow::Call(Some(_)) if passes_calls && goes_on => {
                 // The first vector register may come back with a result.
-                pending.push((next, live.without(RegisterSet::FLOAT_RESULT)));
+                let result = input.isa.patching.convention().result(ResultRole::Float);
+                pending.push((next, live.without(result)));
             }
             ControlFlow::Trap => {}
             _ => sequel.passed_on = sequel.passed_on.with(live),

@@ -9,7 +9,6 @@ use rayon::prelude::*;
 
 use crate::binary::Input;
 use crate::ir::FunctionId;
-use crate::isa::x86_64::EffectReader;
 
 /// A small program shows too little of what is common, so it counts as having this many instructions.
 const FEWEST_INSTRUCTIONS: f64 = 20_000.0;
@@ -25,7 +24,7 @@ const SLACK: usize = 8;
 /// The functions that seem to hold a copy of `function`.
 pub(super) fn hosts(input: &Input, function: FunctionId) -> Vec<FunctionId> {
     let essences = |id: FunctionId| {
-        let mut reader = EffectReader::new();
+        let mut reader = input.isa.patching.effect_reader();
         let all = reader.all(input.code(id), input.functions[id].address);
         Vec::from_iter(all.map(|(_, it)| (it.essence, it.length, it.writes)))
     };

@@ -15,7 +15,7 @@ use super::new_code::NewCode;
 use super::{PatchOptions, handlers, registers, stack};
 use crate::analysis::Survey;
 use crate::ir::FunctionId;
-use crate::isa::x86_64::{RegisterSet, StackCopy};
+use crate::isa::{RegisterSet, ResultRole, StackCopy};
 use crate::rewrite::metadata::dwarf::{ResultClass, Subprograms};
 
 /// The wrappers of one function.
@@ -152,21 +152,27 @@ impl Review<'_> {
 
     /// The registers in which the function returns its value, if the user or its type tells.
     fn results(&self, address: u64, diversion: &Diversion) -> Result<Option<RegisterSet>> {
+        let convention = self.survey.input.isa.patching.convention();
         let mut stated = self.request.results.iter();
         let Some((_, names)) = stated.rfind(|it| diversion.is_named(&it.0)) else {
             let class = self.subprograms.at(address).and_then(|it| it.result);
             return Ok(class.map(|class| match class {
                 ResultClass::Nothing => RegisterSet::NONE,
-                ResultClass::Word => RegisterSet::INTEGER_RESULT,
-                ResultClass::Float => RegisterSet::FLOAT_RESULT,
+                ResultClass::Word => convention.result(ResultRole::Word),
+                ResultClass::Float => convention.result(ResultRole::Float),
             }));
         };
         names
             .iter()
             .try_fold(RegisterSet::NONE, |all, name| {
-                let found = RegisterSet::RESULTS.into_iter().find(|it| it.1 == name);
-                let (register, _) = found.with_context(|| {
-                    format!("no result comes back in `{name}`, only in rax, rdx, xmm0 and xmm1")
+                let found = convention.results.iter().find(|it| it.1 == name);
+                let &(register, ..) = found.with_context(|| {
+                    let mut known = Vec::from_iter(convention.results.iter().map(|it| it.1));
+                    let last = known.pop().unwrap_or_default();
+                    format!(
+                        "no result comes back in `{name}`, only in {} and {last}",
+                        known.join(", ")
+                    )
                 })?;
                 Ok(all.with(register))
             })

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::callers::Callers;
 use super::new_code::Appetite;
 use crate::ir::FunctionId;
-use crate::isa::x86_64::{self, StackCopy};
+use crate::isa::StackCopy;
 
 const MOST_BYTES: u64 = 1 << 24;
 
@@ -29,7 +29,7 @@ pub(super) fn copy_for(
     let frame = |caller| -> u64 {
         let parts = survey.units.parts(caller);
         parts
-            .map(|it| x86_64::frame_bound(survey.input.code(it)))
+            .map(|it| survey.input.isa.patching.frame_bound(survey.input.code(it)))
             .sum()
     };
     let frames = Vec::from_iter(sources.into_iter().map(frame));

@@ -1,114 +1,128 @@
-//! Encodes the branches that close blocks.
+//! Encodes the branches that close basic blocks.
+//!
+//! ```text
+//!                   short        long
+//! jmp               eb rel8      e9 rel32
+//! jcc               7x rel8      0f 8x rel32
+//! jrcxz, loop       e3 rel8      e3 02; eb 05; e9 rel32
+//! xbegin                         c7 f8 rel32
+//! ```
+//!
+//! The displacement always comes last, and counts from the end.
 
+use relace_linker::{Batch, EdgeKind};
+
+use super::LONGEST_INSTRUCTION;
 use crate::ir::Condition;
+use crate::isa::{BranchForm, BranchLadders, BranchTarget, DirectBranch};
 
-pub(crate) const TRAP: u8 = 0xcc;
-
-pub(crate) const JUMP_OPCODE: u8 = 0xe9;
-pub(crate) const ENTRY_JUMP_SIZE: u64 = 5;
+pub(super) const TRAP: u8 = 0xcc;
+pub(super) const JUMP_OPCODE: u8 = 0xe9;
 const SHORT_JUMP_OPCODE: u8 = 0xeb;
-const BRANCH_TARGET_MARK: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
-/// Conditions below this are the CPU's own sixteen.
-const FLAG_CONDITIONS: u8 = 16;
-/// `jrcxz` and `loop`, which have only an 8-bit reach.
-pub(super) const ON_COUNTER: Condition = Condition(FLAG_CONDITIONS);
-/// `xbegin`, which has only a 32-bit reach.
-pub(super) const ON_ABORT: Condition = Condition(FLAG_CONDITIONS + 1);
+// The conditions on flags have the CPU's own sixteen numbers.
+/// `jrcxz` and `loop`.
+pub(super) const ON_COUNTER: Condition = Condition::without_inverse(0);
+/// `xbegin`.
+pub(super) const ON_ABORT: Condition = Condition::without_inverse(1);
 
-/// The opposite condition, if an instruction for it exists.
-pub(crate) fn inverse(condition: Condition) -> Option<Condition> {
-    (condition.0 < FLAG_CONDITIONS).then_some(Condition(condition.0 ^ 1))
+/// What the long form of `jrcxz` puts after its opcode. Taken, it hops to a long jump; otherwise the
+/// short jump steps over that.
+const HOP: [u8; 4] = [2, SHORT_JUMP_OPCODE, 5, JUMP_OPCODE];
+
+const fn form(size: u8, displacement_bits: u32) -> BranchForm {
+    let half = 1 << (displacement_bits - 1);
+    BranchForm {
+        size,
+        reach: size as i64 - half..=size as i64 + half - 1,
+    }
 }
 
-/// Where the jump to the new body goes in an old one: indirect calls must still find `endbr64`.
-pub(crate) fn entry_jump_offset(code: &[u8]) -> u64 {
-    if code.starts_with(&BRANCH_TARGET_MARK) {
-        BRANCH_TARGET_MARK.len() as u64
+pub(super) const LADDERS: BranchLadders = BranchLadders {
+    jump: &[form(2, 8), form(5, 32)],
+    conditional: &[form(2, 8), form(6, 32)],
+};
+
+/// By the length of the input's instruction, which may have prefixes: the two forms of `jrcxz`, and
+/// the one of `xbegin`.
+static RARE_FORMS: [[BranchForm; 3]; LONGEST_INSTRUCTION as usize + 1] = {
+    let mut all = [const { [const { form(0, 8) }; 3] }; _];
+    let mut length = 0;
+    while length <= LONGEST_INSTRUCTION as u8 {
+        all[length as usize] = [form(length, 8), form(length + 7, 32), form(length, 32)];
+        length += 1;
+    }
+    all
+};
+
+pub(super) fn forms_of_rare_branch(condition: Condition, original: &[u8]) -> &'static [BranchForm] {
+    let (on_counter, on_abort) = RARE_FORMS[original.len()].split_at(2);
+    if condition == ON_ABORT {
+        on_abort
+    } else {
+        on_counter
+    }
+}
+
+pub(super) fn target_marker_size(code: &[u8]) -> u64 {
+    if code.starts_with(&ENDBR64) {
+        ENDBR64.len() as u64
     } else {
         0
     }
 }
 
-/// A direct transfer of control whose displacement comes last.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Transfer<'a> {
-    Jump,
-    /// `opcode` is the input's encoding, which conditions that are not on flags keep.
-    Branch {
-        condition: Condition,
-        opcode: &'a [u8],
-    },
+pub(super) fn write_branch(branch: DirectBranch, size: u8, to: BranchTarget, batch: &mut Batch) {
+    let is_short = write_opcode(branch, size, batch);
+    match to {
+        BranchTarget::Near(distance) => {
+            let displacement = ((distance - i64::from(size)) as i32).to_le_bytes();
+            batch.extend(if is_short {
+                &displacement[..1]
+            } else {
+                &displacement
+            });
+        }
+        BranchTarget::Fixed(target, anchor) if is_short => {
+            batch.push_anchored_field(EdgeKind::Delta8, target, anchor, -1)
+        }
+        BranchTarget::Fixed(target, anchor) => {
+            batch.push_anchored_field(EdgeKind::Delta32, target, anchor, -4)
+        }
+        BranchTarget::Relaxable(target, anchor) => {
+            batch.push_anchored_field(EdgeKind::Branch, target, anchor, 0)
+        }
+        BranchTarget::Tail(target, anchor) => {
+            batch.push_anchored_field(EdgeKind::TailJump, target, anchor, 0)
+        }
+    }
 }
 
-impl Transfer<'_> {
-    pub(crate) fn has_short_form(self) -> bool {
-        !matches!(
-            self,
-            Self::Branch {
-                condition: ON_ABORT,
-                ..
-            }
-        )
-    }
-
-    /// The size with a displacement of one byte, or of four.
-    #[inline]
-    pub(crate) fn size(self, short: bool) -> u32 {
-        match (self, short) {
-            (
-                Self::Branch {
-                    condition: ON_COUNTER,
-                    opcode,
-                },
-                true,
-            ) => opcode.len() as u32 + 1,
-            (
-                Self::Branch {
-                    condition: ON_COUNTER,
-                    opcode,
-                },
-                false,
-            ) => opcode.len() as u32 + 8,
-            (
-                Self::Branch {
-                    condition: ON_ABORT,
-                    opcode,
-                },
-                _,
-            ) => opcode.len() as u32 + 4,
-            (_, true) => 2,
-            (Self::Jump, false) => 5,
-            (Self::Branch { .. }, false) => 6,
+/// Writes all but the displacement, and returns whether that has one byte.
+#[inline]
+fn write_opcode(branch: DirectBranch, size: u8, batch: &mut Batch) -> bool {
+    let is_short = size == 2;
+    match branch {
+        DirectBranch::Jump if is_short => batch.extend(&[SHORT_JUMP_OPCODE]),
+        DirectBranch::Jump => batch.extend(&[JUMP_OPCODE]),
+        DirectBranch::Conditional {
+            condition: ON_COUNTER,
+            original,
+        } => {
+            let is_short = usize::from(size) == original.len();
+            batch.extend(&original[..original.len() - 1]);
+            batch.extend(if is_short { &[] } else { &HOP });
+            return is_short;
         }
-    }
-
-    /// Writes all but the displacement.
-    #[inline]
-    pub(crate) fn write_opcode(self, short: bool, mut write: impl FnMut(&[u8])) {
-        match (self, short) {
-            (Self::Jump, true) => write(&[SHORT_JUMP_OPCODE]),
-            (Self::Jump, false) => write(&[JUMP_OPCODE]),
-            (
-                Self::Branch {
-                    condition: ON_COUNTER,
-                    opcode,
-                },
-                false,
-            ) => {
-                // Taken, it hops to a long jump; otherwise the short jump steps over that.
-                write(opcode);
-                write(&[2, SHORT_JUMP_OPCODE, 5, JUMP_OPCODE]);
-            }
-            (
-                Self::Branch {
-                    condition: ON_COUNTER | ON_ABORT,
-                    opcode,
-                },
-                _,
-            ) => write(opcode),
-            (Self::Branch { condition, .. }, true) => write(&[0x70 | condition.0]),
-            (Self::Branch { condition, .. }, false) => write(&[0x0f, 0x80 | condition.0]),
+        DirectBranch::Conditional {
+            condition: ON_ABORT,
+            original,
+        } => batch.extend(&original[..original.len() - 4]),
+        DirectBranch::Conditional { condition, .. } if is_short => {
+            batch.extend(&[0x70 | condition.0])
         }
+        DirectBranch::Conditional { condition, .. } => batch.extend(&[0x0f, 0x80 | condition.0]),
     }
+    is_short
 }

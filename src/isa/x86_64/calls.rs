@@ -5,20 +5,14 @@ use iced_x86::{Code, Register};
 use relace_linker::{EdgeKind, Target};
 
 use super::snippet::Builder;
-use super::{JUMP_OPCODE, decoder, entry_jump_offset};
+use super::{JUMP_OPCODE, decoder, target_marker_size};
 use crate::ir::{Condition, Referent, Snippet};
+use crate::isa::encoding::CallOrJump;
 
 /// Holds after a [`guard`] whose operand has the value.
-pub(crate) const EQUAL: Condition = Condition(4);
+pub(super) const EQUAL: Condition = Condition(4);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum CallOrJump {
-    Call,
-    Jump,
-}
-
-/// A direct call or jump to what was at `target` in the input.
-pub(crate) fn transfer_to(arena: &Bump, transfer: CallOrJump, target: u64) -> Snippet<'_> {
+pub(super) fn transfer_to(arena: &Bump, transfer: CallOrJump, target: u64) -> Snippet<'_> {
     let opcode = match transfer {
         CallOrJump::Call => 0xe8,
         CallOrJump::Jump => JUMP_OPCODE,
@@ -30,7 +24,7 @@ pub(crate) fn transfer_to(arena: &Bump, transfer: CallOrJump, target: u64) -> Sn
 }
 
 /// `call *slot(%rip)` or `jmp *slot(%rip)`.
-pub(crate) fn transfer_through(arena: &Bump, transfer: CallOrJump, slot: u64) -> Snippet<'_> {
+pub(super) fn transfer_through(arena: &Bump, transfer: CallOrJump, slot: u64) -> Snippet<'_> {
     let mode = match transfer {
         CallOrJump::Call => 0x15,
         CallOrJump::Jump => 0x25,
@@ -42,8 +36,7 @@ pub(crate) fn transfer_through(arena: &Bump, transfer: CallOrJump, slot: u64) ->
         .finish(arena)
 }
 
-/// The slot that the call or jump at the start of `bytes` goes through, if it names one.
-pub(crate) fn slot_of(bytes: &[u8], address: u64) -> Option<u64> {
+pub(super) fn slot_of(bytes: &[u8], address: u64) -> Option<u64> {
     match *bytes.strip_prefix(&[0xf2]).unwrap_or(bytes) {
         [0xff, 0x15 | 0x25, a, b, c, d, ref rest @ ..] => {
             let end = address + (bytes.len() - rest.len()) as u64;
@@ -54,15 +47,14 @@ pub(crate) fn slot_of(bytes: &[u8], address: u64) -> Option<u64> {
 }
 
 /// The slot of a PLT entry that does nothing but jump through it. mold's set a register first.
-pub(crate) fn slot_of_stub(bytes: &[u8], address: u64) -> Option<u64> {
-    let start = entry_jump_offset(bytes);
+pub(super) fn slot_of_stub(bytes: &[u8], address: u64) -> Option<u64> {
+    let start = target_marker_size(bytes);
     let (bytes, address) = (&bytes[start as usize..], address + start);
     slot_of(bytes, address).filter(|_| matches!(bytes, [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..]))
 }
 
-/// The slot that a PLT entry ends up jumping through, mold's included.
-pub(crate) fn slot_behind_stub(bytes: &[u8], address: u64) -> Option<u64> {
-    let start = entry_jump_offset(bytes);
+pub(super) fn slot_behind_stub(bytes: &[u8], address: u64) -> Option<u64> {
+    let start = target_marker_size(bytes);
     match &bytes[start as usize..] {
         // `mov $index, %r11d`
         [0x41, 0xbb, _, _, _, _, jump @ ..] => slot_of_stub(jump, address + start + 6),
@@ -70,9 +62,7 @@ pub(crate) fn slot_behind_stub(bytes: &[u8], address: u64) -> Option<u64> {
     }
 }
 
-/// Compares the operand of the indirect call or jump in `bytes` with `value`, and changes nothing
-/// but the flags. `None` for operands on the stack, and forms that no compiler writes.
-pub(crate) fn guard<'a>(
+pub(super) fn guard<'a>(
     arena: &'a Bump,
     bytes: &[u8],
     address: u64,

@@ -4,24 +4,9 @@ use iced_x86::{Mnemonic, OpKind};
 
 use super::decoder;
 use crate::ir::Condition;
+use crate::isa::semantics::BranchQuestion;
 
-/// The question that a branch, or its inverse, asks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum BranchQuestion {
-    /// Is a boolean, or some bits of a word, zero?
-    FlagsClear,
-    /// Is a pointer or a number zero?
-    Null,
-    Equal,
-    /// Is one unsigned number less than another?
-    Below,
-    /// Is it no greater?
-    NotAbove,
-    Other,
-}
-
-/// `before` is the instruction before the branch. Also tells whether a yes takes the branch.
-pub(crate) fn question(before: &[u8], condition: Condition) -> (BranchQuestion, bool) {
+pub(super) fn question(before: &[u8], condition: Condition) -> (BranchQuestion, bool) {
     const BELOW: u8 = 2;
     const EQUAL: u8 = 4;
     const NOT_ABOVE: u8 = 6;

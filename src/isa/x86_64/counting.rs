@@ -7,10 +7,12 @@ use bumpalo::Bump;
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, RflagsBits};
 use relace_linker::Target;
 
+use super::abi::{FRAME_POINTER, STACK_POINTER};
 use super::snippet::{Builder, RED_ZONE};
-use super::steps::{FRAME_POINTER, STACK_POINTER, general};
-use super::{decoder, entry_jump_offset};
+use super::steps::general;
+use super::{decoder, target_marker_size};
 use crate::ir::{Referent, Register, Snippet};
+use crate::isa::counting::{CounterSpots, CountingMethod, FirstFlagUse};
 
 const FLAGS_OF_INCREMENT: u32 =
     RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
@@ -18,43 +20,9 @@ const ACCUMULATOR: Register = Register(0);
 /// rbx, which code that realigns the stack uses as a frame pointer.
 const SECOND_FRAME_POINTER: Register = Register(3);
 
-/// How a counter is incremented, cheapest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CountingMethod {
-    /// The flags are dead.
-    Increment,
-    /// The flags may be live, but this register is dead.
-    Through(Register),
-    /// Everything may be live.
-    Spill,
-}
-
-/// What straight-line code does first to the flags that an increment would change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FirstFlagUse {
-    Overwrites,
-    Reads,
-    None,
-}
-
-/// Where a counter could go in straight-line code.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct CounterSpots {
-    /// The first place: `endbr64` must stay where indirect branches land.
-    pub(crate) start: u64,
-    /// The last place: before a closing call, return or jump.
-    pub(crate) end: u64,
-    pub(crate) first_use: FirstFlagUse,
-    /// An instruction that overwrites the flags without reading them.
-    pub(crate) flags_dead_at: Option<u64>,
-    /// An instruction that cannot fault, and overwrites this register without reading it.
-    pub(crate) register_dead_at: Option<(u64, Register)>,
-}
-
-/// `bytes` hold no call or jump, except as their last instruction.
-pub(crate) fn survey_stretch(bytes: &[u8], address: u64) -> CounterSpots {
+pub(super) fn find_spots(bytes: &[u8], address: u64) -> CounterSpots {
     let (start, end) = (
-        address + entry_jump_offset(bytes),
+        address + target_marker_size(bytes),
         address + bytes.len() as u64,
     );
     let mut stretch = CounterSpots {
@@ -92,8 +60,7 @@ pub(crate) fn survey_stretch(bytes: &[u8], address: u64) -> CounterSpots {
     stretch
 }
 
-/// Whether the code that starts `bytes` overwrites the flags before anything can read them.
-pub(crate) fn overwrites_flags(bytes: &[u8]) -> bool {
+pub(super) fn overwrites_flags(bytes: &[u8]) -> bool {
     let mut uses = decoder(bytes, 0)
         .into_iter()
         .take(24)
@@ -164,8 +131,7 @@ impl Builder {
     }
 }
 
-/// Adds one to the 64-bit counter at `offset` from `counters`.
-pub(crate) fn count(
+pub(super) fn count(
     arena: &Bump,
     method: CountingMethod,
     is_atomic: bool,
@@ -197,7 +163,7 @@ pub(crate) fn count(
 
 /// Pushes where the indirect call or jump in `bytes` goes, then `site`, and calls `recorder`.
 /// `None` for the forms that no compiler writes.
-pub(crate) fn record_target<'a>(
+pub(super) fn record_target<'a>(
     arena: &'a Bump,
     bytes: &[u8],
     address: u64,

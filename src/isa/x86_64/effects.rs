@@ -6,184 +6,83 @@ use iced_x86::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::steps::is_write;
+use crate::isa::Effects;
+use crate::isa::patching::{
+    CallingConvention, ControlFlow, EffectReader, RegisterSet, ResultRole, StackChange,
+    StackOperand,
+};
 
-/// A bit for each register, by its number in the encoding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct RegisterSet {
-    pub(super) general: u16,
-    /// The low 128 bits of the first sixteen vector registers, which is all that SSE has.
-    pub(super) vector: u16,
-    /// The rest of each of the 32 vector registers, and from bit 32 the mask registers.
-    wide: u64,
-}
-
-const RAX: u16 = 1;
-const RDX: u16 = 1 << 2;
+const RAX: u32 = 1;
+const RDX: u32 = 1 << 2;
 /// rcx, rsi, rdi and r8 to r11: neither preserved nor results.
-const SCRATCH: u16 = 0b1111_1100_0010;
+const SCRATCH: u32 = 0b1111_1100_0010;
 
-impl RegisterSet {
-    pub(crate) const NONE: Self = Self::new(0, 0, 0);
-    pub(crate) const ALL: Self = Self::new(u16::MAX, u16::MAX, u64::MAX);
-    pub(crate) const WIDE: Self = Self::new(0, 0, u64::MAX);
-    /// Those that the ABI has every function preserve: rbx, rsp, rbp and r12 to r15.
-    pub(crate) const PRESERVED: Self = Self::new(0xf038, 0, 0);
-    /// Those in which the first word of a result comes back, for integers and for floating point.
-    pub(crate) const INTEGER_RESULT: Self = Self::new(RAX, 0, 0);
-    pub(crate) const FLOAT_RESULT: Self = Self::new(0, 1, 1);
-    /// All in which a function can return a value, with their names.
-    pub(crate) const RESULTS: [(Self, &'static str); 4] = [
-        (Self::INTEGER_RESULT, "rax"),
-        (Self::new(RDX, 0, 0), "rdx"),
-        (Self::FLOAT_RESULT, "xmm0"),
-        (Self::new(0, 2, 0), "xmm1"),
-    ];
+const INTEGER_RESULT: RegisterSet = RegisterSet::new(RAX, 0, 0);
+const FLOAT_RESULT: RegisterSet = RegisterSet::new(0, 1, 1);
 
-    const fn new(general: u16, vector: u16, wide: u64) -> Self {
-        Self {
-            general,
-            vector,
-            wide,
+/// The System V ABI's.
+pub(super) static CONVENTION: CallingConvention = CallingConvention {
+    // rbx, rsp, rbp and r12 to r15, and the numbers that name no register.
+    preserved: RegisterSet::new(0xffff_f038, 0xffff_0000, 0),
+    results: &[
+        (INTEGER_RESULT, "rax", ResultRole::Word),
+        (RegisterSet::new(RDX, 0, 0), "rdx", ResultRole::SecondWord),
+        (FLOAT_RESULT, "xmm0", ResultRole::Float),
+        (RegisterSet::new(0, 2, 0), "xmm1", ResultRole::SecondFloat),
+    ],
+    wide_name: "AVX",
+};
+
+/// The bits that an operand names. Writing any part of a register ends the life of the whole.
+fn registers_of(register: Register, is_written: bool) -> RegisterSet {
+    let bit = 1u64 << (register.full_register().number() & 31);
+    match register.full_register() {
+        full if full.is_gpr64() => RegisterSet::new(bit as u32, 0, 0),
+        full if full.is_k() => RegisterSet::new(0, 0, bit << 32),
+        _ if register.is_xmm() && bit >> 16 == 0 && !is_written => {
+            RegisterSet::new(0, (bit as u16).into(), 0)
         }
-    }
-
-    /// The bits that an operand names. Writing any part of a register ends the life of the whole.
-    fn of(register: Register, is_written: bool) -> Self {
-        let bit = 1u64 << (register.full_register().number() & 31);
-        match register.full_register() {
-            full if full.is_gpr64() => Self::new(bit as u16, 0, 0),
-            full if full.is_k() => Self::new(0, 0, bit << 32),
-            _ if register.is_xmm() && bit >> 16 == 0 && !is_written => Self::new(0, bit as u16, 0),
-            full if full.is_zmm() => Self::new(0, bit as u16, bit),
-            _ => Self::NONE,
-        }
-    }
-
-    pub(crate) fn with(self, other: Self) -> Self {
-        let Self {
-            general,
-            vector,
-            wide,
-        } = other;
-        Self::new(
-            self.general | general,
-            self.vector | vector,
-            self.wide | wide,
-        )
-    }
-
-    pub(crate) fn without(self, other: Self) -> Self {
-        let Self {
-            general,
-            vector,
-            wide,
-        } = other;
-        Self::new(
-            self.general & !general,
-            self.vector & !vector,
-            self.wide & !wide,
-        )
-    }
-
-    pub(crate) fn overlaps(self, other: Self) -> bool {
-        self.without(other) != self
+        full if full.is_zmm() => RegisterSet::new(0, (bit as u16).into(), bit),
+        _ => RegisterSet::NONE,
     }
 }
 
-/// Where control goes after an instruction.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ControlFlow {
-    Next,
-    /// With the callee, if the call is direct.
-    Call(Option<u64>),
-    Jump(u64),
-    Branch(u64),
-    /// An indirect jump through one word of memory, which a `switch` never is.
-    TailCall,
-    /// Any other indirect jump.
-    Dispatch,
-    Return,
-    Trap,
-    Undecodable,
-}
+pub(super) struct X86EffectReader(pub(super) InstructionInfoFactory);
 
-/// What an instruction does to the stack pointer and the frame pointer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum StackChange {
-    None,
-    By(i64),
-    /// The frame pointer takes the stack pointer's value.
-    OpenFrame,
-    /// The stack pointer goes to this distance from the frame pointer.
-    FromFrame(i64),
-    Unknown,
-}
-
-/// An operand that counts from the stack pointer, or from what may be the frame pointer.
-#[derive(Clone, Copy)]
-pub(crate) struct StackOperand {
-    pub(crate) is_from_frame: bool,
-    pub(crate) offset: i64,
-    /// Unset if the instruction only takes the address.
-    pub(crate) size: Option<u64>,
-    pub(crate) is_indexed: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Effects {
-    pub(crate) length: u64,
-    pub(crate) flow: ControlFlow,
-    pub(crate) reads: RegisterSet,
-    pub(crate) writes: RegisterSet,
-    pub(crate) stack_change: StackChange,
-    pub(crate) changes_frame_pointer: bool,
-    pub(crate) stack_operand: Option<StackOperand>,
-    pub(crate) is_padding: bool,
-    /// A hash of what would stay of it if a compiler inlined it elsewhere: the address that it
-    /// names, or its operation and constant. Unset for moves and control flow, which would not.
-    pub(crate) essence: Option<u64>,
-}
-
-pub(crate) struct EffectReader(InstructionInfoFactory);
-
-impl EffectReader {
-    pub(crate) fn new() -> Self {
-        Self(InstructionInfoFactory::new())
-    }
-
-    /// Those of each instruction of `code`, with its address.
-    pub(crate) fn all<'a>(
-        &'a mut self,
-        code: &'a [u8],
-        address: u64,
-    ) -> impl Iterator<Item = (u64, Effects)> + 'a {
-        let instructions = super::decoder(code, address).into_iter();
-        instructions.map(|instruction| (instruction.ip(), self.describe(&instruction)))
-    }
-
-    /// Those of the first instruction of `code`.
-    pub(crate) fn first(&mut self, code: &[u8], address: u64) -> Effects {
+impl EffectReader for X86EffectReader {
+    fn first(&mut self, code: &[u8], address: u64) -> Effects {
         self.describe(&super::decoder(code, address).decode())
     }
 
+    fn all<'a>(
+        &'a mut self,
+        code: &'a [u8],
+        address: u64,
+    ) -> Box<dyn Iterator<Item = (u64, Effects)> + 'a> {
+        let instructions = super::decoder(code, address).into_iter();
+        Box::new(instructions.map(|instruction| (instruction.ip(), self.describe(&instruction))))
+    }
+}
+
+impl X86EffectReader {
     fn describe(&mut self, instruction: &Instruction) -> Effects {
         let (mut reads, mut writes) = (RegisterSet::NONE, RegisterSet::NONE);
         for used in self.0.info(instruction).used_registers() {
             if !matches!(used.access(), OpAccess::Write) {
-                reads = reads.with(RegisterSet::of(used.register(), false));
+                reads = reads.with(registers_of(used.register(), false));
             }
             if is_write(used.access()) {
-                writes = writes.with(RegisterSet::of(used.register(), true));
+                writes = writes.with(registers_of(used.register(), true));
             }
         }
         match instruction.mnemonic() {
             Mnemonic::Vzeroupper => {
                 (reads, writes) = (RegisterSet::NONE, RegisterSet::new(0, 0, 0xffff))
             }
-            Mnemonic::Syscall => writes = writes.with(RegisterSet::INTEGER_RESULT),
+            Mnemonic::Syscall => writes = writes.with(INTEGER_RESULT),
             _ => {}
         }
-        let is_written = |register| writes.overlaps(RegisterSet::of(register, true));
+        let is_written = |register| writes.overlaps(registers_of(register, true));
         Effects {
             length: instruction.len().max(1) as u64,
             flow: flow(instruction),
@@ -299,7 +198,7 @@ fn essence(instruction: &Instruction) -> Option<u64> {
 
 /// The registers in which `code` surely returns a value: it sets them after its last branch, and
 /// does not read them again. Compilers compute nothing else that goes unused.
-pub(crate) fn sure_results(code: &[u8]) -> RegisterSet {
+pub(super) fn sure_results(code: &[u8]) -> RegisterSet {
     let mut factory = InstructionInfoFactory::new();
     let (mut results, mut unread) = (RegisterSet::NONE, RegisterSet::NONE);
     // The register whose new value the flags describe.
@@ -316,13 +215,13 @@ pub(crate) fn sure_results(code: &[u8]) -> RegisterSet {
         } else if instruction.rflags_read() != 0 {
             unread = unread.without(tested);
         }
-        let first = RegisterSet::of(instruction.op0_register(), true);
+        let first = registers_of(instruction.op0_register(), true);
         if instruction.rflags_modified() != 0 {
             tested = first;
         }
         let info = factory.info(&instruction);
         for used in info.used_registers() {
-            unread = unread.without(RegisterSet::of(used.register(), true));
+            unread = unread.without(registers_of(used.register(), true));
         }
         // A stack protector, and `-fzero-call-used-regs`, clear registers that hold no result.
         let is_cleared = instruction.op0_register() == instruction.op1_register()
@@ -342,8 +241,7 @@ pub(crate) fn sure_results(code: &[u8]) -> RegisterSet {
     )
 }
 
-/// No call in `code` has more bytes of arguments on the stack than this.
-pub(crate) fn frame_bound(code: &[u8]) -> u64 {
+pub(super) fn frame_bound(code: &[u8]) -> u64 {
     let growth = super::decoder(code, 0).into_iter().map(|instruction| {
         let amount = match instruction.op1_kind() {
             OpKind::Immediate8to64 | OpKind::Immediate32to64 => instruction.immediate(1) as i64,

@@ -4,24 +4,9 @@ use iced_x86::{Code, FlowControl, Instruction, Mnemonic};
 
 use super::{decoder, padding_length};
 use crate::ir::bits;
+use crate::isa::decoding::Explored;
 
-/// What direct control flow reaches from the first byte.
-#[derive(Default)]
-pub(crate) struct Explored {
-    /// A bit for each instruction that is reached.
-    pub(super) reached: Vec<u64>,
-    /// The offset past the last of them.
-    pub(crate) end: usize,
-    /// Where its calls lead, and the jumps that leave the bytes.
-    pub(crate) callees: Vec<u64>,
-    /// The addresses that it takes.
-    pub(crate) addresses: Vec<u64>,
-    pub(crate) jumps_through_register: bool,
-    /// It reaches bytes that do not decode, or that no program would hold.
-    pub(crate) is_implausible: bool,
-}
-
-pub(crate) fn explore(bytes: &[u8], address: u64) -> Explored {
+pub(super) fn explore(bytes: &[u8], address: u64) -> Explored {
     let mut explored = Explored {
         reached: vec![0; bits::words_for(bytes.len())],
         ..Explored::default()
@@ -69,8 +54,7 @@ pub(super) fn skips_lock_prefix(instruction: &Instruction, following: &[u8]) -> 
         && following.first() == Some(&0xf0)
 }
 
-/// The length of `bytes` without the padding after their last instruction.
-pub(crate) fn code_length(bytes: &[u8]) -> usize {
+pub(super) fn code_length(bytes: &[u8]) -> usize {
     let (mut end, mut tested_from) = (0, 0);
     for instruction in decoder(bytes, 0) {
         end = bytes.len().min(instruction.next_ip() as usize);
@@ -85,8 +69,7 @@ pub(crate) fn code_length(bytes: &[u8]) -> usize {
     end
 }
 
-/// Decodes `bytes` from one end to the other, and keeps nothing.
-pub(crate) fn count_instructions(bytes: &[u8]) -> u64 {
+pub(super) fn count_instructions(bytes: &[u8]) -> u64 {
     let (mut decoder, mut instruction) = (decoder(bytes, 0), iced_x86::Instruction::default());
     let mut count = 0;
     while decoder.can_decode() {
@@ -94,4 +77,24 @@ pub(crate) fn count_instructions(bytes: &[u8]) -> u64 {
         count += 1;
     }
     count
+}
+
+pub(super) fn first_instruction(bytes: &[u8], address: u64) -> (u64, Option<u64>) {
+    let to =
+        |length: u64, distance: i32| Some((address + length).wrapping_add_signed(distance.into()));
+    // Nearly all that are asked about are these four, and building a decoder costs more than they do.
+    match *bytes {
+        [0xeb, near, ..] => (2, to(2, (near as i8).into())),
+        [0xe9, a, b, c, d, ..] => (5, to(5, i32::from_le_bytes([a, b, c, d]))),
+        [0x70..=0x7f, _, ..] => (2, None),
+        [0x0f, 0x80..=0x8f, _, _, _, _, ..] => (6, None),
+        _ => {
+            let instruction = decoder(bytes, address).decode();
+            let is_jump = instruction.is_jmp_short_or_near();
+            (
+                instruction.len().max(1) as u64,
+                is_jump.then(|| instruction.near_branch_target()),
+            )
+        }
+    }
 }

@@ -5,6 +5,7 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, RflagsBits};
 use smallvec::{SmallVec, smallvec};
 
 use super::decoder;
+use crate::isa::semantics::FlagFate;
 
 /// How many instructions are looked at. An initialiser may store thousands of words in a row.
 const HORIZON: usize = 1 << 16;
@@ -17,18 +18,7 @@ const STATUS: u32 = RflagsBits::OF
     | RflagsBits::CF
     | RflagsBits::PF;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FlagFate {
-    Overwritten,
-    /// Or they are still live at the horizon.
-    Read,
-    /// They reach a return or an indirect transfer.
-    PassedOn,
-}
-
-/// The worst fate on any path, through direct branches and calls. `code_at` gives the input's
-/// bytes from an address on.
-pub(crate) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> FlagFate {
+pub(super) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> FlagFate {
     let mut pending: SmallVec<[(u64, u32); 8]> = smallvec![(address, STATUS)];
     let mut visited = SmallVec::<[(u64, u32); 8]>::new();
     // What follows a call counts only once some callee is seen to return with the flags untouched:
@@ -92,8 +82,7 @@ fn has_count(shift: &Instruction) -> bool {
         .is_ok_and(|count| count & mask != 0)
 }
 
-/// Whether `bytes` end in a jump to a sum that was just made. The flags then tell only of an address.
-pub(crate) fn jumps_to_sum(bytes: &[u8]) -> bool {
+pub(super) fn jumps_to_sum(bytes: &[u8]) -> bool {
     let last_two = decoder(bytes, 0)
         .into_iter()
         .fold([Instruction::default(); 2], |[_, last], next| [last, next]);

@@ -4,8 +4,7 @@ use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::decoder;
 
-/// Whether straight-line code does the same with no return address on the stack.
-pub(crate) fn ignores_the_stack(bytes: &[u8]) -> bool {
+pub(super) fn ignores_the_stack(bytes: &[u8]) -> bool {
     let mut facts = InstructionInfoFactory::new();
     decoder(bytes, 0).into_iter().all(|instruction| {
         let mut used = facts.info(&instruction).used_registers().iter();
@@ -24,13 +23,11 @@ pub(crate) fn ignores_the_stack(bytes: &[u8]) -> bool {
     })
 }
 
-/// Whether `bytes` are a return that pops nothing but its address.
-pub(crate) fn is_plain_return(bytes: &[u8]) -> bool {
+pub(super) fn is_plain_return(bytes: &[u8]) -> bool {
     matches!(bytes, [0xc3] | [0xf3, 0xc3])
 }
 
-/// Whether `bytes` start with one access through a pointer, and then return.
-pub(crate) fn is_lone_access(bytes: &[u8]) -> bool {
+pub(super) fn is_lone_access(bytes: &[u8]) -> bool {
     let mut decoder = decoder(bytes, 0);
     let (access, next) = (decoder.decode(), decoder.decode());
     access.op_kinds().any(|kind| kind == OpKind::Memory)

@@ -7,20 +7,9 @@ use std::ops::Range;
 
 use iced_x86::{Code, Instruction, OpKind, Register as X86};
 
-use super::steps::{FRAME_POINTER, STACK_POINTER};
+use super::abi::{FRAME_POINTER, STACK_POINTER};
 use crate::ir::Register;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Hint {
-    /// The instruction seems to use its function's return address, at this offset from `register`.
-    ReturnSlot {
-        address: u64,
-        register: Register,
-        offset: i32,
-    },
-    /// The instruction holds a number that would be an address in a fixed-address file.
-    Absolute { address: u64, value: u64 },
-}
+use crate::isa::decoding::Hint;
 
 /// Reads a function from top to bottom, with an estimate of the stack depth.
 pub(super) struct Lookout<'a> {

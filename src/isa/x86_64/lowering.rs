@@ -5,43 +5,32 @@ use iced_x86::{
     OpAccess, OpKind,
 };
 
+use super::abi::{FRAME_POINTER, RETURN_VALUE, STACK_POINTER};
 use super::decoder;
-use super::steps::{
-    FRAME_POINTER, RETURN_VALUE, STACK_POINTER, general, is_conditional_move, is_write, memory,
-};
+use super::steps::{general, is_conditional_move, is_write, memory};
 use crate::ir::{Condition, Memory, MicroOp, Register, Scalar};
+use crate::isa::{Lowered, Lowerer, Lowering};
 
 /// Each of xmm0 to xmm15 is two registers from here on, one for each word. Compilers store two
 /// neighbouring pointers through them.
 const FIRST_VECTOR_WORD: u8 = 16;
 /// Holds a memory operand while an instruction works on it.
 const SCRATCH: Register = Register(48);
-/// No instruction is lowered to use this register, so an analysis may.
-pub(crate) const SPARE: Register = Register(49);
 
 /// Lowers consecutive instructions.
-pub(crate) struct Lowering<'a> {
+struct X86Lowering<'a> {
     decoder: Decoder<'a>,
     instruction: Instruction,
-    lowerer: &'a mut Lowerer,
+    lowerer: &'a mut X86Lowerer,
 }
 
-/// The scratch space of [`Lowering`].
-pub(crate) struct Lowerer {
+/// The scratch space of [`X86Lowering`].
+pub(super) struct X86Lowerer {
     facts: InstructionInfoFactory,
     ops: Vec<MicroOp>,
 }
 
-/// One instruction.
-pub(crate) struct Lowered<'a> {
-    pub(crate) address: u64,
-    /// The address of the next instruction.
-    pub(crate) end: u64,
-    pub(crate) sets_flags: bool,
-    pub(crate) ops: &'a mut [MicroOp],
-}
-
-impl Default for Lowerer {
+impl Default for X86Lowerer {
     fn default() -> Self {
         Self {
             facts: InstructionInfoFactory::new(),
@@ -50,9 +39,8 @@ impl Default for Lowerer {
     }
 }
 
-impl Lowering<'_> {
-    /// `None` at the end of the bytes.
-    pub(crate) fn advance(&mut self) -> Option<Lowered<'_>> {
+impl Lowering for X86Lowering<'_> {
+    fn advance(&mut self) -> Option<Lowered<'_>> {
         self.decoder.can_decode().then_some(())?;
         self.decoder.decode_out(&mut self.instruction);
         let instruction = &self.instruction;
@@ -70,15 +58,17 @@ impl Lowering<'_> {
     }
 }
 
-impl Lowerer {
-    pub(crate) fn start<'a>(&'a mut self, bytes: &'a [u8], address: u64) -> Lowering<'a> {
-        Lowering {
+impl Lowerer for X86Lowerer {
+    fn start<'a>(&'a mut self, bytes: &'a [u8], address: u64) -> Box<dyn Lowering + 'a> {
+        Box::new(X86Lowering {
             decoder: decoder(bytes, address),
             instruction: Instruction::default(),
             lowerer: self,
-        }
+        })
     }
+}
 
+impl X86Lowerer {
     /// `None` for the instructions that have no exact description.
     fn lower(&mut self, instruction: &Instruction) -> Option<()> {
         use Mnemonic::*;
@@ -439,9 +429,7 @@ fn width_of(instruction: &Instruction, operand: u32) -> u8 {
     }
 }
 
-/// Whether the code at the start of `bytes`, which follows a comparison, asks which operand is the
-/// greater, and not merely whether they are equal.
-pub(crate) fn asks_for_order(bytes: &[u8]) -> bool {
+pub(super) fn asks_for_order(bytes: &[u8]) -> bool {
     /// A compiler may schedule this many other instructions before it uses the flags.
     const HORIZON: usize = 12;
     for instruction in decoder(bytes, 0).into_iter().take(HORIZON) {
@@ -463,9 +451,7 @@ pub(crate) fn asks_for_order(bytes: &[u8]) -> bool {
     false
 }
 
-/// The most that an unsigned number can be, if it was compared with `limit` and the branch on
-/// `condition` then went the way that `is_taken` says.
-pub(crate) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) -> Option<u64> {
+pub(super) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) -> Option<u64> {
     const BELOW: u8 = 2;
     const BELOW_OR_EQUAL: u8 = 6;
     // The lowest bit of a condition negates it.
@@ -476,9 +462,7 @@ pub(crate) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) 
     }
 }
 
-/// Whether `bytes`, which lead up to a call of `mprotect`, round an address down and ask for it to
-/// become writable and executable, as one does to patch code that exists.
-pub(crate) fn unprotects_a_page(bytes: &[u8]) -> bool {
+pub(super) fn unprotects_a_page(bytes: &[u8]) -> bool {
     const READ_WRITE_EXECUTE: u32 = 7;
     let all = || decoder(bytes, 0).into_iter();
     all().any(|it| {

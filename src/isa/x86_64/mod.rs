@@ -1,12 +1,14 @@
-//! Everything that knows x86-64 instructions. No other module names iced-x86.
+//! x86-64. Instructions are decoded and assembled by iced-x86, except for the commonest, which
+//! `quick` reads from tables.
 
+mod abi;
 mod branches;
 mod calls;
 mod comparison;
-pub(crate) mod convention;
 mod counting;
 mod effects;
 mod explore;
+mod fields;
 mod flags;
 mod leaves;
 mod lookout;
@@ -20,47 +22,41 @@ mod shorten;
 mod snippet;
 mod steps;
 mod table_guard;
+mod traits;
 
-pub(crate) use self::branches::{
-    ENTRY_JUMP_SIZE, JUMP_OPCODE, TRAP, Transfer, entry_jump_offset, inverse,
-};
-pub(crate) use self::calls::{
-    CallOrJump, EQUAL, guard, slot_behind_stub, slot_of, slot_of_stub, transfer_through,
-    transfer_to,
-};
-pub(crate) use self::comparison::{BranchQuestion, question};
-pub(crate) use self::counting::{
-    CounterSpots, CountingMethod, FirstFlagUse, count, overwrites_flags, record_target,
-    survey_stretch,
-};
-pub(crate) use self::effects::{
-    ControlFlow, EffectReader, Effects, RegisterSet, StackChange, frame_bound, sure_results,
-};
-pub(crate) use self::explore::{code_length, count_instructions, explore};
-pub(crate) use self::flags::{FlagFate, flag_fate, jumps_to_sum};
-pub(crate) use self::leaves::{ignores_the_stack, is_lone_access, is_plain_return};
-pub(crate) use self::lookout::Hint;
-pub(crate) use self::lowering::{
-    Lowerer, SPARE, asks_for_order, implied_maximum, unprotects_a_page,
-};
-pub(crate) use self::opaque::{
-    FieldUse, asks_for_stack, field_use, moves_immediate, possible_leads, possible_references,
-};
-pub(crate) use self::padding::{is_padding, no_operations, padding_length, skip_no_operations};
-pub(crate) use self::runtime::{
-    CounterFile, Environment, HUGE_PAGE_SIZE, NAME_LIMIT, ROUTINE_CIE, Recorder, StackCopy,
-    Wrapped, call_before, call_each, call_sparing, jump_through, locate_in_thread, map_counters,
-    recorder, use_huge_pages,
-};
-pub(crate) use self::scan::{AddressEvidence, scan};
-pub(crate) use self::shorten::shorter_encodings;
-pub(crate) use self::steps::{StepDecoder, constant_field, is_stack_slot, survives_calls};
-pub(crate) use self::table_guard::{guarded_read, is_guardable_read};
+use self::branches::{JUMP_OPCODE, TRAP, target_marker_size};
+use self::padding::{nop_length, padding_length};
+use self::traits::X86_64;
+use super::Isa;
 
-pub(crate) const PAGE_SIZE: u64 = 4096;
-/// No instruction has more bytes.
-pub(crate) const LONGEST_INSTRUCTION: u64 = 15;
+const PAGE_SIZE: u64 = 4096;
+const LONGEST_INSTRUCTION: u64 = 15;
 
-pub(crate) fn decoder(bytes: &[u8], address: u64) -> iced_x86::Decoder<'_> {
+pub(super) static ISA: Isa = Isa {
+    name: "x86-64",
+    machine: object::elf::EM_X86_64,
+    linker: relace_linker::arch::X86_64,
+    page_size: PAGE_SIZE,
+    huge_page_size: runtime::HUGE_PAGE_SIZE,
+    instruction_alignment: 1,
+    longest_instruction: LONGEST_INSTRUCTION,
+    trap: &[TRAP],
+    traps: &[TRAP; 4096],
+    // `jmp rel32`.
+    forwarder_size: 5,
+    abi: abi::ABI,
+    unwind: abi::UNWIND,
+    relocations: abi::RELOCATIONS,
+    branches: branches::LADDERS,
+    decoder: &X86_64,
+    semantics: &X86_64,
+    encoder: &X86_64,
+    counters: &X86_64,
+    routines: &X86_64,
+    patching: &X86_64,
+    opt_in_passes: Some(&X86_64),
+};
+
+fn decoder(bytes: &[u8], address: u64) -> iced_x86::Decoder<'_> {
     iced_x86::Decoder::with_ip(64, bytes, address, iced_x86::DecoderOptions::NONE)
 }

@@ -1,42 +1,30 @@
 //! Recognises address fields and idioms by their bytes, without decoding.
 
 use crate::ir::Site;
+use crate::isa::decoding::FieldUse;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FieldUse {
-    Branch,
-    /// A RIP-relative operand.
-    Operand,
-}
-
-/// What a 32-bit relative field would be if it came after these two bytes.
-pub(crate) fn field_use(before: [u8; 2]) -> Option<FieldUse> {
-    match before {
-        [_, 0xe8 | 0xe9] | [0x0f, 0x80..=0x8f] | [0xc7, 0xf8] => Some(FieldUse::Branch),
-        [_, mode] if mode & 0xc7 == 0x05 => Some(FieldUse::Operand),
+pub(super) fn field_use(before: &[u8]) -> Option<FieldUse> {
+    match *before {
+        [.., 0xe8 | 0xe9] | [.., 0x0f, 0x80..=0x8f] | [.., 0xc7, 0xf8] => Some(FieldUse::Branch),
+        [.., mode] if mode & 0xc7 == 0x05 => Some(FieldUse::Operand),
         _ => None,
     }
 }
 
-/// Every address that `bytes` could name relative to themselves, wherever instructions start.
-pub(crate) fn possible_references(
+pub(super) fn possible_references(
     bytes: &[u8],
     address: u64,
     mut found: impl FnMut(FieldUse, u64),
 ) {
     for field in 1..bytes.len() {
-        let before = [
-            field.checked_sub(2).map_or(0, |it| bytes[it]),
-            bytes[field - 1],
-        ];
         let place = address + field as u64;
-        if matches!(before[1], 0x70..=0x7f | 0xe0..=0xe3 | 0xeb) {
+        if matches!(bytes[field - 1], 0x70..=0x7f | 0xe0..=0xe3 | 0xeb) {
             found(
                 FieldUse::Branch,
                 (place + 1).wrapping_add_signed((bytes[field] as i8).into()),
             );
         }
-        if let Some((usage, value)) = field_use(before).zip(bytes[field..].first_chunk()) {
+        if let Some((usage, value)) = field_use(&bytes[..field]).zip(bytes[field..].first_chunk()) {
             found(
                 usage,
                 (place + 4).wrapping_add_signed(i32::from_le_bytes(*value).into()),
@@ -46,7 +34,7 @@ pub(crate) fn possible_references(
 }
 
 /// Where every byte that could be the opcode of a call, a long jump or a relative `lea` would lead.
-pub(crate) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
+pub(super) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
     for opcode in memchr::memchr3_iter(0xe8, 0xe9, 0x8d, bytes) {
         let field = match bytes[opcode..] {
             [0x8d, mode, ..] if mode & 0xc7 == 0x05 => opcode + 2,
@@ -62,7 +50,7 @@ pub(crate) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u
 }
 
 /// Whether `call` is the one to `__morestack`: sizes go in r10 and r11 first, and `ret` follows.
-pub(crate) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
+pub(super) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
     code.get(call.end() as usize) == Some(&0xc3) && {
         let before = &code[(call.offset as usize).saturating_sub(32)..call.offset as usize];
         let sets = |opcode| {
@@ -74,8 +62,7 @@ pub(crate) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
     }
 }
 
-/// Whether `before` could end with the start of a `mov` or `push` of a 32-bit immediate.
-pub(crate) fn moves_immediate(before: &[u8]) -> bool {
+pub(super) fn moves_immediate(before: &[u8]) -> bool {
     matches!(
         before,
         [.., 0x68 | 0xb8..=0xbf] | [.., 0xc7, _] | [.., 0xc7, _, _] | [.., 0xc7, _, _, _]

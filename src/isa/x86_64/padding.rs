@@ -21,8 +21,7 @@ fn no_operation(bytes: &[u8]) -> Option<usize> {
     Some(prefixes + length)
 }
 
-/// How many bytes of no-operations `bytes` start with.
-pub(crate) fn skip_no_operations(bytes: &[u8]) -> usize {
+pub(super) fn nop_length(bytes: &[u8]) -> usize {
     let mut offset = 0;
     while let Some(length) = no_operation(&bytes[offset..]) {
         offset += length;
@@ -30,8 +29,7 @@ pub(crate) fn skip_no_operations(bytes: &[u8]) -> usize {
     offset
 }
 
-/// How many bytes of no-operations, traps and zeros `bytes` start with.
-pub(crate) fn padding_length(bytes: &[u8]) -> usize {
+pub(super) fn padding_length(bytes: &[u8]) -> usize {
     let mut offset = 0;
     while let Some(length) = matches!(bytes.get(offset), Some(&(TRAP | 0)))
         .then_some(1)
@@ -42,12 +40,8 @@ pub(crate) fn padding_length(bytes: &[u8]) -> usize {
     offset
 }
 
-pub(crate) fn is_padding(bytes: &[u8]) -> bool {
-    padding_length(bytes) == bytes.len()
-}
-
 /// Writes `length` bytes of no-operations, as few as will do.
-pub(crate) fn no_operations(mut length: u32, mut write: impl FnMut(&[u8])) {
+pub(super) fn no_operations(mut length: u32, mut write: impl FnMut(&[u8])) {
     const BY_LENGTH: [&[u8]; 8] = [
         &[0x90],
         &[0x66, 0x90],

@@ -6,25 +6,14 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 
 use super::branches::{ON_ABORT, ON_COUNTER};
 use super::explore::{explore, skips_lock_prefix};
-use super::lookout::{Hint, Lookout};
+use super::fields::field_at;
+use super::lookout::Lookout;
 use super::quick::{self, Quick};
-use super::{LONGEST_INSTRUCTION, decoder, skip_no_operations};
-use crate::ir::{Condition, Site, SiteKind, StoredPointer, bits};
+use super::{LONGEST_INSTRUCTION, decoder, nop_length};
+use crate::ir::{Condition, FieldForm, Site, SiteKind, StoredPointer, bits};
+use crate::isa::decoding::{AddressEvidence, Hint};
 
-/// What shows that an operand is an absolute address.
-#[derive(Clone)]
-pub(crate) struct AddressEvidence<'a> {
-    /// The relocated addresses in the function.
-    pub(crate) fields: &'a [StoredPointer],
-    /// Without relocations, any number in this range might be one.
-    pub(crate) suspects: Range<u64>,
-    /// The addresses of a fixed-address file. A number among them is worth a [`Hint`].
-    pub(crate) image: Range<u64>,
-}
-
-/// Appends the function's sites, and fills `hints` and `boundaries`, which start out clear.
-/// Returns whether it decoded cleanly from one end to the other.
-pub(crate) fn scan(
+pub(super) fn scan(
     bytes: &[u8],
     address: u64,
     evidence: &AddressEvidence,
@@ -107,7 +96,7 @@ fn sweep<const GUIDED: bool>(
             offset: offset as u32,
             reach: 0,
             length: instruction.len() as u8,
-            field: 0,
+            field: FieldForm::NONE,
             kind: SiteKind::Invalid,
         };
         if instruction.is_invalid()
@@ -158,9 +147,7 @@ fn sweep<const GUIDED: bool>(
             if !skips_lock_prefix(&instruction, &bytes[end..]) {
                 sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
             }
-        } else if instruction.mnemonic() == Mnemonic::Nop
-            && skip_no_operations(&bytes[offset..end]) > 0
-        {
+        } else if instruction.mnemonic() == Mnemonic::Nop && nop_length(&bytes[offset..end]) > 0 {
             match sites[first..].last_mut() {
                 Some(run)
                     if run.kind == SiteKind::Padding
@@ -217,7 +204,7 @@ fn sweep_quickly(
                     offset: offset as u32,
                     reach,
                     length,
-                    field: length - width,
+                    field: field_at(length - width, length),
                     kind,
                 });
                 length
@@ -244,9 +231,12 @@ fn relative_operand(
     let is_address = instruction.mnemonic() == Mnemonic::Lea;
     Some(Site {
         reach: reach(instruction.memory_displacement64(), address)?,
-        field: decoder
-            .get_constant_offsets(instruction)
-            .displacement_offset() as u8,
+        field: field_at(
+            decoder
+                .get_constant_offsets(instruction)
+                .displacement_offset() as u8,
+            site.length,
+        ),
         kind: if is_address {
             SiteKind::Address
         } else {
@@ -277,7 +267,7 @@ fn relocated_field(
     let kind = SiteKind::Field(pointer.form);
     Some(Site {
         reach: reach(pointer.target, address)?,
-        field: field.0 as u8,
+        field: field_at(field.0 as u8, site.length),
         kind,
         ..site
     })
@@ -308,7 +298,7 @@ fn suspect_operands(
             let field = fields[index].filter(|_| suspects.contains(&values[index]))? as u8;
             Some(Site {
                 reach: reach(values[index], address)?,
-                field,
+                field: field_at(field, site.length),
                 kind: SiteKind::Constant,
                 ..site
             })
@@ -323,7 +313,7 @@ fn transfer(instruction: &Instruction, bytes: &[u8], address: u64, site: Site) -
     let direct = |kind, width: u8| match reach(instruction.near_branch64(), address) {
         Some(reach) => Site {
             reach,
-            field: site.length - width,
+            field: field_at(site.length - width, site.length),
             kind,
             ..site
         },

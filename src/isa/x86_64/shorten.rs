@@ -9,8 +9,7 @@ use super::decoder;
 
 type Encoding = SmallVec<[u8; 16]>;
 
-/// Calls `found` with the extent in `bytes`, and the new bytes, of each instruction that shrinks.
-pub(crate) fn shorter_encodings(bytes: &[u8], mut found: impl FnMut(Range<usize>, &[u8])) {
+pub(super) fn shorter_encodings(bytes: &[u8], mut found: impl FnMut(Range<usize>, &[u8])) {
     let mut decoder = decoder(bytes, 0);
     let mut is_tied = false;
     while decoder.can_decode() {

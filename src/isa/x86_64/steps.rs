@@ -1,80 +1,40 @@
 //! Describes instructions as [`Step`]s.
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
-use relace_linker::EdgeKind;
 
+use super::abi::RETURN_VALUE;
 use super::decoder;
 use crate::ir::{Memory, Operand, Operation, Register, Step};
+use crate::isa::semantics::StepDecoder;
 
-pub(crate) const RETURN_VALUE: Register = Register(0);
-pub(crate) const STACK_POINTER: Register = Register(4);
-pub(crate) const FRAME_POINTER: Register = Register(5);
-/// The registers that a call preserves: rbx, rbp and r12 to r15.
-const PRESERVED: u64 = 0xf028;
-
-pub(crate) fn survives_calls(register: Register) -> bool {
-    PRESERVED & register.bit() != 0
+pub(super) struct X86StepDecoder {
+    facts: InstructionInfoFactory,
+    steps: Vec<Step>,
 }
 
-/// The field through which the first instruction of `bytes` names `value`: its offset, and the
-/// kind and addend of an edge that would make it name something else.
-pub(crate) fn constant_field(
-    bytes: &[u8],
-    address: u64,
-    value: u64,
-) -> Option<(u8, EdgeKind, i64)> {
-    let mut decoder = decoder(bytes, address);
-    let instruction = decoder.decode();
-    let offsets = decoder.get_constant_offsets(&instruction);
-    if offsets.displacement_size() == 4 && instruction.memory_displacement64() == value {
-        let field = offsets.displacement_offset() as u8;
-        return Some(match instruction.is_ip_rel_memory_operand() {
-            true => (
-                field,
-                EdgeKind::Delta32,
-                i64::from(field) - instruction.len() as i64,
-            ),
-            false => (field, EdgeKind::Pointer32Signed, 0),
-        });
-    }
-    let kind = match offsets.immediate_size() {
-        4 => EdgeKind::Pointer32Signed,
-        8 => EdgeKind::Pointer64,
-        _ => return None,
-    };
-    (instruction.try_immediate(1).ok()? == value).then_some((
-        offsets.immediate_offset() as u8,
-        kind,
-        0,
-    ))
-}
-
-/// Whether `memory` looks like a place where a register is spilled.
-pub(crate) fn is_stack_slot(memory: Memory) -> bool {
-    memory.index.is_none() && matches!(memory.base, Some(STACK_POINTER | FRAME_POINTER))
-}
-
-pub(crate) struct StepDecoder(InstructionInfoFactory);
-
-impl Default for StepDecoder {
+impl Default for X86StepDecoder {
     fn default() -> Self {
-        Self(InstructionInfoFactory::new())
+        Self {
+            facts: InstructionInfoFactory::new(),
+            steps: Vec::new(),
+        }
     }
 }
 
-impl StepDecoder {
-    /// A call changes only the return value: GCC keeps values in scratch registers across calls
-    /// that it knows to leave them alone.
-    pub(crate) fn decode(&mut self, bytes: &[u8], address: u64, steps: &mut impl Extend<Step>) {
-        steps.extend(
-            decoder(bytes, address)
-                .into_iter()
-                .map(|instruction| self.step(&instruction)),
-        );
+impl StepDecoder for X86StepDecoder {
+    fn decode(&mut self, bytes: &[u8], address: u64) -> &[Step] {
+        self.steps.clear();
+        for instruction in decoder(bytes, address) {
+            let step = self.step(&instruction);
+            self.steps.push(step);
+        }
+        &self.steps
     }
+}
 
+impl X86StepDecoder {
     fn step(&mut self, instruction: &Instruction) -> Step {
-        let info = self.0.info(instruction);
+        let info = self.facts.info(instruction);
         let computes =
             instruction.rflags_modified() != 0 || instruction.mnemonic() == Mnemonic::Lea;
         let operation = operation(instruction).unwrap_or(if computes {
@@ -82,7 +42,7 @@ impl StepDecoder {
         } else {
             Operation::Other
         });
-        let written = u16::from(matches!(operation, Operation::Call(_))) << RETURN_VALUE.0;
+        let written = u64::from(matches!(operation, Operation::Call(_))) << RETURN_VALUE.0;
         let mut step = Step {
             address: instruction.ip(),
             written,

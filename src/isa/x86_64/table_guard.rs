@@ -40,14 +40,11 @@ impl Read {
     }
 }
 
-/// Whether `bytes` start with a load that [`guarded_read`] can replace.
-pub(crate) fn is_guardable_read(bytes: &[u8]) -> bool {
+pub(super) fn is_guardable_read(bytes: &[u8]) -> bool {
     Read::parse(bytes).is_some()
 }
 
-/// Code for the load at `address` that reads from `copy` in place of `table`, or leaves for the old
-/// load unless the index is below `entries`. It changes the flags. Also returns the load's length.
-pub(crate) fn guarded_read<'a>(
+pub(super) fn guarded_read<'a>(
     arena: &'a Bump,
     (bytes, address): (&[u8], u64),
     (table, entries): (u64, u32),

@@ -9,7 +9,6 @@ use super::mend::mend;
 use crate::analysis::Survey;
 use crate::binary::Functions;
 use crate::ir::{FunctionId, Site, SiteKind};
-use crate::isa::x86_64;
 use crate::profile::inference::sampled;
 use crate::profile::{BoundBranch, BoundProfile, OUTSIDE, ProfileUse, Sample};
 use crate::rewrite::transform::ordering::CallArc;
@@ -186,7 +185,11 @@ fn misfit(survey: &Survey, branch: &BoundBranch) -> Option<FunctionId> {
             );
             // A record may name the block that follows padding.
             let leads_from = |start: u64| {
-                let padding = x86_64::skip_no_operations(survey.input.file.bytes_from(start));
+                let padding = survey
+                    .input
+                    .isa
+                    .decoder
+                    .nop_length(survey.input.file.bytes_from(start));
                 (start..=start + padding as u64).contains(&branch.to)
                     // Our counters do not say where code that is no function was entered.
                     || (branch.to == OUTSIDE && functions.containing(start).is_none())

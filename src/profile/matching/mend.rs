@@ -4,7 +4,6 @@ use rayon::prelude::*;
 
 use crate::analysis::Survey;
 use crate::ir::{Site, SiteKind};
-use crate::isa::x86_64;
 use crate::profile::{BoundBranch, BoundProfile, Sample};
 
 /// The most jumps in a row that a rewrite is taken to have skipped.
@@ -41,7 +40,11 @@ fn restore_jumps(survey: &Survey, branch: BoundBranch) -> Option<Vec<BoundBranch
     let detour = |mut to: u64| {
         let (mut edges, mut from) = (Vec::new(), branch.from);
         for _ in 0..LONGEST_DETOUR {
-            let padding = x86_64::skip_no_operations(survey.input.file.bytes_from(to)) as u64;
+            let padding = survey
+                .input
+                .isa
+                .decoder
+                .nop_length(survey.input.file.bytes_from(to)) as u64;
             if (to..=to + padding).contains(&branch.to) {
                 edges.push(BoundBranch { from, ..branch });
                 return Some(edges);

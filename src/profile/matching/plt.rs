@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 
 use crate::binary::{Input, Section};
-use crate::isa::x86_64;
+use crate::isa::RelocationKind;
 
 /// Stubs take 8 or 16 bytes, and not every linker says which in the section's header.
 const STUB_SIZES: [u64; 2] = [8, 16];
@@ -31,8 +31,8 @@ impl Plt {
             .flat_map(Section::records::<Rela64<LE>>)
             .filter(|it| {
                 matches!(
-                    it.r_type(LE, false),
-                    elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT
+                    input.file.relocation_kind(it),
+                    RelocationKind::JumpSlot | RelocationKind::GlobalData
                 )
             })
             .filter_map(|it| {
@@ -46,7 +46,10 @@ impl Plt {
             let starts = (0..section.data.len()).step_by(STUB_SIZES[0] as usize);
             for offset in starts {
                 let start = section.address + offset as u64;
-                let slot = x86_64::slot_of_stub(&section.data[offset..], start);
+                let slot = input
+                    .isa
+                    .decoder
+                    .slot_of_stub(&section.data[offset..], start);
                 if let Some(name) = slot.and_then(|slot| name_of_slot.get(&slot)) {
                     let end = section.range().end.min(start + STUB_SIZES[1]);
                     plt.stubs.push((start..end, [name, Self::SUFFIX].concat()));

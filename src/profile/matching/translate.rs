@@ -3,7 +3,6 @@
 use super::stacks;
 use crate::analysis::Survey;
 use crate::binary::translation::{Translation, TranslationSource};
-use crate::isa::x86_64;
 use crate::profile::{BoundBranch, Recording, Sample};
 
 pub(crate) fn samples(samples: &[Sample], translation: &Translation) -> Vec<Sample> {
@@ -60,7 +59,7 @@ fn edge_of_input(
     let stays = match source {
         Some(stretch) => stretch.copied == 0 && from == to,
         None => {
-            entered.is_some() && from.wrapping_sub(to) < x86_64::ENTRY_JUMP_SIZE
+            entered.is_some() && from.wrapping_sub(to) < survey.input.isa.forwarder_size
                 || holder.is_some_and(|id| to != edge.to && functions[id].range().contains(&to))
         }
     };

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use relace_linker::{Batch, Edge, EdgeKind, LocalBlock, SymbolId, Target};
+use relace_linker::{Batch, Edge, LocalBlock, SymbolId, Target};
 
 use super::Span;
-use super::sizing::{BlockPlacement, ClosingJump, transfer};
+use super::sizing::{BlockPlacement, ClosingJump, conditional};
 use crate::analysis::Redirect;
 use crate::ir::{Block, Body, Decoded, Destination, Exit, Insertion, Referent, Site};
-use crate::isa::x86_64::{self, Transfer};
+use crate::isa::{AddressField, BranchTarget, DirectBranch, Isa};
 use crate::rewrite::plan::{EntryId, Plan};
 use crate::rewrite::transform::FragmentLayout;
 
@@ -39,6 +39,7 @@ impl Targets<'_> {
 }
 
 pub(super) struct FragmentWriter<'a, 'data> {
+    pub(super) isa: &'static Isa,
     pub(super) batch: &'a mut Batch<'data>,
     /// Which input code each stretch of the fragment stands for.
     pub(super) spans: &'a mut Vec<Span>,
@@ -62,15 +63,13 @@ impl<'a> FragmentWriter<'a, '_> {
             );
             if slot.offset > self.batch.offset() {
                 self.open_span(block.address, 0);
-                x86_64::no_operations(slot.offset - self.batch.offset(), |bytes| {
-                    self.batch.extend(bytes)
-                });
+                (self.isa.encoder).write_nops(slot.offset - self.batch.offset(), self.batch);
             }
             self.write_body(index, block, slot);
             if let Some((condition, leap)) = slot.branch {
                 self.open_stand_in(block.end(), !self.is_guard(index, slot));
                 self.leap(
-                    transfer(self.body, block, condition),
+                    conditional(self.body, block, condition),
                     leap,
                     slot.piece,
                     false,
@@ -82,7 +81,7 @@ impl<'a> FragmentWriter<'a, '_> {
                     ..
                 }) => {
                     self.open_span(block.end().saturating_sub(1).max(block.address), 0);
-                    self.batch.extend(&[x86_64::TRAP]);
+                    self.batch.extend(self.isa.trap);
                 }
                 Some(leap) => {
                     let is_original =
@@ -90,7 +89,7 @@ impl<'a> FragmentWriter<'a, '_> {
                     self.open_stand_in(self.stands_for(block, leap.to), is_original);
                     // A block that is only this jump must keep it, or its address would be another's.
                     let may_vanish = position + 1 == piece.blocks.len() && slot.size > 0;
-                    self.leap(Transfer::Jump, leap, slot.piece, may_vanish);
+                    self.leap(DirectBranch::Jump, leap, slot.piece, may_vanish);
                 }
                 None => {}
             }
@@ -137,17 +136,14 @@ impl<'a> FragmentWriter<'a, '_> {
             && !sites.any(|it| it.is_direct())
     }
 
-    fn target(&self, aim: Referent) -> (Target, i64) {
+    fn target(&self, aim: Referent) -> (Target, u32) {
         match aim {
             Referent::Fixed(target) => (target, 0),
             Referent::Code(address) => (self.targets.code(address), 0),
             Referent::Pointer(address) => (self.targets.pointer(address), 0),
             Referent::Block(index) => {
                 let slot = &self.slots[index as usize];
-                (
-                    self.first_block.offset(slot.piece).into(),
-                    slot.offset.into(),
-                )
+                (self.first_block.offset(slot.piece).into(), slot.offset)
             }
         }
     }
@@ -197,12 +193,15 @@ impl<'a> FragmentWriter<'a, '_> {
         self.batch.extend(snippet.bytes);
         for field in snippet.fields {
             let (target, offset) = self.target(field.aim);
-            self.batch.add_edge(Edge::new(
-                start + u32::from(field.offset),
-                field.kind,
-                target,
-                offset + field.addend,
-            ));
+            self.batch.add_edge(
+                Edge::new(
+                    start + u32::from(field.offset),
+                    field.kind,
+                    target,
+                    field.addend,
+                )
+                .anchored(offset),
+            );
         }
     }
 
@@ -221,17 +220,10 @@ impl<'a> FragmentWriter<'a, '_> {
             address,
             copy,
             field,
-            kind,
-            addend,
         } in redirects
         {
-            let field = shift.wrapping_add((address - code.address) as u32) + u32::from(*field);
-            self.batch.add_edge(Edge::new(
-                field,
-                *kind,
-                first_copy.offset(*copy).into(),
-                *addend,
-            ));
+            let instruction = shift.wrapping_add((address - code.address) as u32);
+            self.add_edge(instruction, *field, first_copy.offset(*copy).into());
         }
         for site in sites {
             let address = site.target(code.address);
@@ -245,38 +237,35 @@ impl<'a> FragmentWriter<'a, '_> {
                 Some(aim) => self.target(aim).0,
                 None => continue,
             };
-            let (kind, addend) = site.field_rule(&code.bytes[site.offset as usize..], address);
-            let field = shift.wrapping_add(site.offset) + u32::from(site.field);
-            self.batch.add_edge(Edge::new(field, kind, target, addend));
+            let field =
+                (self.isa.encoder).site_field(site, &code.bytes[site.offset as usize..], address);
+            self.add_edge(shift.wrapping_add(site.offset), field, target);
         }
     }
 
-    fn leap(&mut self, transfer: Transfer, leap: ClosingJump, piece: u32, may_vanish: bool) {
-        let end = self.batch.offset() + u32::from(leap.size);
-        transfer.write_opcode(leap.is_short, |bytes| self.batch.extend(bytes));
-        let (target, offset) = match leap.to.block().map(|index| &self.slots[index as usize]) {
+    /// Makes `field` of the instruction at offset `instruction` name `target`.
+    fn add_edge(&mut self, instruction: u32, field: AddressField, target: Target) {
+        let offset = instruction + u32::from(field.offset);
+        (self.batch).add_edge(Edge::new(offset, field.kind, target, field.addend));
+    }
+
+    fn leap(&mut self, branch: DirectBranch, leap: ClosingJump, piece: u32, may_vanish: bool) {
+        let linked = |target, anchor| match target {
+            Target::Absolute(_) => BranchTarget::Fixed(target, anchor),
+            _ if may_vanish => BranchTarget::Tail(target, anchor),
+            _ => BranchTarget::Fixed(target, anchor),
+        };
+        let to = match leap.to.block().map(|index| &self.slots[index as usize]) {
             Some(slot) if slot.piece == piece => {
-                let displacement = slot.offset.wrapping_sub(end).to_le_bytes();
-                return self.batch.extend(if leap.is_short {
-                    &displacement[..1]
-                } else {
-                    &displacement
-                });
+                BranchTarget::Near(i64::from(slot.offset) - i64::from(self.batch.offset()))
             }
-            Some(slot) => (
-                self.first_block.offset(slot.piece).into(),
-                i64::from(slot.offset),
-            ),
-            None => (
+            Some(slot) => linked(self.first_block.offset(slot.piece).into(), slot.offset),
+            None => linked(
                 self.targets
                     .code(self.body.address_of(leap.to).unwrap_or_default()),
                 0,
             ),
         };
-        if may_vanish && !matches!(target, Target::Absolute(_)) {
-            self.batch.push_field(EdgeKind::TailJump, target, offset);
-        } else {
-            self.batch.push_field(EdgeKind::Delta32, target, offset - 4);
-        }
+        (self.isa.encoder).write_branch(branch, leap.size, to, self.batch);
     }
 }

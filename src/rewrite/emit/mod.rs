@@ -24,7 +24,6 @@ pub(crate) use self::unwind::{RoutineUnwind, write_program};
 use self::worker::{Job, Worker};
 use crate::analysis::Survey;
 use crate::binary::probes;
-use crate::isa::x86_64::HUGE_PAGE_SIZE;
 use crate::profile::Heat;
 use crate::rewrite::options::{Options, Pass, SplitStrategy};
 use crate::rewrite::plan::Plan;
@@ -46,7 +45,7 @@ pub(crate) fn emit<'a>(
     graph: &mut LinkGraph,
 ) -> Result<Code> {
     let boundary = if options.aligns_hot_code() {
-        HUGE_PAGE_SIZE
+        survey.input.isa.huge_page_size
     } else {
         1
     };

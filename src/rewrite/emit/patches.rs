@@ -6,7 +6,7 @@ use relace_linker::{AddressMap, EdgeKind};
 
 use crate::analysis::Survey;
 use crate::ir::{Decoded, FunctionId, PointerForm, SiteKind};
-use crate::isa::x86_64;
+use crate::isa::AddressField;
 use crate::rewrite::plan::{Plan, Treatment};
 
 /// Functions or pointers per parallel task.
@@ -24,8 +24,8 @@ pub(crate) struct Patch {
 pub(crate) enum PatchKind {
     /// A field whose target, addend included, is the value.
     Field(EdgeKind),
-    /// A jump to the value.
-    Jump,
+    /// A forwarder: a jump of so many bytes to the value.
+    Jump { size: u8 },
     /// As many traps as the value says.
     Traps,
 }
@@ -43,7 +43,7 @@ impl Patch {
         self.place
             + match self.change {
                 PatchKind::Field(kind) => kind.width().into(),
-                PatchKind::Jump => x86_64::ENTRY_JUMP_SIZE,
+                PatchKind::Jump { size } => size.into(),
                 PatchKind::Traps => self.value,
             }
     }
@@ -102,6 +102,7 @@ impl Patcher<'_> {
     fn function(&self, id: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
         let (fate, treatment) = (self.plan.fate(id), self.plan.treatment(id));
         let code = self.survey.summaries.decoded(id);
+        let isa = self.survey.input.isa;
         let mut untouched = code.address;
         if treatment.contains(Treatment::FORWARD_ENTRY) {
             untouched = self.forward(&code, code.address, patches)?;
@@ -137,9 +138,14 @@ impl Patcher<'_> {
                         && self.plan.moved_pointer(target).is_some()
                 };
                 if moves {
-                    let (kind, addend) =
-                        site.field_rule(&code.bytes[site.offset as usize..], target);
-                    let place = code.address + u64::from(site.offset) + u64::from(site.field);
+                    let AddressField {
+                        offset,
+                        kind,
+                        addend,
+                    } = isa
+                        .encoder
+                        .site_field(site, &code.bytes[site.offset as usize..], target);
+                    let place = code.address + u64::from(site.offset) + u64::from(offset);
                     patches.push(Patch::field(
                         place,
                         kind,
@@ -157,14 +163,19 @@ impl Patcher<'_> {
 
     /// Puts a jump to the new copy of the block at `address` over the old one. Returns its end.
     fn forward(&self, code: &Decoded, address: u64, patches: &mut Vec<Patch>) -> Result<u64> {
-        let place =
-            address + x86_64::entry_jump_offset(&code.bytes[(address - code.address) as usize..]);
+        let isa = self.survey.input.isa;
+        let place = address
+            + isa
+                .decoder
+                .target_marker_size(&code.bytes[(address - code.address) as usize..]);
         patches.push(Patch {
             place,
             value: self.output(address)?,
-            change: PatchKind::Jump,
+            change: PatchKind::Jump {
+                size: isa.forwarder_size as u8,
+            },
         });
-        Ok(place + x86_64::ENTRY_JUMP_SIZE)
+        Ok(place + isa.forwarder_size)
     }
 
     fn tables(&self, leader: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
@@ -175,11 +186,6 @@ impl Patcher<'_> {
             .iter()
             .flat_map(|findings| &findings.tables)
         {
-            let kind = if table.width == 4 {
-                EdgeKind::Delta32
-            } else {
-                EdgeKind::Delta64
-            };
             let mut previous: Option<(u64, Option<u64>)> = None;
             for (place, target) in table.entries(&input.file) {
                 let output = match previous.filter(|it| it.0 == target) {
@@ -195,10 +201,10 @@ impl Patcher<'_> {
                     }
                 };
                 previous = Some((target, output));
-                patches.extend(
-                    output
-                        .map(|output| Patch::field(place, kind, output + (place - table.address))),
-                );
+                let (kind, addend) = table.entry_field(place);
+                let patch =
+                    |output: u64| Patch::field(place, kind, output.wrapping_add_signed(addend));
+                patches.extend(output.map(patch));
             }
         }
         Ok(())

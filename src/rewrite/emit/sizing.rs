@@ -4,14 +4,12 @@ use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
 use crate::ir::{Block, Body, Condition, Destination, Exit, Roles};
-use crate::isa::x86_64::{self, Transfer};
+use crate::isa::{DirectBranch, Isa};
 use crate::profile::Counts;
 use crate::rewrite::transform::{CACHE_LINE, FragmentLayout};
 
 /// Every round leaves valid code, so stopping early only costs a few bytes.
 const SHRINKING_ROUNDS: usize = 6;
-/// How far back a short branch reaches. Forward, it is one byte less.
-const SHORT_REACH: u32 = 128;
 /// The most padding that a loop gets.
 const LOOP_PADDING_LIMIT: u32 = 24;
 
@@ -32,7 +30,6 @@ pub(super) struct BlockPlacement {
 #[derive(Clone, Copy)]
 pub(super) struct ClosingJump {
     pub(super) to: Destination,
-    pub(super) is_short: bool,
     pub(super) size: u8,
 }
 
@@ -43,16 +40,25 @@ pub(super) struct Sizes<'a> {
     pub(super) pieces: &'a [u32],
 }
 
-pub(super) fn transfer<'a>(body: &Body<'a>, block: &Block, condition: Condition) -> Transfer<'a> {
-    let opcode = if x86_64::inverse(condition).is_some() {
-        &[]
-    } else {
-        body.branch_opcode(block)
+/// The branch on `condition` that closes `block`.
+#[inline]
+pub(super) fn conditional<'a>(
+    body: &Body<'a>,
+    block: &Block,
+    condition: Condition,
+) -> DirectBranch<'a> {
+    let original = match condition.inverse() {
+        Some(_) => &[],
+        None => body.closing_branch(block),
     };
-    Transfer::Branch { condition, opcode }
+    DirectBranch::Conditional {
+        condition,
+        original,
+    }
 }
 
 pub(super) fn size<'a>(
+    isa: &Isa,
     arena: &'a Bump,
     body: &Body,
     pieces: &[FragmentLayout],
@@ -73,10 +79,9 @@ pub(super) fn size<'a>(
             let exits = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
             let following = piece.blocks.get(position + 1).copied();
             let (branch, jump) = close(block, following, piece.branches_to_next(exits));
-            let leap = |to, size: u32| ClosingJump {
+            let longest = |to, branch| ClosingJump {
                 to,
-                is_short: false,
-                size: size as u8,
+                size: isa.branch_forms(branch).last().map_or(0, |form| form.size),
             };
             slots[index as usize] = BlockPlacement {
                 piece: number,
@@ -84,20 +89,14 @@ pub(super) fn size<'a>(
                 size: block.size,
                 first_insertion: u32::MAX,
                 branch: branch.map(|(condition, to)| {
-                    (
-                        condition,
-                        leap(to, transfer(body, block, condition).size(false)),
-                    )
+                    (condition, longest(to, conditional(body, block, condition)))
                 }),
-                jump: jump.map(|to| {
-                    leap(
+                jump: jump.map(|to| match to {
+                    Destination::NOWHERE => ClosingJump {
                         to,
-                        if to == Destination::NOWHERE {
-                            1
-                        } else {
-                            Transfer::Jump.size(false)
-                        },
-                    )
+                        size: isa.trap.len() as u8,
+                    },
+                    _ => longest(to, DirectBranch::Jump),
                 }),
             };
         }
@@ -117,7 +116,7 @@ pub(super) fn size<'a>(
         candidates.extend_from_slice_copy(piece.blocks);
         for _ in 0..SHRINKING_ROUNDS {
             let mut has_changed = false;
-            candidates.retain(|&index| shrink(body, index, slots, &mut has_changed));
+            candidates.retain(|&index| shrink(isa, body, index, slots, &mut has_changed));
             if !has_changed {
                 break;
             }
@@ -151,7 +150,7 @@ fn close(
             let (to_taken, to_next) = (unless_following(block.taken), unless_following(block.next));
             let prefers_inverse = to_next.is_some_and(|it| it != Destination::NOWHERE)
                 && (to_taken.is_none() || branches_to_next);
-            match x86_64::inverse(condition).filter(|_| prefers_inverse) {
+            match condition.inverse().filter(|_| prefers_inverse) {
                 Some(inverse) => (Some((inverse, block.next)), to_taken),
                 None => (Some((condition, block.taken)), to_next),
             }
@@ -218,7 +217,13 @@ fn loop_padding(offset: u32, size: u32) -> u32 {
 /// Shortens those branches of a block that reach even if no other does. Returns whether one that
 /// is still long might reach later.
 #[inline]
-fn shrink(body: &Body, index: u32, slots: &mut [BlockPlacement], has_changed: &mut bool) -> bool {
+fn shrink(
+    isa: &Isa,
+    body: &Body,
+    index: u32,
+    slots: &mut [BlockPlacement],
+    has_changed: &mut bool,
+) -> bool {
     let BlockPlacement {
         piece,
         offset,
@@ -228,36 +233,36 @@ fn shrink(body: &Body, index: u32, slots: &mut [BlockPlacement], has_changed: &m
         ..
     } = slots[index as usize];
     let (mut start, mut has_hope) = (offset + size, false);
-    let mut shorten = |leap: &mut ClosingJump, transfer: Transfer| {
-        let (own_start, own_end) = (start, start + u32::from(leap.size));
+    let mut shorten = |closing: &mut ClosingJump, branch: DirectBranch| {
+        let (own_start, own_end) = (start, start + u32::from(closing.size));
         start = own_end;
-        let target = leap
-            .to
-            .block()
-            .map(|it| &slots[it as usize])
-            .filter(|it| it.piece == piece);
-        let Some(target) = target.filter(|_| !leap.is_short && transfer.has_short_form()) else {
+        let target = closing.to.block().map(|it| &slots[it as usize]);
+        let Some(target) = target.filter(|it| it.piece == piece) else {
             return;
         };
-        let distance = match target.offset.checked_sub(own_end) {
-            Some(forward) => forward + 1,
-            None => own_start + transfer.size(true) - target.offset,
-        };
-        if distance <= SHORT_REACH {
-            (leap.is_short, leap.size, *has_changed) = (true, transfer.size(true) as u8, true);
-        } else {
-            // Nothing shrinks to less than a third.
-            has_hope |= distance <= 3 * SHORT_REACH;
+        let shorter = isa.branch_forms(branch).iter();
+        for form in shorter.take_while(|form| form.size < closing.size) {
+            // What lies ahead comes closer when the branch itself shrinks.
+            let distance = match target.offset.checked_sub(own_end) {
+                Some(forward) => i64::from(forward) + i64::from(form.size),
+                None => -i64::from(own_start - target.offset),
+            };
+            if form.reach.contains(&distance) {
+                (closing.size, *has_changed) = (form.size, true);
+                break;
+            }
+            // No code shrinks to less than a third of its size.
+            has_hope |= form.reach.contains(&(distance / 3));
         }
     };
-    if let Some((condition, leap)) = &mut branch {
+    if let Some((condition, closing)) = &mut branch {
         shorten(
-            leap,
-            transfer(body, &body.blocks[index as usize], *condition),
+            closing,
+            conditional(body, &body.blocks[index as usize], *condition),
         );
     }
-    if let Some(leap) = &mut jump {
-        shorten(leap, Transfer::Jump);
+    if let Some(closing) = &mut jump {
+        shorten(closing, DirectBranch::Jump);
     }
     (slots[index as usize].branch, slots[index as usize].jump) = (branch, jump);
     has_hope

@@ -7,7 +7,7 @@ use super::sizing::BlockPlacement;
 use crate::analysis::{Findings, JumpTable};
 use crate::binary::Input;
 use crate::ir::{Body, Insertion, Roles};
-use crate::isa::x86_64;
+use crate::isa::Isa;
 
 /// Fills the open block. Entries that are not recognised keep their old targets.
 pub(super) fn write_copy(
@@ -18,27 +18,19 @@ pub(super) fn write_copy(
     first_block: LocalBlock,
     batch: &mut Batch,
 ) {
-    let kind = match (table.is_relative, table.width) {
-        (true, 4) => EdgeKind::Delta32,
-        (true, _) => EdgeKind::Delta64,
-        (false, _) => EdgeKind::Pointer64,
-    };
     for (place, target) in table.entries(&input.file) {
-        let from_start = if table.is_relative {
-            (place - table.address) as i64
-        } else {
-            0
-        };
+        let (kind, addend) = table.entry_field(place);
         match slot_of(body, slots, target) {
-            Some(slot) => batch.push_field(
+            Some(slot) => batch.push_anchored_field(
                 kind,
                 first_block.offset(slot.piece).into(),
-                i64::from(slot.offset) + from_start,
+                slot.offset,
+                addend,
             ),
             None if table.is_relative && input.file.load_at(target).is_none() => {
                 batch.extend(&[0; 8][..table.width.into()])
             }
-            None => batch.push_field(kind, Target::Absolute(target), from_start),
+            None => batch.push_field(kind, Target::Absolute(target), addend),
         }
     }
 }
@@ -54,10 +46,11 @@ pub(super) fn write_guarded_copy(
 ) {
     for (_, target) in table.entries(&input.file) {
         match slot_of(body, slots, target) {
-            Some(slot) => batch.push_field(
+            Some(slot) => batch.push_anchored_field(
                 EdgeKind::Pointer32Signed,
                 first_block.offset(slot.piece).into(),
-                i64::from(slot.offset) - table.address as i64,
+                slot.offset,
+                -(table.address as i64),
             ),
             None => batch.extend(&(target.wrapping_sub(table.address) as u32).to_le_bytes()),
         }
@@ -74,6 +67,7 @@ fn slot_of(body: &Body, slots: &[BlockPlacement], target: u64) -> Option<BlockPl
 /// Puts the guarded form in the place of each load that has one, in every copy of its block.
 /// `first_copy` is the linker block of the unit's first guarded copy of a table.
 pub(super) fn insert_guards<'a>(
+    isa: &Isa,
     arena: &'a Bump,
     findings: &Findings,
     first_copy: LocalBlock,
@@ -103,7 +97,7 @@ pub(super) fn insert_guards<'a>(
                 &body.bytes(&block)[(address - block.address) as usize..],
                 address,
             );
-            let guarded = x86_64::guarded_read(
+            let guarded = isa.encoder.guarded_read(
                 arena,
                 load,
                 (table.address, table.length),

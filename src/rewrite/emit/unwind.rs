@@ -4,19 +4,18 @@ use relace_linker::BlockId;
 
 use super::Span;
 use crate::binary::{Cfa, RegisterRule, UnwindRow, UnwindTable};
+use crate::isa::Isa;
 use crate::support::encoding::{push_signed, push_unsigned};
-
-const STACK_POINTER: u8 = 7;
 
 /// The unwind rules of a routine of our own.
 pub(crate) struct RoutineUnwind {
     pub(crate) block: BlockId,
-    /// It goes on from [`crate::isa::x86_64::ROUTINE_CIE`].
+    /// It goes on from the CPU's CIE for routines.
     pub(crate) program: Vec<u8>,
 }
 
 /// Appends instructions that give each span the rules of the input code it stands for.
-pub(crate) fn write_program(rules: &UnwindTable, spans: &[Span], bytes: &mut Vec<u8>) {
+pub(crate) fn write_program(isa: &Isa, rules: &UnwindTable, spans: &[Span], bytes: &mut Vec<u8>) {
     let Some(state) = rules.initial else { return };
     let mut writer = Writer {
         rules,
@@ -36,7 +35,10 @@ pub(crate) fn write_program(rules: &UnwindTable, spans: &[Span], bytes: &mut Vec
         if !holds(row) {
             row = rules.row_at(span.input);
         }
-        writer.change(span.offset, lowered(rules.rows[row].1, span.stack_depth));
+        writer.change(
+            span.offset,
+            lowered(isa, rules.rows[row].1, span.stack_depth),
+        );
         while let Some(&(address, state)) = rules.rows.get(row + 1) {
             if address - span.input >= u64::from(span.copied) {
                 break;
@@ -48,13 +50,11 @@ pub(crate) fn write_program(rules: &UnwindTable, spans: &[Span], bytes: &mut Vec
 }
 
 /// The state while inserted code has moved the stack pointer down.
-fn lowered(mut state: UnwindRow, depth: u16) -> UnwindRow {
+fn lowered(isa: &Isa, mut state: UnwindRow, depth: u16) -> UnwindRow {
     // Should the code fault and throw, its landing pad needs the stack pointer back up.
     state.arguments_size = state.arguments_size.saturating_add(depth.into());
-    if let Cfa::Register {
-        register: STACK_POINTER,
-        offset,
-    } = &mut state.cfa
+    if let Cfa::Register { register, offset } = &mut state.cfa
+        && *register == isa.unwind.stack_pointer
     {
         *offset += i64::from(depth);
     }
@@ -83,10 +83,7 @@ impl Writer<'_> {
             self.cfa(old.cfa, new.cfa);
         }
         if new.registers != old.registers {
-            let sets = &self.rules.registers;
-            let pairs = sets[old.registers as usize]
-                .iter()
-                .zip(&sets[new.registers as usize]);
+            let pairs = (self.rules.registers_of(old).iter()).zip(self.rules.registers_of(new));
             for (register, (_, &rule)) in (0..).zip(pairs).filter(|(_, (old, new))| old != new) {
                 self.register(register, rule);
             }
@@ -98,7 +95,8 @@ impl Writer<'_> {
     }
 
     fn advance(&mut self, offset: u32) {
-        let distance = offset - std::mem::replace(&mut self.offset, offset);
+        let distance =
+            (offset - std::mem::replace(&mut self.offset, offset)) / self.rules.code_alignment;
         let (opcode, width) = match distance {
             0 => return,
             1..0x40 => (gimli::DW_CFA_advance_loc.0 | distance as u8, 0),
@@ -138,6 +136,10 @@ impl Writer<'_> {
                 push_unsigned(self.bytes, slot.into());
             }
             RegisterRule::Verbatim(index) => self.spelling(index),
+            RegisterRule::Unchanged if register >= 0x40 => {
+                self.bytes.push(gimli::DW_CFA_restore_extended.0);
+                push_unsigned(self.bytes, register.into());
+            }
             RegisterRule::Unchanged => self.bytes.push(gimli::DW_CFA_restore.0 | register),
         }
     }

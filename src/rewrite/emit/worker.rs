@@ -146,10 +146,10 @@ impl<'a> Worker<'a> {
         let first_block = emitted.batch.next_block();
         if let Some(findings) = draft.findings {
             let first_copy = first_block.offset((pieces.len() + findings.copies.len()) as u32);
-            tables::insert_guards(arena, findings, first_copy, &mut draft.body);
+            tables::insert_guards(draft.isa, arena, findings, first_copy, &mut draft.body);
         }
         let (body, findings, targets) = (&draft.body, draft.findings, self.job.targets);
-        let sizes = sizing::size(arena, body, pieces, draft.counts.as_ref());
+        let sizes = sizing::size(draft.isa, arena, body, pieces, draft.counts.as_ref());
         let first_pair = self.pairs.len();
         self.name_entries(body, &sizes, first_block, emitted);
         let redirects = (
@@ -166,6 +166,7 @@ impl<'a> Worker<'a> {
                 let block = self.open_block(id, piece, size, &mut emitted.batch);
                 let (batch, spans) = (&mut emitted.batch, &mut self.spans);
                 FragmentWriter {
+                    isa: draft.isa,
                     batch,
                     spans,
                     targets,
@@ -256,7 +257,7 @@ impl<'a> Worker<'a> {
             }
             counts
         });
-        Draft::new(arena, body, counts, plan.findings(leader))
+        Draft::new(survey.input.isa, arena, body, counts, plan.findings(leader))
     }
 
     /// Repeats the pairs of `owner`, which start at `first_pair`, for each function that is folded into it.
@@ -334,7 +335,7 @@ impl<'a> Worker<'a> {
     fn load_frame(&mut self, id: FunctionId) -> Option<Lsda> {
         let input = self.job.survey.input;
         let frame = input.fde(id)?;
-        self.rules.load(&input.eh_frame, frame).ok()?;
+        self.rules.load(input, frame).ok()?;
         Lsda::read(&input.file, frame).ok()?
     }
 
@@ -424,7 +425,12 @@ impl<'a> Worker<'a> {
             emitted.call_sites.len() as u32,
         ];
         if survey.input.fde(id).is_some() {
-            write_program(&self.rules, &self.spans, &mut emitted.unwind_programs);
+            write_program(
+                survey.input.isa,
+                &self.rules,
+                &self.spans,
+                &mut emitted.unwind_programs,
+            );
         }
         if let Some(table) = exception_table {
             translate_call_sites(

@@ -5,16 +5,13 @@ use relace_linker::{Batch, EdgeKind, LinkGraph, Protection, Section, Target};
 
 use crate::binary::unwind::sframe::{self, Dialect, SframeFunction, SframeTable};
 use crate::binary::{Cfa, Input, RegisterRule, UnwindRow, UnwindTable};
+use crate::isa::UnwindFacts;
 use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
 use crate::rewrite::place::reuse::Reuse;
 
 const HEADER_SIZE: usize = 28;
 /// The header's flag for descriptors in the order of their addresses.
 const SORTED: u8 = 1;
-/// DWARF's numbers.
-const FRAME_POINTER: u8 = 6;
-const STACK_POINTER: u8 = 7;
-const RETURN_ADDRESS: usize = 16;
 
 /// Describes the new code, and again the old code that survives.
 pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut LinkGraph) {
@@ -62,12 +59,12 @@ fn describe<'a>(
 ) -> Option<SframeFunction> {
     let cie = input.eh_frame.cie(input.fde(fragment.function)?);
     let (range, program) = (group.range(fragment, graph), group.unwind_program(fragment));
-    (rules.load_programs(cie.data_alignment, cie.instructions, program, 0)).ok()?;
+    (rules.load_programs(input.isa, cie.program, program, 0)).ok()?;
     let size = (range.end - range.start) as u32;
     let size_log = [1 << 8, 1 << 16].partition_point(|&limit| limit < size);
     let (mut rows, mut bytes, mut last) = (Vec::new(), Vec::new(), Vec::new());
     for &(offset, state) in rules.rows.iter().take_while(|it| it.0 < size.into()) {
-        let row = encode_row(rules, state)?;
+        let row = encode_row(&input.isa.unwind, rules, state)?;
         if row != last {
             bytes.extend(&offset.to_le_bytes()[..1 << size_log]);
             bytes.extend(&row);
@@ -90,19 +87,18 @@ fn describe<'a>(
 }
 
 /// A row without its offset: how to find the frame, and where the frame pointer is saved if it is.
-fn encode_row(rules: &UnwindTable, state: UnwindRow) -> Option<Vec<u8>> {
-    let Cfa::Register {
-        register: register @ (FRAME_POINTER | STACK_POINTER),
-        offset,
-    } = state.cfa
-    else {
+fn encode_row(facts: &UnwindFacts, rules: &UnwindTable, state: UnwindRow) -> Option<Vec<u8>> {
+    let Cfa::Register { register, offset } = state.cfa else {
         return None;
     };
-    let saved = &rules.registers[state.registers as usize];
-    let place = |slot: u16| i64::from(slot).checked_mul(rules.data_alignment);
-    matches!(saved[RETURN_ADDRESS], RegisterRule::Saved(slot) if place(slot) == Some(-8))
+    [facts.frame_pointer, facts.stack_pointer]
+        .contains(&register)
         .then_some(())?;
-    let words = match saved[usize::from(FRAME_POINTER)] {
+    let saved = rules.registers_of(state);
+    let place = |slot: u16| i64::from(slot).checked_mul(rules.data_alignment);
+    matches!(saved[usize::from(facts.return_address)], RegisterRule::Saved(slot) if place(slot) == Some(facts.sframe_return_address_offset.into()))
+        .then_some(())?;
+    let words = match saved[usize::from(facts.frame_pointer)] {
         RegisterRule::Unchanged => vec![offset],
         RegisterRule::Saved(slot) => vec![offset, place(slot)?],
         RegisterRule::Verbatim(_) => return None,
@@ -114,7 +110,7 @@ fn encode_row(rules: &UnwindTable, state: UnwindRow) -> Option<Vec<u8>> {
     };
     let size_log = (0..3).find(fits)?;
     let mut row =
-        vec![size_log << 5 | (words.len() as u8) << 1 | u8::from(register == STACK_POINTER)];
+        vec![size_log << 5 | (words.len() as u8) << 1 | u8::from(register == facts.stack_pointer)];
     words
         .iter()
         .for_each(|it| row.extend(&it.to_le_bytes()[..1 << size_log]));

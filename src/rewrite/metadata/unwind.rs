@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::exceptions;
 use crate::binary::{Cie, EhFrame, Input};
-use crate::isa::x86_64;
+use crate::isa::Isa;
 use crate::rewrite::emit::{Code, FragmentGroup, RoutineUnwind};
 use crate::rewrite::place::reuse::Reuse;
 use crate::support::encoding::unless_null;
@@ -86,7 +86,7 @@ pub(crate) fn write_tables<'data>(
         .collect();
     all.extend(new?);
     for frame in routine_unwinds {
-        all.push(describe_own(frame, graph, sections.frames)?);
+        all.push(describe_own(input.isa, frame, graph, sections.frames)?);
     }
 
     let mut index = Vec::with_capacity(all.iter().map(|entries| entries.index.len()).sum());
@@ -188,6 +188,7 @@ fn describe<'data>(
 }
 
 fn describe_own<'data>(
+    isa: &Isa,
     frame: &RoutineUnwind,
     graph: &LinkGraph,
     section: SectionId,
@@ -202,7 +203,7 @@ fn describe_own<'data>(
     Ok(write_entries(
         Batch::default(),
         section,
-        &EhFrame::of_cie(&x86_64::ROUTINE_CIE)?,
+        &EhFrame::of_cie(isa.unwind.routine_cie)?,
         [description].into_iter(),
     ))
 }

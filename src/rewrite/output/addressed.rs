@@ -12,6 +12,7 @@ use object::read::elf::RelrIterator;
 use rayon::prelude::*;
 
 use crate::binary::{Input, Section, Symbol, SymbolFacts, SymbolTable};
+use crate::isa::RelocationKind;
 
 /// Symbols, relocations or bytes per parallel task.
 const TASK_SIZE: usize = 64 * 1024;
@@ -103,7 +104,7 @@ impl Addressed<'_> {
             };
             match table.kind {
                 elf::SHT_RELA if table.is_loaded() => entries().any(|entry| {
-                    entry.r_type(LE, false) == elf::R_X86_64_RELATIVE
+                    self.input.file.relocation_kind(entry) == RelocationKind::Relative
                         && span.contains(&(entry.r_addend.get(LE) as u64))
                 }),
                 elf::SHT_RELA if file.sections.get(table.info as usize).is_some_and(is_data) => {

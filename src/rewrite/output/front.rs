@@ -10,7 +10,6 @@ use object::elf;
 
 use super::Addressed;
 use crate::binary::{Elf, Section, Segment, headers_size};
-use crate::isa::x86_64::PAGE_SIZE;
 
 /// Linux maps nothing below this by default.
 const LOWEST_MAPPING: u64 = 0x1_0000;
@@ -105,8 +104,8 @@ impl Front {
         // library of a static program names the header too, but only to find the program headers.
         let added_page = || {
             let is_possible = !file.is_position_independent()
-                && first.address >= LOWEST_MAPPING + PAGE_SIZE
-                && size < PAGE_SIZE
+                && first.address >= LOWEST_MAPPING + file.isa.page_size
+                && size < file.isa.page_size
                 && !(is_dynamic(file) && addressed.file_header());
             is_possible.then(|| untouched(TablePlace::AddedPage))
         };
@@ -127,7 +126,7 @@ impl Front {
             let old = &file.sections[extension.section];
             let address = self
                 .evicted_size
-                .next_multiple_of(old.alignment.min(PAGE_SIZE));
+                .next_multiple_of(old.alignment.min(file.isa.page_size));
             self.evicted.push(Displaced {
                 index: extension.section,
                 address,
@@ -226,7 +225,7 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
         let alignment = sections()
             .map(|section| section.alignment)
             .max()
-            .filter(|&it| it <= PAGE_SIZE)?;
+            .filter(|&it| it <= file.isa.page_size)?;
         // The group moves as one, and each member keeps its alignment.
         let new_start = *cursor + start.wrapping_sub(*cursor) % alignment;
         list.extend(group.iter().map(|&index| Displaced {
@@ -237,7 +236,7 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
     }
     // All of the segment has moved, and it may grow into the rest of its page.
     let end = least_end.max(needed + padding).max(first.stored().end);
-    let is_free = |load: &Segment| end <= load.address & !(PAGE_SIZE - 1);
+    let is_free = |load: &Segment| end <= load.address & !(file.isa.page_size - 1);
     let is_followed = file.loads.get(1).is_some_and(is_free);
     let fits = end == first.stored().end || (first.file_size == first.memory_size && is_followed);
     fits.then_some(Front {

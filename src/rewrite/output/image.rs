@@ -4,17 +4,16 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
-use relace_linker::{Batch, Edge, EdgeKind, LinkGraph, Protection, Section, SectionId, Target};
+use relace_linker::{Batch, Edge, LinkGraph, Protection, Section, SectionId, Target};
 
 use super::front::Front;
 use crate::binary::Elf;
-use crate::isa::x86_64;
+use crate::isa::{BranchTarget, DirectBranch};
 use crate::rewrite::emit::{Patch, PatchKind};
 use crate::support::ranges::without;
 
 /// Small enough to stay in the cache while it is patched and written.
 const PIECE_SIZE: u64 = 256 * 1024;
-static TRAPS: [u8; 4096] = [x86_64::TRAP; 4096];
 
 /// Input bytes that one task turns into blocks.
 struct Piece<'a> {
@@ -112,7 +111,7 @@ impl Piece<'_> {
     fn to_blocks<'data>(&self, file: &Elf<'data>) -> Batch<'data> {
         let mut batch = Batch::default();
         batch.reserve(0, self.patches.len());
-        let mut start = self.range.start;
+        let (mut start, traps) = (self.range.start, file.isa.traps);
         // Fields are edges of borrowed bytes; the other patches need bytes of their own.
         for run in self
             .patches
@@ -134,17 +133,17 @@ impl Piece<'_> {
                         Target::Absolute(patch.value),
                         0,
                     )),
-                    PatchKind::Jump => {
+                    PatchKind::Jump { size } => {
                         batch.start_block(self.section, 1);
-                        batch.extend(&[x86_64::JUMP_OPCODE]);
-                        batch.push_field(EdgeKind::Delta32, Target::Absolute(patch.value), -4);
+                        let to = BranchTarget::Fixed(Target::Absolute(patch.value), 0);
+                        (file.isa.encoder).write_branch(DirectBranch::Jump, size, to, &mut batch);
                     }
                     PatchKind::Traps => {
-                        for done in (0..patch.value as usize).step_by(TRAPS.len()) {
+                        for done in (0..patch.value as usize).step_by(traps.len()) {
                             batch.borrow_block(
                                 self.section,
                                 1,
-                                &TRAPS[..TRAPS.len().min(patch.value as usize - done)],
+                                &traps[..traps.len().min(patch.value as usize - done)],
                             );
                         }
                     }

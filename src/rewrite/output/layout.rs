@@ -13,7 +13,6 @@ use crate::binary::unwind::sframe;
 use crate::binary::{
     Elf, Section, TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, build_id_note, headers_size,
 };
-use crate::isa::x86_64::PAGE_SIZE;
 use crate::rewrite::place::reuse::Reuse;
 
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
@@ -99,13 +98,13 @@ impl<'data> FileLayout<'data> {
         front.extend(file, extensions);
 
         let start = added.last().map_or(first_free_page(file), |last| {
-            last.range().end.next_multiple_of(PAGE_SIZE)
+            last.range().end.next_multiple_of(file.isa.page_size)
         });
         let tables_start = front.place_evicted(start);
         let mut rooms = Room::find(file, &front, reuse.tables.as_ref());
         let mut placement = RoomsFirst {
             rooms: &mut rooms,
-            rest: Sequential::new(tables_start, PAGE_SIZE),
+            rest: Sequential::new(tables_start, file.isa.page_size),
         };
         linker.lay_out(graph, &mut placement)?;
         added.extend((front.evicted.iter()).flat_map(|it| evicted_sections(file, &front, it)));
@@ -151,12 +150,13 @@ impl<'data> FileLayout<'data> {
         // that is read-only. Padding leaves no rest.
         let has_own_table = front.table == TablePlace::OwnSegment;
         let end = added.last().map_or(start, |it| it.range().end.max(start));
-        let padding = to_page_end(b".relace.padding", end, 1, 1);
+        let padding = to_page_end(file.isa.page_size, b".relace.padding", end, 1, 1);
         if has_own_table || file.may_be_interpreter() {
             added.push(padding);
         }
         let header_count = file.segments.len() + extra_headers + 1;
-        let own_table = has_own_table.then(|| table_section(padding.range().end, header_count));
+        let own_table = has_own_table
+            .then(|| table_section(file.isa.page_size, padding.range().end, header_count));
         let segments = Segments::build(file, &front, cut, &added, &named, own_table.as_ref())?;
         added.extend(own_table);
         let sections = SectionTable::build(file, &front, &rooms, &added, &segments);
@@ -203,10 +203,16 @@ fn evicted_sections<'data>(
 }
 
 /// A section of at least `size` bytes that ends with a page.
-fn to_page_end(name: &[u8], address: u64, size: u64, alignment: u64) -> Section<'_> {
+fn to_page_end(
+    page_size: u64,
+    name: &[u8],
+    address: u64,
+    size: u64,
+    alignment: u64,
+) -> Section<'_> {
     Section {
         address,
-        size: (address + size).next_multiple_of(PAGE_SIZE) - address,
+        size: (address + size).next_multiple_of(page_size) - address,
         ..loaded(name, elf::SHT_PROGBITS, alignment)
     }
 }
@@ -216,9 +222,9 @@ fn to_page_end(name: &[u8], address: u64, size: u64, alignment: u64) -> Section<
 /// eu-strip would clear a table that no section covers. GNU strip writes the table anew right after
 /// the previous segment, and keeps sections where they are. So that segment fills its last page,
 /// and room for a second table is left before the section.
-fn table_section(page: u64, count: usize) -> Section<'static> {
+fn table_section(page_size: u64, page: u64, count: usize) -> Section<'static> {
     let size = headers_size(count) - headers_size(0);
-    to_page_end(TABLE_SECTION, page + size, size, 8)
+    to_page_end(page_size, TABLE_SECTION, page + size, size, 8)
 }
 
 /// A section of the graph as the output has it. `None` if it is empty.

@@ -29,9 +29,7 @@ pub(crate) use self::layout::FileLayout;
 pub(crate) use self::offsets::first_free_page;
 pub(crate) use self::reach::check_reach;
 pub(crate) use self::sections::{Content, DEBUG_FILE_UNNAMED, Placing, SymbolTables, unloaded};
-
 use crate::binary::{Elf, INFO_SECTION, OWN_INFO_SECTION, Section, Symbol};
-use crate::isa::x86_64::PAGE_SIZE;
 use crate::rewrite::emit::Patch;
 use crate::rewrite::options::Options;
 
@@ -86,7 +84,7 @@ impl<'data> FileLayout<'data> {
         vacated.extend(self.rooms.iter().map(|room| room.range.clone()));
         vacated.sort_by_key(|range| range.start);
         image::add_image(file, &self.front, &vacated, patches, graph)?;
-        Ok(linker.lay_out(graph, &mut Sequential::new(0, PAGE_SIZE))?)
+        Ok(linker.lay_out(graph, &mut Sequential::new(0, file.isa.page_size))?)
     }
 
     /// Gives the output a section that is not loaded, in place of the input's of that name, if

@@ -8,7 +8,6 @@ use anyhow::{Result, ensure};
 use object::elf;
 
 use crate::binary::{Elf, Segment};
-use crate::isa::x86_64::PAGE_SIZE;
 
 /// A hole costs no disk space, but archives and copies fill it. None is longer than this, or than
 /// what precedes it.
@@ -16,7 +15,7 @@ const LONGEST_HOLE: u64 = 128 << 20;
 /// How far new code may be raised above the input's memory for the sake of its distance.
 const HIGHEST_RAISE: u64 = 1 << 29;
 /// How far the old code may move in the file to share a distance with code on huge pages.
-const LONGEST_NUDGE: u64 = 16 * PAGE_SIZE;
+const LONGEST_NUDGE: u64 = 64 << 10;
 
 /// How the input's file offsets have changed: in order, where each shift starts, and its amount.
 #[derive(Default)]
@@ -45,9 +44,9 @@ impl Shifts {
     }
 
     /// Moves the segments from the offset `from` on, if needed, so that the file is free up to `end`.
-    fn clear(&mut self, headers: &mut [Segment], from: u64, end: u64) {
+    fn clear(&mut self, headers: &mut [Segment], from: u64, end: u64, page_size: u64) {
         let later = || loads(headers).filter(|it| it.offset >= from);
-        let alignment = later().map(|it| it.alignment).fold(PAGE_SIZE, u64::max);
+        let alignment = later().map(|it| it.alignment).fold(page_size, u64::max);
         let next = later()
             .filter(|it| it.file_size > 0)
             .map(|it| it.offset)
@@ -59,20 +58,27 @@ impl Shifts {
     }
 
     /// Has the file hold the first `size` bytes of the segment at `address`.
-    pub(super) fn store(&mut self, headers: &mut [Segment], address: u64, size: u64) {
+    pub(super) fn store(
+        &mut self,
+        headers: &mut [Segment],
+        address: u64,
+        size: u64,
+        page_size: u64,
+    ) {
         let is_meant = |it: &Segment| it.kind == elf::PT_LOAD && it.address == address;
         let Some(index) = headers.iter().position(is_meant) else {
             return;
         };
         if headers[index].file_size == 0 {
             // A segment of nothing but zeros may claim any offset.
-            headers[index].offset = first_offset(&headers[index], file_end(headers));
+            headers[index].offset = first_offset(&headers[index], file_end(headers), page_size);
         }
         let load = headers[index];
         self.clear(
             headers,
             load.offset + load.file_size.max(1),
             load.offset + size,
+            page_size,
         );
         headers[index].file_size = size;
         headers[index].memory_size = size.max(load.memory_size);
@@ -108,15 +114,15 @@ pub(super) fn file_end(headers: &[Segment]) -> u64 {
 }
 
 /// The lowest offset from `start` on at which `load` can be mapped.
-fn first_offset(load: &Segment, start: u64) -> u64 {
-    let alignment = load.alignment.clamp(PAGE_SIZE, HIGHEST_RAISE);
-    start.next_multiple_of(PAGE_SIZE)
-        + load.address.wrapping_sub(start.next_multiple_of(PAGE_SIZE)) % alignment
+fn first_offset(load: &Segment, start: u64, page_size: u64) -> u64 {
+    let alignment = load.alignment.clamp(page_size, HIGHEST_RAISE);
+    start.next_multiple_of(page_size)
+        + load.address.wrapping_sub(start.next_multiple_of(page_size)) % alignment
 }
 
 /// The offset at which `load` has this distance, or zero if that would be negative.
-fn offset_at(load: &Segment, distance: i64) -> u64 {
-    load.address.saturating_add_signed(-distance) / PAGE_SIZE * PAGE_SIZE
+fn offset_at(load: &Segment, distance: i64, page_size: u64) -> u64 {
+    load.address.saturating_add_signed(-distance) / page_size * page_size
 }
 
 /// Where the first new section goes: past the input's memory, and so high that it also lies past
@@ -131,15 +137,20 @@ pub(crate) fn first_free_page(file: &Elf) -> u64 {
         .saturating_add_signed(distance);
     lowest
         .clamp(file.memory_end(), file.memory_end() + HIGHEST_RAISE)
-        .next_multiple_of(PAGE_SIZE)
+        .next_multiple_of(file.isa.page_size)
 }
 
 /// Lays `new` out from the offset `start`, each at the distance that `wanted` gives it if it can be
 /// there. Returns the end.
-fn lay_out(new: &mut [Segment], start: u64, wanted: impl Fn(&Segment) -> Option<i64>) -> u64 {
+fn lay_out(
+    new: &mut [Segment],
+    start: u64,
+    page_size: u64,
+    wanted: impl Fn(&Segment) -> Option<i64>,
+) -> u64 {
     new.iter_mut().fold(start, |end, load| {
-        let offset = wanted(load).map_or(0, |distance| offset_at(load, distance));
-        load.offset = first_offset(load, offset.max(end));
+        let offset = wanted(load).map_or(0, |distance| offset_at(load, distance, page_size));
+        load.offset = first_offset(load, offset.max(end), page_size);
         match load.file_size {
             0 => end,
             size => load.offset + size,
@@ -148,10 +159,15 @@ fn lay_out(new: &mut [Segment], start: u64, wanted: impl Fn(&Segment) -> Option<
 }
 
 /// Gives each of `new` its offset. Some of the input's `headers` may move for that.
-pub(super) fn place(headers: &mut [Segment], shifts: &mut Shifts, new: &mut [Segment]) {
+pub(super) fn place(
+    headers: &mut [Segment],
+    shifts: &mut Shifts,
+    new: &mut [Segment],
+    page_size: u64,
+) {
     let code = new.iter().find(|it| is_code(it)).copied();
     let Some((old, code)) = main_code(headers).zip(code) else {
-        lay_out(new, file_end(headers), |_| None);
+        lay_out(new, file_end(headers), page_size, |_| None);
         return;
     };
     // Code on huge pages needs a distance that is a multiple of their size, which lld's is not.
@@ -163,8 +179,10 @@ pub(super) fn place(headers: &mut [Segment], shifts: &mut Shifts, new: &mut [Seg
         distance -= nudge as i64;
     }
     let end = file_end(headers);
-    if offset_at(&code, distance).saturating_sub(end) <= LONGEST_HOLE.max(end) {
-        lay_out(new, end, |load| is_code(load).then_some(distance));
+    if offset_at(&code, distance, page_size).saturating_sub(end) <= LONGEST_HOLE.max(end) {
+        lay_out(new, end, page_size, |load| {
+            is_code(load).then_some(distance)
+        });
         return;
     }
     // perf gives the variables in `.bss` the offsets that they would have if they were stored, and
@@ -175,8 +193,8 @@ pub(super) fn place(headers: &mut [Segment], shifts: &mut Shifts, new: &mut [Seg
         loads(headers).all(|it| start <= it.offset || it.offset + it.file_size <= start)
     };
     let start = start.filter(is_between).unwrap_or(end);
-    let end = lay_out(new, start, |_| None);
-    shifts.clear(headers, start, end);
+    let end = lay_out(new, start, page_size, |_| None);
+    shifts.clear(headers, start, end, page_size);
 }
 
 /// The same where the last of `new` holds the program headers.
@@ -184,14 +202,18 @@ pub(super) fn place(headers: &mut [Segment], shifts: &mut Shifts, new: &mut [Seg
 /// Linux before 5.18, and programs that start from their ELF header, look for those at the distance
 /// of the first segment. Strip packs a file as tightly as the alignment of its segments allows, so
 /// the segment before the table is aligned to more than strip could save.
-pub(super) fn place_with_table(headers: &[Segment], new: &mut [Segment]) -> Result<()> {
+pub(super) fn place_with_table(
+    headers: &[Segment],
+    new: &mut [Segment],
+    page_size: u64,
+) -> Result<()> {
     let first = loads(headers).next().map_or(0, distance);
     let code = main_code(headers).map_or(first, |it| distance(&it).max(first));
     let (others, last) = new.split_at_mut(new.len().saturating_sub(2));
-    let end = lay_out(others, file_end(headers), |load| {
+    let end = lay_out(others, file_end(headers), page_size, |load| {
         is_code(load).then_some(code)
     });
-    lay_out(last, end, |_| Some(first));
+    lay_out(last, end, page_size, |_| Some(first));
     ensure!(
         last.iter().all(|load| distance(load) == first),
         "its segments lie so far apart in the file that the program headers cannot follow them"

@@ -9,12 +9,11 @@ use relace_linker::{LinkError, Placement, Protection, SectionRequest, Sequential
 use super::front::Front;
 use super::sections::loaded;
 use crate::binary::{Elf, Section};
-use crate::isa::x86_64::PAGE_SIZE;
 use crate::rewrite::place::reuse::OldTables;
 use crate::support::ranges::without;
 
 /// Fewer unused bytes than this are not worth a segment.
-pub(super) const SMALLEST_CUT: u64 = 4 * PAGE_SIZE;
+pub(super) const SMALLEST_CUT: u64 = 16 << 10;
 
 /// A range whose bytes are not carried over.
 pub(super) struct Room {
@@ -84,12 +83,16 @@ impl Room {
             .free
             .start
             .max(load.address + 1)
-            .next_multiple_of(PAGE_SIZE);
-        let end = self.free.end.min(load.stored().end - 1) / PAGE_SIZE * PAGE_SIZE;
+            .next_multiple_of(file.isa.page_size);
+        let end =
+            self.free.end.min(load.stored().end - 1) / file.isa.page_size * file.isa.page_size;
         let can_cut = !self.replaces.is_empty()
             && !load.is_writable()
             && load.file_size == load.memory_size
-            && file.loads.iter().all(|it| it.alignment <= PAGE_SIZE);
+            && file
+                .loads
+                .iter()
+                .all(|it| it.alignment <= file.isa.page_size);
         (can_cut && start + SMALLEST_CUT <= end).then_some(start..end)
     }
 

@@ -9,7 +9,9 @@ use super::front::{Front, TablePlace};
 use super::rooms::Room;
 use super::segments::Segments;
 use crate::binary::{Elf, INFO_SECTION, Section, headers_size};
-use crate::isa::x86_64::PAGE_SIZE;
+
+/// A section that is not loaded gains nothing from more alignment than this.
+const LARGEST_FILE_ALIGNMENT: u64 = 4096;
 
 /// Superseded sections stay, under the names that BOLT gives them and scripts look for.
 const SUPERSEDED: [(&[u8], &[u8]); 14] = [
@@ -132,8 +134,8 @@ impl<'data> SectionTable<'data> {
             // section also covers the rest of the added page, which patchelf would take as free.
             let offset = headers_size(segments.headers.len());
             table.headers.push(Section {
-                address: file.loads[0].address - PAGE_SIZE + offset,
-                size: PAGE_SIZE - offset + headers_size(0),
+                address: file.loads[0].address - file.isa.page_size + offset,
+                size: file.isa.page_size - offset + headers_size(0),
                 offset,
                 ..loaded(b".bolt.org.header", elf::SHT_PROGBITS, 8)
             });
@@ -342,7 +344,7 @@ impl<'data> SectionTable<'data> {
     pub(super) fn place_contents(&mut self, mut offset: u64) -> u64 {
         for (index, pieces) in &self.contents {
             let header = &mut self.headers[*index];
-            header.offset = offset.next_multiple_of(header.alignment.min(PAGE_SIZE));
+            header.offset = offset.next_multiple_of(header.alignment.min(LARGEST_FILE_ALIGNMENT));
             let size: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
             let body = self.bodies.binary_search_by_key(index, |it| it.0);
             let size = body.map_or(size, |it| self.bodies[it].1.size());

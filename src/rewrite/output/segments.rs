@@ -8,10 +8,9 @@ use object::elf::{self, ProgramFlags, ProgramType};
 use super::front::{Front, TablePlace};
 use super::offsets::{self, Shifts};
 use crate::binary::{Elf, Section, Segment, headers_size};
-use crate::isa::x86_64::PAGE_SIZE;
 
 /// A shorter gap between segments is not worth leaving as a hole in the file.
-const SMALLEST_HOLE: u64 = 16 * PAGE_SIZE;
+const SMALLEST_HOLE: u64 = 64 << 10;
 
 pub(super) struct Segments {
     pub(super) headers: Vec<Segment>,
@@ -53,9 +52,9 @@ fn describe(kind: ProgramType, section: &Section, offset: u64) -> Segment {
 }
 
 /// The segment that loads `sections`, as yet without an offset.
-fn load_of(sections: &[Section]) -> Segment {
+fn load_of(sections: &[Section], page_size: u64) -> Segment {
     let mut load = Segment {
-        alignment: sections[0].alignment.max(PAGE_SIZE),
+        alignment: sections[0].alignment.max(page_size),
         ..describe(elf::PT_LOAD, &sections[0], 0)
     };
     for section in sections {
@@ -79,43 +78,52 @@ impl Segments {
         named: &[Named],
         own_table: Option<&Section>,
     ) -> Result<Self> {
+        let page_size = file.isa.page_size;
         let (mut headers, mut shifts) = (file.segments.clone(), Shifts::default());
         // With a smaller alignment, as from `ld -N`, strip may put a segment where it cannot be mapped.
-        let is_mappable = |it: &Segment| it.address.abs_diff(it.offset).is_multiple_of(PAGE_SIZE);
+        let is_mappable = |it: &Segment| it.address.abs_diff(it.offset).is_multiple_of(page_size);
         for load in headers
             .iter_mut()
             .filter(|it| it.kind == elf::PT_LOAD && is_mappable(it))
         {
-            load.alignment = load.alignment.max(PAGE_SIZE);
+            load.alignment = load.alignment.max(page_size);
         }
         let first = file.loads[0];
         if front.kept_from > first.stored().end {
-            shifts.store(&mut headers, first.address, front.kept_from - first.address);
+            shifts.store(
+                &mut headers,
+                first.address,
+                front.kept_from - first.address,
+                page_size,
+            );
         }
         if front.table == TablePlace::AddedPage {
-            add_page(&mut headers, &mut shifts, first.address);
+            add_page(&mut headers, &mut shifts, first.address, page_size);
         }
         if let Some(pages) = cut {
             cut_out(&mut headers, &mut shifts, pages);
         }
         if file.may_be_interpreter() {
             for load in file.loads.iter().filter(|it| it.file_size < it.memory_size) {
-                shifts.store(&mut headers, load.address, load.memory_size);
+                shifts.store(&mut headers, load.address, load.memory_size, page_size);
             }
         }
         let runs = added.chunk_by(|a, b| permissions(a) == permissions(b));
-        let mut new_loads: Vec<Segment> = runs.map(load_of).collect();
+        let mut new_loads: Vec<Segment> = runs.map(|run| load_of(run, page_size)).collect();
         if let Some((table, before)) = own_table.zip(added.last()) {
             let address = before.range().end;
-            new_loads.push(load_of(&[Section {
-                address,
-                size: table.range().end - address,
-                ..*table
-            }]));
+            new_loads.push(load_of(
+                &[Section {
+                    address,
+                    size: table.range().end - address,
+                    ..*table
+                }],
+                page_size,
+            ));
         }
         match own_table {
-            None => offsets::place(&mut headers, &mut shifts, &mut new_loads),
-            Some(_) => offsets::place_with_table(&headers, &mut new_loads)?,
+            None => offsets::place(&mut headers, &mut shifts, &mut new_loads, page_size),
+            Some(_) => offsets::place_with_table(&headers, &mut new_loads, page_size)?,
         }
         let last_load = headers.iter().rposition(|it| it.kind == elf::PT_LOAD);
         let position = last_load.map_or(0, |it| it + 1);
@@ -240,17 +248,17 @@ fn cut_out(headers: &mut Vec<Segment>, shifts: &mut Shifts, pages: Range<u64>) {
 }
 
 /// Extends the first segment downwards by a page, to hold the new headers.
-fn add_page(headers: &mut [Segment], shifts: &mut Shifts, first_address: u64) {
-    shifts.add(headers, 0, PAGE_SIZE as i64);
+fn add_page(headers: &mut [Segment], shifts: &mut Shifts, first_address: u64, page_size: u64) {
+    shifts.add(headers, 0, page_size as i64);
     for header in headers.iter_mut().filter(|it| it.kind == elf::PT_LOAD) {
         // Offsets and addresses now agree only within a page.
-        header.alignment = PAGE_SIZE;
+        header.alignment = page_size;
         if header.address == first_address {
             header.offset = 0;
-            header.address -= PAGE_SIZE;
-            header.physical_address = header.physical_address.saturating_sub(PAGE_SIZE);
-            header.file_size += PAGE_SIZE;
-            header.memory_size += PAGE_SIZE;
+            header.address -= page_size;
+            header.physical_address = header.physical_address.saturating_sub(page_size);
+            header.file_size += page_size;
+            header.memory_size += page_size;
         }
     }
 }

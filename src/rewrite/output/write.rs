@@ -9,7 +9,6 @@ use super::front::TablePlace;
 use super::sink::Sink;
 use super::{FileLayout, headers, reach};
 use crate::binary::{Elf, headers_size};
-use crate::isa::x86_64::PAGE_SIZE;
 use crate::support::files::OutputFile;
 use crate::support::progress::Phase;
 use crate::support::ranges::without;
@@ -53,7 +52,7 @@ impl FileLayout<'_> {
         let program_headers = headers::program_headers(&segments.headers);
         // Whoever finds the old header by its address is led to the new table, a page below it.
         let old_header = elf::FileHeader64 {
-            e_phoff: U64::new(LE, headers_size(0).wrapping_sub(PAGE_SIZE)),
+            e_phoff: U64::new(LE, headers_size(0).wrapping_sub(file.isa.page_size)),
             ..header
         };
         let build_id = self
@@ -67,7 +66,7 @@ impl FileLayout<'_> {
         ];
         writes.extend(
             (self.front.table == TablePlace::AddedPage)
-                .then_some((PAGE_SIZE, pod::bytes_of(&old_header))),
+                .then_some((file.isa.page_size, pod::bytes_of(&old_header))),
         );
         writes.extend(build_id.as_ref().map(|(offset, id)| (*offset, &id[..])));
         for (index, pieces) in &sections.contents {

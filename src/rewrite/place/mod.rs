@@ -10,7 +10,6 @@ use relace_linker::{AddressMap, LinkGraph, Sequential};
 pub(crate) use self::additions::{Additions, Graft};
 use crate::analysis::Survey;
 use crate::binary::Input;
-use crate::isa::x86_64::PAGE_SIZE;
 use crate::rewrite::emit::{self, Code, NewBody};
 use crate::rewrite::experiment::Link;
 use crate::rewrite::metadata::symbols::{Exports, SymbolWriter};
@@ -39,7 +38,7 @@ pub(crate) fn link_code(
     output::check_reach(input, output::first_free_page(&input.file))?;
     hooks::linker(Link::Code, input, code, options).lay_out(
         graph,
-        &mut Sequential::new(output::first_free_page(&input.file), PAGE_SIZE),
+        &mut Sequential::new(output::first_free_page(&input.file), input.isa.page_size),
     )?;
     let ends = graph
         .sections()

@@ -115,8 +115,7 @@ fn essence<'a>(
         } else {
             continue;
         };
-        let field = start + site.offset as usize + usize::from(site.field);
-        text[field..][..usize::from(site.length - site.field).min(4)].fill(0);
+        (input.isa.encoder).clear_field(site, &mut text[start + site.offset as usize..]);
         text.extend(named.to_le_bytes());
         text.extend(site.offset.to_le_bytes());
     }

@@ -4,7 +4,6 @@ use super::Fate;
 use crate::analysis::{FunctionShape, Mark, Survey};
 use crate::binary::Traits;
 use crate::ir::{FunctionId, SiteKind};
-use crate::isa::x86_64;
 
 /// The state of a unit's old code.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,7 +17,7 @@ pub(super) struct OldBody {
 /// Whether a jump to the new body can go over the old entry.
 pub(super) fn can_forward(survey: &Survey, id: FunctionId) -> bool {
     let code = survey.input.code(id);
-    x86_64::entry_jump_offset(code) + x86_64::ENTRY_JUMP_SIZE <= code.len() as u64
+    survey.input.isa.forwarder_end(code) <= code.len() as u64
         && !survey.marks.get(id).contains(Mark::ENTRY_KEPT)
         && !survey.input.functions[id]
             .traits

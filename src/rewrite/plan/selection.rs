@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use crate::analysis::{PinReason, Survey};
 use crate::binary::{Functions, Input, Names, foreign_code, self_checked};
 use crate::ir::FunctionId;
-use crate::isa::x86_64::convention;
 use crate::profile::Heat;
 use crate::rewrite::options::{FunctionOrder, Options};
 
@@ -181,7 +180,7 @@ fn rank(functions: &Functions, names: &Names, options: &Options) -> Result<Vec<u
 /// Whether the unwind rules of `id` may find its frame by an expression of the stack pointer. Such a
 /// rule cannot follow a counter that moves that pointer, and a backtrace would stop short there.
 fn computes_frame_from_stack(input: &Input, id: FunctionId) -> bool {
-    let stack_pointer = gimli::DW_OP_breg0.0 + convention::dwarf_number(convention::STACK_POINTER);
+    let stack_pointer = gimli::DW_OP_breg0.0 + input.isa.unwind.stack_pointer;
     let program = input.fde(id).map(|it| input.eh_frame.instructions(it));
     // The operand in between is the expression's length.
     (program.unwrap_or_default().array_windows()).any(|&[opcode, length, first]| {

@@ -14,7 +14,7 @@ use super::Hook;
 use crate::binary::{Elf, Input};
 use crate::formats::counter_file::{self, FunctionRecord, chunk, encode_chunk, header};
 use crate::ir::FunctionId;
-use crate::isa::x86_64::{self, PAGE_SIZE, Recorder};
+use crate::isa::{CounterFile, Isa, Recorder};
 use crate::rewrite::emit::{Code, RoutineUnwind};
 use crate::rewrite::options::Instrumentation;
 use crate::rewrite::plan::Plan;
@@ -44,6 +44,7 @@ pub(super) struct Runtime {
 impl Runtime {
     /// Adds the routines and the counters after the code. Also returns the start-up routine.
     pub(super) fn add(
+        isa: &Isa,
         counters: &Counters,
         options: &Instrumentation,
         hook: &Hook,
@@ -59,7 +60,8 @@ impl Runtime {
             .sum::<u32>()
             .next_power_of_two()
             .max(FEWEST_SLOTS);
-        let (table, size) = add_counters(counters, slots * SLOT_SIZE, sections.counters, graph);
+        let (table, size) =
+            add_counters(isa, counters, slots * SLOT_SIZE, sections.counters, graph);
         let header = graph.add_symbols(1);
 
         let mut batch = Batch::default();
@@ -70,9 +72,9 @@ impl Runtime {
             slots,
             is_atomic: options.conservative,
         };
-        let program = x86_64::recorder(&settings, &mut batch)?;
+        let program = isa.routines.recorder(&settings, &mut batch)?;
         let start_up = batch.start_block(sections.injected, 16);
-        let settings = x86_64::CounterFile {
+        let settings = CounterFile {
             environment: hook.environment,
             continues_at: hook.original.map(|address| targets.code(address)),
             header: header.into(),
@@ -83,7 +85,7 @@ impl Runtime {
             file_per_process: options.file_per_process,
             window_seconds: options.window_seconds,
         };
-        x86_64::map_counters(&settings, &mut batch)?;
+        isa.routines.map_counters(&settings, &mut batch)?;
         let appended = graph.append(batch);
         graph.define(counters.recorder, appended.block(recorder), 0);
         let runtime = Self {
@@ -140,7 +142,7 @@ impl Runtime {
         let mut identity = Xxh3::new();
         chunks().for_each(|chunk| identity.update(chunk));
         let end = header::SIZE as u64 + chunks().map(|chunk| chunk.len() as u64).sum::<u64>();
-        let table = end.next_multiple_of(PAGE_SIZE);
+        let table = end.next_multiple_of(input.isa.page_size);
 
         let section = graph.add_section(Section::new(DESCRIPTION, Protection::Read));
         let mut batch = Batch::default();
@@ -162,6 +164,7 @@ impl Runtime {
 
 /// The counters own whole pages. Returns the table's block, which is first, and their size.
 fn add_counters(
+    isa: &Isa,
     counters: &Counters,
     table_size: u32,
     section: SectionId,
@@ -169,13 +172,13 @@ fn add_counters(
 ) -> (BlockId, u64) {
     let tasks = &counters.tasks;
     let mut batch = Batch::default();
-    let table = batch.zero_block(section, PAGE_SIZE as u32, table_size);
+    let table = batch.zero_block(section, isa.page_size as u32, table_size);
     let mut size = u64::from(table_size);
     for task in tasks {
         batch.zero_block(section, 8, 8 * task.counters);
         size += 8 * u64::from(task.counters);
     }
-    batch.zero_block(section, 8, (size.wrapping_neg() % PAGE_SIZE) as u32);
+    batch.zero_block(section, 8, (size.wrapping_neg() % isa.page_size) as u32);
     let appended = graph.append(batch);
     for task in 0..tasks.len() as u32 {
         graph.define(
@@ -184,5 +187,5 @@ fn add_counters(
             0,
         );
     }
-    (appended.block(table), size.next_multiple_of(PAGE_SIZE))
+    (appended.block(table), size.next_multiple_of(isa.page_size))
 }

@@ -4,9 +4,8 @@ use anyhow::{Context, Result, bail};
 use object::elf;
 use relace_linker::EdgeKind;
 
-use crate::binary::notes;
-use crate::binary::{Elf, Input};
-use crate::isa::x86_64::Environment;
+use crate::binary::{Elf, Input, notes};
+use crate::isa::Environment;
 use crate::rewrite::emit::Patch;
 
 #[derive(Clone, Copy)]

@@ -1,11 +1,11 @@
 //! `-hot-text`: the program moves its hot code onto huge pages by itself, and is told where that is.
 
 use anyhow::{Result, ensure};
-use object::elf;
 use relace_linker::{EdgeKind, LinkGraph};
 
 use crate::analysis::{PinReason, Survey};
 use crate::binary::{BoundField, BoundUse, hot_bound_uses};
+use crate::isa::Isa;
 use crate::rewrite::emit::{Code, Patch};
 use crate::rewrite::options::Options;
 use crate::rewrite::plan::{Request, Selection};
@@ -42,7 +42,7 @@ impl HotText {
     }
 
     /// Gives each use its value, once the code is linked. If no code is hot, they keep theirs.
-    pub(crate) fn patches(&self, code: &Code, graph: &LinkGraph) -> Vec<Patch> {
+    pub(crate) fn patches(&self, isa: &Isa, code: &Code, graph: &LinkGraph) -> Vec<Patch> {
         let ranges = code.sections.in_order().into_iter();
         let ranges = ranges.filter_map(|it| graph.section_range(it).filter(|it| !it.is_empty()));
         let Some(hot) = ranges.reduce(|first, last| first.start..last.end) else {
@@ -58,7 +58,7 @@ impl HotText {
                 BoundField::Absolute64 => set(0, EdgeKind::Pointer64, value),
                 BoundField::Relative => set(0, EdgeKind::Delta32, value),
                 BoundField::Relocation => {
-                    set(8, EdgeKind::Pointer64, elf::R_X86_64_RELATIVE.0.into());
+                    set(8, EdgeKind::Pointer64, isa.relocations.relative.0.into());
                     set(16, EdgeKind::Pointer64, value);
                 }
             }

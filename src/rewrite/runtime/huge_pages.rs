@@ -5,7 +5,7 @@ use relace_linker::{Batch, BlockId, LinkGraph};
 
 use super::Hook;
 use crate::binary::Input;
-use crate::isa::x86_64::{self, HUGE_PAGE_SIZE};
+use crate::isa::Isa;
 use crate::rewrite::emit::Code;
 use crate::rewrite::plan::Plan;
 
@@ -17,7 +17,8 @@ pub(super) fn add(
     code: &Code,
     graph: &mut LinkGraph,
 ) -> Result<Option<(Hook, BlockId)>> {
-    let Some((first, size)) = pad(code, graph) else {
+    let isa = input.isa;
+    let Some((first, size)) = pad(isa, code, graph) else {
         return Ok(None);
     };
     let hook = Hook::find(input)?;
@@ -26,13 +27,14 @@ pub(super) fn add(
     let continues_at = hook
         .original
         .map(|address| code.targets(plan).code(address));
-    x86_64::use_huge_pages(first.into(), size, continues_at, &mut batch)?;
+    isa.routines
+        .use_huge_pages(first.into(), size, continues_at, &mut batch)?;
     Ok(Some((hook, graph.append(batch).block(routine))))
 }
 
 /// Makes the segment reach to the end of the hot code's last huge page. Returns the first block of
 /// the hot code, if there is any, and the size of its huge pages.
-pub(super) fn pad(code: &Code, graph: &mut LinkGraph) -> Option<(BlockId, u64)> {
+pub(super) fn pad(isa: &Isa, code: &Code, graph: &mut LinkGraph) -> Option<(BlockId, u64)> {
     let sections = code.sections;
     let hot = || {
         sections
@@ -47,12 +49,15 @@ pub(super) fn pad(code: &Code, graph: &mut LinkGraph) -> Option<(BlockId, u64)> 
         end + graph.block_padding(it, end) + size_of(it)
     });
     let all = hot().chain(graph.section_blocks(sections.cold));
-    let least: u64 = (all.map(|&it| size_of(it).saturating_sub(x86_64::ENTRY_JUMP_SIZE))).sum();
-    let size = most.next_multiple_of(HUGE_PAGE_SIZE);
+    let least: u64 = (all.map(|&it| size_of(it).saturating_sub(isa.forwarder_size))).sum();
+    let size = most.next_multiple_of(isa.huge_page_size);
 
     let mut batch = Batch::default();
     batch.start_block(sections.injected, 1);
-    batch.extend(&vec![x86_64::TRAP; size.saturating_sub(least) as usize]);
+    batch.extend(
+        &isa.trap
+            .repeat((size.saturating_sub(least) as usize).div_ceil(isa.trap.len())),
+    );
     graph.append(batch);
     Some((first, size))
 }

@@ -13,7 +13,7 @@ pub(crate) use self::counters::counter_file_size;
 use self::hook::Hook;
 pub(crate) use self::hot_text::HotText;
 use crate::binary::Input;
-use crate::isa::x86_64::Environment;
+use crate::isa::Environment;
 use crate::rewrite::emit::{Code, Patch, RoutineUnwind};
 use crate::rewrite::options::{Instrumentation, Options};
 use crate::rewrite::plan::Plan;
@@ -38,7 +38,8 @@ impl StartUp {
             code.counters.as_ref().zip(options.instrumentation.as_ref())
         {
             let hook = Hook::find(input)?;
-            let (runtime, routine) = Runtime::add(counters, options, &hook, plan, code, graph)?;
+            let (runtime, routine) =
+                Runtime::add(input.isa, counters, options, &hook, plan, code, graph)?;
             return Ok(Some(Self {
                 hook,
                 routine,
@@ -47,7 +48,7 @@ impl StartUp {
         }
         if !options.uses_huge_pages() {
             if options.marks_hot_code() {
-                huge_pages::pad(code, graph);
+                huge_pages::pad(input.isa, code, graph);
             }
             return Ok(None);
         }

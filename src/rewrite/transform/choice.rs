@@ -46,6 +46,11 @@ pub(super) fn choose(survey: &Survey, heat: Option<&Heat>, options: &Options) ->
 fn obstacle(pass: Pass, survey: &Survey) -> Option<String> {
     let file = &survey.input.file;
     match pass {
+        Pass::PromoteCalls | Pass::PromoteJumps | Pass::BypassPlt | Pass::ShortenInstructions
+            if file.isa.opt_in_passes.is_none() =>
+        {
+            Some("it has measured no gain, and so was not written for this CPU".into())
+        }
         Pass::Inline if survey.habits.redirects_faults => {
             Some("a signal handler may return from the function that it interrupts".into())
         }

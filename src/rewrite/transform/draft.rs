@@ -6,9 +6,11 @@ use bumpalo::Bump;
 
 use crate::analysis::Findings;
 use crate::ir::{Block, Body, Destination, Exit, FunctionId, Insertion, Roles, Site, Snippet};
+use crate::isa::Isa;
 use crate::profile::Counts;
 
 pub(crate) struct Draft<'a> {
+    pub(crate) isa: &'static Isa,
     pub(crate) arena: &'a Bump,
     pub(crate) body: Body<'a>,
     pub(crate) counts: Option<Counts<'a>>,
@@ -39,12 +41,14 @@ pub(crate) enum Purpose {
 
 impl<'a> Draft<'a> {
     pub(crate) fn new(
+        isa: &'static Isa,
         arena: &'a Bump,
         body: Body<'a>,
         counts: Option<Counts<'a>>,
         findings: Option<&'a Findings>,
     ) -> Self {
         Self {
+            isa,
             arena,
             body,
             counts,

@@ -17,12 +17,12 @@ pub(crate) use self::changes::PassChanges;
 use self::choice::Choice;
 pub(crate) use self::draft::{Draft, Purpose, StandIn};
 pub(crate) use self::passes::align::{CACHE_LINE, alignment};
-use self::passes::bypass_plt::Detours;
+use self::passes::bypass_plt::{self, Detours};
 use self::passes::inline::{Inliner, Visibility};
 pub(crate) use self::passes::order_functions::order_functions;
 use self::passes::thread_jumps::{Jumps, thread_jumps};
 use self::passes::{
-    align_loops, bypass_plt, duplicate_tails, invert_loops, order_blocks, peepholes, promote_calls,
+    align_loops, duplicate_tails, invert_loops, order_blocks, peepholes, promote_calls,
     promote_jumps, remove_nops, shorten, spare_branches, split,
 };
 pub use self::statistics::DynamicStatistics;
@@ -117,7 +117,7 @@ impl<'a> Optimiser<'a> {
             options,
             ..
         } = *self;
-        let detours = self.detours.as_ref();
+        let (detours, opt_in) = (self.detours.as_ref(), draft.isa.opt_in_passes);
         let mut run = |pass, apply: &mut dyn FnMut() -> u64| {
             if self.choice.passes.contains(&pass) {
                 changes.note(pass, apply());
@@ -141,12 +141,12 @@ impl<'a> Optimiser<'a> {
             .inline(draft)
         });
         run(Pass::PromoteCalls, &mut || {
-            heat.map_or(0, |heat| {
-                promote_calls::promote_calls(draft, survey, heat, detours)
+            opt_in.zip(heat).map_or(0, |(code, heat)| {
+                promote_calls::promote_calls(draft, code, survey, heat, detours)
             })
         });
         run(Pass::PromoteJumps, &mut || {
-            promote_jumps::promote_jumps(draft, survey)
+            opt_in.map_or(0, |code| promote_jumps::promote_jumps(draft, code, survey))
         });
 
         let mut pieces = ArenaVec::new_in(draft.arena);
@@ -174,7 +174,7 @@ impl<'a> Optimiser<'a> {
             detours.map_or(0, |it| bypass_plt::bypass_plt(draft, it))
         });
         run(Pass::ShortenInstructions, &mut || {
-            shorten::shorten_instructions(draft, survey)
+            opt_in.map_or(0, |code| shorten::shorten_instructions(draft, code, survey))
         });
         run(Pass::RemoveNops, &mut || {
             remove_nops::remove_nops(draft, survey)

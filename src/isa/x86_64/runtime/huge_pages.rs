@@ -20,7 +20,6 @@ const SIZE: AsmRegister64 = rbp;
 const MAPPING: AsmRegister64 = r12;
 const COPY: AsmRegister64 = r13;
 
-/// Fills the open block. All `size` bytes from `start` must be mapped, and nothing may write them.
 pub(crate) fn use_huge_pages(
     start: Target,
     size: u64,

@@ -10,10 +10,10 @@ use iced_x86::{BlockEncoderOptions, IcedError};
 use relace_linker::{Batch, Edge, EdgeKind, Target};
 
 pub(crate) use self::huge_pages::{HUGE_PAGE_SIZE, use_huge_pages};
-pub(crate) use self::map_counters::{CounterFile, Environment, NAME_LIMIT, map_counters};
-pub(crate) use self::recorder::{Recorder, recorder};
+pub(crate) use self::map_counters::map_counters;
+pub(crate) use self::recorder::recorder;
 pub(crate) use self::wrappers::{
-    StackCopy, Wrapped, call_before, call_each, call_sparing, jump_through, locate_in_thread,
+    call_before, call_each, call_sparing, jump_through, locate_in_thread,
 };
 use super::JUMP_OPCODE;
 
@@ -45,11 +45,6 @@ mod call {
     pub const PRCTL: u32 = 157;
     pub const CLOSE_RANGE: u32 = 436;
 }
-
-/// A common entry for these routines' unwind rules: relative pointers, and the state at a call.
-pub(crate) const ROUTINE_CIE: [u8; 24] = [
-    20, 0, 0, 0, 0, 0, 0, 0, 1, b'z', b'R', 0, 1, 0x78, 16, 1, 0x1b, 0x0c, 7, 8, 0x90, 1, 0, 0,
-];
 
 const SAVED: [AsmRegister64; 15] = [
     rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15,

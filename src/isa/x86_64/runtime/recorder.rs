@@ -6,9 +6,10 @@
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
-use relace_linker::{Batch, Target};
+use relace_linker::Batch;
 
 use super::Routine;
+use crate::isa::Recorder;
 
 /// Saved registers, the flags, and where the search began.
 const FRAME: i32 = 40;
@@ -16,16 +17,6 @@ const SITE: i32 = FRAME + 8;
 const TARGET: i32 = FRAME + 16;
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
-pub(crate) struct Recorder {
-    /// All code, old and new, lies between these.
-    pub(crate) code: [Target; 2],
-    /// Aligned to 256 bytes, the size of a bucket.
-    pub(crate) table: Target,
-    pub(crate) slots: u32,
-    pub(crate) is_atomic: bool,
-}
-
-/// Fills the open block, and returns the routine's unwind program.
 pub(crate) fn recorder(settings: &Recorder, batch: &mut Batch) -> Result<Vec<u8>, IcedError> {
     let mut it = Routine::new()?;
     let [mut found, mut claim, mut next, mut done] = [(); 4].map(|()| it.code.create_label());

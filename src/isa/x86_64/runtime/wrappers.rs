@@ -5,7 +5,9 @@ use iced_x86::code_asm::*;
 use relace_linker::{Batch, Target};
 
 use super::Routine;
-use crate::isa::x86_64::{JUMP_OPCODE, PAGE_SIZE, RegisterSet};
+use crate::isa::Wrapped;
+use crate::isa::patching::RegisterSet;
+use crate::isa::x86_64::{JUMP_OPCODE, PAGE_SIZE};
 
 const CALL_OPCODE: u8 = 0xe8;
 /// The general registers that the ABI lets a function change. They lie below the frame pointer.
@@ -26,24 +28,6 @@ const ERRNO_VALUE: i32 = ERRNO_ADDRESS + 8;
 const RT_SIGPROCMASK: u32 = 14;
 const BAD_ADDRESS: i32 = -14;
 
-/// A call that is made with the arguments that the wrapper got.
-pub(crate) struct Wrapped {
-    pub(crate) callee: Target,
-    pub(crate) stack: StackCopy,
-}
-
-/// How many bytes of arguments may be on the stack.
-#[derive(Clone, Copy)]
-pub(crate) struct StackCopy {
-    /// This many can be read at every call.
-    pub(crate) sure: u32,
-    /// The stack may end before this many, so its pages are tried first.
-    pub(crate) most: u32,
-}
-
-/// Fills the open block with code that calls a hook, restores every register and goes on to `next`.
-/// `features` is a zeroed, writable word, and `errno_locator` holds the address of the function
-/// that finds `errno`, which is restored too. Returns the unwind program.
 pub(crate) fn call_before(
     hook: &Wrapped,
     next: Target,
@@ -86,8 +70,6 @@ pub(crate) fn call_before(
     Ok(unwind_program(it.finish(batch, left)?))
 }
 
-/// Fills the open block with code that calls a function, and gives the `spared` registers their
-/// values back. Returns the unwind program.
 pub(crate) fn call_sparing(
     function: &Wrapped,
     spared: RegisterSet,
@@ -102,15 +84,13 @@ pub(crate) fn call_sparing(
     vectors().try_for_each(|(register, slot)| it.code.movups(ptr(slot), register))?;
     forward_call(&mut it, function)?;
     vectors().try_for_each(|(register, slot)| it.code.movups(register, ptr(slot)))?;
-    restore(&mut it, spared.general)?;
+    restore(&mut it, spared.general as u16)?;
     it.code.leave()?;
     let left = it.here()?;
     it.code.ret()?;
     Ok(unwind_program(it.finish(batch, left)?))
 }
 
-/// Fills the open block with a constructor that calls each of `constructors` with its own three
-/// arguments. Returns the unwind program.
 pub(crate) fn call_each(constructors: &[Target], batch: &mut Batch) -> Result<Vec<u8>, IcedError> {
     let mut it = open_frame(8)?;
     for &constructor in constructors {
@@ -123,7 +103,6 @@ pub(crate) fn call_each(constructors: &[Target], batch: &mut Batch) -> Result<Ve
     Ok(unwind_program(it.finish(batch, left)?))
 }
 
-/// Fills the open block with a jump to the address that `slot` holds.
 pub(crate) fn jump_through(slot: Target, batch: &mut Batch) -> Result<(), IcedError> {
     let mut it = Routine::new()?;
     let start = it.here()?;
@@ -132,7 +111,6 @@ pub(crate) fn jump_through(slot: Target, batch: &mut Batch) -> Result<(), IcedEr
     it.finish(batch, start).map(drop)
 }
 
-/// Fills the open block with a function that returns the address at `offset` from the thread pointer.
 pub(crate) fn locate_in_thread(offset: i32, batch: &mut Batch) -> Result<(), IcedError> {
     let mut it = Routine::new()?;
     let start = it.here()?;

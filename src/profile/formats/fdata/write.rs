@@ -19,10 +19,9 @@ impl NamedProfile {
         for (rank, &id) in (0..).zip(&sorted) {
             ranks[id] = rank;
         }
-        let verbatim_instructions: Vec<_> =
-            sorted.iter().map(|&id| spell(self.names.get(id))).collect();
+        let spellings: Vec<_> = sorted.iter().map(|&id| spell(self.names.get(id))).collect();
         let write_location = |output: &mut BufWriter<_>, location: NamedLocation| {
-            match verbatim_instructions.get(location.name as usize) {
+            match spellings.get(location.name as usize) {
                 Some(spelling) => output.write_all(spelling)?,
                 None => output.write_all(b"0 [unknown]")?,
             }

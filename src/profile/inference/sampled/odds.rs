@@ -4,16 +4,16 @@
 //! on exact counts of Clang at work.
 
 use crate::ir::{Block, Body, Exit};
-use crate::isa::x86_64::{self, BranchQuestion};
+use crate::isa::{BranchQuestion, Isa};
 
 /// For each block, the logarithm of the odds that it leaves by its branch.
-pub(super) fn taken_odds(body: &Body) -> Vec<f64> {
+pub(super) fn taken_odds(isa: &Isa, body: &Body) -> Vec<f64> {
     let mut predecessors = vec![0u32; body.blocks.len()];
     for successor in body.blocks.iter().flat_map(Block::successors) {
         predecessors[successor as usize] += 1;
     }
     let odds = |(index, block)| {
-        by_shape(body, &predecessors, index).unwrap_or(0.0) + by_question(body, block)
+        by_shape(body, &predecessors, index).unwrap_or(0.0) + by_question(isa, body, block)
     };
     (0..).zip(body.blocks.iter()).map(odds).collect()
 }
@@ -53,13 +53,15 @@ fn by_shape(body: &Body, predecessors: &[u32], index: u32) -> Option<f64> {
     Some(signs.iter().filter(|sign| sign.0).map(|sign| sign.1).sum())
 }
 
-fn by_question(body: &Body, block: &Block) -> f64 {
+fn by_question(isa: &Isa, body: &Body, block: &Block) -> f64 {
     let Exit::Branch(condition) = block.exit else {
         return 0.0;
     };
     let (code, bytes) = (&body.part_of(block).code, body.bytes(block));
     let last = (0..bytes.len()).rfind(|&at| code.starts_instruction(block.address + at as u64));
-    let (question, yes_is_taken) = x86_64::question(&bytes[last.unwrap_or(0)..], condition);
+    let (question, yes_is_taken) = isa
+        .semantics
+        .question(&bytes[last.unwrap_or(0)..], condition);
     // The odds of a branch that is taken on a yes, and of one that is taken on a no.
     let (on_yes, on_no) = match question {
         BranchQuestion::FlagsClear => (0.95, -0.75),

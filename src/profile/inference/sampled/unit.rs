@@ -6,6 +6,7 @@ use super::odds::taken_odds;
 use crate::analysis::Survey;
 use crate::binary::Traits;
 use crate::ir::{Block, Body, Exit, FunctionId, SiteKind};
+use crate::isa::Isa;
 use crate::profile::inference::{self, Inferred, SampledBlock};
 use crate::profile::outline::{Outline, edge_source, instruction_count};
 use crate::profile::{BoundBranch, OUTSIDE, Sample};
@@ -48,7 +49,7 @@ impl Flow {
             .max_by_key(|part| (is_whole(part.id), part.code.bytes.len()));
         let start = main.map_or(0, |part| part.blocks.start as usize);
 
-        let mut graph = Graph::new(&outline);
+        let mut graph = Graph::new(survey.input.isa, &outline);
         graph.blocks[start].entry = true;
         for part in body.parts {
             let first = samples.partition_point(|sample| sample.address < part.code.address);
@@ -94,7 +95,7 @@ impl Flow {
 }
 
 impl Graph {
-    fn new(outline: &Outline) -> Self {
+    fn new(isa: &Isa, outline: &Outline) -> Self {
         let body = &outline.body;
         let groups: Vec<_> = outline
             .indirect_targets
@@ -106,7 +107,7 @@ impl Graph {
             blocks: Vec::with_capacity(common_hub as usize + 1),
             edges: Vec::with_capacity(2 * body.blocks.len()),
         };
-        let odds = taken_odds(body);
+        let odds = taken_odds(isa, body);
         let mut is_claimed = vec![false; groups.len()];
         for (index, block) in (0..).zip(body.blocks.iter()) {
             graph.edges.extend(block.successors().map(|to| (index, to)));

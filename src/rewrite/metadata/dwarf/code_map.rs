@@ -10,12 +10,12 @@ use crate::analysis::Survey;
 use crate::binary::Input;
 use crate::binary::functions::part_names::Suffix;
 use crate::ir::{FunctionId, bits};
-use crate::isa::x86_64::{self, LONGEST_INSTRUCTION, PAGE_SIZE};
 use crate::rewrite::emit::Code;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
 use crate::rewrite::transform::Purpose;
-use crate::verify::isa::x86_64::audit::{Link, link};
 
+/// Moved code is looked up in a bitmap first, which has a bit for so many bytes of the input.
+const GRANULE: u64 = 4096;
 /// The address that linkers give to code that they discard.
 const DISCARDED: u64 = 0;
 /// How many deleted instructions an address is followed through.
@@ -104,7 +104,7 @@ pub(super) struct Stretch {
 }
 
 pub(crate) struct CodeMap<'a> {
-    input: &'a Input<'a>,
+    pub(super) input: &'a Input<'a>,
     plan: &'a Plan<'a>,
     map: &'a AddressMap,
     /// By input address.
@@ -113,7 +113,7 @@ pub(crate) struct CodeMap<'a> {
     moved: Vec<(Range<u64>, Option<Kind>)>,
     /// A bit for each page of the code that holds a part of those. Most questions are about code
     /// far from any, and are spared the searches.
-    touched_pages: Vec<u64>,
+    touched_granules: Vec<u64>,
     /// Where the tests of promoted calls and jumps start, sorted.
     guards: Vec<u64>,
     /// By source.
@@ -159,16 +159,16 @@ impl<'a> CodeMap<'a> {
             || list_moved(survey, plan),
         );
         let span = &input.functions.span;
-        let mut touched_pages =
-            vec![0; bits::words_for(((span.end - span.start) / PAGE_SIZE) as usize + 1)];
-        for page in moved.iter().flat_map(|it| pages_of(span, &it.0)) {
-            bits::set(&mut touched_pages, page);
+        let mut touched_granules =
+            vec![0; bits::words_for(((span.end - span.start) / GRANULE) as usize + 1)];
+        for page in moved.iter().flat_map(|it| granules_of(span, &it.0)) {
+            bits::set(&mut touched_granules, page);
         }
         Self {
             input,
             plan,
             map,
-            touched_pages,
+            touched_granules,
             pieces,
             moved,
             further,
@@ -193,8 +193,8 @@ impl<'a> CodeMap<'a> {
     }
 
     fn is_near_moved(&self, range: &Range<u64>) -> bool {
-        let mut pages = pages_of(&self.input.functions.span, range);
-        pages.len() > 16 || pages.any(|page| bits::get(&self.touched_pages, page))
+        let mut pages = granules_of(&self.input.functions.span, range);
+        pages.len() > 16 || pages.any(|page| bits::get(&self.touched_granules, page))
     }
 
     pub(super) fn has_moved(&self, range: &Range<u64>) -> bool {
@@ -352,8 +352,8 @@ impl<'a> CodeMap<'a> {
                 return output;
             }
             next = match instruction_at(self.input, next) {
-                (Link::Jump(target), _) => target,
-                (_, length) => next + length,
+                (_, Some(target)) => target,
+                (length, None) => next + length,
             };
         }
         match self.kind_of_old(address) {
@@ -402,17 +402,16 @@ impl<'a> CodeMap<'a> {
 }
 
 /// The numbers, counted from the start of `code`, of the pages that hold its part of `range`.
-fn pages_of(code: &Range<u64>, range: &Range<u64>) -> Range<usize> {
+fn granules_of(code: &Range<u64>, range: &Range<u64>) -> Range<usize> {
     let offset = |address: u64| address.clamp(code.start, code.end) - code.start;
-    (offset(range.start) / PAGE_SIZE) as usize..(offset(range.end) / PAGE_SIZE) as usize + 1
+    (offset(range.start) / GRANULE) as usize..(offset(range.end) / GRANULE) as usize + 1
 }
 
-fn instruction_at(input: &Input, address: u64) -> (Link, u64) {
+fn instruction_at(input: &Input, address: u64) -> (u64, Option<u64>) {
     let holder = input.functions.containing(address);
     let end = holder.map_or(address, |id| input.functions[id].end());
-    let bytes = (input.file).bytes_in(address..end.min(address + LONGEST_INSTRUCTION));
-    let (link, length) = link(bytes, address);
-    (link, length.max(1))
+    let bytes = (input.file).bytes_in(address..end.min(address + input.isa.longest_instruction));
+    input.isa.decoder.first_instruction(bytes, address)
 }
 
 /// Each byte of a fragment belongs to the last record of the map at or before it.
@@ -458,9 +457,9 @@ fn cut_fragment(input: &Input, map: &AddressMap, records: &[Run], end: u64) -> V
                 if output < copied_until {
                     continue;
                 }
-                let (link, length) = instruction_at(input, record.input);
+                let (length, jump) = instruction_at(input, record.input);
                 // The linker deleted this jump to the next fragment, whose first byte this is.
-                let leads_here = matches!(link, Link::Jump(to) if map.output(to) == Some(output));
+                let leads_here = jump.is_some_and(|to| map.output(to) == Some(output));
                 if leads_here && group.len() > 1 {
                     continue;
                 }
@@ -558,8 +557,9 @@ fn forwarding_jumps(
     let jump_at = |start: u64| {
         start
             ..start
-                + x86_64::entry_jump_offset(input.file.bytes_in(start..body.end))
-                + x86_64::ENTRY_JUMP_SIZE
+                + input
+                    .isa
+                    .forwarder_end(input.file.bytes_in(start..body.end))
     };
     entry
         .into_iter()

@@ -8,11 +8,11 @@ use hashbrown::HashMap;
 
 use super::bytes::{Record, Slot, WORD, push_word, records, set_length, start_record};
 use super::code_map::{CodeMap, Kind, Stretch};
-use crate::binary::UnwindTable;
+use crate::binary::{CieProgram, UnwindTable};
 use crate::rewrite::emit::{Span, write_program};
 
 pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
-    let is_common = |record: &Record| {
+    let is_cie = |record: &Record| {
         let id = record.content().read_word(record.format).ok();
         id == Some(if record.format == Format::Dwarf32 {
             u32::MAX as usize
@@ -22,25 +22,25 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     };
     let mut records = records(section)?;
     records.retain(|it| !it.content().is_empty());
-    let (commons, frames): (Vec<_>, Vec<_>) = records.into_iter().partition(is_common);
+    let (cies, frames): (Vec<_>, Vec<_>) = records.into_iter().partition(is_cie);
     let mut bytes = Vec::new();
     let mut known = HashMap::new();
-    for common in commons {
-        known.insert(common.offset, (common, bytes.len() as u64));
-        bytes.extend(common.bytes);
+    for cie in cies {
+        known.insert(cie.offset, (cie, bytes.len() as u64));
+        bytes.extend(cie.bytes);
     }
     let mut rules = UnwindTable::default();
     for frame in frames {
         let mut content = frame.content();
-        let common = known.get(&content.read_word(frame.format)?);
-        let &(common, common_offset) = common.context("an entry has no common part")?;
+        let cie = known.get(&content.read_word(frame.format)?);
+        let &(cie, cie_offset) = cie.context("an entry has no common part")?;
         let start = content.read_u64()?;
         let range = start..start.saturating_add(content.read_u64()?);
         let mut add = |range: Range<u64>, program: &[u8]| {
             let mut entry = start_record(frame.format);
             let pointer = Slot::new(entry.len(), frame.format.word_size());
             entry.resize(pointer.offset + pointer.size, 0);
-            pointer.set(&mut entry, common_offset)?;
+            pointer.set(&mut entry, cie_offset)?;
             push_word(&mut entry, range.start);
             push_word(&mut entry, range.end - range.start);
             entry.extend(program);
@@ -51,9 +51,9 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
             add(range, &content)?;
             continue;
         }
-        let (data_alignment, initial) = read_common(&common)?;
+        let isa = code_map.input.isa;
         (rules
-            .load_programs(data_alignment, initial, content.slice(), start)
+            .load_programs(isa, read_cie(&cie)?, content.slice(), start)
             .ok())
         .with_context(|| format!("the rules for {start:#x} cannot follow moved code"))?;
         let mut stretches = Vec::new();
@@ -63,25 +63,29 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
             let range = run[0].output.start..run[run.len() - 1].output.end;
             let spans: Vec<Span> = run.iter().flat_map(|it| spans(it, range.start)).collect();
             let mut program = Vec::new();
-            write_program(&rules, &spans, &mut program);
+            write_program(isa, &rules, &spans, &mut program);
             add(range, &program)?;
         }
     }
     Ok(bytes)
 }
 
-/// The data alignment and the initial instructions.
-fn read_common<'a>(common: &Record<'a>) -> Result<(i64, &'a [u8])> {
-    let mut content = common.content();
-    content.read_word(common.format)?;
+fn read_cie<'a>(cie: &Record<'a>) -> Result<CieProgram<'a>> {
+    let mut content = cie.content();
+    content.read_word(cie.format)?;
     let version = content.read_u8()?;
     let augmentation = content.read_null_terminated_slice()?;
     content.skip(if version >= 4 { 2 } else { 0 })?;
-    let is_plain = matches!(augmentation.slice(), b"" | b"S") && content.read_uleb128()? == 1;
+    let is_plain = matches!(augmentation.slice(), b"" | b"S");
     ensure!(is_plain, "a common entry has an unknown layout");
+    let code_alignment = content.read_uleb128()?;
     let data_alignment = content.read_sleb128()?;
     content.read_uleb128()?;
-    Ok((data_alignment, content.slice()))
+    Ok(CieProgram {
+        code_alignment,
+        data_alignment,
+        instructions: content.slice(),
+    })
 }
 
 /// A jump that was added after copied bytes runs once they have.

@@ -5,9 +5,8 @@ use relace_linker::AddressMap;
 
 use super::copies;
 use crate::analysis::Survey;
-use crate::binary::Section;
-use crate::binary::notes;
 use crate::binary::probes::systemtap_probe;
+use crate::binary::{Section, notes};
 use crate::rewrite::emit::{Patch, PatchKind};
 use crate::rewrite::plan::{Fate, Plan};
 use crate::support::encoding::encode_note;
@@ -22,7 +21,7 @@ pub(super) fn rewrite(
 ) -> Result<Vec<u8>> {
     let jumps = patches
         .iter()
-        .filter(|patch| patch.change == PatchKind::Jump);
+        .filter(|patch| matches!(patch.change, PatchKind::Jump { .. }));
     let mut jumps: Vec<_> = jumps.map(|patch| (patch.place, patch.end())).collect();
     jumps.sort_unstable();
     // A tracer that planted its trap there would break the jump.

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use crate::analysis::{Mark, Survey};
 use crate::ir::FunctionId;
-use crate::isa::x86_64;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
 use crate::support::ranges::range_at;
 
@@ -19,8 +18,7 @@ pub(super) fn find(survey: &Survey, plan: &Plan, excluded: &[Range<u64>]) -> Vec
     {
         let mut range = functions[id].range();
         if plan.treatment(id).contains(Treatment::FORWARD_ENTRY) {
-            range.start +=
-                x86_64::entry_jump_offset(survey.input.code(id)) + x86_64::ENTRY_JUMP_SIZE;
+            range.start += survey.input.isa.forwarder_end(survey.input.code(id));
         }
         // A branch into the padding counts as one to the entry, and data there holds the function.
         let joins = |last: &&mut Range<u64>| {

@@ -16,7 +16,6 @@ use relace_linker::{BlockId, LinkGraph, Protection, Section, SectionId};
 pub(crate) use self::old_tables::OldTables;
 use self::packing::Packing;
 use crate::analysis::Survey;
-use crate::isa::x86_64::PAGE_SIZE;
 use crate::profile::Heat;
 use crate::rewrite::emit::{Code, Patch, PatchKind};
 use crate::rewrite::options::Options;
@@ -112,7 +111,9 @@ impl Prospect {
         let mut loose = packing.lay_in_order(ordered, holes);
         reuse.window = packing.extent();
         // Small hot fragments that are left over stay together, in the new segment.
-        loose.retain(|it| !self.is_profiled || u64::from(graph.block_size(it.1)) >= PAGE_SIZE);
+        loose.retain(|it| {
+            !self.is_profiled || u64::from(graph.block_size(it.1)) >= survey.input.isa.page_size
+        });
         let cold = graph.section_blocks(sections.cold).iter();
         loose.extend(cold.map(|&block| (sections.cold, block)));
         packing.scatter(loose);

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 
 use crate::binary::unwind::sframe::SframeTable;
 use crate::binary::{Input, Section, SymbolFacts};
+use crate::isa::RelocationKind;
 
 /// The start-up routines of libgcc and compiler-rt that hand `.eh_frame` to the unwinder.
 const REGISTRARS: [&[u8]; 4] = [
@@ -89,9 +90,10 @@ fn registered(input: &Input, reference: &Rela64<LE>) -> Option<u64> {
     let place = reference.r_offset.get(LE);
     let name = input.name(input.functions.containing(place)?);
     let stored = input.file.read_i32(place)?;
-    let address = match reference.r_type(LE, false) {
-        elf::R_X86_64_32 | elf::R_X86_64_32S => u64::from(stored as u32),
-        elf::R_X86_64_PC32 => (place + 4).wrapping_add_signed(stored.into()),
+    let address = match input.file.relocation_kind(reference) {
+        RelocationKind::Absolute32 | RelocationKind::Absolute32Signed => u64::from(stored as u32),
+        RelocationKind::Distance32 => (place + u64::from(input.isa.relocations.operand_bias))
+            .wrapping_add_signed(stored.into()),
         _ => return None,
     };
     address

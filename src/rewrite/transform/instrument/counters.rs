@@ -9,7 +9,6 @@ use super::graph::{Candidate, Graph, Place};
 use crate::analysis::Findings;
 use crate::formats::counter_file::{Meaning, chunk, encode_chunk};
 use crate::ir::{Block, Body, Destination, Exit, Insertion, Roles};
-use crate::isa::x86_64;
 use crate::rewrite::transform::{FragmentLayout, Temperature};
 use crate::support::disjoint_sets::DisjointSets;
 
@@ -77,7 +76,7 @@ impl<'a> Instrumenter<'a> {
         for (arc, candidate) in self.graph.flow.arcs.iter().zip(&self.graph.candidates) {
             if arc.is_counted {
                 let (block, address) = make_room(&mut blocks, candidate);
-                let snippet = x86_64::count(
+                let snippet = self.setting.entries.input.isa.counters.count(
                     arena,
                     candidate.method,
                     self.setting.is_conservative,
@@ -95,7 +94,7 @@ impl<'a> Instrumenter<'a> {
             if let Meaning::Recorded { from } = arc.meaning {
                 let code = &body.part_of(&body.blocks[candidate.block as usize]).code;
                 let site = (from - self.setting.code_start) as u32 + 1;
-                let snippet = x86_64::record_target(
+                let snippet = self.setting.entries.input.isa.counters.record_target(
                     arena,
                     &code.bytes[(from - code.address) as usize..],
                     from,

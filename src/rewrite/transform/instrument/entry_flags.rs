@@ -3,7 +3,6 @@
 use rayon::prelude::*;
 
 use crate::binary::Input;
-use crate::isa::x86_64;
 
 /// Whether code overwrites the flags before it can read them, for each place that calls lead to.
 pub(super) struct FlagsAtEntries<'a> {
@@ -17,7 +16,7 @@ impl<'a> FlagsAtEntries<'a> {
         Self {
             input,
             are_dead: ids
-                .map(|id| x86_64::overwrites_flags(input.code(id)))
+                .map(|id| input.isa.counters.overwrites_flags(input.code(id)))
                 .collect(),
         }
     }

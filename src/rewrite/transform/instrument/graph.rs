@@ -9,7 +9,7 @@ use super::entry_flags::FlagsAtEntries;
 use crate::analysis::Findings;
 use crate::formats::counter_file::{ELSEWHERE, FlowArc, Meaning, UnitFlow};
 use crate::ir::{Block, Body, Destination, Exit, Roles, Site, SiteKind};
-use crate::isa::x86_64::{self, CounterSpots, CountingMethod, FirstFlagUse};
+use crate::isa::{CounterSpots, CountingMethod, FirstFlagUse};
 
 /// Where a counter would go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,10 +130,11 @@ impl Builder<'_> {
                 head,
                 ..Facts::default()
             };
-            self.graph.stretches.extend(
-                stretches(body, block)
-                    .map(|(bytes, address, _)| x86_64::survey_stretch(bytes, address)),
-            );
+            self.graph
+                .stretches
+                .extend(stretches(body, block).map(|(bytes, address, _)| {
+                    self.entries.input.isa.counters.find_spots(bytes, address)
+                }));
         }
         // Flags count as live until shown dead, so two passes are as safe as a fixed point.
         for _ in 0..2 {

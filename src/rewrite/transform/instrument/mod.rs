@@ -13,7 +13,7 @@ use self::counters::Setting;
 pub(crate) use self::counters::{Counted, Instrumenter};
 use self::entry_flags::FlagsAtEntries;
 use crate::binary::Input;
-use crate::isa::x86_64;
+use crate::isa::COUNTER_FILE_NAME_LIMIT;
 use crate::rewrite::options::Instrumentation;
 
 /// What the counting code needs before any of it is emitted.
@@ -45,9 +45,9 @@ impl<'a> Counting<'a> {
     ) -> Result<Self> {
         let name = options.file.as_os_str().as_bytes();
         ensure!(
-            (1..=x86_64::NAME_LIMIT as usize).contains(&name.len()) && !name.contains(&0),
+            (1..=COUNTER_FILE_NAME_LIMIT).contains(&name.len()) && !name.contains(&0),
             "the counter file needs a name of 1 to {} bytes",
-            x86_64::NAME_LIMIT
+            COUNTER_FILE_NAME_LIMIT
         );
         Ok(Self {
             input,

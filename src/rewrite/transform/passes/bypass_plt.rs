@@ -9,7 +9,7 @@ use object::elf::{self, Rela64};
 
 use crate::binary::{Input, Section};
 use crate::ir::{Destination, Exit, SiteKind, Snippet};
-use crate::isa::x86_64::{self, CallOrJump};
+use crate::isa::{CallOrJump, RelocationKind};
 use crate::rewrite::transform::Draft;
 
 pub(crate) struct Detours<'a> {
@@ -27,7 +27,8 @@ impl<'a> Detours<'a> {
         let relocations = loaded.clone().filter(|it| it.kind == elf::SHT_RELA);
         let mut constant_slots: Vec<_> = (relocations.flat_map(Section::records::<Rela64<LE>>))
             .filter(|it| {
-                got.contains(&it.r_offset.get(LE)) && it.r_type(LE, false) == elf::R_X86_64_RELATIVE
+                got.contains(&it.r_offset.get(LE))
+                    && input.file.relocation_kind(it) == RelocationKind::Relative
             })
             .map(|it| (it.r_offset.get(LE), it.r_addend.get(LE) as u64))
             .filter(|&(_, target)| input.functions.starting_at(target).is_some())
@@ -49,8 +50,17 @@ impl<'a> Detours<'a> {
         target: u64,
     ) -> Option<Snippet<'arena>> {
         self.stubs.iter().find(|it| it.range().contains(&target))?;
-        let slot = x86_64::slot_of_stub(self.input.file.bytes_from(target), target)?;
-        Some(x86_64::transfer_through(arena, transfer, slot))
+        let slot = self
+            .input
+            .isa
+            .decoder
+            .slot_of_stub(self.input.file.bytes_from(target), target)?;
+        Some(
+            self.input
+                .isa
+                .opt_in_passes?
+                .transfer_through(arena, transfer, slot),
+        )
     }
 
     /// The direct form of the indirect call or jump at `address`, if its slot is constant.
@@ -60,16 +70,21 @@ impl<'a> Detours<'a> {
         transfer: CallOrJump,
         address: u64,
     ) -> Option<Snippet<'arena>> {
-        let slot = x86_64::slot_of(self.input.file.bytes_from(address), address)?;
+        let slot = self
+            .input
+            .isa
+            .decoder
+            .slot_of(self.input.file.bytes_from(address), address)?;
         let index = self
             .constant_slots
             .binary_search_by_key(&slot, |it| it.0)
             .ok()?;
-        Some(x86_64::transfer_to(
-            arena,
-            transfer,
-            self.constant_slots[index].1,
-        ))
+        Some(
+            self.input
+                .isa
+                .encoder
+                .transfer_to(arena, transfer, self.constant_slots[index].1),
+        )
     }
 }
 

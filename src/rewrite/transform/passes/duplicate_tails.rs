@@ -3,7 +3,6 @@
 use bumpalo::collections::Vec as ArenaVec;
 
 use crate::ir::{Block, Destination, Exit};
-use crate::isa::x86_64;
 use crate::rewrite::transform::draft::share;
 use crate::rewrite::transform::{Draft, FragmentLayout};
 
@@ -60,8 +59,7 @@ fn spared_jump(draft: &Draft, index: u32, following: Option<u32>) -> Option<u32>
     let needs_no_jump = match target.exit {
         Exit::Return | Exit::Indirect => true,
         Exit::Branch(condition) => {
-            x86_64::inverse(condition).is_some()
-                && target.successors().any(|it| Some(it) == following)
+            condition.inverse().is_some() && target.successors().any(|it| Some(it) == following)
         }
         _ => false,
     };

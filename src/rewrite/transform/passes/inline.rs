@@ -15,7 +15,7 @@ use super::bypass_plt::Detours;
 use crate::analysis::{Mark, Survey};
 use crate::binary::{Function, Input, SymbolFacts};
 use crate::ir::{Block, Body, Destination, Exit, FunctionId, SiteKind, Snippet, SnippetField};
-use crate::isa::x86_64::{self, CallOrJump};
+use crate::isa::{AddressField, CallOrJump, Isa};
 use crate::profile::Heat;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::draft::share;
@@ -109,6 +109,7 @@ impl<'a> Inliner<'a> {
 
     /// The function at `address`, if it can be copied and that is worth it for `count` calls.
     fn callee(&self, arena: &'a Bump, address: u64, count: u64) -> Option<Draft<'a>> {
+        let isa = self.survey.input.isa;
         let Self {
             survey, plan, heat, ..
         } = *self;
@@ -128,12 +129,11 @@ impl<'a> Inliner<'a> {
         is_simple.then_some(())?;
         let body = survey.lift(arena, id, &[]);
         let counts = heat.map(|heat| heat.counts(arena, &body));
-        let callee = Draft::new(arena, body, counts, None);
+        let callee = Draft::new(isa, arena, body, counts, None);
         let (mut running, mut is_empty) = (0, true);
         for (index, block) in callee.body.live_blocks() {
-            let bytes = straight_part(&callee.body, block)?;
-            is_empty &=
-                bytes.len() == x86_64::skip_no_operations(bytes) && block.exit == Exit::Return;
+            let bytes = straight_part(isa, &callee.body, block)?;
+            is_empty &= bytes.len() == isa.decoder.nop_length(bytes) && block.exit == Exit::Return;
             running += if index == 0 || callee.may_matter(index) {
                 block.size + 2
             } else {
@@ -147,13 +147,16 @@ impl<'a> Inliner<'a> {
             function.size <= TINY
         };
         // An empty function is there for a debugger to stop at.
-        let is_plain =
-            |(_, block)| straight_part(&callee.body, block).is_some_and(x86_64::ignores_the_stack);
+        let is_plain = |(_, block)| {
+            straight_part(isa, &callee.body, block)
+                .is_some_and(|it| isa.semantics.ignores_the_stack(it))
+        };
         (is_worthwhile && !is_empty && callee.body.live_blocks().all(is_plain)).then_some(callee)
     }
 
     /// Puts the blocks of `callee` between `before` and `rest`.
     fn splice(&self, draft: &mut Draft<'a>, callee: &Draft<'a>, before: u32, rest: u32) {
+        let isa = draft.isa;
         let (arena, calls) = (draft.arena, draft.count(before));
         let live = callee.live();
         let first = draft.body.blocks.len() as u32;
@@ -161,7 +164,7 @@ impl<'a> Inliner<'a> {
             |count| share(count, calls, callee.count(0)).max(u64::from(count > 0 && calls > 0));
         let returned = Destination::inside(rest);
         for &index in live {
-            let snippet = snippet_of(arena, &callee.body, &callee.block(index));
+            let snippet = snippet_of(isa, arena, &callee.body, &callee.block(index));
             let count = if index == 0 {
                 calls
             } else {
@@ -170,7 +173,7 @@ impl<'a> Inliner<'a> {
             let copy = draft.add_stand_in(before, snippet, returned, count);
             let purpose = Purpose::Inlined {
                 callee: callee.body.parts[0].id,
-                source: source_of(&callee.block(index), snippet, &callee.body),
+                source: source_of(isa, &callee.block(index), snippet, &callee.body),
                 is_entry: index == 0,
             };
             let input = draft.block(before).end();
@@ -185,8 +188,9 @@ impl<'a> Inliner<'a> {
                     let shortcut = self
                         .detours
                         .and_then(|it| it.past_stub(arena, CallOrJump::Call, target));
-                    let call = shortcut
-                        .unwrap_or_else(|| x86_64::transfer_to(arena, CallOrJump::Call, target));
+                    let call = shortcut.unwrap_or_else(|| {
+                        isa.encoder.transfer_to(arena, CallOrJump::Call, target)
+                    });
                     Destination::inside(draft.add_stand_in(before, call, returned, count))
                 }
             };
@@ -235,36 +239,44 @@ fn hottest_calls(draft: &Draft) -> HashMap<u64, (u64, u64)> {
 }
 
 /// The callee's code that `snippet` stands for, with the first byte of a closing branch.
-fn source_of(block: &Block, snippet: Snippet, body: &Body) -> Range<u64> {
-    let start = block.address + x86_64::entry_jump_offset(body.bytes(block));
+fn source_of(isa: &Isa, block: &Block, snippet: Snippet, body: &Body) -> Range<u64> {
+    let start = block.address + isa.decoder.target_marker_size(body.bytes(block));
     let branches = matches!(block.exit, Exit::Branch(_) | Exit::Jump);
     start..start + snippet.bytes.len() as u64 + u64::from(branches)
 }
 
 /// A block's bytes without `endbr64` and the return. `None` if it ends in a way that cannot be copied.
-fn straight_part<'a>(body: &Body<'a>, block: &Block) -> Option<&'a [u8]> {
+fn straight_part<'a>(isa: &Isa, body: &Body<'a>, block: &Block) -> Option<&'a [u8]> {
     let bytes = body.bytes(block);
     let end = match block.exit {
         Exit::Return => {
             let end = bytes.len() - usize::from(body.sites(block).last()?.length);
-            x86_64::is_plain_return(&bytes[end..]).then_some(end)?
+            isa.semantics
+                .is_plain_return(&bytes[end..])
+                .then_some(end)?
         }
         Exit::Jump => bytes.len(),
         _ if block.next == Destination::NOWHERE => return None,
-        Exit::Branch(condition) => x86_64::inverse(condition).map(|_| bytes.len())?,
+        Exit::Branch(condition) => condition.inverse().map(|_| bytes.len())?,
         _ => bytes.len(),
     };
-    Some(&bytes[x86_64::entry_jump_offset(bytes) as usize..end])
+    Some(&bytes[isa.decoder.target_marker_size(bytes) as usize..end])
 }
 
-fn snippet_of<'a>(arena: &'a Bump, body: &Body<'a>, block: &Block) -> Snippet<'a> {
+fn snippet_of<'a>(isa: &Isa, arena: &'a Bump, body: &Body<'a>, block: &Block) -> Snippet<'a> {
     let code = &body.part_of(block).code;
-    let start = block.address - code.address + x86_64::entry_jump_offset(body.bytes(block));
+    let start = block.address - code.address + isa.decoder.target_marker_size(body.bytes(block));
     let fields = body.sites(block).iter().filter_map(|site| {
         let target = site.target(code.address);
-        let (kind, addend) = site.field_rule(&code.bytes[site.offset as usize..], target);
+        let AddressField {
+            offset,
+            kind,
+            addend,
+        } = isa
+            .encoder
+            .site_field(site, &code.bytes[site.offset as usize..], target);
         let aim = site.aim(target)?;
-        let offset = (site.offset - start as u32) as u8 + site.field;
+        let offset = (site.offset - start as u32) as u8 + offset;
         Some(SnippetField {
             offset,
             kind,
@@ -273,7 +285,7 @@ fn snippet_of<'a>(arena: &'a Bump, body: &Body<'a>, block: &Block) -> Snippet<'a
         })
     });
     Snippet {
-        bytes: straight_part(body, block).unwrap_or_default(),
+        bytes: straight_part(isa, body, block).unwrap_or_default(),
         fields: ArenaVec::from_iter_in(fields, arena).into_bump_slice(),
         depths: &[],
     }

@@ -1,7 +1,6 @@
 //! Small changes at the ends of blocks.
 
 use crate::ir::{Block, Destination, Exit, Snippet};
-use crate::isa::x86_64;
 use crate::rewrite::transform::Draft;
 
 /// Turns a branch whose two ways are the same into a jump. Returns how many there were.
@@ -10,7 +9,7 @@ pub(crate) fn remove_useless_branches(draft: &mut Draft) -> u64 {
     for &index in draft.live() {
         let block = draft.block(index);
         // `loop` and `xbegin` do more than branch.
-        if matches!(block.exit, Exit::Branch(it) if x86_64::inverse(it).is_some())
+        if matches!(block.exit, Exit::Branch(it) if it.inverse().is_some())
             && block.taken == block.next
         {
             *draft.block_mut(index) = Block {
@@ -33,7 +32,7 @@ pub(crate) fn trap_after_jumps(draft: &mut Draft) -> u64 {
             draft.append(
                 index,
                 Snippet {
-                    bytes: &[x86_64::TRAP],
+                    bytes: draft.isa.trap,
                     ..Snippet::default()
                 },
             );

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::bypass_plt::Detours;
 use crate::analysis::{Mark, Survey};
 use crate::ir::{Block, Destination, Exit, FunctionId, Referent, SiteKind};
-use crate::isa::x86_64::{self, CallOrJump, FlagFate};
+use crate::isa::{CallOrJump, FlagFate, OptInPasses};
 use crate::profile::Heat;
 use crate::rewrite::transform::Draft;
 
@@ -23,7 +23,11 @@ pub(crate) fn reader_of_flags(survey: &Survey) -> Option<FunctionId> {
                 .get(id)
                 .intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
         is_value
-            && x86_64::flag_fate(|it| file.bytes_from(it), functions[id].address) == FlagFate::Read
+            && file
+                .isa
+                .semantics
+                .flag_fate(&|it| file.bytes_from(it), functions[id].address)
+                == FlagFate::Read
             && !survey.is_split_part(id)
     })
 }
@@ -34,11 +38,17 @@ pub(super) fn is_usual(count: u64, total: u64) -> bool {
 }
 
 /// Ends `before` with a branch to `usual`, which `count` of its executions take. The others go on.
-pub(super) fn branch_if_equal(draft: &mut Draft, before: u32, usual: u32, count: u64) {
+pub(super) fn branch_if_equal(
+    draft: &mut Draft,
+    encoder: &dyn OptInPasses,
+    before: u32,
+    usual: u32,
+    count: u64,
+) {
     let (block, total) = (draft.block(before), draft.count(before));
     let others = total.saturating_sub(count);
     *draft.block_mut(before) = Block {
-        exit: Exit::Branch(x86_64::EQUAL),
+        exit: Exit::Branch(encoder.guard_matched()),
         taken: Destination::inside(usual),
         ..block
     };
@@ -61,6 +71,7 @@ pub(super) fn is_low(survey: &Survey) -> bool {
 /// Returns how many calls got a test. One that `detours` will make direct needs none.
 pub(crate) fn promote_calls(
     draft: &mut Draft,
+    encoder: &dyn OptInPasses,
     survey: &Survey,
     heat: &Heat,
     detours: Option<&Detours>,
@@ -87,8 +98,12 @@ pub(crate) fn promote_calls(
                     .filter(|it| survey.input.functions.starting_at(it.to).is_some())
                     .max_by_key(|it| it.count)
                 && is_usual(usual.count, draft.count(index))
-                && x86_64::flag_fate(|it| file.bytes_from(it), end) != FlagFate::Read
-                && let Some(guard) = x86_64::guard(
+                && draft
+                    .isa
+                    .semantics
+                    .flag_fate(&|it| file.bytes_from(it), end)
+                    != FlagFate::Read
+                && let Some(guard) = encoder.guard(
                     draft.arena,
                     file.bytes_from(address),
                     address,
@@ -98,11 +113,14 @@ pub(crate) fn promote_calls(
             {
                 let indirect = draft.cut(index, address);
                 let rest = draft.cut(indirect, end);
-                let call = x86_64::transfer_to(draft.arena, CallOrJump::Call, usual.to);
+                let call = draft
+                    .isa
+                    .encoder
+                    .transfer_to(draft.arena, CallOrJump::Call, usual.to);
                 let direct =
                     draft.add_stand_in(index, call, Destination::inside(rest), usual.count);
                 draft.append_guard(index, guard);
-                branch_if_equal(draft, index, direct, usual.count);
+                branch_if_equal(draft, encoder, index, direct, usual.count);
                 (index, changes) = (rest, changes + 1);
             }
         }

@@ -3,11 +3,11 @@
 use super::promote_calls::{branch_if_equal, is_low, is_usual};
 use crate::analysis::Survey;
 use crate::ir::{Referent, SiteKind};
-use crate::isa::x86_64::{self, FlagFate};
+use crate::isa::{FlagFate, OptInPasses};
 use crate::rewrite::transform::Draft;
 
 /// Returns how many jumps got a test.
-pub(crate) fn promote_jumps(draft: &mut Draft, survey: &Survey) -> u64 {
+pub(crate) fn promote_jumps(draft: &mut Draft, encoder: &dyn OptInPasses, survey: &Survey) -> u64 {
     let (Some(findings), Some(counts)) = (draft.findings, &draft.counts) else {
         return 0;
     };
@@ -27,14 +27,15 @@ pub(crate) fn promote_jumps(draft: &mut Draft, survey: &Survey) -> u64 {
             && !draft.is_redirected(address)
             && draft.body.part_of(&block).code.sites_at(address).count() == 1
             && let Some(group) = findings.group_of(address)
-            && (x86_64::jumps_to_sum(draft.body.bytes(&block))
+            && (encoder.jumps_to_sum(draft.body.bytes(&block))
                 || *ignores_flags[group as usize].get_or_insert_with(|| {
                     let mut targets = findings.groups[group as usize].iter();
                     targets.all(|&it| {
-                        x86_64::flag_fate(|it| file.bytes_from(it), it) == FlagFate::Overwritten
+                        draft.isa.semantics.flag_fate(&|it| file.bytes_from(it), it)
+                            == FlagFate::Overwritten
                     })
                 }))
-            && let Some(guard) = x86_64::guard(
+            && let Some(guard) = encoder.guard(
                 draft.arena,
                 file.bytes_from(address),
                 address,
@@ -44,7 +45,7 @@ pub(crate) fn promote_jumps(draft: &mut Draft, survey: &Survey) -> u64 {
         {
             draft.cut(index, address);
             draft.append_guard(index, guard);
-            branch_if_equal(draft, index, usual, count);
+            branch_if_equal(draft, encoder, index, usual, count);
             draft
                 .counts
                 .iter_mut()

@@ -2,11 +2,15 @@
 
 use crate::analysis::{Mark, Survey};
 use crate::ir::{SiteKind, Snippet};
-use crate::isa::x86_64;
+use crate::isa::OptInPasses;
 use crate::rewrite::transform::Draft;
 
 /// Returns how many shrank. Those that hold an address, or may, keep their size.
-pub(crate) fn shorten_instructions(draft: &mut Draft, survey: &Survey) -> u64 {
+pub(crate) fn shorten_instructions(
+    draft: &mut Draft,
+    encoder: &dyn OptInPasses,
+    survey: &Survey,
+) -> u64 {
     let mut changes = 0;
     for &index in draft.live() {
         let block = draft.block(index);
@@ -15,7 +19,7 @@ pub(crate) fn shorten_instructions(draft: &mut Draft, survey: &Survey) -> u64 {
         if survey.marks.get(part.id).contains(Mark::PROBED) {
             continue;
         }
-        x86_64::shorter_encodings(draft.body.bytes(&block), |extent, bytes| {
+        encoder.shorter_encodings(draft.body.bytes(&block), &mut |extent, bytes| {
             let address = block.address + extent.start as u64;
             if code.sites_at(address).all(|it| it.kind == SiteKind::Return)
                 && !draft.is_redirected(address)

@@ -60,7 +60,7 @@ pub(crate) fn link(bytes: &[u8], address: u64) -> (Link, u64) {
             (Link::Branch(Test::Flags(opcode & 15), target), 6)
         }
         _ => {
-            let instruction = crate::isa::x86_64::decoder(bytes, address).decode();
+            let instruction = super::decoder(bytes, address).decode();
             (classify(&instruction), instruction.len() as u64)
         }
     }
@@ -165,7 +165,7 @@ impl<'a> Sweep<'a> {
     #[inline]
     pub(crate) fn new(bytes: &'a [u8], address: u64) -> Self {
         Self {
-            decoder: crate::isa::x86_64::decoder(bytes, address),
+            decoder: super::decoder(bytes, address),
             instruction: Instruction::default(),
         }
     }

@@ -5,7 +5,7 @@ use iced_x86::{
 };
 use smallvec::SmallVec;
 
-use crate::isa::x86_64::decoder;
+use super::decoder;
 
 /// How an instruction of the output relates to one of the input.
 pub(crate) enum Likeness {

@@ -3,11 +3,13 @@
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use super::{COUNTERS, FILE, HEADER, IS_NEW, MAPPING, PATH, SCRATCH, STAT_SIZE, UNLOCK, Writer};
+use super::{
+    COUNTERS, FILE, HEADER, IS_NEW, MAPPING, MappingRoutine, PATH, SCRATCH, STAT_SIZE, UNLOCK,
+};
 use crate::formats::counter_file::header;
 use crate::isa::x86_64::runtime::call;
 
-impl Writer<'_> {
+impl MappingRoutine<'_> {
     /// Accepts a whole file of this binary, fills an empty or unfinished one, and passes over others.
     pub(super) fn check_content(&mut self) -> Result<(), IcedError> {
         let [mut fill, mut ready] = [(); 2].map(|()| self.it.code.create_label());

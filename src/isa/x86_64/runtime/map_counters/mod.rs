@@ -5,14 +5,14 @@
 mod content;
 mod window;
 
-use std::num::NonZero;
-
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
-use relace_linker::{Batch, Target};
+use relace_linker::Batch;
 
 use super::{Routine, SAVED, call};
 use crate::formats::counter_file::header;
+use crate::isa::routines::CounterFile;
+use crate::isa::{COUNTER_FILE_NAME_LIMIT, Environment};
 
 const PR_GET_DUMPABLE: u32 = 3;
 const RLIMIT_FSIZE: u32 = 1;
@@ -29,8 +29,7 @@ const STAT_MODE: i32 = 24;
 const STAT_OWNER: i32 = 28;
 const STAT_SIZE: i32 = 48;
 
-/// The longest name, to which `.N.fdata` is added.
-pub(crate) const NAME_LIMIT: i32 = 4000;
+const NAME_LIMIT: i32 = COUNTER_FILE_NAME_LIMIT as i32;
 const POOL_LIMIT: i32 = 10_000;
 const FAILED_OPEN_LIMIT: i32 = 16;
 /// Milliseconds to wait while another process sets up a shared file.
@@ -55,35 +54,7 @@ const NUMBER: AsmRegister64 = r13;
 const COUNTERS: AsmRegister64 = r14;
 const MAPPING: AsmRegister64 = r15;
 
-/// Where the routine finds the environment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Environment {
-    /// It is the entry point.
-    OnStack,
-    /// It is `DT_INIT`, called by glibc.
-    ThirdArgument,
-    /// It is `DT_INIT`, called by a loader that may pass nothing.
-    Unavailable,
-}
-
-pub(crate) struct CounterFile<'a> {
-    pub(crate) environment: Environment,
-    /// What ran first before, if anything did.
-    pub(crate) continues_at: Option<Target>,
-    /// The header and the description that follows it.
-    pub(crate) header: Target,
-    /// The target table, then the counters.
-    pub(crate) counters: Target,
-    pub(crate) variable: &'a str,
-    pub(crate) name: &'a [u8],
-    /// For a process that can open no file of the first name's pool.
-    pub(crate) fallback_name: Option<&'a [u8]>,
-    pub(crate) file_per_process: bool,
-    /// How often old counts are cleared, if ever.
-    pub(crate) window_seconds: Option<NonZero<u32>>,
-}
-
-struct Writer<'a> {
+struct MappingRoutine<'a> {
     it: Routine,
     settings: &'a CounterFile<'a>,
     done: CodeLabel,
@@ -94,7 +65,6 @@ struct Writer<'a> {
     take_name: CodeLabel,
 }
 
-/// Fills the open block.
 pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<(), IcedError> {
     let mut it = Routine::new()?;
     let [
@@ -107,7 +77,7 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
         mut name,
         mut fallback_name,
     ] = [(); 8].map(|()| it.code.create_label());
-    let mut writer = Writer {
+    let mut writer = MappingRoutine {
         it,
         settings,
         done,
@@ -134,7 +104,7 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
     it.finish(batch, name).map(drop)
 }
 
-impl Writer<'_> {
+impl MappingRoutine<'_> {
     fn on_file(&mut self, number: u32) -> Result<(), IcedError> {
         self.it.code.mov(rdi, FILE)?;
         self.it.system_call(number)

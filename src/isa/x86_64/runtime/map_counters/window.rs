@@ -8,7 +8,9 @@ use std::num::NonZero;
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use super::{COUNTERS, FILE, HEADER, MAPPING, NAME_END, NUMBER, OPEN_FLAGS, PATH, SCRATCH, Writer};
+use super::{
+    COUNTERS, FILE, HEADER, MAPPING, MappingRoutine, NAME_END, NUMBER, OPEN_FLAGS, PATH, SCRATCH,
+};
 use crate::formats::counter_file::header;
 use crate::isa::x86_64::runtime::call;
 
@@ -34,7 +36,7 @@ const OLD_SIGNALS: i32 = SCRATCH + 40;
 const PROGRAMS_FILE: AsmRegister64 = NAME_END;
 const POLLS_LEFT: AsmRegister64 = NUMBER;
 
-impl Writer<'_> {
+impl MappingRoutine<'_> {
     /// Starts the watcher, unless the file has one. It must come before the counters are mapped, as
     /// the watcher would inherit the mapping, and so find the file in use for ever.
     pub(super) fn start_watcher(&mut self, seconds: NonZero<u32>) -> Result<(), IcedError> {

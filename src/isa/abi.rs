@@ -1,0 +1,54 @@
+//! Where a psABI and Linux put things, as far as following an address or unwinding needs it.
+
+use crate::ir::{Memory, Register};
+
+/// The roles of registers, and what a signal handler receives.
+pub(crate) struct Abi {
+    pub(crate) stack_pointer: Register,
+    pub(crate) frame_pointer: Register,
+    pub(crate) return_value: Register,
+    /// The registers of the first integer arguments, in order.
+    pub(crate) arguments: &'static [Register],
+    /// A bit for each register that a call preserves, besides the stack pointer.
+    pub(crate) callee_saved: u64,
+    /// A call moves the stack pointer down by this much.
+    pub(crate) return_address_size: i32,
+    /// The offset of the interrupted instruction's address in a `ucontext_t`.
+    pub(crate) interrupted_address_offset: i32,
+    /// The offset of `si_addr` in a `siginfo_t`.
+    pub(crate) signal_address_offset: i32,
+}
+
+impl Abi {
+    #[inline]
+    pub(crate) fn survives_calls(&self, register: Register) -> bool {
+        self.callee_saved & register.bit() != 0
+    }
+
+    /// Whether `memory` looks like a place where a register is spilled.
+    #[inline]
+    pub(crate) fn is_stack_slot(&self, memory: Memory) -> bool {
+        let is_stack = |base| base == self.stack_pointer || base == self.frame_pointer;
+        memory.index.is_none() && memory.base.is_some_and(is_stack)
+    }
+}
+
+/// How unwind tables speak of a CPU. Registers go by their DWARF numbers.
+pub(crate) struct UnwindFacts {
+    /// Rules are kept for the registers below this. A function with a rule for another is pinned.
+    pub(crate) columns: u8,
+    /// The registers below this can be the base of the canonical frame address (CFA).
+    pub(crate) general_registers: u8,
+    pub(crate) stack_pointer: u8,
+    pub(crate) frame_pointer: u8,
+    pub(crate) return_address: u8,
+    /// A rule that reads this register depends on where its code lies.
+    pub(crate) program_counter: u8,
+    /// The common information entry (CIE) for our own routines and for veneers: it has relative
+    /// pointers, and sets up the rules that hold at a function's entry.
+    pub(crate) routine_cie: &'static [u8],
+    /// The identifier of the ABI in an SFrame header.
+    pub(crate) sframe_abi: u8,
+    /// Where SFrame takes the return address to be saved, counted from the CFA.
+    pub(crate) sframe_return_address_offset: i8,
+}

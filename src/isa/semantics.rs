@@ -1,0 +1,105 @@
+//! What instructions do, in the neutral terms that the analyses reason in.
+
+use crate::ir::{Condition, MicroOp, Site, Step};
+
+/// Gives the input's bytes from an address on.
+pub(crate) type CodeAt<'call, 'data> = &'call dyn Fn(u64) -> &'data [u8];
+
+/// Describes instructions, and recognises the idioms that bear on what may move.
+pub(crate) trait Semantics: Sync {
+    fn step_decoder(&self) -> Box<dyn StepDecoder>;
+
+    fn lowerer(&self) -> Box<dyn Lowerer>;
+
+    /// What becomes of the status flags from `address` on: the worst on any path, through direct
+    /// branches and calls.
+    fn flag_fate(&self, code_at: CodeAt, address: u64) -> FlagFate;
+
+    /// What a branch on `condition` asks, given the instruction `before` it, and whether a yes
+    /// takes the branch.
+    fn question(&self, before: &[u8], condition: Condition) -> (BranchQuestion, bool);
+
+    /// Whether the code that follows a comparison asks which operand is the greater, and not merely
+    /// whether they are equal.
+    fn asks_for_order(&self, after: &[u8]) -> bool;
+
+    /// The most that an unsigned number can be, if it was compared with `limit` and the branch on
+    /// `condition` then went the way that `is_taken` says.
+    fn implied_maximum(&self, condition: Condition, is_taken: bool, limit: u64) -> Option<u64>;
+
+    /// Whether `bytes`, which lead up to a call of `mprotect`, round an address down and ask for it
+    /// to become writable and executable, as one does to patch code that exists.
+    fn unprotects_a_page(&self, bytes: &[u8]) -> bool;
+
+    /// Whether `code` starts with the system call `rt_sigreturn`. The C library hands the address
+    /// of such code to the kernel whenever it installs a signal handler.
+    fn returns_from_signal(&self, code: &[u8]) -> bool;
+
+    /// Whether `code` compares bytes with those of that system call, as libgcc's unwinder does
+    /// where it finds no unwind entry.
+    fn looks_for_signal_return(&self, code: &[u8]) -> bool;
+
+    /// Whether `call`, a site of the function `code`, is `-fsplit-stack`'s call of `__morestack`.
+    fn asks_for_stack(&self, code: &[u8], call: &Site) -> bool;
+
+    /// Whether `bytes` start with one access through a pointer, and then return.
+    fn is_lone_access(&self, bytes: &[u8]) -> bool;
+
+    /// Whether straight-line code would do the same in its caller's frame, as an inlined copy must.
+    fn ignores_the_stack(&self, bytes: &[u8]) -> bool;
+
+    /// Whether `bytes` are a return that does nothing else.
+    fn is_plain_return(&self, bytes: &[u8]) -> bool;
+}
+
+/// Describes instructions as [`Step`]s. A worker keeps one, for its scratch space.
+pub(crate) trait StepDecoder {
+    /// A step for each instruction. A call counts as changing only the return value, because GCC
+    /// keeps values in scratch registers across calls that it knows to leave them alone.
+    fn decode(&mut self, bytes: &[u8], address: u64) -> &[Step];
+}
+
+/// Describes instructions as [`MicroOp`]s. A worker keeps one, for its scratch space.
+pub(crate) trait Lowerer {
+    fn start<'a>(&'a mut self, bytes: &'a [u8], address: u64) -> Box<dyn Lowering + 'a>;
+}
+
+/// Lowers consecutive instructions.
+pub(crate) trait Lowering {
+    /// `None` at the end of the bytes.
+    fn advance(&mut self) -> Option<Lowered<'_>>;
+}
+
+/// One instruction.
+pub(crate) struct Lowered<'a> {
+    pub(crate) address: u64,
+    /// The address of the next instruction.
+    pub(crate) end: u64,
+    pub(crate) sets_flags: bool,
+    pub(crate) ops: &'a mut [MicroOp],
+}
+
+/// What becomes of the status flags.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FlagFate {
+    Overwritten,
+    /// Or they are still live at the horizon.
+    Read,
+    /// They reach a return or an indirect transfer.
+    PassedOn,
+}
+
+/// The question that a branch, or its inverse, asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BranchQuestion {
+    /// Is a boolean, or some bits of a word, zero?
+    FlagsClear,
+    /// Is a pointer or a number zero?
+    Null,
+    Equal,
+    /// Is one unsigned number less than another?
+    Below,
+    /// Is it no greater?
+    NotAbove,
+    Other,
+}
