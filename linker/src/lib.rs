@@ -22,62 +22,48 @@
 //! # Ok::<(), relace_linker::LinkError>(())
 //! ```
 //!
-//! A [`Loader`] fills a graph from ELF objects and archives, a [`View`] shows one, and a
-//! [`Session`] links one into this process:
+//! That core depends on no file format. Three Cargo features, all on by default, build on it:
 //!
-//! ```no_run
-//! use relace_linker::{InputFile, Keep, LinkGraph, Linker, Loader, Main, Session, Stage};
-//!
-//! let object = InputFile::open("main.o")?;
-//! let mut loader = Loader::new();
-//! loader.add(object.input()).require("main").keep(Keep::Required);
-//! let (mut session, mut graph) = (Session::new(), LinkGraph::new());
-//! let pending = session.load(&loader, &mut graph)?;
-//!
-//! let mut linker = Linker::new();
-//! linker.after(Stage::Prune, |graph| {
-//!     let text = graph.find_section(".text").unwrap();
-//!     graph.reorder(text, graph.section_blocks(text).iter().rev().copied().collect())
-//! });
-//! let link = session.link(&pending, &mut graph, &mut linker)?;
-//!
-//! let main = Main::new([c"main".to_owned()]);
-//! // SAFETY: the object is trusted, and the session outlives the call.
-//! let status = unsafe {
-//!     session.start(link, main);
-//!     main.call(session.address(link, "main").unwrap())
-//! };
-//! # Ok::<(), relace_linker::LinkError>(())
-//! ```
+//! - `objects`: a [`Loader`] fills a graph from relocatable ELF objects and archives.
+//! - `inspect`: a [`View`] dumps a graph, writes its link map, and checks its bytes.
+//! - `process`: a [`Session`] links a graph into this process and runs it. It turns on the other two.
 
 mod address_map;
 pub mod arch;
+#[cfg(any(feature = "inspect", feature = "objects"))]
 mod demangle;
 mod edge;
 mod error;
 mod graph;
 mod ids;
+#[cfg(feature = "inspect")]
 mod inspect;
 mod linker;
+#[cfg(feature = "objects")]
 mod objects;
 mod placement;
+#[cfg(feature = "process")]
 mod process;
 mod stages;
 
 pub use address_map::{AddressMap, Run};
 pub use arch::Arch;
+#[cfg(any(feature = "inspect", feature = "objects"))]
 pub use demangle::demangle;
 pub use edge::{Edge, EdgeKind, Target};
-pub use error::{EdgeError, EdgeProblem, LinkError, SymbolError, SymbolProblem};
+pub use error::{EdgeError, EdgeProblem, LinkError};
 pub use graph::{Batch, LinkGraph, Protection, Section};
 pub use ids::{Appended, BlockId, LocalBlock, SectionId, SymbolId};
+#[cfg(feature = "inspect")]
 pub use inspect::{Format, Label, Names, View};
 pub use linker::Linker;
+#[cfg(feature = "objects")]
 pub use objects::{
-    Definition, Frame, Input, InputFile, Keep, Loaded, Loader, Outside, Request, ThreadLocal,
-    ThreadStorage,
+    Definition, Frame, Input, InputFile, Keep, Loaded, Loader, Outside, Request, SymbolError,
+    SymbolProblem, ThreadLocal, ThreadStorage,
 };
 pub use placement::{Placement, SectionRequest, Sequential};
+#[cfg(feature = "process")]
 pub use process::{LinkId, Main, Memory, Pending, Rival, Rivalry, Session};
 pub use stages::Stage;
 pub use stages::statistics::StageStatistics;

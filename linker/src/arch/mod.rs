@@ -4,6 +4,9 @@
 //! come in several sizes, and loads that can skip the GOT. A CPU describes those through
 //! [`Instructions`], and the stages do the arithmetic.
 
+#[cfg(feature = "process")]
+pub(crate) mod host;
+#[cfg(feature = "objects")]
 pub(crate) mod objects;
 mod x86_64;
 
@@ -18,6 +21,7 @@ use crate::{Batch, Edge, EdgeKind, EdgeProblem, SectionId};
 pub struct Arch {
     name: &'static str,
     pub(crate) instructions: &'static dyn Instructions,
+    #[cfg(feature = "objects")]
     pub(crate) objects: &'static dyn objects::ObjectSupport,
     /// Fills the gaps between blocks of code. Running into it raises a signal.
     pub(crate) trap: u8,
@@ -97,6 +101,7 @@ pub(crate) trait Instructions: Sync {
     fn write_veneer(&self, branch: Edge, section: SectionId, batch: &mut Batch<'_>);
 
     /// Whether the field at `offset` is that of a load that [`Self::load_directly`] can rewrite.
+    #[cfg_attr(not(feature = "objects"), allow(dead_code))]
     fn is_got_load(&self, block: &[u8], offset: usize) -> bool;
 
     /// Rewrites the load from the GOT whose field is at `offset`, so that it reads no memory.

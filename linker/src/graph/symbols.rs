@@ -62,6 +62,7 @@ impl LinkGraph<'_> {
     }
 
     /// Every symbol that has a name, in no particular order.
+    #[cfg(feature = "inspect")]
     pub(crate) fn named_symbols(&self) -> impl Iterator<Item = (SymbolId, &str)> {
         self.names.iter().map(|(name, &id)| (id, name.as_str()))
     }

@@ -66,9 +66,10 @@ impl<'view> View<'view> {
             (Some((block, offset)), _) => {
                 let offset = addend.saturating_add(offset.into());
                 let labels = self.names.labels_in(block);
-                let end = offset.saturating_add(4);
+                let width = i64::from(edge.kind.width());
+                let end = offset.saturating_add(width);
                 match labels.binary_search_by_key(&end, |label| label.offset.into()) {
-                    Ok(_) if is_relative => with_offset(&self.describe(block, end), -4),
+                    Ok(_) if is_relative => with_offset(&self.describe(block, end), -width),
                     _ => self.describe(block, offset),
                 }
             }

@@ -66,6 +66,7 @@ impl Names {
     }
 
     /// Says where a block came from.
+    #[cfg(feature = "objects")]
     pub(crate) fn set_origin(&mut self, block: BlockId, origin: impl Into<String>) {
         self.origins.insert(block, origin.into());
     }

@@ -46,8 +46,9 @@ pub(super) fn append<'data>(
             }));
         }
     }
+    let cpu = graph.arch.objects;
     let results = in_order(tasks.into_par_iter().map(|task| {
-        let mut relocator = Relocator::new(resolution, task.object, layouts, outputs);
+        let mut relocator = Relocator::new(resolution, task.object, layouts, outputs, cpu);
         match task.table {
             None => add_sections(&mut relocator, task.range)?,
             Some(table) => add_entries(&mut relocator, table, task.range)?,

@@ -10,7 +10,7 @@ use object::{I64, LittleEndian as LE, SymbolIndex, U32, U64};
 use rayon::prelude::*;
 
 use super::interner::{Hasher, Name};
-use crate::LinkError;
+use crate::{Arch, LinkError};
 
 pub(super) type Section = SectionHeader64<LE>;
 pub(super) type Symbol = Sym64<LE>;
@@ -20,12 +20,12 @@ type Group<'data> = (Name<'data>, &'data [U32<LE>]);
 
 /// Fewer symbols or sections than this are not worth sharing out.
 pub(super) const TASK_SIZE: usize = 8192;
-/// The psABI's index of a common symbol in the large model.
-const SHN_X86_64_LCOMMON: u16 = 0xff02;
-const NO_ADDENDS: &str = "its relocations have no addends, which those of x86-64 must";
 
 pub(super) struct Object<'data> {
     pub(super) name: String,
+    arch: Arch,
+    /// Kept here, as every symbol is compared with it.
+    large_common_section: Option<elf::SymbolSection>,
     bytes: &'data [u8],
     pub(super) sections: &'data [Section],
     section_names: &'data [u8],
@@ -71,19 +71,21 @@ pub(super) fn has_flag(section: &Section, flag: elf::SectionFlags) -> bool {
     section.sh_flags(LE).0 & flag.0 != 0
 }
 
-fn header(bytes: &[u8]) -> Result<&FileHeader64<LE>, &'static str> {
+fn header(bytes: &[u8], arch: Arch) -> Result<&FileHeader64<LE>, String> {
     if bytes.starts_with(b"BC\xc0\xde") {
-        return Err("it is LLVM bitcode; compile it without -flto");
+        return Err("it is LLVM bitcode; compile it without -flto".into());
     }
     if !bytes.starts_with(&elf::ELFMAG) {
-        return Err("it is neither an ELF object nor an archive");
+        return Err("it is neither an ELF object nor an archive".into());
     }
     let header = FileHeader64::<LE>::parse(bytes).ok();
-    let header = header.filter(|it| it.is_little_endian() && it.e_machine(LE) == elf::EM_X86_64);
-    let header = header.ok_or("it has no header of a 64-bit ELF file for x86-64")?;
+    let machine = arch.objects.elf_machine();
+    let header = header.filter(|it| it.is_little_endian() && it.e_machine(LE) == machine);
+    let header = header
+        .ok_or_else(|| format!("it has no header of a 64-bit ELF file for {}", arch.name()))?;
     match header.e_type(LE) {
         elf::ET_REL => Ok(header),
-        _ => Err("it is a linked file, not an object; compile it with -c"),
+        _ => Err("it is a linked file, not an object; compile it with -c".into()),
     }
 }
 
@@ -91,10 +93,11 @@ impl<'data> Object<'data> {
     pub(super) fn read(
         name: String,
         bytes: &'data [u8],
+        arch: Arch,
         hasher: &Hasher,
     ) -> Result<(Self, Names<'data>), LinkError> {
-        let header = header(bytes).map_err(|problem| LinkError::input(&name, problem))?;
-        let object = Self::view(name.clone(), header, bytes);
+        let header = header(bytes, arch).map_err(|problem| LinkError::input(&name, problem))?;
+        let object = Self::view(name.clone(), arch, header, bytes);
         let mut object =
             object.map_err(|error| LinkError::input(name, format!("damaged object: {error}")))?;
         if object.first_global > object.symbols().len() {
@@ -110,7 +113,12 @@ impl<'data> Object<'data> {
         Ok((object, Names { globals, groups }))
     }
 
-    fn view(name: String, header: &FileHeader64<LE>, bytes: &'data [u8]) -> object::Result<Self> {
+    fn view(
+        name: String,
+        arch: Arch,
+        header: &FileHeader64<LE>,
+        bytes: &'data [u8],
+    ) -> object::Result<Self> {
         let table = header.sections(LE, bytes)?;
         let symbol_table = table.symbols(LE, bytes, elf::SHT_SYMTAB)?;
         let sections = table.iter().as_slice();
@@ -124,6 +132,8 @@ impl<'data> Object<'data> {
         };
         Ok(Self {
             name,
+            arch,
+            large_common_section: arch.objects.large_common_section(),
             bytes,
             sections,
             section_names: data(header.section_strings_index(LE, bytes)?)?,
@@ -151,7 +161,7 @@ impl<'data> Object<'data> {
                         );
                     }
                 },
-                elf::SHT_REL => return Err(self.error(NO_ADDENDS)),
+                elf::SHT_REL => return Err(self.lacks_addends()),
                 elf::SHT_GROUP => {
                     let group = section
                         .group(LE, self.bytes)
@@ -183,7 +193,7 @@ impl<'data> Object<'data> {
             return Ok(None);
         };
         if !records.is_rela() {
-            return Err(self.error(NO_ADDENDS));
+            return Err(self.lacks_addends());
         }
         // Not `collect`, which would trust the count that the section states.
         let mut all = Vec::new();
@@ -205,6 +215,21 @@ impl<'data> Object<'data> {
     #[cold]
     pub(super) fn damaged(&self, problem: impl Display) -> LinkError {
         self.error(format!("damaged object: {problem}"))
+    }
+
+    fn lacks_addends(&self) -> LinkError {
+        let cpu = self.arch.name();
+        self.error(format!(
+            "its relocations have no addends, which those of {cpu} must"
+        ))
+    }
+
+    /// The number in the link of the symbol at `index`, unless that symbol is local.
+    #[inline]
+    pub(super) fn global_id(&self, index: usize) -> Option<u32> {
+        self.globals
+            .get(index.wrapping_sub(self.first_global))
+            .copied()
     }
 
     pub(super) fn section_name(&self, section: usize) -> &'data [u8] {
@@ -268,7 +293,7 @@ impl<'data> Object<'data> {
         if symbol.is_absolute(LE) {
             return Ok(Place::Absolute);
         }
-        if symbol.is_common(LE) || symbol.st_shndx(LE).0 == SHN_X86_64_LCOMMON {
+        if symbol.is_common(LE) || Some(symbol.st_shndx(LE)) == self.large_common_section {
             return Ok(Place::Common);
         }
         match self

@@ -3,11 +3,6 @@
 use super::outputs::Outputs;
 use crate::{Batch, Edge, EdgeKind, LinkGraph, SectionId};
 
-/// `push %rax`, which aligns the stack.
-const PROLOGUE: [u8; 1] = [0x50];
-/// `pop %rax; ret`
-const EPILOGUE: [u8; 2] = [0x58, 0xc3];
-
 /// Completes both functions, and lists them as a constructor and a destructor.
 pub(super) fn join(outputs: &Outputs, graph: &mut LinkGraph<'_>) {
     let ([init, fini], [_, constructors, .., destructors]) = (outputs.fragments, outputs.tables);
@@ -20,11 +15,12 @@ fn join_one(section: SectionId, table: SectionId, graph: &mut LinkGraph<'_>) {
     if pieces.is_empty() {
         return;
     }
+    let [prologue_code, epilogue_code] = graph.arch.objects.init_prologue_and_epilogue();
     let mut batch = Batch::default();
     let epilogue = batch.start_block(section, 1);
-    batch.extend(&EPILOGUE);
+    batch.extend(epilogue_code);
     let prologue = batch.start_block(section, 1);
-    batch.extend(&PROLOGUE);
+    batch.extend(prologue_code);
     for piece in pieces.iter().map(|&it| it.into()).chain([epilogue.into()]) {
         batch.add_edge(Edge::new(0, EdgeKind::KeepAlive, piece, 0));
     }

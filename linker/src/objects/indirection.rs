@@ -3,14 +3,11 @@
 use hashbrown::HashMap;
 
 use super::outputs::Outputs;
-use super::resolve::{Resolution, State};
+use super::resolve::Resolution;
 use super::{Outside, ThreadLocal};
-use crate::{Batch, BlockId, Edge, EdgeKind, LinkError, LinkGraph, SectionId, SymbolId, Target};
-
-/// `jmp *FIELD(%rip)`
-const JUMP_THROUGH: [u8; 2] = [0xff, 0x25];
-/// `mov 8(%rax), %rax; ret`: a descriptor's function, for a variable at a fixed distance.
-const DESCRIPTOR_FUNCTION: [u8; 5] = [0x48, 0x8b, 0x40, 0x08, 0xc3];
+use crate::{
+    Batch, BlockId, Edge, EdgeKind, LinkError, LinkGraph, LocalBlock, SectionId, SymbolId, Target,
+};
 
 /// What an entry is for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -48,6 +45,7 @@ pub(super) enum Entry {
     DescriptorFunction,
 }
 
+#[cfg(feature = "inspect")]
 impl Entry {
     pub(super) fn suffix(self) -> &'static str {
         match self {
@@ -106,17 +104,13 @@ impl Table {
         resolution: &Resolution<'_>,
         graph: &mut LinkGraph<'_>,
     ) -> Result<(), LinkError> {
-        for &Use {
-            block,
-            index,
-            entry,
-            referent,
-        } in uses
-        {
-            let target = self.entry(entry, referent, resolution, graph);
-            retarget(graph, block, index as usize, |edge| {
-                edge.target = target.into()
-            })?;
+        for it in uses {
+            let target = self.entry(it.entry, it.referent, resolution, graph).into();
+            let index = it.index as usize;
+            let edge = graph
+                .edge(it.block, index)
+                .expect("a use names an edge of its block");
+            graph.replace_edge(it.block, index, Edge { target, ..edge })?;
         }
         Ok(())
     }
@@ -142,7 +136,7 @@ impl Table {
         resolution: &Resolution<'_>,
         graph: &mut LinkGraph<'_>,
     ) -> BlockId {
-        use EdgeKind::{Delta32, Pointer64, SectionOffset64, ThreadOffset64};
+        use EdgeKind::{Pointer64, SectionOffset64, ThreadOffset64};
         let referent = if entry == Entry::Module {
             Referent::NONE
         } else {
@@ -164,79 +158,67 @@ impl Table {
                 (ThreadOffset64, target, offset),
             ),
         };
-        let (got, stubs, indirect) = (self.got, self.stubs, self.indirect);
+
+        let cpu = graph.arch.objects;
+        // An entry that this one refers to is added first, while no block is open.
         let mut other =
             |entry, referent| Target::from(self.entry(entry, referent, resolution, graph));
-        let (section, code, fields): (_, &[u8], &[_]) = match entry {
+        let local = match entry {
             Entry::Base => return self.base(graph),
-            Entry::Address => (got, &[], &[(Pointer64, target, offset)]),
-            Entry::Stub => (
-                stubs,
-                &JUMP_THROUGH,
-                &[(Delta32, other(Entry::Address, referent), -4)],
-            ),
-            Entry::IndirectSlot => (indirect, &[], &[(Pointer64, target, offset)]),
-            Entry::IndirectStub => (
-                stubs,
-                &JUMP_THROUGH,
-                &[(Delta32, other(Entry::IndirectSlot, referent), -4)],
-            ),
-            Entry::IndirectAddress => (
-                got,
-                &[],
-                &[(Pointer64, other(Entry::IndirectStub, referent), 0)],
-            ),
-            Entry::ModuleAndOffset => (got, &[], &[(Pointer64, module, 0), in_module]),
-            Entry::Module => (
-                got,
-                &[],
-                &[(Pointer64, module, 0), (Pointer64, Target::Absolute(0), 0)],
-            ),
-            Entry::ThreadOffset => (got, &[], &[from_thread]),
-            Entry::Descriptor => (
-                got,
-                &[],
-                &[
-                    (
-                        Pointer64,
-                        other(Entry::DescriptorFunction, Referent::NONE),
-                        0,
-                    ),
-                    from_thread,
-                ],
-            ),
-            Entry::DescriptorFunction => (stubs, &DESCRIPTOR_FUNCTION, &[]),
+            Entry::Address => self.add_words(self.got, &[(Pointer64, target, offset)]),
+            Entry::IndirectSlot => self.add_words(self.indirect, &[(Pointer64, target, offset)]),
+            Entry::IndirectAddress => {
+                let stub = other(Entry::IndirectStub, referent);
+                self.add_words(self.got, &[(Pointer64, stub, 0)])
+            }
+            Entry::Stub | Entry::IndirectStub => {
+                let slot = match entry {
+                    Entry::Stub => other(Entry::Address, referent),
+                    _ => other(Entry::IndirectSlot, referent),
+                };
+                let stub = self.batch.start_block(self.stubs, 8);
+                cpu.write_plt_stub(slot, &mut self.batch);
+                stub
+            }
+            Entry::ModuleAndOffset => {
+                self.add_words(self.got, &[(Pointer64, module, 0), in_module])
+            }
+            Entry::Module => {
+                let zero = (Pointer64, Target::Absolute(0), 0);
+                self.add_words(self.got, &[(Pointer64, module, 0), zero])
+            }
+            Entry::ThreadOffset => self.add_words(self.got, &[from_thread]),
+            Entry::Descriptor => {
+                let function = other(Entry::DescriptorFunction, Referent::NONE);
+                self.add_words(self.got, &[(Pointer64, function, 0), from_thread])
+            }
+            Entry::DescriptorFunction => {
+                let function = self.batch.start_block(self.stubs, 8);
+                self.batch.extend(cpu.tls_descriptor_function());
+                function
+            }
         };
-        let local = self.batch.start_block(section, 8);
-        self.batch.extend(code);
-        for &(kind, target, addend) in fields {
-            self.batch.push_field(kind, target, addend);
-        }
         let block = BlockId(graph.blocks.len() as u32 + local.0);
         self.entries.insert((entry, referent), block);
         block
     }
-}
 
-fn outside_variable(resolution: &Resolution<'_>, target: Target) -> Option<ThreadLocal> {
-    let global = resolution.globals[resolution.global_of(target)? as usize];
-    match (global.state == State::Outside).then(|| resolution.outside[global.index as usize])? {
-        Outside::ThreadLocal(variable) => Some(variable),
-        _ => None,
+    /// Adds a block of 8-byte words, each given as the kind, target and addend of its edge.
+    fn add_words(&mut self, section: SectionId, words: &[(EdgeKind, Target, i64)]) -> LocalBlock {
+        let block = self.batch.start_block(section, 8);
+        for &(kind, target, addend) in words {
+            self.batch.push_field(kind, target, addend);
+        }
+        block
     }
 }
 
-fn retarget(
-    graph: &mut LinkGraph<'_>,
-    block: BlockId,
-    index: usize,
-    change: impl FnOnce(&mut Edge),
-) -> Result<(), LinkError> {
-    let mut edge = graph
-        .edge(block, index)
-        .expect("a use names an edge of its block");
-    change(&mut edge);
-    graph.replace_edge(block, index, edge)
+/// Where `target` is, if it is a thread-local variable of another module.
+fn outside_variable(resolution: &Resolution<'_>, target: Target) -> Option<ThreadLocal> {
+    match resolution.outside_binding(resolution.global_of(target)?)? {
+        Outside::ThreadLocal(variable) => Some(variable),
+        _ => None,
+    }
 }
 
 /// Aims calls of stubs and loads from the GOT straight at their targets, where those are in reach.
@@ -246,6 +228,7 @@ pub(super) fn bypass(
     table: &Table,
     graph: &mut LinkGraph<'_>,
 ) -> Result<usize, LinkError> {
+    let reach = graph.arch.objects.direct_reach();
     let mut count = 0;
     for &Use {
         block,
@@ -281,8 +264,7 @@ pub(super) fn bypass(
         let distance = address
             .wrapping_add_signed(addend)
             .wrapping_sub(start + u64::from(edge.offset)) as i64;
-        // A jump's field moves by a byte.
-        if (i64::from(i32::MIN)..i64::from(i32::MAX)).contains(&distance) {
+        if reach.contains(&distance) {
             graph.replace_edge(
                 block,
                 index,

@@ -37,6 +37,13 @@ fn widen(hash: u32) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)
 }
 
+/// Tests whether an entry of the table is that of `name`. Comparing the hashes first avoids most
+/// reads of the strings.
+#[inline]
+fn matcher(names: &[&[u8]], name: Name<'_>) -> impl Fn(&(u32, u32)) -> bool {
+    move |&(hash, id)| hash == name.hash && names[id as usize] == name.bytes
+}
+
 impl<'data> Interner<'data> {
     pub(super) fn reserve(&mut self, more: usize) {
         self.table.reserve(more, |&(hash, _)| widen(hash));
@@ -46,8 +53,7 @@ impl<'data> Interner<'data> {
     /// The name's number, and whether it is new.
     #[inline]
     pub(super) fn insert(&mut self, name: Name<'data>) -> (u32, bool) {
-        let is_same =
-            |&(hash, id): &(u32, u32)| hash == name.hash && self.names[id as usize] == name.bytes;
+        let is_same = matcher(&self.names, name);
         match self
             .table
             .entry(widen(name.hash), is_same, |&(hash, _)| widen(hash))
@@ -64,8 +70,7 @@ impl<'data> Interner<'data> {
 
     #[inline]
     pub(super) fn find(&self, name: Name<'_>) -> Option<u32> {
-        let is_same =
-            |&(hash, id): &(u32, u32)| hash == name.hash && self.names[id as usize] == name.bytes;
+        let is_same = matcher(&self.names, name);
         self.table
             .find(widen(name.hash), is_same)
             .map(|&(_, id)| id)

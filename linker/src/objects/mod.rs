@@ -19,15 +19,18 @@ mod input;
 mod interner;
 mod layout;
 mod loaded;
+#[cfg(feature = "inspect")]
 mod naming;
 mod outputs;
 mod outside;
 mod relocate;
 mod resolve;
+mod symbol_error;
 
 pub use input::{Input, InputFile};
 pub use loaded::{Definition, Frame, Keep, Loaded, ThreadStorage};
 pub use outside::{Outside, Request, ThreadLocal};
+pub use symbol_error::{SymbolError, SymbolProblem};
 
 use crate::{LinkError, LinkGraph};
 
@@ -83,8 +86,9 @@ impl<'data> Loader<'data> {
             &mut LinkGraph<'data>,
         ) -> Result<Option<Outside>, LinkError>,
     ) -> Result<Loaded<'data>, LinkError> {
+        let arch = graph.arch;
         let ask = &mut |request: &Request<'_>| outside(request, graph);
-        let mut resolution = resolve::resolve(&self.inputs, &self.required, ask)?;
+        let mut resolution = resolve::resolve(&self.inputs, &self.required, arch, ask)?;
         let mut outputs = outputs::Outputs::create(graph, &self.link_only);
         let layouts = layout::number(&resolution.objects, &mut outputs, graph)?;
         let made = definitions::settle(&mut resolution, &outputs, graph);

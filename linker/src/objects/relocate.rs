@@ -10,10 +10,14 @@ use super::indirection::{Entry, Referent, Use};
 use super::layout::Layout;
 use super::outputs::Outputs;
 use super::resolve::{Resolution, State};
+use crate::arch::objects::{ObjectSupport, RelocationClass, RelocationValue, TlsValue};
 use crate::{Batch, BlockId, Edge, EdgeKind, LinkError, Target};
+
+const NOT_FOR_TLS: &str = "cannot refer to a thread-local variable";
 
 /// Fills a batch with blocks of one object.
 pub(super) struct Relocator<'link, 'data> {
+    cpu: &'static dyn ObjectSupport,
     resolution: &'link Resolution<'data>,
     pub(super) object: &'link Object<'data>,
     pub(super) layout: &'link Layout<'data>,
@@ -39,7 +43,8 @@ enum Reach {
 /// What a field refers to.
 enum Aim {
     Symbol,
-    Entry(Entry),
+    /// A GOT entry or a stub for the symbol.
+    Indirection(Entry),
     /// Something else in the symbol's place.
     Target(Target),
 }
@@ -50,8 +55,10 @@ impl<'link, 'data> Relocator<'link, 'data> {
         object: usize,
         layouts: &'link [Layout<'data>],
         outputs: &'link Outputs,
+        cpu: &'static dyn ObjectSupport,
     ) -> Self {
         Self {
+            cpu,
             resolution,
             object: &resolution.objects[object],
             layout: &layouts[object],
@@ -74,14 +81,9 @@ impl<'link, 'data> Relocator<'link, 'data> {
             let (referent, reach) = self.referent(symbol)?;
             let offset = relocation.r_offset.get(LE).wrapping_sub(start.into());
             let addend = relocation.r_addend.get(LE);
-            let can_be_direct = || {
-                addend == -4
-                    && crate::arch::X86_64
-                        .instructions
-                        .is_got_load(bytes, offset as usize)
-            };
+            let can_skip_got = || self.cpu.can_skip_got(bytes, offset as usize, addend);
             let (kind, aim) =
-                self.translate(relocation.r_type(LE, false), symbol, reach, can_be_direct)?;
+                self.translate(relocation.r_type(LE, false), symbol, reach, can_skip_got)?;
             if offset.saturating_add(kind.width().into()) > bytes.len() as u64 {
                 return Err(self.object.damaged("a relocation lies outside its section"));
             }
@@ -89,7 +91,7 @@ impl<'link, 'data> Relocator<'link, 'data> {
             match aim {
                 Aim::Symbol => edge.addend = addend.wrapping_add(referent.offset),
                 Aim::Target(target) => edge.target = target,
-                Aim::Entry(entry) => {
+                Aim::Indirection(entry) => {
                     // Until the entry exists. An absolute target would swallow the addend.
                     edge.target = block.into();
                     self.uses.push(Use {
@@ -108,7 +110,7 @@ impl<'link, 'data> Relocator<'link, 'data> {
     #[inline]
     fn referent(&self, index: usize) -> Result<(Referent, Reach), LinkError> {
         let (object, resolution) = (self.object, self.resolution);
-        if let Some(&id) = object.globals.get(index.wrapping_sub(object.first_global)) {
+        if let Some(id) = object.global_id(index) {
             let global = &resolution.globals[id as usize];
             let reach = match global.state {
                 State::Undefined => Reach::Undefined,
@@ -154,119 +156,83 @@ impl<'link, 'data> Relocator<'link, 'data> {
         relocation: RelocationType,
         symbol: usize,
         reach: Reach,
-        can_be_direct: impl Fn() -> bool,
+        can_skip_got: impl Fn() -> bool,
     ) -> Result<(EdgeKind, Aim), LinkError> {
-        use EdgeKind::*;
-        let (address, slot) = match reach {
-            Reach::Indirect => (
-                Aim::Entry(Entry::IndirectStub),
-                Aim::Entry(Entry::IndirectAddress),
-            ),
-            _ => (Aim::Symbol, Aim::Entry(Entry::Address)),
-        };
         let is_thread_local = matches!(reach, Reach::ThreadLocal | Reach::OutsideThreadLocal(_));
-        Ok(match relocation {
-            elf::R_X86_64_NONE | elf::R_X86_64_TLSDESC_CALL => (KeepAlive, Aim::Symbol),
-            elf::R_X86_64_SIZE32 => (Pointer32, Aim::Target(self.size(symbol)?)),
-            elf::R_X86_64_SIZE64 => (Pointer64, Aim::Target(self.size(symbol)?)),
-            _ if is_thread_local => return self.translate_thread_local(relocation, symbol, reach),
-            elf::R_X86_64_PLT32 if reach == Reach::Far => (Delta32, Aim::Entry(Entry::Stub)),
-            elf::R_X86_64_PLT32 | elf::R_X86_64_PC32 => (Delta32, address),
-            elf::R_X86_64_64 => (Pointer64, address),
-            elf::R_X86_64_32 => (Pointer32, address),
-            elf::R_X86_64_32S => (Pointer32Signed, address),
-            elf::R_X86_64_16 => (Pointer16, address),
-            elf::R_X86_64_PC64 => (Delta64, address),
-            elf::R_X86_64_PC16 => (Delta16, address),
-            elf::R_X86_64_PC8 => (Delta8, address),
-            elf::R_X86_64_GOTPCRELX | elf::R_X86_64_REX_GOTPCRELX if can_be_direct() => match reach
-            {
-                Reach::Far => (GotLoad32, slot),
-                _ => (DirectLoad32, address),
-            },
-            elf::R_X86_64_GOTPCREL
-            | elf::R_X86_64_GOTPCRELX
-            | elf::R_X86_64_REX_GOTPCRELX
-            | elf::R_X86_64_CODE_4_GOTPCRELX
-            | elf::R_X86_64_CODE_5_GOTPCRELX
-            | elf::R_X86_64_CODE_6_GOTPCRELX => (Delta32, slot),
-            elf::R_X86_64_GOTPCREL64 => (Delta64, slot),
-            elf::R_X86_64_GOT32 => (BaseOffset32, slot),
-            elf::R_X86_64_GOT64 | elf::R_X86_64_GOTPLT64 => (BaseOffset64, slot),
-            elf::R_X86_64_PLTOFF64 if reach == Reach::Far => {
-                (BaseOffset64, Aim::Entry(Entry::Stub))
+        let refuse = |problem| Err(self.refuse(relocation, symbol, problem));
+        let Some(RelocationClass { value, field }) = self.cpu.classify(relocation) else {
+            return refuse(if is_thread_local {
+                NOT_FOR_TLS
+            } else {
+                "is not supported"
+            });
+        };
+        let (address, got_entry) = match reach {
+            Reach::Indirect => (
+                Aim::Indirection(Entry::IndirectStub),
+                Aim::Indirection(Entry::IndirectAddress),
+            ),
+            _ => (Aim::Symbol, Aim::Indirection(Entry::Address)),
+        };
+        Ok(match value {
+            RelocationValue::Nothing => (field, Aim::Symbol),
+            RelocationValue::Size { quoted_type } => {
+                (field, Aim::Target(self.size(symbol, quoted_type)?))
             }
-            elf::R_X86_64_GOTOFF64 | elf::R_X86_64_PLTOFF64 => (BaseOffset64, address),
-            elf::R_X86_64_GOTPC32 => (Delta32, Aim::Entry(Entry::Base)),
-            elf::R_X86_64_GOTPC64 => (Delta64, Aim::Entry(Entry::Base)),
-            _ => return self.translate_thread_local(relocation, symbol, reach),
+            RelocationValue::Tls(value) if is_thread_local || reach == Reach::Undefined => {
+                self.translate_thread_local(value, field, reach)
+            }
+            RelocationValue::Tls(_) => return refuse("needs a thread-local variable"),
+            _ if is_thread_local => return refuse(NOT_FOR_TLS),
+            RelocationValue::AddressOrStub if reach == Reach::Far => {
+                (field, Aim::Indirection(Entry::Stub))
+            }
+            RelocationValue::Address | RelocationValue::AddressOrStub => (field, address),
+            RelocationValue::RelaxableGotEntry if can_skip_got() => match reach {
+                Reach::Far => (EdgeKind::GotLoad32, got_entry),
+                _ => (EdgeKind::DirectLoad32, address),
+            },
+            RelocationValue::GotEntry | RelocationValue::RelaxableGotEntry => (field, got_entry),
+            RelocationValue::GotBase => (field, Aim::Indirection(Entry::Base)),
         })
     }
 
-    /// No sequence is rewritten into that of another model, so each keeps its GOT entries.
+    /// Static linkers often rewrite an access into a faster TLS model. This one never does, so every
+    /// access keeps the GOT entries that its compiler chose.
     fn translate_thread_local(
         &self,
-        relocation: RelocationType,
-        symbol: usize,
+        value: TlsValue,
+        field: EdgeKind,
         reach: Reach,
-    ) -> Result<(EdgeKind, Aim), LinkError> {
-        use EdgeKind::*;
+    ) -> (EdgeKind, Aim) {
         let outside = match reach {
-            Reach::OutsideThreadLocal(index) => match self.resolution.outside[index as usize] {
-                Outside::ThreadLocal(variable) => Some(variable),
-                _ => None,
-            },
+            Reach::OutsideThreadLocal(index) => Some(self.resolution.outside[index as usize]),
             _ => None,
         };
-        let translation = match (relocation, outside) {
-            (elf::R_X86_64_TLSGD, _) => (Delta32, Aim::Entry(Entry::ModuleAndOffset)),
-            (elf::R_X86_64_TLSLD, _) => (Delta32, Aim::Entry(Entry::Module)),
-            (
-                elf::R_X86_64_GOTTPOFF
-                | elf::R_X86_64_CODE_4_GOTTPOFF
-                | elf::R_X86_64_CODE_5_GOTTPOFF
-                | elf::R_X86_64_CODE_6_GOTTPOFF,
-                _,
-            ) => (Delta32, Aim::Entry(Entry::ThreadOffset)),
-            (elf::R_X86_64_GOTPC32_TLSDESC | elf::R_X86_64_CODE_4_GOTPC32_TLSDESC, _) => {
-                (Delta32, Aim::Entry(Entry::Descriptor))
+        match (value, outside) {
+            (TlsValue::GeneralDynamic, _) => (field, Aim::Indirection(Entry::ModuleAndOffset)),
+            (TlsValue::LocalDynamic, _) => (field, Aim::Indirection(Entry::Module)),
+            (TlsValue::InitialExec, _) => (field, Aim::Indirection(Entry::ThreadOffset)),
+            (TlsValue::Descriptor, _) => (field, Aim::Indirection(Entry::Descriptor)),
+            (TlsValue::ModuleOffset { imported }, Some(Outside::ThreadLocal(variable))) => {
+                (imported, Aim::Target(variable.offset))
             }
-            (elf::R_X86_64_DTPOFF32, None) => (SectionOffset32, Aim::Symbol),
-            (elf::R_X86_64_DTPOFF64, None) => (SectionOffset64, Aim::Symbol),
-            (elf::R_X86_64_TPOFF32, None) => (ThreadOffset32, Aim::Symbol),
-            (elf::R_X86_64_TPOFF64, None) => (ThreadOffset64, Aim::Symbol),
-            (elf::R_X86_64_DTPOFF32, Some(it)) => (Pointer32Signed, Aim::Target(it.offset)),
-            (elf::R_X86_64_DTPOFF64, Some(it)) => (Pointer64, Aim::Target(it.offset)),
-            (elf::R_X86_64_TPOFF32, Some(it)) => (Pointer32Signed, Aim::Target(it.thread_offset)),
-            (elf::R_X86_64_TPOFF64, Some(it)) => (Pointer64, Aim::Target(it.thread_offset)),
-            _ if reach == Reach::ThreadLocal || outside.is_some() => {
-                return Err(self.refuse(
-                    relocation,
-                    symbol,
-                    "cannot refer to a thread-local variable",
-                ));
+            (TlsValue::ThreadOffset { imported }, Some(Outside::ThreadLocal(variable))) => {
+                (imported, Aim::Target(variable.thread_offset))
             }
-            _ => return Err(self.refuse(relocation, symbol, "is not supported")),
-        };
-        match reach {
-            Reach::Near | Reach::Far | Reach::Indirect => {
-                Err(self.refuse(relocation, symbol, "needs a thread-local variable"))
+            (TlsValue::ModuleOffset { .. } | TlsValue::ThreadOffset { .. }, _) => {
+                (field, Aim::Symbol)
             }
-            _ => Ok(translation),
         }
     }
 
     /// The size that a symbol's definition gives it, as an address.
-    fn size(&self, index: usize) -> Result<Target, LinkError> {
+    fn size(&self, index: usize, quoted_type: RelocationType) -> Result<Target, LinkError> {
         let (mut object, mut index) = (self.object, index);
-        if let Some(&id) = object.globals.get(index.wrapping_sub(object.first_global)) {
+        if let Some(id) = object.global_id(index) {
             let global = &self.resolution.globals[id as usize];
             if !global.is_in_object() {
-                return Err(self.refuse(
-                    elf::R_X86_64_SIZE64,
-                    index,
-                    "needs a size that no object gives",
-                ));
+                return Err(self.refuse(quoted_type, index, "needs a size that no object gives"));
             }
             (object, index) = (
                 &self.resolution.objects[global.object as usize],

@@ -10,7 +10,7 @@ use super::archive::{Contents, Source};
 use super::file::{Names, Object, Place, Symbol, text};
 use super::interner::{Hasher, Interner, Name};
 use super::{Input, Outside, Request};
-use crate::{LinkError, SymbolId, Target};
+use crate::{Arch, LinkError, SymbolId, Target};
 
 type Ask<'call> = &'call mut dyn FnMut(&Request<'_>) -> Result<Option<Outside>, LinkError>;
 
@@ -60,6 +60,7 @@ impl Global {
 }
 
 pub(super) struct Resolution<'data> {
+    arch: Arch,
     pub(super) objects: Vec<Object<'data>>,
     pub(super) hasher: Hasher,
     pub(super) names: Interner<'data>,
@@ -79,9 +80,10 @@ pub(super) struct Resolution<'data> {
 pub(super) fn resolve<'data>(
     given: &[Input<'data>],
     required: &[&'data str],
+    arch: Arch,
     ask: Ask<'_>,
 ) -> Result<Resolution<'data>, LinkError> {
-    let mut resolution = Resolution::new();
+    let mut resolution = Resolution::new(arch);
     let inputs = given.par_iter();
     let mut inputs = in_order(inputs.map(|input| Contents::read(input, &resolution.hasher)))?;
     let offers = Offers::index(&mut inputs);
@@ -122,17 +124,11 @@ pub(super) fn resolve<'data>(
     }
 
     for global in 0..resolution.globals.len() as u32 {
-        match resolution.globals[global as usize] {
-            Global {
-                state: State::Undefined,
-                ..
-            } => resolution.ask(global, None, ask)?,
-            Global {
-                state: State::Weak,
-                is_hidden: false,
-                ..
-            } => resolution.ask(global, None, ask)?,
-            _ => {}
+        let Global {
+            state, is_hidden, ..
+        } = resolution.globals[global as usize];
+        if state == State::Undefined || state == State::Weak && !is_hidden {
+            resolution.ask(global, None, ask)?;
         }
     }
     Ok(resolution)
@@ -173,8 +169,9 @@ impl<'data> Offers<'data> {
 }
 
 impl<'data> Resolution<'data> {
-    fn new() -> Self {
+    fn new(arch: Arch) -> Self {
         Self {
+            arch,
             objects: Vec::new(),
             hasher: Hasher::default(),
             names: Interner::default(),
@@ -210,13 +207,19 @@ impl<'data> Resolution<'data> {
     /// What edges to a global refer to: its own symbol, unless it stands for another one.
     #[inline]
     pub(super) fn target(&self, id: u32) -> Target {
-        let global = &self.globals[id as usize];
-        match (global.state == State::Outside).then(|| self.outside[global.index as usize]) {
+        match self.outside_binding(id) {
             Some(
                 Outside::Near(other @ Target::Symbol(_)) | Outside::Far(other @ Target::Symbol(_)),
             ) => other,
             _ => self.symbol(id).into(),
         }
+    }
+
+    /// What the client gave for a global, if it is bound to something outside the inputs.
+    #[inline]
+    pub(super) fn outside_binding(&self, id: u32) -> Option<Outside> {
+        let global = &self.globals[id as usize];
+        (global.state == State::Outside).then(|| self.outside[global.index as usize])
     }
 
     pub(super) fn name(&self, global: u32) -> &'data [u8] {
@@ -279,7 +282,7 @@ impl<'data> Resolution<'data> {
         sources: Vec<Source<'data>>,
     ) -> Result<Vec<(Object<'data>, Names<'data>)>, LinkError> {
         let sources = sources.into_par_iter();
-        in_order(sources.map(|(name, bytes)| Object::read(name, bytes, &self.hasher)))
+        in_order(sources.map(|(name, bytes)| Object::read(name, bytes, self.arch, &self.hasher)))
     }
 
     /// Spares one huge object the growth of the tables. Many objects share most of their names.

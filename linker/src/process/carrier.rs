@@ -11,6 +11,7 @@ use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 
 use super::elf::{append, blank, file_header, global_symbol};
 use super::host::Library;
+use crate::Arch;
 
 const SEGMENTS: usize = 4;
 /// The answers follow the headers.
@@ -72,10 +73,12 @@ fn image(subject: Subject<'_>, is_static: bool) -> Vec<u8> {
         Subject::Variable(name) => (name, 1, &[][..], 1),
         Subject::ExecutableStack => ("", 0, &[0][..], 1),
     };
+    let host = Arch::host_support();
+    let types = host.dynamic_relocation_types();
     let questions = [
-        elf::R_X86_64_DTPMOD64,
-        elf::R_X86_64_DTPOFF64,
-        elf::R_X86_64_TPOFF64,
+        types.tls_module,
+        types.tls_module_offset,
+        types.tls_thread_offset,
     ];
     let relocations = questions.iter().zip(0..).take(2 + usize::from(is_static));
     let relocations = Vec::from_iter(relocations.map(|(&kind, index)| {
@@ -112,7 +115,7 @@ fn image(subject: Subject<'_>, is_static: bool) -> Vec<u8> {
     let storage = append(&mut image, alignment, template);
 
     let mut segments: [_; SEGMENTS] = [
-        segment(elf::PT_LOAD, 0, image.len(), 4096),
+        segment(elf::PT_LOAD, 0, image.len(), host.page_size()),
         segment(elf::PT_DYNAMIC, dynamic, tags.len(), 8),
         segment(elf::PT_TLS, storage, template.len(), alignment),
         // Without it, the loader would make every stack executable.

@@ -3,6 +3,8 @@
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64, Sym64};
 use object::{LittleEndian as LE, Pod};
 
+use crate::Arch;
+
 /// A record whose fields are all zero.
 pub(super) fn blank<T: Pod>() -> T {
     let (record, _) = object::from_bytes(&[0; 64]).expect("no record is larger than a file header");
@@ -16,7 +18,7 @@ pub(super) fn file_header(kind: elf::FileType) -> FileHeader64<LE> {
     header.e_ident.data = elf::ELFDATA2LSB;
     header.e_ident.version = elf::EV_CURRENT;
     header.e_type.set(LE, kind);
-    header.e_machine.set(LE, elf::EM_X86_64);
+    header.e_machine.set(LE, Arch::host().objects.elf_machine());
     header.e_version.set(LE, 1);
     header
         .e_ehsize

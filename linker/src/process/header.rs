@@ -4,9 +4,8 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 
 use super::elf::{blank, file_header};
-use crate::{BlockId, LinkError, LinkGraph, Protection};
+use crate::{Arch, BlockId, LinkError, LinkGraph, Protection};
 
-const PAGE_SIZE: u64 = 4096;
 /// Hooks may add sections after the header's size is fixed.
 const SPARE_SEGMENTS: usize = 8;
 
@@ -40,7 +39,12 @@ pub(super) fn fill(block: BlockId, graph: &mut LinkGraph<'_>) -> Result<(), Link
         let mut segment: ProgramHeader64<LE> = blank();
         segment.p_type.set(LE, elf::PT_LOAD);
         segment.p_flags.set(LE, flags);
-        locate(&mut segment, start, end - start, PAGE_SIZE);
+        locate(
+            &mut segment,
+            start,
+            end - start,
+            Arch::host_support().page_size(),
+        );
         segment
     }));
     let mut header = file_header(elf::ET_DYN);

@@ -14,15 +14,12 @@ unsafe extern "C" {
 /// A callback of `dl_iterate_phdr`. One that is written in C++ may throw.
 type Visitor = unsafe extern "C-unwind" fn(*mut dl_phdr_info, usize, *mut c_void) -> c_int;
 
-const LEA_RDX: [u8; 3] = [0x48, 0x8d, 0x15];
-const LEA_RSI: [u8; 3] = [0x48, 0x8d, 0x35];
-
 /// The stand-in for `name`, and the start of the instruction that loads its last argument.
-pub(super) fn stand_in(name: &str) -> Option<(u64, &'static [u8])> {
+pub(super) fn stand_in(name: &str) -> Option<(u64, usize)> {
     Some(match name {
-        "dl_iterate_phdr" => (list_modules as *const () as u64, &LEA_RDX),
-        "dladdr" => (describe_address as *const () as u64, &LEA_RDX),
-        "getauxval" => (auxiliary_value as *const () as u64, &LEA_RSI),
+        "dl_iterate_phdr" => (list_modules as *const () as u64, 2),
+        "dladdr" => (describe_address as *const () as u64, 2),
+        "getauxval" => (auxiliary_value as *const () as u64, 1),
         _ => return None,
     })
 }

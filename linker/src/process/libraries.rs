@@ -11,7 +11,7 @@ use object::read::elf::{FileHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, SymbolIndex, elf};
 
 use super::host::{self, Handle};
-use crate::{InputFile, LinkError, Loaded, demangle};
+use crate::{Arch, InputFile, LinkError, Loaded, demangle};
 
 /// A symbol that shared libraries would get from elsewhere in a program of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -188,10 +188,11 @@ impl Library {
                 exports.insert(text(symbol)?, export);
             }
         }
+        let jump_slot = Arch::host_support().dynamic_relocation_types().jump_slot;
         let mut used = BTreeMap::new();
         for section in sections.iter() {
             for entry in section.rela(LE, bytes)?.map_or(&[][..], |it| it.0) {
-                let is_call = entry.r_type(LE, false) == elf::R_X86_64_JUMP_SLOT;
+                let is_call = entry.r_type(LE, false) == jump_slot;
                 *used.entry(entry.r_sym(LE, false) as usize).or_insert(false) |= is_call;
             }
         }

@@ -7,16 +7,14 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::{
-    EdgeKind, LinkError, LinkGraph, Linker, Output, Placement, Protection, SectionId,
+    Arch, EdgeKind, LinkError, LinkGraph, Linker, Output, Placement, Protection, SectionId,
     SectionRequest, Sequential,
 };
 
-const PAGE_SIZE: u64 = 4096;
-/// What a signed field of 32 bits spans, less a margin for addends.
-const REACH: u64 = (1 << 31) - (1 << 20);
 /// The distance between the addresses that are tried, and the lowest of them.
 const STRIDE: u64 = 2 << 20;
-const LOW: Range<u64> = 0..REACH;
+/// The addresses that fit a signed absolute field of 32 bits, less a margin for addends.
+const LOW: Range<u64> = 0..(1 << 31) - (1 << 20);
 const ANYWHERE: Range<u64> = 0..u64::MAX;
 
 /// Memory of this process, as a [`Placement`]. It is writable until [`install`](Self::install)
@@ -79,7 +77,7 @@ impl Region {
                 Protection::ReadExecute => libc::PROT_READ | libc::PROT_EXEC,
                 Protection::ReadWrite => continue,
             };
-            let page = start - start % PAGE_SIZE;
+            let page = start - start % Arch::host_support().page_size();
             let size = (start + request.size - page) as usize;
             // SAFETY: the pages belong to this region, and hold no section of another protection.
             if unsafe { libc::mprotect(page as *mut _, size, protection) } != 0 {
@@ -127,6 +125,7 @@ impl Memory {
 /// If no place suits them all, absolute fields win. The errors then name the few outside symbols
 /// that are out of reach, and not all of the link's own.
 fn window(graph: &LinkGraph<'_>) -> Range<u64> {
+    let reach = Arch::host_support().relative_reach();
     let meet = |first: Range<u64>, second: Range<u64>| match (first, second) {
         (LOW, _) | (_, LOW) => LOW,
         (first, second) => first.start.max(second.start)..first.end.min(second.end),
@@ -143,7 +142,7 @@ fn window(graph: &LinkGraph<'_>) -> Range<u64> {
             | EdgeKind::TailJump => {
                 // Only what lies outside this layout has an address yet.
                 let address = graph.address_of(edge.target)?;
-                Some(address.saturating_sub(REACH)..address.saturating_add(REACH))
+                Some(address.saturating_sub(reach)..address.saturating_add(reach))
             }
             _ => None,
         });
@@ -173,7 +172,8 @@ impl Placement for Memory {
         };
         self.regions.pop_if(is_replaced);
 
-        let offsets = Sequential::new(0, PAGE_SIZE).place(requests)?;
+        let page_size = Arch::host_support().page_size();
+        let offsets = Sequential::new(0, page_size).place(requests)?;
         let ends = requests
             .iter()
             .zip(&offsets)
@@ -181,7 +181,7 @@ impl Placement for Memory {
         let alignment = requests
             .iter()
             .map(|it| it.alignment)
-            .fold(PAGE_SIZE, u64::max);
+            .fold(page_size, u64::max);
         let size = ends.max().unwrap_or(0).saturating_add(alignment);
         let mut region = Region::map_within(self.window.as_ref().unwrap_or(&ANYWHERE), size)
             .map_err(|error| LinkError::Placement(format!("cannot map {size} bytes: {error}")))?;

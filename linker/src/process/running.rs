@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{mem, ptr};
 
 use super::host;
+use crate::Arch;
 
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
@@ -44,28 +45,6 @@ static LOOK_AT_SIGPIPE: extern "C" fn() = {
     look
 };
 
-/// Calls `function` as a C library calls `main`. To an unwinder the stack ends here, so that an
-/// uncaught exception or `pthread_exit` does what it would in a program of its own.
-#[unsafe(naked)]
-unsafe extern "C" fn call(
-    count: c_int,
-    arguments: *mut *mut c_char,
-    variables: *mut *mut c_char,
-    function: u64,
-) -> c_int {
-    std::arch::naked_asm!(
-        ".cfi_startproc",
-        ".cfi_undefined rip",
-        "push rax",
-        ".cfi_adjust_cfa_offset 8",
-        "call rcx",
-        "pop rcx",
-        ".cfi_adjust_cfa_offset -8",
-        "ret",
-        ".cfi_endproc",
-    )
-}
-
 /// The arguments of a program. Code may keep pointers to them, so they are never freed.
 #[derive(Clone, Copy, Debug)]
 pub struct Main {
@@ -89,6 +68,7 @@ impl Main {
     /// # Safety
     /// `function` must be such a function, and sound to call.
     pub unsafe fn call(self, function: u64) -> i32 {
+        let call = Arch::host_support().main_caller();
         // SAFETY: the caller answers for the function, and the arguments live for ever.
         unsafe { call(self.count, self.arguments, environ, function) }
     }
@@ -128,7 +108,7 @@ impl Main {
 pub(super) struct Lifecycle {
     pub(super) handle: u64,
     pub(super) frames: Option<u64>,
-    pub(super) indirect_slots: Range<u64>,
+    pub(super) indirect_slots: Option<Range<u64>>,
     pub(super) constructors: Vec<u64>,
     pub(super) destructors: Vec<u64>,
 }
@@ -143,13 +123,13 @@ impl Lifecycle {
                 __register_frame(frames as *const _);
                 tell_llvm_unwinder(LLVM_REGISTER, frames);
             }
-            for slot in self
+            let slots = self
                 .indirect_slots
                 .clone()
-                .step_by(8)
-                .map(|it| it as *mut u64)
-            {
-                *slot = mem::transmute::<u64, extern "C" fn() -> u64>(*slot)();
+                .into_iter()
+                .flat_map(|it| it.step_by(8));
+            for slot in slots.map(|it| it as *mut u64) {
+                *slot = Arch::host_support().call_ifunc_resolver(*slot);
             }
             // Handlers run in reverse, so these come after all that the link's code registers.
             for &destructor in self.destructors.iter().rev() {

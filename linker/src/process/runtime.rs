@@ -2,22 +2,17 @@
 
 use super::bounds::Bounds;
 use super::{header, host, introspection};
-use crate::{
-    Batch, BlockId, EdgeKind, LinkError, LinkGraph, Outside, Protection, Section, SectionId, Target,
-};
+use crate::arch::host::ArgumentWrapper;
+use crate::{Arch, Batch, BlockId, LinkError, LinkGraph, Outside, Protection, Section, SectionId};
 
-/// Each function, the C library's function behind it, and the code that sets that one's further
-/// arguments. The code ends in a `lea` of the link's handle, less the field.
-const WRAPPERS: [(&str, &str, &[u8]); 3] = [
-    // xor %esi, %esi; lea FIELD(%rip), %rdx
-    ("atexit", "__cxa_atexit", &[0x31, 0xf6, 0x48, 0x8d, 0x15]),
-    // lea FIELD(%rip), %rsi
-    ("at_quick_exit", "__cxa_at_quick_exit", &[0x48, 0x8d, 0x35]),
-    // lea FIELD(%rip), %rcx
-    ("pthread_atfork", "__register_atfork", &[0x48, 0x8d, 0x0d]),
+/// The functions of `libc_nonshared.a`, each of which calls a function of the C library with
+/// `__dso_handle` as a last argument. A row gives the two names, the number of arguments that are
+/// passed on, and the number of null pointers between those and the handle.
+const WRAPPERS: [(&str, &str, usize, usize); 3] = [
+    ("atexit", "__cxa_atexit", 1, 1),
+    ("at_quick_exit", "__cxa_at_quick_exit", 1, 0),
+    ("pthread_atfork", "__register_atfork", 3, 0),
 ];
-const MOVABS_RAX: [u8; 2] = [0x48, 0xb8];
-const JMP_RAX: [u8; 2] = [0xff, 0xe0];
 
 pub(super) struct Runtime {
     section: SectionId,
@@ -61,21 +56,23 @@ impl Runtime {
         if let Some(bound) = self.bounds.provide(name, self.section, graph) {
             return Some(Outside::Near(bound.into()));
         }
-        let (callee, code, argument) = match introspection::stand_in(name) {
-            Some((callee, code)) if self.is_program => (callee, code, self.header(graph)),
+        let (callee, passed, nulls, last) = match introspection::stand_in(name) {
+            Some((callee, passed)) if self.is_program => (callee, passed, 0, self.header(graph)),
             _ => {
-                let &(_, callee, code) = WRAPPERS.iter().find(|(it, ..)| *it == name)?;
-                (host::address_of(callee)?, code, self.handle)
+                let &(_, callee, passed, nulls) = WRAPPERS.iter().find(|(it, ..)| *it == name)?;
+                (host::address_of(callee)?, passed, nulls, self.handle)
             }
         };
+        let wrapper = ArgumentWrapper {
+            callee,
+            passed,
+            nulls,
+            last: last.into(),
+        };
         let mut batch = Batch::default();
-        let wrapper = batch.start_block(self.section, 8);
-        batch.extend(code);
-        batch.push_field(EdgeKind::Delta32, argument.into(), -4);
-        batch.extend(&MOVABS_RAX);
-        batch.push_field(EdgeKind::Pointer64, Target::Absolute(callee), 0);
-        batch.extend(&JMP_RAX);
-        Some(Outside::Near(graph.append(batch).block(wrapper).into()))
+        let block = batch.start_block(self.section, 8);
+        Arch::host_support().write_wrapper(wrapper, &mut batch);
+        Some(Outside::Near(graph.append(batch).block(block).into()))
     }
 
     fn header(&mut self, graph: &mut LinkGraph<'_>) -> BlockId {

@@ -13,7 +13,7 @@ use super::running::Lifecycle;
 use super::runtime::Runtime;
 use super::thread_local::{self, ThreadImports};
 use super::{Main, Memory, header};
-use crate::{LinkError, LinkGraph, Linker, Loaded, Loader, Outside, Stage, Target};
+use crate::{Arch, LinkError, LinkGraph, Linker, Loaded, Loader, Outside, Stage, Target};
 
 /// A link of a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,6 +24,31 @@ pub struct LinkId(u64);
 /// A symbol that a link's objects do not define, or define weakly, is looked for in turn among
 /// those given to [`define`](Self::define), in earlier links from the latest on, in its archives,
 /// in the libraries that the session has opened, and in the process.
+///
+/// ```no_run
+/// use relace_linker::{InputFile, Keep, LinkGraph, Linker, Loader, Main, Session, Stage};
+///
+/// let object = InputFile::open("main.o")?;
+/// let mut loader = Loader::new();
+/// loader.add(object.input()).require("main").keep(Keep::Required);
+/// let (mut session, mut graph) = (Session::new(), LinkGraph::new());
+/// let pending = session.load(&loader, &mut graph)?;
+///
+/// let mut linker = Linker::new();
+/// linker.after(Stage::Prune, |graph| {
+///     let text = graph.find_section(".text").unwrap();
+///     graph.reorder(text, graph.section_blocks(text).iter().rev().copied().collect())
+/// });
+/// let link = session.link(&pending, &mut graph, &mut linker)?;
+///
+/// let main = Main::new([c"main".to_owned()]);
+/// // SAFETY: the object is trusted, and the session outlives the call.
+/// let status = unsafe {
+///     session.start(link, main);
+///     main.call(session.address(link, "main").unwrap())
+/// };
+/// # Ok::<(), relace_linker::LinkError>(())
+/// ```
 #[derive(Default)]
 pub struct Session {
     defined: HashMap<String, u64>,
@@ -132,6 +157,11 @@ impl Session {
         loader: &Loader<'data>,
         graph: &mut LinkGraph<'data>,
     ) -> Result<Pending<'data>, LinkError> {
+        if graph.arch.objects.elf_machine() != Arch::host().objects.elf_machine() {
+            return Err(LinkError::other(
+                "the graph is not for the CPU that this process runs on",
+            ));
+        }
         let mut runtime = Runtime::add(self.is_for_program, graph);
         let (mut thread_imports, mut uses) = (ThreadImports::default(), BTreeSet::new());
         let far = |address| Outside::Far(Target::Absolute(address));
@@ -316,9 +346,7 @@ impl Pending<'_> {
             frames: frames
                 .filter(|range| !range.is_empty())
                 .map(|range| range.start),
-            indirect_slots: graph
-                .section_range(loaded.indirect_slots())
-                .unwrap_or_default(),
+            indirect_slots: graph.section_range(loaded.indirect_slots()),
             constructors: loaded.constructors(graph)?,
             destructors: loaded.destructors(graph)?,
         };

@@ -63,6 +63,7 @@ pub(super) fn render_block(
 }
 
 /// Every live edge that cannot be fixed up, for a message that lists them all.
+#[cfg(feature = "objects")]
 #[cold]
 pub(crate) fn failures(graph: &LinkGraph<'_>) -> Vec<(BlockId, Edge, EdgeProblem)> {
     let mut failures = Vec::new();

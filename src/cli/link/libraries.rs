@@ -3,16 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use relace::linker::InputFile;
+use relace::linker::{Arch, InputFile};
 
-const SYSTEM_FOLDERS: [&str; 6] = [
-    "/usr/local/lib",
-    "/usr/lib/x86_64-linux-gnu",
-    "/lib/x86_64-linux-gnu",
-    "/usr/lib64",
-    "/lib64",
-    "/usr/lib",
-];
 /// Holds a folder for each target, and in that one for each release of GCC.
 const GCC_FOLDER: &str = "/usr/lib/gcc";
 /// Ends the recursion of a script that names itself.
@@ -34,7 +26,7 @@ impl Files {
     pub(super) fn new(folders: &[PathBuf]) -> Self {
         let folders = folders.iter().cloned().chain(newest_gcc());
         Self {
-            folders: folders.chain(SYSTEM_FOLDERS.map(PathBuf::from)).collect(),
+            folders: folders.chain(system_folders()).collect(),
             ..Self::default()
         }
     }
@@ -126,11 +118,27 @@ fn script_inputs(script: &str) -> Option<Vec<&str>> {
     )
 }
 
+/// The folders that the system's linker searches, in its order.
+fn system_folders() -> [PathBuf; 6] {
+    let multiarch = Arch::host().multiarch_name();
+    [
+        "/usr/local/lib".into(),
+        Path::new("/usr/lib").join(multiarch),
+        Path::new("/lib").join(multiarch),
+        "/usr/lib64".into(),
+        "/lib64".into(),
+        "/usr/lib".into(),
+    ]
+}
+
+/// The folder of the newest GCC for the host, which holds `libgcc.a` and often `libstdc++.so`.
 fn newest_gcc() -> Option<PathBuf> {
+    // Distributions agree only on the first word of a target's name, which is the CPU.
+    let cpu = Arch::host().multiarch_name().split('-').next()?;
     let children = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
     let targets = children(GCC_FOLDER.as_ref()).filter(|target| {
         let name = target.file_name().to_string_lossy().into_owned();
-        name.starts_with("x86_64") && name.contains("linux")
+        name.starts_with(cpu) && name.contains("linux")
     });
     let releases = targets
         .flat_map(|target| children(&target.path()))

@@ -1,6 +1,9 @@
 //! x86-64.
 
+#[cfg(all(feature = "process", target_arch = "x86_64"))]
+mod host;
 mod instructions;
+#[cfg(feature = "objects")]
 mod objects;
 
 use super::Arch;
@@ -9,6 +12,7 @@ use super::Arch;
 pub const X86_64: Arch = Arch {
     name: "x86-64",
     instructions: &instructions::X86Instructions,
+    #[cfg(feature = "objects")]
     objects: &objects::X86Objects,
     trap: 0xcc,
     veneer_size: instructions::LONG_JUMP.size as u32,
