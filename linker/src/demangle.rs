@@ -5,17 +5,18 @@ use std::fmt::{self, Write};
 
 use cpp_demangle::DemangleOptions;
 
-/// Substitutions let a short symbol stand for megabytes of text.
+/// The limit on a demangled name. Back-references in the mangling let a short symbol expand to
+/// megabytes of text.
 const LONGEST_NAME: usize = 2000;
 
 /// Takes text up to the limit, and then fails, which stops the demangler.
 #[derive(Default)]
-struct Limited {
+struct LimitedText {
     text: String,
     is_cut: bool,
 }
 
-impl Write for Limited {
+impl Write for LimitedText {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         let room = text.floor_char_boundary(LONGEST_NAME - self.text.len());
         self.text.push_str(&text[..room]);
@@ -43,8 +44,9 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
     let name = suffix
         .filter(|_| !name.contains(".cold"))
         .map_or(name, |start| &name[..start]);
-    let mut limited = Limited::default();
-    // Rust's older scheme is a subset of C++'s, which ends in a hash.
+    let mut limited = LimitedText::default();
+    // Rust's legacy mangling is also valid C++ mangling. Its names are recognised by the hash that
+    // ends them, which starts with `17h`.
     let rust = rustc_demangle::try_demangle(name).ok();
     let written =
         if let Some(rust) = rust.filter(|_| name.starts_with("_R") || name.contains("17h")) {

@@ -24,6 +24,7 @@ impl LinkGraph<'_> {
     }
 
     /// The alignment that a block asked for.
+    #[cfg(feature = "inspect")]
     pub(crate) fn block_alignment(&self, block: BlockId) -> u64 {
         self.blocks[block.index()].alignment.bytes()
     }

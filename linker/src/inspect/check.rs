@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use super::View;
 use crate::{LinkError, SectionId};
 
-/// Deeper brackets than this are refused, to spare the stack.
+/// The parser recurses at each bracket, so this limit keeps a script from overflowing the stack.
 const MAX_DEPTH: usize = 64;
 
 type Operator = (&'static str, fn(i64, i64) -> i64);
@@ -47,7 +47,7 @@ impl View<'_> {
     /// end(.text) - start(.text) < 0x1000
     /// ```
     pub fn check(&self, script: &str) -> Result<usize, LinkError> {
-        let mut reader = Reader {
+        let mut parser = EquationParser {
             view: *self,
             rest: "",
             depth: 0,
@@ -55,10 +55,10 @@ impl View<'_> {
         };
         let (mut count, mut failures) = (0, Vec::new());
         for (line, number) in script.lines().zip(1..) {
-            reader.rest = line;
-            if !reader.is_at_end() {
+            parser.rest = line;
+            if !parser.is_at_end() {
                 count += 1;
-                let failure = reader.equation().err();
+                let failure = parser.equation().err();
                 failures
                     .extend(failure.map(|why| format!("line {number}: {}: {why}", line.trim())));
             }
@@ -71,15 +71,17 @@ impl View<'_> {
     }
 }
 
-struct Reader<'view, 'script> {
+/// A recursive-descent parser that evaluates as it reads.
+struct EquationParser<'view, 'script> {
     view: View<'view>,
+    /// The unread part of the current line.
     rest: &'script str,
     depth: usize,
     /// The bytes of the sections that were read so far.
     sections: HashMap<SectionId, Vec<u8>>,
 }
 
-impl<'script> Reader<'_, 'script> {
+impl<'script> EquationParser<'_, 'script> {
     fn is_at_end(&self) -> bool {
         matches!(self.rest.trim_start().chars().next(), None | Some('#'))
     }
@@ -111,6 +113,7 @@ impl<'script> Reader<'_, 'script> {
         }
     }
 
+    /// Evaluates an expression whose operators bind at least as tightly as `OPERATORS[level]`.
     fn expression(&mut self, level: usize) -> Result<i64, String> {
         let Some(operators) = OPERATORS.get(level) else {
             let is_negated = self.take("-");
@@ -135,7 +138,7 @@ impl<'script> Reader<'_, 'script> {
             .ok_or_else(|| self.expected("`)`"))
     }
 
-    /// What follows an opening bracket.
+    /// Evaluates the expression after an opening bracket, and takes the closing one.
     fn bracketed(&mut self) -> Result<i64, String> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {

@@ -16,16 +16,17 @@ const JSON_VERSION: u32 = 1;
 pub enum Format {
     /// A line for each section, block, label and edge.
     Text,
-    /// The same for programs.
+    /// The same content as JSON, for other programs to read.
     Json,
     /// A node for each block, and an arrow for each block that it refers to.
     Graphviz,
 }
 
-/// An array that is written as it is made, as a graph may have millions of blocks.
-struct Array<F>(F);
+/// A JSON array whose items are made while it is written, because a graph may have millions of
+/// blocks.
+struct StreamedArray<F>(F);
 
-impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for Array<F> {
+impl<F: Fn() -> I, I: Iterator<Item: Serialize>> Serialize for StreamedArray<F> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.0())
     }
@@ -76,7 +77,7 @@ struct JsonEdge {
     addend: i64,
 }
 
-pub(super) fn letters(protection: Protection) -> &'static str {
+pub(super) fn protection_letters(protection: Protection) -> &'static str {
     match protection {
         Protection::Read => "r--",
         Protection::ReadWrite => "rw-",
@@ -116,7 +117,7 @@ impl View<'_> {
             let kind = if section.is_link_only() {
                 "link-only"
             } else {
-                letters(section.protection())
+                protection_letters(section.protection())
             };
             let start = at(graph.section_range(id).map(|range| range.start));
             writeln!(out, "section {} {kind}{start}", printable(section.name()))?;
@@ -154,18 +155,18 @@ impl View<'_> {
         let graph = self.graph;
         let section = |id| JsonSection {
             name: graph.section(id).name(),
-            protection: letters(graph.section(id).protection()),
+            protection: protection_letters(graph.section(id).protection()),
             link_only: graph.section(id).is_link_only(),
             address: graph.section_range(id).map(|range| range.start),
             size: graph.section_range(id).map(|range| range.end - range.start),
-            blocks: Array(move || {
+            blocks: StreamedArray(move || {
                 graph
                     .section_blocks(id)
                     .iter()
                     .map(|&block| self.json_block(block))
             }),
         };
-        let sections = Array(|| self.used_sections().map(section));
+        let sections = StreamedArray(|| self.used_sections().map(section));
         serde_json::to_writer(
             &mut *out,
             &JsonGraph {

@@ -13,7 +13,9 @@ impl LinkGraph<'_> {
         let Some(roots) = &self.roots else {
             return Some(Vec::new());
         };
-        // For each block that was reached, the block and the index of the edge that led to it.
+        // A breadth-first search. For each block, this holds `None` until it is reached,
+        // `Some(None)` for a root, and otherwise the block and the index of the edge that led to
+        // it.
         let mut reached: Vec<Option<Option<(BlockId, u32)>>> = vec![None; self.blocks.len()];
         for root in roots {
             reached[root.index()] = Some(None);

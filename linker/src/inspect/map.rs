@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::dump::letters;
+use super::dump::protection_letters;
 use super::{View, printable};
 use crate::demangle;
 
@@ -30,7 +30,11 @@ impl View<'_> {
         };
         for (range, id) in placed {
             let section = graph.section(id);
-            let name = format!("{} {}", section.name(), letters(section.protection()));
+            let name = format!(
+                "{} {}",
+                section.name(),
+                protection_letters(section.protection())
+            );
             row(range.start, range.end - range.start, 0, &name)?;
             for &block in graph.section_blocks(id) {
                 let start = graph.block_address(block).unwrap_or(range.start);

@@ -1,4 +1,9 @@
-//! Ways to see a graph: dumps, a link map, why a block is live, and checks of its bytes.
+//! Ways to look at a graph, for people and for tests. Nothing here changes the graph.
+//!
+//! `names` holds the labels that the graph itself does not keep, and a [`View`] joins them to a
+//! graph. The other files add its methods: `dump` writes text, JSON or Graphviz, `map` writes a
+//! link map, `liveness` says why a block survived dead stripping, and `check` evaluates equations
+//! over linked bytes. This folder uses only the graph and the demangler.
 
 mod check;
 mod dump;
@@ -52,7 +57,9 @@ impl<'view> View<'view> {
     /// An edge's target and addend, in words.
     fn describe_target(&self, edge: Edge) -> String {
         let addend = edge.addend.saturating_add(edge.anchor.into());
-        // An instruction's field mostly counts from its own end.
+        // On x86-64 a displacement counts from the end of its field, so a reference to `f` has the
+        // addend -4. Such an edge is shown as `f-0x4`, and not as an offset from the label before
+        // `f`.
         let is_relative = matches!(
             edge.kind,
             EdgeKind::Delta32 | EdgeKind::GotLoad32 | EdgeKind::DirectLoad32
@@ -90,7 +97,8 @@ fn with_offset(name: &str, offset: i64) -> String {
     }
 }
 
-/// Keeps a name on its line, and terminals out of its hands.
+/// Escapes control characters, so that a name from an input can neither break its line nor send
+/// commands to a terminal.
 pub(crate) fn printable(text: &str) -> String {
     let escape = |letter: char| {
         if letter.is_control() {

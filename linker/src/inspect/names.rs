@@ -30,11 +30,11 @@ impl Label {
     }
 }
 
-/// Names for the parts of a graph. The graph holds none of them, so a link that nobody looks at
-/// pays nothing.
+/// Names for the parts of a graph. They are kept apart from the graph, so that a link which nobody
+/// inspects spends no time or memory on them.
 #[derive(Clone, Debug, Default)]
 pub struct Names {
-    /// In order.
+    /// Sorted by block and offset.
     labels: Vec<Label>,
     symbols: HashMap<SymbolId, String>,
     origins: HashMap<BlockId, String>,

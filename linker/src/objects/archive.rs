@@ -1,27 +1,27 @@
-//! Static archives: which member defines what.
+//! Tells objects from static archives, and reads the index and the members of an archive.
 
 use object::read::archive::{ArchiveFile, ArchiveMember, ArchiveOffset};
 
 use super::Input;
 use super::file::text;
-use super::interner::{Hasher, Name};
+use super::interner::{HashedName, NameHasher};
 use crate::LinkError;
 
 /// An object's name for messages, and its bytes.
-pub(super) type Source<'data> = (String, &'data [u8]);
+pub(super) type ObjectSource<'data> = (String, &'data [u8]);
 
 /// What an input adds to a link.
 #[derive(Default)]
-pub(super) struct Contents<'data> {
+pub(super) struct ScannedInput<'data> {
     /// Objects that are loaded in any case.
-    pub(super) objects: Vec<Source<'data>>,
-    /// Symbols on offer, each with the offset of its member.
-    pub(super) offers: Vec<(Name<'data>, u64)>,
+    pub(super) objects: Vec<ObjectSource<'data>>,
+    /// The archive's index: each symbol that a member defines, with the offset of that member.
+    pub(super) indexed_symbols: Vec<(HashedName<'data>, u64)>,
     archive: Option<ArchiveFile<'data>>,
 }
 
-impl<'data> Contents<'data> {
-    pub(super) fn read(input: &Input<'data>, hasher: &Hasher) -> Result<Self, LinkError> {
+impl<'data> ScannedInput<'data> {
+    pub(super) fn read(input: &Input<'data>, hasher: &NameHasher) -> Result<Self, LinkError> {
         let mut contents = Self::default();
         if input.bytes.starts_with(&object::archive::THIN_MAGIC) {
             return Err(LinkError::input(
@@ -39,9 +39,10 @@ impl<'data> Contents<'data> {
             let members = archive.members().map(|member| source(input, &member?));
             contents.objects = members.collect::<Result<_, _>>().map_err(damaged)?;
         } else if let Some(symbols) = archive.symbols().map_err(damaged)? {
-            let offers =
+            let indexed_symbols =
                 symbols.map(|symbol| symbol.map(|it| (hasher.name(it.name()), it.offset().0)));
-            contents.offers = offers.collect::<Result<_, _>>().map_err(damaged)?;
+            contents.indexed_symbols =
+                indexed_symbols.collect::<Result<_, _>>().map_err(damaged)?;
             contents.archive = Some(archive);
         } else if archive.members().next().is_some() {
             return Err(LinkError::input(
@@ -52,13 +53,13 @@ impl<'data> Contents<'data> {
         Ok(contents)
     }
 
-    /// The member that one of the offers names.
+    /// The member at an offset that the index gave.
     pub(super) fn member(
         &self,
         input: &Input<'data>,
         offset: u64,
-    ) -> Result<Source<'data>, LinkError> {
-        let archive = self.archive.expect("only an archive makes offers");
+    ) -> Result<ObjectSource<'data>, LinkError> {
+        let archive = self.archive.expect("only an archive has an index");
         let member = archive.member(ArchiveOffset(offset));
         let source = member.and_then(|member| source(input, &member));
         source.map_err(|error| damaged(input, error))
@@ -68,7 +69,7 @@ impl<'data> Contents<'data> {
 fn source<'data>(
     input: &Input<'data>,
     member: &ArchiveMember<'data>,
-) -> object::Result<Source<'data>> {
+) -> object::Result<ObjectSource<'data>> {
     let name = format!("{}({})", input.name, text(member.name()));
     Ok((name, member.data(input.bytes)?))
 }

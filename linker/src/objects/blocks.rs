@@ -1,4 +1,4 @@
-//! Builds the blocks of input sections and unwind entries, in parallel.
+//! Builds the blocks of input sections, CIEs and FDEs, in parallel.
 
 use std::ops::Range;
 
@@ -7,19 +7,20 @@ use object::elf;
 use object::read::elf::SectionHeader;
 use rayon::prelude::*;
 
+use super::eh_frame::CIE_POINTER;
 use super::file::{TASK_SIZE, text};
-use super::frames::CIE_POINTER;
-use super::indirection::Use;
-use super::layout::Layout;
-use super::outputs::Outputs;
+use super::indirection::IndirectionUse;
+use super::layout::ObjectLayout;
+use super::outputs::OutputSections;
 use super::relocate::Relocator;
-use super::resolve::{Resolution, in_order};
+use super::resolve::{Resolution, collect_in_order};
 use crate::{Batch, Edge, EdgeKind, LinkError, LinkGraph};
 
 /// Consecutive blocks of one object.
-struct Task {
+struct BlockTask {
     object: usize,
-    /// The unwind table that they are entries of, if any.
+    /// The index of the `.eh_frame` section that they are records of, or `None` for whole input
+    /// sections.
     table: Option<usize>,
     range: Range<usize>,
 }
@@ -27,19 +28,19 @@ struct Task {
 /// Adds the blocks and their edges. Returns the edges that still need a GOT entry or a stub.
 pub(super) fn append<'data>(
     resolution: &Resolution<'data>,
-    layouts: &[Layout<'data>],
-    outputs: &Outputs,
+    layouts: &[ObjectLayout<'data>],
+    outputs: &OutputSections,
     graph: &mut LinkGraph<'data>,
-) -> Result<Vec<Use>, LinkError> {
+) -> Result<Vec<IndirectionUse>, LinkError> {
     let mut tasks = Vec::new();
     for (object, layout) in layouts.iter().enumerate() {
         let tables = layout.frames.iter().enumerate();
-        let tables = tables.map(|(index, (_, table))| (Some(index), table.entries.len()));
+        let tables = tables.map(|(index, (_, table))| (Some(index), table.records.len()));
         for (table, count) in [(None, layout.sections.len())].into_iter().chain(tables) {
             let ranges = (0..count)
                 .step_by(TASK_SIZE)
                 .map(|start| start..count.min(start + TASK_SIZE));
-            tasks.extend(ranges.map(|range| Task {
+            tasks.extend(ranges.map(|range| BlockTask {
                 object,
                 table,
                 range,
@@ -47,11 +48,11 @@ pub(super) fn append<'data>(
         }
     }
     let cpu = graph.arch.objects;
-    let results = in_order(tasks.into_par_iter().map(|task| {
+    let results = collect_in_order(tasks.into_par_iter().map(|task| {
         let mut relocator = Relocator::new(resolution, task.object, layouts, outputs, cpu);
         match task.table {
             None => add_sections(&mut relocator, task.range)?,
-            Some(table) => add_entries(&mut relocator, table, task.range)?,
+            Some(table) => add_eh_frame_records(&mut relocator, table, task.range)?,
         }
         Ok((relocator.batch, relocator.uses))
     }))?;
@@ -60,7 +61,8 @@ pub(super) fn append<'data>(
         .iter()
         .map(|(batch, _)| batch.blocks.len())
         .sum::<usize>();
-    // With room for the GOT and the stubs, whose arrival would otherwise copy the tables.
+    // The extra eighth is for GOT entries and stubs. Without it, adding those would reallocate both
+    // vectors.
     let room = count + count / 8;
     graph.blocks.reserve(room);
     graph.addresses.reserve(room);
@@ -93,8 +95,9 @@ fn add_sections(
         let size = u32::try_from(header.sh_size(LE)).map_err(|_| refuse("is larger than 4 GiB"))?;
         let alignment = alignment(header.sh_addralign(LE))
             .ok_or_else(|| refuse("has an impossible alignment"))?;
-        // Each fragment runs into the next, so no padding may lie between.
-        let alignment = if relocator.outputs.fragments.contains(&output) {
+        // Each piece of `.init` or `.fini` falls through into the next, so no padding may lie
+        // between them.
+        let alignment = if relocator.outputs.init_fini.contains(&output) {
             1
         } else {
             alignment
@@ -124,36 +127,37 @@ fn add_sections(
     Ok(())
 }
 
-/// An alignment of ELF as the graph takes it.
+/// Converts an ELF alignment, in which 0 means 1. `None` unless it is a power of two that fits.
 pub(super) fn alignment(value: u64) -> Option<u32> {
     u32::try_from(value.max(1))
         .ok()
         .filter(|it| it.is_power_of_two())
 }
 
-fn add_entries(
+fn add_eh_frame_records(
     relocator: &mut Relocator<'_, '_>,
     table: usize,
-    entries: Range<usize>,
+    records: Range<usize>,
 ) -> Result<(), LinkError> {
     let layout = relocator.layout;
     let (first, table) = &layout.frames[table];
     let widen = |range: &Range<u32>| range.start as usize..range.end as usize;
-    for index in entries {
-        let entry = &table.entries[index];
-        let bytes = &table.bytes[widen(&entry.bytes)];
-        // Padding between entries would read as the end of the table.
+    for index in records {
+        let record = &table.records[index];
+        let bytes = &table.bytes[widen(&record.bytes)];
+        // The alignment is 1, because an unwinder would take zeros between records for the end of
+        // the section.
         relocator
             .batch
             .borrow_block(relocator.outputs.frames, 1, bytes);
-        let relocations = &table.relocations[widen(&entry.relocations)];
+        let relocations = &table.relocations[widen(&record.relocations)];
         relocator.add(
             layout.block_at(first + index as u32),
             bytes,
-            entry.bytes.start,
+            record.bytes.start,
             relocations,
         )?;
-        if let Some((cie, _)) = entry.describes {
+        if let Some((cie, _)) = record.cie_and_code {
             let cie = layout.block_at(first + cie).into();
             relocator
                 .batch

@@ -1,55 +1,59 @@
-//! Gives each global its symbol in the graph, and makes what no object holds: common variables,
-//! the bounds of sections, and the start of the GOT.
+//! Enters the results of symbol resolution in the graph. It also creates what no object holds:
+//! common variables, `__start_NAME` and `__stop_NAME`, and `_GLOBAL_OFFSET_TABLE_`.
 
 use object::LittleEndian as LE;
 use object::read::elf::Sym;
 
 use super::blocks::alignment;
-use super::file::{Place, text};
-use super::indirection::{Entry, Referent, Table};
-use super::layout::Layout;
-use super::outputs::Outputs;
-use super::resolve::{Resolution, State};
+use super::file::{SymbolPlace, text};
+use super::indirection::{IndirectionKind, IndirectionTable, Referent};
+use super::layout::ObjectLayout;
+use super::outputs::OutputSections;
+use super::resolve::{Resolution, SymbolState};
 use super::{Outside, ThreadLocal};
 use crate::{Batch, BlockId, Edge, EdgeKind, LinkError, LinkGraph, SectionId, Target};
 
 const GOT: &[u8] = b"_GLOBAL_OFFSET_TABLE_";
-/// What descriptors of the local-dynamic model name: the start of the module's storage.
+/// The start of the module's thread-local storage, which TLS descriptors name in the local-dynamic
+/// model.
 const MODULE_BASE: &[u8] = b"_TLS_MODULE_BASE_";
 
 /// A symbol that the linker defines.
 #[derive(Clone, Copy)]
-pub(super) enum Made {
+pub(super) enum LinkerSymbol {
     Start(SectionId),
     Stop(SectionId),
     Got,
 }
 
-/// Settles the globals that are still undefined. Returns those that `define` must make.
-pub(super) fn settle(
+/// Gives every global a symbol in the graph, and binds those that are undefined and only weakly
+/// referred to, to address zero. Returns the undefined ones that `define_linker_symbols` must
+/// create.
+pub(super) fn settle_undefined(
     resolution: &mut Resolution<'_>,
-    outputs: &Outputs,
+    outputs: &OutputSections,
     graph: &mut LinkGraph<'_>,
-) -> Vec<(u32, Made)> {
+) -> Vec<(u32, LinkerSymbol)> {
     resolution.first_symbol = graph.add_symbols(resolution.globals.len() as u32);
-    let mut all_made = Vec::new();
+    let mut linker_symbols = Vec::new();
     for id in 0..resolution.globals.len() as u32 {
         if !resolution.is_undefined(id) {
             continue;
         }
         let name = resolution.name(id);
         let section = |prefix: &[u8]| outputs.enumerable.get(name.strip_prefix(prefix)?).copied();
-        let made = match name {
-            GOT => Some(Made::Got),
-            MODULE_BASE => Some(Made::Start(outputs.thread_local)),
+        let linker_symbol = match name {
+            GOT => Some(LinkerSymbol::Got),
+            MODULE_BASE => Some(LinkerSymbol::Start(outputs.thread_local)),
             _ => section(b"__start_")
-                .map(Made::Start)
-                .or(section(b"__stop_").map(Made::Stop)),
+                .map(LinkerSymbol::Start)
+                .or(section(b"__stop_").map(LinkerSymbol::Stop)),
         };
         let global = &mut resolution.globals[id as usize];
-        if let Some(made) = made {
-            (global.state, global.is_thread_local) = (State::Made, name == MODULE_BASE);
-            all_made.push((id, made));
+        if let Some(linker_symbol) = linker_symbol {
+            (global.state, global.is_thread_local) =
+                (SymbolState::LinkerDefined, name == MODULE_BASE);
+            linker_symbols.push((id, linker_symbol));
         } else if !global.is_needed {
             let zero = Target::Absolute(0);
             let nothing = match global.is_thread_local {
@@ -63,23 +67,23 @@ pub(super) fn settle(
             resolution.bind_outside(id, nothing);
         }
     }
-    all_made
+    linker_symbols
 }
 
-/// Defines the symbols of the globals that objects or the outside define.
+/// Defines the symbols of the globals that are defined in an object or outside the inputs.
 pub(super) fn define(
     resolution: &Resolution<'_>,
-    layouts: &[Layout<'_>],
-    table: &mut Table,
+    layouts: &[ObjectLayout<'_>],
+    table: &mut IndirectionTable,
     graph: &mut LinkGraph<'_>,
 ) -> Result<(), LinkError> {
     for (global, id) in resolution.globals.iter().zip(0..) {
         let (symbol, index) = (resolution.symbol(id), global.index as usize);
         match global.state {
-            State::Weak | State::Strong => {
+            SymbolState::Weak | SymbolState::Strong => {
                 let object = &resolution.objects[global.object as usize];
                 let value = object.symbol(index)?.st_value(LE);
-                let Place::Section(section) = object.place(index)? else {
+                let SymbolPlace::Section(section) = object.place(index)? else {
                     graph.define_absolute(symbol, value);
                     continue;
                 };
@@ -91,27 +95,29 @@ pub(super) fn define(
                     .filter(|&it| it <= graph.block_size(block));
                 let offset =
                     offset.ok_or_else(|| object.damaged("a symbol lies outside its section"))?;
-                if global.is_indirect {
+                if global.is_ifunc {
                     let resolver = Referent {
                         target: block.into(),
                         offset: offset.into(),
                     };
-                    let stub = table.entry(Entry::IndirectStub, resolver, resolution, graph);
+                    let stub = table.entry(IndirectionKind::IfuncStub, resolver, resolution, graph);
                     graph.define(symbol, stub, 0);
                 } else {
                     graph.define(symbol, block, offset);
                 }
             }
-            State::Outside => match resolution.outside[index] {
+            SymbolState::Outside => match resolution.outside[index] {
                 Outside::Near(Target::Absolute(address))
                 | Outside::Far(Target::Absolute(address)) => graph.define_absolute(symbol, address),
                 Outside::Near(Target::Block(block)) | Outside::Far(Target::Block(block)) => {
                     graph.define(symbol, block, 0)
                 }
-                // Edges go elsewhere, but a root or a `KeepAlive` may name the symbol.
+                // No field is computed from this symbol: edges go to the client's symbol, or to the
+                // parts of a thread-local variable's location. It needs some definition only
+                // because a root or a `KeepAlive` edge may name it.
                 _ => graph.define_absolute(symbol, 0),
             },
-            State::Undefined | State::Common | State::Made => {}
+            SymbolState::Undefined | SymbolState::Common | SymbolState::LinkerDefined => {}
         }
     }
     Ok(())
@@ -120,20 +126,20 @@ pub(super) fn define(
 /// A common variable takes the greatest size and alignment that any object asks for.
 pub(super) fn define_commons(
     resolution: &mut Resolution<'_>,
-    outputs: &Outputs,
+    outputs: &OutputSections,
     graph: &mut LinkGraph<'_>,
 ) -> Result<(), LinkError> {
     resolution.commons.sort_unstable();
     let mut batch = Batch::default();
     let mut symbols = Vec::new();
-    for wishes in resolution
+    for declarations in resolution
         .commons
         .chunk_by(|first, second| first.0 == second.0)
     {
-        let (id, size, _) = wishes[wishes.len() - 1];
+        let (id, size, _) = declarations[declarations.len() - 1];
         let global = &resolution.globals[id as usize];
-        if global.state == State::Common {
-            let alignment = wishes
+        if global.state == SymbolState::Common {
+            let alignment = declarations
                 .iter()
                 .map(|&(_, _, it)| it)
                 .max()
@@ -147,7 +153,7 @@ pub(super) fn define_commons(
             let section = if global.is_thread_local {
                 outputs.thread_local
             } else {
-                outputs.zeros
+                outputs.bss
             };
             symbols.push((
                 resolution.symbol(id),
@@ -162,18 +168,20 @@ pub(super) fn define_commons(
     Ok(())
 }
 
-/// A bound is an empty block at one end of its section, which keeps the whole section live.
-pub(super) fn define_made(
-    made: &[(u32, Made)],
+/// Creates the symbols that `settle_undefined` returned. `__start_NAME` and `__stop_NAME` are empty
+/// blocks at the ends of their section. Each keeps the whole section live, since a program that
+/// names one will walk over everything in between.
+pub(super) fn define_linker_symbols(
+    linker_symbols: &[(u32, LinkerSymbol)],
     resolution: &Resolution<'_>,
-    table: &mut Table,
+    table: &mut IndirectionTable,
     graph: &mut LinkGraph<'_>,
 ) {
-    for &(id, made) in made {
-        let block = match made {
-            Made::Got => table.base(graph),
-            Made::Stop(section) => add_bound(section, graph),
-            Made::Start(section) => {
+    for &(id, linker_symbol) in linker_symbols {
+        let block = match linker_symbol {
+            LinkerSymbol::Got => table.base(graph),
+            LinkerSymbol::Stop(section) => add_bound(section, graph),
+            LinkerSymbol::Start(section) => {
                 let block = add_bound(section, graph);
                 graph.sections[section.index()].blocks.rotate_right(1);
                 block

@@ -1,4 +1,8 @@
 //! Says which symbols stop a link, and who refers to them.
+//!
+//! An edge does not record the relocation that it came from, since a link that succeeds would pay
+//! for that. After a failure, this file finds the edges at fault, maps each back to its input
+//! section, and reads that section's relocations again for the names.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +12,7 @@ use object::LittleEndian as LE;
 use object::read::elf::Sym;
 use rayon::prelude::*;
 
-use super::file::{Object, text};
+use super::file::{ObjectFile, text};
 use super::{Loaded, Outside};
 use crate::stages::{fixup, prune};
 use crate::{
@@ -22,34 +26,36 @@ const NO_STATIC_STORAGE: &str = "the initial-exec and local-exec models need roo
     from the thread pointer, and there is none of that size or alignment; compile with -fPIC -ftls-model=global-dynamic -mtls-dialect=gnu";
 
 /// A field that came from a relocation: its block, and its offset there.
-type Field = (BlockId, u32);
+type RelocatedField = (BlockId, u32);
 
 impl Loaded<'_> {
     /// Fails with every duplicate symbol, and every undefined one that something live refers to.
     pub(super) fn check(&self, graph: &LinkGraph<'_>) -> Result<(), LinkError> {
         let resolution = &self.resolution;
-        let is_lacking =
+        let is_undefined =
             |target: Target| graph.locate(target).is_none() && graph.address_of(target).is_none();
         let duplicates: HashSet<Target> = resolution
             .duplicates
             .iter()
             .map(|&(id, _)| resolution.symbol(id).into())
             .collect();
-        let is_ours = |target: Target| {
+        let is_from_this_load = |target: Target| {
             target == self.outputs.missing.into() || resolution.global_of(target).is_some()
         };
-        let mut undefined = self.fields(graph, |target| is_ours(target) && is_lacking(target));
+        let mut undefined = self.fields(graph, |target| {
+            is_from_this_load(target) && is_undefined(target)
+        });
         if let Some(roots) = self.roots.as_ref().filter(|_| !undefined.is_empty()) {
             let live = prune::mark(graph, prune::root_blocks(graph, roots)?);
             undefined.retain(|(block, _)| live[block.index()].load(Relaxed));
         }
-        let mut errors = self.blame(&undefined, &SymbolProblem::Undefined);
+        let mut errors = self.errors_by_symbol(&undefined, &SymbolProblem::Undefined);
         for &name in &self.required {
             let is_listed = errors.iter().any(|error| error.name == name);
             if !is_listed
                 && self
                     .symbol(name)
-                    .is_none_or(|symbol| is_lacking(symbol.into()))
+                    .is_none_or(|symbol| is_undefined(symbol.into()))
             {
                 errors.push(SymbolError {
                     name: name.to_owned(),
@@ -77,7 +83,7 @@ impl Loaded<'_> {
         if !matches!(error, LinkError::Edge(_)) {
             return error;
         }
-        let mut fields: BTreeMap<&str, Vec<Field>> = BTreeMap::new();
+        let mut fields: BTreeMap<&str, Vec<RelocatedField>> = BTreeMap::new();
         let mut entries = HashMap::new();
         for (block, edge, problem) in fixup::failures(graph) {
             let advice = match (edge.kind, problem) {
@@ -93,6 +99,8 @@ impl Loaded<'_> {
             fields.entry(advice).or_default().push((block, edge.offset));
             entries.insert(Target::from(block), advice);
         }
+        // If the edge that failed lies in a GOT entry, the user needs to know which code uses the
+        // entry.
         for it in self
             .uses
             .iter()
@@ -107,10 +115,10 @@ impl Loaded<'_> {
                     .push((it.block, edge.offset));
             }
         }
-        let blame = |(advice, fields): (&str, Vec<Field>)| {
-            self.blame(&fields, &SymbolProblem::Unreachable(advice.into()))
+        let errors_by_symbol = |(advice, fields): (&str, Vec<RelocatedField>)| {
+            self.errors_by_symbol(&fields, &SymbolProblem::Unreachable(advice.into()))
         };
-        let errors = Vec::from_iter(fields.into_iter().flat_map(blame));
+        let errors = Vec::from_iter(fields.into_iter().flat_map(errors_by_symbol));
         if errors.is_empty() {
             error
         } else {
@@ -118,13 +126,20 @@ impl Loaded<'_> {
         }
     }
 
+    /// Whether `target` stands for the distance from the thread pointer to a variable of another
+    /// module.
     fn is_outside_thread_offset(&self, target: Target) -> bool {
         let mut outside = self.resolution.outside.iter();
         outside.any(|it| matches!(it, Outside::ThreadLocal(it) if it.thread_offset == target))
     }
 
-    /// The fields of the objects whose target passes the test, directly or through an entry.
-    fn fields(&self, graph: &LinkGraph<'_>, test: impl Fn(Target) -> bool + Sync) -> Vec<Field> {
+    /// The objects' fields whose target passes `test`, whether they refer to it directly or through
+    /// a GOT entry or a stub.
+    fn fields(
+        &self,
+        graph: &LinkGraph<'_>,
+        test: impl Fn(Target) -> bool + Sync,
+    ) -> Vec<RelocatedField> {
         let first = self
             .layouts
             .first()
@@ -135,7 +150,7 @@ impl Loaded<'_> {
             let edges = graph.edges(block).filter(|edge| test(edge.target));
             edges.map(move |edge| (block, edge.offset))
         });
-        let mut fields: Vec<Field> = direct.collect();
+        let mut fields: Vec<RelocatedField> = direct.collect();
         let uses = self.uses.iter().filter(|it| test(it.referent.target));
         fields.extend(
             uses.filter_map(|it| Some((it.block, graph.edge(it.block, it.index as usize)?.offset))),
@@ -143,10 +158,14 @@ impl Loaded<'_> {
         fields
     }
 
-    fn duplicates(&self, fields: &[Field]) -> Vec<SymbolError> {
+    /// An error for each symbol that has several strong definitions. `fields` refer to those
+    /// symbols.
+    fn duplicates(&self, fields: &[RelocatedField]) -> Vec<SymbolError> {
         let resolution = &self.resolution;
         let name_of = |object: u32| resolution.objects[object as usize].name.clone();
-        let referred = self.blame(fields, &SymbolProblem::Duplicate).into_iter();
+        let referred = self
+            .errors_by_symbol(fields, &SymbolProblem::Duplicate)
+            .into_iter();
         let mut errors: BTreeMap<_, _> =
             referred.map(|error| (error.name.clone(), error)).collect();
         for &(id, object) in &resolution.duplicates {
@@ -169,7 +188,11 @@ impl Loaded<'_> {
 
     /// An error for each symbol that the fields refer to, in order of name. Fields that came from
     /// no relocation are left out.
-    fn blame(&self, fields: &[Field], problem: &SymbolProblem) -> Vec<SymbolError> {
+    fn errors_by_symbol(
+        &self,
+        fields: &[RelocatedField],
+        problem: &SymbolProblem,
+    ) -> Vec<SymbolError> {
         let mut places: BTreeMap<(usize, usize), HashSet<u64>> = BTreeMap::new();
         for &(block, offset) in fields {
             if let Some((object, section, start)) = self.origin(block) {
@@ -215,7 +238,7 @@ impl Loaded<'_> {
 }
 
 /// An object's names by section and offset.
-fn sorted_labels<'data>(object: &Object<'data>) -> Vec<((usize, u64), &'data [u8])> {
+fn sorted_labels<'data>(object: &ObjectFile<'data>) -> Vec<((usize, u64), &'data [u8])> {
     let label = |(index, section): (usize, usize)| {
         let offset = object.symbols()[index].st_value(LE);
         Some(((section, offset), object.symbol_name(index).ok()?))

@@ -9,25 +9,26 @@ use object::read::elf::{FileHeader, SectionHeader, Sym, SymbolTable};
 use object::{I64, LittleEndian as LE, SymbolIndex, U32, U64};
 use rayon::prelude::*;
 
-use super::interner::{Hasher, Name};
+use super::interner::{HashedName, NameHasher};
 use crate::{Arch, LinkError};
 
-pub(super) type Section = SectionHeader64<LE>;
-pub(super) type Symbol = Sym64<LE>;
+pub(super) type ElfSection = SectionHeader64<LE>;
+pub(super) type ElfSymbol = Sym64<LE>;
 pub(super) type Relocation = Rela64<LE>;
 /// A COMDAT group's signature and sections.
-type Group<'data> = (Name<'data>, &'data [U32<LE>]);
+type ComdatGroup<'data> = (HashedName<'data>, &'data [U32<LE>]);
 
-/// Fewer symbols or sections than this are not worth sharing out.
+/// How many symbols or blocks make one parallel task. Fewer are not worth handing to another
+/// thread.
 pub(super) const TASK_SIZE: usize = 8192;
 
-pub(super) struct Object<'data> {
+pub(super) struct ObjectFile<'data> {
     pub(super) name: String,
     arch: Arch,
-    /// Kept here, as every symbol is compared with it.
+    /// A copy of what `arch` says, because every symbol is compared with it.
     large_common_section: Option<elf::SymbolSection>,
     bytes: &'data [u8],
-    pub(super) sections: &'data [Section],
+    pub(super) sections: &'data [ElfSection],
     section_names: &'data [u8],
     symbol_table: SymbolTable<'data, FileHeader64<LE>>,
     symbol_names: &'data [u8],
@@ -35,7 +36,7 @@ pub(super) struct Object<'data> {
     pub(super) first_global: usize,
     /// For each section, the section of its relocations, or 0.
     relocations: Vec<u32>,
-    /// The records of each section of compact relocations, by its index.
+    /// The decoded records of each `SHT_CREL` section, by its index.
     unpacked: HashMap<u32, Vec<Relocation>>,
     /// For each section, whether another object's copy of its COMDAT group is used instead.
     pub(super) is_discarded: Vec<bool>,
@@ -43,15 +44,16 @@ pub(super) struct Object<'data> {
     pub(super) globals: Vec<u32>,
 }
 
-/// What resolution needs of an object, prepared in parallel.
-pub(super) struct Names<'data> {
-    pub(super) globals: Vec<Name<'data>>,
-    pub(super) groups: Vec<Group<'data>>,
+/// The names that symbol resolution looks up for an object. They are hashed beforehand, in
+/// parallel.
+pub(super) struct ObjectNames<'data> {
+    pub(super) globals: Vec<HashedName<'data>>,
+    pub(super) groups: Vec<ComdatGroup<'data>>,
 }
 
 /// Where a symbol is defined.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum SymbolPlace {
     Undefined,
     Absolute,
     Common,
@@ -67,7 +69,7 @@ pub(super) fn text(name: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(name)
 }
 
-pub(super) fn has_flag(section: &Section, flag: elf::SectionFlags) -> bool {
+pub(super) fn has_flag(section: &ElfSection, flag: elf::SectionFlags) -> bool {
     section.sh_flags(LE).0 & flag.0 != 0
 }
 
@@ -89,13 +91,13 @@ fn header(bytes: &[u8], arch: Arch) -> Result<&FileHeader64<LE>, String> {
     }
 }
 
-impl<'data> Object<'data> {
+impl<'data> ObjectFile<'data> {
     pub(super) fn read(
         name: String,
         bytes: &'data [u8],
         arch: Arch,
-        hasher: &Hasher,
-    ) -> Result<(Self, Names<'data>), LinkError> {
+        hasher: &NameHasher,
+    ) -> Result<(Self, ObjectNames<'data>), LinkError> {
         let header = header(bytes, arch).map_err(|problem| LinkError::input(&name, problem))?;
         let object = Self::view(name.clone(), arch, header, bytes);
         let mut object =
@@ -110,7 +112,7 @@ impl<'data> Object<'data> {
         let globals = globals
             .map(|symbol| hasher.name(object.global_name(symbol)))
             .collect();
-        Ok((object, Names { globals, groups }))
+        Ok((object, ObjectNames { globals, groups }))
     }
 
     fn view(
@@ -148,7 +150,10 @@ impl<'data> Object<'data> {
     }
 
     /// Finds each section's relocations, and returns the COMDAT groups.
-    fn index_sections(&mut self, hasher: &Hasher) -> Result<Vec<Group<'data>>, LinkError> {
+    fn index_sections(
+        &mut self,
+        hasher: &NameHasher,
+    ) -> Result<Vec<ComdatGroup<'data>>, LinkError> {
         let mut groups = Vec::new();
         for (index, section) in self.sections.iter().enumerate() {
             let info = section.sh_info(LE) as usize;
@@ -186,8 +191,8 @@ impl<'data> Object<'data> {
         Ok(groups)
     }
 
-    /// The records of `section`, if it holds compact relocations.
-    fn unpack(&self, section: &Section) -> Result<Option<Vec<Relocation>>, LinkError> {
+    /// The records of `section`, if it holds compact relocations (`SHT_CREL`).
+    fn unpack(&self, section: &ElfSection) -> Result<Option<Vec<Relocation>>, LinkError> {
         let compact = section.crel(LE, self.bytes);
         let Some((records, _)) = compact.map_err(|error| self.damaged(error))? else {
             return Ok(None);
@@ -195,7 +200,8 @@ impl<'data> Object<'data> {
         if !records.is_rela() {
             return Err(self.lacks_addends());
         }
-        // Not `collect`, which would trust the count that the section states.
+        // `collect` would allocate for the count in the section's header, which a damaged file can
+        // make enormous.
         let mut all = Vec::new();
         for record in records {
             let record = record.map_err(|error| self.damaged(error))?;
@@ -257,18 +263,18 @@ impl<'data> Object<'data> {
         }
     }
 
-    pub(super) fn symbols(&self) -> &'data [Symbol] {
+    pub(super) fn symbols(&self) -> &'data [ElfSymbol] {
         self.symbol_table.symbols()
     }
 
     #[inline]
-    pub(super) fn symbol(&self, index: usize) -> Result<&'data Symbol, LinkError> {
+    pub(super) fn symbol(&self, index: usize) -> Result<&'data ElfSymbol, LinkError> {
         let symbol = self.symbols().get(index);
         symbol.ok_or_else(|| self.damaged(format_args!("it has no symbol {index}")))
     }
 
     /// The default version of a symbol, `NAME@@VERSION`, is what a plain `NAME` refers to.
-    fn global_name(&self, symbol: &Symbol) -> &'data [u8] {
+    fn global_name(&self, symbol: &ElfSymbol) -> &'data [u8] {
         let name = string(self.symbol_names, symbol.st_name(LE));
         match memchr::memchr(b'@', name) {
             Some(at) if name[at..].starts_with(b"@@") => &name[..at],
@@ -276,11 +282,11 @@ impl<'data> Object<'data> {
         }
     }
 
-    /// A section's own symbol goes by the section's name.
+    /// A symbol's name. An `STT_SECTION` symbol has none of its own, and takes that of its section.
     pub(super) fn symbol_name(&self, index: usize) -> Result<&'data [u8], LinkError> {
         let symbol = self.symbol(index)?;
         if symbol.st_type() == elf::STT_SECTION
-            && let Place::Section(section) = self.place(index)?
+            && let SymbolPlace::Section(section) = self.place(index)?
         {
             return Ok(self.section_name(section));
         }
@@ -288,20 +294,22 @@ impl<'data> Object<'data> {
     }
 
     #[inline]
-    pub(super) fn place(&self, index: usize) -> Result<Place, LinkError> {
+    pub(super) fn place(&self, index: usize) -> Result<SymbolPlace, LinkError> {
         let symbol = self.symbol(index)?;
         if symbol.is_absolute(LE) {
-            return Ok(Place::Absolute);
+            return Ok(SymbolPlace::Absolute);
         }
         if symbol.is_common(LE) || Some(symbol.st_shndx(LE)) == self.large_common_section {
-            return Ok(Place::Common);
+            return Ok(SymbolPlace::Common);
         }
         match self
             .symbol_table
             .symbol_section(LE, symbol, SymbolIndex(index))
         {
-            Ok(None) => Ok(Place::Undefined),
-            Ok(Some(section)) if section.0 < self.sections.len() => Ok(Place::Section(section.0)),
+            Ok(None) => Ok(SymbolPlace::Undefined),
+            Ok(Some(section)) if section.0 < self.sections.len() => {
+                Ok(SymbolPlace::Section(section.0))
+            }
             _ => Err(self.damaged(format_args!(
                 "symbol {index} lies in a section that does not exist"
             ))),
@@ -316,7 +324,7 @@ impl<'data> Object<'data> {
             .filter_map(|(index, symbol)| {
                 let is_named = symbol.st_name(LE) != 0 && symbol.st_type() != elf::STT_SECTION;
                 match self.place(index) {
-                    Ok(Place::Section(section)) if is_named => Some((index, section)),
+                    Ok(SymbolPlace::Section(section)) if is_named => Some((index, section)),
                     _ => None,
                 }
             })

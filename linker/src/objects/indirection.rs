@@ -1,15 +1,35 @@
-//! GOT entries and stubs: making them, and bypassing those that prove needless.
+//! The GOT and the PLT: making their entries, and bypassing those that prove needless.
+//!
+//! When objects are loaded, nobody knows yet how far the link will lie from a symbol outside it,
+//! such as a function of a shared library. So references to such a symbol go through a GOT entry,
+//! which holds a full address. On x86-64:
+//!
+//! ```text
+//!            as loaded                       after `bypass`
+//!            call puts@plt                   call puts
+//!            mov  stderr@got(%rip), %rax     lea  stderr(%rip), %rax
+//! puts@plt:  jmp  *puts@got(%rip)
+//! puts@got:  .quad puts
+//! ```
+//!
+//! Once addresses are final, [`bypass`] aims each call and load whose target is in reach straight
+//! at that target. No instruction changes size, and the entries stay, so no address moves.
+//!
+//! IFUNCs and thread-local variables need entries of other kinds, which [`IndirectionKind`] lists.
+//! Each entry is a block of its own, so that dead stripping drops those that only dead code uses.
+//! There is at most one entry of each kind for each [`Referent`], and entries are made on one
+//! thread in order of first use, so their order is the same on every run.
 
 use hashbrown::HashMap;
 
-use super::outputs::Outputs;
+use super::outputs::OutputSections;
 use super::resolve::Resolution;
 use super::{Outside, ThreadLocal};
 use crate::{
     Batch, BlockId, Edge, EdgeKind, LinkError, LinkGraph, LocalBlock, SectionId, SymbolId, Target,
 };
 
-/// What an entry is for.
+/// The function or variable that an entry leads to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Referent {
     pub(super) target: Target,
@@ -24,71 +44,81 @@ impl Referent {
     };
 }
 
+/// The kinds of GOT entry and stub.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Entry {
+pub(super) enum IndirectionKind {
     /// The empty block that stands for `_GLOBAL_OFFSET_TABLE_`.
-    Base,
-    Address,
-    Stub,
-    /// The slot that holds a resolver's address at first, and then its answer.
-    IndirectSlot,
-    /// The stub that jumps through that slot. It is the indirect function's address.
-    IndirectStub,
-    /// A GOT entry that holds the stub's address.
-    IndirectAddress,
-    /// The argument of `__tls_get_addr` for a variable.
-    ModuleAndOffset,
-    /// The same for the start of this link's storage.
-    Module,
-    ThreadOffset,
-    Descriptor,
-    DescriptorFunction,
+    GotBase,
+    /// A GOT entry that holds the referent's address.
+    GotEntry,
+    /// A stub that jumps through a `GotEntry`.
+    PltStub,
+    /// The slot that holds an IFUNC resolver's address at first, and the resolver's result once the
+    /// link is started.
+    IfuncSlot,
+    /// The stub that jumps through an `IfuncSlot`. Its address serves as the IFUNC's address.
+    IfuncStub,
+    /// A GOT entry that holds the address of an `IfuncStub`.
+    IfuncGotEntry,
+    /// A variable's module number and offset: the `tls_index` that `__tls_get_addr` takes.
+    TlsIndex,
+    /// The `tls_index` of the start of this link's storage.
+    TlsModuleIndex,
+    /// A GOT entry that holds a variable's distance from the thread pointer.
+    TlsThreadOffset,
+    /// The address of the `TlsDescriptorFunction`, followed by that distance.
+    TlsDescriptor,
+    /// The code that every TLS descriptor of the link calls.
+    TlsDescriptorFunction,
 }
 
 #[cfg(feature = "inspect")]
-impl Entry {
+impl IndirectionKind {
+    /// What follows the referent's name in the entry's label.
     pub(super) fn suffix(self) -> &'static str {
         match self {
-            Self::Base => "_GLOBAL_OFFSET_TABLE_",
-            Self::Address | Self::IndirectAddress => "@got",
-            Self::Stub | Self::IndirectStub => "@plt",
-            Self::IndirectSlot => "@igot",
-            Self::ModuleAndOffset => "@tlsgd",
-            Self::Module => "@tlsld",
-            Self::ThreadOffset => "@gottpoff",
-            Self::Descriptor | Self::DescriptorFunction => "@tlsdesc",
+            Self::GotBase => "_GLOBAL_OFFSET_TABLE_",
+            Self::GotEntry | Self::IfuncGotEntry => "@got",
+            Self::PltStub | Self::IfuncStub => "@plt",
+            Self::IfuncSlot => "@igot",
+            Self::TlsIndex => "@tlsgd",
+            Self::TlsModuleIndex => "@tlsld",
+            Self::TlsThreadOffset => "@gottpoff",
+            Self::TlsDescriptor | Self::TlsDescriptorFunction => "@tlsdesc",
         }
     }
 }
 
-/// An edge that must go to an entry in place of its symbol.
+/// An edge that must go to an entry in place of its symbol. `index` counts among the edges of
+/// `block`.
 #[derive(Clone, Copy)]
-pub(super) struct Use {
+pub(super) struct IndirectionUse {
     pub(super) block: BlockId,
     pub(super) index: u32,
-    pub(super) entry: Entry,
+    pub(super) entry: IndirectionKind,
     pub(super) referent: Referent,
 }
 
-/// The entries of a link. They are gathered in one batch, so no other block may join the graph
-/// between the first of them and `flush`.
-pub(super) struct Table {
-    pub(super) entries: HashMap<(Entry, Referent), BlockId>,
+/// The GOT entries and stubs of a link. They are gathered in one batch, and their ids are predicted
+/// from the graph's size, so no other block may join the graph between the first of them and
+/// `flush`.
+pub(super) struct IndirectionTable {
+    pub(super) entries: HashMap<(IndirectionKind, Referent), BlockId>,
     batch: Batch<'static>,
     got: SectionId,
     stubs: SectionId,
-    indirect: SectionId,
+    ifunc_slots: SectionId,
     module: SymbolId,
 }
 
-impl Table {
-    pub(super) fn new(outputs: &Outputs) -> Self {
+impl IndirectionTable {
+    pub(super) fn new(outputs: &OutputSections) -> Self {
         Self {
             entries: HashMap::new(),
             batch: Batch::default(),
             got: outputs.got,
             stubs: outputs.stubs,
-            indirect: outputs.indirect,
+            ifunc_slots: outputs.ifunc_slots,
             module: outputs.module,
         }
     }
@@ -98,9 +128,9 @@ impl Table {
     }
 
     /// Points each use at its entry.
-    pub(super) fn serve(
+    pub(super) fn redirect(
         &mut self,
-        uses: &[Use],
+        uses: &[IndirectionUse],
         resolution: &Resolution<'_>,
         graph: &mut LinkGraph<'_>,
     ) -> Result<(), LinkError> {
@@ -115,7 +145,9 @@ impl Table {
         Ok(())
     }
 
-    /// Any block will do, as long as all offsets count from the same one.
+    /// The block that stands for `_GLOBAL_OFFSET_TABLE_`. Code only adds offsets to that address,
+    /// so any block will do as long as all offsets count from it, and the graph's base is reused if
+    /// it has one.
     pub(super) fn base(&mut self, graph: &mut LinkGraph<'_>) -> BlockId {
         if let Some((block, 0)) = graph.base.and_then(|base| graph.locate(base)) {
             return block;
@@ -125,19 +157,21 @@ impl Table {
         let block = batch.start_block(self.got, 8);
         let block = graph.append(batch).block(block);
         graph.set_base(block);
-        self.entries.insert((Entry::Base, Referent::NONE), block);
+        self.entries
+            .insert((IndirectionKind::GotBase, Referent::NONE), block);
         block
     }
 
+    /// The block of an entry, which is made if this is its first use.
     pub(super) fn entry(
         &mut self,
-        entry: Entry,
+        entry: IndirectionKind,
         referent: Referent,
         resolution: &Resolution<'_>,
         graph: &mut LinkGraph<'_>,
     ) -> BlockId {
         use EdgeKind::{Pointer64, SectionOffset64, ThreadOffset64};
-        let referent = if entry == Entry::Module {
+        let referent = if entry == IndirectionKind::TlsModuleIndex {
             Referent::NONE
         } else {
             referent
@@ -164,35 +198,37 @@ impl Table {
         let mut other =
             |entry, referent| Target::from(self.entry(entry, referent, resolution, graph));
         let local = match entry {
-            Entry::Base => return self.base(graph),
-            Entry::Address => self.add_words(self.got, &[(Pointer64, target, offset)]),
-            Entry::IndirectSlot => self.add_words(self.indirect, &[(Pointer64, target, offset)]),
-            Entry::IndirectAddress => {
-                let stub = other(Entry::IndirectStub, referent);
+            IndirectionKind::GotBase => return self.base(graph),
+            IndirectionKind::GotEntry => self.add_words(self.got, &[(Pointer64, target, offset)]),
+            IndirectionKind::IfuncSlot => {
+                self.add_words(self.ifunc_slots, &[(Pointer64, target, offset)])
+            }
+            IndirectionKind::IfuncGotEntry => {
+                let stub = other(IndirectionKind::IfuncStub, referent);
                 self.add_words(self.got, &[(Pointer64, stub, 0)])
             }
-            Entry::Stub | Entry::IndirectStub => {
+            IndirectionKind::PltStub | IndirectionKind::IfuncStub => {
                 let slot = match entry {
-                    Entry::Stub => other(Entry::Address, referent),
-                    _ => other(Entry::IndirectSlot, referent),
+                    IndirectionKind::PltStub => other(IndirectionKind::GotEntry, referent),
+                    _ => other(IndirectionKind::IfuncSlot, referent),
                 };
                 let stub = self.batch.start_block(self.stubs, 8);
                 cpu.write_plt_stub(slot, &mut self.batch);
                 stub
             }
-            Entry::ModuleAndOffset => {
+            IndirectionKind::TlsIndex => {
                 self.add_words(self.got, &[(Pointer64, module, 0), in_module])
             }
-            Entry::Module => {
+            IndirectionKind::TlsModuleIndex => {
                 let zero = (Pointer64, Target::Absolute(0), 0);
                 self.add_words(self.got, &[(Pointer64, module, 0), zero])
             }
-            Entry::ThreadOffset => self.add_words(self.got, &[from_thread]),
-            Entry::Descriptor => {
-                let function = other(Entry::DescriptorFunction, Referent::NONE);
+            IndirectionKind::TlsThreadOffset => self.add_words(self.got, &[from_thread]),
+            IndirectionKind::TlsDescriptor => {
+                let function = other(IndirectionKind::TlsDescriptorFunction, Referent::NONE);
                 self.add_words(self.got, &[(Pointer64, function, 0), from_thread])
             }
-            Entry::DescriptorFunction => {
+            IndirectionKind::TlsDescriptorFunction => {
                 let function = self.batch.start_block(self.stubs, 8);
                 self.batch.extend(cpu.tls_descriptor_function());
                 function
@@ -224,13 +260,13 @@ fn outside_variable(resolution: &Resolution<'_>, target: Target) -> Option<Threa
 /// Aims calls of stubs and loads from the GOT straight at their targets, where those are in reach.
 /// Returns how many edges changed.
 pub(super) fn bypass(
-    uses: &[Use],
-    table: &Table,
+    uses: &[IndirectionUse],
+    table: &IndirectionTable,
     graph: &mut LinkGraph<'_>,
 ) -> Result<usize, LinkError> {
     let reach = graph.arch.objects.direct_reach();
     let mut count = 0;
-    for &Use {
+    for &IndirectionUse {
         block,
         index,
         entry,
@@ -243,12 +279,12 @@ pub(super) fn bypass(
             continue;
         };
         let kind = match (entry, edge.kind) {
-            (Entry::Stub, EdgeKind::Delta32) => EdgeKind::Delta32,
-            (Entry::Address, EdgeKind::GotLoad32) => EdgeKind::DirectLoad32,
+            (IndirectionKind::PltStub, EdgeKind::Delta32) => EdgeKind::Delta32,
+            (IndirectionKind::GotEntry, EdgeKind::GotLoad32) => EdgeKind::DirectLoad32,
             _ => continue,
         };
         // A pass may have aimed the edge or the GOT entry elsewhere.
-        let slot = table.entries.get(&(Entry::Address, referent));
+        let slot = table.entries.get(&(IndirectionKind::GotEntry, referent));
         let Some(pointer) = slot.and_then(|&slot| graph.edge(slot, 0)) else {
             continue;
         };

@@ -10,7 +10,7 @@ use memmap2::Mmap;
 
 use crate::LinkError;
 
-/// A stream is held in memory, so one that never ends has to be stopped.
+/// A pipe or a device is read into memory, so this limit stops one that never ends.
 const LONGEST_STREAM: u64 = 2 << 30;
 
 /// The bytes of an object or an archive.
@@ -22,7 +22,8 @@ pub struct Input<'data> {
 }
 
 impl<'data> Input<'data> {
-    /// An input that messages call `name`. Of an archive, only the members in need are loaded.
+    /// An input that messages call `name`. Of an archive, only the members that define a needed
+    /// symbol are loaded.
     pub fn new(name: impl Into<String>, bytes: &'data [u8]) -> Self {
         Self {
             name: name.into(),
@@ -42,11 +43,12 @@ impl<'data> Input<'data> {
 /// The bytes of a file: mapped if it is a regular one, read if it is a pipe or a device.
 pub struct InputFile {
     path: PathBuf,
-    contents: Contents,
+    contents: FileBytes,
 }
 
-enum Contents {
-    /// With what the file was like then. It is not kept open, as a link may have thousands.
+enum FileBytes {
+    /// The mapping, and the metadata that the file had when it was opened. The descriptor is
+    /// closed, because a link may have thousands of inputs.
     Mapped(Mmap, Box<Metadata>),
     Read(Vec<u8>),
 }
@@ -71,11 +73,12 @@ impl InputFile {
         Input::new(self.path.display().to_string(), self)
     }
 
-    /// Fails if someone has written into the file. One that was replaced whole is unharmed.
+    /// Fails if someone has written into the file since it was opened. Replacing the file by
+    /// another is harmless, because the mapping still shows the old one.
     pub fn ensure_unchanged(&self) -> Result<(), LinkError> {
         let identity = |file: &Metadata| (file.dev(), file.ino());
         let state = |file: &Metadata| (file.len(), file.modified().ok());
-        if let Contents::Mapped(_, before) = &self.contents
+        if let FileBytes::Mapped(_, before) = &self.contents
             && let Ok(now) = self.path.metadata()
             && identity(&now) == identity(before)
             && state(&now) != state(before)
@@ -92,14 +95,14 @@ impl Deref for InputFile {
 
     fn deref(&self) -> &[u8] {
         match &self.contents {
-            Contents::Mapped(map, _) => map,
-            Contents::Read(bytes) => bytes,
+            FileBytes::Mapped(map, _) => map,
+            FileBytes::Read(bytes) => bytes,
         }
     }
 }
 
 #[allow(unsafe_code)]
-fn contents(path: &Path) -> io::Result<Contents> {
+fn contents(path: &Path) -> io::Result<FileBytes> {
     let file = File::open(path)?;
     let metadata = file.metadata()?;
     if metadata.is_dir() {
@@ -108,7 +111,7 @@ fn contents(path: &Path) -> io::Result<Contents> {
     if metadata.is_file() && metadata.len() > 0 {
         // SAFETY: the mapping is read-only. Like any linker, this one relies on nobody changing
         // an input during the link.
-        return Ok(Contents::Mapped(
+        return Ok(FileBytes::Mapped(
             unsafe { Mmap::map(&file) }?,
             metadata.into(),
         ));
@@ -119,5 +122,5 @@ fn contents(path: &Path) -> io::Result<Contents> {
             "a stream must be under 2 GiB; save it to a file first",
         ));
     }
-    Ok(Contents::Read(bytes))
+    Ok(FileBytes::Read(bytes))
 }

@@ -7,31 +7,32 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 
 /// A name with its hash.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Name<'data> {
+pub(super) struct HashedName<'data> {
     pub(super) bytes: &'data [u8],
     hash: u32,
 }
 
-/// Names must come from the same hasher to meet in one table.
+/// Its seed is random, so all names in one table must be hashed by the same hasher.
 #[derive(Default)]
-pub(super) struct Hasher(DefaultHashBuilder);
+pub(super) struct NameHasher(DefaultHashBuilder);
 
-impl Hasher {
+impl NameHasher {
     #[inline]
-    pub(super) fn name<'data>(&self, bytes: &'data [u8]) -> Name<'data> {
+    pub(super) fn name<'data>(&self, bytes: &'data [u8]) -> HashedName<'data> {
         let hash = self.0.hash_one(bytes) as u32;
-        Name { bytes, hash }
+        HashedName { bytes, hash }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Interner<'data> {
-    /// Hashes and numbers.
+pub(super) struct NameInterner<'data> {
+    /// Each name's hash, and its index in `names`.
     table: HashTable<(u32, u32)>,
     pub(super) names: Vec<&'data [u8]>,
 }
 
-/// The table takes its tag from the top bits, and its bucket from the bottom ones.
+/// Repeats a hash in both halves of a word, because `hashbrown` takes its tag from the top bits and
+/// its bucket from the bottom ones.
 #[inline]
 fn widen(hash: u32) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)
@@ -40,11 +41,11 @@ fn widen(hash: u32) -> u64 {
 /// Tests whether an entry of the table is that of `name`. Comparing the hashes first avoids most
 /// reads of the strings.
 #[inline]
-fn matcher(names: &[&[u8]], name: Name<'_>) -> impl Fn(&(u32, u32)) -> bool {
+fn matcher(names: &[&[u8]], name: HashedName<'_>) -> impl Fn(&(u32, u32)) -> bool {
     move |&(hash, id)| hash == name.hash && names[id as usize] == name.bytes
 }
 
-impl<'data> Interner<'data> {
+impl<'data> NameInterner<'data> {
     pub(super) fn reserve(&mut self, more: usize) {
         self.table.reserve(more, |&(hash, _)| widen(hash));
         self.names.reserve(more);
@@ -52,7 +53,7 @@ impl<'data> Interner<'data> {
 
     /// The name's number, and whether it is new.
     #[inline]
-    pub(super) fn insert(&mut self, name: Name<'data>) -> (u32, bool) {
+    pub(super) fn insert(&mut self, name: HashedName<'data>) -> (u32, bool) {
         let is_same = matcher(&self.names, name);
         match self
             .table
@@ -69,7 +70,7 @@ impl<'data> Interner<'data> {
     }
 
     #[inline]
-    pub(super) fn find(&self, name: Name<'_>) -> Option<u32> {
+    pub(super) fn find(&self, name: HashedName<'_>) -> Option<u32> {
         let is_same = matcher(&self.names, name);
         self.table
             .find(widen(name.hash), is_same)

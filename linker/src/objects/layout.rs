@@ -1,5 +1,8 @@
-//! Decides which input sections become blocks. Their ids are given out before any is built, so that
-//! workers need no symbol to name a block of another task.
+//! Decides which input sections become blocks, and gives out the blocks' ids before any is built.
+//!
+//! With the ids known, a worker can aim an edge straight at a block that another worker is
+//! building, and needs no symbol for it. An object's blocks have consecutive ids. A block's
+//! *position* is its id less that of the object's first block.
 
 use std::ops::Range;
 
@@ -8,37 +11,39 @@ use object::elf;
 use object::read::elf::SectionHeader;
 use rayon::prelude::*;
 
-use super::file::{Object, has_flag, text};
-use super::frames::FrameTable;
-use super::outputs::{Destination, Outputs};
-use super::resolve::in_order;
+use super::eh_frame::EhFrameSection;
+use super::file::{ObjectFile, has_flag, text};
+use super::outputs::{OutputSections, SectionDestination};
+use super::resolve::collect_in_order;
 use crate::{BlockId, LinkError, LinkGraph, SectionId};
 
 const NOT_LOADED: u32 = u32::MAX;
-/// Until the section of that name is created.
+/// Stands for an enumerable output section, which cannot be created while objects are planned in
+/// parallel.
 const UNDECIDED: SectionId = SectionId(u32::MAX);
 
-/// An object's blocks: one for each loaded section, then one for each unwind entry.
+/// An object's blocks: one for each loaded section, then one for each CIE and FDE.
 #[derive(Default)]
-pub(super) struct Layout<'data> {
+pub(super) struct ObjectLayout<'data> {
     pub(super) first_block: u32,
     /// For each input section, its position among the blocks.
     positions: Vec<u32>,
-    /// For each of those blocks, its input section and where that goes.
+    /// For each block of a loaded section, the input section and the output section.
     pub(super) sections: Vec<(u32, SectionId)>,
-    /// Each table, with the position of its first entry.
-    pub(super) frames: Vec<(u32, FrameTable<'data>)>,
-    /// Sorted pairs of positions: the second block is live if the first is.
+    /// Each `.eh_frame` section, with the position of its first record.
+    pub(super) frames: Vec<(u32, EhFrameSection<'data>)>,
+    /// Sorted pairs of positions: the second block is live if the first is. That holds for an FDE
+    /// and its function, and for an `SHF_LINK_ORDER` section and the section that it names.
     pub(super) dependents: Vec<(u32, u32)>,
-    /// Positions of the blocks that asked never to be stripped.
+    /// Positions of the sections with `SHF_GNU_RETAIN`, which are never stripped.
     pub(super) retained: Vec<u32>,
     /// Positions of the blocks that go to a section of their own name.
     enumerable: Vec<u32>,
     count: u32,
 }
 
-impl<'data> Layout<'data> {
-    fn plan(object: &Object<'data>, outputs: &Outputs) -> Result<Self, LinkError> {
+impl<'data> ObjectLayout<'data> {
+    fn plan(object: &ObjectFile<'data>, outputs: &OutputSections) -> Result<Self, LinkError> {
         let mut layout = Self {
             positions: vec![NOT_LOADED; object.sections.len()],
             ..Self::default()
@@ -47,13 +52,13 @@ impl<'data> Layout<'data> {
         for (index, header) in object.sections.iter().enumerate() {
             let position = layout.sections.len() as u32;
             let section = match outputs.destination(object, index)? {
-                Destination::Nowhere => continue,
-                Destination::Frames => {
+                SectionDestination::Nowhere => continue,
+                SectionDestination::Frames => {
                     frames.push(index);
                     continue;
                 }
-                Destination::Section(section) => section,
-                Destination::Enumerable(..) => {
+                SectionDestination::Section(section) => section,
+                SectionDestination::Enumerable(..) => {
                     layout.enumerable.push(position);
                     UNDECIDED
                 }
@@ -79,7 +84,7 @@ impl<'data> Layout<'data> {
         }
         layout.count = layout.sections.len() as u32;
         for section in frames {
-            layout.add_frames(FrameTable::split(object, section, |code| {
+            layout.add_frames(EhFrameSection::split(object, section, |code| {
                 layout.position(code).is_some()
             })?);
         }
@@ -87,15 +92,15 @@ impl<'data> Layout<'data> {
         Ok(layout)
     }
 
-    fn add_frames(&mut self, table: FrameTable<'data>) {
-        for (entry, position) in table.entries.iter().zip(self.count..) {
-            if let Some((_, code)) = entry.describes {
+    fn add_frames(&mut self, table: EhFrameSection<'data>) {
+        for (record, position) in table.records.iter().zip(self.count..) {
+            if let Some((_, code)) = record.cie_and_code {
                 self.dependents
                     .push((self.positions[code as usize], position));
             }
         }
         let first = self.count;
-        self.count += table.entries.len() as u32;
+        self.count += table.records.len() as u32;
         self.frames.push((first, table));
     }
 
@@ -129,7 +134,7 @@ impl<'data> Layout<'data> {
         match self.frames.iter().rfind(|&&(first, _)| first <= position) {
             Some((first, table)) => (
                 table.section,
-                table.entries[(position - first) as usize].bytes.start,
+                table.records[(position - first) as usize].bytes.start,
             ),
             None => (self.sections[position as usize].0 as usize, 0),
         }
@@ -137,15 +142,15 @@ impl<'data> Layout<'data> {
 }
 
 /// Decides each object's blocks and their ids. No other block may join the graph before they do.
-pub(super) fn number<'data>(
-    objects: &[Object<'data>],
-    outputs: &mut Outputs,
+pub(super) fn assign_block_ids<'data>(
+    objects: &[ObjectFile<'data>],
+    outputs: &mut OutputSections,
     graph: &mut LinkGraph<'_>,
-) -> Result<Vec<Layout<'data>>, LinkError> {
-    let mut layouts = in_order(
+) -> Result<Vec<ObjectLayout<'data>>, LinkError> {
+    let mut layouts = collect_in_order(
         objects
             .par_iter()
-            .map(|object| Layout::plan(object, outputs)),
+            .map(|object| ObjectLayout::plan(object, outputs)),
     )?;
     let mut next = graph.blocks.len() as u32;
     for (layout, object) in layouts.iter_mut().zip(objects) {
@@ -155,7 +160,7 @@ pub(super) fn number<'data>(
             .ok_or(LinkError::Malformed("too many blocks"))?;
         for &position in &layout.enumerable {
             let (index, section) = &mut layout.sections[position as usize];
-            if let Destination::Enumerable(name, protection) =
+            if let SectionDestination::Enumerable(name, protection) =
                 outputs.destination(object, *index as usize)?
             {
                 let conflict = || {

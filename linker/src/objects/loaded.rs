@@ -6,15 +6,16 @@ use object::LittleEndian as LE;
 use object::elf;
 use object::read::elf::Sym;
 
+use super::eh_frame::CODE_POINTER;
 use super::file::{has_flag, text};
-use super::frames::CODE_POINTER;
-use super::indirection::{self, Table, Use};
-use super::layout::Layout;
-use super::outputs::{Outputs, TABLES, priority};
-use super::resolve::{Resolution, State};
+use super::indirection::{self, IndirectionTable, IndirectionUse};
+use super::layout::ObjectLayout;
+use super::outputs::{CONSTRUCTOR_TABLES, OutputSections, priority};
+use super::resolve::{Resolution, SymbolState};
 use crate::{Batch, BlockId, LinkError, LinkGraph, SectionId, SymbolId, Target};
 
-/// What is live in any case. Only live code and data need their symbols to be defined.
+/// Which symbols are roots for dead stripping. An undefined symbol is an error only if live code or
+/// data refers to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Keep {
@@ -30,10 +31,10 @@ pub enum Keep {
 /// The objects of one load: their symbols, and what they need at run time.
 pub struct Loaded<'data> {
     pub(super) resolution: Resolution<'data>,
-    pub(super) layouts: Vec<Layout<'data>>,
-    pub(super) outputs: Outputs,
-    pub(super) table: Table,
-    pub(super) uses: Vec<Use>,
+    pub(super) layouts: Vec<ObjectLayout<'data>>,
+    pub(super) outputs: OutputSections,
+    pub(super) table: IndirectionTable,
+    pub(super) uses: Vec<IndirectionUse>,
     /// `None` if everything is kept.
     pub(super) roots: Option<Vec<Target>>,
     pub(super) keep: Keep,
@@ -46,7 +47,7 @@ pub struct Loaded<'data> {
 pub struct Definition<'data> {
     /// Its name, as the object spells it.
     pub name: Cow<'data, str>,
-    /// Its symbol in the graph. Every edge to it follows if a pass defines it anew.
+    /// Its symbol in the graph. If a pass redefines the symbol, every edge to it follows.
     pub symbol: SymbolId,
     /// Its size in bytes, if the object says.
     pub size: u64,
@@ -54,13 +55,13 @@ pub struct Definition<'data> {
     pub is_function: bool,
     /// Whether another definition may take its place.
     pub is_weak: bool,
-    /// Whether it is meant for this link alone.
+    /// Whether its visibility is hidden or internal, which keeps it from other links.
     pub is_hidden: bool,
     /// Whether each thread has its own copy.
     pub is_thread_local: bool,
 }
 
-/// The unwind entry of a function.
+/// A function and its FDE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Frame {
@@ -75,19 +76,19 @@ pub struct Frame {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ThreadStorage {
-    /// The first values, which each thread copies.
+    /// The TLS template: the initial values, which each thread copies.
     pub section: SectionId,
     /// The symbol whose address is the module's number, for `__tls_get_addr`.
     pub module: SymbolId,
 }
 
 impl<'data> Loaded<'data> {
-    /// Sorts constructors and destructors by priority, ends the unwind table, and finds the roots.
+    /// Sorts constructors and destructors by priority, terminates `.eh_frame`, and finds the roots.
     pub(super) fn complete(&mut self, graph: &mut LinkGraph<'data>) -> Result<(), LinkError> {
         let mut roots: Vec<Target> = Vec::new();
-        for (&section, table) in self.outputs.tables.iter().zip(TABLES) {
+        for (&section, table) in self.outputs.tables.iter().zip(CONSTRUCTOR_TABLES) {
             let mut order = graph.section_blocks(section).to_vec();
-            // What came from no object goes first.
+            // The blocks that list `.init` and `.fini` come from no object, and so sort first.
             order.sort_by_cached_key(|&block| {
                 let origin = self.origin(block);
                 origin.map(|(object, section, _)| {
@@ -215,7 +216,7 @@ impl<'data> Loaded<'data> {
             symbol: self.resolution.symbol(id),
             size: symbol.st_size(LE),
             is_function: matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC),
-            is_weak: global.state == State::Weak,
+            is_weak: global.state == SymbolState::Weak,
             is_hidden: global.is_hidden,
             is_thread_local: global.is_thread_local,
         })
@@ -233,7 +234,7 @@ impl<'data> Loaded<'data> {
         self.outputs.frames
     }
 
-    /// The live unwind entries, once they are laid out.
+    /// The live FDEs, once they are laid out.
     pub fn frames(&self, graph: &LinkGraph<'_>) -> Vec<Frame> {
         let frame = |&block| {
             // Only an FDE has an edge here: in a CIE these bytes are the version and augmentation.
@@ -257,7 +258,7 @@ impl<'data> Loaded<'data> {
     /// The 8-byte slots that hold the address of an indirect function's resolver. Before any other
     /// code runs, each must be replaced with what that resolver returns.
     pub fn indirect_slots(&self) -> SectionId {
-        self.outputs.indirect
+        self.outputs.ifunc_slots
     }
 
     /// Where the thread-local variables are.
@@ -286,7 +287,8 @@ impl<'data> Loaded<'data> {
     }
 }
 
-/// Padding reads as 0, and old tables begin with -1.
+/// The function addresses in a table. It skips padding, which reads as 0, and the -1 that start
+/// files put at the head of `.ctors` and `.dtors`.
 fn pointers(graph: &LinkGraph<'_>, table: SectionId) -> Result<Vec<u64>, LinkError> {
     let bytes = graph.read_section(table)?;
     let words = bytes

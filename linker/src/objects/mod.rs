@@ -1,20 +1,32 @@
-//! Adds x86-64 ELF objects and archives to a graph.
+//! Adds relocatable ELF objects and archives to a graph.
 //!
 //! ```text
-//! [read] -> resolve symbols, fetching members -> [split unwind tables] -> [blocks and edges]
-//!        -> GOT and stubs -> check
+//! [read] -> resolve symbols, fetching members -> [split .eh_frame] -> [blocks and edges]
+//!        -> GOT entries and PLT stubs -> report undefined and duplicate symbols
 //! ```
 //!
-//! Steps in brackets run in parallel. An input section becomes one block that borrows its bytes.
+//! Steps in brackets run in parallel. An input section becomes one block that borrows its bytes,
+//! and a relocation becomes one edge. [`Loader::load`] runs the steps, and the files divide them:
+//!
+//! - `input`, `archive` and `file` read the inputs.
+//! - `resolve` chooses a definition for each global symbol, with `interner` to number the names and
+//!   `outside` to ask the client about the rest. `definitions` enters the choices in the graph.
+//! - `outputs` and `layout` decide which blocks there will be, with `eh_frame` for CIEs and FDEs.
+//!   `blocks` builds them, and `relocate` builds their edges.
+//! - `indirection` adds the GOT and the PLT, and `init_fini` completes `.init` and `.fini`.
+//! - `loaded` and `naming` describe the result. `diagnose` and `symbol_error` describe a failure.
+//!
+//! This folder uses the graph and the stages, and knows the CPU only through `arch::objects`. It
+//! uses `inspect` only in `naming`, and never uses `process`.
 
 mod archive;
 mod blocks;
 mod definitions;
 mod diagnose;
+mod eh_frame;
 mod file;
-mod fragments;
-mod frames;
 mod indirection;
+mod init_fini;
 mod input;
 mod interner;
 mod layout;
@@ -34,7 +46,8 @@ pub use symbol_error::{SymbolError, SymbolProblem};
 
 use crate::{LinkError, LinkGraph};
 
-/// Says what to load. Constructors, destructors and retained sections are always live.
+/// The objects and archives to load, and which of their contents to keep. Constructors, destructors
+/// and sections with `SHF_GNU_RETAIN` are always live.
 #[derive(Clone, Debug, Default)]
 pub struct Loader<'data> {
     inputs: Vec<Input<'data>>,
@@ -89,18 +102,18 @@ impl<'data> Loader<'data> {
         let arch = graph.arch;
         let ask = &mut |request: &Request<'_>| outside(request, graph);
         let mut resolution = resolve::resolve(&self.inputs, &self.required, arch, ask)?;
-        let mut outputs = outputs::Outputs::create(graph, &self.link_only);
-        let layouts = layout::number(&resolution.objects, &mut outputs, graph)?;
-        let made = definitions::settle(&mut resolution, &outputs, graph);
+        let mut outputs = outputs::OutputSections::create(graph, &self.link_only);
+        let layouts = layout::assign_block_ids(&resolution.objects, &mut outputs, graph)?;
+        let linker_symbols = definitions::settle_undefined(&mut resolution, &outputs, graph);
         let uses = blocks::append(&resolution, &layouts, &outputs, graph)?;
 
-        let mut table = indirection::Table::new(&outputs);
+        let mut table = indirection::IndirectionTable::new(&outputs);
         definitions::define_commons(&mut resolution, &outputs, graph)?;
-        definitions::define_made(&made, &resolution, &mut table, graph);
+        definitions::define_linker_symbols(&linker_symbols, &resolution, &mut table, graph);
         definitions::define(&resolution, &layouts, &mut table, graph)?;
-        table.serve(&uses, &resolution, graph)?;
+        table.redirect(&uses, &resolution, graph)?;
         table.flush(graph);
-        fragments::join(&outputs, graph);
+        init_fini::complete(&outputs, graph);
 
         let mut loaded = Loaded {
             resolution,

@@ -6,7 +6,7 @@ use object::read::elf::Sym;
 use super::Loaded;
 use super::file::text;
 use super::indirection::Referent;
-use super::resolve::State;
+use super::resolve::SymbolState;
 use crate::{BlockId, Label, LinkGraph, Names, Target};
 
 impl Loaded<'_> {
@@ -34,8 +34,10 @@ impl Loaded<'_> {
         }
         for (global, id) in resolution.globals.iter().zip(0..) {
             let (symbol, name) = (resolution.symbol(id), text(resolution.name(id)));
-            if matches!(global.state, State::Common | State::Made)
-                && let Some((block, offset)) = graph.locate(symbol)
+            if matches!(
+                global.state,
+                SymbolState::Common | SymbolState::LinkerDefined
+            ) && let Some((block, offset)) = graph.locate(symbol)
             {
                 labels.push(Label::new(
                     block,
@@ -67,6 +69,7 @@ impl Loaded<'_> {
     }
 }
 
+/// The name of what a GOT entry or a stub leads to.
 fn name_of(referent: Referent, names: &Names, graph: &LinkGraph<'_>) -> Option<String> {
     if let Target::Symbol(symbol) = referent.target {
         return names.symbol(symbol).map(str::to_owned);

@@ -8,14 +8,15 @@ use crate::Target;
 pub struct Request<'name> {
     /// Its name, as the object spells it.
     pub name: &'name str,
-    /// Whether an archive member or a weak definition will serve if there is no answer. Answer
-    /// such a request only with something that should come first, such as an earlier link.
+    /// Whether an archive member or a weak definition will be used if there is no answer. Answer
+    /// such a request only with a definition that should take precedence, such as that of an
+    /// earlier link.
     pub has_fallback: bool,
     /// If the fallback is a member: the number of its archive among the loader's inputs.
     pub archive: Option<usize>,
     /// Whether the fallback is a weak definition of a variable.
     pub is_weak_variable: bool,
-    /// Whether the objects take it for a thread-local variable.
+    /// Whether the objects declare it as a thread-local variable.
     pub is_thread_local: bool,
 }
 
@@ -39,6 +40,7 @@ pub struct ThreadLocal {
     pub module: Target,
     /// Its offset in that module's storage.
     pub offset: Target,
-    /// Its distance from the thread pointer, which only some models of access need.
+    /// Its distance from the thread pointer, which only the initial-exec and local-exec models and
+    /// TLS descriptors need.
     pub thread_offset: Target,
 }

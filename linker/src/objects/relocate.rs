@@ -1,15 +1,22 @@
-//! Turns relocations into edges, by the psABI's table of relocation types.
+//! Turns relocations into edges.
+//!
+//! Two things decide an edge: what the relocation's type asks for, which the CPU gives as a
+//! [`RelocationClass`], and how its symbol can be reached. A call of a function in the same link is
+//! a plain edge, for example, while the same call of a shared library's function needs a PLT stub.
+//!
+//! Workers run this in parallel, and cannot add to the shared GOT or PLT. An edge that needs either
+//! is recorded as an [`IndirectionUse`], and is redirected once all workers are done.
 
 use object::LittleEndian as LE;
 use object::elf::{self, RelocationType};
 use object::read::elf::Sym;
 
 use super::Outside;
-use super::file::{Object, Place, Relocation, has_flag, text};
-use super::indirection::{Entry, Referent, Use};
-use super::layout::Layout;
-use super::outputs::Outputs;
-use super::resolve::{Resolution, State};
+use super::file::{ObjectFile, Relocation, SymbolPlace, has_flag, text};
+use super::indirection::{IndirectionKind, IndirectionUse, Referent};
+use super::layout::ObjectLayout;
+use super::outputs::OutputSections;
+use super::resolve::{Resolution, SymbolState};
 use crate::arch::objects::{ObjectSupport, RelocationClass, RelocationValue, TlsValue};
 use crate::{Batch, BlockId, Edge, EdgeKind, LinkError, Target};
 
@@ -19,20 +26,22 @@ const NOT_FOR_TLS: &str = "cannot refer to a thread-local variable";
 pub(super) struct Relocator<'link, 'data> {
     cpu: &'static dyn ObjectSupport,
     resolution: &'link Resolution<'data>,
-    pub(super) object: &'link Object<'data>,
-    pub(super) layout: &'link Layout<'data>,
-    pub(super) outputs: &'link Outputs,
+    pub(super) object: &'link ObjectFile<'data>,
+    pub(super) layout: &'link ObjectLayout<'data>,
+    pub(super) outputs: &'link OutputSections,
     pub(super) batch: Batch<'data>,
-    pub(super) uses: Vec<Use>,
+    pub(super) uses: Vec<IndirectionUse>,
 }
 
 /// How a symbol can be reached.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Reach {
+enum SymbolReach {
+    /// In the same image, and so within reach of any field.
     Near,
+    /// At an address that may be out of reach.
     Far,
-    /// Through a stub whose slot a resolver fills.
-    Indirect,
+    /// A local IFUNC, which is reached through a stub whose slot its resolver fills.
+    Ifunc,
     ThreadLocal,
     /// A thread-local variable of another module, by its index among the outside symbols.
     OutsideThreadLocal(u32),
@@ -41,11 +50,11 @@ enum Reach {
 }
 
 /// What a field refers to.
-enum Aim {
+enum FieldTarget {
     Symbol,
     /// A GOT entry or a stub for the symbol.
-    Indirection(Entry),
-    /// Something else in the symbol's place.
+    Indirection(IndirectionKind),
+    /// A value in the symbol's place, such as its size.
     Target(Target),
 }
 
@@ -53,8 +62,8 @@ impl<'link, 'data> Relocator<'link, 'data> {
     pub(super) fn new(
         resolution: &'link Resolution<'data>,
         object: usize,
-        layouts: &'link [Layout<'data>],
-        outputs: &'link Outputs,
+        layouts: &'link [ObjectLayout<'data>],
+        outputs: &'link OutputSections,
         cpu: &'static dyn ObjectSupport,
     ) -> Self {
         Self {
@@ -89,12 +98,13 @@ impl<'link, 'data> Relocator<'link, 'data> {
             }
             let mut edge = Edge::new(offset as u32, kind, referent.target, addend);
             match aim {
-                Aim::Symbol => edge.addend = addend.wrapping_add(referent.offset),
-                Aim::Target(target) => edge.target = target,
-                Aim::Indirection(entry) => {
-                    // Until the entry exists. An absolute target would swallow the addend.
+                FieldTarget::Symbol => edge.addend = addend.wrapping_add(referent.offset),
+                FieldTarget::Target(target) => edge.target = target,
+                FieldTarget::Indirection(entry) => {
+                    // The block is a placeholder until the entry exists. The symbol would not do:
+                    // an edge to an absolute target is stored as one sum, which loses the addend.
                     edge.target = block.into();
-                    self.uses.push(Use {
+                    self.uses.push(IndirectionUse {
                         block,
                         index,
                         entry,
@@ -107,22 +117,23 @@ impl<'link, 'data> Relocator<'link, 'data> {
         Ok(())
     }
 
+    /// What the object's symbol number `index` resolved to.
     #[inline]
-    fn referent(&self, index: usize) -> Result<(Referent, Reach), LinkError> {
+    fn referent(&self, index: usize) -> Result<(Referent, SymbolReach), LinkError> {
         let (object, resolution) = (self.object, self.resolution);
         if let Some(id) = object.global_id(index) {
             let global = &resolution.globals[id as usize];
             let reach = match global.state {
-                State::Undefined => Reach::Undefined,
-                State::Outside => match resolution.outside[global.index as usize] {
-                    Outside::Near(_) => Reach::Near,
-                    Outside::Far(_) => Reach::Far,
-                    Outside::ThreadLocal(_) => Reach::OutsideThreadLocal(global.index),
+                SymbolState::Undefined => SymbolReach::Undefined,
+                SymbolState::Outside => match resolution.outside[global.index as usize] {
+                    Outside::Near(_) => SymbolReach::Near,
+                    Outside::Far(_) => SymbolReach::Far,
+                    Outside::ThreadLocal(_) => SymbolReach::OutsideThreadLocal(global.index),
                 },
-                _ if global.is_thread_local => Reach::ThreadLocal,
-                _ if global.is_absolute => Reach::Far,
-                // An indirect function's symbol is defined as its stub.
-                _ => Reach::Near,
+                _ if global.is_thread_local => SymbolReach::ThreadLocal,
+                _ if global.is_absolute => SymbolReach::Far,
+                // This includes a global IFUNC, whose symbol is defined as its stub.
+                _ => SymbolReach::Near,
             };
             let target = resolution.target(id);
             return Ok((Referent { target, offset: 0 }, reach));
@@ -130,35 +141,41 @@ impl<'link, 'data> Relocator<'link, 'data> {
         let symbol = object.symbol(index)?;
         let offset = symbol.st_value(LE) as i64;
         let block = match object.place(index)? {
-            Place::Section(section) => self.layout.block(section).map(|block| (section, block)),
-            Place::Absolute | Place::Undefined => {
-                let target = Target::Absolute(offset as u64);
-                return Ok((Referent { target, offset: 0 }, Reach::Far));
+            SymbolPlace::Section(section) => {
+                self.layout.block(section).map(|block| (section, block))
             }
-            Place::Common => None,
+            SymbolPlace::Absolute | SymbolPlace::Undefined => {
+                let target = Target::Absolute(offset as u64);
+                return Ok((Referent { target, offset: 0 }, SymbolReach::Far));
+            }
+            SymbolPlace::Common => None,
         };
         let (target, reach) = match block {
-            None => (self.outputs.missing.into(), Reach::Undefined),
+            None => (self.outputs.missing.into(), SymbolReach::Undefined),
             Some((_, block)) if symbol.st_type() == elf::STT_GNU_IFUNC => {
-                (block.into(), Reach::Indirect)
+                (block.into(), SymbolReach::Ifunc)
             }
             Some((section, block)) if has_flag(&object.sections[section], elf::SHF_TLS) => {
-                (block.into(), Reach::ThreadLocal)
+                (block.into(), SymbolReach::ThreadLocal)
             }
-            Some((_, block)) => (block.into(), Reach::Near),
+            Some((_, block)) => (block.into(), SymbolReach::Near),
         };
         Ok((Referent { target, offset }, reach))
     }
 
+    /// Chooses the kind and the target of a relocation's edge.
     #[inline]
     fn translate(
         &self,
         relocation: RelocationType,
         symbol: usize,
-        reach: Reach,
+        reach: SymbolReach,
         can_skip_got: impl Fn() -> bool,
-    ) -> Result<(EdgeKind, Aim), LinkError> {
-        let is_thread_local = matches!(reach, Reach::ThreadLocal | Reach::OutsideThreadLocal(_));
+    ) -> Result<(EdgeKind, FieldTarget), LinkError> {
+        let is_thread_local = matches!(
+            reach,
+            SymbolReach::ThreadLocal | SymbolReach::OutsideThreadLocal(_)
+        );
         let refuse = |problem| Err(self.refuse(relocation, symbol, problem));
         let Some(RelocationClass { value, field }) = self.cpu.classify(relocation) else {
             return refuse(if is_thread_local {
@@ -168,32 +185,35 @@ impl<'link, 'data> Relocator<'link, 'data> {
             });
         };
         let (address, got_entry) = match reach {
-            Reach::Indirect => (
-                Aim::Indirection(Entry::IndirectStub),
-                Aim::Indirection(Entry::IndirectAddress),
+            SymbolReach::Ifunc => (
+                FieldTarget::Indirection(IndirectionKind::IfuncStub),
+                FieldTarget::Indirection(IndirectionKind::IfuncGotEntry),
             ),
-            _ => (Aim::Symbol, Aim::Indirection(Entry::Address)),
+            _ => (
+                FieldTarget::Symbol,
+                FieldTarget::Indirection(IndirectionKind::GotEntry),
+            ),
         };
         Ok(match value {
-            RelocationValue::Nothing => (field, Aim::Symbol),
+            RelocationValue::Nothing => (field, FieldTarget::Symbol),
             RelocationValue::Size { quoted_type } => {
-                (field, Aim::Target(self.size(symbol, quoted_type)?))
+                (field, FieldTarget::Target(self.size(symbol, quoted_type)?))
             }
-            RelocationValue::Tls(value) if is_thread_local || reach == Reach::Undefined => {
+            RelocationValue::Tls(value) if is_thread_local || reach == SymbolReach::Undefined => {
                 self.translate_thread_local(value, field, reach)
             }
             RelocationValue::Tls(_) => return refuse("needs a thread-local variable"),
             _ if is_thread_local => return refuse(NOT_FOR_TLS),
-            RelocationValue::AddressOrStub if reach == Reach::Far => {
-                (field, Aim::Indirection(Entry::Stub))
+            RelocationValue::AddressOrStub if reach == SymbolReach::Far => {
+                (field, FieldTarget::Indirection(IndirectionKind::PltStub))
             }
             RelocationValue::Address | RelocationValue::AddressOrStub => (field, address),
             RelocationValue::RelaxableGotEntry if can_skip_got() => match reach {
-                Reach::Far => (EdgeKind::GotLoad32, got_entry),
+                SymbolReach::Far => (EdgeKind::GotLoad32, got_entry),
                 _ => (EdgeKind::DirectLoad32, address),
             },
             RelocationValue::GotEntry | RelocationValue::RelaxableGotEntry => (field, got_entry),
-            RelocationValue::GotBase => (field, Aim::Indirection(Entry::Base)),
+            RelocationValue::GotBase => (field, FieldTarget::Indirection(IndirectionKind::GotBase)),
         })
     }
 
@@ -203,30 +223,41 @@ impl<'link, 'data> Relocator<'link, 'data> {
         &self,
         value: TlsValue,
         field: EdgeKind,
-        reach: Reach,
-    ) -> (EdgeKind, Aim) {
+        reach: SymbolReach,
+    ) -> (EdgeKind, FieldTarget) {
         let outside = match reach {
-            Reach::OutsideThreadLocal(index) => Some(self.resolution.outside[index as usize]),
+            SymbolReach::OutsideThreadLocal(index) => Some(self.resolution.outside[index as usize]),
             _ => None,
         };
         match (value, outside) {
-            (TlsValue::GeneralDynamic, _) => (field, Aim::Indirection(Entry::ModuleAndOffset)),
-            (TlsValue::LocalDynamic, _) => (field, Aim::Indirection(Entry::Module)),
-            (TlsValue::InitialExec, _) => (field, Aim::Indirection(Entry::ThreadOffset)),
-            (TlsValue::Descriptor, _) => (field, Aim::Indirection(Entry::Descriptor)),
+            (TlsValue::GeneralDynamic, _) => {
+                (field, FieldTarget::Indirection(IndirectionKind::TlsIndex))
+            }
+            (TlsValue::LocalDynamic, _) => (
+                field,
+                FieldTarget::Indirection(IndirectionKind::TlsModuleIndex),
+            ),
+            (TlsValue::InitialExec, _) => (
+                field,
+                FieldTarget::Indirection(IndirectionKind::TlsThreadOffset),
+            ),
+            (TlsValue::Descriptor, _) => (
+                field,
+                FieldTarget::Indirection(IndirectionKind::TlsDescriptor),
+            ),
             (TlsValue::ModuleOffset { imported }, Some(Outside::ThreadLocal(variable))) => {
-                (imported, Aim::Target(variable.offset))
+                (imported, FieldTarget::Target(variable.offset))
             }
             (TlsValue::ThreadOffset { imported }, Some(Outside::ThreadLocal(variable))) => {
-                (imported, Aim::Target(variable.thread_offset))
+                (imported, FieldTarget::Target(variable.thread_offset))
             }
             (TlsValue::ModuleOffset { .. } | TlsValue::ThreadOffset { .. }, _) => {
-                (field, Aim::Symbol)
+                (field, FieldTarget::Symbol)
             }
         }
     }
 
-    /// The size that a symbol's definition gives it, as an address.
+    /// The `st_size` of a symbol's definition, as an absolute target.
     fn size(&self, index: usize, quoted_type: RelocationType) -> Result<Target, LinkError> {
         let (mut object, mut index) = (self.object, index);
         if let Some(id) = object.global_id(index) {

@@ -1,4 +1,32 @@
-//! Chooses a definition for each global symbol, fetching archive members in waves.
+//! Symbol resolution: chooses one definition for each global symbol, and the archive members to
+//! load.
+//!
+//! Several objects may define one name. A strong definition beats a common one, which beats a weak
+//! one. Among weak definitions the first wins, and a second strong one is an error. Of the COMDAT
+//! groups that share a signature only the first is kept, and a definition in a discarded group
+//! counts as a reference.
+//!
+//! An archive member is loaded only if it defines a symbol that is still undefined and that has a
+//! reference which is not weak. The member brings references of its own, so members are fetched in
+//! waves until no new symbol is wanted:
+//!
+//! ```text
+//! given    main.o            defines main      wants parse, print
+//! wave 1   libx.a(parse.o)   defines parse     wants lex
+//!          liby.a(print.o)   defines print
+//! wave 2   libx.a(lex.o)     defines lex
+//! ```
+//!
+//! Unlike a traditional Unix linker, this one searches every archive for every reference, wherever
+//! the archive stands among the inputs. The first archive that defines a name supplies it.
+//!
+//! The client may know definitions *outside* the inputs, such as those of shared libraries. It is
+//! asked before a member is fetched for a symbol, and at the end about each symbol that is
+//! undefined, or weak and not hidden.
+//!
+//! The objects of a wave are parsed and their names hashed in parallel, but they enter the symbol
+//! table one at a time, in order of input and offset. The result therefore never depends on the
+//! number of threads.
 
 use hashbrown::HashSet;
 use object::LittleEndian as LE;
@@ -6,65 +34,74 @@ use object::elf;
 use object::read::elf::Sym;
 use rayon::prelude::*;
 
-use super::archive::{Contents, Source};
-use super::file::{Names, Object, Place, Symbol, text};
-use super::interner::{Hasher, Interner, Name};
+use super::archive::{ObjectSource, ScannedInput};
+use super::file::{ElfSymbol, ObjectFile, ObjectNames, SymbolPlace, text};
+use super::interner::{HashedName, NameHasher, NameInterner};
 use super::{Input, Outside, Request};
 use crate::{Arch, LinkError, SymbolId, Target};
 
-type Ask<'call> = &'call mut dyn FnMut(&Request<'_>) -> Result<Option<Outside>, LinkError>;
+type AskOutside<'call> = &'call mut dyn FnMut(&Request<'_>) -> Result<Option<Outside>, LinkError>;
 
-/// What a global symbol stands for. Among the first four, a later one overrides an earlier one.
+/// How a global symbol is defined. Among the first four variants, a later one overrides an earlier
+/// one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum State {
+pub(super) enum SymbolState {
     Undefined,
     Weak,
     Common,
     Strong,
     /// Defined by the linker, such as the start of a section.
-    Made,
+    LinkerDefined,
+    /// Defined by the client, outside the inputs.
     Outside,
 }
 
+/// One global name of the link, and the definition that has won so far.
 #[derive(Clone, Copy)]
-pub(super) struct Global {
-    pub(super) state: State,
+pub(super) struct GlobalSymbol {
+    pub(super) state: SymbolState,
     /// The object that defines it, if one does.
     pub(super) object: u32,
     /// Its index in that object, or among the outside symbols.
     pub(super) index: u32,
-    /// Whether a reference to it is not weak.
+    /// Whether any reference to it is not weak.
     pub(super) is_needed: bool,
     pub(super) is_hidden: bool,
     pub(super) is_thread_local: bool,
-    /// Whether its definition is a resolver, which returns the function's address.
-    pub(super) is_indirect: bool,
+    /// Whether it is an `STT_GNU_IFUNC`, whose definition is a resolver that returns the function's
+    /// address.
+    pub(super) is_ifunc: bool,
     pub(super) is_absolute: bool,
 }
 
-impl Global {
+impl GlobalSymbol {
     const NEW: Self = Self {
-        state: State::Undefined,
+        state: SymbolState::Undefined,
         object: 0,
         index: 0,
         is_needed: false,
         is_hidden: false,
         is_thread_local: false,
-        is_indirect: false,
+        is_ifunc: false,
         is_absolute: false,
     };
 
     pub(super) fn is_in_object(&self) -> bool {
-        matches!(self.state, State::Weak | State::Common | State::Strong)
+        matches!(
+            self.state,
+            SymbolState::Weak | SymbolState::Common | SymbolState::Strong
+        )
     }
 }
 
+/// The loaded objects and the symbol table. A global is known by its index in `globals`, which is
+/// also the number of its name in `names`.
 pub(super) struct Resolution<'data> {
     arch: Arch,
-    pub(super) objects: Vec<Object<'data>>,
-    pub(super) hasher: Hasher,
-    pub(super) names: Interner<'data>,
-    pub(super) globals: Vec<Global>,
+    pub(super) objects: Vec<ObjectFile<'data>>,
+    pub(super) hasher: NameHasher,
+    pub(super) names: NameInterner<'data>,
+    pub(super) globals: Vec<GlobalSymbol>,
     pub(super) outside: Vec<Outside>,
     /// Each further strong definition: the global, and its object.
     pub(super) duplicates: Vec<(u32, u32)>,
@@ -72,21 +109,24 @@ pub(super) struct Resolution<'data> {
     pub(super) commons: Vec<(u32, u64, u64)>,
     /// The graph's symbol for global 0. The others follow it.
     pub(super) first_symbol: SymbolId,
-    signatures: Interner<'data>,
-    /// Needed globals that no archive was searched for yet.
-    wanted: Vec<(u32, Name<'data>)>,
+    /// The signatures of the COMDAT groups that are kept.
+    signatures: NameInterner<'data>,
+    /// Needed globals that have not been looked up in the archives yet.
+    wanted: Vec<(u32, HashedName<'data>)>,
 }
 
+/// Loads the objects among `given`, and the archive members that they and `required` need.
 pub(super) fn resolve<'data>(
     given: &[Input<'data>],
     required: &[&'data str],
     arch: Arch,
-    ask: Ask<'_>,
+    ask: AskOutside<'_>,
 ) -> Result<Resolution<'data>, LinkError> {
     let mut resolution = Resolution::new(arch);
     let inputs = given.par_iter();
-    let mut inputs = in_order(inputs.map(|input| Contents::read(input, &resolution.hasher)))?;
-    let offers = Offers::index(&mut inputs);
+    let mut inputs =
+        collect_in_order(inputs.map(|input| ScannedInput::read(input, &resolution.hasher)))?;
+    let archives = ArchiveIndex::merge(&mut inputs);
 
     let sources = inputs
         .iter_mut()
@@ -104,7 +144,7 @@ pub(super) fn resolve<'data>(
 
     let mut fetched = HashSet::new();
     while !resolution.wanted.is_empty() {
-        let wave = resolution.next_wave(&offers, &fetched, ask)?;
+        let wave = resolution.next_wave(&archives, &fetched, ask)?;
         let members = Vec::from_iter(wave.chunk_by(|first, second| first.0 == second.0));
         let sources = members.iter().map(|wants| {
             let (input, offset) = wants[0].0;
@@ -112,7 +152,8 @@ pub(super) fn resolve<'data>(
         });
         let objects = resolution.read(sources.collect::<Result<_, _>>()?)?;
         for ((object, names), wants) in objects.into_iter().zip(members) {
-            // An earlier member of the wave may have brought all that this one was wanted for.
+            // An earlier member of this wave may already have defined every symbol that this member
+            // was fetched for.
             if wants
                 .iter()
                 .any(|&(_, global)| resolution.is_undefined(global))
@@ -124,47 +165,48 @@ pub(super) fn resolve<'data>(
     }
 
     for global in 0..resolution.globals.len() as u32 {
-        let Global {
+        let GlobalSymbol {
             state, is_hidden, ..
         } = resolution.globals[global as usize];
-        if state == State::Undefined || state == State::Weak && !is_hidden {
-            resolution.ask(global, None, ask)?;
+        if state == SymbolState::Undefined || state == SymbolState::Weak && !is_hidden {
+            resolution.ask_outside(global, None, ask)?;
         }
     }
     Ok(resolution)
 }
 
-/// Collects results so that the error is the first in order, whatever the threads did.
-pub(super) fn in_order<T: Send>(
+/// Collects parallel results. Of several errors it returns the first in order, whichever thread
+/// finished first.
+pub(super) fn collect_in_order<T: Send>(
     results: impl ParallelIterator<Item = Result<T, LinkError>>,
 ) -> Result<Vec<T>, LinkError> {
     results.collect::<Vec<_>>().into_iter().collect()
 }
 
-/// An input, and an offset in it.
-type Member = (usize, u64);
+/// An archive's number among the inputs, and the offset of a member in it.
+type MemberLocation = (usize, u64);
 
 /// The first archive member that defines each symbol.
 #[derive(Default)]
-struct Offers<'data> {
-    names: Interner<'data>,
-    members: Vec<Member>,
+struct ArchiveIndex<'data> {
+    names: NameInterner<'data>,
+    members: Vec<MemberLocation>,
 }
 
-impl<'data> Offers<'data> {
-    fn index(inputs: &mut [Contents<'data>]) -> Self {
-        let mut offers = Self::default();
-        offers
+impl<'data> ArchiveIndex<'data> {
+    fn merge(inputs: &mut [ScannedInput<'data>]) -> Self {
+        let mut archives = Self::default();
+        archives
             .names
-            .reserve(inputs.iter().map(|input| input.offers.len()).sum());
+            .reserve(inputs.iter().map(|input| input.indexed_symbols.len()).sum());
         for (input, contents) in inputs.iter_mut().enumerate() {
-            for (name, offset) in std::mem::take(&mut contents.offers) {
-                if offers.names.insert(name).1 {
-                    offers.members.push((input, offset));
+            for (name, offset) in std::mem::take(&mut contents.indexed_symbols) {
+                if archives.names.insert(name).1 {
+                    archives.members.push((input, offset));
                 }
             }
         }
-        offers
+        archives
     }
 }
 
@@ -173,14 +215,14 @@ impl<'data> Resolution<'data> {
         Self {
             arch,
             objects: Vec::new(),
-            hasher: Hasher::default(),
-            names: Interner::default(),
+            hasher: NameHasher::default(),
+            names: NameInterner::default(),
             globals: Vec::new(),
             outside: Vec::new(),
             duplicates: Vec::new(),
             commons: Vec::new(),
             first_symbol: SymbolId(0),
-            signatures: Interner::default(),
+            signatures: NameInterner::default(),
             wanted: Vec::new(),
         }
     }
@@ -204,7 +246,8 @@ impl<'data> Resolution<'data> {
         ((global as usize) < self.globals.len()).then_some(global)
     }
 
-    /// What edges to a global refer to: its own symbol, unless it stands for another one.
+    /// The target of edges to a global: the global's own symbol, or the graph's symbol that the
+    /// client bound it to.
     #[inline]
     pub(super) fn target(&self, id: u32) -> Target {
         match self.outside_binding(id) {
@@ -219,7 +262,7 @@ impl<'data> Resolution<'data> {
     #[inline]
     pub(super) fn outside_binding(&self, id: u32) -> Option<Outside> {
         let global = &self.globals[id as usize];
-        (global.state == State::Outside).then(|| self.outside[global.index as usize])
+        (global.state == SymbolState::Outside).then(|| self.outside[global.index as usize])
     }
 
     pub(super) fn name(&self, global: u32) -> &'data [u8] {
@@ -227,19 +270,25 @@ impl<'data> Resolution<'data> {
     }
 
     pub(super) fn is_undefined(&self, global: u32) -> bool {
-        self.globals[global as usize].state == State::Undefined
+        self.globals[global as usize].state == SymbolState::Undefined
     }
 
     pub(super) fn bind_outside(&mut self, global: u32, outside: Outside) {
         let global = &mut self.globals[global as usize];
-        (global.state, global.index) = (State::Outside, self.outside.len() as u32);
-        global.is_indirect = false;
+        (global.state, global.index) = (SymbolState::Outside, self.outside.len() as u32);
+        global.is_ifunc = false;
         self.outside.push(outside);
     }
 
-    fn ask(&mut self, global: u32, archive: Option<usize>, ask: Ask<'_>) -> Result<(), LinkError> {
+    /// Lets the client bind a global. `archive` is the input that would define it otherwise.
+    fn ask_outside(
+        &mut self,
+        global: u32,
+        archive: Option<usize>,
+        ask: AskOutside<'_>,
+    ) -> Result<(), LinkError> {
         let known = self.globals[global as usize];
-        let is_weak = known.state == State::Weak;
+        let is_weak = known.state == SymbolState::Weak;
         let kind = || self.objects[known.object as usize].symbols()[known.index as usize].st_type();
         let request = Request {
             name: &text(self.name(global)),
@@ -257,17 +306,17 @@ impl<'data> Resolution<'data> {
     /// The members to fetch next, each with a global that it is wanted for, in order of input.
     fn next_wave(
         &mut self,
-        offers: &Offers<'data>,
-        fetched: &HashSet<Member>,
-        ask: Ask<'_>,
-    ) -> Result<Vec<(Member, u32)>, LinkError> {
+        archives: &ArchiveIndex<'data>,
+        fetched: &HashSet<MemberLocation>,
+        ask: AskOutside<'_>,
+    ) -> Result<Vec<(MemberLocation, u32)>, LinkError> {
         let mut wave = Vec::new();
         for (global, name) in std::mem::take(&mut self.wanted) {
             if self.is_undefined(global)
-                && let Some(offer) = offers.names.find(name)
+                && let Some(indexed) = archives.names.find(name)
             {
-                let member = offers.members[offer as usize];
-                self.ask(global, Some(member.0), ask)?;
+                let member = archives.members[indexed as usize];
+                self.ask_outside(global, Some(member.0), ask)?;
                 if self.is_undefined(global) && !fetched.contains(&member) {
                     wave.push((member, global));
                 }
@@ -279,37 +328,47 @@ impl<'data> Resolution<'data> {
 
     fn read(
         &self,
-        sources: Vec<Source<'data>>,
-    ) -> Result<Vec<(Object<'data>, Names<'data>)>, LinkError> {
+        sources: Vec<ObjectSource<'data>>,
+    ) -> Result<Vec<(ObjectFile<'data>, ObjectNames<'data>)>, LinkError> {
         let sources = sources.into_par_iter();
-        in_order(sources.map(|(name, bytes)| Object::read(name, bytes, self.arch, &self.hasher)))
+        collect_in_order(
+            sources.map(|(name, bytes)| ObjectFile::read(name, bytes, self.arch, &self.hasher)),
+        )
     }
 
-    /// Spares one huge object the growth of the tables. Many objects share most of their names.
-    fn reserve(&mut self, objects: &[(Object<'data>, Names<'data>)]) {
+    /// Sizes the tables for the object with the most globals. The sum over all objects would be far
+    /// too much, because objects share most of their names.
+    fn reserve(&mut self, objects: &[(ObjectFile<'data>, ObjectNames<'data>)]) {
         let most = objects.iter().map(|(_, names)| names.globals.len()).max();
         self.names.reserve(most.unwrap_or(0));
         self.globals.reserve(most.unwrap_or(0));
     }
 
     #[inline]
-    fn intern(&mut self, name: Name<'data>) -> u32 {
+    fn intern(&mut self, name: HashedName<'data>) -> u32 {
         let (global, is_new) = self.names.insert(name);
         if is_new {
-            self.globals.push(Global::NEW);
+            self.globals.push(GlobalSymbol::NEW);
         }
         global
     }
 
+    /// Records a reference that is not weak.
     #[inline]
-    fn need(&mut self, id: u32, name: Name<'data>) {
+    fn need(&mut self, id: u32, name: HashedName<'data>) {
         let global = &mut self.globals[id as usize];
-        if !std::mem::replace(&mut global.is_needed, true) && global.state == State::Undefined {
+        if !std::mem::replace(&mut global.is_needed, true) && global.state == SymbolState::Undefined
+        {
             self.wanted.push((id, name));
         }
     }
 
-    fn add(&mut self, mut object: Object<'data>, names: &Names<'data>) -> Result<(), LinkError> {
+    /// Enters an object's COMDAT groups, definitions and references in the symbol table.
+    fn add(
+        &mut self,
+        mut object: ObjectFile<'data>,
+        names: &ObjectNames<'data>,
+    ) -> Result<(), LinkError> {
         for &(signature, members) in &names.groups {
             if !self.signatures.insert(signature).1 {
                 for member in members {
@@ -317,7 +376,8 @@ impl<'data> Resolution<'data> {
                 }
             }
         }
-        // A loop of look-ups alone lets the processor overlap their cache misses.
+        // The names are looked up in a loop of their own, so that the processor can overlap the
+        // cache misses.
         object.globals = names
             .globals
             .iter()
@@ -333,28 +393,30 @@ impl<'data> Resolution<'data> {
             let global = &mut self.globals[id as usize];
             global.is_hidden |=
                 matches!(symbol.st_visibility(), elf::STV_HIDDEN | elf::STV_INTERNAL);
-            if global.state == State::Undefined {
+            if global.state == SymbolState::Undefined {
                 global.is_thread_local |= symbol.st_type() == elf::STT_TLS;
             }
             let is_weak = symbol.st_bind() == elf::STB_WEAK;
             match object.place(index)? {
-                Place::Undefined if is_weak => {}
-                Place::Undefined => self.need(id, name),
-                Place::Section(section) if object.is_discarded[section] => self.need(id, name),
-                Place::Common if name.bytes == b"__gnu_lto_slim" => {
+                SymbolPlace::Undefined if is_weak => {}
+                SymbolPlace::Undefined => self.need(id, name),
+                SymbolPlace::Section(section) if object.is_discarded[section] => {
+                    self.need(id, name)
+                }
+                SymbolPlace::Common if name.bytes == b"__gnu_lto_slim" => {
                     return Err(
                         object.error("it holds only GCC's bytecode; compile it without -flto")
                     );
                 }
-                Place::Common => {
+                SymbolPlace::Common => {
                     self.commons
                         .push((id, symbol.st_size(LE), symbol.st_value(LE)));
-                    self.define(id, State::Common, index, symbol);
+                    self.define(id, SymbolState::Common, index, symbol);
                 }
                 _ if is_weak || symbol.st_bind() == elf::STB_GNU_UNIQUE => {
-                    self.define(id, State::Weak, index, symbol)
+                    self.define(id, SymbolState::Weak, index, symbol)
                 }
-                _ => self.define(id, State::Strong, index, symbol),
+                _ => self.define(id, SymbolState::Strong, index, symbol),
             }
         }
         self.objects.push(object);
@@ -363,18 +425,18 @@ impl<'data> Resolution<'data> {
 
     /// Takes note of a definition in the object that is being added.
     #[inline]
-    fn define(&mut self, id: u32, state: State, index: usize, symbol: &Symbol) {
+    fn define(&mut self, id: u32, state: SymbolState, index: usize, symbol: &ElfSymbol) {
         let object = self.objects.len() as u32;
         let global = &mut self.globals[id as usize];
-        if state == State::Strong && global.state == State::Strong {
+        if state == SymbolState::Strong && global.state == SymbolState::Strong {
             self.duplicates.push((id, object));
         } else if state > global.state {
-            *global = Global {
+            *global = GlobalSymbol {
                 state,
                 object,
                 index: index as u32,
                 is_thread_local: symbol.st_type() == elf::STT_TLS,
-                is_indirect: symbol.st_type() == elf::STT_GNU_IFUNC,
+                is_ifunc: symbol.st_type() == elf::STT_GNU_IFUNC,
                 is_absolute: symbol.is_absolute(LE),
                 ..*global
             };

@@ -3,7 +3,7 @@
 use crate::{Batch, BlockId, LinkError, LinkGraph, Protection, Section, SectionId};
 
 #[derive(Clone, Copy)]
-enum Bound {
+enum SectionBound {
     /// The start of the loader's section of this name.
     Start(&'static str),
     End(&'static str),
@@ -11,11 +11,12 @@ enum Bound {
     Last,
 }
 
-/// Each is an empty block, which waits in another section until its own exists.
+/// The bounds that the objects refer to. Each is an empty block. Symbols are resolved before the
+/// loader creates its sections, so the block waits in another section until `settle` moves it.
 #[derive(Default)]
-pub(super) struct Bounds(Vec<(BlockId, Bound)>);
+pub(super) struct SectionBounds(Vec<(BlockId, SectionBound)>);
 
-impl Bounds {
+impl SectionBounds {
     /// Adds `name` to the section `waiting`, if it is a bound.
     pub(super) fn provide(
         &mut self,
@@ -24,16 +25,16 @@ impl Bounds {
         graph: &mut LinkGraph<'_>,
     ) -> Option<BlockId> {
         let bound = match name {
-            "etext" | "_etext" | "__etext" => Bound::End(".fini"),
-            "edata" | "_edata" => Bound::End(".data"),
-            "__bss_start" => Bound::Start(".bss"),
-            "end" | "_end" => Bound::Last,
-            "__preinit_array_start" => Bound::Start(".preinit_array"),
-            "__preinit_array_end" => Bound::End(".preinit_array"),
-            "__init_array_start" => Bound::Start(".init_array"),
-            "__init_array_end" => Bound::End(".init_array"),
-            "__fini_array_start" => Bound::Start(".fini_array"),
-            "__fini_array_end" => Bound::End(".fini_array"),
+            "etext" | "_etext" | "__etext" => SectionBound::End(".fini"),
+            "edata" | "_edata" => SectionBound::End(".data"),
+            "__bss_start" => SectionBound::Start(".bss"),
+            "end" | "_end" => SectionBound::Last,
+            "__preinit_array_start" => SectionBound::Start(".preinit_array"),
+            "__preinit_array_end" => SectionBound::End(".preinit_array"),
+            "__init_array_start" => SectionBound::Start(".init_array"),
+            "__init_array_end" => SectionBound::End(".init_array"),
+            "__fini_array_start" => SectionBound::Start(".fini_array"),
+            "__fini_array_end" => SectionBound::End(".fini_array"),
             _ => return None,
         };
         let mut batch = Batch::default();
@@ -43,20 +44,22 @@ impl Bounds {
         Some(block)
     }
 
-    /// Takes each bound to its place, once the objects are loaded.
+    /// Moves each bound to its section, once the objects are loaded.
     pub(super) fn settle(&self, graph: &mut LinkGraph<'_>) -> Result<(), LinkError> {
         for &(block, bound) in &self.0 {
             let section = match bound {
-                Bound::Start(name) | Bound::End(name) => {
+                SectionBound::Start(name) | SectionBound::End(name) => {
                     let named = graph
                         .sections()
                         .filter(|&it| graph.section(it).name() == name);
                     named.last().expect("the loader makes all of its sections")
                 }
-                Bound::Last => graph.add_section(Section::new(".end", Protection::ReadWrite)),
+                SectionBound::Last => {
+                    graph.add_section(Section::new(".end", Protection::ReadWrite))
+                }
             };
             graph.move_blocks(&[(block, section)])?;
-            if let Bound::Start(_) = bound {
+            if let SectionBound::Start(_) = bound {
                 graph.sections[section.index()].blocks.rotate_right(1);
             }
         }

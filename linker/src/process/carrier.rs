@@ -1,40 +1,61 @@
-//! Thread-local storage from the C library.
+//! Gets thread-local storage from the C library, by loading a shared library that is made for the
+//! purpose.
 //!
-//! Only the dynamic loader can give every thread, present and future, a copy of some variables,
-//! and it does so only for a shared library. So a *carrier* is loaded: a library with no code,
-//! whose few relocations make the loader write down where the storage is.
+//! A link's thread-local variables need a copy in every thread, present and future. Only the
+//! dynamic loader can arrange that, and it does so only for the `PT_TLS` segment of a file that it
+//! loads. So this file builds a *carrier* in memory: a shared library with no code, whose `PT_TLS`
+//! segment is the link's TLS template.
+//!
+//! The link must also learn where the storage is. The carrier has dynamic relocations that make the
+//! loader write that into three words, which are read back after `dlopen`:
+//!
+//! ```text
+//! ELF header, program headers
+//! result 0    the module's number                     (DTPMOD)
+//! result 1    the offset in the module's storage      (DTPOFF)
+//! result 2    the distance from the thread pointer    (TPOFF, only for static storage)
+//! strings, symbols, relocations, dynamic section
+//! TLS template
+//! ```
+//!
+//! The third relocation forces the loader to use *static* storage, at the same distance from the
+//! thread pointer in every thread. A process has only a small reserve of that, so it is requested
+//! only when code needs it, and the request may fail.
+//!
+//! With its relocations against an undefined symbol, a carrier locates a variable of another module
+//! in the same way. A carrier that holds storage must stay loaded for as long as its link does.
 
 use std::io;
 
 use object::elf::{self, FileHeader64, ProgramHeader64, Rela64};
 use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 
+use super::dynamic_loader::InMemoryLibrary;
 use super::elf::{append, blank, file_header, global_symbol};
-use super::host::Library;
 use crate::Arch;
 
 const SEGMENTS: usize = 4;
-/// The answers follow the headers.
-const ANSWERS: u64 =
+/// The offset of the three words that the dynamic loader fills, which follow the headers.
+const RESULTS_OFFSET: u64 =
     (size_of::<FileHeader64<LE>>() + SEGMENTS * size_of::<ProgramHeader64<LE>>()) as u64;
 
-/// What a carrier asks about.
+/// What a carrier is loaded for.
 #[derive(Clone, Copy)]
-pub(super) enum Subject<'data> {
-    /// Storage of its own, with these first values.
+pub(super) enum CarrierPurpose<'data> {
+    /// To allocate storage with these initial values.
     Storage {
         template: &'data [u8],
         alignment: u64,
     },
-    /// A variable of the process.
+    /// To locate the thread-local variable of this name in the process.
     Variable(&'data str),
-    /// Nothing: it only asks for executable stacks, which the loader then gives to every thread.
+    /// To ask for executable stacks, which the dynamic loader then gives to every thread.
     ExecutableStack,
 }
 
 /// Where a variable, or the start of some storage, is.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Location {
+pub(super) struct TlsLocation {
     pub(super) module: u64,
     pub(super) offset: u64,
     /// Known only for static storage, which lies at the same distance in every thread.
@@ -43,18 +64,21 @@ pub(super) struct Location {
 
 /// Loads a carrier. It fails if there is no such variable, or no room for static storage.
 #[allow(unsafe_code)]
-pub(super) fn load(subject: Subject<'_>, is_static: bool) -> io::Result<(Library, Location)> {
-    // SAFETY: the image has no code, and it has a word for each answer.
-    let (library, answers) = unsafe {
-        let library = Library::load(&image(subject, is_static))?;
-        let answers = [0, 8, 16].map(|offset| library.word(ANSWERS + offset));
-        (library, answers)
+pub(super) fn load(
+    purpose: CarrierPurpose<'_>,
+    is_static: bool,
+) -> io::Result<(InMemoryLibrary, TlsLocation)> {
+    // SAFETY: the image has no code, and it has a word for each result.
+    let (library, results) = unsafe {
+        let library = InMemoryLibrary::load(&image(purpose, is_static))?;
+        let results = [0, 8, 16].map(|offset| library.word(RESULTS_OFFSET + offset));
+        (library, results)
     };
-    let [module, offset, thread_offset] = answers;
+    let [module, offset, thread_offset] = results;
     let thread_offset = is_static.then_some(thread_offset);
     Ok((
         library,
-        Location {
+        TlsLocation {
             module,
             offset,
             thread_offset,
@@ -62,28 +86,32 @@ pub(super) fn load(subject: Subject<'_>, is_static: bool) -> io::Result<(Library
     ))
 }
 
-/// One writable segment holds the whole file, so offsets are addresses.
-fn image(subject: Subject<'_>, is_static: bool) -> Vec<u8> {
+/// Builds a carrier's ELF file. One writable segment holds all of it, so file offsets are also
+/// addresses.
+fn image(purpose: CarrierPurpose<'_>, is_static: bool) -> Vec<u8> {
     // Symbol 0 stands for the library's own storage.
-    let (name, symbol, template, alignment) = match subject {
-        Subject::Storage {
+    let (name, symbol, template, alignment) = match purpose {
+        CarrierPurpose::Storage {
             template,
             alignment,
         } => ("", 0, template, alignment),
-        Subject::Variable(name) => (name, 1, &[][..], 1),
-        Subject::ExecutableStack => ("", 0, &[0][..], 1),
+        CarrierPurpose::Variable(name) => (name, 1, &[][..], 1),
+        CarrierPurpose::ExecutableStack => ("", 0, &[0][..], 1),
     };
     let host = Arch::host_support();
     let types = host.dynamic_relocation_types();
-    let questions = [
+    let relocation_types = [
         types.tls_module,
         types.tls_module_offset,
         types.tls_thread_offset,
     ];
-    let relocations = questions.iter().zip(0..).take(2 + usize::from(is_static));
+    let relocations = relocation_types
+        .iter()
+        .zip(0..)
+        .take(2 + usize::from(is_static));
     let relocations = Vec::from_iter(relocations.map(|(&kind, index)| {
         let mut relocation: Rela64<LE> = blank();
-        relocation.r_offset.set(LE, ANSWERS + 8 * index);
+        relocation.r_offset.set(LE, RESULTS_OFFSET + 8 * index);
         relocation.set_r_info(LE, false, symbol, kind);
         relocation
     }));
@@ -92,7 +120,7 @@ fn image(subject: Subject<'_>, is_static: bool) -> Vec<u8> {
         [blank(), global_symbol(1, elf::STT_TLS)],
     );
 
-    let mut image = vec![0; ANSWERS as usize + 8 * questions.len()];
+    let mut image = vec![0; RESULTS_OFFSET as usize + 8 * relocation_types.len()];
     let tags = [
         (elf::DT_STRTAB, append(&mut image, 1, strings.as_bytes())),
         (elf::DT_STRSZ, strings.len() as u64),
@@ -118,16 +146,16 @@ fn image(subject: Subject<'_>, is_static: bool) -> Vec<u8> {
         segment(elf::PT_LOAD, 0, image.len(), host.page_size()),
         segment(elf::PT_DYNAMIC, dynamic, tags.len(), 8),
         segment(elf::PT_TLS, storage, template.len(), alignment),
-        // Without it, the loader would make every stack executable.
+        // Without this segment, the dynamic loader would make every stack executable.
         segment(elf::PT_GNU_STACK, 0, 0, 16),
     ];
-    if matches!(subject, Subject::ExecutableStack) {
+    if matches!(purpose, CarrierPurpose::ExecutableStack) {
         (segments[SEGMENTS - 1].p_flags).set(LE, elf::PF_R | elf::PF_W | elf::PF_X);
     }
     let mut header = file_header(elf::ET_DYN);
     header.e_phoff.set(LE, size_of_val(&header) as u64);
     header.e_phnum.set(LE, SEGMENTS as u16);
-    image[..ANSWERS as usize]
+    image[..RESULTS_OFFSET as usize]
         .copy_from_slice(&[bytes_of(&header), bytes_of_slice(&segments)].concat());
     image
 }

@@ -1,4 +1,6 @@
-//! Tells gdb and perf the names of linked code.
+//! Tells gdb and perf the names of linked code. perf reads them from `/tmp/perf-PID.map`. gdb's JIT
+//! interface reads an ELF file from this process's memory whenever `__jit_debug_register_code` is
+//! called.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -40,7 +42,8 @@ fn is_code(graph: &LinkGraph<'_>, section: SectionId) -> bool {
 pub(super) fn write_perf_map(graph: &LinkGraph<'_>, names: &Names) -> Result<(), LinkError> {
     let path = format!("/tmp/perf-{}.map", process::id());
     let write = || {
-        // Anyone may have put something there.
+        // Anyone can write to `/tmp`, so the path may be a symbolic link or a FIFO that another
+        // user planted.
         let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
         let file = File::options()
             .create(true)
@@ -141,19 +144,19 @@ fn symbol_file(
 // The records and names below are those of gdb's JIT interface.
 
 #[repr(C)]
-struct Entry {
-    next: AtomicPtr<Entry>,
-    previous: AtomicPtr<Entry>,
+struct JitCodeEntry {
+    next: AtomicPtr<JitCodeEntry>,
+    previous: AtomicPtr<JitCodeEntry>,
     file: usize,
     size: u64,
 }
 
 #[repr(C)]
-struct Descriptor {
+struct JitDescriptor {
     version: u32,
     action: AtomicU32,
-    relevant: AtomicPtr<Entry>,
-    first: AtomicPtr<Entry>,
+    relevant: AtomicPtr<JitCodeEntry>,
+    first: AtomicPtr<JitCodeEntry>,
 }
 
 const REGISTER: u32 = 1;
@@ -162,7 +165,7 @@ const UNREGISTER: u32 = 2;
 // SAFETY: the name is reserved for this purpose.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
-static __jit_debug_descriptor: Descriptor = Descriptor {
+static __jit_debug_descriptor: JitDescriptor = JitDescriptor {
     version: 1,
     action: AtomicU32::new(0),
     relevant: AtomicPtr::new(ptr::null_mut()),
@@ -179,15 +182,17 @@ extern "C" fn __jit_debug_register_code() {
 }
 
 /// Owns what the descriptor's list points to: each entry, and its file.
-static FILES: Mutex<Vec<(Box<Entry>, Vec<u8>)>> = Mutex::new(Vec::new());
+static FILES: Mutex<Vec<(Box<JitCodeEntry>, Vec<u8>)>> = Mutex::new(Vec::new());
 
-fn pointer(entry: Option<&(Box<Entry>, Vec<u8>)>) -> *mut Entry {
+fn pointer(entry: Option<&(Box<JitCodeEntry>, Vec<u8>)>) -> *mut JitCodeEntry {
     entry.map_or(ptr::null_mut(), |(entry, _)| {
         ptr::from_ref(&**entry).cast_mut()
     })
 }
 
-fn announce(files: &[(Box<Entry>, Vec<u8>)], action: u32, relevant: *mut Entry) {
+/// Chains the entries of `files` into the list that gdb reads, and tells gdb which one was added or
+/// removed.
+fn announce(files: &[(Box<JitCodeEntry>, Vec<u8>)], action: u32, relevant: *mut JitCodeEntry) {
     for (index, (entry, _)) in files.iter().enumerate() {
         entry.previous.store(pointer(files[..index].last()), SeqCst);
         entry.next.store(pointer(files.get(index + 1)), SeqCst);
@@ -200,10 +205,11 @@ fn announce(files: &[(Box<Entry>, Vec<u8>)], action: u32, relevant: *mut Entry) 
     __jit_debug_register_code();
 }
 
-/// A link that debuggers know of, until this is dropped. It holds the address of its file.
-pub(super) struct Registration(usize);
+/// Keeps a link known to debuggers until it is dropped. It holds the address of the symbol file,
+/// which identifies the entry in `FILES`.
+pub(super) struct DebuggerRegistration(usize);
 
-impl Registration {
+impl DebuggerRegistration {
     pub(super) fn new(
         graph: &LinkGraph<'_>,
         names: &Names,
@@ -211,7 +217,7 @@ impl Registration {
     ) -> Result<Self, LinkError> {
         let image = symbol_file(graph, names, frames)?;
         let (file, size) = (image.as_ptr() as usize, image.len() as u64);
-        let entry = Entry {
+        let entry = JitCodeEntry {
             next: AtomicPtr::default(),
             previous: AtomicPtr::default(),
             file,
@@ -224,7 +230,7 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for DebuggerRegistration {
     fn drop(&mut self) {
         let mut files = FILES.lock().expect("nothing panics under the lock");
         let removed = files

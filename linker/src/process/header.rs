@@ -6,7 +6,7 @@ use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 use super::elf::{blank, file_header};
 use crate::{Arch, BlockId, LinkError, LinkGraph, Protection};
 
-/// Hooks may add sections after the header's size is fixed.
+/// Room for more program headers, because hooks may add sections after the header's size is fixed.
 const SPARE_SEGMENTS: usize = 8;
 
 /// Gives `block` room for a segment for each section that the graph has now.
@@ -49,7 +49,8 @@ pub(super) fn fill(block: BlockId, graph: &mut LinkGraph<'_>) -> Result<(), Link
     }));
     let mut header = file_header(elf::ET_DYN);
     header.e_phoff.set(LE, size_of_val(&header) as u64);
-    // A program finds its base by comparing this entry with the table's address.
+    // A program computes its load address by subtracting the `p_vaddr` of `PT_PHDR` from the
+    // table's address.
     let mut table: ProgramHeader64<LE> = blank();
     table.p_type.set(LE, elf::PT_PHDR);
     table.p_flags.set(LE, elf::PF_R);

@@ -1,5 +1,6 @@
-//! Stands in for the functions by which a program asks the loader about itself, so that they
-//! describe the linked code and not its host. Each gets the link's ELF header as a last argument.
+//! Replaces the functions by which a program asks the dynamic loader about itself, so that they
+//! describe the linked code and not the executable that hosts it. A wrapper that `runtime` adds
+//! passes each of them the link's ELF header as an extra, last argument.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
@@ -14,8 +15,8 @@ unsafe extern "C" {
 /// A callback of `dl_iterate_phdr`. One that is written in C++ may throw.
 type Visitor = unsafe extern "C-unwind" fn(*mut dl_phdr_info, usize, *mut c_void) -> c_int;
 
-/// The stand-in for `name`, and the start of the instruction that loads its last argument.
-pub(super) fn stand_in(name: &str) -> Option<(u64, usize)> {
+/// The address of the replacement for `name`, and how many arguments the original takes.
+pub(super) fn replacement(name: &str) -> Option<(u64, usize)> {
     Some(match name {
         "dl_iterate_phdr" => (list_modules as *const () as u64, 2),
         "dladdr" => (describe_address as *const () as u64, 2),
@@ -31,7 +32,8 @@ unsafe fn segments<'link>(header: *const Elf64_Ehdr) -> &'link [Elf64_Phdr] {
     unsafe { slice::from_raw_parts(header.add(1).cast(), (*header).e_phnum.into()) }
 }
 
-/// The loader lists the program first, so the link takes that place.
+/// Replaces `dl_iterate_phdr`. The dynamic loader lists the executable first, so the link is
+/// reported in place of that first entry.
 unsafe extern "C-unwind" fn list_modules(
     visit: Visitor,
     data: *mut c_void,
@@ -65,7 +67,8 @@ unsafe extern "C-unwind" fn list_modules(
     }
 }
 
-/// A program exports no symbols of its own accord, so none is named.
+/// Replaces `dladdr`. An ordinary executable has no dynamic symbols for its own functions, so an
+/// address in the link gets a file name but no symbol name.
 unsafe extern "C" fn describe_address(
     address: *const c_void,
     info: *mut Dl_info,
@@ -88,6 +91,7 @@ unsafe extern "C" fn describe_address(
     1
 }
 
+/// Replaces `getauxval`, to answer with the link's program headers.
 unsafe extern "C" fn auxiliary_value(kind: c_ulong, header: *const Elf64_Ehdr) -> c_ulong {
     // SAFETY: the header is the link's, and `getauxval` takes any number.
     unsafe {

@@ -1,7 +1,10 @@
-//! The shared libraries that a program of its own would load, and the symbols that they look up.
+//! The shared libraries that a session has opened, and the symbols that they look up.
 //!
-//! The dynamic loader has bound them before any object is linked, and it finds the host's own
-//! libraries first. This tells where it would have chosen otherwise for such a program.
+//! In an ordinary program, the executable comes first in the dynamic loader's search order, so its
+//! `malloc` also serves the libraries. Here the libraries are bound before any object is linked,
+//! and the host's own libraries, such as the C library, come before those that the session opens. A
+//! library may therefore get another definition than its author expects. This file reads the
+//! libraries' dynamic symbols and relocations to find each such case, which is a [`Rivalry`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -10,10 +13,10 @@ use hashbrown::HashMap;
 use object::read::elf::{FileHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, SymbolIndex, elf};
 
-use super::host::{self, Handle};
+use super::dynamic_loader::{self, LibraryHandle};
 use crate::{Arch, InputFile, LinkError, Loaded, demangle};
 
-/// A symbol that shared libraries would get from elsewhere in a program of its own.
+/// A symbol that a shared library would bind to another definition in an ordinary program.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rivalry {
@@ -21,7 +24,7 @@ pub struct Rivalry {
     pub symbol: String,
     /// The file name of a library that looks it up.
     pub user: String,
-    /// Who should answer.
+    /// The definition that the library would get there.
     pub rival: Rival,
 }
 
@@ -48,46 +51,51 @@ impl std::fmt::Display for Rivalry {
     }
 }
 
+/// A symbol that a shared library defines.
 #[derive(Clone, Copy)]
-struct Export {
+struct DynamicExport {
     is_function: bool,
-    /// GCC marks inline variables so, whose names need not be mangled.
+    /// Whether it is `STB_GNU_UNIQUE`. GCC gives that binding to inline variables, whose names need
+    /// not be mangled.
     is_unique: bool,
-    /// Whether an earlier library's symbol of the same name would be taken for it.
-    can_be_hidden: bool,
+    /// Whether it has no version, so that a symbol of the same name in an earlier library would
+    /// interpose on it. Always false for a thread-local variable.
+    can_be_interposed: bool,
 }
 
-struct Library {
+struct SharedLibrary {
     name: String,
-    exports: HashMap<String, Export>,
-    /// What its relocations name, each with whether it is a function that must be found when it is
-    /// first called, and that the library was not linked against.
+    exports: HashMap<String, DynamicExport>,
+    /// The symbols that its relocations name, each with whether it is an unbound call: a function
+    /// that is called through the PLT, and is undefined, unversioned and not weak. Lazy binding
+    /// would report such a function missing only at its first call.
     uses: Vec<(String, bool)>,
     /// If it was opened by name: its handle, and how many of a loader's inputs come before it.
-    opened: Option<(Handle, usize)>,
+    opened: Option<(LibraryHandle, usize)>,
 }
 
 #[derive(Default)]
-pub(super) struct Libraries(Vec<Library>);
+pub(super) struct OpenedLibraries(Vec<SharedLibrary>);
 
-impl Libraries {
+impl OpenedLibraries {
     /// Opens the library at `path`, and takes note of it and of all that it brings in.
     ///
     /// # Safety
     /// The library's constructors run.
     #[allow(unsafe_code)]
     pub(super) unsafe fn open(&mut self, path: &Path, position: usize) -> Result<(), LinkError> {
-        let before = host::library_paths();
+        let before = dynamic_loader::library_paths();
         // SAFETY: the caller answers for the library.
-        let handle = unsafe { host::open(path, libc::RTLD_GLOBAL) }
+        let handle = unsafe { dynamic_loader::open(path, libc::RTLD_GLOBAL) }
             .map_err(|error| LinkError::other(format!("cannot load a library: {error}")))?;
         let own = handle.path();
-        let needed = host::library_paths().into_iter();
+        let needed = dynamic_loader::library_paths().into_iter();
         let needed = needed.filter(|it| !before.contains(it) && *it != own);
         let opened = Some((handle, position));
         self.0
-            .extend(Library::read(&own).map(|it| Library { opened, ..it }));
-        self.0.extend(needed.filter_map(|it| Library::read(&it)));
+            .extend(SharedLibrary::read(&own).map(|it| SharedLibrary { opened, ..it }));
+        self.0
+            .extend(needed.filter_map(|it| SharedLibrary::read(&it)));
         Ok(())
     }
 
@@ -96,31 +104,33 @@ impl Libraries {
     pub(super) fn find(&self, name: &str, limit: usize) -> Option<u64> {
         self.0.iter().find_map(|library| {
             let (handle, _) = library.opened.filter(|it| it.1 <= limit)?;
-            // The host may hold the only live copy of a variable.
+            // A copy relocation may have moved a variable into the host executable, so variables
+            // are looked up in the whole process.
             match library.exports.get(name)?.is_function {
                 true => handle.address_of(name),
-                false => host::address_of(name),
+                false => dynamic_loader::address_of(name),
             }
         })
     }
 
-    /// Whether a library has the same inline variable, vtable or the like of C++. The language
-    /// makes all definitions of those alike, so the objects can use the library's.
-    pub(super) fn shares(&self, name: &str) -> bool {
+    /// Whether a library defines `name`, and it is a C++ inline variable, vtable or the like. The
+    /// one-definition rule makes all definitions of those alike, so the objects can use the
+    /// library's.
+    pub(super) fn has_same_inline_definition(&self, name: &str) -> bool {
         let mut exports = self.0.iter().filter_map(|it| it.exports.get(name));
         exports.any(|it| it.is_unique || name.starts_with("_Z"))
     }
 
     pub(super) fn rivalries(&self, loaded: &Loaded<'_>) -> Vec<Rivalry> {
-        let always = host::library_paths().into_iter().filter(|path| {
+        let system = dynamic_loader::library_paths().into_iter().filter(|path| {
             let name = file_name(path);
             name.starts_with("libc.so") || name.starts_with("ld-linux")
         });
-        let always = Vec::from_iter(always.filter_map(|path| Library::read(&path)));
+        let system = Vec::from_iter(system.filter_map(|path| SharedLibrary::read(&path)));
         let (mut found, mut seen) = (Vec::new(), BTreeSet::new());
-        for library in self.0.iter().chain(&always) {
-            for (symbol, is_left_open) in &library.uses {
-                let rival = self.rival(symbol, *is_left_open, loaded);
+        for library in self.0.iter().chain(&system) {
+            for (symbol, is_unbound_call) in &library.uses {
+                let rival = self.rival(symbol, *is_unbound_call, loaded);
                 found.extend(rival.filter(|_| seen.insert(symbol)).map(|rival| Rivalry {
                     symbol: symbol.clone(),
                     user: library.name.clone(),
@@ -131,26 +141,29 @@ impl Libraries {
         found
     }
 
-    fn rival(&self, symbol: &str, is_left_open: bool, loaded: &Loaded<'_>) -> Option<Rival> {
-        // Of all that C++ mangles, only its allocation functions may differ between definitions.
+    /// The definition of `symbol` that a library should get and does not, if there is one.
+    fn rival(&self, symbol: &str, is_unbound_call: bool, loaded: &Loaded<'_>) -> Option<Rival> {
+        // Among mangled names, only `operator new` and `operator delete` may have definitions that
+        // differ.
         let is_replaceable = ["_Znw", "_Zna", "_Zdl", "_Zda"]
             .iter()
             .any(|it| symbol.starts_with(it));
         let may_be_inline = symbol.starts_with("_Z") && !is_replaceable;
         if let Some(own) = loaded.definition(symbol).filter(|it| !it.is_hidden) {
-            let is_alike = own.is_weak && may_be_inline && self.shares(symbol);
+            let is_alike = own.is_weak && may_be_inline && self.has_same_inline_definition(symbol);
             return (!is_alike).then_some(Rival::Linked);
-        } else if is_left_open && host::address_of(symbol).is_none() {
+        } else if is_unbound_call && dynamic_loader::address_of(symbol).is_none() {
             return Some(Rival::Missing);
         }
-        // Every unwinder has the same interface, and each is told of the linked code.
+        // It does not matter which unwinder a library gets: they share one interface, and the
+        // linked code is registered with each.
         let is_unwinder = symbol.starts_with("_Unwind_") || symbol.contains("register_frame");
         let mut opened = self.0.iter().filter(|_| !may_be_inline && !is_unwinder);
         let (library, export, (handle, _)) =
             opened.find_map(|it| Some((it, it.exports.get(symbol)?, it.opened?)))?;
-        let is_hidden =
-            export.can_be_hidden && handle.address_of(symbol) != host::address_of(symbol);
-        is_hidden.then(|| Rival::Library(library.name.clone()))
+        let is_interposed = export.can_be_interposed
+            && handle.address_of(symbol) != dynamic_loader::address_of(symbol);
+        is_interposed.then(|| Rival::Library(library.name.clone()))
     }
 }
 
@@ -158,8 +171,8 @@ fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().display().to_string()
 }
 
-impl Library {
-    /// `None` for what is no file, as the kernel's vDSO.
+impl SharedLibrary {
+    /// `None` if the library cannot be read, as with the kernel's vDSO, which is not a file.
     fn read(path: &Path) -> Option<Self> {
         let file = InputFile::open(path).ok()?;
         Self::parse(file_name(path), &file).ok()
@@ -179,11 +192,12 @@ impl Library {
         let mut exports = HashMap::new();
         for (index, symbol) in symbols.iter().enumerate() {
             if !symbol.is_undefined(LE) && !symbol.is_local() && version(index) >> 15 == 0 {
-                let export = Export {
+                let export = DynamicExport {
                     is_function: matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC),
                     is_unique: symbol.st_bind() == elf::STB_GNU_UNIQUE,
-                    // Asking for the address of a thread's variable would change where it can go.
-                    can_be_hidden: version(index) <= 1 && symbol.st_type() != elf::STT_TLS,
+                    // The test for interposition calls `dlsym`, which on a thread-local variable
+                    // would rule out static storage for its module.
+                    can_be_interposed: version(index) <= 1 && symbol.st_type() != elf::STT_TLS,
                 };
                 exports.insert(text(symbol)?, export);
             }
@@ -199,8 +213,8 @@ impl Library {
         let mut uses = Vec::new();
         for (index, is_call) in used.into_iter().filter(|it| it.0 != 0) {
             let symbol = symbols.symbol(SymbolIndex(index))?;
-            let is_open = symbol.is_undefined(LE) && !symbol.is_weak() && version(index) <= 1;
-            uses.push((text(symbol)?, is_call && is_open));
+            let is_unbound = symbol.is_undefined(LE) && !symbol.is_weak() && version(index) <= 1;
+            uses.push((text(symbol)?, is_call && is_unbound));
         }
         Ok(Self {
             name,

@@ -11,7 +11,7 @@ use crate::{
     SectionRequest, Sequential,
 };
 
-/// The distance between the addresses that are tried, and the lowest of them.
+/// When a mapping must lie in a given window, the multiples of this are tried as its address.
 const STRIDE: u64 = 2 << 20;
 /// The addresses that fit a signed absolute field of 32 bits, less a margin for addends.
 const LOW: Range<u64> = 0..(1 << 31) - (1 << 20);
@@ -24,18 +24,18 @@ const ANYWHERE: Range<u64> = 0..u64::MAX;
 #[derive(Debug, Default)]
 pub struct Memory {
     window: Option<Range<u64>>,
-    regions: Vec<Region>,
+    regions: Vec<MappedRegion>,
 }
 
 /// One mapping, for the sections of one layout.
 #[derive(Debug)]
-struct Region {
+struct MappedRegion {
     pages: Range<u64>,
     sections: Vec<(SectionRequest, u64)>,
     is_installed: bool,
 }
 
-impl Region {
+impl MappedRegion {
     fn map(hint: Option<u64>, size: u64) -> io::Result<Self> {
         let fixed = hint.map_or(0, |_| libc::MAP_FIXED_NOREPLACE);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | fixed;
@@ -55,7 +55,8 @@ impl Region {
         })
     }
 
-    /// If the window has no room, any place will do: the fixups then name what is out of reach.
+    /// Maps `size` bytes inside `window`. If there is no room there, it maps them anywhere, and the
+    /// fixups then report which symbols are out of reach.
     fn map_within(window: &Range<u64>, size: u64) -> io::Result<Self> {
         let natural = Self::map(None, size)?;
         if window.start <= natural.pages.start && natural.pages.end <= window.end {
@@ -88,7 +89,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for MappedRegion {
     fn drop(&mut self) {
         let size = (self.pages.end - self.pages.start) as usize;
         // SAFETY: the region owns the mapping, and lends no reference into it.
@@ -109,12 +110,12 @@ impl Memory {
         linker: &mut Linker<'_>,
         graph: &mut LinkGraph<'_>,
     ) -> Result<(), LinkError> {
-        linker.write(graph, &Writer(&self.regions))?;
+        linker.write(graph, &MemoryWriter(&self.regions))?;
         let mut fresh = self
             .regions
             .iter_mut()
             .filter(|region| !region.is_installed);
-        let protected = fresh.try_for_each(Region::protect);
+        let protected = fresh.try_for_each(MappedRegion::protect);
         protected
             .map_err(|error| LinkError::other(format!("cannot protect the linked memory: {error}")))
     }
@@ -126,7 +127,7 @@ impl Memory {
 /// that are out of reach, and not all of the link's own.
 fn window(graph: &LinkGraph<'_>) -> Range<u64> {
     let reach = Arch::host_support().relative_reach();
-    let meet = |first: Range<u64>, second: Range<u64>| match (first, second) {
+    let intersect = |first: Range<u64>, second: Range<u64>| match (first, second) {
         (LOW, _) | (_, LOW) => LOW,
         (first, second) => first.start.max(second.start)..first.end.min(second.end),
     };
@@ -146,7 +147,7 @@ fn window(graph: &LinkGraph<'_>) -> Range<u64> {
             }
             _ => None,
         });
-        windows.fold(ANYWHERE, meet)
+        windows.fold(ANYWHERE, intersect)
     };
     let pending = graph
         .sections()
@@ -155,9 +156,9 @@ fn window(graph: &LinkGraph<'_>) -> Range<u64> {
         let blocks = graph.section_blocks(id).par_iter();
         blocks
             .map(|&block| of_block(block))
-            .reduce(|| ANYWHERE, meet)
+            .reduce(|| ANYWHERE, intersect)
     });
-    windows.fold(ANYWHERE, meet)
+    windows.fold(ANYWHERE, intersect)
 }
 
 impl Placement for Memory {
@@ -166,8 +167,10 @@ impl Placement for Memory {
     }
 
     fn place(&mut self, requests: &[SectionRequest]) -> Result<Vec<u64>, LinkError> {
+        // After relaxation the linker asks again for the same sections, and the earlier mapping is
+        // dropped.
         let first = requests.first().map(|request| request.section);
-        let is_replaced = |it: &mut Region| {
+        let is_replaced = |it: &mut MappedRegion| {
             !it.is_installed && it.sections.first().map(|(it, _)| it.section) == first
         };
         self.regions.pop_if(is_replaced);
@@ -183,7 +186,7 @@ impl Placement for Memory {
             .map(|it| it.alignment)
             .fold(page_size, u64::max);
         let size = ends.max().unwrap_or(0).saturating_add(alignment);
-        let mut region = Region::map_within(self.window.as_ref().unwrap_or(&ANYWHERE), size)
+        let mut region = MappedRegion::map_within(self.window.as_ref().unwrap_or(&ANYWHERE), size)
             .map_err(|error| LinkError::Placement(format!("cannot map {size} bytes: {error}")))?;
 
         let start = region.pages.start.next_multiple_of(alignment);
@@ -194,12 +197,13 @@ impl Placement for Memory {
     }
 }
 
-/// Private, as only the linker promises that its pieces do not overlap.
-struct Writer<'memory>(&'memory [Region]);
+/// Copies linked bytes into the regions. It is private because its soundness relies on the linker's
+/// promise that the pieces which it writes in parallel do not overlap.
+struct MemoryWriter<'memory>(&'memory [MappedRegion]);
 
-impl Output for Writer<'_> {
+impl Output for MemoryWriter<'_> {
     fn write(&self, section: SectionId, address: u64, bytes: &[u8]) -> io::Result<()> {
-        let holds = |region: &&Region| {
+        let holds = |region: &&MappedRegion| {
             let index = region
                 .sections
                 .binary_search_by_key(&section, |(it, _)| it.section);

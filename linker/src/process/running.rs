@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{mem, ptr};
 
-use super::host;
+use super::dynamic_loader;
 use crate::Arch;
 
 unsafe extern "C" {
@@ -23,12 +23,13 @@ unsafe extern "C" {
     fn __deregister_frame(table: *const c_void);
 }
 
-/// LLVM's libunwind keeps a list of its own, if the process has it.
+/// LLVM's libunwind has its own list of `.eh_frame` sections. These functions update it, if the
+/// process has them.
 const LLVM_REGISTER: &str = "__unw_add_dynamic_eh_frame_section";
 const LLVM_DEREGISTER: &str = "__unw_remove_dynamic_eh_frame_section";
 
-/// Whether the process was started with `SIGPIPE` ignored. Rust's start-up ignores it in any case,
-/// so a constructor looks before that.
+/// Whether the process was started with `SIGPIPE` ignored. Rust's runtime always ignores the signal
+/// before `main`, so the constructor below records the inherited state first.
 static INHERITED_IGNORING: AtomicBool = AtomicBool::new(false);
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -73,8 +74,8 @@ impl Main {
         unsafe { call(self.count, self.arguments, environ, function) }
     }
 
-    /// Makes the process look as a C program finds it: with its name, and with the signals
-    /// that Rust's start-up changes as they were, and no error in `errno`.
+    /// Puts the process in the state in which a C program starts: it sets the program's name,
+    /// undoes what Rust's runtime did to signals, and clears `errno`.
     ///
     /// # Safety
     /// No other thread may be using the program's name.
@@ -106,7 +107,9 @@ impl Main {
 
 /// What starting and stopping a link involves, as addresses in its memory.
 pub(super) struct Lifecycle {
+    /// `__dso_handle`, under which the C library files the exit handlers of this link.
     pub(super) handle: u64,
+    /// The start of `.eh_frame`, unless it is empty.
     pub(super) frames: Option<u64>,
     pub(super) indirect_slots: Option<Range<u64>>,
     pub(super) constructors: Vec<u64>,
@@ -131,7 +134,8 @@ impl Lifecycle {
             for slot in slots.map(|it| it as *mut u64) {
                 *slot = Arch::host_support().call_ifunc_resolver(*slot);
             }
-            // Handlers run in reverse, so these come after all that the link's code registers.
+            // Exit handlers run in reverse order of registration, so the destructors run after
+            // every handler that the link's code will register.
             for &destructor in self.destructors.iter().rev() {
                 __cxa_atexit(destructor as *const _, ptr::null(), self.handle as *const _);
             }
@@ -164,7 +168,7 @@ impl Lifecycle {
 }
 
 unsafe fn tell_llvm_unwinder(function: &str, frames: u64) {
-    if let Some(function) = host::address_of(function) {
+    if let Some(function) = dynamic_loader::address_of(function) {
         // SAFETY: both functions take the address of a table.
         unsafe { mem::transmute::<u64, extern "C" fn(u64)>(function)(frames) }
     }

@@ -1,7 +1,7 @@
 //! What a C compiler's start files, its linker script and `libc_nonshared.a` would add to a link.
 
-use super::bounds::Bounds;
-use super::{header, host, introspection};
+use super::bounds::SectionBounds;
+use super::{dynamic_loader, header, introspection};
 use crate::arch::host::ArgumentWrapper;
 use crate::{Arch, Batch, BlockId, LinkError, LinkGraph, Outside, Protection, Section, SectionId};
 
@@ -14,18 +14,19 @@ const WRAPPERS: [(&str, &str, usize, usize); 3] = [
     ("pthread_atfork", "__register_atfork", 3, 0),
 ];
 
-pub(super) struct Runtime {
+pub(super) struct RuntimeSymbols {
     section: SectionId,
     /// `__dso_handle`. Its address tells the C library which handlers belong to this link.
     pub(super) handle: BlockId,
     /// The ELF header, if the objects ask for it.
     pub(super) header: Option<BlockId>,
-    bounds: Bounds,
-    /// Whether the link is the whole program.
+    bounds: SectionBounds,
+    /// Whether the link is the whole program, so that the functions of `introspection` replace the
+    /// C library's.
     is_program: bool,
 }
 
-impl Runtime {
+impl RuntimeSymbols {
     pub(super) fn add(is_program: bool, graph: &mut LinkGraph<'_>) -> Self {
         let section = graph.add_section(Section::new(".runtime", Protection::ReadExecute));
         let mut batch = Batch::default();
@@ -36,7 +37,7 @@ impl Runtime {
             handle,
             header: None,
             is_program,
-            bounds: Bounds::default(),
+            bounds: SectionBounds::default(),
         }
     }
 
@@ -46,7 +47,8 @@ impl Runtime {
         (self.header).map_or(Ok(()), |block| header::reserve(block, graph))
     }
 
-    /// Adds `name`, if it is one of ours.
+    /// Adds a definition of `name` to the graph, if it is one of the symbols that this file
+    /// supplies.
     pub(super) fn provide(&mut self, name: &str, graph: &mut LinkGraph<'_>) -> Option<Outside> {
         if name == "__dso_handle" {
             return Some(Outside::Near(self.handle.into()));
@@ -56,11 +58,16 @@ impl Runtime {
         if let Some(bound) = self.bounds.provide(name, self.section, graph) {
             return Some(Outside::Near(bound.into()));
         }
-        let (callee, passed, nulls, last) = match introspection::stand_in(name) {
+        let (callee, passed, nulls, last) = match introspection::replacement(name) {
             Some((callee, passed)) if self.is_program => (callee, passed, 0, self.header(graph)),
             _ => {
                 let &(_, callee, passed, nulls) = WRAPPERS.iter().find(|(it, ..)| *it == name)?;
-                (host::address_of(callee)?, passed, nulls, self.handle)
+                (
+                    dynamic_loader::address_of(callee)?,
+                    passed,
+                    nulls,
+                    self.handle,
+                )
             }
         };
         let wrapper = ArgumentWrapper {
@@ -75,12 +82,14 @@ impl Runtime {
         Some(Outside::Near(graph.append(batch).block(block).into()))
     }
 
+    /// The block of the ELF header, which is added on first use and filled after layout.
     fn header(&mut self, graph: &mut LinkGraph<'_>) -> BlockId {
         *self.header.get_or_insert_with(|| {
             let mut batch = Batch::default();
             let header = batch.start_block(self.section, 8);
             let header = graph.append(batch).block(header);
-            // It is the first block of the link.
+            // Programs take the header's address for their lowest one, so it goes first in
+            // `.runtime`, which precedes the objects' sections.
             graph.sections[self.section.index()].blocks.rotate_right(1);
             header
         })

@@ -1,16 +1,34 @@
 //! The links that live in this process, and the symbols that they offer each other.
+//!
+//! A session does the work of a static linker and of the dynamic loader at once. A link passes
+//! through four steps, and the client has control between them:
+//!
+//! ```text
+//! load     objects become blocks, and their undefined symbols are bound    -> Pending
+//! link     blocks are laid out, written to new pages, and protected        -> LinkId
+//! start    FDEs are registered, IFUNCs resolved, and constructors run
+//! unload   exit handlers and destructors run, and the pages are unmapped
+//! ```
+//!
+//! None of the objects' code runs before `start`, which is why `load` and `link` are safe
+//! functions.
+//!
+//! A link may use the exports of earlier links, and their addresses are then written into its code.
+//! So each link records which links it uses: it is started after them, and they cannot be unloaded
+//! before it. Ids only grow, and a link can use only lower ones, so the order of ids is always a
+//! valid order for starting, and its reverse for unloading.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use hashbrown::HashMap;
 
-use super::carrier::{self, Location, Subject};
-use super::debugger::{self, Registration};
-use super::host::{self, Library};
-use super::libraries::{Libraries, Rivalry};
+use super::carrier::{self, CarrierPurpose, TlsLocation};
+use super::debugger::{self, DebuggerRegistration};
+use super::dynamic_loader::{self, InMemoryLibrary};
+use super::libraries::{OpenedLibraries, Rivalry};
 use super::running::Lifecycle;
-use super::runtime::Runtime;
+use super::runtime::RuntimeSymbols;
 use super::thread_local::{self, ThreadImports};
 use super::{Main, Memory, header};
 use crate::{Arch, LinkError, LinkGraph, Linker, Loaded, Loader, Outside, Stage, Target};
@@ -52,8 +70,8 @@ pub struct LinkId(u64);
 #[derive(Default)]
 pub struct Session {
     defined: HashMap<String, u64>,
-    links: BTreeMap<LinkId, Link>,
-    libraries: Libraries,
+    links: BTreeMap<LinkId, InstalledLink>,
+    libraries: OpenedLibraries,
     is_for_program: bool,
     next: u64,
 }
@@ -69,27 +87,31 @@ pub struct Pending<'data> {
     pub tell_debugger: bool,
     /// Whether the names are added to `/tmp/perf-PID.map`, where perf looks for them.
     pub tell_perf: bool,
-    runtime: Runtime,
+    runtime: RuntimeSymbols,
     thread_imports: ThreadImports,
+    /// The earlier links whose exports the objects refer to.
     uses: BTreeSet<LinkId>,
 }
 
+/// A symbol that a link offers to later links.
 #[derive(Clone, Copy)]
-enum Export {
+enum LinkExport {
     Address(u64),
-    ThreadLocal(Location),
+    ThreadLocal(TlsLocation),
 }
 
-/// Its parts are dropped in this order.
-struct Link {
-    exports: HashMap<String, Export>,
+/// A link that is in memory. Fields are dropped in order, so debuggers forget the code before its
+/// pages are unmapped.
+struct InstalledLink {
+    exports: HashMap<String, LinkExport>,
     uses: BTreeSet<LinkId>,
     lifecycle: Lifecycle,
     is_started: bool,
-    /// Whether threads may hold destructors of its variables, which nothing can take back.
+    /// Whether the link may have registered destructors for `thread_local` objects. The C library
+    /// cannot unregister those, so the link's code must stay mapped.
     has_thread_destructors: bool,
-    _debugger: Option<Registration>,
-    _storage: Option<Library>,
+    _debugger: Option<DebuggerRegistration>,
+    _storage: Option<InMemoryLibrary>,
     _memory: Memory,
 }
 
@@ -112,7 +134,7 @@ impl Session {
         self.defined.insert(name.into(), address);
     }
 
-    /// Adds a shared library to the process, for good.
+    /// Adds a shared library to the process. It is never unloaded.
     ///
     /// # Safety
     /// The library's constructors run.
@@ -140,18 +162,19 @@ impl Session {
     /// Makes the stack of every thread executable, for good, as the trampolines of nested
     /// functions need. From release 2.41 on, glibc refuses that.
     pub fn make_stacks_executable(&mut self) -> Result<(), LinkError> {
-        let loaded = carrier::load(Subject::ExecutableStack, false);
+        let loaded = carrier::load(CarrierPurpose::ExecutableStack, false);
         loaded.map(drop).map_err(LinkError::other)
     }
 
-    /// The symbols for which the C library, and those that this session has opened, do not get what
-    /// they would in a program that was linked from the `pending` objects. A linked `malloc` is
-    /// one: the loader has bound the libraries already, so it serves only the linked code.
+    /// The symbols that the C library, or a library that this session has opened, would bind
+    /// differently in an ordinary program made from the `pending` objects. A `malloc` among the
+    /// objects is an example: the dynamic loader has bound the libraries already, so only the
+    /// linked code would call it.
     pub fn rivalries(&self, pending: &Pending<'_>) -> Vec<Rivalry> {
         self.libraries.rivalries(&pending.loaded)
     }
 
-    /// Adds the loader's inputs to `graph`, and binds what they lack.
+    /// Adds the loader's inputs to `graph`, and binds the symbols that they leave undefined.
     pub fn load<'data>(
         &self,
         loader: &Loader<'data>,
@@ -162,7 +185,7 @@ impl Session {
                 "the graph is not for the CPU that this process runs on",
             ));
         }
-        let mut runtime = Runtime::add(self.is_for_program, graph);
+        let mut runtime = RuntimeSymbols::add(self.is_for_program, graph);
         let (mut thread_imports, mut uses) = (ThreadImports::default(), BTreeSet::new());
         let far = |address| Outside::Far(Target::Absolute(address));
         let loaded = loader.load(graph, |request, graph| {
@@ -174,13 +197,13 @@ impl Session {
             } else if let Some((id, export)) = export {
                 uses.insert(id);
                 Some(match export {
-                    Export::Address(address) => far(address),
-                    Export::ThreadLocal(location) => ThreadImports::at(location, graph),
+                    LinkExport::Address(address) => far(address),
+                    LinkExport::ThreadLocal(location) => ThreadImports::at(location, graph),
                 })
-            } else if request.is_weak_variable && self.libraries.shares(name) {
+            } else if request.is_weak_variable && self.libraries.has_same_inline_definition(name) {
                 match request.is_thread_local {
                     true => thread_imports.find(name, graph),
-                    false => host::address_of(name).map(far),
+                    false => dynamic_loader::address_of(name).map(far),
                 }
             } else if request.has_fallback {
                 let archive = request.archive.filter(|_| !request.is_thread_local);
@@ -192,7 +215,11 @@ impl Session {
             } else {
                 let provided = runtime.provide(name, graph);
                 let opened = || self.libraries.find(name, usize::MAX);
-                provided.or_else(|| opened().or_else(|| host::address_of(name)).map(far))
+                provided.or_else(|| {
+                    opened()
+                        .or_else(|| dynamic_loader::address_of(name))
+                        .map(far)
+                })
             })
         })?;
         runtime.settle(graph)?;
@@ -231,8 +258,8 @@ impl Session {
     /// The address of a function or variable that a link [exports](Loaded::exports).
     pub fn address(&self, link: LinkId, name: &str) -> Option<u64> {
         match *self.links.get(&link)?.exports.get(name)? {
-            Export::Address(address) => Some(address),
-            Export::ThreadLocal(_) => None,
+            LinkExport::Address(address) => Some(address),
+            LinkExport::ThreadLocal(_) => None,
         }
     }
 
@@ -307,11 +334,14 @@ impl Drop for Session {
 }
 
 impl Pending<'_> {
+    /// Runs the stages of the link. Thread-local storage, the ELF header and the bypassing of stubs
+    /// all need final addresses, so they are settled before the hooks of the last stage of layout
+    /// run.
     fn install(
         &self,
         graph: &mut LinkGraph<'_>,
         linker: &mut Linker<'_>,
-    ) -> Result<Link, LinkError> {
+    ) -> Result<InstalledLink, LinkError> {
         let loaded = &self.loaded;
         if let Some(roots) = loaded.roots() {
             linker
@@ -337,7 +367,7 @@ impl Pending<'_> {
         }
         let debugger = names.filter(|_| self.tell_debugger);
         let debugger =
-            debugger.map(|names| Registration::new(graph, &names, loaded.frame_section()));
+            debugger.map(|names| DebuggerRegistration::new(graph, &names, loaded.frame_section()));
         let frames = graph.section_range(loaded.frame_section());
         let lifecycle = Lifecycle {
             handle: graph
@@ -350,7 +380,7 @@ impl Pending<'_> {
             constructors: loaded.constructors(graph)?,
             destructors: loaded.destructors(graph)?,
         };
-        Ok(Link {
+        Ok(InstalledLink {
             exports: self.exports(graph, storage.as_ref().map(|&(_, location)| location)),
             uses: self.uses.clone(),
             lifecycle,
@@ -364,7 +394,12 @@ impl Pending<'_> {
         })
     }
 
-    fn exports(&self, graph: &LinkGraph<'_>, storage: Option<Location>) -> HashMap<String, Export> {
+    /// Where each export is. `storage` is the start of the link's own thread-local variables.
+    fn exports(
+        &self,
+        graph: &LinkGraph<'_>,
+        storage: Option<TlsLocation>,
+    ) -> HashMap<String, LinkExport> {
         let template = graph.section_range(self.loaded.thread_storage().section);
         let exports = self.loaded.exports().into_iter().filter_map(|definition| {
             let address = graph.address_of(definition.symbol)?;
@@ -373,13 +408,13 @@ impl Pending<'_> {
                 let thread_offset = storage?
                     .thread_offset
                     .map(|start| start.wrapping_add(offset));
-                Export::ThreadLocal(Location {
+                LinkExport::ThreadLocal(TlsLocation {
                     module: storage?.module,
                     offset,
                     thread_offset,
                 })
             } else {
-                Export::Address(address)
+                LinkExport::Address(address)
             };
             Some((definition.name.into_owned(), export))
         });

@@ -1,22 +1,25 @@
-//! Thread-local variables of a link: those that it defines, and those that it takes from others.
+//! Thread-local variables of a link: those that it defines, and those that it imports. Both are
+//! located by loading a *carrier*, a small shared library that `carrier` builds for the purpose.
 
 use hashbrown::HashSet;
 use rayon::prelude::*;
 
-use super::carrier::{self, Location, Subject};
-use super::host::Library;
+use super::carrier::{self, CarrierPurpose, TlsLocation};
+use super::dynamic_loader::InMemoryLibrary;
 use crate::{
     BlockId, EdgeKind, LinkError, LinkGraph, Outside, SymbolId, Target, ThreadLocal, ThreadStorage,
 };
 
-/// Variables whose distance from the thread pointer is not known. Asking for it spends the
-/// process's small reserve of static storage, so that waits until live code proves to need it.
+/// Imported variables, each with the symbol that stands for its distance from the thread pointer.
+/// Learning that distance may spend the process's small reserve of static TLS, so it waits until
+/// dead stripping has shown that live code needs it.
 #[derive(Default)]
 pub(super) struct ThreadImports(Vec<(String, SymbolId)>);
 
 impl ThreadImports {
-    /// A variable of an earlier link.
-    pub(super) fn at(location: Location, graph: &mut LinkGraph<'_>) -> Outside {
+    /// Describes a variable of an earlier link. If that link has no static storage, the distance
+    /// from the thread pointer is a symbol that stays undefined.
+    pub(super) fn at(location: TlsLocation, graph: &mut LinkGraph<'_>) -> Outside {
         let unknown = || graph.add_symbols(1).into();
         describe(
             location,
@@ -26,15 +29,17 @@ impl ThreadImports {
         )
     }
 
-    /// A variable of the process. `dlsym` would find it too, but rule out static storage for good.
+    /// Locates a variable of the process. `dlsym` would find it too, but would allocate its
+    /// module's storage dynamically, after which the module can never be given static storage.
     pub(super) fn find(&mut self, name: &str, graph: &mut LinkGraph<'_>) -> Option<Outside> {
-        let (_, location) = carrier::load(Subject::Variable(name), false).ok()?;
+        let (_, location) = carrier::load(CarrierPurpose::Variable(name), false).ok()?;
         let thread_offset = graph.add_symbols(1);
         self.0.push((name.to_owned(), thread_offset));
         Some(describe(location, thread_offset.into()))
     }
 
-    /// Defines the distances that live code needs. One that cannot be had fails its fixups.
+    /// Defines the distances from the thread pointer that live code needs. If static storage cannot
+    /// be had, the symbol stays undefined, and the fixups that use it report the variable.
     pub(super) fn settle(&self, graph: &mut LinkGraph<'_>) {
         if self.0.is_empty() {
             return;
@@ -52,11 +57,11 @@ impl ThreadImports {
         {
             if let Ok((
                 _,
-                Location {
+                TlsLocation {
                     thread_offset: Some(offset),
                     ..
                 },
-            )) = carrier::load(Subject::Variable(name), true)
+            )) = carrier::load(CarrierPurpose::Variable(name), true)
             {
                 graph.define_absolute(*symbol, offset);
             }
@@ -64,7 +69,7 @@ impl ThreadImports {
     }
 }
 
-fn describe(location: Location, thread_offset: Target) -> Outside {
+fn describe(location: TlsLocation, thread_offset: Target) -> Outside {
     Outside::ThreadLocal(ThreadLocal {
         module: Target::Absolute(location.module),
         offset: Target::Absolute(location.offset),
@@ -76,33 +81,34 @@ fn describe(location: Location, thread_offset: Target) -> Outside {
 pub(super) fn allocate(
     storage: ThreadStorage,
     graph: &mut LinkGraph<'_>,
-) -> Result<Option<(Library, Location)>, LinkError> {
+) -> Result<Option<(InMemoryLibrary, TlsLocation)>, LinkError> {
     if graph.section_blocks(storage.section).is_empty() {
         return Ok(None);
     }
     let mut template = graph.read_section(storage.section)?;
-    // The loader ignores storage of no size.
+    // The dynamic loader ignores an empty `PT_TLS` segment.
     template.resize(template.len().max(1), 0);
     let alignment = graph.section_alignment(storage.section);
-    let subject = Subject::Storage {
+    let purpose = CarrierPurpose::Storage {
         template: &template,
         alignment,
     };
 
-    let is_fixed = |&block: &BlockId| {
+    let needs_thread_offset = |&block: &BlockId| {
         graph
             .edges(block)
             .any(|it| matches!(it.kind, EdgeKind::ThreadOffset32 | EdgeKind::ThreadOffset64))
     };
     let needs_static = graph
         .sections()
-        .any(|id| graph.section_blocks(id).par_iter().any(is_fixed));
-    // Without room, the fixups that need it fail, and name their variables.
+        .any(|id| graph.section_blocks(id).par_iter().any(needs_thread_offset));
+    // If there is no room for static storage, dynamic storage is used. The fixups that need a
+    // distance from the thread pointer then fail, and name their variables.
     let fixed = needs_static
-        .then(|| carrier::load(subject, true).ok())
+        .then(|| carrier::load(purpose, true).ok())
         .flatten();
     let (library, location) = fixed
-        .map_or_else(|| carrier::load(subject, false), Ok)
+        .map_or_else(|| carrier::load(purpose, false), Ok)
         .map_err(|error| LinkError::other(format!("cannot get thread-local storage: {error}")))?;
     graph.define_absolute(storage.module, location.module);
     if let Some(offset) = location.thread_offset {

@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use relace::linker::{Arch, InputFile};
 
-/// Holds a folder for each target, and in that one for each release of GCC.
+/// This has a folder for each target, which in turn has one for each release of GCC.
 const GCC_FOLDER: &str = "/usr/lib/gcc";
-/// Ends the recursion of a script that names itself.
+/// How deep linker scripts may nest, which stops a script that names itself.
 const MAX_NESTING: usize = 8;
-/// Where an ELF header says that its file is a shared library, and how.
+/// The offset of `e_type` in an ELF header, and the bytes of `ET_DYN`.
 const SHARED_TYPE: (usize, &[u8]) = (16, &[3, 0]);
 
+/// The files of a link, in the order in which they were added.
 #[derive(Default)]
-pub(super) struct Files {
+pub(super) struct LinkInputFiles {
     folders: Vec<PathBuf>,
     /// Objects and archives, each with whether all its members are wanted.
     pub(super) inputs: Vec<(InputFile, bool)>,
@@ -21,7 +22,7 @@ pub(super) struct Files {
     pub(super) shared: Vec<(PathBuf, usize)>,
 }
 
-impl Files {
+impl LinkInputFiles {
     /// Libraries are looked for in `folders`, then where a C compiler would look.
     pub(super) fn new(folders: &[PathBuf]) -> Self {
         let folders = folders.iter().cloned().chain(newest_gcc());
@@ -39,7 +40,8 @@ impl Files {
         self.add(&self.library(name)?, false, 0)
     }
 
-    /// Compilers call its routines, as for 128-bit division and `__builtin_cpu_supports`.
+    /// Adds `libgcc.a`, if there is one. Compilers call its routines for 128-bit division and
+    /// `__builtin_cpu_supports`, among others.
     pub(super) fn add_compiler_support(&mut self) -> Result<()> {
         let archive = self.search(&["libgcc.a"]);
         archive.map_or(Ok(()), |path| self.add_path(&path, false))
@@ -65,11 +67,13 @@ impl Files {
         self.search(&names).with_context(missing)
     }
 
+    /// Adds an object, an archive or a shared library, or the files that a linker script names.
     fn add(&mut self, path: &Path, is_whole: bool, depth: usize) -> Result<()> {
         let file = InputFile::open(path)?;
         let (bytes, (offset, kind)) = (&*file, SHARED_TYPE);
         if bytes.starts_with(b"\x7fELF") && bytes.get(offset..offset + kind.len()) == Some(kind) {
-            // Without a slash, the dynamic loader would search for it.
+            // The path is made absolute, because the dynamic loader would search its own folders
+            // for a name without a slash.
             self.shared
                 .push((std::path::absolute(path)?, self.inputs.len()));
         } else if let Some(names) = str::from_utf8(bytes).ok().and_then(script_inputs) {
@@ -81,7 +85,8 @@ impl Files {
             for name in names {
                 let found = match name.strip_prefix("-l") {
                     Some(library) => self.library(library)?,
-                    // Joining an absolute name leaves it as it is.
+                    // A relative name is tried beside the script first, and then in the search
+                    // folders. Joining a folder to an absolute path leaves that path unchanged.
                     None => match self
                         .search(&[std::path::absolute(path)?.with_file_name(name), name.into()])
                     {
@@ -118,7 +123,7 @@ fn script_inputs(script: &str) -> Option<Vec<&str>> {
     )
 }
 
-/// The folders that the system's linker searches, in its order.
+/// The folders in which Linux distributions keep libraries.
 fn system_folders() -> [PathBuf; 6] {
     let multiarch = Arch::host().multiarch_name();
     [

@@ -1,4 +1,7 @@
 //! `relace link`: links objects and archives into this process, and runs them.
+//!
+//! This file has the flags and drives a `Session` of the linker, and `libraries` finds the input
+//! files. Both use the library only through its public API.
 
 mod libraries;
 
@@ -17,7 +20,7 @@ use relace::linker::{
 use super::graph_flags::GraphFlags;
 use super::messages;
 use super::run_files::RunFiles;
-use libraries::Files;
+use libraries::LinkInputFiles;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -84,7 +87,8 @@ pub(super) struct LinkFlags {
     graph: GraphFlags,
 }
 
-/// Returns only if the link fails or nothing is to run.
+/// Links the program and runs it, then exits with its status. It returns only after an error, or
+/// with `--no-run`.
 #[allow(unsafe_code)]
 pub(super) fn run(flags: &LinkFlags) -> Result<()> {
     let paths = || flags.inputs.iter().chain(&flags.whole_archive);
@@ -97,7 +101,8 @@ pub(super) fn run(flags: &LinkFlags) -> Result<()> {
         // SAFETY: the user asked for this library to be loaded.
         unsafe { session.open_library_after(library, *position) }?;
     }
-    // The workers end with the link, so that the program starts alone.
+    // The pool is scoped so that its threads end with the link, and the program starts with a
+    // single thread.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(flags.threads.unwrap_or(0).into());
     let linked = pool.build_scoped(
         |worker| worker.run(),
@@ -105,7 +110,7 @@ pub(super) fn run(flags: &LinkFlags) -> Result<()> {
     );
     let id = linked
         .context("cannot start the worker threads")?
-        .map_err(in_full)?;
+        .map_err(report_symbol_errors)?;
     drop(files);
     if flags.no_run {
         return Ok(());
@@ -131,8 +136,8 @@ pub(super) fn run(flags: &LinkFlags) -> Result<()> {
     std::process::exit(status)
 }
 
-fn find_files(flags: &LinkFlags) -> Result<Files> {
-    let mut files = Files::new(&flags.folders);
+fn find_files(flags: &LinkFlags) -> Result<LinkInputFiles> {
+    let mut files = LinkInputFiles::new(&flags.folders);
     for (paths, is_whole) in [(&flags.inputs, false), (&flags.whole_archive, true)] {
         paths
             .iter()
@@ -146,7 +151,11 @@ fn find_files(flags: &LinkFlags) -> Result<Files> {
     Ok(files)
 }
 
-fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkId, LinkError> {
+fn link(
+    flags: &LinkFlags,
+    files: &LinkInputFiles,
+    session: &mut Session,
+) -> Result<LinkId, LinkError> {
     let mut loader = Loader::new();
     for (file, is_whole) in &files.inputs {
         loader.add(if *is_whole {
@@ -169,7 +178,7 @@ fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkI
         (!flags.no_relax, flags.gdb, flags.perf_map);
     let loaded = &pending.loaded;
 
-    review(session, &pending, &flags.entry, &graph)?;
+    check_runnable(session, &pending, &flags.entry, &graph)?;
 
     let mut linker = Linker::new();
     if flags.graph.link_stats {
@@ -195,8 +204,9 @@ fn link(flags: &LinkFlags, files: &Files, session: &mut Session) -> Result<LinkI
     Ok(id)
 }
 
-/// Refuses what would not work as it does in a program of its own.
-fn review(
+/// Refuses a link that would behave differently from an ordinary executable, and makes the stacks
+/// executable if an object asks for that.
+fn check_runnable(
     session: &mut Session,
     pending: &Pending<'_>,
     entry: &str,
@@ -227,8 +237,9 @@ fn review(
     Ok(())
 }
 
-/// Lists the symbols that stopped a link, for which one line is too little.
-fn in_full(error: LinkError) -> anyhow::Error {
+/// Prints the symbols that stopped a link, which take many lines, and returns a one-line error that
+/// refers to them.
+fn report_symbol_errors(error: LinkError) -> anyhow::Error {
     let LinkError::Symbols(symbols) = &error else {
         return error.into();
     };

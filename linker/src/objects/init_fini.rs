@@ -1,16 +1,19 @@
-//! `.init` and `.fini`: pieces of two functions whose ends a compiler's start files would supply.
+//! Completes `.init` and `.fini`.
+//!
+//! Each of these sections is the body of one function, to which any object may add a piece. In an
+//! ordinary link, the start files `crti.o` and `crtn.o` supply the prologue and the epilogue.
 
-use super::outputs::Outputs;
+use super::outputs::OutputSections;
 use crate::{Batch, Edge, EdgeKind, LinkGraph, SectionId};
 
 /// Completes both functions, and lists them as a constructor and a destructor.
-pub(super) fn join(outputs: &Outputs, graph: &mut LinkGraph<'_>) {
-    let ([init, fini], [_, constructors, .., destructors]) = (outputs.fragments, outputs.tables);
-    join_one(init, constructors, graph);
-    join_one(fini, destructors, graph);
+pub(super) fn complete(outputs: &OutputSections, graph: &mut LinkGraph<'_>) {
+    let ([init, fini], [_, constructors, .., destructors]) = (outputs.init_fini, outputs.tables);
+    complete_function(init, constructors, graph);
+    complete_function(fini, destructors, graph);
 }
 
-fn join_one(section: SectionId, table: SectionId, graph: &mut LinkGraph<'_>) {
+fn complete_function(section: SectionId, table: SectionId, graph: &mut LinkGraph<'_>) {
     let pieces = graph.section_blocks(section);
     if pieces.is_empty() {
         return;
@@ -27,5 +30,6 @@ fn join_one(section: SectionId, table: SectionId, graph: &mut LinkGraph<'_>) {
     batch.start_block(table, 8);
     batch.push_field(EdgeKind::Pointer64, prologue.into(), 0);
     graph.append(batch);
+    // The prologue was appended last, and must come first.
     graph.sections[section.index()].blocks.rotate_right(1);
 }

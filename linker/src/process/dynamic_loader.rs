@@ -24,7 +24,8 @@ fn look_up(scope: *mut c_void, name: &str) -> Option<u64> {
         }
     };
     if address.is_null() {
-        // Otherwise the linked program would find the failure.
+        // Clears the error, which the linked program would otherwise get from its own call of
+        // `dlerror`.
         last_error();
     }
     (!address.is_null()).then_some(address as u64)
@@ -42,20 +43,20 @@ fn last_error() -> io::Error {
 
 /// # Safety
 /// The library's constructors run.
-pub(super) unsafe fn open(path: &Path, scope: i32) -> io::Result<Handle> {
+pub(super) unsafe fn open(path: &Path, scope: i32) -> io::Result<LibraryHandle> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the string outlives the call, and the caller answers for the library.
     let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | scope) };
     if handle.is_null() {
         Err(last_error())
     } else {
-        Ok(Handle(handle as usize))
+        Ok(LibraryHandle(handle as usize))
     }
 }
 
 /// An open library.
 #[derive(Clone, Copy)]
-pub(super) struct Handle(usize);
+pub(super) struct LibraryHandle(usize);
 
 /// The start of the loader's record of a library, as `<link.h>` has it.
 #[repr(C)]
@@ -64,13 +65,13 @@ struct LinkMap {
     name: *const c_char,
 }
 
-impl Handle {
-    /// The address of its own `name`, or else of that of a library that it needs.
+impl LibraryHandle {
+    /// The address of `name` in this library, or else in one that it needs.
     pub(super) fn address_of(self, name: &str) -> Option<u64> {
         look_up(self.0 as *mut _, name)
     }
 
-    /// Where the loader found it.
+    /// The path at which the dynamic loader found the library.
     pub(super) fn path(self) -> PathBuf {
         // SAFETY: a link map has a name, which lives as long as the library.
         unsafe { path_of(self.map().name) }
@@ -97,7 +98,7 @@ unsafe fn path_of(name: *const c_char) -> PathBuf {
     OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()).into()
 }
 
-/// Those of all that the loader has loaded. The program's own is empty.
+/// The paths of all files that the dynamic loader has loaded. The executable's is empty.
 pub(super) fn library_paths() -> Vec<PathBuf> {
     unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid record, and the pointer that it was given below.
@@ -111,13 +112,15 @@ pub(super) fn library_paths() -> Vec<PathBuf> {
 }
 
 /// A shared library that exists only in memory.
-pub(super) struct Library {
-    handle: Handle,
-    /// The loader knows a library by its path, so the descriptor's number must stay taken.
+pub(super) struct InMemoryLibrary {
+    handle: LibraryHandle,
+    /// The dynamic loader identifies a library by its path, which here ends in the descriptor's
+    /// number. If the number were reused, `dlopen` would return this library in place of the new
+    /// one.
     _file: File,
 }
 
-impl Library {
+impl InMemoryLibrary {
     /// # Safety
     /// `image` must be a sound library.
     pub(super) unsafe fn load(image: &[u8]) -> io::Result<Self> {
@@ -129,7 +132,8 @@ impl Library {
         // SAFETY: the descriptor is new, and nothing else owns it.
         let mut file = unsafe { File::from_raw_fd(descriptor) };
         file.write_all(image)?;
-        // A debugger opens the path too, and to it `self` is another process.
+        // `/proc/self` is resolved here because a debugger opens the path too, and would find its
+        // own descriptors.
         let path = fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
         // SAFETY: the caller answers for the image.
         let handle = unsafe { open(&path, libc::RTLD_LOCAL) }?;
@@ -147,7 +151,7 @@ impl Library {
     }
 }
 
-impl Drop for Library {
+impl Drop for InMemoryLibrary {
     fn drop(&mut self) {
         // SAFETY: the handle is open, and is not used again.
         unsafe { libc::dlclose(self.handle.0 as *mut _) };
