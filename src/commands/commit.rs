@@ -49,8 +49,9 @@ impl SignOff {
             phases.run("verify", |_| require_sound(input, output, map, reused))?;
         }
         if let Some(file) = &self.map_file {
-            let bytes =
-                saved_map::encode(input, &Elf::parse(&output.contents()?)?, map.runs(), reused);
+            let contents = output.contents()?;
+            let build_id = Elf::parse(&contents)?.build_id();
+            let bytes = saved_map::encode(input.bytes, build_id, map.runs(), reused);
             (file.write_at(0, &bytes)).context("cannot write the address map")?;
         }
         let mut warnings = Vec::new();
@@ -72,7 +73,8 @@ fn require_sound(
     map: &AddressMap,
     reused: &[Range<u64>],
 ) -> Result<()> {
-    let verification = crate::verify::compare(input, &output.contents()?, Some(map.runs()), reused);
+    let verification =
+        crate::verify::verify_bytes(input.bytes, &output.contents()?, map.runs(), reused)?;
     match &verification.mismatches[..] {
         [] => Ok(()),
         [only] => bail!("the output fails verification: {only}"),

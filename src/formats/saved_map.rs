@@ -1,4 +1,5 @@
-//! The address map as a file. `docs/verify.md` describes the format.
+//! The file that `--address-map` saves: the records that translate input addresses to output
+//! addresses, and hashes that tie them to the two files. `docs/verify.md` describes the format.
 
 use std::ops::Range;
 
@@ -6,32 +7,39 @@ use anyhow::{Context, Result, ensure};
 use relace_linker::Run;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::binary::{ADDRESS_LIMIT, Elf};
-
+/// No address in a map reaches this limit, so adding a length to an address cannot overflow.
+pub(crate) const ADDRESS_LIMIT: u64 = 1 << 47;
 const MAGIC: &[u8; 8] = b"RELACMAP";
 const VERSION: u64 = 2;
 const RECORD_SIZE: usize = 20;
 
-/// The runs of one rewrite, and which files they are about.
+/// The address map of one rewrite, as read back from its file.
 pub(crate) struct SavedMap {
-    input: u64,
-    output: u64,
+    input_hash: u64,
+    /// Only the build id identifies the output, so that a damaged output can still be diagnosed.
+    build_id_hash: u64,
     pub(crate) runs: Vec<Run>,
-    /// Where new code lies over old code, by address.
+    /// The ranges where new code lies over old code, sorted and disjoint.
     pub(crate) reused: Vec<Range<u64>>,
 }
 
-/// An output is known by its build id, so that a damaged one can still be diagnosed.
-fn output_identity(output: &Elf) -> u64 {
-    xxh3_64(output.build_id().unwrap_or_default())
+fn hash_build_id(build_id: Option<&[u8]>) -> u64 {
+    xxh3_64(build_id.unwrap_or_default())
 }
 
-/// `runs` are in the order of their input addresses.
-pub(crate) fn encode(input: &Elf, output: &Elf, runs: &[Run], reused: &[Range<u64>]) -> Vec<u8> {
+/// `input` is the whole input file, and `build_id` is the output's. `runs` must be sorted by their
+/// input addresses.
+pub(crate) fn encode(
+    input: &[u8],
+    build_id: Option<&[u8]>,
+    runs: &[Run],
+    reused: &[Range<u64>],
+) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(RECORD_SIZE * (runs.len() + 2));
     bytes.extend(MAGIC);
+    // Version 1 has no list of reused ranges, and is written whenever it is enough.
     let version = if reused.is_empty() { 1 } else { VERSION };
-    let head = [version, xxh3_64(input.bytes), output_identity(output)];
+    let head = [version, xxh3_64(input), hash_build_id(build_id)];
     let count = (version > 1).then_some(reused.len() as u64);
     let ranges = reused.iter().flat_map(|range| [range.start, range.end]);
     for word in head.into_iter().chain(count).chain(ranges) {
@@ -62,8 +70,8 @@ impl SavedMap {
             (1..=VERSION).contains(&version),
             "it has version {version}, and this Relace reads up to version {VERSION}"
         );
-        let input = u64::from_le_bytes(take(&mut rest)?);
-        let output = u64::from_le_bytes(take(&mut rest)?);
+        let input_hash = u64::from_le_bytes(take(&mut rest)?);
+        let build_id_hash = u64::from_le_bytes(take(&mut rest)?);
         let (mut records, checksum) = rest.split_last_chunk().context("it is truncated")?;
         ensure!(
             u64::from_le_bytes(*checksum) == xxh3_64(&bytes[..bytes.len() - checksum.len()]),
@@ -97,18 +105,20 @@ impl SavedMap {
             "its records are out of order"
         );
         Ok(Self {
-            input,
-            output,
+            input_hash,
+            build_id_hash,
             runs,
             reused,
         })
     }
 
-    pub(crate) fn is_of_input(&self, input: &Elf) -> bool {
-        self.input == xxh3_64(input.bytes)
+    /// Whether the map was made from the input file that has these bytes.
+    pub(crate) fn has_input(&self, input: &[u8]) -> bool {
+        self.input_hash == xxh3_64(input)
     }
 
-    pub(crate) fn is_of_output(&self, output: &Elf) -> bool {
-        self.output == output_identity(output)
+    /// Whether the map was made with the output that has this build id.
+    pub(crate) fn has_output(&self, build_id: Option<&[u8]>) -> bool {
+        self.build_id_hash == hash_build_id(build_id)
     }
 }

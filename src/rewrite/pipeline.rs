@@ -7,6 +7,7 @@ use relace_linker::{InputFile, LinkGraph};
 
 use crate::analysis::Survey;
 use crate::binary::Input;
+use crate::commands::commit::SignOff;
 use crate::profile::ProfiledBinary;
 use crate::rewrite::emit;
 use crate::rewrite::metadata::dwarf::{CodeMap, DebugInput, DebugOutput, InlinedEntries};
@@ -20,7 +21,6 @@ use crate::support::error::Error;
 use crate::support::files::OutputFile;
 use crate::support::progress::{Observer, Phases, Progress};
 use crate::support::threads::in_thread_pool;
-use crate::verify::SignOff;
 
 /// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
 ///

@@ -1,91 +1,98 @@
-//! The addresses that data holds, and the search for any other change to the input's sections.
+//! Checks the code addresses that data holds, and searches the input's sections for changes that no
+//! check accounts for.
 
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use object::read::elf::RelrIterator;
 
-use super::findings::{Findings, Place};
-use super::instructions::Twins;
-use super::sections::Kept;
-use super::{Subject, unsigned};
-use crate::binary::{Symbol, SymbolFacts, build_id_note};
+use super::elf_view::{StoredSymbol, StoredSymbolFields};
+use super::findings::{AddressPair, CheckLog};
+use super::instructions::PairedBytes;
+use super::isa::{CheckedCpu, RelocationMeaning};
+use super::sections::KeptSectionPair;
+use super::{FileComparison, unsigned};
 
-/// Bytes in which one unexplained change is reported.
+/// Sections are searched in parallel pieces of this size, and each piece reports only its first
+/// unexplained change.
 const PIECE_SIZE: usize = 64 * 1024;
 
-impl<'a> Subject<'a> {
-    pub(super) fn check_stored_addresses(&self, findings: &mut Findings) {
+impl<'a, C: CheckedCpu> FileComparison<'a, C> {
+    pub(super) fn check_stored_addresses(&self, log: &mut CheckLog) {
         let (old, new) = (self.input.entry(), self.output.entry());
         if !self.sections.injected.contains(&new) {
-            let place = Place {
+            let place = AddressPair {
                 output: new,
                 input: old,
             };
-            self.check_pointer(place, "the entry point", old, new, findings);
+            self.check_pointer(place, "the entry point", old, new, log);
         }
-        findings.check_each(self.relocated.len(), |index, findings| {
+        log.check_each(self.relocated.len(), |index, log| {
             let pointer = self.relocated[index];
             if !pointer.is_in_code {
-                self.check_slot(pointer.place, pointer.width.into(), findings);
+                self.check_slot(pointer.place, pointer.width.into(), log);
             }
         });
         for kept in &self.sections.kept {
             let section = &kept.old;
             match section.kind {
-                elf::SHT_RELA => self.check_relocations(kept, findings),
-                elf::SHT_DYNSYM => self.check_symbols(kept, findings),
-                elf::SHT_DYNAMIC => self.check_dynamic(kept, findings),
+                elf::SHT_RELA => self.check_relocations(kept, log),
+                elf::SHT_DYNSYM => self.check_symbols(kept, log),
+                elf::SHT_DYNAMIC => self.check_dynamic(kept, log),
                 elf::SHT_RELR => RelrIterator::<elf::FileHeader64<LE>>::new(LE, section.records())
-                    .for_each(|place| self.check_slot(place, 8, findings)),
+                    .for_each(|place| self.check_slot(place, 8, log)),
                 _ if self.input.is_position_independent() => {}
                 elf::SHT_INIT_ARRAY | elf::SHT_FINI_ARRAY | elf::SHT_PREINIT_ARRAY => {
-                    self.check_slots(kept, findings);
+                    self.check_slots(kept, log);
                 }
-                _ if section.name.starts_with(b".got") => self.check_slots(kept, findings),
+                _ if section.name.starts_with(b".got") => self.check_slots(kept, log),
                 _ => {}
             }
         }
     }
 
-    fn check_slots(&self, kept: &Kept, findings: &mut Findings) {
+    fn check_slots(&self, kept: &KeptSectionPair, log: &mut CheckLog) {
         for place in kept.old.range().step_by(8) {
-            self.check_slot(place, 8, findings);
+            self.check_slot(place, 8, log);
         }
     }
 
-    fn check_slot(&self, address: u64, width: usize, findings: &mut Findings) {
-        if let Some(slot) = self.twins(Place::unmoved(address), width) {
+    fn check_slot(&self, address: u64, width: usize, log: &mut CheckLog) {
+        if let Some(slot) = self.paired_bytes(AddressPair::unmoved(address), width) {
             let may_start_up = self.sections.holds_constructor(address);
-            self.check_stored(slot, "the pointer", may_start_up, findings);
+            self.check_stored(slot, "the pointer", may_start_up, log);
         }
     }
 
-    /// With `may_start_up`, it may lead to the start-up routine of an instrumented file.
-    fn check_stored(&self, slot: Twins, what: &str, may_start_up: bool, findings: &mut Findings) {
+    /// Checks a stored pointer. If `may_start_up` is set, the pointer may instead lead to the
+    /// start-up routine that Relace injects.
+    fn check_stored(&self, slot: PairedBytes, what: &str, may_start_up: bool, log: &mut CheckLog) {
         let (old, new) = (unsigned(slot.old), unsigned(slot.new));
         if old != new {
             self.explained.insert_all(slot.place.input, slot.old.len());
         }
         if !(may_start_up && self.sections.injected.contains(&new)) {
-            let place = Place {
+            let place = AddressPair {
                 input: old,
                 ..slot.place
             };
-            self.check_pointer(place, what, old, new, findings);
+            self.check_pointer(place, what, old, new, log);
         }
     }
 
-    fn check_relocations(&self, kept: &Kept, findings: &mut Findings) {
+    fn check_relocations(&self, kept: &KeptSectionPair, log: &mut CheckLog) {
         let entries = kept.old.records::<Rela64<LE>>();
-        findings.check_each(entries.len(), |index, findings| {
+        log.check_each(entries.len(), |index, log| {
             let (entry, start) = (&entries[index], index * size_of::<Rela64<LE>>());
-            let kind = entry.r_type(LE, false);
-            if !matches!(kind, elf::R_X86_64_RELATIVE | elf::R_X86_64_IRELATIVE) {
+            let kind = C::relocation_meaning(entry);
+            if !matches!(
+                kind,
+                RelocationMeaning::LoadRelative | RelocationMeaning::IfuncResolver
+            ) {
                 return;
             }
             let (place, addend) = (entry.r_offset.get(LE), kept.bytes().part(start + 16, 8));
             let may_start_up = self.sections.holds_constructor(place);
-            self.check_stored(addend, "the relocation", may_start_up, findings);
+            self.check_stored(addend, "the relocation", may_start_up, log);
             // Some linkers store the addend at the place as well.
             if addend.old != addend.new && self.output.read_u64(place) == Some(unsigned(addend.new))
             {
@@ -94,16 +101,20 @@ impl<'a> Subject<'a> {
         });
     }
 
-    fn check_symbols(&self, kept: &Kept, findings: &mut Findings) {
-        let (old, new) = (kept.old.records::<Symbol>(), kept.new.records::<Symbol>());
-        findings.check_each(old.len(), |index, findings| {
+    fn check_symbols(&self, kept: &KeptSectionPair, log: &mut CheckLog) {
+        let (old, new) = (
+            kept.old.records::<StoredSymbol>(),
+            kept.new.records::<StoredSymbol>(),
+        );
+        log.check_each(old.len(), |index, log| {
             let (old, new) = (&old[index], &new[index]);
-            let record = (kept.bytes()).part(index * size_of::<Symbol>(), size_of::<Symbol>());
+            let record =
+                (kept.bytes()).part(index * size_of::<StoredSymbol>(), size_of::<StoredSymbol>());
             let Some(old_section) = old.section() else {
                 return;
             };
             if old.names_an_address() && self.functions.is_code(old.value()) {
-                self.check_stored(record.part(8, 8), "the dynamic symbol", false, findings);
+                self.check_stored(record.part(8, 8), "the dynamic symbol", false, log);
             }
             let section = new.section().and_then(|it| self.output.sections.get(it));
             let is_in_section = if self.map.is_point(old.value(), new.value()) {
@@ -122,18 +133,19 @@ impl<'a> Subject<'a> {
             };
             // A symbol with a wrong value has been reported as such.
             if !is_in_section && (old.value() == new.value() || self.map.has_point(old.value())) {
-                let place = Place {
+                let place = AddressPair {
                     input: old.value(),
                     ..record.place
                 };
-                findings.report(place, "the dynamic symbol lies outside its section");
+                log.report(place, "the dynamic symbol lies outside its section");
             }
             self.explained.insert_all(record.place.input + 6, 2);
         });
     }
 
-    /// A library with no `DT_INIT` gets one, for the start-up routine, in place of a spare entry.
-    fn explain_added_hook(&self) {
+    /// A library that has no `DT_INIT` may gain one for the injected start-up routine, in place of
+    /// an entry that the loader can do without.
+    fn explain_added_init(&self) {
         let mut entries = self.output.dynamic_entries();
         let Some((address, _, routine)) = entries.find(|entry| entry.1 == elf::DT_INIT) else {
             return;
@@ -143,26 +155,26 @@ impl<'a> Subject<'a> {
         let is_spare = has_tag(address, elf::DT_RELACOUNT)
             || has_tag(address, elf::DT_SYMENT)
             || (has_tag(address, elf::DT_NULL) && has_tag(address + 16, elf::DT_NULL));
-        let had_one = (self.input.dynamic_entries()).any(|entry| entry.1 == elf::DT_INIT);
+        let had_one = self.input.dynamic_value(elf::DT_INIT).is_some();
         if is_spare && !had_one && self.sections.injected.contains(&routine) {
             self.explained.insert_all(address - 8, 16);
         }
     }
 
-    fn check_dynamic(&self, kept: &Kept, findings: &mut Findings) {
-        self.explain_added_hook();
+    fn check_dynamic(&self, kept: &KeptSectionPair, log: &mut CheckLog) {
+        self.explain_added_init();
         for (address, tag, old) in self.input.dynamic_entries() {
             let slot = kept.bytes().part((address - kept.old.address) as usize, 8);
             let table = (self.sections.kept.iter()).find(|it| it.old.address == old);
             if matches!(tag, elf::DT_INIT | elf::DT_FINI) {
-                self.check_stored(slot, "the dynamic entry", tag == elf::DT_INIT, findings);
+                self.check_stored(slot, "the dynamic entry", tag == elf::DT_INIT, log);
             } else if let Some(table) = table.filter(|_| names_a_table(tag)) {
                 let (new, expected) = (unsigned(slot.new), table.new.address);
                 if new != expected {
                     let name = table.new.name.escape_ascii();
                     let problem =
                         format!("the dynamic entry holds {new:#x}, but {name} is at {expected:#x}");
-                    findings.report(Place::bare(slot.place.output), problem);
+                    log.report(AddressPair::output_only(slot.place.output), problem);
                 }
                 self.explained.insert_all(address, 8);
             }
@@ -170,16 +182,19 @@ impl<'a> Subject<'a> {
     }
 
     /// Comes last, when every other check has said which changes it accounts for.
-    pub(super) fn find_unexplained_changes(&self, findings: &mut Findings) {
-        if let Some((index, note)) = build_id_note(&self.input.sections) {
-            let section = &self.input.sections[index];
-            let address = section.address + note.offset as u64;
-            let length = note.content.len() * usize::from(section.is_loaded());
-            self.explained.insert_all(address, length);
+    pub(super) fn find_unexplained_changes(&self, log: &mut CheckLog) {
+        let mut sections = self.input.sections.iter();
+        if let Some((section, build_id)) = sections.find_map(|it| Some((it, it.build_id()?)))
+            && section.is_loaded()
+            && !build_id.is_empty()
+        {
+            let offset = build_id.as_ptr().addr() - section.data.as_ptr().addr();
+            self.explained
+                .insert_all(section.address + offset as u64, build_id.len());
         }
         for kept in &self.sections.kept {
             let (bytes, size) = (kept.bytes(), kept.old.data.len());
-            findings.check_each(size.div_ceil(PIECE_SIZE), |index, findings| {
+            log.check_each(size.div_ceil(PIECE_SIZE), |index, log| {
                 let start = index * PIECE_SIZE;
                 let piece = bytes.part(start, PIECE_SIZE.min(size - start));
                 // Traps in code that can still run were reported by whatever leads there.
@@ -188,7 +203,7 @@ impl<'a> Subject<'a> {
                     let (old, new) = (piece.old[offset], piece.new[offset]);
                     let name = kept.old.name.escape_ascii();
                     let problem = format!("a byte of {name} changed from {old:#04x} to {new:#04x}");
-                    findings.report(piece.place.plus(offset as u64), problem);
+                    log.report(piece.place.plus(offset as u64), problem);
                 }
             });
         }

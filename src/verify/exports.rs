@@ -1,35 +1,40 @@
-//! The entries that the output adds to `.dynsym`, which only name code for `dladdr` and debuggers.
-//! The loader must bind every name as it did before, so no search may find one of them.
+//! Checks the entries that the output adds to `.dynsym`, which only name moved code for `dladdr`
+//! and debuggers. The loader must bind every name as it did before, so no lookup by name may find
+//! them.
 
 use hashbrown::HashMap;
 use object::LittleEndian as LE;
 use object::elf;
 
-use super::Subject;
-use super::findings::{Findings, Place};
-use super::sections::Kept;
-use crate::binary::{Section, Symbol, SymbolFacts, UNLISTED_SYMBOLS_SECTION};
+use super::FileComparison;
+use super::elf_view::{SectionView, StoredSymbol, StoredSymbolFields};
+use super::findings::{AddressPair, CheckLog};
+use super::isa::CheckedCpu;
+use super::sections::KeptSectionPair;
+use crate::formats::output_names::UNLISTED_SYMBOLS_SECTION;
 
 fn words(bytes: &[u8]) -> impl Iterator<Item = u32> {
     bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes)
 }
 
-impl Subject<'_> {
-    pub(super) fn check_added_exports(&self, findings: &mut Findings) {
+impl<C: CheckedCpu> FileComparison<'_, C> {
+    pub(super) fn check_added_exports(&self, log: &mut CheckLog) {
         let table = |kind| self.sections.kept.iter().find(|it| it.old.kind == kind);
-        let listed = table(elf::SHT_DYNSYM).map(Kept::tail).unwrap_or_default();
+        let listed = table(elf::SHT_DYNSYM)
+            .map(KeptSectionPair::tail)
+            .unwrap_or_default();
         let mut sections = self.output.sections.iter();
         let unlisted = sections.find(|it| {
-            it.name == UNLISTED_SYMBOLS_SECTION
+            it.name == UNLISTED_SYMBOLS_SECTION.as_bytes()
                 && it.is_loaded()
                 && it.address == listed.range().end
         });
-        let [listed, unlisted] =
-            [Some(&listed), unlisted].map(|it| it.map_or(&[][..], Section::records::<Symbol>));
+        let [listed, unlisted] = [Some(&listed), unlisted]
+            .map(|it| it.map_or(&[][..], SectionView::records::<StoredSymbol>));
         let added = [listed, unlisted].concat();
         if !listed.is_empty() && !self.input.is_program() {
             let problem = "linkers would see the added dynamic symbols of a library";
-            findings.report(Place::default(), problem);
+            log.report(AddressPair::default(), problem);
         }
         for kept in &self.sections.kept {
             let is_right = match kept.old.kind {
@@ -41,7 +46,7 @@ impl Subject<'_> {
             if !is_right {
                 let name = kept.old.name.escape_ascii();
                 let problem = format!("{name} does not fit the added dynamic symbols");
-                findings.report(Place::bare(kept.new.address), problem);
+                log.report(AddressPair::output_only(kept.new.address), problem);
             }
         }
         let Some(symbols) = table(elf::SHT_DYNSYM).filter(|_| !added.is_empty()) else {
@@ -49,11 +54,11 @@ impl Subject<'_> {
         };
         let versions = table(elf::SHT_GNU_VERSYM).filter(|_| unlisted.is_empty());
         let versions = versions.map_or(&[][..], |it| it.new.records::<[u8; 2]>());
-        let identity = |index: usize, symbol: &Symbol| {
+        let identity = |index: usize, symbol: &StoredSymbol| {
             let kind = (symbol.st_info.st_type().0, symbol.st_other.0);
             (symbol.st_name.get(LE), versions.get(index), kind)
         };
-        let old = symbols.old.records::<Symbol>();
+        let old = symbols.old.records::<StoredSymbol>();
         let mut originals: HashMap<_, Vec<u64>> = HashMap::new();
         for (index, symbol) in old.iter().enumerate() {
             if symbol.names_an_address() && self.map.has_point(symbol.value()) {
@@ -61,7 +66,7 @@ impl Subject<'_> {
                 addresses.or_default().push(symbol.value());
             }
         }
-        findings.check_each(added.len(), |index, findings| {
+        log.check_each(added.len(), |index, log| {
             let symbol = &added[index];
             let moved = originals.get(&identity(old.len() + index, symbol));
             let home = symbol.section().and_then(|it| self.output.sections.get(it));
@@ -76,13 +81,14 @@ impl Subject<'_> {
             if !(is_in_code && is_its_code && symbol.st_info.st_bind() == elf::STB_WEAK) {
                 let place = symbols.tail().address + size_of_val(&added[..index]) as u64;
                 let problem = "the added dynamic symbol is no weak name for moved code";
-                findings.report(Place::bare(place), problem);
+                log.report(AddressPair::output_only(place), problem);
             }
         });
     }
 
-    /// Only the end of the last chain moves, over hashes of zero.
-    fn is_gnu_hash_right(&self, kept: &Kept, added: usize) -> bool {
+    /// The only change allowed in `.gnu.hash` is that the last chain grows by a hash of zero for
+    /// each added symbol. The lowest bit of a hash marks the end of its chain.
+    fn is_gnu_hash_right(&self, kept: &KeptSectionPair, added: usize) -> bool {
         if added == 0 {
             return kept.tail().data.is_empty();
         }
@@ -95,8 +101,9 @@ impl Subject<'_> {
         words(&kept.new.data[last..]).eq(expected)
     }
 
-    /// Only the number of symbols grows, and their chains are empty.
-    fn is_hash_right(&self, kept: &Kept, added: usize) -> bool {
+    /// The only change allowed in `.hash` is that `nchain` grows, with an empty chain entry for
+    /// each added symbol.
+    fn is_hash_right(&self, kept: &KeptSectionPair, added: usize) -> bool {
         let count = |bytes| words(bytes).nth(1).map(|it| it as usize);
         self.explained.insert_all(kept.old.address + 4, 4);
         count(kept.new.data) == count(kept.old.data).map(|it| it + added)

@@ -1,10 +1,10 @@
-//! What verification finds: the public result, and the notes that tasks hand on.
+//! The public result of verification, and the log in which the checks collect it.
 
 use std::fmt;
 
 use rayon::prelude::*;
 
-use super::functions::Functions;
+use super::functions::InputCodeSpans;
 
 /// Past this many, more mismatches only cost time and memory.
 const MISMATCH_LIMIT: usize = 1000;
@@ -63,14 +63,15 @@ impl fmt::Display for Mismatch {
     }
 }
 
-/// An address of the output, and the input address whose function it concerns.
+/// An address in the output and its counterpart in the input. In a report, the input address only
+/// serves to name the function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place {
+pub(super) struct AddressPair {
     pub(super) output: u64,
     pub(super) input: u64,
 }
 
-impl Place {
+impl AddressPair {
     pub(super) fn unmoved(address: u64) -> Self {
         Self {
             output: address,
@@ -79,7 +80,7 @@ impl Place {
     }
 
     /// A place that concerns no function.
-    pub(super) fn bare(output: u64) -> Self {
+    pub(super) fn output_only(output: u64) -> Self {
         Self { output, input: 0 }
     }
 
@@ -91,30 +92,33 @@ impl Place {
     }
 }
 
-/// A pointer to code that moved, and which of its addresses it holds.
+/// A pointer at `place` in the output. It held `target` in the input, where the code has since
+/// moved, and now holds `value`, which is either the old or the new address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Vote {
+pub(super) struct CodePointerUse {
     pub(super) target: u64,
     pub(super) value: u64,
     pub(super) place: u64,
 }
 
+/// The problems that checks have found, and the work that they have discovered for later checks.
+/// Each parallel task fills a log of its own.
 #[derive(Default)]
-pub(super) struct Findings {
-    problems: Vec<(Place, String)>,
+pub(super) struct CheckLog {
+    problems: Vec<(AddressPair, String)>,
     pub(super) checked: Checked,
     /// Points that something leads to, and that are yet to be followed.
-    pub(super) entered: Vec<Place>,
+    pub(super) entered: Vec<AddressPair>,
     /// Old code that can still run, and is yet to be followed.
     pub(super) reached: Vec<u64>,
-    pub(super) votes: Vec<Vote>,
+    pub(super) pointer_uses: Vec<CodePointerUse>,
     /// Data that may be a jump table, and an instruction of the input that takes its address.
     pub(super) tables: Vec<(u64, u64)>,
 }
 
-impl Findings {
+impl CheckLog {
     #[cold]
-    pub(super) fn report(&mut self, place: Place, problem: impl fmt::Display) {
+    pub(super) fn report(&mut self, place: AddressPair, problem: impl fmt::Display) {
         if self.problems.len() < MISMATCH_LIMIT {
             self.problems.push((place, problem.to_string()));
         }
@@ -125,7 +129,7 @@ impl Findings {
         self.problems.truncate(MISMATCH_LIMIT);
         self.entered.extend(other.entered);
         self.reached.extend(other.reached);
-        self.votes.extend(other.votes);
+        self.pointer_uses.extend(other.pointer_uses);
         self.tables.extend(other.tables);
         let (sum, part) = (&mut self.checked, other.checked);
         sum.instructions += part.instructions;
@@ -136,24 +140,25 @@ impl Findings {
         sum.landing_pads += part.landing_pads;
     }
 
-    /// Checks the items `0..count` in parallel. The result does not depend on the threads.
+    /// Checks the items `0..count` in parallel. The logs are merged in order, so the result does
+    /// not depend on the number of threads.
     pub(super) fn check_each(&mut self, count: usize, check: impl Fn(usize, &mut Self) + Sync) {
         let task_size = count.div_ceil(256).max(1);
         let tasks = (0..count.div_ceil(task_size)).into_par_iter().map(|task| {
-            let mut findings = Self::default();
+            let mut log = Self::default();
             for index in task * task_size..count.min((task + 1) * task_size) {
-                check(index, &mut findings);
+                check(index, &mut log);
             }
-            findings
+            log
         });
-        for findings in tasks.collect::<Vec<_>>() {
-            self.absorb(findings);
+        for log in tasks.collect::<Vec<_>>() {
+            self.absorb(log);
         }
     }
 
     /// `functions` are those of the input, if the code was compared.
-    pub(super) fn conclude(self, functions: Option<&Functions>) -> Verification {
-        let describe = |(place, problem): (Place, String)| Mismatch {
+    pub(super) fn conclude(self, functions: Option<&InputCodeSpans>) -> Verification {
+        let describe = |(place, problem): (AddressPair, String)| Mismatch {
             address: place.output,
             function: functions.and_then(|functions| functions.name_at(place.input)),
             problem,

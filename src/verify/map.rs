@@ -1,24 +1,25 @@
-//! The address map, sorted into its three kinds of record.
+//! The records of the address map, which translates input addresses to output addresses, sorted
+//! into runs of copied instructions, points that have no length, and copies of jump tables.
 
 use relace_linker::Run;
 
-use super::findings::Place;
-use super::sections::Sections;
-use super::sorted::{Addressed, ByteSet, Sorted};
-use crate::binary::Elf;
+use super::elf_view::ElfView;
+use super::findings::AddressPair;
+use super::sections::PairedSections;
+use super::sorted::{AddressOrdered, LoadedByteSet, OrderedByAddress};
 
 /// A longer run is recorded in parts of this length, which may cut an instruction.
 const LONGEST_RECORD: u32 = u16::MAX as u32;
 
-impl Addressed for Run {
+impl OrderedByAddress for Run {
     #[inline]
     fn address(&self) -> u64 {
         self.input
     }
 }
 
-pub(super) fn start_of(run: &Run) -> Place {
-    Place {
+pub(super) fn start_of(run: &Run) -> AddressPair {
+    AddressPair {
         output: run.output,
         input: run.input,
     }
@@ -28,30 +29,31 @@ fn distance_of(run: &Run) -> u64 {
     run.output.wrapping_sub(run.input)
 }
 
-pub(super) struct Map<'a> {
+pub(super) struct ClaimedMap<'a> {
     /// Copied instructions.
-    pub(super) runs: Sorted<Run>,
-    /// Blocks that are reached by their address, and code that stands for an instruction.
-    pub(super) points: Sorted<Run>,
+    pub(super) runs: AddressOrdered<Run>,
+    /// Records of no length. The first for an input address says where a branch or pointer to that
+    /// address must now lead. Any point may also say which instruction some new code stands for.
+    pub(super) points: AddressOrdered<Run>,
     /// Copied jump tables.
-    pub(super) copies: Sorted<Run>,
+    pub(super) copies: AddressOrdered<Run>,
     copies_by_output: Vec<Run>,
     copies_by_distance: Vec<Run>,
     /// Where runs start in the output.
-    pub(super) run_starts: ByteSet<'a>,
+    pub(super) run_starts: LoadedByteSet<'a>,
     /// Where points lie in the output.
-    pub(super) point_places: ByteSet<'a>,
+    pub(super) point_outputs: LoadedByteSet<'a>,
 }
 
-impl<'a> Map<'a> {
+impl<'a> ClaimedMap<'a> {
     /// `records` are in the order of their input addresses.
-    pub(super) fn new(records: &[Run], output: &'a Elf<'a>, sections: &Sections) -> Self {
-        let (run_starts, point_places) = (ByteSet::new(output), ByteSet::new(output));
+    pub(super) fn new(records: &[Run], output: &'a ElfView<'a>, sections: &PairedSections) -> Self {
+        let (run_starts, point_outputs) = (LoadedByteSet::new(output), LoadedByteSet::new(output));
         let mut runs = Vec::with_capacity(records.len());
         let (mut points, mut copies) = (Vec::new(), Vec::new());
         for &record in records {
             if record.length == 0 {
-                point_places.insert(record.output);
+                point_outputs.insert(record.output);
                 points.push(record);
             } else if sections.is_new_constant(record.output) {
                 copies.push(record);
@@ -67,15 +69,15 @@ impl<'a> Map<'a> {
         Self {
             copies_by_output,
             copies_by_distance,
-            runs: Sorted::new(runs),
-            points: Sorted::new(points),
-            copies: Sorted::new(copies),
+            runs: AddressOrdered::new(runs),
+            points: AddressOrdered::new(points),
+            copies: AddressOrdered::new(copies),
             run_starts,
-            point_places,
+            point_outputs,
         }
     }
 
-    /// Whether `new` is where code that seeks `old` by its address now finds it.
+    /// Whether `new` is where a branch or pointer to `old` must now lead to reach the new code.
     #[inline]
     pub(super) fn is_point(&self, old: u64, new: u64) -> bool {
         self.points
@@ -94,8 +96,9 @@ impl<'a> Map<'a> {
         self.points.at(old).next().is_some()
     }
 
-    /// Whether `old` has a point as a block that is reached by address, and not only as an
-    /// instruction that other code stands for. Such a block opens with a run or with a second point.
+    /// Whether `old` starts a block that is reached by its address, and is not merely an
+    /// instruction that new code stands for. Such a block has a run, or a second point, besides its
+    /// first point.
     pub(super) fn has_entry(&self, old: u64) -> bool {
         let mut points = self.points.at(old);
         points.next().is_some_and(|first| {
@@ -125,21 +128,24 @@ impl<'a> Map<'a> {
     }
 }
 
-/// The run that starts at `index`, with all its parts. `None` if it is itself a later part.
+/// The record at `index`, joined with the records that continue it if the run was too long for one.
+/// `None` if the record itself continues an earlier one.
 #[inline]
-pub(super) fn whole_run(records: &Sorted<Run>, index: usize) -> Option<Run> {
+pub(super) fn whole_run(records: &AddressOrdered<Run>, index: usize) -> Option<Run> {
     let step = u64::from(LONGEST_RECORD);
-    let is_sequel = |first: &Run, second: &Run| {
+    let is_continued_by = |first: &Run, second: &Run| {
         first.length == LONGEST_RECORD && start_of(first).plus(step) == start_of(second)
     };
     let mut part = &records[index];
     let mut earlier = records.at(part.input.wrapping_sub(step));
-    if earlier.any(|first| is_sequel(first, part)) {
+    if earlier.any(|first| is_continued_by(first, part)) {
         return None;
     }
     let mut length = part.length;
     while part.length == LONGEST_RECORD
-        && let Some(next) = records.at(part.input + step).find(|it| is_sequel(part, it))
+        && let Some(next) = records
+            .at(part.input + step)
+            .find(|it| is_continued_by(part, it))
     {
         (part, length) = (next, length.saturating_add(next.length));
     }

@@ -1,62 +1,88 @@
-//! The places where the input's kept relocations say that a number is an address.
+//! Reads the input's relocations to learn which numbers are addresses. Static relocations are only
+//! there if the input was linked with `--emit-relocs`.
 
 use std::borrow::Cow;
 
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
+use object::read::elf::CrelIterator;
+use object::{I64, U64};
 use rayon::prelude::*;
 
-use super::functions::Functions;
-use super::sorted::{Addressed, ByteSet, Sorted};
+use super::elf_view::{ElfView, SectionView, StoredSymbolFields};
+use super::functions::InputCodeSpans;
+use super::isa::{CheckedCpu, RelocationMeaning};
+use super::sorted::{AddressOrdered, LoadedByteSet, OrderedByAddress};
 use super::unsigned;
-use crate::binary::{Elf, Section, SymbolFacts, SymbolTable};
 
-/// Tables that go on describing the old code.
-const DESCRIPTIVE: [&[u8]; 4] = [
+/// Sections that go on describing the old code, so the addresses in them are not updated.
+const METADATA_SECTIONS: [&[u8]; 4] = [
     b".eh_frame",
     b".gcc_except_table",
     b".sframe",
     b".kcfi_traps",
 ];
 
+/// A field of `width` bytes at `place`, which a static relocation shows to name the address
+/// `target`.
 #[derive(Clone, Copy)]
-pub(super) struct Relocated {
+pub(super) struct RelocatedAddress {
     pub(super) place: u64,
     pub(super) target: u64,
     pub(super) width: u8,
     pub(super) is_in_code: bool,
 }
 
-impl Addressed for Relocated {
+impl OrderedByAddress for RelocatedAddress {
     #[inline]
     fn address(&self) -> u64 {
         self.place
     }
 }
 
-/// The kept relocations of each loaded section.
-fn kept_tables<'a>(
-    input: &'a Elf,
-) -> impl Iterator<Item = (Cow<'a, [Rela64<LE>]>, &'a Section<'a>)> {
+/// The entries of a RELA section, or of an undamaged CREL section that has addends.
+fn relocations_in<'a>(table: &SectionView<'a>) -> Option<Cow<'a, [Rela64<LE>]>> {
+    match table.kind {
+        elf::SHT_RELA => Some(table.records().into()),
+        elf::SHT_CREL => (CrelIterator::new(table.data)
+            .ok()
+            .filter(|it| it.is_rela())?)
+        .map(|entry| {
+            entry.ok().map(|it| Rela64 {
+                r_offset: U64::new(LE, it.r_offset),
+                r_info: Rela64::r_info(LE, false, it.r_sym, it.r_type),
+                r_addend: I64::new(LE, it.r_addend),
+            })
+        })
+        .collect(),
+        _ => None,
+    }
+}
+
+/// The static relocations of each loaded section, with that section.
+fn static_relocation_tables<'a>(
+    input: &'a ElfView,
+) -> impl Iterator<Item = (Cow<'a, [Rela64<LE>]>, &'a SectionView<'a>)> {
     input.sections.iter().filter_map(|table| {
         let section = input.sections.get(table.info as usize)?;
         let is_kept = !table.is_loaded() && section.is_loaded();
-        let is_descriptive = DESCRIPTIVE.iter().any(|it| section.name.starts_with(it));
-        (is_kept && !is_descriptive).then(|| Some((table.relocations()?, section)))?
+        let is_metadata = METADATA_SECTIONS
+            .iter()
+            .any(|it| section.name.starts_with(it));
+        (is_kept && !is_metadata).then(|| Some((relocations_in(table)?, section)))?
     })
 }
 
-/// Where data holds distances. `None` if the input has kept no relocations to tell.
-pub(super) fn distances<'a>(input: &'a Elf<'a>) -> Option<ByteSet<'a>> {
-    kept_tables(input).next()?;
-    let places = ByteSet::new(input);
-    for (entries, _) in kept_tables(input).filter(|(_, section)| !section.is_executable()) {
+/// The places where data holds PC-relative distances. `None` if the input has no static relocations
+/// to tell.
+pub(super) fn distances<'a, C: CheckedCpu>(input: &'a ElfView<'a>) -> Option<LoadedByteSet<'a>> {
+    static_relocation_tables(input).next()?;
+    let places = LoadedByteSet::new(input);
+    for (entries, _) in
+        static_relocation_tables(input).filter(|(_, section)| !section.is_executable())
+    {
         entries.par_iter().for_each(|entry| {
-            let kind = entry.r_type(LE, false);
-            if matches!(
-                kind,
-                elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 | elf::R_X86_64_PC64
-            ) {
+            if C::relocation_meaning(entry) == RelocationMeaning::PcRelative {
                 places.insert(entry.r_offset.get(LE));
             }
         });
@@ -64,25 +90,26 @@ pub(super) fn distances<'a>(input: &'a Elf<'a>) -> Option<ByteSet<'a>> {
     Some(places)
 }
 
-/// Absolute addresses of code, and distances from the GOT in instructions.
-pub(super) fn read(input: &Elf, functions: &Functions, got: &[u64]) -> Sorted<Relocated> {
-    let symbols = SymbolTable::read(input, elf::SHT_SYMTAB).symbols;
+/// Finds the absolute addresses of code, and the instructions that hold distances from the GOT.
+pub(super) fn read<C: CheckedCpu>(
+    input: &ElfView,
+    functions: &InputCodeSpans,
+    got: &[u64],
+) -> AddressOrdered<RelocatedAddress> {
+    let symbols = input.symbol_table(elf::SHT_SYMTAB).symbols;
     let is_fixed = !input.is_position_independent();
     let mut found = Vec::new();
-    let tables = kept_tables(input).filter(|(_, section)| is_fixed || section.is_executable());
+    let tables =
+        static_relocation_tables(input).filter(|(_, section)| is_fixed || section.is_executable());
     for (entries, section) in tables {
         let is_in_code = section.is_executable();
         let read = |entry: &Rela64<LE>| {
             let (place, addend) = (entry.r_offset.get(LE), entry.r_addend.get(LE));
-            let (width, addend, is_from_got) = match entry.r_type(LE, false) {
-                elf::R_X86_64_GOTOFF64 | elf::R_X86_64_PLTOFF64 if is_in_code => (8, addend, true),
-                _ if !is_fixed => return None,
-                elf::R_X86_64_64 => (8, addend, false),
-                elf::R_X86_64_32 | elf::R_X86_64_32S => (4, addend, false),
-                // The linker may have put the address in place of the load.
-                elf::R_X86_64_GOTPCREL | elf::R_X86_64_GOTPCRELX | elf::R_X86_64_REX_GOTPCRELX => {
-                    (4, 0, false)
-                }
+            let (width, addend, is_from_got) = match C::relocation_meaning(entry) {
+                RelocationMeaning::GotRelative(width) if is_in_code => (width, addend, true),
+                RelocationMeaning::Absolute(width) if is_fixed => (width, addend, false),
+                // If the load was not relaxed, the field fails the comparison below.
+                RelocationMeaning::GotLoad(width) if is_fixed => (width, 0, false),
                 _ => return None,
             };
             let symbol = symbols.get(entry.r_sym(LE, false) as usize)?;
@@ -93,7 +120,7 @@ pub(super) fn read(input: &Elf, functions: &Functions, got: &[u64]) -> Sorted<Re
             } else {
                 stored == target && functions.is_code(target)
             };
-            is_true.then_some(Relocated {
+            is_true.then_some(RelocatedAddress {
                 place,
                 target,
                 width,
@@ -103,18 +130,18 @@ pub(super) fn read(input: &Elf, functions: &Functions, got: &[u64]) -> Sorted<Re
         found.par_extend(entries.par_iter().filter_map(read));
     }
     found.par_sort_by_key(|it| it.place);
-    Sorted::new(found)
+    AddressOrdered::new(found)
 }
 
 /// GOT slots that the loader fills with an address in the file itself, and that address. Sorted.
-pub(super) fn constant_slots(input: &Elf) -> Vec<(u64, u64)> {
-    let got = input.section(".got").map_or(0..0, Section::range);
+pub(super) fn constant_slots<C: CheckedCpu>(input: &ElfView) -> Vec<(u64, u64)> {
+    let got = input.section(".got").map_or(0..0, SectionView::range);
     let tables = input
         .sections
         .iter()
         .filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
-    let mut slots: Vec<_> = (tables.flat_map(Section::records::<Rela64<LE>>))
-        .filter(|entry| entry.r_type(LE, false) == elf::R_X86_64_RELATIVE)
+    let mut slots: Vec<_> = (tables.flat_map(SectionView::records::<Rela64<LE>>))
+        .filter(|entry| C::relocation_meaning(entry) == RelocationMeaning::LoadRelative)
         .map(|entry| (entry.r_offset.get(LE), entry.r_addend.get(LE) as u64))
         .filter(|slot| got.contains(&slot.0))
         .collect();

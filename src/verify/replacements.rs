@@ -1,67 +1,78 @@
-//! Code in the output that is no copy, but must do what one instruction of the input does: a shorter
-//! encoding, an inlined function, a call that skips a detour, or a test for a usual target.
+//! Checks code in the output that is not a copy, but must do what an instruction of the input does:
+//! a shorter encoding, an inlined function, a call that bypasses the PLT or the GOT, a promoted
+//! indirect call, or a load from a copied jump table.
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Subject;
-use super::findings::{Findings, Place};
-use super::flow::{Call, Fork, Stop};
-use super::isa::x86_64::audit::{self, Link, Sweep, Test};
-use super::isa::x86_64::likeness::{self, Likeness};
-use crate::binary::Elf;
+use super::FileComparison;
+use super::elf_view::ElfView;
+use super::findings::{AddressPair, CheckLog};
+use super::flow::{EnteredCall, PendingWalk, WalkStop};
+use super::isa::{
+    CheckedCpu, Equivalence, FlowEffect, GuardedTableLoad, InstructionSweep, PromotionGuard,
+};
+use super::veneers::MISDESCRIBED_VENEER;
 
-/// How far two ways are followed to see whether they meet.
+/// How many jumps and no-operations are followed to see where a branch ends up.
 const JUMP_LIMIT: usize = 64;
 
-impl Subject<'_> {
-    /// The ways on if the output's instruction at `at.place` is right, or else `None`.
+impl<C: CheckedCpu> FileComparison<'_, C> {
+    /// Returns the walks that go on after the output's code at `at.place`, or `None` if that code
+    /// is not a valid replacement for the input's instruction.
     pub(super) fn pass_replacement(
         &self,
-        at: Fork,
-        findings: &mut Findings,
-    ) -> Option<SmallVec<[Fork; 2]>> {
-        let Place { input, output } = at.place;
+        at: PendingWalk,
+        log: &mut CheckLog,
+    ) -> Option<SmallVec<[PendingWalk; 2]>> {
+        let AddressPair { input, output } = at.place;
         let (old, new) = (self.input.bytes_from(input), self.output.bytes_from(output));
-        let (link, length) = audit::link(new, output);
-        if let Some(read) = likeness::guarded_read(old, input, new, output) {
-            return self.pass_guarded_read(at.place, &read, findings);
+        let (effect, length) = C::flow_effect(new, output);
+        if let Some(read) = C::guarded_table_load(old, input, new, output)
+            && (read.fallback == input || self.veneer_target(read.fallback) == Some(input))
+        {
+            return self.pass_guarded_table_load(at.place, &read, log);
         }
         let site = at.inside.map_or(input, |call| call.site);
-        let returned = |call: Call| {
-            let place = Place {
+        let returned = |call: EnteredCall| {
+            let place = AddressPair {
                 input: call.returns_to,
                 output: output + length,
             };
-            smallvec![Fork {
-                branch: Some(Place {
+            smallvec![PendingWalk {
+                branch: Some(AddressPair {
                     input: site,
                     output
                 }),
-                ..Fork::at(place)
+                ..PendingWalk::at(place)
             }]
         };
-        let onward = match (link, at.inside, at.expected) {
-            (Link::Call(target), Some(call), _) => {
-                self.check_target(at.place, "the call", input, target, findings);
+        let onward = match (effect, at.inside, at.expected) {
+            (FlowEffect::Call(target), Some(call), _) => {
+                let target = self.past_veneer(at.place, true, input, target, log);
+                self.check_target(at.place, "the call", input, target, log);
                 returned(call)
             }
-            (Link::Call(target), None, Some(value)) => {
+            (FlowEffect::Call(target), None, Some(value)) => {
+                let target = match value == target {
+                    true => target,
+                    false => self.past_veneer(at.place, true, value, target, log),
+                };
                 if value != target || !self.sections.is_new_code(value, 1) {
-                    self.check_target(at.place, "the promoted call", value, target, findings);
+                    self.check_target(at.place, "the promoted call", value, target, log);
                 }
-                returned(Call {
+                returned(EnteredCall {
                     site,
-                    returns_to: input + audit::link(old, input).1,
+                    returns_to: input + C::flow_effect(old, input).1,
                 })
             }
-            _ => match (likeness::compare(old, input, new, output)?, at.inside) {
-                (Likeness::CallForJump, Some(call)) => returned(call),
-                (Likeness::Leaves, None) => return Some(SmallVec::new()),
-                (Likeness::Guard(guard), None) => {
-                    return self.pass_guard(at.place, &guard, findings);
+            _ => match (C::equivalence(old, input, new, output)?, at.inside) {
+                (Equivalence::CallForJump, Some(call)) => returned(call),
+                (Equivalence::Leaves, None) => return Some(SmallVec::new()),
+                (Equivalence::Guard(guard), None) => {
+                    return self.pass_guard(at.place, &guard, log);
                 }
                 (
-                    Likeness::Same {
+                    Equivalence::Same {
                         length: old_length,
                         uses_stack,
                         has_fields,
@@ -81,132 +92,146 @@ impl Subject<'_> {
                             .is_some()
                     {
                         (old_length == length).then_some(())?;
-                        let mut sweep = Sweep::new(old, input);
+                        let mut sweep = C::sweep(old, input);
                         sweep.advance();
                         self.check_instruction(
                             &sweep,
-                            self.twins(at.place, length as usize)?,
-                            findings,
+                            self.paired_bytes(at.place, length as usize)?,
+                            log,
                         );
                     }
-                    let place = Place {
+                    let place = AddressPair {
                         input: input + old_length,
                         output: output + length,
                     };
-                    smallvec![Fork {
+                    smallvec![PendingWalk {
                         inside,
-                        ..Fork::at(place)
+                        ..PendingWalk::at(place)
                     }]
                 }
                 _ => return None,
             },
         };
-        findings.checked.instructions += 1;
-        // A fault looks up the first byte, and a return address the last.
+        log.checked.instructions += 1;
+        // The unwinder looks up an instruction's first byte after a fault, and its last byte for a
+        // return address.
         for output in [output, output + length - 1] {
             self.compare_unwinding(
-                Place {
+                AddressPair {
                     input: site,
                     output,
                 },
                 1,
-                findings,
+                log,
             );
         }
         Some(onward)
     }
 
-    fn pass_guarded_read(
+    fn pass_guarded_table_load(
         &self,
-        place: Place,
-        read: &likeness::GuardedRead,
-        findings: &mut Findings,
-    ) -> Option<SmallVec<[Fork; 2]>> {
+        place: AddressPair,
+        read: &GuardedTableLoad,
+        log: &mut CheckLog,
+    ) -> Option<SmallVec<[PendingWalk; 2]>> {
         let mut copies = self.map.copies_at_distance(read.distance);
         copies.find(|it| u64::from(it.length) / 4 == read.entries && self.counts_from_input(it))?;
-        self.reach(place, "the guard", place.input, findings);
-        findings.checked.instructions += 1;
+        if read.fallback != place.input {
+            self.past_veneer(place, false, place.input, read.fallback, log);
+        }
+        self.reach_old_code(place, "the guard", place.input, log);
+        log.checked.instructions += 1;
         let [input, output] = read.ends;
         for output in [place.output, output - 1] {
-            self.compare_unwinding(Place { output, ..place }, 1, findings);
+            self.compare_unwinding(AddressPair { output, ..place }, 1, log);
         }
-        Some(smallvec![Fork::at(Place { input, output })])
+        Some(smallvec![PendingWalk::at(AddressPair { input, output })])
     }
 
     fn pass_guard(
         &self,
-        place: Place,
-        guard: &likeness::Guard,
-        findings: &mut Findings,
-    ) -> Option<SmallVec<[Fork; 2]>> {
-        let (link, length) = audit::link(self.output.bytes_from(guard.end), guard.end);
-        let (equal, unequal) = match link {
-            Link::Branch(Test::EQUAL, taken) => (taken, guard.end + length),
-            Link::Branch(test, taken) if test.is_opposite_of(Test::EQUAL) => {
+        place: AddressPair,
+        guard: &PromotionGuard,
+        log: &mut CheckLog,
+    ) -> Option<SmallVec<[PendingWalk; 2]>> {
+        let (effect, length) = C::flow_effect(self.output.bytes_from(guard.end), guard.end);
+        let (equal, unequal) = match effect {
+            FlowEffect::Branch(test, taken) if test == C::EQUAL => (taken, guard.end + length),
+            FlowEffect::Branch(test, taken) if test.is_opposite_of(C::EQUAL) => {
                 (guard.end + length, taken)
             }
             _ => return None,
         };
-        if let Some(output) = self.misdescribed(&guard.steps, &[place.input]) {
-            findings.report(
-                Place { output, ..place },
+        if let Some(output) = self.first_misdescribed_step(&guard.steps, &[place.input]) {
+            log.report(
+                AddressPair { output, ..place },
                 "the unwind rules do not follow the guard",
             );
         }
-        let way = |output| Fork::at(Place { output, ..place });
+        let way = |output| PendingWalk::at(AddressPair { output, ..place });
         if guard.is_of_call {
             return Some(smallvec![
                 way(unequal),
-                Fork {
+                PendingWalk {
                     expected: Some(guard.value),
                     ..way(equal)
                 }
             ]);
         }
-        // The jump would have gone to the value, so the branch must.
-        past_jumps(self.output, equal).find(|&it| it == guard.value)?;
+        // When the operand equals the guard's value, the indirect jump would have gone to that
+        // address, so the guard's branch must lead there.
+        past_jumps::<C>(self.output, equal).find(|&it| it == guard.value)?;
+        for output in past_jumps::<C>(self.output, equal).take_while(|&it| it != guard.value) {
+            if self.veneer_target(output).is_some()
+                && !self.is_described_jump_veneer(output, &[place.input])
+            {
+                log.report(AddressPair { output, ..place }, MISDESCRIBED_VENEER);
+            }
+        }
         Some(smallvec![way(unequal)])
     }
 
-    /// Whether the input's branch at `address` has only one way on, and is not the one at `output`.
+    /// Whether the rewriter dropped the input's conditional branch at `address`: both of its ways
+    /// lead to the same code, and the output's stop is not a branch that stands for it.
     pub(super) fn is_dropped_branch(
         &self,
         address: u64,
         ways: [u64; 2],
-        (wanted, output): (Stop, u64),
+        (wanted, output): (WalkStop, u64),
     ) -> bool {
-        let is_kept = matches!(wanted, Stop::Branch { .. })
-            && (self.map.stands_for(address, output) || !self.map.point_places.contains(output));
+        let is_kept = matches!(wanted, WalkStop::Branch { .. })
+            && (self.map.stands_for(address, output) || !self.map.point_outputs.contains(output));
         !is_kept
-            && past_jumps(self.input, ways[0])
-                .any(|it| past_jumps(self.input, ways[1]).any(|other| other == it))
+            && past_jumps::<C>(self.input, ways[0])
+                .any(|it| past_jumps::<C>(self.input, ways[1]).any(|other| other == it))
     }
 
-    /// The direct form of the input's call or jump at `address`, if its slot has only one value
-    /// and the code at `output` is no guard for it.
-    pub(super) fn without_slot(&self, address: u64, output: u64) -> Option<Link> {
-        let through = likeness::through_slot(self.input.bytes_from(address), address)?;
+    /// The direct call or jump that equals the input's indirect one at `address`, if that goes
+    /// through a GOT slot whose value is known. `None` also if the code at `output` is a guard,
+    /// which needs the indirect form.
+    pub(super) fn as_direct_transfer(&self, address: u64, output: u64) -> Option<FlowEffect> {
+        let through = C::slot_transfer(self.input.bytes_from(address), address)?;
         let slots = &self.constant_slots;
         let target = slots[slots.binary_search_by_key(&through.slot, |it| it.0).ok()?].1;
-        let likeness = likeness::compare(
+        let equivalence = C::equivalence(
             self.input.bytes_from(address),
             address,
             self.output.bytes_from(output),
             output,
         );
-        (!matches!(likeness, Some(Likeness::Guard(_)))).then_some(if through.is_call {
-            Link::Call(target)
+        (!matches!(equivalence, Some(Equivalence::Guard(_)))).then_some(if through.is_call {
+            FlowEffect::Call(target)
         } else {
-            Link::Jump(target)
+            FlowEffect::Jump(target)
         })
     }
 }
 
 /// The addresses that control passes from `start` on, while there are only jumps and no-operations.
-fn past_jumps(file: &Elf, start: u64) -> impl Iterator<Item = u64> {
-    let step = |&address: &u64| match audit::link(file.bytes_from(address), address) {
-        (Link::Jump(target), _) => Some(target),
-        (Link::NoOperation, length) => Some(address + length),
+fn past_jumps<C: CheckedCpu>(file: &ElfView, start: u64) -> impl Iterator<Item = u64> {
+    let step = |&address: &u64| match C::flow_effect(file.bytes_from(address), address) {
+        (FlowEffect::Jump(target), _) => Some(target),
+        (FlowEffect::NoOperation, length) => Some(address + length),
         _ => None,
     };
     std::iter::successors(Some(start), step).take(JUMP_LIMIT)

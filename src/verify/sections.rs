@@ -1,26 +1,32 @@
-//! Which of the output's sections are the input's, and which are new.
+//! Pairs each loaded section of the input with the same section in the output, and classifies the
+//! sections that the output adds.
 
 use std::ops::Range;
 
 use object::elf;
 
-use super::findings::{Findings, Place};
-use super::instructions::Twins;
-use crate::binary::{Elf, Section};
+use super::elf_view::{ElfView, SectionView};
+use super::findings::{AddressPair, CheckLog};
+use super::instructions::PairedBytes;
+use super::isa::CheckedCpu;
+use crate::formats::output_names::{
+    COUNTERS_SECTION, INJECTED_CODE_SECTION, SUPERSEDED_SECTION_PREFIX,
+};
 use crate::support::ranges::range_at;
 
 /// A loaded section of the input, and the same one in the output.
-pub(super) struct Kept<'a> {
+pub(super) struct KeptSectionPair<'a> {
     index: usize,
-    pub(super) old: Section<'a>,
-    /// It may have grown, if it is `.dynsym` or a table that runs parallel to that.
-    pub(super) new: Section<'a>,
+    pub(super) old: SectionView<'a>,
+    /// The section may have grown, if it is `.dynsym` or a table with an entry for each dynamic
+    /// symbol.
+    pub(super) new: SectionView<'a>,
 }
 
-impl<'a> Kept<'a> {
-    pub(super) fn bytes(&self) -> Twins<'a> {
-        Twins {
-            place: Place {
+impl<'a> KeptSectionPair<'a> {
+    pub(super) fn bytes(&self) -> PairedBytes<'a> {
+        PairedBytes {
+            place: AddressPair {
                 output: self.new.address,
                 input: self.old.address,
             },
@@ -30,8 +36,8 @@ impl<'a> Kept<'a> {
     }
 
     /// What the output adds at the end.
-    pub(super) fn tail(&self) -> Section<'a> {
-        Section {
+    pub(super) fn tail(&self) -> SectionView<'a> {
+        SectionView {
             address: self.new.address + self.old.size,
             size: self.new.size - self.old.size,
             data: &self.new.data[self.old.data.len()..],
@@ -44,9 +50,9 @@ impl<'a> Kept<'a> {
     }
 }
 
-pub(super) struct Sections<'a> {
-    /// Those with contents, in the input's order.
-    pub(super) kept: Vec<Kept<'a>>,
+pub(super) struct PairedSections<'a> {
+    /// The loaded sections that have contents, in the input's order.
+    pub(super) kept: Vec<KeptSectionPair<'a>>,
     /// The routines that instrumentation adds. They stand for nothing in the input.
     pub(super) injected: Range<u64>,
     /// Whether the output is instrumented.
@@ -55,21 +61,23 @@ pub(super) struct Sections<'a> {
     pub(super) got: Vec<u64>,
     /// Where new code lies over old code, by address.
     pub(super) reused: Vec<Range<u64>>,
-    /// The input's unwind tables, if they are gone or describe code that is.
+    /// The input's `.eh_frame` and `.eh_frame_hdr`, if the output has dropped them or has
+    /// overwritten code that they describe.
     unwind_tables: Vec<Range<u64>>,
     new_code: Vec<Range<u64>>,
     new_data: Vec<Range<u64>>,
     new_constants: Vec<Range<u64>>,
+    /// The old addresses of sections that moved and left no copy behind.
     displaced: Vec<Range<u64>>,
     constructors: Vec<Range<u64>>,
 }
 
-impl<'a> Sections<'a> {
-    pub(super) fn pair(
-        input: &Elf<'a>,
-        output: &Elf<'a>,
+impl<'a> PairedSections<'a> {
+    pub(super) fn pair<C: CheckedCpu>(
+        input: &ElfView<'a>,
+        output: &ElfView<'a>,
         reused: &[Range<u64>],
-        findings: &mut Findings,
+        log: &mut CheckLog,
     ) -> Self {
         let mut candidates: Vec<_> = output.sections.iter().filter(|it| it.is_loaded()).collect();
         candidates.sort_by_key(|section| section.address);
@@ -79,17 +87,20 @@ impl<'a> Sections<'a> {
                 continue;
             }
             if matches!(old.name, b".eh_frame" | b".eh_frame_hdr") {
-                let name = [b".bolt.org", old.name].concat();
-                let stays = |it: &&Section| it.name == name && it.address == old.address;
+                let name = [SUPERSEDED_SECTION_PREFIX.as_bytes(), old.name].concat();
+                let stays = |it: &&SectionView| it.name == name && it.address == old.address;
                 if !reused.is_empty() || !candidates.iter().any(stays) {
                     unwind_tables.push(old.range());
                     continue;
                 }
             }
-            // Once a new table has its name, it is plain data.
-            let is_superseded =
-                old.name == b".sframe" && output.section(".bolt.org.sframe").is_some();
-            let old = Section {
+            // If the output has a new `.sframe`, the old one has become plain data under another
+            // name.
+            let is_superseded = old.name == b".sframe"
+                && output
+                    .section(&format!("{SUPERSEDED_SECTION_PREFIX}.sframe"))
+                    .is_some();
+            let old = SectionView {
                 kind: if is_superseded {
                     elf::SHT_PROGBITS
                 } else {
@@ -97,7 +108,7 @@ impl<'a> Sections<'a> {
                 },
                 ..old
             };
-            let is_alike = |new: &&&Section| {
+            let is_alike = |new: &&&SectionView| {
                 (new.kind, new.flags) == (old.kind, old.flags)
                     && (new.data.len() == old.data.len()
                         || (new.data.len() > old.data.len() && may_grow(&old)))
@@ -105,28 +116,34 @@ impl<'a> Sections<'a> {
             let first = candidates.partition_point(|it| it.address < old.address);
             let in_place = candidates[first..].iter();
             let in_place = in_place.take_while(|it| it.address == old.address);
-            let elsewhere = (candidates.iter()).filter(|it| it.name == old.name && may_move(&old));
-            let is_itself = |new: &&&Section| !may_move(&old) || new.name == old.name;
+            let elsewhere =
+                (candidates.iter()).filter(|it| it.name == old.name && may_move::<C>(&old));
+            let is_itself = |new: &&&SectionView| !may_move::<C>(&old) || new.name == old.name;
             match in_place.filter(is_itself).chain(elsewhere).find(is_alike) {
-                Some(&&new) => kept.push(Kept { index, old, new }),
-                None => findings.report(
-                    Place::bare(old.address),
+                Some(&&new) => kept.push(KeptSectionPair { index, old, new }),
+                None => log.report(
+                    AddressPair::output_only(old.address),
                     format!("section {} is gone or changed", old.name.escape_ascii()),
                 ),
             }
         }
-        let injected = output.section(".text.injected");
+        let injected = output.section(INJECTED_CODE_SECTION);
         let injected = injected.map_or(0..0, |section| section.range());
+        let input_end = input
+            .loads
+            .iter()
+            .fold(0, |end, it| end.max(it.address + it.memory_size));
         let added = |access: u64| {
             let all = elf::SHF_EXECINSTR.0 | elf::SHF_WRITE.0;
             let added = candidates
                 .iter()
-                .filter(|it| it.address >= input.memory_end() && it.flags.0 & all == access);
+                .filter(|it| it.address >= input_end && it.flags.0 & all == access);
             let ranges = added.map(|section| section.range());
             ranges.filter(|range| *range != injected).collect()
         };
-        // A table that moved to grow may leave a copy behind, in which symbols follow their code too.
-        let has_copy = |it: &Kept| {
+        // A table that moved in order to grow may leave a copy at its old address. In a copy of
+        // `.dynsym`, the symbols have their new values.
+        let has_copy = |it: &KeptSectionPair| {
             let is_symbols = it.old.kind == elf::SHT_DYNSYM;
             let bytes = if is_symbols {
                 it.bytes().new
@@ -135,7 +152,7 @@ impl<'a> Sections<'a> {
             };
             output.bytes_in(it.old.range()) == bytes
         };
-        let ranges_of = |wanted: &dyn Fn(&&Kept) -> bool| {
+        let ranges_of = |wanted: &dyn Fn(&&KeptSectionPair) -> bool| {
             let chosen = kept.iter().filter(wanted);
             chosen.map(|it| it.old.range()).collect()
         };
@@ -153,14 +170,14 @@ impl<'a> Sections<'a> {
             }),
             reused: reused.to_vec(),
             unwind_tables,
-            has_counters: output.section(".relace.counters").is_some(),
+            has_counters: output.section(COUNTERS_SECTION).is_some(),
             injected,
             kept,
         }
     }
 
     /// The section with this index in the input.
-    pub(super) fn kept_at(&self, index: usize) -> Option<&Kept<'a>> {
+    pub(super) fn kept_at(&self, index: usize) -> Option<&KeptSectionPair<'a>> {
         let position = self.kept.binary_search_by_key(&index, |it| it.index);
         position.ok().map(|position| &self.kept[position])
     }
@@ -203,15 +220,17 @@ impl<'a> Sections<'a> {
     }
 }
 
-fn may_grow(section: &Section) -> bool {
+fn may_grow(section: &SectionView) -> bool {
     matches!(
         section.kind,
         elf::SHT_DYNSYM | elf::SHT_GNU_VERSYM | elf::SHT_HASH | elf::SHT_GNU_HASH
     )
 }
 
-/// Whether only `.dynamic` or a program header should know where the section is.
-fn may_move(section: &Section) -> bool {
-    let is_plain = matches!(section.kind, elf::SHT_PROGBITS | elf::SHT_X86_64_UNWIND);
+/// Whether the section may move, because nothing but `.dynamic` or a program header should hold its
+/// address.
+fn may_move<C: CheckedCpu>(section: &SectionView) -> bool {
+    let is_plain =
+        section.kind == elf::SHT_PROGBITS || Some(section.kind) == C::UNWIND_SECTION_TYPE;
     !section.has(elf::SHF_WRITE) && (!is_plain || section.name == b".interp")
 }

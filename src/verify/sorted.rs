@@ -3,22 +3,24 @@
 use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::binary::Elf;
+use super::elf_view::ElfView;
 
-pub(super) trait Addressed {
+pub(super) trait OrderedByAddress {
     fn address(&self) -> u64;
 }
 
-/// A list in address order that finds its way to any address in a few steps.
-pub(super) struct Sorted<T> {
+/// A list in address order, with an index of equally wide buckets that narrows each binary search
+/// to a few items.
+pub(super) struct AddressOrdered<T> {
     items: Vec<T>,
-    /// For each slice of the addresses from `start` on, how many items come before it.
+    /// For each range of `1 << shift` addresses from `start` on, how many items come before the
+    /// range.
     buckets: Vec<u32>,
     start: u64,
     shift: u32,
 }
 
-impl<T: Addressed> Sorted<T> {
+impl<T: OrderedByAddress> AddressOrdered<T> {
     pub(super) fn new(items: Vec<T>) -> Self {
         let start = items.first().map_or(0, T::address);
         let span = items.last().map_or(0, T::address) - start;
@@ -66,7 +68,7 @@ impl<T: Addressed> Sorted<T> {
     }
 }
 
-impl<T> Deref for Sorted<T> {
+impl<T> Deref for AddressOrdered<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -75,13 +77,13 @@ impl<T> Deref for Sorted<T> {
 }
 
 /// A set of a file's loaded bytes, which many threads can add to.
-pub(super) struct ByteSet<'a> {
-    file: &'a Elf<'a>,
+pub(super) struct LoadedByteSet<'a> {
+    file: &'a ElfView<'a>,
     words: Vec<AtomicU64>,
 }
 
-impl<'a> ByteSet<'a> {
-    pub(super) fn new(file: &'a Elf<'a>) -> Self {
+impl<'a> LoadedByteSet<'a> {
+    pub(super) fn new(file: &'a ElfView<'a>) -> Self {
         let stored = file.loads.iter().filter(|load| load.file_size > 0);
         let size = stored.map(|load| load.offset + load.file_size).max();
         let words = (0..size.unwrap_or(0).div_ceil(64)).map(|_| AtomicU64::new(0));
@@ -119,7 +121,7 @@ impl<'a> ByteSet<'a> {
 }
 
 #[cfg(test)]
-impl Addressed for u64 {
+impl OrderedByAddress for u64 {
     fn address(&self) -> u64 {
         *self
     }
@@ -132,7 +134,7 @@ fn the_index_agrees_with_a_plain_search() {
         let mut items: Vec<u64> = (0..length).map(|_| random.u64(20..200)).collect();
         items.extend((length % 7 == 6).then_some(u64::MAX - 1));
         items.sort_unstable();
-        let sorted = Sorted::new(items.clone());
+        let sorted = AddressOrdered::new(items.clone());
         for address in (0..220).chain([u64::MAX]) {
             let expected = items.partition_point(|&item| item < address);
             assert_eq!(sorted.rank(address), expected);

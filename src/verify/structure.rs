@@ -1,4 +1,4 @@
-//! The rules that loaders, unwinders and tools such as strip rely on.
+//! Checks the rules of ELF structure that loaders, unwinders and tools such as strip rely on.
 
 use std::ops::Range;
 
@@ -7,41 +7,51 @@ use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 use object::LittleEndian as LE;
 use object::elf;
 
-use super::findings::{Findings, Place};
-use super::frames::Entries;
-use crate::binary::unwind::sframe;
-use crate::binary::{Elf, Section, Segment, TABLE_SECTION, headers_size};
-const PAGE_SIZE: u64 = 4096;
+use super::eh_frame::FdeDirectory;
+use super::elf_view::{ElfView, SectionView, SegmentView};
+use super::findings::{AddressPair, CheckLog};
+use super::isa::CheckedCpu;
+use crate::formats::output_names::PROGRAM_HEADERS_SECTION;
+
+const PT_GNU_SFRAME: elf::ProgramType = elf::ProgramType(0x6474_e554);
+const FILE_HEADER_SIZE: u64 = size_of::<elf::FileHeader64<LE>>() as u64;
+/// A static PIE that has more zero-initialised memory than this is taken to be no dynamic linker.
+const DYNAMIC_LINKER_ZEROS_LIMIT: u64 = 1 << 20;
 
 /// The rules that a file breaks, each with an address where it does.
 #[derive(Default)]
-struct Breaches(Vec<(&'static str, u64)>);
+struct BrokenElfRules(Vec<(&'static str, u64)>);
 
-impl Breaches {
+impl BrokenElfRules {
     fn require(&mut self, holds: bool, address: u64, otherwise: &'static str) {
         self.0.extend((!holds).then_some((otherwise, address)));
     }
 
-    /// The program headers of `input` are not needed any more, wherever they still lie.
-    fn of(file: &Elf, input: &Elf) -> Self {
-        let mut breaches = Self::default();
-        breaches.check_segments(file);
-        breaches.check_sections(file);
-        breaches.check_coverage(file, file.headers_end().max(input.headers_end()));
-        breaches
+    /// Checks `file`, which is `input` or its output. The bytes where `input` had its program
+    /// headers need no section, even if the headers have moved.
+    fn of<C: CheckedCpu>(file: &ElfView, input: &ElfView) -> Self {
+        let mut broken = Self::default();
+        broken.check_segments::<C>(file);
+        broken.check_sections(file);
+        let usual_end =
+            |it: &ElfView| it.loads[0].address + FILE_HEADER_SIZE + program_headers_size(it);
+        broken.check_coverage::<C>(file, usual_end(file).max(usual_end(input)));
+        broken
     }
 
-    fn check_segments(&mut self, file: &Elf) {
-        let (table, first) = (table_of(file), &file.loads[0]);
-        let covers_table = |it: &Section| {
-            it.name == TABLE_SECTION && it.offset == table.start && table.end <= it.offset + it.size
+    fn check_segments<C: CheckedCpu>(&mut self, file: &ElfView) {
+        let (table, first) = (program_header_offsets(file), &file.loads[0]);
+        let covers_table = |it: &SectionView| {
+            it.name == PROGRAM_HEADERS_SECTION.as_bytes()
+                && it.offset == table.start
+                && table.end <= it.offset + it.size
         };
         self.require(
-            table.start == headers_size(0) || file.sections.iter().any(covers_table),
+            table.start == FILE_HEADER_SIZE || file.sections.iter().any(covers_table),
             0,
             "the program headers neither follow the ELF header nor have a section",
         );
-        // Before 5.18, Linux tells a program that they lie at this address.
+        // Before version 5.18, Linux tells a program that its program headers lie at this address.
         let address = (first.address + table.start).wrapping_sub(first.offset);
         self.require(
             file.load_at(address).is_some_and(|it| {
@@ -53,26 +63,27 @@ impl Breaches {
         );
         let entry = file.load_at(file.entry());
         self.require(
-            file.entry() == 0 || entry.is_some_and(is_executable),
+            file.entry() == 0 || entry.is_some_and(|it| it.has(elf::PF_X)),
             file.entry(),
             "the entry point is not executable",
         );
         for load in &file.loads {
             let shift = load.address.wrapping_sub(load.offset);
             self.require(
-                shift % PAGE_SIZE == 0 && shift % load.alignment.max(1) == 0,
+                shift % C::PAGE_SIZE == 0 && shift % load.alignment.max(1) == 0,
                 load.address,
                 "a segment's address and offset disagree modulo its alignment",
             );
             self.require(
-                !(load.is_writable() && is_executable(load)),
+                !(load.has(elf::PF_W) && load.has(elf::PF_X)),
                 load.address,
                 "a segment is both writable and executable",
             );
         }
         for pair in file.loads.windows(2) {
             self.require(
-                pair[0].address + pair[0].memory_size <= pair[1].address / PAGE_SIZE * PAGE_SIZE,
+                pair[0].address + pair[0].memory_size
+                    <= pair[1].address / C::PAGE_SIZE * C::PAGE_SIZE,
                 pair[1].address,
                 "two segments share a page",
             );
@@ -84,7 +95,7 @@ impl Breaches {
                 segment.address,
                 "a program header disagrees with the segment that loads its bytes",
             );
-            let starts = |wanted: fn(&Section) -> bool| {
+            let starts = |wanted: fn(&SectionView) -> bool| {
                 let mut sections = file.sections.iter().filter(|it| it.is_loaded());
                 sections.any(|it| it.address == segment.address && wanted(it))
             };
@@ -94,7 +105,7 @@ impl Breaches {
                 elf::PT_DYNAMIC => starts(|it| it.kind == elf::SHT_DYNAMIC),
                 elf::PT_NOTE | elf::PT_GNU_PROPERTY => starts(|it| it.kind == elf::SHT_NOTE),
                 elf::PT_GNU_EH_FRAME => starts(|it| it.name == b".eh_frame_hdr"),
-                sframe::SEGMENT => starts(|it| it.name == b".sframe"),
+                PT_GNU_SFRAME => starts(|it| it.name == b".sframe"),
                 _ => true,
             };
             self.require(
@@ -105,7 +116,7 @@ impl Breaches {
         }
     }
 
-    fn check_sections(&mut self, file: &Elf) {
+    fn check_sections(&mut self, file: &ElfView) {
         let mut previous = 0;
         for section in &file.sections {
             let address = section.address;
@@ -129,17 +140,17 @@ impl Breaches {
                 address,
                 "a section is not aligned as it says",
             );
-            let table = table_of(file);
+            let table = program_header_offsets(file);
             self.require(
                 section.offset >= table.end
                     || section.offset + section.size <= table.start
-                    || section.name == TABLE_SECTION,
+                    || section.name == PROGRAM_HEADERS_SECTION.as_bytes(),
                 address,
                 "a section overlaps the program headers",
             );
             let is_allowed = file.load_at(address).is_some_and(|load| {
-                (is_executable(load) || !section.is_executable())
-                    && (load.is_writable() || !section.has(elf::SHF_WRITE))
+                (load.has(elf::PF_X) || !section.is_executable())
+                    && (load.has(elf::PF_W) || !section.has(elf::SHF_WRITE))
             });
             self.require(
                 is_allowed,
@@ -150,10 +161,10 @@ impl Breaches {
     }
 
     /// Tools that rebuild a file from its sections lose whatever lies between them.
-    fn check_coverage(&mut self, file: &Elf, headers_end: u64) {
+    fn check_coverage<C: CheckedCpu>(&mut self, file: &ElfView, headers_end: u64) {
         let mut sections: Vec<_> = (file.sections.iter())
             .filter(|section| section.is_loaded() && !section.data.is_empty())
-            .map(Section::range)
+            .map(SectionView::range)
             .collect();
         sections.sort_by_key(|range| range.start);
         let mut sections = sections.into_iter().peekable();
@@ -162,7 +173,7 @@ impl Breaches {
             let mut start = load.address.max(headers_end);
             while start < end {
                 let next = sections.next_if(|it| it.start < end).unwrap_or(end..end);
-                let is_filler = |byte: &u8| matches!(byte, 0 | 0x90 | 0xcc);
+                let is_filler = |byte: &u8| C::FILLER_BYTES.contains(byte);
                 self.require(
                     file.bytes_in(start..next.start).iter().all(is_filler),
                     start,
@@ -175,35 +186,51 @@ impl Breaches {
 }
 
 /// The file offsets of the program headers.
-fn table_of(file: &Elf) -> Range<u64> {
+fn program_header_offsets(file: &ElfView) -> Range<u64> {
     let start = file.header.e_phoff.get(LE);
-    start..start.saturating_add(headers_size(file.segments.len()) - headers_size(0))
+    start..start.saturating_add(program_headers_size(file))
 }
 
-fn is_executable(segment: &Segment) -> bool {
-    segment.flags.0 & elf::PF_X.0 != 0
+fn program_headers_size(file: &ElfView) -> u64 {
+    (file.segments.len() * size_of::<elf::ProgramHeader64<LE>>()) as u64
 }
 
-/// Reports only the rules that the input keeps.
-pub(super) fn check(input: &Elf, output: &Elf, findings: &mut Findings) {
-    let excused = Breaches::of(input, input).0;
-    let mut breaches = Breaches::of(output, input);
+/// Whether other programs could name this file in `PT_INTERP`: it can be loaded anywhere, has an
+/// entry point, and needs no other file.
+fn may_be_dynamic_linker(file: &ElfView) -> bool {
+    let zeros: u64 = file
+        .loads
+        .iter()
+        .map(|it| it.memory_size - it.file_size)
+        .sum();
+    file.is_position_independent()
+        && file.entry() != 0
+        && !file.has_segment(elf::PT_INTERP)
+        && file.dynamic_value(elf::DT_NEEDED).is_none()
+        && !(file.is_program() && zeros > DYNAMIC_LINKER_ZEROS_LIMIT)
+}
+
+/// Checks the output's structure. A rule that the input breaks too is not reported.
+pub(super) fn check<C: CheckedCpu>(input: &ElfView, output: &ElfView, log: &mut CheckLog) {
+    let excused = BrokenElfRules::of::<C>(input, input).0;
+    let mut broken = BrokenElfRules::of::<C>(output, input);
     let is_own = |rule: &str| !excused.iter().any(|it| it.0 == rule);
-    breaches.0.retain(|(rule, _)| is_own(rule));
-    compare_headers(input, output, &mut breaches);
-    for (rule, address) in breaches.0 {
-        findings.report(Place::bare(address), rule);
+    broken.0.retain(|(rule, _)| is_own(rule));
+    compare_headers::<C>(input, output, &mut broken);
+    for (rule, address) in broken.0 {
+        log.report(AddressPair::output_only(address), rule);
     }
 }
 
-/// The output's program headers, with a segment made whole again if it was cut where the input had
-/// only unwind tables.
-fn rejoined(input: &Elf, output: &Elf) -> Vec<Segment> {
+/// The output's program headers, with two `PT_LOAD` segments joined again wherever the rewriter
+/// split one to leave out the input's unwind tables.
+fn rejoined(input: &ElfView, output: &ElfView) -> Vec<SegmentView> {
     let mut segments = output.segments.clone();
     segments.dedup_by(|next, first| {
         let gap = first.stored().end..next.address;
-        let is_in_gap =
-            |it: &&Section| it.is_loaded() && it.address < gap.end && gap.start < it.range().end;
+        let is_in_gap = |it: &&SectionView| {
+            it.is_loaded() && it.address < gap.end && gap.start < it.range().end
+        };
         let was_cut = [first.kind, next.kind] == [elf::PT_LOAD; 2]
             && first.flags == next.flags
             && !gap.is_empty()
@@ -221,25 +248,30 @@ fn rejoined(input: &Elf, output: &Elf) -> Vec<Segment> {
     segments
 }
 
-fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
-    breaches.require(
+fn compare_headers<C: CheckedCpu>(input: &ElfView, output: &ElfView, broken: &mut BrokenElfRules) {
+    broken.require(
         input.header.e_type.get(LE) == output.header.e_type.get(LE),
         0,
         "the file's type changed",
     );
-    breaches.require(
-        input.payload() == output.payload(),
+    broken.require(
+        input.header.e_machine.get(LE) == output.header.e_machine.get(LE),
+        0,
+        "the file's CPU changed",
+    );
+    broken.require(
+        input.appended_bytes() == output.appended_bytes(),
         0,
         "the bytes after the last section changed",
     );
-    if let Some(last) = output.loads.last().filter(|_| input.may_be_interpreter()) {
-        breaches.require(
-            last.is_writable() || last.stored().end.is_multiple_of(PAGE_SIZE),
+    if let Some(last) = output.loads.last().filter(|_| may_be_dynamic_linker(input)) {
+        broken.require(
+            last.has(elf::PF_W) || last.stored().end.is_multiple_of(C::PAGE_SIZE),
             last.stored().end,
             "a dynamic linker ends within a read-only page, which Linux 6.6 fails to clear",
         );
         for load in output.loads.iter().rev().skip(1) {
-            breaches.require(
+            broken.require(
                 load.file_size == load.memory_size,
                 load.stored().end,
                 "a dynamic linker has zeros before its last segment, which Linux 6.6 does not clear",
@@ -248,15 +280,15 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
     }
     let segments = rejoined(input, output);
     for old in &input.segments {
-        let end = |segment: &Segment| segment.address + segment.memory_size;
-        let is_same = |new: &Segment| match old.kind {
-            elf::PT_PHDR | elf::PT_GNU_EH_FRAME | sframe::SEGMENT => true,
-            // The first may grow at either end, to hold more program headers.
+        let end = |segment: &SegmentView| segment.address + segment.memory_size;
+        let is_same = |new: &SegmentView| match old.kind {
+            elf::PT_PHDR | elf::PT_GNU_EH_FRAME | PT_GNU_SFRAME => true,
+            // The first segment may grow at either end, to hold more program headers.
             elf::PT_LOAD if old.offset == 0 && old.file_size == old.memory_size => {
                 new.address <= old.address && new.stored().end >= end(old)
             }
             elf::PT_LOAD => {
-                // The file may come to hold the zeros that were only implied.
+                // The output may store the zeros that the input's segment only implied.
                 let zeros = || output.bytes_in(old.stored().end..end(old));
                 new.address <= old.address
                     && end(new) == end(old)
@@ -269,18 +301,18 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
         let is_kept = segments.iter().any(|new| {
             new.kind == old.kind
                 && (new.flags == old.flags
-                    || matches!(old.kind, elf::PT_GNU_EH_FRAME | sframe::SEGMENT))
+                    || matches!(old.kind, elf::PT_GNU_EH_FRAME | PT_GNU_SFRAME))
                 && is_same(new)
         });
-        breaches.require(
+        broken.require(
             is_kept,
             old.address,
             "one of the input's program headers is gone or changed",
         );
     }
     let is_stale =
-        |it: &Section| matches!(it.kind, elf::SHT_RELA | elf::SHT_REL) && !it.is_loaded();
-    breaches.require(
+        |it: &SectionView| matches!(it.kind, elf::SHT_RELA | elf::SHT_REL) && !it.is_loaded();
+    broken.require(
         !output.sections.iter().any(is_stale),
         0,
         "it keeps static relocations, which describe the old code",
@@ -288,7 +320,7 @@ fn compare_headers(input: &Elf, output: &Elf, breaches: &mut Breaches) {
 }
 
 /// The table in `.eh_frame_hdr` must be sorted, and list exactly the entries of `.eh_frame`.
-pub(super) fn check_search_table(output: &Elf, entries: &Entries, findings: &mut Findings) {
+pub(super) fn check_search_table(output: &ElfView, entries: &FdeDirectory, log: &mut CheckLog) {
     let mut segments = output.segments.iter();
     let segment = segments.find(|segment| segment.kind == elf::PT_GNU_EH_FRAME);
     let outcome = match segment {
@@ -297,12 +329,16 @@ pub(super) fn check_search_table(output: &Elf, entries: &Entries, findings: &mut
         None => Err(anyhow::anyhow!("no program header names it")),
     };
     if let Err(error) = outcome {
-        let place = Place::bare(segment.map_or(0, |segment| segment.address));
-        findings.report(place, format!(".eh_frame_hdr is wrong: {error}"));
+        let place = AddressPair::output_only(segment.map_or(0, |segment| segment.address));
+        log.report(place, format!(".eh_frame_hdr is wrong: {error}"));
     }
 }
 
-fn compare_search_table(output: &Elf, segment: &Segment, entries: &Entries) -> Result<()> {
+fn compare_search_table(
+    output: &ElfView,
+    segment: &SegmentView,
+    entries: &FdeDirectory,
+) -> Result<()> {
     let bases = BaseAddresses::default().set_eh_frame_hdr(segment.address);
     let header = EhFrameHdr::new(output.bytes_in(segment.stored()), LittleEndian);
     let header = header.parse(&bases, 8)?;
@@ -322,7 +358,7 @@ fn compare_search_table(output: &Elf, segment: &Segment, entries: &Entries) -> R
     let mut rest = &listed[..];
     for (code, offset) in &entries.list {
         let row = (code.start, entries.extent.start + *offset as u64);
-        // Rows that are passed over may belong to entries that cover no code.
+        // A row that matches no FDE with code must belong to an FDE that covers none.
         while let [first, others @ ..] = rest
             && *first < row
         {

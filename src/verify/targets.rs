@@ -1,34 +1,37 @@
-//! Whether an address in the output means what its counterpart in the input did.
+//! Decides whether a code address in the output matches its counterpart in the input. It does if it
+//! is the point that the map gives for the input's address, or if it is unchanged and the old code
+//! there is either intact or jumps to that point.
 
 use rayon::prelude::*;
 
-use super::Subject;
-use super::findings::{Findings, Place, Vote};
-use super::isa::x86_64::audit::{self, LANDING_MARK, Link, WIDE_JUMP_SIZE};
+use super::FileComparison;
+use super::findings::{AddressPair, CheckLog, CodePointerUse};
+use super::isa::{CheckedCpu, FlowEffect};
 
-impl Subject<'_> {
-    /// `what` sends control to `old` in the input, and to `new` in the output.
+impl<C: CheckedCpu> FileComparison<'_, C> {
+    /// Checks something at `place` that sends control to `old` in the input and to `new` in the
+    /// output. `what` names it in messages.
     #[inline]
     pub(super) fn check_target(
         &self,
-        place: Place,
+        place: AddressPair,
         what: &str,
         old: u64,
         new: u64,
-        findings: &mut Findings,
+        log: &mut CheckLog,
     ) {
-        // A new body may start just where its old one did.
+        // Where old code is overwritten with new, a new body may start at its own old address.
         if new == old && !(self.sections.is_reused(old, 1) && self.map.is_point(old, new)) {
-            self.reach(place, what, old, findings);
+            self.reach_old_code(place, what, old, log);
         } else if self.map.is_point(old, new) {
-            self.enter(old, findings);
+            self.enter_point(old, log);
         } else {
-            findings.report(place, self.astray(what, old, new));
+            log.report(place, self.describe_wrong_target(what, old, new));
         }
     }
 
     #[cold]
-    pub(super) fn astray(&self, what: &str, old: u64, new: u64) -> String {
+    pub(super) fn describe_wrong_target(&self, what: &str, old: u64, new: u64) -> String {
         match self.map.points.at(old).next() {
             Some(point) => format!(
                 "{what} leads to {new:#x}, but {old:#x} moved to {:#x}",
@@ -38,53 +41,60 @@ impl Subject<'_> {
         }
     }
 
-    /// An address that the program holds as a value, and so may compare.
+    /// Checks an address that the program holds as a value. The program may compare such values, so
+    /// each is also recorded for [`check_agreement`].
     pub(super) fn check_pointer(
         &self,
-        place: Place,
+        place: AddressPair,
         what: &str,
         old: u64,
         new: u64,
-        findings: &mut Findings,
+        log: &mut CheckLog,
     ) {
-        findings.checked.references += 1;
+        log.checked.references += 1;
         let has_moved = self.map.has_point(old);
         if has_moved && (new == old || self.map.is_point(old, new)) {
-            findings.votes.push(Vote {
+            log.pointer_uses.push(CodePointerUse {
                 target: old,
                 value: new,
                 place: place.output,
             });
         }
-        if has_moved || new != old || self.functions.starts_stretch(old) {
-            self.check_target(place, what, old, new, findings);
+        if has_moved || new != old || self.functions.starts_span(old) {
+            self.check_target(place, what, old, new, log);
         } else if self.functions.is_code(old) {
-            // It may as well be data among the code, so it is not decoded.
-            self.check_intact(place, what, old, findings);
+            // The address may be that of data among the code, so the bytes there are not decoded.
+            self.check_intact(place, what, old, log);
         }
     }
 
     /// Notes that control can arrive at the old address `target`.
-    pub(super) fn reach(&self, place: Place, what: &str, target: u64, findings: &mut Findings) {
-        if (self.functions.containing(target)).is_some_and(|stretch| !stretch.has_stayed())
+    pub(super) fn reach_old_code(
+        &self,
+        place: AddressPair,
+        what: &str,
+        target: u64,
+        log: &mut CheckLog,
+    ) {
+        if (self.functions.containing(target)).is_some_and(|span| !span.has_stayed())
             && self.forwarding_jump(target).is_none()
-            && self.check_intact(place, what, target, findings)
+            && self.check_intact(place, what, target, log)
         {
-            findings.reached.push(target);
+            log.reached.push(target);
         }
     }
 
     pub(super) fn check_intact(
         &self,
-        place: Place,
+        place: AddressPair,
         what: &str,
         target: u64,
-        findings: &mut Findings,
+        log: &mut CheckLog,
     ) -> bool {
         let is_intact = self.is_unchanged(target, 1);
         if !is_intact {
             let problem = format!("{what} leads to {target:#x}, where the code was overwritten");
-            findings.report(place, problem);
+            log.report(place, problem);
         }
         is_intact
     }
@@ -96,44 +106,57 @@ impl Subject<'_> {
             && !self.sections.is_reused(address, length)
     }
 
-    /// Where the jump lies that sends the old entry at `entry` on to its new body.
+    /// The address of the jump that forwards the old entry at `entry` to its new body, if there is
+    /// such a jump.
     pub(super) fn forwarding_jump(&self, entry: u64) -> Option<u64> {
         let bytes = self.output.bytes_from(entry);
-        let is_marked = self.input.bytes_from(entry).starts_with(LANDING_MARK);
-        let jump = bytes.strip_prefix(if is_marked { LANDING_MARK } else { &[] })?;
+        let is_marked = self
+            .input
+            .bytes_from(entry)
+            .starts_with(C::INDIRECT_TARGET_MARK);
+        let jump = bytes.strip_prefix(if is_marked {
+            C::INDIRECT_TARGET_MARK
+        } else {
+            &[]
+        })?;
         let address = entry + (bytes.len() - jump.len()) as u64;
-        match audit::link(jump, address) {
+        match C::flow_effect(jump, address) {
             _ if self
                 .sections
-                .is_reused(entry, (address + WIDE_JUMP_SIZE - entry) as usize) =>
+                .is_reused(entry, (address + C::FAR_JUMP_SIZE - entry) as usize) =>
             {
                 None
             }
-            (Link::Jump(new), WIDE_JUMP_SIZE) if self.map.is_point(entry, new) => Some(address),
+            (FlowEffect::Jump(new), length)
+                if length == C::FAR_JUMP_SIZE && self.map.is_point(entry, new) =>
+            {
+                Some(address)
+            }
             _ => None,
         }
     }
 }
 
-/// A function with two addresses would compare unequal to itself.
-pub(super) fn check_agreement(findings: &mut Findings) {
-    let mut votes = std::mem::take(&mut findings.votes);
-    votes.par_sort_unstable();
-    for votes in votes.chunk_by(|a, b| a.target == b.target) {
-        let sides = || votes.chunk_by(|a, b| a.value == b.value);
+/// Requires all pointers to one function to hold the same address, or they would compare unequal.
+/// The minority is reported.
+pub(super) fn check_agreement(log: &mut CheckLog) {
+    let mut pointer_uses = std::mem::take(&mut log.pointer_uses);
+    pointer_uses.par_sort_unstable();
+    for pointer_uses in pointer_uses.chunk_by(|a, b| a.target == b.target) {
+        let sides = || pointer_uses.chunk_by(|a, b| a.value == b.value);
         let Some(most) = sides().max_by_key(|side| side.len()).map(|side| side[0]) else {
             continue;
         };
-        for vote in sides().map(|it| it[0]).filter(|it| it.value != most.value) {
-            let place = Place {
-                output: vote.place,
-                input: vote.target,
+        for pointer in sides().map(|it| it[0]).filter(|it| it.value != most.value) {
+            let place = AddressPair {
+                output: pointer.place,
+                input: pointer.target,
             };
             let problem = format!(
                 "pointers disagree: this one holds {:#x}, and the one at {:#x} holds {:#x}",
-                vote.value, most.place, most.value
+                pointer.value, most.place, most.value
             );
-            findings.report(place, problem);
+            log.report(place, problem);
         }
     }
 }

@@ -1,18 +1,21 @@
-//! Compares what an unwinder learns about a stretch of code in each file.
+//! Compares what an unwinder learns about a range of code in each file: the rules that restore the
+//! frame, and where an exception lands.
 
-use super::Subject;
-use super::call_sites::Handling;
-use super::findings::{Findings, Place};
-use super::frames::Change;
-use super::sorted::Sorted;
+use super::FileComparison;
+use super::eh_frame::ValueChange;
+use super::findings::{AddressPair, CheckLog};
+use super::isa::CheckedCpu;
+use super::lsda::ThrowOutcome;
+use super::sorted::AddressOrdered;
 
-/// Visits each part of `length` bytes over which neither side changes, until `visit` objects.
+/// Visits each part of the `length` bytes at `start` over which neither list changes, until `visit`
+/// returns false.
 #[inline]
 fn side_by_side<T: Copy + Default>(
-    [old, new]: [&Sorted<Change<T>>; 2],
-    start: Place,
+    [old, new]: [&AddressOrdered<ValueChange<T>>; 2],
+    start: AddressPair,
     length: u64,
-    mut visit: impl FnMut(Place, T, T) -> bool,
+    mut visit: impl FnMut(AddressPair, T, T) -> bool,
 ) {
     let mut sides = [(old, start.input), (new, start.output)].map(|(list, origin)| {
         let (current, later) = list.around(origin);
@@ -34,64 +37,65 @@ fn side_by_side<T: Copy + Default>(
     }
 }
 
-impl Subject<'_> {
-    /// For code that can run: a copy, or old code where it lies.
-    pub(super) fn compare_unwinding(&self, start: Place, length: u64, findings: &mut Findings) {
+impl<C: CheckedCpu> FileComparison<'_, C> {
+    /// Compares the unwind rules and call sites of code that can run, whether it is a copy or old
+    /// code that is still in its place.
+    pub(super) fn compare_unwinding(&self, start: AddressPair, length: u64, log: &mut CheckLog) {
         let (before, after) = (&self.old_unwinding, &self.new_unwinding);
         let rules = [&before.rules, &after.rules];
         side_by_side(rules, start, length, |place, old, new| {
-            findings.checked.unwind_rows += 1;
-            let agree = new.stand_for(old, 0);
+            log.checked.unwind_rows += 1;
+            let agree = new.agrees_with(old, 0);
             if !agree {
                 let problem = format!("the unwind rules differ from those at {:#x}", place.input);
-                findings.report(place, problem);
+                log.report(place, problem);
             }
             agree
         });
-        let handling = [&before.handling, &after.handling];
-        side_by_side(handling, start, length, |place, old, new| {
-            self.compare_handling(place, old, new, findings);
+        let throw_outcomes = [&before.throw_outcomes, &after.throw_outcomes];
+        side_by_side(throw_outcomes, start, length, |place, old, new| {
+            self.compare_throw_outcomes(place, old, new, log);
             true
         });
     }
 
-    fn compare_handling(
+    fn compare_throw_outcomes(
         &self,
-        place: Place,
-        old: Handling,
-        new: Handling,
-        findings: &mut Findings,
+        place: AddressPair,
+        old: ThrowOutcome,
+        new: ThrowOutcome,
+        log: &mut CheckLog,
     ) {
         match (old, new) {
             (
-                Handling::Lands { pad, actions },
-                Handling::Lands {
+                ThrowOutcome::Lands { pad, actions },
+                ThrowOutcome::Lands {
                     pad: new_pad,
                     actions: new_actions,
                 },
             ) => {
-                findings.checked.landing_pads += 1;
-                self.check_target(place, "the landing pad", pad, new_pad, findings);
+                log.checked.landing_pads += 1;
+                self.check_target(place, "the landing pad", pad, new_pad, log);
                 if actions != new_actions {
-                    findings.report(place, "the call site catches other types of exception");
+                    log.report(place, "the call site catches other types of exception");
                 }
             }
-            (Handling::Unreadable, _) => {}
+            (ThrowOutcome::Unreadable, _) => {}
             _ if old == new => {}
             _ => {
                 let (old, new) = (describe(old), describe(new));
-                findings.report(place, format!("the call site has {new} in place of {old}"));
+                log.report(place, format!("the call site has {new} in place of {old}"));
             }
         }
     }
 }
 
-fn describe(handling: Handling) -> &'static str {
-    match handling {
-        Handling::NoTable => "no exception table",
-        Handling::Unlisted => "no record",
-        Handling::Passes => "a record with no landing pad",
-        Handling::Lands { .. } => "a landing pad",
-        Handling::Unreadable => "a damaged exception table",
+fn describe(outcome: ThrowOutcome) -> &'static str {
+    match outcome {
+        ThrowOutcome::NoTable => "no exception table",
+        ThrowOutcome::Unlisted => "no record",
+        ThrowOutcome::Passes => "a record with no landing pad",
+        ThrowOutcome::Lands { .. } => "a landing pad",
+        ThrowOutcome::Unreadable => "a damaged exception table",
     }
 }

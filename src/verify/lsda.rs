@@ -2,19 +2,19 @@
 
 use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader};
 
-use super::frames::{Changes, mix};
-use crate::binary::Elf;
+use super::eh_frame::{FdeChangeWriter, mix};
+use super::elf_view::ElfView;
 
 /// A longer list of actions or of permitted types is taken for a loop.
 const LIST_LIMIT: usize = 4096;
 
 /// What happens when an instruction throws.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Handling {
-    /// Its function has no table.
+pub(super) enum ThrowOutcome {
+    /// The function has no LSDA.
     #[default]
     NoTable,
-    /// The table leaves it out, so the program terminates.
+    /// The call-site table has no record for the instruction, so the program terminates.
     Unlisted,
     /// The exception goes on to the caller.
     Passes,
@@ -26,13 +26,13 @@ pub(super) enum Handling {
     Unreadable,
 }
 
-struct Cursor<'a> {
+struct LsdaScanner<'a> {
     rest: EndianSlice<'a, LittleEndian>,
     end: u64,
 }
 
-impl<'a> Cursor<'a> {
-    fn new(file: &Elf<'a>, address: u64) -> Self {
+impl<'a> LsdaScanner<'a> {
+    fn new(file: &ElfView<'a>, address: u64) -> Self {
         let bytes = file.bytes_from(address);
         Self {
             rest: EndianSlice::new(bytes, LittleEndian),
@@ -48,8 +48,8 @@ impl<'a> Cursor<'a> {
         self.rest.read_u8().ok().map(DwEhPe)
     }
 
-    /// Reads a length, and returns the address that lies so far after it.
-    fn reach(&mut self) -> Option<u64> {
+    /// Reads an offset that counts from its own end, and returns the address that it leads to.
+    fn offset_target(&mut self) -> Option<u64> {
         let length = self.rest.read_uleb128().ok()?;
         self.address().checked_add(length)
     }
@@ -71,7 +71,7 @@ impl<'a> Cursor<'a> {
         value.ok()
     }
 
-    /// For an indirect pointer, the address of its slot.
+    /// Reads an encoded pointer. An indirect one yields the address of its slot.
     fn pointer(&mut self, encoding: DwEhPe) -> Option<u64> {
         let field = self.address();
         match (self.number(encoding)?, encoding.application()) {
@@ -83,37 +83,38 @@ impl<'a> Cursor<'a> {
     }
 }
 
-struct Handlers<'a> {
-    file: &'a Elf<'a>,
+/// The action table and the type table of an LSDA.
+struct CatchTables<'a> {
+    file: &'a ElfView<'a>,
     actions: u64,
     /// The encoding of the types, and the address that they count down from.
     types: Option<(DwEhPe, u64)>,
 }
 
-struct Header<'a> {
+struct ScannedLsdaHeader<'a> {
     pad_base: Option<u64>,
     encoding: DwEhPe,
-    handlers: Handlers<'a>,
-    records: Cursor<'a>,
+    handlers: CatchTables<'a>,
+    records: LsdaScanner<'a>,
 }
 
-impl<'a> Header<'a> {
-    fn read(file: &'a Elf<'a>, address: u64) -> Option<Self> {
-        let mut cursor = Cursor::new(file, address);
+impl<'a> ScannedLsdaHeader<'a> {
+    fn read(file: &'a ElfView<'a>, address: u64) -> Option<Self> {
+        let mut cursor = LsdaScanner::new(file, address);
         let pad_base = match cursor.encoding()? {
             gimli::DW_EH_PE_omit => None,
             encoding => Some(cursor.pointer(encoding)?),
         };
         let types = match cursor.encoding()? {
             gimli::DW_EH_PE_omit => None,
-            encoding => Some((encoding, cursor.reach()?)),
+            encoding => Some((encoding, cursor.offset_target()?)),
         };
         let encoding = cursor.encoding()?;
-        let actions = cursor.reach()?;
+        let actions = cursor.offset_target()?;
         Some(Self {
             pad_base,
             encoding,
-            handlers: Handlers {
+            handlers: CatchTables {
                 file,
                 actions,
                 types,
@@ -123,57 +124,58 @@ impl<'a> Header<'a> {
     }
 }
 
-/// Clang gives each section of a function a table, whose records seem to run on over the later
-/// tables up to the actions that all share. Whether the next table follows `address`.
-fn precedes_sibling(handlers: &Handlers, address: u64) -> bool {
+/// Whether another LSDA of the same function starts at `address`, padding aside. Clang gives each
+/// basic block section its own LSDA, and all of them share one action table. The call-site table of
+/// each claims to extend to that action table, across the later LSDAs.
+fn precedes_sibling(handlers: &CatchTables, address: u64) -> bool {
     let aligned = address.next_multiple_of(4);
     let padding = handlers.file.bytes_in(address..aligned);
     padding.iter().all(|&byte| byte == 0)
-        && Header::read(handlers.file, aligned)
+        && ScannedLsdaHeader::read(handlers.file, aligned)
             .is_some_and(|it| it.pad_base.is_some() && it.handlers.actions == handlers.actions)
 }
 
 /// Lists the call sites of the table at `address`, which describes the code from `start` on.
 pub(super) fn read(
-    file: &Elf,
+    file: &ElfView,
     address: u64,
     start: u64,
-    changes: &mut Changes<Handling>,
+    changes: &mut FdeChangeWriter<ThrowOutcome>,
 ) -> Option<()> {
-    let Header {
+    let ScannedLsdaHeader {
         pad_base,
         encoding,
         handlers,
         records: mut cursor,
-    } = Header::read(file, address)?;
-    changes.push(start, Handling::Unlisted);
+    } = ScannedLsdaHeader::read(file, address)?;
+    changes.push(start, ThrowOutcome::Unlisted);
     while cursor.address() < handlers.actions
         && !(pad_base.is_some() && precedes_sibling(&handlers, cursor.address()))
     {
         let first = start.wrapping_add(cursor.number(encoding)?);
         let end = first.wrapping_add(cursor.number(encoding)?);
-        let handling = match (cursor.number(encoding)?, cursor.rest.read_uleb128().ok()?) {
+        let outcome = match (cursor.number(encoding)?, cursor.rest.read_uleb128().ok()?) {
             _ if !changes.covers(first) => break,
-            (0, _) => Handling::Passes,
-            (pad, action) => Handling::Lands {
+            (0, _) => ThrowOutcome::Passes,
+            (pad, action) => ThrowOutcome::Lands {
                 pad: pad_base.unwrap_or(start).wrapping_add(pad),
                 actions: (handlers.digest(action)? >> 32) as u32,
             },
         };
-        changes.push(first, handling);
-        changes.push(end, Handling::Unlisted);
+        changes.push(first, outcome);
+        changes.push(end, ThrowOutcome::Unlisted);
     }
     Some(())
 }
 
-impl Handlers<'_> {
+impl CatchTables<'_> {
     fn digest(&self, action: u64) -> Option<u64> {
         let Some(offset) = action.checked_sub(1) else {
             return Some(0);
         };
         let (mut address, mut digest) = (self.actions.checked_add(offset)?, 0);
         for _ in 0..LIST_LIMIT {
-            let mut record = Cursor::new(self.file, address);
+            let mut record = LsdaScanner::new(self.file, address);
             let filter = record.rest.read_sleb128().ok()?;
             let meaning = match filter {
                 0 => 0,
@@ -198,12 +200,12 @@ impl Handlers<'_> {
             _ => 8,
         };
         let address = base.checked_sub(index.checked_mul(width)?)?;
-        let target = Cursor::new(self.file, address).pointer(encoding)?;
+        let target = LsdaScanner::new(self.file, address).pointer(encoding)?;
         Some(mix(u64::from(encoding.is_indirect()) << 63, target))
     }
 
     fn specification(&self, offset: u64) -> Option<u64> {
-        let mut list = Cursor::new(self.file, self.types?.1.checked_add(offset)?);
+        let mut list = LsdaScanner::new(self.file, self.types?.1.checked_add(offset)?);
         let mut digest = 0;
         for _ in 0..LIST_LIMIT {
             match list.rest.read_uleb128().ok()? {

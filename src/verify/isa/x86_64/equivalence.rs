@@ -1,4 +1,5 @@
-//! The verifier's judgement of instructions that stand for others. It shares none with the passes.
+//! Decides whether x86-64 code in the output does what a differently encoded instruction of the
+//! input does.
 
 use iced_x86::{
     Code, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
@@ -6,67 +7,32 @@ use iced_x86::{
 use smallvec::SmallVec;
 
 use super::decoder;
+use crate::verify::isa::{Equivalence, GuardedTableLoad, PromotionGuard, SlotTransfer};
 
-/// How an instruction of the output relates to one of the input.
-pub(crate) enum Likeness {
-    /// It does the same, and execution goes on after it.
-    Same {
-        /// That of the input's.
-        length: u64,
-        uses_stack: bool,
-        /// Its fields may differ, and must be checked as those of a copy are.
-        has_fields: bool,
-    },
-    /// It is the same return or indirect jump.
-    Leaves,
-    /// It calls what the input's jumps to.
-    CallForJump,
-    Guard(Guard),
-}
-
-/// Code that compares the operand of the input's indirect call or jump with a value, and changes
-/// only the flags.
-pub(crate) struct Guard {
-    pub(crate) value: u64,
-    pub(crate) is_of_call: bool,
-    /// Each instruction's address, the closing branch included, and the stack depth there.
-    pub(crate) steps: SmallVec<[(u64, i64); 8]>,
-    pub(crate) end: u64,
-}
-
-/// A call or jump through a slot at a distance from it.
-#[derive(Clone, Copy)]
-pub(crate) struct Through {
-    pub(crate) slot: u64,
-    pub(crate) is_call: bool,
-}
-
-pub(crate) fn through_slot(bytes: &[u8], address: u64) -> Option<Through> {
+pub(super) fn slot_transfer(bytes: &[u8], address: u64) -> Option<SlotTransfer> {
     let instruction = decoder(bytes, address).decode();
     (is_indirect(&instruction)
         && instruction.memory_base() == Register::RIP
         && !instruction.has_segment_prefix())
-    .then(|| Through {
+    .then(|| SlotTransfer {
         slot: instruction.memory_displacement64(),
         is_call: instruction.code() == Code::Call_rm64,
     })
 }
 
-/// Code that stands for a load from a jump table: it leaves for that very load unless the index is
-/// below `entries`, and else makes the same load `distance` bytes further on.
-pub(crate) struct GuardedRead {
-    pub(crate) entries: u64,
-    pub(crate) distance: u64,
-    /// Where execution goes on in the input and in the output.
-    pub(crate) ends: [u64; 2],
-}
-
-pub(crate) fn guarded_read(
+/// Recognises this replacement for `movslq (%base,%index,4), %target`:
+///
+/// ```text
+/// cmp    $ENTRIES, %index
+/// jae    FALLBACK
+/// movslq DISTANCE(%base,%index,4), %target
+/// ```
+pub(super) fn guarded_table_load(
     old_bytes: &[u8],
     input: u64,
     new_bytes: &[u8],
     output: u64,
-) -> Option<GuardedRead> {
+) -> Option<GuardedTableLoad> {
     let (old, mut new) = (
         decoder(old_bytes, input).decode(),
         decoder(new_bytes, output),
@@ -84,12 +50,13 @@ pub(crate) fn guarded_read(
     };
     let is_guarded = matches!(check.code(), Code::Cmp_rm64_imm8 | Code::Cmp_rm64_imm32)
         && check.op0_register() == old.memory_index()
-        && (leave.code(), leave.near_branch_target()) == (Code::Jae_rel32_64, input)
+        && matches!(leave.code(), Code::Jae_rel8_64 | Code::Jae_rel32_64)
         && shape(&read) == shape(&old)
         && (old.memory_index_scale(), old.memory_displacement64()) == (4, 0);
-    is_guarded.then(|| GuardedRead {
+    is_guarded.then(|| GuardedTableLoad {
         entries: check.immediate(1),
         distance: read.memory_displacement64(),
+        fallback: leave.near_branch_target(),
         ends: [old.next_ip(), read.next_ip()],
     })
 }
@@ -98,28 +65,27 @@ fn is_indirect(instruction: &Instruction) -> bool {
     matches!(instruction.code(), Code::Call_rm64 | Code::Jmp_rm64)
 }
 
-pub(crate) fn compare(
+pub(super) fn compare(
     old_bytes: &[u8],
     input: u64,
     new_bytes: &[u8],
     output: u64,
-) -> Option<Likeness> {
+) -> Option<Equivalence> {
     let (old, new) = (
         decoder(old_bytes, input).decode(),
         decoder(new_bytes, output).decode(),
     );
     match (old.code(), new.code()) {
-        (Code::Retnq, Code::Retnq) => Some(Likeness::Leaves),
+        (Code::Retnq, Code::Retnq) => Some(Equivalence::Leaves),
         (Code::Jmp_rm64, Code::Jmp_rm64) => {
-            is_same_operand(&old, &new, 0).then_some(Likeness::Leaves)
+            is_same_operand(&old, &new, 0).then_some(Equivalence::Leaves)
         }
-        (Code::Jmp_rm64, Code::Call_rm64) => {
-            (is_same_operand(&old, &new, 0) && !names_stack(&old)).then_some(Likeness::CallForJump)
-        }
-        _ if is_indirect(&old) => guard(&old, new_bytes, output).map(Likeness::Guard),
+        (Code::Jmp_rm64, Code::Call_rm64) => (is_same_operand(&old, &new, 0) && !names_stack(&old))
+            .then_some(Equivalence::CallForJump),
+        _ if is_indirect(&old) => guard(&old, new_bytes, output).map(Equivalence::Guard),
         _ if old.flow_control() == FlowControl::Next => {
             let has_fields = old.len() == new.len();
-            (has_fields || is_same_operation(&old, &new)).then(|| Likeness::Same {
+            (has_fields || is_same_operation(&old, &new)).then(|| Equivalence::Same {
                 length: old.len() as u64,
                 uses_stack: (InstructionInfoFactory::new()
                     .info(&old)
@@ -170,7 +136,7 @@ fn is_same_operand(old: &Instruction, new: &Instruction, index: u32) -> bool {
         OpKind::Immediate32 => Some(it.immediate32() as i32 as u64),
         _ => it.try_immediate(index).ok(),
     };
-    // In 64-bit mode only these two segments count.
+    // In 64-bit mode, only the `fs` and `gs` segments change an address.
     let segment = |it: &Instruction| {
         Some(it.memory_segment()).filter(|it| matches!(it, Register::FS | Register::GS))
     };
@@ -190,9 +156,10 @@ fn is_same_operand(old: &Instruction, new: &Instruction, index: u32) -> bool {
     }
 }
 
-/// `cmp $VALUE, OPERAND`, or `push; lea VALUE; cmp; pop`, which keeps clear of the red zone
-/// wherever that may be in use.
-fn guard(old: &Instruction, bytes: &[u8], address: u64) -> Option<Guard> {
+/// Recognises a guard for the indirect call or jump `old`. It is either `cmp $VALUE, OPERAND`, or
+/// `push; lea VALUE; cmp; pop` with a scratch register. The second form must first step over the
+/// red zone, unless `old` is a call whose operand cannot point into the red zone.
+fn guard(old: &Instruction, bytes: &[u8], address: u64) -> Option<PromotionGuard> {
     let is_of_call = old.code() == Code::Call_rm64;
     let mut code = decoder(bytes, address);
     let first = decoder(bytes, address).decode();
@@ -244,7 +211,7 @@ fn guard(old: &Instruction, bytes: &[u8], address: u64) -> Option<Guard> {
         )
     };
     steps.push((last.next_ip(), 0));
-    (depth == 0).then_some(Guard {
+    (depth == 0).then_some(PromotionGuard {
         value,
         is_of_call,
         steps,
