@@ -7,3 +7,4 @@ mod fixture;
 mod reuse;
 mod structure;
 mod unwinding;
+mod veneers;

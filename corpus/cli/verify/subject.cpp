@@ -50,6 +50,23 @@ at_branch:
   ret
 end caller
 
+# Two functions that are as large as a veneer, for the tests to make veneers of. The first has the
+# unwind rules of any function's entry. The second has those of `at_branch`, and a personality.
+function spare_at_entry
+  mov %edi, %eax
+  mov %esi, %edx
+  ret
+end spare_at_entry
+
+function spare_in_frame
+  .cfi_personality 0x9b, pointer
+  .cfi_def_cfa_offset 16
+  .cfi_offset %rbx, -16
+  mov %esi, %eax
+  mov %edi, %edx
+  ret
+end spare_in_frame
+
 function counted
   mov %edi, %ecx
   xor %eax, %eax
