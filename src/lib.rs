@@ -27,14 +27,14 @@ pub use commands::inspect::{InspectOptions, InspectedFunction, inspect};
 pub use commands::merge::{Profile, merge};
 pub use commands::optimize::{OptimizeOptions, optimize};
 pub use commands::patch::{PatchOptions, PatchReport, patch};
+pub use commands::rewrite::rewrite;
 pub use profile::{BlockFlow, FlowEdge, FlowKind, ProfileUse};
 pub use relace_linker as linker;
 pub use relace_linker::demangle;
-pub use rewrite::experiment::{BasicBlock, Experiment, HotFunction, Link};
-pub use rewrite::options::{
+pub use rewrite::config::{
     BlockOrder, FunctionOrder, Instrumentation, Options, Pass, SplitStrategy,
 };
-pub use rewrite::pipeline::rewrite;
+pub use rewrite::experiment::{BasicBlock, Experiment, HotFunction, Link};
 pub use rewrite::plan::Fate;
 pub use rewrite::report::{FunctionReport, Report, Tally};
 pub use rewrite::transform::DynamicStatistics;

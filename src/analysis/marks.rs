@@ -39,6 +39,26 @@ bitflags::bitflags! {
     }
 }
 
+/// The marks of all functions, once nothing adds to them any more.
+#[derive(Default)]
+pub(crate) struct FrozenMarks(Vec<Mark>);
+
+impl FrozenMarks {
+    pub(crate) fn get(&self, id: FunctionId) -> Mark {
+        self.0[id.index()]
+    }
+
+    /// A copy that can take further marks.
+    pub(super) fn reopen<'a>(&self, input: &'a Input<'a>) -> Marks<'a> {
+        let marks = self.0.iter().map(|mark| AtomicU16::new(mark.bits()));
+        Marks {
+            input,
+            marks: marks.collect(),
+        }
+    }
+}
+
+/// The marks of all functions while they are being gathered. Whoever is lent this may add to it.
 pub(crate) struct Marks<'a> {
     input: &'a Input<'a>,
     marks: Vec<AtomicU16>,
@@ -54,6 +74,12 @@ impl<'a> Marks<'a> {
 
     pub(crate) fn get(&self, id: FunctionId) -> Mark {
         Mark::from_bits_retain(self.marks[id.index()].load(Relaxed))
+    }
+
+    /// The marks as they are now.
+    pub(crate) fn freeze(&self) -> FrozenMarks {
+        let marks = self.marks.iter().map(|mark| mark.load(Relaxed));
+        FrozenMarks(marks.map(Mark::from_bits_retain).collect())
     }
 
     pub(super) fn add(&self, id: FunctionId, mark: Mark) {

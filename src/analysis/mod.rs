@@ -25,7 +25,7 @@ pub(crate) use self::findings::{Findings, Redirect};
 use self::inspection::Inspector;
 pub(crate) use self::jump_tables::JumpTable;
 use self::jump_tables::TableFinder;
-pub(crate) use self::marks::{Mark, Marks};
+pub(crate) use self::marks::{FrozenMarks, Mark, Marks};
 pub use self::pin_reason::PinReason;
 use self::references::References;
 use self::references::mentions::{
@@ -46,7 +46,8 @@ pub(crate) struct Survey<'a> {
     pub(crate) references: References,
     pub(crate) summaries: Summaries<'a>,
     pub(crate) units: Units,
-    pub(crate) marks: Marks<'a>,
+    /// What the file itself demands. Planning adds what follows from its own choices, to a copy.
+    marks: FrozenMarks,
     pub(crate) habits: Habits,
     /// The lowest address, past the program headers, that any code names.
     pub(crate) lowest_reference: Option<u64>,
@@ -109,7 +110,7 @@ impl<'a> Survey<'a> {
             references,
             summaries,
             units,
-            marks,
+            marks: FrozenMarks::default(),
             habits,
             lowest_reference: links.lowest_reference,
             mentions,
@@ -119,26 +120,44 @@ impl<'a> Survey<'a> {
         };
         if !survey.references.are_complete {
             let ids = input.functions.par_ids();
-            ids.for_each(|id| jump_tables::limits::guard_possible_targets(&survey, id));
+            ids.for_each(|id| jump_tables::limits::guard_possible_targets(&survey, &marks, id));
         }
         input.functions.gaps.par_iter().for_each(|gap| {
-            survey.hold_all_in(gap.clone());
-            survey.marks.hold(gap.start);
+            survey.hold_all_in(&marks, gap.clone());
+            marks.hold(gap.start);
             input.isa.decoder.possible_leads(
                 input.file.bytes_in(gap.clone()),
                 gap.start,
                 &mut |target| {
                     if !input.functions.is_code(target) {
-                        jump_tables::limits::guard_targets_of(&survey, target);
+                        jump_tables::limits::guard_targets_of(&survey, &marks, target);
                     }
                 },
             );
         });
-        survey
+        Self {
+            marks: marks.freeze(),
+            ..survey
+        }
+    }
+
+    /// The marks that `id` has before anything is planned. The plan has the final ones.
+    pub(crate) fn initial_mark(&self, id: FunctionId) -> Mark {
+        self.marks.get(id)
+    }
+
+    /// Whether a probe note names one of the instructions of `id`.
+    pub(crate) fn is_probed(&self, id: FunctionId) -> bool {
+        self.marks.get(id).contains(Mark::PROBED)
+    }
+
+    /// A copy of the marks, for a plan to add to.
+    pub(crate) fn reopen_marks(&self) -> Marks<'a> {
+        self.marks.reopen(self.input)
     }
 
     /// Holds whatever would otherwise be patched in the data of `range`.
-    pub(crate) fn exclude(&self, range: &Range<u64>) {
+    pub(crate) fn exclude(&self, marks: &Marks, range: &Range<u64>) {
         let overlaps = |start, end| start < range.end && range.start < end;
         for pointer in self
             .references
@@ -146,20 +165,21 @@ impl<'a> Survey<'a> {
             .iter()
             .filter(|it| overlaps(it.place, it.place + u64::from(it.form.width())))
         {
-            self.marks.hold(pointer.target);
+            marks.hold(pointer.target);
         }
         for table in self
             .tables
             .iter()
             .filter(|table| overlaps(table.address, table.end()))
         {
-            self.marks.add(table.unit, Mark::TABLES_KEPT);
+            marks.add(table.unit, Mark::TABLES_KEPT);
         }
     }
 
     /// Findings for each function that leads a unit. `is_selected` is asked of leaders.
     pub(crate) fn inspect(
         &self,
+        marks: &Marks,
         is_selected: impl Fn(FunctionId) -> bool + Sync,
         moves_tables: bool,
     ) -> Vec<Option<Box<Findings>>> {
@@ -171,8 +191,9 @@ impl<'a> Survey<'a> {
             .map_init(
                 || Inspector::new(self.input.isa),
                 |inspector, id| {
-                    (self.units.leader(id) == id)
-                        .then(|| inspector.inspect(self, id, is_selected(id), moves_tables))?
+                    (self.units.leader(id) == id).then(|| {
+                        inspector.inspect(self, marks, id, is_selected(id), moves_tables)
+                    })?
                 },
             )
             .collect()
@@ -189,7 +210,7 @@ impl<'a> Survey<'a> {
             id,
             code: self.summaries.decoded(id),
             falls_to: self.summaries.falls_to(id),
-            keeps_padding: self.marks.get(id).contains(Mark::PROBED),
+            keeps_padding: self.is_probed(id),
         };
         let sources: SmallVec<[LiftSource; 2]> = self.units.parts(id).map(source).collect();
         ir::lift(arena, &sources, entries)
@@ -230,11 +251,11 @@ impl<'a> Survey<'a> {
     }
 
     /// Holds everything that bytes which are not understood might refer to.
-    fn hold_all_in(&self, range: Range<u64>) {
+    fn hold_all_in(&self, marks: &Marks, range: Range<u64>) {
         for field in self.references.fields_in(range.clone()) {
-            self.marks.hold(field.target);
+            marks.hold(field.target);
         }
-        self.marks.hold_possible_targets(range);
+        marks.hold_possible_targets(range);
     }
 }
 

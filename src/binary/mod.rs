@@ -18,7 +18,7 @@ use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
 pub(crate) use self::described::DescribedCode;
 pub(crate) use self::elf::file::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
-pub(crate) use self::elf::headers::{TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, read_any_sections};
+pub(crate) use self::elf::headers::read_any_sections;
 pub(crate) use self::elf::notes::{Note, build_id_note, notes};
 pub(crate) use self::elf::symbols::{Symbol, SymbolFacts, SymbolTable};
 pub(crate) use self::functions::names::{NamedSymbol, Names};
@@ -31,18 +31,9 @@ pub(crate) use self::protected::runtimes::{foreign_code, self_checked};
 pub(crate) use self::unwind::cfi::{Cfa, CieProgram, RegisterRule, UnwindRow, UnwindTable};
 pub(crate) use self::unwind::eh_frame::{Cie, EhFrame, Fde};
 pub(crate) use self::unwind::lsda::{CallSite, HandlerExtent, Lsda, LsdaHandlers};
+use crate::formats::output_names::made_up_name;
 use crate::ir::FunctionId;
 use crate::isa::Isa;
-
-/// The name of a function that has no symbol.
-pub(crate) fn made_up_name(address: u64) -> String {
-    format!("function_{address:x}")
-}
-
-/// The address that such a name stands for.
-pub(crate) fn made_up_address(name: &str) -> Option<u64> {
-    u64::from_str_radix(name.strip_prefix("function_")?, 16).ok()
-}
 
 /// Refuses, with the cause, a sound file that must stay as it is. It lies at `path`.
 pub(crate) fn check_rewritable(file: &Elf, path: &Path) -> Result<()> {
@@ -105,8 +96,8 @@ impl<'data> Input<'data> {
     }
 
     /// Lets the symbols of a separate debug file name the functions that have no name.
-    pub(crate) fn take_names_from(&mut self, debug_file: &'data [u8]) -> Result<()> {
-        if self.symbols.symbols.is_empty() {
+    pub(crate) fn take_names_from(&mut self, debug_file: Option<&'data [u8]>) -> Result<()> {
+        if let Some(debug_file) = debug_file.filter(|_| self.symbols.symbols.is_empty()) {
             self.debug_symbols = SymbolTable::among(&read_any_sections(debug_file)?, SHT_SYMTAB);
             let symbols = self.debug_symbols.symbols.iter().enumerate();
             let functions = symbols.filter(|(_, it)| it.is_function() && it.names_an_address());

@@ -10,8 +10,11 @@ use crate::analysis::Survey;
 use crate::binary::translation::Translation;
 use crate::binary::{Elf, Input, is_our_output};
 use crate::commands::merge::Profile;
-use crate::profile::{self, Heat, ProfiledBinary};
+use crate::profile::{self, ProfileSource, ProfiledBinary};
+use crate::rewrite::config::{Config, Options};
+use crate::rewrite::pipeline::Analysed;
 use crate::support::error::Error;
+use crate::support::progress::Phases;
 
 /// The settings of [`convert`]. Start from [`ConvertOptions::default`] and set fields.
 #[derive(Clone, Debug, Default)]
@@ -64,7 +67,8 @@ pub fn convert(
     let subject = ProfiledBinary::new(binary, &input, &names)
         .through(translation.as_ref())
         .of_any_build(options.ignore_build_id);
-    let reading = (subject.read(source, options.plain_samples, survey)).map_err(Error)?;
+    let reading =
+        (subject.read(&[source.to_owned()], options.plain_samples, survey)).map_err(Error)?;
     Ok(Conversion {
         profile: Profile(reading.profile),
         recorded_samples: reading.recorded,
@@ -97,25 +101,30 @@ fn read_binary<'data>(
 impl Profile {
     /// The counts of the blocks of `binary`, as YAML. From plain samples they are inferred.
     pub fn to_yaml(&self, binary: &Path) -> Result<String, Error> {
-        with_input(binary, |input| {
-            let (names, survey) = (input.profile_names(), Survey::take(input));
-            let heat = Heat::attach(self.0.bind(&names), &survey)
-                .with_context(|| format!("cannot use the profile for {}", binary.display()))?;
-            let mut yaml = Vec::new();
-            profile::write_yaml(
-                &mut yaml,
-                &binary.file_name().unwrap_or_default().to_string_lossy(),
-                input.file.build_id(),
-                &profile::count_blocks(&heat, &survey),
-                &names,
-            )?;
-            Ok(String::from_utf8(yaml)?)
-        })
+        self.yaml_for(binary).map_err(Error)
     }
-}
 
-fn with_input<T>(binary: &Path, work: impl FnOnce(&Input) -> Result<T>) -> Result<T, Error> {
-    let bytes = InputFile::open(binary).map_err(|error| Error(error.into()))?;
-    let input = Input::read(&bytes).with_context(|| format!("cannot use {}", binary.display()));
-    input.and_then(|input| work(&input)).map_err(Error)
+    fn yaml_for(&self, binary: &Path) -> Result<String> {
+        let bytes = InputFile::open(binary)?;
+        let input =
+            Input::read(&bytes).with_context(|| format!("cannot use {}", binary.display()))?;
+        let options = Options::default();
+        let config = Config::with_profile(&options, Some(ProfileSource::Value(&self.0)));
+        let Analysed {
+            survey,
+            heat,
+            names,
+            ..
+        } = Analysed::new(&input, binary, &config, &mut Phases::new(&|_| {}))?;
+        let (heat, names) = heat.zip(names).context("the profile was not read")?;
+        let mut yaml = Vec::new();
+        profile::write_yaml(
+            &mut yaml,
+            &binary.file_name().unwrap_or_default().to_string_lossy(),
+            input.file.build_id(),
+            &profile::count_blocks(&heat, &survey),
+            &names,
+        )?;
+        Ok(String::from_utf8(yaml)?)
+    }
 }

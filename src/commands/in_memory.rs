@@ -4,8 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use crate::rewrite::options::Options;
-use crate::rewrite::pipeline::rewrite;
+use crate::commands::rewrite::rewrite;
+use crate::rewrite::config::Options;
 use crate::rewrite::report::Report;
 use crate::support::error::Error;
 

@@ -7,14 +7,16 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 use relace_linker::InputFile;
 
-use crate::analysis::{PinReason, Survey};
+use crate::analysis::PinReason;
 use crate::binary::{Elf, Input, Names, is_our_output};
 use crate::demangle;
 use crate::ir::FunctionId;
-use crate::profile::{BlockFlow, ProfiledBinary, block_flows, sum_by_function, weigh};
-use crate::rewrite::options::Options;
-use crate::rewrite::plan::{self, Fate, Plan};
+use crate::profile::{BlockFlow, ProfileSource, block_flows, sum_by_function, weigh};
+use crate::rewrite::config::{Config, Options};
+use crate::rewrite::pipeline::{Analysed, Planned};
+use crate::rewrite::plan::Fate;
 use crate::support::error::Error;
+use crate::support::progress::Phases;
 
 /// How many similar names an error suggests.
 const SUGGESTIONS: usize = 3;
@@ -64,16 +66,23 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
         false => Input::read(&bytes),
     });
     let input = input.with_context(|| format!("cannot inspect {}", binary.display()))?;
-    let (survey, names) = (Survey::take(&input), input.profile_names());
-    let heat = options.profile.as_ref().map(|path| {
-        ProfiledBinary::new(binary, &input, &names).read_heat(path, options.plain_samples, &survey)
-    });
-    let heat = heat.transpose()?;
+    let profile = ProfileSource::of_files(options.profile.as_slice());
+    // Every function is offered, so that each shows whether anything pins it.
+    let rewrite = Options {
+        lite: Some(false),
+        plain_samples: options.plain_samples,
+        ..Options::default()
+    };
+    let (config, phases) = (
+        Config::with_profile(&rewrite, profile),
+        &mut Phases::new(&|_| {}),
+    );
+    let Planned {
+        survey, heat, plan, ..
+    } = Analysed::new(&input, binary, &config, phases)?.plan(&config, phases)?;
     let heat = heat.as_ref();
     let weights = heat.map(|heat| weigh(heat, &survey)).unwrap_or_default();
     let executed = sum_by_function(&weights, input.functions.len());
-    let choices = plan::select(&survey, None, None, &Options::default())?;
-    let plan = Plan::make(&survey, choices, &Options::default());
 
     let describe = |id: FunctionId, blocks| InspectedFunction {
         name: String::from_utf8_lossy(&input.name(id)).into_owned(),
@@ -91,7 +100,7 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
         let all = input.functions.ids();
         return Ok(all.map(|id| describe(id, Vec::new())).collect());
     };
-    let found = find(&input, &names, wanted)
+    let found = find(&input, &input.profile_names(), wanted)
         .with_context(|| format!("cannot inspect {}", binary.display()))?;
     let mut leaders = Vec::from_iter(found.into_iter().map(|id| survey.units.leader(id)));
     leaders.sort_unstable();

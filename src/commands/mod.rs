@@ -12,3 +12,4 @@ pub(crate) mod merge;
 pub(crate) mod optimize;
 pub(crate) mod patch;
 pub(crate) mod report;
+pub(crate) mod rewrite;

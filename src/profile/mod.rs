@@ -24,7 +24,7 @@ pub(crate) use self::formats::yaml::write_yaml;
 use self::formats::yaml::{BlockCounts, CallCounts, FunctionCounts, SuccessorCounts};
 pub(crate) use self::matching::attach::Heat;
 pub(crate) use self::matching::bind::{BoundBranch, BoundProfile, OUTSIDE, Sample};
-pub(crate) use self::matching::subject::ProfiledBinary;
+pub(crate) use self::matching::subject::{ProfileSource, ProfiledBinary};
 pub(crate) use self::model::{NamedLocation, NamedProfile};
 pub use self::usage::ProfileUse;
 pub(crate) use self::weights::{sum_by_function, weigh};

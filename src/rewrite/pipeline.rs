@@ -1,175 +1,312 @@
-//! The way through a rewrite. Each phase borrows earlier results and returns a new value.
+//! The stages of a rewrite, as types.
+//!
+//! ```text
+//! Input -> Analysed -> Planned -> Emitted -> Placed -> Linked -> Written
+//!          what is     what will  new code   its       tables    the file, not
+//!          there       happen     in a graph addresses and ELF   yet in place
+//! ```
+//!
+//! Each stage consumes the one before it and drops what no later stage needs, so the compiler holds
+//! the order. `commands::rewrite` runs them straight through. `patch` adds its objects to the link
+//! graph between them, and `inspect` and `convert` stop early.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use relace_linker::{InputFile, LinkGraph};
+use relace_linker::{AddressMap, LinkGraph};
 
 use crate::analysis::Survey;
-use crate::binary::Input;
-use crate::commands::commit::SignOff;
-use crate::profile::ProfiledBinary;
-use crate::rewrite::emit;
+use crate::binary::{Input, Names};
+use crate::profile::{Heat, ProfiledBinary};
+use crate::rewrite::config::Config;
+use crate::rewrite::emit::{self, Code};
 use crate::rewrite::metadata::dwarf::{CodeMap, DebugInput, DebugOutput, InlinedEntries};
-use crate::rewrite::options::{FunctionOrder, Options};
+use crate::rewrite::output::FileLayout;
 use crate::rewrite::place::reuse::Prospect;
-use crate::rewrite::place::{self, Additions};
-use crate::rewrite::plan::{self, Plan};
+use crate::rewrite::place::{self, Additions, PlacedCode};
+use crate::rewrite::plan::{self, Plan, Selection};
 use crate::rewrite::report::{HeatMap, Report};
 use crate::rewrite::runtime::{HotText, StartUp};
-use crate::support::error::Error;
+use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
-use crate::support::progress::{Observer, Phases, Progress};
-use crate::support::threads::in_thread_pool;
+use crate::support::progress::Phases;
 
-/// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
-///
-/// On failure no file is created, and an existing `output` is left as it was. `progress` is called
-/// at the start of each phase and during long ones, from any thread.
-///
-/// ```no_run
-/// let mut options = relace::Options::default();
-/// options.profile = Some("server.fdata".into());
-/// options.block_order = relace::BlockOrder::ExtTsp;
-/// let report = relace::rewrite("server".as_ref(), "server.fast".as_ref(), &options, &|_| {})?;
-/// println!("{} functions moved", report.moved.functions);
-/// # Ok::<(), relace::Error>(())
-/// ```
-pub fn rewrite(
-    input: &Path,
-    output: &Path,
-    options: &Options,
-    progress: &(dyn Fn(Progress) + Sync),
-) -> Result<Report, Error> {
-    in_thread_pool(options.threads, || run(input, output, options, progress))
+/// Every function is decoded, and the profile is tied to the code.
+pub(crate) struct Analysed<'a> {
+    pub(crate) survey: Survey<'a>,
+    pub(crate) heat: Option<Heat>,
+    /// Only if the configuration needs them.
+    pub(crate) names: Option<Names<'a>>,
+    warnings: Vec<Warning>,
 }
 
-fn run(
-    input_path: &Path,
-    output_path: &Path,
-    options: &Options,
-    progress: Observer,
-) -> Result<Report> {
-    let mut phases = Phases::new(progress);
-    let failed = || format!("cannot rewrite {}", input_path.display());
-    let bytes = InputFile::open(input_path)?;
-    let debug_file = options
-        .debug_file
-        .as_ref()
-        .map(InputFile::open)
-        .transpose()?;
-    let mut input = phases
-        .run("find functions", |_| {
-            Input::read_to_rewrite(&bytes, input_path)
+/// Every function's fate is decided.
+pub(crate) struct Planned<'a> {
+    pub(crate) survey: Survey<'a>,
+    pub(crate) heat: Option<Heat>,
+    pub(crate) plan: Plan<'a>,
+    prospect: Prospect,
+    hot_text: HotText,
+    warnings: Vec<Warning>,
+}
+
+/// The functions that move are blocks and edges of the link graph.
+pub(crate) struct Emitted<'a> {
+    pub(crate) planned: Planned<'a>,
+    pub(crate) code: Code,
+    pub(crate) additions: Additions,
+    pub(crate) graph: LinkGraph<'a>,
+}
+
+/// The first link has given the new code its final addresses.
+pub(crate) struct Placed<'a> {
+    pub(crate) emitted: Emitted<'a>,
+    pub(crate) addresses: PlacedCode,
+}
+
+/// The second link has placed every table that names code, and the input's own bytes.
+pub(crate) struct Linked<'a> {
+    placed: Placed<'a>,
+    layout: FileLayout<'a>,
+}
+
+/// The output is complete, but has no name yet. This is what checking it and keeping it need.
+pub(crate) struct Written<'a> {
+    pub(crate) map: AddressMap,
+    /// Where new code lies over old code, by address.
+    pub(crate) reused: Vec<Range<u64>>,
+    pub(crate) debug: DebugOutput<'a>,
+    pub(crate) report: Report,
+    pub(crate) warnings: Vec<Warning>,
+}
+
+impl<'a> Analysed<'a> {
+    /// `input` is the file at `path`.
+    pub(crate) fn new(
+        input: &'a Input<'a>,
+        path: &Path,
+        config: &Config,
+        phases: &mut Phases,
+    ) -> Result<Self> {
+        // Listing the names is work for one thread, which the survey's tasks fill in around.
+        let list_names = || config.needs_names().then(|| input.profile_names());
+        let (names, survey) = phases.run("summarise", |_| {
+            rayon::join(list_names, || Survey::take(input))
+        });
+        let reading = phases.run("read profile", |_| {
+            let reading = config.profile.zip(names.as_ref()).map(|(source, names)| {
+                ProfiledBinary::new(path, input, names)
+                    .of_any_build(config.ignore_build_id)
+                    .read_heat(source, config.plain_samples, &survey)
+            });
+            reading.transpose()
+        })?;
+        let (heat, unused) = reading.unzip();
+        let mut warnings = Vec::from_iter(unused.into_iter().flatten().map(Warning::Profile));
+        let stale = heat.as_ref().map(|heat| heat.usage.stale_functions);
+        warnings.extend(stale.filter(|&it| it > 0).map(Warning::StaleFunctions));
+        Ok(Self {
+            survey,
+            heat,
+            names,
+            warnings,
         })
-        .with_context(failed)?;
-    let mut output = OutputFile::succeeding(output_path, input_path)?;
-    let sign_off = SignOff::prepare(input_path, options)?;
-    let debug = DebugInput::open(input_path, &input.file, &output, options)?;
-    if let Some(debug_file) = &debug_file {
-        input.take_names_from(debug_file)?;
     }
 
-    // Counters do not depend on an earlier profile.
-    let profile = options
-        .profile
-        .as_ref()
-        .filter(|_| options.instrumentation.is_none());
-    let needs_names = profile.is_some()
-        || !options.skip_functions.is_empty()
-        || options.function_order == FunctionOrder::Listed
-        || !options.only_functions.is_empty();
-    // Listing the names is work for one thread, which the survey's tasks fill in around.
-    let (names, survey) = phases.run("summarise", |_| {
-        rayon::join(
-            || needs_names.then(|| input.profile_names()),
-            || Survey::take(&input),
-        )
-    });
-    let heat = phases.run("read profile", |_| {
-        let heat = profile.zip(names.as_ref()).map(|(path, names)| {
-            ProfiledBinary::new(input_path, &input, names)
-                .of_any_build(options.ignore_build_id)
-                .read_heat(path, options.plain_samples, &survey)
-        });
-        heat.transpose()
-    })?;
-    let heat = heat.as_ref();
-    let (plan, prospect, hot_text, unmatched) = phases.run("plan", |_| -> Result<_> {
-        let mut selection = plan::select(&survey, heat, names.as_ref(), options)?;
-        let hot_text = HotText::find(&survey, options, &mut selection)?;
-        let prospect = Prospect::open(&survey, heat, options, &mut selection.choices);
-        let unmatched = std::mem::take(&mut selection.warnings);
-        Ok((
-            Plan::make(&survey, selection, options),
-            prospect,
-            hot_text,
-            unmatched,
-        ))
-    })?;
+    pub(crate) fn plan(self, config: &Config, phases: &mut Phases) -> Result<Planned<'a>> {
+        self.plan_with(config, phases, |_, _| {})
+    }
 
-    let mut graph = LinkGraph::new();
-    let code = phases
-        .run("emit", |phase| {
-            emit::emit(&survey, &plan, heat, options, phase, &mut graph)
+    /// As [`Self::plan`], but `adjust` has the last word on which functions are to move.
+    pub(crate) fn plan_with(
+        self,
+        config: &Config,
+        phases: &mut Phases,
+        adjust: impl FnOnce(&Survey, &mut Selection),
+    ) -> Result<Planned<'a>> {
+        let Self {
+            survey,
+            heat,
+            names,
+            mut warnings,
+        } = self;
+        phases.run("plan", |_| {
+            let mut selection = plan::select(&survey, heat.as_ref(), names.as_ref(), config)?;
+            let hot_text = HotText::find(&survey, config, &mut selection)?;
+            let prospect = Prospect::open(&survey, heat.as_ref(), config, &mut selection);
+            adjust(&survey, &mut selection);
+            let (plan, unmet) = Plan::make(&survey, heat.as_ref(), selection, config);
+            warnings.extend(unmet);
+            Ok(Planned {
+                survey,
+                heat,
+                plan,
+                prospect,
+                hot_text,
+                warnings,
+            })
         })
-        .with_context(failed)?;
-    phases.run("order functions", |_| {
-        code.order(&survey, &plan, heat, options, &mut graph)
-    })?;
-    let (additions, placed) = phases
-        .run("link code", |_| -> Result<_> {
-            let mut additions = Additions {
-                reuse: prospect.fill(&survey, &plan, &code, options, &mut graph)?,
-                start_up: StartUp::add(&input, &plan, &code, options, &mut graph)?,
-                ..Additions::default()
-            };
-            let placed = place::link_code(&input, &plan, &code, options, &mut graph)?;
-            additions.graft.patches = hot_text.patches(input.isa, &code, &graph);
-            Ok((additions, placed))
+    }
+}
+
+impl<'a> Planned<'a> {
+    /// Lifts, transforms and emits the functions that move, into `graph`.
+    pub(crate) fn emit(
+        self,
+        mut graph: LinkGraph<'a>,
+        config: &Config,
+        phases: &mut Phases,
+    ) -> Result<Emitted<'a>> {
+        let (survey, plan, heat) = (&self.survey, &self.plan, self.heat.as_ref());
+        let code = phases.run("emit", |phase| {
+            emit::emit(survey, plan, heat, config, phase, &mut graph)
+        })?;
+        Ok(Emitted {
+            planned: self,
+            code,
+            additions: Additions::default(),
+            graph,
         })
-        .with_context(failed)?;
-    let (map, reuse) = (&placed.map, &additions.reuse);
-    let mut layout = phases
-        .run("link tables", |_| {
+    }
+}
+
+impl<'a> Emitted<'a> {
+    pub(crate) fn order_functions(mut self, config: &Config, phases: &mut Phases) -> Result<Self> {
+        let Planned {
+            survey, heat, plan, ..
+        } = &self.planned;
+        phases.run("order functions", |_| {
+            (self.code).order(survey, plan, heat.as_ref(), config, &mut self.graph)
+        })?;
+        Ok(self)
+    }
+
+    /// Packs fragments into dead code, adds any start-up routine, and runs the first link.
+    pub(crate) fn link_code(mut self, config: &Config, phases: &mut Phases) -> Result<Placed<'a>> {
+        let Self {
+            planned,
+            code,
+            additions,
+            graph,
+        } = &mut self;
+        let (survey, plan, input) = (&planned.survey, &planned.plan, planned.survey.input);
+        let addresses = phases.run("link code", |_| -> Result<_> {
+            let prospect = std::mem::take(&mut planned.prospect);
+            additions.reuse = prospect.fill(survey, plan, code, config, graph)?;
+            additions.start_up = StartUp::add(input, plan, code, config, graph)?;
+            let addresses = place::link_code(input, plan, code, config, graph)?;
+            (additions.graft.patches).extend(planned.hot_text.patches(input.isa, code, graph));
+            Ok(addresses)
+        })?;
+        (planned.warnings).extend(additions.start_up.as_ref().and_then(StartUp::warning));
+        Ok(Placed {
+            emitted: self,
+            addresses,
+        })
+    }
+}
+
+impl<'a> Placed<'a> {
+    /// Builds everything that names code from the address map, and runs the second link.
+    pub(crate) fn link_tables(
+        mut self,
+        config: &Config,
+        phases: &mut Phases,
+    ) -> Result<Linked<'a>> {
+        let Emitted {
+            planned,
+            code,
+            additions,
+            graph,
+        } = &mut self.emitted;
+        let (survey, plan) = (&planned.survey, &planned.plan);
+        let layout = phases.run("link tables", |_| {
             place::link_tables(
-                &survey, &plan, &code, &placed, &additions, options, &mut graph,
+                survey,
+                plan,
+                code,
+                &self.addresses,
+                additions,
+                config,
+                graph,
             )
+        })?;
+        Ok(Linked {
+            placed: self,
+            layout,
         })
-        .with_context(failed)?;
+    }
 
-    let mut debug = match &debug {
-        Some(debug) => phases.run("debug information", |_| {
-            let translate = || CodeMap::new(&survey, &plan, map, &code, &graph);
-            debug.update(
-                &input,
-                &InlinedEntries::find(&code, &graph),
-                translate,
-                &mut layout,
-            )
-        })?,
-        None => DebugOutput::default(),
-    };
+    fn report(&self, config: &Config) -> Report {
+        let Emitted {
+            planned,
+            code,
+            additions,
+            graph,
+        } = &self.emitted;
+        let (survey, plan, heat) = (&planned.survey, &planned.plan, planned.heat.as_ref());
+        let PlacedCode { map, bodies } = &self.addresses;
+        let mut report = Report::describe(survey.input, plan, heat, code, bodies, config);
+        report.describe_placement(code, &additions.reuse, graph);
+        report.heat_map = (heat.filter(|_| config.heat_map))
+            .map(|heat| HeatMap::draw(survey, plan, heat, code, &additions.reuse, map, graph));
+        report
+    }
+}
 
-    let mut report = Report::describe(&input, &plan, heat, &code, &placed.bodies, options);
-    report.describe_placement(&code, &additions, &graph);
-    report.heat_map = (heat.filter(|_| options.heat_map))
-        .map(|heat| HeatMap::draw(&survey, &plan, heat, &code, reuse, map, &graph));
-    report.warnings.extend(unmatched);
-    report.warnings.append(&mut debug.warnings);
-    report
-        .warnings
-        .extend(place::warnings(&input, &plan, &layout));
-    phases.run("write", |phase| {
-        place::write(&input, &code, layout, options, &mut graph, &output, phase)
-            .with_context(|| format!("cannot write {}", output_path.display()))
-    })?;
-    report.warnings.extend(debug.complete(&output)?);
-    bytes.ensure_unchanged()?;
-    let reused = reuse.new_code(&graph);
-    let lost = sign_off.commit(&input.file, &mut output, map, &reused, &mut phases)?;
-    report.warnings.extend(lost);
-    debug.commit(output.mode()?)?;
-    report.phases = phases.times;
-    Ok(report)
+impl<'a> Linked<'a> {
+    /// Updates the debug information, if there is `debug`, and streams the file through the
+    /// linker's fixups into `output`.
+    pub(crate) fn write(
+        self,
+        debug: Option<&'a DebugInput>,
+        output: &OutputFile,
+        config: &Config,
+        phases: &mut Phases,
+    ) -> Result<Written<'a>> {
+        let Self { placed, mut layout } = self;
+        let report = placed.report(config);
+        let Placed {
+            emitted,
+            addresses: PlacedCode { map, .. },
+        } = placed;
+        let Emitted {
+            planned,
+            code,
+            additions,
+            mut graph,
+        } = emitted;
+        let Planned {
+            survey,
+            plan,
+            mut warnings,
+            ..
+        } = planned;
+        let input = survey.input;
+        let mut debug = match debug {
+            Some(debug) => phases.run("debug information", |_| {
+                let translate = || CodeMap::new(&survey, &plan, &map, &code, &graph);
+                let inlined = InlinedEntries::find(&code, &graph);
+                debug.update(input, &inlined, translate, &mut layout)
+            })?,
+            None => DebugOutput::default(),
+        };
+        warnings.append(&mut debug.warnings);
+        warnings.extend(place::warnings(input, &plan, &layout));
+        drop((survey, plan));
+        phases
+            .run("write", |phase| {
+                place::write(input, &code, layout, config, &mut graph, output, phase)
+            })
+            .with_context(|| format!("cannot write {}", output.destination().display()))?;
+        warnings.extend(debug.complete(output)?);
+        Ok(Written {
+            map,
+            reused: additions.reuse.new_code(&graph),
+            debug,
+            report,
+            warnings,
+        })
+    }
 }

@@ -189,7 +189,11 @@ impl<'script> EquationParser<'_, 'script> {
             .ok_or_else(|| format!("there is no symbol `{word}`"))?;
         let address = self.view.graph.address_of(target);
         let address = address.ok_or_else(|| format!("`{word}` has no address; it may be dead"))?;
-        Ok(address.wrapping_add(offset.into()).cast_signed())
+        let relaxed = match target {
+            crate::Target::Block(block) => self.view.graph.relaxed_offset(block, offset),
+            _ => offset,
+        };
+        Ok(address.wrapping_add(relaxed.into()).cast_signed())
     }
 
     fn call(&mut self, function: &str) -> Result<i64, String> {

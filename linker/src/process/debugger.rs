@@ -27,12 +27,7 @@ fn labels<'names>(
         .iter()
         .flat_map(|&block| names.labels_in(block));
     let labels = labels.filter(|label| !label.name.starts_with(".L"));
-    labels.filter_map(|label| {
-        Some((
-            graph.block_address(label.block)? + u64::from(label.offset),
-            label,
-        ))
-    })
+    labels.filter_map(|label| Some((graph.anchor_address(label.block, label.offset)?, label)))
 }
 
 fn is_code(graph: &LinkGraph<'_>, section: SectionId) -> bool {

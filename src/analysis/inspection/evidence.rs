@@ -11,7 +11,7 @@ const TAG_LIMIT: u64 = 16;
 
 impl<'a> Unit<'a, '_> {
     pub(super) fn check_marks(&self, id: FunctionId) -> Result<(), PinReason> {
-        let (survey, mark) = (self.survey, self.survey.marks.get(id));
+        let (survey, mark) = (self.survey, self.marks.get(id));
         if mark.contains(Mark::WRITTEN) {
             Err(PinReason::ModifiedCode)
         } else if mark.contains(Mark::WATCHED) {
@@ -75,16 +75,16 @@ impl<'a> Unit<'a, '_> {
                 MentionKind::Jump | MentionKind::Call if !is_instruction => {
                     return Err(PinReason::OverlappingInstructions);
                 }
-                MentionKind::Jump => self.survey.marks.block_starts_at(id, address),
+                MentionKind::Jump => self.marks.block_starts_at(id, address),
                 MentionKind::Call => self.enter(&[address], Roles::CALLED),
                 // A second entry and a tagged pointer keep their values, and the function its own.
                 MentionKind::Value
                     if is_named || (!is_instruction && address - code.address < TAG_LIMIT) =>
                 {
-                    self.survey.marks.hold(address)
+                    self.marks.hold(address)
                 }
                 // Most likely another function, which must keep its address and alignment.
-                MentionKind::Value if is_guessed => self.survey.marks.hold(address),
+                MentionKind::Value if is_guessed => self.marks.hold(address),
                 MentionKind::Value => self.values.push(address),
                 // Too unlikely for chance: a table of return addresses, as collectors keep, or of
                 // the instructions that a signal handler expects to fault.

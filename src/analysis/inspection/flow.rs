@@ -93,7 +93,7 @@ impl Unit<'_, '_> {
         // A table among the code is data, whatever it decodes as.
         for (table, _) in &tables {
             self.values.retain(|&value| value != table.address);
-            survey.marks.hold(table.address);
+            self.marks.hold(table.address);
         }
         let (mut body, mut labels) = self.lift_with_labels(arena)?;
         jumps
@@ -135,7 +135,7 @@ impl Unit<'_, '_> {
         // A guard leads into the middle of an old block, which no jump to the new body may cover.
         for &(address, _) in &self.findings.guards {
             self.findings.roomy_labels.clear();
-            survey.marks.reach(address);
+            self.marks.reach(address);
         }
         self.check_return_marks(&jumps, &labels)
     }
@@ -150,7 +150,7 @@ impl Unit<'_, '_> {
         targets.dedup();
         targets
             .extract_if(.., |target| self.own(*target).is_none())
-            .for_each(|target| self.survey.marks.reach(target));
+            .for_each(|target| self.marks.reach(target));
         self.enter(&targets, Roles::TABLE_TARGET);
         self.targets.insert(table.address, targets);
     }
@@ -194,8 +194,7 @@ impl Unit<'_, '_> {
         if let Some(first) = unreached.next() {
             self.distrust();
             for block in std::iter::once(first).chain(unreached) {
-                self.survey
-                    .marks
+                self.marks
                     .block_starts_at(body.part_of(block).id, block.address);
             }
         }

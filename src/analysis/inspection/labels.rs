@@ -60,7 +60,7 @@ impl<'survey> Unit<'_, 'survey> {
             {
                 return Err(PinReason::InstructionAddressUsed);
             }
-            self.survey.marks.hold(address);
+            self.marks.hold(address);
         }
         Ok((body, Vec::new()))
     }
@@ -76,7 +76,7 @@ impl<'survey> Unit<'_, 'survey> {
             for Part { id, code, .. } in body.parts {
                 let early = (code.address..code.address + isa.forwarder_zone())
                     .filter(|&it| code.starts_instruction(it));
-                early.for_each(|address| self.survey.marks.block_starts_at(*id, address));
+                early.for_each(|address| self.marks.block_starts_at(*id, address));
             }
         } else {
             self.findings.roomy_labels = labels
@@ -91,7 +91,7 @@ impl<'survey> Unit<'_, 'survey> {
                 .iter()
                 .any(|jump| jump.is_to_constant || !jump.routes.is_empty())
         {
-            self.survey.marks.hold(lone);
+            self.marks.hold(lone);
         }
         self.read_label_tables(jumps, labels);
         jumps::group(jumps, &self.targets, labels, &mut self.findings);

@@ -11,7 +11,7 @@ use bumpalo::Bump;
 
 use super::findings::Findings;
 use super::references::mentions::mentions_in;
-use super::{FunctionShape, JumpTable, Mark, PinReason, Survey};
+use super::{FunctionShape, JumpTable, Mark, Marks, PinReason, Survey};
 use crate::binary::UnwindTable;
 use crate::ir::{EntryPoint, FunctionId, Roles};
 use crate::isa::{Isa, StepDecoder};
@@ -35,6 +35,7 @@ impl Inspector<'_> {
 
 struct Unit<'a, 'survey> {
     survey: &'survey Survey<'a>,
+    marks: &'survey Marks<'survey>,
     leader: FunctionId,
     shape: FunctionShape,
     /// Whether tables that could be edited in place are also copied.
@@ -52,6 +53,7 @@ impl<'a> Inspector<'a> {
     pub(super) fn inspect(
         &mut self,
         survey: &Survey<'a>,
+        marks: &Marks,
         leader: FunctionId,
         selected: bool,
         moves_tables: bool,
@@ -60,6 +62,7 @@ impl<'a> Inspector<'a> {
         let shape = parts.clone().map(|id| survey.summaries.shape(id)).collect();
         let mut unit = Unit {
             survey,
+            marks,
             leader,
             shape,
             moves_tables,
@@ -108,7 +111,7 @@ impl<'a> Inspector<'a> {
         unit.findings.entries.dedup();
         for entry in &unit.findings.entries {
             if let Some(id) = survey.input.functions.containing(entry.address) {
-                survey.marks.block_starts_at(id, entry.address);
+                unit.marks.block_starts_at(id, entry.address);
             }
         }
         Ok(())
@@ -120,14 +123,14 @@ impl Unit<'_, '_> {
         self.survey
             .units
             .parts(self.leader)
-            .for_each(|id| self.survey.marks.add(id, mark));
+            .for_each(|id| self.marks.add(id, mark));
     }
 
     fn has_mark(&self, mark: Mark) -> bool {
         self.survey
             .units
             .parts(self.leader)
-            .any(|id| self.survey.marks.get(id).contains(mark))
+            .any(|id| self.marks.get(id).contains(mark))
     }
 
     fn own(&self, address: u64) -> Option<FunctionId> {
@@ -164,7 +167,7 @@ impl Unit<'_, '_> {
         {
             for id in self.survey.units.parts(self.leader) {
                 self.survey
-                    .hold_all_in(self.survey.input.functions[id].range());
+                    .hold_all_in(self.marks, self.survey.input.functions[id].range());
             }
         }
     }
@@ -178,7 +181,7 @@ impl Unit<'_, '_> {
                 .map(|(_, target)| target);
             targets
                 .filter(|&it| previous.replace(it) != Some(it))
-                .for_each(|it| self.survey.marks.reach(it));
+                .for_each(|it| self.marks.reach(it));
         }
     }
 }

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::JumpTable;
 use super::jumps::{Jump, Route};
 use crate::analysis::Survey;
+use crate::analysis::marks::Marks;
 use crate::analysis::summaries::FunctionShape;
 use crate::analysis::tracing::tracer::Tracer;
 use crate::binary::Traits;
@@ -78,7 +79,7 @@ pub(crate) fn measure(
 
 /// Keeps forwarding jumps off the targets of anything that could be a table of distances, whether
 /// or not its user moves: a cold part that only a table reaches looks like a function.
-pub(crate) fn guard_possible_targets(survey: &Survey, id: FunctionId) {
+pub(crate) fn guard_possible_targets(survey: &Survey, marks: &Marks, id: FunctionId) {
     let jumps = |part| (survey.summaries.shape(part)).contains(FunctionShape::JUMPS_INDIRECTLY);
     // A function whose extent is a guess may be a piece of one whose jump lies in another piece.
     let is_guessed = survey.input.functions[id].traits.contains(Traits::GUESSED);
@@ -88,12 +89,12 @@ pub(crate) fn guard_possible_targets(survey: &Survey, id: FunctionId) {
             .sites
             .iter()
             .filter(|site| site.kind == SiteKind::Address);
-        taken.for_each(|site| guard_targets_of(survey, site.target(code.address)));
+        taken.for_each(|site| guard_targets_of(survey, marks, site.target(code.address)));
     }
 }
 
 /// The same for what might be a table at `address`.
-pub(crate) fn guard_targets_of(survey: &Survey, address: u64) {
+pub(crate) fn guard_targets_of(survey: &Survey, marks: &Marks, address: u64) {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
     for width in [4, 8] {
         let length = (file.bytes_from(address).len() / usize::from(width)).min(LENGTH_LIMIT) as u32;
@@ -108,7 +109,7 @@ pub(crate) fn guard_targets_of(survey: &Survey, address: u64) {
         {
             match functions.containing(target) {
                 Some(other) if target != address && survey.may_start_instruction(other, target) => {
-                    survey.marks.block_starts_at(other, target)
+                    marks.block_starts_at(other, target)
                 }
                 None if target != address && functions.is_code(target) => {}
                 _ => break,

@@ -15,10 +15,6 @@ const ALIGNMENT_LIMIT: u64 = 1 << 30;
 
 /// A static PIE with more zeros than this is not taken for an interpreter.
 const INTERPRETER_ZEROS_LIMIT: u64 = 1 << 20;
-/// In an output, the section that covers program headers which do not follow the ELF header.
-pub(crate) const TABLE_SECTION: &[u8] = b".relace.phdrs";
-/// In an output, the section that covers entries of `.dynsym` which linkers must not see.
-pub(crate) const UNLISTED_SYMBOLS_SECTION: &[u8] = b".relace.dynsym";
 
 impl Elf<'_> {
     /// Whether other programs may name this file as their dynamic linker.

@@ -5,8 +5,7 @@ use hashbrown::HashMap;
 use object::elf::SHT_SYMTAB;
 
 use super::{Origin, TranslatedFunction, TranslatedRange, Translation, TranslationSource};
-use crate::binary::notes;
-use crate::binary::{ADDRESS_LIMIT, Elf, Section, SymbolFacts, SymbolTable};
+use crate::binary::{ADDRESS_LIMIT, Elf, Section, SymbolFacts, SymbolTable, notes};
 use crate::ir::SiteKind;
 use crate::support::encoding::{Cursor, Unreadable, encode_note, push_signed, push_unsigned};
 
@@ -143,7 +142,7 @@ struct Fragment {
 }
 
 /// The note knows no input addresses, so each function is given 4 GiB above all real ones.
-fn made_up_address(function: usize) -> u64 {
+fn stand_in_address(function: usize) -> u64 {
     ADDRESS_LIMIT + ((function as u64) << 32)
 }
 
@@ -182,7 +181,7 @@ pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
             let following = offsets.get(offsets.partition_point(|&it| it <= entry.offset));
             stretches.extend((size > 0).then(|| TranslatedRange {
                 output: entry.output,
-                input: made_up_address(fragment.owner) + u64::from(entry.offset),
+                input: stand_in_address(fragment.owner) + u64::from(entry.offset),
                 size,
                 copied: following.map_or(size, |it| size.min(it - entry.offset)),
                 starts_block: !entry.is_branch,
@@ -190,7 +189,7 @@ pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
         }
     }
     let origins = fragments[..functions].iter().map(|fragment| Origin {
-        address: made_up_address(fragment.owner),
+        address: stand_in_address(fragment.owner),
         size: u32::MAX,
         entry: Some(fragment.address),
         tag: Some(0),

@@ -7,7 +7,8 @@ use object::elf::{STB_WEAK, STV_HIDDEN};
 use super::exact_note::tag;
 use super::{Translation, TranslationSource};
 use crate::binary::functions::part_names::{OLD_BODY_SUFFIX, fragment_addresses};
-use crate::binary::{NamedSymbol, Names, Symbol, SymbolFacts, SymbolTable, made_up_name};
+use crate::binary::{NamedSymbol, Names, Symbol, SymbolFacts, SymbolTable};
+use crate::formats::output_names::made_up_name;
 
 impl Translation {
     /// Fails if the output lost the symbols that a profile of the input is written in.

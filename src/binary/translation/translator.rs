@@ -74,14 +74,14 @@ impl Translator {
         };
         let saved = SavedMap::decode(&InputFile::open(path)?)
             .with_context(|| format!("cannot use {}", path.display()))?;
-        if saved.is_of_output(&file) {
+        if saved.has_output(file.build_id()) {
             return Ok(Self::of_output(
                 Translation::of_runs(saved.runs, file.isa),
                 &file,
             ));
         }
         ensure!(
-            saved.is_of_input(&file),
+            saved.has_input(file.bytes),
             "{} is the map of another rewrite: {name} is neither its input nor its output",
             path.display()
         );

@@ -13,7 +13,7 @@ use super::task::Task;
 use super::tree::{Entry, Kind, Tree};
 use super::{debug_files, drop_box};
 use crate::binary::{Elf, check_rewritable};
-use crate::rewrite::options::{Instrumentation, Options};
+use crate::rewrite::config::{Instrumentation, Options};
 
 pub(super) struct Assignment<'tree> {
     /// One for each file.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::rewrite::options::Options;
+use crate::rewrite::config::Options;
 
 /// The settings of a [`batch`](crate::batch()) as a whole. Start from [`BatchOptions::default`] and set fields.
 #[derive(Clone, Debug, Default)]

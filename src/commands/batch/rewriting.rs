@@ -2,7 +2,6 @@
 //! debug files then go to their places in the tree.
 
 use std::hash::Hash;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -19,10 +18,11 @@ use super::report::{BatchAction, BatchFile};
 use super::task::{Site, Task};
 use super::tree::Entry;
 use crate::binary::Elf;
-use crate::rewrite::options::{Options, Staged};
-use crate::rewrite::output::DEBUG_FILE_UNNAMED;
-use crate::rewrite::pipeline::rewrite;
-use crate::support::files::{Access, shortened, with_extension};
+use crate::commands::rewrite::{Outcome, rewrite_as};
+use crate::profile::ProfileSource;
+use crate::rewrite::config::{Config, Options, Staged};
+use crate::rewrite::warning::Warning;
+use crate::support::files::{Access, with_extension};
 
 /// A smaller share of a file is not worth a thread.
 const BYTES_PER_THREAD: u64 = 2 << 20;
@@ -67,27 +67,26 @@ impl Task<'_> {
         let workplace = mirror::workplace(&path.with_file_name(""))
             .with_context(|| format!("cannot write {}", path.display()))?;
         let output = workplace.path().join(path.file_name().unwrap_or_default());
-        let pool = (self.profiles.len() > 1).then(|| gather(&self.profiles));
-        let pool = pool.transpose()?;
-        let profile = pool.as_ref().map(|folder| folder.path().to_owned());
         let threads = (self.entry.metadata.len() / BYTES_PER_THREAD) as usize;
         let path_of = |entry: &Entry| site.input.join(&entry.names[0]);
         let options = Options {
-            profile: profile.or(self.profiles.first().cloned()),
             threads: Some(threads.clamp(1, site.threads)),
             list_functions: false,
             debug_file: self.debug_files.source(Role::DebugFile).map(path_of),
             debug_package: self.debug_files.source(Role::Package).map(path_of),
+            ..options.clone()
+        };
+        let config = Config {
             staged: Some(Staged {
                 final_path: path,
                 debug_link: self.debug_files.link.clone(),
             }),
-            ..options.clone()
+            ..Config::with_profile(&options, ProfileSource::of_files(&self.profiles))
         };
-        let report = rewrite(&source, &output, &options, &|_| {})?;
+        let Outcome { report, warnings } = rewrite_as(&source, &output, &config, &|_| {})?;
         (file.functions, file.moved_functions) = (report.total.functions, report.moved.functions);
         file.uses_profile = report.profile.is_some_and(|it| it.used_count > 0);
-        file.warnings = report.warnings.into_iter().map(reword).collect();
+        file.warnings = warnings.iter().map(reword).collect();
 
         let Companions { drafts, superseded } = self.companions(&output, site)?;
         let all = drafts.iter().map(|(draft, name)| (&*draft.path, &**name));
@@ -201,23 +200,11 @@ fn folder_for(name: &Path, model: &Path, site: Site) -> Result<PathBuf> {
 }
 
 /// A warning of a rewrite as it holds in a batch, which takes no debug file by a flag.
-fn reword(warning: String) -> String {
-    match warning.as_str() {
-        DEBUG_FILE_UNNAMED => {
+fn reword(warning: &Warning) -> String {
+    match warning {
+        Warning::DebugFileNotUpdated => {
             "the tree does not hold its separate debug file; put that in, to have it updated".into()
         }
-        _ => warning,
+        _ => warning.to_string(),
     }
-}
-
-/// A folder of links to `profiles`, which a rewrite reads as their sum.
-fn gather(profiles: &[PathBuf]) -> Result<tempfile::TempDir> {
-    let failed = || format!("cannot write into {}", std::env::temp_dir().display());
-    let folder = tempfile::tempdir().with_context(failed)?;
-    for (index, profile) in profiles.iter().enumerate() {
-        let name = profile.file_name().unwrap_or_default().display();
-        let link = shortened(&folder.path().join(format!("{index}-{name}")), 0);
-        symlink(std::path::absolute(profile)?, link).with_context(failed)?;
-    }
-    Ok(folder)
 }

@@ -15,7 +15,7 @@ use super::journal::Made;
 use super::mirror;
 use super::report::BatchFile;
 use super::tree::Entry;
-use crate::rewrite::options::Options;
+use crate::rewrite::config::Options;
 
 /// A rewrite's peak memory is at most about this many times the size of what it reads.
 const MEMORY_PER_BYTE: u64 = 5;

@@ -18,7 +18,7 @@ use super::family::Family;
 use super::stage::Stage;
 use super::streams::{POLL, StandardInput, capture};
 use super::system;
-use crate::rewrite::options::Instrumentation;
+use crate::rewrite::config::Instrumentation;
 
 const PLACEHOLDER: &[u8] = b"{}";
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";

@@ -13,10 +13,10 @@ mod system;
 mod training;
 
 use std::ffi::OsStr;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use relace_linker::InputFile;
@@ -30,9 +30,10 @@ use self::streams::StandardInput;
 use self::training::Trained;
 use crate::binary::{Elf, Input};
 use crate::commands::merge::Profile;
+use crate::commands::rewrite::rewrite_as;
+use crate::profile::ProfileSource;
+use crate::rewrite::config::{Config, Options};
 use crate::rewrite::metadata::dwarf;
-use crate::rewrite::options::Options;
-use crate::rewrite::pipeline::rewrite;
 use crate::rewrite::report::Report;
 use crate::support::error::Error;
 use crate::support::files::OutputFile;
@@ -173,11 +174,15 @@ impl Job<'_> {
     fn finish(&self, output: &Path) -> Result<Report> {
         let trained = self.train()?;
         let has_counts = !trained.profile.0.is_empty();
-        let (layout, mut warnings) = self.settle_layout(trained).map_err(blame_full_folder)?;
+        let profile = ProfileSource::Value(&trained.profile.0);
+        let mut layout = Config::with_profile(&self.options.rewrite, Some(profile));
+        layout.functions.faulty = trained.culprits;
+        let mut warnings =
+            (self.settle_layout(&mut layout, trained.time)).map_err(blame_full_folder)?;
         self.workload.check_stop()?;
         // What is written must be what was checked.
         self.bytes.ensure_unchanged()?;
-        let mut report = rewrite(self.binary, output, &layout, self.progress)?;
+        let mut report = rewrite_as(self.binary, output, &layout, self.progress)?.into_report();
         warnings.extend(self.workload.stage.warnings());
         if !has_counts {
             warnings
@@ -202,51 +207,43 @@ impl Job<'_> {
         kept.and(trained.map_err(blame_full_folder))
     }
 
-    /// The settings of a rewrite that passes the check, and what to say of that.
-    fn settle_layout(&self, trained: Trained) -> Result<(Options, Vec<String>)> {
-        let path = self.scratch.private("profile.fdata");
-        (File::create(&path).and_then(|file| trained.profile.write_fdata(file)))
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        let mut layout = Options {
-            profile: Some(path),
-            faulty_functions: trained.culprits,
-            ..self.options.rewrite.clone()
-        };
+    /// Pins functions in `layout` until its result passes the check. Returns what to say of that.
+    fn settle_layout(&self, layout: &mut Config, training_time: Duration) -> Result<Vec<String>> {
         if !self.options.check {
-            return Ok((layout, Vec::new()));
+            return Ok(Vec::new());
         }
-        let result = self.copy(&layout, &[])?;
-        let mut check = self.in_check_phase(|| Check::start(&self.workload, trained.time))?;
+        let result = self.copy(layout, &[])?;
+        let mut check = self.in_check_phase(|| Check::start(&self.workload, training_time))?;
         // If the original never ends, the result has nothing to live up to.
         let difference = match check.first_original().status {
             Some(_) => self.in_check_phase(|| check.judge(&result.path))?,
             None => None,
         };
         if let Some(difference) = &difference {
-            let Some(culprits) = self.find_culprits(&layout, &result, &mut check)? else {
+            let Some(culprits) = self.find_culprits(layout, &result, &mut check)? else {
                 check.tidy_up()?;
                 bail!(
                     "the result differs from the original, whichever functions are pinned, so \
                      nothing was written: {difference}; if that is harmless, pass --no-check"
                 );
             };
-            layout.faulty_functions.extend(culprits);
+            layout.functions.faulty.extend(culprits);
         }
         let mut warnings = check.warnings();
-        if !layout.faulty_functions.is_empty() {
-            let names = self.names(&layout.faulty_functions)?;
+        if !layout.functions.faulty.is_empty() {
+            let names = self.names(&layout.functions.faulty)?;
             let why = difference
                 .as_deref()
                 .unwrap_or("the training command fails");
             warnings.push(format!("pinned {names} after a check; otherwise {why}"));
         }
-        Ok((layout, warnings))
+        Ok(warnings)
     }
 
     /// The functions whose pinning makes `result` pass.
     fn find_culprits(
         &self,
-        layout: &Options,
+        layout: &Config,
         result: &Rewritten,
         check: &mut Check,
     ) -> Result<Option<Vec<u64>>> {
@@ -269,21 +266,23 @@ impl Job<'_> {
     }
 
     /// Rewrites the binary into the temporary folder, with more functions pinned.
-    fn copy(&self, options: &Options, pinned: &[u64]) -> Result<Rewritten> {
+    fn copy(&self, config: &Config, pinned: &[u64]) -> Result<Rewritten> {
         self.workload.check_stop()?;
-        let options = Options {
-            faulty_functions: [&options.faulty_functions, pinned].concat(),
+        let mut config = Config {
             list_functions: self.options.check,
             // None of these changes what is loaded.
             address_map: None,
             verify: false,
             heat_map: false,
-            ..options.clone()
+            ..config.clone()
         };
+        config.functions.faulty.extend(pinned);
         let folder = self.scratch.private_folder()?;
         let path = folder.path().join("copy");
         Ok(Rewritten {
-            report: rewrite(self.binary, &path, &options, self.progress).map_err(|it| it.0)?,
+            report: rewrite_as(self.binary, &path, &config, self.progress)
+                .map_err(|it| it.0)?
+                .report,
             path,
             _folder: folder,
         })

@@ -14,7 +14,7 @@ use super::{Job, Rewritten, bisect};
 use crate::binary::Elf;
 use crate::commands::convert::{ConvertOptions, convert};
 use crate::commands::merge::{Profile, merge};
-use crate::rewrite::options::{Instrumentation, Options};
+use crate::rewrite::config::{Config, Instrumentation, Options};
 use crate::rewrite::runtime::counter_file_size;
 
 /// Counters make a program several times slower.
@@ -161,7 +161,7 @@ impl Counting {
             threads: layout.threads,
             ..Options::default()
         };
-        let copy = job.copy(&options, pinned)?;
+        let copy = job.copy(&Config::resolve(&options), pinned)?;
         let file_size = counter_file_size(&Elf::parse(&InputFile::open(&copy.path)?)?);
         Ok(Self {
             file_size: file_size.context("the copy does not describe its counters")?,

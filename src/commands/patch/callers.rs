@@ -84,7 +84,7 @@ impl<'a> Callers<'a> {
         let survey = self.survey;
         let shows_all =
             survey.references.are_complete || survey.input.file.is_position_independent();
-        let mark = survey.marks.get(function);
+        let mark = survey.initial_mark(function);
         !shows_all
             || mark.intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD)
             || self.is_exported(function)

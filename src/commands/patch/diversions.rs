@@ -11,10 +11,11 @@ use super::graft::Place;
 use super::lookup::Lookup;
 use super::{PatchOptions, PatchReport};
 use crate::analysis::Survey;
-use crate::binary::{SymbolFacts, made_up_address};
+use crate::binary::SymbolFacts;
+use crate::formats::output_names::made_up_address;
 use crate::ir::FunctionId;
 use crate::rewrite::metadata::dwarf::Subprograms;
-use crate::rewrite::plan::Request;
+use crate::rewrite::plan::{Request, Selection};
 
 #[derive(Default)]
 pub(super) struct Diversion {
@@ -129,7 +130,10 @@ impl Diversions {
     }
 
     /// Leaves all other functions where they are.
-    pub(super) fn choose(&self, survey: &Survey, choices: &mut [Request]) {
+    pub(super) fn choose(&self, survey: &Survey, selection: &mut Selection) {
+        // A function that is replaced must move, even if a debugger then misses its old body.
+        selection.leaves_shared_work = false;
+        let choices = &mut selection.choices;
         for choice in choices.iter_mut().filter(|it| **it == Request::Rewrite) {
             *choice = Request::Leave;
         }

@@ -165,10 +165,10 @@ impl Entry {
         let address =
             graph.block_address(self.start.0).unwrap_or_default() + u64::from(self.start.1);
         (bodies[id.index()].address, bodies[id.index()].size) = (address, self.size as u32);
-        let mark = survey.marks.get(id);
+        let mark = plan.marks.get(id);
         let is_reached = plan.fate(id) == Fate::Forwarded || mark.contains(Mark::ENTRY_REACHED);
         if is_reached && !plan.treatment(id).contains(Treatment::FORWARD_ENTRY) {
-            let place = room_in_padding(survey, id).with_context(|| {
+            let place = room_in_padding(survey, plan, id).with_context(|| {
                 format!(
                     "no jump fits over the start of `{name}`; linking with --emit-relocs may help"
                 )
@@ -186,13 +186,13 @@ impl Entry {
 }
 
 /// Where a jump can go over a function that is shorter than it, and on into the padding.
-fn room_in_padding(survey: &Survey, id: FunctionId) -> Option<u64> {
+fn room_in_padding(survey: &Survey, plan: &Plan, id: FunctionId) -> Option<u64> {
     let (input, function) = (survey.input, &survey.input.functions[id]);
     let place = function.address + survey.input.isa.decoder.target_marker_size(input.code(id));
     let last = place + survey.input.isa.forwarder_size - 1;
     let gaps = &input.functions.gaps;
     let is_free = last >= function.end()
-        && !survey.marks.get(id).contains(Mark::ENTRY_KEPT)
+        && !plan.marks.get(id).contains(Mark::ENTRY_KEPT)
         && survey.summaries.falls_to(id).is_none()
         && input
             .functions

@@ -13,15 +13,19 @@ use relace_linker::InputFile;
 use super::lookup::versions;
 use crate::binary::{Elf, SymbolFacts, SymbolTable};
 
-const SYSTEM_FOLDERS: [&str; 7] = [
-    "/usr/local/lib",
-    "/lib/x86_64-linux-gnu",
-    "/usr/lib/x86_64-linux-gnu",
-    "/lib64",
-    "/usr/lib64",
-    "/lib",
-    "/usr/lib",
-];
+/// Where the loader looks last, on the common distributions.
+fn system_folders(file: &Elf) -> [PathBuf; 7] {
+    let multiarch = file.isa.linker.multiarch_name();
+    [
+        "/usr/local/lib".into(),
+        Path::new("/lib").join(multiarch),
+        Path::new("/usr/lib").join(multiarch),
+        "/lib64".into(),
+        "/usr/lib64".into(),
+        "/lib".into(),
+        "/usr/lib".into(),
+    ]
+}
 
 /// A symbol that a library offers.
 #[derive(Clone)]
@@ -100,7 +104,7 @@ fn needed(file: &Elf, path: &Path, given: &[PathBuf]) -> Vec<(String, Vec<PathBu
             }
         }));
     }
-    folders.extend(SYSTEM_FOLDERS.map(PathBuf::from));
+    folders.extend(system_folders(file));
     let library = |name: &str| {
         (
             name.to_owned(),

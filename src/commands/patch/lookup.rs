@@ -5,7 +5,8 @@ use hashbrown::HashMap;
 use object::elf;
 use relace_linker::demangle;
 
-use crate::binary::{Elf, Input, Symbol, SymbolFacts, made_up_address};
+use crate::binary::{Elf, Input, Symbol, SymbolFacts};
+use crate::formats::output_names::made_up_address;
 use crate::ir::FunctionId;
 
 /// Before a function's name, it means the version that the binary had.

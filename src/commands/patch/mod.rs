@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use object::elf;
-use relace_linker::{InputFile, LinkError, LinkGraph, Loader};
+use relace_linker::{InputFile, LinkError, LinkGraph, Loaded, Loader};
 
 use self::bindings::Bindings;
 use self::diversions::Diversions;
@@ -35,15 +35,12 @@ use self::graft::Sections;
 use self::lookup::Lookup;
 use self::new_code::NewCode;
 use self::review::Review;
-use crate::analysis::Survey;
 use crate::binary::{Input, read_any_sections};
-use crate::rewrite::emit;
-use crate::rewrite::metadata::dwarf::{
-    CodeMap, DebugInput, DebugOutput, InlinedEntries, Subprograms,
-};
-use crate::rewrite::options::Options;
-use crate::rewrite::place::{self, Additions, Graft};
-use crate::rewrite::plan::{self, Plan};
+use crate::commands::commit::PendingFiles;
+use crate::rewrite::config::{Config, Options};
+use crate::rewrite::metadata::dwarf::{DebugInput, Subprograms};
+use crate::rewrite::pipeline::{Analysed, Emitted};
+use crate::rewrite::place::Graft;
 use crate::support::error::Error;
 use crate::support::files::OutputFile;
 use crate::support::progress::Phases;
@@ -101,59 +98,28 @@ pub fn patch(binary: &Path, output: &Path, options: &PatchOptions) -> Result<Pat
     in_thread_pool(None, || run(binary, output, options).with_context(failed))
 }
 
+/// The pipeline of a rewrite, with the objects joining the link graph between its stages.
 fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchReport> {
-    let bytes = InputFile::open(binary)?;
-    let debug_file = request
-        .debug_file
-        .as_ref()
-        .map(InputFile::open)
-        .transpose()?;
-    let mut input = Input::read_to_rewrite(&bytes, binary)?;
-    if let Some(debug_file) = &debug_file {
-        input.take_names_from(debug_file)?;
-    }
-    let options = &Options {
+    let options = Options {
         debug_file: request.debug_file.clone(),
         ..Options::default()
     };
+    let (config, phases) = (&Config::resolve(&options), &mut Phases::new(&|_| {}));
+    let bytes = InputFile::open(binary)?;
+    let mut input = Input::read_to_rewrite(&bytes, binary)?;
     let objects = request.objects.iter().map(InputFile::open);
     let objects = objects.collect::<Result<Vec<_>, _>>()?;
-    let mut output = OutputFile::succeeding(output, binary)?;
-    let debug = DebugInput::open(binary, &input.file, &output, options)?;
-    let scratch = std::path::absolute(output.destination())?.with_file_name("");
-    let debug_file = request
-        .debug_file
-        .as_ref()
-        .map(InputFile::open)
-        .transpose()?;
-    let described = debug_file.as_deref().map(read_any_sections).transpose()?;
-    let described = described.as_ref().unwrap_or(&input.file.sections);
-    let subprograms = &Subprograms::read(described, &scratch)?;
-    let survey = Survey::take(&input);
-    let lookup = Lookup::new(&input);
+    let destination = PendingFiles::prepare(binary, output, config)?;
+    let debug = DebugInput::open(binary, &input.file, &destination.output, config)?;
+    let debug_file = debug.as_ref().and_then(DebugInput::separate_file);
+    input.take_names_from(debug_file)?;
+    let subprograms = &read_subprograms(&input, debug_file, &destination.output)?;
+    let analysed = Analysed::new(&input, binary, config, phases)?;
 
-    let mut graph = LinkGraph::new();
-    let mut loader = Loader::new();
-    for object in &objects {
-        loader.add(object.input());
-    }
-    for (_, hook) in &request.hooks {
-        loader.require(hook);
-    }
+    // Load the objects, and refuse what they cannot safely replace.
+    let (lookup, mut graph) = (Lookup::new(&input), LinkGraph::for_arch(input.isa.linker));
     let mut bindings = Bindings::new(&lookup, binary, &request.library_folders);
-    let loaded = loader.load(&mut graph, |request, graph| {
-        bindings.answer(request, graph).map_err(LinkError::other)
-    })?;
-    let mut segments = input.file.segments.iter();
-    let has_plain_stack =
-        segments.any(|it| it.kind == elf::PT_GNU_STACK && it.flags.0 & elf::PF_X.0 == 0);
-    if let Some(object) = loaded
-        .objects_needing_executable_stack()
-        .next()
-        .filter(|_| has_plain_stack)
-    {
-        bail!("{object} needs an executable stack, and the binary has none");
-    }
+    let loaded = load(&objects, request, &mut bindings, &mut graph)?;
     let new_constructors = constructors::list(&loaded, &graph)?;
     let mut sections = Sections::gather(&loaded, &mut graph)?;
     let mut report = PatchReport::default();
@@ -166,7 +132,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         &mut report,
     )?;
     let review = Review {
-        survey: &survey,
+        survey: &analysed.survey,
         diversions: &diversions,
         bindings: &bindings,
         subprograms,
@@ -176,69 +142,89 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let wrappings = review.run(&mut report.warnings)?;
     let errno_locator = errno::add_locator(&diversions, &mut bindings, &sections, &mut graph)?;
 
-    let mut selection = plan::select(&survey, None, None, options)?;
-    diversions.choose(&survey, &mut selection.choices);
-    selection.leaves_shared_work = false;
-    let plan = Plan::make(&survey, selection, options);
-    let mut phases = Phases::new(&|_| {});
-    let code = phases.run("emit", |phase| {
-        emit::emit(&survey, &plan, None, options, phase, &mut graph)
-    })?;
-    sections.add_constants(&mut graph)?;
-    let mut graft = Graft::new(&sections, &loaded, &graph);
+    // Copy the old functions, and lead their entries to the new code.
+    let planned = analysed.plan_with(config, phases, |survey, it| diversions.choose(survey, it))?;
+    let mut emitted = planned.emit(graph, config, phases)?;
+    let Emitted {
+        planned,
+        code,
+        additions,
+        graph,
+    } = &mut emitted;
+    sections.add_constants(graph)?;
+    additions.graft = Graft::new(&sections, &loaded, graph);
+    let (survey, plan, graft) = (&planned.survey, &planned.plan, &mut additions.graft);
     let wrappers = Wrappers {
         wrappings,
         errno_locator,
         sections: &sections,
     };
-    let entries = diversions.divert(&survey, &plan, &code, wrappers, &mut graft, &mut graph)?;
-    bindings.adopt(&entries, &mut graph);
-    let start_up = constructors::add(
-        &new_constructors,
-        &mut bindings,
-        &sections,
-        &mut graft,
-        &mut graph,
-    )?;
-    let pointers = bindings.pointers(&sections, &graph)?;
+    let entries = diversions.divert(survey, plan, code, wrappers, graft, graph)?;
+    bindings.adopt(&entries, graph);
+    let start_up = constructors::add(&new_constructors, &mut bindings, &sections, graft, graph)?;
+    let pointers = bindings.pointers(&sections, graph)?;
 
-    let mut placed = place::link_code(&input, &plan, &code, options, &mut graph)?;
-    bindings.define(&plan, &placed.map, &mut graph);
+    // With the code placed, bind the objects to it and tell the loader of their needs.
+    let mut placed = emitted.link_code(config, phases)?;
+    let Emitted {
+        planned,
+        additions,
+        graph,
+        ..
+    } = &mut placed.emitted;
+    let (survey, plan, graft) = (&planned.survey, &planned.plan, &mut additions.graft);
+    bindings.define(plan, &placed.addresses.map, graph);
     for entry in &entries {
-        entry.complete(&survey, &plan, &mut placed.bodies, &mut graft, &graph)?;
+        entry.complete(survey, plan, &mut placed.addresses.bodies, graft, graph)?;
     }
-    let mut relocations = dynamic::relocations(&pointers, &graph);
+    let mut relocations = dynamic::relocations(&pointers, graph);
     if let Some(start_up) = start_up {
-        start_up.install(&input.file, &graph, &mut relocations, &mut graft);
+        start_up.install(&input.file, graph, &mut relocations, graft);
     }
-    dynamic::extend(&input, &relocations, &bindings.new_imports, &mut graft)?;
-    let additions = Additions {
-        graft,
-        ..Additions::default()
-    };
-    let mut layout = place::link_tables(
-        &survey, &plan, &code, &placed, &additions, options, &mut graph,
-    )?;
-    let mut debug = match &debug {
-        Some(debug) => {
-            let translate = || CodeMap::new(&survey, &plan, &placed.map, &code, &graph);
-            let inlined = InlinedEntries::find(&code, &graph);
-            debug.update(&input, &inlined, translate, &mut layout)?
-        }
-        None => DebugOutput::default(),
-    };
-    report.warnings.append(&mut debug.warnings);
-    report
-        .warnings
-        .extend(place::warnings(&input, &plan, &layout));
+    dynamic::extend(&input, &relocations, &bindings.new_imports, graft)?;
+
+    let linked = placed.link_tables(config, phases)?;
+    let written = linked.write(debug.as_ref(), &destination.output, config, phases)?;
+    let outcome = destination.commit(&bytes, written, phases)?;
+    report.warnings.extend(outcome.into_report().warnings);
     let imports = bindings.new_imports.into_iter();
     report.imported = imports.map(|it| (it.name, it.library)).collect();
-    phases.run("write", |phase| {
-        place::write(&input, &code, layout, options, &mut graph, &output, phase)
-    })?;
-    report.warnings.extend(debug.complete(&output)?);
-    bytes.ensure_unchanged()?;
-    report.warnings.extend(output.place()?);
-    debug.commit(output.mode()?)?;
     Ok(report)
+}
+
+/// What DWARF says of the binary's functions. Large sections are unpacked beside `output`.
+fn read_subprograms(
+    input: &Input,
+    debug_file: Option<&[u8]>,
+    output: &OutputFile,
+) -> Result<Subprograms> {
+    let scratch = std::path::absolute(output.destination())?.with_file_name("");
+    let separate = debug_file.map(read_any_sections).transpose()?;
+    Subprograms::read(separate.as_ref().unwrap_or(&input.file.sections), &scratch)
+}
+
+/// Adds the objects to `graph`. What they do not define comes from `bindings`.
+fn load<'data>(
+    objects: &'data [InputFile],
+    request: &'data PatchOptions,
+    bindings: &mut Bindings,
+    graph: &mut LinkGraph<'data>,
+) -> Result<Loaded<'data>> {
+    let mut loader = Loader::new();
+    for object in objects {
+        loader.add(object.input());
+    }
+    for (_, hook) in &request.hooks {
+        loader.require(hook);
+    }
+    let loaded = loader.load(graph, |request, graph| {
+        bindings.answer(request, graph).map_err(LinkError::other)
+    })?;
+    let mut segments = bindings.input.file.segments.iter();
+    let has_plain_stack =
+        segments.any(|it| it.kind == elf::PT_GNU_STACK && it.flags.0 & elf::PF_X.0 == 0);
+    if has_plain_stack && let Some(object) = loaded.objects_needing_executable_stack().next() {
+        bail!("{object} needs an executable stack, and the binary has none");
+    }
+    Ok(loaded)
 }

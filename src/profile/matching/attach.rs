@@ -27,8 +27,6 @@ pub(crate) struct Heat {
     pub(crate) usage: ProfileUse,
     /// Whether the counts were inferred from plain samples.
     pub(crate) is_inferred: bool,
-    /// What the user should know of how the profile was read.
-    pub(crate) warnings: Vec<String>,
 }
 
 impl Heat {
@@ -84,7 +82,6 @@ impl Heat {
                     .is_some_and(|id| !is_stale[id.index()])
         });
         let mut heat = Self {
-            warnings: Vec::new(),
             branches: Vec::new(),
             entries: vec![0; functions.len()],
             ran: vec![false; functions.len()],

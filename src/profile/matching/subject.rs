@@ -1,6 +1,6 @@
 //! Reads profiles for one binary, which lets recordings in and keeps other builds out.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -18,6 +18,21 @@ pub(crate) struct ProfiledBinary<'a> {
     input: &'a Input<'a>,
     names: &'a Names<'a>,
     translation: Option<&'a Translation>,
+}
+
+/// Where the counts for a rewrite come from.
+#[derive(Clone, Copy)]
+pub(crate) enum ProfileSource<'a> {
+    /// Files of any format, or folders of them, which are added up. There is at least one.
+    Files(&'a [PathBuf]),
+    /// A profile that is in memory already.
+    Value(&'a NamedProfile),
+}
+
+impl<'a> ProfileSource<'a> {
+    pub(crate) fn of_files(paths: &'a [PathBuf]) -> Option<Self> {
+        (!paths.is_empty()).then_some(Self::Files(paths))
+    }
 }
 
 /// A profile, and what the recordings that went into it held.
@@ -64,16 +79,16 @@ impl<'a> ProfiledBinary<'a> {
         self
     }
 
-    /// Reads a file or a folder. `survey` is called only for branch stacks.
+    /// Adds up files and folders. `survey` is called only for branch stacks.
     pub(crate) fn read<'survey>(
         &self,
-        path: &Path,
+        paths: &[PathBuf],
         plain_samples: bool,
         survey: impl Fn() -> &'survey Survey<'survey>,
     ) -> Result<Reading> {
         let (mut recorded, mut matched) = (0u64, 0u64);
         let mut skipped_stacks = false;
-        let profile = files::read_all_with(&[path], |bytes| {
+        let profile = files::read_all_with(paths, |bytes| {
             if !recording::is_recording(bytes) {
                 return self.check_build(files::parse(bytes)?);
             }
@@ -122,7 +137,7 @@ impl<'a> ProfiledBinary<'a> {
         let warnings = warnings.iter().filter(|it| it.0);
         Ok(Reading {
             warnings: warnings
-                .map(|it| format!("the profile {} {}", path.display(), it.1))
+                .map(|it| format!("the profile {} {}", listed(paths), it.1))
                 .collect(),
             profile,
             recorded,
@@ -130,18 +145,29 @@ impl<'a> ProfiledBinary<'a> {
         })
     }
 
-    /// The part of a file or a folder that fits the code.
+    /// The part of a profile that fits the code, and what could not be used.
     pub(crate) fn read_heat(
         &self,
-        path: &Path,
+        source: ProfileSource,
         plain_samples: bool,
         survey: &Survey,
-    ) -> Result<Heat> {
-        let reading = self.read(path, plain_samples, || survey)?;
-        let mut heat = Heat::attach(reading.profile.bind(self.names), survey)
-            .with_context(|| format!("cannot use the profile {}", path.display()))?;
-        heat.warnings = reading.warnings;
-        Ok(heat)
+    ) -> Result<(Heat, Vec<String>)> {
+        let attach = |profile: &NamedProfile| Heat::attach(profile.bind(self.names), survey);
+        match source {
+            ProfileSource::Files(paths) => {
+                let reading = self.read(paths, plain_samples, || survey)?;
+                let failed = || format!("cannot use the profile {}", listed(paths));
+                Ok((
+                    attach(&reading.profile).with_context(failed)?,
+                    reading.warnings,
+                ))
+            }
+            ProfileSource::Value(profile) => {
+                let failed =
+                    || format!("cannot use the profile for {}", self.target.path.display());
+                Ok((attach(profile).with_context(failed)?, Vec::new()))
+            }
+        }
     }
 
     fn check_build(&self, profile: NamedProfile) -> Result<NamedProfile> {
@@ -156,4 +182,8 @@ impl<'a> ProfiledBinary<'a> {
         }
         Ok(profile)
     }
+}
+
+fn listed(paths: &[PathBuf]) -> String {
+    Vec::from_iter(paths.iter().map(|it| it.display().to_string())).join(" + ")
 }

@@ -72,7 +72,6 @@ pub(crate) struct Code {
     pub(crate) groups: Vec<FragmentGroup>,
     pub(crate) statistics: DynamicStatistics,
     pub(crate) changes: PassChanges,
-    pub(crate) warnings: Vec<String>,
     pub(crate) counters: Option<Counters>,
     /// The symbol of the plan's first entry; the others follow.
     pub(super) first_symbol: SymbolId,

@@ -24,8 +24,9 @@ pub(crate) use self::unwind::{RoutineUnwind, write_program};
 use self::worker::{Job, Worker};
 use crate::analysis::Survey;
 use crate::binary::probes;
+use crate::formats::output_names::{COUNTERS_SECTION, INJECTED_CODE_SECTION};
 use crate::profile::Heat;
-use crate::rewrite::options::{Options, Pass, SplitStrategy};
+use crate::rewrite::config::{Config, Pass, SplitStrategy};
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::instrument::Counting;
 use crate::rewrite::transform::{DynamicStatistics, Optimiser, PassChanges};
@@ -40,11 +41,11 @@ pub(crate) fn emit<'a>(
     survey: &'a Survey<'a>,
     plan: &'a Plan<'a>,
     heat: Option<&'a Heat>,
-    options: &'a Options,
+    config: &'a Config<'a>,
     phase: &Phase,
     graph: &mut LinkGraph,
 ) -> Result<Code> {
-    let boundary = if options.aligns_hot_code() {
+    let boundary = if config.aligns_hot_code() {
         survey.input.isa.huge_page_size
     } else {
         1
@@ -53,8 +54,8 @@ pub(crate) fn emit<'a>(
         hot: graph.add_section(Section::new(".text", Protection::ReadExecute).aligned(boundary)),
         warm: graph.add_section(Section::new(".text.warm", Protection::ReadExecute)),
         cold: graph.add_section(Section::new(".text.cold", Protection::ReadExecute)),
-        injected: graph.add_section(Section::new(".text.injected", Protection::ReadExecute)),
-        counters: graph.add_section(Section::new(".relace.counters", Protection::ReadWrite)),
+        injected: graph.add_section(Section::new(INJECTED_CODE_SECTION, Protection::ReadExecute)),
+        counters: graph.add_section(Section::new(COUNTERS_SECTION, Protection::ReadWrite)),
         tables: graph.add_section(Section::new(".rodata", Protection::Read)),
         address_map: graph
             .add_section(Section::new(AddressMap::SECTION_NAME, Protection::Read).link_only()),
@@ -64,20 +65,20 @@ pub(crate) fn emit<'a>(
         first_symbol: graph.add_symbols(plan.entry_count()),
     };
     let count = survey.input.functions.len() as u32;
-    let instrumentation = options.instrumentation.as_ref();
+    let instrumentation = config.instrumentation;
     let counting = instrumentation
         .map(|it| Counting::prepare(survey.input, it, count.div_ceil(TASK_SIZE), graph))
         .transpose()?;
-    let optimiser = Optimiser::new(survey, plan, heat, options);
+    let optimiser = Optimiser::new(survey, plan, heat, config);
     let job = Job {
         survey,
         heat,
-        options,
+        config,
         optimiser: &optimiser,
         targets,
         sections,
         counting: counting.as_ref(),
-        maps_every_run: options.needs_whole_map() || probes::are_in(&survey.input.file),
+        maps_every_run: config.maps_every_run || probes::are_in(&survey.input.file),
     };
     let mut tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
         .into_par_iter()
@@ -99,11 +100,10 @@ pub(crate) fn emit<'a>(
         sections,
         counters: counting.map(|counting| counting.finish(counted)),
         first_symbol: targets.first_symbol,
-        is_three_way: options.split == Some(SplitStrategy::HotWarmCold),
+        is_three_way: config.split == Some(SplitStrategy::HotWarmCold),
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
         changes: PassChanges::default(),
-        warnings: optimiser.warnings().to_vec(),
     };
     let mut tables = Vec::new();
     for task in tasks.into_iter().filter(|task| !task.fragments.is_empty()) {
@@ -128,7 +128,7 @@ pub(crate) fn emit<'a>(
     }
     code.changes
         .note(Pass::FoldFunctions, plan.folds.len() as u64);
-    if options.runs(Pass::MoveJumpTables) {
+    if plan.passes.runs(Pass::MoveJumpTables) {
         code.changes.note(Pass::MoveJumpTables, tables.len() as u64);
     }
     tables.sort_by_key(|&(uses, _)| Reverse(uses));

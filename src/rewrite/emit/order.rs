@@ -9,19 +9,19 @@ use crate::analysis::Survey;
 use crate::binary::Input;
 use crate::ir::FunctionId;
 use crate::profile::Heat;
+use crate::rewrite::config::Config;
 use crate::rewrite::experiment::HotFunction;
-use crate::rewrite::options::Options;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::{self, Temperature};
 
 impl Code {
-    /// Puts the hot fragments in the order that the options ask for, and the warm ones likewise.
+    /// Puts the hot fragments in the order that the configuration asks for, and the warm ones likewise.
     pub(crate) fn order(
         &self,
         survey: &Survey,
         plan: &Plan,
         heat: Option<&Heat>,
-        options: &Options,
+        config: &Config,
         graph: &mut LinkGraph,
     ) -> Result<()> {
         let [hot, warm] = [Temperature::Hot, Temperature::Warm].map(|wanted| {
@@ -39,7 +39,7 @@ impl Code {
             &survey.input.functions,
             plan,
             heat,
-            options.function_order,
+            config.function_order,
         );
         let hot = order.iter().map(|&position| hot[position as usize]);
         let warm_block = |(id, _)| Some(warm[warm.binary_search_by_key(&id, |it| it.0).ok()?].1);
@@ -48,7 +48,7 @@ impl Code {
             hot.clone().filter_map(warm_block).collect(),
         )?;
         graph.reorder(self.sections.hot, hot.map(|it| it.1).collect())?;
-        ask_experiment(survey.input, self, heat, options, graph)
+        ask_experiment(survey.input, self, heat, config, graph)
     }
 }
 
@@ -56,10 +56,10 @@ fn ask_experiment(
     input: &Input,
     code: &Code,
     heat: Option<&Heat>,
-    options: &Options,
+    config: &Config,
     graph: &mut LinkGraph,
 ) -> Result<()> {
-    let Some(experiment) = &options.experiment else {
+    let Some(experiment) = config.experiment else {
         return Ok(());
     };
     let functions = &input.functions;

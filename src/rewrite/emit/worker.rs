@@ -13,7 +13,7 @@ use crate::analysis::Survey;
 use crate::binary::{CallSite, Lsda, UnwindTable};
 use crate::ir::{Body, FunctionId, Roles};
 use crate::profile::Heat;
-use crate::rewrite::options::Options;
+use crate::rewrite::config::Config;
 use crate::rewrite::plan::EntryId;
 use crate::rewrite::transform::instrument::{Counted, Counting, Instrumenter};
 use crate::rewrite::transform::{
@@ -26,7 +26,7 @@ use crate::rewrite::transform::{
 pub(super) struct Job<'a> {
     pub(super) survey: &'a Survey<'a>,
     pub(super) heat: Option<&'a Heat>,
-    pub(super) options: &'a Options,
+    pub(super) config: &'a Config<'a>,
     pub(super) optimiser: &'a Optimiser<'a>,
     pub(super) targets: Targets<'a>,
     pub(super) sections: CodeSections,
@@ -129,8 +129,8 @@ impl<'a> Worker<'a> {
         instrumenter: Option<&mut Instrumenter>,
         emitted: &mut EmittedTask,
     ) {
-        let (mut draft, options) = (self.lift(arena, leader), self.job.options);
-        if options.dynamic_statistics {
+        let (mut draft, config) = (self.lift(arena, leader), self.job.config);
+        if config.dynamic_statistics {
             emitted.statistics.count_before(&draft);
         }
         let pieces = match instrumenter {
@@ -140,7 +140,7 @@ impl<'a> Worker<'a> {
                 .optimiser
                 .optimise(&mut draft, &mut emitted.changes),
         };
-        if options.dynamic_statistics {
+        if config.dynamic_statistics {
             emitted.statistics.count_after(&draft, pieces);
         }
         let first_block = emitted.batch.next_block();
@@ -157,7 +157,7 @@ impl<'a> Worker<'a> {
             first_block.offset(pieces.len() as u32),
         );
         let maps_every_run =
-            self.job.maps_every_run || (options.update_debug_sections && self.is_described(&draft));
+            self.job.maps_every_run || (config.debug.is_some() && self.is_described(&draft));
         let mut sizes_left = sizes.pieces;
         for pieces in pieces.chunk_by(|a, b| a.part == b.part) {
             let id = body.parts[pieces[0].part as usize].id;

@@ -6,6 +6,7 @@ use object::elf::{self, Rela64};
 use crate::binary::unwind::sframe::{self, SframeTable};
 use crate::binary::{Input, Section, SymbolFacts};
 use crate::rewrite::plan::Plan;
+use crate::rewrite::warning::Warning;
 
 /// `is_unchanged` says whether the output has a section that is not loaded just as the input did.
 /// Only kept relocations tell an address from a number in such a section.
@@ -13,7 +14,7 @@ pub(crate) fn warnings(
     input: &Input,
     plan: &Plan,
     is_unchanged: impl Fn(&Section) -> bool,
-) -> Vec<String> {
+) -> Vec<Warning> {
     let names_moved_code = |entry: &Rela64<LE>| {
         let symbol = input.symbols.symbols.get(entry.r_sym(LE, false) as usize);
         let symbol = symbol.filter(|it| it.section().is_some());
@@ -40,11 +41,6 @@ pub(crate) fn warnings(
             .filter(|_| is_unreadable),
     );
     stale
-        .map(|it| {
-            format!(
-                "kept {}, which describes only the old code",
-                it.name.escape_ascii()
-            )
-        })
+        .map(|it| Warning::StaleSectionKept(it.name.into()))
         .collect()
 }

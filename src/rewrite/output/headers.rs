@@ -5,7 +5,6 @@ use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, pod};
 
 use crate::binary::{INFO_PREFIX, Section, Segment, headers_size};
-use crate::rewrite::options::Options;
 use crate::support::encoding::encode_note;
 
 /// The header with its counts and offsets updated. The table of names is the last section.
@@ -72,11 +71,10 @@ pub(super) fn gnu_note(kind: elf::NoteType, content: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// Says how the file was made, in the form that BOLT uses.
-pub(super) fn info_note(options: &Options) -> Result<Vec<u8>> {
+pub(super) fn info_note(flags: &str) -> Result<Vec<u8>> {
     let text = format!(
-        "{INFO_PREFIX}{}, command line:{}",
+        "{INFO_PREFIX}{}, command line:{flags}",
         env!("CARGO_PKG_VERSION"),
-        options.normalised()
     );
     gnu_note(elf::NT_GNU_GOLD_VERSION, text.as_bytes())
 }

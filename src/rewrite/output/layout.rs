@@ -10,8 +10,9 @@ use super::sections::{SectionTable, loaded};
 use super::segments::{Named, Segments};
 use super::{Addressed, first_free_page, headers};
 use crate::binary::unwind::sframe;
-use crate::binary::{
-    Elf, Section, TABLE_SECTION, UNLISTED_SYMBOLS_SECTION, build_id_note, headers_size,
+use crate::binary::{Elf, Section, build_id_note, headers_size};
+use crate::formats::output_names::{
+    COUNTERS_SECTION, INJECTED_CODE_SECTION, PROGRAM_HEADERS_SECTION, UNLISTED_SYMBOLS_SECTION,
 };
 use crate::rewrite::place::reuse::Reuse;
 
@@ -22,8 +23,8 @@ const NEW_SECTIONS: &[(&str, elf::SectionType)] = &[
     (".text", elf::SHT_PROGBITS),
     (".text.warm", elf::SHT_PROGBITS),
     (".text.cold", elf::SHT_PROGBITS),
-    (".text.injected", elf::SHT_PROGBITS),
-    (".relace.counters", elf::SHT_NOBITS),
+    (INJECTED_CODE_SECTION, elf::SHT_PROGBITS),
+    (COUNTERS_SECTION, elf::SHT_NOBITS),
     (".rodata", elf::SHT_PROGBITS),
     (".eh_frame_hdr", elf::SHT_PROGBITS),
     (".eh_frame", elf::SHT_PROGBITS),
@@ -197,7 +198,7 @@ fn evicted_sections<'data>(
     let rest = extension.filter(|it| it.unlisted > 0).map(|it| Section {
         address: table.range().end,
         size: it.unlisted,
-        ..loaded(UNLISTED_SYMBOLS_SECTION, elf::SHT_PROGBITS, 1)
+        ..loaded(UNLISTED_SYMBOLS_SECTION.as_bytes(), elf::SHT_PROGBITS, 1)
     });
     std::iter::once(table).chain(rest)
 }
@@ -224,7 +225,13 @@ fn to_page_end(
 /// and room for a second table is left before the section.
 fn table_section(page_size: u64, page: u64, count: usize) -> Section<'static> {
     let size = headers_size(count) - headers_size(0);
-    to_page_end(page_size, TABLE_SECTION, page + size, size, 8)
+    to_page_end(
+        page_size,
+        PROGRAM_HEADERS_SECTION.as_bytes(),
+        page + size,
+        size,
+        8,
+    )
 }
 
 /// A section of the graph as the output has it. `None` if it is empty.

@@ -28,10 +28,11 @@ pub(crate) use self::front::Extension;
 pub(crate) use self::layout::FileLayout;
 pub(crate) use self::offsets::first_free_page;
 pub(crate) use self::reach::check_reach;
-pub(crate) use self::sections::{Content, DEBUG_FILE_UNNAMED, Placing, SymbolTables, unloaded};
-use crate::binary::{Elf, INFO_SECTION, OWN_INFO_SECTION, Section, Symbol};
+pub(crate) use self::sections::{Content, Placing, SymbolTables, unloaded};
+use crate::binary::{Elf, Section, Symbol};
+use crate::rewrite::config::Config;
 use crate::rewrite::emit::Patch;
-use crate::rewrite::options::Options;
+use crate::rewrite::warning::Warning;
 
 impl<'data> FileLayout<'data> {
     /// The first address past all that is loaded.
@@ -100,7 +101,7 @@ impl<'data> FileLayout<'data> {
     }
 
     /// Names the input's sections that describe the old code, and that nobody supplied anew.
-    pub(crate) fn warnings(&self, file: &Elf) -> Vec<String> {
+    pub(crate) fn warnings(&self, file: &Elf) -> Vec<Warning> {
         self.sections.warnings(file)
     }
 
@@ -119,15 +120,11 @@ impl<'data> FileLayout<'data> {
     pub(crate) fn add_unloaded(
         &mut self,
         symbols: Option<SymbolTables<'data>>,
-        options: &Options,
+        config: &Config,
     ) -> Result<()> {
-        let info = match options.omit_bolt_info {
-            true => OWN_INFO_SECTION,
-            false => INFO_SECTION,
-        };
         self.supply(
-            unloaded(info.as_bytes(), elf::SHT_NOTE, 4),
-            vec![headers::info_note(options)?.into()],
+            unloaded(config.info_section.as_bytes(), elf::SHT_NOTE, 4),
+            vec![headers::info_note(&config.info_flags)?.into()],
         );
         let table = &mut self.sections;
         if let Some(SymbolTables {

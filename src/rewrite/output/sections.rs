@@ -9,6 +9,7 @@ use super::front::{Front, TablePlace};
 use super::rooms::Room;
 use super::segments::Segments;
 use crate::binary::{Elf, INFO_SECTION, Section, headers_size};
+use crate::rewrite::warning::Warning;
 
 /// A section that is not loaded gains nothing from more alignment than this.
 const LARGEST_FILE_ALIGNMENT: u64 = 4096;
@@ -33,8 +34,6 @@ const SUPERSEDED: [(&[u8], &[u8]); 14] = [
 const DEBUG_PREFIXES: [&[u8]; 4] = [b".debug", b".zdebug", b".stab", b".gdb_index"];
 /// Sections that a stripped file has too: links to debug files, and a compressed table of symbols.
 const DEBUG_LINK_PREFIX: &[u8] = b".gnu_debug";
-pub(crate) const DEBUG_FILE_UNNAMED: &str = "the input's separate debug file does not describe \
-    the output; name it with --debug-file to get one that does";
 /// Other tables that describe the old code and are not updated.
 const STALE_PREFIXES: [&[u8]; 7] = [
     b".llvm.callgraph",
@@ -294,26 +293,28 @@ impl<'data> SectionTable<'data> {
     }
 
     /// What the user should know about the sections that are left out.
-    pub(super) fn warnings(&self, file: &Elf) -> Vec<String> {
+    pub(super) fn warnings(&self, file: &Elf) -> Vec<Warning> {
         let is_debug = |section: &Section| has_prefix(section, &DEBUG_PREFIXES);
         let (mut dropped, mut warnings) = (
             Vec::from_iter(self.dropped_debug_information(file)),
             Vec::new(),
         );
         if !self.headers.iter().any(is_debug) && dropped.iter().any(|it| is_debug(it)) {
-            warnings.push("dropped the debug sections, which describe the old code".to_owned());
+            warnings.push(Warning::DebugSectionsDropped);
             dropped.retain(|it| !is_debug(it));
         }
         let has_units = self.has(b".debug_info") || self.has(b".zdebug_info");
         if file.has_debug_link() && !self.has(b".gnu_debuglink") && !has_units {
-            warnings.push(DEBUG_FILE_UNNAMED.to_owned());
+            warnings.push(Warning::DebugFileNotUpdated);
         }
         let stale = (file.sections.iter())
             .filter(|it| has_prefix(it, &STALE_PREFIXES) && !self.has(it.name));
-        warnings.extend(dropped.into_iter().chain(stale).map(|it| {
-            let name = it.name.escape_ascii();
-            format!("dropped {name}, which describes the old code")
-        }));
+        warnings.extend(
+            dropped
+                .into_iter()
+                .chain(stale)
+                .map(|it| Warning::SectionDropped(it.name.into())),
+        );
         warnings
     }
 

@@ -3,19 +3,19 @@
 use relace_linker::{Label, LinkError, LinkGraph, Linker, Names};
 
 use crate::binary::Input;
+use crate::rewrite::config::Config;
 use crate::rewrite::emit::{Code, Fragment};
 use crate::rewrite::experiment::Link;
-use crate::rewrite::options::Options;
 
 /// The linker for one link of a rewrite.
 pub(super) fn linker<'a>(
     link: Link,
     input: &'a Input,
     code: &'a Code,
-    options: &'a Options,
+    config: &'a Config<'a>,
 ) -> Linker<'a> {
     let mut linker = Linker::new();
-    let Some(experiment) = &options.experiment else {
+    let Some(experiment) = config.experiment else {
         return linker;
     };
     linker.measure(move |statistics| experiment.measured(link, statistics));

@@ -10,13 +10,14 @@ use relace_linker::{AddressMap, LinkGraph, Sequential};
 pub(crate) use self::additions::{Additions, Graft};
 use crate::analysis::Survey;
 use crate::binary::Input;
+use crate::rewrite::config::Config;
 use crate::rewrite::emit::{self, Code, NewBody};
 use crate::rewrite::experiment::Link;
 use crate::rewrite::metadata::symbols::{Exports, SymbolWriter};
 use crate::rewrite::metadata::{address_translation, probes, sframe, unknown_tables, unwind};
-use crate::rewrite::options::Options;
 use crate::rewrite::output::{self, Addressed, FileLayout};
 use crate::rewrite::plan::Plan;
+use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
 use crate::support::progress::Phase;
 
@@ -32,11 +33,11 @@ pub(crate) fn link_code(
     input: &Input,
     plan: &Plan,
     code: &Code,
-    options: &Options,
+    config: &Config,
     graph: &mut LinkGraph,
 ) -> Result<PlacedCode> {
     output::check_reach(input, output::first_free_page(&input.file))?;
-    hooks::linker(Link::Code, input, code, options).lay_out(
+    hooks::linker(Link::Code, input, code, config).lay_out(
         graph,
         &mut Sequential::new(output::first_free_page(&input.file), input.isa.page_size),
     )?;
@@ -57,7 +58,7 @@ pub(crate) fn link_tables<'data>(
     code: &Code,
     PlacedCode { map, bodies }: &PlacedCode,
     additions: &Additions,
-    options: &Options,
+    config: &Config,
     graph: &mut LinkGraph<'data>,
 ) -> Result<FileLayout<'data>> {
     let input = survey.input;
@@ -81,7 +82,7 @@ pub(crate) fn link_tables<'data>(
         graph,
     )?;
     sframe::write_table(input, code, reuse, graph);
-    let linker = |link| hooks::linker(link, input, code, options);
+    let linker = |link| hooks::linker(link, input, code, config);
     let mut exports = Exports::find(input, plan, code, map, bodies, graph);
     let mut extensions = graft.extensions.clone();
     exports.extend(&input.file, &mut extensions);
@@ -100,7 +101,6 @@ pub(crate) fn link_tables<'data>(
 
     let writer = SymbolWriter {
         input,
-        marks: &survey.marks,
         plan,
         map,
         bodies,
@@ -112,7 +112,7 @@ pub(crate) fn link_tables<'data>(
     let reused = reuse.new_code(graph);
     patches.extend(reuse.traps(&reused));
     patches.extend(writer.dynamic_patches());
-    let symbols = writer.tables(code, &exports, options.marks_hot_code(), graph)?;
+    let symbols = writer.tables(code, &exports, config.hot_text, graph)?;
     layout.end_dynamic_symbols(&input.file, &writer.export_records(&exports));
     layout.entry = plan.pointer_value(layout.entry, map);
     if let Some(start_up) = start_up {
@@ -125,7 +125,7 @@ pub(crate) fn link_tables<'data>(
     for (section, content) in probes::sections(survey, plan, map, &patches)? {
         layout.supply(section, vec![content]);
     }
-    if options.address_translation {
+    if config.address_translation {
         for (name, note) in address_translation::write_notes(survey, plan, code, map, graph)? {
             let section = output::unloaded(name.as_bytes(), object::elf::SHT_NOTE, 4);
             layout.supply(section, vec![note.into()]);
@@ -133,12 +133,12 @@ pub(crate) fn link_tables<'data>(
     }
 
     layout.add_input(&input.file, patches, reused, linker(Link::Image), graph)?;
-    layout.add_unloaded(symbols, options)?;
+    layout.add_unloaded(symbols, config)?;
     Ok(layout)
 }
 
 /// Names the input's sections that describe the old code, whether they are dropped or kept.
-pub(crate) fn warnings(input: &Input, plan: &Plan, layout: &FileLayout) -> Vec<String> {
+pub(crate) fn warnings(input: &Input, plan: &Plan, layout: &FileLayout) -> Vec<Warning> {
     let mut warnings = layout.warnings(&input.file);
     warnings.extend(unknown_tables::warnings(input, plan, |it| {
         layout.keeps_unchanged(it)
@@ -151,11 +151,11 @@ pub(crate) fn write(
     input: &Input,
     code: &Code,
     layout: FileLayout,
-    options: &Options,
+    config: &Config,
     graph: &mut LinkGraph,
     output: &OutputFile,
     phase: &Phase,
 ) -> Result<()> {
-    let linker = hooks::linker(Link::Image, input, code, options);
+    let linker = hooks::linker(Link::Image, input, code, config);
     layout.write(&input.file, linker, graph, output, phase)
 }

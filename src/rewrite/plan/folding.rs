@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{Plan, Treatment};
-use crate::analysis::{Mark, Survey};
+use crate::analysis::Survey;
 use crate::ir::FunctionId;
 
 /// Each round folds the callers of what the last one folded.
@@ -26,9 +26,7 @@ impl Folds {
         let ids = || survey.input.functions.ids();
         let mut owners: Vec<FunctionId> = ids().collect();
         let mut candidates: Vec<FunctionId> = ids()
-            .filter(|&id| {
-                plan.is_self_contained(survey, id) && !survey.marks.get(id).contains(Mark::PROBED)
-            })
+            .filter(|&id| plan.is_self_contained(survey, id) && !survey.is_probed(id))
             .collect();
         let is_value = |id| plan.treatment(id).contains(Treatment::KEEP_ALIGNMENT);
         for _ in 0..ROUNDS {

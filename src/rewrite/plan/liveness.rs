@@ -1,7 +1,7 @@
 //! Finds the old bodies that can still run, and holds whatever they lead to unpatched.
 
 use super::Fate;
-use crate::analysis::{FunctionShape, Mark, Survey};
+use crate::analysis::{FunctionShape, Mark, Marks, Survey};
 use crate::binary::Traits;
 use crate::ir::{FunctionId, SiteKind};
 
@@ -15,29 +15,29 @@ pub(super) struct OldBody {
 }
 
 /// Whether a jump to the new body can go over the old entry.
-pub(super) fn can_forward(survey: &Survey, id: FunctionId) -> bool {
+pub(super) fn can_forward(survey: &Survey, id: FunctionId, mark: Mark) -> bool {
     let code = survey.input.code(id);
     survey.input.isa.forwarder_end(code) <= code.len() as u64
-        && !survey.marks.get(id).contains(Mark::ENTRY_KEPT)
+        && !mark.contains(Mark::ENTRY_KEPT)
         && !survey.input.functions[id]
             .traits
             .contains(Traits::SPLIT_PART)
 }
 
 /// The state of each unit, by its leader. `stays` has the fate of each function that does not move.
-pub(super) fn settle(survey: &Survey, stays: &[Option<Fate>]) -> Vec<OldBody> {
+pub(super) fn settle(survey: &Survey, marks: &mut Marks, stays: &[Option<Fate>]) -> Vec<OldBody> {
     let functions = &survey.input.functions;
     let mut bodies = vec![OldBody::default(); functions.len()];
     let mut pending: Vec<FunctionId> = functions.ids().collect();
     while let Some(id) = pending.pop() {
-        let mark = survey.marks.get(id);
+        let mark = marks.get(id);
         let is_frozen =
             mark.contains(Mark::FROZEN) || matches!(stays[id.index()], Some(Fate::Pinned(_)));
         let may_run = is_frozen
             || stays[id.index()].is_some()
             || !survey.references.are_complete
             || mark.intersects(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD)
-            || (mark.contains(Mark::ENTRY_REACHED) && !can_forward(survey, id));
+            || (mark.contains(Mark::ENTRY_REACHED) && !can_forward(survey, id, mark));
         let body = &mut bodies[survey.units.leader(id).index()];
         let is_news = (may_run && !body.may_run) || (is_frozen && !body.is_frozen);
         body.may_run |= may_run;
@@ -47,7 +47,14 @@ pub(super) fn settle(survey: &Survey, stays: &[Option<Fate>]) -> Vec<OldBody> {
         if is_news && (survey.references.are_complete || body.is_frozen) {
             let patches_branches = stays[id.index()].is_some() && !body.is_frozen;
             for part in survey.units.parts(id) {
-                follow(survey, part, patches_branches, body.is_frozen, &mut pending);
+                follow(
+                    survey,
+                    marks,
+                    part,
+                    patches_branches,
+                    body.is_frozen,
+                    &mut pending,
+                );
             }
         }
     }
@@ -57,6 +64,7 @@ pub(super) fn settle(survey: &Survey, stays: &[Option<Fate>]) -> Vec<OldBody> {
 /// Marks what the old code of `id` still refers to, and queues it for another look.
 fn follow(
     survey: &Survey,
+    marks: &mut Marks,
     id: FunctionId,
     patches_branches: bool,
     is_frozen: bool,
@@ -71,13 +79,13 @@ fn follow(
             let Some(other) = survey.input.functions.at_or_after(target) else {
                 return;
             };
-            let before = survey.marks.get(other);
+            let before = marks.get(other);
             if is_address {
-                survey.marks.hold(target)
+                marks.hold(target)
             } else {
-                survey.marks.reach(target)
+                marks.reach(target)
             }
-            if survey.marks.get(other) != before {
+            if marks.get(other) != before {
                 pending.push(other);
             }
         },

@@ -3,6 +3,7 @@
 mod fate;
 mod folding;
 mod liveness;
+mod passes;
 mod selection;
 mod shared_work;
 
@@ -12,11 +13,14 @@ use relace_linker::AddressMap;
 pub use self::fate::Fate;
 use self::folding::Folds;
 use self::liveness::OldBody;
+pub(crate) use self::passes::PassSet;
 pub(crate) use self::selection::{Request, Selection, select};
-use crate::analysis::{Findings, Mark, Survey};
+use crate::analysis::{Findings, FrozenMarks, Mark, Survey};
 use crate::binary::{DescribedCode, Functions};
 use crate::ir::{EntryPoint, FunctionId, Roles};
-use crate::rewrite::options::{Options, Pass};
+use crate::profile::Heat;
+use crate::rewrite::config::{Config, Pass};
+use crate::rewrite::warning::Warning;
 
 bitflags::bitflags! {
     /// What happens to a function's old bytes, and what its new address must honour.
@@ -47,6 +51,8 @@ pub(crate) struct EntryId(pub(crate) u32);
 pub(crate) struct Plan<'a> {
     functions: &'a Functions,
     decisions: Vec<(Fate, Treatment)>,
+    pub(crate) marks: FrozenMarks,
+    pub(crate) passes: PassSet,
     /// By the unit's leader.
     findings: Vec<Option<Box<Findings>>>,
     /// Inner entries that are called, and labels whose addresses move. Sorted.
@@ -58,16 +64,24 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub(crate) fn make(survey: &Survey<'a>, selection: Selection, options: &Options) -> Self {
+    /// Also returns what was asked for in vain.
+    pub(crate) fn make(
+        survey: &Survey<'a>,
+        heat: Option<&Heat>,
+        selection: Selection,
+        config: &Config,
+    ) -> (Self, Vec<Warning>) {
         let Selection {
+            mut marks,
+            mut warnings,
             choices,
             ranks,
             leaves_shared_work,
-            ..
         } = selection;
         let functions = &survey.input.functions;
         let is_selected = |leader: FunctionId| choices[leader.index()] == Request::Rewrite;
-        let findings = survey.inspect(is_selected, options.runs(Pass::MoveJumpTables));
+        let mut passes = PassSet::wanted(survey, heat, config);
+        let findings = survey.inspect(&marks, is_selected, passes.runs(Pass::MoveJumpTables));
         let stays: Vec<Option<Fate>> = (functions.ids())
             .map(|id| match choices[id.index()] {
                 Request::Leave => Some(Fate::Left),
@@ -78,9 +92,12 @@ impl<'a> Plan<'a> {
                     .map(Fate::Pinned),
             })
             .collect();
-        let reached = shared_work::reached_entries(survey);
-        let old_bodies = liveness::settle(survey, &stays);
-        let shares_work = shared_work::find(survey, &stays, &old_bodies, &findings, &reached);
+        let unsettled = marks.freeze();
+        let old_bodies = liveness::settle(survey, &mut marks, &stays);
+        let marks = marks.freeze();
+        warnings.extend(passes.drop_unsafe(survey, &marks));
+        let shares_work =
+            shared_work::find(survey, &marks, &stays, &old_bodies, &findings, &unsettled);
         let described = DescribedCode::find(&survey.input.file);
         let is_left = |id| {
             leaves_shared_work
@@ -93,7 +110,13 @@ impl<'a> Plan<'a> {
             .par_ids()
             .map(|id| {
                 let leader = survey.units.leader(id).index();
-                let (fate, treatment) = decide(survey, id, stays[id.index()], old_bodies[leader]);
+                let (fate, treatment) = decide(
+                    survey,
+                    id,
+                    marks.get(id),
+                    stays[id.index()],
+                    old_bodies[leader],
+                );
                 match shares_work[leader] {
                     false => (fate, treatment),
                     // Its old calls stay as they are, and what they lead to is already held.
@@ -105,6 +128,8 @@ impl<'a> Plan<'a> {
         let mut plan = Self {
             functions,
             decisions,
+            marks,
+            passes,
             findings,
             inner_entries: Vec::new(),
             folds: Folds::default(),
@@ -112,10 +137,10 @@ impl<'a> Plan<'a> {
             ranks,
         };
         plan.inner_entries = plan.list_inner_entries();
-        if options.runs(Pass::FoldFunctions) {
+        if passes.runs(Pass::FoldFunctions) {
             plan.folds = Folds::find(survey, &plan);
         }
-        plan
+        (plan, warnings)
     }
 
     fn list_inner_entries(&self) -> Vec<EntryPoint> {
@@ -223,10 +248,10 @@ impl<'a> Plan<'a> {
 fn decide(
     survey: &Survey,
     id: FunctionId,
+    mark: Mark,
     stays: Option<Fate>,
     old_body: OldBody,
 ) -> (Fate, Treatment) {
-    let mark = survey.marks.get(id);
     let is_complete = survey.references.are_complete;
     let is_held = mark.contains(Mark::ADDRESS_HELD) || !is_complete;
     let mut treatment = Treatment::empty();
@@ -243,7 +268,7 @@ fn decide(
     let is_reached = is_held || mark.contains(Mark::ENTRY_REACHED);
     treatment.set(
         Treatment::FORWARD_ENTRY,
-        is_reached && liveness::can_forward(survey, id),
+        is_reached && liveness::can_forward(survey, id, mark),
     );
     treatment.set(
         Treatment::KEEP_ALIGNMENT,

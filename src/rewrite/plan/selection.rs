@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::analysis::{PinReason, Survey};
+use crate::analysis::{Marks, PinReason, Survey};
 use crate::binary::{Functions, Input, Names, foreign_code, self_checked};
 use crate::ir::FunctionId;
 use crate::profile::Heat;
-use crate::rewrite::options::{FunctionOrder, Options};
+use crate::rewrite::config::Config;
+use crate::rewrite::warning::Warning;
 
 /// Ordered so that a unit takes the greatest choice of its parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,41 +19,43 @@ pub(crate) enum Request {
     Pin(PinReason),
 }
 
-pub(crate) struct Selection {
+/// The start of a plan, which a command may still adjust.
+pub(crate) struct Selection<'a> {
+    pub(crate) marks: Marks<'a>,
     /// By function, and the same for all of a unit.
     pub(crate) choices: Vec<Request>,
     /// Each function's place in the user's order. Empty if there is none.
     pub(super) ranks: Vec<u32>,
-    /// What was asked for in vain. A misspelt name, for one, protects nothing.
-    pub(crate) warnings: Vec<String>,
+    pub(crate) warnings: Vec<Warning>,
     /// Whether a unit that has DWARF stays after all if its old body would do part of the work.
     pub(crate) leaves_shared_work: bool,
 }
 
-/// `names` is needed only if the options list functions.
-pub(crate) fn select(
-    survey: &Survey,
+/// `names` is needed only if the configuration lists functions.
+pub(crate) fn select<'a>(
+    survey: &Survey<'a>,
     heat: Option<&Heat>,
     names: Option<&Names>,
-    options: &Options,
-) -> Result<Selection> {
-    let functions = &survey.input.functions;
+    config: &Config,
+) -> Result<Selection<'a>> {
+    let (functions, filter) = (&survey.input.functions, &config.functions);
     ensure!(
         !survey.habits.reads_its_headers,
         "the input reads its own image from the ELF header on, as a checksum does, and any rewrite changes that"
     );
     let mut warnings = Vec::new();
-    let mut matching = |patterns: &[String], verb: &str| {
+    let mut matching = |patterns: &[String], verb: &'static str| {
         matching(functions, names, patterns, verb, &mut warnings)
             .with_context(|| format!("cannot use the list of functions to {verb}"))
     };
-    let cold_stays = heat.filter(|_| options.lite.unwrap_or(true));
-    let ranks = names.map_or(Ok(Vec::new()), |names| rank(functions, names, options))?;
-    let is_listed = |id: FunctionId| ranks.get(id.index()).is_some_and(|&rank| rank < u32::MAX);
-    let wanted = |id| {
-        options.only_functions.is_empty()
-            && cold_stays.is_none_or(|heat| heat.ran(id) || is_listed(id))
+    let cold_stays = heat.filter(|_| filter.leaves_cold);
+    let ranks = match names.zip(filter.listed) {
+        Some((names, listed)) => rank(functions, names, listed)?,
+        None => Vec::new(),
     };
+    let is_listed = |id: FunctionId| ranks.get(id.index()).is_some_and(|&rank| rank < u32::MAX);
+    let wanted =
+        |id| filter.only.is_empty() && cold_stays.is_none_or(|heat| heat.ran(id) || is_listed(id));
     let mut choices: Vec<Request> = functions
         .ids()
         .map(|id| {
@@ -63,31 +66,32 @@ pub(crate) fn select(
             }
         })
         .collect();
-    for id in matching(&options.only_functions, "rewrite")? {
+    for id in matching(filter.only, "rewrite")? {
         choices[id.index()] = Request::Rewrite;
     }
-    for id in matching(&options.skip_functions, "skip")? {
+    for id in matching(filter.skip, "skip")? {
         choices[id.index()] = Request::Pin(PinReason::Skipped);
     }
-    for id in (options.faulty_functions.iter()).filter_map(|&it| functions.containing(it)) {
+    for id in (filter.faulty.iter()).filter_map(|&it| functions.containing(it)) {
         choices[id.index()] = Request::Pin(PinReason::FailedCheck);
     }
+    let marks = survey.reopen_marks();
     let foreign = foreign_code(survey.input)
         .into_iter()
         .map(|range| (range, PinReason::ForeignRuntime));
     let hashed = (self_checked(survey.input).into_iter()).map(|it| (it, PinReason::SelfCheck));
     for (range, reason) in foreign.chain(hashed).chain(
-        options
+        filter
             .excluded_ranges
             .iter()
             .map(|range| (range.clone(), PinReason::Excluded)),
     ) {
-        survey.exclude(&range);
+        survey.exclude(&marks, &range);
         functions
             .overlapping(range)
             .for_each(|id| choices[id.index()] = Request::Pin(reason));
     }
-    if options.instrumentation.is_some() {
+    if config.instrumentation.is_some() {
         for id in functions
             .ids()
             .filter(|&id| computes_frame_from_stack(survey.input, id))
@@ -102,7 +106,7 @@ pub(crate) fn select(
     for id in functions.ids() {
         choices[id.index()] = choices[survey.units.leader(id).index()];
     }
-    for Range { start, end } in &options.excluded_ranges {
+    for Range { start, end } in filter.excluded_ranges {
         let mut loaded = survey
             .input
             .file
@@ -110,16 +114,15 @@ pub(crate) fn select(
             .iter()
             .filter(|it| it.is_loaded());
         if !loaded.any(|it| it.range().start < *end && *start < it.range().end) {
-            warnings.push(format!(
-                "the excluded range {start:#x}-{end:#x} holds nothing of the input"
-            ));
+            warnings.push(Warning::EmptyExcludedRange(*start..*end));
         }
     }
     Ok(Selection {
+        marks,
         choices,
         ranks,
         warnings,
-        leaves_shared_work: options.instrumentation.is_none(),
+        leaves_shared_work: config.instrumentation.is_none(),
     })
 }
 
@@ -128,8 +131,8 @@ fn matching(
     functions: &Functions,
     names: Option<&Names>,
     patterns: &[String],
-    verb: &str,
-    warnings: &mut Vec<String>,
+    verb: &'static str,
+    warnings: &mut Vec<Warning>,
 ) -> Result<Vec<FunctionId>> {
     const SHOWN: usize = 10;
     let Some(names) = names else {
@@ -149,21 +152,18 @@ fn matching(
         unused.push(format!("and {more} more"));
     }
     if !unused.is_empty() {
-        warnings.push(format!(
-            "in the list of functions to {verb}, no function matches {}",
-            unused.join(", ")
-        ));
+        warnings.push(Warning::UnmatchedFunctions {
+            verb,
+            patterns: unused.join(", "),
+        });
     }
     Ok(found)
 }
 
 /// A bare name stands for every local function that has it.
-fn rank(functions: &Functions, names: &Names, options: &Options) -> Result<Vec<u32>> {
-    if options.function_order != FunctionOrder::Listed {
-        return Ok(Vec::new());
-    }
+fn rank(functions: &Functions, names: &Names, listed: &[String]) -> Result<Vec<u32>> {
     let mut ranks = vec![u32::MAX; functions.len()];
-    for (rank, name) in (0..).zip(&options.listed_functions) {
+    for (rank, name) in (0..).zip(listed) {
         let locals = (1..).map_while(|number| names.address(format!("{name}/{number}").as_bytes()));
         let addresses = names.address(name.as_bytes()).into_iter().chain(locals);
         for id in addresses.filter_map(|it| functions.containing(it)) {

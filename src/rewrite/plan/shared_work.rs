@@ -7,24 +7,20 @@ use rayon::prelude::*;
 
 use super::Fate;
 use super::liveness::{OldBody, can_forward, unpatched_targets};
-use crate::analysis::{Findings, FunctionShape, Mark, Survey};
+use crate::analysis::{Findings, FrozenMarks, FunctionShape, Mark, Survey};
 use crate::ir::{FunctionId, Roles};
 
-/// Which functions' old entries the analysis saw reached. Settling the old bodies adds those that
-/// any old body calls, although most of those never run.
-pub(super) fn reached_entries(survey: &Survey) -> Vec<bool> {
-    let ids = survey.input.functions.par_ids();
-    ids.map(|id| survey.marks.get(id).contains(Mark::ENTRY_REACHED))
-        .collect()
-}
-
 /// For each leader, whether its unit is to move and yet its old body would work.
+///
+/// `unsettled` are the marks from before the old bodies were settled. That step marks every entry
+/// that any old body calls as reached, although most of those calls never run.
 pub(super) fn find(
     survey: &Survey,
+    marks: &FrozenMarks,
     stays: &[Option<Fate>],
     old_bodies: &[OldBody],
     findings: &[Option<Box<Findings>>],
-    reached: &[bool],
+    unsettled: &FrozenMarks,
 ) -> Vec<bool> {
     let (functions, units) = (&survey.input.functions, &survey.units);
     let moves = |id: FunctionId| stays[id.index()].is_none();
@@ -33,7 +29,13 @@ pub(super) fn find(
             moves(id)
                 && units.leader(id) == id
                 && old_bodies[id.index()].may_run
-                && works_unaided(survey, id, findings[id.index()].as_deref(), reached)
+                && works_unaided(
+                    survey,
+                    marks,
+                    id,
+                    findings[id.index()].as_deref(),
+                    unsettled,
+                )
         })
         .collect();
     // Old code that works enters further old bodies. Without relocations, any may be entered.
@@ -53,7 +55,9 @@ pub(super) fn find(
                 is_frozen,
                 |target, _| {
                     let callee = functions.at_or_after(target);
-                    entered.extend(callee.filter(|&it| moves(it) && keeps_its_entry(survey, it)));
+                    entered.extend(
+                        callee.filter(|&it| moves(it) && keeps_its_entry(survey, marks, it)),
+                    );
                 },
             );
             entered
@@ -69,22 +73,25 @@ pub(super) fn find(
 }
 
 /// Whether a call to its old address runs its old body.
-fn keeps_its_entry(survey: &Survey, id: FunctionId) -> bool {
-    !can_forward(survey, id) && !survey.is_split_part(id)
+fn keeps_its_entry(survey: &Survey, marks: &FrozenMarks, id: FunctionId) -> bool {
+    !can_forward(survey, id, marks.get(id)) && !survey.is_split_part(id)
 }
 
 /// Whether the old body of a unit works even if no other old code leads to it.
 fn works_unaided(
     survey: &Survey,
+    marks: &FrozenMarks,
     leader: FunctionId,
     findings: Option<&Findings>,
-    reached: &[bool],
+    unsettled: &FrozenMarks,
 ) -> bool {
     let parts = || survey.units.parts(leader);
-    let has_mark = |id, mark| survey.marks.get(id).intersects(mark);
+    let has_mark = |id, mark| marks.get(id).intersects(mark);
     let is_entered = |id: FunctionId| {
-        (!survey.references.are_complete || reached[id.index()] || has_mark(id, Mark::ADDRESS_HELD))
-            && keeps_its_entry(survey, id)
+        (!survey.references.are_complete
+            || unsettled.get(id).contains(Mark::ENTRY_REACHED)
+            || has_mark(id, Mark::ADDRESS_HELD))
+            && keeps_its_entry(survey, marks, id)
     };
     let is_needed = || parts().any(|id| has_mark(id, Mark::BODY_NEEDED | Mark::LABELS_HELD));
     let jumps_indirectly = || {

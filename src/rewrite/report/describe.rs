@@ -7,9 +7,9 @@ use relace_linker::LinkGraph;
 use super::{FunctionReport, Report, Tally};
 use crate::binary::Input;
 use crate::profile::Heat;
+use crate::rewrite::config::Config;
 use crate::rewrite::emit::{Code, NewBody};
-use crate::rewrite::options::Options;
-use crate::rewrite::place::Additions;
+use crate::rewrite::place::reuse::Reuse;
 use crate::rewrite::plan::{Fate, Plan};
 
 const REPORT_VERSION: u32 = 1;
@@ -29,7 +29,7 @@ impl Report {
         code: &Code,
         bodies: &[NewBody],
 
-        options: &Options,
+        config: &Config,
     ) -> Self {
         let mut report = Self {
             version: REPORT_VERSION,
@@ -40,9 +40,8 @@ impl Report {
                 .map(|gap| gap.end - gap.start)
                 .sum(),
             changes: code.changes.by_pass(),
-            warnings: code.warnings.clone(),
             profile: heat.map(|heat| heat.usage),
-            dynamic_statistics: (options.dynamic_statistics && heat.is_some())
+            dynamic_statistics: (config.dynamic_statistics && heat.is_some())
                 .then_some(code.statistics),
             ..Self::default()
         };
@@ -54,7 +53,7 @@ impl Report {
                 Fate::Left => {}
                 _ => report.moved.add(function.size),
             }
-            if options.list_functions {
+            if config.list_functions {
                 report.functions.push(FunctionReport {
                     name: String::from_utf8_lossy(&input.name(id)).into_owned(),
                     address: function.address,
@@ -66,37 +65,16 @@ impl Report {
                 });
             }
         }
-        (report.warnings).extend(heat.iter().flat_map(|heat| heat.warnings.clone()));
-        if let Some(stale) = report
-            .profile
-            .map(|usage| usage.stale_functions)
-            .filter(|&stale| stale > 0)
-        {
-            report.warnings.push(format!(
-                "the profile does not fit {stale} of the functions, so their counts were dropped"
-            ));
-        }
         report
     }
 
     /// Adds what depends on where the code went.
-    pub(crate) fn describe_placement(
-        &mut self,
-        code: &Code,
-        additions: &Additions,
-        graph: &LinkGraph,
-    ) {
-        let Additions {
-            reuse, start_up, ..
-        } = additions;
+    pub(crate) fn describe_placement(&mut self, code: &Code, reuse: &Reuse, graph: &LinkGraph) {
         let length = |range: Range<u64>| range.end - range.start;
         let size = |section| reuse.ranges_of(section, graph).map(length).sum();
         self.hot_bytes = size(code.sections.hot);
         self.warm_bytes = size(code.sections.warm);
         self.cold_bytes = size(code.sections.cold);
         self.reused_bytes = reuse.new_code(graph).into_iter().map(length).sum();
-        self.warnings.extend(reuse.warning.clone());
-        self.warnings
-            .extend(start_up.as_ref().and_then(|it| it.warning()));
     }
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 pub(crate) use self::heat_map::{HeatMap, Side};
 use crate::analysis::PinReason;
 use crate::profile::ProfileUse;
-use crate::rewrite::options::Pass;
+use crate::rewrite::config::Pass;
 use crate::rewrite::plan::Fate;
 use crate::rewrite::transform::DynamicStatistics;
 use crate::support::progress::PhaseTime;

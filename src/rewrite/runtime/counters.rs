@@ -15,8 +15,8 @@ use crate::binary::{Elf, Input};
 use crate::formats::counter_file::{self, FunctionRecord, chunk, encode_chunk, header};
 use crate::ir::FunctionId;
 use crate::isa::{CounterFile, Isa, Recorder};
+use crate::rewrite::config::Instrumentation;
 use crate::rewrite::emit::{Code, RoutineUnwind};
-use crate::rewrite::options::Instrumentation;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::instrument::Counters;
 

@@ -6,9 +6,10 @@ use relace_linker::{EdgeKind, LinkGraph};
 use crate::analysis::{PinReason, Survey};
 use crate::binary::{BoundField, BoundUse, hot_bound_uses};
 use crate::isa::Isa;
+use crate::rewrite::config::Config;
 use crate::rewrite::emit::{Code, Patch};
-use crate::rewrite::options::Options;
 use crate::rewrite::plan::{Request, Selection};
+use crate::rewrite::warning::Warning;
 
 /// The program's uses of `__hot_start` and `__hot_end`. It is empty without `-hot-text`.
 #[derive(Default)]
@@ -18,19 +19,20 @@ impl HotText {
     /// Pins the functions that hold a use in `selection`, so that each use has one place.
     pub(crate) fn find(
         survey: &Survey,
-        options: &Options,
+        config: &Config,
         selection: &mut Selection,
     ) -> Result<Self> {
-        if !options.marks_hot_code() {
+        if !config.hot_text {
             return Ok(Self::default());
         }
         let uses = hot_bound_uses(survey.input).unwrap_or_else(|cause| {
-            let warning = format!("__hot_start and __hot_end keep their values: {cause}");
-            selection.warnings.push(warning);
+            selection
+                .warnings
+                .push(Warning::HotBoundsKept(cause.to_string()));
             Vec::new()
         });
         ensure!(
-            uses.is_empty() || !options.verify,
+            uses.is_empty() || !config.verify,
             "-hot-text changes the values of __hot_start and __hot_end, which --verify would reject"
         );
         for id in (uses.iter()).filter_map(|it| survey.input.functions.containing(it.place)) {

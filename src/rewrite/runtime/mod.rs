@@ -14,9 +14,10 @@ use self::hook::Hook;
 pub(crate) use self::hot_text::HotText;
 use crate::binary::Input;
 use crate::isa::Environment;
+use crate::rewrite::config::Config;
 use crate::rewrite::emit::{Code, Patch, RoutineUnwind};
-use crate::rewrite::options::{Instrumentation, Options};
 use crate::rewrite::plan::Plan;
+use crate::rewrite::warning::Warning;
 
 /// The one start-up routine of an output, in the graph.
 pub(crate) struct StartUp {
@@ -26,28 +27,26 @@ pub(crate) struct StartUp {
 }
 
 impl StartUp {
-    /// Adds the routine that the options need, if any. The code must have its final order.
+    /// Adds the routine that the configuration needs, if any. The code must have its final order.
     pub(crate) fn add(
         input: &Input,
         plan: &Plan,
         code: &Code,
-        options: &Options,
+        config: &Config,
         graph: &mut LinkGraph,
     ) -> Result<Option<Self>> {
-        if let Some((counters, options)) =
-            code.counters.as_ref().zip(options.instrumentation.as_ref())
-        {
+        if let Some((counters, settings)) = code.counters.as_ref().zip(config.instrumentation) {
             let hook = Hook::find(input)?;
             let (runtime, routine) =
-                Runtime::add(input.isa, counters, options, &hook, plan, code, graph)?;
+                Runtime::add(input.isa, counters, settings, &hook, plan, code, graph)?;
             return Ok(Some(Self {
                 hook,
                 routine,
                 runtime: Some(runtime),
             }));
         }
-        if !options.uses_huge_pages() {
-            if options.marks_hot_code() {
+        if !config.huge_pages {
+            if config.hot_text {
                 huge_pages::pad(input.isa, code, graph);
             }
             return Ok(None);
@@ -84,12 +83,8 @@ impl StartUp {
         self.hook.install(routine, entry, patches);
     }
 
-    pub(crate) fn warning(&self) -> Option<String> {
-        (self.runtime.is_some() && self.hook.environment == Environment::Unavailable).then(|| {
-            format!(
-                "the library is not known to be for glibc, so it will not read {}",
-                Instrumentation::FILE_VARIABLE
-            )
-        })
+    pub(crate) fn warning(&self) -> Option<Warning> {
+        (self.runtime.is_some() && self.hook.environment == Environment::Unavailable)
+            .then_some(Warning::CounterVariableIgnored)
     }
 }

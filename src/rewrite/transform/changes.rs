@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::rewrite::options::Pass;
+use crate::rewrite::config::Pass;
 
 /// How many changes each pass has made.
 #[derive(Clone, Copy, Default)]

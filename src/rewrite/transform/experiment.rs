@@ -5,18 +5,18 @@ use hashbrown::HashMap;
 use crate::binary::Input;
 use crate::ir::Body;
 use crate::profile::Counts;
+use crate::rewrite::config::Config;
 use crate::rewrite::experiment::BasicBlock;
-use crate::rewrite::options::Options;
 
 /// `order` holds the live blocks of one part of `body`, with its entry first.
 pub(super) fn order_blocks(
     input: &Input,
     body: &Body,
     counts: Option<&Counts>,
-    options: &Options,
+    config: &Config,
     order: &mut [u32],
 ) {
-    let (Some(experiment), Some(&entry)) = (&options.experiment, order.first()) else {
+    let (Some(experiment), Some(&entry)) = (config.experiment, order.first()) else {
         return;
     };
     let mut indirect: HashMap<u32, Vec<(u32, u64)>> = HashMap::new();

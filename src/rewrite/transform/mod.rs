@@ -1,7 +1,6 @@
 //! The optimisations, and the order in which they run on a unit.
 
 mod changes;
-mod choice;
 mod draft;
 mod experiment;
 pub(crate) mod instrument;
@@ -14,7 +13,6 @@ use std::ops::Range;
 use bumpalo::collections::Vec as ArenaVec;
 
 pub(crate) use self::changes::PassChanges;
-use self::choice::Choice;
 pub(crate) use self::draft::{Draft, Purpose, StandIn};
 pub(crate) use self::passes::align::{CACHE_LINE, alignment};
 use self::passes::bypass_plt::{self, Detours};
@@ -28,7 +26,7 @@ use self::passes::{
 pub use self::statistics::DynamicStatistics;
 use crate::analysis::Survey;
 use crate::profile::Heat;
-use crate::rewrite::options::{Options, Pass};
+use crate::rewrite::config::{Config, Pass};
 use crate::rewrite::plan::Plan;
 
 /// Blocks of one part that are emitted together, in order.
@@ -69,8 +67,7 @@ pub(crate) struct Optimiser<'a> {
     survey: &'a Survey<'a>,
     plan: &'a Plan<'a>,
     heat: Option<&'a Heat>,
-    options: &'a Options,
-    choice: Choice,
+    config: &'a Config<'a>,
     detours: Option<Detours<'a>>,
     visibility: Visibility,
 }
@@ -80,28 +77,22 @@ impl<'a> Optimiser<'a> {
         survey: &'a Survey<'a>,
         plan: &'a Plan<'a>,
         heat: Option<&'a Heat>,
-        options: &'a Options,
+        config: &'a Config<'a>,
     ) -> Self {
-        let choice = choice::choose(survey, heat, options);
         Self {
             survey,
             plan,
             heat,
-            options,
-            visibility: match choice.passes.contains(&Pass::Inline) {
-                true => Visibility::of(survey.input, options.passes.contains_key(&Pass::Inline)),
+            config,
+            visibility: match plan.passes.runs(Pass::Inline) {
+                true => Visibility::of(survey.input, plan.passes.was_asked_for(Pass::Inline)),
                 false => Visibility::default(),
             },
-            choice,
-            detours: options
+            detours: plan
+                .passes
                 .runs(Pass::BypassPlt)
                 .then(|| Detours::find(survey.input)),
         }
-    }
-
-    /// Which passes were asked for and do not run, and why.
-    pub(crate) fn warnings(&self) -> &[String] {
-        &self.choice.warnings
     }
 
     /// Changes the control flow, lays out the blocks, and then changes single instructions.
@@ -114,12 +105,12 @@ impl<'a> Optimiser<'a> {
             survey,
             plan,
             heat,
-            options,
+            config,
             ..
         } = *self;
         let (detours, opt_in) = (self.detours.as_ref(), draft.isa.opt_in_passes);
         let mut run = |pass, apply: &mut dyn FnMut() -> u64| {
-            if self.choice.passes.contains(&pass) {
+            if plan.passes.runs(pass) {
                 changes.note(pass, apply());
             }
         };
@@ -151,10 +142,10 @@ impl<'a> Optimiser<'a> {
 
         let mut pieces = ArenaVec::new_in(draft.arena);
         let sizes = draft.sizes();
-        for order in order_blocks::order_blocks(draft, sizes, options.block_order) {
+        for order in order_blocks::order_blocks(draft, sizes, config.block_order) {
             let (input, counts) = (survey.input, draft.counts.as_ref());
-            experiment::order_blocks(input, &draft.body, counts, options, order);
-            split::split(draft, sizes, order, options, &mut pieces);
+            experiment::order_blocks(input, &draft.body, counts, config, order);
+            split::split(draft, sizes, order, config, &mut pieces);
         }
         run(Pass::InvertLoops, &mut || {
             invert_loops::invert_loops(draft, &mut pieces)

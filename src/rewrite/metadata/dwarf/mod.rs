@@ -38,8 +38,9 @@ use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
 pub(crate) use self::subprograms::{ResultClass, Subprograms};
 use self::units::{UnitReader, UnitWriter};
 use crate::binary::{Elf, Input, read_any_sections};
-use crate::rewrite::options::{Options, Staged};
+use crate::rewrite::config::{Config, Staged};
 use crate::rewrite::output::{FileLayout, SectionBody, Unloaded, unloaded};
+use crate::rewrite::warning::Warning;
 use crate::support::files::{OutputFile, with_extension};
 
 /// Sections that hold no address of code.
@@ -88,7 +89,7 @@ impl Problems {
         }
     }
 
-    fn into_warnings(mut self) -> Vec<String> {
+    fn into_warnings(mut self) -> Vec<Warning> {
         if self.others > 0 {
             (self.shown).push(format!(
                 "debug information: {} more such problems",
@@ -96,6 +97,9 @@ impl Problems {
             ));
         }
         self.shown
+            .into_iter()
+            .map(Warning::DebugInformation)
+            .collect()
     }
 }
 
@@ -117,7 +121,7 @@ pub(crate) struct DebugInput {
 /// The files that go beside the output, until that is in place.
 #[derive(Default)]
 pub(crate) struct DebugOutput<'data> {
-    pub(crate) warnings: Vec<String>,
+    pub(crate) warnings: Vec<Warning>,
     separate: Option<SeparateFile<'data>>,
     files: Vec<OutputFile>,
     split_files: Option<Folder>,
@@ -135,39 +139,34 @@ fn split_folder(input: &Path, output: &Path) -> PathBuf {
 }
 
 impl DebugInput {
-    /// `None` unless the options ask for an update. Fails now, rather than after all the work, if
+    /// `None` unless the configuration asks for an update. Fails now, rather than after all the work, if
     /// they name a file that does not fit.
     pub(crate) fn open(
         input_path: &Path,
         input: &Elf,
         output: &OutputFile,
-        options: &Options,
+        config: &Config,
     ) -> Result<Option<Self>> {
-        if !options.updates_debug_information() {
+        let Some(named) = config.debug else {
             return Ok(None);
-        }
-        let separate = options
-            .debug_file
-            .as_ref()
-            .map(|path| separate::open(path, input));
+        };
+        let separate = named.separate.map(|path| separate::open(path, input));
         let beside = Some(input_path.with_added_extension("dwp")).filter(|path| path.is_file());
-        let package = options.debug_package.clone().or(beside);
+        let package = named.package.map(Path::to_owned).or(beside);
         let output = std::path::absolute(output.destination())?;
-        let final_path = options.staged.as_ref().map_or(&output, |it| &it.final_path);
+        let final_path = config.staged.as_ref().map_or(&output, |it| &it.final_path);
         let is_in_place = OutputFile::would_replace(final_path, input_path);
         let mut replaced = Vec::from_iter(is_in_place.then(|| input_path.to_owned()));
         // An input that stays still needs its files.
-        for (old, extension) in [(&options.debug_file, "debug"), (&package, "dwp")] {
+        for (old, extension) in [(named.separate, "debug"), (package.as_deref(), "dwp")] {
             let new = with_extension(final_path, extension);
-            let lost = old
-                .clone()
-                .filter(|old| OutputFile::would_replace(&new, old));
+            let lost = old.filter(|old| OutputFile::would_replace(&new, old));
             ensure!(
                 lost.is_none() || is_in_place,
                 "{} belongs to the input, and its updated copy would replace it; choose another output",
                 new.display()
             );
-            replaced.extend(lost);
+            replaced.extend(lost.map(Path::to_owned));
         }
         let package = package.map(|path| InputFile::open(&path).map(|file| (path, file)));
         Ok(Some(Self {
@@ -176,10 +175,15 @@ impl DebugInput {
             home: input_path.with_file_name(""),
             folder: output.with_file_name(""),
             split_folder: split_folder(input_path, &output),
-            staged: options.staged.clone(),
+            staged: config.staged.clone(),
             replaced,
             output,
         }))
+    }
+
+    /// The separate debug file of a stripped input.
+    pub(crate) fn separate_file(&self) -> Option<&[u8]> {
+        self.separate.as_deref()
     }
 
     /// Supplies the output's debug sections. Damaged ones cost a warning, not the run.
@@ -229,7 +233,9 @@ impl DebugInput {
             }
             Err(error) => {
                 return Ok(DebugOutput {
-                    warnings: vec![format!("cannot update the debug information: {error:#}")],
+                    warnings: vec![Warning::DebugInformation(format!(
+                        "cannot update the debug information: {error:#}"
+                    ))],
                     ..DebugOutput::default()
                 });
             }
@@ -360,17 +366,16 @@ impl DebugInput {
 impl DebugOutput<'_> {
     /// Does what needs the written output, before that is put in place: a separate file and the
     /// output name each other. Returns warnings.
-    pub(crate) fn complete(&mut self, output: &OutputFile) -> Result<Vec<String>> {
+    pub(crate) fn complete(&mut self, output: &OutputFile) -> Result<Vec<Warning>> {
         if let Some(separate) = self.separate.take() {
             self.files.push(separate.write(output)?);
         }
         let keep = |original: &PathBuf| {
             let copy = originals::keep(original)?;
-            Ok(format!(
-                "kept the old {} as {}, since some of its debug information could not be updated",
-                original.display(),
-                copy.display()
-            ))
+            Ok(Warning::OriginalKept {
+                original: original.clone(),
+                copy,
+            })
         };
         self.only_copies.iter().map(keep).collect()
     }

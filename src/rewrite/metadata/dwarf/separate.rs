@@ -20,6 +20,7 @@ use crate::binary::{
     read_any_sections,
 };
 use crate::rewrite::output::{FileLayout, Placing, Unloaded, unloaded, write_companion};
+use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
 
 /// Holds the file's name and, in its last four bytes, the file's checksum.
@@ -83,7 +84,7 @@ impl<'data> SeparateFile<'data> {
     }
 
     /// Warnings for those of the `old` debug sections that have no successor.
-    pub(super) fn dropped(&self, old: &[Section]) -> Vec<String> {
+    pub(super) fn dropped(&self, old: &[Section]) -> Vec<Warning> {
         let is_debug = |name: &[u8]| {
             [&b".debug"[..], b".zdebug", b".gdb_index"]
                 .iter()
@@ -95,12 +96,7 @@ impl<'data> SeparateFile<'data> {
                 && is_debug(old.name)
                 && !self.sections.iter().any(|it| it.header.name == old.name)
         });
-        let warn = |it: &Section| {
-            format!(
-                "dropped {}, which describes the old code",
-                it.name.escape_ascii()
-            )
-        };
+        let warn = |it: &Section| Warning::SectionDropped(it.name.into());
         dropped.map(warn).collect()
     }
 

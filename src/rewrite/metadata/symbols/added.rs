@@ -161,7 +161,8 @@ impl SymbolWriter<'_, '_> {
     /// Whether calls may come to the old entry of `id`, where no jump leads them to the new body.
     fn old_entry_runs(&self, id: FunctionId) -> bool {
         let function = &self.input.functions[id];
-        (self.plan.fate(id) == Fate::Forwarded || self.marks.get(id).contains(Mark::ENTRY_REACHED))
+        (self.plan.fate(id) == Fate::Forwarded
+            || self.plan.marks.get(id).contains(Mark::ENTRY_REACHED))
             && !self.plan.treatment(id).contains(Treatment::FORWARD_ENTRY)
             && !function.traits.contains(Traits::SPLIT_PART)
             && function.symbol().is_some()

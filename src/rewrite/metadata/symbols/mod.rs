@@ -16,7 +16,6 @@ use relace_linker::{AddressMap, EdgeKind, Label, LinkGraph};
 
 pub(crate) use self::exports::Exports;
 use self::hot_marks::hot_marks;
-use crate::analysis::Marks;
 use crate::binary::{HOT_BOUNDS, Input, Symbol, SymbolFacts};
 use crate::rewrite::emit::{Code, NewBody, Patch};
 use crate::rewrite::output::{Content, Placing, SymbolTables};
@@ -27,7 +26,6 @@ const SYMBOLS_PER_TASK: usize = 16 * 1024;
 
 pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) input: &'a Input<'data>,
-    pub(crate) marks: &'a Marks<'a>,
     pub(crate) plan: &'a Plan<'a>,
     pub(crate) map: &'a AddressMap,
     pub(crate) bodies: &'a [NewBody],

@@ -22,7 +22,7 @@ pub(super) fn find(survey: &Survey, plan: &Plan, excluded: &[Range<u64>]) -> Vec
         }
         // A branch into the padding counts as one to the entry, and data there holds the function.
         let joins = |last: &&mut Range<u64>| {
-            !survey.marks.get(id).contains(Mark::ENTRY_REACHED)
+            !plan.marks.get(id).contains(Mark::ENTRY_REACHED)
                 && last.end == functions[FunctionId(id.0 - 1)].end()
                 && section_of(last.start) == section_of(range.start)
                 && !(excluded.iter()).any(|it| it.start < range.start && last.end < it.end)

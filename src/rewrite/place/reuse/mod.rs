@@ -17,15 +17,17 @@ pub(crate) use self::old_tables::OldTables;
 use self::packing::Packing;
 use crate::analysis::Survey;
 use crate::profile::Heat;
+use crate::rewrite::config::Config;
 use crate::rewrite::emit::{Code, Patch, PatchKind};
-use crate::rewrite::options::Options;
-use crate::rewrite::plan::{Plan, Request};
+use crate::rewrite::plan::{Plan, Selection};
+use crate::rewrite::warning::Warning;
 use crate::support::ranges::{range_at, without};
 
 /// Whether new code may go where old code was. It is known before the plan.
+#[derive(Default)]
 pub(crate) struct Prospect {
-    /// `Ok(None)` if it was not asked for, or no old code can be shown to be dead.
-    tables: Result<Option<OldTables>, &'static str>,
+    /// `None` if it was not asked for, or no old code can be shown to be dead.
+    tables: Option<OldTables>,
     is_profiled: bool,
 }
 
@@ -40,27 +42,27 @@ pub(crate) struct Reuse {
     pieces: Vec<(SectionId, SectionId)>,
     /// The part of the old code through which the hot code was laid.
     pub(crate) window: Option<Range<u64>>,
-    pub(crate) warning: Option<String>,
 }
 
 impl Prospect {
-    /// Also adds to `choices` the functions that are in the way of the hot code.
+    /// Also adds to `selection` the functions that are in the way of the hot code.
     pub(crate) fn open(
         survey: &Survey,
         heat: Option<&Heat>,
-        options: &Options,
-        choices: &mut [Request],
+        config: &Config,
+        selection: &mut Selection,
     ) -> Self {
-        let is_wanted = options.use_old_text
-            && options.instrumentation.is_none()
-            && survey.references.are_complete;
+        let is_wanted = config.use_old_text && survey.references.are_complete;
         let tables = is_wanted
-            .then(|| OldTables::find(survey.input, &options.excluded_ranges))
-            .transpose();
-        let may_choose = options.lite.is_none() && options.only_functions.is_empty();
-        let wants_window = heat.is_some() && !options.aligns_hot_code();
-        if matches!(tables, Ok(Some(_))) && wants_window && may_choose {
-            window::clear(survey, choices);
+            .then(|| OldTables::find(survey.input, config.functions.excluded_ranges))
+            .transpose()
+            .unwrap_or_else(|reason| {
+                selection.warnings.push(Warning::OldCodeNotReused(reason));
+                None
+            });
+        let wants_window = heat.is_some() && !config.aligns_hot_code();
+        if tables.is_some() && wants_window && !config.functions.is_stated {
+            window::clear(survey, selection);
         }
         Self {
             tables,
@@ -74,17 +76,15 @@ impl Prospect {
         survey: &Survey,
         plan: &Plan,
         code: &Code,
-        options: &Options,
+        config: &Config,
         graph: &mut LinkGraph,
     ) -> Result<Reuse> {
-        let warning = self.tables.as_ref().err();
         let mut reuse = Reuse {
-            warning: warning.map(|reason| format!("the old code is not reused: {reason}")),
-            tables: self.tables.unwrap_or_default(),
+            tables: self.tables,
             ..Reuse::default()
         };
-        if options.trap_old_code || reuse.tables.is_some() {
-            reuse.overwritten = dead_code::find(survey, plan, &options.excluded_ranges);
+        if config.trap_old_code || reuse.tables.is_some() {
+            reuse.overwritten = dead_code::find(survey, plan, config.functions.excluded_ranges);
         }
         if reuse.tables.is_none() {
             return Ok(reuse);
@@ -96,7 +96,7 @@ impl Prospect {
         let mut packing = Packing::new(&reuse.overwritten, entries, graph);
         // Huge pages need a boundary and padding, which only the new segment has.
         let ordered = sections.in_order();
-        let ordered = if options.aligns_hot_code() {
+        let ordered = if config.aligns_hot_code() {
             &[][..]
         } else {
             &ordered

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use crate::analysis::{Mark, Survey};
-use crate::rewrite::plan::Request;
+use crate::rewrite::plan::{Request, Selection};
 
 /// Code that stays may take this share of a window, and a few cache lines more.
 const OBSTACLE_SHARE: u64 = 16;
@@ -31,7 +31,8 @@ pub(super) fn densest(ranges: &[Range<u64>], size: u64) -> Range<usize> {
 /// Chooses the functions in one window for rewriting, although the profile never saw them.
 ///
 /// The hot code's size is not known yet, so the window is as large as all that is chosen already.
-pub(super) fn clear(survey: &Survey, choices: &mut [Request]) {
+pub(super) fn clear(survey: &Survey, selection: &mut Selection) {
+    let Selection { marks, choices, .. } = selection;
     let functions = &survey.input.functions;
     let holds = Mark::ADDRESS_HELD
         | Mark::BODY_NEEDED
@@ -47,8 +48,7 @@ pub(super) fn clear(survey: &Survey, choices: &mut [Request]) {
             // With the most padding that it is likely to get.
             size += u64::from(function.size) + 32;
         }
-        let can_move =
-            !matches!(choice, Request::Pin(_)) && !survey.marks.get(id).intersects(holds);
+        let can_move = !matches!(choice, Request::Pin(_)) && !marks.get(id).intersects(holds);
         match movable.last_mut() {
             _ if !can_move => {}
             Some(last) if follows_movable => last.end = function.end(),

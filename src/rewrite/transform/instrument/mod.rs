@@ -14,7 +14,7 @@ pub(crate) use self::counters::{Counted, Instrumenter};
 use self::entry_flags::FlagsAtEntries;
 use crate::binary::Input;
 use crate::isa::COUNTER_FILE_NAME_LIMIT;
-use crate::rewrite::options::Instrumentation;
+use crate::rewrite::config::Instrumentation;
 
 /// What the counting code needs before any of it is emitted.
 pub(crate) struct Counting<'a> {

@@ -12,7 +12,7 @@ use bumpalo::collections::Vec as ArenaVec;
 use hashbrown::{HashMap, HashSet};
 
 use super::bypass_plt::Detours;
-use crate::analysis::{Mark, Survey};
+use crate::analysis::Survey;
 use crate::binary::{Function, Input, SymbolFacts};
 use crate::ir::{Block, Body, Destination, Exit, FunctionId, SiteKind, Snippet, SnippetField};
 use crate::isa::{AddressField, CallOrJump, Isa};
@@ -118,7 +118,7 @@ impl<'a> Inliner<'a> {
         let is_simple = function.size <= SIZE_LIMIT
             && self.visibility.allows(function, plan.is_described(id))
             && plan.is_self_contained(survey, id)
-            && !survey.marks.get(id).contains(Mark::PROBED)
+            && !survey.is_probed(id)
             && survey.summaries.decoded(id).sites.iter().all(|site| {
                 use SiteKind::{Access, Address, Branch, Constant, Field, Jump, Padding, Return};
                 matches!(

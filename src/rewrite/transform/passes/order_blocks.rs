@@ -3,7 +3,7 @@
 use bumpalo::collections::Vec as ArenaVec;
 
 use crate::ir::Exit;
-use crate::rewrite::options::BlockOrder;
+use crate::rewrite::config::BlockOrder;
 use crate::rewrite::transform::Draft;
 use crate::rewrite::transform::ordering::greedy::{self, ChainOrder};
 use crate::rewrite::transform::ordering::{LayoutEdge, LayoutNode, ext_tsp};

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crate::binary::Functions;
 use crate::ir::FunctionId;
 use crate::profile::Heat;
-use crate::rewrite::options::FunctionOrder;
+use crate::rewrite::config::FunctionOrder;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::ordering::{CallArc, LayoutNode, call_clusters, cd_sort, scramble};
 

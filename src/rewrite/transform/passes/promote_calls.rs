@@ -3,34 +3,14 @@
 use rayon::prelude::*;
 
 use super::bypass_plt::Detours;
-use crate::analysis::{Mark, Survey};
-use crate::ir::{Block, Destination, Exit, FunctionId, Referent, SiteKind};
+use crate::analysis::Survey;
+use crate::ir::{Block, Destination, Exit, Referent, SiteKind};
 use crate::isa::{CallOrJump, FlagFate, OptInPasses};
 use crate::profile::Heat;
 use crate::rewrite::transform::Draft;
 
 /// Fewer executions say too little about the target.
 const LEAST_COUNT: u64 = 16;
-
-/// A function that a pointer may lead to, and that may take flags as an argument. The test
-/// overwrites them. Between files, the psABI rules such functions out.
-pub(crate) fn reader_of_flags(survey: &Survey) -> Option<FunctionId> {
-    let (file, functions) = (&survey.input.file, &survey.input.functions);
-    functions.par_ids().find_first(|&id| {
-        let is_value = !survey.references.are_complete
-            || survey
-                .marks
-                .get(id)
-                .intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
-        is_value
-            && file
-                .isa
-                .semantics
-                .flag_fate(&|it| file.bytes_from(it), functions[id].address)
-                == FlagFate::Read
-            && !survey.is_split_part(id)
-    })
-}
 
 /// Whether a target that took `count` of `total` executions is worth a test.
 pub(super) fn is_usual(count: u64, total: u64) -> bool {

@@ -1,6 +1,6 @@
 //! Drops the no-operations within blocks.
 
-use crate::analysis::{Mark, Survey};
+use crate::analysis::Survey;
 use crate::ir::{SiteKind, Snippet};
 use crate::rewrite::transform::Draft;
 
@@ -9,11 +9,7 @@ pub(crate) fn remove_nops(draft: &mut Draft, survey: &Survey) -> u64 {
     let mut changes = 0;
     for &index in draft.live() {
         let block = draft.block(index);
-        if survey
-            .marks
-            .get(draft.body.part_of(&block).id)
-            .contains(Mark::PROBED)
-        {
+        if survey.is_probed(draft.body.part_of(&block).id) {
             continue;
         }
         for site in draft.body.sites(&block) {

@@ -1,6 +1,6 @@
 //! Gives instructions their shortest encodings.
 
-use crate::analysis::{Mark, Survey};
+use crate::analysis::Survey;
 use crate::ir::{SiteKind, Snippet};
 use crate::isa::OptInPasses;
 use crate::rewrite::transform::Draft;
@@ -16,7 +16,7 @@ pub(crate) fn shorten_instructions(
         let block = draft.block(index);
         let part = draft.body.part_of(&block);
         let code = part.code;
-        if survey.marks.get(part.id).contains(Mark::PROBED) {
+        if survey.is_probed(part.id) {
             continue;
         }
         encoder.shorter_encodings(draft.body.bytes(&block), &mut |extent, bytes| {

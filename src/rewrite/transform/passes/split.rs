@@ -3,7 +3,7 @@
 use bumpalo::collections::Vec as ArenaVec;
 
 use crate::ir::Roles;
-use crate::rewrite::options::{Options, SplitStrategy};
+use crate::rewrite::config::{Config, SplitStrategy};
 use crate::rewrite::transform::ordering::scramble;
 use crate::rewrite::transform::{Draft, FragmentLayout, Temperature};
 
@@ -17,7 +17,7 @@ pub(crate) fn split<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],
     order: &'a [u32],
-    options: &Options,
+    config: &Config,
     pieces: &mut ArenaVec<FragmentLayout<'a>>,
 ) {
     let ran = |index: u32| draft.count(index) > 0;
@@ -42,8 +42,7 @@ pub(crate) fn split<'a>(
     };
     let must_stay = |index: u32| {
         index == order[0]
-            || (draft.block(index).roles.contains(Roles::LANDING_PAD)
-                && !options.split_landing_pads)
+            || (draft.block(index).roles.contains(Roles::LANDING_PAD) && !config.split_landing_pads)
     };
     let divide = |stays: &dyn Fn(usize, u32) -> bool| {
         [true, false].map(|wanted| {
@@ -55,7 +54,7 @@ pub(crate) fn split<'a>(
         })
     };
     let shows_flow = || draft.counts.as_ref().is_some_and(|it| it.shows_flow(order));
-    match options.split {
+    match config.split {
         Some(
             strategy @ (SplitStrategy::EveryBlock
             | SplitStrategy::RandomInTwo
@@ -80,7 +79,7 @@ pub(crate) fn split<'a>(
         Some(strategy) if shows_flow() => {
             let [mut running, mut cold] = divide(&|_, index| ran(index));
             let cold_size: u32 = cold.iter().map(|&it| sizes[it as usize]).sum();
-            if cold_size < SMALLEST_WORTHWHILE_SPLIT && !options.split_all_cold {
+            if cold_size < SMALLEST_WORTHWHILE_SPLIT && !config.split_all_cold {
                 (running, cold) = (order, &[]);
             }
             let warm = match strategy {

@@ -11,8 +11,8 @@ use tempfile::{Builder, TempDir};
 
 use super::{ABBREVIATIONS, RANGES, SplitUnit, locations_name};
 use crate::binary::read_any_sections;
+use crate::rewrite::config::Staged;
 use crate::rewrite::metadata::dwarf::sections::Sources;
-use crate::rewrite::options::Staged;
 use crate::rewrite::output::{SectionBody, write_companion};
 use crate::support::files::{OutputFile, shortened};
 

@@ -1,7 +1,4 @@
-//! What a rewrite should do, as a plain value.
-
-mod flags;
-mod pass;
+//! What a user asks of a rewrite. This is the public face of [`Config`](super::Config).
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -9,7 +6,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use self::pass::Pass;
+use super::Pass;
 use crate::rewrite::experiment::Experiment;
 
 /// The settings of one rewrite. Start from [`Options::default`] and set fields.
@@ -83,19 +80,6 @@ pub struct Options {
     pub list_functions: bool,
     /// Work out where the profiled run's instructions lie, for the HTML report.
     pub(crate) heat_map: bool,
-    /// The addresses of functions that `optimize` saw go wrong when they moved. They are pinned.
-    pub(crate) faulty_functions: Vec<u64>,
-    /// Set if the caller moves the output, and the files beside it, to their places afterwards.
-    pub(crate) staged: Option<Staged>,
-}
-
-/// What an output must say of files that are not yet where they will be.
-#[derive(Clone, Debug)]
-pub(crate) struct Staged {
-    /// Where the output will be. It is absolute.
-    pub(crate) final_path: PathBuf,
-    /// The name that its separate debug file will have, if that is not `OUTPUT.debug`.
-    pub(crate) debug_link: Option<std::ffi::OsString>,
 }
 
 impl Default for Options {
@@ -132,8 +116,6 @@ impl Default for Options {
             dynamic_statistics: false,
             list_functions: false,
             heat_map: false,
-            staged: None,
-            faulty_functions: Vec::new(),
         }
     }
 }
@@ -252,44 +234,5 @@ impl Options {
             heat_map: true,
             ..self
         }
-    }
-
-    pub(crate) fn runs(&self, pass: Pass) -> bool {
-        self.runs_given(pass, pass.is_default())
-    }
-
-    /// `is_gain` says whether the pass is worth running unasked.
-    pub(crate) fn runs_given(&self, pass: Pass, is_gain: bool) -> bool {
-        let by_default =
-            is_gain && self.block_order == BlockOrder::ExtTsp && self.profile.is_some();
-        self.instrumentation.is_none() && self.passes.get(&pass).copied().unwrap_or(by_default)
-    }
-
-    /// Whether the address map must hold every copied run, and not only the entry points.
-    pub(crate) fn needs_whole_map(&self) -> bool {
-        self.verify
-            || self.address_map.is_some()
-            || self.address_translation
-            || (self.heat_map && self.profile.is_some())
-            || self.debug_file.is_some()
-    }
-
-    pub(crate) fn updates_debug_information(&self) -> bool {
-        self.update_debug_sections || self.debug_file.is_some()
-    }
-
-    /// Whether the hot code starts a huge page, and the new segment fills its last one.
-    pub(crate) fn aligns_hot_code(&self) -> bool {
-        self.uses_huge_pages() || self.marks_hot_code()
-    }
-
-    /// An instrumented file has no hot code.
-    pub(crate) fn marks_hot_code(&self) -> bool {
-        self.hot_text && self.instrumentation.is_none()
-    }
-
-    /// Counters have a start-up routine of their own.
-    pub(crate) fn uses_huge_pages(&self) -> bool {
-        self.huge_pages && self.instrumentation.is_none()
     }
 }

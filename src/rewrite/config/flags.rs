@@ -44,9 +44,13 @@ impl SplitStrategy {
 impl Options {
     /// The flags that shape the output, each after a space: no path, and no thread count.
     pub fn normalised(&self) -> String {
+        self.flags(self.profile.is_some())
+    }
+
+    pub(super) fn flags(&self, has_profile: bool) -> String {
         let flags = [
             (self.instrumentation.is_some(), "-instrument"),
-            (self.profile.is_some(), "-data"),
+            (has_profile, "-data"),
             (self.lite == Some(false), "-lite=0"),
             (
                 self.block_order != BlockOrder::Input,
@@ -64,7 +68,10 @@ impl Options {
             (self.use_old_text, "-use-old-text"),
             (self.huge_pages, "-hugify"),
             (self.hot_text, "-hot-text"),
-            (self.updates_debug_information(), "-update-debug-sections"),
+            (
+                self.update_debug_sections || self.debug_file.is_some(),
+                "-update-debug-sections",
+            ),
             (!self.skip_functions.is_empty(), "-skip-funcs"),
             (!self.only_functions.is_empty(), "-funcs"),
         ];

@@ -83,9 +83,4 @@ impl Pass {
             Self::SpareBranches => "spare-branches",
         }
     }
-
-    /// Whether it comes with the ext-TSP layout in every program. Jump threading does.
-    pub(crate) fn is_default(self) -> bool {
-        matches!(self, Self::ConditionalTailCalls | Self::ThreadJumps)
-    }
 }

@@ -1,0 +1,87 @@
+//! Rewrites one file: the stages of the pipeline from first to last, and then the commit.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use relace_linker::{InputFile, LinkGraph};
+
+use crate::binary::Input;
+use crate::commands::commit::PendingFiles;
+use crate::rewrite::config::{Config, Options};
+use crate::rewrite::metadata::dwarf::DebugInput;
+use crate::rewrite::pipeline::Analysed;
+use crate::rewrite::report::Report;
+use crate::rewrite::warning::Warning;
+use crate::support::error::Error;
+use crate::support::progress::{Observer, Phases, Progress};
+use crate::support::threads::in_thread_pool;
+
+/// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
+///
+/// On failure no file is created, and an existing `output` is left as it was. `progress` is called
+/// at the start of each phase and during long ones, from any thread.
+///
+/// ```no_run
+/// let mut options = relace::Options::default();
+/// options.profile = Some("server.fdata".into());
+/// options.block_order = relace::BlockOrder::ExtTsp;
+/// let report = relace::rewrite("server".as_ref(), "server.fast".as_ref(), &options, &|_| {})?;
+/// println!("{} functions moved", report.moved.functions);
+/// # Ok::<(), relace::Error>(())
+/// ```
+pub fn rewrite(
+    input: &Path,
+    output: &Path,
+    options: &Options,
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<Report, Error> {
+    let outcome = rewrite_as(input, output, &Config::resolve(options), progress)?;
+    Ok(outcome.into_report())
+}
+
+/// A finished rewrite. Its warnings are still values, and not yet in its report.
+pub(super) struct Outcome {
+    pub(super) report: Report,
+    pub(super) warnings: Vec<Warning>,
+}
+
+impl Outcome {
+    pub(super) fn into_report(mut self) -> Report {
+        self.report.warnings = self.warnings.iter().map(Warning::to_string).collect();
+        self.report
+    }
+}
+
+/// As [`rewrite`], for the commands that make a configuration of their own.
+pub(super) fn rewrite_as(
+    input: &Path,
+    output: &Path,
+    config: &Config,
+    progress: Observer,
+) -> Result<Outcome, Error> {
+    in_thread_pool(config.threads, || {
+        run(input, output, config, &mut Phases::new(progress))
+    })
+}
+
+fn run(path: &Path, output: &Path, config: &Config, phases: &mut Phases) -> Result<Outcome> {
+    let failed = || format!("cannot rewrite {}", path.display());
+    let bytes = InputFile::open(path)?;
+    let input = phases.run("find functions", |_| Input::read_to_rewrite(&bytes, path));
+    let mut input = input.with_context(failed)?;
+    let destination = PendingFiles::prepare(path, output, config)?;
+    let debug = DebugInput::open(path, &input.file, &destination.output, config)?;
+    input.take_names_from(debug.as_ref().and_then(DebugInput::separate_file))?;
+
+    let written = Analysed::new(&input, path, config, phases)?
+        .plan(config, phases)?
+        .emit(LinkGraph::for_arch(input.isa.linker), config, phases)
+        .with_context(failed)?
+        .order_functions(config, phases)?
+        .link_code(config, phases)
+        .with_context(failed)?
+        .link_tables(config, phases)
+        .with_context(failed)?
+        .write(debug.as_ref(), &destination.output, config, phases)?;
+    destination.commit(&bytes, written, phases)
+}

@@ -1,0 +1,169 @@
+//! The settings of a rewrite.
+//!
+//! [`Options`] are what a user asks for, and some of them overrule others: a file with counters has
+//! no profile and no hot code, and naming a debug file implies updating it. [`Config::resolve`]
+//! applies those rules once. The stages read only the `Config`, so none has to know them.
+
+mod flags;
+mod options;
+mod pass;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+pub use self::options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
+pub use self::pass::Pass;
+use crate::binary::{INFO_SECTION, OWN_INFO_SECTION};
+use crate::profile::ProfileSource;
+use crate::rewrite::experiment::Experiment;
+
+/// What one rewrite will do. Fields that are not described have the meaning of their [`Options`].
+#[derive(Clone)]
+pub(crate) struct Config<'a> {
+    pub(crate) profile: Option<ProfileSource<'a>>,
+    pub(crate) plain_samples: bool,
+    pub(crate) ignore_build_id: bool,
+    pub(crate) functions: FunctionFilter<'a>,
+    pub(crate) block_order: BlockOrder,
+    pub(crate) function_order: FunctionOrder,
+    /// The passes that the user turned on or off. The plan decides the rest.
+    pub(crate) stated_passes: &'a BTreeMap<Pass, bool>,
+    pub(crate) split: Option<SplitStrategy>,
+    pub(crate) split_all_cold: bool,
+    pub(crate) split_landing_pads: bool,
+    pub(crate) instrumentation: Option<&'a Instrumentation>,
+    pub(crate) trap_old_code: bool,
+    pub(crate) use_old_text: bool,
+    pub(crate) huge_pages: bool,
+    pub(crate) hot_text: bool,
+    /// `None` if debug information is dropped.
+    pub(crate) debug: Option<NamedDebugFiles<'a>>,
+    pub(crate) address_translation: bool,
+    /// Whether the address map must hold every copied run, and not only the entry points.
+    pub(crate) maps_every_run: bool,
+    /// The name of the note that says how the output was made.
+    pub(crate) info_section: &'static str,
+    /// The flags that the note records.
+    pub(crate) info_flags: String,
+    pub(crate) verify: bool,
+    pub(crate) address_map: Option<&'a Path>,
+    pub(crate) experiment: Option<&'a dyn Experiment>,
+    pub(crate) dynamic_statistics: bool,
+    pub(crate) list_functions: bool,
+    pub(crate) heat_map: bool,
+    pub(crate) threads: Option<usize>,
+    /// Set if the caller moves the output, and the files beside it, to their places afterwards.
+    pub(crate) staged: Option<Staged>,
+}
+
+/// Which functions may be rewritten.
+#[derive(Clone)]
+pub(crate) struct FunctionFilter<'a> {
+    /// Whether functions that the profile never saw stay where they are.
+    pub(crate) leaves_cold: bool,
+    /// Whether the user has said which functions move, so that no others may be added.
+    pub(crate) is_stated: bool,
+    pub(crate) only: &'a [String],
+    pub(crate) skip: &'a [String],
+    /// The order of functions, if the user gave one.
+    pub(crate) listed: Option<&'a [String]>,
+    pub(crate) excluded_ranges: &'a [Range<u64>],
+    /// The addresses of functions that `optimize` saw go wrong when they moved. They are pinned.
+    pub(crate) faulty: Vec<u64>,
+}
+
+/// The files that the user named as holding the input's debug information.
+#[derive(Clone, Copy)]
+pub(crate) struct NamedDebugFiles<'a> {
+    pub(crate) separate: Option<&'a Path>,
+    pub(crate) package: Option<&'a Path>,
+}
+
+/// What an output must say of files that are not yet where they will be.
+#[derive(Clone, Debug)]
+pub(crate) struct Staged {
+    /// Where the output will be. It is absolute.
+    pub(crate) final_path: PathBuf,
+    /// The name that its separate debug file will have, if that is not `OUTPUT.debug`.
+    pub(crate) debug_link: Option<OsString>,
+}
+
+impl<'a> Config<'a> {
+    pub(crate) fn resolve(options: &'a Options) -> Self {
+        let files = options.profile.as_slice();
+        Self::with_profile(options, ProfileSource::of_files(files))
+    }
+
+    /// As [`Self::resolve`], with `profile` in the place of [`Options::profile`].
+    pub(crate) fn with_profile(options: &'a Options, profile: Option<ProfileSource<'a>>) -> Self {
+        let optimises = options.instrumentation.is_none();
+        let info_flags = options.flags(profile.is_some());
+        let profile = profile.filter(|_| optimises);
+        let heat_map = options.heat_map && profile.is_some();
+        let debug = NamedDebugFiles {
+            separate: options.debug_file.as_deref(),
+            package: options.debug_package.as_deref(),
+        };
+        let is_listed = options.function_order == FunctionOrder::Listed;
+        Self {
+            profile,
+            plain_samples: options.plain_samples,
+            ignore_build_id: options.ignore_build_id,
+            functions: FunctionFilter {
+                leaves_cold: options.lite.unwrap_or(true),
+                is_stated: options.lite.is_some() || !options.only_functions.is_empty(),
+                only: &options.only_functions,
+                skip: &options.skip_functions,
+                listed: is_listed.then_some(&options.listed_functions),
+                excluded_ranges: &options.excluded_ranges,
+                faulty: Vec::new(),
+            },
+            block_order: options.block_order,
+            function_order: options.function_order,
+            stated_passes: &options.passes,
+            split: options.split,
+            split_all_cold: options.split_all_cold,
+            split_landing_pads: options.split_landing_pads,
+            instrumentation: options.instrumentation.as_ref(),
+            trap_old_code: options.trap_old_code,
+            use_old_text: options.use_old_text && optimises,
+            huge_pages: options.huge_pages && optimises,
+            hot_text: options.hot_text && optimises,
+            debug: (options.update_debug_sections || debug.separate.is_some()).then_some(debug),
+            address_translation: options.address_translation,
+            maps_every_run: options.verify
+                || options.address_map.is_some()
+                || options.address_translation
+                || heat_map
+                || debug.separate.is_some(),
+            info_section: match options.omit_bolt_info {
+                true => OWN_INFO_SECTION,
+                false => INFO_SECTION,
+            },
+            info_flags,
+            verify: options.verify,
+            address_map: options.address_map.as_deref(),
+            experiment: options.experiment.as_deref(),
+            dynamic_statistics: options.dynamic_statistics,
+            list_functions: options.list_functions,
+            heat_map,
+            threads: options.threads,
+            staged: None,
+        }
+    }
+
+    /// Whether the hot code starts a huge page, and the new segment fills its last one.
+    pub(crate) fn aligns_hot_code(&self) -> bool {
+        self.huge_pages || self.hot_text
+    }
+
+    /// Whether anything names functions as profiles do.
+    pub(crate) fn needs_names(&self) -> bool {
+        let FunctionFilter {
+            only, skip, listed, ..
+        } = self.functions;
+        self.profile.is_some() || !only.is_empty() || !skip.is_empty() || listed.is_some()
+    }
+}

@@ -1,0 +1,59 @@
+//! What a rewrite has to tell its user. No warning stands for a wrong result.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use crate::rewrite::config::{Instrumentation, Pass};
+
+/// Stages return these as values, and a command may reword those that its own flags bear on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Warning {
+    /// A misspelt name protects nothing.
+    #[error("in the list of functions to {verb}, no function matches {patterns}")]
+    UnmatchedFunctions {
+        verb: &'static str,
+        patterns: String,
+    },
+    #[error("the excluded range {:#x}-{:#x} holds nothing of the input", .0.start, .0.end)]
+    EmptyExcludedRange(Range<u64>),
+    #[error("{} did not run, as {reason}", .pass.name())]
+    PassSkipped { pass: Pass, reason: String },
+    #[error("__hot_start and __hot_end keep their values: {0}")]
+    HotBoundsKept(String),
+    /// What the reader of a profile could not use.
+    #[error("{0}")]
+    Profile(String),
+    #[error("the profile does not fit {0} of the functions, so their counts were dropped")]
+    StaleFunctions(u64),
+    #[error("the old code is not reused: {0}")]
+    OldCodeNotReused(&'static str),
+    #[error(
+        "the library is not known to be for glibc, so it will not read {}",
+        Instrumentation::FILE_VARIABLE
+    )]
+    CounterVariableIgnored,
+    #[error("dropped the debug sections, which describe the old code")]
+    DebugSectionsDropped,
+    #[error("dropped {}, which describes the old code", .0.escape_ascii())]
+    SectionDropped(Vec<u8>),
+    #[error("kept {}, which describes only the old code", .0.escape_ascii())]
+    StaleSectionKept(Vec<u8>),
+    #[error(
+        "the input's separate debug file does not describe the output; name it with --debug-file \
+         to get one that does"
+    )]
+    DebugFileNotUpdated,
+    /// Damaged or unusual DWARF, and what became of it.
+    #[error("{0}")]
+    DebugInformation(String),
+    #[error("kept the old {} as {}, since some of its debug information could not be updated", .original.display(), .copy.display())]
+    OriginalKept { original: PathBuf, copy: PathBuf },
+    #[error(
+        "the instrumented copy has no setuid or setgid bit and no capabilities, as a process that \
+         gains privileges leaves no profile"
+    )]
+    PrivilegesDropped,
+    /// An owner, mode or attribute of the input that the output could not be given.
+    #[error("{0}")]
+    Access(String),
+}
