@@ -28,6 +28,7 @@ mod patch;
 mod pipelines;
 mod probes;
 mod profiles;
+mod relaxation;
 mod rewritten_input;
 mod self_checks;
 mod shapes;

@@ -150,6 +150,29 @@ fn recordings_of_an_output_give_the_profile_of_the_input() -> Result<()> {
 }
 
 #[test]
+fn a_branch_through_a_veneer_is_recorded_as_the_branch_of_the_input() -> Result<()> {
+    at_desk(&["nm"], |desk| {
+        twins::build(desk, "gcc")?;
+        record(desk, "twins")?;
+        let layout = twins::with_veneers();
+        desk.run(&format!(
+            "relace twins -o new -enable-bat --verify {layout}"
+        ))?;
+        let ran = twins::executions(desk, "new")?;
+        let mut veneers = Elf::read(&desk.path("new"))?.symbols;
+        veneers.retain(|it| it.name.ends_with("_veneer") && ran.contains_key(&it.range.start));
+        assert!(veneers.len() > 5, "{} veneers ran", veneers.len());
+        record(desk, "new")?;
+        desk.run("relace convert new -p new.stacks -o back.fdata")?;
+        assert_eq!(
+            block_counts(desk, "back.fdata")?,
+            block_counts(desk, "twins.stacks")?
+        );
+        Ok(())
+    })
+}
+
+#[test]
 fn recordings_of_an_output_of_all_passes_fit_the_input() -> Result<()> {
     at_desk(&[], |desk| {
         twins::build(desk, "gcc")?;

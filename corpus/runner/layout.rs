@@ -9,7 +9,7 @@ use relace_harness::build::Variant;
 use relace_harness::elf::{Elf, Symbol};
 use relace_harness::program::Recipe;
 use relace_harness::relace::{
-    ALL_PASSES, BEST_LAYOUT, FULL_JOB, OLD_TEXT, WORST_LAYOUT, instrumenting,
+    ALL_PASSES, BEST_LAYOUT, FULL_JOB, OLD_TEXT, TINY_REACH, WORST_LAYOUT, instrumenting,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -27,6 +27,9 @@ pub enum Layout {
     Passes,
     /// `Worst` likewise, with the passes that need no counts.
     WorstPasses,
+    /// `Worst`, linked for a CPU whose branches reach so little that most need veneers. It carries
+    /// the notes for address translation too.
+    Veneers,
     /// The worst layout for a random half of the functions, so that old and new code call each other.
     Only {
         seed: u64,
@@ -56,6 +59,9 @@ impl Job {
             }
             if variant == Variant::Relocations || seeds > 1 {
                 layouts.push(Layout::WorstPasses);
+            }
+            if turn % 3 == 0 || seeds > 1 {
+                layouts.push(Layout::Veneers);
             }
             for seed in 0..seeds {
                 let dealt = [Layout::Full, Layout::Only { seed }, Layout::Skip { seed }];
@@ -124,6 +130,10 @@ impl Job {
                 Some(data),
             ),
             Layout::WorstPasses => (&[WORST_LAYOUT, ALL_PASSES, &[OLD_TEXT]].concat()[..], None),
+            Layout::Veneers => (
+                &[WORST_LAYOUT, &[TINY_REACH, "-enable-bat"]].concat()[..],
+                None,
+            ),
             Layout::Only { seed } => {
                 let (mut half, mut needed) = random_half(recipe, linked, seed);
                 half.append(&mut needed);

@@ -65,6 +65,10 @@ pub(super) struct RewriteFlags {
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
     trap_old_code: Option<bool>,
 
+    /// Link as if branches reached only so many bytes, which makes veneers appear (for testing)
+    #[arg(long, value_name = "BYTES", help_heading = LAYOUT)]
+    branch_reach: Option<u32>,
+
     /// Add counters, so that running the output records a profile
     #[arg(long, switch = on_or_off, help_heading = INSTRUMENTATION)]
     instrument: Option<bool>,
@@ -202,6 +206,7 @@ impl RewriteFlags {
         options.huge_pages = is_on(self.hugify);
         options.hot_text = is_on(self.hot_text);
         options.trap_old_code = is_on(self.trap_old_code);
+        options.branch_reach = self.branch_reach;
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
         options.only_functions = patterns(&self.funcs, &self.funcs_file)?;
         let names = patterns(&self.funcs_no_regex, &self.funcs_file_no_regex)?;

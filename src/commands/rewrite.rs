@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use relace_linker::{InputFile, LinkGraph};
+use relace_linker::InputFile;
 
 use crate::binary::Input;
 use crate::commands::commit::PendingFiles;
@@ -75,7 +75,7 @@ fn run(path: &Path, output: &Path, config: &Config, phases: &mut Phases) -> Resu
 
     let written = Analysed::new(&input, path, config, phases)?
         .plan(config, phases)?
-        .emit(LinkGraph::for_arch(input.isa.linker), config, phases)
+        .emit(config.new_graph(input.isa), config, phases)
         .with_context(failed)?
         .order_functions(config, phases)?
         .link_code(config, phases)

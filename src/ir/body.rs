@@ -155,6 +155,12 @@ impl<'a> Body<'a> {
         }
     }
 
+    /// The input address that a direct branch leads to. Unlike a fall-through, it always has one.
+    pub(crate) fn branch_target(&self, destination: Destination) -> u64 {
+        self.address_of(destination)
+            .expect("lifting gives every direct branch a target")
+    }
+
     /// The block whose input bytes include `address`.
     pub(crate) fn block_at(&self, address: u64) -> Option<u32> {
         let lifted = &self.blocks[..self.parts.last()?.blocks.end as usize];

@@ -2,8 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use relace_linker::Target;
-
 use super::Isa;
 use crate::ir::Condition;
 
@@ -31,19 +29,6 @@ pub(crate) struct BranchForm {
 pub(crate) struct BranchLadders {
     pub(super) jump: &'static [BranchForm],
     pub(super) conditional: &'static [BranchForm],
-}
-
-/// Where a branch that is being written leads.
-#[derive(Clone, Copy)]
-pub(crate) enum BranchTarget {
-    /// So many bytes from its own start. The linker has no part in it.
-    Near(i64),
-    /// To this anchor of a link target, in a form whose size the linker must keep.
-    Fixed(Target, u32),
-    /// The same in the longest form, which the linker may shorten or extend with a veneer.
-    Relaxable(Target, u32),
-    /// As `Relaxable`, for a jump that ends its fragment and that the linker may delete.
-    Tail(Target, u32),
 }
 
 impl Isa {

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use bumpalo::Bump;
-use relace_linker::{Batch, EdgeKind, Target};
+use relace_linker::{Batch, Edge, EdgeKind, Target};
 
-use super::{BranchForm, BranchTarget, DirectBranch};
+use super::{BranchForm, DirectBranch};
 use crate::ir::{Condition, Referent, Site, Snippet};
 
 /// How the linker can make an instruction name another address.
@@ -15,6 +15,29 @@ pub(crate) struct AddressField {
     pub(crate) offset: u8,
     pub(crate) kind: EdgeKind,
     pub(crate) addend: i64,
+}
+
+impl AddressField {
+    /// The same field of a call or a longest branch, as an edge of a `kind` that lets the linker
+    /// re-encode the instruction or send it through a veneer.
+    pub(crate) fn handed_over(self, kind: EdgeKind) -> Self {
+        Self {
+            kind,
+            addend: 0,
+            ..self
+        }
+    }
+
+    /// The edge for an instruction that starts at `instruction` in its block.
+    #[inline]
+    pub(crate) fn edge(self, instruction: u32, target: Target) -> Edge {
+        Edge::new(
+            instruction + u32::from(self.offset),
+            self.kind,
+            target,
+            self.addend,
+        )
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,8 +51,12 @@ pub(crate) trait Encoder: Sync {
     /// The forms of a conditional branch that has no inverse, whose encoding was `original`.
     fn forms_of_rare_branch(&self, condition: Condition, original: &[u8]) -> &'static [BranchForm];
 
-    /// Appends `branch` to the open block, in its form of `size` bytes.
-    fn write_branch(&self, branch: DirectBranch, size: u8, to: BranchTarget, batch: &mut Batch);
+    /// Appends `branch` to the open block, in its form of `size` bytes, leading `distance` bytes
+    /// from its own start.
+    fn write_branch(&self, branch: DirectBranch, size: u8, distance: i64, batch: &mut Batch);
+
+    /// The field through which the linker can aim that form of `branch`, without resizing it.
+    fn branch_field(&self, branch: DirectBranch, size: u8) -> AddressField;
 
     /// Appends `length` bytes of no-operations, as few as will do.
     fn write_nops(&self, length: u32, batch: &mut Batch);

@@ -36,7 +36,7 @@ use object::elf;
 use relace_linker::Arch;
 
 pub(crate) use self::abi::{Abi, UnwindFacts};
-pub(crate) use self::branches::{BranchForm, BranchLadders, BranchTarget, DirectBranch};
+pub(crate) use self::branches::{BranchForm, BranchLadders, DirectBranch};
 pub(crate) use self::counting::{CounterCode, CounterSpots, CountingMethod, FirstFlagUse};
 pub(crate) use self::decoding::{AddressEvidence, Decoder, FieldUse, Hint};
 pub(crate) use self::encoding::{AddressField, CallOrJump, Encoder, OptInPasses};

@@ -8,7 +8,7 @@ use relace_harness::build::Built;
 use relace_harness::debug::{Rewritten, TOOLS};
 use relace_harness::elf::Elf;
 use relace_harness::program::{Recipe, all_recipes};
-use relace_harness::relace::{ALL_PASSES, WORST_LAYOUT};
+use relace_harness::relace::{ALL_PASSES, TINY_REACH, WORST_LAYOUT};
 
 use crate::support::{Desk, at_empty_desk};
 
@@ -60,6 +60,18 @@ fn folded_promoted_and_inlined_code() -> Result<()> {
         "passes::",
         &[WORST_LAYOUT, ALL_PASSES, &["-use-old-text"]].concat(),
     )
+}
+
+#[test]
+fn code_between_veneers() -> Result<()> {
+    check_corpus("passes::", &[WORST_LAYOUT, &[TINY_REACH]].concat())
+}
+
+#[test]
+#[ignore = "takes minutes; `make sweep-debug` runs it"]
+fn the_whole_corpus_with_veneers() -> Result<()> {
+    let prefix = std::env::var("CORPUS_PREFIX").unwrap_or_default();
+    check_corpus(&prefix, &[WORST_LAYOUT, &[TINY_REACH]].concat())
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn static_probes_are_hit_as_often_as_in_the_input() -> Result<()> {
         for input in ["twins", "bare"] {
             for layout in twins::layouts()
                 .into_iter()
-                .chain([twins::with_passes(&[])])
+                .chain([twins::with_passes(&[]), twins::with_veneers()])
             {
                 desk.run(&format!("relace {input} -o new {layout}"))?;
                 assert_eq!(hits(desk, "new")?, expected, "{input} {layout}");
@@ -101,7 +101,10 @@ fn pseudo_probes_lie_at_the_copies_of_their_instructions() -> Result<()> {
         assert!(before.len() > 50 && before.keys().any(|it| it.contains("Inlined")));
         // Folded functions would share their probes' counts.
         let promoting = twins::with_passes(&["-icf"]);
-        for layout in twins::layouts().iter().chain([&promoting]) {
+        for layout in twins::layouts()
+            .iter()
+            .chain([&promoting, &twins::with_veneers()])
+        {
             let said = messages(&mut desk.command(&format!("relace twins -o new {layout}")))?;
             assert!(!said.contains("pseudo_probe"), "{said}");
             let new = Elf::read(&desk.path("new"))?;

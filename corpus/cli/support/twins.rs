@@ -27,6 +27,11 @@ pub fn layouts() -> [String; 3] {
     [best, WORST_LAYOUT.join(" "), reusing]
 }
 
+/// The worst layout, linked with so little reach that even this small program needs veneers.
+pub fn with_veneers() -> String {
+    format!("{} --branch-reach=200", WORST_LAYOUT.join(" "))
+}
+
 /// The best layout with every pass but those in `without`.
 pub fn with_passes(without: &[&str]) -> String {
     let passes = ALL_PASSES.iter().filter(|it| !without.contains(it));

@@ -55,11 +55,11 @@ impl Arch {
     }
 
     /// The largest block whose branches are all sure to reach their veneers, which lie after it.
-    /// A larger one must use edges that reach everywhere.
-    pub fn largest_block_with_veneers(&self) -> u32 {
+    /// A larger one must use edges that reach everywhere. `None` if the CPU needs no veneers.
+    pub fn largest_block_with_veneers(&self) -> Option<u32> {
         // The shortest branch that leaves a block has two bytes, and each may need a veneer.
         let growth = 1 + self.veneer_size.div_ceil(2);
-        self.branch_reach.map_or(u32::MAX, |reach| reach / growth)
+        self.branch_reach.map(|reach| reach / growth)
     }
 }
 

@@ -5,6 +5,17 @@ use crate::arch::EmittedBranch;
 use crate::{BlockId, Edge, EdgeKind, EdgeProblem};
 
 impl LinkGraph<'_> {
+    /// A size that no relaxation can bring a block below.
+    pub fn least_block_size(&self, block: BlockId) -> u32 {
+        let length = |edge: Edge| match edge.kind {
+            EdgeKind::Align => Some(u32::from(self.padding_of(block, edge)?.0)),
+            _ => Some(self.find_branch(block, edge).ok()?.extent.len() as u32),
+        };
+        let relaxable = self.edges(block).filter(|edge| edge.kind.is_relaxable());
+        (relaxable.filter_map(length))
+            .fold(self.blocks[block.index()].emitted_size, u32::saturating_sub)
+    }
+
     /// The instruction of `block` that the call or branch `edge` belongs to.
     #[inline]
     pub(crate) fn find_branch(

@@ -31,10 +31,10 @@ const EXACT_ROUNDS: u32 = 4;
 pub struct Veneer {
     /// The veneer.
     pub block: BlockId,
-    /// The block of the first branch that goes through it.
-    pub source: BlockId,
-    /// The offset of that branch's edge in its block.
-    pub offset: u32,
+    /// Where it leads, with `anchor`. That is a block wherever the linker knew of one.
+    pub target: Target,
+    /// The emitted offset in the target.
+    pub anchor: u32,
     /// Whether its users are calls. Otherwise they are jumps, and none has pushed a frame.
     pub is_for_calls: bool,
 }
@@ -181,8 +181,8 @@ fn write_veneer(graph: &mut LinkGraph<'_>, source: BlockId, mut branch: Edge) ->
     let block = graph.append(batch).block(local);
     graph.veneers.push(Veneer {
         block,
-        source,
-        offset: branch.offset,
+        target: branch.target,
+        anchor: branch.anchor,
         is_for_calls: branch.kind == EdgeKind::Call,
     });
     block

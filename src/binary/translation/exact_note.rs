@@ -3,9 +3,8 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Origin, TranslatedFunction, TranslatedRange, Translation, TranslationSource};
-use crate::binary::notes;
-use crate::binary::{ADDRESS_LIMIT, Input, Section};
+use super::{Origin, TranslatedRange, Translation, TranslationSource};
+use crate::binary::{ADDRESS_LIMIT, Input, Section, notes};
 use crate::ir::FunctionId;
 use crate::support::encoding::{Cursor, Unreadable, encode_note, push_signed, push_unsigned};
 
@@ -22,11 +21,11 @@ pub(super) fn tag(name: &[u8]) -> u16 {
 }
 
 /// Appends the stretches of one function, each as differences from the end of the one before.
-pub(crate) fn encode(function: &TranslatedFunction, bytes: &mut Vec<u8>) {
-    let count: usize = function.fragments.iter().map(Vec::len).sum();
+pub(crate) fn encode(fragments: &[Vec<TranslatedRange>], bytes: &mut Vec<u8>) {
+    let count: usize = fragments.iter().map(Vec::len).sum();
     push_unsigned(bytes, count as u64);
     let (mut output, mut input) = (0u64, 0u64);
-    for stretch in function.fragments.iter().flatten() {
+    for stretch in fragments.iter().flatten() {
         push_signed(bytes, stretch.output.wrapping_sub(output) as i64);
         push_signed(bytes, stretch.input.wrapping_sub(input) as i64);
         let flags = u64::from(stretch.copied > 0) * IS_COPY

@@ -11,6 +11,7 @@ use super::graft::{Place, Sections, anchor};
 use crate::binary::Elf;
 use crate::isa::RelocationKind;
 use crate::rewrite::emit::Patch;
+use crate::rewrite::emit::placed_address;
 use crate::rewrite::place::Graft;
 
 /// A routine that takes the last slot of the binary's `.init_array`.
@@ -96,8 +97,8 @@ impl StartUp {
         graph: &LinkGraph,
         relocations: &mut Vec<Relocation>,
         graft: &mut Graft,
-    ) {
-        let value = graph.block_address(self.routine).unwrap_or_default();
+    ) -> Result<()> {
+        let value = placed_address(graph, self.routine, 0)?;
         if file.is_position_independent() {
             // It is applied after the binary's own for that slot.
             relocations.push(Relocation {
@@ -108,5 +109,6 @@ impl StartUp {
         } else {
             (graft.patches).push(Patch::field(self.slot, EdgeKind::Pointer64, value));
         }
+        Ok(())
     }
 }

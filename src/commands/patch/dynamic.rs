@@ -9,6 +9,7 @@ use super::bindings::Pointer;
 use super::libraries::{Export, record};
 use crate::binary::{Elf, Input, Section, Symbol};
 use crate::rewrite::emit::Patch;
+use crate::rewrite::emit::placed_address;
 use crate::rewrite::output::Extension;
 use crate::rewrite::place::Graft;
 
@@ -25,16 +26,19 @@ pub(super) struct Relocation {
 }
 
 /// The symbols of the graph must have their values, which is zero for an import.
-pub(super) fn relocations(pointers: &[Pointer], graph: &LinkGraph) -> Vec<Relocation> {
+pub(super) fn relocations(pointers: &[Pointer], graph: &LinkGraph) -> Result<Vec<Relocation>> {
     let relocation = |&Pointer {
                           block,
                           edge,
                           symbol,
-                      }| Relocation {
-        place: graph.block_address(block).unwrap_or_default() + u64::from(edge.offset),
-        symbol,
-        addend: (graph.address_of(edge.target).unwrap_or_default())
-            .wrapping_add_signed(edge.addend),
+                      }| {
+        let target = graph.address_of(edge.target);
+        Ok(Relocation {
+            place: placed_address(graph, block, edge.offset)?,
+            symbol,
+            addend: (target.context("a pointer of the patch names something undefined")?)
+                .wrapping_add_signed(edge.addend),
+        })
     };
     pointers.iter().map(relocation).collect()
 }

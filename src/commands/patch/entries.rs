@@ -13,7 +13,7 @@ use crate::analysis::{Mark, Survey};
 use crate::binary::Input;
 use crate::ir::FunctionId;
 use crate::isa::Wrapped;
-use crate::rewrite::emit::{Code, NewBody, Patch, PatchKind};
+use crate::rewrite::emit::{Code, NewBody, Patch, PatchKind, placed_address};
 use crate::rewrite::place::Graft;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
 use crate::support::ranges::range_at;
@@ -162,8 +162,7 @@ impl Entry {
         graph: &LinkGraph,
     ) -> Result<()> {
         let (id, name) = (self.function, demangle(&self.name));
-        let address =
-            graph.block_address(self.start.0).unwrap_or_default() + u64::from(self.start.1);
+        let address = placed_address(graph, self.start.0, self.start.1)?;
         (bodies[id.index()].address, bodies[id.index()].size) = (address, self.size as u32);
         let mark = plan.marks.get(id);
         let is_reached = plan.fate(id) == Fate::Forwarded || mark.contains(Mark::ENTRY_REACHED);

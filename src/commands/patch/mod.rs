@@ -117,7 +117,7 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let analysed = Analysed::new(&input, binary, config, phases)?;
 
     // Load the objects, and refuse what they cannot safely replace.
-    let (lookup, mut graph) = (Lookup::new(&input), LinkGraph::for_arch(input.isa.linker));
+    let (lookup, mut graph) = (Lookup::new(&input), config.new_graph(input.isa));
     let mut bindings = Bindings::new(&lookup, binary, &request.library_folders);
     let loaded = load(&objects, request, &mut bindings, &mut graph)?;
     let new_constructors = constructors::list(&loaded, &graph)?;
@@ -177,9 +177,9 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     for entry in &entries {
         entry.complete(survey, plan, &mut placed.addresses.bodies, graft, graph)?;
     }
-    let mut relocations = dynamic::relocations(&pointers, graph);
+    let mut relocations = dynamic::relocations(&pointers, graph)?;
     if let Some(start_up) = start_up {
-        start_up.install(&input.file, graph, &mut relocations, graft);
+        start_up.install(&input.file, graph, &mut relocations, graft)?;
     }
     dynamic::extend(&input, &relocations, &bindings.new_imports, graft)?;
 

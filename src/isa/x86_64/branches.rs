@@ -14,7 +14,8 @@ use relace_linker::{Batch, EdgeKind};
 
 use super::LONGEST_INSTRUCTION;
 use crate::ir::Condition;
-use crate::isa::{BranchForm, BranchLadders, BranchTarget, DirectBranch};
+use crate::isa::encoding::AddressField;
+use crate::isa::{BranchForm, BranchLadders, DirectBranch};
 
 pub(super) const TRAP: u8 = 0xcc;
 pub(super) const JUMP_OPCODE: u8 = 0xe9;
@@ -73,56 +74,59 @@ pub(super) fn target_marker_size(code: &[u8]) -> u64 {
     }
 }
 
-pub(super) fn write_branch(branch: DirectBranch, size: u8, to: BranchTarget, batch: &mut Batch) {
-    let is_short = write_opcode(branch, size, batch);
-    match to {
-        BranchTarget::Near(distance) => {
-            let displacement = ((distance - i64::from(size)) as i32).to_le_bytes();
+/// Whether the form of `size` bytes has a displacement of one byte, and not of four.
+fn is_short(branch: DirectBranch, size: u8) -> bool {
+    match branch {
+        DirectBranch::Conditional {
+            condition: ON_COUNTER,
+            original,
+        } => usize::from(size) == original.len(),
+        _ => size == 2,
+    }
+}
+
+pub(super) fn branch_field(branch: DirectBranch, size: u8) -> AddressField {
+    let (kind, width) = match is_short(branch, size) {
+        true => (EdgeKind::Delta8, 1),
+        false => (EdgeKind::Delta32, 4),
+    };
+    AddressField {
+        offset: size - width,
+        kind,
+        addend: -i64::from(width),
+    }
+}
+
+pub(super) fn write_branch(branch: DirectBranch, size: u8, distance: i64, batch: &mut Batch) {
+    let is_short = is_short(branch, size);
+    let displacement @ [a, b, c, d] = ((distance - i64::from(size)) as i32).to_le_bytes();
+    match branch {
+        DirectBranch::Jump if is_short => batch.extend(&[SHORT_JUMP_OPCODE, a]),
+        DirectBranch::Jump => batch.extend(&[JUMP_OPCODE, a, b, c, d]),
+        DirectBranch::Conditional {
+            condition: ON_COUNTER,
+            original,
+        } => {
+            batch.extend(&original[..original.len() - 1]);
+            batch.extend(if is_short { &[] } else { &HOP });
             batch.extend(if is_short {
                 &displacement[..1]
             } else {
                 &displacement
             });
         }
-        BranchTarget::Fixed(target, anchor) if is_short => {
-            batch.push_anchored_field(EdgeKind::Delta8, target, anchor, -1)
-        }
-        BranchTarget::Fixed(target, anchor) => {
-            batch.push_anchored_field(EdgeKind::Delta32, target, anchor, -4)
-        }
-        BranchTarget::Relaxable(target, anchor) => {
-            batch.push_anchored_field(EdgeKind::Branch, target, anchor, 0)
-        }
-        BranchTarget::Tail(target, anchor) => {
-            batch.push_anchored_field(EdgeKind::TailJump, target, anchor, 0)
-        }
-    }
-}
-
-/// Writes all but the displacement, and returns whether that has one byte.
-#[inline]
-fn write_opcode(branch: DirectBranch, size: u8, batch: &mut Batch) -> bool {
-    let is_short = size == 2;
-    match branch {
-        DirectBranch::Jump if is_short => batch.extend(&[SHORT_JUMP_OPCODE]),
-        DirectBranch::Jump => batch.extend(&[JUMP_OPCODE]),
-        DirectBranch::Conditional {
-            condition: ON_COUNTER,
-            original,
-        } => {
-            let is_short = usize::from(size) == original.len();
-            batch.extend(&original[..original.len() - 1]);
-            batch.extend(if is_short { &[] } else { &HOP });
-            return is_short;
-        }
         DirectBranch::Conditional {
             condition: ON_ABORT,
             original,
-        } => batch.extend(&original[..original.len() - 4]),
-        DirectBranch::Conditional { condition, .. } if is_short => {
-            batch.extend(&[0x70 | condition.0])
+        } => {
+            batch.extend(&original[..original.len() - 4]);
+            batch.extend(&displacement);
         }
-        DirectBranch::Conditional { condition, .. } => batch.extend(&[0x0f, 0x80 | condition.0]),
+        DirectBranch::Conditional { condition, .. } if is_short => {
+            batch.extend(&[0x70 | condition.0, a])
+        }
+        DirectBranch::Conditional { condition, .. } => {
+            batch.extend(&[0x0f, 0x80 | condition.0, a, b, c, d])
+        }
     }
-    is_short
 }

@@ -11,7 +11,7 @@ use super::{
     opaque, padding, runtime, scan, shorten, steps, table_guard,
 };
 use crate::ir::{Condition, Referent, Site, Snippet};
-use crate::isa::branches::{BranchForm, BranchTarget, DirectBranch};
+use crate::isa::branches::{BranchForm, DirectBranch};
 use crate::isa::counting::{CounterCode, CounterSpots, CountingMethod};
 use crate::isa::decoding::{AddressEvidence, Explored, FieldUse, Hint};
 use crate::isa::encoding::{AddressField, CallOrJump, OptInPasses};
@@ -156,8 +156,12 @@ impl Encoder for X86_64 {
         branches::forms_of_rare_branch(condition, original)
     }
 
-    fn write_branch(&self, branch: DirectBranch, size: u8, to: BranchTarget, batch: &mut Batch) {
-        branches::write_branch(branch, size, to, batch)
+    fn write_branch(&self, branch: DirectBranch, size: u8, distance: i64, batch: &mut Batch) {
+        branches::write_branch(branch, size, distance, batch)
+    }
+
+    fn branch_field(&self, branch: DirectBranch, size: u8) -> AddressField {
+        branches::branch_field(branch, size)
     }
 
     fn write_nops(&self, length: u32, batch: &mut Batch) {

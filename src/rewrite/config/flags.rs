@@ -81,6 +81,7 @@ impl Options {
             .flat_map(|flag| [" ", flag.1]);
         let passes = (self.passes.iter())
             .flat_map(|(pass, &is_on)| [if is_on { " -pass=" } else { " -no-pass=" }, pass.name()]);
-        flags.chain(passes).collect()
+        let reach = self.branch_reach.map(|it| format!(" -branch-reach={it}"));
+        flags.chain(passes).chain(reach.as_deref()).collect()
     }
 }

@@ -8,6 +8,8 @@ mod flags;
 mod options;
 mod pass;
 
+use relace_linker::LinkGraph;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::Range;
@@ -16,6 +18,7 @@ use std::path::{Path, PathBuf};
 pub use self::options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 pub use self::pass::Pass;
 use crate::binary::{INFO_SECTION, OWN_INFO_SECTION};
+use crate::isa::Isa;
 use crate::profile::ProfileSource;
 use crate::rewrite::experiment::Experiment;
 
@@ -35,6 +38,7 @@ pub(crate) struct Config<'a> {
     pub(crate) split_landing_pads: bool,
     pub(crate) instrumentation: Option<&'a Instrumentation>,
     pub(crate) trap_old_code: bool,
+    pub(crate) branch_reach: Option<u32>,
     pub(crate) use_old_text: bool,
     pub(crate) huge_pages: bool,
     pub(crate) hot_text: bool,
@@ -128,6 +132,7 @@ impl<'a> Config<'a> {
             split_landing_pads: options.split_landing_pads,
             instrumentation: options.instrumentation.as_ref(),
             trap_old_code: options.trap_old_code,
+            branch_reach: options.branch_reach,
             use_old_text: options.use_old_text && optimises,
             huge_pages: options.huge_pages && optimises,
             hot_text: options.hot_text && optimises,
@@ -152,6 +157,14 @@ impl<'a> Config<'a> {
             threads: options.threads,
             staged: None,
         }
+    }
+
+    /// An empty link graph for a file of `isa`.
+    pub(crate) fn new_graph<'data>(&self, isa: &Isa) -> LinkGraph<'data> {
+        LinkGraph::for_arch(match self.branch_reach {
+            Some(bytes) => isa.linker.with_branch_reach(bytes),
+            None => isa.linker,
+        })
     }
 
     /// Whether the hot code starts a huge page, and the new segment fills its last one.

@@ -39,6 +39,9 @@ pub struct Options {
     pub split_landing_pads: bool,
     /// Overwrite old bodies that nothing can reach with traps.
     pub trap_old_code: bool,
+    /// For testing: link as if calls and branches reached only so many bytes, so that the linker
+    /// adds veneers as it must on some CPUs.
+    pub branch_reach: Option<u32>,
     /// Put new code and tables where those that they supersede were, as far as there is room.
     pub use_old_text: bool,
     /// Align the hot code to huge pages, and add a start-up routine that moves it onto them.
@@ -97,6 +100,7 @@ impl Default for Options {
             split_all_cold: false,
             split_landing_pads: false,
             trap_old_code: false,
+            branch_reach: None,
             use_old_text: false,
             huge_pages: false,
             hot_text: false,

@@ -2,16 +2,27 @@
 
 use std::ops::Range;
 
+use anyhow::{Context, Result};
 use hashbrown::HashMap;
 use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId, SymbolId};
 
-use super::Targets;
-use crate::binary::CallSite;
+use super::{AnchoredRows, Targets};
 use crate::binary::functions::part_names::Suffix;
+use crate::binary::{CallSite, Cie};
 use crate::ir::FunctionId;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::instrument::Counters;
 use crate::rewrite::transform::{DynamicStatistics, PassChanges, StandIn, Temperature};
+
+const ARE_PLACED: &str = "`Code::ensure_placed` has passed";
+
+/// The address of what was emitted at `offset` in `block`, or an error if the linker gave it none.
+pub(crate) fn placed_address(graph: &LinkGraph, block: BlockId, offset: u32) -> Result<u64> {
+    graph.anchor_address(block, offset).with_context(|| {
+        let section = graph.section(graph.block_section(block)).name();
+        format!("a block of {section} has no address")
+    })
+}
 
 /// A stretch of a fragment, and the input code that it stands for. It ends where the next starts.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +64,7 @@ pub(crate) struct Fragment {
     /// Its position among the fragments of its function. The first holds the entry.
     pub(crate) ordinal: u32,
     pub(crate) temperature: Temperature,
-    pub(super) unwind_program: [u32; 2],
+    pub(super) unwind_rows: [u32; 2],
     pub(super) call_sites: [u32; 2],
 }
 
@@ -61,7 +72,7 @@ pub(crate) struct Fragment {
 pub(crate) struct FragmentGroup {
     pub(super) appended: Appended,
     pub(crate) fragments: Vec<Fragment>,
-    pub(super) unwind_programs: Vec<u8>,
+    pub(super) unwind_rows: Vec<u8>,
     pub(super) call_sites: Vec<CallSite>,
     pub(super) stand_ins: Vec<(StandIn, LocalBlock, u32)>,
 }
@@ -92,17 +103,46 @@ impl FragmentGroup {
     /// Where the linker put a fragment.
     pub(crate) fn range(&self, fragment: &Fragment, graph: &LinkGraph) -> Range<u64> {
         let block = self.block(fragment);
-        let address = graph.block_address(block).unwrap_or_default();
+        let address = graph.block_address(block).expect(ARE_PLACED);
         address..address + u64::from(graph.block_size(block))
     }
 
-    pub(crate) fn unwind_program(&self, fragment: &Fragment) -> &[u8] {
-        &self.unwind_programs
-            [fragment.unwind_program[0] as usize..fragment.unwind_program[1] as usize]
+    pub(crate) fn unwind_rows(&self, fragment: &Fragment) -> AnchoredRows<'_> {
+        let [start, end] = fragment.unwind_rows;
+        AnchoredRows(&self.unwind_rows[start as usize..end as usize])
     }
 
-    pub(crate) fn call_sites(&self, fragment: &Fragment) -> &[CallSite] {
-        &self.call_sites[fragment.call_sites[0] as usize..fragment.call_sites[1] as usize]
+    /// Appends the unwind program of a fragment that the linker has relaxed. `cie` is its function's.
+    pub(crate) fn write_unwind_program(
+        &self,
+        fragment: &Fragment,
+        cie: &Cie,
+        graph: &LinkGraph,
+        program: &mut Vec<u8>,
+    ) {
+        let block = self.block(fragment);
+        let (size, relaxed) = (graph.block_size(block), |it| {
+            graph.relaxed_offset(block, it)
+        });
+        (self.unwind_rows(fragment)).encode(size, cie.program.code_alignment, relaxed, program);
+    }
+
+    /// The call sites of a fragment that the linker has relaxed, counted from its start.
+    pub(crate) fn call_sites(&self, fragment: &Fragment, graph: &LinkGraph) -> Vec<CallSite> {
+        let (block, [first, end]) = (self.block(fragment), fragment.call_sites);
+        let relax = |site: &CallSite| {
+            let bounds = [site.start as u32, site.start as u32 + site.length];
+            let [start, end] = bounds.map(|it| graph.relaxed_offset(block, it));
+            (start < end).then_some(CallSite {
+                start: start.into(),
+                length: end - start,
+                ..*site
+            })
+        };
+        self.call_sites[first as usize..end as usize]
+            .iter()
+            .filter_map(relax)
+            .collect()
     }
 }
 
@@ -116,6 +156,12 @@ pub(crate) struct NewBody {
 }
 
 impl Code {
+    /// Fails unless every fragment has an address, which an experiment's hook could prevent. All
+    /// that asks where the linker put a fragment relies on this.
+    pub(crate) fn ensure_placed(&self, graph: &LinkGraph) -> Result<()> {
+        (self.fragments()).try_for_each(|(_, block)| placed_address(graph, block, 0).map(drop))
+    }
+
     pub(crate) fn targets<'a>(&self, plan: &'a Plan) -> Targets<'a> {
         Targets {
             plan,
@@ -162,8 +208,8 @@ impl Code {
                 .stand_ins
                 .iter()
                 .map(move |(stand_in, block, offset)| {
-                    let start = graph.block_address(group.appended.block(*block));
-                    (stand_in, start.unwrap_or_default() + u64::from(*offset))
+                    let address = graph.anchor_address(group.appended.block(*block), *offset);
+                    (stand_in, address.expect(ARE_PLACED))
                 })
         })
     }

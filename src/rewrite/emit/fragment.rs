@@ -1,41 +1,41 @@
 //! Writes one fragment's bytes and edges.
+//!
+//! Most bytes are copied from the input, with an edge for each address that they hold. Only the
+//! branches that close blocks are encoded anew. One that leaves the fragment is handed to the
+//! linker, which may shorten it. One that stays inside is finished here and needs no edge, unless it
+//! passes over something that may still shrink:
+//!
+//! ```text
+//!     test  %rdi, %rdi
+//!     jne   1f            # passes over the tail call, so it gets an edge, and keeps its size
+//!     jmp   neighbour     # 5 bytes now, and 2 if `neighbour` ends up near
+//! 1:  dec   %rdi
+//!     jne   1b            # passes over nothing that shrinks, so it is final
+//! ```
+//!
+//! Every offset here is as emitted. The linker translates those when it is asked for an address.
 
 use std::ops::Range;
 
-use relace_linker::{Batch, Edge, LocalBlock, SymbolId, Target};
+use relace_linker::EdgeKind;
+use relace_linker::{Batch, Edge, LocalBlock, Target};
 
-use super::Span;
 use super::sizing::{BlockPlacement, ClosingJump, conditional};
+use super::{Span, Targets};
 use crate::analysis::Redirect;
-use crate::ir::{Block, Body, Decoded, Destination, Exit, Insertion, Referent, Site};
-use crate::isa::{AddressField, BranchTarget, DirectBranch, Isa};
-use crate::rewrite::plan::{EntryId, Plan};
-use crate::rewrite::transform::FragmentLayout;
+use crate::ir::{Block, Body, Decoded, Destination, Exit, Insertion, Referent, Site, SiteKind};
+use crate::isa::{DirectBranch, Isa};
+use crate::rewrite::transform::{CACHE_LINE, FragmentLayout};
 
-/// Turns input addresses into link targets.
-#[derive(Clone, Copy)]
-pub(crate) struct Targets<'a> {
-    pub(super) plan: &'a Plan<'a>,
-    /// The symbol of the first entry; the others follow.
-    pub(super) first_symbol: SymbolId,
-}
-
-impl Targets<'_> {
-    pub(super) fn symbol(&self, entry: EntryId) -> SymbolId {
-        self.first_symbol.offset(entry.0)
-    }
-
-    pub(crate) fn code(&self, address: u64) -> Target {
-        self.plan
-            .moved_code(address)
-            .map_or(Target::Absolute(address), |it| self.symbol(it).into())
-    }
-
-    fn pointer(&self, address: u64) -> Target {
-        self.plan
-            .moved_pointer(address)
-            .map_or(Target::Absolute(address), |it| self.symbol(it).into())
-    }
+/// Whether the calls and branches that leave a fragment can reach their targets unaided.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum BranchReach {
+    /// They reach all code.
+    Everywhere,
+    /// The linker must see each of them, as it may have to add a veneer.
+    ThroughVeneers,
+    /// The fragment is so large that they might not reach a veneer, so the linker must leave them be.
+    TooLargeForVeneers,
 }
 
 pub(super) struct FragmentWriter<'a, 'data> {
@@ -43,6 +43,11 @@ pub(super) struct FragmentWriter<'a, 'data> {
     pub(super) batch: &'a mut Batch<'data>,
     /// Which input code each stretch of the fragment stands for.
     pub(super) spans: &'a mut Vec<Span>,
+    /// The offset of each branch or padding that the linker may shorten, in order.
+    pub(super) relaxable: &'a mut Vec<u32>,
+    pub(super) reach: BranchReach,
+    /// All fragments of the unit.
+    pub(super) pieces: &'a [FragmentLayout<'a>],
     pub(super) targets: Targets<'a>,
     pub(super) body: &'a Body<'a>,
     pub(super) slots: &'a [BlockPlacement],
@@ -56,6 +61,7 @@ impl<'a> FragmentWriter<'a, '_> {
     /// Fills the open block.
     pub(super) fn write(&mut self, piece: &FragmentLayout) {
         self.spans.clear();
+        self.relaxable.clear();
         for (position, &index) in piece.blocks.iter().enumerate() {
             let (block, slot) = (
                 &self.body.blocks[index as usize],
@@ -63,14 +69,17 @@ impl<'a> FragmentWriter<'a, '_> {
             );
             if slot.offset > self.batch.offset() {
                 self.open_span(block.address, 0);
-                (self.isa.encoder).write_nops(slot.offset - self.batch.offset(), self.batch);
+                let filler = slot.offset - self.batch.offset() - u32::from(slot.padding);
+                self.isa.encoder.write_nops(filler, self.batch);
+                (self.relaxable).extend((slot.padding > 0).then(|| self.batch.offset()));
+                self.batch.push_padding(CACHE_LINE, slot.padding);
             }
             self.write_body(index, block, slot);
-            if let Some((condition, leap)) = slot.branch {
+            if let Some((condition, closing)) = slot.branch {
                 self.open_stand_in(block.end(), !self.is_guard(index, slot));
-                self.leap(
+                self.write_branch(
                     conditional(self.body, block, condition),
-                    leap,
+                    closing,
                     slot.piece,
                     false,
                 );
@@ -83,17 +92,18 @@ impl<'a> FragmentWriter<'a, '_> {
                     self.open_span(block.end().saturating_sub(1).max(block.address), 0);
                     self.batch.extend(self.isa.trap);
                 }
-                Some(leap) => {
+                Some(closing) => {
                     let is_original =
                         block.exit == Exit::Jump && (block.size > 0 || slot.size == 0);
-                    self.open_stand_in(self.stands_for(block, leap.to), is_original);
+                    self.open_stand_in(self.stands_for(block, closing.to), is_original);
                     // A block that is only this jump must keep it, or its address would be another's.
                     let may_vanish = position + 1 == piece.blocks.len() && slot.size > 0;
-                    self.leap(DirectBranch::Jump, leap, slot.piece, may_vanish);
+                    self.write_branch(DirectBranch::Jump, closing, slot.piece, may_vanish);
                 }
                 None => {}
             }
         }
+        self.link_spanning_branches(piece);
     }
 
     fn open_span(&mut self, input: u64, copied: u32) {
@@ -223,7 +233,7 @@ impl<'a> FragmentWriter<'a, '_> {
         } in redirects
         {
             let instruction = shift.wrapping_add((address - code.address) as u32);
-            self.add_edge(instruction, *field, first_copy.offset(*copy).into());
+            (self.batch).add_edge(field.edge(instruction, first_copy.offset(*copy).into()));
         }
         for site in sites {
             let address = site.target(code.address);
@@ -239,33 +249,105 @@ impl<'a> FragmentWriter<'a, '_> {
             };
             let field =
                 (self.isa.encoder).site_field(site, &code.bytes[site.offset as usize..], address);
-            self.add_edge(shift.wrapping_add(site.offset), field, target);
+            let field = match (site.kind, self.reach) {
+                (SiteKind::Call, BranchReach::ThroughVeneers) => field.handed_over(EdgeKind::Call),
+                _ => field,
+            };
+            (self.batch).add_edge(field.edge(shift.wrapping_add(site.offset), target));
         }
     }
 
-    /// Makes `field` of the instruction at offset `instruction` name `target`.
-    fn add_edge(&mut self, instruction: u32, field: AddressField, target: Target) {
-        let offset = instruction + u32::from(field.offset);
-        (self.batch).add_edge(Edge::new(offset, field.kind, target, field.addend));
+    /// Appends a branch that closes a block of fragment number `piece`.
+    fn write_branch(
+        &mut self,
+        branch: DirectBranch,
+        closing: ClosingJump,
+        piece: u32,
+        may_vanish: bool,
+    ) {
+        let (encoder, start) = (self.isa.encoder, self.batch.offset());
+        let (target, anchor, may_be_near) =
+            match closing.to.block().map(|it| &self.slots[it as usize]) {
+                Some(slot) if slot.piece == piece => {
+                    let distance = i64::from(slot.offset) - i64::from(start);
+                    return encoder.write_branch(branch, closing.size, distance, self.batch);
+                }
+                Some(slot) => {
+                    // Each temperature has a section, and the linker shortens nothing between sections.
+                    let [own, other] =
+                        [piece, slot.piece].map(|it| self.pieces[it as usize].temperature);
+                    (
+                        self.first_block.offset(slot.piece).into(),
+                        slot.offset,
+                        own == other,
+                    )
+                }
+                None => {
+                    let target = self.targets.code(self.body.branch_target(closing.to));
+                    (target, 0, !matches!(target, Target::Absolute(_)))
+                }
+            };
+        encoder.write_branch(branch, closing.size, 0, self.batch);
+        let mut field = encoder.branch_field(branch, closing.size);
+        let is_worthwhile = match self.reach {
+            BranchReach::Everywhere => may_be_near,
+            BranchReach::ThroughVeneers => true,
+            BranchReach::TooLargeForVeneers => false,
+        };
+        // The linker knows only the common branches, which are those with an inverse.
+        let is_rare = matches!(
+            branch,
+            DirectBranch::Conditional {
+                original: [_, ..],
+                ..
+            }
+        );
+        if is_worthwhile && !is_rare {
+            field = field.handed_over(if may_vanish {
+                EdgeKind::TailJump
+            } else {
+                EdgeKind::Branch
+            });
+            self.relaxable.push(start);
+        }
+        (self.batch).add_edge(field.edge(start, target).anchored(anchor));
     }
 
-    fn leap(&mut self, branch: DirectBranch, leap: ClosingJump, piece: u32, may_vanish: bool) {
-        let linked = |target, anchor| match target {
-            Target::Absolute(_) => BranchTarget::Fixed(target, anchor),
-            _ if may_vanish => BranchTarget::Tail(target, anchor),
-            _ => BranchTarget::Fixed(target, anchor),
+    /// Gives an edge to each branch within the fragment whose distance the linker may still change.
+    fn link_spanning_branches(&mut self, piece: &FragmentLayout) {
+        let (Some(&first), Some(&last)) = (self.relaxable.first(), piece.blocks.last()) else {
+            return;
         };
-        let to = match leap.to.block().map(|index| &self.slots[index as usize]) {
-            Some(slot) if slot.piece == piece => {
-                BranchTarget::Near(i64::from(slot.offset) - i64::from(self.batch.offset()))
+        // No branch can pass over the jump that ends the fragment, which is often the only one.
+        let last = &self.slots[last as usize];
+        if last.jump.is_some()
+            && first >= last.offset + last.size + last.branch.map_or(0, |it| it.1.size.into())
+        {
+            return;
+        }
+        for &index in piece.blocks {
+            let (block, slot) = (
+                &self.body.blocks[index as usize],
+                &self.slots[index as usize],
+            );
+            let branch =
+                (slot.branch).map(|(condition, it)| (conditional(self.body, block, condition), it));
+            let mut start = slot.offset + slot.size;
+            for (branch, closing) in branch
+                .into_iter()
+                .chain(slot.jump.map(|it| (DirectBranch::Jump, it)))
+            {
+                let target = closing.to.block().map(|it| &self.slots[it as usize]);
+                let passed = |offset| self.relaxable.partition_point(|&it| it < offset);
+                if let Some(target) = target.filter(|it| it.piece == slot.piece)
+                    && passed(start) != passed(target.offset)
+                {
+                    let field = self.isa.encoder.branch_field(branch, closing.size);
+                    let own = self.first_block.offset(slot.piece).into();
+                    (self.batch).add_edge(field.edge(start, own).anchored(target.offset));
+                }
+                start += u32::from(closing.size);
             }
-            Some(slot) => linked(self.first_block.offset(slot.piece).into(), slot.offset),
-            None => linked(
-                self.targets
-                    .code(self.body.address_of(leap.to).unwrap_or_default()),
-                0,
-            ),
-        };
-        (self.isa.encoder).write_branch(branch, leap.size, to, self.batch);
+        }
     }
 }

@@ -7,7 +7,9 @@ mod order;
 mod patches;
 mod sizing;
 mod tables;
+mod targets;
 mod unwind;
+mod veneers;
 mod worker;
 
 use std::cmp::Reverse;
@@ -17,10 +19,13 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 use relace_linker::{AddressMap, LinkGraph, Protection, Section};
 
-pub(crate) use self::code::{Code, CodeSections, Fragment, FragmentGroup, NewBody, Span};
-pub(crate) use self::fragment::Targets;
+pub(crate) use self::code::{
+    Code, CodeSections, Fragment, FragmentGroup, NewBody, Span, placed_address,
+};
 pub(crate) use self::patches::{Patch, PatchKind, patches};
-pub(crate) use self::unwind::{RoutineUnwind, write_program};
+pub(crate) use self::targets::Targets;
+pub(crate) use self::unwind::{AnchoredRows, RoutineUnwind, record_rows};
+pub(crate) use self::veneers::{VeneerTarget, veneer_targets};
 use self::worker::{Job, Worker};
 use crate::analysis::Survey;
 use crate::binary::probes;
@@ -77,6 +82,7 @@ pub(crate) fn emit<'a>(
         optimiser: &optimiser,
         targets,
         sections,
+        largest_with_veneers: graph.arch().largest_block_with_veneers(),
         counting: counting.as_ref(),
         maps_every_run: config.maps_every_run || probes::are_in(&survey.input.file),
     };
@@ -121,7 +127,7 @@ pub(crate) fn emit<'a>(
         code.groups.push(FragmentGroup {
             appended,
             fragments: task.fragments,
-            unwind_programs: task.unwind_programs,
+            unwind_rows: task.unwind_rows,
             call_sites: task.call_sites,
             stand_ins: task.stand_ins,
         });

@@ -1,4 +1,9 @@
-//! Chooses the branches that close each block, and the shortest form of each.
+//! Chooses the branches that close each block, and the shortest form of each that stays inside its
+//! fragment.
+//!
+//! A branch that leaves its fragment gets its longest form, and the padding before a loop its
+//! greatest length, because only the linker learns how little they need. It may shrink them, and never
+//! grows anything, so a branch that reaches here still does afterwards.
 
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
@@ -11,13 +16,15 @@ use crate::rewrite::transform::{CACHE_LINE, FragmentLayout};
 /// Every round leaves valid code, so stopping early only costs a few bytes.
 const SHRINKING_ROUNDS: usize = 6;
 /// The most padding that a loop gets.
-const LOOP_PADDING_LIMIT: u32 = 24;
+const LOOP_PADDING_LIMIT: u8 = 24;
 
 /// Where a block goes, and how it ends there.
 #[derive(Clone, Copy)]
 pub(super) struct BlockPlacement {
     pub(super) piece: u32,
     pub(super) offset: u32,
+    /// The most padding that may go before it, to start a loop on a cache line.
+    pub(super) padding: u8,
     /// The bytes before its closing branches, inserted code included.
     pub(super) size: u32,
     /// The index of its first insertion.
@@ -67,6 +74,7 @@ pub(super) fn size<'a>(
     let unplaced = BlockPlacement {
         piece: u32::MAX,
         offset: 0,
+        padding: 0,
         size: 0,
         first_insertion: u32::MAX,
         branch: None,
@@ -86,6 +94,7 @@ pub(super) fn size<'a>(
             slots[index as usize] = BlockPlacement {
                 piece: number,
                 offset: 0,
+                padding: 0,
                 size: block.size,
                 first_insertion: u32::MAX,
                 branch: branch.map(|(condition, to)| {
@@ -110,7 +119,7 @@ pub(super) fn size<'a>(
     let sizes = arena.alloc_slice_fill_iter(pieces.iter().map(|piece| {
         let start = u32::from(starts_with_landing_pad(body, piece, slots));
         // Branches that reach past the most padding also reach past less.
-        let worst = |_, _| LOOP_PADDING_LIMIT;
+        let worst = |_| LOOP_PADDING_LIMIT;
         let mut size = place(piece, start, slots, worst);
         candidates.clear();
         candidates.extend_from_slice_copy(piece.blocks);
@@ -182,12 +191,13 @@ impl BlockPlacement {
     }
 }
 
-/// `padding` is asked with the offset and the size of each loop.
+/// Gives each block its offset, and returns the size of the fragment. `padding` is asked with the
+/// size of each loop.
 fn place(
     piece: &FragmentLayout,
     mut offset: u32,
     slots: &mut [BlockPlacement],
-    padding: impl Fn(u32, u32) -> u32,
+    padding: impl Fn(u32) -> u8,
 ) -> u32 {
     let mut loops = piece.loops.iter().peekable();
     for (position, &index) in piece.blocks.iter().enumerate() {
@@ -195,7 +205,9 @@ fn place(
             let sizes = piece.blocks[positions.clone()]
                 .iter()
                 .map(|&it| slots[it as usize].whole_size());
-            offset += padding(offset, sizes.sum());
+            let padding = padding(sizes.sum());
+            slots[index as usize].padding = padding;
+            offset += u32::from(padding);
         }
         slots[index as usize].offset = offset;
         offset += slots[index as usize].whole_size();
@@ -203,15 +215,10 @@ fn place(
     offset
 }
 
-/// The padding to the next cache line, if that is short and the loop then touches one line fewer.
-fn loop_padding(offset: u32, size: u32) -> u32 {
-    let padding = offset.wrapping_neg() % CACHE_LINE;
-    let saves_line = (offset % CACHE_LINE + size).div_ceil(CACHE_LINE) > size.div_ceil(CACHE_LINE);
-    if saves_line && padding <= LOOP_PADDING_LIMIT {
-        padding
-    } else {
-        0
-    }
+/// The most padding that is worth putting before a loop of `size` bytes. With any more to go to the
+/// next cache line, the loop already touches as few lines as it can.
+fn loop_padding(size: u32) -> u8 {
+    LOOP_PADDING_LIMIT.min((size.saturating_sub(1) % CACHE_LINE) as u8)
 }
 
 /// Shortens those branches of a block that reach even if no other does. Returns whether one that

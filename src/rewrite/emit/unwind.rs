@@ -1,11 +1,19 @@
-//! Writes the unwind program of a fragment, whose code comes from anywhere in a function.
+//! Writes the unwind program (CFI) of a fragment, whose code comes from anywhere in a function.
+//!
+//! The input's program has been run to a table of rows. For each stretch of the fragment, this
+//! writes the difference between the previous row and the one that held in the input, so nothing
+//! depends on the old order of blocks, as `DW_CFA_remember_state` would.
+//!
+//! The distances between rows are not known until the linker has relaxed the fragment. So this is
+//! done in two steps. While the code is emitted, [`record_rows`] notes each difference with its
+//! emitted offset. After the link, [`AnchoredRows::encode`] puts the advances between them.
 
 use relace_linker::BlockId;
 
 use super::Span;
 use crate::binary::{Cfa, RegisterRule, UnwindRow, UnwindTable};
 use crate::isa::Isa;
-use crate::support::encoding::{push_signed, push_unsigned};
+use crate::support::encoding::{Cursor, push_signed, push_unsigned};
 
 /// The unwind rules of a routine of our own.
 pub(crate) struct RoutineUnwind {
@@ -14,10 +22,64 @@ pub(crate) struct RoutineUnwind {
     pub(crate) program: Vec<u8>,
 }
 
-/// Appends instructions that give each span the rules of the input code it stands for.
-pub(crate) fn write_program(isa: &Isa, rules: &UnwindTable, spans: &[Span], bytes: &mut Vec<u8>) {
+/// A fragment's unwind program without its advances. Each record is the distance from the previous
+/// one in emitted bytes, as a ULEB128, a byte of length, and so many bytes of CFI instructions.
+#[derive(Clone, Copy)]
+pub(crate) struct AnchoredRows<'a>(pub(crate) &'a [u8]);
+
+impl<'a> AnchoredRows<'a> {
+    /// Each record's emitted offset, and its instructions.
+    fn records(self) -> impl Iterator<Item = (u32, &'a [u8])> {
+        let (mut cursor, mut offset) = (Cursor::new(self.0, 0), 0);
+        std::iter::from_fn(move || {
+            offset += cursor.unsigned().ok()? as u32;
+            let length = cursor.byte().ok()?;
+            Some((offset, cursor.take(length.into()).ok()?.rest()))
+        })
+    }
+
+    /// Appends the program for code of `size` bytes. `relaxed` gives the final offset of an emitted
+    /// one, and advances count in units of `code_alignment`.
+    pub(crate) fn encode(
+        self,
+        size: u32,
+        code_alignment: u64,
+        relaxed: impl Fn(u32) -> u32,
+        program: &mut Vec<u8>,
+    ) {
+        let mut previous = 0;
+        let rows = self.records().map(|(offset, it)| (relaxed(offset), it));
+        // The rows of a jump that the linker deleted describe nothing.
+        for (offset, instructions) in rows.take_while(|&(offset, _)| offset < size) {
+            let distance = offset - std::mem::replace(&mut previous, offset);
+            advance(distance / code_alignment as u32, program);
+            program.extend_from_slice(instructions);
+        }
+    }
+
+    /// A program of one row: the rules that hold at the emitted `offset`.
+    pub(crate) fn row_at(self, offset: u32) -> Vec<u8> {
+        let earlier = self.records().take_while(|it| it.0 <= offset);
+        earlier.flat_map(|it| it.1).copied().collect()
+    }
+}
+
+fn advance(distance: u32, program: &mut Vec<u8>) {
+    let (opcode, width) = match distance {
+        0 => return,
+        1..0x40 => return program.push(gimli::DW_CFA_advance_loc.0 | distance as u8),
+        0x40..0x100 => (gimli::DW_CFA_advance_loc1.0, 1),
+        0x100..0x1_0000 => (gimli::DW_CFA_advance_loc2.0, 2),
+        _ => (gimli::DW_CFA_advance_loc4.0, 4),
+    };
+    program.push(opcode);
+    program.extend_from_slice(&distance.to_le_bytes()[..width]);
+}
+
+/// Appends the [`AnchoredRows`] that give each span the rules of the input code it stands for.
+pub(crate) fn record_rows(isa: &Isa, rules: &UnwindTable, spans: &[Span], bytes: &mut Vec<u8>) {
     let Some(state) = rules.initial else { return };
-    let mut writer = Writer {
+    let mut writer = RowWriter {
         rules,
         bytes,
         state,
@@ -61,14 +123,14 @@ fn lowered(isa: &Isa, mut state: UnwindRow, depth: u16) -> UnwindRow {
     state
 }
 
-struct Writer<'a> {
+struct RowWriter<'a> {
     rules: &'a UnwindTable<'a>,
     bytes: &'a mut Vec<u8>,
     state: UnwindRow,
     offset: u32,
 }
 
-impl Writer<'_> {
+impl RowWriter<'_> {
     #[inline]
     fn change(&mut self, offset: u32, new: UnwindRow) {
         if new != self.state {
@@ -78,7 +140,12 @@ impl Writer<'_> {
 
     fn write_difference(&mut self, offset: u32, new: UnwindRow) {
         let old = std::mem::replace(&mut self.state, new);
-        self.advance(offset);
+        push_unsigned(
+            self.bytes,
+            (offset - std::mem::replace(&mut self.offset, offset)).into(),
+        );
+        self.bytes.push(0);
+        let start = self.bytes.len();
         if new.cfa != old.cfa {
             self.cfa(old.cfa, new.cfa);
         }
@@ -92,26 +159,24 @@ impl Writer<'_> {
             self.bytes.push(gimli::DW_CFA_GNU_args_size.0);
             push_unsigned(self.bytes, new.arguments_size.into());
         }
+        self.close_record(start);
     }
 
-    fn advance(&mut self, offset: u32) {
-        let distance =
-            (offset - std::mem::replace(&mut self.offset, offset)) / self.rules.code_alignment;
-        let (opcode, width) = match distance {
-            0 => return,
-            1..0x40 => (gimli::DW_CFA_advance_loc.0 | distance as u8, 0),
-            0x40..0x100 => (gimli::DW_CFA_advance_loc1.0, 1),
-            0x100..0x1_0000 => (gimli::DW_CFA_advance_loc2.0, 2),
-            _ => (gimli::DW_CFA_advance_loc4.0, 4),
-        };
-        self.bytes.push(opcode);
-        self.bytes
-            .extend(distance.to_le_bytes().into_iter().take(width));
+    /// Fills in the length of the record whose instructions begin at `start`. What one byte cannot
+    /// count goes into further records at the same offset.
+    fn close_record(&mut self, mut start: usize) {
+        const LONGEST: usize = u8::MAX as usize;
+        while self.bytes.len() - start > LONGEST {
+            self.bytes[start - 1] = u8::MAX;
+            self.bytes.splice(start + LONGEST..start + LONGEST, [0, 0]);
+            start += LONGEST + 2;
+        }
+        self.bytes[start - 1] = (self.bytes.len() - start) as u8;
     }
 
     fn cfa(&mut self, old: Cfa, new: Cfa) {
         match (old, new) {
-            (_, Cfa::Expression(index)) => self.spelling(index),
+            (_, Cfa::Expression(index)) => self.verbatim(index),
             (_, Cfa::Register { register, offset }) if offset < 0 => {
                 self.bytes.extend([gimli::DW_CFA_def_cfa_sf.0, register]);
                 push_signed(self.bytes, offset / self.rules.data_alignment);
@@ -135,7 +200,7 @@ impl Writer<'_> {
                 self.bytes.push(gimli::DW_CFA_offset.0 | register);
                 push_unsigned(self.bytes, slot.into());
             }
-            RegisterRule::Verbatim(index) => self.spelling(index),
+            RegisterRule::Verbatim(index) => self.verbatim(index),
             RegisterRule::Unchanged if register >= 0x40 => {
                 self.bytes.push(gimli::DW_CFA_restore_extended.0);
                 push_unsigned(self.bytes, register.into());
@@ -144,8 +209,36 @@ impl Writer<'_> {
         }
     }
 
-    fn spelling(&mut self, index: u16) {
+    fn verbatim(&mut self, index: u16) {
         self.bytes
             .extend_from_slice(self.rules.verbatim_instructions[usize::from(index)]);
     }
+}
+
+#[test]
+fn rows_follow_relaxation_and_may_be_of_any_length() {
+    let (rules, mut bytes) = (UnwindTable::default(), vec![]);
+    let state = UnwindRow {
+        cfa: Cfa::Expression(0),
+        registers: 0,
+        arguments_size: 0,
+    };
+    let mut writer = RowWriter {
+        rules: &rules,
+        bytes: &mut bytes,
+        state,
+        offset: 0,
+    };
+    for (distance, length) in [(4, 1), (100, 600), (20, 2)] {
+        writer.bytes.extend([distance, 0]);
+        let start = writer.bytes.len();
+        writer.bytes.extend(vec![distance; length]);
+        writer.close_record(start);
+    }
+    // Forty bytes go between the first two rows, and the last row is that of a deleted jump.
+    let mut program = Vec::new();
+    let relaxed = |offset| if offset > 4 { offset - 40 } else { offset };
+    AnchoredRows(&bytes).encode(84, 1, relaxed, &mut program);
+    assert_eq!(program, [&[0x44, 4, 0x40 | 60][..], &[100; 600]].concat());
+    assert_eq!(AnchoredRows(&bytes).row_at(103), [4]);
 }

@@ -6,9 +6,9 @@ use bumpalo::Bump;
 use relace_linker::{AddressMap, Batch, LocalBlock, SymbolId};
 
 use super::call_sites::translate_call_sites;
-use super::fragment::{FragmentWriter, Targets};
+use super::fragment::{BranchReach, FragmentWriter};
 use super::sizing::{self, Sizes};
-use super::{CodeSections, Fragment, Span, tables, write_program};
+use super::{CodeSections, Fragment, Span, Targets, record_rows, tables};
 use crate::analysis::Survey;
 use crate::binary::{CallSite, Lsda, UnwindTable};
 use crate::ir::{Body, FunctionId, Roles};
@@ -30,6 +30,8 @@ pub(super) struct Job<'a> {
     pub(super) optimiser: &'a Optimiser<'a>,
     pub(super) targets: Targets<'a>,
     pub(super) sections: CodeSections,
+    /// The largest fragment that can use veneers, if the CPU needs any.
+    pub(super) largest_with_veneers: Option<u32>,
     pub(super) counting: Option<&'a Counting<'a>>,
     /// Whether the address map holds every copied run, and not only the entry points. It always
     /// does for code whose DWARF is updated.
@@ -41,7 +43,7 @@ pub(super) struct Job<'a> {
 pub(super) struct EmittedTask<'data> {
     pub(super) batch: Batch<'data>,
     pub(super) fragments: Vec<Fragment>,
-    pub(super) unwind_programs: Vec<u8>,
+    pub(super) unwind_rows: Vec<u8>,
     pub(super) call_sites: Vec<CallSite>,
     pub(super) definitions: Vec<(SymbolId, LocalBlock, u32)>,
     pub(super) statistics: DynamicStatistics,
@@ -65,6 +67,7 @@ pub(super) struct Worker<'a> {
     job: Job<'a>,
     rules: UnwindTable<'a>,
     spans: Vec<Span>,
+    relaxable: Vec<u32>,
     pairs: Vec<Pair>,
 }
 
@@ -74,6 +77,7 @@ impl<'a> Worker<'a> {
             job,
             rules: UnwindTable::default(),
             spans: Vec::new(),
+            relaxable: Vec::new(),
             pairs: Vec::new(),
         }
     }
@@ -158,7 +162,7 @@ impl<'a> Worker<'a> {
         );
         let maps_every_run =
             self.job.maps_every_run || (config.debug.is_some() && self.is_described(&draft));
-        let mut sizes_left = sizes.pieces;
+        let (all_pieces, mut sizes_left) = (pieces, sizes.pieces);
         for pieces in pieces.chunk_by(|a, b| a.part == b.part) {
             let id = body.parts[pieces[0].part as usize].id;
             let exception_table = self.load_frame(id);
@@ -169,6 +173,13 @@ impl<'a> Worker<'a> {
                     isa: draft.isa,
                     batch,
                     spans,
+                    relaxable: &mut self.relaxable,
+                    reach: match self.job.largest_with_veneers {
+                        None => BranchReach::Everywhere,
+                        Some(largest) if size <= largest => BranchReach::ThroughVeneers,
+                        Some(_) => BranchReach::TooLargeForVeneers,
+                    },
+                    pieces: all_pieces,
                     targets,
                     body,
                     slots: sizes.slots,
@@ -421,15 +432,15 @@ impl<'a> Worker<'a> {
     ) {
         let survey = self.job.survey;
         let starts = [
-            emitted.unwind_programs.len() as u32,
+            emitted.unwind_rows.len() as u32,
             emitted.call_sites.len() as u32,
         ];
         if survey.input.fde(id).is_some() {
-            write_program(
+            record_rows(
                 survey.input.isa,
                 &self.rules,
                 &self.spans,
-                &mut emitted.unwind_programs,
+                &mut emitted.unwind_rows,
             );
         }
         if let Some(table) = exception_table {
@@ -445,7 +456,7 @@ impl<'a> Worker<'a> {
             function: id,
             ordinal: piece.ordinal,
             temperature: piece.temperature,
-            unwind_program: [starts[0], emitted.unwind_programs.len() as u32],
+            unwind_rows: [starts[0], emitted.unwind_rows.len() as u32],
             call_sites: [starts[1], emitted.call_sites.len() as u32],
         });
     }

@@ -12,7 +12,9 @@ use crate::binary::translation::{
     BOLT_SECTION, EXACT_SECTION, TranslatedFunction, TranslatedRange, bolt_note, exact_note,
 };
 use crate::ir::{FunctionId, SiteKind};
-use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
+use crate::rewrite::emit::{
+    Code, Fragment, FragmentGroup, VeneerTarget, placed_address, veneer_targets,
+};
 use crate::rewrite::plan::Plan;
 
 /// The names and contents of both notes. `map` must be whole.
@@ -38,12 +40,13 @@ pub(crate) fn write_notes(
             let covered = |it: &Fragment| cover(&function, group.range(it, graph), &runs);
             function.fragments = fragments.iter().map(covered).collect();
             bolt_note::encode(&function, &mut records);
-            exact_note::encode(&function, &mut stretches);
+            exact_note::encode(&function.fragments, &mut stretches);
         }
         (records, stretches)
     };
-    let (records, stretches): (Vec<_>, Vec<_>) =
+    let (records, mut stretches): (Vec<_>, Vec<_>) =
         code.groups.par_iter().map_init(Bump::new, encode).unzip();
+    stretches.push(describe_veneers(survey, code, map, graph)?);
     let records = records.into_iter().flatten().collect();
     let moved = |id| {
         plan.fate(id)
@@ -55,6 +58,43 @@ pub(crate) fn write_notes(
         (BOLT_SECTION, bolt_note::write(records)?),
         (EXACT_SECTION, exact),
     ])
+}
+
+/// A veneer stands for the start of what it leads to, so that a branch through it is translated as
+/// if it went there directly. BOLT's note knows only parts of functions, and leaves veneers out.
+fn describe_veneers(
+    survey: &Survey,
+    code: &Code,
+    map: &AddressMap,
+    graph: &LinkGraph,
+) -> Result<Vec<u8>> {
+    let (mut ranges, mut bytes) = (Vec::new(), Vec::new());
+    for (veneer, target) in veneer_targets(code, graph) {
+        let input = match target {
+            VeneerTarget::Old(address) => address,
+            VeneerTarget::Fragment(group, fragment, offset) => {
+                let function = survey.input.functions[fragment.function].address;
+                let output = placed_address(graph, group.block(fragment), offset)?;
+                // The first instruction of a function may be gone, or shared with a folded twin.
+                let inner = map
+                    .input(output)
+                    .filter(|_| map.output(function) != Some(output));
+                inner.unwrap_or(function)
+            }
+            VeneerTarget::Other => continue,
+        };
+        ranges.push(TranslatedRange {
+            output: placed_address(graph, veneer.block, 0)?,
+            input,
+            size: graph.block_size(veneer.block),
+            copied: 0,
+            starts_block: true,
+        });
+    }
+    if !ranges.is_empty() {
+        exact_note::encode(&[ranges], &mut bytes);
+    }
+    Ok(bytes)
 }
 
 fn block_starts(survey: &Survey, plan: &Plan, arena: &Bump, id: FunctionId) -> Vec<u64> {

@@ -35,9 +35,7 @@ pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut
     });
     let placed: &LinkGraph = graph;
     functions.par_extend(code.groups.par_iter().flat_map_iter(|group| {
-        let mut rules = UnwindTable::default();
-        (group.fragments.iter())
-            .filter_map(move |it| describe(input, group, it, placed, &mut rules))
+        (group.fragments.iter()).filter_map(move |it| describe(input, group, it, placed))
     }));
     functions.par_sort_by_key(|it| it.address);
 
@@ -50,16 +48,17 @@ pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut
 
 /// `None` if the fragment's unwind rules are more than the format can say. Readers then use
 /// `.eh_frame`, as they do for such functions of the input.
-fn describe<'a>(
-    input: &Input<'a>,
-    group: &'a FragmentGroup,
+fn describe(
+    input: &Input,
+    group: &FragmentGroup,
     fragment: &Fragment,
     graph: &LinkGraph,
-    rules: &mut UnwindTable<'a>,
 ) -> Option<SframeFunction> {
     let cie = input.eh_frame.cie(input.fde(fragment.function)?);
-    let (range, program) = (group.range(fragment, graph), group.unwind_program(fragment));
-    (rules.load_programs(input.isa, cie.program, program, 0)).ok()?;
+    let (range, mut program) = (group.range(fragment, graph), Vec::new());
+    group.write_unwind_program(fragment, cie, graph, &mut program);
+    let rules = &mut UnwindTable::default();
+    (rules.load_programs(input.isa, cie.program, &program, 0)).ok()?;
     let size = (range.end - range.start) as u32;
     let size_log = [1 << 8, 1 << 16].partition_point(|&limit| limit < size);
     let (mut rows, mut bytes, mut last) = (Vec::new(), Vec::new(), Vec::new());

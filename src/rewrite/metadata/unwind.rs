@@ -9,9 +9,12 @@ use relace_linker::{
 use smallvec::SmallVec;
 
 use super::exceptions;
-use crate::binary::{Cie, EhFrame, Input};
+use crate::binary::{Cie, EhFrame, Fde, Input, UnwindTable};
 use crate::isa::Isa;
-use crate::rewrite::emit::{Code, FragmentGroup, RoutineUnwind};
+use crate::rewrite::emit::{
+    AnchoredRows, Code, FragmentGroup, RoutineUnwind, Span, VeneerTarget, placed_address,
+    record_rows, veneer_targets,
+};
 use crate::rewrite::place::reuse::Reuse;
 use crate::support::encoding::unless_null;
 
@@ -88,6 +91,7 @@ pub(crate) fn write_tables<'data>(
     for frame in routine_unwinds {
         all.push(describe_own(input.isa, frame, graph, sections.frames)?);
     }
+    all.extend(describe_veneers(input, code, graph, sections.frames)?);
 
     let mut index = Vec::with_capacity(all.iter().map(|entries| entries.index.len()).sum());
     for entries in all.into_iter().filter(|entries| !entries.index.is_empty()) {
@@ -146,7 +150,7 @@ fn describe<'data>(
     sections: UnwindSections,
 ) -> Result<Entries<'data>> {
     let mut batch = Batch::default();
-    let mut descriptions = Vec::with_capacity(group.fragments.len());
+    let (mut descriptions, mut programs) = (Vec::with_capacity(group.fragments.len()), Vec::new());
     for fragment in &group.fragments {
         let Some(frame) = input.fde(fragment.function) else {
             continue;
@@ -160,7 +164,7 @@ fn describe<'data>(
                 &input.file,
                 frame,
                 range.start,
-                group.call_sites(fragment),
+                &group.call_sites(fragment, graph),
                 map,
                 &mut batch,
             )
@@ -171,19 +175,26 @@ fn describe<'data>(
                 )
             })?;
         }
-        descriptions.push(Description {
+        let start = programs.len();
+        group.write_unwind_program(fragment, input.eh_frame.cie(frame), graph, &mut programs);
+        let description = Description {
             cie: frame.cie,
             address: range.start,
             size: (range.end - range.start) as u32,
             exception_table,
-            instructions: group.unwind_program(fragment),
-        });
+            instructions: &[],
+        };
+        descriptions.push((description, start..programs.len()));
     }
+    let descriptions = (descriptions.into_iter()).map(|(description, program)| Description {
+        instructions: &programs[program],
+        ..description
+    });
     Ok(write_entries(
         batch,
         sections.frames,
         &input.eh_frame,
-        descriptions.into_iter(),
+        descriptions,
     ))
 }
 
@@ -195,7 +206,7 @@ fn describe_own<'data>(
 ) -> Result<Entries<'data>> {
     let description = Description {
         cie: 0,
-        address: graph.block_address(frame.block).unwrap_or_default(),
+        address: placed_address(graph, frame.block, 0)?,
         size: graph.block_size(frame.block),
         exception_table: None,
         instructions: &frame.program,
@@ -206,6 +217,71 @@ fn describe_own<'data>(
         &EhFrame::of_cie(isa.unwind.routine_cie)?,
         [description].into_iter(),
     ))
+}
+
+/// Gives each veneer an FDE of one row: the rules that hold where it leads. Those are the rules of a
+/// function's entry for a call, and for code such as the PLT that lies in no function.
+fn describe_veneers<'data>(
+    input: &Input,
+    code: &Code,
+    graph: &LinkGraph,
+    section: SectionId,
+) -> Result<[Entries<'data>; 2]> {
+    let (mut at_entry, mut in_function) = (Vec::new(), Vec::new());
+    for (veneer, target) in veneer_targets(code, graph) {
+        let place = (
+            placed_address(graph, veneer.block, 0)?,
+            graph.block_size(veneer.block),
+        );
+        match target {
+            _ if veneer.is_for_calls => at_entry.push((place, 0, Vec::new())),
+            VeneerTarget::Fragment(group, fragment, offset) => {
+                let row = || group.unwind_rows(fragment).row_at(offset);
+                in_function.extend(
+                    input
+                        .fde(fragment.function)
+                        .map(|fde| (place, fde.cie, row())),
+                );
+            }
+            VeneerTarget::Old(address) if let Some(id) = input.functions.containing(address) => {
+                let row = input
+                    .fde(id)
+                    .and_then(|fde| Some((place, fde.cie, old_row(input, fde, address)?)));
+                in_function.extend(row);
+            }
+            VeneerTarget::Old(_) | VeneerTarget::Other => at_entry.push((place, 0, Vec::new())),
+        }
+    }
+    let routines = EhFrame::of_cie(input.isa.unwind.routine_cie)?;
+    Ok(
+        [(at_entry, &routines), (in_function, &input.eh_frame)].map(|(veneers, cies)| {
+            let descriptions = veneers
+                .iter()
+                .map(|&((address, size), cie, ref row)| Description {
+                    cie,
+                    address,
+                    size,
+                    exception_table: None,
+                    instructions: row,
+                });
+            write_entries(Batch::default(), section, cies, descriptions)
+        }),
+    )
+}
+
+/// A program of one row: the rules that `fde` gives for `address`, if they can be carried over.
+fn old_row(input: &Input, fde: &Fde, address: u64) -> Option<Vec<u8>> {
+    let (mut rules, mut rows) = (UnwindTable::default(), Vec::new());
+    rules.load(input, fde).ok()?;
+    let span = Span {
+        input: address,
+        offset: 0,
+        copied: 0,
+        stack_depth: 0,
+        stands_in: false,
+    };
+    record_rows(input.isa, &rules, &[span], &mut rows);
+    Some(AnchoredRows(&rows).row_at(0))
 }
 
 /// Each block has its own copy of the common entries that it needs, so blocks are independent.

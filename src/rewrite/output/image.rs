@@ -8,7 +8,7 @@ use relace_linker::{Batch, Edge, LinkGraph, Protection, Section, SectionId, Targ
 
 use super::front::Front;
 use crate::binary::Elf;
-use crate::isa::{BranchTarget, DirectBranch};
+use crate::isa::DirectBranch;
 use crate::rewrite::emit::{Patch, PatchKind};
 use crate::support::ranges::without;
 
@@ -135,8 +135,10 @@ impl Piece<'_> {
                     )),
                     PatchKind::Jump { size } => {
                         batch.start_block(self.section, 1);
-                        let to = BranchTarget::Fixed(Target::Absolute(patch.value), 0);
-                        (file.isa.encoder).write_branch(DirectBranch::Jump, size, to, &mut batch);
+                        let encoder = file.isa.encoder;
+                        encoder.write_branch(DirectBranch::Jump, size, 0, &mut batch);
+                        let field = encoder.branch_field(DirectBranch::Jump, size);
+                        batch.add_edge(field.edge(0, Target::Absolute(patch.value)));
                     }
                     PatchKind::Traps => {
                         for done in (0..patch.value as usize).step_by(traps.len()) {

@@ -41,6 +41,7 @@ pub(crate) fn link_code(
         graph,
         &mut Sequential::new(output::first_free_page(&input.file), input.isa.page_size),
     )?;
+    code.ensure_placed(graph)?;
     let ends = graph
         .sections()
         .filter_map(|it| Some(graph.section_range(it)?.end));
@@ -116,7 +117,7 @@ pub(crate) fn link_tables<'data>(
     layout.end_dynamic_symbols(&input.file, &writer.export_records(&exports));
     layout.entry = plan.pointer_value(layout.entry, map);
     if let Some(start_up) = start_up {
-        start_up.install(graph, &mut layout.entry, &mut patches);
+        start_up.install(graph, &mut layout.entry, &mut patches)?;
     }
     if !graft.patches.is_empty() {
         patches.retain(|patch| graft.patches.iter().all(|it| it.place != patch.place));

@@ -43,13 +43,13 @@ pub(super) fn pad(isa: &Isa, code: &Code, graph: &mut LinkGraph) -> Option<(Bloc
             .flat_map(|it| graph.section_blocks(it))
     };
     let first = *hot().next()?;
-    // Relaxation is still to come: it takes at most a jump from each fragment.
+    // Relaxation is still to come: so only bounds on the sizes are known.
     let size_of = |block| u64::from(graph.block_size(block));
     let most = hot().fold(0, |end, &it| {
         end + graph.block_padding(it, end) + size_of(it)
     });
     let all = hot().chain(graph.section_blocks(sections.cold));
-    let least: u64 = (all.map(|&it| size_of(it).saturating_sub(isa.forwarder_size))).sum();
+    let least: u64 = (all.map(|&it| u64::from(graph.least_block_size(it)))).sum();
     let size = most.next_multiple_of(isa.huge_page_size);
 
     let mut batch = Batch::default();

@@ -15,7 +15,7 @@ pub(crate) use self::hot_text::HotText;
 use crate::binary::Input;
 use crate::isa::Environment;
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{Code, Patch, RoutineUnwind};
+use crate::rewrite::emit::{Code, Patch, RoutineUnwind, placed_address};
 use crate::rewrite::plan::Plan;
 use crate::rewrite::warning::Warning;
 
@@ -78,9 +78,14 @@ impl StartUp {
     }
 
     /// Makes the routine run first, through `entry` or `patches`.
-    pub(crate) fn install(&self, graph: &LinkGraph, entry: &mut u64, patches: &mut Vec<Patch>) {
-        let routine = graph.block_address(self.routine).unwrap_or_default();
-        self.hook.install(routine, entry, patches);
+    pub(crate) fn install(
+        &self,
+        graph: &LinkGraph,
+        entry: &mut u64,
+        patches: &mut Vec<Patch>,
+    ) -> Result<()> {
+        (self.hook).install(placed_address(graph, self.routine, 0)?, entry, patches);
+        Ok(())
     }
 
     pub(crate) fn warning(&self) -> Option<Warning> {

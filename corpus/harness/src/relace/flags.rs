@@ -44,6 +44,9 @@ pub const FULL_JOB: &[&str] = &["-lite=0"];
 /// New code goes where old code was.
 pub const OLD_TEXT: &str = "-use-old-text";
 
+/// Branches reach so little that the linker must add veneers, even to a small program.
+pub const TINY_REACH: &str = "--branch-reach=1024";
+
 /// The variable that names an instrumented program's counter file at run time.
 pub const PROFILE_VARIABLE: &str = "RELACE_PROFILE";
 

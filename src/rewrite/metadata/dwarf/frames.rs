@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 use super::bytes::{Record, Slot, WORD, push_word, records, set_length, start_record};
 use super::code_map::{CodeMap, Kind, Stretch};
 use crate::binary::{CieProgram, UnwindTable};
-use crate::rewrite::emit::{Span, write_program};
+use crate::rewrite::emit::{AnchoredRows, Span, record_rows};
 
 pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     let is_cie = |record: &Record| {
@@ -62,8 +62,11 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
         for run in stretches.chunk_by(|a, b| a.output.end == b.output.start) {
             let range = run[0].output.start..run[run.len() - 1].output.end;
             let spans: Vec<Span> = run.iter().flat_map(|it| spans(it, range.start)).collect();
-            let mut program = Vec::new();
-            write_program(isa, &rules, &spans, &mut program);
+            let (mut rows, mut program) = (Vec::new(), Vec::new());
+            record_rows(isa, &rules, &spans, &mut rows);
+            // These spans come from the address map, so their offsets are final already.
+            let size = (range.end - range.start) as u32;
+            AnchoredRows(&rows).encode(size, rules.code_alignment.into(), |it| it, &mut program);
             add(range, &program)?;
         }
     }

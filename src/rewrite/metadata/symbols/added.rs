@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::io::Write;
 
+use anyhow::Result;
 use hashbrown::HashMap;
 use object::elf::{self, SymbolInfo, SymbolSection};
 use object::{LittleEndian as LE, U16, U32, U64};
@@ -14,7 +15,9 @@ use crate::analysis::Mark;
 use crate::binary::functions::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX, PSEUDO_FILE};
 use crate::binary::{Symbol, SymbolFacts, Traits};
 use crate::ir::FunctionId;
-use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
+use crate::rewrite::emit::{
+    Code, Fragment, FragmentGroup, VeneerTarget, placed_address, veneer_targets,
+};
 use crate::rewrite::metadata::dwarf;
 use crate::rewrite::plan::{Fate, Treatment};
 use crate::rewrite::transform::Purpose;
@@ -52,7 +55,7 @@ impl Added {
 }
 
 impl SymbolWriter<'_, '_> {
-    pub(super) fn added(&self, code: &Code, graph: &LinkGraph) -> Vec<Added> {
+    pub(super) fn added(&self, code: &Code, graph: &LinkGraph) -> Result<Vec<Added>> {
         let first_numbers = self.first_numbers(code);
         let mut file = Added {
             names: PSEUDO_FILE.to_vec(),
@@ -60,8 +63,7 @@ impl SymbolWriter<'_, '_> {
         };
         file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
         for label in self.labels.iter().filter(|_| !self.is_stripped()) {
-            let address =
-                graph.block_address(label.block).unwrap_or_default() + u64::from(label.offset);
+            let address = placed_address(graph, label.block, label.offset)?;
             let (name, section) = (file.names.len(), self.section_at(address));
             let is_code = self.placing.sections[usize::from(section.0)].is_executable();
             let kind = if is_code {
@@ -75,6 +77,9 @@ impl SymbolWriter<'_, '_> {
         if self.input.file.has_debug_sections() && !self.is_stripped() {
             self.label_inlined_copies(code, graph, &mut file);
         }
+        if !self.is_stripped() {
+            self.name_veneers(code, graph, &mut file)?;
+        }
         let mut all = vec![file];
         all.par_extend(
             code.groups
@@ -82,7 +87,30 @@ impl SymbolWriter<'_, '_> {
                 .zip(&first_numbers)
                 .map(|(group, numbers)| self.name_fragments(code, group, graph, numbers)),
         );
-        all
+        Ok(all)
+    }
+
+    /// Calls each veneer `__NAME_veneer` after the function that it leads to, as GNU ld does.
+    fn name_veneers(&self, code: &Code, graph: &LinkGraph, added: &mut Added) -> Result<()> {
+        for (veneer, target) in veneer_targets(code, graph) {
+            let function = match target {
+                VeneerTarget::Fragment(_, fragment, _) => Some(fragment.function),
+                VeneerTarget::Old(address) => self.input.functions.containing(address),
+                VeneerTarget::Other => None,
+            };
+            let name = function.map_or(b"outside".into(), |id| self.input.name(id));
+            let (start, address) = (added.names.len(), placed_address(graph, veneer.block, 0)?);
+            added.names.extend([b"__", &*name, b"_veneer"].concat());
+            let size = graph.block_size(veneer.block).into();
+            added.finish(
+                start,
+                elf::STT_FUNC,
+                self.section_at(address),
+                address,
+                size,
+            );
+        }
+        Ok(())
     }
 
     /// Makes a breakpoint on a function's name fire in the copies of it that we inlined.

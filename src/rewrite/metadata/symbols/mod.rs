@@ -167,7 +167,7 @@ impl<'data> SymbolWriter<'_, 'data> {
         let (mut added, mut beside): (Content, _) = (Vec::new(), Vec::new());
         let mut names: Content = vec![old.strings.into()];
         let mut names_size = old.strings.len();
-        for mut more in self.added(code, graph) {
+        for mut more in self.added(code, graph)? {
             ensure!(
                 u32::try_from(names_size + more.names.len()).is_ok(),
                 "the symbol names outgrow 4 GiB"

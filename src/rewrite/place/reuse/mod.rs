@@ -54,7 +54,10 @@ impl Prospect {
     ) -> Self {
         let is_wanted = config.use_old_text && survey.references.are_complete;
         let tables = is_wanted
-            .then(|| OldTables::find(survey.input, config.functions.excluded_ranges))
+            .then(|| match config.branch_reach {
+                Some(_) => Err("its holes have no room for veneers"),
+                None => OldTables::find(survey.input, config.functions.excluded_ranges),
+            })
             .transpose()
             .unwrap_or_else(|reason| {
                 selection.warnings.push(Warning::OldCodeNotReused(reason));

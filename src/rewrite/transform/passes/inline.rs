@@ -184,7 +184,7 @@ impl<'a> Inliner<'a> {
             let mut translate = |to: Destination, count| match to.block() {
                 Some(to) => Destination::inside(first + live.partition_point(|&it| it < to) as u32),
                 None => {
-                    let target = callee.body.address_of(to).unwrap_or_default();
+                    let target = callee.body.branch_target(to);
                     let shortcut = self
                         .detours
                         .and_then(|it| it.past_stub(arena, CallOrJump::Call, target));
