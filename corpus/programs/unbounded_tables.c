@@ -32,6 +32,19 @@ __asm__(".text\n .type choose_last, @function\n choose_last: mov $3, %ebx\n ret\
         // close(-1) returns -EBADF, which is -9.
         DISPATCH("after_system_call", "mov $3, %eax\n mov $-1, %edi\n syscall\n mov %rax, %rbx\n"));
 
+// A path that cannot happen suggests a second table, eight bytes into the real one. The block at 4 seems
+// to be reached only through that, and so only from itself, which proves nothing about its base.
+int overlapping(long first, long second, int (*other)(void));
+__asm__(".text\n .globl overlapping\n .type overlapping, @function\n overlapping: .cfi_startproc\n"
+        "  lea 9f(%rip), %rax\n movslq (%rax,%rdi,4), %rcx\n add %rax, %rcx\n jmp *%rcx\n"
+        "1: mov $1, %eax\n ret\n"
+        "2: add $8, %rax\n jmp *%rdx\n"
+        "3: mov $3, %eax\n ret\n .byte 0x66, 0x90\n"
+        "4: movslq (%rax,%rsi,4), %rcx\n add %rax, %rcx\n jmp *%rcx\n"
+        "  .cfi_endproc\n .size overlapping, .-overlapping\n"
+        ".section .rodata\n .p2align 2\n"
+        "9: .long 1b - 9b, 2b - 9b, 3b - 9b, 4b - 9b, 0x12345678\n .text\n");
+
 unsigned long state;
 KEEP void mix(unsigned long x) { state = state * 131 + x; }
 KEEP __attribute__((cold)) void rare(unsigned long x) { state ^= x; }
@@ -64,5 +77,6 @@ int main(void) {
   for (unsigned which = 0; which < 15; which++) in_pieces(which);
   printf("%lx %d %d %d %d\n", state, scattered(-601), scattered(0), scattered(1), scattered(702));
   printf("%d %d\n", after_call(), after_system_call());
+  printf("%d %d %d\n", overlapping(2, 0, 0), overlapping(3, 0, 0), overlapping(3, 2, 0));
   return 42;
 }

@@ -173,6 +173,14 @@ impl<'a> Body<'a> {
             .then_some(index as u32)
     }
 
+    /// The block that starts at `address`, if a jump table is known to lead there.
+    pub(crate) fn table_target_at(&self, address: u64) -> Option<u32> {
+        self.block_at(address).filter(|&index| {
+            let block = &self.blocks[index as usize];
+            block.address == address && block.roles.contains(Roles::TABLE_TARGET)
+        })
+    }
+
     /// The block that really runs when `block` is entered: mere padding is stepped over.
     pub(crate) fn past_padding(&self, mut block: u32) -> u32 {
         while let Block {

@@ -7,7 +7,6 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 use relace_linker::Run;
 
-use super::elf_view::ElfView;
 use super::findings::{AddressPair, CheckLog};
 use super::isa::CheckedCpu;
 use super::map::start_of;
@@ -103,13 +102,24 @@ impl<C: CheckedCpu> FileComparison<'_, C> {
     /// Whether the entries of `copy` are distances from the original table, and not from the copy.
     /// A guarded table load needs that, as the code after it still adds the original's address.
     pub(super) fn counts_from_input(&self, copy: &Run) -> bool {
-        let target = |file: &ElfView, table| {
-            Some(copy.input.wrapping_add_signed(file.read_i32(table)?.into()))
+        // One entry can fit both readings by chance, so the reading that fits more of them wins.
+        const COMPARED_ENTRIES: u32 = 16;
+        let fitting_entries = |base: u64| {
+            let offsets = (0..copy.length.min(4 * COMPARED_ENTRIES).into()).step_by(4);
+            let targets = offsets.filter_map(|offset| {
+                let old = self.input.read_i32(copy.input + offset)?;
+                let new = self.output.read_i32(copy.output + offset)?;
+                Some((
+                    copy.input.wrapping_add_signed(old.into()),
+                    base.wrapping_add_signed(new.into()),
+                ))
+            });
+            let fits = |&(old, new): &(u64, u64)| {
+                (old == new && self.is_near_code(old)) || self.map.is_point(old, new)
+            };
+            targets.filter(fits).count()
         };
-        let targets = target(self.input, copy.input).zip(target(self.output, copy.output));
-        targets.is_some_and(|(old, new)| {
-            (old == new && self.is_near_code(old)) || self.map.is_point(old, new)
-        })
+        fitting_entries(copy.input) > fitting_entries(copy.output)
     }
 
     pub(super) fn check_copy(&self, copy: Run, log: &mut CheckLog) {

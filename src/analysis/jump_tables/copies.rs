@@ -91,7 +91,8 @@ pub(crate) fn redirect(
             .into_iter()
             .for_each(|index| routes_of[index].push(*route));
     }
-    let (mut lowerer, mut dispatches) = (tracer.isa.semantics.lowerer(), None);
+    let mut lowerer = tracer.isa.semantics.lowerer();
+    let (mut longest, mut unbounded) = (Vec::new(), Vec::new());
     for ((table, _), routes) in tables.iter().zip(routes_of) {
         // Entries that count from the table's start need the load and the sum to agree on it.
         let sets = match table.is_relative {
@@ -111,22 +112,27 @@ pub(crate) fn redirect(
                 redirects.extend(found);
             }
         }
+        longest.push(JumpTable {
+            length: copy.length.max(table.length),
+            ..copy
+        });
         if !redirects.is_empty() {
             add_copy(copy, redirects, findings);
         } else if !survey.references.are_complete {
-            let dispatches =
-                dispatches.get_or_insert_with(|| Dispatches::new(jumps, &blocks_of, index_of));
-            let (copy, before) = (findings.guarded_copies.len() as u32, findings.guards.len());
-            for route in &routes {
-                if guards::can_guard(survey, (table, route), tracer, (&paths, dispatches)).is_some()
-                {
-                    findings.guards.push((route.read.loaded_at, copy));
-                }
-            }
-            findings
-                .guarded_copies
-                .extend((findings.guards.len() > before).then_some(*table));
+            unbounded.push((table, routes));
         }
+    }
+    let mut dispatches = None;
+    for (table, routes) in unbounded {
+        let find = || Dispatches::new((&survey.input.file, body), jumps, &longest, index_of);
+        let dispatches = dispatches.get_or_insert_with(find);
+        let (copy, before) = (findings.guarded_copies.len() as u32, findings.guards.len());
+        for route in &routes {
+            if guards::can_guard(survey, (table, route), tracer, (&paths, dispatches)).is_some() {
+                findings.guards.push((route.read.loaded_at, copy));
+            }
+        }
+        (findings.guarded_copies).extend((findings.guards.len() > before).then_some(*table));
     }
     findings.redirects.sort_by_key(|redirect| redirect.address);
     findings.guards.sort_unstable();

@@ -21,7 +21,8 @@ use super::jumps::{Jump, Route};
 use crate::analysis::Survey;
 use crate::analysis::tracing::tracer::Tracer;
 use crate::analysis::tracing::uses::Paths;
-use crate::ir::{Memory, Operand, Operation, Register, Roles, Step};
+use crate::binary::Elf;
+use crate::ir::{Body, Memory, Operand, Operation, Register, Roles, Step};
 use crate::isa::FlagFate;
 
 /// The indirect jumps of a unit, seen from the blocks that they lead to.
@@ -33,22 +34,30 @@ pub(super) struct Dispatches {
 }
 
 impl Dispatches {
-    /// `blocks_of` has the blocks that each table leads to.
+    /// `copies` has each table at the greatest length that a copy of it may have.
+    ///
+    /// A copy leads to the new body wherever an entry names a block that is a target of any table.
+    /// So every entry counts here, even one past the place where the table is believed to end.
     pub(crate) fn new(
+        (file, body): (&Elf, &Body),
         jumps: &[Jump],
-        blocks_of: &[Vec<u32>],
+        copies: &[JumpTable],
         index_of: impl Fn(&Route) -> Option<usize>,
     ) -> Self {
-        let mut jumps_of_tables = vec![Vec::new(); blocks_of.len()];
+        let mut jumps_of_tables = vec![Vec::new(); copies.len()];
         for jump in jumps {
             for index in jump.routes.iter().filter_map(&index_of) {
                 jumps_of_tables[index].push(jump.block);
             }
         }
-        let pairs = (blocks_of.iter().enumerate())
-            .flat_map(|(index, blocks)| blocks.iter().map(move |&it| (it, index)));
+        let pairs = copies.iter().enumerate().flat_map(|(index, copy)| {
+            let blocks =
+                (copy.entries(file)).filter_map(|(_, target)| body.table_target_at(target));
+            blocks.map(move |block| (block, index))
+        });
         let mut tables_of_blocks: Vec<_> = pairs.collect();
         tables_of_blocks.sort_unstable();
+        tables_of_blocks.dedup();
         Self {
             tables_of_blocks,
             jumps_of_tables,
@@ -102,7 +111,8 @@ pub(super) fn can_guard(
     holds_table(survey, tracer, dispatches, table, (block, position, base))
 }
 
-/// Whether the register holds the address of `table` on every path to the step of the block.
+/// Whether the register holds the address of `table` on every path to the step of the block. There
+/// must be such a path: a block that only seems to lead to itself would pass for any table.
 fn holds_table(
     survey: &Survey,
     tracer: &mut Tracer,
@@ -111,6 +121,7 @@ fn holds_table(
     start: (u32, usize, Register),
 ) -> Option<()> {
     let (mut pending, mut seen, mut seen_tables) = (vec![start], HashSet::new(), HashSet::new());
+    let mut is_ever_set = false;
     while let Some((index, position, register)) = pending.pop() {
         tracer.spend(1)?;
         let (block, steps) = (&tracer.body.blocks[index as usize], tracer.steps(index));
@@ -123,7 +134,7 @@ fn holds_table(
                 Operation::Copy {
                     from: Operand::Constant(value),
                     ..
-                } if value == table.address => {}
+                } if value == table.address => is_ever_set = true,
                 Operation::Copy {
                     from: Operand::Register(original),
                     width: 8,
@@ -157,5 +168,5 @@ fn holds_table(
             .map(|block| (block, usize::MAX, register));
         pending.extend(ends.filter(|&it| seen.insert(it)));
     }
-    Some(())
+    is_ever_set.then_some(())
 }

@@ -6,7 +6,7 @@ use relace_linker::{Batch, EdgeKind, LocalBlock, Target};
 use super::sizing::BlockPlacement;
 use crate::analysis::{Findings, JumpTable};
 use crate::binary::Input;
-use crate::ir::{Body, Insertion, Roles};
+use crate::ir::{Body, Insertion};
 use crate::isa::Isa;
 
 /// Fills the open block. Entries that are not recognised keep their old targets.
@@ -59,9 +59,7 @@ pub(super) fn write_guarded_copy(
 
 /// Where the block at `target` goes, if a table is known to lead there.
 fn slot_of(body: &Body, slots: &[BlockPlacement], target: u64) -> Option<BlockPlacement> {
-    let index = body.block_at(target)? as usize;
-    let block = &body.blocks[index];
-    (block.address == target && block.roles.contains(Roles::TABLE_TARGET)).then(|| slots[index])
+    Some(slots[body.table_target_at(target)? as usize])
 }
 
 /// Puts the guarded form in the place of each load that has one, in every copy of its block.

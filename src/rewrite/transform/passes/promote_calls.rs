@@ -1,7 +1,5 @@
 //! Lets an indirect call test for its usual target, and call that directly.
 
-use rayon::prelude::*;
-
 use super::bypass_plt::Detours;
 use crate::analysis::Survey;
 use crate::ir::{Block, Destination, Exit, Referent, SiteKind};
