@@ -25,7 +25,7 @@ pub(crate) struct Findings {
     /// The sets of blocks that indirect jumps may lead to.
     pub(crate) groups: Vec<Vec<u64>>,
     /// Each such jump's address, in order, and its set.
-    pub(super) jumps: Vec<(u64, u32)>,
+    pub(super) jump_groups: Vec<(u64, u32)>,
 }
 
 /// An instruction that names a table's copy in the new body.
@@ -39,7 +39,10 @@ pub(crate) struct Redirect {
 
 impl Findings {
     pub(crate) fn group_of(&self, jump: u64) -> Option<u32> {
-        let index = self.jumps.binary_search_by_key(&jump, |it| it.0).ok()?;
-        Some(self.jumps[index].1)
+        let index = self
+            .jump_groups
+            .binary_search_by_key(&jump, |it| it.0)
+            .ok()?;
+        Some(self.jump_groups[index].1)
     }
 }

@@ -35,7 +35,6 @@ bitflags::bitflags! {
         const COMPUTED_WITH = 1 << 10;
         /// Its unit's jump tables must not be edited.
         const TABLES_KEPT = 1 << 11;
-
     }
 }
 
@@ -118,7 +117,7 @@ impl<'a> Marks<'a> {
 
     /// `address` takes part in arithmetic whose result is not followed. If it is a label, that result
     /// may later lead to another place in the old body.
-    pub(super) fn compute_with(&self, address: u64) {
+    pub(super) fn note_arithmetic(&self, address: u64) {
         match self.input.functions.starting_at(address) {
             Some(id) => self.add(id, Mark::ADDRESS_HELD | Mark::COMPUTED_WITH),
             None => self.keep_bytes(address..address + 1),
@@ -137,7 +136,7 @@ impl<'a> Marks<'a> {
         self.add(id, Mark::ADDRESS_HELD);
         if address > functions[id].address {
             self.add(id, Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
-            self.block_starts_at(id, address);
+            self.note_block_start(id, address);
         }
     }
 
@@ -150,21 +149,18 @@ impl<'a> Marks<'a> {
             self.add(id, Mark::ENTRY_REACHED);
         } else {
             self.add(id, Mark::BODY_NEEDED);
-            self.block_starts_at(id, address);
+            self.note_block_start(id, address);
         }
     }
 
     /// Execution may arrive at `address` in the old body, so no jump may cover it.
     #[inline]
-    pub(super) fn block_starts_at(&self, id: FunctionId, address: u64) {
+    pub(super) fn note_block_start(&self, id: FunctionId, address: u64) {
         let offset = address - self.input.functions[id].address;
         if offset < self.input.isa.forwarder_zone() {
-            let jump = self
-                .input
-                .isa
-                .decoder
-                .target_marker_size(self.input.code(id));
-            if (jump + 1..jump + self.input.isa.forwarder_size).contains(&offset) {
+            let isa = self.input.isa;
+            let forwarder = isa.decoder.target_marker_size(self.input.code(id));
+            if (forwarder + 1..forwarder + isa.forwarder_size).contains(&offset) {
                 self.add(id, Mark::ENTRY_KEPT);
             }
         }

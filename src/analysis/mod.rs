@@ -1,16 +1,16 @@
 //! Control flow, jump tables and references: the evidence for what may move.
 
 mod addresses;
-mod fetches;
 mod findings;
 mod inspection;
-pub(crate) mod jump_tables;
+mod jump_tables;
 mod marks;
 mod pin_reason;
 mod references;
-mod stubs;
+mod safe_fetch;
+mod stub_rows;
 mod summaries;
-pub(crate) mod tracing;
+mod tracing;
 mod units;
 
 use std::ops::Range;
@@ -19,19 +19,19 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
-pub(crate) use self::addresses::Habits;
-use self::addresses::{AddressAnalysis, StoredAddresses};
+use self::addresses::{AddressAnalysis, AddressHabits, StoredAddresses};
 pub(crate) use self::findings::{Findings, Redirect};
 use self::inspection::Inspector;
 pub(crate) use self::jump_tables::JumpTable;
 use self::jump_tables::TableFinder;
 pub(crate) use self::marks::{FrozenMarks, Mark, Marks};
 pub use self::pin_reason::PinReason;
-use self::references::References;
-use self::references::mentions::{
-    Mention, MentionKind, mentions_in, suspect_address, take_address,
+use self::references::{
+    InnerReference, InnerUse, References, inner_references_in, note_possible_address,
+    note_taken_address,
 };
-pub(crate) use self::summaries::{FunctionShape, Summaries};
+pub(crate) use self::summaries::FunctionShape;
+use self::summaries::Summaries;
 use self::units::Units;
 use crate::binary::{Input, UnwindTable, probes};
 use crate::ir::{self, Body, EntryPoint, FunctionId, LiftSource};
@@ -48,15 +48,15 @@ pub(crate) struct Survey<'a> {
     pub(crate) units: Units,
     /// What the file itself demands. Planning adds what follows from its own choices, to a copy.
     marks: FrozenMarks,
-    pub(crate) habits: Habits,
+    pub(crate) habits: AddressHabits,
     /// The lowest address, past the program headers, that any code names.
     pub(crate) lowest_reference: Option<u64>,
     /// Sorted.
-    mentions: Vec<Mention>,
+    inner_references: Vec<InnerReference>,
     /// By unit, then by address.
     tables: Vec<JumpTable>,
     /// Sorted addresses that some function calls as its very last instruction.
-    final_callees: Vec<u64>,
+    noreturn_callees: Vec<u64>,
 }
 
 impl<'a> Survey<'a> {
@@ -66,35 +66,38 @@ impl<'a> Survey<'a> {
             || References::collect(input, &marks),
             || StoredAddresses::collect(input),
         );
-        let (summaries, mut links) = Summaries::build(input, &references, &stored, &marks);
-        links.table_bases.par_sort_unstable();
-        links
-            .ties
-            .extend(jump_tables::ties(input, &references, &links.table_bases));
-        links.final_callees.sort_unstable();
-        links.final_callees.dedup();
-        let units = Units::join(input, &links.jumps, &links.ties);
-        let mut mentions = links.mentions;
-        for word in suspect_words(input, &references.suspects(input)) {
-            suspect_address(input, &marks, word, &mut mentions);
+        let (summaries, mut found) = Summaries::build(input, &references, &stored, &marks);
+        found.table_bases.par_sort_unstable();
+        found.noreturn_callees.sort_unstable();
+        found.noreturn_callees.dedup();
+
+        let table_ties = jump_tables::ties_through_tables(input, &references, &found.table_bases);
+        found.ties.extend(table_ties);
+        let units = Units::join(input, &found.jumps, &found.ties);
+
+        let mut inner_references = found.inner_references;
+        let suspects = references.suspects(input);
+        for word in suspect_words(input, &suspects) {
+            note_possible_address(input, &marks, word, &mut inner_references);
         }
         for pointer in &references.pointers {
-            take_address(input, &marks, pointer.target, &mut mentions);
+            note_taken_address(input, &marks, pointer.target, &mut inner_references);
         }
-        let has_suspects = !references.suspects(input).is_empty();
+
         let habits = AddressAnalysis::new(
             input,
             &summaries,
             stored,
-            &links.final_callees,
-            has_suspects,
+            &found.noreturn_callees,
+            !suspects.is_empty(),
         )
-        .follow(links.sources, &marks);
-        stubs::hold_rows(input, &summaries, &marks);
-        fetches::watch(input, &references, &marks);
+        .follow(found.sources, &marks);
+        stub_rows::hold_addresses(input, &summaries, &marks);
+        safe_fetch::pin_routines(input, &references, &marks);
         for address in probes::systemtap_addresses(&input.file) {
             marks.add_at(address, Mark::PROBED);
         }
+
         let finder = TableFinder {
             input,
             references: &references,
@@ -102,9 +105,10 @@ impl<'a> Survey<'a> {
             units: &units,
             marks: &marks,
         };
-        let tables = finder.find(&links.table_bases, &mut mentions);
-        mentions.par_sort_unstable();
-        mentions.dedup();
+        let tables = finder.find(&found.table_bases, &mut inner_references);
+        inner_references.par_sort_unstable();
+        inner_references.dedup();
+
         let survey = Self {
             input,
             references,
@@ -112,33 +116,35 @@ impl<'a> Survey<'a> {
             units,
             marks: FrozenMarks::default(),
             habits,
-            lowest_reference: links.lowest_reference,
-            mentions,
+            lowest_reference: found.lowest_reference,
+            inner_references,
             tables,
-
-            final_callees: links.final_callees,
+            noreturn_callees: found.noreturn_callees,
         };
         if !survey.references.are_complete {
             let ids = input.functions.par_ids();
-            ids.for_each(|id| jump_tables::limits::guard_possible_targets(&survey, &marks, id));
+            ids.for_each(|id| jump_tables::protect_tables_of(&survey, &marks, id));
         }
-        input.functions.gaps.par_iter().for_each(|gap| {
-            survey.hold_all_in(&marks, gap.clone());
-            marks.hold(gap.start);
-            input.isa.decoder.possible_leads(
-                input.file.bytes_in(gap.clone()),
-                gap.start,
-                &mut |target| {
-                    if !input.functions.is_code(target) {
-                        jump_tables::limits::guard_targets_of(&survey, &marks, target);
-                    }
-                },
-            );
-        });
+        (input.functions.gaps.par_iter()).for_each(|gap| survey.mark_targets_of_gap(&marks, gap));
         Self {
             marks: marks.freeze(),
             ..survey
         }
+    }
+
+    fn mark_targets_of_gap(&self, marks: &Marks, gap: &Range<u64>) {
+        let input = self.input;
+        self.hold_targets_of_bytes(marks, gap.clone());
+        marks.hold(gap.start);
+        input.isa.decoder.possible_leads(
+            input.file.bytes_in(gap.clone()),
+            gap.start,
+            &mut |target| {
+                if !input.functions.is_code(target) {
+                    jump_tables::protect_targets(self, marks, target);
+                }
+            },
+        );
     }
 
     /// The marks that `id` has before anything is planned. The plan has the final ones.
@@ -224,8 +230,10 @@ impl<'a> Survey<'a> {
             entries.map(|(_, target)| (Some(table.address), target))
         });
         let labels = (self.units.parts(leader))
-            .flat_map(|id| mentions_in(&self.mentions, self.input.functions[id].range()))
-            .filter(|mention| mention.kind == MentionKind::Value);
+            .flat_map(|id| {
+                inner_references_in(&self.inner_references, self.input.functions[id].range())
+            })
+            .filter(|reference| reference.kind == InnerUse::Value);
         in_tables
             .chain(labels.map(|it| (None, it.address)))
             .collect()
@@ -251,7 +259,7 @@ impl<'a> Survey<'a> {
     }
 
     /// Holds everything that bytes which are not understood might refer to.
-    fn hold_all_in(&self, marks: &Marks, range: Range<u64>) {
+    fn hold_targets_of_bytes(&self, marks: &Marks, range: Range<u64>) {
         for field in self.references.fields_in(range.clone()) {
             marks.hold(field.target);
         }

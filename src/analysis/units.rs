@@ -6,7 +6,7 @@ use crate::binary::{Input, Traits, UnwindTable};
 use crate::ir::FunctionId;
 use crate::support::disjoint_sets::DisjointSets;
 
-const LAST: u32 = u32::MAX;
+const NO_NEXT: u32 = u32::MAX;
 
 pub(crate) struct Units {
     /// For each function, the first of its unit.
@@ -24,9 +24,9 @@ impl Units {
         ties: &[(FunctionId, FunctionId)],
     ) -> Self {
         let pairs: Vec<(FunctionId, FunctionId)> = (jumps.par_iter())
-            .map_init(UnwindTable::default, |rules, &(from, target)| {
+            .map_init(UnwindTable::default, |unwind_table, &(from, target)| {
                 let to = input.functions.containing(target)?;
-                (input.functions[to].address != target || is_split_part(input, to, rules))
+                (input.functions[to].address != target || is_split_part(input, to, unwind_table))
                     .then_some((from, to))
             })
             .flatten()
@@ -36,7 +36,7 @@ impl Units {
             sets.join(from.0, to.0);
         }
         let leaders = sets.into_least_members();
-        let mut next = vec![LAST; leaders.len()];
+        let mut next = vec![NO_NEXT; leaders.len()];
         for (index, &leader) in leaders.iter().enumerate().rev() {
             if index != leader as usize {
                 next[index] = std::mem::replace(&mut next[leader as usize], index as u32);
@@ -53,7 +53,7 @@ impl Units {
     pub(crate) fn parts(&self, id: FunctionId) -> impl Iterator<Item = FunctionId> + Clone {
         std::iter::successors(Some(self.leader(id)), |part| {
             Some(self.next[part.index()])
-                .filter(|&next| next != LAST)
+                .filter(|&next| next != NO_NEXT)
                 .map(FunctionId)
         })
     }
@@ -63,11 +63,13 @@ impl Units {
 pub(super) fn is_split_part<'a>(
     input: &Input<'a>,
     id: FunctionId,
-    rules: &mut UnwindTable<'a>,
+    unwind_table: &mut UnwindTable<'a>,
 ) -> bool {
     let function = &input.functions[id];
     match (function.symbol(), input.fde(id)) {
-        (None, Some(frame)) => rules.load(input, frame).is_ok() && rules.starts_inside_a_frame(),
+        (None, Some(fde)) => {
+            unwind_table.load(input, fde).is_ok() && unwind_table.starts_inside_a_frame()
+        }
         _ => function.traits.contains(Traits::SPLIT_PART),
     }
 }

@@ -20,7 +20,7 @@ const HORIZON: u64 = 32;
 
 /// Another name for the value of a register.
 #[derive(Clone, Copy)]
-pub(super) enum Alias {
+pub(super) enum RegisterAlias {
     /// This register, plus the offset.
     Register(Register, i64),
     /// The word in this stack slot or variable, plus the offset.
@@ -29,7 +29,7 @@ pub(super) enum Alias {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Root {
+enum AliasRoot {
     /// An unknown value, by its number.
     Unknown(u32),
     Word(Memory),
@@ -43,13 +43,14 @@ pub(super) fn find(
     code: &Decoded,
     address: u64,
     register: Register,
-) -> SmallVec<[Alias; 2]> {
+) -> SmallVec<[RegisterAlias; 2]> {
     let earliest = address.saturating_sub(HORIZON).max(code.address);
     let start = (earliest..address)
         .find(|&it| code.starts_instruction(it))
         .unwrap_or(address);
     let offsets = (start - code.address) as usize..(address - code.address) as usize;
-    let mut values: [(Root, i64); 16] = std::array::from_fn(|it| (Root::Unknown(it as u32), 0));
+    let mut values: [(AliasRoot, i64); 16] =
+        std::array::from_fn(|it| (AliasRoot::Unknown(it as u32), 0));
     let (mut unknowns, mut lowering) = (
         values.len() as u32,
         lowerer.start(&code.bytes[offsets], start),
@@ -69,7 +70,7 @@ pub(super) fn find(
                 MicroOp::Copy {
                     from: Scalar::Constant(number),
                     ..
-                } => Some((Root::Zero, number as i64)),
+                } => Some((AliasRoot::Zero, number as i64)),
                 MicroOp::Add {
                     to,
                     from: Scalar::Constant(number),
@@ -86,15 +87,15 @@ pub(super) fn find(
                 } => [plus(to, 0), plus(from, 0)]
                     .into_iter()
                     .flatten()
-                    .find(|it| it.0 == Root::Zero),
+                    .find(|it| it.0 == AliasRoot::Zero),
                 MicroOp::Address { memory, .. } if memory.index.is_none() => match memory.base {
                     Some(base) => plus(base, memory.displacement),
-                    None => Some((Root::Zero, memory.displacement as i64)),
+                    None => Some((AliasRoot::Zero, memory.displacement as i64)),
                 },
                 MicroOp::Load {
                     memory, width: 8, ..
                 } if abi.is_stack_slot(memory) || memory.is_absolute() => {
-                    Some((Root::Word(memory), 0))
+                    Some((AliasRoot::Word(memory), 0))
                 }
                 _ => None,
             };
@@ -105,7 +106,7 @@ pub(super) fn find(
             };
             for index in bits::ones(&[written]).take_while(|&it| it < 16) {
                 unknowns += 1;
-                values[index] = result.unwrap_or((Root::Unknown(unknowns), 0));
+                values[index] = result.unwrap_or((AliasRoot::Unknown(unknowns), 0));
             }
         }
     }
@@ -115,15 +116,16 @@ pub(super) fn find(
     let others = (0..)
         .map(Register)
         .zip(values)
-        .filter(|it| it.0 != register && it.1.0 == root && root != Root::Zero);
+        .filter(|it| it.0 != register && it.1.0 == root && root != AliasRoot::Zero);
     // The frame pointer's slots are never named through the stack pointer as well.
     let others = others.filter(|it| register != abi.frame_pointer || it.0 != abi.stack_pointer);
-    let registers = others
-        .map(|(other, (_, its_offset))| Alias::Register(other, offset.wrapping_sub(its_offset)));
+    let registers = others.map(|(other, (_, its_offset))| {
+        RegisterAlias::Register(other, offset.wrapping_sub(its_offset))
+    });
     let origin = match root {
-        Root::Word(memory) => Some(Alias::Word(memory, offset)),
-        Root::Zero => Some(Alias::Constant(offset as u64)),
-        Root::Unknown(_) => None,
+        AliasRoot::Word(memory) => Some(RegisterAlias::Word(memory, offset)),
+        AliasRoot::Zero => Some(RegisterAlias::Constant(offset as u64)),
+        AliasRoot::Unknown(_) => None,
     };
     registers.chain(origin).collect()
 }

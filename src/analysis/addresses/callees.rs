@@ -32,7 +32,7 @@ pub(super) enum Callee {
 
 impl Callee {
     /// `memcpy`, and so the worst that a string function of a static C library does.
-    const COPIES: Self = Self::Accesses {
+    const LIKE_MEMCPY: Self = Self::Accesses {
         reads: 0b10,
         writes: 0b1,
     };
@@ -42,7 +42,7 @@ impl Callee {
         let name = name.strip_prefix(b"__").unwrap_or(name);
         match name.strip_suffix(b"_chk").unwrap_or(name) {
             b"sigaction" | b"libc_sigaction" => Self::InstallsHandler,
-            b"memcpy" | b"memmove" | b"mempcpy" => Self::COPIES,
+            b"memcpy" | b"memmove" | b"mempcpy" => Self::LIKE_MEMCPY,
             b"mprotect" | b"pkey_mprotect" => Self::ChangesProtection,
             b"memset" | b"bzero" | b"fread" => accesses(0, 0b1),
             b"bcopy" => accesses(0b1, 0b10),
@@ -76,22 +76,22 @@ pub(super) struct Callees<'a> {
     input: &'a Input<'a>,
     summaries: &'a Summaries<'a>,
     /// By the address of a GOT slot or of a PLT entry.
-    detours: HashMap<u64, Callee>,
+    indirections: HashMap<u64, Callee>,
     /// Sorted.
-    final_callees: &'a [u64],
+    noreturn_callees: &'a [u64],
 }
 
 impl<'a> Callees<'a> {
     pub(super) fn find(
         input: &'a Input<'a>,
         summaries: &'a Summaries<'a>,
-        final_callees: &'a [u64],
+        noreturn_callees: &'a [u64],
     ) -> Self {
-        let of_slot = |entry: &Rela64<LE>| match stored::value(input, entry) {
+        let of_slot = |entry: &Rela64<LE>| match stored::relocated_address(input, entry) {
             Some(address) if input.functions.is_code(address) => Callee::Local(address),
             Some(_) => Callee::Unknown,
             None if input.file.relocation_kind(entry) == RelocationKind::IndirectRelative => {
-                Callee::COPIES
+                Callee::LIKE_MEMCPY
             }
             None => {
                 let table = &input.dynamic_symbols;
@@ -100,7 +100,7 @@ impl<'a> Callees<'a> {
             }
         };
         let slots = got_relocations(input).into_iter();
-        let mut detours: HashMap<u64, Callee> = slots
+        let mut indirections: HashMap<u64, Callee> = slots
             .map(|entry| (entry.r_offset.get(LE), of_slot(entry)))
             .filter(|(_, callee)| *callee != Callee::Unknown)
             .collect();
@@ -112,16 +112,16 @@ impl<'a> Callees<'a> {
                     .isa
                     .decoder
                     .slot_behind_stub(input.file.bytes_from(stub), stub);
-                if let Some(&callee) = slot.and_then(|slot| detours.get(&slot)) {
-                    detours.insert(stub, callee);
+                if let Some(&callee) = slot.and_then(|slot| indirections.get(&slot)) {
+                    indirections.insert(stub, callee);
                 }
             }
         }
         Self {
             input,
             summaries,
-            detours,
-            final_callees,
+            indirections,
+            noreturn_callees,
         }
     }
 
@@ -129,7 +129,7 @@ impl<'a> Callees<'a> {
     pub(super) fn resolve(&self, target: u64) -> Callee {
         match self.input.functions.is_code(target) {
             true => Callee::Local(target),
-            false => *self.detours.get(&target).unwrap_or(&Callee::Unknown),
+            false => *self.indirections.get(&target).unwrap_or(&Callee::Unknown),
         }
     }
 
@@ -138,7 +138,7 @@ impl<'a> Callees<'a> {
         let address = match self.resolve(target) {
             Callee::Local(address) => address,
             Callee::NeverReturns => return false,
-            _ => return self.final_callees.binary_search(&target).is_err(),
+            _ => return self.noreturn_callees.binary_search(&target).is_err(),
         };
         let has_way_out = |id| {
             let code = self.summaries.decoded(id);
@@ -148,7 +148,7 @@ impl<'a> Callees<'a> {
                 _ => false,
             })
         };
-        self.final_callees.binary_search(&target).is_err()
+        self.noreturn_callees.binary_search(&target).is_err()
             && (self.input.functions.containing(address)).is_none_or(has_way_out)
     }
 
@@ -166,8 +166,12 @@ impl<'a> Callees<'a> {
         if functions.is_empty() && library.is_empty() {
             return Vec::new();
         }
-        let detours = self.detours.iter().filter(|it| is_wanted(*it.1));
-        let targets: HashSet<u64> = detours.map(|it| it.0).chain(functions).copied().collect();
+        let indirections = self.indirections.iter().filter(|it| is_wanted(*it.1));
+        let targets: HashSet<u64> = indirections
+            .map(|it| it.0)
+            .chain(functions)
+            .copied()
+            .collect();
         let (Some(&lowest), Some(&highest)) = (targets.iter().min(), targets.iter().max()) else {
             return Vec::new();
         };

@@ -6,7 +6,7 @@ use object::elf;
 use rayon::prelude::*;
 
 use super::AddressAnalysis;
-use super::facts::{Origin, Use, UseKind};
+use super::facts::{AddressOrigin, AddressUse, UseKind};
 use crate::binary::{Input, Segment};
 
 /// Code may name the fields of a table's first element. Any later address that it names starts the
@@ -15,10 +15,14 @@ const FIRST_ELEMENT: u64 = 64;
 
 /// The uses that can happen, each of a single address, in order. `tables` are the sorted addresses of data
 /// that code names, near stored code addresses.
-pub(super) fn sift(program: &AddressAnalysis, uses: Vec<Use>, tables: &[u64]) -> Vec<Use> {
-    let mut uses = with_each_entry(program, uses, tables);
-    let can_write = can_write_code(program.input);
-    uses.retain(|it| is_credible(program, it, can_write));
+pub(super) fn credible_uses(
+    analysis: &AddressAnalysis,
+    uses: Vec<AddressUse>,
+    tables: &[u64],
+) -> Vec<AddressUse> {
+    let mut uses = expand_table_entries(analysis, uses, tables);
+    let can_write = can_write_code(analysis.input);
+    uses.retain(|it| is_credible(analysis, it, can_write));
     uses.par_sort_unstable();
     uses.dedup();
     uses
@@ -47,48 +51,54 @@ fn can_write_code(input: &Input) -> bool {
 }
 
 /// A walk follows paths that cannot happen, and in a fixed-address file numbers that are no address.
-fn is_credible(program: &AddressAnalysis, one: &Use, can_write: bool) -> bool {
-    let Origin::Code(address) = one.value.origin else {
+fn is_credible(analysis: &AddressAnalysis, usage: &AddressUse, can_write: bool) -> bool {
+    let AddressOrigin::Code(address) = usage.value.origin else {
         return true;
     };
-    let holder = |address| program.holder(address);
-    let is_local = holder(one.source) == holder(one.at);
-    match one.kind {
-        UseKind::Written(_) if !can_write => one.source == one.at,
+    let function_at = |address| analysis.function_at(address);
+    let is_local = function_at(usage.source) == function_at(usage.at);
+    match usage.kind {
+        UseKind::Written(_) if !can_write => usage.source == usage.at,
         // Whether it meets a return address or a faulting address decides these.
         UseKind::Equated(_) | UseKind::Ordered(_) => true,
-        _ => !program.is_doubtful(address) || is_local || holder(one.source) == holder(address),
+        _ => {
+            !analysis.is_doubtful(address)
+                || is_local
+                || function_at(usage.source) == function_at(address)
+        }
     }
 }
 
 /// Replaces each use of a table's entries by one for each entry.
-fn with_each_entry(program: &AddressAnalysis, uses: Vec<Use>, tables: &[u64]) -> Vec<Use> {
+fn expand_table_entries(
+    analysis: &AddressAnalysis,
+    uses: Vec<AddressUse>,
+    tables: &[u64],
+) -> Vec<AddressUse> {
     let (mut all, mut seen) = (Vec::with_capacity(uses.len()), HashSet::new());
-    for one in uses {
-        match one.value.origin {
+    for usage in uses {
+        match usage.value.origin {
             // Tables are large, and tests of their entries for equality or null very common.
-            Origin::Entries(_) if matches!(one.kind, UseKind::Equated(_)) => all.push(one),
-            Origin::Entries(place) if seen.insert((place, one.kind)) => {
+            AddressOrigin::AnyEntry(_) if matches!(usage.kind, UseKind::Equated(_)) => {
+                all.push(usage)
+            }
+            AddressOrigin::AnyEntry(place) if seen.insert((place, usage.kind)) => {
                 let later = tables.get(tables.partition_point(|&it| it <= place + FIRST_ELEMENT));
-                let entries = program.stored.entries(
-                    place
-                        ..later.into_iter().copied().fold(
-                            program.section_end(place).max(place.saturating_add(1)),
-                            u64::min,
-                        ),
-                );
+                let section_end = analysis.section_end(place).max(place.saturating_add(1));
+                let end = later.map_or(section_end, |&it| it.min(section_end));
+                let entries = analysis.stored.entries(place..end);
                 all.extend(
                     entries
-                        .filter(|&it| !program.is_doubtful(it))
+                        .filter(|&it| !analysis.is_doubtful(it))
                         .map(|address| {
-                            let mut entry = one;
-                            entry.value.origin = Origin::Code(address);
+                            let mut entry = usage;
+                            entry.value.origin = AddressOrigin::Code(address);
                             entry
                         }),
                 );
             }
-            Origin::Entries(_) => {}
-            _ => all.push(one),
+            AddressOrigin::AnyEntry(_) => {}
+            _ => all.push(usage),
         }
     }
     all

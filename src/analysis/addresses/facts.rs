@@ -1,22 +1,38 @@
 //! What a walk knows of a register, and what it reports.
 
+use smallvec::SmallVec;
+
 use crate::ir::{FunctionId, Register};
+
+/// No more facts are carried along one path.
+pub(super) const FACT_LIMIT: usize = 12;
+/// A callee is handed a pointer if the value lies within these offsets from it.
+pub(super) const FIELD_OFFSETS: std::ops::RangeInclusive<i32> = -16..=256;
 
 /// Where a value came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Origin {
+pub(super) enum AddressOrigin {
     /// This address in the code, or at one of its ends.
     Code(u64),
     /// Any of the code addresses in the table whose first is stored here.
-    Entries(u64),
+    AnyEntry(u64),
     /// The address of data that holds code addresses. It matters only for what is loaded from it.
     Table(u64),
     /// The address to which this function returns.
     ReturnAddress(FunctionId),
     /// The address at which a signal interrupted the program.
-    FaultAddress,
+    Interrupted,
     /// `si_addr`, which for some signals is that address too, and for others one of data.
     SignalAddress,
+}
+
+impl AddressOrigin {
+    pub(super) fn code_address(self) -> Option<u64> {
+        match self {
+            Self::Code(address) => Some(address),
+            _ => None,
+        }
+    }
 }
 
 /// How far a value may be from its origin and offset.
@@ -32,15 +48,15 @@ pub(super) enum Drift {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Value {
-    pub(super) origin: Origin,
+pub(super) struct FollowedAddress {
+    pub(super) origin: AddressOrigin,
     /// The sum of the constants that were added.
     pub(super) offset: i32,
     pub(super) drift: Drift,
 }
 
-impl Value {
-    pub(super) fn of(origin: Origin) -> Self {
+impl FollowedAddress {
+    pub(super) fn of(origin: AddressOrigin) -> Self {
         Self {
             origin,
             offset: 0,
@@ -78,13 +94,13 @@ impl Value {
 
 /// How to get from a register to a value: the offsets of up to two loads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Path {
+pub(super) struct AccessPath {
     /// That of the first load.
     pub(super) first: Option<i32>,
     second: Option<i32>,
 }
 
-impl Path {
+impl AccessPath {
     /// The register holds the value itself.
     pub(super) const DIRECT: Self = Self {
         first: None,
@@ -118,26 +134,28 @@ impl Path {
 /// `register` holds `value`, or points to memory that does. A stack slot is the second kind, with
 /// the stack pointer as the register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Fact {
+pub(super) struct WalkFact {
     pub(super) register: Register,
-    pub(super) path: Path,
-    pub(super) value: Value,
+    pub(super) path: AccessPath,
+    pub(super) value: FollowedAddress,
 }
+
+pub(super) type WalkFacts = SmallVec<[WalkFact; 4]>;
 
 /// Something that is done with a value, other than calling it or moving it about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Use {
+pub(super) struct AddressUse {
     /// The instruction that does it.
     pub(super) at: u64,
     pub(super) kind: UseKind,
-    pub(super) value: Value,
+    pub(super) value: FollowedAddress,
     /// The instruction at which the walk began.
     pub(super) source: u64,
 }
 
 /// Which operand of a comparison or subtraction a value is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Side {
+pub(super) enum OperandSide {
     Left,
     Right,
 }
@@ -151,9 +169,9 @@ pub(super) enum UseKind {
     Offset,
     /// It goes into arithmetic that is not followed, such as a hash.
     Scrambled,
-    Equated(Side),
-    Ordered(Side),
-    Subtracted(Side),
+    Equated(OperandSide),
+    Ordered(OperandSide),
+    Subtracted(OperandSide),
     /// It is called or jumped to, after it was changed.
     Entered,
     /// It goes where the walk cannot follow. Reported only for sums and for the ends of sections.
@@ -168,14 +186,14 @@ pub(super) enum UseKind {
 
 impl UseKind {
     /// Whether such a use makes sources for the next round, and demands nothing itself.
-    pub(super) fn leads_on(self) -> bool {
+    pub(super) fn is_handover(self) -> bool {
         matches!(
             self,
             Self::StoredAt(_) | Self::ReturnedBy(_) | Self::Installed
         )
     }
 
-    pub(super) fn side(self) -> Option<Side> {
+    pub(super) fn side(self) -> Option<OperandSide> {
         match self {
             Self::Equated(side) | Self::Ordered(side) | Self::Subtracted(side) => Some(side),
             _ => None,

@@ -6,7 +6,6 @@
 use std::ops::Range;
 
 use super::AddressAnalysis;
-use super::facts::Origin;
 use crate::analysis::marks::{Mark, Marks};
 use crate::binary::Section;
 use crate::ir::{FunctionId, MicroOp, Scalar};
@@ -18,26 +17,31 @@ const LONGEST_GAP: u64 = 32;
 const WIDEST_ENTRY: usize = 32;
 
 /// Whether the linker defines `__start_NAME` and `__stop_NAME` for `section`.
-pub(super) fn has_bounds(section: &Section) -> bool {
+pub(super) fn has_start_stop_symbols(section: &Section) -> bool {
     let is_part_of_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     section.is_loaded() && section.size > 0 && section.name.iter().all(is_part_of_name)
 }
 
 impl AddressAnalysis<'_> {
     /// Pins the functions that tables in sections of the program's own naming lead into.
-    pub(super) fn watch_named_sections(&self, marks: &Marks) {
+    pub(super) fn pin_by_named_sections(&self, marks: &Marks) {
         let sections = self.input.file.sections.iter();
-        for section in sections.filter(|it| has_bounds(it) && !it.is_executable()) {
+        for section in sections.filter(|it| has_start_stop_symbols(it) && !it.is_executable()) {
             let stored = section.address..section.address + section.data.len() as u64;
             let targets = self.leading_entries(stored);
             if targets.len() * WIDEST_ENTRY >= section.data.len() {
-                self.watch_targets(&targets, marks);
+                self.pin_targets(&targets, marks);
             }
         }
     }
 
     /// Pins the functions that the tables which `id` names lead into.
-    pub(super) fn watch_tables_of(&self, lowerer: &mut dyn Lowerer, id: FunctionId, marks: &Marks) {
+    pub(super) fn pin_by_tables_of(
+        &self,
+        lowerer: &mut dyn Lowerer,
+        id: FunctionId,
+        marks: &Marks,
+    ) {
         let mut lowering = lowerer.start(self.input.code(id), self.input.functions[id].address);
         while let Some(instruction) = lowering.advance() {
             let named = instruction.ops.iter().filter_map(|op| match *op {
@@ -53,7 +57,7 @@ impl AddressAnalysis<'_> {
             // In position-independent code, a variable's address may come from the GOT.
             let named = named.map(|it| self.stored.variable_behind(it).unwrap_or(it));
             for table in named.filter(|&it| !self.input.functions.is_code(it)) {
-                self.watch_targets(&self.leading_entries(table..self.section_end(table)), marks);
+                self.pin_targets(&self.leading_entries(table..self.section_end(table)), marks);
             }
         }
     }
@@ -67,10 +71,10 @@ impl AddressAnalysis<'_> {
             }
             let distance = self.input.file.read_i32(place).filter(|&it| it != 0);
             let relative = distance.map(|it| place.wrapping_add_signed(it.into()));
-            let absolute = self.stored.at(place).find_map(|it| match it.origin {
-                Origin::Code(address) => Some(address),
-                _ => None,
-            });
+            let absolute = self
+                .stored
+                .at(place)
+                .find_map(|it| it.origin.code_address());
             // At a fixed address, four bytes are enough for a whole one.
             let narrow = distance.filter(|_| !self.input.file.is_position_independent());
             let mut candidates =
@@ -84,7 +88,7 @@ impl AddressAnalysis<'_> {
     }
 
     /// A table of whole functions is harmless: each keeps or changes its address like any other.
-    fn watch_targets(&self, targets: &[u64], marks: &Marks) {
+    fn pin_targets(&self, targets: &[u64], marks: &Marks) {
         let is_inner = |it: &&u64| self.input.functions.starting_at(**it).is_none();
         if 4 * targets.iter().filter(is_inner).count() >= targets.len() {
             (targets.iter()).for_each(|&target| marks.add_at(target, Mark::WATCHED));

@@ -25,10 +25,10 @@
 mod aliases;
 mod callees;
 mod credibility;
+mod extents;
 mod facts;
 mod instruction_tables;
 mod pinning;
-mod reach;
 mod remedies;
 mod sources;
 mod stored;
@@ -39,10 +39,11 @@ use hashbrown::HashSet;
 use rayon::prelude::*;
 
 use self::callees::{Callee, Callees};
-use self::facts::{Origin, Use, UseKind};
-pub(super) use self::sources::{Source, Sources};
+use self::facts::{AddressOrigin, AddressUse, UseKind};
+pub(super) use self::sources::ScannedSources;
+use self::sources::WalkSource;
 pub(super) use self::stored::StoredAddresses;
-use self::walk::Walker;
+use self::walk::AddressWalker;
 use super::marks::Marks;
 use super::summaries::Summaries;
 use crate::binary::Input;
@@ -58,7 +59,7 @@ const TASK_SIZE: usize = 64;
 
 /// What the uses of code addresses say of the file as a whole.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Habits {
+pub(crate) struct AddressHabits {
     /// A signal handler changes where the interrupted code resumes. It may do so by returning from
     /// the interrupted function, which a copy of that function in its caller would not survive.
     pub(crate) redirects_faults: bool,
@@ -80,52 +81,49 @@ pub(super) struct AddressAnalysis<'a> {
 }
 
 impl<'a> AddressAnalysis<'a> {
-    /// `final_callees` are the sorted addresses and slots of functions that do not return.
+    /// `noreturn_callees` are the sorted addresses and slots of functions that do not return.
     pub(super) fn new(
         input: &'a Input<'a>,
         summaries: &'a Summaries<'a>,
         stored: StoredAddresses,
-        final_callees: &'a [u64],
+        noreturn_callees: &'a [u64],
         has_suspects: bool,
     ) -> Self {
         Self {
             input,
             summaries,
-            callees: Callees::find(input, summaries, final_callees),
+            callees: Callees::find(input, summaries, noreturn_callees),
             stored,
             has_suspects,
         }
     }
 
     /// Follows the addresses from `sources`, and adds the marks that their uses demand.
-    pub(super) fn follow(mut self, found: Sources, marks: &Marks) -> Habits {
-        let Sources {
-            first: mut sources,
-            operands,
+    pub(super) fn follow(mut self, found: ScannedSources, marks: &Marks) -> AddressHabits {
+        let ScannedSources {
+            first_round: mut sources,
+            absolute_operands,
         } = found;
         self.pin_bounded_sections(&sources, marks);
         // Many programs read their own headers. That matters only beside an end of the code.
-        let code_address = |source: &Source| match source.fact.value.origin {
-            Origin::Code(address) => Some(address),
-            _ => None,
-        };
+        let code_address = |source: &WalkSource| source.fact.value.origin.code_address();
         if !(sources.iter().filter_map(code_address)).any(|it| it >= self.input.functions.span.end)
         {
-            sources.retain(|it| code_address(it) != Some(self.input.file.loads[0].address));
+            sources.retain(|it| code_address(it) != Some(self.image_start()));
         }
         let tables = sources.iter().filter_map(|it| match it.fact.value.origin {
-            Origin::Table(address) => Some(address),
+            AddressOrigin::Table(address) => Some(address),
             _ => None,
         });
         let mut tables: Vec<u64> = tables.collect();
         tables.par_sort_unstable();
 
-        let (mut installers, mut protections) = (Vec::new(), Vec::new());
-        let telling = [Callee::InstallsHandler, Callee::ChangesProtection];
-        for (id, site, callee) in self.callees.references_to(&HashSet::new(), &telling) {
+        let (mut installers, mut mprotect_calls) = (Vec::new(), Vec::new());
+        let wanted = [Callee::InstallsHandler, Callee::ChangesProtection];
+        for (id, site, callee) in self.callees.references_to(&HashSet::new(), &wanted) {
             match callee {
                 Callee::InstallsHandler => installers.push(id),
-                _ => protections.push((
+                _ => mprotect_calls.push((
                     id,
                     self.input.functions[id].address + u64::from(site.offset),
                 )),
@@ -136,36 +134,38 @@ impl<'a> AddressAnalysis<'a> {
         let (mut uses, mut followed) = (Vec::new(), HashSet::new());
         for budget in ROUND_BUDGETS {
             let found = self.walk_from(&sources, budget, &installers);
-            let (leads, ends): (Vec<Use>, Vec<Use>) =
-                found.into_iter().partition(|it| it.kind.leads_on());
-            uses.extend(ends);
-            let is_new = |lead: &Use| followed.insert((lead.kind, lead.value));
+            let (handovers, final_uses): (Vec<AddressUse>, Vec<AddressUse>) =
+                found.into_iter().partition(|it| it.kind.is_handover());
+            uses.extend(final_uses);
+            let is_new = |it: &AddressUse| followed.insert((it.kind, it.value));
             sources = self.next_sources(
-                &leads.into_iter().filter(is_new).collect::<Vec<_>>(),
-                &operands,
+                &handovers.into_iter().filter(is_new).collect::<Vec<_>>(),
+                &absolute_operands,
             );
         }
-        let uses = credibility::sift(&self, uses, &tables);
-        self.pin_for_unseen_patches(&protections, &uses, marks);
+        let uses = credibility::credible_uses(&self, uses, &tables);
+        self.pin_for_unseen_patches(&mprotect_calls, &uses, marks);
         remedies::apply(&self, &uses, marks)
     }
 
     fn walk_from(
         &self,
-        sources: &[Source],
+        sources: &[WalkSource],
         budget: usize,
         installers: &HashSet<FunctionId>,
-    ) -> Vec<Use> {
+    ) -> Vec<AddressUse> {
         let share = budget / sources.len().max(1);
         let share = share.clamp(*WALK_BUDGETS.start(), *WALK_BUDGETS.end());
         let tasks = sources.par_chunks(TASK_SIZE).map_init(
-            || Walker::new(self, installers),
+            || AddressWalker::new(self, installers),
             |walker, sources| {
                 for source in sources {
                     // Few sources are of these kinds, and a use that was missed would be costly.
                     let budget = match source.fact.value.origin {
-                        Origin::ReturnAddress(_) | Origin::FaultAddress => *WALK_BUDGETS.end(),
-                        Origin::Code(address) if self.stored.is_boundary(address) => {
+                        AddressOrigin::ReturnAddress(_) | AddressOrigin::Interrupted => {
+                            *WALK_BUDGETS.end()
+                        }
+                        AddressOrigin::Code(address) if self.stored.is_boundary(address) => {
                             *WALK_BUDGETS.end()
                         }
                         _ => share,
@@ -179,15 +179,19 @@ impl<'a> AddressAnalysis<'a> {
     }
 
     /// The sources for the next round.
-    fn next_sources(&mut self, leads: &[Use], operands: &[(u64, u64)]) -> Vec<Source> {
-        let variables = leads.iter().filter_map(|it| match it.kind {
+    fn next_sources(
+        &mut self,
+        handovers: &[AddressUse],
+        absolute_operands: &[(u64, u64)],
+    ) -> Vec<WalkSource> {
+        let variables = handovers.iter().filter_map(|it| match it.kind {
             UseKind::StoredAt(place) => Some((place, it.value)),
             _ => None,
         });
         let variables = self.stored.add(variables.collect());
-        let mut sources = self.readers_of(&variables, operands);
-        sources.extend(self.receivers_of(leads));
-        sources.extend(self.handlers_among(leads));
+        let mut sources = self.readers_of(&variables, absolute_operands);
+        sources.extend(self.receivers_of(handovers));
+        sources.extend(self.handlers_among(handovers));
         sources
     }
 
@@ -207,12 +211,16 @@ impl<'a> AddressAnalysis<'a> {
         ends.max().unwrap_or(address)
     }
 
-    fn holder(&self, address: u64) -> Option<FunctionId> {
+    fn image_start(&self) -> u64 {
+        self.input.file.loads[0].address
+    }
+
+    fn function_at(&self, address: u64) -> Option<FunctionId> {
         self.input.functions.containing(address)
     }
 
     fn starts_instruction(&self, address: u64) -> bool {
-        self.holder(address)
+        self.function_at(address)
             .is_some_and(|id| self.summaries.decoded(id).starts_instruction(address))
     }
 }

@@ -4,9 +4,9 @@ use hashbrown::HashSet;
 use rayon::prelude::*;
 
 use super::callees::Callee;
-use super::facts::{Origin, Side, Use};
-use super::instruction_tables::has_bounds;
-use super::{AddressAnalysis, Source};
+use super::facts::{AddressOrigin, AddressUse, OperandSide};
+use super::instruction_tables::has_start_stop_symbols;
+use super::{AddressAnalysis, WalkSource};
 use crate::analysis::marks::{Mark, Marks};
 use crate::ir::{FunctionId, SiteKind};
 
@@ -18,10 +18,10 @@ const TAIL_CALL_DEPTH: usize = 4;
 
 /// A code address against which an unknown address is ordered.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Bound {
+pub(super) struct CodeBound {
     /// The functions that take it and that compare it. The two ends of a range share both.
     pub(super) functions: [Option<FunctionId>; 2],
-    pub(super) comparison: (u64, Option<Side>),
+    pub(super) comparison: (u64, Option<OperandSide>),
     pub(super) address: u64,
     /// The instruction that takes or loads it.
     pub(super) source: u64,
@@ -29,10 +29,10 @@ pub(super) struct Bound {
 
 impl AddressAnalysis<'_> {
     /// A program that asks for the end of a section of code compares or copies what is in it.
-    pub(super) fn pin_bounded_sections(&self, sources: &[Source], marks: &Marks) {
+    pub(super) fn pin_bounded_sections(&self, sources: &[WalkSource], marks: &Marks) {
         let sections = self.input.file.sections.iter();
-        for section in sections.filter(|it| it.is_executable() && has_bounds(it)) {
-            let end = Origin::Code(section.range().end);
+        for section in sections.filter(|it| it.is_executable() && has_start_stop_symbols(it)) {
+            let end = AddressOrigin::Code(section.range().end);
             if sources.iter().any(|it| it.fact.value.origin == end) {
                 marks.add_over(section.range(), Mark::WATCHED);
             }
@@ -40,7 +40,7 @@ impl AddressAnalysis<'_> {
     }
 
     /// Whatever runs between two bounds must go on running there.
-    pub(super) fn pin_between(&self, mut bounds: Vec<Bound>, marks: &Marks) {
+    pub(super) fn pin_between(&self, mut bounds: Vec<CodeBound>, marks: &Marks) {
         let functions = &self.input.functions;
         bounds.sort_unstable();
         for bounds in bounds.chunk_by(|a, b| a.functions == b.functions) {
@@ -52,7 +52,7 @@ impl AddressAnalysis<'_> {
             let [low, high] = [lowest, highest]
                 .map(|address| bounds.iter().filter(move |it| it.address == address));
             // An address inside a function is a label, or a bound with a constant folded into it.
-            let starts_code = self.holder(lowest) == functions.starting_at(lowest);
+            let starts_code = self.function_at(lowest) == functions.starting_at(lowest);
             let is_range = lowest < highest
                 && starts_code
                 && !(low.clone().map(|it| it.comparison)).eq(high.clone().map(|it| it.comparison))
@@ -76,21 +76,22 @@ impl AddressAnalysis<'_> {
     }
 
     /// Pins every function that calls an observed one, or takes or loads its address.
-    pub(super) fn pin_callers(&self, observed: impl Iterator<Item = FunctionId>, marks: &Marks) {
+    pub(super) fn pin_callers(&self, sensitive: impl Iterator<Item = FunctionId>, marks: &Marks) {
         let AddressAnalysis {
             input,
             callees,
             summaries,
             ..
         } = self;
-        let mut observed: HashSet<u64> = observed.map(|id| input.functions[id].address).collect();
+        let mut callee_addresses: HashSet<u64> =
+            sensitive.map(|id| input.functions[id].address).collect();
         for _ in 0..TAIL_CALL_DEPTH {
-            if observed.is_empty() {
+            if callee_addresses.is_empty() {
                 break;
             }
-            observed.extend(self.stored.places_of(&observed));
+            callee_addresses.extend(self.stored.places_of(&callee_addresses));
             let mut next = HashSet::new();
-            for (caller, site, callee) in callees.references_to(&observed, &[]) {
+            for (caller, site, callee) in callees.references_to(&callee_addresses, &[]) {
                 let code = summaries.decoded(caller);
                 let mut sites = code.sites_at(code.address + u64::from(site.offset));
                 let is_jump = |kind| {
@@ -105,7 +106,7 @@ impl AddressAnalysis<'_> {
                     next.insert(code.address);
                 }
             }
-            observed = next;
+            callee_addresses = next;
         }
     }
 
@@ -114,7 +115,7 @@ impl AddressAnalysis<'_> {
     pub(super) fn pin_for_unseen_patches(
         &self,
         calls: &[(FunctionId, u64)],
-        uses: &[Use],
+        uses: &[AddressUse],
         marks: &Marks,
     ) {
         let is_unseen = |&(id, address): &(FunctionId, u64)| {

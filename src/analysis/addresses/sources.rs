@@ -5,8 +5,10 @@ use rayon::prelude::*;
 
 use super::AddressAnalysis;
 use super::callees::Callee;
-use super::facts::{Drift, Fact, Origin, Path, Use, UseKind, Value};
-use super::stored::{Lines, StoredAddresses};
+use super::facts::{
+    AccessPath, AddressOrigin, AddressUse, Drift, FACT_LIMIT, FollowedAddress, UseKind, WalkFact,
+};
+use super::stored::{PlaceSet, StoredAddresses};
 use crate::binary::{Cfa, Input, UnwindTable};
 use crate::ir::{Decoded, FunctionId, PointerForm, Register, Site, SiteKind};
 use crate::isa::Hint;
@@ -16,37 +18,104 @@ use crate::isa::Hint;
 const INSTALLER_DEPTH: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::analysis) struct Source {
+pub(super) struct WalkSource {
     pub(super) address: u64,
     /// What holds just before the instruction. If its register is [`Register::SPARE`], the value is a
     /// constant of the instruction, and the walk puts that register in the constant's place.
-    pub(super) fact: Fact,
+    pub(super) fact: WalkFact,
 }
 
 /// What the scan finds.
 #[derive(Default)]
-pub(in crate::analysis) struct Sources {
+pub(in crate::analysis) struct ScannedSources {
     /// Those of the first round.
-    pub(super) first: Vec<Source>,
+    pub(super) first_round: Vec<WalkSource>,
     /// Instructions that name a variable by its fixed address, and so have no site for it, each with
     /// that address.
-    pub(super) operands: Vec<(u64, u64)>,
+    pub(super) absolute_operands: Vec<(u64, u64)>,
 }
 
-impl Sources {
+impl ScannedSources {
     pub(in crate::analysis) fn append(&mut self, mut other: Self) {
-        self.first.append(&mut other.first);
-        self.operands.append(&mut other.operands);
+        self.first_round.append(&mut other.first_round);
+        self.absolute_operands.append(&mut other.absolute_operands);
+    }
+
+    /// Appends the sources of the first round that the scan of one function shows.
+    pub(in crate::analysis) fn add_function<'a>(
+        &mut self,
+        input: &Input<'a>,
+        stored: &StoredAddresses,
+        id: FunctionId,
+        code: &Decoded,
+        hints: &[Hint],
+        unwind_table: &mut UnwindTable<'a>,
+    ) {
+        let Self {
+            first_round: sources,
+            absolute_operands,
+        } = self;
+        let origin = |target| {
+            if input.functions.is_code(target) || stored.is_boundary(target) {
+                Some(AddressOrigin::Code(target))
+            } else {
+                stored
+                    .initial_places
+                    .is_near(target)
+                    .then_some(AddressOrigin::Table(target))
+            }
+        };
+        sources
+            .extend((0..code.sites.len()).filter_map(|it| WalkSource::at_site(code, it, origin)));
+        // Without unwind rules the scan's estimate is all that there is.
+        let mut has_unwind_table = None;
+        for &hint in hints {
+            sources.extend(match hint {
+                // An address in the code has a site, if it can be one.
+                Hint::Absolute { value, .. } if input.functions.is_code(value) => None,
+                // A variable may come to hold a code address in a later round.
+                Hint::Absolute { address, value } => {
+                    let is_variable = input
+                        .file
+                        .loads
+                        .iter()
+                        .any(|it| it.is_writable() && it.address <= value);
+                    absolute_operands.extend(is_variable.then_some((address, value)));
+                    origin(value)
+                        .map(|origin| WalkSource::constant(address, FollowedAddress::of(origin)))
+                }
+                Hint::ReturnSlot {
+                    address,
+                    register,
+                    offset,
+                } => {
+                    let load =
+                        || (input.fde(id)).is_some_and(|it| unwind_table.load(input, it).is_ok());
+                    let expected = Cfa::Register {
+                        register: match register == input.isa.abi.stack_pointer {
+                            true => input.isa.unwind.stack_pointer,
+                            false => input.isa.unwind.frame_pointer,
+                        },
+                        offset: i64::from(offset) + i64::from(input.isa.abi.return_address_size),
+                    };
+                    let is_refuted = *has_unwind_table.get_or_insert_with(load)
+                        && unwind_table.rows[unwind_table.row_at(address)].1.cfa != expected;
+                    let value = FollowedAddress::of(AddressOrigin::ReturnAddress(id));
+                    (!is_refuted)
+                        .then(|| WalkSource::new(address, register, AccessPath::at(offset), value))
+                }
+            });
+        }
     }
 }
 
-impl Source {
-    fn constant(address: u64, value: Value) -> Self {
-        Self::new(address, Register::SPARE, Path::DIRECT, value)
+impl WalkSource {
+    fn constant(address: u64, value: FollowedAddress) -> Self {
+        Self::new(address, Register::SPARE, AccessPath::DIRECT, value)
     }
 
-    fn new(address: u64, register: Register, path: Path, value: Value) -> Self {
-        let fact = Fact {
+    fn new(address: u64, register: Register, path: AccessPath, value: FollowedAddress) -> Self {
+        let fact = WalkFact {
             register,
             path,
             value,
@@ -59,7 +128,7 @@ impl Source {
     fn at_site(
         code: &Decoded,
         index: usize,
-        origin: impl Fn(u64) -> Option<Origin>,
+        origin: impl Fn(u64) -> Option<AddressOrigin>,
     ) -> Option<Self> {
         let site = &code.sites[index];
         let drift = match site.kind {
@@ -75,108 +144,63 @@ impl Source {
             next.offset == site.offset
                 && matches!(next.kind, SiteKind::IndirectCall | SiteKind::IndirectJump)
         };
-        if matches!(origin, Origin::Table(_)) && code.sites.get(index + 1).is_some_and(is_transfer)
+        if matches!(origin, AddressOrigin::Table(_))
+            && code.sites.get(index + 1).is_some_and(is_transfer)
         {
             return None;
         }
         let address = code.address + u64::from(site.offset);
         Some(Self::constant(
             address,
-            Value {
+            FollowedAddress {
                 drift,
-                ..Value::of(origin)
+                ..FollowedAddress::of(origin)
             },
         ))
-    }
-
-    /// Appends the sources of the first round that the scan of one function shows.
-    pub(in crate::analysis) fn find_in<'a>(
-        input: &Input<'a>,
-        stored: &StoredAddresses,
-        (id, code, hints): (FunctionId, &Decoded, &[Hint]),
-        rules: &mut UnwindTable<'a>,
-        Sources {
-            first: sources,
-            operands,
-        }: &mut Sources,
-    ) {
-        let origin = |target| {
-            if input.functions.is_code(target) || stored.is_boundary(target) {
-                Some(Origin::Code(target))
-            } else {
-                stored
-                    .lines
-                    .are_near(target)
-                    .then_some(Origin::Table(target))
-            }
-        };
-        sources.extend((0..code.sites.len()).filter_map(|it| Self::at_site(code, it, origin)));
-        // Without unwind rules the scan's estimate is all that there is.
-        let mut has_rules = None;
-        for &hint in hints {
-            sources.extend(match hint {
-                // An address in the code has a site, if it can be one.
-                Hint::Absolute { value, .. } if input.functions.is_code(value) => None,
-                // A variable may come to hold a code address in a later round.
-                Hint::Absolute { address, value } => {
-                    let is_variable = input
-                        .file
-                        .loads
-                        .iter()
-                        .any(|it| it.is_writable() && it.address <= value);
-                    operands.extend(is_variable.then_some((address, value)));
-                    origin(value).map(|origin| Self::constant(address, Value::of(origin)))
-                }
-                Hint::ReturnSlot {
-                    address,
-                    register,
-                    offset,
-                } => {
-                    let load = || (input.fde(id)).is_some_and(|it| rules.load(input, it).is_ok());
-                    let frame = Cfa::Register {
-                        register: match register == input.isa.abi.stack_pointer {
-                            true => input.isa.unwind.stack_pointer,
-                            false => input.isa.unwind.frame_pointer,
-                        },
-                        offset: i64::from(offset) + i64::from(input.isa.abi.return_address_size),
-                    };
-                    let is_refuted = *has_rules.get_or_insert_with(load)
-                        && rules.rows[rules.row_at(address)].1.cfa != frame;
-                    let value = Value::of(Origin::ReturnAddress(id));
-                    (!is_refuted).then(|| Self::new(address, register, Path::at(offset), value))
-                }
-            });
-        }
     }
 }
 
 impl AddressAnalysis<'_> {
     /// The instructions that name one of the `variables`, or a structure that holds it.
-    pub(super) fn readers_of(&self, variables: &Lines, operands: &[(u64, u64)]) -> Vec<Source> {
+    pub(super) fn readers_of(
+        &self,
+        variables: &PlaceSet,
+        absolute_operands: &[(u64, u64)],
+    ) -> Vec<WalkSource> {
         if variables.is_empty() {
             return Vec::new();
         }
-        let origin = |target| variables.are_near(target).then_some(Origin::Table(target));
+        let origin = |target| {
+            variables
+                .is_near(target)
+                .then_some(AddressOrigin::Table(target))
+        };
         let data = variables.span();
         let sites = self
             .summaries
-            .sites_naming(data, |it| variables.are_near(it))
+            .sites_naming(data, |it| variables.is_near(it))
             .into_par_iter();
-        let relative = sites
-            .filter_map(|(id, index)| Source::at_site(&self.summaries.decoded(id), index, origin));
-        let absolute = operands.par_iter().filter_map(|&(address, value)| {
-            Some(Source::constant(address, Value::of(origin(value)?)))
+        let relative = sites.filter_map(|(id, index)| {
+            WalkSource::at_site(&self.summaries.decoded(id), index, origin)
         });
+        let absolute = absolute_operands
+            .par_iter()
+            .filter_map(|&(address, value)| {
+                Some(WalkSource::constant(
+                    address,
+                    FollowedAddress::of(origin(value)?),
+                ))
+            });
         relative.chain(absolute).collect()
     }
 
-    /// The instructions after the calls to each function that returns a value of `leads`.
-    pub(super) fn receivers_of(&self, leads: &[Use]) -> Vec<Source> {
-        let returned = leads.iter().filter_map(|it| match it.kind {
+    /// The instructions after the calls to each function that returns a value of `handovers`.
+    pub(super) fn receivers_of(&self, handovers: &[AddressUse]) -> Vec<WalkSource> {
+        let returned = handovers.iter().filter_map(|it| match it.kind {
             UseKind::ReturnedBy(id) => Some((self.input.functions[id].address, it.value)),
             _ => None,
         });
-        let mut returned: Vec<(u64, Value)> = returned.collect();
+        let mut returned: Vec<(u64, FollowedAddress)> = returned.collect();
         returned.sort_unstable();
         let functions = returned.iter().map(|it| it.0).collect();
         let mut sources = Vec::new();
@@ -187,49 +211,53 @@ impl AddressAnalysis<'_> {
             if code.calls_at(code.address + u64::from(site.offset)) {
                 let values = returned[returned.partition_point(|it| it.0 < callee)..].iter();
                 let after = code.address + u64::from(site.end());
-                let values = values
-                    .take_while(|it| it.0 == callee)
-                    .take(super::walk::FACT_LIMIT);
+                let values = values.take_while(|it| it.0 == callee).take(FACT_LIMIT);
                 sources.extend(values.map(|it| {
-                    Source::new(after, self.input.isa.abi.return_value, Path::DIRECT, it.1)
+                    WalkSource::new(
+                        after,
+                        self.input.isa.abi.return_value,
+                        AccessPath::DIRECT,
+                        it.1,
+                    )
                 }));
             }
         }
         sources
     }
 
-    /// The entries of the functions among `leads` that may be signal handlers. The third argument
+    /// The entries of the functions among `handovers` that may be signal handlers. The third argument
     /// of a handler points to the interrupted registers.
-    pub(super) fn handlers_among(&self, leads: &[Use]) -> Vec<Source> {
-        let installed = leads.iter().filter(|it| it.kind == UseKind::Installed);
+    pub(super) fn handlers_among(&self, handovers: &[AddressUse]) -> Vec<WalkSource> {
+        let installed = handovers.iter().filter(|it| it.kind == UseKind::Installed);
         let values = installed.flat_map(|it| match it.value.origin {
             // The handler is the first field of a `struct sigaction`.
-            Origin::Table(place) | Origin::Entries(place) => self.stored.at(place).collect(),
+            AddressOrigin::Table(place) | AddressOrigin::AnyEntry(place) => {
+                self.stored.at(place).collect()
+            }
             _ => vec![it.value],
         });
         let entries = values.filter_map(|value| match value.origin {
-            Origin::Code(address) => self.input.functions.starting_at(address).and(Some(address)),
+            AddressOrigin::Code(address) => {
+                self.input.functions.starting_at(address).and(Some(address))
+            }
             _ => None,
         });
+        let abi = &self.input.isa.abi;
         let arguments = [
-            (
-                1,
-                self.input.isa.abi.signal_address_offset,
-                Origin::SignalAddress,
-            ),
+            (1, abi.signal_address_offset, AddressOrigin::SignalAddress),
             (
                 2,
-                self.input.isa.abi.interrupted_address_offset,
-                Origin::FaultAddress,
+                abi.interrupted_address_offset,
+                AddressOrigin::Interrupted,
             ),
         ];
         let sources = |address| {
             arguments.map(|(number, offset, origin)| {
-                Source::new(
+                WalkSource::new(
                     address,
-                    self.input.isa.abi.arguments[number],
-                    Path::at(offset),
-                    Value::of(origin),
+                    abi.arguments[number],
+                    AccessPath::at(offset),
+                    FollowedAddress::of(origin),
                 )
             })
         };
@@ -240,12 +268,12 @@ impl AddressAnalysis<'_> {
     /// the routine for returning from handlers, whose address it takes.
     pub(super) fn installers_of_handlers(
         &self,
-        sources: &[Source],
+        sources: &[WalkSource],
         callers: Vec<FunctionId>,
     ) -> HashSet<FunctionId> {
         let Self { input, callees, .. } = self;
-        let takes_restorer = |source: &&Source| {
-            matches!(source.fact.value.origin, Origin::Code(address)
+        let takes_restorer = |source: &&WalkSource| {
+            matches!(source.fact.value.origin, AddressOrigin::Code(address)
                 if self.input.isa.semantics.returns_from_signal(input.file.bytes_from(address)))
         };
         let takers = sources.par_iter().filter(takes_restorer);

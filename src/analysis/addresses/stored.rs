@@ -8,7 +8,7 @@ use object::elf::{self, Rela64};
 use object::read::elf::RelrIterator;
 use rayon::prelude::*;
 
-use super::facts::{Origin, Value};
+use super::facts::{AddressOrigin, FollowedAddress};
 use crate::binary::{ADDRESS_LIMIT, Input, Section, SymbolFacts};
 use crate::isa::RelocationKind;
 
@@ -22,9 +22,9 @@ const ENTRY_LIMIT: usize = 4096;
 
 /// A set of places, for asking quickly whether any lies near an address.
 #[derive(Default)]
-pub(super) struct Lines(HashSet<u64>);
+pub(super) struct PlaceSet(HashSet<u64>);
 
-impl Lines {
+impl PlaceSet {
     fn of(places: impl Iterator<Item = u64>) -> Self {
         let mut previous = None;
         let lines = places.map(|place| place >> LINE_SHIFT);
@@ -48,19 +48,19 @@ impl Lines {
     }
 
     #[inline]
-    pub(super) fn are_near(&self, address: u64) -> bool {
+    pub(super) fn is_near(&self, address: u64) -> bool {
         self.0.contains(&(address >> LINE_SHIFT))
     }
 }
 
 pub(in crate::analysis) struct StoredAddresses {
     /// What the file holds. Sorted.
-    values: Vec<(u64, Value)>,
+    initial: Vec<(u64, FollowedAddress)>,
     /// The few values that were added to those, sorted. A variable that is assigned in several
     /// places has several.
-    added: Vec<(u64, Value)>,
+    added: Vec<(u64, FollowedAddress)>,
     /// Where the file itself holds an address, before the program runs.
-    pub(super) lines: Lines,
+    pub(super) initial_places: PlaceSet,
     /// Each GOT slot that leads to a variable, and that variable. Sorted.
     variables: Vec<(u64, u64)>,
     /// Sorted addresses that linker symbols give to the program: the start and the end of the
@@ -71,33 +71,33 @@ pub(in crate::analysis) struct StoredAddresses {
 impl StoredAddresses {
     pub(in crate::analysis) fn collect(input: &Input) -> Self {
         let mut stored = Self {
-            values: Vec::new(),
+            initial: Vec::new(),
             added: Vec::new(),
-            lines: Lines::default(),
+            initial_places: PlaceSet::default(),
             variables: slots_of_variables(input),
             boundaries: boundaries(input),
         };
         let is_wanted = |address| input.functions.is_code(address) || stored.is_boundary(address);
         let loaded = input.file.sections.par_iter().filter(|it| it.is_loaded());
         let of_sections = loaded.flat_map(|section| words_of(input, section, &is_wanted));
-        let value = |(place, address)| (place, Value::of(Origin::Code(address)));
+        let value = |(place, address)| (place, FollowedAddress::of(AddressOrigin::Code(address)));
         let mut values: Vec<_> = of_sections.map(value).collect();
         values.par_sort_unstable();
-        let lines = Lines::of(values.iter().map(|it| it.0));
-        let tables = stored.variables.iter().filter(|it| lines.are_near(it.1));
+        let lines = PlaceSet::of(values.iter().map(|it| it.0));
+        let tables = stored.variables.iter().filter(|it| lines.is_near(it.1));
         let slots = tables
-            .map(|&(slot, table)| (slot, Value::of(Origin::Table(table))))
+            .map(|&(slot, table)| (slot, FollowedAddress::of(AddressOrigin::Table(table))))
             .collect();
-        (stored.values, stored.lines) = (values, lines);
+        (stored.initial, stored.initial_places) = (values, lines);
         let of_slots = stored.add(slots);
-        stored.lines.0.extend(of_slots.0);
+        stored.initial_places.0.extend(of_slots.0);
         stored
     }
 
     /// Adds values that the program stores as it runs, and returns where they are.
-    pub(super) fn add(&mut self, mut values: Vec<(u64, Value)>) -> Lines {
+    pub(super) fn add(&mut self, mut values: Vec<(u64, FollowedAddress)>) -> PlaceSet {
         values.sort_unstable();
-        let lines = Lines::of(values.iter().map(|it| it.0));
+        let lines = PlaceSet::of(values.iter().map(|it| it.0));
         self.added.append(&mut values);
         self.added.sort_unstable();
         lines
@@ -110,8 +110,12 @@ impl StoredAddresses {
 
     /// The places that hold one of the `functions` as the program starts, or are assigned it.
     pub(super) fn places_of(&self, functions: &HashSet<u64>) -> Vec<u64> {
-        let holds = |it: &&(u64, Value)| matches!(it.1.origin, Origin::Code(address) if functions.contains(&address));
-        self.values
+        let holds = |it: &&(u64, FollowedAddress)| {
+            it.1.origin
+                .code_address()
+                .is_some_and(|it| functions.contains(&it))
+        };
+        self.initial
             .iter()
             .chain(&self.added)
             .filter(holds)
@@ -125,16 +129,16 @@ impl StoredAddresses {
         Some(self.variables[index].1)
     }
 
-    pub(super) fn at(&self, place: u64) -> impl Iterator<Item = Value> {
+    pub(super) fn at(&self, place: u64) -> impl Iterator<Item = FollowedAddress> {
         let same = self
-            .from(place)
+            .lists_from(place)
             .flat_map(move |later| later.iter().take_while(move |it| it.0 == place));
         same.map(|it| it.1)
     }
 
     /// The code addresses in the table that starts with `room`, and may end sooner.
     pub(super) fn entries(&self, room: Range<u64>) -> impl Iterator<Item = u64> {
-        let near = self.from(room.start).flat_map(move |later| {
+        let near = self.lists_from(room.start).flat_map(move |later| {
             let (mut last, end) = (room.start, room.end);
             let inside = later
                 .iter()
@@ -142,15 +146,12 @@ impl StoredAddresses {
                 .take_while(move |it| it.0 < end);
             inside.take_while(move |it| it.0 - std::mem::replace(&mut last, it.0) <= WIDEST_STRIDE)
         });
-        near.filter_map(|it| match it.1.origin {
-            Origin::Code(address) => Some(address),
-            _ => None,
-        })
+        near.filter_map(|it| it.1.origin.code_address())
     }
 
     /// The rest of each list, from `place` on.
-    fn from(&self, place: u64) -> impl Iterator<Item = &[(u64, Value)]> {
-        let lists = [&self.values, &self.added].into_iter();
+    fn lists_from(&self, place: u64) -> impl Iterator<Item = &[(u64, FollowedAddress)]> {
+        let lists = [&self.initial, &self.added].into_iter();
         lists.map(move |list| &list[list.partition_point(|it| it.0 < place)..])
     }
 }
@@ -180,8 +181,8 @@ fn words_of(
     let is_kept = |&(_, address): &(u64, u64)| address != 0 && is_wanted(address);
     if section.kind == elf::SHT_RELA {
         let entries = section.records::<Rela64<LE>>().par_iter();
-        let words =
-            entries.filter_map(|entry| Some((entry.r_offset.get(LE), value(input, entry)?)));
+        let words = entries
+            .filter_map(|entry| Some((entry.r_offset.get(LE), relocated_address(input, entry)?)));
         words.filter(|it| is_wanted(it.1)).collect()
     } else if section.kind == elf::SHT_RELR {
         let places = RelrIterator::<elf::FileHeader64<LE>>::new(LE, section.records());
@@ -202,7 +203,7 @@ fn words_of(
 }
 
 /// The address in this file that a dynamic relocation stores, unless another file interposes.
-pub(super) fn value(input: &Input, entry: &Rela64<LE>) -> Option<u64> {
+pub(super) fn relocated_address(input: &Input, entry: &Rela64<LE>) -> Option<u64> {
     let addend = entry.r_addend.get(LE);
     match input.file.relocation_kind(entry) {
         RelocationKind::Relative => Some(addend as u64),
@@ -225,7 +226,7 @@ fn slots_of_variables(input: &Input) -> Vec<(u64, u64)> {
     };
     let slots = super::callees::got_relocations(input).into_iter();
     let slots = slots.filter_map(|entry| {
-        let address = value(input, entry).filter(|&it| !input.functions.is_code(it))?;
+        let address = relocated_address(input, entry).filter(|&it| !input.functions.is_code(it))?;
         (!names_vtable(entry)).then_some((entry.r_offset.get(LE), address))
     });
     let mut slots: Vec<_> = slots.collect();

@@ -1,10 +1,12 @@
 //! What one operation does to the facts of a walk, and which uses it makes of them.
 
 use super::AddressAnalysis;
-use super::aliases::{self, Alias};
+use super::aliases::{self, RegisterAlias};
 use super::callees::Callee;
-use super::facts::{Drift, Fact, Origin, Path, Side, Use, UseKind, Value};
-use super::walk::{FACT_LIMIT, FIELD_OFFSETS, Facts};
+use super::facts::{
+    AccessPath, AddressOrigin, AddressUse, Drift, FACT_LIMIT, FIELD_OFFSETS, FollowedAddress,
+    OperandSide, UseKind, WalkFact, WalkFacts,
+};
 use crate::ir::{Memory, MicroOp, Register, Scalar};
 use crate::isa::Lowerer;
 
@@ -13,46 +15,49 @@ const POINTER_WIDTH: u8 = 4;
 /// An indexed load of a word may fetch a value that lies this far into a local array.
 const ARRAY_OFFSETS: std::ops::Range<i64> = 0..64;
 
-pub(super) struct Transfer<'a> {
-    pub(super) program: &'a AddressAnalysis<'a>,
-    pub(super) uses: Vec<Use>,
+pub(super) struct TransferFunction<'a> {
+    pub(super) analysis: &'a AddressAnalysis<'a>,
+    pub(super) uses: Vec<AddressUse>,
     /// The instruction at which the walk began, and the one that it is at.
     pub(super) source: u64,
     pub(super) at: u64,
     /// The facts that the current operation makes.
-    born: Facts,
+    generated: WalkFacts,
     /// For looking back from a store.
     lowerer: Box<dyn Lowerer>,
 }
 
-impl<'a> Transfer<'a> {
-    pub(super) fn new(program: &'a AddressAnalysis<'a>) -> Self {
+impl<'a> TransferFunction<'a> {
+    pub(super) fn new(analysis: &'a AddressAnalysis<'a>) -> Self {
         Self {
-            program,
+            analysis,
             uses: Vec::new(),
             source: 0,
             at: 0,
-            born: Facts::new(),
-            lowerer: program.input.isa.semantics.lowerer(),
+            generated: WalkFacts::new(),
+            lowerer: analysis.input.isa.semantics.lowerer(),
         }
     }
 
     /// Records a use, unless it is harmless for such a value.
-    pub(super) fn report(&mut self, kind: UseKind, value: Value) {
+    pub(super) fn report(&mut self, kind: UseKind, value: FollowedAddress) {
         let matters = match (kind, value.origin) {
-            (UseKind::Installed, origin) => {
-                !matches!(origin, Origin::FaultAddress | Origin::SignalAddress)
-            }
-            (_, Origin::SignalAddress) => kind.side().is_some(),
-            (_, Origin::Table(_)) => false,
+            (UseKind::Installed, origin) => !matches!(
+                origin,
+                AddressOrigin::Interrupted | AddressOrigin::SignalAddress
+            ),
+            (_, AddressOrigin::SignalAddress) => kind.side().is_some(),
+            (_, AddressOrigin::Table(_)) => false,
             (UseKind::Entered | UseKind::Offset, _) => !value.is_unchanged(),
-            (UseKind::Escaped, Origin::Code(address)) => {
-                value.drift == Drift::Unknown || self.program.stored.is_boundary(address)
+            (UseKind::Escaped, AddressOrigin::Code(address)) => {
+                value.drift == Drift::Unknown || self.analysis.stored.is_boundary(address)
             }
             (UseKind::Escaped, _) => false,
             // A number that is stored or returned would be followed through the whole program.
-            (_, Origin::Code(address)) if kind.leads_on() && self.program.is_doubtful(address) => {
-                self.program.starts_instruction(address)
+            (_, AddressOrigin::Code(address))
+                if kind.is_handover() && self.analysis.is_doubtful(address) =>
+            {
+                self.analysis.starts_instruction(address)
             }
             _ => true,
         };
@@ -61,11 +66,12 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    fn record(&mut self, kind: UseKind, value: Value) {
+    fn record(&mut self, kind: UseKind, value: FollowedAddress) {
         let (at, source) = (self.at, self.source);
-        let is_repeat = |last: &Use| kind.leads_on() && (last.kind, last.value) == (kind, value);
+        let is_repeat =
+            |last: &AddressUse| kind.is_handover() && (last.kind, last.value) == (kind, value);
         if !self.uses.last().is_some_and(is_repeat) {
-            self.uses.push(Use {
+            self.uses.push(AddressUse {
                 at,
                 kind,
                 value,
@@ -75,28 +81,28 @@ impl<'a> Transfer<'a> {
     }
 
     /// A call or jump to `target`.
-    pub(super) fn enter(&mut self, target: Scalar, facts: &Facts) {
+    pub(super) fn report_target(&mut self, target: Scalar, facts: &WalkFacts) {
         self.report_all(UseKind::Entered, target, facts);
     }
 
     /// The function that an indirect call most likely reaches: a constant that was just put into
     /// `operand`, or what the variable holds that it goes through or was just loaded from.
     pub(super) fn callee_in(&mut self, operand: Scalar, variable: Option<u64>) -> Option<u64> {
-        let (program, Scalar::Register(register)) = (self.program, operand) else {
+        let (analysis, Scalar::Register(register)) = (self.analysis, operand) else {
             return variable;
         };
         let through = |variable| {
-            let held = program.stored.at(variable).find_map(|it| match it.origin {
-                Origin::Code(address) => Some(address),
-                _ => None,
-            });
+            let held = analysis
+                .stored
+                .at(variable)
+                .find_map(|it| it.origin.code_address());
             // Any other variable may be a slot of the GOT, which stands for its callee.
             held.unwrap_or(variable)
         };
         variable.map(through).or_else(|| {
             self.aliases_of(register).find_map(|alias| match alias {
-                Alias::Constant(value) => Some(value),
-                Alias::Word(memory, 0) if memory.is_absolute() => {
+                RegisterAlias::Constant(value) => Some(value),
+                RegisterAlias::Word(memory, 0) if memory.is_absolute() => {
                     Some(through(memory.displacement))
                 }
                 _ => None,
@@ -104,19 +110,19 @@ impl<'a> Transfer<'a> {
         })
     }
 
-    fn aliases_of(&mut self, register: Register) -> impl Iterator<Item = Alias> + use<> {
-        let abi = &self.program.input.isa.abi;
-        let holder = self.program.input.functions.containing(self.at);
-        let code = holder.map(|id| self.program.summaries.decoded(id));
+    fn aliases_of(&mut self, register: Register) -> impl Iterator<Item = RegisterAlias> + use<> {
+        let abi = &self.analysis.input.isa.abi;
+        let holder = self.analysis.input.functions.containing(self.at);
+        let code = holder.map(|id| self.analysis.summaries.decoded(id));
         let aliases =
             code.map(|code| aliases::find(abi, &mut *self.lowerer, &code, self.at, register));
         aliases.into_iter().flatten()
     }
 
     /// A call that the walk does not go into.
-    pub(super) fn pass_outside(&mut self, callee: Callee, facts: &Facts) {
-        let abi = &self.program.input.isa.abi;
-        for fact in facts.iter().filter(|it| it.path == Path::DIRECT) {
+    pub(super) fn pass_to_opaque_callee(&mut self, callee: Callee, facts: &WalkFacts) {
+        let abi = &self.analysis.input.isa.abi;
+        for fact in facts.iter().filter(|it| it.path == AccessPath::DIRECT) {
             let Some(number) = abi.arguments.iter().position(|&it| it == fact.register) else {
                 continue;
             };
@@ -132,7 +138,7 @@ impl<'a> Transfer<'a> {
     }
 
     /// `after` is the code that follows the instruction.
-    pub(super) fn apply(&mut self, op: MicroOp, after: &[u8], facts: &mut Facts) {
+    pub(super) fn apply(&mut self, op: MicroOp, after: &[u8], facts: &mut WalkFacts) {
         match op {
             MicroOp::Copy { to, from, width } if width >= POINTER_WIDTH => {
                 self.copy(to, from, facts)
@@ -168,12 +174,20 @@ impl<'a> Transfer<'a> {
                 ..
             } => {
                 // Against a bound that is a constant, this is the first half of a range check.
-                self.report_all(UseKind::Equated(Side::Left), Scalar::Register(to), facts);
+                self.report_all(
+                    UseKind::Equated(OperandSide::Left),
+                    Scalar::Register(to),
+                    facts,
+                );
                 self.add(to, sum(to, Scalar::Constant(number.wrapping_neg())), facts)
             }
             MicroOp::Subtract { to, from, .. } if from != Scalar::Register(to) => {
-                self.report_all(UseKind::Subtracted(Side::Left), Scalar::Register(to), facts);
-                self.report_all(UseKind::Subtracted(Side::Right), from, facts);
+                self.report_all(
+                    UseKind::Subtracted(OperandSide::Left),
+                    Scalar::Register(to),
+                    facts,
+                );
+                self.report_all(UseKind::Subtracted(OperandSide::Right), from, facts);
             }
             MicroOp::Mask { to, mask } if mask as u32 >> 24 != 0xff => {
                 self.report_all(UseKind::Scrambled, Scalar::Register(to), facts)
@@ -182,14 +196,14 @@ impl<'a> Transfer<'a> {
                 for value in held_in(Scalar::Register(to), facts) {
                     self.report(UseKind::Scrambled, value);
                     let drift = value.drift.max(Drift::Rounded);
-                    self.hold(to, Value { drift, ..value });
+                    self.put_in(to, FollowedAddress { drift, ..value });
                 }
             }
             MicroOp::Compare { left, right, width } if width >= POINTER_WIDTH => {
                 self.compare(left, right, after, facts)
             }
             MicroOp::Other { read, .. } => {
-                let direct = facts.iter().filter(|it| it.path == Path::DIRECT);
+                let direct = facts.iter().filter(|it| it.path == AccessPath::DIRECT);
                 let used = direct.filter(|it| read & it.register.bit() != 0);
                 used.for_each(|it| self.report(UseKind::Scrambled, it.value));
             }
@@ -197,41 +211,45 @@ impl<'a> Transfer<'a> {
         }
         let written = op.written();
         facts.retain(|it| written & it.register.bit() == 0);
-        for fact in self.born.drain(..) {
+        for fact in self.generated.drain(..) {
             if facts.len() < FACT_LIMIT && !facts.contains(&fact) {
                 facts.push(fact);
             }
         }
     }
 
-    fn report_all(&mut self, kind: UseKind, operand: Scalar, facts: &Facts) {
+    fn report_all(&mut self, kind: UseKind, operand: Scalar, facts: &WalkFacts) {
         held_in(operand, facts).for_each(|value| self.report(kind, value));
     }
 
-    fn hold(&mut self, register: Register, value: Value) {
-        let path = Path::DIRECT;
-        self.born.push(Fact {
+    fn put_in(&mut self, register: Register, value: FollowedAddress) {
+        let path = AccessPath::DIRECT;
+        self.generated.push(WalkFact {
             register,
             path,
             value,
         });
     }
 
-    fn copy(&mut self, register: Register, from: Scalar, facts: &Facts) {
+    fn copy(&mut self, register: Register, from: Scalar, facts: &WalkFacts) {
         let copied = facts
             .iter()
             .filter(|it| Scalar::Register(it.register) == from);
-        self.born.extend(copied.map(|it| Fact { register, ..*it }));
+        self.generated
+            .extend(copied.map(|it| WalkFact { register, ..*it }));
     }
 
-    fn compare(&mut self, left: Register, right: Scalar, after: &[u8], facts: &Facts) {
-        let sides = [(Side::Left, Scalar::Register(left)), (Side::Right, right)];
+    fn compare(&mut self, left: Register, right: Scalar, after: &[u8], facts: &WalkFacts) {
+        let sides = [
+            (OperandSide::Left, Scalar::Register(left)),
+            (OperandSide::Right, right),
+        ];
         for (side, operand) in sides {
             for value in held_in(operand, facts) {
                 // Pointers are ordered against small numbers such as `SIG_IGN`. A constant that is
                 // itself a code address has a walk of its own, in which it is a register.
                 let is_ordered = matches!(right, Scalar::Register(_))
-                    && self.program.input.isa.semantics.asks_for_order(after);
+                    && self.analysis.input.isa.semantics.asks_for_order(after);
                 let kind = if is_ordered {
                     UseKind::Ordered(side)
                 } else {
@@ -243,20 +261,19 @@ impl<'a> Transfer<'a> {
     }
 
     /// `to` gets the address of `memory`.
-    fn add(&mut self, to: Register, memory: Memory, facts: &Facts) {
-        let abi = &self.program.input.isa.abi;
+    fn add(&mut self, to: Register, memory: Memory, facts: &WalkFacts) {
+        let abi = &self.analysis.input.isa.abi;
         for value in addresses(memory, facts) {
             // Alone, this step is how a pointer to a member function is decoded.
             if value.offset != -1 || value.drift != Drift::None {
                 self.report(UseKind::Offset, value);
             }
-            self.hold(to, value);
+            self.put_in(to, value);
         }
-        if memory.scale > 1 {
-            let index = memory.index.map(Scalar::Register);
-            index
-                .into_iter()
-                .for_each(|it| self.report_all(UseKind::Scrambled, it, facts));
+        if memory.scale > 1
+            && let Some(index) = memory.index
+        {
+            self.report_all(UseKind::Scrambled, Scalar::Register(index), facts);
         }
         let pointers = facts.iter().filter(|it| Some(it.register) == memory.base);
         for fact in pointers.filter(|_| memory.index.is_none()) {
@@ -265,21 +282,21 @@ impl<'a> Transfer<'a> {
             if let Some(Ok(offset)) = offset.map(i32::try_from)
                 && (to == abi.stack_pointer || FIELD_OFFSETS.contains(&offset))
             {
-                let mut moved = Fact {
+                let mut moved = WalkFact {
                     register: to,
                     ..*fact
                 };
                 moved.path.first = Some(offset);
-                self.born.push(moved);
+                self.generated.push(moved);
             }
         }
     }
 
-    fn load(&mut self, to: Register, memory: Memory, width: u8, facts: &Facts) {
-        let abi = &self.program.input.isa.abi;
-        let stored = &self.program.stored;
+    fn load(&mut self, to: Register, memory: Memory, width: u8, facts: &WalkFacts) {
+        let abi = &self.analysis.input.isa.abi;
+        let stored = &self.analysis.stored;
         for address in addresses(memory, facts) {
-            let Origin::Table(table) = address.origin else {
+            let AddressOrigin::Table(table) = address.origin else {
                 self.report(UseKind::Read(width), address);
                 continue;
             };
@@ -292,9 +309,9 @@ impl<'a> Transfer<'a> {
             if address.drift == Drift::None {
                 values
                     .take(FACT_LIMIT)
-                    .for_each(|value| self.hold(to, value));
+                    .for_each(|value| self.put_in(to, value));
             } else if values.next().is_some() {
-                self.hold(to, Value::of(Origin::Entries(place)));
+                self.put_in(to, FollowedAddress::of(AddressOrigin::AnyEntry(place)));
             }
         }
         for fact in facts.iter().filter(|it| Some(it.register) == memory.base) {
@@ -312,7 +329,7 @@ impl<'a> Transfer<'a> {
             };
             if is_fetched {
                 let (register, path) = (to, fact.path.loaded());
-                self.born.push(Fact {
+                self.generated.push(WalkFact {
                     register,
                     path,
                     ..*fact
@@ -322,16 +339,19 @@ impl<'a> Transfer<'a> {
     }
 
     /// The register of `fact` is stored at `offset` from `base`, and so from each alias of `base`.
-    fn keep_in_memory(&mut self, fact: &Fact, base: Register, offset: i64) {
-        let stored = &self.program.stored;
-        let behind = |path: Path, offset: i64| path.behind(offset.try_into().ok()?);
-        for alias in self.aliases_of(base).chain([Alias::Register(base, 0)]) {
+    fn keep_in_memory(&mut self, fact: &WalkFact, base: Register, offset: i64) {
+        let stored = &self.analysis.stored;
+        let behind = |path: AccessPath, offset: i64| path.behind(offset.try_into().ok()?);
+        for alias in self
+            .aliases_of(base)
+            .chain([RegisterAlias::Register(base, 0)])
+        {
             let (holder, variable) = match alias {
-                Alias::Register(register, shift) => (
+                RegisterAlias::Register(register, shift) => (
                     behind(fact.path, offset.wrapping_add(shift)).map(|path| (register, path)),
                     None,
                 ),
-                Alias::Word(
+                RegisterAlias::Word(
                     Memory {
                         base: Some(register),
                         displacement,
@@ -343,23 +363,24 @@ impl<'a> Transfer<'a> {
                     let path = path.and_then(|path| behind(path, displacement as i64));
                     (path.map(|path| (register, path)), None)
                 }
-                Alias::Word(slot, shift) => {
+                RegisterAlias::Word(slot, shift) => {
                     let variable = stored.variable_behind(slot.displacement);
                     // Readers will find the variable through the same slot of the GOT.
-                    let table = variable.map(|it| Value::of(Origin::Table(it)));
-                    table
-                        .into_iter()
-                        .for_each(|it| self.record(UseKind::StoredAt(slot.displacement), it));
+                    let table = variable.map(|it| FollowedAddress::of(AddressOrigin::Table(it)));
+                    if let Some(table) = table {
+                        self.record(UseKind::StoredAt(slot.displacement), table);
+                    }
                     (None, variable.map(|it| it.wrapping_add_signed(shift)))
                 }
-                Alias::Constant(address) => (None, Some(address)),
+                RegisterAlias::Constant(address) => (None, Some(address)),
             };
-            self.born.extend(holder.map(|(register, path)| Fact {
-                register,
-                path,
-                ..*fact
-            }));
-            if let Some(variable) = variable.filter(|_| fact.path == Path::DIRECT) {
+            self.generated
+                .extend(holder.map(|(register, path)| WalkFact {
+                    register,
+                    path,
+                    ..*fact
+                }));
+            if let Some(variable) = variable.filter(|_| fact.path == AccessPath::DIRECT) {
                 self.report(
                     UseKind::StoredAt(variable.wrapping_add_signed(offset)),
                     fact.value,
@@ -370,16 +391,16 @@ impl<'a> Transfer<'a> {
 
     /// The register of `fact` is stored in `variable`. If it points to an object that holds the
     /// value, as the head of a list does, that object gets a made-up address, to be found as a table is.
-    fn keep_behind_variable(&mut self, fact: &Fact, variable: u64) {
+    fn keep_behind_variable(&mut self, fact: &WalkFact, variable: u64) {
         if let Some(offset) = fact
             .path
             .first
-            .filter(|_| fact.path.loaded() == Path::DIRECT)
+            .filter(|_| fact.path.loaded() == AccessPath::DIRECT)
         {
             let object = 1 << 63 | variable << 12;
             self.record(
                 UseKind::StoredAt(variable),
-                Value::of(Origin::Table(object)),
+                FollowedAddress::of(AddressOrigin::Table(object)),
             );
             self.report(
                 UseKind::StoredAt(object.wrapping_add_signed(offset.into())),
@@ -388,12 +409,12 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    fn store(&mut self, memory: Memory, from: Scalar, width: u8, facts: &mut Facts) {
-        let abi = &self.program.input.isa.abi;
+    fn store(&mut self, memory: Memory, from: Scalar, width: u8, facts: &mut WalkFacts) {
+        let abi = &self.analysis.input.isa.abi;
         let mut variable = memory.base.is_none().then_some(memory.displacement);
         for address in addresses(memory, facts) {
             match address.origin {
-                Origin::Table(table) => {
+                AddressOrigin::Table(table) => {
                     variable = Some(table.wrapping_add_signed(address.offset.into()))
                 }
                 _ => self.report(UseKind::Written(width), address),
@@ -402,10 +423,11 @@ impl<'a> Transfer<'a> {
         let cell = memory.base.filter(|_| memory.index.is_none());
         let cell = cell.zip(i32::try_from(memory.displacement as i64).ok());
         let is_on_stack = abi.is_stack_slot(memory);
-        let is_stored = |it: &Fact| Scalar::Register(it.register) == from && width >= POINTER_WIDTH;
-        let is_table = |it: &Fact| matches!(it.value.origin, Origin::Table(_));
+        let is_stored =
+            |it: &WalkFact| Scalar::Register(it.register) == from && width >= POINTER_WIDTH;
+        let is_table = |it: &WalkFact| matches!(it.value.origin, AddressOrigin::Table(_));
         for fact in facts.iter().filter(|it| is_stored(it)) {
-            if fact.path == Path::DIRECT && !is_on_stack {
+            if fact.path == AccessPath::DIRECT && !is_on_stack {
                 self.report(
                     variable.map_or(UseKind::Escaped, UseKind::StoredAt),
                     fact.value,
@@ -416,7 +438,7 @@ impl<'a> Transfer<'a> {
             }
             if let Some((register, offset)) = cell.filter(|_| !is_table(fact)) {
                 self.keep_in_memory(fact, register, offset.into());
-            } else if let (Some(base), Path::DIRECT) = (memory.base, fact.path)
+            } else if let (Some(base), AccessPath::DIRECT) = (memory.base, fact.path)
                 && !is_table(fact)
             {
                 // An element of an array counts as its first, where an indexed load finds it too.
@@ -428,8 +450,8 @@ impl<'a> Transfer<'a> {
                 cell.is_some() && cell == fact.path.first.map(|it| (fact.register, it));
             // A local variable lies at the stack pointer or below the frame pointer.
             let is_local = fact.register == abi.stack_pointer || (memory.displacement as i64) < 0;
-            let holds_fault =
-                fact.value.origin == Origin::FaultAddress && fact.path.loaded() == Path::DIRECT;
+            let holds_fault = fact.value.origin == AddressOrigin::Interrupted
+                && fact.path.loaded() == AccessPath::DIRECT;
             if is_overwritten && holds_fault && !is_local {
                 self.report(UseKind::Replaced, fact.value);
             }
@@ -439,15 +461,16 @@ impl<'a> Transfer<'a> {
     }
 }
 
-fn held_in(operand: Scalar, facts: &Facts) -> impl Iterator<Item = Value> {
-    let is_held =
-        move |it: &&Fact| Scalar::Register(it.register) == operand && it.path == Path::DIRECT;
+fn held_in(operand: Scalar, facts: &WalkFacts) -> impl Iterator<Item = FollowedAddress> {
+    let is_held = move |it: &&WalkFact| {
+        Scalar::Register(it.register) == operand && it.path == AccessPath::DIRECT
+    };
     facts.iter().filter(is_held).map(|it| it.value)
 }
 
 /// The values that the address of `memory` may have.
-fn addresses(memory: Memory, facts: &Facts) -> impl Iterator<Item = Value> {
-    let direct = facts.iter().filter(|it| it.path == Path::DIRECT);
+fn addresses(memory: Memory, facts: &WalkFacts) -> impl Iterator<Item = FollowedAddress> {
+    let direct = facts.iter().filter(|it| it.path == AccessPath::DIRECT);
     direct.filter_map(move |fact| {
         let register = Some(fact.register);
         let other = match memory {

@@ -4,57 +4,54 @@ use std::collections::VecDeque;
 
 use hashbrown::hash_map::Entry;
 use hashbrown::{HashMap, HashSet};
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 
 use super::callees::Callee;
-use super::facts::{Drift, Fact, Origin, Path, Use, UseKind, Value};
-use super::transfer::Transfer;
-use super::{AddressAnalysis, Source};
+use super::facts::{
+    AccessPath, AddressOrigin, AddressUse, Drift, FIELD_OFFSETS, FollowedAddress, UseKind,
+    WalkFact, WalkFacts,
+};
+use super::transfer::TransferFunction;
+use super::{AddressAnalysis, WalkSource};
 use crate::analysis::FunctionShape;
 use crate::ir::{FunctionId, Memory, MicroOp, Register, Scalar, SiteKind};
 use crate::isa::Lowerer;
 
-/// No more facts are carried along one path.
-pub(super) const FACT_LIMIT: usize = 12;
 /// How many calls deep a walk goes.
 const CALL_DEPTH: u8 = 8;
 /// A number that is not even the address of an instruction is followed only this far.
 const DOUBTFUL_BUDGET: usize = 48;
-/// A callee is handed a pointer if the value lies within these offsets from it.
-pub(super) const FIELD_OFFSETS: std::ops::RangeInclusive<i32> = -16..=256;
 /// The stack slots that may be arguments, by their offsets from the stack pointer.
 const STACK_ARGUMENTS: std::ops::Range<i32> = 0..24;
 
-pub(super) type Facts = SmallVec<[Fact; 4]>;
-
 /// A call that the walk has gone into. `None` stands for the function of the source.
-type CallId = Option<u32>;
+type CallContext = Option<u32>;
 
-struct Call {
+struct EnteredCall {
     returns_to: u64,
-    caller: CallId,
+    caller: CallContext,
     depth: u8,
 }
 
 /// A place to go on from.
-struct Branch {
+struct PendingPath {
     address: u64,
-    call: CallId,
-    facts: Facts,
+    call: CallContext,
+    facts: WalkFacts,
 }
 
-pub(super) struct Walker<'a> {
+pub(super) struct AddressWalker<'a> {
     lowerer: Box<dyn Lowerer>,
-    state: Walk<'a>,
+    state: WalkState<'a>,
 }
 
-struct Walk<'a> {
-    transfer: Transfer<'a>,
+struct WalkState<'a> {
+    transfer: TransferFunction<'a>,
     installers: &'a HashSet<FunctionId>,
-    pending: VecDeque<Branch>,
+    pending: VecDeque<PendingPath>,
     /// The value with which each fact first came to each place.
-    visited: HashMap<(u64, CallId, Register, Path, Origin), Value>,
-    calls: Vec<Call>,
+    visited: HashMap<(u64, CallContext, Register, AccessPath, AddressOrigin), FollowedAddress>,
+    calls: Vec<EnteredCall>,
     budget: usize,
     depth_limit: u8,
     /// Large-model code calls everything through a register, so there the walk cannot tell which
@@ -62,15 +59,15 @@ struct Walk<'a> {
     is_in_large_model: bool,
 }
 
-impl<'a> Walker<'a> {
+impl<'a> AddressWalker<'a> {
     pub(super) fn new(
-        program: &'a AddressAnalysis<'a>,
+        analysis: &'a AddressAnalysis<'a>,
         installers: &'a HashSet<FunctionId>,
     ) -> Self {
         Self {
-            lowerer: program.input.isa.semantics.lowerer(),
-            state: Walk {
-                transfer: Transfer::new(program),
+            lowerer: analysis.input.isa.semantics.lowerer(),
+            state: WalkState {
+                transfer: TransferFunction::new(analysis),
                 installers,
                 pending: VecDeque::new(),
                 visited: HashMap::new(),
@@ -82,16 +79,16 @@ impl<'a> Walker<'a> {
         }
     }
 
-    pub(super) fn take_uses(&mut self) -> Vec<Use> {
+    pub(super) fn take_uses(&mut self) -> Vec<AddressUse> {
         std::mem::take(&mut self.state.transfer.uses)
     }
 
     /// `budget` is the number of instructions that it may visit.
-    pub(super) fn walk(&mut self, source: &Source, budget: usize) {
-        let (program, walk) = (self.state.transfer.program, &mut self.state);
+    pub(super) fn walk(&mut self, source: &WalkSource, budget: usize) {
+        let (analysis, walk) = (self.state.transfer.analysis, &mut self.state);
         (walk.budget, walk.depth_limit) = match source.fact.value.origin {
-            Origin::Code(address)
-                if program.is_doubtful(address) && !program.starts_instruction(address) =>
+            AddressOrigin::Code(address)
+                if analysis.is_doubtful(address) && !analysis.starts_instruction(address) =>
             {
                 (DOUBTFUL_BUDGET, 0)
             }
@@ -102,32 +99,32 @@ impl<'a> Walker<'a> {
         walk.pending.clear();
         walk.visited.clear();
         walk.calls.clear();
-        let mut next = Some(Branch {
+        let mut next = Some(PendingPath {
             address: source.address,
             call: None,
             facts: smallvec![source.fact],
         });
-        while let Some(branch) = next.filter(|_| walk.budget > 0) {
-            walk.run(&mut *self.lowerer, branch);
+        while let Some(path) = next.filter(|_| walk.budget > 0) {
+            walk.run(&mut *self.lowerer, path);
             next = walk.pending.pop_front();
         }
     }
 }
 
-impl Walk<'_> {
+impl WalkState<'_> {
     /// Follows straight-line code, and queues the ways on from its end.
-    fn run(&mut self, lowerer: &mut dyn Lowerer, branch: Branch) {
-        let abi = &self.transfer.program.input.isa.abi;
-        let Branch {
+    fn run(&mut self, lowerer: &mut dyn Lowerer, path: PendingPath) {
+        let abi = &self.transfer.analysis.input.isa.abi;
+        let PendingPath {
             address,
             call,
             mut facts,
-        } = branch;
-        let program = self.transfer.program;
-        let Some(id) = program.input.functions.containing(address) else {
+        } = path;
+        let analysis = self.transfer.analysis;
+        let Some(id) = analysis.input.functions.containing(address) else {
             return;
         };
-        let code = program.summaries.decoded(id);
+        let code = analysis.summaries.decoded(id);
         let is_installer = self.installers.contains(&id);
         let mut lowering = lowerer.start(&code.bytes[(address - code.address) as usize..], address);
         // Whether the code so far looks like the dispatch of a switch.
@@ -150,7 +147,7 @@ impl Walk<'_> {
                 instruction
                     .ops
                     .iter_mut()
-                    .for_each(|op| substitute(op, value));
+                    .for_each(|op| substitute_source(op, value));
             }
             if is_installer {
                 (facts.iter()).for_each(|it| self.transfer.report(UseKind::Installed, it.value));
@@ -162,10 +159,10 @@ impl Walk<'_> {
                 };
                 match op {
                     MicroOp::Call(operand) => {
-                        self.transfer.enter(operand, &facts);
+                        self.transfer.report_target(operand, &facts);
                         let target = self.transfer.callee_in(operand, named(operand));
                         self.call(target, Some(instruction.end), call, &facts);
-                        let may_return = target.map(|it| program.callees.may_return(it));
+                        let may_return = target.map(|it| analysis.callees.may_return(it));
                         if may_return.unwrap_or(!self.is_in_large_model) {
                             facts.retain(|it| {
                                 it.register == abi.stack_pointer || abi.survives_calls(it.register)
@@ -175,10 +172,12 @@ impl Walk<'_> {
                         return;
                     }
                     MicroOp::Jump(operand) => {
-                        self.transfer.enter(operand, &facts);
-                        return match named(operand).map(|it| program.callees.resolve(it)) {
+                        self.transfer.report_target(operand, &facts);
+                        return match named(operand).map(|it| analysis.callees.resolve(it)) {
                             Some(Callee::Local(target)) => self.queue(target, call, facts),
-                            None if reads_table => self.dispatch(id, operand, call, facts),
+                            None if reads_table => {
+                                self.queue_switch_cases(id, operand, call, facts)
+                            }
                             _ => self.call(named(operand), None, call, &facts),
                         };
                     }
@@ -186,7 +185,7 @@ impl Walk<'_> {
                         self.queue(instruction.end, call, facts.clone());
                         return self.queue(target, call, facts);
                     }
-                    MicroOp::Return => return self.leave(id, call, facts),
+                    MicroOp::Return => return self.return_from(id, call, facts),
                     MicroOp::Stop => return,
                     MicroOp::Load { memory, .. } => reads_table |= memory.scale > 1,
                     _ => {}
@@ -199,7 +198,7 @@ impl Walk<'_> {
 
     /// Goes on from `address` with the facts that are new there. A value that comes back with
     /// another offset is advanced by a loop.
-    fn queue(&mut self, address: u64, call: CallId, mut facts: Facts) {
+    fn queue(&mut self, address: u64, call: CallContext, mut facts: WalkFacts) {
         facts.retain(|fact| {
             let key = (address, call, fact.register, fact.path, fact.value.origin);
             match self.visited.entry(key) {
@@ -218,7 +217,7 @@ impl Walk<'_> {
             }
         });
         if !facts.is_empty() {
-            self.pending.push_back(Branch {
+            self.pending.push_back(PendingPath {
                 address,
                 call,
                 facts,
@@ -231,19 +230,19 @@ impl Walk<'_> {
         &mut self,
         target: Option<u64>,
         returns_to: Option<u64>,
-        caller: CallId,
-        facts: &Facts,
+        caller: CallContext,
+        facts: &WalkFacts,
     ) {
-        let abi = &self.transfer.program.input.isa.abi;
-        let callees = &self.transfer.program.callees;
+        let abi = &self.transfer.analysis.input.isa.abi;
+        let callees = &self.transfer.analysis.callees;
         let callee = target.map_or(Callee::Unknown, |it| callees.resolve(it));
         let depth = caller.map_or(0, |it| self.calls[it as usize].depth) + 1;
         let (Callee::Local(entry), Some(returns_to), true) =
             (callee, returns_to, depth <= self.depth_limit)
         else {
-            return self.transfer.pass_outside(callee, facts);
+            return self.transfer.pass_to_opaque_callee(callee, facts);
         };
-        let argument = |fact: &Fact| match fact.path.first {
+        let argument = |fact: &WalkFact| match fact.path.first {
             Some(offset) if fact.register == abi.stack_pointer => {
                 let mut slot = *fact;
                 slot.path.first = Some(offset.checked_add(abi.return_address_size)?);
@@ -253,9 +252,9 @@ impl Walk<'_> {
                 && offset.is_none_or(|it| FIELD_OFFSETS.contains(&it)))
             .then_some(*fact),
         };
-        let arguments: Facts = facts.iter().filter_map(argument).collect();
+        let arguments: WalkFacts = facts.iter().filter_map(argument).collect();
         if !arguments.is_empty() {
-            self.calls.push(Call {
+            self.calls.push(EnteredCall {
                 returns_to,
                 caller,
                 depth,
@@ -264,13 +263,13 @@ impl Walk<'_> {
         }
     }
 
-    fn leave(&mut self, id: FunctionId, call: CallId, mut facts: Facts) {
-        let abi = &self.transfer.program.input.isa.abi;
+    fn return_from(&mut self, id: FunctionId, call: CallContext, mut facts: WalkFacts) {
+        let abi = &self.transfer.analysis.input.isa.abi;
         for fact in &facts {
-            if fact.register == abi.stack_pointer && fact.path == Path::at(0) {
+            if fact.register == abi.stack_pointer && fact.path == AccessPath::at(0) {
                 self.transfer.report(UseKind::Entered, fact.value);
             } else if fact.register == abi.return_value
-                && fact.path == Path::DIRECT
+                && fact.path == AccessPath::DIRECT
                 && call.is_none()
             {
                 self.transfer.report(UseKind::ReturnedBy(id), fact.value);
@@ -279,7 +278,7 @@ impl Walk<'_> {
         if let Some(call) = call {
             // The caller's own path carries what the callee must preserve.
             facts.retain(|it| it.register != abi.stack_pointer && !abi.survives_calls(it.register));
-            let Call {
+            let EnteredCall {
                 returns_to, caller, ..
             } = self.calls[call as usize];
             self.queue(returns_to, caller, facts);
@@ -287,8 +286,14 @@ impl Walk<'_> {
     }
 
     /// Tables are not known yet, so a switch may lead to whatever no instruction runs into.
-    fn dispatch(&mut self, id: FunctionId, target: Scalar, call: CallId, mut facts: Facts) {
-        let summaries = self.transfer.program.summaries;
+    fn queue_switch_cases(
+        &mut self,
+        id: FunctionId,
+        target: Scalar,
+        call: CallContext,
+        mut facts: WalkFacts,
+    ) {
+        let summaries = self.transfer.analysis.summaries;
         let (shape, code) = (summaries.shape(id), summaries.decoded(id));
         // Where the jump takes a value of ours, it is a tail call or a computed goto, and no switch.
         let is_switch = shape.contains(FunctionShape::HAS_ORPHANS)
@@ -297,7 +302,8 @@ impl Walk<'_> {
                 .iter()
                 .all(|it| Scalar::Register(it.register) != target);
         facts.retain(|it| {
-            is_switch && !matches!(it.value.origin, Origin::Code(label) if code.contains(label))
+            is_switch
+                && !matches!(it.value.origin, AddressOrigin::Code(label) if code.contains(label))
         });
         let barriers = code.sites.iter().enumerate().filter(|it| it.1.is_barrier());
         for (index, barrier) in barriers.take(if facts.is_empty() { 0 } else { self.budget / 4 }) {
@@ -314,8 +320,8 @@ impl Walk<'_> {
 }
 
 /// Makes `op` take the source's constant from the spare register, which holds `value`.
-fn substitute(op: &mut MicroOp, value: Value) {
-    let (Origin::Code(constant) | Origin::Table(constant)) = value.origin else {
+fn substitute_source(op: &mut MicroOp, value: FollowedAddress) {
+    let (AddressOrigin::Code(constant) | AddressOrigin::Table(constant)) = value.origin else {
         return;
     };
     let is_constant = |number| number == constant || value.drift == Drift::AwaitsBase;

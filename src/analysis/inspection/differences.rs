@@ -1,8 +1,7 @@
 //! Recognises a table of label differences by its content, wherever the sums are made.
 
-use super::Unit;
-use crate::analysis::jump_tables::jumps::Jump;
-use crate::analysis::jump_tables::signed;
+use super::UnitInspection;
+use crate::analysis::jump_tables::{TracedJump, signed_entry};
 use crate::ir::{Body, Operand, Operation, PointerForm, SiteKind, Step};
 
 /// Differences take the place of addresses, so a function with many labels has no need of them.
@@ -11,13 +10,13 @@ const ENTRIES_READ: usize = 64;
 /// Compilers fold the `- '0'` of an index into the address of a table.
 const LARGEST_BIAS: u64 = 255;
 
-impl Unit<'_, '_> {
+impl UnitInspection<'_, '_> {
     /// Whether `body` names numbers that lead from one of its `labels` to at least
     /// two other instructions.
     pub(super) fn names_label_differences(
         &self,
         body: &Body,
-        jumps: &[Jump],
+        jumps: &[TracedJump],
         labels: &[u64],
     ) -> bool {
         // Only a jump that goes through no table could take such a sum.
@@ -35,7 +34,7 @@ impl Unit<'_, '_> {
         let leads_from = |label: u64, bytes: &[u8], width: usize| {
             let entries = bytes.chunks_exact(width).take(ENTRIES_READ);
             let mut others = entries
-                .map(|entry| label.wrapping_add(signed(entry)))
+                .map(|entry| label.wrapping_add(signed_entry(entry)))
                 .take_while(|&target| self.starts_instruction(target))
                 .filter(|&target| target != label);
             (others.next()).is_some_and(|first| others.any(|it| it != first))

@@ -1,7 +1,7 @@
 //! What marks, unwind tables and references say of a unit, before its control flow is followed.
 
-use super::Unit;
-use crate::analysis::references::mentions::{MentionKind, mentions_in};
+use super::UnitInspection;
+use crate::analysis::references::{InnerUse, inner_references_in};
 use crate::analysis::{FunctionShape, Mark, PinReason};
 use crate::binary::{Lsda, Traits, UnwindTable};
 use crate::ir::{FunctionId, Roles};
@@ -9,7 +9,7 @@ use crate::ir::{FunctionId, Roles};
 /// A tag in the low bits of a function pointer is less than this.
 const TAG_LIMIT: u64 = 16;
 
-impl<'a> Unit<'a, '_> {
+impl<'a> UnitInspection<'a, '_> {
     pub(super) fn check_marks(&self, id: FunctionId) -> Result<(), PinReason> {
         let (survey, mark) = (self.survey, self.marks.get(id));
         if mark.contains(Mark::WRITTEN) {
@@ -27,80 +27,85 @@ impl<'a> Unit<'a, '_> {
         }
     }
 
-    pub(super) fn check_frame(
+    pub(super) fn check_unwinding(
         &mut self,
         id: FunctionId,
-        rules: &mut UnwindTable<'a>,
+        unwind_table: &mut UnwindTable<'a>,
     ) -> Result<(), PinReason> {
         let input = self.survey.input;
         let function = &input.functions[id];
-        let Some(frame) = input.fde(id) else {
+        let Some(fde) = input.fde(id) else {
             return Ok(());
         };
-        if input.eh_frame.cie(frame).is_signal_frame {
+        if input.eh_frame.cie(fde).is_signal_frame {
             return Err(PinReason::SignalFrame);
         }
-        if function.traits.contains(Traits::CONFLICTING_FRAMES) || rules.load(input, frame).is_err()
+        if function.traits.contains(Traits::CONFLICTING_FRAMES)
+            || unwind_table.load(input, fde).is_err()
         {
             return Err(PinReason::UnwindRules);
         }
-        let table = Lsda::read(&input.file, frame).or(Err(PinReason::ExceptionTable))?;
-        for site in table
+        let lsda = Lsda::read(&input.file, fde).or(Err(PinReason::ExceptionTable))?;
+        for site in lsda
             .iter()
-            .flat_map(|table| &table.call_sites)
+            .flat_map(|lsda| &lsda.call_sites)
             .filter(|site| site.landing_pad != 0)
         {
             if !self.starts_instruction(site.landing_pad) {
                 return Err(PinReason::ExceptionTable);
             }
-            self.enter(&[site.landing_pad], Roles::LANDING_PAD);
+            self.add_entries(&[site.landing_pad], Roles::LANDING_PAD);
         }
         Ok(())
     }
 
-    pub(super) fn collect_mentions(&mut self, id: FunctionId) -> Result<(), PinReason> {
+    pub(super) fn collect_inner_references(&mut self, id: FunctionId) -> Result<(), PinReason> {
         let code = self.survey.summaries.decoded(id);
         let symbols = self.survey.input.functions.inner_symbols_of(id);
         let is_guessed = self.survey.input.functions[id]
             .traits
             .contains(Traits::GUESSED);
         for &address in symbols.iter().filter(|&&it| code.starts_instruction(it)) {
-            self.enter(&[address], Roles::CALLED);
+            self.add_entries(&[address], Roles::CALLED);
         }
-        for mention in mentions_in(&self.survey.mentions, code.address..code.end()) {
-            let (address, is_instruction) =
-                (mention.address, code.starts_instruction(mention.address));
+        for reference in
+            inner_references_in(&self.survey.inner_references, code.address..code.end())
+        {
+            let (address, is_instruction) = (
+                reference.address,
+                code.starts_instruction(reference.address),
+            );
             let is_named = symbols.binary_search(&address).is_ok();
-            match mention.kind {
-                MentionKind::Jump | MentionKind::Call if !is_instruction => {
+            match reference.kind {
+                InnerUse::Jump | InnerUse::Call if !is_instruction => {
                     return Err(PinReason::OverlappingInstructions);
                 }
-                MentionKind::Jump => self.marks.block_starts_at(id, address),
-                MentionKind::Call => self.enter(&[address], Roles::CALLED),
+                InnerUse::Jump => self.marks.note_block_start(id, address),
+                InnerUse::Call => self.add_entries(&[address], Roles::CALLED),
                 // A second entry and a tagged pointer keep their values, and the function its own.
-                MentionKind::Value
+                InnerUse::Value
                     if is_named || (!is_instruction && address - code.address < TAG_LIMIT) =>
                 {
                     self.marks.hold(address)
                 }
                 // Most likely another function, which must keep its address and alignment.
-                MentionKind::Value if is_guessed => self.marks.hold(address),
-                MentionKind::Value => self.values.push(address),
+                InnerUse::Value if is_guessed => self.marks.hold(address),
+                InnerUse::Value => self.taken_addresses.push(address),
                 // Too unlikely for chance: a table of return addresses, as collectors keep, or of
                 // the instructions that a signal handler expects to fault.
-                MentionKind::Possible
+                InnerUse::Possible
                     if !self.shape.contains(FunctionShape::JUMPS_INDIRECTLY)
                         && (code.call_before(address).is_some()
                             || (is_instruction && self.survey.habits.looks_up_faults)) =>
                 {
                     return Err(PinReason::InstructionAddressUsed);
                 }
-                MentionKind::Possible => self
-                    .possible_values
+                InnerUse::Possible => self
+                    .possible_addresses
                     .extend(is_instruction.then_some(address)),
                 // Jump tables lead there for cases that cannot happen. Anything else marks a range.
-                MentionKind::End if self.shape.contains(FunctionShape::JUMPS_INDIRECTLY) => {}
-                MentionKind::End => return Err(PinReason::InstructionAddressUsed),
+                InnerUse::End if self.shape.contains(FunctionShape::JUMPS_INDIRECTLY) => {}
+                InnerUse::End => return Err(PinReason::InstructionAddressUsed),
             }
         }
         Ok(())
@@ -113,7 +118,7 @@ impl<'a> Unit<'a, '_> {
         ) || self
             .shape
             .contains(FunctionShape::JUMPS_INDIRECTLY | FunctionShape::TAKES_OWN_ADDRESS)
-            || !self.values.is_empty()
+            || !self.taken_addresses.is_empty()
             || !self.survey.tables_of(self.leader).is_empty()
     }
 }

@@ -2,32 +2,36 @@
 
 use bumpalo::Bump;
 
-use super::Unit;
-use crate::analysis::jump_tables::{copies, jumps, limits};
-use crate::analysis::tracing::tracer::Tracer;
+use super::UnitInspection;
+use crate::analysis::jump_tables::{
+    TableRoute, TableWithTargets, TracedJump, copy_tables, estimate_tables, trace_jumps,
+};
+use crate::analysis::tracing::ValueTracer;
 use crate::analysis::{FunctionShape, JumpTable, Mark, PinReason};
 use crate::ir::{Block, Body, Exit, Roles, Site, SiteKind};
 use crate::isa::StepDecoder;
 
-impl Unit<'_, '_> {
+impl UnitInspection<'_, '_> {
     /// Relocations have suggested the tables, and data flow must confirm each.
     pub(super) fn follow_flow(
         &mut self,
         arena: &Bump,
-        steps: &mut dyn StepDecoder,
+        decoder: &mut dyn StepDecoder,
     ) -> Result<(), PinReason> {
         let tables = self.survey.tables_of(self.leader);
-        tables.iter().for_each(|table| self.enter_table(table));
+        tables
+            .iter()
+            .for_each(|table| self.add_table_targets(table));
         let (body, labels) = self.lift_with_labels(arena)?;
         self.check_unreached(&body);
         if !self.shape.contains(FunctionShape::JUMPS_INDIRECTLY) {
             return Ok(());
         }
-        let jumps = jumps::trace(
-            &mut Tracer::new(self.survey.input.isa, arena, &body, steps),
+        let jumps = trace_jumps(
+            &mut ValueTracer::new(self.survey.input.isa, arena, &body, decoder),
             |block| block.is_live(),
         );
-        let table_of = |route: &jumps::Route| {
+        let table_of = |route: &TableRoute| {
             let index = tables
                 .binary_search_by_key(&route.read.table, |table| table.address)
                 .ok()?;
@@ -50,38 +54,41 @@ impl Unit<'_, '_> {
         if self.moves_tables {
             self.copy_confirmed_tables(
                 &jumps,
-                &mut Tracer::new(self.survey.input.isa, arena, &body, steps),
+                &mut ValueTracer::new(self.survey.input.isa, arena, &body, decoder),
             );
         }
-        let computes = jumps
-            .iter()
-            .any(|jump| jump.computes && jump.routes.iter().all(|route| table_of(route).is_none()));
+        let is_computed = jumps.iter().any(|jump| {
+            jump.is_computed && jump.routes.iter().all(|route| table_of(route).is_none())
+        });
         let knows_own_address =
             !labels.is_empty() || self.shape.contains(FunctionShape::TAKES_OWN_ADDRESS);
-        self.conclude(&body, &jumps, &labels, computes && knows_own_address);
-        self.check_return_marks(&jumps, &labels)
+        self.settle_labels(&body, &jumps, &labels, is_computed && knows_own_address);
+        self.check_return_addresses(&jumps, &labels)
     }
 
-    fn copy_confirmed_tables(&mut self, jumps: &[jumps::Jump], tracer: &mut Tracer) {
-        let with_targets = |table: &JumpTable| (*table, self.targets[&table.address].clone());
+    fn copy_confirmed_tables(&mut self, jumps: &[TracedJump], tracer: &mut ValueTracer) {
+        let with_targets = |table: &JumpTable| TableWithTargets {
+            table: *table,
+            targets: self.table_targets[&table.address].clone(),
+        };
         let tables: Vec<_> = self.findings.tables.iter().map(with_targets).collect();
-        copies::redirect(self.survey, jumps, &tables, tracer, &mut self.findings);
+        copy_tables(self.survey, jumps, &tables, tracer, &mut self.findings);
     }
 
     /// Without relocations, only data flow finds the tables.
-    pub(super) fn follow_bare_jumps(
+    pub(super) fn follow_flow_without_relocations(
         &mut self,
         arena: &Bump,
-        steps: &mut dyn StepDecoder,
+        decoder: &mut dyn StepDecoder,
     ) -> Result<(), PinReason> {
         let (survey, certain) = (self.survey, self.findings.entries.len());
         let body = survey.lift(arena, self.leader, &self.findings.entries);
-        let mut tracer = Tracer::new(self.survey.input.isa, arena, &body, steps);
-        let mut jumps = jumps::trace(&mut tracer, |_| true);
-        let mut tables = limits::measure(survey, self.leader, &jumps, &mut tracer);
-        tables
-            .iter()
-            .for_each(|(_, targets)| self.enter(targets, Roles::TABLE_TARGET));
+        let mut tracer = ValueTracer::new(self.survey.input.isa, arena, &body, decoder);
+        let mut jumps = trace_jumps(&mut tracer, |_| true);
+        let mut tables = estimate_tables(survey, self.leader, &jumps, &mut tracer);
+        for table in &tables {
+            self.add_entries(&table.targets, Roles::TABLE_TARGET);
+        }
         if !tables.is_empty()
             && self
                 .check_flow(&survey.lift(arena, self.leader, &self.findings.entries))
@@ -91,56 +98,52 @@ impl Unit<'_, '_> {
             tables.clear();
         }
         // A table among the code is data, whatever it decodes as.
-        for (table, _) in &tables {
-            self.values.retain(|&value| value != table.address);
+        for TableWithTargets { table, .. } in &tables {
+            self.taken_addresses.retain(|&value| value != table.address);
             self.marks.hold(table.address);
         }
         let (mut body, mut labels) = self.lift_with_labels(arena)?;
-        jumps
-            .iter_mut()
-            .for_each(|jump| jump.block = body.block_at(jump.address).unwrap_or_default());
-        let is_redirected = copies::redirect(
+        // The new entries have renumbered the blocks. These still cover every byte of the unit, so
+        // the lookup cannot fail.
+        for jump in &mut jumps {
+            jump.block = body.block_at(jump.address).ok_or(PinReason::Undecodable)?;
+        }
+        let is_redirected = copy_tables(
             survey,
             &jumps,
             &tables,
-            &mut Tracer::new(self.survey.input.isa, arena, &body, steps),
+            &mut ValueTracer::new(self.survey.input.isa, arena, &body, decoder),
             &mut self.findings,
         );
-        let stray = || {
+        let unredirected = || {
             jumps
                 .iter()
                 .zip(&is_redirected)
                 .filter(|(_, is_redirected)| !**is_redirected)
                 .map(|it| it.0)
         };
-        let is_measured = |route: &jumps::Route| {
-            tables
-                .binary_search_by_key(&route.read.table, |it| it.0.address)
-                .is_ok()
-        };
-        let computes = stray().any(|jump| jump.computes && !jump.routes.iter().any(is_measured));
-        if stray().next().is_some() && !self.possible_values.is_empty() {
-            let possible = std::mem::take(&mut self.possible_values);
-            if let Some(wider) = self.lift_also(arena, &possible) {
+        let is_measured = |route: &TableRoute| route.index_in(&tables).is_some();
+        let is_computed =
+            unredirected().any(|jump| jump.is_computed && !jump.routes.iter().any(is_measured));
+        if unredirected().next().is_some() && !self.possible_addresses.is_empty() {
+            let possible = std::mem::take(&mut self.possible_addresses);
+            if let Some(wider) = self.try_lift_with_labels(arena, &possible) {
                 (body, labels) = (wider, possible);
             }
         }
-        self.targets.extend(
-            tables
-                .into_iter()
-                .map(|(table, targets)| (table.address, targets)),
-        );
+        self.table_targets
+            .extend(tables.into_iter().map(|it| (it.table.address, it.targets)));
         self.check_unreached(&body);
-        self.conclude(&body, &jumps, &labels, computes);
+        self.settle_labels(&body, &jumps, &labels, is_computed);
         // A guard leads into the middle of an old block, which no jump to the new body may cover.
         for &(address, _) in &self.findings.guards {
             self.findings.roomy_labels.clear();
             self.marks.reach(address);
         }
-        self.check_return_marks(&jumps, &labels)
+        self.check_return_addresses(&jumps, &labels)
     }
 
-    fn enter_table(&mut self, table: &JumpTable) {
+    fn add_table_targets(&mut self, table: &JumpTable) {
         let mut targets: Vec<u64> = table
             .entries(&self.survey.input.file)
             .map(|(_, target)| target)
@@ -149,10 +152,10 @@ impl Unit<'_, '_> {
         targets.sort_unstable();
         targets.dedup();
         targets
-            .extract_if(.., |target| self.own(*target).is_none())
+            .extract_if(.., |target| self.part_at(*target).is_none())
             .for_each(|target| self.marks.reach(target));
-        self.enter(&targets, Roles::TABLE_TARGET);
-        self.targets.insert(table.address, targets);
+        self.add_entries(&targets, Roles::TABLE_TARGET);
+        self.table_targets.insert(table.address, targets);
     }
 
     pub(super) fn check_flow(&self, body: &Body) -> Result<(), PinReason> {
@@ -192,10 +195,10 @@ impl Unit<'_, '_> {
         let mut unreached = (body.blocks.iter())
             .filter(|block| !(block.is_live() || (block.exit == Exit::Fall && is_filler(block))));
         if let Some(first) = unreached.next() {
-            self.distrust();
+            self.freeze_old_body();
             for block in std::iter::once(first).chain(unreached) {
                 self.marks
-                    .block_starts_at(body.part_of(block).id, block.address);
+                    .note_block_start(body.part_of(block).id, block.address);
             }
         }
     }

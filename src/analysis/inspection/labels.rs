@@ -3,15 +3,15 @@
 use bumpalo::Bump;
 use hashbrown::HashSet;
 
-use super::Unit;
-use crate::analysis::jump_tables::jumps::{self, Jump, Route};
+use super::UnitInspection;
+use crate::analysis::jump_tables::{TableRoute, TracedJump, group_jumps};
 use crate::analysis::{FunctionShape, Mark, PinReason};
 use crate::ir::{Body, Exit, Part, Roles};
 use crate::isa::Isa;
 
-impl<'survey> Unit<'_, 'survey> {
+impl<'survey> UnitInspection<'_, 'survey> {
     /// The body with `labels` as further entries, if it can jump to them and code follows each.
-    pub(super) fn lift_also<'arena>(
+    pub(super) fn try_lift_with_labels<'arena>(
         &mut self,
         arena: &'arena Bump,
         labels: &[u64],
@@ -20,7 +20,7 @@ impl<'survey> Unit<'_, 'survey> {
         'survey: 'arena,
     {
         let certain = self.findings.entries.len();
-        self.enter(labels, Roles::LABEL);
+        self.add_entries(labels, Roles::LABEL);
         let body = self.survey.lift(arena, self.leader, &self.findings.entries);
         if body
             .live_blocks()
@@ -41,12 +41,12 @@ impl<'survey> Unit<'_, 'survey> {
     where
         'survey: 'arena,
     {
-        let values = std::mem::take(&mut self.values);
+        let values = std::mem::take(&mut self.taken_addresses);
         let may_be_labels = !values.is_empty()
             && self.shape.contains(FunctionShape::JUMPS_INDIRECTLY)
             && values.iter().all(|&it| self.starts_instruction(it));
         if let Some(body) = may_be_labels
-            .then(|| self.lift_also(arena, &values))
+            .then(|| self.try_lift_with_labels(arena, &values))
             .flatten()
         {
             return Ok((body, values));
@@ -65,10 +65,16 @@ impl<'survey> Unit<'_, 'survey> {
         Ok((body, Vec::new()))
     }
 
-    /// `computes` says that a jump may lead to any instruction of the old body.
-    pub(super) fn conclude(&mut self, body: &Body, jumps: &[Jump], labels: &[u64], computes: bool) {
+    /// `is_computed` says that a jump may lead to any instruction of the old body.
+    pub(super) fn settle_labels(
+        &mut self,
+        body: &Body,
+        jumps: &[TracedJump],
+        labels: &[u64],
+        is_computed: bool,
+    ) {
         let isa = self.survey.input.isa;
-        if computes
+        if is_computed
             || (!labels.is_empty() && self.has_mark(Mark::COMPUTED_WITH))
             || self.names_label_differences(body, jumps, labels)
         {
@@ -76,7 +82,7 @@ impl<'survey> Unit<'_, 'survey> {
             for Part { id, code, .. } in body.parts {
                 let early = (code.address..code.address + isa.forwarder_zone())
                     .filter(|&it| code.starts_instruction(it));
-                early.for_each(|address| self.marks.block_starts_at(*id, address));
+                early.for_each(|address| self.marks.note_block_start(*id, address));
             }
         } else {
             self.findings.roomy_labels = labels
@@ -94,63 +100,66 @@ impl<'survey> Unit<'_, 'survey> {
             self.marks.hold(lone);
         }
         self.read_label_tables(jumps, labels);
-        jumps::group(jumps, &self.targets, labels, &mut self.findings);
+        group_jumps(jumps, &self.table_targets, labels, &mut self.findings);
     }
 
     /// A pointer to the instruction after a call may be a label, or a mark by which an unwinder
     /// knows that return address. Labels mostly follow jumps, so where half of those that no table
     /// explains follow calls, they are taken for marks.
-    pub(super) fn check_return_marks(
+    pub(super) fn check_return_addresses(
         &self,
-        jumps: &[Jump],
+        jumps: &[TracedJump],
         labels: &[u64],
     ) -> Result<(), PinReason> {
         let survey = self.survey;
-        let takes_unknown_labels = |jump: &Jump| {
-            let is_unread = |route: &Route| {
-                route.sum.is_none() && !self.targets.contains_key(&route.read.table)
+        let takes_unknown_labels = |jump: &TracedJump| {
+            let is_unread = |route: &TableRoute| {
+                route.sum.is_none() && !self.table_targets.contains_key(&route.read.table)
             };
             jump.is_to_constant || jump.routes.iter().any(is_unread)
         };
-        if (labels.is_empty() && self.possible_values.is_empty())
+        if (labels.is_empty() && self.possible_addresses.is_empty())
             || jumps.iter().any(takes_unknown_labels)
         {
             return Ok(());
         }
-        let explained: HashSet<u64> = self.targets.values().flatten().copied().collect();
+        let explained: HashSet<u64> = self.table_targets.values().flatten().copied().collect();
         // A function with tables is compiled code, and often so large that some number fits by chance.
-        let numbers = self.possible_values.iter().filter(|_| explained.is_empty());
-        let open = labels
+        let numbers = self
+            .possible_addresses
+            .iter()
+            .filter(|_| explained.is_empty());
+        let unexplained = labels
             .iter()
             .chain(numbers)
             .filter(|it| !explained.contains(*it));
         let is_return_address = |&&address: &&u64| {
-            self.own(address).is_some_and(|id| {
+            self.part_at(address).is_some_and(|id| {
                 let code = survey.summaries.decoded(id);
                 code.call_before(address).is_some_and(|call| {
                     survey
-                        .final_callees
+                        .noreturn_callees
                         .binary_search(&call.target(code.address))
                         .is_err()
                 })
             })
         };
-        let marks = open.clone().filter(is_return_address).count();
-        match marks > 0 && 2 * marks >= open.count() {
+        let return_addresses = unexplained.clone().filter(is_return_address).count();
+        match return_addresses > 0 && 2 * return_addresses >= unexplained.count() {
             true => Err(PinReason::InstructionAddressUsed),
             false => Ok(()),
         }
     }
 
     /// Learns which of the sorted `labels` each table of addresses holds, where the file shows it.
-    fn read_label_tables(&mut self, jumps: &[Jump], labels: &[u64]) {
+    fn read_label_tables(&mut self, jumps: &[TracedJump], labels: &[u64]) {
         let routes = jumps
             .iter()
             .flat_map(|jump| &jump.routes)
             .filter(|route| route.sum.is_none());
         let mut bases: Vec<u64> = routes
             .map(|route| route.read.table)
-            .filter(|base| !self.targets.contains_key(base))
+            .filter(|base| !self.table_targets.contains_key(base))
             .collect();
         bases.sort_unstable();
         bases.dedup();
@@ -164,7 +173,9 @@ impl<'survey> Unit<'_, 'survey> {
                     .filter(|&word| input.functions.is_code(word))
             });
             let is_near = |word: &u64| {
-                self.own(*word).or(self.own(word.wrapping_sub(1))).is_some()
+                self.part_at(*word)
+                    .or(self.part_at(word.wrapping_sub(1)))
+                    .is_some()
                     || input.functions.starting_at(*word).is_some()
             };
             let targets: Vec<u64> = words
@@ -172,11 +183,11 @@ impl<'survey> Unit<'_, 'survey> {
                 .filter(|&word| {
                     labels.binary_search(&word).is_ok()
                         || self
-                            .own(word)
+                            .part_at(word)
                             .is_some_and(|id| input.functions[id].address == word)
                 })
                 .collect();
-            self.targets
+            self.table_targets
                 .extend((!targets.is_empty()).then_some((base, targets)));
         }
     }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use bumpalo::Bump;
 
 use super::findings::Findings;
-use super::references::mentions::mentions_in;
+use super::references::inner_references_in;
 use super::{FunctionShape, JumpTable, Mark, Marks, PinReason, Survey};
 use crate::binary::UnwindTable;
 use crate::ir::{EntryPoint, FunctionId, Roles};
@@ -19,21 +19,21 @@ use crate::isa::{Isa, StepDecoder};
 /// One worker's scratch space.
 pub(super) struct Inspector<'a> {
     arena: Bump,
-    rules: UnwindTable<'a>,
-    steps: Box<dyn StepDecoder>,
+    unwind_table: UnwindTable<'a>,
+    decoder: Box<dyn StepDecoder>,
 }
 
 impl Inspector<'_> {
     pub(super) fn new(isa: &Isa) -> Self {
         Self {
             arena: Bump::new(),
-            rules: UnwindTable::default(),
-            steps: isa.semantics.step_decoder(),
+            unwind_table: UnwindTable::default(),
+            decoder: isa.semantics.step_decoder(),
         }
     }
 }
 
-struct Unit<'a, 'survey> {
+struct UnitInspection<'a, 'survey> {
     survey: &'survey Survey<'a>,
     marks: &'survey Marks<'survey>,
     leader: FunctionId,
@@ -42,10 +42,10 @@ struct Unit<'a, 'survey> {
     moves_tables: bool,
     findings: Findings,
     /// Addresses inside the unit that are values, and numbers that might be such addresses.
-    values: Vec<u64>,
-    possible_values: Vec<u64>,
+    taken_addresses: Vec<u64>,
+    possible_addresses: Vec<u64>,
     /// The blocks that each table leads to.
-    targets: BTreeMap<u64, Vec<u64>>,
+    table_targets: BTreeMap<u64, Vec<u64>>,
 }
 
 impl<'a> Inspector<'a> {
@@ -60,20 +60,21 @@ impl<'a> Inspector<'a> {
     ) -> Option<Box<Findings>> {
         let mut parts = survey.units.parts(leader);
         let shape = parts.clone().map(|id| survey.summaries.shape(id)).collect();
-        let mut unit = Unit {
+        let mut unit = UnitInspection {
             survey,
             marks,
             leader,
             shape,
             moves_tables,
             findings: Findings::default(),
-            values: Vec::new(),
-            possible_values: Vec::new(),
-            targets: BTreeMap::new(),
+            taken_addresses: Vec::new(),
+            possible_addresses: Vec::new(),
+            table_targets: BTreeMap::new(),
         };
         let is_doubtful = shape.contains(FunctionShape::IRREGULAR)
             || parts.any(|id| {
-                !mentions_in(&survey.mentions, survey.input.functions[id].range()).is_empty()
+                !inner_references_in(&survey.inner_references, survey.input.functions[id].range())
+                    .is_empty()
             });
         if selected || (is_doubtful && survey.references.are_complete) {
             self.arena.reset();
@@ -88,37 +89,37 @@ impl<'a> Inspector<'a> {
             unit.keep_tables(survey.tables_of(leader));
         }
         if unit.findings.pin.is_some() || shape.contains(FunctionShape::IRREGULAR) {
-            unit.distrust();
+            unit.freeze_old_body();
         }
         (selected && (unit.findings.pin.is_some() || !unit.findings.entries.is_empty()))
             .then(|| Box::new(unit.findings))
     }
 
-    fn examine(&mut self, unit: &mut Unit<'a, '_>) -> Result<(), PinReason> {
+    fn examine(&mut self, unit: &mut UnitInspection<'a, '_>) -> Result<(), PinReason> {
         let survey = unit.survey;
         for id in survey.units.parts(unit.leader) {
             unit.check_marks(id)?;
-            unit.check_frame(id, &mut self.rules)?;
-            unit.collect_mentions(id)?;
+            unit.check_unwinding(id, &mut self.unwind_table)?;
+            unit.collect_inner_references(id)?;
         }
         let jumps_indirectly = unit.shape.contains(FunctionShape::JUMPS_INDIRECTLY);
         if jumps_indirectly && !survey.references.are_complete {
-            unit.follow_bare_jumps(&self.arena, &mut *self.steps)?;
+            unit.follow_flow_without_relocations(&self.arena, &mut *self.decoder)?;
         } else if unit.needs_flow() {
-            unit.follow_flow(&self.arena, &mut *self.steps)?;
+            unit.follow_flow(&self.arena, &mut *self.decoder)?;
         }
         unit.findings.entries.sort_unstable();
         unit.findings.entries.dedup();
         for entry in &unit.findings.entries {
             if let Some(id) = survey.input.functions.containing(entry.address) {
-                unit.marks.block_starts_at(id, entry.address);
+                unit.marks.note_block_start(id, entry.address);
             }
         }
         Ok(())
     }
 }
 
-impl Unit<'_, '_> {
+impl UnitInspection<'_, '_> {
     fn mark(&self, mark: Mark) {
         self.survey
             .units
@@ -133,7 +134,7 @@ impl Unit<'_, '_> {
             .any(|id| self.marks.get(id).contains(mark))
     }
 
-    fn own(&self, address: u64) -> Option<FunctionId> {
+    fn part_at(&self, address: u64) -> Option<FunctionId> {
         self.survey
             .input
             .functions
@@ -142,7 +143,7 @@ impl Unit<'_, '_> {
     }
 
     fn starts_instruction(&self, address: u64) -> bool {
-        self.own(address).is_some_and(|id| {
+        self.part_at(address).is_some_and(|id| {
             self.survey
                 .summaries
                 .decoded(id)
@@ -150,7 +151,7 @@ impl Unit<'_, '_> {
         })
     }
 
-    fn enter(&mut self, addresses: &[u64], role: Roles) {
+    fn add_entries(&mut self, addresses: &[u64], role: Roles) {
         self.findings.entries.extend(
             addresses
                 .iter()
@@ -159,7 +160,7 @@ impl Unit<'_, '_> {
     }
 
     /// Its sites cannot be trusted to show all that its old bytes refer to.
-    fn distrust(&self) {
+    fn freeze_old_body(&self) {
         self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
         if self
             .shape
@@ -167,7 +168,7 @@ impl Unit<'_, '_> {
         {
             for id in self.survey.units.parts(self.leader) {
                 self.survey
-                    .hold_all_in(self.marks, self.survey.input.functions[id].range());
+                    .hold_targets_of_bytes(self.marks, self.survey.input.functions[id].range());
             }
         }
     }

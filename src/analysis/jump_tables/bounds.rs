@@ -12,8 +12,8 @@
 
 use smallvec::SmallVec;
 
-use crate::analysis::tracing::tracer::Tracer;
-use crate::ir::{Exit, Memory, MicroOp, Register, Scalar};
+use crate::analysis::tracing::ValueTracer;
+use crate::ir::{Exit, Memory, MicroOp, Register, Scalar, bits};
 use crate::isa::Lowerer;
 
 /// The most blocks on one path, and the most paths that are tried for one load.
@@ -23,7 +23,7 @@ const PATH_LIMIT: usize = 32;
 const LARGEST_BOUND: u64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Bound {
+pub(super) struct TableBound {
     /// The load starts no more than this many bytes past the start of the table.
     pub(super) last_offset: u64,
     /// No comparison gives the bound, only the width of the index or a mask. The table is then
@@ -33,12 +33,12 @@ pub(crate) struct Bound {
 
 /// The bound of the indexed load at `address`, which lies in `block`.
 pub(super) fn prove(
-    tracer: &Tracer,
+    tracer: &ValueTracer,
     lowerer: &mut dyn Lowerer,
     block: u32,
     address: u64,
-) -> Option<Bound> {
-    let mut prover = Prover {
+) -> Option<TableBound> {
+    let mut prover = BoundProver {
         tracer,
         lowerer,
         address,
@@ -48,8 +48,8 @@ pub(super) fn prove(
     prover.prove()
 }
 
-struct Prover<'a, 'body> {
-    tracer: &'a Tracer<'body>,
+struct BoundProver<'a, 'body> {
+    tracer: &'a ValueTracer<'body>,
     lowerer: &'a mut dyn Lowerer,
     address: u64,
     paths_left: usize,
@@ -57,10 +57,10 @@ struct Prover<'a, 'body> {
     path: SmallVec<[u32; LONGEST_PATH]>,
 }
 
-impl Prover<'_, '_> {
-    fn prove(&mut self) -> Option<Bound> {
+impl BoundProver<'_, '_> {
+    fn prove(&mut self) -> Option<TableBound> {
         self.paths_left = self.paths_left.checked_sub(1)?;
-        let own = run(self.tracer, self.lowerer, &self.path, self.address);
+        let own = run_path(self.tracer, self.lowerer, &self.path, self.address);
         if own.is_some_and(|it| !it.is_loose) {
             return own;
         }
@@ -68,7 +68,7 @@ impl Prover<'_, '_> {
     }
 
     /// The worst bound over all ways into the path's first block.
-    fn prove_longer(&mut self) -> Option<Bound> {
+    fn prove_longer(&mut self) -> Option<TableBound> {
         let (tracer, first) = (self.tracer, *self.path.last()?);
         if self.path.len() == LONGEST_PATH || tracer.body.blocks[first as usize].is_entry() {
             return None;
@@ -85,8 +85,13 @@ impl Prover<'_, '_> {
 }
 
 /// Runs the blocks of `path` from the last to the first, as far as the load at `address`.
-fn run(tracer: &Tracer, lowerer: &mut dyn Lowerer, path: &[u32], address: u64) -> Option<Bound> {
-    let (body, mut machine) = (tracer.body, Machine::new());
+fn run_path(
+    tracer: &ValueTracer,
+    lowerer: &mut dyn Lowerer,
+    path: &[u32],
+    address: u64,
+) -> Option<TableBound> {
+    let (body, mut machine) = (tracer.body, SymbolicMachine::new());
     for (position, &index) in path.iter().enumerate().rev() {
         let block = &body.blocks[index as usize];
         let mut lowering = lowerer.start(body.bytes(block), block.address);
@@ -111,7 +116,13 @@ fn run(tracer: &Tracer, lowerer: &mut dyn Lowerer, path: &[u32], address: u64) -
                 .semantics
                 .implied_maximum(condition, is_taken, limit)
             {
-                machine.limits.push((number, maximum, false));
+                machine.limits.push((
+                    number,
+                    UpperLimit {
+                        maximum,
+                        is_loose: false,
+                    },
+                ));
             }
         }
     }
@@ -120,13 +131,13 @@ fn run(tracer: &Tracer, lowerer: &mut dyn Lowerer, path: &[u32], address: u64) -
 
 /// The low `width` bytes of an unknown value, times `scale`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Number {
+struct SymbolicNumber {
     value: u32,
     width: u8,
     scale: u8,
 }
 
-impl Number {
+impl SymbolicNumber {
     fn whole(value: u32) -> Self {
         Self {
             value,
@@ -136,46 +147,52 @@ impl Number {
     }
 }
 
-struct Machine {
-    registers: [Number; Register::LIMIT],
-    values: u32,
-    /// What was last loaded from or stored to some places, as so many bytes.
-    memory: SmallVec<[(Memory, u8, Number); 4]>,
-    /// The most that each of some numbers can be, and whether that is loose.
-    limits: SmallVec<[(Number, u64, bool); 4]>,
-    /// What the flags describe.
-    comparison: Option<(Number, u64)>,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct UpperLimit {
+    maximum: u64,
+    is_loose: bool,
 }
 
-impl Machine {
+struct SymbolicMachine {
+    registers: [SymbolicNumber; Register::LIMIT],
+    last_value: u32,
+    /// What was last loaded from or stored to some places, as so many bytes.
+    memory: SmallVec<[(Memory, u8, SymbolicNumber); 4]>,
+    /// The most that each of some numbers can be, and whether that is loose.
+    limits: SmallVec<[(SymbolicNumber, UpperLimit); 4]>,
+    /// What the flags describe.
+    comparison: Option<(SymbolicNumber, u64)>,
+}
+
+impl SymbolicMachine {
     fn new() -> Self {
         Self {
-            registers: std::array::from_fn(|index| Number::whole(index as u32)),
-            values: Register::LIMIT as u32,
+            registers: std::array::from_fn(|index| SymbolicNumber::whole(index as u32)),
+            last_value: Register::LIMIT as u32,
             memory: SmallVec::new(),
             limits: SmallVec::new(),
             comparison: None,
         }
     }
 
-    fn fresh(&mut self) -> Number {
-        self.values += 1;
-        Number::whole(self.values)
+    fn fresh(&mut self) -> SymbolicNumber {
+        self.last_value += 1;
+        SymbolicNumber::whole(self.last_value)
     }
 
-    fn narrowed(&mut self, number: Number, width: u8) -> Number {
+    fn narrowed(&mut self, number: SymbolicNumber, width: u8) -> SymbolicNumber {
         let number = if number.scale == 1 || width == 8 {
             number
         } else {
             self.fresh()
         };
-        Number {
+        SymbolicNumber {
             width: number.width.min(width),
             ..number
         }
     }
 
-    fn read(&mut self, from: Scalar, width: u8) -> Number {
+    fn read(&mut self, from: Scalar, width: u8) -> SymbolicNumber {
         let number = match from {
             Scalar::Register(register) => self.registers[usize::from(register.0)],
             Scalar::Constant(constant) => self.at_most(constant),
@@ -183,16 +200,22 @@ impl Machine {
         self.narrowed(number, width)
     }
 
-    fn at_most(&mut self, maximum: u64) -> Number {
+    fn at_most(&mut self, maximum: u64) -> SymbolicNumber {
         let number = self.fresh();
-        self.limits.push((number, maximum, true));
+        self.limits.push((
+            number,
+            UpperLimit {
+                maximum,
+                is_loose: true,
+            },
+        ));
         number
     }
 
     fn compare(&mut self, left: Register, right: Scalar, width: u8) {
         if let Scalar::Constant(limit) = right {
             let number = self.read(Scalar::Register(left), width);
-            let limit = limit & u64::MAX >> (64 - 8 * u32::from(width.clamp(1, 8)));
+            let limit = limit & all_ones(width);
             self.comparison = (number.scale == 1).then_some((number, limit));
         }
     }
@@ -204,7 +227,7 @@ impl Machine {
             MicroOp::SignExtend { register, width } => {
                 let number = self.read(Scalar::Register(register), width);
                 let is_positive =
-                    self.maximum(number).0 < 1 << (8 * u32::from(width.clamp(1, 8)) - 1);
+                    self.upper_limit(number).maximum < 1 << (8 * u32::from(width.clamp(1, 8)) - 1);
                 is_positive.then_some(number)
             }
             MicroOp::Load { memory, width, .. } => {
@@ -240,7 +263,7 @@ impl Machine {
                 ..
             } => {
                 let number = self.registers[usize::from(index.0)];
-                (number.scale == 1).then_some(Number { scale, ..number })
+                (number.scale == 1).then_some(SymbolicNumber { scale, ..number })
             }
             MicroOp::Mask { mask, .. } => Some(self.at_most(mask)),
             MicroOp::Compare { left, right, width }
@@ -265,7 +288,7 @@ impl Machine {
             }
             _ => None,
         };
-        for index in crate::ir::bits::ones(&[written]) {
+        for index in bits::ones(&[written]) {
             self.registers[index] = result.unwrap_or_else(|| self.fresh());
         }
         let is_moved =
@@ -275,20 +298,21 @@ impl Machine {
     }
 
     /// The most that `number` can be before it is scaled, and whether that is loose.
-    fn maximum(&self, number: Number) -> (u64, bool) {
+    fn upper_limit(&self, number: SymbolicNumber) -> UpperLimit {
         // The low bytes of a value are never more than the value.
-        let covers =
-            |it: &&(Number, u64, bool)| it.0.value == number.value && it.0.width >= number.width;
-        let by_width = (
-            u64::MAX >> (64 - 8 * u32::from(number.width.clamp(1, 8))),
-            true,
-        );
-        let limits = self.limits.iter().filter(covers).map(|it| (it.1, it.2));
+        let covers = |it: &&(SymbolicNumber, UpperLimit)| {
+            it.0.value == number.value && it.0.width >= number.width
+        };
+        let by_width = UpperLimit {
+            maximum: all_ones(number.width),
+            is_loose: true,
+        };
+        let limits = self.limits.iter().filter(covers).map(|it| it.1);
         limits.fold(by_width, Ord::min)
     }
 
     /// Unoptimised code scales the index itself, and may then put it in either register.
-    fn bound_of(&self, memory: Memory) -> Option<Bound> {
+    fn bound_of(&self, memory: Memory) -> Option<TableBound> {
         let swapped = memory.base.filter(|_| memory.scale == 1);
         let bounds = memory
             .index
@@ -296,18 +320,23 @@ impl Machine {
             .chain(swapped)
             .filter_map(|register| {
                 let number = self.registers[usize::from(register.0)];
-                let (maximum, is_loose) = self.maximum(number);
+                let UpperLimit { maximum, is_loose } = self.upper_limit(number);
                 let last_offset =
                     maximum.checked_mul(u64::from(number.scale) * u64::from(memory.scale))?;
                 // A loose bound on an unscaled register may be the address of the table itself.
                 let may_be_base = is_loose && number.scale == 1 && memory.scale == 1;
-                (last_offset < LARGEST_BOUND && !may_be_base).then_some(Bound {
+                (last_offset < LARGEST_BOUND && !may_be_base).then_some(TableBound {
                     last_offset,
                     is_loose,
                 })
             });
         bounds.min()
     }
+}
+
+/// The largest unsigned number of `width` bytes.
+fn all_ones(width: u8) -> u64 {
+    u64::MAX >> (64 - 8 * u32::from(width.clamp(1, 8)))
 }
 
 /// Whether two places, each of so many bytes, surely share none.

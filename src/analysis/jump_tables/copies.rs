@@ -4,96 +4,60 @@
 
 use std::borrow::Cow;
 
-use super::guards::{self, Dispatches};
-use super::jumps::{Jump, Route};
-use super::{JumpTable, bounds};
+use super::guards::{self, TableEdges};
+use super::jumps::{BaseAddition, TableRoute, TracedJump};
+use super::{JumpTable, TableWithTargets, bounds};
 use crate::analysis::Survey;
 use crate::analysis::findings::{Findings, Redirect};
-use crate::analysis::tracing::tracer::Tracer;
-use crate::analysis::tracing::uses::Paths;
-use crate::ir::Roles;
+use crate::analysis::tracing::{IndirectFlow, ValueTracer};
+use crate::ir::{Body, Roles};
 use crate::isa::{AddressField, Lowerer};
 
-/// Adds a copy of each table, as far as its address, and a label loaded from it, feed only jumps.
-/// Returns the jumps whose every route now leads to the new body.
-pub(crate) fn redirect(
+pub(in crate::analysis) fn copy_tables(
     survey: &Survey,
-    jumps: &[Jump],
-    tables: &[(JumpTable, Vec<u64>)],
-    tracer: &mut Tracer,
+    jumps: &[TracedJump],
+    tables: &[TableWithTargets],
+    tracer: &mut ValueTracer,
     findings: &mut Findings,
 ) -> Vec<bool> {
     let body = tracer.body;
-    let index_of = |route: &Route| {
-        tables
-            .binary_search_by_key(&route.read.table, |it| it.0.address)
-            .ok()
-    };
     let blocks_of: Vec<Vec<u32>> = tables
         .iter()
-        .map(|(_, targets)| targets.iter().filter_map(|&it| body.block_at(it)).collect())
+        .map(|known| {
+            known
+                .targets
+                .iter()
+                .filter_map(|&it| body.block_at(it))
+                .collect()
+        })
         .collect();
-    let unknown: Vec<u32> = (0..)
+    let any_target: Vec<u32> = (0..)
         .zip(body.blocks.iter())
         .filter(|(_, it)| {
             it.size > 0 && (it.is_entry() || !it.is_live()) && !it.roles.contains(Roles::START)
         })
         .map(|it| it.0)
         .collect();
-    let has_labels = tables.iter().any(|it| !it.0.is_relative)
-        || body.blocks.iter().any(|it| it.roles.contains(Roles::LABEL));
-    // Paths that cannot happen suggest routes through strings and the like.
-    let leads_to_code = |route: &&Route| {
-        let first = JumpTable {
-            address: route.read.table,
-            length: 1,
-            width: route.read.width,
-            is_relative: true,
-            unit: body.parts[0].id,
-        };
-        route.sum.is_none()
-            || first
-                .entries(&survey.input.file)
-                .any(|(_, target)| survey.input.functions.is_code(target))
-    };
-    let successors = |jump: &Jump| -> Cow<[u32]> {
-        let indices: Option<Vec<usize>> = jump
-            .routes
-            .iter()
-            .filter(leads_to_code)
-            .map(index_of)
-            .collect();
-        match indices.as_deref() {
-            Some(&[index]) => blocks_of[index][..].into(),
-            // A plain pointer is a tail call, unless the unit has labels.
-            Some([]) if !jump.computes && !has_labels => Cow::default(),
-            Some(indices @ [_, _, ..]) => indices
-                .iter()
-                .flat_map(|&index| &blocks_of[index])
-                .copied()
-                .collect(),
-            _ => unknown[..].into(),
-        }
-    };
-    let successors: Vec<Cow<[u32]>> = jumps.iter().map(successors).collect();
+    let successors = successors_of(survey, body, jumps, tables, &blocks_of, &any_target);
     let targets = |block| {
         jumps
             .binary_search_by_key(&block, |jump| jump.block)
-            .map_or(&unknown[..], |index| &successors[index])
+            .map_or(&any_target[..], |index| &successors[index])
     };
-    let paths = Paths {
+    let flow = IndirectFlow {
         targets: &targets,
-        final_callees: &survey.final_callees,
+        noreturn_callees: &survey.noreturn_callees,
     };
-    let mut routes_of: Vec<Vec<Route>> = vec![Vec::new(); tables.len()];
+
+    let mut routes_of: Vec<Vec<TableRoute>> = vec![Vec::new(); tables.len()];
     for route in jumps.iter().flat_map(|jump| &jump.routes) {
-        index_of(route)
-            .into_iter()
-            .for_each(|index| routes_of[index].push(*route));
+        if let Some(index) = route.index_in(tables) {
+            routes_of[index].push(*route);
+        }
     }
     let mut lowerer = tracer.isa.semantics.lowerer();
     let (mut longest, mut unbounded) = (Vec::new(), Vec::new());
-    for ((table, _), routes) in tables.iter().zip(routes_of) {
+    for (TableWithTargets { table, .. }, routes) in tables.iter().zip(routes_of) {
         // Entries that count from the table's start need the load and the sum to agree on it.
         let sets = match table.is_relative {
             true => vec![routes.clone()],
@@ -105,8 +69,8 @@ pub(crate) fn redirect(
         };
         let mut redirects = Vec::new();
         for routes in &sets {
-            if let Some(length) = sure_length(survey, table, routes, tracer, &mut *lowerer)
-                && let Some(found) = redirect_all(table, routes, tracer, &paths)
+            if let Some(length) = proved_length(survey, table, routes, tracer, &mut *lowerer)
+                && let Some(found) = redirect_all(table, routes, tracer, &flow)
             {
                 copy.length = copy.length.max(length);
                 redirects.extend(found);
@@ -122,22 +86,24 @@ pub(crate) fn redirect(
             unbounded.push((table, routes));
         }
     }
-    let mut dispatches = None;
+
+    let mut table_edges = None;
     for (table, routes) in unbounded {
-        let find = || Dispatches::new((&survey.input.file, body), jumps, &longest, index_of);
-        let dispatches = dispatches.get_or_insert_with(find);
+        let find = || TableEdges::new(&survey.input.file, body, jumps, tables, &longest);
+        let table_edges = table_edges.get_or_insert_with(find);
         let (copy, before) = (findings.guarded_copies.len() as u32, findings.guards.len());
         for route in &routes {
-            if guards::can_guard(survey, (table, route), tracer, (&paths, dispatches)).is_some() {
+            if guards::can_guard(survey, table, route, tracer, &flow, table_edges).is_some() {
                 findings.guards.push((route.read.loaded_at, copy));
             }
         }
         (findings.guarded_copies).extend((findings.guards.len() > before).then_some(*table));
     }
+
     findings.redirects.sort_by_key(|redirect| redirect.address);
     findings.guards.sort_unstable();
     findings.guards.dedup();
-    let is_redirected = |route: &Route| {
+    let is_redirected = |route: &TableRoute| {
         route.read.origin.is_some_and(|origin| {
             findings
                 .redirects
@@ -153,12 +119,58 @@ pub(crate) fn redirect(
         .collect()
 }
 
+fn successors_of<'a>(
+    survey: &Survey,
+    body: &Body,
+    jumps: &[TracedJump],
+    tables: &[TableWithTargets],
+    blocks_of: &'a [Vec<u32>],
+    any_target: &'a [u32],
+) -> Vec<Cow<'a, [u32]>> {
+    let has_labels = tables.iter().any(|it| !it.table.is_relative)
+        || body.blocks.iter().any(|it| it.roles.contains(Roles::LABEL));
+    // Paths that cannot happen suggest routes through strings and the like.
+    let leads_to_code = |route: &&TableRoute| {
+        let first = JumpTable {
+            address: route.read.table,
+            length: 1,
+            width: route.read.width,
+            is_relative: true,
+            unit: body.parts[0].id,
+        };
+        route.sum.is_none()
+            || first
+                .entries(&survey.input.file)
+                .any(|(_, target)| survey.input.functions.is_code(target))
+    };
+    let successors = |jump: &TracedJump| -> Cow<'a, [u32]> {
+        let indices: Option<Vec<usize>> = jump
+            .routes
+            .iter()
+            .filter(leads_to_code)
+            .map(|route| route.index_in(tables))
+            .collect();
+        match indices.as_deref() {
+            Some(&[index]) => blocks_of[index][..].into(),
+            // A plain pointer is a tail call, unless the unit has labels.
+            Some([]) if !jump.is_computed && !has_labels => Cow::default(),
+            Some(indices @ [_, _, ..]) => indices
+                .iter()
+                .flat_map(|&index| &blocks_of[index])
+                .copied()
+                .collect(),
+            _ => any_target.into(),
+        }
+    };
+    jumps.iter().map(successors).collect()
+}
+
 /// How many entries a copy needs so that none of the loads of `routes` can read past it.
-fn sure_length(
+fn proved_length(
     survey: &Survey,
     table: &JumpTable,
-    routes: &[Route],
-    tracer: &Tracer,
+    routes: &[TableRoute],
+    tracer: &ValueTracer,
     lowerer: &mut dyn Lowerer,
 ) -> Option<u32> {
     let mut length = 0;
@@ -203,11 +215,11 @@ fn add_copy(table: JumpTable, redirects: Vec<Redirect>, findings: &mut Findings)
         }));
 }
 
-fn by_origin(mut routes: Vec<Route>) -> Vec<Vec<Route>> {
+fn by_origin(mut routes: Vec<TableRoute>) -> Vec<Vec<TableRoute>> {
     routes.sort_by_key(|route| route.read.origin);
     routes
         .chunk_by(|a, b| a.read.origin == b.read.origin)
-        .map(<[Route]>::to_vec)
+        .map(<[TableRoute]>::to_vec)
         .collect()
 }
 
@@ -215,30 +227,28 @@ fn by_origin(mut routes: Vec<Route>) -> Vec<Vec<Route>> {
 /// Which copy they name is left to [`add_copy`].
 fn redirect_all(
     table: &JumpTable,
-    routes: &[Route],
-    tracer: &mut Tracer,
-    paths: &Paths,
+    routes: &[TableRoute],
+    tracer: &mut ValueTracer,
+    flow: &IndirectFlow,
 ) -> Option<Vec<Redirect>> {
     let (mut origins, mut allowed) = (Vec::new(), Vec::new());
-    for Route { read, sum } in routes {
+    for TableRoute { read, sum } in routes {
         (read.width == table.width && sum.is_some() == table.is_relative).then_some(())?;
         origins.push(read.origin?);
         allowed.push(read.loaded_at);
         match *sum {
-            Some((added_at, origin)) => {
+            Some(BaseAddition { added_at, origin }) => {
                 origins.push(origin?);
                 allowed.push(added_at);
             }
-            None => tracer
-                .only_feeds(read.loaded_at, &[], paths)
-                .then_some(())?,
+            None => tracer.only_feeds(read.loaded_at, &[], flow).then_some(())?,
         }
     }
     allowed.sort_unstable();
     origins.sort_unstable();
     origins.dedup();
     let redirect = |address: u64| {
-        (allowed.binary_search(&address).is_ok() || tracer.only_feeds(address, &allowed, paths))
+        (allowed.binary_search(&address).is_ok() || tracer.only_feeds(address, &allowed, flow))
             .then_some(())?;
         let code = &tracer
             .body

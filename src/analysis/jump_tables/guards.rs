@@ -16,37 +16,41 @@
 
 use hashbrown::HashSet;
 
-use super::JumpTable;
-use super::jumps::{Jump, Route};
+use super::jumps::{TableRoute, TracedJump};
+use super::{JumpTable, TableWithTargets};
 use crate::analysis::Survey;
-use crate::analysis::tracing::tracer::Tracer;
-use crate::analysis::tracing::uses::Paths;
+use crate::analysis::tracing::{IndirectFlow, ValueTracer};
 use crate::binary::Elf;
 use crate::ir::{Body, Memory, Operand, Operation, Register, Roles, Step};
 use crate::isa::FlagFate;
 
 /// The indirect jumps of a unit, seen from the blocks that they lead to.
-pub(super) struct Dispatches {
+pub(super) struct TableEdges {
     /// Each block that a table leads to, and the index of that table. Sorted.
     tables_of_blocks: Vec<(u32, usize)>,
     /// For each table, the blocks that end in a jump through it.
     jumps_of_tables: Vec<Vec<u32>>,
 }
 
-impl Dispatches {
+impl TableEdges {
     /// `copies` has each table at the greatest length that a copy of it may have.
     ///
     /// A copy leads to the new body wherever an entry names a block that is a target of any table.
     /// So every entry counts here, even one past the place where the table is believed to end.
-    pub(crate) fn new(
-        (file, body): (&Elf, &Body),
-        jumps: &[Jump],
+    pub(super) fn new(
+        file: &Elf,
+        body: &Body,
+        jumps: &[TracedJump],
+        tables: &[TableWithTargets],
         copies: &[JumpTable],
-        index_of: impl Fn(&Route) -> Option<usize>,
     ) -> Self {
         let mut jumps_of_tables = vec![Vec::new(); copies.len()];
         for jump in jumps {
-            for index in jump.routes.iter().filter_map(&index_of) {
+            for index in jump
+                .routes
+                .iter()
+                .filter_map(|route| route.index_in(tables))
+            {
                 jumps_of_tables[index].push(jump.block);
             }
         }
@@ -68,11 +72,17 @@ impl Dispatches {
 /// Whether the load of `route` can get a guard, and read a copy of `table`.
 pub(super) fn can_guard(
     survey: &Survey,
-    (table, route): (&JumpTable, &Route),
-    tracer: &mut Tracer,
-    (paths, dispatches): (&Paths, &Dispatches),
+    table: &JumpTable,
+    route: &TableRoute,
+    tracer: &mut ValueTracer,
+    flow: &IndirectFlow,
+    table_edges: &TableEdges,
 ) -> Option<()> {
-    let (file, address, (added_at, _)) = (&survey.input.file, route.read.loaded_at, route.sum?);
+    let (file, address, added_at) = (
+        &survey.input.file,
+        route.read.loaded_at,
+        route.sum?.added_at,
+    );
     tracer
         .isa
         .encoder
@@ -96,27 +106,27 @@ pub(super) fn can_guard(
     let Operation::Add { left, right, .. } = later[sum].operation else {
         return None;
     };
-    let (addends, holder) = ([left, right], Operand::Register(base));
-    let is_plain = entry != holder
+    let (addends, base_register) = ([left, right], Operand::Register(base));
+    let is_plain = entry != base_register
         && addends.contains(&entry)
-        && addends.contains(&holder)
-        && !later[..sum].iter().any(|step| step.changes(holder))
+        && addends.contains(&base_register)
+        && !later[..sum].iter().any(|step| step.changes(base_register))
         && tracer
             .isa
             .semantics
             .flag_fate(&|it| file.bytes_from(it), address)
             == FlagFate::Overwritten
-        && tracer.only_feeds(address, &[added_at], paths);
+        && tracer.only_feeds(address, &[added_at], flow);
     is_plain.then_some(())?;
-    holds_table(survey, tracer, dispatches, table, (block, position, base))
+    holds_table(survey, tracer, table_edges, table, (block, position, base))
 }
 
 /// Whether the register holds the address of `table` on every path to the step of the block. There
 /// must be such a path: a block that only seems to lead to itself would pass for any table.
 fn holds_table(
     survey: &Survey,
-    tracer: &mut Tracer,
-    dispatches: &Dispatches,
+    tracer: &mut ValueTracer,
+    table_edges: &TableEdges,
     table: &JumpTable,
     start: (u32, usize, Register),
 ) -> Option<()> {
@@ -125,7 +135,10 @@ fn holds_table(
     while let Some((index, position, register)) = pending.pop() {
         tracer.spend(1)?;
         let (block, steps) = (&tracer.body.blocks[index as usize], tracer.steps(index));
-        let never_returns = |step: &Step| matches!(step.operation, Operation::Call(Some(callee)) if survey.final_callees.binary_search(&callee).is_ok());
+        let never_returns = |step: &Step| match step.operation {
+            Operation::Call(Some(callee)) => survey.noreturn_callees.binary_search(&callee).is_ok(),
+            _ => false,
+        };
         let decides =
             |step: &Step| step.changes(Operand::Register(register)) || never_returns(step);
         if let Some(found) = steps[..position.min(steps.len())].iter().rposition(decides) {
@@ -148,19 +161,14 @@ fn holds_table(
         // A part that the compiler split off is entered only by the jumps of its function.
         let is_split_off =
             !earlier.is_empty() && survey.is_split_part(tracer.body.part_of(block).id);
-        let known = Roles::LIVE
-            | Roles::TABLE_TARGET
-            | if is_split_off {
-                Roles::START
-            } else {
-                Roles::empty()
-            };
+        let mut known = Roles::LIVE | Roles::TABLE_TARGET;
+        known.set(Roles::START, is_split_off);
         known.contains(block.roles).then_some(())?;
-        let pairs = &dispatches.tables_of_blocks;
+        let pairs = &table_edges.tables_of_blocks;
         let pairs = pairs[pairs.partition_point(|it| it.0 < index)..].iter();
         for &(_, table) in pairs.take_while(|it| it.0 == index) {
             if seen_tables.insert((table, register)) {
-                earlier.extend(&dispatches.jumps_of_tables[table]);
+                earlier.extend(&table_edges.jumps_of_tables[table]);
             }
         }
         let ends = earlier

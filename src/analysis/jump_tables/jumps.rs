@@ -4,65 +4,83 @@ use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
+use super::TableWithTargets;
 use crate::analysis::findings::Findings;
-use crate::analysis::tracing::tracer::Tracer;
-use crate::analysis::tracing::values::{TableRead, Value};
+use crate::analysis::tracing::{TableRead, TracedValue, ValueTracer};
 use crate::ir::{Block, Body, Exit, Roles};
 
-pub(crate) struct Jump {
+pub(in crate::analysis) struct TracedJump {
     pub(crate) address: u64,
     pub(crate) block: u32,
     /// Its ways through tables.
-    pub(crate) routes: SmallVec<[Route; 1]>,
+    pub(crate) routes: SmallVec<[TableRoute; 1]>,
     /// On some path its target is the result of other arithmetic.
-    pub(crate) computes: bool,
+    pub(crate) is_computed: bool,
     /// On some path its target is a constant.
     pub(crate) is_to_constant: bool,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Route {
+pub(in crate::analysis) struct TableRoute {
     pub(crate) read: TableRead,
     /// For a table of distances: the instruction that adds its address, and the one that supplies it.
-    pub(crate) sum: Option<(u64, Option<u64>)>,
+    pub(crate) sum: Option<BaseAddition>,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::analysis) struct BaseAddition {
+    pub(super) added_at: u64,
+    pub(super) origin: Option<u64>,
+}
+
+impl TableRoute {
+    pub(crate) fn index_in(&self, tables: &[TableWithTargets]) -> Option<usize> {
+        (tables.binary_search_by_key(&self.read.table, |it| it.table.address)).ok()
+    }
 }
 
 /// Traces the jump of every block for which `wanted` holds.
-pub(crate) fn trace(tracer: &mut Tracer, wanted: impl Fn(&Block) -> bool) -> Vec<Jump> {
+pub(in crate::analysis) fn trace_jumps(
+    tracer: &mut ValueTracer,
+    wanted: impl Fn(&Block) -> bool,
+) -> Vec<TracedJump> {
     let blocks = (0..)
         .zip(tracer.body.blocks.iter())
         .filter(|(_, block)| block.exit == Exit::Indirect && wanted(block));
     blocks
-        .map(|(block, _)| {
+        .map(|(block, &Block { address, .. })| {
             let values = tracer.jump_targets(block);
             let routes = values.iter().filter_map(|value| match *value {
-                Value::Entry(read) if read.width == 8 => Some(Route { read, sum: None }),
-                Value::Relative {
+                TracedValue::Entry(read) if read.width == 8 => Some(TableRoute { read, sum: None }),
+                TracedValue::Relative {
                     read,
                     origin,
                     added_at,
-                } if read.width >= 4 => Some(Route {
+                } if read.width >= 4 => Some(TableRoute {
                     read,
-                    sum: Some((added_at, origin)),
+                    sum: Some(BaseAddition { added_at, origin }),
                 }),
                 _ => None,
             });
-            let computes = is_computed(tracer.body, &values);
-            Jump {
-                address: tracer.steps(block).last().map_or(0, |step| step.address),
+            let is_computed = has_computed_target(tracer.body, &values);
+            TracedJump {
+                address: tracer
+                    .steps(block)
+                    .last()
+                    .map_or(address, |step| step.address),
                 block,
                 routes: routes.collect(),
-                computes,
+                is_computed,
                 is_to_constant: values
                     .iter()
-                    .any(|value| matches!(value, Value::Constant(..))),
+                    .any(|value| matches!(value, TracedValue::Constant(..))),
             }
         })
         .collect()
 }
 
 /// Whether a jump with these `values` may lead where no label or table shows.
-fn is_computed(body: &Body, values: &[Value]) -> bool {
+fn has_computed_target(body: &Body, values: &[TracedValue]) -> bool {
     let is_inner = |address| {
         (body.parts.iter()).any(|it| it.code.contains(address) && address != it.code.address)
     };
@@ -72,18 +90,18 @@ fn is_computed(body: &Body, values: &[Value]) -> bool {
     };
     // Large-model code adds two constants for a tail call; on other paths one may be lost.
     let is_from_got =
-        (values.iter()).any(|it| matches!(*it, Value::Constant(sum, None) if !is_inner(sum)));
+        (values.iter()).any(|it| matches!(*it, TracedValue::Constant(sum, None) if !is_inner(sum)));
     values.iter().any(|value| match *value {
-        Value::Constant(sum, None) => is_inner(sum) && !is_label(sum),
-        Value::Computed | Value::Relative { .. } => !is_from_got,
+        TracedValue::Constant(sum, None) => is_inner(sum) && !is_label(sum),
+        TracedValue::Computed | TracedValue::Relative { .. } => !is_from_got,
         _ => false,
     })
 }
 
 /// Sorts `jumps` into groups by where they may lead. `targets` has the blocks of each table that
 /// is understood; a jump through none of those may lead to any of the `labels`.
-pub(crate) fn group(
-    jumps: &[Jump],
+pub(in crate::analysis) fn group_jumps(
+    jumps: &[TracedJump],
     targets: &BTreeMap<u64, Vec<u64>>,
     labels: &[u64],
     findings: &mut Findings,
@@ -114,6 +132,6 @@ pub(crate) fn group(
             });
             findings.groups.len() as u32 - 1
         });
-        findings.jumps.push((jump.address, group));
+        findings.jump_groups.push((jump.address, group));
     }
 }

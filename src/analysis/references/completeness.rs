@@ -10,12 +10,12 @@ use rayon::prelude::*;
 use crate::binary::{Input, Section};
 use crate::isa::RelocationKind;
 
-/// `tables` has the relocations of each section that has any. `is_described` tells the sections
+/// `tables` has the relocations of each section that has any. `is_descriptive` tells the sections
 /// whose addresses we rebuild or do not need.
-pub(crate) fn are_complete(
+pub(super) fn are_complete(
     input: &Input,
     tables: &[(&Section, &[Rela64<LE>])],
-    is_described: impl Fn(&Section) -> bool,
+    is_descriptive: impl Fn(&Section) -> bool,
 ) -> bool {
     let has_table = |section: &Section| tables.iter().any(|it| std::ptr::eq(it.0, section));
     let holds_program = |section: &Section| {
@@ -30,18 +30,18 @@ pub(crate) fn are_complete(
                 || section.name == b".interp")
     };
     let sections = input.file.sections.iter();
-    let bare: Vec<&Section> = sections
-        .filter(|it| holds_program(it) && !is_described(it) && !has_table(it))
+    let unrelocated: Vec<&Section> = sections
+        .filter(|it| holds_program(it) && !is_descriptive(it) && !has_table(it))
         .collect();
     let mut of_code = tables
         .iter()
         .filter(|it| it.0.is_executable() && !it.1.is_empty())
         .peekable();
     of_code.peek().is_some()
-        && !bare
+        && !unrelocated
             .iter()
             .any(|section| holds_absolute_address(input, section))
-        && !of_code.any(|(code, entries)| names_table_in(input, code, entries, &bare))
+        && !of_code.any(|(code, entries)| names_table_in(input, code, entries, &unrelocated))
 }
 
 /// In a position-independent file such an address would have a dynamic relocation.
@@ -66,15 +66,15 @@ fn holds_absolute_address(input: &Input, section: &Section) -> bool {
     }
 }
 
-/// Whether a function in `code` names a place in one of the `bare` sections that holds a distance
+/// Whether a function in `code` names a place in one of the `unrelocated` sections that holds a distance
 /// back into the code, as the first entry of a jump table or of a table of functions does.
 fn names_table_in(
     input: &Input,
     code: &Section,
     entries: &[Rela64<LE>],
-    bare: &[&Section],
+    unrelocated: &[&Section],
 ) -> bool {
-    let bare: Vec<_> = bare
+    let unrelocated: Vec<_> = unrelocated
         .iter()
         .filter(|it| !it.is_executable())
         .map(|it| it.range())
@@ -85,11 +85,14 @@ fn names_table_in(
         let bias = input.isa.relocations.operand_bias.into();
         let table = (symbol.st_value.get(LE))
             .wrapping_add_signed(entry.r_addend.get(LE).wrapping_add(bias));
-        bare.iter().any(|it| it.contains(&table)).then_some(())?;
+        unrelocated
+            .iter()
+            .any(|it| it.contains(&table))
+            .then_some(())?;
         let target = table.wrapping_add_signed(input.file.read_i32(table)?.into());
         let user = input.functions.containing(entry.r_offset.get(LE));
         let is_own = code.range().contains(&target) && input.functions.containing(target) == user;
         (is_own || input.functions.starting_at(target).is_some()).then_some(())
     };
-    !bare.is_empty() && entries.par_iter().any(|entry| names_table(entry).is_some())
+    !unrelocated.is_empty() && entries.par_iter().any(|entry| names_table(entry).is_some())
 }

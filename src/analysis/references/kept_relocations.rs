@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
 use rayon::prelude::*;
 
-use super::{Distances, RELOCATIONS_PER_TASK, References, completeness};
+use super::{DistanceRun, RELOCATIONS_PER_TASK, References, completeness};
 use crate::analysis::marks::{Mark, Marks};
 use crate::binary::{Input, Section, Symbol, SymbolFacts};
 use crate::ir::{PointerForm, StoredPointer};
@@ -21,7 +21,7 @@ const DESCRIPTIVE: [&[u8]; 4] = [
     b".kcfi_traps",
 ];
 
-struct Reader<'a> {
+struct KeptRelocationReader<'a> {
     input: &'a Input<'a>,
     marks: &'a Marks<'a>,
     /// The section that the relocations apply to.
@@ -29,7 +29,7 @@ struct Reader<'a> {
     found: References,
 }
 
-struct Relocation<'a> {
+struct KeptRelocation<'a> {
     symbol: &'a Symbol,
     place: u64,
     /// Symbol plus addend.
@@ -38,9 +38,9 @@ struct Relocation<'a> {
     stored: u64,
 }
 
-pub(crate) fn collect(input: &Input, marks: &Marks) -> References {
+pub(super) fn collect(input: &Input, marks: &Marks) -> References {
     let sections = &input.file.sections;
-    let is_described =
+    let is_descriptive =
         |section: &Section| DESCRIPTIVE.iter().any(|it| section.name.starts_with(it));
     let decoded: Vec<(&Section, Cow<[Rela64<LE>]>)> = (sections.par_iter())
         .filter(|table| {
@@ -49,7 +49,7 @@ pub(crate) fn collect(input: &Input, marks: &Marks) -> References {
         })
         .filter_map(|table| {
             let section = sections.get(table.info as usize)?;
-            (section.is_loaded() && !is_described(section)).then_some(())?;
+            (section.is_loaded() && !is_descriptive(section)).then_some(())?;
             Some((section, table.relocations()?))
         })
         .collect();
@@ -59,19 +59,18 @@ pub(crate) fn collect(input: &Input, marks: &Marks) -> References {
             entries
                 .par_chunks(RELOCATIONS_PER_TASK)
                 .map(move |entries| {
-                    let mut reader = Reader {
+                    let mut reader = KeptRelocationReader {
                         input,
                         marks,
                         section,
                         found: References::default(),
                     };
-
                     entries.iter().for_each(|entry| reader.read(entry));
                     reader.found
                 })
         })
         .collect();
-    let are_complete = completeness::are_complete(input, &tables, is_described);
+    let are_complete = completeness::are_complete(input, &tables, is_descriptive);
     let mut all = References {
         are_complete,
         ..References::default()
@@ -84,7 +83,7 @@ pub(crate) fn collect(input: &Input, marks: &Marks) -> References {
     all
 }
 
-impl Relocation<'_> {
+impl KeptRelocation<'_> {
     fn stored_signed(&self) -> u64 {
         self.stored as i32 as u64
     }
@@ -94,7 +93,7 @@ impl Relocation<'_> {
     }
 }
 
-impl Reader<'_> {
+impl KeptRelocationReader<'_> {
     fn read(&mut self, entry: &Rela64<LE>) {
         let Some(symbol) = self
             .input
@@ -119,7 +118,7 @@ impl Reader<'_> {
                 .rev()
                 .fold(0, |word, &byte| word << 8 | u64::from(byte)),
         };
-        let relocation = Relocation {
+        let relocation = KeptRelocation {
             symbol,
             place,
             sum: symbol.value().wrapping_add_signed(addend),
@@ -145,7 +144,6 @@ impl Reader<'_> {
                 relocation.stored_signed(),
             ),
             RelocationKind::FromGot64 => self.got_relative(&relocation),
-
             RelocationKind::GotSlotDistance32 | RelocationKind::GotSlot => {
                 self.through_got(relocation)
             }
@@ -157,39 +155,37 @@ impl Reader<'_> {
         }
     }
 
+    fn section_of(&self, symbol: &Symbol) -> Option<&Section<'_>> {
+        self.input.file.sections.get(symbol.section()?)
+    }
+
     fn names_code(&self, symbol: &Symbol) -> bool {
-        let section = symbol
-            .section()
-            .and_then(|index| self.input.file.sections.get(index));
-        section.is_some_and(Section::is_executable)
+        self.section_of(symbol).is_some_and(Section::is_executable)
     }
 
     /// Whether a reference to `target` through `symbol` may follow the code there.
     /// If not, whatever it names or happens to equal keeps its address.
-    fn may_follow(&self, symbol: &Symbol, target: u64) -> bool {
-        let follows = match symbol.st_info.st_type() {
+    fn vet_target(&self, symbol: &Symbol, target: u64) -> bool {
+        let may_move = match symbol.st_info.st_type() {
             elf::STT_FUNC | elf::STT_GNU_IFUNC => target == symbol.value(),
-            elf::STT_SECTION => (symbol
-                .section()
-                .and_then(|index| self.input.file.sections.get(index)))
-            .is_some_and(|section| section.is_executable() && section.range().contains(&target)),
+            elf::STT_SECTION => self.section_of(symbol).is_some_and(|section| {
+                section.is_executable() && section.range().contains(&target)
+            }),
             _ => false,
         };
-        if !follows {
+        if !may_move {
             self.marks.hold(target);
             if symbol.names_an_address() && self.names_code(symbol) {
                 self.hold_named(symbol);
             }
         }
-        follows
+        may_move
     }
 
     fn hold_named(&self, symbol: &Symbol) {
         self.marks.hold(symbol.value());
         let name = self.input.symbols.name(symbol);
-        let section = symbol
-            .section()
-            .and_then(|index| self.input.file.sections.get(index));
+        let section = self.section_of(symbol);
         // A program that asks for the bounds of a code section compares or copies what is in it.
         if let Some(section) =
             section.filter(|_| name.starts_with(b"__start_") || name.starts_with(b"__stop_"))
@@ -207,19 +203,19 @@ impl Reader<'_> {
         list.push(pointer);
     }
 
-    fn absolute(&mut self, relocation: &Relocation, form: PointerForm, stored: u64) {
-        let Relocation {
+    fn absolute(&mut self, relocation: &KeptRelocation, form: PointerForm, stored: u64) {
+        let KeptRelocation {
             symbol,
             place,
             sum: target,
             ..
         } = *relocation;
-        let follows = self.may_follow(symbol, target);
+        let may_move = self.vet_target(symbol, target);
         if self.input.file.is_position_independent() {
             // The dynamic relocation for the same place is the one that counts.
         } else if stored != target {
             self.marks.hold(stored);
-        } else if (follows || self.names_code(symbol)) && self.input.functions.is_code(target) {
+        } else if (may_move || self.names_code(symbol)) && self.input.functions.is_code(target) {
             self.record(StoredPointer {
                 place,
                 target,
@@ -228,8 +224,8 @@ impl Reader<'_> {
         }
     }
 
-    fn got_relative(&mut self, relocation: &Relocation) {
-        let Relocation {
+    fn got_relative(&mut self, relocation: &KeptRelocation) {
+        let KeptRelocation {
             symbol,
             place,
             sum: target,
@@ -238,7 +234,7 @@ impl Reader<'_> {
         let base = target.wrapping_sub(stored);
         let is_got =
             |section: &Section| section.address == base && section.name.starts_with(b".got");
-        self.may_follow(symbol, target);
+        self.vet_target(symbol, target);
         // Data is recorded too, as a jump table's base may be found this way.
         let is_near = target.abs_diff(place) < 1 << 30 || self.input.functions.is_code(target);
         if self.section.is_executable() && is_near && self.input.file.sections.iter().any(is_got) {
@@ -253,12 +249,12 @@ impl Reader<'_> {
     }
 
     /// The slot is found by its value. The linker may have replaced the load with the address.
-    fn through_got(&mut self, relocation: Relocation) {
+    fn through_got(&mut self, relocation: KeptRelocation) {
         let target = relocation.symbol.value();
         let is_operand = self.field_use(relocation.place) == Some(FieldUse::Operand);
         if self.section.is_executable() && !is_operand && relocation.stored_unsigned() == target {
             self.absolute(
-                &Relocation {
+                &KeptRelocation {
                     sum: target,
                     ..relocation
                 },
@@ -266,7 +262,7 @@ impl Reader<'_> {
                 target,
             );
         } else {
-            self.may_follow(relocation.symbol, target);
+            self.vet_target(relocation.symbol, target);
         }
     }
 
@@ -278,8 +274,8 @@ impl Reader<'_> {
         self.input.isa.decoder.field_use(before)
     }
 
-    fn relative(&mut self, relocation: &Relocation, width: u8) {
-        let Relocation {
+    fn relative(&mut self, relocation: &KeptRelocation, width: u8) {
+        let KeptRelocation {
             symbol, place, sum, ..
         } = *relocation;
         let stored = if width == 4 {
@@ -293,7 +289,7 @@ impl Reader<'_> {
                 Some(FieldUse::Branch) => {}
                 Some(FieldUse::Operand) => {
                     let bias = self.input.isa.relocations.operand_bias;
-                    self.may_follow(symbol, sum.wrapping_add(bias.into()));
+                    self.vet_target(symbol, sum.wrapping_add(bias.into()));
                 }
                 None if place.wrapping_add(stored) == sum => {
                     self.marks.add_at(place, Mark::WATCHED);
@@ -312,7 +308,7 @@ impl Reader<'_> {
         if symbol.is_function() {
             self.marks.hold(symbol.value());
         } else if self.names_code(symbol) {
-            self.found.add_distances(Distances {
+            self.found.add_distances(DistanceRun {
                 places: place..place + u64::from(width),
                 width,
             });

@@ -1,9 +1,10 @@
 //! The stored references to code: everything that decoding alone cannot find.
 
-pub(crate) mod completeness;
-pub(crate) mod kept_relocations;
-pub(crate) mod mentions;
+mod completeness;
+mod inner;
+mod kept_relocations;
 
+use std::mem::offset_of;
 use std::ops::Range;
 
 use object::LittleEndian as LE;
@@ -11,6 +12,9 @@ use object::elf::{self, Rela64};
 use object::read::elf::RelrIterator;
 use rayon::prelude::*;
 
+pub(super) use self::inner::{
+    InnerReference, InnerUse, inner_references_in, note_possible_address, note_taken_address,
+};
 use super::marks::{Mark, Marks};
 use crate::binary::{Input, Section, SymbolFacts};
 use crate::ir::{PointerForm, StoredPointer};
@@ -26,14 +30,14 @@ pub(crate) struct References {
     /// Code addresses in data, by place.
     pub(crate) pointers: Vec<StoredPointer>,
     /// Addresses in instructions, by place.
-    pub(super) fields: Vec<StoredPointer>,
+    fields: Vec<StoredPointer>,
     /// Stretches of data that hold distances to code, by address.
-    pub(super) distances: Vec<Distances>,
+    pub(super) distances: Vec<DistanceRun>,
 }
 
 /// Adjacent entries that each hold the distance to some code from an unknown base.
 #[derive(Clone, Debug)]
-pub(super) struct Distances {
+pub(super) struct DistanceRun {
     pub(super) places: Range<u64>,
     pub(super) width: u8,
 }
@@ -55,8 +59,8 @@ impl References {
         runs.into_iter()
             .for_each(|run| references.add_distances(run));
         references.are_complete &= !input.file.sections.iter().any(has_unknown_relocations);
-        mark_outside_names(input, marks);
-        mark_watched(input, marks);
+        mark_entry_points(input, marks);
+        pin_listed_functions(input, marks);
         references
     }
 
@@ -69,7 +73,7 @@ impl References {
         }
     }
 
-    pub(super) fn add_distances(&mut self, run: Distances) {
+    fn add_distances(&mut self, run: DistanceRun) {
         match self.distances.last_mut() {
             Some(last) if last.places.end == run.places.start && last.width == run.width => {
                 last.places.end = run.places.end;
@@ -78,7 +82,7 @@ impl References {
         }
     }
 
-    pub(super) fn distances_at(&self, place: u64) -> Option<&Distances> {
+    pub(super) fn distances_at(&self, place: u64) -> Option<&DistanceRun> {
         let index = self
             .distances
             .partition_point(|run| run.places.end <= place);
@@ -101,9 +105,11 @@ impl References {
 
 /// Relocations in a form that we do not read: REL, dynamic CREL, or Android's packing.
 fn has_unknown_relocations(section: &Section) -> bool {
+    // `SHT_ANDROID_REL`, `SHT_ANDROID_RELA` and `SHT_ANDROID_RELR`.
+    const ANDROID: [u32; 3] = [0x6000_0001, 0x6000_0002, 0x6fff_ff00];
     section.kind == elf::SHT_REL
         || (section.kind == elf::SHT_CREL && section.is_loaded())
-        || matches!(section.kind.0, 0x6000_0001 | 0x6000_0002 | 0x6fff_ff00)
+        || ANDROID.contains(&section.kind.0)
 }
 
 /// Code addresses that the loader reads or writes, and those that the linker put in the GOT.
@@ -116,8 +122,9 @@ fn loader_pointers(input: &Input, marks: &Marks) -> Vec<StoredPointer> {
             let entries = section.records::<Rela64<LE>>().par_iter().enumerate();
             pointers.par_extend(entries.with_min_len(RELOCATIONS_PER_TASK).flat_map_iter(
                 |(index, entry)| {
-                    let addend_place =
-                        section.address + (index * size_of::<Rela64<LE>>()) as u64 + 16;
+                    let addend_place = section.address
+                        + (index * size_of::<Rela64<LE>>() + offset_of!(Rela64<LE>, r_addend))
+                            as u64;
                     dynamic_relocation(input, marks, entry, addend_place)
                         .into_iter()
                         .flatten()
@@ -133,10 +140,11 @@ fn loader_pointers(input: &Input, marks: &Marks) -> Vec<StoredPointer> {
             pointers.extend(slots.filter_map(stored_at));
         }
     }
-    let hooks = file
+    let init_and_fini = file
         .dynamic_entries()
         .filter(|(_, tag, _)| matches!(*tag, elf::DT_INIT | elf::DT_FINI));
-    pointers.extend(hooks.filter_map(|(place, _, target)| code_pointer(input, place, target)));
+    pointers
+        .extend(init_and_fini.filter_map(|(place, _, target)| code_pointer(input, place, target)));
     // An address among the code is for the loader to write, and for us to leave alone.
     pointers.retain(|pointer| {
         let is_in_code = input.functions.is_code(pointer.place);
@@ -191,7 +199,7 @@ fn dynamic_relocation(
 }
 
 /// Exported symbols, the entry point and personality routines.
-fn mark_outside_names(input: &Input, marks: &Marks) {
+fn mark_entry_points(input: &Input, marks: &Marks) {
     let take = |address, is_function| match input.functions.starting_at(address) {
         Some(id) if is_function => marks.add(id, Mark::ADDRESS_TAKEN),
         _ => marks.hold(address),
@@ -204,18 +212,13 @@ fn mark_outside_names(input: &Input, marks: &Marks) {
     exported.for_each(|symbol| take(symbol.value(), symbol.is_function()));
     take(input.file.entry(), true);
     // The old unwind tables stay, and a static program still searches them.
-    for personality in input
-        .eh_frame
-        .cies
-        .iter()
-        .filter_map(|common| common.personality)
-    {
+    for personality in input.eh_frame.cies.iter().filter_map(|cie| cie.personality) {
         marks.hold(personality.address);
     }
 }
 
 /// Tables through which a runtime patches or recognises particular instructions.
-const WATCHING: [&[u8]; 8] = [
+const INSTRUCTION_TABLES: [&[u8]; 8] = [
     b"__patchable_function_entries",
     b"__mcount_loc",
     b"xray_instr_map",
@@ -227,8 +230,8 @@ const WATCHING: [&[u8]; 8] = [
 ];
 
 /// Pins every function that such a table may name, whichever way its entries are encoded.
-fn mark_watched(input: &Input, marks: &Marks) {
-    let watch = |address| {
+fn pin_listed_functions(input: &Input, marks: &Marks) {
+    let pin = |address| {
         let id = input
             .functions
             .at_or_after(address)
@@ -242,11 +245,11 @@ fn mark_watched(input: &Input, marks: &Marks) {
         .filter(|section| section.is_loaded());
     for table in sections
         .clone()
-        .filter(|section| WATCHING.contains(&section.name))
+        .filter(|section| INSTRUCTION_TABLES.contains(&section.name))
     {
         for (place, word) in (table.address..).step_by(4).zip(table.data.as_chunks().0) {
-            watch(place.wrapping_add_signed(i32::from_le_bytes(*word).into()));
-            input.file.read_u64(place).into_iter().for_each(watch);
+            pin(place.wrapping_add_signed(i32::from_le_bytes(*word).into()));
+            input.file.read_u64(place).into_iter().for_each(pin);
         }
         let loaded = sections
             .clone()
@@ -257,11 +260,9 @@ fn mark_watched(input: &Input, marks: &Marks) {
                 .dynamic_symbols
                 .symbols
                 .get(entry.r_sym(LE, false) as usize);
-            watch(
-                symbol
-                    .map_or(0, SymbolFacts::value)
-                    .wrapping_add_signed(entry.r_addend.get(LE)),
-            );
+            pin(symbol
+                .map_or(0, SymbolFacts::value)
+                .wrapping_add_signed(entry.r_addend.get(LE)));
         }
     }
 }

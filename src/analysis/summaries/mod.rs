@@ -6,17 +6,18 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use self::scanner::Scanner;
-use super::addresses::{Sources, StoredAddresses};
+use self::scanner::FunctionScanner;
+use super::addresses::{ScannedSources, StoredAddresses};
+use super::jump_tables::TableBase;
 use super::marks::Marks;
-use super::references::References;
-use super::references::mentions::Mention;
+use super::references::{InnerReference, References};
 use crate::binary::Input;
 use crate::ir::{Decoded, FieldForm, FunctionId, Site, bits};
 use crate::support::threads::TASKS_AT_ONCE;
 
 /// Functions whose sites share one allocation and one parallel task.
 const GROUP_SIZE: usize = 256;
+
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct FunctionShape: u8 {
@@ -30,45 +31,45 @@ bitflags::bitflags! {
         /// Execution might run off its end.
         const FALLS_OFF = 1 << 4;
         const TAKES_OWN_ADDRESS = 1 << 5;
-const CALLS_INSIDE = 1 << 6;
-/// It asks `-fsplit-stack`'s routine for more stack, which resumes it past a `ret`.
-const GROWS_STACK = 1 << 7;
+        const CALLS_INSIDE = 1 << 6;
+        /// It asks `-fsplit-stack`'s routine for more stack, which resumes it past a `ret`.
+        const GROWS_STACK = 1 << 7;
     }
 }
 
 #[derive(Clone, Copy)]
-struct Summary {
+struct FunctionSummary {
     sites: [u32; 2],
-    first_word: u32,
+    first_boundary_word: u32,
     shape: FunctionShape,
 }
 
-struct Group {
-    summaries: Vec<Summary>,
+struct SummaryGroup {
+    summaries: Vec<FunctionSummary>,
     sites: Box<[Site]>,
     boundaries: Vec<u64>,
 }
 
 pub(crate) struct Summaries<'a> {
     input: &'a Input<'a>,
-    groups: Vec<Group>,
+    groups: Vec<SummaryGroup>,
 }
 
 /// How functions refer to one another and to tables, beyond plain calls and pointers.
 #[derive(Default)]
 pub(super) struct CrossReferences {
-    pub(super) mentions: Vec<Mention>,
+    pub(super) inner_references: Vec<InnerReference>,
     /// Jumps from one function to an address in another.
     pub(super) jumps: Vec<(FunctionId, u64)>,
     /// Functions that belong together for another reason, such as a landing pad.
     pub(super) ties: Vec<(FunctionId, FunctionId)>,
     /// The instructions that bring a code address into play.
-    pub(super) sources: Sources,
+    pub(super) sources: ScannedSources,
     /// What the last instruction of some function calls, and so does not return: its address, or
     /// that of its GOT slot.
-    pub(super) final_callees: Vec<u64>,
+    pub(super) noreturn_callees: Vec<u64>,
     /// Addresses of stored distances that code takes, and the function that takes each.
-    pub(super) table_bases: Vec<(u64, FunctionId)>,
+    pub(super) table_bases: Vec<TableBase>,
     /// The lowest address, past the program headers, that any code names.
     pub(super) lowest_reference: Option<u64>,
 }
@@ -81,31 +82,32 @@ impl<'a> Summaries<'a> {
         marks: &Marks,
     ) -> (Self, CrossReferences) {
         let count = input.functions.len();
-        let (groups, parts): (Vec<Group>, Vec<CrossReferences>) = (0..count.div_ceil(GROUP_SIZE))
+        let (groups, parts): (Vec<SummaryGroup>, Vec<CrossReferences>) = (0..count
+            .div_ceil(GROUP_SIZE))
             .into_par_iter()
             .with_max_len(TASKS_AT_ONCE)
             .map_init(
-                || Scanner::new(input, references, stored, marks),
+                || FunctionScanner::new(input, references, stored, marks),
                 |scanner, group| {
-                    scanner.group(group * GROUP_SIZE..count.min((group + 1) * GROUP_SIZE))
+                    scanner.scan_group(group * GROUP_SIZE..count.min((group + 1) * GROUP_SIZE))
                 },
             )
             .unzip();
-        let mut links = CrossReferences::default();
+        let mut found = CrossReferences::default();
         for part in parts {
-            links.mentions.extend(part.mentions);
-            links.jumps.extend(part.jumps);
-            links.sources.append(part.sources);
-            links.ties.extend(part.ties);
-            links.final_callees.extend(part.final_callees);
-            links.table_bases.extend(part.table_bases);
-            links.lowest_reference = links
+            found.inner_references.extend(part.inner_references);
+            found.jumps.extend(part.jumps);
+            found.sources.append(part.sources);
+            found.ties.extend(part.ties);
+            found.noreturn_callees.extend(part.noreturn_callees);
+            found.table_bases.extend(part.table_bases);
+            found.lowest_reference = found
                 .lowest_reference
                 .into_iter()
                 .chain(part.lowest_reference)
                 .min();
         }
-        (Self { input, groups }, links)
+        (Self { input, groups }, found)
     }
 
     pub(crate) fn shape(&self, id: FunctionId) -> FunctionShape {
@@ -114,15 +116,18 @@ impl<'a> Summaries<'a> {
 
     pub(crate) fn decoded(&self, id: FunctionId) -> Decoded<'_> {
         let group = &self.groups[id.index() / GROUP_SIZE];
-        let Summary {
-            sites, first_word, ..
+        let FunctionSummary {
+            sites,
+            first_boundary_word,
+            ..
         } = group.summaries[id.index() % GROUP_SIZE];
         let bytes = self.input.code(id);
         Decoded {
             address: self.input.functions[id].address,
             bytes,
             sites: &group.sites[sites[0] as usize..sites[1] as usize],
-            boundaries: &group.boundaries[first_word as usize..][..bits::words_for(bytes.len())],
+            boundaries: &group.boundaries[first_boundary_word as usize..]
+                [..bits::words_for(bytes.len())],
         }
     }
 
@@ -133,7 +138,7 @@ impl<'a> Summaries<'a> {
         range: Range<u64>,
         is_wanted: impl Fn(u64) -> bool + Sync,
     ) -> Vec<(FunctionId, usize)> {
-        let of_group = |(number, group): (usize, &Group)| {
+        let of_group = |(number, group): (usize, &SummaryGroup)| {
             let mut found = Vec::new();
             for (index, summary) in (number * GROUP_SIZE..).zip(&group.summaries) {
                 let id = FunctionId(index as u32);
@@ -179,5 +184,5 @@ fn code_after(input: &Input, id: FunctionId) -> Option<u64> {
 
 #[test]
 fn a_summary_takes_sixteen_bytes() {
-    assert_eq!(size_of::<Summary>(), 16);
+    assert_eq!(size_of::<FunctionSummary>(), 16);
 }

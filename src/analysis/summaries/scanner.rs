@@ -1,10 +1,12 @@
 //! Decodes one function, and notes what its sites demand of others.
 
-use super::{CrossReferences, FunctionShape, Group, Summary, code_after};
-use crate::analysis::addresses::{Source, StoredAddresses};
+use super::{CrossReferences, FunctionShape, FunctionSummary, SummaryGroup, code_after};
+use crate::analysis::addresses::StoredAddresses;
+use crate::analysis::jump_tables::TableBase;
 use crate::analysis::marks::{Mark, Marks};
-use crate::analysis::references::References;
-use crate::analysis::references::mentions::{Mention, MentionKind, suspect_address, take_address};
+use crate::analysis::references::{
+    InnerReference, InnerUse, References, note_possible_address, note_taken_address,
+};
 use crate::binary::{Input, Lsda, Traits, UnwindTable};
 use crate::ir::{Decoded, FunctionId, Site, SiteKind, bits};
 use crate::isa::{AddressEvidence, Hint};
@@ -13,18 +15,18 @@ use crate::support::ranges::range_at;
 /// How far after an anchor its constant is looked for.
 const ANCHOR_REACH: usize = 1024;
 
-pub(super) struct Scanner<'a> {
+pub(super) struct FunctionScanner<'a> {
     input: &'a Input<'a>,
     references: &'a References,
     marks: &'a Marks<'a>,
     stored: &'a StoredAddresses,
     hints: Vec<Hint>,
-    rules: UnwindTable<'a>,
+    unwind_table: UnwindTable<'a>,
     sites: Vec<Site>,
-    targets: Vec<u64>,
+    branch_targets: Vec<u64>,
 }
 
-impl<'a> Scanner<'a> {
+impl<'a> FunctionScanner<'a> {
     pub(super) fn new(
         input: &'a Input<'a>,
         references: &'a References,
@@ -37,17 +39,20 @@ impl<'a> Scanner<'a> {
             marks,
             stored,
             hints: Vec::new(),
-            rules: UnwindTable::default(),
+            unwind_table: UnwindTable::default(),
             sites: Vec::new(),
-            targets: Vec::new(),
+            branch_targets: Vec::new(),
         }
     }
 
-    pub(super) fn group(&mut self, ids: std::ops::Range<usize>) -> (Group, CrossReferences) {
+    pub(super) fn scan_group(
+        &mut self,
+        ids: std::ops::Range<usize>,
+    ) -> (SummaryGroup, CrossReferences) {
         let ids = (ids.start as u32..ids.end as u32).map(FunctionId);
         let words_of = |id| bits::words_for(self.input.functions[id].size as usize);
         let mut boundaries = vec![0; ids.clone().map(words_of).sum()];
-        let mut links = CrossReferences::default();
+        let mut found = CrossReferences::default();
         let mut sites = std::mem::take(&mut self.sites);
         let mut first_word = 0;
         let suspects = self.references.suspects(self.input);
@@ -82,35 +87,35 @@ impl<'a> Scanner<'a> {
                     sites: &sites[first_site..],
                     boundaries: words,
                 };
-                let mut shape = self.follow_sites(id, &code, &mut links)
-                    | self.check_end(id, &code, &mut links);
-                let scanned = (id, &code, &self.hints[..]);
-                Source::find_in(
+                let mut shape =
+                    self.note_sites(id, &code, &mut found) | self.check_end(id, &code, &mut found);
+                found.sources.add_function(
                     self.input,
                     self.stored,
-                    scanned,
-                    &mut self.rules,
-                    &mut links.sources,
+                    id,
+                    &code,
+                    &self.hints,
+                    &mut self.unwind_table,
                 );
-                self.tie_landing_pads(id, &mut links);
+                self.tie_landing_pads(id, &mut found);
                 shape.set(FunctionShape::IRREGULAR, !is_clean);
-                let summary = Summary {
+                let summary = FunctionSummary {
                     sites: [first_site as u32, sites.len() as u32],
-                    first_word: first_word as u32,
+                    first_boundary_word: first_word as u32,
                     shape,
                 };
                 first_word += words.len();
                 summary
             })
             .collect();
-        let group = Group {
+        let group = SummaryGroup {
             summaries,
             sites: sites.as_slice().into(),
             boundaries,
         };
         sites.clear();
         self.sites = sites;
-        (group, links)
+        (group, found)
     }
 
     /// Large-model code finds the GOT by adding a 64-bit constant to an address of its own.
@@ -121,13 +126,13 @@ impl<'a> Scanner<'a> {
         for site in sites.iter_mut().filter(takes_own) {
             let nearby =
                 &bytes[site.reach as usize..bytes.len().min(site.reach as usize + ANCHOR_REACH)];
-            let mut tables = self
+            let mut gots = self
                 .input
                 .file
                 .sections
                 .iter()
                 .filter(|section| section.name.starts_with(b".got"));
-            if tables.any(|got| {
+            if gots.any(|got| {
                 memchr::memmem::find(
                     nearby,
                     &got.address.wrapping_sub(site.target(address)).to_le_bytes(),
@@ -140,66 +145,67 @@ impl<'a> Scanner<'a> {
     }
 
     /// Clang puts the landing pads of a split function in one of its parts.
-    fn tie_landing_pads(&self, id: FunctionId, links: &mut CrossReferences) {
+    fn tie_landing_pads(&self, id: FunctionId, found: &mut CrossReferences) {
         let Input {
             file, functions, ..
         } = self.input;
-        let Some(frame) = self.input.fde(id) else {
+        let Some(fde) = self.input.fde(id) else {
             return;
         };
-        for pad in
-            Lsda::landing_pads(file, frame).filter(|pad| !functions[id].range().contains(pad))
+        for pad in Lsda::landing_pads(file, fde).filter(|pad| !functions[id].range().contains(pad))
         {
-            links
+            found
                 .ties
                 .extend(functions.containing(pad).map(|other| (id, other)));
         }
     }
 
-    fn follow_sites(
+    fn note_sites(
         &mut self,
         id: FunctionId,
         code: &Decoded,
-        links: &mut CrossReferences,
+        found: &mut CrossReferences,
     ) -> FunctionShape {
-        self.targets.clear();
-        self.targets.resize(code.boundaries.len(), 0);
+        self.branch_targets.clear();
+        self.branch_targets.resize(code.boundaries.len(), 0);
         let mut shape = FunctionShape::empty();
         for site in code.sites {
             let target = site.target(code.address);
             match site.kind {
                 SiteKind::Jump | SiteKind::Branch(_) if code.contains(target) => {
-                    bits::set(&mut self.targets, site.reach as usize);
-                    self.marks.block_starts_at(id, target);
+                    bits::set(&mut self.branch_targets, site.reach as usize);
+                    self.marks.note_block_start(id, target);
                 }
                 SiteKind::Jump | SiteKind::Branch(_) => {
-                    shape.set(
-                        FunctionShape::LEAVES_NARROWLY,
-                        shape.contains(FunctionShape::LEAVES_NARROWLY) || !site.is_wide(),
-                    );
-                    if self.lands_in_function(target, MentionKind::Jump, links) {
-                        links.jumps.push((id, target));
+                    if !site.is_wide() {
+                        shape |= FunctionShape::LEAVES_NARROWLY;
+                    }
+                    if self.note_transfer(target, InnerUse::Jump, found) {
+                        found.jumps.push((id, target));
                     }
                 }
                 SiteKind::Call | SiteKind::IndirectCall => {
                     if site.kind == SiteKind::Call && site.reach > 0 && code.contains(target) {
                         shape |= FunctionShape::CALLS_INSIDE;
                     } else if site.kind == SiteKind::Call {
-                        self.lands_in_function(target, MentionKind::Call, links);
+                        self.note_transfer(target, InnerUse::Call, found);
                     }
                     if self.input.isa.semantics.asks_for_stack(code.bytes, site) {
                         shape |= FunctionShape::GROWS_STACK;
                     }
                     self.marks
-                        .block_starts_at(id, code.address + u64::from(site.end()));
+                        .note_block_start(id, code.address + u64::from(site.end()));
                 }
                 // Such code can take a label's address as a distance from the GOT, which nothing shows.
                 SiteKind::Anchor if !self.references.are_complete => {
                     self.marks.add(id, Mark::LABELS_HELD)
                 }
-                SiteKind::Constant => {
-                    suspect_address(self.input, self.marks, target, &mut links.mentions)
-                }
+                SiteKind::Constant => note_possible_address(
+                    self.input,
+                    self.marks,
+                    target,
+                    &mut found.inner_references,
+                ),
                 SiteKind::IndirectJump => shape |= FunctionShape::JUMPS_INDIRECTLY,
                 SiteKind::Access | SiteKind::Address | SiteKind::Field(_) => {
                     // A table just outside the function may lead into it without any relocation.
@@ -208,7 +214,7 @@ impl<'a> Scanner<'a> {
                     {
                         shape |= FunctionShape::TAKES_OWN_ADDRESS;
                     }
-                    self.follow_address(id, code, site, links);
+                    self.note_address_site(id, code, site, found);
                 }
                 _ => {}
             }
@@ -219,18 +225,15 @@ impl<'a> Scanner<'a> {
 
     /// Notes a direct transfer to another function, and returns whether it leads into one.
     #[inline]
-    fn lands_in_function(
-        &self,
-        target: u64,
-        kind: MentionKind,
-        links: &mut CrossReferences,
-    ) -> bool {
+    fn note_transfer(&self, target: u64, kind: InnerUse, found: &mut CrossReferences) -> bool {
         let functions = &self.input.functions;
         match functions.containing(target) {
-            Some(id) if functions[id].address != target => links.mentions.push(Mention {
-                address: target,
-                kind,
-            }),
+            Some(id) if functions[id].address != target => {
+                found.inner_references.push(InnerReference {
+                    address: target,
+                    kind,
+                })
+            }
             Some(_) => {}
             None if functions.is_code(target) => {
                 self.marks.reach(target);
@@ -241,26 +244,29 @@ impl<'a> Scanner<'a> {
         true
     }
 
-    fn follow_address(
-        &mut self,
+    fn note_address_site(
+        &self,
         id: FunctionId,
         code: &Decoded,
         site: &Site,
-        links: &mut CrossReferences,
+        found: &mut CrossReferences,
     ) {
         let target = site.target(code.address);
         if self.input.functions.is_code(target) {
             if site.kind == SiteKind::Access {
                 self.marks.hold(target);
             } else {
-                take_address(self.input, self.marks, target, &mut links.mentions);
+                note_taken_address(self.input, self.marks, target, &mut found.inner_references);
             }
         } else if site.takes_address() && self.references.distances_at(target).is_some() {
-            links.table_bases.push((target, id));
+            found.table_bases.push(TableBase {
+                address: target,
+                user: id,
+            });
         } else if target >= self.input.file.headers_end()
-            && links.lowest_reference.is_none_or(|it| target < it)
+            && found.lowest_reference.is_none_or(|it| target < it)
         {
-            links.lowest_reference = Some(target);
+            found.lowest_reference = Some(target);
         }
     }
 
@@ -275,13 +281,14 @@ impl<'a> Scanner<'a> {
             for site in &code.sites[index + 1..] {
                 if site.offset != offset
                     || site.kind != SiteKind::Padding
-                    || bits::get(&self.targets, offset as usize)
+                    || bits::get(&self.branch_targets, offset as usize)
                 {
                     break;
                 }
                 offset = site.end();
             }
-            (offset as usize) < code.bytes.len() && !bits::get(&self.targets, offset as usize)
+            (offset as usize) < code.bytes.len()
+                && !bits::get(&self.branch_targets, offset as usize)
         })
     }
 
@@ -289,7 +296,7 @@ impl<'a> Scanner<'a> {
         &self,
         id: FunctionId,
         code: &Decoded,
-        links: &mut CrossReferences,
+        found: &mut CrossReferences,
     ) -> FunctionShape {
         let mut end = code.bytes.len() as u32;
         let mut last = None;
@@ -303,7 +310,7 @@ impl<'a> Scanner<'a> {
             end = site.offset;
         }
         let padding_is_reached =
-            || (end as usize..code.bytes.len()).any(|it| bits::get(&self.targets, it));
+            || (end as usize..code.bytes.len()).any(|it| bits::get(&self.branch_targets, it));
         match last {
             Some(site)
                 if (site.is_barrier() || site.kind == SiteKind::Trap) && !padding_is_reached() =>
@@ -316,7 +323,9 @@ impl<'a> Scanner<'a> {
                 let mut sites = code.sites_at(code.address + u64::from(site.offset));
                 let named = sites.find(|it| matches!(it.kind, SiteKind::Call | SiteKind::Access));
                 let callee = named.map(|it| it.target(code.address));
-                links.final_callees.extend(callee.filter(|_| !is_guessed));
+                found
+                    .noreturn_callees
+                    .extend(callee.filter(|_| !is_guessed));
             }
             // It may be a header that is read through the next function's address, as KCFI's is.
             _ => {

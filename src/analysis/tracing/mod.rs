@@ -1,5 +1,9 @@
 //! TODO
 
-pub(crate) mod tracer;
-pub(crate) mod uses;
-pub(crate) mod values;
+mod tracer;
+mod uses;
+mod values;
+
+pub(super) use self::tracer::ValueTracer;
+pub(super) use self::uses::IndirectFlow;
+pub(super) use self::values::{TableRead, TracedValue};

@@ -4,7 +4,7 @@ use bumpalo::Bump;
 use hashbrown::{HashMap, HashSet};
 use smallvec::{SmallVec, smallvec};
 
-use super::values::Values;
+use super::values::TracedValues;
 use crate::ir::{Body, Exit, Operand, Operation, Roles, Step};
 use crate::isa::{Abi, Isa, StepDecoder};
 
@@ -13,14 +13,14 @@ const VISITS_PER_BLOCK: usize = 400;
 
 /// Just before a step of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Point {
-    pub(crate) block: u32,
-    pub(crate) step: u32,
+pub(super) struct StepPosition {
+    pub(super) block: u32,
+    pub(super) step: u32,
 }
 
-pub(super) type Points = SmallVec<[Point; 8]>;
+pub(super) type StepPositions = SmallVec<[StepPosition; 8]>;
 
-pub(crate) struct Tracer<'a> {
+pub(in crate::analysis) struct ValueTracer<'a> {
     pub(crate) isa: &'static Isa,
     arena: &'a Bump,
     pub(crate) body: &'a Body<'a>,
@@ -33,11 +33,11 @@ pub(crate) struct Tracer<'a> {
     visited: &'a mut [u32],
     search: u32,
     /// What each step produces, and the least depth at which that was asked.
-    pub(super) results: HashMap<Point, (u8, Values)>,
+    pub(super) results: HashMap<StepPosition, (u8, TracedValues)>,
     budget: usize,
 }
 
-impl<'a> Tracer<'a> {
+impl<'a> ValueTracer<'a> {
     pub(crate) fn new(
         isa: &'static Isa,
         arena: &'a Bump,
@@ -90,9 +90,8 @@ impl<'a> Tracer<'a> {
 
     /// The largest number that is compared or masked with just before the jump that ends `block`.
     pub(crate) fn nearby_limit(&mut self, block: u32) -> u64 {
-        let predecessors = &self.edges[self.first_edge[block as usize] as usize
-            ..self.first_edge[block as usize + 1] as usize];
-        let limits = predecessors
+        let limits = self
+            .predecessors(block)
             .iter()
             .take(4)
             .chain([&block])
@@ -113,12 +112,14 @@ impl<'a> Tracer<'a> {
 
     /// The blocks that can run and that branch or fall to `block`.
     pub(crate) fn live_predecessors(&self, block: u32) -> impl Iterator<Item = u32> + use<'a> {
-        let (body, range) = (
-            self.body,
-            self.first_edge[block as usize] as usize..self.first_edge[block as usize + 1] as usize,
-        );
+        let body = self.body;
         let is_live = move |&it: &u32| body.blocks.get(it as usize).is_some_and(|it| it.is_live());
-        self.edges[range].iter().copied().filter(is_live)
+        self.predecessors(block).iter().copied().filter(is_live)
+    }
+
+    fn predecessors(&self, block: u32) -> &'a [u32] {
+        let (first_edge, block) = (self.first_edge, block as usize);
+        &self.edges[first_edge[block] as usize..first_edge[block + 1] as usize]
     }
 
     pub(crate) fn steps(&mut self, block: u32) -> &'a [Step] {
@@ -141,13 +142,17 @@ impl<'a> Tracer<'a> {
 
     /// The steps that may have made the value in `location`, past any copies and spills, and
     /// whether some path has none. `None` once the budget is spent.
-    pub(crate) fn sources(&mut self, location: Operand, from: Point) -> Option<(Points, bool)> {
-        let (mut sources, mut is_open) = (Points::new(), false);
-        let mut wanted: SmallVec<[(Operand, Point); 4]> = smallvec![(location, from)];
+    pub(super) fn sources(
+        &mut self,
+        location: Operand,
+        from: StepPosition,
+    ) -> Option<(StepPositions, bool)> {
+        let (mut sources, mut is_incoming) = (StepPositions::new(), false);
+        let mut wanted: SmallVec<[(Operand, StepPosition); 4]> = smallvec![(location, from)];
         let mut copies = HashSet::new();
         while let Some(&(location, _)) = wanted.first() {
             let starts = wanted.iter().filter(|it| it.0 == location).map(|it| it.1);
-            let found = self.definitions(location, starts.collect(), &mut is_open)?;
+            let found = self.definitions(location, starts.collect(), &mut is_incoming)?;
             wanted.retain(|it| it.0 != location);
             for point in found {
                 match whole_copy_of(&self.steps(point.block)[point.step as usize], &self.isa.abi) {
@@ -158,38 +163,37 @@ impl<'a> Tracer<'a> {
                 }
             }
         }
-        Some((sources, is_open))
+        Some((sources, is_incoming))
     }
 
     /// The steps that may have last changed `location` before any of the `pending` points.
     fn definitions(
         &mut self,
         location: Operand,
-        mut pending: Points,
-        is_open: &mut bool,
-    ) -> Option<Points> {
+        mut pending: StepPositions,
+        is_incoming: &mut bool,
+    ) -> Option<StepPositions> {
         self.search += 1;
-        let mut found = Points::new();
-        while let Some(Point { block, step }) = pending.pop() {
+        let mut found = StepPositions::new();
+        while let Some(StepPosition { block, step }) = pending.pop() {
             let steps = self.steps(block);
             if let Some(step) = steps[..steps.len().min(step as usize)]
                 .iter()
                 .rposition(|it| it.changes(location))
             {
-                found.push(Point {
+                found.push(StepPosition {
                     block,
                     step: step as u32,
                 });
                 continue;
             }
-            let range = self.first_edge[block as usize] as usize
-                ..self.first_edge[block as usize + 1] as usize;
-            self.spend(range.len())?;
-            *is_open |= range.is_empty();
-            for &block in &self.edges[range] {
+            let predecessors = self.predecessors(block);
+            self.spend(predecessors.len())?;
+            *is_incoming |= predecessors.is_empty();
+            for &block in predecessors {
                 if std::mem::replace(&mut self.visited[block as usize], self.search) != self.search
                 {
-                    pending.push(Point {
+                    pending.push(StepPosition {
                         block,
                         step: u32::MAX,
                     });

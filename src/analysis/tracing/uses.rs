@@ -2,29 +2,29 @@
 
 use hashbrown::HashSet;
 
-use super::tracer::Tracer;
+use super::tracer::ValueTracer;
 use crate::ir::{Exit, Operand, Operation, Step};
 use crate::isa::Abi;
 
 /// What the search needs to know of the unit.
-pub(crate) struct Paths<'a> {
+pub(in crate::analysis) struct IndirectFlow<'a> {
     /// The blocks that the indirect jump at the end of a block may lead to.
     pub(crate) targets: &'a dyn Fn(u32) -> &'a [u32],
     /// Sorted addresses of functions that do not return.
-    pub(crate) final_callees: &'a [u64],
+    pub(crate) noreturn_callees: &'a [u64],
 }
 
-enum Effect {
+enum StepEffect {
     None,
     /// The value is now also here.
     CopiedTo(Operand),
     Escapes,
 }
 
-impl Tracer<'_> {
+impl ValueTracer<'_> {
     /// Whether the value that the instruction at `origin` produces is only copied, jumped to, or
     /// used by the instructions at the sorted addresses in `allowed`.
-    pub(crate) fn only_feeds(&mut self, origin: u64, allowed: &[u64], paths: &Paths) -> bool {
+    pub(crate) fn only_feeds(&mut self, origin: u64, allowed: &[u64], flow: &IndirectFlow) -> bool {
         let Some(block) = self.body.block_at(origin) else {
             return false;
         };
@@ -48,18 +48,18 @@ impl Tracer<'_> {
             }
             for (position, step) in self.steps(block).iter().enumerate().skip(position) {
                 match effect(step, location, allowed, &self.isa.abi) {
-                    Effect::None => {}
-                    Effect::CopiedTo(copy) => pending
+                    StepEffect::None => {}
+                    StepEffect::CopiedTo(copy) => pending
                         .extend(Some((block, position + 1, copy)).filter(|&it| seen.insert(it))),
-                    Effect::Escapes => return false,
+                    StepEffect::Escapes => return false,
                 }
-                if ends(step, location, paths, &self.isa.abi) {
+                if ends_value(step, location, flow, &self.isa.abi) {
                     continue 'paths;
                 }
             }
             let source = &self.body.blocks[block as usize];
             let by_address = if source.exit == Exit::Indirect {
-                (paths.targets)(block)
+                (flow.targets)(block)
             } else {
                 &[]
             };
@@ -74,32 +74,34 @@ impl Tracer<'_> {
     }
 }
 
-fn effect(step: &Step, location: Operand, allowed: &[u64], abi: &Abi) -> Effect {
+fn effect(step: &Step, location: Operand, allowed: &[u64], abi: &Abi) -> StepEffect {
     match step.operation {
-        _ if !step.reads(location) || allowed.binary_search(&step.address).is_ok() => Effect::None,
-        Operation::Jump(operand) if operand == location => Effect::None,
+        _ if !step.reads(location) || allowed.binary_search(&step.address).is_ok() => {
+            StepEffect::None
+        }
+        Operation::Jump(operand) if operand == location => StepEffect::None,
         Operation::Copy {
             to,
             from,
             width: 4 | 8,
             ..
         } if from == location => match to {
-            Operand::Memory(memory) if !abi.is_stack_slot(memory) => Effect::Escapes,
-            _ => Effect::CopiedTo(to),
+            Operand::Memory(memory) if !abi.is_stack_slot(memory) => StepEffect::Escapes,
+            _ => StepEffect::CopiedTo(to),
         },
         Operation::Select { to, from } if from == location => {
-            Effect::CopiedTo(Operand::Register(to))
+            StepEffect::CopiedTo(Operand::Register(to))
         }
-        Operation::Select { to, .. } if Operand::Register(to) == location => Effect::None,
-        _ => Effect::Escapes,
+        Operation::Select { to, .. } if Operand::Register(to) == location => StepEffect::None,
+        _ => StepEffect::Escapes,
     }
 }
 
 /// Whether `location` no longer holds the value after `step`, or nothing follows.
-fn ends(step: &Step, location: Operand, paths: &Paths, abi: &Abi) -> bool {
+fn ends_value(step: &Step, location: Operand, flow: &IndirectFlow, abi: &Abi) -> bool {
     match (step.operation, location) {
         (Operation::Call(Some(callee)), _)
-            if paths.final_callees.binary_search(&callee).is_ok() =>
+            if flow.noreturn_callees.binary_search(&callee).is_ok() =>
         {
             true
         }

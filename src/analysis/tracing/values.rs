@@ -6,7 +6,7 @@
 use hashbrown::HashSet;
 use smallvec::{SmallVec, smallvec};
 
-use super::tracer::{Point, Tracer};
+use super::tracer::{StepPosition, ValueTracer};
 use crate::ir::{Memory, Operand, Operation, Step};
 
 /// The longest chain of instructions that a value is traced through, whole copies aside.
@@ -19,7 +19,7 @@ const VALUE_LIMIT: usize = 512;
 const FEW_VALUES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Value {
+pub(in crate::analysis) enum TracedValue {
     /// A number, and the address of the instruction that holds it, if only one does.
     Constant(u64, Option<u64>),
     /// An entry of the table at this address.
@@ -37,7 +37,7 @@ pub(crate) enum Value {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct TableRead {
+pub(in crate::analysis) struct TableRead {
     pub(crate) table: u64,
     /// The instruction that holds the table's address.
     pub(crate) origin: Option<u64>,
@@ -46,11 +46,11 @@ pub(crate) struct TableRead {
     pub(crate) signed: bool,
 }
 
-pub(super) type Values = SmallVec<[Value; 4]>;
+pub(super) type TracedValues = SmallVec<[TracedValue; 4]>;
 
-impl Tracer<'_> {
+impl ValueTracer<'_> {
     /// What the indirect jump that ends `block` may lead to.
-    pub(crate) fn jump_targets(&mut self, block: u32) -> Values {
+    pub(crate) fn jump_targets(&mut self, block: u32) -> TracedValues {
         let steps = self.steps(block);
         match steps.last() {
             Some(&Step {
@@ -60,20 +60,29 @@ impl Tracer<'_> {
                 operand,
                 8,
                 false,
-                Point {
+                StepPosition {
                     block,
                     step: steps.len() as u32 - 1,
                 },
                 0,
             ),
-            _ => smallvec![Value::Computed],
+            _ => smallvec![TracedValue::Computed],
         }
     }
 
-    fn read(&mut self, operand: Operand, width: u8, signed: bool, at: Point, depth: u8) -> Values {
+    fn read(
+        &mut self,
+        operand: Operand,
+        width: u8,
+        signed: bool,
+        at: StepPosition,
+        depth: u8,
+    ) -> TracedValues {
         let address = self.steps(at.block)[at.step as usize].address;
         let whole = match operand {
-            Operand::Constant(value) => return smallvec![Value::Constant(value, Some(address))],
+            Operand::Constant(value) => {
+                return smallvec![TracedValue::Constant(value, Some(address))];
+            }
             Operand::Memory(memory) if !self.isa.abi.is_stack_slot(memory) => {
                 return self.load(memory, width, signed, at, depth);
             }
@@ -81,40 +90,47 @@ impl Tracer<'_> {
         };
         let narrowed = whole.into_iter().map(|value| match value {
             _ if width == 8 => value,
-            Value::Entry(read) if read.width == width => Value::Entry(TableRead { signed, ..read }),
-            Value::Constant(number, _) if number < 1 << (8 * width - 1) => value,
-            _ => Value::Computed,
+            TracedValue::Entry(read) if read.width == width => {
+                TracedValue::Entry(TableRead { signed, ..read })
+            }
+            TracedValue::Constant(number, _) if number < 1 << (8 * width - 1) => value,
+            _ => TracedValue::Computed,
         });
         narrowed.collect()
     }
 
-    fn held_in(&mut self, location: Operand, at: Point, depth: u8) -> Values {
+    fn held_in(&mut self, location: Operand, at: StepPosition, depth: u8) -> TracedValues {
         let found = if depth < DEPTH_LIMIT {
             self.sources(location, at)
         } else {
             None
         };
-        let Some((definitions, is_open)) = found else {
-            return smallvec![Value::Computed];
+        let Some((definitions, is_incoming)) = found else {
+            return smallvec![TracedValue::Computed];
         };
         let results =
             (definitions.into_iter()).flat_map(|it| self.remembered_result(it, depth + 1));
-        distinct(is_open.then_some(Value::Opaque).into_iter().chain(results))
+        distinct(
+            is_incoming
+                .then_some(TracedValue::Opaque)
+                .into_iter()
+                .chain(results),
+        )
     }
 
     /// Registers are reused, so the same unrelated steps turn up in search after search.
-    fn remembered_result(&mut self, at: Point, depth: u8) -> Values {
+    fn remembered_result(&mut self, at: StepPosition, depth: u8) -> TracedValues {
         if self.results.get(&at).is_none_or(|it| it.0 > depth) {
-            let values = self.result(at, depth);
+            let values = self.result_of(at, depth);
             self.results.insert(at, (depth, values));
         }
         match self.spend(self.results[&at].1.len().saturating_sub(1)) {
             Some(()) => self.results[&at].1.clone(),
-            None => smallvec![Value::Computed],
+            None => smallvec![TracedValue::Computed],
         }
     }
 
-    fn result(&mut self, at: Point, depth: u8) -> Values {
+    fn result_of(&mut self, at: StepPosition, depth: u8) -> TracedValues {
         match self.steps(at.block)[at.step as usize].operation {
             Operation::Copy {
                 from,
@@ -135,20 +151,29 @@ impl Tracer<'_> {
                 );
                 let pairs = lefts.len() * rights.len();
                 if pairs > 8 * VALUE_LIMIT || self.spend(pairs.saturating_sub(1)).is_none() {
-                    return smallvec![Value::Computed];
+                    return smallvec![TracedValue::Computed];
                 }
                 let sums = |&left| rights.iter().map(move |&right| sum(left, right, address));
                 distinct(lefts.iter().flat_map(sums))
             }
-            Operation::Compute | Operation::Limit(_) => smallvec![Value::Computed],
-            Operation::Jump(_) | Operation::Call(_) | Operation::Other => smallvec![Value::Opaque],
+            Operation::Compute | Operation::Limit(_) => smallvec![TracedValue::Computed],
+            Operation::Jump(_) | Operation::Call(_) | Operation::Other => {
+                smallvec![TracedValue::Opaque]
+            }
         }
     }
 
-    fn load(&mut self, memory: Memory, width: u8, signed: bool, at: Point, depth: u8) -> Values {
+    fn load(
+        &mut self,
+        memory: Memory,
+        width: u8,
+        signed: bool,
+        at: StepPosition,
+        depth: u8,
+    ) -> TracedValues {
         let loaded_at = self.steps(at.block)[at.step as usize].address;
         let entry = |table, origin| {
-            Value::Entry(TableRead {
+            TracedValue::Entry(TableRead {
                 table,
                 origin,
                 loaded_at,
@@ -156,7 +181,7 @@ impl Tracer<'_> {
                 signed,
             })
         };
-        let mut values = Values::new();
+        let mut values = TracedValues::new();
         match (memory.base, memory.index) {
             (None, Some(_)) if memory.scale == width => {
                 values.push(entry(memory.displacement, Some(loaded_at)))
@@ -168,7 +193,7 @@ impl Tracer<'_> {
                 for register in std::iter::once(base).chain((memory.scale == 1).then_some(index)) {
                     let depth = depth.max(DEPTH_LIMIT - BASE_DEPTH);
                     for value in self.held_in(Operand::Register(register), at, depth) {
-                        if let Value::Constant(table, origin) = value {
+                        if let TracedValue::Constant(table, origin) = value {
                             values.push(entry(table, origin));
                         }
                     }
@@ -177,18 +202,20 @@ impl Tracer<'_> {
             _ => {}
         }
         if values.is_empty() {
-            values.push(Value::Opaque);
+            values.push(TracedValue::Opaque);
         }
         distinct(values)
     }
 }
 
 /// Each of `all` once, in order. Whatever comes after the limit counts as computed.
-fn distinct(all: impl IntoIterator<Item = Value>) -> Values {
-    let (mut values, mut later) = (Values::new(), HashSet::new());
+fn distinct(all: impl IntoIterator<Item = TracedValue>) -> TracedValues {
+    let (mut values, mut later) = (TracedValues::new(), HashSet::new());
     for value in all {
         if values.len() == VALUE_LIMIT {
-            values.extend((!values.contains(&Value::Computed)).then_some(Value::Computed));
+            values.extend(
+                (!values.contains(&TracedValue::Computed)).then_some(TracedValue::Computed),
+            );
             break;
         }
         let is_early = values.iter().take(FEW_VALUES).any(|it| *it == value);
@@ -199,21 +226,21 @@ fn distinct(all: impl IntoIterator<Item = Value>) -> Values {
     values
 }
 
-fn sum(left: Value, right: Value, added_at: u64) -> Value {
+fn sum(left: TracedValue, right: TracedValue, added_at: u64) -> TracedValue {
     match (left, right) {
-        (Value::Constant(left, _), Value::Constant(right, _)) => {
-            Value::Constant(left.wrapping_add(right), None)
+        (TracedValue::Constant(left, _), TracedValue::Constant(right, _)) => {
+            TracedValue::Constant(left.wrapping_add(right), None)
         }
-        (Value::Entry(read), Value::Constant(base, origin))
-        | (Value::Constant(base, origin), Value::Entry(read))
+        (TracedValue::Entry(read), TracedValue::Constant(base, origin))
+        | (TracedValue::Constant(base, origin), TracedValue::Entry(read))
             if base == read.table && (read.signed || read.width == 8) =>
         {
-            Value::Relative {
+            TracedValue::Relative {
                 read,
                 origin,
                 added_at,
             }
         }
-        _ => Value::Computed,
+        _ => TracedValue::Computed,
     }
 }

@@ -7,13 +7,13 @@ use crate::binary::Input;
 use crate::support::ranges::range_at;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Mention {
+pub(in crate::analysis) struct InnerReference {
     pub(crate) address: u64,
-    pub(crate) kind: MentionKind,
+    pub(crate) kind: InnerUse,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum MentionKind {
+pub(in crate::analysis) enum InnerUse {
     /// A direct jump from another function.
     Jump,
     Call,
@@ -26,21 +26,24 @@ pub(crate) enum MentionKind {
 }
 
 /// The mentions in a range, given all of them in order.
-pub(crate) fn mentions_in(mentions: &[Mention], range: Range<u64>) -> &[Mention] {
-    let first = mentions.partition_point(|mention| mention.address < range.start);
-    let count = mentions[first..]
+pub(in crate::analysis) fn inner_references_in(
+    inner_references: &[InnerReference],
+    range: Range<u64>,
+) -> &[InnerReference] {
+    let first = inner_references.partition_point(|reference| reference.address < range.start);
+    let count = inner_references[first..]
         .iter()
         .take_while(|it| it.address < range.end)
         .count();
-    &mentions[first..first + count]
+    &inner_references[first..first + count]
 }
 
 /// Notes that a code address is a value, in an instruction or in data.
-pub(crate) fn take_address(
+pub(in crate::analysis) fn note_taken_address(
     input: &Input,
     marks: &Marks,
     address: u64,
-    mentions: &mut Vec<Mention>,
+    inner_references: &mut Vec<InnerReference>,
 ) {
     let functions = &input.functions;
     let Some(id) = functions.containing(address) else {
@@ -48,9 +51,9 @@ pub(crate) fn take_address(
         if functions.containing(address.wrapping_sub(1)).is_some()
             && range_at(&functions.gaps, address).is_none()
         {
-            mentions.push(Mention {
+            inner_references.push(InnerReference {
                 address: address - 1,
-                kind: MentionKind::End,
+                kind: InnerUse::End,
             });
         }
         return;
@@ -58,19 +61,19 @@ pub(crate) fn take_address(
     if functions[id].address == address {
         marks.add(id, Mark::ADDRESS_TAKEN);
     } else {
-        mentions.push(Mention {
+        inner_references.push(InnerReference {
             address,
-            kind: MentionKind::Value,
+            kind: InnerUse::Value,
         });
     }
 }
 
 /// Notes a number that may be a code address.
-pub(crate) fn suspect_address(
+pub(in crate::analysis) fn note_possible_address(
     input: &Input,
     marks: &Marks,
     address: u64,
-    mentions: &mut Vec<Mention>,
+    inner_references: &mut Vec<InnerReference>,
 ) {
     let Some(id) = input.functions.containing(address) else {
         return;
@@ -78,10 +81,10 @@ pub(crate) fn suspect_address(
     if input.functions[id].address == address {
         marks.add(id, Mark::ADDRESS_TAKEN);
     } else {
-        marks.block_starts_at(id, address);
-        mentions.push(Mention {
+        marks.note_block_start(id, address);
+        inner_references.push(InnerReference {
             address,
-            kind: MentionKind::Possible,
+            kind: InnerUse::Possible,
         });
     }
 }

@@ -8,33 +8,28 @@ use std::ops::Bound;
 
 use smallvec::SmallVec;
 
-use super::JumpTable;
-use super::jumps::{Jump, Route};
+use super::jumps::{TableRoute, TracedJump};
+use super::{JumpTable, LENGTH_LIMIT, TableWithTargets};
 use crate::analysis::Survey;
-use crate::analysis::marks::Marks;
-use crate::analysis::summaries::FunctionShape;
-use crate::analysis::tracing::tracer::Tracer;
-use crate::binary::Traits;
-use crate::ir::{FunctionId, SiteKind};
+use crate::analysis::tracing::ValueTracer;
+use crate::ir::FunctionId;
 
-/// A table that may be longer than this is not copied.
-const LENGTH_LIMIT: usize = 1 << 20;
 /// So many words in a row that are no entry end a table.
 const GAP_LIMIT: usize = 512;
 /// A real table leads into the middle of no other function than its own cold part.
 const FOREIGN_LIMIT: usize = 2;
 
 /// The tables that `jumps` go through, by address, each with the blocks it is believed to lead to.
-pub(crate) fn measure(
+pub(in crate::analysis) fn estimate_tables(
     survey: &Survey,
     unit: FunctionId,
-    jumps: &[Jump],
-    tracer: &mut Tracer,
-) -> Vec<(JumpTable, Vec<u64>)> {
+    jumps: &[TracedJump],
+    tracer: &mut ValueTracer,
+) -> Vec<TableWithTargets> {
     let mut tables: BTreeMap<u64, JumpTable> = BTreeMap::new();
     for jump in jumps {
         let least = tracer.nearby_limit(jump.block) as u32 + 1;
-        for Route { read, sum } in &jump.routes {
+        for TableRoute { read, sum } in &jump.routes {
             let table = JumpTable {
                 unit,
                 address: read.table,
@@ -58,7 +53,7 @@ pub(crate) fn measure(
                 length: ((outer.end() - table.address) / 8) as u32,
                 ..*table
             }),
-            None => estimate(survey, table),
+            None => estimate_length(survey, table),
         };
         let Some(table) = table else { continue };
         let entries = table
@@ -66,60 +61,18 @@ pub(crate) fn measure(
             .take_while(|&(place, _)| place < next);
         let mut targets: Vec<u64> = entries
             .map(|(_, target)| target)
-            .filter(|&target| is_own(survey, unit, target))
+            .filter(|&target| is_unit_label(survey, unit, target))
             .collect();
         targets.sort_unstable();
         targets.dedup();
         previous = Some(table);
-
-        measured.extend((!targets.is_empty()).then_some((table, targets)));
+        measured.extend((!targets.is_empty()).then_some(TableWithTargets { table, targets }));
     }
     measured
 }
 
-/// Keeps forwarding jumps off the targets of anything that could be a table of distances, whether
-/// or not its user moves: a cold part that only a table reaches looks like a function.
-pub(crate) fn guard_possible_targets(survey: &Survey, marks: &Marks, id: FunctionId) {
-    let jumps = |part| (survey.summaries.shape(part)).contains(FunctionShape::JUMPS_INDIRECTLY);
-    // A function whose extent is a guess may be a piece of one whose jump lies in another piece.
-    let is_guessed = survey.input.functions[id].traits.contains(Traits::GUESSED);
-    if is_guessed || survey.units.parts(id).take(8).any(jumps) {
-        let code = survey.summaries.decoded(id);
-        let taken = code
-            .sites
-            .iter()
-            .filter(|site| site.kind == SiteKind::Address);
-        taken.for_each(|site| guard_targets_of(survey, marks, site.target(code.address)));
-    }
-}
-
-/// The same for what might be a table at `address`.
-pub(crate) fn guard_targets_of(survey: &Survey, marks: &Marks, address: u64) {
-    let (file, functions) = (&survey.input.file, &survey.input.functions);
-    for width in [4, 8] {
-        let length = (file.bytes_from(address).len() / usize::from(width)).min(LENGTH_LIMIT) as u32;
-        for (_, target) in (JumpTable {
-            unit: FunctionId(0),
-            address,
-            length,
-            width,
-            is_relative: true,
-        })
-        .entries(file)
-        {
-            match functions.containing(target) {
-                Some(other) if target != address && survey.may_start_instruction(other, target) => {
-                    marks.block_starts_at(other, target)
-                }
-                None if target != address && functions.is_code(target) => {}
-                _ => break,
-            }
-        }
-    }
-}
-
 /// Whether an instruction of the unit starts at `target`, and its address is no function's.
-fn is_own(survey: &Survey, unit: FunctionId, target: u64) -> bool {
+fn is_unit_label(survey: &Survey, unit: FunctionId, target: u64) -> bool {
     let functions = &survey.input.functions;
     functions.containing(target).is_some_and(|id| {
         let is_inner = functions[id].address != target
@@ -132,7 +85,7 @@ fn is_own(survey: &Survey, unit: FunctionId, target: u64) -> bool {
 
 /// A real entry leads to an instruction, so the table has ended by the first one that does not.
 /// `table.length` is what a nearby comparison suggests, and counts if a label lies in the extra part.
-fn estimate(survey: &Survey, table: &JumpTable) -> Option<JumpTable> {
+fn estimate_length(survey: &Survey, table: &JumpTable) -> Option<JumpTable> {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
     let segment = file
         .load_at(table.address)
@@ -142,7 +95,7 @@ fn estimate(survey: &Survey, table: &JumpTable) -> Option<JumpTable> {
         length: room.min(LENGTH_LIMIT as u64) as u32,
         ..*table
     };
-    let is_label = |word: u64| is_own(survey, table.unit, word);
+    let is_label = |word: u64| is_unit_label(survey, table.unit, word);
     let null = if table.is_relative { table.address } else { 0 };
     let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
     let mut may_be_entry = |target| match functions.containing(target) {
@@ -178,7 +131,7 @@ fn estimate(survey: &Survey, table: &JumpTable) -> Option<JumpTable> {
     if suggested
         .entries(file)
         .skip(length)
-        .any(|(_, target)| is_own(survey, table.unit, target))
+        .any(|(_, target)| is_unit_label(survey, table.unit, target))
     {
         return Some(suggested);
     }

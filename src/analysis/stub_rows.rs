@@ -9,19 +9,19 @@ use crate::ir::{FunctionId, SiteKind};
 const WIDEST_STRIDE: u64 = 64;
 
 /// Every stub of such a row keeps its address.
-pub(super) fn hold_rows(input: &Input, summaries: &Summaries, marks: &Marks) {
+pub(super) fn hold_addresses(input: &Input, summaries: &Summaries, marks: &Marks) {
     let functions = &input.functions;
     let stride = |index: u32| {
         functions[FunctionId(index + 1)].address - functions[FunctionId(index)].address
     };
-    let gaps: Vec<u32> = (0..functions.len().saturating_sub(1) as u32).collect();
-    for row in gaps
+    let pairs: Vec<u32> = (0..functions.len().saturating_sub(1) as u32).collect();
+    for row in pairs
         .chunk_by(|&a, &b| stride(a) == stride(b))
         .filter(|row| stride(row[0]) <= WIDEST_STRIDE)
     {
         let members = (row[0]..=row[0] + row.len() as u32).map(FunctionId);
         if members.clone().any(|id| {
-            marks.get(id).contains(Mark::COMPUTED_WITH) || is_checked_slot(input, summaries, id)
+            marks.get(id).contains(Mark::COMPUTED_WITH) || is_cfi_jump_slot(input, summaries, id)
         }) {
             members.for_each(|id| marks.add(id, Mark::ADDRESS_HELD));
         }
@@ -29,7 +29,7 @@ pub(super) fn hold_rows(input: &Input, summaries: &Summaries, marks: &Marks) {
 }
 
 /// An entry of the tables behind Clang's control-flow integrity: a jump, padded with traps.
-fn is_checked_slot(input: &Input, summaries: &Summaries, id: FunctionId) -> bool {
+fn is_cfi_jump_slot(input: &Input, summaries: &Summaries, id: FunctionId) -> bool {
     matches!(input.functions[id].size, 8 | 16)
         && matches!(summaries.decoded(id).sites, [jump, traps @ ..] if jump.kind == SiteKind::Jump
             && !traps.is_empty()

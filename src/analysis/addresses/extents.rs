@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::AddressAnalysis;
-use super::facts::{Drift, Use};
-use super::instruction_tables::has_bounds;
+use super::facts::{AddressUse, Drift};
+use super::instruction_tables::has_start_stop_symbols;
 use crate::ir::{MicroOp, Scalar};
 use crate::isa::Lowerer;
 
@@ -24,18 +24,18 @@ const LENGTH_HORIZON: u64 = 32;
 
 impl AddressAnalysis<'_> {
     /// The bytes that an access may touch, if no second address marks their end.
-    pub(super) fn reach(
+    pub(super) fn accessed_range(
         &self,
         lowerer: &mut dyn Lowerer,
-        one: &Use,
+        usage: &AddressUse,
         address: u64,
         width: u8,
     ) -> Range<u64> {
         let input = self.input;
-        let start = address.wrapping_add_signed(one.value.offset.into());
+        let start = address.wrapping_add_signed(usage.value.offset.into());
         let function = input.functions.starting_at(address);
         match function {
-            _ if one.value.drift == Drift::None && width > 0 => {
+            _ if usage.value.drift == Drift::None && width > 0 => {
                 start..start.saturating_add(width.into())
             }
             // Data among the code, or a label.
@@ -45,9 +45,10 @@ impl AddressAnalysis<'_> {
                 start.saturating_sub(LARGEST_HEADER)..input.functions[id].end()
             }
             Some(id) => {
-                let lengths = [one.source, one.at].map(|it| self.length_near(lowerer, it));
+                let lengths = [usage.source, usage.at].map(|it| self.length_near(lowerer, it));
                 let count = lengths.into_iter().max().flatten();
-                let is_passed_on = width == 0 || self.holder(one.source) != self.holder(one.at);
+                let is_passed_on =
+                    width == 0 || self.function_at(usage.source) != self.function_at(usage.at);
                 let least = match count {
                     _ if !is_passed_on => 0,
                     Some(SMALLEST_LENGTH..) => LEAST_READ,
@@ -55,7 +56,8 @@ impl AddressAnalysis<'_> {
                 };
                 let length = least.max(count.unwrap_or(0) * u64::from(width.max(1)));
                 let mut sections = input.file.sections.iter().filter(|it| it.is_executable());
-                let section = sections.find(|it| it.address == address && has_bounds(it));
+                let section =
+                    sections.find(|it| it.address == address && has_start_stop_symbols(it));
                 let end = section.map_or(input.functions[id].end(), |it| it.range().end);
                 address..end.max(start.saturating_add(length))
             }
@@ -64,7 +66,7 @@ impl AddressAnalysis<'_> {
 
     /// The largest constant near the instruction at `address` that could be a length.
     fn length_near(&self, lowerer: &mut dyn Lowerer, address: u64) -> Option<u64> {
-        let code = self.summaries.decoded(self.holder(address)?);
+        let code = self.summaries.decoded(self.function_at(address)?);
         let start = (address.saturating_sub(LENGTH_HORIZON)..=address)
             .find(|&it| code.starts_instruction(it))?;
         let bytes = self

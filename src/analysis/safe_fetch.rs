@@ -10,11 +10,11 @@ use super::references::References;
 use crate::binary::Input;
 
 /// Pins them. A compiler's getter has the same instructions, but also an unwind entry.
-pub(super) fn watch(input: &Input, references: &References, marks: &Marks) {
-    let shows_addresses = references.are_complete || input.file.is_position_independent();
+pub(super) fn pin_routines(input: &Input, references: &References, marks: &Marks) {
+    let pointers_are_known = references.are_complete || input.file.is_position_independent();
     input.functions.par_ids().for_each(|id| {
-        let is_named = (marks.get(id)).intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
-        if (is_named || !shows_addresses)
+        let is_pointed_to = (marks.get(id)).intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
+        if (is_pointed_to || !pointers_are_known)
             && input.fde(id).is_none()
             && input.isa.semantics.is_lone_access(input.code(id))
         {
