@@ -1,43 +1,53 @@
-//! What inspection learnt of a unit. Most units need none of it.
+//! What inspection learnt about a unit, which is a function with its `.cold` parts.
 
 use super::PinReason;
 use super::jump_tables::JumpTable;
 use crate::ir::EntryPoint;
 use crate::isa::AddressField;
 
+/// What planning and emission must know about a unit beyond its direct branches. Most units have no
+/// findings at all. `jump_tables/mod.rs` explains the three kinds of table.
 #[derive(Default)]
 pub(crate) struct Findings {
+    /// Why the unit cannot move. If this is set, the other fields may be incomplete.
     pub(crate) pin: Option<PinReason>,
-    /// Blocks that are reached by their address, sorted.
+    /// The blocks that are reached by their address, such as table targets, labels and landing
+    /// pads. Sorted.
     pub(crate) entries: Vec<EntryPoint>,
-    /// Tables whose entries, each proved by a relocation, will lead to the new body.
+    /// Jump tables that are edited in place to lead to the new body. A relocation proves each
+    /// entry.
     pub(crate) tables: Vec<JumpTable>,
-    /// Tables of which the new body gets a copy. No load can reach past a copy.
+    /// Jump tables of which the new body gets a copy. No load can reach past the end of a copy.
     pub(crate) copies: Vec<JumpTable>,
-    /// By address.
+    /// The instructions that name one of those copies in the new body, sorted by address.
     pub(crate) redirects: Vec<Redirect>,
-    /// Tables of which the new body gets a copy that may be too short, and so reads behind a guard.
+    /// Jump tables whose copy may be too short, so that the new body checks the index before it
+    /// reads the copy.
     pub(crate) guarded_copies: Vec<JumpTable>,
-    /// The address of each guarded load, and an index into those copies. Sorted.
+    /// The address of each load that gets such a check, and an index into `guarded_copies`. Sorted.
     pub(crate) guards: Vec<(u64, u32)>,
-    /// Labels that have room for a jump to the new body, should their addresses stay old.
+    /// The labels in the old body that have room for a jump to the new body. They get that jump if
+    /// their addresses cannot be changed. Sorted.
     pub(crate) roomy_labels: Vec<u64>,
-    /// The sets of blocks that indirect jumps may lead to.
+    /// Sets of block addresses. Each is where one or more of the indirect jumps may lead.
     pub(crate) groups: Vec<Vec<u64>>,
-    /// Each such jump's address, in order, and its set.
+    /// The address of each such jump, and an index into `groups`. Sorted.
     pub(super) jump_groups: Vec<(u64, u32)>,
 }
 
-/// An instruction that names a table's copy in the new body.
+/// An instruction that holds the address of a jump table, and in the new body holds that of its
+/// copy.
 #[derive(Clone, Copy)]
 pub(crate) struct Redirect {
     pub(crate) address: u64,
     /// An index into [`Findings::copies`].
     pub(crate) copy: u32,
+    /// The field of the instruction that holds the address.
     pub(crate) field: AddressField,
 }
 
 impl Findings {
+    /// The index in [`Self::groups`] of the targets of the indirect jump at the address `jump`.
     pub(crate) fn group_of(&self, jump: u64) -> Option<u32> {
         let index = self
             .jump_groups

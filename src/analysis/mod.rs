@@ -1,4 +1,42 @@
-//! Control flow, jump tables and references: the evidence for what may move.
+//! Gathers the evidence for what may move: who refers to each function, and in what way.
+//!
+//! Copying a function to a new address is easy. The hard part is everything that still knows the
+//! old address: pointers, jump tables, and code that computes with addresses or reads its own
+//! bytes. This folder finds those, and records for each function what they demand of it, as a set
+//! of [`Mark`]s. It changes no code and decides no function's fate; `rewrite::plan` does that from
+//! the marks. `marks.rs` holds the safety argument and is the file to read next.
+//!
+//! # The survey
+//!
+//! [`Survey::take`] looks at the whole file once. It depends on no option and no profile. In order,
+//! it:
+//!
+//! 1. Reads the relocations, to learn where code addresses are stored (`references/`).
+//! 2. Decodes every function into its *sites*, the instructions that transfer control or hold an
+//!    address (`summaries/`).
+//! 3. Joins each function with the `.cold` parts that share its frame, into a *unit* (`units.rs`).
+//!    The part with the lowest address is the unit's *leader*, and stands for it.
+//! 4. Follows code addresses through the program, looking for uses that are more than a call, a
+//!    store or a test for equality (`addresses/`), and recognises two idioms by their shape
+//!    (`stub_rows.rs`, `safe_fetch.rs`).
+//! 5. Finds the jump tables that relocations suggest (`jump_tables/`).
+//! 6. Marks whatever might be reached from bytes that no step has explained.
+//!
+//! # Inspection
+//!
+//! Following a unit's control flow costs more, and is seldom needed for a unit that stays. So
+//! [`Survey::inspect`] runs later, once the planner has selected the units to rewrite. It gives
+//! each of them its [`Findings`], or the [`PinReason`] why it must stay (`inspection/`, with the
+//! data-flow searches in `tracing/`).
+//!
+//! # Who may add marks
+//!
+//! [`Marks`] is the form to which any thread can add, and [`FrozenMarks`] is a read-only snapshot.
+//! The survey freezes its marks when it is done, so a `&Survey` never changes. The planner asks for
+//! a copy with [`Survey::reopen_marks`], lends that to inspection, adds what follows from its own
+//! choices, and freezes it again. Only the plan's marks are therefore final.
+//!
+//! This folder may use `support`, `formats`, `ir`, `isa`, `binary` and the linker.
 
 mod addresses;
 mod findings;
@@ -40,7 +78,7 @@ use crate::support::threads::TASKS_AT_ONCE;
 /// Functions per parallel task.
 const TASK_SIZE: usize = 128;
 
-/// What one pass over all code and relocations shows.
+/// What one pass over all code and relocations shows, before anything is planned.
 pub(crate) struct Survey<'a> {
     pub(crate) input: &'a Input<'a>,
     pub(crate) references: References,
@@ -49,17 +87,21 @@ pub(crate) struct Survey<'a> {
     /// What the file itself demands. Planning adds what follows from its own choices, to a copy.
     marks: FrozenMarks,
     pub(crate) habits: AddressHabits,
-    /// The lowest address, past the program headers, that any code names.
+    /// The lowest address of data, past the program headers, that an instruction names. The
+    /// sections right after the headers can make way for more headers only if no code names them.
     pub(crate) lowest_reference: Option<u64>,
-    /// Sorted.
+    /// The references that lead past the start of a function. Sorted.
     inner_references: Vec<InnerReference>,
-    /// By unit, then by address.
+    /// The jump tables that relocations suggest, sorted by unit and then by address. Inspection has
+    /// yet to confirm them.
     tables: Vec<JumpTable>,
-    /// Sorted addresses that some function calls as its very last instruction.
+    /// The sorted addresses and GOT slots that some function calls with its very last instruction.
+    /// Every call to them is taken not to return.
     noreturn_callees: Vec<u64>,
 }
 
 impl<'a> Survey<'a> {
+    /// Surveys the whole file, in the order that the module's documentation gives.
     pub(crate) fn take(input: &'a Input<'a>) -> Self {
         let marks = Marks::new(input);
         let (references, stored) = rayon::join(
@@ -132,6 +174,9 @@ impl<'a> Survey<'a> {
         }
     }
 
+    /// A gap is a stretch of a code section that belongs to no function. It may be code that runs
+    /// and is never patched, so everything that it could refer to must stay valid, including the
+    /// targets of any jump table that it could name.
     fn mark_targets_of_gap(&self, marks: &Marks, gap: &Range<u64>) {
         let input = self.input;
         self.hold_targets_of_bytes(marks, gap.clone());
@@ -152,7 +197,7 @@ impl<'a> Survey<'a> {
         self.marks.get(id)
     }
 
-    /// Whether a probe note names one of the instructions of `id`.
+    /// Whether a SystemTap probe note names one of the instructions of `id`.
     pub(crate) fn is_probed(&self, id: FunctionId) -> bool {
         self.marks.get(id).contains(Mark::PROBED)
     }
@@ -162,7 +207,8 @@ impl<'a> Survey<'a> {
         self.marks.reopen(self.input)
     }
 
-    /// Holds whatever would otherwise be patched in the data of `range`.
+    /// Keeps the data in `range` from being patched: the targets of its pointers keep their
+    /// addresses, and its jump tables are not edited.
     pub(crate) fn exclude(&self, marks: &Marks, range: &Range<u64>) {
         let overlaps = |start, end| start < range.end && range.start < end;
         for pointer in self
@@ -182,7 +228,12 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// Findings for each function that leads a unit. `is_selected` is asked of leaders.
+    /// Inspects every unit, and adds the marks that this shows to be needed. `is_selected` says,
+    /// given a leader, whether its unit is to be rewritten. With `moves_tables`, even jump tables
+    /// that can be edited in place are copied.
+    ///
+    /// The result is indexed by function. It is `Some` only for the leader of a selected unit that
+    /// must be pinned or has blocks that are reached by their address.
     pub(crate) fn inspect(
         &self,
         marks: &Marks,
@@ -205,7 +256,8 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
-    /// Builds the body of the unit that `id` belongs to.
+    /// Cuts the unit that `id` belongs to into basic blocks. A block also starts at each of
+    /// `entries`.
     pub(crate) fn lift<'arena>(
         &'arena self,
         arena: &'arena Bump,
@@ -222,8 +274,9 @@ impl<'a> Survey<'a> {
         ir::lift(arena, &sources, entries)
     }
 
-    /// Where the indirect jumps of a unit may lead: the targets of each table, with its address,
-    /// and then the addresses inside the unit that are values.
+    /// Where the indirect jumps of a unit may lead, as pairs of a table's address and a target. The
+    /// entries of its tables come first. The addresses inside the unit that are taken or stored
+    /// follow, with no table.
     pub(crate) fn indirect_targets(&self, leader: FunctionId) -> Vec<(Option<u64>, u64)> {
         let in_tables = self.tables_of(leader).iter().flat_map(|table| {
             let entries = table.entries(&self.input.file);
@@ -239,11 +292,13 @@ impl<'a> Survey<'a> {
             .collect()
     }
 
+    /// Whether the compiler split `id` off another function, as it does a `.cold` part.
     pub(crate) fn is_split_part(&self, id: FunctionId) -> bool {
         units::is_split_part(self.input, id, &mut UnwindTable::default())
     }
 
-    /// Whether an instruction of `id` starts at `address`, or its decoding leaves that open.
+    /// Whether an instruction of `id` starts at `address`, or the function decodes too badly to
+    /// tell.
     fn may_start_instruction(&self, id: FunctionId, address: u64) -> bool {
         self.summaries.decoded(id).starts_instruction(address)
             || self.summaries.shape(id).contains(FunctionShape::IRREGULAR)
@@ -258,7 +313,8 @@ impl<'a> Survey<'a> {
         &self.tables[first..first + count]
     }
 
-    /// Holds everything that bytes which are not understood might refer to.
+    /// Marks everything that the bytes in `range` might refer to, by a relocation or by a distance.
+    /// This is for bytes whose instructions are not known, and which are therefore never patched.
     fn hold_targets_of_bytes(&self, marks: &Marks, range: Range<u64>) {
         for field in self.references.fields_in(range.clone()) {
             marks.hold(field.target);
@@ -267,7 +323,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// The words of data whose values lie in `suspects`.
+/// The aligned 64-bit words of data whose values lie in `suspects`, and so may be code addresses.
 fn suspect_words(input: &Input, suspects: &Range<u64>) -> Vec<u64> {
     let sections = input
         .file

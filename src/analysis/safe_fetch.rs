@@ -1,7 +1,8 @@
-//! Routines that try an address, and that a signal handler knows by where they fault.
+//! Pins routines that try an address, and that a signal handler recognises by where they fault.
 //!
-//! HotSpot's `SafeFetch` is one: a load and a return, written by hand. The handler compares the
-//! faulting address with the routine's own, so neither a new body nor a copy in a caller will do.
+//! HotSpot's `SafeFetch` is such a routine: a load and a return, written in assembly. The handler
+//! compares the address of the faulting instruction with the routine's own, so the load must run
+//! neither in a new body nor inlined into a caller.
 
 use rayon::prelude::*;
 
@@ -9,7 +10,8 @@ use super::marks::{Mark, Marks};
 use super::references::References;
 use crate::binary::Input;
 
-/// Pins them. A compiler's getter has the same instructions, but also an unwind entry.
+/// Pins each function that is one memory access and a return, and whose address the program may
+/// know. A compiler's getter has the same instructions, but it also has an FDE.
 pub(super) fn pin_routines(input: &Input, references: &References, marks: &Marks) {
     let pointers_are_known = references.are_complete || input.file.is_position_independent();
     input.functions.par_ids().for_each(|id| {

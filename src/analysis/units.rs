@@ -1,4 +1,7 @@
-//! Joins functions that share a frame into units, which move or stay as a whole.
+//! Joins functions that share a stack frame into *units*, which move or stay as a whole.
+//!
+//! A compiler may split `f` into `f` and `f.cold`, each with its own symbol and FDE. They branch
+//! into each other freely, so their control flow can only be followed together.
 
 use rayon::prelude::*;
 
@@ -8,16 +11,18 @@ use crate::support::disjoint_sets::DisjointSets;
 
 const NO_NEXT: u32 = u32::MAX;
 
+/// A partition of all functions into units. Most units are a single function.
 pub(crate) struct Units {
-    /// For each function, the first of its unit.
+    /// For each function, its unit's leader: the part with the lowest address.
     leaders: Vec<u32>,
-    /// For each function, the next of its unit.
+    /// For each function, the next part of its unit, or `NO_NEXT`.
     next: Vec<u32>,
 }
 
 impl Units {
-    /// A jump joins two functions unless it is a tail call: one to the start of a true function.
-    /// `ties` always do.
+    /// `jumps` has each direct jump that leaves a function, as that function and the target. A jump
+    /// joins two functions unless it is a tail call, which leads to the start of a function that is
+    /// not a split-off part. The pairs in `ties` are always joined.
     pub(super) fn join(
         input: &Input,
         jumps: &[(FunctionId, u64)],
@@ -59,7 +64,8 @@ impl Units {
     }
 }
 
-/// Whether the compiler split `id` off another function, by its name or else its unwind rules.
+/// Whether the compiler split `id` off another function. The name tells, if there is one. Otherwise
+/// the sign is an FDE that starts with a frame already built. `unwind_table` is scratch space.
 pub(super) fn is_split_part<'a>(
     input: &Input<'a>,
     id: FunctionId,

@@ -1,7 +1,7 @@
-//! Finds the other ways to the memory that a store writes.
+//! Finds the other names that a register's value has, by looking at the few instructions before.
 //!
-//! A walk knows only what happened since its source, but the pointer through which an address is
-//! stored was often copied or loaded just before that:
+//! A walk follows a code address forwards, and knows only what happened since its source. But the
+//! pointer through which the address is stored was often copied or loaded just before that:
 //!
 //! ```text
 //! mov  %rsp, %rdi
@@ -9,13 +9,16 @@
 //! mov  %rax, 8(%rsp)        # so work is also at 8(%rdi)
 //! call checksum
 //! ```
+//!
+//! The code is read in address order and branches into it are ignored, so an alias is likely, and
+//! not certain.
 
 use smallvec::SmallVec;
 
 use crate::ir::{Decoded, Memory, MicroOp, Register, Scalar, bits};
 use crate::isa::{Abi, Lowerer};
 
-/// So many bytes of code before the store are looked at.
+/// So many bytes of code before the instruction are looked at.
 const HORIZON: u64 = 32;
 
 /// Another name for the value of a register.
@@ -28,11 +31,14 @@ pub(super) enum RegisterAlias {
     Constant(u64),
 }
 
+/// What a register's value is a constant offset from. Registers with the same root are aliases.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum AliasRoot {
     /// An unknown value, by its number.
     Unknown(u32),
+    /// The word that was loaded from this stack slot or variable.
     Word(Memory),
+    /// The value is a constant, and the offset is all of it.
     Zero,
 }
 
@@ -49,6 +55,7 @@ pub(super) fn find(
         .find(|&it| code.starts_instruction(it))
         .unwrap_or(address);
     let offsets = (start - code.address) as usize..(address - code.address) as usize;
+    // The root and the offset of each general register.
     let mut values: [(AliasRoot, i64); 16] =
         std::array::from_fn(|it| (AliasRoot::Unknown(it as u32), 0));
     let (mut unknowns, mut lowering) = (

@@ -1,4 +1,8 @@
 //! Where calls lead, through the PLT and the GOT, and what library functions do with pointers.
+//!
+//! A walk can follow a code address into a callee in the same file. For an imported function it has
+//! only the name, so this file lists the well-known functions that read or write through an
+//! argument.
 
 use hashbrown::{HashMap, HashSet};
 use object::LittleEndian as LE;
@@ -12,11 +16,13 @@ use crate::binary::{Input, Section};
 use crate::ir::{FunctionId, Site, SiteKind};
 use crate::isa::RelocationKind;
 
+/// What a call reaches, as far as that matters to a code address among its arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Callee {
     /// Code of this file.
     Local(u64),
-    /// A library function that reads and writes through these arguments: a bit for each.
+    /// A library function that reads or writes through some arguments. Bit `n` of each mask stands
+    /// for argument `n`, counted from zero.
     Accesses { reads: u8, writes: u8 },
     /// `mprotect`, which a program needs before it can write to its code.
     ChangesProtection,
@@ -31,12 +37,14 @@ pub(super) enum Callee {
 }
 
 impl Callee {
-    /// `memcpy`, and so the worst that a string function of a static C library does.
+    /// What `memcpy` does. This is also assumed of any IFUNC that has no name, since those are
+    /// mostly the string functions of a static C library.
     const LIKE_MEMCPY: Self = Self::Accesses {
         reads: 0b10,
         writes: 0b1,
     };
 
+    /// What the library function `name` does. Its internal and fortified forms count as the same.
     fn named(name: &[u8]) -> Self {
         let accesses = |reads, writes| Self::Accesses { reads, writes };
         let name = name.strip_prefix(b"__").unwrap_or(name);
@@ -72,16 +80,18 @@ impl Callee {
     }
 }
 
+/// Resolves the targets of calls.
 pub(super) struct Callees<'a> {
     input: &'a Input<'a>,
     summaries: &'a Summaries<'a>,
-    /// By the address of a GOT slot or of a PLT entry.
+    /// The callee behind each GOT slot and PLT entry, by address. Unknown callees are left out.
     indirections: HashMap<u64, Callee>,
-    /// Sorted.
+    /// The sorted addresses and GOT slots of functions that are taken not to return.
     noreturn_callees: &'a [u64],
 }
 
 impl<'a> Callees<'a> {
+    /// Resolves every GOT slot that has a dynamic relocation, and every PLT entry.
     pub(super) fn find(
         input: &'a Input<'a>,
         summaries: &'a Summaries<'a>,
@@ -152,8 +162,9 @@ impl<'a> Callees<'a> {
             && (self.input.functions.containing(address)).is_none_or(has_way_out)
     }
 
-    /// Each site that names one of the wanted callees, with the function that holds it: calls, jumps
-    /// and addresses that are taken, directly or through the PLT or GOT.
+    /// Each site that names one of the local `functions`, given by address, or one of the `library`
+    /// callees. That covers calls, jumps and taken addresses, whether direct or through the PLT or
+    /// GOT. Each comes with the function that holds it and the callee that it names.
     pub(super) fn references_to(
         &self,
         functions: &HashSet<u64>,

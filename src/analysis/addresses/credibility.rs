@@ -1,4 +1,8 @@
-//! Sifts what the walks report, before any of it becomes a mark.
+//! Drops the uses of code addresses that most likely cannot happen, before any becomes a mark.
+//!
+//! A walk follows every path, including those that the program never takes, and in a fixed-address
+//! file it also follows numbers that only look like addresses. Believing all of it would pin much
+//! code for nothing.
 
 use hashbrown::HashSet;
 use memchr::memmem;
@@ -9,12 +13,12 @@ use super::AddressAnalysis;
 use super::facts::{AddressOrigin, AddressUse, UseKind};
 use crate::binary::{Input, Segment};
 
-/// Code may name the fields of a table's first element. Any later address that it names starts the
-/// next table.
+/// Code may name the fields of a table's first element, which is taken to be at most this large.
+/// Any later address that code names starts the next table.
 const FIRST_ELEMENT: u64 = 64;
 
-/// The uses that can happen, each of a single address, in order. `tables` are the sorted addresses of data
-/// that code names, near stored code addresses.
+/// The credible ones among `uses`, sorted. A use of any entry of a table becomes a use of each
+/// entry. `tables` are the sorted addresses of data that code names, near stored code addresses.
 pub(super) fn credible_uses(
     analysis: &AddressAnalysis,
     uses: Vec<AddressUse>,
@@ -28,8 +32,9 @@ pub(super) fn credible_uses(
     uses
 }
 
-/// Whether the file's own code could write to its code without a fault. It takes a segment that is
-/// writable already, or a system call, which a file that imports none makes only if it is static.
+/// Whether the program could write to its code without a fault. That takes a code segment that is
+/// writable already, or a system call. A dynamically linked file is assumed to make such a call
+/// only through an import, while a static one may make any.
 fn can_write_code(input: &Input) -> bool {
     const MEANS: [&[u8]; 6] = [
         b"mprotect",
@@ -50,7 +55,9 @@ fn can_write_code(input: &Input) -> bool {
             .any(|name| memmem::find(input.dynamic_symbols.strings, name).is_some())
 }
 
-/// A walk follows paths that cannot happen, and in a fixed-address file numbers that are no address.
+/// A write to code that cannot be made writable is believed only if the instruction itself names
+/// the code. A doubtful number is believed only if the function that holds the number also uses it,
+/// or contains the address.
 fn is_credible(analysis: &AddressAnalysis, usage: &AddressUse, can_write: bool) -> bool {
     let AddressOrigin::Code(address) = usage.value.origin else {
         return true;
@@ -59,7 +66,8 @@ fn is_credible(analysis: &AddressAnalysis, usage: &AddressUse, can_write: bool) 
     let is_local = function_at(usage.source) == function_at(usage.at);
     match usage.kind {
         UseKind::Written(_) if !can_write => usage.source == usage.at,
-        // Whether it meets a return address or a faulting address decides these.
+        // These are kept, because their remedy depends on the other operand: a number that is
+        // compared with a return address or an interrupted address is no accident.
         UseKind::Equated(_) | UseKind::Ordered(_) => true,
         _ => {
             !analysis.is_doubtful(address)
@@ -69,7 +77,7 @@ fn is_credible(analysis: &AddressAnalysis, usage: &AddressUse, can_write: bool) 
     }
 }
 
-/// Replaces each use of a table's entries by one for each entry.
+/// Replaces each use of an unknown entry of a table by a use of each of its entries.
 fn expand_table_entries(
     analysis: &AddressAnalysis,
     uses: Vec<AddressUse>,
@@ -78,7 +86,8 @@ fn expand_table_entries(
     let (mut all, mut seen) = (Vec::with_capacity(uses.len()), HashSet::new());
     for usage in uses {
         match usage.value.origin {
-            // Tables are large, and tests of their entries for equality or null very common.
+            // Tables are large, and their entries are very often tested for equality or null, which
+            // is harmless. So such a use is not expanded.
             AddressOrigin::AnyEntry(_) if matches!(usage.kind, UseKind::Equated(_)) => {
                 all.push(usage)
             }

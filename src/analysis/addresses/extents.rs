@@ -1,4 +1,8 @@
-//! How many bytes a read or write through a code address may touch.
+//! Estimates how many bytes a read or write through a code address may touch.
+//!
+//! A single load has a known width. A loop or a call such as `memcpy(buffer, f, 64)` does not, so
+//! its length is guessed from the constants nearby. The old bytes in that range are then kept
+//! unchanged, so a guess that is too long costs only speed.
 
 use std::ops::Range;
 
@@ -11,7 +15,7 @@ use crate::isa::Lowerer;
 /// A read whose length is not seen is taken to cover its function. If a callee makes it, the length
 /// may come from anywhere, and it is taken to cover at least this many bytes.
 const LEAST_READ: u64 = 256;
-/// The same where no constant nearby could be its length.
+/// The least that a callee is taken to read, if no constant nearby could be the length.
 const UNSEEN_READ: u64 = 4096;
 /// A read before a function is taken to reach back this far.
 const LARGEST_HEADER: u64 = 8;
@@ -23,7 +27,8 @@ const LARGEST_LENGTH: u64 = 1 << 21;
 const LENGTH_HORIZON: u64 = 32;
 
 impl AddressAnalysis<'_> {
-    /// The bytes that an access may touch, if no second address marks their end.
+    /// The bytes that `usage`, an access through the code address `address`, may touch if no second
+    /// address marks their end. `width` is that of one access, or zero if it is not known.
     pub(super) fn accessed_range(
         &self,
         lowerer: &mut dyn Lowerer,

@@ -1,20 +1,31 @@
-//! What a walk knows of a register, and what it reports.
+//! The vocabulary of a walk, which follows one code address forwards through the program.
+//!
+//! A [`WalkFact`] says where the address is at some instruction, and an [`AddressUse`] records
+//! something that the program does with it.
+//!
+//! ```text
+//! lea  work(%rip), %rax     # fact: rax holds Code(work)
+//! add  $4, %rax             # fact: rax holds Code(work) at offset 4        use: Offset
+//! mov  %rax, 8(%rsp)        # fact: so does the word at 8 from rsp
+//! mov  (%rax), %ecx         #                                               use: Read(4)
+//! ```
 
 use smallvec::SmallVec;
 
 use crate::ir::{FunctionId, Register};
 
-/// No more facts are carried along one path.
+/// No more facts than this are carried along one path.
 pub(super) const FACT_LIMIT: usize = 12;
-/// A callee is handed a pointer if the value lies within these offsets from it.
+/// A pointer is taken to lead to a value that is stored within these offsets from it, as a field of
+/// a structure is.
 pub(super) const FIELD_OFFSETS: std::ops::RangeInclusive<i32> = -16..=256;
 
-/// Where a value came from.
+/// Where a followed address came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum AddressOrigin {
-    /// This address in the code, or at one of its ends.
+    /// This address in the code, or one that a linker symbol such as `etext` or `end` gives.
     Code(u64),
-    /// Any of the code addresses in the table whose first is stored here.
+    /// Any of the code addresses in the table whose first entry is stored at this address.
     AnyEntry(u64),
     /// The address of data that holds code addresses. It matters only for what is loaded from it.
     Table(u64),
@@ -22,7 +33,8 @@ pub(super) enum AddressOrigin {
     ReturnAddress(FunctionId),
     /// The address at which a signal interrupted the program.
     Interrupted,
-    /// `si_addr`, which for some signals is that address too, and for others one of data.
+    /// `si_addr`, which is the interrupted address for some signals, and an address of data for
+    /// others.
     SignalAddress,
 }
 
@@ -35,7 +47,7 @@ impl AddressOrigin {
     }
 }
 
-/// How far a value may be from its origin and offset.
+/// How a value may differ from its origin plus its offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Drift {
     None,
@@ -43,10 +55,12 @@ pub(super) enum Drift {
     Rounded,
     /// An unknown number was added, or a loop advances it.
     Unknown,
-    /// Large-model code names an address by its distance from the GOT, whose address is yet to be added.
+    /// Large-model code names an address by its distance from the GOT. The GOT's own address is yet
+    /// to be added.
     AwaitsBase,
 }
 
+/// A value that derives from a code address: its origin, plus `offset`, changed as `drift` says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct FollowedAddress {
     pub(super) origin: AddressOrigin,
@@ -79,9 +93,11 @@ impl FollowedAddress {
         }
     }
 
-    /// `None` for a C++ pointer to a member function. Such a pointer is either an address or one
-    /// more than an offset into a vtable, so its user subtracts one and adds the vtable, on a path
-    /// that an address never takes.
+    /// The value after an unknown number is added.
+    ///
+    /// This is `None` for what looks like a C++ pointer to a member function. Such a pointer is
+    /// either an address or one more than an offset into a vtable. Its user subtracts one and adds
+    /// the vtable, but only on a path that an address never takes.
     pub(super) fn plus_unknown(self) -> Option<Self> {
         let drift = match self.drift {
             Drift::None if self.offset == -1 => return None,
@@ -92,10 +108,11 @@ impl FollowedAddress {
     }
 }
 
-/// How to get from a register to a value: the offsets of up to two loads.
+/// How to get from a register to a value: the offsets of up to two loads. With offsets 8 and 0, the
+/// register points to a structure whose field at 8 points to the value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct AccessPath {
-    /// That of the first load.
+    /// The offset of the first load, if there is any.
     pub(super) first: Option<i32>,
     second: Option<i32>,
 }
@@ -107,6 +124,7 @@ impl AccessPath {
         second: None,
     };
 
+    /// The value is stored at `offset` from where the register points.
     pub(super) fn at(offset: i32) -> Self {
         Self {
             first: Some(offset),
@@ -114,7 +132,8 @@ impl AccessPath {
         }
     }
 
-    /// The path from a pointer to where the register was stored. `None` if that is too long.
+    /// The path from a pointer, once the register is stored at `offset` from it. `None` if that
+    /// would take more than two loads.
     pub(super) fn behind(self, offset: i32) -> Option<Self> {
         self.second.is_none().then_some(Self {
             first: Some(offset),
@@ -131,8 +150,8 @@ impl AccessPath {
     }
 }
 
-/// `register` holds `value`, or points to memory that does. A stack slot is the second kind, with
-/// the stack pointer as the register.
+/// Says that `register` holds `value`, or leads to it through memory by `path`. A value in a stack
+/// slot is of the second kind, with the stack pointer or frame pointer as the register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct WalkFact {
     pub(super) register: Register,
@@ -140,16 +159,17 @@ pub(super) struct WalkFact {
     pub(super) value: FollowedAddress,
 }
 
+/// All that a walk knows at one instruction of one path.
 pub(super) type WalkFacts = SmallVec<[WalkFact; 4]>;
 
 /// Something that is done with a value, other than calling it or moving it about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct AddressUse {
-    /// The instruction that does it.
+    /// The address of the instruction that does it.
     pub(super) at: u64,
     pub(super) kind: UseKind,
     pub(super) value: FollowedAddress,
-    /// The instruction at which the walk began.
+    /// The address of the instruction at which the walk began.
     pub(super) source: u64,
 }
 
@@ -164,28 +184,36 @@ pub(super) enum OperandSide {
 pub(super) enum UseKind {
     /// So many bytes are read at the address. Zero means any number.
     Read(u8),
+    /// So many bytes are written there. Zero means any number.
     Written(u8),
     /// Something is added to it. The value is the sum.
     Offset,
     /// It goes into arithmetic that is not followed, such as a hash.
     Scrambled,
+    /// It is tested for equality, or compared with a constant.
     Equated(OperandSide),
+    /// It is compared with a register, to learn which is the greater.
     Ordered(OperandSide),
+    /// It is an operand of a subtraction whose other operand is no constant.
     Subtracted(OperandSide),
     /// It is called or jumped to, after it was changed.
     Entered,
-    /// It goes where the walk cannot follow. Reported only for sums and for the ends of sections.
+    /// It goes where the walk cannot follow. This is reported only if an unknown number was added
+    /// to it, or if it is a boundary such as `etext`.
     Escaped,
-    /// The place that holds the interrupted address is overwritten.
+    /// A signal handler overwrites the saved address of the interrupted instruction.
     Replaced,
+    /// It is stored in the variable at this address.
     StoredAt(u64),
+    /// This function returns it, to callers that the walk did not come from.
     ReturnedBy(FunctionId),
-    /// It is seen in a function that installs signal handlers.
+    /// It is seen in a function that installs signal handlers, so it may be a handler.
     Installed,
 }
 
 impl UseKind {
-    /// Whether such a use makes sources for the next round, and demands nothing itself.
+    /// Whether such a use hands the value to other code. It then makes sources for the next round
+    /// of walks, and demands nothing itself.
     pub(super) fn is_handover(self) -> bool {
         matches!(
             self,

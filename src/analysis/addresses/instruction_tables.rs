@@ -1,7 +1,9 @@
-//! Tables that name single instructions, such as one of faulting loads and their recoveries.
+//! Pins the functions that a program's own tables of instructions lead into, such as a table of
+//! loads that may fault and of where to resume after each.
 //!
-//! An entry is an address, or a distance from the entry itself. Neither needs a relocation, so such
-//! a table is known by where it lies: in a section of its own, or where a signal handler looks.
+//! An entry is an address, or a distance from the entry itself. The file may have no relocation for
+//! either, so such a table is recognised by where it lies: in a section of its own, or where a
+//! signal handler looks.
 
 use std::ops::Range;
 
@@ -13,17 +15,19 @@ use crate::isa::Lowerer;
 
 /// So many bytes without an entry end a table.
 const LONGEST_GAP: u64 = 32;
-/// Other data leads to instructions only by chance, and far less often than once in so many bytes.
+/// A section counts as a table if it has an entry for every so many bytes. Other data leads to
+/// instructions only by chance, and far less often.
 const WIDEST_ENTRY: usize = 32;
 
-/// Whether the linker defines `__start_NAME` and `__stop_NAME` for `section`.
+/// Whether the linker defines `__start_NAME` and `__stop_NAME` for `section`, as it does if the
+/// name could be an identifier in C.
 pub(super) fn has_start_stop_symbols(section: &Section) -> bool {
     let is_part_of_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     section.is_loaded() && section.size > 0 && section.name.iter().all(is_part_of_name)
 }
 
 impl AddressAnalysis<'_> {
-    /// Pins the functions that tables in sections of the program's own naming lead into.
+    /// Tries each data section that has `__start_NAME` and `__stop_NAME` symbols as such a table.
     pub(super) fn pin_by_named_sections(&self, marks: &Marks) {
         let sections = self.input.file.sections.iter();
         for section in sections.filter(|it| has_start_stop_symbols(it) && !it.is_executable()) {
@@ -35,7 +39,8 @@ impl AddressAnalysis<'_> {
         }
     }
 
-    /// Pins the functions that the tables which `id` names lead into.
+    /// Tries all data that the function `id` names as such a table. This is for a function that
+    /// compares the address which a signal interrupted.
     pub(super) fn pin_by_tables_of(
         &self,
         lowerer: &mut dyn Lowerer,
@@ -75,7 +80,7 @@ impl AddressAnalysis<'_> {
                 .stored
                 .at(place)
                 .find_map(|it| it.origin.code_address());
-            // At a fixed address, four bytes are enough for a whole one.
+            // In a fixed-address file, the same four bytes may also be a whole address.
             let narrow = distance.filter(|_| !self.input.file.is_position_independent());
             let mut candidates =
                 (absolute.into_iter().chain(relative)).chain(narrow.map(|it| it as u64));
@@ -87,7 +92,9 @@ impl AddressAnalysis<'_> {
         targets
     }
 
-    /// A table of whole functions is harmless: each keeps or changes its address like any other.
+    /// Pins the functions that contain `targets`, if at least a quarter of those lie past a
+    /// function's start. A table of whole functions is harmless, as its entries are ordinary
+    /// function pointers.
     fn pin_targets(&self, targets: &[u64], marks: &Marks) {
         let is_inner = |it: &&u64| self.input.functions.starting_at(**it).is_none();
         if 4 * targets.iter().filter(is_inner).count() >= targets.len() {

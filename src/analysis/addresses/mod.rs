@@ -10,17 +10,26 @@
 //!                            # "is my caller ours?"    # where the fault was
 //! ```
 //!
+//! This folder is a taint analysis that looks for such uses.
+//!
 //! A *source* is an instruction that brings a code address into play: it takes the address of a
 //! function, a label or a linker symbol, loads one from a table or variable, or reads its own
 //! return address. A signal handler's entry is a source too, for the address that was interrupted.
 //!
 //! From each source a *walk* runs forwards, through registers, stack slots, structures and callees,
-//! and records each *use* that is not harmless. An address that is stored in a variable or returned
-//! makes new sources wherever that variable is read or that function is called, for a further round.
-//! Last, the uses are turned into marks: the mildest that keep each use right.
+//! and records each *use* that may matter. Storing the address in a variable, or returning it, is a
+//! *handover*: it makes new sources wherever that variable is read or that function is called, for
+//! a further *round* of walks. Last, the uses are turned into the mildest marks that keep them
+//! right.
 //!
-//! Walks have a budget, and lose an address that goes deep into the heap. `docs/safety.md` says what
-//! that leaves open.
+//! 1. `sources.rs` finds the sources, and `stored.rs` knows which data holds code addresses.
+//! 2. `walk.rs` follows control flow. `transfer.rs` and `memory.rs` apply each instruction to what
+//!    is known (`facts.rs`), with help from `aliases.rs` and `callees.rs`.
+//! 3. `credibility.rs` drops the uses that cannot happen.
+//! 4. `remedies.rs` adds the marks, with `extents.rs`, `pinning.rs` and `instruction_tables.rs`.
+//!
+//! This is a search and not a proof. Walks have a budget, and lose an address that goes deep into
+//! the heap. `docs/safety.md` says what that leaves open.
 
 mod aliases;
 mod callees;
@@ -28,6 +37,7 @@ mod credibility;
 mod extents;
 mod facts;
 mod instruction_tables;
+mod memory;
 mod pinning;
 mod remedies;
 mod sources;
@@ -51,8 +61,8 @@ use crate::ir::FunctionId;
 
 /// For each round, the instructions that all its walks may visit together.
 const ROUND_BUDGETS: [usize; 4] = [1_000_000, 200_000, 100_000, 100_000];
-/// The least and the most that one walk gets. A walk goes breadth first, so a small share still sees
-/// the nearest uses.
+/// The least and the most instructions that one walk may visit, whatever its share of the round's
+/// budget. A walk goes breadth first, so a small share still sees the nearest uses.
 const WALK_BUDGETS: std::ops::RangeInclusive<usize> = 64..=20_000;
 /// Sources per parallel task.
 const TASK_SIZE: usize = 64;
@@ -66,11 +76,12 @@ pub(crate) struct AddressHabits {
     /// A signal handler looks the interrupted address up, so a number that equals the address of
     /// an instruction is more likely a mark on that instruction than chance.
     pub(super) looks_up_faults: bool,
-    /// It reads its own image from the ELF header to the end of the code. Every rewrite changes that.
+    /// The program reads its own image from the ELF header to the end of the code. Every rewrite
+    /// changes those bytes, so the file is refused.
     pub(crate) reads_its_headers: bool,
 }
 
-/// The file, as walks and remedies see it.
+/// What all walks and remedies need to know about the file.
 pub(super) struct AddressAnalysis<'a> {
     input: &'a Input<'a>,
     summaries: &'a Summaries<'a>,
@@ -81,7 +92,8 @@ pub(super) struct AddressAnalysis<'a> {
 }
 
 impl<'a> AddressAnalysis<'a> {
-    /// `noreturn_callees` are the sorted addresses and slots of functions that do not return.
+    /// `noreturn_callees` are the sorted addresses and GOT slots of functions that are taken not to
+    /// return.
     pub(super) fn new(
         input: &'a Input<'a>,
         summaries: &'a Summaries<'a>,
@@ -98,14 +110,16 @@ impl<'a> AddressAnalysis<'a> {
         }
     }
 
-    /// Follows the addresses from `sources`, and adds the marks that their uses demand.
+    /// Follows the addresses from the sources that the scan `found`, and adds the marks that their
+    /// uses demand.
     pub(super) fn follow(mut self, found: ScannedSources, marks: &Marks) -> AddressHabits {
         let ScannedSources {
             first_round: mut sources,
             absolute_operands,
         } = found;
         self.pin_bounded_sections(&sources, marks);
-        // Many programs read their own headers. That matters only beside an end of the code.
+        // Many programs read their own ELF headers. That can be a read of the code only if the
+        // program also takes an address at or past the end of the code.
         let code_address = |source: &WalkSource| source.fact.value.origin.code_address();
         if !(sources.iter().filter_map(code_address)).any(|it| it >= self.input.functions.span.end)
         {
@@ -148,6 +162,8 @@ impl<'a> AddressAnalysis<'a> {
         remedies::apply(&self, &uses, marks)
     }
 
+    /// Runs one round: a walk from each of `sources`, which share `budget`. `installers` are the
+    /// functions that may install a signal handler.
     fn walk_from(
         &self,
         sources: &[WalkSource],
@@ -178,7 +194,7 @@ impl<'a> AddressAnalysis<'a> {
         tasks.flatten_iter().collect()
     }
 
-    /// The sources for the next round.
+    /// The sources for the next round: the code that receives the values of `handovers`.
     fn next_sources(
         &mut self,
         handovers: &[AddressUse],
@@ -195,7 +211,8 @@ impl<'a> AddressAnalysis<'a> {
         sources
     }
 
-    /// Whether `address` is only a number that happens to lie in the code, for all that is known.
+    /// Whether `address` may be a mere number that happens to lie in the code. That is so in a
+    /// fixed-address file without relocations, unless it is a function's start or a linker symbol.
     fn is_doubtful(&self, address: u64) -> bool {
         self.has_suspects
             && self.input.functions.starting_at(address).is_none()
@@ -211,6 +228,7 @@ impl<'a> AddressAnalysis<'a> {
         ends.max().unwrap_or(address)
     }
 
+    /// The address of the first loaded byte, which is normally the ELF header.
     fn image_start(&self) -> u64 {
         self.input.file.loads[0].address
     }

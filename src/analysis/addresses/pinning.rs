@@ -1,4 +1,13 @@
-//! Pins the code whose place the program asks about, beyond the function that a use names.
+//! Pins code whose position the program asks about, even though no use names that code itself.
+//!
+//! ```text
+//! if (pc >= first && pc < last)           // all that lies between two functions
+//! if (pc < etext)                         // all code
+//! *(char *)__builtin_return_address(0)    // every caller
+//! ```
+//!
+//! A new body would run outside such a range, or return to other bytes. Each function here finds
+//! the code that one such idiom affects, and gives it a mark that pins it.
 
 use hashbrown::HashSet;
 use rayon::prelude::*;
@@ -13,7 +22,8 @@ use crate::ir::{FunctionId, SiteKind};
 /// The arguments of a call are set within so many bytes before it.
 const ARGUMENT_HORIZON: u64 = 64;
 
-/// How many tail calls may lie between a caller and the function that uses its return address.
+/// How many levels of callers are searched, where tail calls lie between a caller and the function
+/// that uses its return address.
 const TAIL_CALL_DEPTH: usize = 4;
 
 /// A code address against which an unknown address is ordered.
@@ -21,6 +31,7 @@ const TAIL_CALL_DEPTH: usize = 4;
 pub(super) struct CodeBound {
     /// The functions that take it and that compare it. The two ends of a range share both.
     pub(super) functions: [Option<FunctionId>; 2],
+    /// The address of the instruction that compares it, and which operand it is.
     pub(super) comparison: (u64, Option<OperandSide>),
     pub(super) address: u64,
     /// The instruction that takes or loads it.
@@ -28,7 +39,8 @@ pub(super) struct CodeBound {
 }
 
 impl AddressAnalysis<'_> {
-    /// A program that asks for the end of a section of code compares or copies what is in it.
+    /// Pins each section of code whose end, `__stop_NAME`, is among the `sources`. A program that
+    /// asks for that compares or copies what is in the section.
     pub(super) fn pin_bounded_sections(&self, sources: &[WalkSource], marks: &Marks) {
         let sections = self.input.file.sections.iter();
         for section in sections.filter(|it| it.is_executable() && has_start_stop_symbols(it)) {
@@ -39,7 +51,9 @@ impl AddressAnalysis<'_> {
         }
     }
 
-    /// Whatever runs between two bounds must go on running there.
+    /// Pins the code that `bounds` mark out. Bounds that the same functions take and compare are
+    /// the ends of one range. A bound with no partner pins its own function, or the section that it
+    /// ends, or all code if it lies past the code.
     pub(super) fn pin_between(&self, mut bounds: Vec<CodeBound>, marks: &Marks) {
         let functions = &self.input.functions;
         bounds.sort_unstable();
@@ -47,8 +61,9 @@ impl AddressAnalysis<'_> {
             let addresses = || bounds.iter().map(|it| it.address);
             let (lowest, highest) =
                 addresses().fold((u64::MAX, 0), |(low, high), it| (low.min(it), high.max(it)));
-            // Keys that are looked up in one sorted container all meet the same comparisons, and the
-            // values that one variable may hold all come from the same loads.
+            // Two addresses are not the ends of a range if they meet the same comparisons, as the
+            // keys of a sorted container do, or come from the same loads, as the values of one
+            // variable do.
             let [low, high] = [lowest, highest]
                 .map(|address| bounds.iter().filter(move |it| it.address == address));
             // An address inside a function is a label, or a bound with a constant folded into it.
@@ -75,7 +90,9 @@ impl AddressAnalysis<'_> {
         }
     }
 
-    /// Pins every function that calls an observed one, or takes or loads its address.
+    /// Pins every function that calls one of the `sensitive` functions, which use their return
+    /// address, or that takes or loads the address of one. A function that makes a tail call passes
+    /// its own return address on, so its callers are pinned in its place.
     pub(super) fn pin_callers(&self, sensitive: impl Iterator<Item = FunctionId>, marks: &Marks) {
         let AddressAnalysis {
             input,
@@ -110,8 +127,10 @@ impl AddressAnalysis<'_> {
         }
     }
 
-    /// `calls` are those of `mprotect`. One that opens a page of code for writing, and that no walk
-    /// came to, may serve to patch any function whose address the program can have.
+    /// Looks for a call of `mprotect` that makes a page writable and executable, and at which no
+    /// walk arrived with a code address. It may serve to patch any function whose address the
+    /// program can have, so all of those are pinned. `calls` has the function and the address of
+    /// each call, and `uses` are sorted.
     pub(super) fn pin_for_unseen_patches(
         &self,
         calls: &[(FunctionId, u64)],
@@ -140,8 +159,9 @@ impl AddressAnalysis<'_> {
         }
     }
 
-    /// A handler may take the bytes after a trap for its operand, and resume past them. After a trap
-    /// that a compiler wrote comes padding, or code that a branch leads to.
+    /// Pins the functions in which a trap is followed by unexplained bytes. A signal handler may
+    /// take those for the trap's operand, and resume past them. After a trap that a compiler wrote
+    /// comes padding, or code that a branch leads to.
     pub(super) fn pin_traps_with_operands(&self, marks: &Marks) {
         let AddressAnalysis {
             input, summaries, ..

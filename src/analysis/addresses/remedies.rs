@@ -2,9 +2,23 @@
 //!
 //! From the mildest on:
 //!
-//! 1. *Hold* the address: pointers keep their value, and a jump at the old entry leads on.
-//! 2. *Keep* the bytes: the old body stays whole, and direct calls still reach a new one.
-//! 3. *Pin* the code: it has no new body, so every instruction runs where it did.
+//! 1. *Hold* the address: pointers keep their value, and a jump at the old entry leads to the new
+//!    body. This is enough for a program that hashes the address.
+//! 2. *Keep* the bytes: the old body stays whole, and direct calls still reach a new one. This is
+//!    enough for a program that reads its code.
+//! 3. *Pin* the code: it has no new body, so every instruction runs where it did. This is for a
+//!    program that writes to its code, or asks where it is running.
+//!
+//! What a comparison or subtraction means depends on both operands, and separate walks find those:
+//!
+//! ```text
+//! sub  %rdi, %rsi       # two code addresses: a length, so the bytes between them are kept
+//! cmp  %rdi, %rax       # a code address and an unknown one: a test for "is it in this code?",
+//! jb   outside          # so that code is pinned
+//! ```
+//!
+//! So the uses are judged one instruction at a time. `docs/safety.md` has the full table of
+//! remedies.
 
 use std::collections::BTreeSet;
 
@@ -17,11 +31,13 @@ use crate::analysis::marks::{Mark, Marks};
 use crate::ir::FunctionId;
 use crate::isa::Lowerer;
 
-/// A sum that is only stored, and that is made further than this from where the address was taken,
-/// nearly always lies on a path that cannot happen.
+/// A function's address plus an unknown number may escape, by being stored or passed on. If that
+/// happens further than so many bytes from where the address was taken, it is nearly always on a
+/// path that cannot happen.
 const SUM_HORIZON: u64 = 256;
 
-/// `uses` are sorted.
+/// Adds the marks that `uses` demand. They must be sorted, so that those of one instruction are
+/// adjacent.
 pub(super) fn apply(
     analysis: &AddressAnalysis,
     uses: &[AddressUse],
@@ -58,18 +74,24 @@ pub(super) fn apply(
     remedies.finish()
 }
 
+/// Adds marks use by use, and gathers what can be settled only when all uses have been seen.
 struct Remedies<'a> {
     analysis: &'a AddressAnalysis<'a>,
     marks: &'a Marks<'a>,
+    /// The origins of the addresses that are read through anywhere.
     read: HashSet<AddressOrigin>,
+    /// The origins of the addresses that are written through anywhere.
     written: HashSet<AddressOrigin>,
     lowerer: Box<dyn Lowerer>,
     /// The functions that order an address against the start of the image.
     orders_image_start: HashSet<FunctionId>,
+    /// The code addresses against which an unknown address is ordered.
     bounds: Vec<CodeBound>,
-    /// The functions that depend on where they are called from.
+    /// The functions that depend on where they are called from, so that their callers must be
+    /// pinned.
     caller_sensitive: HashSet<FunctionId>,
-    /// The functions that hand their return address to an unwinder, whose tables follow the code.
+    /// The functions that hand their return address to an unwinder. They are exempt from that,
+    /// because the unwind tables follow the code.
     unwinder_entries: HashSet<FunctionId>,
     /// The functions that compare the interrupted address with something.
     fault_comparers: HashSet<FunctionId>,
@@ -81,6 +103,7 @@ struct Remedies<'a> {
 }
 
 impl Remedies<'_> {
+    /// Judges all the `uses` that one instruction makes.
     fn judge_instruction(&mut self, uses: &[AddressUse]) {
         let operands = [OperandSide::Left, OperandSide::Right].map(|side| {
             let on_side = uses.iter().filter(|it| it.kind.side() == Some(side));
@@ -108,6 +131,7 @@ impl Remedies<'_> {
         }
     }
 
+    /// Sums up the `uses` that describe one operand of an instruction.
     fn describe_operand<'u>(&self, uses: impl Iterator<Item = &'u AddressUse>) -> ComparedOperand {
         let mut operand = ComparedOperand::default();
         for usage in uses {
@@ -135,6 +159,7 @@ impl Remedies<'_> {
         operand
     }
 
+    /// Judges a use of the code address `address` that is no comparison or subtraction.
     fn judge_use(&mut self, usage: &AddressUse, address: u64) {
         let (analysis, marks) = (self.analysis, self.marks);
         let is_function = analysis.input.functions.starting_at(address).is_some();
@@ -149,9 +174,11 @@ impl Remedies<'_> {
                     marks.add_at(address, Mark::WRITTEN);
                 }
             }
+            // The program removed a tag from the address before calling it.
             UseKind::Entered if usage.value.drift == Drift::Rounded && usage.value.offset == 0 => {}
             UseKind::Scrambled => marks.note_arithmetic(address),
-            // The end of the image is mostly where a heap starts, or a collector stops looking.
+            // The end of the image is mostly used as the start of a heap, or as the end of the data
+            // that a garbage collector scans.
             UseKind::Escaped if address == analysis.input.file.memory_end() => {}
             UseKind::Escaped if address >= analysis.input.functions.span.end => {
                 self.add_bound(usage, address)
@@ -160,7 +187,8 @@ impl Remedies<'_> {
             _ => {
                 marks.keep_bytes(address..address + 1);
                 marks.hold(target);
-                // A jump into its own function is a computed goto, which inspection deals with.
+                // A sum with an unknown number may be the address of any function. Within the
+                // function itself it is a computed goto, which inspection deals with.
                 let is_near = usage.at.abs_diff(usage.source) < SUM_HORIZON;
                 self.holds_all |= (usage.kind == UseKind::Entered
                     || (usage.kind == UseKind::Escaped && is_near))
@@ -171,6 +199,7 @@ impl Remedies<'_> {
         }
     }
 
+    /// Judges a comparison or subtraction of the code address `address` and the operand `other`.
     fn judge_comparison(&mut self, usage: &AddressUse, address: u64, other: &ComparedOperand) {
         let (analysis, marks) = (self.analysis, self.marks);
         let functions = &analysis.input.functions;
@@ -217,7 +246,8 @@ impl Remedies<'_> {
             if (is_subtracted || is_cursor) && self.written.contains(&usage.value.origin) {
                 marks.add_over(span, Mark::WRITTEN);
             }
-            // Both operands are known, and keep their order by keeping their values.
+            // If both operands are known code addresses, they keep their order by keeping their
+            // values, and nothing needs to be pinned.
             let is_local = other.is_local
                 && self.analysis.function_at(usage.source) == self.analysis.function_at(usage.at);
             if is_subtracted || is_cursor || other.is_cursor || is_local {
@@ -229,19 +259,22 @@ impl Remedies<'_> {
         }
         let is_bound = match usage.kind {
             UseKind::Ordered(_) | UseKind::Subtracted(OperandSide::Right) => true,
-            // Compilers of machine code subtract their own position from a helper's address.
+            // A just-in-time compiler subtracts its own position from a helper's address to encode
+            // a call, which tests no range.
             UseKind::Subtracted(OperandSide::Left) => analysis.stored.is_boundary(address),
             _ => return,
         };
         marks.hold(address);
         match other.own_return_address {
-            // Only the callers are asked about, and all of them are known.
+            // The function asks only where its callers lie, and all of them are known. Pinning
+            // those is enough.
             Some(id) => drop(self.caller_sensitive.insert(id)),
             None if is_bound => self.add_bound(usage, address),
             None => {}
         }
     }
 
+    /// Records `address` as one end of a range of code that the program tests addresses against.
     fn add_bound(&mut self, usage: &AddressUse, address: u64) {
         // In fixed-address code, the start of the image is also the common number 4 MiB.
         if address >= self.analysis.input.functions.span.start {
@@ -254,6 +287,7 @@ impl Remedies<'_> {
         }
     }
 
+    /// Judges a use of the return address of the function `id`.
     fn judge_return_address(&mut self, usage: &AddressUse, id: FunctionId) {
         use UseKind::{Entered, Ordered, Read, Subtracted, Written};
         if matches!(
@@ -277,10 +311,12 @@ impl Remedies<'_> {
         }
     }
 
+    /// Judges a signal handler's use of the address at which the program was interrupted.
     fn judge_interrupted_address(&mut self, usage: &AddressUse) {
         self.habits.redirects_faults |= usage.kind == UseKind::Replaced;
         self.steps_over_code |= matches!(usage.kind, UseKind::Read(_) | UseKind::Offset);
-        // A profiler only subtracts, and the C library of a static program always holds one.
+        // A subtraction does not count. A profiler's handler does only that, and the C library of a
+        // static program always contains such a handler.
         if matches!(usage.kind, UseKind::Equated(_) | UseKind::Ordered(_)) {
             self.habits.looks_up_faults = true;
             self.fault_comparers
@@ -288,6 +324,7 @@ impl Remedies<'_> {
         }
     }
 
+    /// Adds the marks that depend on several uses together.
     fn finish(mut self) -> AddressHabits {
         let (analysis, marks) = (self.analysis, self.marks);
         analysis.pin_between(self.bounds, marks);
@@ -316,7 +353,7 @@ impl Remedies<'_> {
 struct ComparedOperand {
     /// The code addresses that it may come from.
     code: BTreeSet<u64>,
-    /// It is such an address that a loop advances.
+    /// It is such an address plus an unknown number, as when a loop advances it.
     is_cursor: bool,
     /// It is such an address, taken in the function that compares it.
     is_local: bool,

@@ -1,4 +1,9 @@
-//! Finds the instructions at which walks begin.
+//! Finds the *sources*: the instructions that bring a code address into play, and at which walks
+//! begin.
+//!
+//! The sources of the first round come from the scan of each function. Those of later rounds are
+//! where an address turns up after a walk saw it handed over: the readers of a variable, the
+//! callers of a function that returns it, and the entry of a signal handler that it names.
 
 use hashbrown::HashSet;
 use rayon::prelude::*;
@@ -17,21 +22,22 @@ use crate::isa::Hint;
 /// its signal handler.
 const INSTALLER_DEPTH: usize = 3;
 
+/// The instruction at which a walk begins, and the one fact that it begins with.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct WalkSource {
     pub(super) address: u64,
-    /// What holds just before the instruction. If its register is [`Register::SPARE`], the value is a
-    /// constant of the instruction, and the walk puts that register in the constant's place.
+    /// What holds just before the instruction. If its register is [`Register::SPARE`], the value is
+    /// a constant of the instruction, and the walk puts that register in the constant's place.
     pub(super) fact: WalkFact,
 }
 
-/// What the scan finds.
+/// What the scan of the functions finds for the address analysis.
 #[derive(Default)]
 pub(in crate::analysis) struct ScannedSources {
-    /// Those of the first round.
     pub(super) first_round: Vec<WalkSource>,
-    /// Instructions that name a variable by its fixed address, and so have no site for it, each with
-    /// that address.
+    /// Instructions that name a variable by its fixed address, and so have no site for it: the
+    /// address of each instruction, and that of the variable. They become sources if a walk finds
+    /// that the variable is given a code address.
     pub(super) absolute_operands: Vec<(u64, u64)>,
 }
 
@@ -41,7 +47,8 @@ impl ScannedSources {
         self.absolute_operands.append(&mut other.absolute_operands);
     }
 
-    /// Appends the sources of the first round that the scan of one function shows.
+    /// Adds the sources that the sites and the `hints` of the function `id` show. `unwind_table` is
+    /// scratch space.
     pub(in crate::analysis) fn add_function<'a>(
         &mut self,
         input: &Input<'a>,
@@ -67,11 +74,12 @@ impl ScannedSources {
         };
         sources
             .extend((0..code.sites.len()).filter_map(|it| WalkSource::at_site(code, it, origin)));
-        // Without unwind rules the scan's estimate is all that there is.
+        // The scan only estimates where the return address is. The function's CFA rule can refute
+        // that, and is loaded when it is first needed.
         let mut has_unwind_table = None;
         for &hint in hints {
             sources.extend(match hint {
-                // An address in the code has a site, if it can be one.
+                // A number that may be a code address has a site, and was dealt with above.
                 Hint::Absolute { value, .. } if input.functions.is_code(value) => None,
                 // A variable may come to hold a code address in a later round.
                 Hint::Absolute { address, value } => {
@@ -110,6 +118,7 @@ impl ScannedSources {
 }
 
 impl WalkSource {
+    /// A source whose instruction holds `value` as a constant.
     fn constant(address: u64, value: FollowedAddress) -> Self {
         Self::new(address, Register::SPARE, AccessPath::DIRECT, value)
     }
@@ -123,7 +132,8 @@ impl WalkSource {
         Self { address, fact }
     }
 
-    /// The source at `sites[index]`, if its target has an `origin`.
+    /// The source at the site `index` of `code`, if `origin` says that its target is worth
+    /// following.
     #[inline]
     fn at_site(
         code: &Decoded,
@@ -194,7 +204,8 @@ impl AddressAnalysis<'_> {
         relative.chain(absolute).collect()
     }
 
-    /// The instructions after the calls to each function that returns a value of `handovers`.
+    /// The instructions after the direct and PLT or GOT calls to each function that returns one of
+    /// the `handovers`.
     pub(super) fn receivers_of(&self, handovers: &[AddressUse]) -> Vec<WalkSource> {
         let returned = handovers.iter().filter_map(|it| match it.kind {
             UseKind::ReturnedBy(id) => Some((self.input.functions[id].address, it.value)),
@@ -225,8 +236,9 @@ impl AddressAnalysis<'_> {
         sources
     }
 
-    /// The entries of the functions among `handovers` that may be signal handlers. The third argument
-    /// of a handler points to the interrupted registers.
+    /// The entries of the functions among `handovers` that may be signal handlers. Each gives two
+    /// sources: a handler's second argument points to `si_addr`, and its third to the interrupted
+    /// registers.
     pub(super) fn handlers_among(&self, handovers: &[AddressUse]) -> Vec<WalkSource> {
         let installed = handovers.iter().filter(|it| it.kind == UseKind::Installed);
         let values = installed.flat_map(|it| match it.value.origin {
@@ -264,8 +276,9 @@ impl AddressAnalysis<'_> {
         entries.flat_map(sources).collect()
     }
 
-    /// The `callers` of `sigaction`, or their like. Where the C library is part of the file, it is known by
-    /// the routine for returning from handlers, whose address it takes.
+    /// The functions that may install a signal handler. `callers` are those that name an imported
+    /// `sigaction`. If the C library is part of the file, its `sigaction` is recognised by taking
+    /// the address of the code that returns from handlers, and its callers count to a few levels.
     pub(super) fn installers_of_handlers(
         &self,
         sources: &[WalkSource],

@@ -1,4 +1,8 @@
-//! The code addresses that data holds, by the place that holds them.
+//! The code addresses that data holds, looked up by the *place* (the address) that holds them.
+//!
+//! A walk asks this when the program loads from a variable or a table. It starts with what the file
+//! and its dynamic relocations store, and grows as walks see the program store more. In a
+//! fixed-address file, any aligned word that looks like a code address counts.
 
 use std::ops::Range;
 
@@ -12,15 +16,16 @@ use super::facts::{AddressOrigin, FollowedAddress};
 use crate::binary::{ADDRESS_LIMIT, Input, Section, SymbolFacts};
 use crate::isa::RelocationKind;
 
-/// Data is looked up in lines of `1 << LINE_SHIFT` bytes. A pointer to data counts as a pointer to a
-/// table if a code address is stored in the same line or the next.
+/// Data is looked up in lines of `1 << LINE_SHIFT` bytes. A pointer to data counts as a pointer to
+/// a table if a code address is stored in the same line or the next.
 const LINE_SHIFT: u32 = 6;
 /// A table of structures has a code address at least this often.
 const WIDEST_STRIDE: u64 = 128;
 /// No more entries of one table are followed.
 const ENTRY_LIMIT: usize = 4096;
 
-/// A set of places, for asking quickly whether any lies near an address.
+/// A set of places, for asking quickly whether one lies near an address. It holds the number of
+/// each place's line, and of the line before.
 #[derive(Default)]
 pub(super) struct PlaceSet(HashSet<u64>);
 
@@ -32,7 +37,8 @@ impl PlaceSet {
         Self(lines.flat_map(|it| [it.wrapping_sub(1), it]).collect())
     }
 
-    /// Every address that is near a place lies in this range.
+    /// A range that holds every address that is near a place. The made-up addresses of heap objects
+    /// are left out.
     pub(super) fn span(&self) -> Range<u64> {
         let real = || {
             self.0
@@ -47,19 +53,22 @@ impl PlaceSet {
         self.0.is_empty()
     }
 
+    /// Whether a place lies in the same line as `address`, or in the next.
     #[inline]
     pub(super) fn is_near(&self, address: u64) -> bool {
         self.0.contains(&(address >> LINE_SHIFT))
     }
 }
 
+/// What is known to be stored where.
 pub(in crate::analysis) struct StoredAddresses {
-    /// What the file holds. Sorted.
+    /// Each place that holds a code address when the program starts, with that address. Sorted.
     initial: Vec<(u64, FollowedAddress)>,
-    /// The few values that were added to those, sorted. A variable that is assigned in several
-    /// places has several.
+    /// The few places and values that were added later, sorted: GOT slots that lead to tables, and
+    /// what walks saw stored. A variable that is assigned in several places has several values.
     added: Vec<(u64, FollowedAddress)>,
-    /// Where the file itself holds an address, before the program runs.
+    /// The places that hold a code address, or a GOT slot's pointer to a table, when the program
+    /// starts.
     pub(super) initial_places: PlaceSet,
     /// Each GOT slot that leads to a variable, and that variable. Sorted.
     variables: Vec<(u64, u64)>,
@@ -94,7 +103,7 @@ impl StoredAddresses {
         stored
     }
 
-    /// Adds values that the program stores as it runs, and returns where they are.
+    /// Adds pairs of a place and a value that is stored there, and returns the set of those places.
     pub(super) fn add(&mut self, mut values: Vec<(u64, FollowedAddress)>) -> PlaceSet {
         values.sort_unstable();
         let lines = PlaceSet::of(values.iter().map(|it| it.0));
@@ -103,6 +112,8 @@ impl StoredAddresses {
         lines
     }
 
+    /// Whether a linker symbol such as `etext`, `end` or `__stop_NAME` may give the program
+    /// `address`.
     #[inline]
     pub(super) fn is_boundary(&self, address: u64) -> bool {
         self.boundaries.binary_search(&address).is_ok()
@@ -129,6 +140,7 @@ impl StoredAddresses {
         Some(self.variables[index].1)
     }
 
+    /// The values that `place` may hold.
     pub(super) fn at(&self, place: u64) -> impl Iterator<Item = FollowedAddress> {
         let same = self
             .lists_from(place)
@@ -136,7 +148,8 @@ impl StoredAddresses {
         same.map(|it| it.1)
     }
 
-    /// The code addresses in the table that starts with `room`, and may end sooner.
+    /// The code addresses in the table that starts at the start of `room`. The table ends with
+    /// `room`, or at the first long stretch without a code address.
     pub(super) fn entries(&self, room: Range<u64>) -> impl Iterator<Item = u64> {
         let near = self.lists_from(room.start).flat_map(move |later| {
             let (mut last, end) = (room.start, room.end);
@@ -149,7 +162,7 @@ impl StoredAddresses {
         near.filter_map(|it| it.1.origin.code_address())
     }
 
-    /// The rest of each list, from `place` on.
+    /// The rest of `initial` and of `added`, from `place` on.
     fn lists_from(&self, place: u64) -> impl Iterator<Item = &[(u64, FollowedAddress)]> {
         let lists = [&self.initial, &self.added].into_iter();
         lists.map(move |list| &list[list.partition_point(|it| it.0 < place)..])
@@ -171,7 +184,8 @@ fn boundaries(input: &Input) -> Vec<u64> {
     all
 }
 
-/// The wanted addresses that `section` holds or has the loader store, each with its place.
+/// The wanted addresses that `section` holds or has the loader store, as pairs of a place and an
+/// address.
 fn words_of(
     input: &Input,
     section: &Section,

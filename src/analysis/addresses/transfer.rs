@@ -1,4 +1,19 @@
-//! What one operation does to the facts of a walk, and which uses it makes of them.
+//! The transfer function of a walk: what one micro-operation does to the facts about where a code
+//! address is, and which uses of the address it makes.
+//!
+//! As in any forward data-flow analysis, an operation kills the facts about the registers that it
+//! writes, and generates new facts from those about its operands:
+//!
+//! ```text
+//!                           # rax holds the address
+//! mov  %rax, 8(%rbx)        # generates: the word at 8 from rbx holds it
+//! lea  8(%rbx), %rdi        # generates: the word at 0 from rdi holds it
+//! xor  %eax, %eax           # kills the fact about rax
+//! mov  (%rdi), %rcx         # generates: rcx holds it
+//! mov  (%rcx), %edx         # reports a read of four bytes of code
+//! ```
+//!
+//! Loads and stores are in `memory.rs`. Calls and branches are left to `walk.rs`.
 
 use super::AddressAnalysis;
 use super::aliases::{self, RegisterAlias};
@@ -10,20 +25,22 @@ use super::facts::{
 use crate::ir::{Memory, MicroOp, Register, Scalar};
 use crate::isa::Lowerer;
 
-/// An address survives in four bytes, as code at a fixed address keeps it there.
-const POINTER_WIDTH: u8 = 4;
-/// An indexed load of a word may fetch a value that lies this far into a local array.
-const ARRAY_OFFSETS: std::ops::Range<i64> = 0..64;
+/// The narrowest copy that an address survives. Fixed-address code keeps addresses in four bytes.
+pub(super) const POINTER_WIDTH: u8 = 4;
 
+/// Applies operations to facts, and collects the uses that they make.
 pub(super) struct TransferFunction<'a> {
     pub(super) analysis: &'a AddressAnalysis<'a>,
     pub(super) uses: Vec<AddressUse>,
-    /// The instruction at which the walk began, and the one that it is at.
+    /// The address of the instruction at which the walk began.
     pub(super) source: u64,
+    /// The address of the current instruction.
     pub(super) at: u64,
-    /// The facts that the current operation makes.
-    generated: WalkFacts,
-    /// For looking back from a store.
+    /// The facts that the current operation generates. They are added once it has killed the old
+    /// ones.
+    pub(super) generated: WalkFacts,
+    /// For decoding the code before the current instruction, while the walk's own lowerer is in
+    /// use.
     lowerer: Box<dyn Lowerer>,
 }
 
@@ -53,7 +70,8 @@ impl<'a> TransferFunction<'a> {
                 value.drift == Drift::Unknown || self.analysis.stored.is_boundary(address)
             }
             (UseKind::Escaped, _) => false,
-            // A number that is stored or returned would be followed through the whole program.
+            // A mere number that is stored or returned would be followed through the whole program,
+            // so it must at least be the address of an instruction.
             (_, AddressOrigin::Code(address))
                 if kind.is_handover() && self.analysis.is_doubtful(address) =>
             {
@@ -66,7 +84,9 @@ impl<'a> TransferFunction<'a> {
         }
     }
 
-    fn record(&mut self, kind: UseKind, value: FollowedAddress) {
+    /// Records a use without asking whether it matters. A handover that repeats the last use is
+    /// dropped.
+    pub(super) fn record(&mut self, kind: UseKind, value: FollowedAddress) {
         let (at, source) = (self.at, self.source);
         let is_repeat =
             |last: &AddressUse| kind.is_handover() && (last.kind, last.value) == (kind, value);
@@ -80,13 +100,15 @@ impl<'a> TransferFunction<'a> {
         }
     }
 
-    /// A call or jump to `target`.
+    /// Reports a call or jump to `target`, if that holds a followed address.
     pub(super) fn report_target(&mut self, target: Scalar, facts: &WalkFacts) {
         self.report_all(UseKind::Entered, target, facts);
     }
 
-    /// The function that an indirect call most likely reaches: a constant that was just put into
-    /// `operand`, or what the variable holds that it goes through or was just loaded from.
+    /// The address or GOT slot of the function that a call to `operand` most likely reaches.
+    /// `variable` is the target of a direct call, or the variable that an indirect call goes
+    /// through. Failing that, the code just before may have put a constant or a variable in the
+    /// register.
     pub(super) fn callee_in(&mut self, operand: Scalar, variable: Option<u64>) -> Option<u64> {
         let (analysis, Scalar::Register(register)) = (self.analysis, operand) else {
             return variable;
@@ -110,7 +132,11 @@ impl<'a> TransferFunction<'a> {
         })
     }
 
-    fn aliases_of(&mut self, register: Register) -> impl Iterator<Item = RegisterAlias> + use<> {
+    /// The other names that the value of `register` has at the current instruction.
+    pub(super) fn aliases_of(
+        &mut self,
+        register: Register,
+    ) -> impl Iterator<Item = RegisterAlias> + use<> {
         let abi = &self.analysis.input.isa.abi;
         let holder = self.analysis.input.functions.containing(self.at);
         let code = holder.map(|id| self.analysis.summaries.decoded(id));
@@ -119,7 +145,8 @@ impl<'a> TransferFunction<'a> {
         aliases.into_iter().flatten()
     }
 
-    /// A call that the walk does not go into.
+    /// Reports what `callee` is taken to do with its arguments, for a call that the walk does not
+    /// go into.
     pub(super) fn pass_to_opaque_callee(&mut self, callee: Callee, facts: &WalkFacts) {
         let abi = &self.analysis.input.isa.abi;
         for fact in facts.iter().filter(|it| it.path == AccessPath::DIRECT) {
@@ -137,7 +164,8 @@ impl<'a> TransferFunction<'a> {
         }
     }
 
-    /// `after` is the code that follows the instruction.
+    /// Updates `facts` for `op`, and reports its uses. `after` is the code that follows the
+    /// instruction, which shows what a comparison is for.
     pub(super) fn apply(&mut self, op: MicroOp, after: &[u8], facts: &mut WalkFacts) {
         match op {
             MicroOp::Copy { to, from, width } if width >= POINTER_WIDTH => {
@@ -173,7 +201,8 @@ impl<'a> TransferFunction<'a> {
                 from: Scalar::Constant(number),
                 ..
             } => {
-                // Against a bound that is a constant, this is the first half of a range check.
+                // Subtracting a constant may be the first half of a range check, so it counts as a
+                // comparison too.
                 self.report_all(
                     UseKind::Equated(OperandSide::Left),
                     Scalar::Register(to),
@@ -189,6 +218,7 @@ impl<'a> TransferFunction<'a> {
                 );
                 self.report_all(UseKind::Subtracted(OperandSide::Right), from, facts);
             }
+            // A mask that keeps the high bits only rounds the address. Any other destroys it.
             MicroOp::Mask { to, mask } if mask as u32 >> 24 != 0xff => {
                 self.report_all(UseKind::Scrambled, Scalar::Register(to), facts)
             }
@@ -222,7 +252,8 @@ impl<'a> TransferFunction<'a> {
         held_in(operand, facts).for_each(|value| self.report(kind, value));
     }
 
-    fn put_in(&mut self, register: Register, value: FollowedAddress) {
+    /// Generates the fact that `register` holds `value`.
+    pub(super) fn put_in(&mut self, register: Register, value: FollowedAddress) {
         let path = AccessPath::DIRECT;
         self.generated.push(WalkFact {
             register,
@@ -260,11 +291,12 @@ impl<'a> TransferFunction<'a> {
         }
     }
 
-    /// `to` gets the address of `memory`.
+    /// Gives `to` the address of `memory`. Plain additions come here too, in that form.
     fn add(&mut self, to: Register, memory: Memory, facts: &WalkFacts) {
         let abi = &self.analysis.input.isa.abi;
         for value in addresses(memory, facts) {
-            // Alone, this step is how a pointer to a member function is decoded.
+            // Subtracting one is how a C++ pointer to a member function is decoded, which is
+            // harmless.
             if value.offset != -1 || value.drift != Drift::None {
                 self.report(UseKind::Offset, value);
             }
@@ -275,6 +307,7 @@ impl<'a> TransferFunction<'a> {
         {
             self.report_all(UseKind::Scrambled, Scalar::Register(index), facts);
         }
+        // A pointer to memory that holds the value still leads to it, at another offset.
         let pointers = facts.iter().filter(|it| Some(it.register) == memory.base);
         for fact in pointers.filter(|_| memory.index.is_none()) {
             let offset =
@@ -291,176 +324,9 @@ impl<'a> TransferFunction<'a> {
             }
         }
     }
-
-    fn load(&mut self, to: Register, memory: Memory, width: u8, facts: &WalkFacts) {
-        let abi = &self.analysis.input.isa.abi;
-        let stored = &self.analysis.stored;
-        for address in addresses(memory, facts) {
-            let AddressOrigin::Table(table) = address.origin else {
-                self.report(UseKind::Read(width), address);
-                continue;
-            };
-            // The constant part of the address selects a field, and the rest an element.
-            // Compilers also fold the lowest index into it, so that it may lie before the table.
-            let is_biased = address.drift != Drift::None && address.offset < 0;
-            let place =
-                table.wrapping_add_signed(if is_biased { 0 } else { address.offset.into() });
-            let mut values = stored.at(place).filter(|_| width == 8);
-            if address.drift == Drift::None {
-                values
-                    .take(FACT_LIMIT)
-                    .for_each(|value| self.put_in(to, value));
-            } else if values.next().is_some() {
-                self.put_in(to, FollowedAddress::of(AddressOrigin::AnyEntry(place)));
-            }
-        }
-        for fact in facts.iter().filter(|it| Some(it.register) == memory.base) {
-            let Some(offset) = fact.path.first else {
-                continue;
-            };
-            let distance = i64::from(offset).wrapping_sub(memory.displacement as i64);
-            let is_fetched = match memory.index {
-                None => distance == 0 && width >= POINTER_WIDTH,
-                Some(_) if memory.scale != 8 || width != 8 => false,
-                Some(_) if fact.register == abi.stack_pointer || offset < 0 => {
-                    ARRAY_OFFSETS.contains(&distance)
-                }
-                Some(_) => distance == 0,
-            };
-            if is_fetched {
-                let (register, path) = (to, fact.path.loaded());
-                self.generated.push(WalkFact {
-                    register,
-                    path,
-                    ..*fact
-                });
-            }
-        }
-    }
-
-    /// The register of `fact` is stored at `offset` from `base`, and so from each alias of `base`.
-    fn keep_in_memory(&mut self, fact: &WalkFact, base: Register, offset: i64) {
-        let stored = &self.analysis.stored;
-        let behind = |path: AccessPath, offset: i64| path.behind(offset.try_into().ok()?);
-        for alias in self
-            .aliases_of(base)
-            .chain([RegisterAlias::Register(base, 0)])
-        {
-            let (holder, variable) = match alias {
-                RegisterAlias::Register(register, shift) => (
-                    behind(fact.path, offset.wrapping_add(shift)).map(|path| (register, path)),
-                    None,
-                ),
-                RegisterAlias::Word(
-                    Memory {
-                        base: Some(register),
-                        displacement,
-                        ..
-                    },
-                    shift,
-                ) => {
-                    let path = behind(fact.path, offset.wrapping_add(shift));
-                    let path = path.and_then(|path| behind(path, displacement as i64));
-                    (path.map(|path| (register, path)), None)
-                }
-                RegisterAlias::Word(slot, shift) => {
-                    let variable = stored.variable_behind(slot.displacement);
-                    // Readers will find the variable through the same slot of the GOT.
-                    let table = variable.map(|it| FollowedAddress::of(AddressOrigin::Table(it)));
-                    if let Some(table) = table {
-                        self.record(UseKind::StoredAt(slot.displacement), table);
-                    }
-                    (None, variable.map(|it| it.wrapping_add_signed(shift)))
-                }
-                RegisterAlias::Constant(address) => (None, Some(address)),
-            };
-            self.generated
-                .extend(holder.map(|(register, path)| WalkFact {
-                    register,
-                    path,
-                    ..*fact
-                }));
-            if let Some(variable) = variable.filter(|_| fact.path == AccessPath::DIRECT) {
-                self.report(
-                    UseKind::StoredAt(variable.wrapping_add_signed(offset)),
-                    fact.value,
-                );
-            }
-        }
-    }
-
-    /// The register of `fact` is stored in `variable`. If it points to an object that holds the
-    /// value, as the head of a list does, that object gets a made-up address, to be found as a table is.
-    fn keep_behind_variable(&mut self, fact: &WalkFact, variable: u64) {
-        if let Some(offset) = fact
-            .path
-            .first
-            .filter(|_| fact.path.loaded() == AccessPath::DIRECT)
-        {
-            let object = 1 << 63 | variable << 12;
-            self.record(
-                UseKind::StoredAt(variable),
-                FollowedAddress::of(AddressOrigin::Table(object)),
-            );
-            self.report(
-                UseKind::StoredAt(object.wrapping_add_signed(offset.into())),
-                fact.value,
-            );
-        }
-    }
-
-    fn store(&mut self, memory: Memory, from: Scalar, width: u8, facts: &mut WalkFacts) {
-        let abi = &self.analysis.input.isa.abi;
-        let mut variable = memory.base.is_none().then_some(memory.displacement);
-        for address in addresses(memory, facts) {
-            match address.origin {
-                AddressOrigin::Table(table) => {
-                    variable = Some(table.wrapping_add_signed(address.offset.into()))
-                }
-                _ => self.report(UseKind::Written(width), address),
-            }
-        }
-        let cell = memory.base.filter(|_| memory.index.is_none());
-        let cell = cell.zip(i32::try_from(memory.displacement as i64).ok());
-        let is_on_stack = abi.is_stack_slot(memory);
-        let is_stored =
-            |it: &WalkFact| Scalar::Register(it.register) == from && width >= POINTER_WIDTH;
-        let is_table = |it: &WalkFact| matches!(it.value.origin, AddressOrigin::Table(_));
-        for fact in facts.iter().filter(|it| is_stored(it)) {
-            if fact.path == AccessPath::DIRECT && !is_on_stack {
-                self.report(
-                    variable.map_or(UseKind::Escaped, UseKind::StoredAt),
-                    fact.value,
-                );
-            }
-            if let Some(variable) = variable.filter(|_| !is_table(fact)) {
-                self.keep_behind_variable(fact, variable);
-            }
-            if let Some((register, offset)) = cell.filter(|_| !is_table(fact)) {
-                self.keep_in_memory(fact, register, offset.into());
-            } else if let (Some(base), AccessPath::DIRECT) = (memory.base, fact.path)
-                && !is_table(fact)
-            {
-                // An element of an array counts as its first, where an indexed load finds it too.
-                self.keep_in_memory(fact, base, memory.displacement as i64);
-            }
-        }
-        facts.retain(|fact| {
-            let is_overwritten =
-                cell.is_some() && cell == fact.path.first.map(|it| (fact.register, it));
-            // A local variable lies at the stack pointer or below the frame pointer.
-            let is_local = fact.register == abi.stack_pointer || (memory.displacement as i64) < 0;
-            let holds_fault = fact.value.origin == AddressOrigin::Interrupted
-                && fact.path.loaded() == AccessPath::DIRECT;
-            if is_overwritten && holds_fault && !is_local {
-                self.report(UseKind::Replaced, fact.value);
-            }
-            // Nearly every table whose address is stored is a vtable, whose entries are only called.
-            !(is_overwritten || (is_stored(fact) && is_table(fact)))
-        });
-    }
 }
 
+/// The followed addresses that `operand` itself holds.
 fn held_in(operand: Scalar, facts: &WalkFacts) -> impl Iterator<Item = FollowedAddress> {
     let is_held = move |it: &&WalkFact| {
         Scalar::Register(it.register) == operand && it.path == AccessPath::DIRECT
@@ -468,8 +334,12 @@ fn held_in(operand: Scalar, facts: &WalkFacts) -> impl Iterator<Item = FollowedA
     facts.iter().filter(is_held).map(|it| it.value)
 }
 
-/// The values that the address of `memory` may have.
-fn addresses(memory: Memory, facts: &WalkFacts) -> impl Iterator<Item = FollowedAddress> {
+/// The followed addresses that the effective address of `memory` may derive from, with its
+/// displacement and its other register added.
+pub(super) fn addresses(
+    memory: Memory,
+    facts: &WalkFacts,
+) -> impl Iterator<Item = FollowedAddress> {
     let direct = facts.iter().filter(|it| it.path == AccessPath::DIRECT);
     direct.filter_map(move |fact| {
         let register = Some(fact.register);

@@ -1,4 +1,19 @@
-//! Runs forwards from one source, breadth first, into callees and back out of them.
+//! Follows one code address forwards from its source, breadth first, into callees and back out.
+//!
+//! A walk carries a few facts about where the address is (`facts.rs`). It decodes straight-line
+//! code and lets `transfer.rs` update the facts. At a branch it queues both ways, and it drops a
+//! path when no fact is left. A call splits the facts:
+//!
+//! ```text
+//! lea  work(%rip), %rdi
+//! mov  %rdi, %rbx
+//! call f                  # one path enters f with the fact about rdi, and comes back at f's `ret`
+//! ...                     # another steps over the call, with the fact about the callee-saved rbx
+//! ```
+//!
+//! Each fact passes each place, in each calling context, at most twice: once as it first arrives,
+//! and once more with an unknown drift if it comes back changed. Besides that, a budget of
+//! instructions ends the walk.
 
 use std::collections::VecDeque;
 
@@ -19,39 +34,45 @@ use crate::isa::Lowerer;
 
 /// How many calls deep a walk goes.
 const CALL_DEPTH: u8 = 8;
-/// A number that is not even the address of an instruction is followed only this far.
+/// The budget for a number that may be no address at all, and at which no instruction starts.
 const DOUBTFUL_BUDGET: usize = 48;
 /// The stack slots that may be arguments, by their offsets from the stack pointer.
 const STACK_ARGUMENTS: std::ops::Range<i32> = 0..24;
 
-/// A call that the walk has gone into. `None` stands for the function of the source.
+/// An index into [`WalkState::calls`], for the call that the walk is inside. `None` means that it
+/// is inside no call that it has seen, as in the function of the source.
 type CallContext = Option<u32>;
 
-struct EnteredCall {
+/// A call that the walk has gone into.
+struct WalkedCall {
     returns_to: u64,
     caller: CallContext,
     depth: u8,
 }
 
-/// A place to go on from.
+/// A place to go on from, with what is known there.
 struct PendingPath {
     address: u64,
     call: CallContext,
     facts: WalkFacts,
 }
 
+/// Runs walks, one after another. A worker keeps one, to reuse its allocations.
 pub(super) struct AddressWalker<'a> {
     lowerer: Box<dyn Lowerer>,
     state: WalkState<'a>,
 }
 
+/// All of a walker but its lowerer, which stays borrowed while instructions are applied.
 struct WalkState<'a> {
     transfer: TransferFunction<'a>,
+    /// The functions that may install a signal handler.
     installers: &'a HashSet<FunctionId>,
     pending: VecDeque<PendingPath>,
     /// The value with which each fact first came to each place.
     visited: HashMap<(u64, CallContext, Register, AccessPath, AddressOrigin), FollowedAddress>,
-    calls: Vec<EnteredCall>,
+    calls: Vec<WalkedCall>,
+    /// The instructions that may still be visited.
     budget: usize,
     depth_limit: u8,
     /// Large-model code calls everything through a register, so there the walk cannot tell which
@@ -79,11 +100,12 @@ impl<'a> AddressWalker<'a> {
         }
     }
 
+    /// The uses that all walks since the last call have found.
     pub(super) fn take_uses(&mut self) -> Vec<AddressUse> {
         std::mem::take(&mut self.state.transfer.uses)
     }
 
-    /// `budget` is the number of instructions that it may visit.
+    /// Walks from `source`, visiting at most `budget` instructions.
     pub(super) fn walk(&mut self, source: &WalkSource, budget: usize) {
         let (analysis, walk) = (self.state.transfer.analysis, &mut self.state);
         (walk.budget, walk.depth_limit) = match source.fact.value.origin {
@@ -136,12 +158,14 @@ impl WalkState<'_> {
             self.budget -= 1;
             let after = &code.bytes[(instruction.end - code.address) as usize..];
             self.transfer.at = instruction.address;
+            // The variable or GOT slot that a call or jump such as `call *slot(%rip)` goes through.
             let slot = match instruction.ops.first() {
                 Some(MicroOp::Load { memory, .. }) if memory.is_absolute() => {
                     Some(memory.displacement)
                 }
                 _ => None,
             };
+            // Only the source's own instruction has a fact about the spare register.
             if facts[0].register == Register::SPARE {
                 let value = facts[0].value;
                 instruction
@@ -196,8 +220,8 @@ impl WalkState<'_> {
         }
     }
 
-    /// Goes on from `address` with the facts that are new there. A value that comes back with
-    /// another offset is advanced by a loop.
+    /// Queues a path from `address`, with those of `facts` that are new there. A value that comes
+    /// back changed is taken to be advanced by a loop, and gets an unknown drift.
     fn queue(&mut self, address: u64, call: CallContext, mut facts: WalkFacts) {
         facts.retain(|fact| {
             let key = (address, call, fact.register, fact.path, fact.value.origin);
@@ -225,7 +249,9 @@ impl WalkState<'_> {
         }
     }
 
-    /// Hands the arguments among `facts` to a callee. A tail call has no `returns_to`.
+    /// Queues a path into the callee, with the arguments among `facts`. If the callee is not code
+    /// of this file, or lies too deep, this reports what it is assumed to do with them. A tail call
+    /// has no `returns_to`, and is never entered here.
     fn call(
         &mut self,
         target: Option<u64>,
@@ -254,7 +280,7 @@ impl WalkState<'_> {
         };
         let arguments: WalkFacts = facts.iter().filter_map(argument).collect();
         if !arguments.is_empty() {
-            self.calls.push(EnteredCall {
+            self.calls.push(WalkedCall {
                 returns_to,
                 caller,
                 depth,
@@ -263,6 +289,9 @@ impl WalkState<'_> {
         }
     }
 
+    /// Handles a return from the function `id`. A followed address on top of the stack is jumped
+    /// to. A result goes back to the call that the walk came through, or else is handed over to all
+    /// callers.
     fn return_from(&mut self, id: FunctionId, call: CallContext, mut facts: WalkFacts) {
         let abi = &self.transfer.analysis.input.isa.abi;
         for fact in &facts {
@@ -278,14 +307,15 @@ impl WalkState<'_> {
         if let Some(call) = call {
             // The caller's own path carries what the callee must preserve.
             facts.retain(|it| it.register != abi.stack_pointer && !abi.survives_calls(it.register));
-            let EnteredCall {
+            let WalkedCall {
                 returns_to, caller, ..
             } = self.calls[call as usize];
             self.queue(returns_to, caller, facts);
         }
     }
 
-    /// Tables are not known yet, so a switch may lead to whatever no instruction runs into.
+    /// Handles an indirect jump that looks like a switch. Jump tables are not known yet, so it may
+    /// lead to any code that follows a jump or a return in the function.
     fn queue_switch_cases(
         &mut self,
         id: FunctionId,
@@ -295,7 +325,7 @@ impl WalkState<'_> {
     ) {
         let summaries = self.transfer.analysis.summaries;
         let (shape, code) = (summaries.shape(id), summaries.decoded(id));
-        // Where the jump takes a value of ours, it is a tail call or a computed goto, and no switch.
+        // A jump to the followed address itself is a tail call or a computed goto, and no switch.
         let is_switch = shape.contains(FunctionShape::HAS_ORPHANS)
             && !shape.contains(FunctionShape::IRREGULAR)
             && facts
@@ -319,7 +349,8 @@ impl WalkState<'_> {
     }
 }
 
-/// Makes `op` take the source's constant from the spare register, which holds `value`.
+/// Rewrites `op` to take the source's constant from the spare register, which holds `value`. The
+/// transfer function then needs no special case for addresses that are constants.
 fn substitute_source(op: &mut MicroOp, value: FollowedAddress) {
     let (AddressOrigin::Code(constant) | AddressOrigin::Table(constant)) = value.origin else {
         return;

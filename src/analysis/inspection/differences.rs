@@ -1,18 +1,30 @@
-//! Recognises a table of label differences by its content, wherever the sums are made.
+//! Recognises a table of label differences by its content.
+//!
+//! ```text
+//! static const int offsets[] = { &&a - &&a, &&b - &&a, &&c - &&a };
+//! goto *(&&a + offsets[i]);
+//! ```
+//!
+//! The assembler computes these differences, so no relocation shows them, and they are right only
+//! in the old body. The sum may be made far from the jump, where tracing does not see it. So this
+//! file asks instead whether any data that the unit names would work as such a table.
 
 use super::UnitInspection;
 use crate::analysis::jump_tables::{TracedJump, signed_entry};
 use crate::ir::{Body, Operand, Operation, PointerForm, SiteKind, Step};
 
-/// Differences take the place of addresses, so a function with many labels has no need of them.
+/// Differences take the place of addresses, so a unit that takes the addresses of more labels than
+/// this is assumed to use none.
 const MOST_LABELS: usize = 8;
+/// No more entries of a possible table are tried.
 const ENTRIES_READ: usize = 64;
-/// Compilers fold the `- '0'` of an index into the address of a table.
+/// Compilers fold a constant part of the index, such as `- '0'`, into the address of a table. The
+/// table may therefore start up to so many entries after the address that is named.
 const LARGEST_BIAS: u64 = 255;
 
 impl UnitInspection<'_, '_> {
-    /// Whether `body` names numbers that lead from one of its `labels` to at least
-    /// two other instructions.
+    /// Whether `body` names data whose first entries, of 2, 4 or 8 bytes, lead from one of the
+    /// `labels` to at least two other instructions of the unit.
     pub(super) fn names_label_differences(
         &self,
         body: &Body,
@@ -39,7 +51,8 @@ impl UnitInspection<'_, '_> {
                 .filter(|&target| target != label);
             (others.next()).is_some_and(|first| others.any(|it| it != first))
         };
-        // Large-model code names a table by its distance from the GOT, which only its site explains.
+        // Large-model code names a table by its distance from the GOT, so the instruction's
+        // constant is not the address. Its site has the address, from the relocation.
         let from_got = body.parts.iter().flat_map(|part| {
             let sites = part.code.sites.iter();
             let sites = sites.filter(|site| site.kind == SiteKind::Field(PointerForm::FromGot));
@@ -59,6 +72,7 @@ impl UnitInspection<'_, '_> {
 
 /// Where the tables that `step` may name would start.
 fn addresses_in(step: &Step) -> impl Iterator<Item = u64> {
+    // The address that is named, the size of an entry, and the most entries to skip.
     let named = match (step.operation, step.loaded) {
         (
             Operation::Copy {

@@ -1,4 +1,5 @@
-//! What marks, unwind tables and references say of a unit, before its control flow is followed.
+//! The first step of inspection: what marks, unwind tables and references say about a unit, before
+//! its control flow is followed.
 
 use super::UnitInspection;
 use crate::analysis::references::{InnerUse, inner_references_in};
@@ -10,6 +11,7 @@ use crate::ir::{FunctionId, Roles};
 const TAG_LIMIT: u64 = 16;
 
 impl<'a> UnitInspection<'a, '_> {
+    /// Fails if the survey has already found a reason why the part `id` cannot move.
     pub(super) fn check_marks(&self, id: FunctionId) -> Result<(), PinReason> {
         let (survey, mark) = (self.survey, self.marks.get(id));
         if mark.contains(Mark::WRITTEN) {
@@ -27,6 +29,8 @@ impl<'a> UnitInspection<'a, '_> {
         }
     }
 
+    /// Fails unless the FDE and the LSDA of the part `id` can be carried over to a new body. Its
+    /// landing pads become entries. `unwind_table` is scratch space.
     pub(super) fn check_unwinding(
         &mut self,
         id: FunctionId,
@@ -59,6 +63,8 @@ impl<'a> UnitInspection<'a, '_> {
         Ok(())
     }
 
+    /// Sorts the references that lead past the start of the part `id`. Each becomes an entry, a
+    /// mark, a candidate for a label, or a reason to pin.
     pub(super) fn collect_inner_references(&mut self, id: FunctionId) -> Result<(), PinReason> {
         let code = self.survey.summaries.decoded(id);
         let symbols = self.survey.input.functions.inner_symbols_of(id);
@@ -82,17 +88,20 @@ impl<'a> UnitInspection<'a, '_> {
                 }
                 InnerUse::Jump => self.marks.note_block_start(id, address),
                 InnerUse::Call => self.add_entries(&[address], Roles::CALLED),
-                // A second entry and a tagged pointer keep their values, and the function its own.
+                // This is a second entry with its own symbol, or a function pointer with a tag in
+                // its low bits. It keeps its value, and the function keeps its address.
                 InnerUse::Value
                     if is_named || (!is_instruction && address - code.address < TAG_LIMIT) =>
                 {
                     self.marks.hold(address)
                 }
-                // Most likely another function, which must keep its address and alignment.
+                // The function's size is a guess, so this is most likely the start of another
+                // function, which must keep its address and alignment.
                 InnerUse::Value if is_guessed => self.marks.hold(address),
                 InnerUse::Value => self.taken_addresses.push(address),
-                // Too unlikely for chance: a table of return addresses, as collectors keep, or of
-                // the instructions that a signal handler expects to fault.
+                // With no indirect jump this is no label, and the match is too exact for chance. It
+                // comes from a table of return addresses, as garbage collectors keep, or of the
+                // instructions that a signal handler expects to fault.
                 InnerUse::Possible
                     if !self.shape.contains(FunctionShape::JUMPS_INDIRECTLY)
                         && (code.call_before(address).is_some()
@@ -103,7 +112,8 @@ impl<'a> UnitInspection<'a, '_> {
                 InnerUse::Possible => self
                     .possible_addresses
                     .extend(is_instruction.then_some(address)),
-                // Jump tables lead there for cases that cannot happen. Anything else marks a range.
+                // Jump tables lead to a function's end for cases that cannot happen. Any other
+                // pointer to the end marks out the function's code as a range.
                 InnerUse::End if self.shape.contains(FunctionShape::JUMPS_INDIRECTLY) => {}
                 InnerUse::End => return Err(PinReason::InstructionAddressUsed),
             }
@@ -111,7 +121,8 @@ impl<'a> UnitInspection<'a, '_> {
         Ok(())
     }
 
-    /// Without any of these, the scan has shown that all of it is code, and is reached.
+    /// Whether the unit's control flow must be followed. If not, the scan has already shown that
+    /// all of it is code, and that direct branches reach all of it.
     pub(super) fn needs_flow(&self) -> bool {
         self.shape.intersects(
             FunctionShape::IRREGULAR | FunctionShape::HAS_ORPHANS | FunctionShape::CALLS_INSIDE,

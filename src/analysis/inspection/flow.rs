@@ -1,4 +1,9 @@
-//! Follows a unit's control flow, through its jump tables.
+//! The second step of inspection: cuts a unit into blocks, and follows its control flow through its
+//! jump tables.
+//!
+//! With relocations, the tables are known first, and tracing the jumps only confirms them. Without,
+//! tracing comes first: it finds the tables, their targets start new blocks, and the unit is cut
+//! again. `jump_tables/mod.rs` says what becomes of a table in each case.
 
 use bumpalo::Bump;
 
@@ -12,7 +17,9 @@ use crate::ir::{Block, Body, Exit, Roles, Site, SiteKind};
 use crate::isa::StepDecoder;
 
 impl UnitInspection<'_, '_> {
-    /// Relocations have suggested the tables, and data flow must confirm each.
+    /// Follows the flow of a unit whose tables, if it has any, relocations have suggested. A table
+    /// is edited only if some jump is seen to add an entry to the table's address. Any other table
+    /// stays as it is, and goes on leading to the old body.
     pub(super) fn follow_flow(
         &mut self,
         arena: &Bump,
@@ -57,6 +64,8 @@ impl UnitInspection<'_, '_> {
                 &mut ValueTracer::new(self.survey.input.isa, arena, &body, decoder),
             );
         }
+        // A computed jump can land in this unit only if the unit has an address of its own to start
+        // from. Otherwise it is a tail call.
         let is_computed = jumps.iter().any(|jump| {
             jump.is_computed && jump.routes.iter().all(|route| table_of(route).is_none())
         });
@@ -66,6 +75,8 @@ impl UnitInspection<'_, '_> {
         self.check_return_addresses(&jumps, &labels)
     }
 
+    /// Gives the new body its own copies of the tables that are edited in place, where that is
+    /// safe.
     fn copy_confirmed_tables(&mut self, jumps: &[TracedJump], tracer: &mut ValueTracer) {
         let with_targets = |table: &JumpTable| TableWithTargets {
             table: *table,
@@ -75,7 +86,7 @@ impl UnitInspection<'_, '_> {
         copy_tables(self.survey, jumps, &tables, tracer, &mut self.findings);
     }
 
-    /// Without relocations, only data flow finds the tables.
+    /// Follows the flow of a unit with indirect jumps, whose tables only data flow can find.
     pub(super) fn follow_flow_without_relocations(
         &mut self,
         arena: &Bump,
@@ -89,6 +100,8 @@ impl UnitInspection<'_, '_> {
         for table in &tables {
             self.add_entries(&table.targets, Roles::TABLE_TARGET);
         }
+        // The lengths are estimates. If their targets lead to code that would pin the unit, the
+        // tables are dropped, and the jumps go on leading to the old body.
         if !tables.is_empty()
             && self
                 .check_flow(&survey.lift(arena, self.leader, &self.findings.entries))
@@ -125,6 +138,8 @@ impl UnitInspection<'_, '_> {
         let is_measured = |route: &TableRoute| route.index_in(&tables).is_some();
         let is_computed =
             unredirected().any(|jump| jump.is_computed && !jump.routes.iter().any(is_measured));
+        // A jump that reads no copy may take its target from one of the numbers that look like
+        // addresses in the unit. If they all work as labels, they are taken for labels.
         if unredirected().next().is_some() && !self.possible_addresses.is_empty() {
             let possible = std::mem::take(&mut self.possible_addresses);
             if let Some(wider) = self.try_lift_with_labels(arena, &possible) {
@@ -135,19 +150,25 @@ impl UnitInspection<'_, '_> {
             .extend(tables.into_iter().map(|it| (it.table.address, it.targets)));
         self.check_unreached(&body);
         self.settle_labels(&body, &jumps, &labels, is_computed);
-        // A guard leads into the middle of an old block, which no jump to the new body may cover.
-        for &(address, _) in &self.findings.guards {
+        // A failed guard goes on in the middle of an old block. No jump to the new body may cover
+        // that place, whether it is written at the entry or at a label.
+        if !self.findings.guards.is_empty() {
             self.findings.roomy_labels.clear();
+        }
+        for &(address, _) in &self.findings.guards {
             self.marks.reach(address);
         }
         self.check_return_addresses(&jumps, &labels)
     }
 
+    /// Makes entries of the targets of `table` in this unit. Its other entries are never edited, so
+    /// their targets are marked as reached.
     fn add_table_targets(&mut self, table: &JumpTable) {
         let mut targets: Vec<u64> = table
             .entries(&self.survey.input.file)
             .map(|(_, target)| target)
             .collect();
+        // Neighbouring entries are often equal, and dropping those first makes the sort cheap.
         targets.dedup();
         targets.sort_unstable();
         targets.dedup();
@@ -158,6 +179,8 @@ impl UnitInspection<'_, '_> {
         self.table_targets.insert(table.address, targets);
     }
 
+    /// Fails if a block that can run would not work as a copy: it calls into its own function where
+    /// no symbol is, runs into bytes that do not decode, or branches into an instruction.
     pub(super) fn check_flow(&self, body: &Body) -> Result<(), PinReason> {
         body.live_blocks().try_for_each(|(_, block)| {
             let part = body.part_of(block);
@@ -186,7 +209,8 @@ impl UnitInspection<'_, '_> {
         })
     }
 
-    /// Bytes that nothing is known to reach are data, or code that is reached in unknown ways.
+    /// Freezes the old body if it has blocks, other than padding, that nothing is known to reach.
+    /// They are data, or code that is reached in unknown ways.
     fn check_unreached(&self, body: &Body) {
         let is_filler = |block: &Block| match body.sites(block) {
             [site] if site.kind == SiteKind::Trap && u32::from(site.length) == block.size => true,

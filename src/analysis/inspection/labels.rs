@@ -1,4 +1,18 @@
 //! Decides which addresses inside a unit are labels, and whether their values may change.
+//!
+//! A *label* is a block whose address is a value, as `&&name` makes one in GNU C. If the program
+//! only jumps to its labels, they can take their addresses in the new body. Two other uses of an
+//! inner address look much the same in a binary:
+//!
+//! ```text
+//! lea   .L1(%rip), %rax       # Arithmetic: the sum is right only in the old body, so the labels
+//! add   %rdx, %rax            # keep their values and the old body stays.
+//! jmp   *%rax
+//!
+//!       call  g               # A mark: a runtime looks the return address up in a table, and
+//! .L2:  ...                   # would not find that of a copy. The unit is pinned.
+//!       .quad .L2
+//! ```
 
 use bumpalo::Bump;
 use hashbrown::HashSet;
@@ -10,7 +24,8 @@ use crate::ir::{Body, Exit, Part, Roles};
 use crate::isa::Isa;
 
 impl<'survey> UnitInspection<'_, 'survey> {
-    /// The body with `labels` as further entries, if it can jump to them and code follows each.
+    /// Adds `labels` to the entries and returns the body, provided that it has an indirect jump
+    /// that can run and passes [`Self::check_flow`]. Otherwise the entries stay as they were.
     pub(super) fn try_lift_with_labels<'arena>(
         &mut self,
         arena: &'arena Bump,
@@ -33,7 +48,9 @@ impl<'survey> UnitInspection<'_, 'survey> {
         None
     }
 
-    /// An address inside the unit that is no label must be data, or code that only the old body runs.
+    /// Returns the body and its labels. Either all the taken addresses are labels, or none is. In
+    /// the second case each must be data, or code that only the old body runs; one that lies in a
+    /// block of the new body pins the unit.
     pub(super) fn lift_with_labels<'arena>(
         &mut self,
         arena: &'arena Bump,
@@ -65,6 +82,7 @@ impl<'survey> UnitInspection<'_, 'survey> {
         Ok((body, Vec::new()))
     }
 
+    /// Decides whether the `labels` keep their old values, and records where each jump may lead.
     /// `is_computed` says that a jump may lead to any instruction of the old body.
     pub(super) fn settle_labels(
         &mut self,
@@ -103,9 +121,11 @@ impl<'survey> UnitInspection<'_, 'survey> {
         group_jumps(jumps, &self.table_targets, labels, &mut self.findings);
     }
 
-    /// A pointer to the instruction after a call may be a label, or a mark by which an unwinder
-    /// knows that return address. Labels mostly follow jumps, so where half of those that no table
-    /// explains follow calls, they are taken for marks.
+    /// Pins the unit if its supposed labels look like a table of return addresses.
+    ///
+    /// A pointer to the instruction after a call may be a label, or the key by which an unwinder
+    /// knows that call. Labels mostly follow jumps. So if at least half of those that no jump table
+    /// explains follow calls that return, they are taken for such keys.
     pub(super) fn check_return_addresses(
         &self,
         jumps: &[TracedJump],
@@ -124,7 +144,8 @@ impl<'survey> UnitInspection<'_, 'survey> {
             return Ok(());
         }
         let explained: HashSet<u64> = self.table_targets.values().flatten().copied().collect();
-        // A function with tables is compiled code, and often so large that some number fits by chance.
+        // A function with jump tables is compiled code, and often so large that some number matches
+        // one of its return addresses by chance. Mere numbers do not count there.
         let numbers = self
             .possible_addresses
             .iter()
@@ -151,7 +172,9 @@ impl<'survey> UnitInspection<'_, 'survey> {
         }
     }
 
-    /// Learns which of the sorted `labels` each table of addresses holds, where the file shows it.
+    /// Learns which of the sorted `labels` each table of addresses holds, as far as the file's
+    /// bytes show it. A table is taken to end at the next table, or at the first word that leads
+    /// neither into this unit nor to the start of a function.
     fn read_label_tables(&mut self, jumps: &[TracedJump], labels: &[u64]) {
         let routes = jumps
             .iter()
@@ -193,7 +216,8 @@ impl<'survey> UnitInspection<'_, 'survey> {
     }
 }
 
-/// Whether a jump fits at `label` without covering the start of another block, or the entry's jump.
+/// Whether a jump to the new body fits at `label` without covering the start of another block, or
+/// the jump at the function's entry.
 fn has_room_for_jump(isa: &Isa, body: &Body, label: u64) -> bool {
     body.block_at(label).is_some_and(|index| {
         let code = &body.part_of(&body.blocks[index as usize]).code;

@@ -1,4 +1,31 @@
 //! Follows the control flow of one unit, to learn whether it can move and how it is entered.
+//!
+//! A *unit* is a function with its `.cold` parts. Its new body has only the blocks that something
+//! is known to lead to, and each of those must be real code that works at another address. The
+//! survey has only decoded the bytes from first to last, so questions like these are still open:
+//!
+//! ```text
+//! f:    lea   .L2(%rip), %rcx     # Is .L2 a label, data, or a mark on an instruction?
+//!       jmp   *%rax               # Where can this lead?
+//! .L1:  ...                       # Is this a switch case, a landing pad, or not code at all?
+//! .L2:  ...
+//! ```
+//!
+//! Inspection goes from the cheap evidence to the costly, and stops at the first reason to pin:
+//!
+//! 1. `evidence.rs` checks the marks, the FDE and the LSDA, and sorts the references into the unit.
+//!    Most units need no more.
+//! 2. `flow.rs` cuts the unit into blocks, traces its indirect jumps, and settles its jump tables.
+//! 3. `labels.rs` decides which inner addresses are labels, and whether their values may change.
+//!    `differences.rs` helps it to recognise arithmetic on labels.
+//!
+//! There are three outcomes. A unit that is understood gets its [`Findings`]. One that has bytes
+//! which nothing explains can still get a new body, but its old body is frozen and stays, in case
+//! something reaches those bytes. One whose new body might misbehave is pinned.
+//!
+//! Units are inspected in parallel, and add marks to one another. The marks that inspection reads
+//! (`WRITTEN`, `WATCHED`, `COMPUTED_WITH`, `TABLES_KEPT`) are not among those that it adds, so the
+//! order does not matter.
 
 mod differences;
 mod evidence;
@@ -33,23 +60,27 @@ impl Inspector<'_> {
     }
 }
 
+/// The state of the inspection of one unit.
 struct UnitInspection<'a, 'survey> {
     survey: &'survey Survey<'a>,
     marks: &'survey Marks<'survey>,
     leader: FunctionId,
+    /// The union of the shapes of its parts.
     shape: FunctionShape,
     /// Whether tables that could be edited in place are also copied.
     moves_tables: bool,
     findings: Findings,
-    /// Addresses inside the unit that are values, and numbers that might be such addresses.
+    /// Addresses inside the unit that are taken or stored, and are yet to be explained. Sorted.
     taken_addresses: Vec<u64>,
+    /// Numbers that equal the address of one of its instructions, perhaps by chance. Sorted.
     possible_addresses: Vec<u64>,
-    /// The blocks that each table leads to.
+    /// For the address of each jump table, the addresses of the unit's blocks that it leads to.
     table_targets: BTreeMap<u64, Vec<u64>>,
 }
 
 impl<'a> Inspector<'a> {
-    /// A unit that is not `selected` stays, so it matters only whether its bytes can be patched.
+    /// Inspects the unit of `leader`. A unit that is not `selected` stays where it is, so it
+    /// matters only whether its old bytes can be patched, and it gets no findings.
     pub(super) fn inspect(
         &mut self,
         survey: &Survey<'a>,
@@ -82,7 +113,9 @@ impl<'a> Inspector<'a> {
         } else if !survey.references.are_complete
             && (is_doubtful || shape.contains(FunctionShape::HAS_ORPHANS))
         {
-            // Nothing would show data in it. Its calls reach new code through the old entries.
+            // Without relocations, data among its instructions could not be told from code, so none
+            // of it is patched. Its calls still reach new code, through the jumps at the old
+            // entries.
             unit.mark(Mark::FROZEN);
         }
         if !selected || unit.findings.pin.is_some() {
@@ -95,6 +128,7 @@ impl<'a> Inspector<'a> {
             .then(|| Box::new(unit.findings))
     }
 
+    /// Runs the steps that the module's documentation lists, and fills in the findings.
     fn examine(&mut self, unit: &mut UnitInspection<'a, '_>) -> Result<(), PinReason> {
         let survey = unit.survey;
         for id in survey.units.parts(unit.leader) {
@@ -120,6 +154,7 @@ impl<'a> Inspector<'a> {
 }
 
 impl UnitInspection<'_, '_> {
+    /// Marks every part of the unit.
     fn mark(&self, mark: Mark) {
         self.survey
             .units
@@ -127,6 +162,7 @@ impl UnitInspection<'_, '_> {
             .for_each(|id| self.marks.add(id, mark));
     }
 
+    /// Whether any part of the unit has `mark`.
     fn has_mark(&self, mark: Mark) -> bool {
         self.survey
             .units
@@ -134,6 +170,7 @@ impl UnitInspection<'_, '_> {
             .any(|id| self.marks.get(id).contains(mark))
     }
 
+    /// The part of this unit that contains `address`.
     fn part_at(&self, address: u64) -> Option<FunctionId> {
         self.survey
             .input
@@ -151,6 +188,7 @@ impl UnitInspection<'_, '_> {
         })
     }
 
+    /// Records that the blocks at `addresses` are reached by their address.
     fn add_entries(&mut self, addresses: &[u64], role: Roles) {
         self.findings.entries.extend(
             addresses
@@ -159,7 +197,8 @@ impl UnitInspection<'_, '_> {
         );
     }
 
-    /// Its sites cannot be trusted to show all that its old bytes refer to.
+    /// Keeps the old body in place and unpatched. If it may have been decoded wrongly, its sites
+    /// may not show all that it refers to, so this also marks whatever its bytes could name.
     fn freeze_old_body(&self) {
         self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
         if self
@@ -173,7 +212,7 @@ impl UnitInspection<'_, '_> {
         }
     }
 
-    /// These tables stay as they are, so what they lead to must too.
+    /// Notes that `tables` are not edited, so that the old code which they lead to must stay.
     fn keep_tables(&self, tables: &[JumpTable]) {
         for table in tables {
             let mut previous = None;

@@ -3,12 +3,17 @@
 //! ```text
 //! cmp    $11, %edi          # on the way to the load, the low half of rdi is at most 11
 //! ja     default
-//! mov    %edi, %eax         # so all of rax is
+//! mov    %edi, %eax         # so all of rax is at most 11
 //! movslq (%rdx,%rax,4), %rax
 //! ```
 //!
-//! Each path to the load is run forwards with numbered values, and made longer until it shows a
-//! bound. The proof fails if a path begins, at a block that is entered from elsewhere, without one.
+//! A copy of the table is only as long as this bound, so a bound that is too small is a miscompile.
+//!
+//! The proof starts with the load's own block, and runs it forwards with value numbering: each
+//! unknown value gets a number, which copies and spills keep, so that a comparison of one copy
+//! bounds them all. If that shows no bound, the path is made longer by each predecessor in turn,
+//! and all of those must show one. The proof fails if a path without a bound begins at a block that
+//! is entered by its address.
 
 use smallvec::SmallVec;
 
@@ -16,12 +21,14 @@ use crate::analysis::tracing::ValueTracer;
 use crate::ir::{Exit, Memory, MicroOp, Register, Scalar, bits};
 use crate::isa::Lowerer;
 
-/// The most blocks on one path, and the most paths that are tried for one load.
+/// The most blocks on one path.
 const LONGEST_PATH: usize = 6;
+/// The most paths that are tried for one load.
 const PATH_LIMIT: usize = 32;
 /// A larger bound is of no use for copying a table.
 const LARGEST_BOUND: u64 = 1 << 24;
 
+/// How far into a table a load can reach. The tighter of two bounds is the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct TableBound {
     /// The load starts no more than this many bytes past the start of the table.
@@ -31,7 +38,7 @@ pub(super) struct TableBound {
     pub(super) is_loose: bool,
 }
 
-/// The bound of the indexed load at `address`, which lies in `block`.
+/// The bound of the indexed load at `address`, which lies in `block`, if one can be proved.
 pub(super) fn prove(
     tracer: &ValueTracer,
     lowerer: &mut dyn Lowerer,
@@ -51,13 +58,16 @@ pub(super) fn prove(
 struct BoundProver<'a, 'body> {
     tracer: &'a ValueTracer<'body>,
     lowerer: &'a mut dyn Lowerer,
+    /// The address of the load.
     address: u64,
     paths_left: usize,
-    /// From the load backwards.
+    /// The blocks of the current path, from the load's backwards.
     path: SmallVec<[u32; LONGEST_PATH]>,
 }
 
 impl BoundProver<'_, '_> {
+    /// The best bound that holds on the current path. A loose bound is kept only if longer paths
+    /// show none that is tighter.
     fn prove(&mut self) -> Option<TableBound> {
         self.paths_left = self.paths_left.checked_sub(1)?;
         let own = run_path(self.tracer, self.lowerer, &self.path, self.address);
@@ -84,7 +94,8 @@ impl BoundProver<'_, '_> {
     }
 }
 
-/// Runs the blocks of `path` from the last to the first, as far as the load at `address`.
+/// Runs the blocks of `path` in execution order, which is from its last to its first, and returns
+/// the bound that holds at the load at `address`.
 fn run_path(
     tracer: &ValueTracer,
     lowerer: &mut dyn Lowerer,
@@ -129,7 +140,7 @@ fn run_path(
     None
 }
 
-/// The low `width` bytes of an unknown value, times `scale`.
+/// The low `width` bytes of the unknown value with the number `value`, times `scale`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct SymbolicNumber {
     value: u32,
@@ -147,20 +158,23 @@ impl SymbolicNumber {
     }
 }
 
+/// The most that an unsigned number can be.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct UpperLimit {
     maximum: u64,
+    /// Whether this comes from a width, a mask or a constant, and not from a comparison.
     is_loose: bool,
 }
 
+/// What is known at one point of a path.
 struct SymbolicMachine {
     registers: [SymbolicNumber; Register::LIMIT],
+    /// The highest number that an unknown value has been given.
     last_value: u32,
-    /// What was last loaded from or stored to some places, as so many bytes.
+    /// Some places that were recently loaded or stored, each with its width and its content.
     memory: SmallVec<[(Memory, u8, SymbolicNumber); 4]>,
-    /// The most that each of some numbers can be, and whether that is loose.
     limits: SmallVec<[(SymbolicNumber, UpperLimit); 4]>,
-    /// What the flags describe.
+    /// The number and the constant whose comparison the flags describe.
     comparison: Option<(SymbolicNumber, u64)>,
 }
 
@@ -175,11 +189,14 @@ impl SymbolicMachine {
         }
     }
 
+    /// A value about which nothing is known.
     fn fresh(&mut self) -> SymbolicNumber {
         self.last_value += 1;
         SymbolicNumber::whole(self.last_value)
     }
 
+    /// The low `width` bytes of `number`. Those of a scaled number are unknown, as it may overflow
+    /// them.
     fn narrowed(&mut self, number: SymbolicNumber, width: u8) -> SymbolicNumber {
         let number = if number.scale == 1 || width == 8 {
             number
@@ -200,6 +217,7 @@ impl SymbolicMachine {
         self.narrowed(number, width)
     }
 
+    /// A new value that is known only not to exceed `maximum`.
     fn at_most(&mut self, maximum: u64) -> SymbolicNumber {
         let number = self.fresh();
         self.limits.push((
@@ -291,15 +309,16 @@ impl SymbolicMachine {
         for index in bits::ones(&[written]) {
             self.registers[index] = result.unwrap_or_else(|| self.fresh());
         }
+        // An operand whose registers have changed names another place now.
         let is_moved =
             |register: Option<Register>| register.is_some_and(|it| written & it.bit() != 0);
         self.memory
             .retain(|it| !is_moved(it.0.base) && !is_moved(it.0.index));
     }
 
-    /// The most that `number` can be before it is scaled, and whether that is loose.
+    /// The tightest limit on `number`, before it is scaled.
     fn upper_limit(&self, number: SymbolicNumber) -> UpperLimit {
-        // The low bytes of a value are never more than the value.
+        // A limit on more bytes of a value also holds for fewer of them.
         let covers = |it: &&(SymbolicNumber, UpperLimit)| {
             it.0.value == number.value && it.0.width >= number.width
         };
@@ -311,7 +330,8 @@ impl SymbolicMachine {
         limits.fold(by_width, Ord::min)
     }
 
-    /// Unoptimised code scales the index itself, and may then put it in either register.
+    /// The bound of a load from `memory`. Unoptimised code scales the index itself, and may then
+    /// put it in either register.
     fn bound_of(&self, memory: Memory) -> Option<TableBound> {
         let swapped = memory.base.filter(|_| memory.scale == 1);
         let bounds = memory
@@ -339,7 +359,7 @@ fn all_ones(width: u8) -> u64 {
     u64::MAX >> (64 - 8 * u32::from(width.clamp(1, 8)))
 }
 
-/// Whether two places, each of so many bytes, surely share none.
+/// Whether two memory operands, each with its width in bytes, surely do not overlap.
 fn lie_apart((first, first_width): (Memory, u8), (second, second_width): (Memory, u8)) -> bool {
     let distance = second.displacement.wrapping_sub(first.displacement) as i64;
     (first.base, first.index, first.scale) == (second.base, second.index, second.scale)

@@ -1,6 +1,20 @@
-//! Jump tables where no relocation proves an entry. The old table is left alone, and the new body
-//! gets a copy: as long as a proved bound demands, or else behind a guard. With neither, the jump
-//! goes through the old table to the old body.
+//! Gives a unit's new body its own copies of jump tables, and leaves the old tables alone.
+//!
+//! ```text
+//! lea    table(%rip), %rdx    =>    lea    copy(%rip), %rdx
+//! movslq (%rdx,%rax,4), %rax
+//! add    %rdx, %rax
+//! jmp    *%rax
+//! ```
+//!
+//! Changing the `lea` is a *redirect*. It is right if no load can read past the copy, which
+//! `bounds.rs` proves, and if the program cannot notice the change: the table's address, and any
+//! label that is loaded from a table of addresses, must feed only the jump. A table that fails
+//! either test may still get a guarded copy (`guards.rs`). With neither, the jump goes through the
+//! old table to the old body.
+//!
+//! This is how all tables are treated in a file without relocations. With relocations, tables are
+//! edited in place, and are copied as well only on request.
 
 use std::borrow::Cow;
 
@@ -13,6 +27,8 @@ use crate::analysis::tracing::{IndirectFlow, ValueTracer};
 use crate::ir::{Body, Roles};
 use crate::isa::{AddressField, Lowerer};
 
+/// Adds to `findings` the copies, redirects and guards that are safe for `tables`, which are sorted
+/// by address. Returns for each of `jumps` whether at least one of its routes now reads a copy.
 pub(in crate::analysis) fn copy_tables(
     survey: &Survey,
     jumps: &[TracedJump],
@@ -31,6 +47,7 @@ pub(in crate::analysis) fn copy_tables(
                 .collect()
         })
         .collect();
+    // Where a jump that is not understood may lead.
     let any_target: Vec<u32> = (0..)
         .zip(body.blocks.iter())
         .filter(|(_, it)| {
@@ -56,9 +73,12 @@ pub(in crate::analysis) fn copy_tables(
         }
     }
     let mut lowerer = tracer.isa.semantics.lowerer();
+    // `longest` has each table at the greatest length that a copy of it may have. `unbounded` has
+    // the tables that get no plain copy, with their routes.
     let (mut longest, mut unbounded) = (Vec::new(), Vec::new());
     for (TableWithTargets { table, .. }, routes) in tables.iter().zip(routes_of) {
-        // Entries that count from the table's start need the load and the sum to agree on it.
+        // The routes of one set are redirected together or not at all. Distances count from the
+        // table's start, so every load and addition must agree on which table that is.
         let sets = match table.is_relative {
             true => vec![routes.clone()],
             false => by_origin(routes.clone()),
@@ -119,6 +139,8 @@ pub(in crate::analysis) fn copy_tables(
         .collect()
 }
 
+/// The blocks that each of `jumps` may lead to. `blocks_of` has those of each of `tables`, and
+/// `any_target` is the answer for a jump that is not understood.
 fn successors_of<'a>(
     survey: &Survey,
     body: &Body,
@@ -129,7 +151,8 @@ fn successors_of<'a>(
 ) -> Vec<Cow<'a, [u32]>> {
     let has_labels = tables.iter().any(|it| !it.table.is_relative)
         || body.blocks.iter().any(|it| it.roles.contains(Roles::LABEL));
-    // Paths that cannot happen suggest routes through strings and the like.
+    // Tracing follows paths that cannot happen, on which a string or the like seems to be the
+    // table. Such a route is ignored.
     let leads_to_code = |route: &&TableRoute| {
         let first = JumpTable {
             address: route.read.table,
@@ -165,7 +188,8 @@ fn successors_of<'a>(
     jumps.iter().map(successors).collect()
 }
 
-/// How many entries a copy needs so that none of the loads of `routes` can read past it.
+/// How many entries a copy needs so that none of the loads of `routes` can read past it. `None` if
+/// that cannot be proved, or if a copy of that length would be unsafe or wasteful.
 fn proved_length(
     survey: &Survey,
     table: &JumpTable,
@@ -177,7 +201,8 @@ fn proved_length(
     for address in routes.iter().map(|route| route.read.loaded_at) {
         let bound = bounds::prove(tracer, lowerer, tracer.body.block_at(address)?, address)?;
         let entries = bound.last_offset.div_ceil(table.width.into()) as u32 + 1;
-        // A guard is smaller than a copy of 256 entries, most of which would be other data.
+        // An index that is bounded only by being a byte would need 256 entries, most of them other
+        // data. A guard is smaller.
         let is_wasteful = bound.is_loose
             && entries > 2 * table.length
             && tracer
@@ -187,14 +212,16 @@ fn proved_length(
         (!is_wasteful).then_some(())?;
         length = length.max(entries);
     }
-    // With relocations, the entries that they do not prove may lead to a body that is gone.
+    // With relocations the old body may be reclaimed, so a copy must not include entries past those
+    // that the relocations prove.
     (length <= table.length || !survey.references.are_complete).then_some(())?;
     let whole = JumpTable { length, ..*table };
     let segment = survey.input.file.load_at(table.address)?;
     (whole.end() <= segment.stored().end).then_some(length)
 }
 
-/// Tables of addresses that overlap share one copy, if the earlier covers the later.
+/// Records a copy of `table`, and points `redirects` at it. A table of addresses that lies wholly
+/// within the previous copy shares that copy.
 fn add_copy(table: JumpTable, redirects: Vec<Redirect>, findings: &mut Findings) {
     let covers = |copy: &&JumpTable| copy.includes(&table) && table.end() <= copy.end();
     let shared = findings
@@ -215,6 +242,7 @@ fn add_copy(table: JumpTable, redirects: Vec<Redirect>, findings: &mut Findings)
         }));
 }
 
+/// Groups `routes` by the instruction that supplies the table's address.
 fn by_origin(mut routes: Vec<TableRoute>) -> Vec<Vec<TableRoute>> {
     routes.sort_by_key(|route| route.read.origin);
     routes
@@ -223,14 +251,15 @@ fn by_origin(mut routes: Vec<TableRoute>) -> Vec<Vec<TableRoute>> {
         .collect()
 }
 
-/// A redirect for each instruction that gives `routes` the table's address, or none at all.
-/// Which copy they name is left to [`add_copy`].
+/// A redirect for each instruction that gives `routes` the table's address, or `None` if any of
+/// them cannot be redirected. Which copy they name is left to [`add_copy`].
 fn redirect_all(
     table: &JumpTable,
     routes: &[TableRoute],
     tracer: &mut ValueTracer,
     flow: &IndirectFlow,
 ) -> Option<Vec<Redirect>> {
+    // `allowed` has the instructions that may use the table's address: its loads and additions.
     let (mut origins, mut allowed) = (Vec::new(), Vec::new());
     for TableRoute { read, sum } in routes {
         (read.width == table.width && sum.is_some() == table.is_relative).then_some(())?;

@@ -1,7 +1,7 @@
 //! Estimates how long a jump table is, where no relocation proves its entries.
 //!
-//! The estimate says which blocks the new body can be entered at. It never decides behaviour: an
-//! entry that it misses leads to the old body.
+//! The estimate says at which blocks the new body can be entered, and how long a guarded copy is. A
+//! target that it misses is reached in the old body, which costs only speed.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -16,10 +16,12 @@ use crate::ir::FunctionId;
 
 /// So many words in a row that are no entry end a table.
 const GAP_LIMIT: usize = 512;
-/// A real table leads into the middle of no other function than its own cold part.
+/// A table ends once it has led into the middle of more functions outside its unit than this. A
+/// real table does so only for a cold part that was not recognised.
 const FOREIGN_LIMIT: usize = 2;
 
-/// The tables that `jumps` go through, by address, each with the blocks it is believed to lead to.
+/// The tables that `jumps` go through, sorted by address. Tables in writable memory, and those that
+/// lead to no block of the unit, are left out.
 pub(in crate::analysis) fn estimate_tables(
     survey: &Survey,
     unit: FunctionId,
@@ -48,6 +50,7 @@ pub(in crate::analysis) fn estimate_tables(
             .range((Bound::Excluded(table.address), Bound::Unbounded))
             .next()
             .map_or(u64::MAX, |(&address, _)| address);
+        // A table of addresses that starts inside the previous one is the rest of that one.
         let table = match previous.filter(|previous| previous.includes(table)) {
             Some(outer) => Some(JumpTable {
                 length: ((outer.end() - table.address) / 8) as u32,
@@ -71,7 +74,7 @@ pub(in crate::analysis) fn estimate_tables(
     measured
 }
 
-/// Whether an instruction of the unit starts at `target`, and its address is no function's.
+/// Whether an instruction of the unit starts at `target`, other than the entry of a true function.
 fn is_unit_label(survey: &Survey, unit: FunctionId, target: u64) -> bool {
     let functions = &survey.input.functions;
     functions.containing(target).is_some_and(|id| {
@@ -83,8 +86,9 @@ fn is_unit_label(survey: &Survey, unit: FunctionId, target: u64) -> bool {
     })
 }
 
-/// A real entry leads to an instruction, so the table has ended by the first one that does not.
-/// `table.length` is what a nearby comparison suggests, and counts if a label lies in the extra part.
+/// Returns `table` with its estimated length. A real entry leads to an instruction, so the table
+/// has ended by the first one that does not. The length that `table` comes with is what a nearby
+/// comparison suggests. That wins if it is longer and the extra entries include a label.
 fn estimate_length(survey: &Survey, table: &JumpTable) -> Option<JumpTable> {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
     let segment = file
@@ -96,6 +100,7 @@ fn estimate_length(survey: &Survey, table: &JumpTable) -> Option<JumpTable> {
         ..*table
     };
     let is_label = |word: u64| is_unit_label(survey, table.unit, word);
+    // The target of an entry that is zero. Such entries are skipped.
     let null = if table.is_relative { table.address } else { 0 };
     let mut foreign: SmallVec<[FunctionId; 4]> = SmallVec::new();
     let mut may_be_entry = |target| match functions.containing(target) {

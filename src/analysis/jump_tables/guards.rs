@@ -1,18 +1,23 @@
-//! Jump tables of distances whose bound cannot be proved, as when a switch has no default case.
+//! Guards the loads from a table of distances whose bound cannot be proved, as when a switch has no
+//! default case.
 //!
-//! The new body checks the index itself. Within the copy it reads the copy; past it, it goes on in
-//! the old body, at the same instruction and with the same registers:
+//! The new body checks the index itself. Within the copy it reads the copy. Past the copy it goes
+//! on in the old body, at the same instruction and with the same registers:
 //!
 //! ```text
-//! movslq (%rdx,%rax,4), %rax      cmp    $LENGTH, %rax
+//! old body                        new body
+//!
+//!                                 cmp    $LENGTH, %rax
 //!                                 jae    OLD_LOAD
-//!                                 movslq COPY-TABLE(%rdx,%rax,4), %rax
+//! movslq (%rdx,%rax,4), %rax      movslq COPY-TABLE(%rdx,%rax,4), %rax
 //! add    %rdx, %rax               add    %rdx, %rax
 //! jmp    *%rax                    jmp    *%rax
 //! ```
 //!
-//! The base register still holds the old table, and the copy's entries count from there. So a copy
-//! that is too short costs only speed. What must be proved is that the register holds that table.
+//! The base register still holds the old table's address, and the copy's entries count from there.
+//! So a copy that is too short costs only speed. Three things must be proved: that the register
+//! holds this table on every path, that the flags are dead where the `cmp` goes, and that the
+//! loaded entry feeds only the addition.
 
 use hashbrown::HashSet;
 
@@ -24,7 +29,7 @@ use crate::binary::Elf;
 use crate::ir::{Body, Memory, Operand, Operation, Register, Roles, Step};
 use crate::isa::FlagFate;
 
-/// The indirect jumps of a unit, seen from the blocks that they lead to.
+/// The control-flow edges that go through a unit's tables, arranged for walking them backwards.
 pub(super) struct TableEdges {
     /// Each block that a table leads to, and the index of that table. Sorted.
     tables_of_blocks: Vec<(u32, usize)>,
@@ -33,7 +38,7 @@ pub(super) struct TableEdges {
 }
 
 impl TableEdges {
-    /// `copies` has each table at the greatest length that a copy of it may have.
+    /// `copies` has each of `tables` at the greatest length that a copy of it may have.
     ///
     /// A copy leads to the new body wherever an entry names a block that is a target of any table.
     /// So every entry counts here, even one past the place where the table is believed to end.
@@ -69,7 +74,7 @@ impl TableEdges {
     }
 }
 
-/// Whether the load of `route` can get a guard, and read a copy of `table`.
+/// `Some` if the load of `route` can get a guard, and read a copy of `table`.
 pub(super) fn can_guard(
     survey: &Survey,
     table: &JumpTable,
@@ -121,8 +126,9 @@ pub(super) fn can_guard(
     holds_table(survey, tracer, table_edges, table, (block, position, base))
 }
 
-/// Whether the register holds the address of `table` on every path to the step of the block. There
-/// must be such a path: a block that only seems to lead to itself would pass for any table.
+/// `Some` if a register holds the address of `table` on every path to a load. `start` is the load's
+/// block, its position among the block's steps, and the register. At least one path must set the
+/// register, or a block that only seems to lead to itself would pass for any table.
 fn holds_table(
     survey: &Survey,
     tracer: &mut ValueTracer,
@@ -158,7 +164,8 @@ fn holds_table(
             continue;
         }
         let mut earlier: Vec<u32> = tracer.live_predecessors(index).collect();
-        // A part that the compiler split off is entered only by the jumps of its function.
+        // A block that is entered from outside the unit, or by a label, may get any value in the
+        // register. The start of a split-off part is safe, as only its function's jumps lead there.
         let is_split_off =
             !earlier.is_empty() && survey.is_split_part(tracer.body.part_of(block).id);
         let mut known = Roles::LIVE | Roles::TABLE_TARGET;

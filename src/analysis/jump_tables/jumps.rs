@@ -1,4 +1,4 @@
-//! A unit's indirect jumps, and the tables that they go through.
+//! Describes a unit's indirect jumps: the tables that each goes through, and where it may lead.
 
 use std::collections::BTreeMap;
 
@@ -9,37 +9,46 @@ use crate::analysis::findings::Findings;
 use crate::analysis::tracing::{TableRead, TracedValue, ValueTracer};
 use crate::ir::{Block, Body, Exit, Roles};
 
+/// An indirect jump, with what tracing its operand found on any path.
 pub(in crate::analysis) struct TracedJump {
     pub(crate) address: u64,
+    /// The block that it ends.
     pub(crate) block: u32,
-    /// Its ways through tables.
+    /// The ways in which its target may come from a table.
     pub(crate) routes: SmallVec<[TableRoute; 1]>,
-    /// On some path its target is the result of other arithmetic.
+    /// On some path its target is the result of arithmetic, and may be any instruction.
     pub(crate) is_computed: bool,
     /// On some path its target is a constant.
     pub(crate) is_to_constant: bool,
 }
 
+/// One way from a table to a jump: the load of an entry and, for a table of distances, the addition
+/// of the table's address.
 #[derive(Clone, Copy)]
 pub(in crate::analysis) struct TableRoute {
     pub(crate) read: TableRead,
-    /// For a table of distances: the instruction that adds its address, and the one that supplies it.
+    /// `None` for a table of addresses.
     pub(crate) sum: Option<BaseAddition>,
 }
 
+/// The addition that turns a distance from a table into an address.
 #[derive(Clone, Copy)]
 pub(in crate::analysis) struct BaseAddition {
+    /// The address of the instruction that adds.
     pub(super) added_at: u64,
+    /// The address of the instruction that holds the table's address, if a single one does.
+    /// Unoptimised code takes that address twice, so this may differ from the origin of the load.
     pub(super) origin: Option<u64>,
 }
 
 impl TableRoute {
+    /// The position of this route's table among `tables`, which are sorted by address.
     pub(crate) fn index_in(&self, tables: &[TableWithTargets]) -> Option<usize> {
         (tables.binary_search_by_key(&self.read.table, |it| it.table.address)).ok()
     }
 }
 
-/// Traces the jump of every block for which `wanted` holds.
+/// Traces the indirect jump that ends each `wanted` block. The result is in block order.
 pub(in crate::analysis) fn trace_jumps(
     tracer: &mut ValueTracer,
     wanted: impl Fn(&Block) -> bool,
@@ -88,7 +97,9 @@ fn has_computed_target(body: &Body, values: &[TracedValue]) -> bool {
         let block = body.block_at(address).map(|it| &body.blocks[it as usize]);
         block.is_some_and(|it| it.address == address && it.roles.contains(Roles::LABEL))
     };
-    // Large-model code adds two constants for a tail call; on other paths one may be lost.
+    // Large-model code makes the target of a tail call by adding two constants. If one path shows
+    // such a sum, a computed value on another is taken for the same sum with a constant that the
+    // trace lost.
     let is_from_got =
         (values.iter()).any(|it| matches!(*it, TracedValue::Constant(sum, None) if !is_inner(sum)));
     values.iter().any(|value| match *value {
@@ -98,8 +109,9 @@ fn has_computed_target(body: &Body, values: &[TracedValue]) -> bool {
     })
 }
 
-/// Sorts `jumps` into groups by where they may lead. `targets` has the blocks of each table that
-/// is understood; a jump through none of those may lead to any of the `labels`.
+/// Sorts `jumps` into groups by where they may lead, and records those in `findings`. `targets` has
+/// the block addresses of each table that is understood. A jump through none of those tables may
+/// lead to any of the `labels`.
 pub(in crate::analysis) fn group_jumps(
     jumps: &[TracedJump],
     targets: &BTreeMap<u64, Vec<u64>>,

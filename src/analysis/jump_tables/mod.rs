@@ -1,4 +1,41 @@
-//! Jump tables, and which of the stored distances to code they explain.
+//! Jump tables: finding them, and making them lead to the new body.
+//!
+//! ```text
+//!       cmp    $2, %edi
+//!       ja     default
+//!       lea    table(%rip), %rdx          table:  .long case0 - table
+//!       movslq (%rdx,%rdi,4), %rax                .long case1 - table
+//!       add    %rdx, %rax                         .long case2 - table
+//!       jmp    *%rax
+//! ```
+//!
+//! Nothing in a binary states where a table ends, and editing one word too many corrupts other
+//! data. But a table that is left alone is always right while the old body stays: the jump lands
+//! there, with the registers and the stack that the old block expects. So each treatment below is
+//! used only where it is proved safe, and the fallback costs only speed.
+//!
+//! # With relocations
+//!
+//! Each entry of a table of distances has a relocation, so the entries are known (`relocated.rs`).
+//! Once a jump is seen to use the table (`jumps.rs`), it is edited in place, and the old body may
+//! be reclaimed. A table of addresses needs nothing special, as its entries are pointers to labels.
+//!
+//! # Without relocations
+//!
+//! Only tracing the jump finds the table (`jumps.rs`), and its length is an estimate
+//! (`estimates.rs`). The old table is never edited. The new body gets one of these:
+//!
+//! 1. A *copy*, if the code before the load proves a bound on the index (`bounds.rs`), and the
+//!    table's address feeds nothing but the jump (`copies.rs`). The copy is as long as the bound,
+//!    whatever the estimate says.
+//! 2. A *guarded copy*, if it is a table of distances whose address is known on every path
+//!    (`guards.rs`). The new body checks the index, and goes on in the old body if that is too
+//!    large.
+//! 3. Neither, so that it reads the old table.
+//!
+//! An entry of a copy that leads to no known target keeps its old meaning. As old tables stay in
+//! use, `possible_tables.rs` keeps the jumps that are written over old entries away from their
+//! targets.
 
 mod bounds;
 mod copies;
@@ -18,16 +55,18 @@ pub(super) use self::relocated::{TableBase, TableFinder, ties_through_tables};
 use crate::binary::Elf;
 use crate::ir::FunctionId;
 
-/// x
+/// Without relocations, no table is read for more entries than this.
 const LENGTH_LIMIT: usize = 1 << 20;
 
-/// A table of ways into the blocks of one unit.
+/// A table of addresses or distances that lead to the blocks of one unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct JumpTable {
     /// The leader of the unit that uses it.
     pub(crate) unit: FunctionId,
     pub(crate) address: u64,
+    /// The number of entries.
     pub(crate) length: u32,
+    /// The size of an entry in bytes.
     pub(crate) width: u8,
     /// Whether entries are distances from the table's start, and not addresses.
     pub(crate) is_relative: bool,
@@ -46,8 +85,8 @@ impl JumpTable {
         )
     }
 
-    /// The edge that makes the entry at `place`, or the same entry of a copy, lead to its target:
-    /// the kind, and the addend.
+    /// The kind and the addend of the linker edge that makes the entry at `place`, or the same
+    /// entry of a copy, lead to its target.
     pub(crate) fn entry_field(&self, place: u64) -> (EdgeKind, i64) {
         let from_start = (place - self.address) as i64;
         match (self.is_relative, self.width) {
@@ -57,7 +96,7 @@ impl JumpTable {
         }
     }
 
-    /// Whether both hold addresses, and `other` starts at one of our entries.
+    /// Whether both tables hold addresses, and `other` starts at an entry of this one.
     fn includes(&self, other: &Self) -> bool {
         !self.is_relative
             && !other.is_relative
@@ -70,11 +109,14 @@ impl JumpTable {
     }
 }
 
+/// A table, with the blocks of its unit that it is believed to lead to.
 pub(super) struct TableWithTargets {
     pub(super) table: JumpTable,
+    /// The addresses of those blocks, sorted.
     pub(super) targets: Vec<u64>,
 }
 
+/// The sign-extended value of a little-endian entry of 2, 4 or 8 bytes.
 pub(super) fn signed_entry(entry: &[u8]) -> u64 {
     match *entry {
         [a, b] => i16::from_le_bytes([a, b]) as u64,

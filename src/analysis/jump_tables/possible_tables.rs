@@ -1,12 +1,16 @@
-//! x
+//! Keeps the targets of old jump tables intact, in a file without relocations.
+//!
+//! A function that moves gets a *forwarder*, a jump to its new body, over its first bytes. An old
+//! table may lead into the middle of those bytes, even from another function: a cold part that only
+//! a table reaches looks like a function of its own. So anything that could be a table of distances
+//! is read as one, whether or not its user moves, and no forwarder may cover a target.
 
 use super::{JumpTable, LENGTH_LIMIT};
 use crate::analysis::{FunctionShape, Marks, Survey};
 use crate::binary::Traits;
 use crate::ir::{FunctionId, SiteKind};
 
-/// Keeps forwarding jumps off the targets of anything that could be a table of distances, whether
-/// or not its user moves: a cold part that only a table reaches looks like a function.
+/// Treats each address that `id` takes as a possible table, if its unit may have an indirect jump.
 pub(in crate::analysis) fn protect_tables_of(survey: &Survey, marks: &Marks, id: FunctionId) {
     let jumps = |part| (survey.summaries.shape(part)).contains(FunctionShape::JUMPS_INDIRECTLY);
     // A function whose extent is a guess may be a piece of one whose jump lies in another piece.
@@ -21,12 +25,14 @@ pub(in crate::analysis) fn protect_tables_of(survey: &Survey, marks: &Marks, id:
     }
 }
 
-/// The same for what might be a table at `address`.
+/// Reads the data at `address` as a table of 4-byte and of 8-byte distances, for as long as the
+/// entries could lead to instructions, and notes that execution may arrive at each.
 pub(in crate::analysis) fn protect_targets(survey: &Survey, marks: &Marks, address: u64) {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
     for width in [4, 8] {
         let length = (file.bytes_from(address).len() / usize::from(width)).min(LENGTH_LIMIT) as u32;
         let table = JumpTable {
+            // Reading the entries does not need the unit.
             unit: FunctionId(0),
             address,
             length,

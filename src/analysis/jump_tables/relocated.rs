@@ -1,4 +1,18 @@
-//! x
+//! Finds jump tables among the distances that kept relocations show.
+//!
+//! The entry `.long case - table` has the relocation of a distance from the entry itself, with the
+//! entry's offset in the table folded into the addend. So relocations show which words are
+//! distances to code, but not what they count from, and adjacent tables form one unbroken *run*:
+//!
+//! ```text
+//! A:  .long a0 - A        <- lea A(%rip), %rdx   in f
+//!     .long a1 - A
+//! B:  .long b0 - B        <- lea B(%rip), %rdx   in g
+//! ```
+//!
+//! A table is taken to start at each address in a run that code takes. It ends at the next such
+//! address, or at the first entry that leads nowhere plausible. A distance that is left over is
+//! never edited, so everything that it could point to keeps its address.
 
 use rayon::prelude::*;
 
@@ -15,6 +29,7 @@ const BASE_SLACK: u64 = 256;
 /// How far before an entry its base might lie, if that is not where its run starts.
 const BASE_REACH: u64 = 8192;
 
+/// An address in a run of distances that the function `user` takes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::analysis) struct TableBase {
     pub(crate) address: u64,
@@ -35,8 +50,8 @@ impl JumpTable {
     }
 }
 
-/// Pairs of functions that share one of the tables at the sorted `bases`, or where one's table
-/// leads into the other, which the compiler split off it.
+/// The pairs of functions that a table puts in the same unit: they both take its address, or one
+/// takes it and the table leads into the other, which is a split-off part. `bases` are sorted.
 pub(in crate::analysis) fn ties_through_tables(
     input: &Input,
     references: &References,
@@ -72,6 +87,7 @@ pub(in crate::analysis) fn ties_through_tables(
     ties.collect()
 }
 
+/// The parts of the unfinished survey that finding tables needs.
 pub(in crate::analysis) struct TableFinder<'a> {
     pub(crate) input: &'a Input<'a>,
     pub(crate) references: &'a References,
@@ -81,8 +97,8 @@ pub(in crate::analysis) struct TableFinder<'a> {
 }
 
 impl TableFinder<'_> {
-    /// The tables that relocations suggest, by unit. Data flow has yet to confirm them.
-    /// Every distance that none of them explains holds whatever it may point to.
+    /// The tables that start at the sorted `bases`, ordered by unit. Data flow has yet to confirm
+    /// them. Whatever a distance outside these tables may point to is marked to keep its address.
     pub(crate) fn find(
         &self,
         bases: &[TableBase],
@@ -123,6 +139,8 @@ impl TableFinder<'_> {
         tables
     }
 
+    /// The table of `unit` that starts at `address` and ends by `limit`. `None` unless the unit has
+    /// an indirect jump, and some entry leads past the start of one of its parts.
     fn measure(&self, address: u64, limit: u64, unit: FunctionId) -> Option<JumpTable> {
         let functions = &self.input.functions;
         let longest =
@@ -138,7 +156,8 @@ impl TableFinder<'_> {
                 leads_inside |= target != functions[id].address;
                 self.summaries.decoded(id).starts_instruction(target)
             }
-            // Cases that cannot happen lead to the function's end; cold ones to another's start.
+            // A case that cannot happen leads to the function's end, and a cold case may lead to
+            // the start of another function.
             None => {
                 own(target.wrapping_sub(1)).is_some() || functions.starting_at(target).is_some()
             }
@@ -160,7 +179,9 @@ impl TableFinder<'_> {
         })
     }
 
-    /// `nearest` is the last address in the run, up to `place`, that code takes.
+    /// Marks all that the distance at `place` may point to. It may count from its own place, from
+    /// the start of a table, or from anywhere in between. `nearest` is the last address in the run,
+    /// up to `place`, that code takes, and so the likeliest base.
     fn hold_unexplained(
         &self,
         run: &DistanceRun,
@@ -191,6 +212,8 @@ impl TableFinder<'_> {
                 Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD,
             );
         }
+        // If some base makes it lead to a function's start, it is most likely a function pointer.
+        // Otherwise it may lead into a function, whose old bytes must then stay as they are.
         let possible_bases = (lowest..=from_place).rev().step_by(run.width.into());
         if !possible_bases
             .chain([from_base])
@@ -198,7 +221,8 @@ impl TableFinder<'_> {
         {
             self.marks.hold(from_base);
             self.marks.hold(from_place);
-            // Unless its base explains it, it may mark an instruction, as in a table of faults.
+            // If it leads to an instruction when counted from its own place, and no better base is
+            // known, it may mark that instruction, as in a table of faults.
             let starts_instruction = |address| {
                 functions
                     .containing(address)

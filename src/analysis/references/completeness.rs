@@ -11,7 +11,7 @@ use crate::binary::{Input, Section};
 use crate::isa::RelocationKind;
 
 /// `tables` has the relocations of each section that has any. `is_descriptive` tells the sections
-/// whose addresses we rebuild or do not need.
+/// that need none, because they are rebuilt or only describe the code.
 pub(super) fn are_complete(
     input: &Input,
     tables: &[(&Section, &[Rela64<LE>])],
@@ -44,7 +44,8 @@ pub(super) fn are_complete(
         && !of_code.any(|(code, entries)| names_table_in(input, code, entries, &unrelocated))
 }
 
-/// In a position-independent file such an address would have a dynamic relocation.
+/// Whether a section without relocations seems to hold a code address. In a position-independent
+/// file such an address would have a dynamic relocation, so it cannot be hidden.
 fn holds_absolute_address(input: &Input, section: &Section) -> bool {
     let functions = &input.functions;
     if input.file.is_position_independent() {
@@ -66,8 +67,9 @@ fn holds_absolute_address(input: &Input, section: &Section) -> bool {
     }
 }
 
-/// Whether a function in `code` names a place in one of the `unrelocated` sections that holds a distance
-/// back into the code, as the first entry of a jump table or of a table of functions does.
+/// Whether a function in `code` names a place in one of the `unrelocated` sections that holds a
+/// distance back into the code, as the first entry of a jump table or of a table of functions does.
+/// `entries` are the relocations of `code`.
 fn names_table_in(
     input: &Input,
     code: &Section,

@@ -1,4 +1,8 @@
-//! References to the inside of functions. Only the function's own control flow can explain one.
+//! References that lead past the start of a function.
+//!
+//! Such an address may be a label of a computed goto, a second entry, data among the code, or a
+//! mark on one instruction. Only the function's own control flow can tell which, so the survey just
+//! lists these references, and inspection judges them.
 
 use std::ops::Range;
 
@@ -6,26 +10,30 @@ use crate::analysis::marks::{Mark, Marks};
 use crate::binary::Input;
 use crate::support::ranges::range_at;
 
+/// A reference to `address`, which lies inside a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::analysis) struct InnerReference {
     pub(crate) address: u64,
     pub(crate) kind: InnerUse,
 }
 
+/// How an inner address is referred to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::analysis) enum InnerUse {
     /// A direct jump from another function.
     Jump,
+    /// A direct call from another function.
     Call,
     /// The address is taken or stored.
     Value,
     /// A number has this value, and no relocation says whether it is an address.
     Possible,
-    /// The address is that of the function's end.
+    /// The address just past the function is taken or stored, and nothing starts there. The
+    /// reference records the function's last byte, so that it is found with that function.
     End,
 }
 
-/// The mentions in a range, given all of them in order.
+/// Those of the sorted `inner_references` that lead into `range`.
 pub(in crate::analysis) fn inner_references_in(
     inner_references: &[InnerReference],
     range: Range<u64>,
@@ -38,7 +46,7 @@ pub(in crate::analysis) fn inner_references_in(
     &inner_references[first..first + count]
 }
 
-/// Notes that a code address is a value, in an instruction or in data.
+/// Notes that an instruction takes the code address `address`, or that data holds it.
 pub(in crate::analysis) fn note_taken_address(
     input: &Input,
     marks: &Marks,
@@ -68,7 +76,7 @@ pub(in crate::analysis) fn note_taken_address(
     }
 }
 
-/// Notes a number that may be a code address.
+/// Notes a number that lies in the code, and that no relocation shows to be an address.
 pub(in crate::analysis) fn note_possible_address(
     input: &Input,
     marks: &Marks,

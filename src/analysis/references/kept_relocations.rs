@@ -1,5 +1,18 @@
-//! Reads the relocations that `--emit-relocs` kept. One counts only if it reproduces the bytes,
-//! and what it names, not its value, decides whether it refers to a function.
+//! Reads the static relocations that `--emit-relocs` kept in the file.
+//!
+//! They cannot be taken at face value, for two reasons. The linker may have relaxed an instruction
+//! and left the old relocation, so a relocation counts only if it reproduces the stored bytes. And
+//! a value that equals a function's address need not mean that function:
+//!
+//! ```text
+//! .quad g                 # means g, and follows g if it moves
+//! .quad .text + 0x40      # means whatever code lies there, and follows it too
+//! .quad f + 16            # may equal g, but means "16 bytes after f"
+//! .quad __start_hooks     # may equal g, but means the start of a section
+//! ```
+//!
+//! So the symbol decides whether a reference may follow the code. If it may not, both the symbol
+//! and the target are *held*, which means that they keep their old addresses.
 
 use std::borrow::Cow;
 
@@ -13,7 +26,8 @@ use crate::binary::{Input, Section, Symbol, SymbolFacts};
 use crate::ir::{PointerForm, StoredPointer};
 use crate::isa::{FieldUse, RelocationKind};
 
-/// Tables that we rebuild, or that only describe the code they name.
+/// Sections whose relocations are ignored, because the sections are rebuilt or only describe the
+/// code that they name.
 const DESCRIPTIVE: [&[u8]; 4] = [
     b".eh_frame",
     b".gcc_except_table",
@@ -21,6 +35,7 @@ const DESCRIPTIVE: [&[u8]; 4] = [
     b".kcfi_traps",
 ];
 
+/// Reads one task's share of the relocations of a section.
 struct KeptRelocationReader<'a> {
     input: &'a Input<'a>,
     marks: &'a Marks<'a>,
@@ -29,15 +44,17 @@ struct KeptRelocationReader<'a> {
     found: References,
 }
 
+/// One relocation, with the bytes that the linker wrote for it.
 struct KeptRelocation<'a> {
     symbol: &'a Symbol,
     place: u64,
     /// Symbol plus addend.
     sum: u64,
-    /// The stored bytes at the place, as far as the section goes.
+    /// The eight bytes at the place, or fewer at the end of the section.
     stored: u64,
 }
 
+/// The references that kept relocations show, not yet sorted.
 pub(super) fn collect(input: &Input, marks: &Marks) -> References {
     let sections = &input.file.sections;
     let is_descriptive =
@@ -149,6 +166,7 @@ impl KeptRelocationReader<'_> {
             }
             RelocationKind::Narrow => {
                 self.marks.hold(relocation.sum);
+                // For a one-byte branch, symbol plus addend is one less than the target.
                 self.marks.hold(relocation.sum.wrapping_add(1));
             }
             _ => {}
@@ -163,8 +181,8 @@ impl KeptRelocationReader<'_> {
         self.section_of(symbol).is_some_and(Section::is_executable)
     }
 
-    /// Whether a reference to `target` through `symbol` may follow the code there.
-    /// If not, whatever it names or happens to equal keeps its address.
+    /// Returns whether a reference to `target` through `symbol` may follow the code there when it
+    /// moves. If not, this holds both what the symbol names and what the target happens to equal.
     fn vet_target(&self, symbol: &Symbol, target: u64) -> bool {
         let may_move = match symbol.st_info.st_type() {
             elf::STT_FUNC | elf::STT_GNU_IFUNC => target == symbol.value(),
@@ -182,6 +200,7 @@ impl KeptRelocationReader<'_> {
         may_move
     }
 
+    /// Holds the code that `symbol` names.
     fn hold_named(&self, symbol: &Symbol) {
         self.marks.hold(symbol.value());
         let name = self.input.symbols.name(symbol);
@@ -203,6 +222,7 @@ impl KeptRelocationReader<'_> {
         list.push(pointer);
     }
 
+    /// Handles an absolute address, for which the file holds the value `stored`.
     fn absolute(&mut self, relocation: &KeptRelocation, form: PointerForm, stored: u64) {
         let KeptRelocation {
             symbol,
@@ -224,6 +244,7 @@ impl KeptRelocationReader<'_> {
         }
     }
 
+    /// Handles an address that counts from the GOT, as in large-model code.
     fn got_relative(&mut self, relocation: &KeptRelocation) {
         let KeptRelocation {
             symbol,
@@ -248,7 +269,9 @@ impl KeptRelocationReader<'_> {
         }
     }
 
-    /// The slot is found by its value. The linker may have replaced the load with the address.
+    /// Handles a load from a GOT slot. The slot itself needs nothing here, since it is found by its
+    /// content or its dynamic relocation. But the linker may have relaxed the load to an absolute
+    /// address in the instruction, which is then a field like any other.
     fn through_got(&mut self, relocation: KeptRelocation) {
         let target = relocation.symbol.value();
         let is_operand = self.field_use(relocation.place) == Some(FieldUse::Operand);
@@ -266,6 +289,7 @@ impl KeptRelocationReader<'_> {
         }
     }
 
+    /// What kind of relative field lies at `place`, judging by the opcode bytes before it.
     fn field_use(&self, place: u64) -> Option<FieldUse> {
         let before = self
             .section
@@ -274,6 +298,7 @@ impl KeptRelocationReader<'_> {
         self.input.isa.decoder.field_use(before)
     }
 
+    /// Handles a distance of `width` bytes that counts from its own place.
     fn relative(&mut self, relocation: &KeptRelocation, width: u8) {
         let KeptRelocation {
             symbol, place, sum, ..
@@ -285,13 +310,16 @@ impl KeptRelocationReader<'_> {
         };
         if self.section.is_executable() {
             match self.field_use(place).filter(|_| width == 4) {
-                // Decoding finds these two; all that is left to learn is what the operand names.
+                // Decoding finds branches and relative operands. All that is left to learn is which
+                // symbol an operand means.
                 Some(FieldUse::Branch) => {}
                 Some(FieldUse::Operand) => {
                     let bias = self.input.isa.relocations.operand_bias;
                     self.vet_target(symbol, sum.wrapping_add(bias.into()));
                 }
                 None if place.wrapping_add(stored) == sum => {
+                    // The distance is no operand, but data among the code. In a copy of the
+                    // function it would count from the wrong place.
                     self.marks.add_at(place, Mark::WATCHED);
                     self.add_distance(symbol, place, width);
                 }
@@ -304,6 +332,8 @@ impl KeptRelocationReader<'_> {
         }
     }
 
+    /// Records a stored distance to code. A distance to a function symbol, as in a relative vtable,
+    /// is no entry of a jump table and is never edited, so that function keeps its address.
     fn add_distance(&mut self, symbol: &Symbol, place: u64, width: u8) {
         if symbol.is_function() {
             self.marks.hold(symbol.value());

@@ -1,4 +1,29 @@
-//! The stored references to code: everything that decoding alone cannot find.
+//! Finds the code addresses that are stored in the file, which decoding alone cannot tell from
+//! numbers.
+//!
+//! A function can get a new address only if every copy of the old one is known. Two kinds of
+//! relocation show where the copies are:
+//!
+//! - *Dynamic* relocations are for the loader. In a position-independent file they cover every
+//!   absolute address, but no distance, such as an entry of a jump table.
+//! - *Kept* relocations are the static linker's own, left in the file by `--emit-relocs`. They
+//!   cover both. If they are all there, the references are *complete*. The rest of the analysis
+//!   means this when it says "with relocations".
+//!
+//! ```text
+//! lea   f(%rip), %rax     # decoding finds this, and no relocation is needed
+//! mov   $f, %eax          # a field: an absolute address in an instruction
+//! .quad f                 # a pointer: an absolute address in data
+//! .long .L3 - .Ltable     # a distance: the relocation does not say what it counts from
+//! ```
+//!
+//! Each reference is either recorded, so that it can be patched, or its target is *held*: marked so
+//! that it keeps its old address. Distances are left to `jump_tables/`, which does one or the
+//! other.
+//!
+//! This file reads the dynamic relocations, the GOT, the exports and the tables of known runtimes.
+//! `kept_relocations.rs` reads the kept relocations, and `completeness.rs` decides whether they are
+//! complete. `inner.rs` deals with references that lead past the start of a function.
 
 mod completeness;
 mod inner;
@@ -23,15 +48,17 @@ use crate::isa::RelocationKind;
 /// Relocations per parallel task.
 pub(super) const RELOCATIONS_PER_TASK: usize = 16 * 1024;
 
+/// Where the file stores code addresses. A *place* is the address of the stored bytes.
 #[derive(Default)]
 pub(crate) struct References {
-    /// Whether kept relocations account for every stored address.
+    /// Whether kept relocations account for every stored address. If not, no function's address may
+    /// change.
     pub(crate) are_complete: bool,
-    /// Code addresses in data, by place.
+    /// Code addresses in data, sorted by place.
     pub(crate) pointers: Vec<StoredPointer>,
-    /// Addresses in instructions, by place.
+    /// Addresses in instructions that a relocation vouches for, sorted by place.
     fields: Vec<StoredPointer>,
-    /// Stretches of data that hold distances to code, by address.
+    /// The stretches that hold distances to code, sorted by address.
     pub(super) distances: Vec<DistanceRun>,
 }
 
@@ -43,6 +70,7 @@ pub(super) struct DistanceRun {
 }
 
 impl References {
+    /// Reads all relocations, and marks the targets of those that cannot be patched.
     pub(super) fn collect(input: &Input, marks: &Marks) -> Self {
         let (mut references, loaded) = rayon::join(
             || kept_relocations::collect(input, marks),
@@ -64,7 +92,8 @@ impl References {
         references
     }
 
-    /// The numbers that may be code addresses although nothing marks them so.
+    /// The range in which any number may be a code address, although no relocation says so. It is
+    /// empty unless the file has a fixed address and lacks complete relocations.
     pub(super) fn suspects(&self, input: &Input) -> Range<u64> {
         if self.are_complete || input.file.is_position_independent() {
             0..0
@@ -73,6 +102,7 @@ impl References {
         }
     }
 
+    /// Appends `run`, merging it with the last run if it continues that.
     fn add_distances(&mut self, run: DistanceRun) {
         match self.distances.last_mut() {
             Some(last) if last.places.end == run.places.start && last.width == run.width => {
@@ -82,6 +112,7 @@ impl References {
         }
     }
 
+    /// The run that has an entry which starts exactly at `place`.
     pub(super) fn distances_at(&self, place: u64) -> Option<&DistanceRun> {
         let index = self
             .distances
@@ -103,7 +134,8 @@ impl References {
     }
 }
 
-/// Relocations in a form that we do not read: REL, dynamic CREL, or Android's packing.
+/// Whether `section` holds relocations in a form that is not read here: REL, dynamic CREL, or
+/// Android's packing.
 fn has_unknown_relocations(section: &Section) -> bool {
     // `SHT_ANDROID_REL`, `SHT_ANDROID_RELA` and `SHT_ANDROID_RELR`.
     const ANDROID: [u32; 3] = [0x6000_0001, 0x6000_0002, 0x6fff_ff00];
@@ -112,7 +144,8 @@ fn has_unknown_relocations(section: &Section) -> bool {
         || ANDROID.contains(&section.kind.0)
 }
 
-/// Code addresses that the loader reads or writes, and those that the linker put in the GOT.
+/// The code addresses that the loader reads or writes, and those that the linker put in the GOT. A
+/// function that the loader writes into, by a text relocation, is marked as written.
 fn loader_pointers(input: &Input, marks: &Marks) -> Vec<StoredPointer> {
     let file = &input.file;
     let stored_at = |place| code_pointer(input, place, file.read_u64(place)?);
@@ -145,7 +178,7 @@ fn loader_pointers(input: &Input, marks: &Marks) -> Vec<StoredPointer> {
         .filter(|(_, tag, _)| matches!(*tag, elf::DT_INIT | elf::DT_FINI));
     pointers
         .extend(init_and_fini.filter_map(|(place, _, target)| code_pointer(input, place, target)));
-    // An address among the code is for the loader to write, and for us to leave alone.
+    // Code with a text relocation is never patched, so the address that it stores must stay.
     pointers.retain(|pointer| {
         let is_in_code = input.functions.is_code(pointer.place);
         if is_in_code {
@@ -164,7 +197,8 @@ fn code_pointer(input: &Input, place: u64, target: u64) -> Option<StoredPointer>
     })
 }
 
-/// The entry's addend, and the copy of it that some linkers leave at the place.
+/// The code pointers that `entry` accounts for: its own addend, which lies at `addend_place`, and
+/// the copy of the addend that some linkers leave at the relocated place.
 fn dynamic_relocation(
     input: &Input,
     marks: &Marks,
@@ -189,6 +223,7 @@ fn dynamic_relocation(
                 .dynamic_symbols
                 .symbols
                 .get(entry.r_sym(LE, false) as usize);
+            // The loader adds the addend to the symbol's value, so that distance must not change.
             if let Some(symbol) = symbol.filter(|symbol| symbol.names_an_address() && addend != 0) {
                 marks.hold(symbol.value());
                 marks.hold(symbol.value().wrapping_add_signed(addend));
@@ -198,7 +233,8 @@ fn dynamic_relocation(
     }
 }
 
-/// Exported symbols, the entry point and personality routines.
+/// Marks the code that is entered from outside: exported symbols, the ELF entry point and
+/// personality routines.
 fn mark_entry_points(input: &Input, marks: &Marks) {
     let take = |address, is_function| match input.functions.starting_at(address) {
         Some(id) if is_function => marks.add(id, Mark::ADDRESS_TAKEN),
@@ -211,13 +247,13 @@ fn mark_entry_points(input: &Input, marks: &Marks) {
         .filter(|it| it.names_an_address());
     exported.for_each(|symbol| take(symbol.value(), symbol.is_function()));
     take(input.file.entry(), true);
-    // The old unwind tables stay, and a static program still searches them.
+    // The old CIEs are not patched, and a static program still searches them.
     for personality in input.eh_frame.cies.iter().filter_map(|cie| cie.personality) {
         marks.hold(personality.address);
     }
 }
 
-/// Tables through which a runtime patches or recognises particular instructions.
+/// Sections through which a runtime patches or recognises particular instructions.
 const INSTRUCTION_TABLES: [&[u8]; 8] = [
     b"__patchable_function_entries",
     b"__mcount_loc",
@@ -229,7 +265,9 @@ const INSTRUCTION_TABLES: [&[u8]; 8] = [
     b".llvm_faultmaps",
 ];
 
-/// Pins every function that such a table may name, whichever way its entries are encoded.
+/// Pins every function that one of the [`INSTRUCTION_TABLES`] may name. Their layouts differ, so
+/// every fourth byte is tried as the start of a distance and of an address, and the dynamic
+/// relocations into the table count too.
 fn pin_listed_functions(input: &Input, marks: &Marks) {
     let pin = |address| {
         let id = input

@@ -1,4 +1,12 @@
-//! Decodes every function once, in parallel, into a small summary.
+//! Decodes every function once, in parallel, and keeps a small summary in place of its
+//! instructions.
+//!
+//! A summary is the function's *sites* (the instructions that transfer control or hold an address),
+//! a bit for each byte that starts an instruction, and a [`FunctionShape`]. That is enough to cut
+//! the function into basic blocks and to copy it, so most code is never decoded again.
+//!
+//! This file stores the summaries. `scanner.rs` makes them, and notes on the way how each function
+//! refers to others.
 
 mod scanner;
 
@@ -19,62 +27,74 @@ use crate::support::threads::TASKS_AT_ONCE;
 const GROUP_SIZE: usize = 256;
 
 bitflags::bitflags! {
+    /// What the scan saw in a function that may call for a closer look. The shape of a unit is the
+    /// union of the shapes of its parts.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct FunctionShape: u8 {
         /// It does not decode cleanly from end to end.
         const IRREGULAR = 1;
         const JUMPS_INDIRECTLY = 1 << 1;
-        /// It has code that none of its own direct branches leads to.
+        /// It has bytes after a jump or a return that are not padding, and that none of its own
+        /// direct branches leads to. They may be switch cases, landing pads or data.
         const HAS_ORPHANS = 1 << 2;
-        /// It has a branch to another function that is too narrow to redirect.
+        /// It has a branch to another function whose field is too narrow to reach new code.
         const LEAVES_NARROWLY = 1 << 3;
         /// Execution might run off its end.
         const FALLS_OFF = 1 << 4;
+        /// It names an address in itself, or in code bytes that belong to no function.
         const TAKES_OWN_ADDRESS = 1 << 5;
+        /// It calls an address in itself other than its start, as a retpoline does.
         const CALLS_INSIDE = 1 << 6;
-        /// It asks `-fsplit-stack`'s routine for more stack, which resumes it past a `ret`.
+        /// It calls `-fsplit-stack`'s `__morestack`, which resumes it past the `ret` that follows.
         const GROWS_STACK = 1 << 7;
     }
 }
 
+/// Where one function's records lie in its [`SummaryGroup`].
 #[derive(Clone, Copy)]
 struct FunctionSummary {
+    /// The start and the end of its sites.
     sites: [u32; 2],
     first_boundary_word: u32,
     shape: FunctionShape,
 }
 
+/// The records of [`GROUP_SIZE`] consecutive functions.
 struct SummaryGroup {
     summaries: Vec<FunctionSummary>,
     sites: Box<[Site]>,
+    /// A bit for each byte that starts an instruction. Each function begins a new word.
     boundaries: Vec<u64>,
 }
 
+/// The summaries of all functions.
 pub(crate) struct Summaries<'a> {
     input: &'a Input<'a>,
     groups: Vec<SummaryGroup>,
 }
 
-/// How functions refer to one another and to tables, beyond plain calls and pointers.
+/// How functions refer to one another and to tables, beyond plain calls and pointers. The scan
+/// gathers this for the later steps of the survey.
 #[derive(Default)]
 pub(super) struct CrossReferences {
     pub(super) inner_references: Vec<InnerReference>,
-    /// Jumps from one function to an address in another.
+    /// Each direct jump to another function, as the function that jumps and the target.
     pub(super) jumps: Vec<(FunctionId, u64)>,
     /// Functions that belong together for another reason, such as a landing pad.
     pub(super) ties: Vec<(FunctionId, FunctionId)>,
-    /// The instructions that bring a code address into play.
+    /// The instructions from which `addresses/` follows a code address.
     pub(super) sources: ScannedSources,
-    /// What the last instruction of some function calls, and so does not return: its address, or
-    /// that of its GOT slot.
+    /// What the last instruction of some function calls, and is therefore taken not to return: the
+    /// callee's address, or that of its GOT slot.
     pub(super) noreturn_callees: Vec<u64>,
-    /// Addresses of stored distances that code takes, and the function that takes each.
+    /// The addresses of stored distances that code takes. Each may start a jump table.
     pub(super) table_bases: Vec<TableBase>,
-    /// The lowest address, past the program headers, that any code names.
+    /// The lowest address of data, past the program headers, that an instruction names.
     pub(super) lowest_reference: Option<u64>,
 }
 
 impl<'a> Summaries<'a> {
+    /// Scans all functions, and adds the marks that single sites demand.
     pub(super) fn build(
         input: &'a Input<'a>,
         references: &References,
@@ -131,8 +151,9 @@ impl<'a> Summaries<'a> {
         }
     }
 
-    /// Each site whose target lies in `range` and `is_wanted`, as its function and its index there.
-    /// This reads every site of the file, so it touches nothing else on the way.
+    /// Each site whose target lies in `range` and `is_wanted`, as its function and its index among
+    /// that function's sites. The loop reads every site of the file, so `range` serves as a cheap
+    /// first test.
     pub(super) fn sites_naming(
         &self,
         range: Range<u64>,
@@ -169,7 +190,8 @@ impl<'a> Summaries<'a> {
     }
 }
 
-/// The first address after a function that is not a no-operation, unless execution would trap.
+/// The first code address after a function that is not a no-operation. `None` if execution would
+/// run into a trap there, or out of the code.
 fn code_after(input: &Input, id: FunctionId) -> Option<u64> {
     let end = input.functions[id].end();
     let next = input

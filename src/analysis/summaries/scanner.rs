@@ -1,4 +1,4 @@
-//! Decodes one function, and notes what its sites demand of others.
+//! Decodes functions into summaries, and notes what their sites demand of other functions.
 
 use super::{CrossReferences, FunctionShape, FunctionSummary, SummaryGroup, code_after};
 use crate::analysis::addresses::StoredAddresses;
@@ -12,9 +12,10 @@ use crate::ir::{Decoded, FunctionId, Site, SiteKind, bits};
 use crate::isa::{AddressEvidence, Hint};
 use crate::support::ranges::range_at;
 
-/// How far after an anchor its constant is looked for.
+/// The distance to the GOT is looked for within so many bytes after an anchor's target.
 const ANCHOR_REACH: usize = 1024;
 
+/// One worker's view of the file. The fields from `hints` on are scratch space.
 pub(super) struct FunctionScanner<'a> {
     input: &'a Input<'a>,
     references: &'a References,
@@ -23,6 +24,7 @@ pub(super) struct FunctionScanner<'a> {
     hints: Vec<Hint>,
     unwind_table: UnwindTable<'a>,
     sites: Vec<Site>,
+    /// A bit for each byte of the current function that one of its own direct branches leads to.
     branch_targets: Vec<u64>,
 }
 
@@ -45,6 +47,7 @@ impl<'a> FunctionScanner<'a> {
         }
     }
 
+    /// Scans the functions with these indices.
     pub(super) fn scan_group(
         &mut self,
         ids: std::ops::Range<usize>,
@@ -59,7 +62,7 @@ impl<'a> FunctionScanner<'a> {
         let file = &self.input.file;
         let image = match file.is_position_independent() {
             true => 0..0,
-            // The address just past it is that of the symbol `end`.
+            // The symbol `end` lies just past the image, and must count too.
             false => file.loads[0].address..file.memory_end() + 1,
         };
         let summaries = ids
@@ -118,7 +121,9 @@ impl<'a> FunctionScanner<'a> {
         (group, found)
     }
 
-    /// Large-model code finds the GOT by adding a 64-bit constant to an address of its own.
+    /// Finds the *anchors* among `sites`. Large-model code finds the GOT by taking an address of
+    /// its own and adding a 64-bit constant. The constant is copied unchanged, so the new body must
+    /// go on taking the old address.
     fn find_anchors(&self, address: u64, bytes: &[u8], sites: &mut [Site]) {
         let takes_own = |site: &&mut Site| {
             site.kind == SiteKind::Address && (0..=site.offset).contains(&(site.reach as u32))
@@ -144,7 +149,8 @@ impl<'a> FunctionScanner<'a> {
         }
     }
 
-    /// Clang puts the landing pads of a split function in one of its parts.
+    /// Ties `id` to any other function that holds one of its landing pads. Clang puts all the
+    /// landing pads of a split function in one of its parts.
     fn tie_landing_pads(&self, id: FunctionId, found: &mut CrossReferences) {
         let Input {
             file, functions, ..
@@ -160,6 +166,7 @@ impl<'a> FunctionScanner<'a> {
         }
     }
 
+    /// Records what each site of the function refers to, and returns the shape that the sites show.
     fn note_sites(
         &mut self,
         id: FunctionId,
@@ -196,7 +203,8 @@ impl<'a> FunctionScanner<'a> {
                     self.marks
                         .note_block_start(id, code.address + u64::from(site.end()));
                 }
-                // Such code can take a label's address as a distance from the GOT, which nothing shows.
+                // Large-model code can take a label's address as a distance from the GOT, and
+                // without relocations that looks like any other number.
                 SiteKind::Anchor if !self.references.are_complete => {
                     self.marks.add(id, Mark::LABELS_HELD)
                 }
@@ -223,7 +231,7 @@ impl<'a> FunctionScanner<'a> {
         shape
     }
 
-    /// Notes a direct transfer to another function, and returns whether it leads into one.
+    /// Notes a direct call or jump to `target`, and returns whether that lies in a function.
     #[inline]
     fn note_transfer(&self, target: u64, kind: InnerUse, found: &mut CrossReferences) -> bool {
         let functions = &self.input.functions;
@@ -244,6 +252,7 @@ impl<'a> FunctionScanner<'a> {
         true
     }
 
+    /// Notes a site that takes an address or accesses memory there.
     fn note_address_site(
         &self,
         id: FunctionId,
@@ -270,6 +279,8 @@ impl<'a> FunctionScanner<'a> {
         }
     }
 
+    /// Whether anything but padding follows a jump or a return without being a branch target.
+    /// `branch_targets` must be filled in.
     fn has_orphans(&self, code: &Decoded) -> bool {
         let mut barriers = code
             .sites
@@ -292,6 +303,8 @@ impl<'a> FunctionScanner<'a> {
         })
     }
 
+    /// Looks at the last instruction before any closing padding, and returns `FALLS_OFF` if
+    /// execution might go on past it.
     fn check_end(
         &self,
         id: FunctionId,
@@ -317,7 +330,8 @@ impl<'a> FunctionScanner<'a> {
             {
                 return FunctionShape::empty();
             }
-            // A call at the very end does not return, provided that the end is no guess.
+            // A compiler ends a function with a call only if that call does not return. This says
+            // nothing if the function's size is a guess.
             Some(site) if site.is_call() => {
                 let is_guessed = self.input.functions[id].traits.contains(Traits::GUESSED);
                 let mut sites = code.sites_at(code.address + u64::from(site.offset));
@@ -327,7 +341,8 @@ impl<'a> FunctionScanner<'a> {
                     .noreturn_callees
                     .extend(callee.filter(|_| !is_guessed));
             }
-            // It may be a header that is read through the next function's address, as KCFI's is.
+            // The bytes run into the next function. They may be a header that is read through that
+            // function's address, as KCFI's type hash is, so both stay where they are.
             _ => {
                 if let Some(next) = code_after(self.input, id) {
                     self.marks

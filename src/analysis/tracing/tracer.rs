@@ -1,4 +1,10 @@
-//! Searches a body backwards for the instructions that made a value, within a budget.
+//! Searches a unit's blocks backwards for the instructions that made a value, within a budget.
+//!
+//! The targets of the indirect jumps are what the search is meant to find, so the graph cannot have
+//! their real edges. It has one extra node instead, the *hub*. Every indirect jump leads to the
+//! hub, and the hub leads to every label, table target and landing pad, and to every block that
+//! nothing is known to reach. That adds paths which cannot happen, but keeps the number of edges
+//! linear.
 
 use bumpalo::Bump;
 use hashbrown::{HashMap, HashSet};
@@ -8,10 +14,11 @@ use super::values::TracedValues;
 use crate::ir::{Body, Exit, Operand, Operation, Roles, Step};
 use crate::isa::{Abi, Isa, StepDecoder};
 
-/// Edges followed and values handled for all jumps of a unit, per block of it.
+/// The budget for each block of a unit. Following an edge or handling a value costs one.
 const VISITS_PER_BLOCK: usize = 400;
 
-/// Just before a step of a block.
+/// The position just before a step (an instruction) of a block. A `step` past the last one stands
+/// for the end of the block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct StepPosition {
     pub(super) block: u32,
@@ -20,19 +27,23 @@ pub(super) struct StepPosition {
 
 pub(super) type StepPositions = SmallVec<[StepPosition; 8]>;
 
+/// The state that all searches in one unit share.
 pub(in crate::analysis) struct ValueTracer<'a> {
     pub(crate) isa: &'static Isa,
     arena: &'a Bump,
     pub(crate) body: &'a Body<'a>,
     decoder: &'a mut dyn StepDecoder,
+    /// The steps of each block that has been decoded so far.
     steps: &'a mut [Option<&'a [Step]>],
-    /// Each block's predecessors, as a range of `edges`. An extra node stands between the
-    /// indirect jumps and the blocks that they may reach.
+    /// The predecessors of node `n` are `edges[first_edge[n]..first_edge[n + 1]]`. The hub is the
+    /// node after the last block.
     first_edge: &'a [u32],
     edges: &'a [u32],
+    /// For each node, the number of the last search that reached it. This saves clearing a set.
     visited: &'a mut [u32],
+    /// The number of the current search.
     search: u32,
-    /// What each step produces, and the least depth at which that was asked.
+    /// For each step that was evaluated, the least depth at which that was done, and its values.
     pub(super) results: HashMap<StepPosition, (u8, TracedValues)>,
     budget: usize,
 }
@@ -61,6 +72,7 @@ impl<'a> ValueTracer<'a> {
                 }
             }
         };
+        // A counting sort of the edges by their target.
         let first_edge = arena.alloc_slice_fill_copy(hub as usize + 2, 0u32);
         each_edge(&mut |_, to| first_edge[to as usize] += 1);
         let mut total = 0;
@@ -88,7 +100,8 @@ impl<'a> ValueTracer<'a> {
         }
     }
 
-    /// The largest number that is compared or masked with just before the jump that ends `block`.
+    /// The largest constant that is compared or masked with last in `block` or in one of its first
+    /// few predecessors, or zero. It hints at the last index of a jump table, and proves nothing.
     pub(crate) fn nearby_limit(&mut self, block: u32) -> u64 {
         let limits = self
             .predecessors(block)
@@ -122,6 +135,7 @@ impl<'a> ValueTracer<'a> {
         &self.edges[first_edge[block] as usize..first_edge[block + 1] as usize]
     }
 
+    /// The instructions of `block`, decoded on first use. The hub has none.
     pub(crate) fn steps(&mut self, block: u32) -> &'a [Step] {
         let Some(slot) = self.steps.get_mut(block as usize) else {
             return &[];
@@ -133,15 +147,17 @@ impl<'a> ValueTracer<'a> {
         })
     }
 
-    /// `None` if the budget does not cover `cost`, which ends it.
+    /// Takes `cost` from the budget. If too little is left, this empties the budget and returns
+    /// `None`.
     pub(crate) fn spend(&mut self, cost: usize) -> Option<()> {
         let left = self.budget.checked_sub(cost);
         self.budget = left.unwrap_or(0);
         left.map(drop)
     }
 
-    /// The steps that may have made the value in `location`, past any copies and spills, and
-    /// whether some path has none. `None` once the budget is spent.
+    /// The steps that may have made the value that `location` has at `from`, looking through whole
+    /// copies and spills. The flag says that some path has no such step, so that the value may come
+    /// from the caller. `None` once the budget is spent.
     pub(super) fn sources(
         &mut self,
         location: Operand,
@@ -166,7 +182,8 @@ impl<'a> ValueTracer<'a> {
         Some((sources, is_incoming))
     }
 
-    /// The steps that may have last changed `location` before any of the `pending` points.
+    /// The reaching definitions: the steps that may have last changed `location` before any of the
+    /// `pending` positions. Sets `is_incoming` if a path begins without one.
     fn definitions(
         &mut self,
         location: Operand,

@@ -1,4 +1,11 @@
-//! Follows a value forward, to show that it feeds nothing but a jump.
+//! Follows a value forwards, to show that it feeds nothing but a jump.
+//!
+//! When the new body reads a copy of a jump table, the table's address and the entries that it
+//! loads differ from the old ones. That is harmless only if the program does nothing else with
+//! them, such as compare them or store them outside its stack frame.
+//!
+//! Only the operands that an instruction names count as uses. A register that a callee reads as an
+//! argument, or a caller as the result, is not seen.
 
 use hashbrown::HashSet;
 
@@ -6,18 +13,20 @@ use super::tracer::ValueTracer;
 use crate::ir::{Exit, Operand, Operation, Step};
 use crate::isa::Abi;
 
-/// What the search needs to know of the unit.
+/// The control flow that a unit's direct branches do not show.
 pub(in crate::analysis) struct IndirectFlow<'a> {
     /// The blocks that the indirect jump at the end of a block may lead to.
     pub(crate) targets: &'a dyn Fn(u32) -> &'a [u32],
-    /// Sorted addresses of functions that do not return.
+    /// The sorted addresses of functions that are taken not to return.
     pub(crate) noreturn_callees: &'a [u64],
 }
 
+/// What an instruction does with the value that is being followed.
 enum StepEffect {
     None,
     /// The value is now also here.
     CopiedTo(Operand),
+    /// The value is used in a way that is not allowed.
     Escapes,
 }
 
@@ -41,6 +50,7 @@ impl ValueTracer<'_> {
             _ => return false,
         };
         let mut seen = HashSet::new();
+        // Each item is a block, the first step to look at, and where the value is.
         let mut pending = vec![(block, position + 1, location)];
         'paths: while let Some((block, position, location)) = pending.pop() {
             if self.spend(1).is_none() {
@@ -97,7 +107,7 @@ fn effect(step: &Step, location: Operand, allowed: &[u64], abi: &Abi) -> StepEff
     }
 }
 
-/// Whether `location` no longer holds the value after `step`, or nothing follows.
+/// Whether `location` no longer holds the value after `step`, or execution does not go on.
 fn ends_value(step: &Step, location: Operand, flow: &IndirectFlow, abi: &Abi) -> bool {
     match (step.operation, location) {
         (Operation::Call(Some(callee)), _)

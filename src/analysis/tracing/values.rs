@@ -1,7 +1,20 @@
 //! Works out what an indirect jump may lead to, by tracing its operand backwards.
 //!
-//! The answer lists what was found on some path. Paths that cannot happen, such as those through
-//! a call that never returns, add values; none of the decisions made from it needs their absence.
+//! The operand is evaluated as a small expression over constants, loads and additions. The two
+//! shapes that matter are those of a jump table:
+//!
+//! ```text
+//! jmp    *table(,%rax,8)          # Entry: a table of addresses
+//!
+//! lea    table(%rip), %rdx        # Constant
+//! movslq (%rdx,%rax,4), %rax      # Entry
+//! add    %rdx, %rax               # Relative: a table of distances from its own start
+//! jmp    *%rax
+//! ```
+//!
+//! The answer lists what was found on some path. Paths that cannot happen, such as those through a
+//! call that never returns, add values of their own. Callers must therefore take each value as a
+//! possibility, and never as proof.
 
 use hashbrown::HashSet;
 use smallvec::{SmallVec, smallvec};
@@ -11,38 +24,45 @@ use crate::ir::{Memory, Operand, Operation, Step};
 
 /// The longest chain of instructions that a value is traced through, whole copies aside.
 const DEPTH_LIMIT: u8 = 8;
-/// The longest that makes a table's address: large-model code adds three constants.
+/// The longest chain that makes a table's address. Large-model code adds three constants.
 const BASE_DEPTH: u8 = 3;
-/// Values kept for one operand. Each case of an interpreter may load the target of one shared jump.
+/// The most values that are kept for one operand. It is large because each case of an interpreter
+/// may load the target of one shared jump.
 const VALUE_LIMIT: usize = 512;
-/// So many values are searched faster than they are hashed.
+/// Up to so many values, a linear search is faster than hashing.
 const FEW_VALUES: usize = 16;
 
+/// One thing that a register or a stack slot may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::analysis) enum TracedValue {
-    /// A number, and the address of the instruction that holds it, if only one does.
+    /// A number, and the address of the instruction that holds it. A sum of constants has no such
+    /// instruction.
     Constant(u64, Option<u64>),
-    /// An entry of the table at this address.
+    /// An entry of a table, as it was loaded.
     Entry(TableRead),
-    /// An entry of a table, plus the table's own address, which `origin` supplies.
+    /// An entry of a table plus the table's own address. The instruction at `origin` supplies that
+    /// address, and the one at `added_at` adds it.
     Relative {
         read: TableRead,
         origin: Option<u64>,
         added_at: u64,
     },
-    /// Loaded or received as it is.
+    /// A value that the unit does not compute, such as an argument or a loaded function pointer.
     Opaque,
-    /// The result of other arithmetic.
+    /// The result of other arithmetic, or a value whose trace ran into a limit.
     Computed,
 }
 
+/// An indexed load from a constant address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::analysis) struct TableRead {
     pub(crate) table: u64,
-    /// The instruction that holds the table's address.
+    /// The address of the instruction that holds the table's address, if a single one does.
     pub(crate) origin: Option<u64>,
+    /// The address of the load.
     pub(crate) loaded_at: u64,
     pub(crate) width: u8,
+    /// Whether the entry is sign-extended.
     pub(crate) signed: bool,
 }
 
@@ -70,6 +90,8 @@ impl ValueTracer<'_> {
         }
     }
 
+    /// The values of the low `width` bytes of `operand`, as the step at `at` reads them. `depth` is
+    /// the length of the chain so far.
     fn read(
         &mut self,
         operand: Operand,
@@ -99,6 +121,7 @@ impl ValueTracer<'_> {
         narrowed.collect()
     }
 
+    /// The values that a register or stack slot may hold just before `at`.
     fn held_in(&mut self, location: Operand, at: StepPosition, depth: u8) -> TracedValues {
         let found = if depth < DEPTH_LIMIT {
             self.sources(location, at)
@@ -118,7 +141,9 @@ impl ValueTracer<'_> {
         )
     }
 
-    /// Registers are reused, so the same unrelated steps turn up in search after search.
+    /// [`Self::result_of`], cached. Registers are reused, so the same unrelated steps turn up in
+    /// search after search. A result from deeper in a chain may have been cut short, and is not
+    /// reused.
     fn remembered_result(&mut self, at: StepPosition, depth: u8) -> TracedValues {
         if self.results.get(&at).is_none_or(|it| it.0 > depth) {
             let values = self.result_of(at, depth);
@@ -130,6 +155,7 @@ impl ValueTracer<'_> {
         }
     }
 
+    /// The values that the step at `at` may produce.
     fn result_of(&mut self, at: StepPosition, depth: u8) -> TracedValues {
         match self.steps(at.block)[at.step as usize].operation {
             Operation::Copy {
@@ -163,6 +189,8 @@ impl ValueTracer<'_> {
         }
     }
 
+    /// The values that a load from outside the stack may fetch: an entry of each table whose
+    /// address may be its base, or else an opaque value.
     fn load(
         &mut self,
         memory: Memory,
