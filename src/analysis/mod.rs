@@ -95,8 +95,7 @@ pub(crate) struct Survey<'a> {
     /// The jump tables that relocations suggest, sorted by unit and then by address. Inspection has
     /// yet to confirm them.
     tables: Vec<JumpTable>,
-    /// The sorted addresses and GOT slots that some function calls with its very last instruction.
-    /// Every call to them is taken not to return.
+    /// The sorted addresses and GOT slots of functions that have been shown never to return.
     noreturn_callees: Vec<u64>,
 }
 
@@ -110,8 +109,8 @@ impl<'a> Survey<'a> {
         );
         let (summaries, mut found) = Summaries::build(input, &references, &stored, &marks);
         found.table_bases.par_sort_unstable();
-        found.noreturn_callees.sort_unstable();
-        found.noreturn_callees.dedup();
+        found.final_callees.sort_unstable();
+        found.final_callees.dedup();
 
         let table_ties = jump_tables::ties_through_tables(input, &references, &found.table_bases);
         found.ties.extend(table_ties);
@@ -126,14 +125,10 @@ impl<'a> Survey<'a> {
             note_taken_address(input, &marks, pointer.target, &mut inner_references);
         }
 
-        let habits = AddressAnalysis::new(
-            input,
-            &summaries,
-            stored,
-            &found.noreturn_callees,
-            !suspects.is_empty(),
-        )
-        .follow(found.sources, &marks);
+        let addresses = AddressAnalysis::new(input, &summaries, stored, !suspects.is_empty());
+        let mut noreturn_callees = found.final_callees;
+        noreturn_callees.retain(|&callee| addresses.never_returns(callee));
+        let habits = addresses.follow(found.sources, &marks);
         stub_rows::hold_addresses(input, &summaries, &marks);
         safe_fetch::pin_routines(input, &references, &marks);
         for address in probes::systemtap_addresses(&input.file) {
@@ -161,7 +156,7 @@ impl<'a> Survey<'a> {
             lowest_reference: found.lowest_reference,
             inner_references,
             tables,
-            noreturn_callees: found.noreturn_callees,
+            noreturn_callees,
         };
         if !survey.references.are_complete {
             let ids = input.functions.par_ids();

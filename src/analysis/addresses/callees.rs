@@ -11,8 +11,8 @@ use rayon::prelude::*;
 
 use super::stored;
 use crate::analysis::references::RELOCATIONS_PER_TASK;
-use crate::analysis::summaries::Summaries;
-use crate::binary::{Input, Section};
+use crate::analysis::summaries::{FunctionShape, Summaries};
+use crate::binary::{Input, Section, Traits};
 use crate::ir::{FunctionId, Site, SiteKind};
 use crate::isa::RelocationKind;
 
@@ -71,8 +71,33 @@ impl Callee {
             // Hash functions that take their input in pieces.
             name if name.ends_with(b"Update") || name.ends_with(b"_update") => accesses(0b10, 0),
             name if name.ends_with(b"printf") => Self::Prints,
-            b"abort" | b"exit" | b"_exit" | b"assert_fail" | b"stack_chk_fail" | b"longjmp"
-            | b"siglongjmp" | b"cxa_throw" | b"cxa_rethrow" | b"_Unwind_Resume" => {
+            b"abort"
+            | b"exit"
+            | b"_exit"
+            | b"_Exit"
+            | b"quick_exit"
+            | b"pthread_exit"
+            | b"err"
+            | b"errx"
+            | b"verr"
+            | b"verrx"
+            | b"assert_fail"
+            | b"stack_chk_fail"
+            | b"chk_fail"
+            | b"longjmp"
+            | b"_longjmp"
+            | b"siglongjmp"
+            | b"cxa_throw"
+            | b"cxa_rethrow"
+            | b"cxa_bad_cast"
+            | b"cxa_bad_typeid"
+            | b"cxa_throw_bad_array_new_length"
+            | b"_ZSt9terminatev"
+            | b"_Unwind_Resume" => Self::NeverReturns,
+            // `std::__throw_length_error` and its like.
+            name if name.starts_with(b"_ZSt")
+                && memchr::memmem::find(name, b"__throw_").is_some() =>
+            {
                 Self::NeverReturns
             }
             _ => Self::Unknown,
@@ -86,17 +111,11 @@ pub(super) struct Callees<'a> {
     summaries: &'a Summaries<'a>,
     /// The callee behind each GOT slot and PLT entry, by address. Unknown callees are left out.
     indirections: HashMap<u64, Callee>,
-    /// The sorted addresses and GOT slots of functions that are taken not to return.
-    noreturn_callees: &'a [u64],
 }
 
 impl<'a> Callees<'a> {
     /// Resolves every GOT slot that has a dynamic relocation, and every PLT entry.
-    pub(super) fn find(
-        input: &'a Input<'a>,
-        summaries: &'a Summaries<'a>,
-        noreturn_callees: &'a [u64],
-    ) -> Self {
+    pub(super) fn find(input: &'a Input<'a>, summaries: &'a Summaries<'a>) -> Self {
         let of_slot = |entry: &Rela64<LE>| match stored::relocated_address(input, entry) {
             Some(address) if input.functions.is_code(address) => Callee::Local(address),
             Some(_) => Callee::Unknown,
@@ -131,7 +150,6 @@ impl<'a> Callees<'a> {
             input,
             summaries,
             indirections,
-            noreturn_callees,
         }
     }
 
@@ -144,22 +162,32 @@ impl<'a> Callees<'a> {
     }
 
     /// Whether the code after a call to `target` may run. If not, it is unrelated to the call.
+    ///
+    /// That a function ends in a call to `target` proves nothing: `error(1, ...)` never returns, and
+    /// `error(0, ...)` does. So an import must be known by name, and local code must have no way out.
     pub(super) fn may_return(&self, target: u64) -> bool {
         let address = match self.resolve(target) {
             Callee::Local(address) => address,
-            Callee::NeverReturns => return false,
-            _ => return self.noreturn_callees.binary_search(&target).is_err(),
+            callee => return callee != Callee::NeverReturns,
         };
-        let has_way_out = |id| {
-            let code = self.summaries.decoded(id);
-            code.sites.iter().rev().any(|site| match site.kind {
-                SiteKind::Return | SiteKind::IndirectJump => true,
-                SiteKind::Jump | SiteKind::Branch(_) => !code.contains(site.target(code.address)),
-                _ => false,
-            })
+        let has_way_out = |id: FunctionId| {
+            let (code, shape) = (self.summaries.decoded(id), self.summaries.shape(id));
+            let mut sites = code.sites.iter().rev();
+            let last = sites.clone().find(|it| it.kind != SiteKind::Padding);
+            let runs_on = shape.contains(FunctionShape::FALLS_OFF)
+                && (self.input.functions[id].traits.contains(Traits::GUESSED)
+                    || !last.is_some_and(|it| it.is_call()));
+            runs_on
+                || shape.contains(FunctionShape::IRREGULAR)
+                || sites.any(|site| match site.kind {
+                    SiteKind::Return | SiteKind::IndirectJump => true,
+                    SiteKind::Jump | SiteKind::Branch(_) => {
+                        !code.contains(site.target(code.address))
+                    }
+                    _ => false,
+                })
         };
-        self.noreturn_callees.binary_search(&target).is_err()
-            && (self.input.functions.containing(address)).is_none_or(has_way_out)
+        (self.input.functions.containing(address)).is_none_or(has_way_out)
     }
 
     /// Each site that names one of the local `functions`, given by address, or one of the `library`

@@ -92,22 +92,24 @@ pub(super) struct AddressAnalysis<'a> {
 }
 
 impl<'a> AddressAnalysis<'a> {
-    /// `noreturn_callees` are the sorted addresses and GOT slots of functions that are taken not to
-    /// return.
     pub(super) fn new(
         input: &'a Input<'a>,
         summaries: &'a Summaries<'a>,
         stored: StoredAddresses,
-        noreturn_callees: &'a [u64],
         has_suspects: bool,
     ) -> Self {
         Self {
             input,
             summaries,
-            callees: Callees::find(input, summaries, noreturn_callees),
+            callees: Callees::find(input, summaries),
             stored,
             has_suspects,
         }
+    }
+
+    /// Whether a call to `target`, an address or a GOT slot, can be shown never to return.
+    pub(super) fn never_returns(&self, target: u64) -> bool {
+        !self.callees.may_return(target)
     }
 
     /// Follows the addresses from the sources that the scan `found`, and adds the marks that their

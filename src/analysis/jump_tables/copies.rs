@@ -23,7 +23,7 @@ use super::jumps::{BaseAddition, TableRoute, TracedJump};
 use super::{JumpTable, TableWithTargets, bounds};
 use crate::analysis::Survey;
 use crate::analysis::findings::{Findings, Redirect};
-use crate::analysis::tracing::{IndirectFlow, ValueTracer};
+use crate::analysis::tracing::{IndirectFlow, ValueExposure, ValueTracer};
 use crate::ir::{Body, Roles};
 use crate::isa::{AddressField, Lowerer};
 
@@ -217,7 +217,8 @@ fn proved_length(
     (length <= table.length || !survey.references.are_complete).then_some(())?;
     let whole = JumpTable { length, ..*table };
     let segment = survey.input.file.load_at(table.address)?;
-    (whole.end() <= segment.stored().end).then_some(length)
+    // The program may edit a table that is writable, and a copy would not follow.
+    (whole.end() <= segment.stored().end && !segment.is_writable()).then_some(length)
 }
 
 /// Records a copy of `table`, and points `redirects` at it. A table of addresses that lies wholly
@@ -259,6 +260,10 @@ fn redirect_all(
     tracer: &mut ValueTracer,
     flow: &IndirectFlow,
 ) -> Option<Vec<Redirect>> {
+    let exposure = match table.is_relative {
+        true => ValueExposure::Internal,
+        false => ValueExposure::Nameable,
+    };
     // `allowed` has the instructions that may use the table's address: its loads and additions.
     let (mut origins, mut allowed) = (Vec::new(), Vec::new());
     for TableRoute { read, sum } in routes {
@@ -270,15 +275,18 @@ fn redirect_all(
                 origins.push(origin?);
                 allowed.push(added_at);
             }
-            None => tracer.only_feeds(read.loaded_at, &[], flow).then_some(())?,
+            None => tracer
+                .only_feeds(read.loaded_at, &[], exposure, flow)
+                .then_some(())?,
         }
     }
     allowed.sort_unstable();
     origins.sort_unstable();
     origins.dedup();
     let redirect = |address: u64| {
-        (allowed.binary_search(&address).is_ok() || tracer.only_feeds(address, &allowed, flow))
-            .then_some(())?;
+        (allowed.binary_search(&address).is_ok()
+            || tracer.only_feeds(address, &allowed, exposure, flow))
+        .then_some(())?;
         let code = &tracer
             .body
             .part_of(&tracer.body.blocks[tracer.body.block_at(address)? as usize])

@@ -24,7 +24,7 @@ use hashbrown::HashSet;
 use super::jumps::{TableRoute, TracedJump};
 use super::{JumpTable, TableWithTargets};
 use crate::analysis::Survey;
-use crate::analysis::tracing::{IndirectFlow, ValueTracer};
+use crate::analysis::tracing::{IndirectFlow, ValueExposure, ValueTracer};
 use crate::binary::Elf;
 use crate::ir::{Body, Memory, Operand, Operation, Register, Roles, Step};
 use crate::isa::FlagFate;
@@ -121,7 +121,7 @@ pub(super) fn can_guard(
             .semantics
             .flag_fate(&|it| file.bytes_from(it), address)
             == FlagFate::Overwritten
-        && tracer.only_feeds(address, &[added_at], flow);
+        && tracer.only_feeds(address, &[added_at], ValueExposure::Internal, flow);
     is_plain.then_some(())?;
     holds_table(survey, tracer, table_edges, table, (block, position, base))
 }

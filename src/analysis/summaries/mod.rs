@@ -84,9 +84,9 @@ pub(super) struct CrossReferences {
     pub(super) ties: Vec<(FunctionId, FunctionId)>,
     /// The instructions from which `addresses/` follows a code address.
     pub(super) sources: ScannedSources,
-    /// What the last instruction of some function calls, and is therefore taken not to return: the
-    /// callee's address, or that of its GOT slot.
-    pub(super) noreturn_callees: Vec<u64>,
+    /// What the last instruction of some function calls: the callee's address, or that of its GOT
+    /// slot. These are the candidates for functions that never return.
+    pub(super) final_callees: Vec<u64>,
     /// The addresses of stored distances that code takes. Each may start a jump table.
     pub(super) table_bases: Vec<TableBase>,
     /// The lowest address of data, past the program headers, that an instruction names.
@@ -119,7 +119,7 @@ impl<'a> Summaries<'a> {
             found.jumps.extend(part.jumps);
             found.sources.append(part.sources);
             found.ties.extend(part.ties);
-            found.noreturn_callees.extend(part.noreturn_callees);
+            found.final_callees.extend(part.final_callees);
             found.table_bases.extend(part.table_bases);
             found.lowest_reference = found
                 .lowest_reference

@@ -337,9 +337,7 @@ impl<'a> FunctionScanner<'a> {
                 let mut sites = code.sites_at(code.address + u64::from(site.offset));
                 let named = sites.find(|it| matches!(it.kind, SiteKind::Call | SiteKind::Access));
                 let callee = named.map(|it| it.target(code.address));
-                found
-                    .noreturn_callees
-                    .extend(callee.filter(|_| !is_guessed));
+                found.final_callees.extend(callee.filter(|_| !is_guessed));
             }
             // The bytes run into the next function. They may be a header that is read through that
             // function's address, as KCFI's type hash is, so both stay where they are.
