@@ -1,4 +1,10 @@
-//! The notes that lead back to the input. They account for every byte of every fragment.
+//! Writes the notes that translate output addresses back to input addresses, so that a profile of
+//! the output can be applied to the input.
+//!
+//! There are two: BOLT's address translation (BAT) note, for BOLT's tools, and an exact one of our
+//! own. `binary::translation` defines both formats. This file turns the address map into the ranges
+//! that they encode. The map records only copied bytes and single points, whereas the ranges must
+//! cover every byte of every fragment, added jumps and padding included.
 
 use std::ops::Range;
 
@@ -17,7 +23,8 @@ use crate::rewrite::emit::{
 };
 use crate::rewrite::plan::Plan;
 
-/// The names and contents of both notes. `map` must be whole.
+/// Returns the section name and the contents of each note. `map` must hold every copied run, and
+/// not only the blocks that are reached by address.
 pub(crate) fn write_notes(
     survey: &Survey,
     plan: &Plan,
@@ -60,8 +67,9 @@ pub(crate) fn write_notes(
     ])
 }
 
-/// A veneer stands for the start of what it leads to, so that a branch through it is translated as
-/// if it went there directly. BOLT's note knows only parts of functions, and leaves veneers out.
+/// Encodes the linker's veneers for the exact note. A veneer stands for its target, so a branch
+/// through it is translated as if it went there directly. The BAT note can describe only parts of
+/// functions, and leaves veneers out.
 fn describe_veneers(
     survey: &Survey,
     code: &Code,
@@ -75,7 +83,8 @@ fn describe_veneers(
             VeneerTarget::Fragment(group, fragment, offset) => {
                 let function = survey.input.functions[fragment.function].address;
                 let output = placed_address(graph, group.block(fragment), offset)?;
-                // The first instruction of a function may be gone, or shared with a folded twin.
+                // At a function's entry the reverse map may mislead: the first instruction may be
+                // deleted, or shared with an identical function that was folded into this one.
                 let inner = map
                     .input(output)
                     .filter(|_| map.output(function) != Some(output));
@@ -97,6 +106,7 @@ fn describe_veneers(
     Ok(bytes)
 }
 
+/// The input addresses at which the basic blocks of function `id` start.
 fn block_starts(survey: &Survey, plan: &Plan, arena: &Bump, id: FunctionId) -> Vec<u64> {
     let leader = survey.units.leader(id);
     let body = survey.lift(arena, leader, plan.entries(leader));
@@ -104,7 +114,8 @@ fn block_starts(survey: &Survey, plan: &Plan, arena: &Bump, id: FunctionId) -> V
     own.map(|block| block.address).collect()
 }
 
-/// `runs` are all of the map, by output address.
+/// Divides the output addresses of one `fragment` into ranges that each stand for an input address.
+/// `runs` is the whole address map, sorted by output address.
 fn cover(
     function: &TranslatedFunction,
     fragment: Range<u64>,
@@ -112,6 +123,7 @@ fn cover(
 ) -> Vec<TranslatedRange> {
     let position = |address| runs.partition_point(|run| run.output < address);
     let runs = &runs[position(fragment.start)..position(fragment.end)];
+    // For each output address that has runs: the run that owns the bytes, and all runs there.
     let places: Vec<(&Run, &[Run])> = (runs.chunk_by(|a, b| a.output == b.output))
         .filter_map(|alike| Some((owner(function, alike)?, alike)))
         .collect();
@@ -130,6 +142,8 @@ fn cover(
     if fragment.start < first_output {
         stretches.push(filler(fragment.start..first_output, first_input));
     }
+    // If code was inserted before a block, a point and then a copied run have the same input
+    // address. Only the point starts the block, so its address is remembered here.
     let mut previous = None;
     for (index, &(run, alike)) in places.iter().enumerate() {
         let end = places.get(index + 1).map_or(fragment.end, |it| it.0.output);
@@ -143,6 +157,7 @@ fn cover(
             starts_block: previous != Some(run.input)
                 && function.blocks.binary_search(&run.input).is_ok(),
         };
+        // Functions that were folded into this one get a range over the same bytes.
         let folded = alike
             .iter()
             .filter(|it| it.length == run.length && !function.code.contains(it.input));
@@ -151,6 +166,8 @@ fn cover(
             ..stretch
         }));
         stretches.push(stretch);
+        // Bytes after the copied ones, such as an added jump, stand for the last copied
+        // instruction.
         if stretch.size < room {
             let last = (run.input..run.input + u64::from(copied))
                 .rfind(|&address| function.code.starts_instruction(address));
@@ -162,8 +179,8 @@ fn cover(
     stretches
 }
 
-/// Which of the records at one output address the bytes there stand for. The others are of
-/// folded functions, or of jumps that take no room any more.
+/// Picks the run that the bytes stand for, among runs that start at one output address. The others
+/// belong to folded functions, or to jumps that were deleted and so take no space.
 fn owner<'runs>(function: &TranslatedFunction, alike: &'runs [Run]) -> Option<&'runs Run> {
     let is_jump = |address| {
         let mut sites = function.code.sites_at(address);

@@ -1,4 +1,15 @@
-//! Writes the exception table of one fragment.
+//! Writes the LSDA (language-specific data area) of one fragment: its entry in `.gcc_except_table`.
+//!
+//! ```text
+//! header            LPStart encoding, type table encoding and offset, call-site encoding and size
+//! call-site table   (start, length, landing pad, action) for each range that may throw
+//! action table      chains of type indices
+//! type table        pointers to type information, indexed backwards from its end
+//! specifications    lists of type indices, for `throw(...)`
+//! ```
+//!
+//! Only the call-site table refers to code, so only that is new. Of the others, as much is copied
+//! from the function's old LSDA as the fragment's call sites use.
 
 use anyhow::{Context, Result};
 use gimli::leb128::write::Leb128;
@@ -7,10 +18,12 @@ use relace_linker::{AddressMap, Batch};
 use crate::binary::{CallSite, Elf, Fde, HandlerExtent, LsdaHandlers};
 use crate::support::encoding::{push_unsigned, unless_null};
 
-/// Fills the open block with the table of the fragment at `address`.
+/// Appends the LSDA of the fragment at `address` to the open block of `batch`. `fde` is the
+/// function's FDE in the input. The starts of `call_sites` count from the fragment, and their
+/// landing pads are input addresses.
 ///
-/// Landing pads always count from the fragment's start, and may lie before it: some personality
-/// routines ignore or misread an explicit base, but all of them add a signed offset correctly.
+/// Landing pads always count from the fragment's start, and may lie before it. Some personality
+/// routines ignore or misread an explicit `LPStart`, but all of them add a signed offset correctly.
 pub(super) fn write_table(
     file: &Elf,
     frame: &Fde,
@@ -21,6 +34,7 @@ pub(super) fn write_table(
 ) -> Result<()> {
     let handlers = LsdaHandlers::read(file, frame)?;
     let extent = handlers.extent(call_sites)?;
+    // An offset of zero means that there is no landing pad, so a real one must not have it.
     let pad_offset = |site: &CallSite| match site.landing_pad {
         0 => Some(0),
         pad => i32::try_from(map.output(pad)?.wrapping_sub(address) as i64)
@@ -49,6 +63,7 @@ pub(super) fn write_table(
         .filter(|_| extent.types > 0 || extent.specification_bytes > 0);
     match types {
         Some((encoding, _)) => {
+            // From the end of this field to the end of the type table.
             let distance = 1
                 + records_length.len()
                 + records.len()
@@ -73,7 +88,8 @@ pub(super) fn write_table(
     Ok(())
 }
 
-/// The code compares type numbers, so every type keeps its index.
+/// Writes the type table and the exception specifications. Landing pads compare type indices with
+/// constants in their code, so every type keeps its index.
 fn write_types(handlers: &LsdaHandlers, extent: HandlerExtent, batch: &mut Batch) -> Result<()> {
     if let Some((encoding, _)) = handlers.types {
         for index in (1..=extent.types).rev() {

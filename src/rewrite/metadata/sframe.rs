@@ -1,4 +1,8 @@
-//! Builds the output's `.sframe`, in the version of the input's, if that has one.
+//! Builds the output's `.sframe`, the simple table by which profilers and kernels walk the stack.
+//!
+//! It is written only if the input has one, and in the same version of the format. The section is a
+//! header, an FDE (function descriptor entry) for each function, and then the FREs (frame row
+//! entries) of all functions. The rows for new code are derived from the CFI that `.eh_frame` gets.
 
 use rayon::prelude::*;
 use relace_linker::{Batch, EdgeKind, LinkGraph, Protection, Section, Target};
@@ -10,10 +14,11 @@ use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
 use crate::rewrite::place::reuse::Reuse;
 
 const HEADER_SIZE: usize = 28;
-/// The header's flag for descriptors in the order of their addresses.
+/// `SFRAME_F_FDE_SORTED`: the header's flag that says that the FDEs are in order of address.
 const SORTED: u8 = 1;
 
-/// Describes the new code, and again the old code that survives.
+/// Adds the section to `graph`. It describes the new code, and the old code that is not
+/// overwritten.
 pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut LinkGraph) {
     let Some(Ok(SframeTable {
         dialect,
@@ -46,8 +51,8 @@ pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut
     graph.append(batch);
 }
 
-/// `None` if the fragment's unwind rules are more than the format can say. Readers then use
-/// `.eh_frame`, as they do for such functions of the input.
+/// The FDE and FREs of a fragment. Returns `None` if SFrame cannot express its unwind rules.
+/// Readers then use `.eh_frame`, as they do for such functions of the input.
 fn describe(
     input: &Input,
     group: &FragmentGroup,
@@ -60,6 +65,7 @@ fn describe(
     let rules = &mut UnwindTable::default();
     (rules.load_programs(input.isa, cie.program, &program, 0)).ok()?;
     let size = (range.end - range.start) as u32;
+    // An FRE's start offset takes 1, 2 or 4 bytes. The logarithm of that is the FDE's FRE type.
     let size_log = [1 << 8, 1 << 16].partition_point(|&limit| limit < size);
     let (mut rows, mut bytes, mut last) = (Vec::new(), Vec::new(), Vec::new());
     for &(offset, state) in rules.rows.iter().take_while(|it| it.0 < size.into()) {
@@ -85,7 +91,9 @@ fn describe(
         })
 }
 
-/// A row without its offset: how to find the frame, and where the frame pointer is saved if it is.
+/// An FRE without its start offset: an info byte, the offset of the CFA from the stack pointer or
+/// frame pointer, and where the frame pointer is saved, if it is. The return address must be at the
+/// fixed offset that the header states.
 fn encode_row(facts: &UnwindFacts, rules: &UnwindTable, state: UnwindRow) -> Option<Vec<u8>> {
     let Cfa::Register { register, offset } = state.cfa else {
         return None;
@@ -120,7 +128,7 @@ fn encode(dialect: Dialect, functions: &[SframeFunction], batch: &mut Batch) {
     let mut start = dialect.0;
     start[3] |= SORTED;
     batch.extend(&start);
-    // The numbers that follow are filled in once the rows are known.
+    // The counts and offsets of the header are filled in at the end.
     batch.extend(&[0; HEADER_SIZE - 8]);
     let mut rows = Vec::new();
     for function in functions {
@@ -130,6 +138,8 @@ fn encode(dialect: Dialect, functions: &[SframeFunction], batch: &mut Batch) {
             stub_size,
             ..
         } = function;
+        // The edge counts from its own field. Adding the field's offset makes it count from the
+        // start of the section.
         let addend = if dialect.counts_from_field() {
             0
         } else {
@@ -147,6 +157,7 @@ fn encode(dialect: Dialect, functions: &[SframeFunction], batch: &mut Batch) {
                 .as_flattened(),
         );
         let count = (function.rows.len() as u32).to_le_bytes();
+        // Version 3 moves the rest of the FDE to just before the function's rows.
         match dialect.version() {
             1 => batch.extend(&[&count[..], &[info]].concat()),
             2 => batch.extend([count, [info, stub_size, 0, 0]].as_flattened()),

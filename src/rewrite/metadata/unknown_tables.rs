@@ -1,4 +1,4 @@
-//! Finds the sections that stay as they are although they name code that moved.
+//! Warns of sections that are copied unchanged although they refer to code that moved.
 
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64};
@@ -8,8 +8,9 @@ use crate::binary::{Input, Section, SymbolFacts};
 use crate::rewrite::plan::Plan;
 use crate::rewrite::warning::Warning;
 
-/// `is_unchanged` says whether the output has a section that is not loaded just as the input did.
-/// Only kept relocations tell an address from a number in such a section.
+/// `is_unchanged` says whether a section that is not loaded is copied to the output as it is. The
+/// format of such a section is unknown, so only relocations that `--emit-relocs` kept can show that
+/// it holds addresses.
 pub(crate) fn warnings(
     input: &Input,
     plan: &Plan,
@@ -32,7 +33,8 @@ pub(crate) fn warnings(
             && entries.iter().any(names_moved_code))
         .then_some(table)
     });
-    // It is loaded, so it cannot be dropped. The old code that it describes is not reused.
+    // An `.sframe` that cannot be read is loaded, so it cannot be dropped. It stays true of the old
+    // code, which is not reused in that case, but says nothing of the new.
     let is_unreadable = SframeTable::read(&input.file).is_some_and(|it| it.is_err());
     let stale = unloaded.chain(
         input

@@ -1,4 +1,27 @@
-//! Builds the output's `.eh_frame`, its search table and the exception tables, in the link graph.
+//! Builds the output's `.eh_frame`, `.eh_frame_hdr` and `.gcc_except_table`, in the link graph.
+//!
+//! An FDE (frame description entry) gives the unwind rules of one contiguous range of code. It
+//! refers back to a CIE (common information entry) for what many FDEs share, and may point to an
+//! LSDA, the table of the code's exception handlers. The unwinder finds an FDE by binary search in
+//! `.eh_frame_hdr`:
+//!
+//! ```text
+//! .eh_frame_hdr          .eh_frame                .gcc_except_table
+//!                        CIE
+//! old f    ------------> FDE -------------------> (the input's LSDA)
+//!                        CIE
+//! f        ------------> FDE -------------------> LSDA
+//! f.cold.0 ------------> FDE -------------------> LSDA
+//!                        0 (terminator)
+//! ```
+//!
+//! A file has only one search table, and debuggers read only the section that is named `.eh_frame`.
+//! So the new tables must cover all code that can run: the old code that is not overwritten, every
+//! fragment of new code, the routines that we add, the code of a patch, and the linker's veneers.
+//! The instructions for a fragment come from `emit::unwind`; this file wraps them in records.
+//!
+//! The records are written in parallel, a linker block for each task. Each block has its own copies
+//! of the CIEs that it needs, so it does not depend on the size or the position of another.
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
@@ -18,7 +41,7 @@ use crate::rewrite::emit::{
 use crate::rewrite::place::reuse::Reuse;
 use crate::support::encoding::unless_null;
 
-/// Entries per parallel task.
+/// FDEs, or rows of the search table, per parallel task.
 const TASK_SIZE: usize = 8192;
 
 #[derive(Clone, Copy)]
@@ -28,8 +51,9 @@ struct UnwindSections {
     exception_tables: SectionId,
 }
 
-/// What one entry says.
+/// What an FDE is written from.
 struct Description<'a> {
+    /// An index into the CIEs of an [`EhFrame`].
     cie: u32,
     address: u64,
     size: u32,
@@ -37,15 +61,16 @@ struct Description<'a> {
     instructions: &'a [u8],
 }
 
-/// Entries in one block, and for each the address of its code and its offset in the block.
+/// A block of `.eh_frame` that is not in the graph yet.
 struct Entries<'data> {
     batch: Batch<'data>,
     block: LocalBlock,
+    /// For each FDE, the address of its code and its own offset in the block.
     index: Vec<(u64, u32)>,
 }
 
-/// Describes the new code, and again the old code that survives: debuggers read only
-/// the one section that is named `.eh_frame`. `finished` are whole records, a block each.
+/// Adds the three sections to `graph`. `patch_records` are the CIEs and FDEs of a patch's object
+/// files, which are in the graph already, a block each.
 pub(crate) fn write_tables<'data>(
     input: &Input,
     code: &Code,
@@ -120,13 +145,14 @@ pub(crate) fn write_tables<'data>(
     Ok(())
 }
 
-/// Takes over finished `records`, a block each, and returns their rows of the search table.
+/// Moves complete `records`, a block each, to `section`, and returns the search table's rows for
+/// the FDEs among them.
 fn adopt(
     records: &[BlockId],
     section: SectionId,
     graph: &mut LinkGraph,
 ) -> Result<Vec<(u64, BlockId, u32)>> {
-    /// Where an entry names its code. A common entry has no edge there.
+    /// The offset of an FDE's initial location. A CIE has no edge there.
     const CODE_FIELD: u32 = 8;
     graph.move_blocks(&Vec::from_iter(records.iter().map(|&it| (it, section))))?;
     let row = |&block| {
@@ -142,6 +168,8 @@ fn adopt(
     Ok(records.iter().filter_map(row).collect())
 }
 
+/// Writes an FDE for each fragment of `group` whose function had one, and an LSDA if it had that
+/// too.
 fn describe<'data>(
     input: &Input,
     group: &FragmentGroup,
@@ -198,6 +226,7 @@ fn describe<'data>(
     ))
 }
 
+/// Writes the FDE of a routine that we add, under the CPU's CIE for such routines.
 fn describe_own<'data>(
     isa: &Isa,
     frame: &RoutineUnwind,
@@ -219,14 +248,18 @@ fn describe_own<'data>(
     ))
 }
 
-/// Gives each veneer an FDE of one row: the rules that hold where it leads. Those are the rules of a
-/// function's entry for a call, and for code such as the PLT that lies in no function.
+/// Gives each veneer an FDE of one row: the rules that hold at its target. For a call, and for code
+/// such as the PLT that lies in no function, those are the rules at a function's entry.
+///
+/// Returns one block for the veneers of that kind, and one for those that lead into a function and
+/// so need that function's CIE.
 fn describe_veneers<'data>(
     input: &Input,
     code: &Code,
     graph: &LinkGraph,
     section: SectionId,
 ) -> Result<[Entries<'data>; 2]> {
+    // Each item is the veneer's address and size, the index of its CIE, and its instructions.
     let (mut at_entry, mut in_function) = (Vec::new(), Vec::new());
     for (veneer, target) in veneer_targets(code, graph) {
         let place = (
@@ -269,7 +302,8 @@ fn describe_veneers<'data>(
     )
 }
 
-/// A program of one row: the rules that `fde` gives for `address`, if they can be carried over.
+/// CFI instructions that set up the rules which the input's `fde` gives for `address`. Returns
+/// `None` if its program cannot be run.
 fn old_row(input: &Input, fde: &Fde, address: u64) -> Option<Vec<u8>> {
     let (mut rules, mut rows) = (UnwindTable::default(), Vec::new());
     rules.load(input, fde).ok()?;
@@ -284,7 +318,8 @@ fn old_row(input: &Input, fde: &Fde, address: u64) -> Option<Vec<u8>> {
     Some(AnchoredRows(&rows).row_at(0))
 }
 
-/// Each block has its own copy of the common entries that it needs, so blocks are independent.
+/// Adds a block to `batch` with the `fdes`, each preceded by its CIE from `eh_frame` unless a
+/// recent copy can be shared.
 fn write_entries<'a, 'data>(
     mut batch: Batch<'data>,
     section: SectionId,
@@ -293,6 +328,8 @@ fn write_entries<'a, 'data>(
 ) -> Entries<'data> {
     let block = batch.start_block(section, 4);
     let mut index = Vec::new();
+    // The index and offset of each CIE in the block. Only the last few are searched, so a file with
+    // a CIE for every function does not take quadratic time.
     let mut written: SmallVec<[(u32, u32); 4]> = SmallVec::new();
     for description in descriptions {
         let cie = &frames.cies[description.cie as usize];
@@ -315,6 +352,7 @@ fn write_entries<'a, 'data>(
     }
 }
 
+/// Copies `cie`, with an edge for its personality pointer, and returns its offset in the block.
 fn write_cie(batch: &mut Batch, cie: &Cie) -> u32 {
     let start = batch.offset();
     batch.extend(cie.record);
@@ -333,6 +371,7 @@ fn write_cie(batch: &mut Batch, cie: &Cie) -> u32 {
 
 fn write_entry(batch: &mut Batch, cie: &Cie, cie_offset: u32, description: &Description) {
     let start = batch.offset();
+    // The length, which is filled in later, and the distance back to the CIE.
     batch.extend(&(u64::from(start + 4 - cie_offset) << 32).to_le_bytes());
     cie.address_encoding
         .push(batch, Some(Target::Absolute(description.address)));
@@ -356,7 +395,8 @@ fn close_record(batch: &mut Batch, start: u32) {
     batch.content_mut()[start as usize..][..4].copy_from_slice(&length.to_le_bytes());
 }
 
-/// The table that unwinders search. Its entries count from the start of the section.
+/// Writes `.eh_frame_hdr`: a pointer to `eh_frame`, and the search table, for which `rows` must be
+/// sorted by address.
 fn write_header<'data>(
     section: SectionId,
     frames: Target,
@@ -379,6 +419,8 @@ fn write_header<'data>(
         batch.reserve(8 * rows.len(), 2 * rows.len());
         batch.start_block(section, 4);
         for (row, &(address, block, offset)) in (task * TASK_SIZE..).zip(rows) {
+            // An edge counts from its own field, but these values count from the start of the
+            // section, so each addend includes the field's offset.
             let field = (TABLE_START + 8 * row) as i64;
             batch.push_field(EdgeKind::Delta32, Target::Absolute(address), field);
             batch.push_field(EdgeKind::Delta32, block, i64::from(offset) + field + 4);

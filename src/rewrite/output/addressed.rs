@@ -1,8 +1,13 @@
-//! Finds out whether the program itself holds an address among the sections that follow its headers.
+//! Finds out whether the program holds the address of a section that we want to move.
 //!
-//! Loaders find those sections through headers that we rewrite, so they can make way. A program
-//! that names one directly, as through a symbol that a linker script puts at the build id, would
-//! go on reading the old place. A false alarm only sends the program headers elsewhere.
+//! The sections that follow the program headers (`.interp`, notes, `.dynsym` and so on) are
+//! normally found only through program headers and `.dynamic`. We rewrite both, so those sections
+//! can make way for more program headers. But a program may also refer to one directly, for example
+//! through a symbol that its linker script puts at the build id, and would go on reading the old
+//! place.
+//!
+//! The search errs towards finding a reference. A false alarm is harmless: it only makes
+//! `program_header_plan` put the headers elsewhere.
 
 use std::ops::RangeInclusive;
 
@@ -24,6 +29,7 @@ const ALWAYS_DEFINED: [&[u8]; 4] = [
     b"__FRAME_END__",
 ];
 
+/// The evidence that is searched for references to the start of the file.
 #[derive(Clone, Copy)]
 pub(crate) struct Addressed<'a> {
     pub(crate) input: &'a Input<'a>,
@@ -32,19 +38,22 @@ pub(crate) struct Addressed<'a> {
 }
 
 impl Addressed<'_> {
-    /// Whether the program may reach one of `sections`, which directly follow the program headers.
-    /// A pointer just past a section may be used to read backwards, so the end counts.
+    /// Whether the program may refer to one of `sections`, which are sorted by address and directly
+    /// follow the program headers. A pointer just past a section may be used to read backwards, so
+    /// the end address counts as a reference too.
     pub(super) fn any_of(&self, sections: &[&Section]) -> bool {
         let Some(last) = sections.last() else {
             return false;
         };
-        // Nothing reads a table of the loader's backwards, so there the end names the data that follows.
+        // Nothing reads a table of the dynamic linker backwards. If program data starts exactly
+        // where such a table ends, that address is taken to mean the data.
         let end = last.range().end;
         let mut all = self.input.file.sections.iter();
         let starts_data = all.any(|it| it.address == end && it.kind == elf::SHT_PROGBITS);
         let is_table = !matches!(last.kind, elf::SHT_NOTE | elf::SHT_PROGBITS);
         let span = sections[0].address..=end - u64::from(starts_data && is_table);
-        // Any number may fall into a large table by chance, and no symbol can lie inside one.
+        // Any number may fall inside a large table by chance, and no symbol can lie there. So for
+        // those tables only the two ends count.
         let is_meant = |number: u64| {
             span.contains(&number)
                 && sections.iter().any(|it| {
@@ -66,6 +75,8 @@ impl Addressed<'_> {
         self.has_symbol_in(&(address..=address)) || self.has_number(|it| it == address)
     }
 
+    /// Whether `.symtab` or `.dynsym` defines a symbol in `span`, by which the program might refer
+    /// to it.
     fn has_symbol_in(&self, span: &RangeInclusive<u64>) -> bool {
         let is_inside = |table: &SymbolTable, symbol: &Symbol| {
             // A linker script's `ADDR(section)` may give an absolute symbol.
@@ -73,7 +84,8 @@ impl Addressed<'_> {
             let home = symbol
                 .section()
                 .and_then(|it| self.input.file.sections.get(it));
-            // One at the very end that belongs to the next section names that.
+            // A symbol at the very end of the span that belongs to the next section refers to that
+            // section.
             let starts_next = home.is_some_and(|it| it.address == *span.end() && it.size > 0);
             span.contains(&symbol.value())
                 && (is_absolute
@@ -89,7 +101,8 @@ impl Addressed<'_> {
             })
     }
 
-    /// Looks at what the loader relocates, and at the relocations that were kept for data.
+    /// Whether a dynamic relative relocation points into `span`, or a relocation of a data section
+    /// that `--emit-relocs` kept.
     fn has_relocation_to(&self, span: &RangeInclusive<u64>) -> bool {
         let (file, symbols) = (&self.input.file, self.input.symbols.symbols);
         let is_data = |it: &Section| {
@@ -121,7 +134,8 @@ impl Addressed<'_> {
         })
     }
 
-    /// In a fixed-address file an address is a plain number, at any offset of code or data.
+    /// Whether code or data holds a number for which `is_meant` is true. In a fixed-address file an
+    /// address needs no relocation, so any four bytes at any offset may be the low half of one.
     fn has_number(&self, is_meant: impl Fn(u64) -> bool + Sync) -> bool {
         let file = &self.input.file;
         if file.is_position_independent() {

@@ -1,4 +1,5 @@
-//! Sections that are not loaded, and may be too large to hold in memory.
+//! The contents of sections that are not loaded. Debug sections can be gigabytes long, so these may
+//! be in a temporary file instead of in memory.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -8,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use crate::binary::Section;
 use crate::support::files::OutputFile;
 
+/// How many bytes of a temporary file are copied at a time.
 const COPY_SIZE: usize = 1 << 20;
 
 pub(crate) enum SectionBody<'data> {
@@ -16,7 +18,7 @@ pub(crate) enum SectionBody<'data> {
     File(File, u64),
 }
 
-/// A section that is not loaded. Its place and size are worked out when it is written.
+/// A section that is not loaded. The offset and size in `header` are filled in when it is written.
 pub(crate) struct Unloaded<'data> {
     pub(crate) header: Section<'data>,
     pub(crate) body: SectionBody<'data>,

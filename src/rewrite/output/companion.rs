@@ -1,4 +1,5 @@
-//! The ELF files of debug information beside the output.
+//! Writes ELF files that hold only debug information: a separate debug file, a `.dwo` file, a
+//! `.dwp` package, or the small file inside `.gnu_debugdata`.
 
 use anyhow::{Context, Result};
 use object::elf::FileHeader64;
@@ -9,7 +10,11 @@ use super::{Unloaded, headers};
 use crate::binary::{Section, Segment, headers_size};
 use crate::support::files::OutputFile;
 
-/// Writes a file with the ELF header of `model`, whose sections are `described` and then `stored`.
+/// Writes an ELF file whose header is based on that of the file `model`.
+///
+/// Its sections are the null section, `described`, `stored` and `.shstrtab`, in that order.
+/// `described` stand for the loaded sections of the file that is being debugged, so that symbols
+/// can refer to them.
 pub(crate) fn write_companion<'data>(
     output: &OutputFile,
     model: &[u8],

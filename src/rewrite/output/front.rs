@@ -1,7 +1,29 @@
-//! Finds a place for the longer table of program headers.
+//! Finds a place for the program header table, which grows by an entry for each new segment.
 //!
-//! The best is right after the ELF header, where every tool expects the table. The sections there
-//! make way if only headers name them. A table that finds no room gets a segment of its own.
+//! Linkers put the table right after the ELF header and leave no space behind it. Many tools expect
+//! it there, so the best choice is to move the following sections out of the way. That is possible
+//! for a section that is found only through a program header or through `.dynamic`, as we rewrite
+//! both:
+//!
+//! ```text
+//! input   | ELF | phdrs | .interp .note | .gnu.hash | .dynsym ...
+//! output  | ELF | phdrs      | .interp .note |      | .dynsym ...      | .gnu.hash |
+//!                              slid          vacated                     evicted
+//!                                                   ^ kept_from
+//! ```
+//!
+//! The choices are tried in this order:
+//!
+//! 1. `.interp` and the notes *slide* up, and stay at the start of the file, where tools look for
+//!    them. Tables of the dynamic linker that are in their way are *evicted* to the new read-only
+//!    segment.
+//! 2. A fixed-address file gains a page below its first segment, with a new ELF header and the
+//!    table.
+//! 3. `.interp` and the notes are evicted too.
+//! 4. The table gets a segment of its own, at the end of the file.
+//!
+//! Code and program data never move, and neither does a section whose address the program may hold
+//! (see `self_references`).
 
 use std::ops::Range;
 
@@ -11,25 +33,30 @@ use object::elf;
 use super::Addressed;
 use crate::binary::{Elf, Section, Segment, headers_size};
 
-/// Linux maps nothing below this by default.
+/// The usual value of `vm.mmap_min_addr`, below which Linux maps nothing.
 const LOWEST_MAPPING: u64 = 0x1_0000;
 
-/// A section that leaves its place.
+/// A section of the input that gets a new address.
 #[derive(Clone, Copy)]
 pub(crate) struct Displaced {
+    /// Its index among the input's sections.
     pub(crate) index: usize,
-    /// Its new address; for one that goes to the new segment, an offset from where those start.
+    /// Its new address. Until [`ProgramHeaderPlan::place_evicted`] has run, an evicted section has
+    /// only its offset from the first evicted section here.
     pub(crate) address: u64,
 }
 
-/// More bytes for a table that only `.dynamic` names. It moves to the new segment to take them.
+/// Bytes to append to a table of the dynamic linker, such as `.dynsym`. The table has no space to
+/// grow where it is, so it is evicted to the new read-only segment.
 #[derive(Clone, Default)]
 pub(crate) struct Extension {
+    /// The table's index among the input's sections.
     pub(crate) section: usize,
     /// How many of the table's last bytes the tail replaces.
     pub(crate) replaced: u64,
     pub(crate) tail: Vec<u8>,
-    /// How many of the tail's last bytes lie past the section, where only the loader reads them.
+    /// How many of the tail's last bytes are left outside the table's section header. The dynamic
+    /// linker still reads them, but tools that go by sections do not.
     pub(crate) unlisted: u64,
     /// The new `sh_info`.
     pub(crate) info: u32,
@@ -42,7 +69,7 @@ impl Extension {
     }
 }
 
-/// Where the output's program headers lie.
+/// Where the output's program header table lies.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum TablePlace {
     #[default]
@@ -53,24 +80,28 @@ pub(super) enum TablePlace {
     OwnSegment,
 }
 
+/// Where the program headers go, and which sections move to make that possible.
 #[derive(Default)]
 pub(super) struct Front {
     pub(super) table: TablePlace,
-    /// Small sections that move up behind the headers: tools look for them in the first page.
+    /// Sections that move to just behind the program headers.
     pub(super) slid: Vec<Displaced>,
     /// Sections that move to the new read-only segment.
     pub(super) evicted: Vec<Displaced>,
+    /// The size of all evicted sections, with the padding between them.
     pub(super) evicted_size: u64,
     pub(super) extensions: Vec<Extension>,
     /// The input's bytes are carried over from this address on.
     pub(super) kept_from: u64,
-    /// What the evicted sections leave free below that.
+    /// The addresses between the slid sections and `kept_from`, which nothing occupies any more.
     pub(super) vacated: Range<u64>,
-    /// Whether a section must cover what is vacated, to keep it from strip or patchelf.
+    /// Whether a section of zeros must cover `vacated`, so that strip does not remove the space and
+    /// patchelf does not fill it.
     pub(super) is_padded: bool,
 }
 
 impl Front {
+    /// Plans for a table that has `extra_headers` more entries than the input's.
     pub(super) fn plan(file: &Elf, extra_headers: usize, addressed: Addressed) -> Self {
         let first = &file.loads[0];
         let size = headers_size(file.segments.len() + extra_headers);
@@ -80,7 +111,7 @@ impl Front {
             ..Self::default()
         };
         if first.offset != 0 {
-            // Headers that were not loaded need only room in the file.
+            // No segment loads the input's headers, so the new ones need space only in the file.
             let old_table = file.header.e_phoff.get(LE);
             let is_clear =
                 |load: &Segment| load.file_size == 0 || size.max(old_table + 1) <= load.offset;
@@ -90,6 +121,7 @@ impl Front {
             });
         }
         let table_end = first.address + size;
+        // Leave space for patchelf if that is possible, and otherwise do without.
         let displaced = |slides| {
             let least_ends = [table_end + room_for_patchelf(file), table_end].into_iter();
             let mut fronts = least_ends.filter_map(|end| displace(file, table_end, end, slides));
@@ -100,8 +132,9 @@ impl Front {
                 !addressed.any_of(&sections)
             })
         };
-        // The added page leaves the old ELF header where it no longer starts the file. The C
-        // library of a static program names the header too, but only to find the program headers.
+        // With an added page the old ELF header no longer starts the file, which could mislead a
+        // program that holds its address. The C library of a static program always holds it, but
+        // only to find the program headers, and `write` keeps that working.
         let added_page = || {
             let is_possible = !file.is_position_independent()
                 && first.address >= LOWEST_MAPPING + file.isa.page_size
@@ -115,7 +148,7 @@ impl Front {
             .unwrap_or_else(|| untouched(TablePlace::OwnSegment))
     }
 
-    /// Evicts the tables that grow, each with room for its tail.
+    /// Evicts the tables that `extensions` make longer, and reserves their new sizes.
     pub(super) fn extend(&mut self, file: &Elf, extensions: &[Extension]) {
         self.extensions = extensions.to_vec();
         let grows = |index| extensions.iter().any(|it| it.section == index);
@@ -139,12 +172,13 @@ impl Front {
         self.extensions.iter().find(|it| it.section == index)
     }
 
-    /// Whether an evicted section also stays where it was, for whoever holds its address.
+    /// Whether a moved section's bytes also stay at their old address. They do if it was evicted
+    /// only in order to grow, since nobody has checked that the program holds no pointer to it.
     pub(super) fn leaves_copy(&self, section: &Section) -> bool {
         section.address >= self.kept_from
     }
 
-    /// Fixes the addresses of the evicted sections, and returns where they end.
+    /// Gives the evicted sections their addresses, from `start` on, and returns where they end.
     pub(super) fn place_evicted(&mut self, start: u64) -> u64 {
         self.evicted
             .iter_mut()
@@ -152,6 +186,7 @@ impl Front {
         start + self.evicted_size
     }
 
+    /// The slid sections, and then the evicted ones.
     pub(super) fn displaced(&self) -> impl Iterator<Item = &Displaced> {
         self.slid.iter().chain(&self.evicted)
     }
@@ -161,8 +196,10 @@ fn is_dynamic(file: &Elf) -> bool {
     file.dynamic_entries().next().is_some()
 }
 
-/// How much should be free or slid after the program headers. patchelf makes room there for one of
-/// its own, and one for each note, by moving the sections that are listed first, even code.
+/// How many bytes after the program headers should be free, or hold only slid sections.
+///
+/// When patchelf edits a file, it adds a program header of its own and one for each note. It makes
+/// space for them by moving whichever sections come first, even if they hold code.
 fn room_for_patchelf(file: &Elf) -> u64 {
     let notes = file.sections.iter().filter(|it| it.kind == elf::SHT_NOTE);
     // The output has up to three more notes, and the ELF header's size serves as a margin.
@@ -172,8 +209,11 @@ fn room_for_patchelf(file: &Elf) -> u64 {
     }
 }
 
-/// Moves sections, first to last, until the headers and whatever slides fit before the next one,
-/// which must not start before `least_end`.
+/// Moves the sections of the first segment, lowest first, until there is enough space before the
+/// next one. Returns `None` if that would take a section that cannot move.
+///
+/// The program headers end at the address `table_end`, and the first section that stays must not
+/// start before `least_end`. `slides` says whether `.interp` and the notes slide or are evicted.
 fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<Front> {
     let first = &file.loads[0];
     let mut order: Vec<usize> = (0..file.sections.len())
@@ -185,12 +225,14 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
         })
         .collect();
     order.sort_by_key(|&index| file.sections[index].address);
+    // Sections under one program header, such as the notes of a `PT_NOTE`, must move together.
     let shares_segment = |&a: &usize, &b: &usize| {
         covering(file, &file.sections[a])
             .any(|segment| segment.stored().contains(&file.sections[b].address))
     };
-    // In a fixed-address file, patchelf puts `.dynamic` into any free space before the first
-    // section of program data, although that is read-only. So there must be such a section here.
+    // In a fixed-address file, patchelf moves `.dynamic` into any free space before the first
+    // `SHT_PROGBITS` section, although that space is read-only. A padding section of at least one
+    // byte stops it.
     let stops_patchelf = is_dynamic(file) && !file.is_position_independent();
     let mut front = Front {
         is_padded: stops_patchelf,
@@ -226,7 +268,7 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
             .map(|section| section.alignment)
             .max()
             .filter(|&it| it <= file.isa.page_size)?;
-        // The group moves as one, and each member keeps its alignment.
+        // The new start is congruent to the old one, so that each member keeps its alignment.
         let new_start = *cursor + start.wrapping_sub(*cursor) % alignment;
         list.extend(group.iter().map(|&index| Displaced {
             index,
@@ -234,7 +276,8 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
         }));
         *cursor = new_start + (end - start);
     }
-    // All of the segment has moved, and it may grow into the rest of its page.
+    // Every section of the first segment has moved. If that is not enough, the segment may grow up
+    // to the page where the next one starts.
     let end = least_end.max(needed + padding).max(first.stored().end);
     let is_free = |load: &Segment| end <= load.address & !(file.isa.page_size - 1);
     let is_followed = file.loads.get(1).is_some_and(is_free);
@@ -247,7 +290,7 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
     })
 }
 
-/// The segments, other than loads, that hold `section`.
+/// The program headers, other than `PT_LOAD`, that cover `section`.
 fn covering<'a>(file: &'a Elf, section: &'a Section) -> impl Iterator<Item = &'a Segment> {
     file.segments
         .iter()
@@ -271,11 +314,13 @@ pub(super) fn is_table_tag(tag: elf::DynamicTag) -> bool {
     )
 }
 
-/// A library's old unwind tables are found only through a header, which will name the new ones.
+/// Whether `section` is an old unwind table of a position-independent file. Those are found only
+/// through `PT_GNU_EH_FRAME`, which will point to the new tables.
 fn is_superseded(file: &Elf, section: &Section) -> bool {
     file.is_position_independent() && matches!(section.name, b".eh_frame" | b".eh_frame_hdr")
 }
 
+/// Whether `section` is a table that can be moved by changing one entry of `.dynamic`.
 fn is_named_by_dynamic(file: &Elf, section: &Section) -> bool {
     let value = |tag| Some(file.dynamic_entry(tag)?.1);
     // Some linkers let `DT_RELA` span `.rela.plt` as well, which ties the two together.

@@ -1,4 +1,4 @@
-//! Encodes the ELF header, the two header tables and our notes.
+//! Encodes the ELF header, the program headers, the section headers, and the notes that we add.
 
 use anyhow::Result;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
@@ -7,7 +7,9 @@ use object::{LittleEndian as LE, U16, U32, U64, pod};
 use crate::binary::{INFO_PREFIX, Section, Segment, headers_size};
 use crate::support::encoding::encode_note;
 
-/// The header with its counts and offsets updated. The table of names is the last section.
+/// The `old` header with a new entry point, new counts of `segments` and `sections`, and the
+/// section headers at the file offset `section_table`. It assumes that the program headers directly
+/// follow it, and that `.shstrtab` is the last section.
 pub(super) fn file_header(
     old: &FileHeader64<LE>,
     entry: u64,
@@ -40,6 +42,7 @@ pub(super) fn program_headers(segments: &[Segment]) -> Vec<u8> {
     pod::bytes_of_slice(&segments.iter().map(encode).collect::<Vec<_>>()).to_vec()
 }
 
+/// `names` holds the offset of each section's name in `.shstrtab`.
 pub(super) fn section_headers(sections: &[Section], names: &[u32]) -> Vec<u8> {
     let encode = |(section, &name): (&Section, &u32)| SectionHeader64 {
         sh_name: U32::new(LE, name),
@@ -63,14 +66,14 @@ pub(super) fn section_headers(sections: &[Section], names: &[u32]) -> Vec<u8> {
     pod::bytes_of_slice(&sections.iter().zip(names).map(encode).collect::<Vec<_>>()).to_vec()
 }
 
-/// Where the content starts in a note that GNU owns.
+/// The offset of the descriptor in a note whose owner is `GNU`.
 pub(super) const GNU_NOTE_HEAD: u64 = 16;
 
 pub(super) fn gnu_note(kind: elf::NoteType, content: &[u8]) -> Result<Vec<u8>> {
     encode_note(b"GNU", kind.0, content)
 }
 
-/// Says how the file was made, in the form that BOLT uses.
+/// The note that records our version and `flags`, in the form of BOLT's `.note.bolt_info`.
 pub(super) fn info_note(flags: &str) -> Result<Vec<u8>> {
     let text = format!(
         "{INFO_PREFIX}{}, command line:{flags}",

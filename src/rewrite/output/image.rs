@@ -1,4 +1,8 @@
-//! Puts the input's own bytes into the link graph, at fixed addresses, with their patches as edges.
+//! Adds the input's loaded bytes to the link graph, so that the linker copies and patches them.
+//!
+//! The bytes are borrowed from the mapped input, as blocks at fixed addresses. A patch of a field,
+//! such as a pointer to a function that moved, becomes an edge of its block. A patch that
+//! overwrites instructions, with a forwarding jump or with traps, becomes a block of its own.
 
 use std::ops::Range;
 
@@ -12,18 +16,23 @@ use crate::isa::DirectBranch;
 use crate::rewrite::emit::{Patch, PatchKind};
 use crate::support::ranges::without;
 
-/// Small enough to stay in the cache while it is patched and written.
+/// The usual size of an [`ImageChunk`]: small enough to stay in the cache while it is patched and
+/// written.
 const PIECE_SIZE: u64 = 256 * 1024;
 
-/// Input bytes that one task turns into blocks.
+/// Consecutive input bytes that one parallel task turns into blocks. No patch crosses its ends.
 struct Piece<'a> {
     section: SectionId,
+    /// The addresses of the bytes in the input.
     range: Range<u64>,
     patches: &'a [Patch],
-    /// Whether the bytes also stay in their old place, where the same patches apply.
+    /// Whether these bytes are of a moved section that also stays in its old place. Its patches are
+    /// then applied in both places.
     is_copy: bool,
 }
 
+/// Adds all that the input loads, except for the old headers and the sorted address ranges in
+/// `vacated`. Fails if two patches overlap, or if one would be lost.
 pub(super) fn add_image<'data>(
     file: &Elf<'data>,
     front: &Front,
@@ -38,6 +47,7 @@ pub(super) fn add_image<'data>(
     {
         anyhow::bail!("two references overlap at {:#x}", pair[1].place);
     }
+    // Each source of bytes is its range in the input, its address in the output, and `is_copy`.
     let displaced = front.displaced().map(|it| {
         let section = &file.sections[it.index];
         let replaced = front.extension_of(it.index).map_or(0, |it| it.replaced);
@@ -79,6 +89,7 @@ pub(super) fn add_image<'data>(
             start = end;
         }
     }
+    // The bytes that extend a table follow what is kept of it.
     for moved in &front.evicted {
         if let Some(extension) = front.extension_of(moved.index) {
             let end = moved.address + file.sections[moved.index].size - extension.replaced;
@@ -112,7 +123,8 @@ impl Piece<'_> {
         let mut batch = Batch::default();
         batch.reserve(0, self.patches.len());
         let (mut start, traps) = (self.range.start, file.isa.traps);
-        // Fields are edges of borrowed bytes; the other patches need bytes of their own.
+        // Each run is some field patches and then one patch that replaces bytes. The extra empty
+        // run covers the bytes after the last such patch.
         for run in self
             .patches
             .split_inclusive(|patch| !matches!(patch.change, PatchKind::Field(_)))

@@ -1,4 +1,5 @@
-//! Decides where everything but the code goes: the second link.
+//! Decides the address of everything but the new code, which the first link has placed already, and
+//! then derives the program headers and section headers.
 
 use anyhow::Result;
 use object::elf;
@@ -18,7 +19,8 @@ use crate::rewrite::place::reuse::Reuse;
 
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
 const BUILD_ID_SIZE: usize = 20;
-/// The sections of the graph that the output names.
+/// The sections of the link graph that get a section header in the output, with their types. The
+/// graph's other sections lie within sections of the input, or are not part of the output.
 const NEW_SECTIONS: &[(&str, elf::SectionType)] = &[
     (".text", elf::SHT_PROGBITS),
     (".text.warm", elf::SHT_PROGBITS),
@@ -38,7 +40,8 @@ const NEW_SECTIONS: &[(&str, elf::SectionType)] = &[
     (BUILD_ID_SECTION, elf::SHT_NOTE),
 ];
 
-/// The addresses and file offsets of all that is loaded.
+/// The output's segments and sections. It fixes the addresses and file offsets of all that is
+/// loaded, and collects the sections that are not loaded until the file is written.
 pub(crate) struct FileLayout<'data> {
     /// The entry point.
     pub(crate) entry: u64,
@@ -46,12 +49,16 @@ pub(crate) struct FileLayout<'data> {
     pub(super) rooms: Vec<Room>,
     pub(super) segments: Segments,
     pub(super) sections: SectionTable<'data>,
-    /// The address and size of the build id itself, if it is loaded.
+    /// The address and size of the build id within its note, if that is loaded.
     pub(super) build_id: Option<(u64, usize)>,
 }
 
 impl<'data> FileLayout<'data> {
-    /// Places the tables of the graph after its code, whose read-only sections must come last.
+    /// Runs the second link, which places the graph's sections that have no address yet. Those are
+    /// read-only tables, and go into space that the input vacates or else after the new code.
+    ///
+    /// Any read-only sections that the first link placed must come after the others, so that they
+    /// can share a segment with these tables.
     pub(crate) fn decide(
         file: &Elf<'data>,
         addressed: Addressed,
@@ -64,7 +71,8 @@ impl<'data> FileLayout<'data> {
             .sections()
             .filter_map(|id| describe(id, graph))
             .collect();
-        // The old section holds most of the new code, so it keeps its name.
+        // If new code was written over the old, the old `.text` holds most of it and keeps its
+        // name.
         for hot in added
             .iter_mut()
             .filter(|it| it.name == b".text" && reuse.has_new_code())
@@ -80,6 +88,10 @@ impl<'data> FileLayout<'data> {
             .filter(|&id| graph.section_range(id).is_none())
             .collect();
 
+        // The number of new program headers must be known before the tables can be placed. There is
+        // a `PT_LOAD` for each run of executable or writable sections, one for the read-only
+        // tables, and one more if a segment may be cut in two. The input may also lack a
+        // `PT_GNU_EH_FRAME`, or a build id and its `PT_NOTE`.
         let runs = added
             .chunk_by(|a, b| a.flags == b.flags)
             .filter(|run| run[0].flags != elf::SHF_ALLOC)
@@ -113,13 +125,14 @@ impl<'data> FileLayout<'data> {
             .iter()
             .filter_map(|&it| describe(it, graph))
             .collect();
-        // Newer linkers give it a type of its own.
+        // Newer linkers give `.sframe` a section type of its own, so the new one takes the input's.
         if let Some(old) = file.section(sframe::SECTION) {
             tables
                 .iter_mut()
                 .filter(|it| it.name == old.name)
                 .for_each(|it| it.kind = old.kind);
         }
+        // Only one program header was reserved for a cut, so only the longest is made.
         let cuts = rooms.iter().filter_map(|room| room.unused_pages(file));
         let cut = cuts.max_by_key(|it| it.end - it.start).filter(|_| may_cut);
         rooms
@@ -142,13 +155,16 @@ impl<'data> FileLayout<'data> {
             })
         });
         let named: Vec<Named> = named.collect();
+        // Linux before 6.7 clears memory only after the last segment of a program interpreter, so
+        // the zeros of any other segment must be stored in the file.
         if file.may_be_interpreter() {
             for section in added.iter_mut().filter(|it| it.kind == elf::SHT_NOBITS) {
                 section.kind = elf::SHT_PROGBITS;
             }
         }
-        // Linux before 6.7 also clears the rest of an interpreter's last page, and gives up if
-        // that is read-only. Padding leaves no rest.
+        // Those kernels also clear the rest of an interpreter's last page, and give up if the page
+        // is read-only. Padding to the end of the page leaves nothing to clear.
+        // `program_header_section` needs the same padding.
         let has_own_table = front.table == TablePlace::OwnSegment;
         let end = added.last().map_or(start, |it| it.range().end.max(start));
         let padding = to_page_end(file.isa.page_size, b".relace.padding", end, 1, 1);
@@ -181,7 +197,8 @@ impl<'data> FileLayout<'data> {
     }
 }
 
-/// The section of a table that moved to the new segment, and one for any part that it leaves out.
+/// The section header of an evicted section, followed by one for the unlisted end of its extension,
+/// if it has that.
 fn evicted_sections<'data>(
     file: &Elf<'data>,
     front: &Front,
@@ -203,7 +220,7 @@ fn evicted_sections<'data>(
     std::iter::once(table).chain(rest)
 }
 
-/// A section of at least `size` bytes that ends with a page.
+/// A read-only section at `address` that has at least `size` bytes and ends on a page boundary.
 fn to_page_end(
     page_size: u64,
     name: &[u8],
@@ -218,11 +235,12 @@ fn to_page_end(
     }
 }
 
-/// The section for `count` program headers, in a segment of their own that starts at `page`.
+/// The section that covers `count` program headers, in a segment of their own that starts at
+/// `page`.
 ///
-/// eu-strip would clear a table that no section covers. GNU strip writes the table anew right after
-/// the previous segment, and keeps sections where they are. So that segment fills its last page,
-/// and room for a second table is left before the section.
+/// eu-strip would zero a table that no section covers. GNU strip writes a new table directly after
+/// the previous segment, and leaves sections where they are. The previous segment therefore fills
+/// its last page, and space for strip's table is left in front of this section.
 fn table_section(page_size: u64, page: u64, count: usize) -> Section<'static> {
     let size = headers_size(count) - headers_size(0);
     to_page_end(
@@ -234,7 +252,8 @@ fn table_section(page_size: u64, page: u64, count: usize) -> Section<'static> {
     )
 }
 
-/// A section of the graph as the output has it. `None` if it is empty.
+/// The section header for a section of the graph. Returns `None` if the section is empty, has no
+/// address yet, or is not one of [`NEW_SECTIONS`].
 fn describe(id: SectionId, graph: &LinkGraph) -> Option<Section<'static>> {
     let range = graph.section_range(id).filter(|range| !range.is_empty())?;
     let section = graph.section(id);
@@ -252,6 +271,8 @@ fn describe(id: SectionId, graph: &LinkGraph) -> Option<Section<'static>> {
     })
 }
 
+/// Adds a build id note that holds zeros. The id is filled in once the file has been written and
+/// hashed.
 fn add_build_id(graph: &mut LinkGraph) -> Result<()> {
     let id = graph.add_section(relace_linker::Section::new(
         BUILD_ID_SECTION,

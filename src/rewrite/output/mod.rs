@@ -1,4 +1,47 @@
-//! The output file, laid out as a linker could have.
+//! Lays out and writes the output ELF file.
+//!
+//! Everything that the input loads keeps its address, because code and data hold addresses that we
+//! cannot all find. New code and tables go into new segments above the input's memory. The result
+//! must look as if a linker had made it, since kernels, `strip`, patchelf, debuggers and profilers
+//! each rely on habits of linkers that the ELF specification does not promise. Most of the special
+//! cases in this folder are for one of those tools. This is a typical output, in file order:
+//!
+//! ```text
+//! +------------------------------+
+//! | ELF header, program headers  |  longer than the input's table,
+//! | .interp, .note.*             |  so these slide up a little
+//! +------------------------------+
+//! | the input's segments         |  at their old addresses, with references patched;
+//! |                              |  `.text` is now called `.bolt.org.text`, and so on
+//! +------------------------------+
+//! : a hole as large as .bss      :  takes no disk space
+//! +------------------------------+
+//! | .text, .text.cold       R X  |  the new code
+//! +------------------------------+
+//! | .dynsym, .gnu.hash      R    |  tables that grew, or made way for the headers
+//! | .eh_frame_hdr, .eh_frame ... |  tables that describe the new code
+//! +------------------------------+
+//! | .comment, .debug_*, .symtab  |  not loaded
+//! | section headers              |
+//! | payload                      |  whatever was appended to the input
+//! +------------------------------+
+//! ```
+//!
+//! A [`FileLayout`] is made in three steps.
+//!
+//! 1. `layout` decides every address and the file offset of everything that is loaded. For that,
+//!    `program_header_plan` finds space for the program headers, asking `self_references` which
+//!    sections may move. `vacated` fills space that the input no longer needs. `segments` and
+//!    `offsets` build the program headers, and `sections` builds the section headers.
+//! 2. The caller supplies the sections that are not loaded (`body`), and `image` adds the input's
+//!    own bytes to the link graph. Both go through the methods in this file.
+//! 3. `write` streams the graph through the linker into the file (`sink`), and adds the `headers`.
+//!
+//! `reach` refuses an output that is too large for 32-bit displacements, and `debug_elf` writes the
+//! ELF files that hold only debug information.
+//!
+//! This folder may use `support`, `formats`, `isa`, `binary`, the linker, and the results of
+//! earlier stages of `rewrite`. It does not know what the tables say; `metadata` builds those.
 
 mod addressed;
 mod body;
@@ -45,7 +88,7 @@ impl<'data> FileLayout<'data> {
         ends.max().unwrap_or_default()
     }
 
-    /// Where sections went, for the symbol tables.
+    /// The output's sections, from which symbol tables take their section indices.
     pub(crate) fn placing(&self) -> Placing<'_> {
         Placing {
             indices: &self.sections.indices,
@@ -53,7 +96,9 @@ impl<'data> FileLayout<'data> {
         }
     }
 
-    /// Fills in the last `records` of `.dynsym`, for which an extension has made room.
+    /// Overwrites the end of `.dynsym` with `records`, for which an extension has reserved space.
+    /// The size of the table is needed to decide the layout, but its new symbols hold section
+    /// indices, which are known only afterwards.
     pub(crate) fn end_dynamic_symbols(&mut self, file: &Elf, records: &[u8]) {
         let is_symbols = |it: &&mut Extension| file.sections[it.section].kind == elf::SHT_DYNSYM;
         if let Some(Extension { tail, .. }) = self.front.extensions.iter_mut().find(is_symbols) {
@@ -62,8 +107,9 @@ impl<'data> FileLayout<'data> {
         }
     }
 
-    /// Adds the input's bytes to the graph, with `patches` and those that this layout needs.
-    /// It leaves out the `vacated` ranges, which other sections of the graph fill.
+    /// Adds the input's loaded bytes to the graph, with `patches` applied and with `.dynamic`
+    /// pointed at the tables that moved. The address ranges in `vacated` are left out, because
+    /// other sections of the graph fill them.
     pub(crate) fn add_input(
         &self,
         file: &Elf<'data>,
@@ -88,35 +134,42 @@ impl<'data> FileLayout<'data> {
         Ok(linker.lay_out(graph, &mut Sequential::new(0, file.isa.page_size))?)
     }
 
-    /// Gives the output a section that is not loaded, in place of the input's of that name, if
-    /// there is one. Its `link` is an index of the input; its place and size are worked out.
+    /// Gives the output a section that is not loaded, replacing any carried-over section of the
+    /// same name. `section.link` must be a section index of the input. The offset and size are
+    /// filled in when the file is written.
     pub(crate) fn supply(&mut self, section: Section<'data>, content: Content<'data>) {
         self.sections.supply(section, content);
     }
 
-    /// Adds a section that is not loaded, and of whose name none was carried over.
+    /// Adds a section that is not loaded and whose bytes may be in a temporary file. Unlike
+    /// [`Self::supply`] it replaces nothing, so it suits debug sections, which are never carried
+    /// over.
     pub(crate) fn supply_body(&mut self, Unloaded { header, body }: Unloaded<'data>) {
         let index = self.sections.add(header, Vec::new());
         self.sections.bodies.push((index as usize, body));
     }
 
-    /// Names the input's sections that describe the old code, and that nobody supplied anew.
+    /// Warns of the input's sections that were dropped because they describe the old code, and for
+    /// which no replacement was supplied.
     pub(crate) fn warnings(&self, file: &Elf) -> Vec<Warning> {
         self.sections.warnings(file)
     }
 
+    /// Whether the input has a section of debug information that the output lacks.
     pub(crate) fn drops_debug_information(&self, file: &Elf) -> bool {
         (self.sections.dropped_debug_information(file).next()).is_some()
     }
 
-    /// Whether the output has this section of the input, which is not loaded, as it was.
+    /// Whether `section`, a section of the input that is not loaded, is copied to the output as it
+    /// is.
     pub(crate) fn keeps_unchanged(&self, section: &Section) -> bool {
         let mut contents = self.sections.contents.iter();
         contents
             .any(|(_, pieces)| matches!(&pieces[..], [only] if std::ptr::eq(&**only, section.data)))
     }
 
-    /// Adds and updates the sections that are not loaded.
+    /// Adds the note that records how the file was made, and `.symtab` and `.strtab` if there are
+    /// `symbols`.
     pub(crate) fn add_unloaded(
         &mut self,
         symbols: Option<SymbolTables<'data>>,
@@ -133,6 +186,7 @@ impl<'data> FileLayout<'data> {
             names,
         }) = symbols
         {
+            // `.symtab` links to `.strtab`, which is added right after it.
             let link = table.headers.len() as u32 + 1;
             let entry_size = size_of::<Symbol>() as u64;
             table.add(

@@ -1,28 +1,44 @@
-//! Gives the new segments their places in the file.
+//! Chooses the file offsets of the new segments.
 //!
-//! A segment's *distance* is its address less its file offset. Profilers and tracers see only where
-//! a file is mapped, and many take one distance for all of its code. So new code gets the distance
-//! of the old, and the file has a hole where `.bss` lies between the two.
+//! The loader needs only that a segment's offset and address agree modulo the page size. Profilers
+//! and tracers need more. They see where a file is mapped, and many translate all of its code with
+//! a single *delta*, `p_vaddr - p_offset`. New code must therefore have the same delta as the old
+//! code. It lies above `.bss` in memory, and `.bss` takes no space in the file, so this leaves a
+//! hole:
+//!
+//! ```text
+//!            address    offset   delta
+//! old code   0x401000   0x1000   0x400000
+//! .data      0x404000   0x3000   0x401000
+//! .bss       0x405000   (none)              the file has a hole from 0x4000 to 0x9000
+//! new code   0x409000   0x9000   0x400000
+//! ```
+//!
+//! If the hole would be too long, the new code gets a delta of its own after all. Addresses never
+//! change here, but the input's segments may move within the file. [`OffsetShifts`] records those
+//! moves, so that the section headers can follow them.
 
 use anyhow::{Result, ensure};
 use object::elf;
 
 use crate::binary::{Elf, Segment};
 
-/// A hole costs no disk space, but archives and copies fill it. None is longer than this, or than
-/// what precedes it.
+/// A hole costs no disk space, but archives and copies fill it. It may be as long as this, or as
+/// long as the part of the file before it, whichever is more.
 const LONGEST_HOLE: u64 = 128 << 20;
-/// How far new code may be raised above the input's memory for the sake of its distance.
+/// How far above the input's memory new code may be put in order to share the old code's delta. It
+/// also caps the segment alignment that is honoured in the file.
 const HIGHEST_RAISE: u64 = 1 << 29;
-/// How far the old code may move in the file to share a distance with code on huge pages.
+/// How far the old code may move in the file in order to share a delta with new code on huge pages.
 const LONGEST_NUDGE: u64 = 64 << 10;
 
-/// How the input's file offsets have changed: in order, where each shift starts, and its amount.
+/// The moves of the input's bytes within the file, in the order in which they were made. Each is a
+/// file offset and the amount by which everything from there on moved.
 #[derive(Default)]
 pub(super) struct Shifts(Vec<(u64, i64)>);
 
 impl Shifts {
-    /// Moves all that lies at the offset `from` or later.
+    /// Moves everything at or after the offset `from` by `amount`, and updates `headers` to match.
     pub(super) fn add(&mut self, headers: &mut [Segment], from: u64, amount: i64) {
         let is_placed =
             |it: &Segment| it.file_size > 0 || matches!(it.kind, elf::PT_LOAD | elf::PT_TLS);
@@ -35,6 +51,7 @@ impl Shifts {
         self.0.push((from, amount));
     }
 
+    /// The output's offset for the byte that the input has at `offset`.
     pub(super) fn apply(&self, offset: u64) -> u64 {
         let shift = |offset: u64, &(from, amount): &(u64, i64)| match offset >= from {
             true => offset.saturating_add_signed(amount),
@@ -43,7 +60,8 @@ impl Shifts {
         self.0.iter().fold(offset, shift)
     }
 
-    /// Moves the segments from the offset `from` on, if needed, so that the file is free up to `end`.
+    /// Frees the offsets `from..end` by moving the segments at or after `from`, if any is in the
+    /// way. They move by a multiple of their alignment.
     fn clear(&mut self, headers: &mut [Segment], from: u64, end: u64, page_size: u64) {
         let later = || loads(headers).filter(|it| it.offset >= from);
         let alignment = later().map(|it| it.alignment).fold(page_size, u64::max);
@@ -57,7 +75,8 @@ impl Shifts {
         }
     }
 
-    /// Has the file hold the first `size` bytes of the segment at `address`.
+    /// Makes the file store the first `size` bytes of the `PT_LOAD` segment at `address`, and moves
+    /// later segments out of the way.
     pub(super) fn store(
         &mut self,
         headers: &mut [Segment],
@@ -70,7 +89,7 @@ impl Shifts {
             return;
         };
         if headers[index].file_size == 0 {
-            // A segment of nothing but zeros may claim any offset.
+            // A segment that stores no bytes may have any offset, so it needs a real one first.
             headers[index].offset = first_offset(&headers[index], file_end(headers), page_size);
         }
         let load = headers[index];
@@ -97,7 +116,7 @@ fn distance(load: &Segment) -> i64 {
     load.address as i64 - load.offset as i64
 }
 
-/// The segment with the most code, or else the first.
+/// The largest executable segment, or the first segment if none is executable.
 fn main_code(headers: &[Segment]) -> Option<Segment> {
     let code = loads(headers).filter(|it| is_code(it));
     let largest = code.max_by_key(|it| it.file_size);
@@ -113,20 +132,22 @@ pub(super) fn file_end(headers: &[Segment]) -> u64 {
         .unwrap_or_default()
 }
 
-/// The lowest offset from `start` on at which `load` can be mapped.
+/// The lowest offset at which `load` can be mapped, in the first whole page from `start` on or
+/// later.
 fn first_offset(load: &Segment, start: u64, page_size: u64) -> u64 {
     let alignment = load.alignment.clamp(page_size, HIGHEST_RAISE);
     start.next_multiple_of(page_size)
         + load.address.wrapping_sub(start.next_multiple_of(page_size)) % alignment
 }
 
-/// The offset at which `load` has this distance, or zero if that would be negative.
+/// The start of the file page in which `load` would have this `delta`, or zero if that would be
+/// negative.
 fn offset_at(load: &Segment, distance: i64, page_size: u64) -> u64 {
     load.address.saturating_add_signed(-distance) / page_size * page_size
 }
 
-/// Where the first new section goes: past the input's memory, and so high that it also lies past
-/// the input's bytes in the file.
+/// The address of the first new section. It lies above the input's memory, and is high enough that
+/// at the old code's delta it also lies past the input's segments in the file.
 pub(crate) fn first_free_page(file: &Elf) -> u64 {
     let code = main_code(&file.loads).map_or(0, |it| distance(&it));
     let distance = code.max(distance(&file.loads[0]));
@@ -140,8 +161,9 @@ pub(crate) fn first_free_page(file: &Elf) -> u64 {
         .next_multiple_of(file.isa.page_size)
 }
 
-/// Lays `new` out from the offset `start`, each at the distance that `wanted` gives it if it can be
-/// there. Returns the end.
+/// Gives the `new` segments ascending offsets from `start` on, and returns where they end. A
+/// segment gets the delta that `wanted` returns for it, unless it would then overlap what comes
+/// before.
 fn lay_out(
     new: &mut [Segment],
     start: u64,
@@ -158,7 +180,8 @@ fn lay_out(
     })
 }
 
-/// Gives each of `new` its offset. Some of the input's `headers` may move for that.
+/// Gives each of the `new` segments its offset. The input's segments, in `headers`, may move for
+/// that, which is recorded in `shifts`.
 pub(super) fn place(
     headers: &mut [Segment],
     shifts: &mut Shifts,
@@ -170,7 +193,8 @@ pub(super) fn place(
         lay_out(new, file_end(headers), page_size, |_| None);
         return;
     };
-    // Code on huge pages needs a distance that is a multiple of their size, which lld's is not.
+    // Code on huge pages needs a delta that is a multiple of the huge page size, and lld's deltas
+    // are not. Moving the old code a little further into the file gives it such a delta too.
     let mut distance = distance(&old);
     let nudge = distance.rem_euclid(code.alignment as i64) as u64;
     let allows_nudge = |it: &Segment| it.offset < old.offset || nudge.is_multiple_of(it.alignment);
@@ -185,8 +209,9 @@ pub(super) fn place(
         });
         return;
     }
-    // perf gives the variables in `.bss` the offsets that they would have if they were stored, and
-    // would name new code there after them. So the code goes before the data in the file.
+    // The hole would be too long. The new code cannot simply follow the data, because perf gives
+    // the variables in `.bss` the offsets that they would have if they were stored, and would name
+    // code at those offsets after them. So the new segments go before the data in the file.
     let data = loads(headers).filter(|it| it.file_size < it.memory_size && it.offset > old.offset);
     let start = data.map(|it| it.offset).min();
     let is_between = |&start: &u64| {
@@ -197,11 +222,12 @@ pub(super) fn place(
     shifts.clear(headers, start, end, page_size);
 }
 
-/// The same where the last of `new` holds the program headers.
+/// As [`place`], where the last of the `new` segments holds the program headers.
 ///
-/// Linux before 5.18, and programs that start from their ELF header, look for those at the distance
-/// of the first segment. Strip packs a file as tightly as the alignment of its segments allows, so
-/// the segment before the table is aligned to more than strip could save.
+/// Linux before 5.18, and programs that start from their own ELF header, compute the address of the
+/// table from `e_phoff` with the delta of the first segment. The table's segment must have that
+/// delta, and keep it when the file is stripped. Strip packs a file as tightly as the alignment of
+/// its segments allows, so the segment before the table is aligned to more than strip could save.
 pub(super) fn place_with_table(
     headers: &[Segment],
     new: &mut [Segment],
@@ -221,6 +247,7 @@ pub(super) fn place_with_table(
     let packed: u64 = loads(headers).chain(&*others).map(|it| it.file_size).sum();
     if let Some(before) = last.first_mut() {
         let needed = (before.offset.saturating_sub(packed) + 1).next_power_of_two();
+        // Address and offset must agree modulo the alignment, so it must divide the delta.
         let possible = 1 << (first | 1 << 62).trailing_zeros();
         before.alignment = before.alignment.max(needed.min(possible));
     }

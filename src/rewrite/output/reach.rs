@@ -1,4 +1,4 @@
-//! Refuses an output whose parts lie too far apart for 32-bit distances.
+//! Refuses an output whose parts lie too far apart for 32-bit displacements.
 
 use anyhow::{Result, ensure};
 use relace_linker::{EdgeProblem, LinkError};
@@ -7,7 +7,7 @@ use crate::binary::Input;
 
 const TOO_FAR: &str = "with the new code, which comes last, it would span 2 GiB or more, beyond the reach of 32-bit distances";
 
-/// New code and tables up to `end` must reach all of the old code.
+/// Fails unless new code and tables that end at the address `end` can reach all of the old code.
 pub(crate) fn check_reach(input: &Input, end: u64) -> Result<()> {
     ensure!(
         end.saturating_sub(input.functions.span.start) < 1 << 31,
@@ -16,7 +16,9 @@ pub(crate) fn check_reach(input: &Input, end: u64) -> Result<()> {
     Ok(())
 }
 
-/// Data below the code, and 32-bit addresses, show only when their fields are written.
+/// Adds the likely cause to the error for a 32-bit field that overflowed. [`check_reach`] does not
+/// foresee references to data below the code, or 32-bit absolute addresses; those fail only when
+/// the linker writes them.
 pub(super) fn explain(error: LinkError) -> anyhow::Error {
     match &error {
         LinkError::Edge(edge)

@@ -1,4 +1,19 @@
-//! Puts new tables where the input's unwind tables were, and where sections made way for headers.
+//! Reuses address ranges whose input bytes the output does not need, to keep the file small.
+//!
+//! There are two sources of such ranges. Sections that make way for the program headers leave a gap
+//! (see `program_header_plan`). And under `-use-old-text` the input's `.eh_frame` and
+//! `.eh_frame_hdr` are given up, because they describe code that is overwritten. Only under that
+//! option do new read-only tables go into these ranges, each table as a whole and from the top
+//! down:
+//!
+//! ```text
+//! input   | .eh_frame_hdr | .eh_frame                     |
+//! output  | zeros :   cut   : zeros | new .eh_frame_hdr   |
+//! ```
+//!
+//! What no table takes is zeros, so a static program that registers its old `.eh_frame` at start-up
+//! finds an empty list. If enough whole pages are unused, they are *cut* out of the file, which
+//! splits their segment in two.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -12,23 +27,26 @@ use crate::binary::{Elf, Section};
 use crate::rewrite::place::reuse::OldTables;
 use crate::support::ranges::without;
 
-/// Fewer unused bytes than this are not worth a segment.
+/// Cutting out fewer bytes than this is not worth another program header.
 pub(super) const SMALLEST_CUT: u64 = 16 << 10;
 
-/// A range whose bytes are not carried over.
+/// A range of the input's addresses whose bytes are not carried over.
 pub(super) struct Room {
-    /// The indices of the input's sections that it replaces, or at which it comes between them.
+    /// The indices of the input's sections that lay in the range. For the gap behind the program
+    /// headers this is empty, and starts at the section that follows the gap.
     pub(super) replaces: Range<usize>,
     pub(super) range: Range<u64>,
-    /// What may take new tables. It fills from above.
+    /// The part that can still take new tables. It shrinks from the top.
     free: Range<u64>,
     /// Whether a section of zeros covers what no table took.
     is_padded: bool,
-    /// The sections that lie in it now, by address.
+    /// The output's sections in the range, by address. [`Self::claim`] fills this in.
     pub(super) sections: Vec<Section<'static>>,
 }
 
 impl Room {
+    /// The gap behind the program headers, if there is one, and then a range for each run of
+    /// adjacent `tables`.
     pub(super) fn find(file: &Elf, front: &Front, tables: Option<&OldTables>) -> Vec<Self> {
         let is_next = |it: &Section| it.is_loaded() && it.address >= front.kept_from;
         let next = file.sections.iter().position(is_next);
@@ -37,7 +55,7 @@ impl Room {
             .map(|index| Self {
                 replaces: index..index,
                 range: front.vacated.clone(),
-                // It takes tables only when old room is to be reused.
+                // The gap takes new tables only if the old tables are given up too.
                 free: tables.map_or(front.vacated.end, |_| front.vacated.start)..front.vacated.end,
                 is_padded: front.is_padded,
                 sections: Vec::new(),
@@ -70,13 +88,15 @@ impl Room {
                 sections: Vec::new(),
             }
         };
-        // The front is the last choice, and comes first in the file.
+        // The ranges are tried from last to first, so the gap behind the headers is the last
+        // choice.
         let rooms = stay.chunk_by(are_adjacent).map(room);
         at_front.into_iter().chain(rooms).collect()
     }
 
-    /// Whole pages that nothing took, and that can be left out of the file by cutting their
-    /// segment in two. Later segments move down, so none may ask for more alignment than a page.
+    /// Whole pages that no table took, and that can be left out of the file by cutting their
+    /// segment in two. Later segments then move down by whole pages, so none may need more
+    /// alignment than that.
     pub(super) fn unused_pages(&self, file: &Elf) -> Option<Range<u64>> {
         let load = file.load_at(self.range.start)?;
         let start = self
@@ -96,8 +116,9 @@ impl Room {
         (can_cut && start + SMALLEST_CUT <= end).then_some(start..end)
     }
 
-    /// Takes those of `tables` that were placed in it. Zeros cover the rest but `cut`, so that
-    /// tools which rebuild a file from its sections keep the segment whole.
+    /// Moves those of `tables` that were placed in this range to `self.sections`. Sections of zeros
+    /// cover the rest, except for `cut`, so that tools which rebuild a file from its sections keep
+    /// the segment whole.
     pub(super) fn claim(&mut self, tables: &mut Vec<Section<'static>>, cut: &[Range<u64>]) {
         let is_inside = |it: &mut Section| self.range.contains(&it.address);
         self.sections = tables.extract_if(.., is_inside).collect();
@@ -112,6 +133,7 @@ impl Room {
         self.sections.sort_by_key(|section| section.address);
     }
 
+    /// Allocates from the top of the free part, and returns the address.
     fn take(&mut self, request: &SectionRequest) -> Option<u64> {
         let address = self.free.end.checked_sub(request.size)? & !(request.alignment - 1);
         (address >= self.free.start).then(|| {
@@ -121,7 +143,8 @@ impl Room {
     }
 }
 
-/// The largest tables choose a room first, and those that find none go to the new segment.
+/// The linker's placement for the new tables. Read-only ones try the vacated ranges, largest table
+/// first. The others, and those that do not fit, are placed by `rest`, in the new segment.
 pub(super) struct RoomsFirst<'a> {
     pub(super) rooms: &'a mut [Room],
     pub(super) rest: Sequential,

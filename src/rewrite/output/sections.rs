@@ -1,4 +1,10 @@
-//! Which sections the output has, under which names and in which order.
+//! Builds the section header table: which sections the output has, under which names and in which
+//! order.
+//!
+//! The input's loaded sections come first, then the new loaded ones, then those that are not
+//! loaded. A loaded section that a new one supersedes stays under another name. A section that is
+//! not loaded is dropped if it is known to describe the old code; `metadata` supplies new versions
+//! of most of those.
 
 use std::borrow::Cow;
 
@@ -14,7 +20,8 @@ use crate::rewrite::warning::Warning;
 /// A section that is not loaded gains nothing from more alignment than this.
 const LARGEST_FILE_ALIGNMENT: u64 = 4096;
 
-/// Superseded sections stay, under the names that BOLT gives them and scripts look for.
+/// The name that an input section gets when a new section takes its own. These are the names that
+/// BOLT uses and that scripts look for.
 const SUPERSEDED: [(&[u8], &[u8]); 14] = [
     (b".text", b".bolt.org.text"),
     (b".text.cold", b".bolt.org.text.cold"),
@@ -34,7 +41,7 @@ const SUPERSEDED: [(&[u8], &[u8]); 14] = [
 const DEBUG_PREFIXES: [&[u8]; 4] = [b".debug", b".zdebug", b".stab", b".gdb_index"];
 /// Sections that a stripped file has too: links to debug files, and a compressed table of symbols.
 const DEBUG_LINK_PREFIX: &[u8] = b".gnu_debug";
-/// Other tables that describe the old code and are not updated.
+/// Other sections that describe the old code. They are dropped, unless a replacement is supplied.
 const STALE_PREFIXES: [&[u8]; 7] = [
     b".llvm.callgraph",
     b".llvm_func_map",
@@ -45,16 +52,18 @@ const STALE_PREFIXES: [&[u8]; 7] = [
     b".note.bolt_bat",
 ];
 
-/// The bytes of a section that is not loaded, in pieces.
+/// The bytes of a section that is not loaded, as chunks that are written one after another.
 pub(crate) type Content<'data> = Vec<Cow<'data, [u8]>>;
 
-/// The output's sections, and the index there of each input section, or zero.
+/// The output's section headers, as those who write symbols need them.
 #[derive(Clone, Copy)]
 pub(crate) struct Placing<'a> {
+    /// For each input section, its index in the output, or zero if it is dropped.
     pub(crate) indices: &'a [u16],
     pub(crate) sections: &'a [Section<'a>],
 }
 
+/// The contents of `.symtab` and `.strtab`.
 pub(crate) struct SymbolTables<'data> {
     pub(crate) symbols: Content<'data>,
     /// The index of the first symbol that is not local.
@@ -62,17 +71,21 @@ pub(crate) struct SymbolTables<'data> {
     pub(crate) names: Content<'data>,
 }
 
+/// The section headers of a file that is being written, and the bytes of those sections that the
+/// linker does not write.
 #[derive(Default)]
 pub(super) struct SectionTable<'data> {
     pub(super) headers: Vec<Section<'data>>,
     /// For each input section, its index in the output, or zero if it is dropped.
     pub(super) indices: Vec<u16>,
-    /// Sections that are not loaded, by their index in `headers`.
+    /// The sections that are not loaded, each with its index in `headers`. Sorted by that index.
     pub(super) contents: Vec<(usize, Content<'data>)>,
-    /// The bytes of those among them that have no pieces.
+    /// The bytes of those sections in `contents` that came as a [`SectionBody`], and so have no
+    /// chunks there. Sorted likewise.
     pub(super) bodies: Vec<(usize, SectionBody<'data>)>,
 }
 
+/// Whether `section` is not loaded, and has a name that starts with one of `prefixes`.
 fn has_prefix(section: &Section, prefixes: &[&[u8]]) -> bool {
     !section.is_loaded()
         && prefixes
@@ -80,6 +93,8 @@ fn has_prefix(section: &Section, prefixes: &[&[u8]]) -> bool {
             .any(|prefix| section.name.starts_with(prefix))
 }
 
+/// Whether a section that is not loaded is copied to the output. Symbol tables, kept relocations
+/// and descriptions of the old code are not.
 fn is_carried_over(file: &Elf, section: &Section) -> bool {
     let is_rebuilt = match section.kind {
         elf::SHT_STRTAB => {
@@ -107,7 +122,7 @@ fn is_carried_over(file: &Elf, section: &Section) -> bool {
 }
 
 impl<'data> SectionTable<'data> {
-    /// `added` are the sections past the input's memory, by address, the evicted ones included.
+    /// `added` are the sections above the input's memory, by address, the evicted ones included.
     pub(super) fn build(
         file: &Elf<'data>,
         front: &Front,
@@ -120,6 +135,7 @@ impl<'data> SectionTable<'data> {
             indices: vec![0; file.sections.len()],
             ..Self::default()
         };
+        // New sections have no `data`, which tells them from the evicted ones in `added`.
         let old_name = |section: &Section<'data>| {
             let is_replaced = (added.iter().chain(rooms.iter().flat_map(|it| &it.sections)))
                 .any(|new| new.name == section.name && new.data.is_empty());
@@ -158,12 +174,13 @@ impl<'data> SectionTable<'data> {
                 ..*section
             };
             if section.name == b".sframe" && old_name(&section) != section.name {
-                // Newer tools know the table by its type, and must find only the new one.
+                // Newer tools find `.sframe` by its section type, and must find only the new one.
                 section.kind = elf::SHT_PROGBITS;
             }
             let is_zeros = section.kind == elf::SHT_NOBITS && !section.has(elf::SHF_TLS);
             if is_zeros && file.may_be_interpreter() && segments.is_stored(section.address) {
-                // Otherwise strip would leave the zeros out of the file again.
+                // These zeros are now stored in the file, and strip would remove them again if the
+                // section stayed `SHT_NOBITS`.
                 (section.kind, section.offset) =
                     (elf::SHT_PROGBITS, segments.offset_of(section.address));
             }
@@ -227,9 +244,11 @@ impl<'data> SectionTable<'data> {
         table
     }
 
-    /// Lists `.dynsym` before its names and relocations, even if it has moved past them.
+    /// Lists `.dynsym` before `.dynstr` and the relocation sections, even if it now lies after
+    /// them.
     ///
-    /// GNU strip would do so too, and leave the symbols with section indices that no longer hold.
+    /// Otherwise GNU strip reorders the headers in this way itself, and does not update the section
+    /// indices in the dynamic symbols.
     fn list_dynamic_symbols_early(&mut self) {
         let position = |kinds: &[SectionType]| {
             (self.headers.iter()).position(|it| it.is_loaded() && kinds.contains(&it.kind))
@@ -249,6 +268,8 @@ impl<'data> SectionTable<'data> {
         }
     }
 
+    /// Appends a header. `input_index` is that of the input section whose symbols and links it
+    /// takes over.
     fn push(&mut self, input_index: Option<usize>, section: Section<'data>) {
         if let Some(index) = input_index {
             self.indices[index] = self.headers.len() as u16;
@@ -263,7 +284,8 @@ impl<'data> SectionTable<'data> {
         self.headers.len() as u32 - 1
     }
 
-    /// Adds a section that is not loaded, or takes the place of the one of its name.
+    /// Adds a section that is not loaded, or replaces the one of the same name. `section.link` is
+    /// translated from an index of the input.
     pub(super) fn supply(&mut self, mut section: Section<'data>, content: Content<'data>) {
         let link = self.indices.get(section.link as usize);
         section.link = link.map_or(0, |&it| it.into());
@@ -278,14 +300,15 @@ impl<'data> SectionTable<'data> {
         self.headers.iter().any(|it| it.name == name)
     }
 
-    /// The sections of `file` that hold debug information, and have no successor.
+    /// The sections of `file` that hold debug information and have no replacement in the output.
     pub(super) fn dropped_debug_information<'a>(
         &self,
         file: &'a Elf,
     ) -> impl Iterator<Item = &'a Section<'a>> {
         let has_debug_file = self.has(b".gnu_debuglink");
         let is_dropped = move |it: &&Section| match it.name {
-            // Ours has other symbols, but a debug file has all of these.
+            // Any `.gnu_debugdata` of ours holds other symbols, so it is no replacement. A separate
+            // debug file has all of the symbols.
             b".gnu_debugdata" => !has_debug_file,
             name => has_prefix(it, &DEBUG_PREFIXES) && !self.has(name),
         };
@@ -326,7 +349,8 @@ impl<'data> SectionTable<'data> {
         bodies.try_for_each(|(index, body)| body.write(output, self.headers[*index].offset))
     }
 
-    /// Adds the table of section names, which must be the last, and returns each name's offset.
+    /// Adds `.shstrtab`, which must be the last section, and returns the offset of each section's
+    /// name in it.
     pub(super) fn add_names(&mut self) -> Vec<u32> {
         let own = unloaded(b".shstrtab", elf::SHT_STRTAB, 1);
         let mut names = Vec::new();
@@ -341,7 +365,8 @@ impl<'data> SectionTable<'data> {
         offsets
     }
 
-    /// Gives the sections that are not loaded their places from `offset` on, and returns the end.
+    /// Gives the sections that are not loaded their sizes, and their file offsets from `offset` on.
+    /// Returns where they end.
     pub(super) fn place_contents(&mut self, mut offset: u64) -> u64 {
         for (index, pieces) in &self.contents {
             let header = &mut self.headers[*index];
@@ -358,7 +383,8 @@ impl<'data> SectionTable<'data> {
     }
 }
 
-/// What stays behind of a table that moved. It is plain data now, which no tool takes for a table.
+/// The header for the copy that an evicted table leaves at its old address. It is `SHT_PROGBITS`,
+/// so that no tool mistakes it for the table in use.
 fn stale_copy(table: &Section) -> Section<'static> {
     let name = SUPERSEDED.iter().find(|it| it.0 == table.name);
     Section {
@@ -373,6 +399,7 @@ fn stale_copy(table: &Section) -> Section<'static> {
     }
 }
 
+/// A header for a new section that is not loaded.
 pub(crate) fn unloaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
     Section {
         name,
@@ -382,6 +409,7 @@ pub(crate) fn unloaded(name: &[u8], kind: SectionType, alignment: u64) -> Sectio
     }
 }
 
+/// A header for a new read-only section that is loaded.
 pub(super) fn loaded(name: &[u8], kind: SectionType, alignment: u64) -> Section<'_> {
     Section {
         flags: elf::SHF_ALLOC,

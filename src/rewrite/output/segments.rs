@@ -1,4 +1,4 @@
-//! The output's program headers, and where each loaded byte lies in the file.
+//! Builds the output's program headers, and translates output addresses to file offsets.
 
 use std::ops::Range;
 
@@ -14,14 +14,14 @@ const SMALLEST_HOLE: u64 = 64 << 10;
 
 pub(super) struct Segments {
     pub(super) headers: Vec<Segment>,
-    /// Where the headers lie in the file.
+    /// The file offset of the program headers (`e_phoff`).
     pub(super) table_offset: u64,
-    /// By address.
+    /// The `PT_LOAD` headers, by address.
     loads: Vec<Segment>,
     shifts: Shifts,
 }
 
-/// A section that needs a program header of its own.
+/// A new section that needs a program header of its own, such as `PT_GNU_EH_FRAME` or `PT_NOTE`.
 pub(super) struct Named<'a> {
     pub(super) kind: ProgramType,
     pub(super) section: &'a Section<'a>,
@@ -34,6 +34,7 @@ fn permissions(section: &Section) -> ProgramFlags {
     )
 }
 
+/// A program header that covers exactly `section`.
 fn describe(kind: ProgramType, section: &Section, offset: u64) -> Segment {
     Segment {
         kind,
@@ -67,9 +68,12 @@ fn load_of(sections: &[Section], page_size: u64) -> Segment {
 }
 
 impl Segments {
-    /// `added` are the sections past the input's memory, by address. Each change of permissions
-    /// among them falls on a new page. The pages of `cut` are left out. `own_table` is the section
-    /// for the program headers, if they get a segment of their own.
+    /// Starts from the input's program headers, and adds a `PT_LOAD` for each run of `added`
+    /// sections that have the same permissions.
+    ///
+    /// `added` are the sections above the input's memory, by address; each change of permissions
+    /// among them must fall on a new page. The pages of `cut` are left out of the file. `own_table`
+    /// is the section that covers the program headers, if they get a segment of their own.
     pub(super) fn build(
         file: &Elf,
         front: &Front,
@@ -80,7 +84,8 @@ impl Segments {
     ) -> Result<Self> {
         let page_size = file.isa.page_size;
         let (mut headers, mut shifts) = (file.segments.clone(), Shifts::default());
-        // With a smaller alignment, as from `ld -N`, strip may put a segment where it cannot be mapped.
+        // With less than page alignment, as `ld -N` gives, strip may move a segment to an offset at
+        // which it cannot be mapped.
         let is_mappable = |it: &Segment| it.address.abs_diff(it.offset).is_multiple_of(page_size);
         for load in headers
             .iter_mut()
@@ -89,6 +94,7 @@ impl Segments {
             load.alignment = load.alignment.max(page_size);
         }
         let first = file.loads[0];
+        // The first segment may have to grow to hold the program headers.
         if front.kept_from > first.stored().end {
             shifts.store(
                 &mut headers,
@@ -103,6 +109,8 @@ impl Segments {
         if let Some(pages) = cut {
             cut_out(&mut headers, &mut shifts, pages);
         }
+        // Linux before 6.7 clears memory only after the last segment of a program interpreter. The
+        // input's `.bss` is no longer last, so its zeros are stored.
         if file.may_be_interpreter() {
             for load in file.loads.iter().filter(|it| it.file_size < it.memory_size) {
                 shifts.store(&mut headers, load.address, load.memory_size, page_size);
@@ -125,6 +133,7 @@ impl Segments {
             None => offsets::place(&mut headers, &mut shifts, &mut new_loads, page_size),
             Some(_) => offsets::place_with_table(&headers, &mut new_loads, page_size)?,
         }
+        // ELF requires the `PT_LOAD` headers to be in order of address.
         let last_load = headers.iter().rposition(|it| it.kind == elf::PT_LOAD);
         let position = last_load.map_or(0, |it| it + 1);
         headers.splice(position..position, new_loads);
@@ -135,6 +144,7 @@ impl Segments {
             headers,
             shifts,
         };
+        // Headers such as `PT_INTERP` and `PT_NOTE` follow their sections.
         for moved in front.displaced() {
             let (old, offset) = (
                 file.sections[moved.index].address,
@@ -153,6 +163,7 @@ impl Segments {
                     (moved.address, moved.address, offset);
             }
         }
+        // A file may have many `PT_NOTE` headers, but only one of each of the other kinds.
         for &Named { kind, section } in named {
             let header = describe(kind, section, segments.offset_of(section.address));
             match segments
@@ -192,7 +203,8 @@ impl Segments {
         offsets::file_end(&self.loads)
     }
 
-    /// The long stretches of the file between segments, in order. They need no room on the disk.
+    /// The long ranges of file offsets that lie between segments, in order. They need no disk
+    /// space.
     pub(super) fn holes(&self) -> Vec<Range<u64>> {
         let mut stored = self.loads.clone();
         stored.retain(|load| load.file_size > 0);
@@ -204,6 +216,7 @@ impl Segments {
             .collect()
     }
 
+    /// The last segment that starts at or before `address`, or the first if there is none.
     fn load_at(&self, address: u64) -> &Segment {
         &self.loads[self
             .loads
@@ -211,22 +224,26 @@ impl Segments {
             .saturating_sub(1)]
     }
 
+    /// The file offset of an output address. One in `.bss` gives the end of its segment's stored
+    /// bytes.
     pub(super) fn offset_of(&self, address: u64) -> u64 {
         let load = self.load_at(address);
         load.offset + address.saturating_sub(load.address).min(load.file_size)
     }
 
-    /// Where the byte lies that the input has at `offset`.
+    /// The output's file offset for the byte that the input has at `offset`.
     pub(super) fn new_offset(&self, offset: u64) -> u64 {
         self.shifts.apply(offset)
     }
 
+    /// Whether the file holds the byte at `address`, which it does not for `.bss`.
     pub(super) fn is_stored(&self, address: u64) -> bool {
         self.load_at(address).stored().contains(&address)
     }
 }
 
-/// Splits a segment round `pages`, which lie well inside it, and leaves them out of the file.
+/// Splits a segment around the addresses `pages`, which touch neither of its ends, and leaves them
+/// out of the file.
 fn cut_out(headers: &mut Vec<Segment>, shifts: &mut Shifts, pages: Range<u64>) {
     let holds = |it: &Segment| it.kind == elf::PT_LOAD && it.stored().contains(&pages.start);
     let Some(index) = headers.iter().position(holds) else {
@@ -251,7 +268,7 @@ fn cut_out(headers: &mut Vec<Segment>, shifts: &mut Shifts, pages: Range<u64>) {
 fn add_page(headers: &mut [Segment], shifts: &mut Shifts, first_address: u64, page_size: u64) {
     shifts.add(headers, 0, page_size as i64);
     for header in headers.iter_mut().filter(|it| it.kind == elf::PT_LOAD) {
-        // Offsets and addresses now agree only within a page.
+        // Offsets have moved by one page, so they agree with addresses only modulo the page size.
         header.alignment = page_size;
         if header.address == first_address {
             header.offset = 0;

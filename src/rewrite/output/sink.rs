@@ -1,4 +1,4 @@
-//! Takes the linker's bytes to the file, and hashes them on the way for the build id.
+//! Writes the linker's bytes to the output file, and hashes them on the way for the build id.
 
 use std::io;
 use std::sync::Mutex;
@@ -14,7 +14,8 @@ pub(super) struct Sink<'a> {
     file: &'a OutputFile,
     segments: &'a Segments,
     phase: &'a Phase<'a>,
-    /// A sum over the pieces, so their order does not matter.
+    /// The sum of the hashes of all writes, each seeded with its address. A sum does not depend on
+    /// the order in which threads write.
     hash: Mutex<u128>,
 }
 
@@ -28,7 +29,7 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// A build id of any length that depends on every loaded byte.
+    /// A build id of `length` bytes that depends on every byte that the linker wrote.
     pub(super) fn build_id(self, length: usize) -> Vec<u8> {
         let hash = self.hash.into_inner().unwrap_or_default().to_le_bytes();
         (0..)

@@ -1,4 +1,4 @@
-//! Writes the output file.
+//! Writes the output file, once its layout is complete.
 
 use anyhow::Result;
 use object::{LittleEndian as LE, U64, elf, pod};
@@ -14,7 +14,8 @@ use crate::support::progress::Phase;
 use crate::support::ranges::without;
 
 impl FileLayout<'_> {
-    /// Fixes up the graph into `output`, and writes all else around it.
+    /// Has the linker apply its fixups and write the loaded bytes. Then writes the headers, the
+    /// build id, the sections that are not loaded, and any payload that was appended to the input.
     pub(crate) fn write(
         mut self,
         file: &Elf,
@@ -50,7 +51,9 @@ impl FileLayout<'_> {
             )
         };
         let program_headers = headers::program_headers(&segments.headers);
-        // Whoever finds the old header by its address is led to the new table, a page below it.
+        // With an added page, the program may still find the old ELF header by its address and add
+        // `e_phoff` to that. An offset that wraps around leads it to the new table, in the page
+        // below.
         let old_header = elf::FileHeader64 {
             e_phoff: U64::new(LE, headers_size(0).wrapping_sub(file.isa.page_size)),
             ..header

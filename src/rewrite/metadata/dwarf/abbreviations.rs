@@ -1,7 +1,19 @@
-//! Turns each pair of `DW_AT_low_pc` and `DW_AT_high_pc` into `DW_AT_ranges` of the same size.
+//! Rewrites abbreviation tables, so that the same bytes of a DIE can hold a range list.
 //!
-//! No entry changes its offset, so references, expressions and the indexes of names stay right.
-//! For the same reason, an attribute that cannot stay true is not removed, but loses its name.
+//! An abbreviation lists the names and forms of a DIE's attributes. No DIE may change its size, so
+//! a `DW_AT_low_pc` and `DW_AT_high_pc` pair becomes a `DW_AT_ranges` that fits into the bytes of
+//! the pair:
+//!
+//! ```text
+//! bytes   input                        output
+//! 8       DW_AT_low_pc   addr          DW_AT_entry_pc  addr
+//! 4       DW_AT_high_pc  data8         DW_AT_ranges    sec_offset
+//! 4                                    0x3fff          data4        padding
+//! ```
+//!
+//! For the same reason, an attribute that can no longer be true is not removed, but is renamed to a
+//! vendor attribute that readers skip. `patch` writes the values, and both files go by
+//! [`RangesConversion::ranges_field`] to agree on where the list's offset lies.
 
 use anyhow::Result;
 use gimli::{DwAt, DwForm, DwTag, Encoding, Format, Reader as _};
@@ -12,12 +24,12 @@ use crate::support::encoding::{push_signed, push_unsigned};
 /// Vendor attributes without a meaning, which take up spare bytes. Readers skip them.
 pub(super) const PADDING: [DwAt; 2] = [DwAt(0x3fff), DwAt(0x3ffe)];
 
-/// `DW_AT_LLVM_stmt_sequence`: the offset of a function's one sequence of lines. Line programs move,
-/// and a function may now have several sequences. Without it, readers search by address.
+/// `DW_AT_LLVM_stmt_sequence`: the offset of a function's one sequence in the line program. A
+/// function may now have several sequences, so it becomes padding. Readers then search by address.
 const LINE_SEQUENCE: DwAt = DwAt(0x3e0c);
 /// `DW_FORM_LLVM_addrx_offset`: an index into `.debug_addr`, then four bytes to add to that address.
 const INDEX_AND_ADDEND: DwForm = DwForm(0x2001);
-/// What [`readable`] calls those four bytes. It is past the range of real attributes.
+/// The attribute name that [`readable`] gives to those four bytes. No real attribute has it.
 pub(super) const ADDEND: DwAt = DwAt(0xffff);
 /// The bytes that become padding when an address that was an expression becomes an index.
 pub(super) const EXPRESSION_PADDING: usize = 4;
@@ -34,23 +46,30 @@ pub(super) fn is_address_expression(name: DwAt, form: DwForm) -> bool {
     is_address && form == gimli::DW_FORM_exprloc
 }
 
-/// Which of the pair's fields names the list of ranges, and how.
+/// Which field of a `DW_AT_low_pc` and `DW_AT_high_pc` pair becomes `DW_AT_ranges`, and in what
+/// form.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shape {
+    /// The field of `DW_AT_high_pc` holds the list's section offset.
     OffsetInHigh,
+    /// The field of `DW_AT_high_pc` holds a `DW_FORM_rnglistx` index, as a padded ULEB128.
     IndexInHigh,
+    /// The field of `DW_AT_high_pc` is too small, so that of `DW_AT_low_pc` holds the offset.
     OffsetInLow,
 }
 
-/// What a unit's shapes depend on.
+/// The properties of a unit that decide how its pairs are converted. Units that share an
+/// abbreviation table and agree in these also share the new table.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Conversion {
     pub(super) encoding: Encoding,
-    /// The unit has a table through which lists are named by index.
+    /// Whether the unit has a table of range list offsets, which `DW_FORM_rnglistx` indexes.
     pub(super) has_table: bool,
+    /// Whether the unit is in a `.dwo` file or a package.
     pub(super) is_split: bool,
 }
 
+/// The size of a form, if it is one of those that are large enough to refer to a range list.
 fn fixed_size(form: DwForm) -> Option<u8> {
     match form {
         gimli::DW_FORM_data4 => Some(4),
@@ -80,7 +99,8 @@ pub(super) fn is_unit(tag: DwTag) -> bool {
 }
 
 impl Conversion {
-    /// `None` if the pair has no room.
+    /// Chooses the field for `DW_AT_ranges`, given the forms of the pair. Returns `None` if neither
+    /// can hold it.
     pub(super) fn shape(self, low: DwForm, high: DwForm) -> Option<Shape> {
         let room = fixed_size(high).unwrap_or(0);
         let holds_offset = room >= self.encoding.format.word_size();
@@ -94,6 +114,7 @@ impl Conversion {
         }
     }
 
+    /// The form of a section offset. `DW_FORM_sec_offset` is new in version 4.
     fn offset_form(self) -> DwForm {
         match (self.encoding.version, self.encoding.format) {
             (4.., _) => gimli::DW_FORM_sec_offset,
@@ -102,8 +123,10 @@ impl Conversion {
         }
     }
 
+    /// Converts one abbreviation.
     fn convert(self, tag: DwTag, attributes: &mut Vec<Attribute>) {
-        // These count bytes from the start of a scope, which is no longer in one piece.
+        // As constants, these two count bytes from the start of a scope, which may no longer be
+        // contiguous.
         for index in 0..attributes.len() {
             let Attribute { name, form, .. } = attributes[index];
             let is_distance = matches!(name, gimli::DW_AT_entry_pc | gimli::DW_AT_start_scope)
@@ -123,6 +146,7 @@ impl Conversion {
         let Some(shape) = self.shape(attributes[low].form, attributes[high].form) else {
             return;
         };
+        // A unit keeps its `DW_AT_low_pc`, as that is the base address of its lists.
         if !is_unit(tag) && position(gimli::DW_AT_entry_pc).is_none() {
             attributes[low].name = gimli::DW_AT_entry_pc;
         }
@@ -140,9 +164,11 @@ impl Conversion {
     }
 }
 
+/// An attribute specification: one name and form of an abbreviation.
 struct Attribute {
     name: DwAt,
     form: DwForm,
+    /// The value of a `DW_FORM_implicit_const`.
     constant: Option<i64>,
 }
 
@@ -156,14 +182,16 @@ impl Attribute {
     }
 }
 
-/// A further name for padding, as no entry may have an attribute twice.
+/// A vendor attribute name for padding that `attributes` do not use yet, as no DIE may have an
+/// attribute twice.
 fn unused_name(attributes: &[Attribute]) -> DwAt {
     let mut names = (gimli::DW_AT_lo_user.0..PADDING[1].0).rev().map(DwAt);
     let unused = names.find(|&name| attributes.iter().all(|it| it.name != name));
     unused.unwrap_or(PADDING[1])
 }
 
-/// Replaces LLVM's extensions. They rest on what other units change, so every unit needs this.
+/// Replaces LLVM's extensions with standard forms of the same size. They depend on offsets and
+/// addresses that may change even if this unit's code does not move, so every unit needs this.
 fn standardise(attributes: &mut Vec<Attribute>) {
     for index in (0..attributes.len()).rev() {
         let Attribute { name, form, .. } = attributes[index];
@@ -178,8 +206,8 @@ fn standardise(attributes: &mut Vec<Attribute>) {
     }
 }
 
-/// The table at `offset` as the output has it, and its size in `section`. There is a `conversion`
-/// if the unit names moved code.
+/// Returns the new version of the table at `offset`, and the size of the old one. `conversion` is
+/// set if the unit describes moved code.
 pub(super) fn rewrite(
     section: &[u8],
     offset: usize,
@@ -193,7 +221,8 @@ pub(super) fn rewrite(
     })
 }
 
-/// The table at `offset`, with only such forms as gimli knows.
+/// The table at `offset` in a form that gimli can parse: each `DW_FORM_LLVM_addrx_offset` becomes
+/// an index followed by an [`ADDEND`] attribute. It is used only to read the input.
 pub(super) fn readable(section: &[u8], offset: usize) -> Result<Vec<u8>> {
     let split_addends = |_, attributes: &mut Vec<Attribute>| {
         for index in (0..attributes.len()).rev() {

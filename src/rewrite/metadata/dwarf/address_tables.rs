@@ -1,4 +1,9 @@
-//! Adds entries to the tables in `.debug_addr`. The tables after one that grows move up.
+//! Adds entries to the units' tables in `.debug_addr`.
+//!
+//! Clang can describe an address as an entry of the table plus a constant. The two no longer move
+//! together once blocks are reordered, so such an address gets an entry of its own, at the end of
+//! its unit's table. That moves all later tables, and the `DW_AT_addr_base` of their units must
+//! follow.
 
 use std::collections::BTreeMap;
 
@@ -8,36 +13,41 @@ use gimli::Format;
 use super::bytes::{Slot, WORD, push_word};
 use super::sections::Spool;
 
-/// The version, and the sizes of an address and of a segment selector.
+/// The size of a table's header after its length: the version, and the sizes of an address and of a
+/// segment selector.
 const AFTER_LENGTH: usize = 4;
 
-/// A unit's table.
+/// A unit's table in the input's `.debug_addr`.
 #[derive(Clone, Copy)]
 pub(super) struct Table {
-    /// Where its entries start.
+    /// The offset of its first entry, which is the unit's `DW_AT_addr_base`.
     pub(super) base: usize,
     pub(super) format: Format,
 }
 
+/// The entries to append to one table.
 struct Growth {
-    /// The field of the table's header.
+    /// The length field of the table's header.
     length: Slot,
     old_count: usize,
     addresses: Vec<u64>,
 }
 
+/// Collects the new entries of all tables, until [`Self::finish`] inserts them.
 #[derive(Default)]
 pub(super) struct AddressTables {
     /// By the table's base.
     grown: BTreeMap<usize, Growth>,
-    /// Each field of the new `.debug_info` that names a table, and the table's old base.
+    /// Each `DW_AT_addr_base` field in the new `.debug_info`, with its old value.
     users: Vec<(Slot, usize)>,
-    /// Set once a table without a header is indexed past its end, across the ones that follow.
+    /// Set once a split unit of version 4 indexes past the end of its own table, across the tables
+    /// that follow. No table may grow then, as that would change what those indices mean.
     pub(super) must_stay: bool,
 }
 
 impl AddressTables {
-    /// Gives each address an entry in `table`, and writes its index to its slot in `unit`.
+    /// Gives each of `addresses` a new entry in `table`, and writes the entry's index to the
+    /// address's slot in `unit`. `section` is the input's `.debug_addr`.
     pub(super) fn add(
         &mut self,
         section: &[u8],
@@ -65,6 +75,7 @@ impl AddressTables {
         Ok(())
     }
 
+    /// Records a `DW_AT_addr_base` field, by its position in the new `.debug_info`.
     pub(super) fn note_user(&mut self, field: Slot, base: usize) {
         self.users.push((field, base));
     }
@@ -73,7 +84,8 @@ impl AddressTables {
         !self.grown.is_empty()
     }
 
-    /// Returns `section` with the new entries, and points the units in `info` at their tables.
+    /// Returns `section` with the new entries, and updates each `DW_AT_addr_base` in `info`, the
+    /// new `.debug_info`.
     pub(super) fn finish(self, section: &mut [u8], info: &mut Spool) -> Result<Vec<u8>> {
         ensure!(
             !self.must_stay,

@@ -1,4 +1,5 @@
-//! What DWARF's sections have in common: lengths, offsets, and fields that are filled in later.
+//! What DWARF's sections have in common: records that start with their length, and fields that are
+//! overwritten in place.
 
 use anyhow::{Context, Result, ensure};
 use gimli::{EndianSlice, Format, LittleEndian, Reader as _};
@@ -6,9 +7,9 @@ use rayon::prelude::*;
 
 pub(super) type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
-/// The size of an address.
+/// The size of an address. Units with any other size are refused.
 pub(super) const WORD: usize = 8;
-/// What each thread is given at a time.
+/// How much [`in_batches`] takes on at a time, for each thread. This bounds the memory for results.
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_RECORDS: usize = 64;
 
@@ -21,7 +22,9 @@ pub(super) fn reader_at(bytes: &[u8], offset: usize) -> Result<Reader<'_>> {
     Ok(reader(rest.context("an offset lies outside its section")?))
 }
 
-/// A field whose value can change but whose size cannot.
+/// The position of a field whose value can change but whose size cannot. Every access is checked,
+/// as positions come from the input. A `(FieldSlot, u64)` pair is a value that is yet to be written
+/// there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Slot {
     pub(super) offset: usize,
@@ -60,7 +63,7 @@ impl Slot {
         self.set(bytes, self.get(bytes)? + amount)
     }
 
-    /// Writes a LEB128 number, padded to the slot's size.
+    /// Writes a ULEB128 number, padded with continuation bytes to the slot's size.
     pub(super) fn set_variable(self, bytes: &mut [u8], mut value: u64) -> Result<()> {
         for (index, byte) in self.within(bytes)?.iter_mut().enumerate() {
             *byte = value as u8 & 0x7f | u8::from(index + 1 < self.size) << 7;
@@ -75,7 +78,8 @@ pub(super) fn push_word(bytes: &mut Vec<u8>, value: u64) {
     bytes.extend(value.to_le_bytes());
 }
 
-/// Starts a record, whose length [`set_length`] fills in.
+/// Starts a record with an initial length field, which [`set_length`] fills in. The bytes are
+/// `0xff` because the 64-bit format starts with four of those.
 pub(super) fn start_record(format: Format) -> Vec<u8> {
     vec![0xff; format.initial_length_size().into()]
 }
@@ -86,10 +90,12 @@ pub(super) fn set_length(record: &mut [u8], format: Format) -> Result<()> {
     slot.set(record, (record.len() - head) as u64)
 }
 
-/// A unit, line program or table, from its length on.
+/// A unit, line program, CIE, FDE or table: anything that starts with an initial length field.
 #[derive(Clone, Copy)]
 pub(super) struct Record<'a> {
+    /// Its offset in its section.
     pub(super) offset: usize,
+    /// All of it, the length field included.
     pub(super) bytes: &'a [u8],
     pub(super) format: Format,
 }
@@ -101,6 +107,7 @@ impl<'a> Record<'a> {
     }
 }
 
+/// Divides a section into its records.
 pub(super) fn records(section: &[u8]) -> Result<Vec<Record<'_>>> {
     let mut records = Vec::new();
     let mut rest = reader(section);
@@ -119,7 +126,8 @@ pub(super) fn records(section: &[u8]) -> Result<Vec<Record<'_>>> {
     Ok(records)
 }
 
-/// Does `work` in parallel, a few records at a time, and hands each result to `join` in order.
+/// Runs `work` on each record in parallel, a few at a time, and hands the results to `join` in
+/// order. `State` is scratch that a thread may reuse from one record to the next.
 pub(super) fn in_batches<'a, State: Default, T: Send>(
     mut records: &[Record<'a>],
     work: impl Fn(&mut State, &Record<'a>) -> T + Sync + Send,

@@ -1,4 +1,26 @@
-//! Where the bytes of the input's code are in the output, in the terms that DWARF asks in.
+//! Answers where a range of the input's code is in the output.
+//!
+//! The linker's address map translates single addresses, and only those of copied instructions and
+//! marked points. DWARF speaks of ranges, which must also take in the bytes that we added, and it
+//! describes code that did not move as well. Here block `B` of a function went to a cold fragment,
+//! and the jump at the end of `C` was encoded anew:
+//!
+//! ```text
+//! input     old:  [ A | B | C | jmp ]
+//!
+//! output    old:  [ jmp new ...     ]      Superseded
+//!           new:  [ A ]                    Copied
+//!                 [ C ]                    Copied
+//!                 [ jmp ]                  Replaced
+//!           cold: [ B | added jmp ]        Copied, and longer than its input
+//! ```
+//!
+//! [`CodeMap::visit`] cuts an input range into such [`RangeMapping`]s, and the other queries on
+//! ranges build on it. An input byte may have several copies, or none if its instruction was
+//! deleted. An output byte may stand for several inputs, if identical functions were folded.
+//!
+//! `new_code` works out which input each new byte stands for, and `old_bodies` what became of the
+//! old bytes of the functions that moved.
 
 use std::ops::Range;
 
@@ -16,21 +38,25 @@ use crate::rewrite::transform::Purpose;
 
 /// Moved code is looked up in a bitmap first, which has a bit for so many bytes of the input.
 const GRANULE: u64 = 4096;
-/// The address that linkers give to code that they discard.
+/// The address that linkers give to code that they discard. We give it to code that is gone.
 const DISCARDED: u64 = 0;
 /// How many deleted instructions an address is followed through.
 const HOP_LIMIT: usize = 32;
 
-/// New bytes, and the input bytes that they stand for.
+/// A range of new code, and the input bytes that it stands for.
 #[derive(Clone, Copy)]
 struct Piece {
     input: u64,
     output: u64,
     input_size: u32,
+    /// This includes whatever follows without a record in the address map, such as an added jump or
+    /// padding.
     output_size: u32,
-    /// How far past `input` this piece or an earlier one reaches.
+    /// How far past `input` this range or any earlier one reaches. Inputs may overlap, so their
+    /// ends are not sorted, but `input + reach` is, and allows a binary search.
     reach: u32,
-    /// Otherwise the input is one instruction, which was encoded anew or replaced.
+    /// Whether the input bytes were copied. If not, they are one instruction, which was encoded
+    /// anew or replaced.
     is_copy: bool,
 }
 
@@ -39,41 +65,45 @@ impl Piece {
         self.input + u64::from(self.input_size)
     }
 
-    /// Where a range that starts or ends at `address` does so now.
+    /// The output address for a range that starts or ends at the input's `address`, which must lie
+    /// within this range or at its end.
     fn bound(&self, address: u64) -> u64 {
         match address - self.input {
             _ if address == self.end() => self.output + u64::from(self.output_size),
             offset if self.is_copy => self.output + offset,
-            // GCC ends a location one byte short of a call's end, to mean "once it has begun".
+            // GCC ends a location one byte short of a call's end, to mean "once the call has
+            // begun". Any address inside a replaced instruction therefore stays inside it.
             offset => self.output + offset.min(1),
         }
     }
 }
 
+/// How the output bytes of a [`RangeMapping`] relate to its input bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// New code, of which each byte up to the input's size is the input's.
+    /// New code that matches the input byte for byte. Any further bytes at its end were added.
     Copied,
-    /// New code, all of which stands for the first instruction of the input.
+    /// New code, all of which stands for the one instruction of the input.
     Replaced,
     /// Code that did not move.
     Unmoved,
-    /// An old body that is still there, but only leads to the new one. It is not described, as
-    /// lldb would put every breakpoint there: it has the lower address.
+    /// An old body that is still there, but only leads to the new one. DWARF does not describe it,
+    /// because it has the lower address and lldb would put every breakpoint there.
     Superseded,
-    /// An old body that does part of the work. It has lines, but is in no scope: debuggers break at
-    /// only one address of a line in each scope, and the new body has that.
+    /// An old body that still does part of the function's work. It has lines, but is in no scope:
+    /// debuggers break at only one address of a line in each scope, and that must be in the new
+    /// body.
     Working,
 }
 
-/// Which of the old bodies of moved functions count as part of something.
+/// What a list of ranges is for. That decides which old bodies of moved functions it includes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Extent {
-    /// None, for a function, a block or a variable.
+    /// A function, a lexical block or a variable's location, which include no old body.
     Scope,
-    /// Those that have lines.
+    /// A compilation unit, which includes the old bodies that have lines.
     Unit,
-    /// All that are still there.
+    /// A symbol, which includes every old body that is still there.
     Symbol,
 }
 
@@ -87,15 +117,17 @@ impl Extent {
     }
 }
 
-/// A block of a function that we inlined.
+/// A copy of a basic block of a function that we inlined.
 pub(super) struct InlinedBlock {
-    /// The call that it replaced.
+    /// The input address of the call that the copy replaces.
     pub(super) call: u64,
+    /// The block's addresses in the input.
     pub(super) source: Range<u64>,
+    /// Where the copy starts.
     pub(super) output: u64,
 }
 
-/// One place where some input bytes are in the output.
+/// Some input bytes, and one place where they are in the output.
 #[derive(Clone)]
 pub(super) struct Stretch {
     pub(super) input: Range<u64>,
@@ -103,22 +135,25 @@ pub(super) struct Stretch {
     pub(super) kind: Kind,
 }
 
+/// Translates addresses and ranges of the input's code for debug information.
 pub(crate) struct CodeMap<'a> {
     pub(super) input: &'a Input<'a>,
     plan: &'a Plan<'a>,
     map: &'a AddressMap,
-    /// By input address.
+    /// Sorted by input address.
     pieces: Vec<Piece>,
     /// The old bodies of moved functions, sorted, each with its kind unless it is reclaimed.
     moved: Vec<(Range<u64>, Option<Kind>)>,
     /// A bit for each page of the code that holds a part of those. Most questions are about code
     /// far from any, and are spared the searches.
     touched_granules: Vec<u64>,
-    /// Where the tests of promoted calls and jumps start, sorted.
+    /// The output address of each guard: the test for the usual target that starts a promoted
+    /// indirect call or jump. Sorted.
     guards: Vec<u64>,
-    /// By source.
+    /// Sorted by `source`.
     inlined: Vec<InlinedBlock>,
-    /// Where each fragment that holds no entry starts, sorted.
+    /// The output address of every fragment but each function's first, with the suffix of its
+    /// symbol. Sorted.
     further: Vec<(u64, Suffix)>,
 }
 
@@ -177,7 +212,8 @@ impl<'a> CodeMap<'a> {
         }
     }
 
-    /// False for the addresses that linkers give to discarded code.
+    /// Whether `address` is in the input's code. The addresses that linkers give to discarded code
+    /// are not.
     pub(super) fn is_code(&self, address: u64) -> bool {
         self.input.functions.is_code(address)
     }
@@ -197,11 +233,13 @@ impl<'a> CodeMap<'a> {
         pages.len() > 16 || pages.any(|page| bits::get(&self.touched_granules, page))
     }
 
+    /// Whether any part of `range` is in a function that moved.
     pub(super) fn has_moved(&self, range: &Range<u64>) -> bool {
         self.is_code(range.start) && self.moved_in(range).next().is_some()
     }
 
-    /// Visits the new copies of `range` in the order of their inputs, then what is left in place.
+    /// Calls `found` for each new copy of a part of `range`, in order of input address, and then
+    /// for each part that is still in its old place.
     pub(super) fn visit(&self, range: &Range<u64>, mut found: impl FnMut(Stretch)) {
         if range.is_empty() || !self.is_code(range.start) {
             return;
@@ -248,7 +286,8 @@ impl<'a> CodeMap<'a> {
         stays(start..range.end, Kind::Unmoved);
     }
 
-    /// The blocks that we inlined from the code in `range`, each with the bytes of its copy.
+    /// The blocks that we inlined from the input's code in `range`, each with the output range of
+    /// its copy.
     pub(super) fn inlined_from(
         &self,
         range: &Range<u64>,
@@ -271,7 +310,8 @@ impl<'a> CodeMap<'a> {
             })
     }
 
-    /// Replaces `outputs` with all that stands for `ranges`: sorted, disjoint and not adjacent.
+    /// Replaces `outputs` with the output ranges that stand for the input's `ranges`. They are
+    /// sorted, and neither overlap nor touch.
     pub(super) fn ranges(
         &self,
         ranges: &[Range<u64>],
@@ -296,8 +336,9 @@ impl<'a> CodeMap<'a> {
         });
     }
 
-    /// As [`Self::ranges`], but the first starts where the first of `ranges` is entered, which is
-    /// how debuggers find the entry of a function or an inlined call.
+    /// As [`Self::ranges`], but the first output range starts where the first of `ranges` is
+    /// entered. Debuggers take the start of the first range for the entry of a function or of an
+    /// inlined call.
     pub(super) fn ranges_from_entry(
         &self,
         ranges: &[Range<u64>],
@@ -319,7 +360,8 @@ impl<'a> CodeMap<'a> {
         }
     }
 
-    /// Cuts a range of the output where further fragments start, and says which parts are such.
+    /// Cuts an output range wherever a fragment starts that is not its function's first. Each part
+    /// that starts such a fragment comes with the suffix of its symbol.
     pub(super) fn fragments_in(&self, range: &Range<u64>) -> Vec<(Range<u64>, Option<Suffix>)> {
         let position = |address| self.further.partition_point(|it| it.0 < address);
         let (mut parts, mut end) = (Vec::new(), range.end);
@@ -334,14 +376,16 @@ impl<'a> CodeMap<'a> {
         parts
     }
 
-    /// What became of the old code at `address`. `None` if it was reclaimed.
+    /// What became of the old code at `address`. Returns `None` if nothing can reach it any more.
     pub(super) fn kind_of_old(&self, address: u64) -> Option<Kind> {
         let range = address..address.saturating_add(1);
         let body = self.moved_in(&range).next();
         body.map_or(Some(Kind::Unmoved), |it| it.1)
     }
 
-    /// Where control is in the output when it would have been at `address`.
+    /// Where control is in the output when it would have been at the input's `address`. If that
+    /// instruction was deleted, this is the place of the one that would have run next. Returns
+    /// [`DISCARDED`] if moved code has no such place.
     pub(super) fn address(&self, address: u64) -> u64 {
         let mut next = address;
         for _ in 0..HOP_LIMIT {
@@ -362,7 +406,8 @@ impl<'a> CodeMap<'a> {
         }
     }
 
-    /// Where the call that ended at `address` now ends.
+    /// Where the call that returned to the input's `address` now returns to. A promoted call has
+    /// two copies, of which this picks the one after the guard.
     pub(super) fn return_address(&self, address: u64) -> u64 {
         let last = address.saturating_sub(1);
         let mut found = None;
@@ -382,14 +427,15 @@ impl<'a> CodeMap<'a> {
         }
     }
 
-    /// `start` is that of a stretch, which is one byte into the guard unless it is the whole of it.
+    /// Whether the mapping of an instruction's last byte, which starts at `start`, lies in a guard.
+    /// It starts one byte into its replacement, unless the instruction was only one byte long.
     fn is_in_guard(&self, start: u64) -> bool {
         [start, start - 1]
             .iter()
             .any(|it| self.guards.binary_search(it).is_ok())
     }
 
-    /// A number other than zero that depends on the whole layout.
+    /// A hash of the layout of all new code, which is never zero.
     pub(super) fn fingerprint(&self) -> u64 {
         let hash = |sum, it: &Piece| xxh3_64_with_seed(&it.output.to_le_bytes(), sum ^ it.input);
         self.pieces.iter().fold(0, hash) | 1
@@ -401,12 +447,15 @@ impl<'a> CodeMap<'a> {
     }
 }
 
-/// The numbers, counted from the start of `code`, of the pages that hold its part of `range`.
+/// The numbers of the granules that hold the part of `range` within `code`, counted from the start
+/// of `code`.
 fn granules_of(code: &Range<u64>, range: &Range<u64>) -> Range<usize> {
     let offset = |address: u64| address.clamp(code.start, code.end) - code.start;
     (offset(range.start) / GRANULE) as usize..(offset(range.end) / GRANULE) as usize + 1
 }
 
+/// The length of the input's instruction at `address`, and its target if it is a direct
+/// unconditional jump.
 fn instruction_at(input: &Input, address: u64) -> (u64, Option<u64>) {
     let holder = input.functions.containing(address);
     let end = holder.map_or(address, |id| input.functions[id].end());
@@ -414,7 +463,8 @@ fn instruction_at(input: &Input, address: u64) -> (u64, Option<u64>) {
     input.isa.decoder.first_instruction(bytes, address)
 }
 
-/// Each byte of a fragment belongs to the last record of the map at or before it.
+/// Divides all `fragments`, which are output ranges, and returns the parts sorted by input address.
+/// `guards` are further points, which the map lacks.
 fn cut_pieces(
     input: &Input,
     map: &AddressMap,
@@ -441,10 +491,13 @@ fn cut_pieces(
     pieces
 }
 
+/// Divides one fragment, which ends at `end`. Its `records` are sorted by output address, with runs
+/// before points.
 fn cut_fragment(input: &Input, map: &AddressMap, records: &[Run], end: u64) -> Vec<Piece> {
     let mut pieces: Vec<Piece> = Vec::new();
-    // A point among copied bytes only marks them.
+    // A point that lies among copied bytes only marks an address, and starts no range.
     let mut copied_until = 0;
+    // The ranges from this index on still run to the end of the fragment. The next range ends them.
     let mut first_open = 0;
     for group in records.chunk_by(|a, b| a.output == b.output) {
         let output = group[0].output;
@@ -485,7 +538,8 @@ fn cut_fragment(input: &Input, map: &AddressMap, records: &[Run], end: u64) -> V
     pieces
 }
 
-/// The padding around a body goes with it, as new code may lie there too.
+/// Lists the old bodies of moved functions, in order. The padding after a body goes with it, and so
+/// does the padding before a reclaimed one, as new code may be written there too.
 fn list_moved(survey: &Survey, plan: &Plan) -> Vec<(Range<u64>, Option<Kind>)> {
     let (input, functions) = (survey.input, &survey.input.functions);
     let mut moved: Vec<(Range<u64>, Option<Kind>)> = Vec::new();
@@ -524,7 +578,8 @@ fn list_moved(survey: &Survey, plan: &Plan) -> Vec<(Range<u64>, Option<Kind>)> {
     moved
 }
 
-/// A range that overlaps the last one takes its bytes.
+/// Appends a range, or extends the last one if they touch and are of the same kind. Where two kinds
+/// overlap, the new range wins.
 fn push_body(moved: &mut Vec<(Range<u64>, Option<Kind>)>, range: Range<u64>, kind: Option<Kind>) {
     match moved.last_mut() {
         _ if range.is_empty() => {}
@@ -538,8 +593,9 @@ fn push_body(moved: &mut Vec<(Range<u64>, Option<Kind>)>, range: Range<u64>, kin
     }
 }
 
-/// The jumps to the new body that lie over the old one, in order, each with any `endbr64` before it.
-/// A breakpoint at the start of one would fire twice, and one inside it would break the jump.
+/// The jumps to the new body that were written over the old body of `id`, in order, each with any
+/// `endbr64` before it. They must have no lines: a breakpoint at the start of one would fire twice,
+/// and a breakpoint inside one would corrupt it.
 fn forwarding_jumps(
     input: &Input,
     plan: &Plan,

@@ -1,4 +1,8 @@
-//! Finds the attributes of a unit that hold an address, a list or an expression.
+//! Reads the DIEs of a unit, and finds the attributes that hold an address, a list or an
+//! expression.
+//!
+//! gimli decodes the values. This file adds the position of each value, so that `patch` can
+//! overwrite it, and support for LLVM's ways of writing an address as a sum.
 
 use anyhow::{Context, Result, ensure};
 use gimli::{
@@ -10,17 +14,17 @@ use gimli::{
 use super::abbreviations::{self, ADDEND, is_address_expression};
 use super::bytes::{Reader, Record, Slot, WORD, reader};
 
-/// An attribute, and where its value lies in the unit.
+/// An attribute of a DIE, and where its value lies in the unit.
 #[derive(Clone, Copy)]
 pub(super) struct Field<'a> {
     pub(super) attribute: Attribute<Reader<'a>>,
     pub(super) slot: Slot,
-    /// Set for an address that has no entry of its own in `.debug_addr`.
+    /// Set if the value is an address that is written as a sum.
     pub(super) sum: Option<AddressSum>,
 }
 
-/// An address as an entry of `.debug_addr` and a distance from that. Clang saves entries this way
-/// under `-minimize-addr-in-v5`.
+/// An address that is written as an entry of `.debug_addr` plus a constant. Clang saves entries
+/// this way under `-minimize-addr-in-v5`.
 #[derive(Clone, Copy)]
 pub(super) struct AddressSum {
     pub(super) index: usize,
@@ -28,7 +32,8 @@ pub(super) struct AddressSum {
 }
 
 impl AddressSum {
-    /// Takes the three operations that spell a sum off the front of `expression`, if they are there.
+    /// Consumes `DW_OP_addrx, DW_OP_const4u, DW_OP_plus` from the front of `expression`, if it
+    /// starts with those.
     pub(super) fn take_from(expression: &mut Reader) -> Option<Self> {
         let mut rest = *expression;
         let expect = |rest: &mut Reader, opcode: gimli::DwOp| {
@@ -45,7 +50,7 @@ impl AddressSum {
 }
 
 impl<'a> Field<'a> {
-    /// Of a sum, this is only the index.
+    /// The attribute's value. For a sum, this is only the index, without the addend.
     pub(super) fn value(&self) -> AttributeValue<Reader<'a>> {
         match self.sum {
             Some(sum) => AttributeValue::DebugAddrIndex(DebugAddrIndex(sum.index)),
@@ -63,7 +68,7 @@ impl<'a> Field<'a> {
     }
 }
 
-/// The fields of one debugging information entry.
+/// A debugging information entry, with those of its attributes that were asked for.
 pub(super) struct Entry<'a> {
     pub(super) tag: DwTag,
     pub(super) fields: Vec<Field<'a>>,
@@ -74,11 +79,14 @@ impl<'a> Entry<'a> {
         self.fields.iter().find(|it| it.attribute.name() == name)
     }
 
-    /// The attribute under its standard name or under GNU's.
+    /// The attribute under its standard `name`, or else under `other`, that of the GNU extension
+    /// before it.
     pub(super) fn either(&self, name: DwAt, other: DwAt) -> Option<&Field<'a>> {
         self.get(name).or_else(|| self.get(other))
     }
 
+    /// Replaces `self` with the next DIE, keeping the attributes that are wanted. A null entry has
+    /// none.
     fn read(
         &mut self,
         entries: &mut EntriesRaw<Reader<'a>>,
@@ -124,21 +132,24 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// The table that a worker parsed last, by its offset. Neighbouring units often share one.
+/// The abbreviation table that a thread parsed last, with its offset. Neighbouring units often
+/// share one.
 #[derive(Default)]
 pub(super) struct LastTable(Option<(usize, Abbreviations)>);
 
+/// A compilation unit or type unit of the input.
 pub(super) struct Unit<'a, 'table> {
     pub(super) bytes: &'a [u8],
     pub(super) header: UnitHeader<Reader<'a>>,
-    /// The first entry, with all its attributes.
+    /// The unit's own DIE, with all its attributes.
     pub(super) root: Entry<'a>,
-    /// The entries after it.
+    /// The DIEs after the root.
     rest: EntriesRaw<'table, Reader<'a>>,
 }
 
 impl<'a, 'table> Unit<'a, 'table> {
-    /// `is_in_types` says that the record is one of `.debug_types`.
+    /// `is_in_types` says that `record` is in `.debug_types`, whose units have another header.
+    /// `abbreviations` is all of `.debug_abbrev`.
     pub(super) fn read(
         record: &Record<'a>,
         is_in_types: bool,
@@ -180,7 +191,7 @@ impl<'a, 'table> Unit<'a, 'table> {
         self.header.encoding()
     }
 
-    /// The header's offset into `.debug_abbrev`.
+    /// The header's `debug_abbrev_offset` field.
     pub(super) fn abbreviations_slot(&self) -> Slot {
         let Encoding {
             format, version, ..
@@ -189,7 +200,8 @@ impl<'a, 'table> Unit<'a, 'table> {
         Slot::new(before.into(), format.word_size())
     }
 
-    /// Where the number lies that ties a skeleton to its split unit.
+    /// The field of the DWO id, which pairs a skeleton unit with its split unit. It is in the
+    /// header from version 5 on, and an attribute before that.
     pub(super) fn id_slot(&self) -> Option<Slot> {
         match self.header.type_() {
             UnitType::Skeleton(_) | UnitType::SplitCompilation(_) => {
@@ -199,8 +211,10 @@ impl<'a, 'table> Unit<'a, 'table> {
         }
     }
 
-    /// Visits each entry after the root that has a field of interest, with only those fields.
+    /// Calls `found` for each DIE after the root that has an attribute which may hold an address, a
+    /// list or an expression. The DIE has only those attributes.
     pub(super) fn visit(&self, mut found: impl FnMut(&Entry<'a>) -> Result<()>) -> Result<()> {
+        // Before version 4, section offsets and expressions had no forms of their own.
         let is_early = self.encoding().version < 4;
         let is_wanted = |it: &AttributeSpecification| match it.form() {
             gimli::DW_FORM_addr

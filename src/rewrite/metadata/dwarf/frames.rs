@@ -1,4 +1,8 @@
-//! `.debug_frame`, by which debuggers unwind code that has no entry in `.eh_frame`.
+//! Updates `.debug_frame`, by which debuggers unwind code that has no FDE in `.eh_frame`.
+//!
+//! The CIEs are copied, and come first. An FDE whose code did not move keeps its instructions. Any
+//! other is run to a table of rows, and becomes a new FDE for each contiguous range that its code
+//! now has, the old body included if that is still there.
 
 use std::ops::Range;
 
@@ -24,6 +28,7 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     records.retain(|it| !it.content().is_empty());
     let (cies, frames): (Vec<_>, Vec<_>) = records.into_iter().partition(is_cie);
     let mut bytes = Vec::new();
+    // Each CIE and its new offset, by its old offset.
     let mut known = HashMap::new();
     for cie in cies {
         known.insert(cie.offset, (cie, bytes.len() as u64));
@@ -73,16 +78,19 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Reads what is needed to run the programs of a CIE's FDEs.
 fn read_cie<'a>(cie: &Record<'a>) -> Result<CieProgram<'a>> {
     let mut content = cie.content();
     content.read_word(cie.format)?;
     let version = content.read_u8()?;
     let augmentation = content.read_null_terminated_slice()?;
+    // The sizes of an address and of a segment selector.
     content.skip(if version >= 4 { 2 } else { 0 })?;
     let is_plain = matches!(augmentation.slice(), b"" | b"S");
     ensure!(is_plain, "a common entry has an unknown layout");
     let code_alignment = content.read_uleb128()?;
     let data_alignment = content.read_sleb128()?;
+    // The return address register.
     content.read_uleb128()?;
     Ok(CieProgram {
         code_alignment,
@@ -91,7 +99,9 @@ fn read_cie<'a>(cie: &Record<'a>) -> Result<CieProgram<'a>> {
     })
 }
 
-/// A jump that was added after copied bytes runs once they have.
+/// Describes `mapping` to `record_rows`, with offsets that count from the output address `start`. A
+/// jump that was added after copied bytes runs once they have, so it gets a second span with the
+/// rules that hold at their end.
 fn spans(stretch: &Stretch, start: u64) -> impl Iterator<Item = Span> {
     let Stretch {
         input,

@@ -1,4 +1,5 @@
-//! The tables that find a unit by an address: `.debug_aranges`, and that part of `.gdb_index`.
+//! Updates the tables that find a unit by address: `.debug_aranges`, and the address area of
+//! `.gdb_index`.
 
 use std::ops::Range;
 
@@ -9,7 +10,8 @@ use rayon::prelude::*;
 use super::bytes::{Record, Slot, WORD, push_word, reader, records, set_length};
 use super::code_map::{CodeMap, Extent};
 
-/// What names no moved code stays as it is: these tables also hold data, and discarded code.
+/// The output ranges for one unit's `ranges`. A range without moved code stays exactly as it is,
+/// because these tables also list data and discarded code.
 fn translate(mut ranges: Vec<Range<u64>>, code_map: &CodeMap) -> Vec<Range<u64>> {
     let moved: Vec<_> = ranges.extract_if(.., |it| code_map.has_moved(it)).collect();
     let mut outputs = Vec::new();
@@ -18,6 +20,7 @@ fn translate(mut ranges: Vec<Range<u64>>, code_map: &CodeMap) -> Vec<Range<u64>>
     ranges
 }
 
+/// Returns the new `.debug_aranges`.
 pub(super) fn address_ranges(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     let sets = records(section)?;
     let sets = sets.par_iter().map(|set| address_set(set, code_map));
@@ -28,10 +31,14 @@ pub(super) fn address_ranges(section: &[u8], code_map: &CodeMap) -> Result<Vec<u
         .concat())
 }
 
+/// Rewrites the set of one unit: a header, padding, and pairs of address and length that end with a
+/// pair of zeros.
 fn address_set(set: &Record, code_map: &CodeMap) -> Result<Vec<u8>> {
     let mut content = set.content();
+    // The version, and the unit's offset.
     content.skip(2 + usize::from(set.format.word_size()))?;
     ensure!(
+        // This also checks that the next byte, the size of a segment selector, is zero.
         content.read_u16()? == WORD as u16,
         "its addresses are not of 64 bits"
     );
@@ -56,8 +63,10 @@ fn address_set(set: &Record, code_map: &CodeMap) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Returns the new `.gdb_index`. Each entry of its address area is a start, an end and the index of
+/// a unit.
 pub(super) fn gdb_index(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
-    // The header is the version and then the offset of each area. The addresses are the third.
+    // The header is the version and then the offset of each area. The address area is the third.
     let field = |index: usize| Slot::new(4 * index, 4u8);
     let fields = match field(0).get(section)? {
         5..=8 => 6,

@@ -1,8 +1,9 @@
 //! Labels that make a breakpoint on a function's name fire in the copies of it that we inlined.
 //!
-//! In the output's `.symtab` they change the names that llvm-symbolizer and objdump give to the
-//! rest of each caller. So they go into the separate debug file, and into `.gnu_debugdata`, where gdb
-//! looks if it finds no debug information. Only a file with DWARF of its own has them in `.symtab`.
+//! In the output's `.symtab`, such a label would change the name that llvm-symbolizer and objdump
+//! give to the rest of the caller. So the labels go where only debuggers look: into the separate
+//! debug file, and into `.gnu_debugdata`, which gdb reads if it finds no debug information. Only a
+//! file that has DWARF of its own gets them in `.symtab` (see `symbols::added`).
 
 use std::path::Path;
 
@@ -21,7 +22,8 @@ use crate::support::files::OutputFile;
 
 pub(super) const EMBEDDED_SYMBOLS: &str = ".gnu_debugdata";
 
-/// Each function that we inlined, with where a copy of it starts. Sorted.
+/// Each function that we inlined, paired with the output address at which a copy of it starts.
+/// Sorted.
 pub(crate) struct InlinedEntries(Vec<(FunctionId, u64)>);
 
 impl InlinedEntries {
@@ -41,6 +43,7 @@ impl InlinedEntries {
         Self(entries)
     }
 
+    /// Where the copies of `callee` start.
     pub(super) fn of(&self, callee: FunctionId) -> impl Iterator<Item = u64> {
         let entries = &self.0[self.0.partition_point(|it| it.0 < callee)..];
         entries
@@ -49,10 +52,11 @@ impl InlinedEntries {
             .map(|it| it.1)
     }
 
-    /// The content of `.gnu_debugdata`, if a copy has a name. That is an ELF file, which is put
-    /// together in a file that would become `scratch`, and never does.
+    /// The contents of `.gnu_debugdata`: an ELF file of labels, in the xz format. Returns `None` if
+    /// no inlined function has a symbol, or if the input has DWARF. The file is put together in a
+    /// temporary file beside the path `scratch`, which itself is not touched.
     ///
-    /// It has no build id, so perf does not take it for the output's whole table of symbols.
+    /// It has no build id, so perf does not take it for the output's whole symbol table.
     pub(super) fn embedded(
         &self,
         input: &Input,
@@ -93,7 +97,8 @@ pub(super) fn section_at(address: u64, placing: Placing) -> u16 {
     placing.sections.iter().rposition(holds).unwrap_or(0) as u16
 }
 
-/// perf and addr2line pass over a hidden symbol that has neither a type nor a size.
+/// A label at `address`, whose `name` is an offset into a string table. It is hidden and has
+/// neither a type nor a size, because perf and addr2line pass over such symbols.
 pub(crate) fn label(name: u32, address: u64, placing: Placing) -> Symbol {
     Symbol {
         st_name: U32::new(LE, name),
@@ -105,7 +110,8 @@ pub(crate) fn label(name: u32, address: u64, placing: Placing) -> Symbol {
     }
 }
 
-/// A loaded section of the output as a file of debug information describes it.
+/// A loaded section of the output as a debug file lists it: with its address and size, but no
+/// bytes.
 pub(super) fn without_content<'a>(section: &Section<'a>) -> Section<'a> {
     Section {
         kind: elf::SHT_NOBITS,
@@ -117,7 +123,8 @@ pub(super) fn without_content<'a>(section: &Section<'a>) -> Section<'a> {
     }
 }
 
-/// The `.symtab` and `.strtab` of such a file, which follow those sections.
+/// The `.symtab` and `.strtab` of a debug file, in which they must directly follow the headers of
+/// the output's loaded sections. The first `locals` of the `symbols` are local.
 pub(super) fn symbol_sections(
     symbols: &[Symbol],
     locals: usize,
@@ -126,7 +133,7 @@ pub(super) fn symbol_sections(
 ) -> [Unloaded<'static>; 2] {
     let loaded = placing.sections.iter().filter(|it| it.is_loaded()).count();
     let header = Section {
-        // After the null section, the loaded ones and itself.
+        // `.strtab` comes after the null section, the loaded ones and `.symtab`.
         link: loaded as u32 + 2,
         info: locals as u32,
         entry_size: size_of::<Symbol>() as u64,

@@ -1,4 +1,26 @@
-//! Line programs. The header, which names the files, stays; the rows are encoded anew.
+//! Rewrites the line programs in `.debug_line`.
+//!
+//! A line program encodes a table of rows, each of which gives the source position from its address
+//! up to the next row's. Rows are grouped into sequences, each of which covers contiguous code in
+//! ascending order. Once blocks are reordered the program cannot be patched, so it is run, and the
+//! rows are encoded anew in the order of the output:
+//!
+//! ```text
+//! input             output
+//! A  line 10        A  line 10
+//! B  line 11        C  line 11, not a statement
+//! C                 D  line 12
+//! D  line 12        end_sequence
+//! end_sequence      B  line 11                     in the cold fragment
+//!                   end_sequence
+//! ```
+//!
+//! Every copied instruction must keep its file, line and column. Block `C` had no row of its own,
+//! as it continued the row of `B`, so it needs one now. That row is not marked as a statement, or a
+//! breakpoint on line 11 could land in the middle of the line.
+//!
+//! The header, which lists the files, is copied, so `DW_AT_decl_file` and the like stay right. A
+//! program that describes no moved code is copied whole.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,7 +35,8 @@ use super::code_map::{CodeMap, Kind, Stretch};
 use super::sections::Spool;
 use crate::support::encoding::{push_signed, push_unsigned};
 
-/// Writes every program of `section`, and returns the new offset of each by its old one.
+/// Writes every line program of `section` to `spool`, and returns the new offset of each by its old
+/// offset. A damaged program is left out, and is added to `problems`.
 pub(super) fn update(
     section: &[u8],
     code_map: &CodeMap,
@@ -40,7 +63,7 @@ pub(super) fn update(
     Ok(offsets)
 }
 
-/// `None` if the program names no moved code.
+/// Returns the new version of one line program, or `None` if it describes no moved code.
 fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
     let section = DebugLine::from(reader(record.bytes));
     let program = section.program(DebugLineOffset(0), WORD as u8, None, None)?;
@@ -76,6 +99,7 @@ fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
     Ok(Some(encoder.bytes))
 }
 
+/// A row of the line table: the registers of DWARF's line state machine.
 #[derive(Clone, Copy, Default)]
 struct Row {
     address: u64,
@@ -87,7 +111,8 @@ struct Row {
     starts_block: bool,
     ends_prologue: bool,
     starts_epilogue: bool,
-    /// Readers disagree on the file of a sequence that has set none, so such rows stay that way.
+    /// Whether the sequence has named a file other than the default yet. Readers disagree on which
+    /// file the default is, so a row that relied on it must do so in the output too.
     has_set_file: bool,
 }
 
@@ -110,7 +135,7 @@ impl Row {
         }
     }
 
-    /// The same place in the source, but none at which a debugger sets a breakpoint.
+    /// The same source position, without the flags that make a debugger set a breakpoint there.
     fn unmarked(self) -> Self {
         Self {
             is_statement: false,
@@ -122,13 +147,15 @@ impl Row {
     }
 }
 
+/// Writes one line program.
 struct Encoder {
     bytes: Vec<u8>,
     encoding: LineEncoding,
     opcode_base: u8,
-    /// The last row of the open sequence, and the index of the input row that it came from.
+    /// The last row of the open sequence, with its output address, and the index of the input row
+    /// that it came from. It is `None` between sequences.
     last: Option<(Row, usize)>,
-    /// Where the last stretch ended.
+    /// The output address at which the code that has been described so far ends.
     end: u64,
 }
 
@@ -144,9 +171,10 @@ impl Encoder {
         }
     }
 
-    /// Writes the new form of each of the input's sequences, which come with the code that they cover.
+    /// Writes the rows of all the input's `sequences`, each of which comes with its range of input
+    /// addresses.
     fn sequences(&mut self, sequences: &[(Range<u64>, Vec<Row>)], code_map: &CodeMap) {
-        // The copies that we inlined from this program's code, by where they start.
+        // The copies that we inlined of this program's code, with their rows, by output address.
         let mut inlined = BTreeMap::new();
         for (range, rows) in sequences {
             for (block, output) in code_map.inlined_from(range) {
@@ -167,6 +195,8 @@ impl Encoder {
         }
         let mut stretches = Vec::new();
         for (range, rows) in sequences {
+            // Note for each mapping where the ones before it end in the input. Anything between
+            // there and its start was deleted.
             let mut copied_until = 0;
             code_map.visit(range, |stretch| {
                 let deleted_from = copied_until;
@@ -177,7 +207,8 @@ impl Encoder {
             stretches.sort_by_key(|(stretch, _)| stretch.output.start);
             for (stretch, deleted_from) in stretches.drain(..) {
                 self.stretch(rows, &stretch, deleted_from);
-                // The sequences of one program must not overlap, so a callee's rows follow its call's.
+                // The sequences of one program must not overlap, so the rows of an inlined copy go
+                // into the caller's sequence, after the row of the call.
                 if let Some((rows, copy)) = inlined.remove(&stretch.output.start) {
                     self.end = copy.output.start;
                     self.inlined(rows, &copy);
@@ -185,14 +216,16 @@ impl Encoder {
             }
             self.end_sequence();
         }
-        // These lie in other units, whose rows say which call they replaced.
+        // The remaining copies lie in callers that other line programs describe, with the line of
+        // the call. Here each gets a sequence of its own.
         for (rows, copy) in inlined.into_values() {
             self.inlined(rows, &copy);
             self.end_sequence();
         }
     }
 
-    /// `rows` are of another sequence than the one that is open, so their indexes do not compare.
+    /// Writes the rows of an inlined `copy`. They come from another input sequence than the rows
+    /// around them, so the row index in `self.last` must not be compared with theirs.
     fn inlined(&mut self, rows: &[Row], copy: &Stretch) {
         let forget_index =
             |encoder: &mut Self| encoder.last.iter_mut().for_each(|it| it.1 = usize::MAX);
@@ -201,13 +234,16 @@ impl Encoder {
         forget_index(self);
     }
 
-    /// The input from `deleted_from` up to the stretch has no copy.
+    /// Writes those of one sequence's `rows` that describe `mapping`. The input from `deleted_from`
+    /// up to the start of the mapping has no copy.
     fn stretch(&mut self, rows: &[Row], stretch: &Stretch, deleted_from: u64) {
         let Range { start, end } = stretch.input;
         if stretch.output.start != self.end {
             self.end_sequence();
         }
         let first = rows.partition_point(|row| row.address < start);
+        // If the mapping starts in the middle of a row, that row is repeated, unless it was the
+        // last one written. It keeps its flags only if the instruction that had them was deleted.
         let goes_on = first > 0 && rows.get(first).is_none_or(|row| row.address > start);
         if goes_on && self.last.is_none_or(|(_, index)| index != first - 1) {
             let row = rows[first - 1];
@@ -215,6 +251,7 @@ impl Encoder {
             let row = if takes_over { row } else { row.unmarked() };
             self.row(row, first - 1, stretch.output.start);
         }
+        // Offsets within a replaced instruction mean nothing, so only rows at its start are kept.
         let end = match stretch.kind {
             Kind::Replaced => start + 1,
             _ => end,
@@ -225,7 +262,10 @@ impl Encoder {
         self.end = stretch.output.end;
     }
 
+    /// Writes the input's row number `index` at the output's `address`, starting a sequence if none
+    /// is open.
     fn row(&mut self, row: Row, index: usize, address: u64) {
+        // Only a new sequence can go back to the default file.
         if self
             .last
             .is_some_and(|(last, _)| last.has_set_file && !row.has_set_file)
@@ -283,7 +323,8 @@ impl Encoder {
         push_unsigned(&mut self.bytes, operand);
     }
 
-    /// The one-byte opcode that advances by this much and adds a row.
+    /// The special opcode that advances the line and the address by this much and adds a row, if
+    /// there is one.
     fn special(&self, lines: i64, bytes: u64) -> Option<u8> {
         let lines = u8::try_from(lines.checked_sub(self.encoding.line_base.into())?).ok();
         let lines = lines.filter(|&it| it < self.encoding.line_range)?;
@@ -293,7 +334,7 @@ impl Encoder {
         bytes.checked_add(lines)?.checked_add(self.opcode_base)
     }
 
-    /// Adds a row.
+    /// Advances the line and the address, and adds a row.
     fn advance(&mut self, mut lines: i64, mut bytes: u64) {
         if lines != 0 && self.special(lines, 0).is_none() {
             self.bytes.push(gimli::DW_LNS_advance_line.0);
@@ -306,6 +347,7 @@ impl Encoder {
         self.bytes.push(opcode.unwrap_or(gimli::DW_LNS_copy.0));
     }
 
+    /// Ends the open sequence, if there is one, at `self.end`.
     fn end_sequence(&mut self) {
         if let Some((last, _)) = self.last.take() {
             self.instruction(gimli::DW_LNS_advance_pc, self.end - last.address);

@@ -1,7 +1,37 @@
-//! DWARF, for the new code and for the old code that can still run.
+//! Updates DWARF to describe the new code, and the old code that can still run.
 //!
-//! `docs/debug-information.md` says what is written. Units keep their sizes and are patched in
-//! place; line programs and lists are written anew, through temporary files.
+//! A function that was one range of addresses may now be several, so its DIE (debugging information
+//! entry) needs a range list in place of `DW_AT_low_pc` and `DW_AT_high_pc`. Its line rows and
+//! location lists are cut up and reordered likewise. The obvious way is to parse all DIEs and write
+//! them anew, but DIEs refer to each other by offset, from attributes, expressions, name indexes
+//! and other files, and a large program has gigabytes of them.
+//!
+//! So the rule here is that **no DIE changes its size or its offset**. Attribute values are
+//! overwritten in place, and where an attribute needs another meaning, its abbreviation is changed
+//! to one that describes the same number of bytes. Every reference to a DIE stays right, and each
+//! unit can be patched alone, in parallel. (In this folder a *unit* is DWARF's: a compilation unit
+//! or a type unit.) Line programs and lists do change size. They are written anew into temporary
+//! files, and the offsets that point to them are patched.
+//!
+//! This file runs the steps in order, and looks after the files that go beside the output:
+//!
+//! 1. `code_map` answers where a range of the input's code is now.
+//! 2. `lines` rewrites the line programs.
+//! 3. `units` updates the units and joins them into sections. For each one, `dies` finds the
+//!    attributes of interest, and `patch` and `expressions` update them. `old_lists` reads the
+//!    unit's range lists and location lists, and `new_lists` writes them. `abbreviations` and
+//!    `address_tables` keep `.debug_abbrev` and `.debug_addr` in step, and `split` follows a
+//!    skeleton unit to its `.dwo` file or package.
+//! 4. `address_indexes` and `debug_frame` update the tables that do not depend on the DIEs.
+//! 5. `separate` writes the debug file of a stripped input, and `labels` and `xz` name the copies
+//!    of functions that we inlined.
+//!
+//! `bytes` and `sections` are shared tools. `subprograms` only reads DWARF, for the `patch`
+//! command.
+//!
+//! Damaged debug information never fails a rewrite. What cannot be updated is dropped with a
+//! warning (`problems`), and if that would lose the only copy, `originals` keeps the old file.
+//! `docs/debug-information.md` says what users see.
 
 mod abbreviations;
 mod address_tables;
@@ -43,7 +73,8 @@ use crate::rewrite::output::{FileLayout, SectionBody, Unloaded, unloaded};
 use crate::rewrite::warning::Warning;
 use crate::support::files::{OutputFile, with_extension};
 
-/// Sections that hold no address of code.
+/// Sections that are copied as they are, unless updating the units has changed some of their
+/// fields.
 const CARRIED: [&str; 9] = [
     ".debug_gdb_scripts",
     ".debug_str",
@@ -55,7 +86,7 @@ const CARRIED: [&str; 9] = [
     ".debug_sup",
     ".gnu_debugaltlink",
 ];
-/// Sections that name entries by their offsets.
+/// Sections that refer to DIEs by offset. They stay valid unless a unit had to be emptied.
 const NAME_INDEXES: [&str; 6] = [
     ".debug_names",
     ".debug_pubnames",
@@ -64,7 +95,7 @@ const NAME_INDEXES: [&str; 6] = [
     ".debug_gnu_pubtypes",
     ".gdb_index",
 ];
-/// Tables that are updated without regard to the units.
+/// Sections that are updated without regard to the units, each with the function that does it.
 const TABLES: [(&str, TableUpdate); 3] = [
     (".debug_aranges", indexes::address_ranges),
     (".debug_frame", frames::update),
@@ -74,7 +105,8 @@ const SHOWN_PROBLEMS: usize = 10;
 
 type TableUpdate = fn(&[u8], &CodeMap) -> Result<Vec<u8>>;
 
-/// What could not be updated. A build whose `.dwo` files are gone has thousands of these.
+/// Collects what could not be updated. A build whose `.dwo` files are gone has thousands of
+/// problems, so only the first few are shown and the rest are counted.
 #[derive(Default)]
 struct Problems {
     shown: Vec<String>,
@@ -103,34 +135,44 @@ impl Problems {
     }
 }
 
-/// The files that hold an input's debug information.
+/// The files besides the input that hold its debug information, and where their new versions go.
 pub(crate) struct DebugInput {
+    /// The debug file of a stripped input.
     separate: Option<InputFile>,
+    /// The `.dwp` package of split units.
     package: Option<(PathBuf, InputFile)>,
     /// The input's folder.
     home: PathBuf,
-    /// The output's absolute path and folder.
+    /// The output's absolute path.
     output: PathBuf,
+    /// The output's folder, which also takes the temporary files.
     folder: PathBuf,
+    /// The folder for the updated `.dwo` files.
     split_folder: PathBuf,
+    /// Set if the output is written in one place and will be moved to another.
     staged: Option<Staged>,
     /// The input and the files beside it, if the output and its files will take their places.
     replaced: Vec<PathBuf>,
 }
 
-/// The files that go beside the output, until that is in place.
+/// The new files that go beside the output. They appear under their names only on [`Self::commit`].
 #[derive(Default)]
 pub(crate) struct DebugOutput<'data> {
     pub(crate) warnings: Vec<Warning>,
+    /// The new debug file, which cannot be written until the output is.
     separate: Option<SeparateFile<'data>>,
+    /// Files that are completely written.
     files: Vec<OutputFile>,
     split_files: Option<Folder>,
     /// Files that are about to be replaced, and that hold debug information which the new ones lack.
     only_copies: &'data [PathBuf],
 }
 
-/// The folder for the updated `.dwo` files. Compiling `app.c` leaves a file called `app.dwo`, which
-/// is in the way where the output takes that name, or `app` is mirrored.
+/// The folder for the updated `.dwo` files: `OUTPUT.dwo`, or `OUTPUT.dwos` if a file has that name.
+///
+/// Compiling `app.c` leaves a file called `app.dwo`. It is in the way if it lies beside the output,
+/// and also if it lies beside an input of the same name, whose folder may be mirrored to the
+/// output's.
 fn split_folder(input: &Path, output: &Path) -> PathBuf {
     let is_taken =
         input.file_name() == output.file_name() && input.with_added_extension("dwo").is_file();
@@ -139,8 +181,9 @@ fn split_folder(input: &Path, output: &Path) -> PathBuf {
 }
 
 impl DebugInput {
-    /// `None` unless the configuration asks for an update. Fails now, rather than after all the work, if
-    /// they name a file that does not fit.
+    /// Returns `None` unless the configuration asks for debug information to be updated. A debug
+    /// file of another build is refused here, before any work is done, and so is an output whose
+    /// files would replace those of an input that stays.
     pub(crate) fn open(
         input_path: &Path,
         input: &Elf,
@@ -186,7 +229,9 @@ impl DebugInput {
         self.separate.as_deref()
     }
 
-    /// Supplies the output's debug sections. Damaged ones cost a warning, not the run.
+    /// Gives `layout` the output's debug sections. Damaged DWARF gives a warning, not an error.
+    ///
+    /// `make_code_map` is called only if there is DWARF to update, as building the map takes time.
     pub(crate) fn update<'data, 'a>(
         &'data self,
         input: &Input<'data>,
@@ -211,6 +256,8 @@ impl DebugInput {
         Ok(output)
     }
 
+    /// Updates the DWARF of the separate debug file if there is one, and otherwise that of the
+    /// input.
     fn update_dwarf<'data>(
         &'data self,
         input: &Input<'data>,
@@ -262,11 +309,14 @@ impl DebugInput {
         Ok(output)
     }
 
+    /// Returns the new debug sections, and the new package or `.dwo` files if there are split
+    /// units.
     fn update_sections<'data>(
         &'data self,
         sources: &Sources<'data>,
         code_map: &CodeMap,
     ) -> Result<(Vec<Unloaded<'data>>, DebugOutput<'data>)> {
+        // Decompress the large sections in parallel. Any error comes up again when they are used.
         let large = [
             ".debug_info",
             ".debug_line",
@@ -364,8 +414,9 @@ impl DebugInput {
 }
 
 impl DebugOutput<'_> {
-    /// Does what needs the written output, before that is put in place: a separate file and the
-    /// output name each other. Returns warnings.
+    /// Does what must wait until `output` is written, but must be done before it is put in place.
+    /// The separate debug file needs the output's build id, and the output needs that file's
+    /// checksum. Also copies any originals that must be kept, and returns a warning for each.
     pub(crate) fn complete(&mut self, output: &OutputFile) -> Result<Vec<Warning>> {
         if let Some(separate) = self.separate.take() {
             self.files.push(separate.write(output)?);
@@ -380,7 +431,8 @@ impl DebugOutput<'_> {
         self.only_copies.iter().map(keep).collect()
     }
 
-    /// These files get no rights that their originals lack, or the output, which has `mode`.
+    /// Puts the files in place. They get no permission that their originals lack, or that is
+    /// missing from `mode`, the output's.
     pub(crate) fn commit(self, mode: u32) -> Result<()> {
         (self.files.into_iter()).try_for_each(|file| file.commit(mode & 0o666))?;
         (self.split_files).map_or(Ok(()), |folder| folder.commit(mode & 0o666))

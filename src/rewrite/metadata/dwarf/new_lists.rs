@@ -1,4 +1,12 @@
-//! Writes one unit's lists of ranges, or of locations, and points its attributes at them.
+//! Writes the range lists or the location lists of one unit, and points its attributes at them.
+//!
+//! Units are written in parallel, so a unit's lists are first encoded as if they started their
+//! section. [`UnitLists::append_to`] later adds their real position to the attributes that refer to
+//! them.
+//!
+//! Before version 5, a list is pairs of addresses that count from a base address. From version 5
+//! on, each entry starts with an opcode (`DW_RLE_*` or `DW_LLE_*`), and a unit's lists follow a
+//! header and a table of offsets, through which attributes may refer to them by index.
 
 use std::ops::Range;
 
@@ -9,42 +17,54 @@ use super::bytes::{Slot, WORD, push_word, set_length, start_record};
 use super::sections::Spool;
 use crate::support::encoding::push_unsigned;
 
-/// Further than this from its base, an entry is shorter with a base of its own.
+/// The offsets that fit into three bytes of ULEB128. An entry that is further from the base address
+/// sets a new base.
 const BASE_REACH: u64 = 1 << 21;
-/// The size of an index of `.debug_addr` whose value is not known yet.
+/// The bytes that are reserved for an index into `.debug_addr` whose value is not known yet.
 const LATE_INDEX_SIZE: usize = 4;
 
-/// How an attribute names its list.
+/// The field by which an attribute refers to its list.
 #[derive(Clone, Copy)]
 pub(super) enum Reference {
+    /// It holds a section offset.
     Offset(Slot),
-    /// With the index that it had. The order of indexes is kept, so each new one fits its slot.
+    /// It holds a ULEB128 index into the table of offsets, and had this index in the input. The new
+    /// table keeps the order of the old, so that each new index fits its field.
     Index(Slot, usize),
 }
 
+/// Collects the lists of one unit. A *position* is an offset into `bytes`.
 pub(super) struct ListWriter {
     pub(super) bytes: Vec<u8>,
     encoding: Encoding,
-    /// What the next entry's offsets count from, if that is known.
+    /// The base address that the next entry's offsets count from, or `None` if one must be set
+    /// first.
     base: Option<u64>,
+    /// The value of `base` at the start of each list.
     unit_base: Option<u64>,
+    /// The fields that refer to a list by offset, each with the list's position.
     offsets: Vec<(Slot, usize)>,
+    /// For each field that refers to a list by index: the old index, the list's position, and the
+    /// field.
     indexes: Vec<(usize, usize, Slot)>,
+    /// As in [`UnitLists`].
     addresses: Vec<(Slot, u64)>,
 }
 
-/// The lists of one unit.
+/// The finished range lists or location lists of one unit, with any header.
 #[derive(Default)]
 pub(super) struct Lists {
     pub(super) bytes: Vec<u8>,
     /// The fields of the unit that hold offsets in `bytes`.
     fields: Vec<Slot>,
-    /// Indexes in `bytes`, each of an address that `.debug_addr` is still to get.
+    /// Fields in `bytes` that need an index into `.debug_addr`, each with the address to add there.
+    /// Only split units of version 4 have them.
     pub(super) addresses: Vec<(Slot, u64)>,
 }
 
 impl Lists {
-    /// Appends the lists to their section, and has `unit` count from its start.
+    /// Appends the lists to their section, and adds their offset there to the fields of `unit` that
+    /// refer to them.
     pub(super) fn join(&self, spool: &mut Spool, unit: &mut [u8]) -> Result<()> {
         let start = spool.append(&self.bytes)?;
         (self.fields.iter()).try_for_each(|field| field.add(unit, start))
@@ -52,7 +72,8 @@ impl Lists {
 }
 
 impl ListWriter {
-    /// Before version 5, `has_zero_base` spares each list an entry.
+    /// `has_zero_base` says that the unit's base address is zero in the output. Before version 5,
+    /// its lists then need no entry that sets a base.
     pub(super) fn new(encoding: Encoding, has_zero_base: bool) -> Self {
         let unit_base = (has_zero_base && encoding.version < 5).then_some(0);
         Self {
@@ -66,7 +87,7 @@ impl ListWriter {
         }
     }
 
-    /// Has an attribute name what starts at `position` in the bytes.
+    /// Records that an attribute refers to what starts at `position`.
     pub(super) fn refer(&mut self, reference: Reference, position: usize) {
         match reference {
             Reference::Offset(slot) => self.offsets.push((slot, position)),
@@ -74,7 +95,8 @@ impl ListWriter {
         }
     }
 
-    /// `opcodes` are those of a base address and of a pair of offsets.
+    /// Writes the range of an entry, after setting a base address if that is needed. `opcodes` are
+    /// the list's `base_address` and `offset_pair`, in that order.
     fn push_bounds(&mut self, range: &Range<u64>, opcodes: [u8; 2]) {
         if self.encoding.version < 5 {
             if self.base.replace(0).is_none() {
@@ -101,7 +123,7 @@ impl ListWriter {
         push_unsigned(&mut self.bytes, range.end - base);
     }
 
-    /// Writes a whole list, and returns its position.
+    /// Writes a whole range list, and returns its position.
     pub(super) fn push_ranges(&mut self, ranges: &[Range<u64>]) -> usize {
         let position = self.bytes.len();
         for range in ranges {
@@ -114,7 +136,7 @@ impl ListWriter {
         position
     }
 
-    /// A location without a range is the default.
+    /// Writes one entry of a location list. An entry without a `range` is the default location.
     pub(super) fn push_location(
         &mut self,
         range: Option<&Range<u64>>,
@@ -123,7 +145,8 @@ impl ListWriter {
     ) -> Result<()> {
         match range {
             None => self.bytes.push(gimli::DW_LLE_default_location.0),
-            // GNU's extension of version 4 has no way to spell an address.
+            // The split DWARF of version 4, a GNU extension, can give an address only by its index
+            // in `.debug_addr`.
             Some(range) if is_split && self.encoding.version < 5 => {
                 self.bytes.push(gimli::DW_LLE_startx_length.0);
                 let slot = Slot::new(self.bytes.len(), LATE_INDEX_SIZE);
@@ -153,6 +176,8 @@ impl ListWriter {
         Ok(())
     }
 
+    /// Writes the end of a list. `has_opcodes` is for the location lists of split units, which have
+    /// opcodes even before version 5.
     pub(super) fn end_list(&mut self, has_opcodes: bool) {
         let size = if has_opcodes || self.encoding.version >= 5 {
             1
@@ -163,7 +188,8 @@ impl ListWriter {
         self.base = self.unit_base;
     }
 
-    /// Fills in the attributes of `unit`. `table_field` is the one that names the table of offsets.
+    /// Adds any header and table of offsets, and fills in the fields of `unit` that refer to the
+    /// lists. `table_field` is the unit's `DW_AT_rnglists_base` or `DW_AT_loclists_base`.
     pub(super) fn finish(mut self, unit: &mut [u8], table_field: Option<Slot>) -> Result<Lists> {
         let mut lists = Lists {
             addresses: self.addresses,
@@ -181,6 +207,7 @@ impl ListWriter {
             let entries = || self.indexes.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1));
             let (count, size) = (entries().count(), usize::from(format.word_size()));
             *bytes = start_record(format);
+            // The version, and the sizes of an address and of a segment selector.
             bytes.extend([5, 0, WORD as u8, 0]);
             bytes.extend((count as u32).to_le_bytes());
             if let Some(field) = table_field {

@@ -1,4 +1,8 @@
-//! Reads a unit's addresses, and its lists of ranges and of locations.
+//! Reads the addresses, range lists and location lists of a unit of the input.
+//!
+//! It uses gimli's raw entries and resolves them itself, because it must recognise code that the
+//! linker discarded, and must see every entry of a location list to keep GCC's location views in
+//! step.
 
 use std::ops::Range;
 
@@ -12,36 +16,39 @@ use super::bytes::{Slot, WORD, reader};
 use super::code_map::CodeMap;
 use super::entries::Field;
 
-/// From here up, an address says that the linker discarded the code.
+/// Linkers write this address, or the one above it, in place of the address of discarded code.
 const TOMBSTONE: u64 = u64::MAX - 1;
 
-/// A section of lists, as one unit sees it.
+/// A section of range lists or of location lists, as one unit sees it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct ListSection<'a> {
     pub(super) bytes: &'a [u8],
-    /// Where the unit's table of offsets starts.
+    /// Where the unit's table of list offsets starts, if it has one.
     pub(super) table: Option<usize>,
 }
 
+/// All that is needed to resolve the addresses and lists of one unit.
 #[derive(Clone, Copy)]
 pub(super) struct OldLists<'a> {
     pub(super) encoding: Encoding,
+    /// Whether the unit is in a `.dwo` file or a package.
     pub(super) is_split: bool,
     pub(super) ranges: ListSection<'a>,
     pub(super) locations: ListSection<'a>,
     /// All of `.debug_addr`, and where the unit's entries start.
     pub(super) addresses: (&'a [u8], usize),
-    /// What offsets count from, until a list says otherwise.
+    /// The unit's base address, which offsets count from until a list sets another.
     pub(super) base: u64,
-    /// Set if the unit names moved code.
+    /// Set only if the unit describes moved code. Otherwise its addresses need no translation.
     pub(super) code_map: Option<&'a CodeMap<'a>>,
 }
 
 /// One entry of a location list.
 pub(super) struct Location<'a> {
-    /// `None` for the default.
+    /// `None` for the default location.
     pub(super) range: Option<Range<u64>>,
-    /// Its code is gone, but it still has a pair of views.
+    /// Whether the linker discarded its code. Such an entry is still visited, as it has a pair of
+    /// location views that must be skipped.
     pub(super) is_discarded: bool,
     pub(super) expression: &'a [u8],
 }
@@ -57,7 +64,7 @@ impl ListSection<'_> {
 }
 
 impl<'a> OldLists<'a> {
-    /// An entry of `.debug_addr`.
+    /// Where the unit's entry with this index lies in `.debug_addr`.
     pub(super) fn address_slot(&self, index: usize) -> Slot {
         Slot::new(
             (self.addresses.1).saturating_add(index.saturating_mul(WORD)),
@@ -69,13 +76,15 @@ impl<'a> OldLists<'a> {
         self.address_slot(index).get(self.addresses.0)
     }
 
+    /// The address that an attribute holds, in any form.
     pub(super) fn address(&self, field: &Field) -> Result<u64> {
         let base = match field.value() {
             AttributeValue::Addr(address) => address,
             AttributeValue::DebugAddrIndex(index) => self.indexed_address(index.0)?,
             _ => bail!("an address has an unknown form"),
         };
-        // A distance from the zero of discarded code would land on other code.
+        // Discarded code has the address zero, and adding to that could give the address of other
+        // code.
         let addend = field.sum.filter(|_| base != 0).map_or(0, |it| it.addend);
         Ok(base.saturating_add(addend))
     }
@@ -89,8 +98,9 @@ impl<'a> OldLists<'a> {
         })
     }
 
-    /// Offsets from the base of discarded code would land on other code. Before version 5, a base
-    /// of zero just makes them addresses.
+    /// The base address that an entry of a list sets, or [`TOMBSTONE`] if it is that of discarded
+    /// code, from which offsets could land on other code. Before version 5, a base of zero is the
+    /// usual way to make the offsets absolute, and is kept.
     fn explicit_base(&self, base: u64) -> u64 {
         let is_discarded = self.code_map.is_some_and(|it| !it.is_code(base));
         match is_discarded && (base != 0 || self.encoding.version >= 5) {
@@ -99,7 +109,8 @@ impl<'a> OldLists<'a> {
         }
     }
 
-    /// Replaces `ranges` with those of the list at `offset`.
+    /// Replaces `ranges` with those of the range list at `offset`, except for empty ones and those
+    /// at a tombstone.
     pub(super) fn ranges(&self, offset: usize, ranges: &mut Vec<Range<u64>>) -> Result<()> {
         use RawRngListEntry as Entry;
         let bytes = reader(self.ranges.bytes);
@@ -139,7 +150,8 @@ impl<'a> OldLists<'a> {
         Ok(())
     }
 
-    /// Visits the entries of the list at `offset`.
+    /// Calls `found` for each entry of the location list at `offset`, other than those that set a
+    /// base address.
     pub(super) fn locations(
         &self,
         offset: usize,

@@ -1,4 +1,5 @@
-//! Keeps the files that a rewrite replaces, when it could not carry over all their debug information.
+//! Keeps a copy of a file that a rewrite is about to replace, for when not all of its debug
+//! information could be carried over.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +8,8 @@ use relace_linker::InputFile;
 
 use crate::support::files::{OutputFile, with_extension};
 
-/// Copies `original` to `ORIGINAL.orig`, or to a numbered name if another file has that one.
+/// Copies `original` to `ORIGINAL.orig`, or to a numbered name if a different file has that name,
+/// and returns the copy's path. An identical copy that is there already is reused.
 pub(super) fn keep(original: &Path) -> Result<PathBuf> {
     let bytes = InputFile::open(original)?;
     let mut path = with_extension(original, "orig");

@@ -1,4 +1,22 @@
-//! Updates the attributes of one unit in place, and writes its lists.
+//! Updates the attributes of one unit in place, and writes its range lists and location lists.
+//!
+//! No DIE may change its size, so each attribute is handled within the bytes that it has:
+//!
+//! ```text
+//! attribute                     what its bytes hold afterwards
+//! an address                    the new address, or the same index with `.debug_addr` changed
+//! low_pc with high_pc           the entry address, and a reference to a new range list
+//! a range or location list      a reference to the new list
+//! an expression                 the same expression, with pointers to functions updated
+//! ```
+//!
+//! The second case changes what the bytes mean, and `abbreviations` changes the unit's
+//! abbreviations to match. Many DIEs share an abbreviation, so if a unit describes any moved code,
+//! every pair in it is converted, even that of a function which stayed. A unit without moved code
+//! keeps its pairs, but its lists are still written anew, because their sections are rebuilt.
+//!
+//! This runs in parallel and changes nothing that units share. Changes to `.debug_addr` are
+//! returned in the [`PatchedUnit`], for `units` to apply.
 
 use std::ops::Range;
 
@@ -14,27 +32,35 @@ use super::new_lists::{ListWriter, Lists, Reference};
 use super::old_lists::OldLists;
 use crate::support::encoding::push_unsigned;
 
-/// What an address is for. Clang lets several share an entry of `.debug_addr`; the last here wins.
+/// What an address is for, which decides how it is translated. Clang lets attributes of different
+/// roles share an entry of `.debug_addr`. The entry then gets the value for the role that is listed
+/// last here.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {
+    /// The value of a pointer. It stays if pointers to the function keep the old address.
     Pointer,
+    /// The place where an instruction runs.
     Instruction,
+    /// The return address of a call, which follows the call and not the instruction after it.
     Return,
 }
 
+/// A unit whose attributes are updated, with what it needs in other sections.
 pub(super) struct Patched {
     pub(super) bytes: Vec<u8>,
-    /// What must be done to the unit's abbreviations.
+    /// How the unit's abbreviations must be converted, if it describes moved code.
     pub(super) conversion: Option<Conversion>,
     pub(super) ranges: Lists,
     pub(super) locations: Lists,
-    /// New values for entries of `.debug_addr`.
+    /// New values for existing entries of `.debug_addr`, to be written in this order.
     pub(super) addresses: Vec<(Slot, u64)>,
-    /// Addresses that need new entries there, each with the place in `bytes` for its index.
+    /// Addresses that need new entries in `.debug_addr`, each with the field in `bytes` for its
+    /// index.
     pub(super) added_addresses: Vec<(Slot, u64)>,
 }
 
-/// `has_zero_base` says that the unit's base address is zero in the output.
+/// Returns an updated copy of `unit`. `has_zero_base` says that the unit's base address is zero in
+/// the output.
 pub(super) fn patch(
     unit: &Unit,
     old: OldLists,
@@ -85,8 +111,11 @@ pub(super) fn patch(
     })
 }
 
+/// The state of [`patch`].
 struct Patcher<'a> {
     old: OldLists<'a>,
+    /// Unlike `old.code_map` this is always there, as any unit may hold a pointer to a function
+    /// that moved.
     code_map: &'a CodeMap<'a>,
     conversion: Conversion,
     bytes: Vec<u8>,
@@ -94,14 +123,16 @@ struct Patcher<'a> {
     locations: ListWriter,
     addresses: Vec<(Role, Slot, u64)>,
     added_addresses: Vec<(Slot, u64)>,
-    /// The position of each new list, by the offset of the old one.
+    /// The position of each new range list, by the offset of the old one, as DIEs may share a list.
     written_ranges: HashMap<usize, usize>,
-    /// The same, with the position of its views.
+    /// The same for location lists: the position of the list, and that of its location views.
     written_locations: HashMap<usize, (usize, usize)>,
+    /// Scratch for the ranges that are being translated, and for the result.
     inputs: Vec<Range<u64>>,
     outputs: Vec<Range<u64>>,
-    /// The expressions and entries of the location list in hand.
+    /// Scratch for the location list that is being written: its expressions, one after another.
     expressions: Vec<u8>,
+    /// Its entries, each an output range and the part of `expressions` that holds there.
     entries: Vec<(Option<Range<u64>>, Range<usize>)>,
 }
 
@@ -151,7 +182,8 @@ impl Patcher<'_> {
                 {
                     self.address(entry, field)?;
                 }
-                // The entry that it counts from may be that of a function that moved.
+                // Even in a unit without moved code, a sum may count from the entry of a function
+                // that moved.
                 _ if field.sum.is_some() => {
                     self.set_address(field, Role::Instruction, self.old.address(field)?)?
                 }
@@ -161,6 +193,7 @@ impl Patcher<'_> {
         Ok(())
     }
 
+    /// Updates an attribute that holds an address, in a unit that describes moved code.
     fn address(&mut self, entry: &Entry, field: &Field) -> Result<()> {
         let old = self.old.address(field)?;
         let role = match field.attribute.name() {
@@ -182,9 +215,11 @@ impl Patcher<'_> {
         self.set_address(field, role, new)
     }
 
+    /// Makes `field` stand for `address`, whichever form it has.
     fn set_address(&mut self, field: &Field, role: Role, address: u64) -> Result<()> {
         match field.value() {
-            // The whole field becomes an index, as the abbreviation will say.
+            // A sum becomes the index of a new entry of `.debug_addr`, as the new abbreviation
+            // says.
             _ if field.sum.is_some() => {
                 let is_expression = field.attribute.form() == gimli::DW_FORM_exprloc;
                 let size = field.slot.size - if is_expression { EXPRESSION_PADDING } else { 0 };
@@ -199,7 +234,9 @@ impl Patcher<'_> {
         }
     }
 
-    /// An indexed base is shared with a function, and stays. The new lists do not depend on it.
+    /// Sets the unit's base address, its `DW_AT_low_pc`, to zero. A base that is an index stays,
+    /// because a function shares its entry of `.debug_addr`; the new lists then set bases of their
+    /// own.
     fn clear_base(&mut self, low: &Field) -> Result<()> {
         match low.value() {
             AttributeValue::Addr(_) => low.slot.set(&mut self.bytes, 0),
@@ -208,7 +245,8 @@ impl Patcher<'_> {
         }
     }
 
-    /// Writes the list for `self.inputs`, and returns its position.
+    /// Translates `self.inputs` into `self.outputs`, writes those as the range list of `die`, and
+    /// returns the list's position.
     fn write_ranges(&mut self, entry: &Entry) -> usize {
         match self.old.code_map {
             None => self.outputs.clone_from(&self.inputs),
@@ -220,6 +258,9 @@ impl Patcher<'_> {
         self.ranges.push_ranges(&self.outputs)
     }
 
+    /// Turns a `DW_AT_low_pc` and `DW_AT_high_pc` pair into a reference to a range list. If the
+    /// field of `low` is not needed for that, it gets the entry address, or zero in the unit's own
+    /// DIE.
     fn span(&mut self, entry: &Entry, low: &Field, high: &Field) -> Result<()> {
         let shape = self
             .conversion
@@ -237,6 +278,7 @@ impl Patcher<'_> {
         };
         holder.set(&mut self.bytes, 0)?;
         let reference = match shape {
+            // This list had no index, so it goes after all that had one.
             Shape::IndexInHigh => Reference::Index(holder, usize::MAX),
             _ => Reference::Offset(Slot::new(
                 holder.offset,
@@ -255,13 +297,15 @@ impl Patcher<'_> {
         }
     }
 
+    /// Translates the range list at the input's `offset`, and points `reference` at the result.
     fn range_list(&mut self, entry: &Entry, offset: usize, reference: Reference) -> Result<()> {
         let position = match self.written_ranges.get(&offset) {
             Some(&position) => position,
             None => {
                 self.old.ranges(offset, &mut self.inputs)?;
                 let position = self.write_ranges(entry);
-                // A function may share its unit's list, and needs its entry first.
+                // A function may share its unit's list in the input. It needs a list of its own
+                // now, which starts with its entry and has no old bodies.
                 if !is_unit(entry.tag) {
                     self.written_ranges.insert(offset, position);
                 }
@@ -272,6 +316,7 @@ impl Patcher<'_> {
         Ok(())
     }
 
+    /// Translates the location list at the input's `offset`, and points `reference` at the result.
     fn location_list(
         &mut self,
         entry: &Entry,
@@ -297,8 +342,13 @@ impl Patcher<'_> {
         Ok(())
     }
 
-    /// GCC's views number the rows that share an address. A list has a pair for each of its
-    /// entries, just before it. Returns the positions of the list and of its views.
+    /// Writes the new version of the location list at `offset`, and returns the positions of the
+    /// list and of its location views.
+    ///
+    /// Location views are a GNU extension that numbers the line rows which share an address.
+    /// `views` is the DIE's `DW_AT_GNU_locviews`. It points to a pair of view numbers for each
+    /// entry of the list, and the pairs lie just before the list. So the entries are collected
+    /// while the pairs are written.
     fn write_locations(&mut self, offset: usize, views: Option<&Field>) -> Result<(usize, usize)> {
         let old = self.old;
         let views = views.map(|it| reader_at(old.locations.bytes, it.offset()?));
@@ -326,7 +376,8 @@ impl Patcher<'_> {
             match old.code_map {
                 _ if location.is_discarded => {}
                 None => self.outputs.push(range.clone()),
-                // It holds between two views, or gives a parameter's value on entry.
+                // An empty range still has a meaning: it holds between two views of one address, or
+                // gives a parameter's value on entry.
                 Some(it) if range.is_empty() => {
                     let address = Some(it.address(range.start)).filter(|&it| it != 0);
                     self.outputs.extend(address.map(|it| it..it));
@@ -339,6 +390,8 @@ impl Patcher<'_> {
             }
             for output in &self.outputs {
                 self.entries.push((Some(output.clone()), place.clone()));
+                // A view number stays only at a bound that is the image of the old one. A bound
+                // that comes from cutting the range gets view zero.
                 let bounds = [(range.start, output.start), (range.end, output.end)];
                 for (view, (old, new)) in pair.into_iter().flatten().zip(bounds) {
                     let holds = view != 0 && (old == new || self.code_map.address(old) == new);
@@ -358,8 +411,10 @@ impl Patcher<'_> {
     }
 }
 
-/// Updates the addresses of functions that `expression` holds as values, in its `copy`. Returns
-/// those that need new entries in `.debug_addr`, each with the place in `copy` for its index.
+/// Updates the addresses that `expression` holds, in `copy`, which starts out with the same bytes.
+///
+/// Changes to existing entries of `.debug_addr` are pushed to `addresses`. Returns the addresses
+/// that need new entries there, each with the field in `copy` for its index.
 fn update_pointers(
     expression: &[u8],
     copy: &mut [u8],
@@ -372,6 +427,7 @@ fn update_pointers(
         gimli::DW_OP_addrx,
         gimli::DW_OP_GNU_addr_index,
     ];
+    // Most expressions have no byte that could be one of those operations, and need not be parsed.
     if !expression
         .iter()
         .any(|&it| opcodes.contains(&gimli::DwOp(it)))
@@ -384,13 +440,15 @@ fn update_pointers(
         if let Some(sum) = AddressSum::take_from(&mut rest) {
             let base = old.indexed_address(sum.index)?;
             if code_map.is_code(base) {
-                // The first operation stays, and its operand grows over the other two.
+                // `DW_OP_addrx` stays, and its index is padded to cover the two operations after
+                // it.
                 let slot = Slot::new(start + 1, expression.len() - rest.len() - start - 1);
                 added.push((slot, code_map.pointer(base + sum.addend)));
             }
             continue;
         }
-        // No reader gets past a vendor's operation that it does not know.
+        // This is the end, or a vendor's operation whose length is unknown, which no reader gets
+        // past.
         let Ok(operation) = Operation::parse(&mut rest, old.encoding) else {
             return Ok(added);
         };

@@ -1,4 +1,8 @@
-//! The debug sections of a file as plain bytes, and their replacements, compressed as they were.
+//! Gives access to a file's debug sections as plain bytes, and makes their replacements.
+//!
+//! A compressed section is decompressed when it is first used, and its replacement is compressed
+//! again, always with zlib. Both directions go through temporary files, to keep the use of memory
+//! low.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
@@ -23,11 +27,13 @@ use crate::rewrite::output::{SectionBody, Unloaded, unloaded};
 /// Starts a section that is compressed in the old way, under a name that starts with `.zdebug`.
 const LEGACY_MAGIC: &[u8] = b"ZLIB";
 const BUFFER_SIZE: usize = 256 * 1024;
-/// Harder work would take several times as long as all the rest.
+/// A higher level of compression would take several times as long as the rest of the update.
 const EFFORT: Compression = Compression::new(2);
 
+/// A section of the input that is not loaded.
 pub(super) struct Source<'data> {
     pub(super) header: Section<'data>,
+    /// The decompressed bytes, or why there are none, once they have been asked for.
     unpacked: OnceLock<Result<InputFile, String>>,
 }
 
@@ -47,6 +53,7 @@ impl<'data> Source<'data> {
         self.header.has(elf::SHF_COMPRESSED) || self.is_legacy()
     }
 
+    /// Whether this is the section `name`, under that name or its `.zdebug` one.
     pub(super) fn is_named(&self, name: &str) -> bool {
         match self.is_legacy() {
             true => self.header.name[2..] == name.as_bytes()[1..],
@@ -54,6 +61,7 @@ impl<'data> Source<'data> {
         }
     }
 
+    /// This section for the output, with the same bytes, compressed or not.
     pub(super) fn unchanged(&self) -> Unloaded<'data> {
         Unloaded {
             header: self.plain_header(self.header.flags),
@@ -61,7 +69,8 @@ impl<'data> Source<'data> {
         }
     }
 
-    /// Groups and links mean nothing once a file is linked.
+    /// The header without its group flag and its links, which mean nothing in the files that we
+    /// write.
     fn plain_header(&self, flags: elf::SectionFlags) -> Section<'data> {
         Section {
             flags: elf::SectionFlags(flags.0 & !elf::SHF_GROUP.0),
@@ -71,7 +80,8 @@ impl<'data> Source<'data> {
         }
     }
 
-    /// Goes through a file, so that the system can take the memory back.
+    /// Decompresses into a temporary file in `folder` and maps that, so that the system can take
+    /// the memory back.
     fn unpack(&self, folder: &Path) -> Result<InputFile> {
         let mut packed = reader(self.header.data);
         let (method, size) = if self.is_legacy() {
@@ -120,7 +130,7 @@ impl<'data> Sources<'data> {
         self.list.iter().find(|it| it.is_named(name))
     }
 
-    /// Empty if there is no such section.
+    /// The decompressed bytes of the section `name`, which are empty if there is no such section.
     pub(super) fn get(&self, name: &str) -> Result<&[u8]> {
         self.find(name).map_or(Ok(&[]), |it| self.bytes_of(it))
     }
@@ -135,7 +145,7 @@ impl<'data> Sources<'data> {
             .map_err(|cause| anyhow!("cannot decompress {name}: {cause}"))
     }
 
-    /// The section `name` with new content. The input need not have had one.
+    /// The section `name` with new contents. The input need not have had such a section.
     pub(super) fn replace(
         &self,
         name: &'static str,
@@ -150,6 +160,7 @@ impl<'data> Sources<'data> {
         }
     }
 
+    /// `section` with new contents, which are compressed if the old ones were.
     pub(super) fn replace_source(
         &self,
         source: &Source<'data>,
@@ -163,6 +174,7 @@ impl<'data> Sources<'data> {
         if source.is_legacy() {
             packed.append(&[LEGACY_MAGIC, &body.size().to_be_bytes()].concat())?;
         } else {
+            // An `Elf64_Chdr`: the method, the uncompressed size and the alignment.
             let fields = [elf::ELFCOMPRESS_ZLIB.0.into(), body.size(), 1];
             packed.append(fields.map(u64::to_le_bytes).as_flattened())?;
         }
@@ -183,7 +195,7 @@ impl<'data> Sources<'data> {
     }
 }
 
-/// A new section, which grows in a temporary file.
+/// A new section that grows in a temporary file.
 pub(super) struct Spool {
     file: BufWriter<File>,
     size: u64,

@@ -1,4 +1,5 @@
-//! The debug file of a stripped input, and its updated copy, which the output names.
+//! Checks the separate debug file of a stripped input, and writes its updated copy, to which the
+//! output's `.gnu_debuglink` refers.
 
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -23,14 +24,15 @@ use crate::rewrite::output::{FileLayout, Placing, Unloaded, unloaded, write_comp
 use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
 
-/// Holds the file's name and, in its last four bytes, the file's checksum.
+/// This section holds the debug file's name and, in its last four bytes, the file's CRC-32.
 pub(super) const LINK: &str = ".gnu_debuglink";
 
 fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
     build_id_note(sections).map(|(_, note)| note.content)
 }
 
-/// Opens the file at `path`, which must describe `input`.
+/// Opens the debug file at `path`, and checks that it describes `input`: by the build id, or else
+/// by the checksum in `.gnu_debuglink`, or else by the addresses of the code sections.
 pub(crate) fn open(path: &Path, input: &Elf) -> Result<InputFile> {
     let file = InputFile::open(path)?;
     let check = || {
@@ -60,14 +62,15 @@ pub(crate) fn open(path: &Path, input: &Elf) -> Result<InputFile> {
     Ok(file)
 }
 
+/// The new debug file, until the output is written.
 pub(super) struct SeparateFile<'data> {
     file: OutputFile,
-    /// The symbols and their names come first.
+    /// The sections that hold bytes. Any `.symtab` and `.strtab` come first.
     sections: Vec<Unloaded<'data>>,
 }
 
 impl<'data> SeparateFile<'data> {
-    /// Has the output name `file` by `name`.
+    /// Also gives the output a `.gnu_debuglink` with `name`, and with space for the checksum.
     pub(super) fn new(
         file: OutputFile,
         name: &OsStr,
@@ -83,7 +86,7 @@ impl<'data> SeparateFile<'data> {
         Self { file, sections }
     }
 
-    /// Warnings for those of the `old` debug sections that have no successor.
+    /// Warnings for those of the `old` debug sections that the new file lacks.
     pub(super) fn dropped(&self, old: &[Section]) -> Vec<Warning> {
         let is_debug = |name: &[u8]| {
             [&b".debug"[..], b".zdebug", b".gdb_index"]
@@ -100,7 +103,8 @@ impl<'data> SeparateFile<'data> {
         dropped.map(warn).collect()
     }
 
-    /// Writes the file, with the headers and notes of `output`, and gives that its checksum.
+    /// Writes the debug file, with the headers and notes of the finished `output`, and then stores
+    /// its checksum in the output.
     pub(super) fn write(self, output: &OutputFile) -> Result<OutputFile> {
         let contents = output.contents()?;
         let elf = Elf::parse(&contents)?;
@@ -137,7 +141,8 @@ impl<'data> SeparateFile<'data> {
     }
 }
 
-/// The debug file's `.symtab` and `.strtab`, with the names that an unstripped output would have.
+/// The new debug file's `.symtab` and `.strtab`, with the names that an unstripped output would
+/// have. `old` are the sections of the old debug file. Returns `None` if that has no symbol table.
 pub(super) fn symbol_tables(
     old: &[Section],
     input: &Input,
@@ -151,7 +156,8 @@ pub(super) fn symbol_tables(
         strings: old.get(section.link as usize)?.data,
         address: 0,
     };
-    // Stripping removes sections, so the debug file's indexes are not the input's.
+    // Stripping removes sections, so the debug file's section indices are not the input's. For each
+    // of its sections, find the index in the output and how far the section moved.
     let successors = old.iter().map(|old| {
         let is_same =
             |it: &Section| it.is_loaded() && (it.name, it.address) == (old.name, old.address);
@@ -205,8 +211,12 @@ pub(super) fn symbol_tables(
             .starting_at(range.start)
             .into_iter()
             .flat_map(|id| inlined.of(id));
+        // A breakpoint on the name must also fire in inlined copies, and in an old body that still
+        // does part of the work.
         let entries = copies.chain((old_start == Some(Kind::Working)).then_some(range.start));
         parts.extend(entries.map(|it| label(symbol.st_name.get(LE), it, placing)));
+        // The symbol itself goes to the part that holds the entry. Each other part gets a new local
+        // symbol, only once even if the function has several names.
         let mut pieces = ranges.iter().flat_map(|it| code_map.fragments_in(it));
         symbols.extend(pieces.next().map(|(first, _)| at(symbol, &first)));
         let mut number = 0;

@@ -1,4 +1,8 @@
-//! What a binary's DWARF says of its functions: where they were inlined, and what they return.
+//! Reads what a binary's DWARF says of its functions: where they were inlined, and what they
+//! return.
+//!
+//! The `patch` command uses this to judge whether replacing a function is safe. Nothing is written
+//! here.
 
 use std::path::Path;
 
@@ -11,14 +15,14 @@ use super::bytes::{Reader, reader};
 use super::sections::Sources;
 use crate::binary::Section;
 
-/// Ends a chain of references that runs in a circle.
+/// How many references between DIEs are followed, so that a cycle in damaged input ends.
 const LONGEST_CHAIN: usize = 16;
 
-/// The offset of an entry in `.debug_info`.
+/// The offset of a DIE in `.debug_info`.
 type Key = usize;
 type Entry<'a> = DebuggingInformationEntry<Reader<'a>>;
 
-/// The results that take one register or none.
+/// The kinds of return value that take one register or none.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ResultClass {
     Nothing,
@@ -27,24 +31,27 @@ pub(crate) enum ResultClass {
     Float,
 }
 
-/// Empty if the binary has no DWARF that can be read.
+/// An index of a binary's `DW_TAG_subprogram` DIEs. It is empty if the binary has no DWARF that can
+/// be read.
 #[derive(Default)]
 pub(crate) struct Subprograms {
     all: HashMap<Key, Subprogram>,
-    /// Each inlined call: its callee, and the address of the function that holds it.
+    /// For each inlined call, the callee, and an address in the function that holds the call, if
+    /// that has code.
     inlined_calls: Vec<(Key, Option<u64>)>,
-    /// Each body, and an address in it: its entry, unless it has several ranges.
+    /// The start of each range of each subprogram. For one with a single range, that is its entry.
     bodies: Vec<(Key, u64)>,
 }
 
+/// One `DW_TAG_subprogram` DIE.
 struct Subprogram {
-    /// The symbol's, as far as that is told.
+    /// The linkage name if there is one, and otherwise the name in the source.
     name: Option<String>,
-    /// The abstract instance or the declaration that it completes.
+    /// The abstract instance or the declaration that this DIE completes.
     origin: Option<Key>,
     is_external: bool,
     is_inlined: bool,
-    /// Unset if it has no type of its own, and `Some(None)` for one of another class.
+    /// `None` if the DIE has no `DW_AT_type`, and `Some(None)` if that type has no [`ResultClass`].
     result: Option<Option<ResultClass>>,
     /// A unit that was compiled for line tables alone has no types, so a missing one says nothing.
     unit_has_types: bool,
@@ -53,11 +60,15 @@ struct Subprogram {
 
 /// What is known of one function.
 pub(crate) struct Described {
-    /// The functions that hold an inlined copy, by an address in each.
+    /// An address in each function that holds an inlined copy. It is zero for a function that has
+    /// no code, so that such a copy still counts as accounted for.
     pub(crate) hosts: Vec<u64>,
+    /// Whether `DW_AT_inline` says that the compiler inlined it somewhere.
     pub(crate) is_inlined: bool,
-    /// Whether `is_inlined` also covers copies of which no instruction is left. Only GCC says so.
+    /// Whether `is_inlined` also covers copies of which no instruction is left. Only GCC records
+    /// those.
     pub(crate) tells_all: bool,
+    /// `None` if the return type is unknown, or may take more than one register.
     pub(crate) result: Option<ResultClass>,
 }
 
@@ -147,7 +158,8 @@ impl Subprograms {
         Ok(found)
     }
 
-    /// An entry, and those that it completes.
+    /// The DIE at `offset`, and then those that it completes, through `DW_AT_abstract_origin` and
+    /// `DW_AT_specification`.
     fn chain(&self, key: Key) -> impl Iterator<Item = (Key, &Subprogram)> {
         let get = |key: Key| Some((key, self.all.get(&key)?));
         std::iter::successors(get(key), move |it| get(it.1.origin?)).take(LONGEST_CHAIN)
@@ -157,7 +169,7 @@ impl Subprograms {
         self.chain(key).find_map(|it| it.1.name.as_deref())
     }
 
-    /// What tells a function from all others: its name if units share it, or else its first entry.
+    /// Finds out which function a DIE describes. Returns `None` if it has no name.
     fn identity(&self, key: Key) -> Option<Result<&str, Key>> {
         let (root, subprogram) = self.chain(key).last()?;
         // The rest of the chain may lie in the common file of `dwz`.
@@ -190,7 +202,6 @@ impl Subprograms {
         let (_, root) = self.chain(key).last()?;
         let result = self.chain(key).find_map(|it| it.1.result);
         Some(Described {
-            // A host that the linker dropped has no address.
             hosts: calls.map(|it| it.1.unwrap_or(0)).collect(),
             is_inlined: inlined.any(|it| self.identity(*it.0) == identity),
             tells_all: root.is_by_gcc,
@@ -199,7 +210,8 @@ impl Subprograms {
     }
 }
 
-/// `None` for structures, and for all else that may take two registers.
+/// The class of the type that `reference` leads to. Returns `None` for structures, and for all else
+/// that may take two registers.
 fn classify<'a>(
     unit: UnitRef<Reader<'a>>,
     mut reference: AttributeValue<Reader<'a>>,

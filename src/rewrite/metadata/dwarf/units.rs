@@ -1,4 +1,8 @@
-//! Updates the units of the main file in parallel, and joins them into new sections.
+//! Updates the units in `.debug_info` and `.debug_types`, and joins them into new sections.
+//!
+//! [`UnitUpdater`] does all that can be done for one unit alone, and runs in parallel.
+//! [`UnitWriter`] then takes the results in order. It appends each unit's lists and abbreviations
+//! to their sections, and fills in the offsets that become known that way.
 
 use anyhow::{Context, Result, ensure};
 use gimli::{AttributeValue, Format};
@@ -28,7 +32,7 @@ pub(super) const REBUILT: [&str; 7] = [
     ".debug_loclists",
 ];
 
-/// What a unit is updated from.
+/// What the threads that update units share.
 #[derive(Clone, Copy)]
 pub(super) struct UnitReader<'a> {
     pub(super) sources: &'a Sources<'a>,
@@ -38,16 +42,20 @@ pub(super) struct UnitReader<'a> {
     pub(super) split: &'a SplitReader<'a>,
 }
 
+/// An updated unit, whose offsets into the rebuilt sections are not final yet.
 struct Updated {
     patched: Patched,
+    /// Whether its lists go into `.debug_rnglists` and `.debug_loclists`, as they do from version 5
+    /// on.
     has_tables: bool,
-    /// The header's offset into `.debug_abbrev`.
+    /// The header's `debug_abbrev_offset` field, which still has its old value.
     abbreviations: Slot,
-    /// Its table in `.debug_addr`, and the field that names that.
     address_table: Table,
+    /// The field of `DW_AT_addr_base`.
     address_table_field: Option<Slot>,
-    /// The offset of the line program in the unit's table of macros.
+    /// The field in `.debug_macro` that points to the unit's line program, and its new value.
     macros: Option<(Slot, u64)>,
+    /// Set if this is a skeleton unit.
     skeleton: Option<Skeleton>,
 }
 
@@ -62,6 +70,8 @@ impl UnitReader<'_> {
         let mut old = self.old_lists(&unit)?;
         let has_moved = self.has_moved(&unit, &old)?;
         old.code_map = has_moved.then_some(self.code_map);
+        // The base address is zero in the output if it is written in the DIE and either was zero or
+        // is cleared by `patch`, unless its field may be taken for the offset of a range list.
         let has_zero_base = unit.root.get(gimli::DW_AT_low_pc).is_some_and(|low| {
             let high = unit.root.get(gimli::DW_AT_high_pc).map(|it| it.slot.size);
             let keeps_low = high.is_none_or(|size| size >= record.format.word_size().into());
@@ -94,6 +104,8 @@ impl UnitReader<'_> {
         })
     }
 
+    /// Finds the sections and base addresses that `unit` refers to. The result has no `code_map`
+    /// yet.
     fn old_lists(&self, unit: &Unit) -> Result<OldLists<'_>> {
         let encoding = unit.encoding();
         let section = |names: [&str; 2], table| -> Result<_> {
@@ -131,7 +143,8 @@ impl UnitReader<'_> {
         Ok(old)
     }
 
-    /// Whether the unit names moved code. One that does not say where its code is may.
+    /// Whether the unit describes moved code. A unit that does not say where its code is counts as
+    /// doing so.
     fn has_moved(&self, unit: &Unit, old: &OldLists) -> Result<bool> {
         let mut ranges = Vec::new();
         match (
@@ -158,6 +171,8 @@ impl UnitReader<'_> {
             .context("it has no line table")
     }
 
+    /// Finds the `debug_line_offset` field in the header of the unit's macro table, if there is
+    /// one, and works out its new value.
     fn macros(&self, unit: &Unit) -> Result<Option<(Slot, u64)>> {
         const IS_64_BIT: u64 = 1;
         const NAMES_LINES: u64 = 2;
@@ -181,7 +196,8 @@ impl UnitReader<'_> {
     }
 }
 
-/// The sections of which only a few fields change, each copied when the first does.
+/// The sections in which only a few fields change. Each is copied into memory when it is first
+/// changed.
 pub(super) struct Edits<'a> {
     sources: &'a Sources<'a>,
     copies: Vec<(&'static str, Vec<u8>)>,
@@ -189,13 +205,15 @@ pub(super) struct Edits<'a> {
 }
 
 impl Edits<'_> {
-    /// Puts the addresses of a unit into its `table`.
+    /// Makes the changes that `unit` needs in its `table` in `.debug_addr`, and fills in the unit's
+    /// indices of new entries.
     pub(super) fn store_addresses(&mut self, table: Table, unit: &mut Patched) -> Result<()> {
         self.set(".debug_addr", &unit.addresses)?;
         let section = self.sources.get(".debug_addr")?;
         (self.address_tables).add(section, table, &unit.added_addresses, &mut unit.bytes)
     }
 
+    /// The editable copy of the section `name`.
     pub(super) fn section(&mut self, name: &'static str) -> Result<&mut Vec<u8>> {
         let known = self.copies.iter().position(|it| it.0 == name);
         if known.is_none() {
@@ -214,13 +232,15 @@ impl Edits<'_> {
     }
 }
 
+/// Builds the new sections from the updated units.
 pub(super) struct UnitWriter<'a> {
     /// In the order of [`REBUILT`].
     spools: [Spool; REBUILT.len()],
     edits: Edits<'a>,
-    /// The new offset of each table of abbreviations.
+    /// The offset of each new abbreviation table, by the old table's offset and how it was
+    /// converted.
     tables: HashMap<(u64, Option<Conversion>), u64>,
-    /// Whether a unit has lost its entries.
+    /// Whether a unit could not be updated and lost its DIEs, which makes the name indexes wrong.
     pub(super) has_blanks: bool,
 }
 
@@ -240,6 +260,8 @@ impl<'a> UnitWriter<'a> {
         })
     }
 
+    /// Updates and appends every unit. One that cannot be updated is emptied, and is added to
+    /// `problems`.
     pub(super) fn write(
         &mut self,
         reader: UnitReader,
@@ -258,7 +280,8 @@ impl<'a> UnitWriter<'a> {
                         "emptied the unit at offset {offset:#x} of {name}: {cause:#}"
                     ));
                     self.has_blanks = true;
-                    // Nothing but an index names a type unit by its offset.
+                    // Only an index refers to a unit of `.debug_types` by its offset, so such a
+                    // unit can simply be left out.
                     if is_in_types {
                         Ok(())
                     } else {
@@ -270,6 +293,7 @@ impl<'a> UnitWriter<'a> {
         Ok(())
     }
 
+    /// Appends one unit, with its lists and its abbreviation table, and passes on its split unit.
     fn join(
         &mut self,
         mut updated: Updated,
@@ -317,7 +341,8 @@ impl<'a> UnitWriter<'a> {
         Ok(())
     }
 
-    /// Writes a unit of the same size that describes nothing, so the others keep their offsets.
+    /// Writes a unit of the same size as `record` that describes nothing, so that later units keep
+    /// their offsets. Its one DIE has one attribute, a block of padding.
     fn blank(&mut self, record: &Record) -> Result<()> {
         let [info, _, tables, ..] = &mut self.spools;
         let mut table = vec![
@@ -329,6 +354,8 @@ impl<'a> UnitWriter<'a> {
         table.extend([gimli::DW_FORM_block4.0 as u8, 0, 0, 0]);
         let table = u32::try_from(tables.append(&table)?)?;
         let mut bytes = start_record(Format::Dwarf32);
+        // Version 4, the abbreviation table, the size of an address, and the DIE's abbreviation
+        // code.
         bytes.extend([4, 0].into_iter().chain(table.to_le_bytes()).chain([8, 1]));
         let block = Slot::new(bytes.len(), 4u8);
         let head = block.offset + block.size;
@@ -343,6 +370,7 @@ impl<'a> UnitWriter<'a> {
         info.append(&bytes).map(drop)
     }
 
+    /// Returns the name and contents of each section that was rebuilt or edited.
     pub(super) fn finish(mut self) -> Result<Vec<(&'static str, SectionBody<'static>)>> {
         let tables = std::mem::take(&mut self.edits.address_tables);
         if tables.have_grown() {

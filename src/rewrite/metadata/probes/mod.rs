@@ -1,4 +1,7 @@
-//! Probes: places in the code that tracers and profile generators know by address.
+//! Updates probes: places in the code that tracers and profile generators know by address.
+//!
+//! `systemtap` handles `.note.stapsdt`, and `pseudo` handles `.pseudo_probe`. An instruction may
+//! have several copies in the output, and both put a probe at each of them.
 
 mod pseudo;
 mod systemtap;
@@ -14,7 +17,8 @@ use crate::binary::probes::{PSEUDO_SECTION, SYSTEMTAP_SECTION};
 use crate::rewrite::emit::Patch;
 use crate::rewrite::plan::Plan;
 
-/// The sections of probes as the output has them. Pseudo probes that cannot be read are left out.
+/// The header and new contents of each section of probes. Pseudo probes that cannot be read are
+/// left out. `patches` are the changes to the old code.
 pub(crate) fn sections<'data>(
     survey: &Survey<'data>,
     plan: &Plan,
@@ -36,14 +40,15 @@ pub(crate) fn sections<'data>(
     Ok(sections)
 }
 
-/// The new copies of the instruction at `address`, sorted.
+/// The output address of each new copy of the instruction at the input's `address`, sorted.
 fn copies(survey: &Survey, plan: &Plan, map: &AddressMap, address: u64) -> Vec<u64> {
     let functions = &survey.input.functions;
     let Some(id) = functions.containing(address) else {
         return Vec::new();
     };
     let mut outputs: Vec<u64> = map.outputs(address).collect();
-    // A block that is reached by address has one more record, and inserted code may come first.
+    // The start of a block that is reached by address has an extra record in the map. That one is
+    // no copy of the instruction if code was inserted before it, so it is removed.
     let entries = plan.entries(survey.units.leader(id));
     if outputs.len() > 1
         && (functions[id].address == address || entries.iter().any(|it| it.address == address))

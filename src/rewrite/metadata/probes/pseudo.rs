@@ -1,9 +1,17 @@
-//! Clang's pseudo probes: for each function a tree of inlined calls, with probes at every node.
+//! Rewrites `.pseudo_probe`, by which llvm-profgen maps samples back to the compiler's basic
+//! blocks.
 //!
-//! A node is a GUID, a count of probes, a count of children, the probes, and then each child after
-//! the index of its call. A compiler counts addresses from the function's symbol, which it names by
-//! a hash. They are written back in the older form that starts from an absolute address, because a
-//! function's fragments have no one symbol.
+//! The section holds a tree for each function, whose children are the calls that were inlined into
+//! it:
+//!
+//! ```text
+//! node    GUID, count of probes, count of children, the probes, (index of the call, node)...
+//! probe   index, flags, address or delta from the previous probe, optional discriminator
+//! ```
+//!
+//! A GUID is a hash of a function's name. Current compilers make the first delta count from the
+//! function's symbol. We write the older form, in which each tree starts with an absolute address,
+//! because a function's fragments have no one symbol. Both forms are read.
 
 use hashbrown::HashMap;
 use rayon::prelude::*;
@@ -15,13 +23,14 @@ use crate::binary::{Section, SymbolFacts};
 use crate::rewrite::plan::Plan;
 use crate::support::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
 
-/// The names of the GUIDs. It holds no address.
+/// The section that gives the name for each GUID. It holds no address, so it is copied.
 pub(super) const DESCRIPTIONS: &str = ".pseudo_probe_desc";
 
 /// The address of a probe whose instruction has no copy, as BOLT marks it.
 const DELETED: u64 = i64::MAX as u64;
 
-/// Not a probe: its address field holds the GUID of the symbol that the next ones count from.
+/// The flag of a record that is no probe. Its address field holds the GUID of the symbol that the
+/// following probes count from.
 const SENTINEL: u8 = 0x20;
 const HAS_DISCRIMINATOR: u8 = 0x40;
 const IS_DELTA: u8 = 0x80;
@@ -61,7 +70,8 @@ pub(super) fn rewrite(
     (rewriter.is_absolute || !rewriter.symbols.is_empty()).then_some(rewriter.bytes)
 }
 
-/// The addresses of the functions of each name, the last in the symbol table first.
+/// For each GUID, the addresses of the functions of that name, in the reverse of their order in
+/// `.symtab`.
 fn symbols_by_guid(survey: &Survey) -> HashMap<u64, Vec<u64>> {
     let table = &survey.input.symbols;
     let functions =
@@ -77,23 +87,28 @@ fn symbols_by_guid(survey: &Survey) -> HashMap<u64, Vec<u64>> {
     symbols
 }
 
+/// Reads the old section and writes the new one, in a single pass.
 struct Rewriter<'a> {
     survey: &'a Survey<'a>,
     plan: &'a Plan<'a>,
     map: &'a AddressMap,
     symbols: HashMap<u64, Vec<u64>>,
     cursor: Cursor<'a>,
-    /// The symbol that the current probes count from.
+    /// The address of the symbol that the current probes count from.
     start: Option<u64>,
+    /// The input address that the next delta counts from.
     last_read: Option<u64>,
-    /// Whether the input has shown an absolute address, after which trees no longer restart.
+    /// Whether the input has shown an absolute address. It is then in the older form, in which
+    /// deltas run on from one tree to the next.
     is_absolute: bool,
     bytes: Vec<u8>,
+    /// The output address of the last probe written in this tree.
     last_written: Option<u64>,
 }
 
 impl Rewriter<'_> {
-    /// One function. Nodes are stored depth first, so only the number still to come matters.
+    /// Rewrites one function's tree. Nodes are stored depth first, so a count of those still to
+    /// come takes the place of recursion.
     fn tree(&mut self) -> Result<(), Unreadable> {
         self.last_written = None;
         let mut pending = self.node(true)?;
@@ -104,7 +119,7 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// Returns the number of children.
+    /// Rewrites a node and its probes, and returns the number of its children.
     fn node(&mut self, is_root: bool) -> Result<u64, Unreadable> {
         let guid = self.word()?;
         let (count, children) = (self.cursor.unsigned()?, self.cursor.unsigned()?);
@@ -137,7 +152,9 @@ impl Rewriter<'_> {
         Ok(ahead.byte()? & SENTINEL != 0)
     }
 
-    /// Static functions may share a name. Their trees and their symbols are both in link order.
+    /// Makes the following deltas count from the function with this `guid`. Static functions may
+    /// share a name. Their trees and their symbols are both in link order, so each tree takes the
+    /// next symbol.
     fn restart(&mut self, guid: u64) {
         self.start = (self.symbols.get_mut(&guid)).and_then(|namesakes| match namesakes[..] {
             [only] => Some(only),
@@ -146,7 +163,7 @@ impl Rewriter<'_> {
         self.last_read = self.start;
     }
 
-    /// `None` for a sentinel.
+    /// Reads one record, and returns `None` if it is a sentinel.
     fn read(&mut self) -> Result<Option<Probe>, Unreadable> {
         let (index, flags) = (self.cursor.unsigned()?, self.cursor.byte()?);
         if flags & IS_DELTA != 0 {
@@ -169,6 +186,7 @@ impl Rewriter<'_> {
         Ok((flags & SENTINEL == 0).then_some(probe))
     }
 
+    /// The output addresses for a probe at the input's `address`. There is always at least one.
     fn places(&self, address: Option<u64>) -> Vec<u64> {
         let Some(address) = address else {
             return vec![DELETED];

@@ -1,4 +1,5 @@
-//! SystemTap's static probes: notes that each start with the address of a no-operation.
+//! Rewrites the notes of SystemTap's static probes (USDT). Each starts with the address of a no-op
+//! instruction, on which a tracer plants a breakpoint.
 
 use anyhow::Result;
 use relace_linker::AddressMap;
@@ -24,7 +25,8 @@ pub(super) fn rewrite(
         .filter(|patch| matches!(patch.change, PatchKind::Jump { .. }));
     let mut jumps: Vec<_> = jumps.map(|patch| (patch.place, patch.end())).collect();
     jumps.sort_unstable();
-    // A tracer that planted its trap there would break the jump.
+    // A forwarding jump may have been written over a probe in an old body. A breakpoint there would
+    // corrupt the jump.
     let is_overwritten = |address| {
         let earlier = &jumps[..jumps.partition_point(|jump| jump.0 <= address)];
         earlier.last().is_some_and(|jump| address < jump.1)

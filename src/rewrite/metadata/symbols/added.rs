@@ -1,4 +1,8 @@
-//! The symbols that a rewrite adds: for further fragments, old bodies, and what a patch brings.
+//! The local symbols that a rewrite adds to `.symtab`.
+//!
+//! They name a function's further fragments (`f.cold.0`), its old body if that can still run
+//! (`f.org.0`), functions that had no symbol, veneers, inlined copies, and what a patch adds. They
+//! follow BOLT's conventions, so that BOLT's tools can read the output.
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -22,18 +26,20 @@ use crate::rewrite::metadata::dwarf;
 use crate::rewrite::plan::{Fate, Treatment};
 use crate::rewrite::transform::Purpose;
 
-/// New symbols, whose names count from the start of `names`.
+/// New symbols, with a string table of their own. Each `st_name` is an offset into `names` until
+/// the tables are joined.
 #[derive(Default)]
 pub(super) struct Added {
     pub(super) symbols: Vec<Symbol>,
-    /// Those of local functions, each with the index of the function's symbol. They stand beside
-    /// it, as only the file tells perf2bolt which of several namesakes a fragment is of.
+    /// Symbols for the parts of local functions, each with the index of its function's symbol, just
+    /// before which it goes. Local functions may share a name, and perf2bolt tells them apart by
+    /// the `STT_FILE` symbol that they come under.
     pub(super) beside: Vec<(usize, Symbol)>,
     pub(super) names: Vec<u8>,
 }
 
 impl Added {
-    /// Ends the name that was written to `names` from `name` on, and adds its symbol.
+    /// Adds a local symbol whose name has just been written to `names`, from the offset `name` on.
     fn finish(
         &mut self,
         name: usize,
@@ -55,6 +61,8 @@ impl Added {
 }
 
 impl SymbolWriter<'_, '_> {
+    /// All new symbols, in the order in which `.symtab` lists them. The first is an `STT_FILE`
+    /// symbol, which keeps the others from seeming to belong to the input's last source file.
     pub(super) fn added(&self, code: &Code, graph: &LinkGraph) -> Result<Vec<Added>> {
         let first_numbers = self.first_numbers(code);
         let mut file = Added {
@@ -113,12 +121,13 @@ impl SymbolWriter<'_, '_> {
         Ok(())
     }
 
-    /// Makes a breakpoint on a function's name fire in the copies of it that we inlined.
+    /// Labels each copy of a function that we inlined, so that a breakpoint on its name fires there
+    /// too.
     ///
-    /// gdb, perf and addr2line name no code after such a label. llvm-symbolizer does, but takes the
-    /// last one at an address, so a second names the caller again.
+    /// gdb, perf and addr2line do not attribute code to such a label. llvm-symbolizer does, but
+    /// takes the last label at an address, so a second one, `CALLER.Body`, names the caller again.
     fn label_inlined_copies(&self, code: &Code, graph: &LinkGraph, added: &mut Added) {
-        /// With a capital letter, gdb does not take it for the caller itself.
+        /// The capital letter keeps gdb from taking the label for the caller itself.
         const CALLER_SUFFIX: &[u8] = b".Body";
         for (stand_in, address) in code.stand_ins(graph) {
             let Purpose::Inlined {
@@ -146,8 +155,9 @@ impl SymbolWriter<'_, '_> {
         }
     }
 
-    /// For each group's split functions, the number of the first fragment. Local functions share
-    /// names, and some compilers number cold parts too, so numbering goes on where those stop.
+    /// For each group, and each of its functions that has several fragments, the `N` of its first
+    /// `NAME.cold.N`. Local functions may share a name, and some compilers number their own cold
+    /// parts, so the numbering for a name continues after those that are taken.
     fn first_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
         let old = self.input.naming_symbols();
         let mut next: HashMap<Cow<[u8]>, u32> = HashMap::new();
@@ -186,7 +196,8 @@ impl SymbolWriter<'_, '_> {
             .collect()
     }
 
-    /// Whether calls may come to the old entry of `id`, where no jump leads them to the new body.
+    /// Whether the old entry of `id` should keep the function's plain name, because calls may still
+    /// arrive there and no jump forwards them to the new body.
     fn old_entry_runs(&self, id: FunctionId) -> bool {
         let function = &self.input.functions[id];
         (self.plan.fate(id) == Fate::Forwarded
@@ -196,7 +207,9 @@ impl SymbolWriter<'_, '_> {
             && function.symbol().is_some()
     }
 
-    /// `NAME.cold.N` for each fragment after the first, and `NAME.org.0` for an old body that runs.
+    /// Makes `NAME.cold.N` for each fragment after a function's first, and `NAME.org.0` for an old
+    /// body that can still run. The first fragment needs a symbol only if the input had none for
+    /// the function.
     fn name_fragments<'group>(
         &self,
         code: &Code,
@@ -206,7 +219,7 @@ impl SymbolWriter<'_, '_> {
     ) -> Added {
         let mut added = Added::default();
         let mut first_numbers = first_numbers.iter().copied();
-        // A folded function has no fragments of its own.
+        // A function that was folded into an identical one has an old body, but no fragments.
         let with_twins = |fragments: &'group [Fragment]| {
             let twins = self.plan.folds.twins(fragments[0].function);
             [(fragments[0].function, fragments)]

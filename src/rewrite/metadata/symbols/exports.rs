@@ -1,12 +1,25 @@
-//! Further entries of `.dynsym`, which give an exported function's name to all of its code.
+//! Adds entries to `.dynsym`, so that all of an exported function's code has its name.
 //!
-//! `dladdr` knows no other table. The function's own entry cannot serve: it must hold the address
-//! that pointers agree on, and covers one range. The new entries repeat it with other ranges. They
-//! come last, are weak, and are hashed so that no search by name finds them.
+//! `dladdr`, and so `backtrace_symbols`, knows no other symbol table. The function's own entry is
+//! not enough: it must hold the address that all pointers to the function agree on, which may be
+//! the old one, and it covers only one range. So we add *aliases*, which repeat the entry with
+//! other ranges. For a function that was split, and whose old entry forwards to the new body:
 //!
-//! Linkers read the table by its section header, and GNU ld warns of a name with two sizes. So in a
-//! library the entries lie just past the section. In a program they lie within it, where gdb and
-//! perf find them even after strip.
+//! ```text
+//! index  binding  name  covers
+//!     7  GLOBAL   f     the old body          the input's entry, which lookups find
+//!    41  WEAK     f     the cold fragment     alias
+//!    42  WEAK     f     the hot fragment      alias
+//! ```
+//!
+//! An alias must never be the result of a lookup by name, or a call could land in the middle of a
+//! function. The aliases come last, are weak, and are hashed so that no lookup finds them (see
+//! `hashes`).
+//!
+//! Static linkers read the table by its section header, and GNU ld warns of a name that has two
+//! sizes. In a library the aliases therefore lie just past the end of the section, where only the
+//! dynamic linker sees them. Nothing links against a program, so there they lie within the section,
+//! where gdb and perf find them even after strip.
 
 use std::ops::Range;
 
@@ -24,10 +37,11 @@ use crate::rewrite::plan::{Fate, Plan};
 
 const SYMBOLS_PER_TASK: usize = 4 * 1024;
 
-/// For each new entry, the index of the one that it repeats, and the code that it covers.
+/// The aliases to add, in order.
 pub(crate) struct Exports(Vec<(u32, Range<u64>)>);
 
-/// The fragments that hold no entry, by function. A folded function has those of its twin.
+/// The output range of every fragment but each function's first, sorted by function. A function
+/// that was folded into an identical one shares that one's fragments.
 fn further_fragments(plan: &Plan, code: &Code, graph: &LinkGraph) -> Vec<(FunctionId, Range<u64>)> {
     let of_groups = code.groups.par_iter().flat_map_iter(|group| {
         let further = group.fragments.iter().filter(|it| it.ordinal > 0);
@@ -65,6 +79,8 @@ impl Exports {
             let entry = body.address..body.address + u64::from(body.size);
             let further = fragments[fragments.partition_point(|it| it.0 < id)..].iter();
             let further = further.take_while(|it| it.0 == id).map(|it| it.1.clone());
+            // A symbol inside a function gets one alias, which ends with its fragment at the
+            // latest.
             if address != function.address {
                 let start = map.output(address)?;
                 let home = further.chain([entry]).find(|it| it.contains(&start))?;
@@ -77,7 +93,8 @@ impl Exports {
             }
             let mut ranges: Vec<_> = further.collect();
             ranges.extend((plan.fate(id) == Fate::Repointed).then(|| function.range()));
-            // The entry comes last, for readers that take the last symbol of a name.
+            // The first fragment comes last, for readers that take the last symbol of a name. If
+            // the function's own entry covers it and there are no other aliases, it needs none.
             if !ranges.is_empty() || plan.fate(id) == Fate::Forwarded {
                 ranges.push(entry);
             }
@@ -97,8 +114,9 @@ impl Exports {
         self.0.is_empty()
     }
 
-    /// Adds to `extensions` the room for the entries, and their versions and hashes. There are no
-    /// entries if the tables that the loader reads are not those of the section headers.
+    /// Adds to `extensions` space for the aliases in `.dynsym`, and their versions and hashes.
+    /// Drops all aliases if one of those tables is damaged, or if `.dynamic` and the section
+    /// headers disagree on where it is.
     pub(crate) fn extend(&mut self, file: &Elf, extensions: &mut Vec<Extension>) {
         match self.extensions(file, extensions) {
             Some(all) => *extensions = all,
@@ -106,6 +124,8 @@ impl Exports {
         }
     }
 
+    /// Returns the `earlier` extensions together with ours, or `None` if there are no aliases or
+    /// they cannot be added.
     fn extensions(&self, file: &Elf, earlier: &[Extension]) -> Option<Vec<Extension>> {
         self.0.first()?;
         let mut all = earlier.to_vec();
@@ -136,7 +156,8 @@ impl Exports {
     }
 }
 
-/// The extension of the table that `.dynamic` names by `tag`, which is added if `all` lacks it.
+/// Finds or adds in `all` the extension of the table to which the `.dynamic` entry `tag` points.
+/// Returns `None` unless that table is the first section of type `kind`.
 fn extension<'a>(
     file: &Elf,
     tag: elf::DynamicTag,
@@ -159,7 +180,8 @@ fn extension<'a>(
 }
 
 impl SymbolWriter<'_, '_> {
-    /// The new entries, which can name their sections only once the output is laid out.
+    /// Encodes the aliases. They hold section indices, so this must wait until the layout is
+    /// decided.
     pub(crate) fn export_records(&self, exports: &Exports) -> Vec<u8> {
         let entries = exports.0.par_iter().with_min_len(SYMBOLS_PER_TASK);
         let records = entries.map(|(index, range)| {

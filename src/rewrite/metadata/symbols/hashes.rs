@@ -1,8 +1,10 @@
-//! Extends the two kinds of hash table over new entries at the end of `.dynsym`.
+//! Extends `.gnu.hash` and `.hash` over new entries at the end of `.dynsym`.
 //!
-//! `dladdr` learns from these tables which entries there are, so they must cover the new ones. A
-//! search by name must not find those. Each function takes a table that covers `old_count` entries,
-//! and returns how many of its last bytes to replace, and with what; or `None` if it is damaged.
+//! `dladdr` learns from these tables which entries there are, so they must cover the new ones. Yet
+//! a lookup by name must not find those entries (see `exports`).
+//!
+//! Each function takes a table that covers `old_count` symbols. It returns how many of the table's
+//! last bytes to replace and the bytes to replace them with, or `None` if the table is damaged.
 
 /// In a GNU table, this bit of a symbol's hash says that its chain ends.
 const LAST_IN_CHAIN: u32 = 1;
@@ -12,8 +14,11 @@ fn word(table: &[u8], index: usize) -> Option<u32> {
     Some(u32::from_le_bytes(*bytes))
 }
 
-/// The last chain runs on over the new entries. They have the hash zero in place of their names'.
+/// Continues the last chain over the new entries. They get zero in place of the hash of their name,
+/// so a lookup passes over them.
 pub(super) fn extend_gnu(table: &[u8], old_count: usize, added: usize) -> Option<(u64, Vec<u8>)> {
+    // The table is a header of four words, a Bloom filter of 64-bit words, the buckets, and then a
+    // hash for each symbol from `first_hashed` on.
     let [buckets, first_hashed, filter_words] = [0, 1, 2].map(|it| Some(word(table, it)? as usize));
     let chains = 4 + 2 * filter_words? + buckets?;
     let last = chains + old_count.checked_sub(first_hashed? + 1)?;
@@ -25,7 +30,8 @@ pub(super) fn extend_gnu(table: &[u8], old_count: usize, added: usize) -> Option
     (table.len() == 4 * last + 4).then_some((4, tail))
 }
 
-/// The count of entries grows, and no chain leads to the new ones.
+/// Raises `nchain`, the count of symbols, and links the new entries into no chain. The count is the
+/// second word, so all that follows the first is replaced.
 pub(super) fn extend_system_v(
     table: &[u8],
     old_count: usize,

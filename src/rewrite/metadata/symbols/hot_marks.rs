@@ -1,4 +1,4 @@
-//! `__hot_start` and `__hot_end`, by which scripts find the hot code in `.symtab`.
+//! Defines `__hot_start` and `__hot_end` in `.symtab`, by which scripts find the hot code.
 
 use std::ops::Range;
 
@@ -10,17 +10,18 @@ use crate::binary::{Section, Symbol};
 const NAMES: &[u8] = b"__hot_start\0__hot_end\0";
 const START: &[u8] = b"__hot_start\0";
 
-/// The two symbols, and their names, which follow `names_size` bytes of other names.
+/// Returns the two symbols, and their names for a string table that has `names_size` bytes so far.
 ///
-/// `window` is where the hot code lies among the old, if it does.
-/// A program that has its own among `input_names` keeps them, as its code holds their values.
+/// `window` is the range of old code over which the hot code was written, if it was. Nothing is
+/// returned if there is no hot code, or if the string table `input_names` shows that the program
+/// has its own such symbols: it keeps those, because its code holds their values.
 pub(super) fn hot_marks(
     input_names: &[u8],
     sections: &[Section],
     window: Option<Range<u64>>,
     names_size: usize,
 ) -> (Vec<Symbol>, &'static [u8]) {
-    // Only the sections of the input have bytes yet.
+    // New sections have no `data`, which tells them from the input's sections of the same names.
     let hot = sections.iter().filter(|section| {
         section.data.is_empty() && matches!(section.name, b".text" | b".text.hot" | b".text.warm")
     });

@@ -1,5 +1,12 @@
-//! `.symtab` names the new code and its fragments. `.dynsym` follows the addresses that moved, and
-//! names the new code of exported functions.
+//! Updates the symbol tables.
+//!
+//! The two tables follow different rules. In `.symtab`, which debuggers and profilers read, a
+//! function's name always goes to its new body. In `.dynsym` a symbol's value is what other modules
+//! get as the function's address, so it changes only if pointers to the function change too.
+//!
+//! This file updates the input's symbols and assembles `.symtab`. `added` makes the new symbols of
+//! `.symtab`, and `hot_bounds` two special ones. `exports` makes the new symbols of `.dynsym`, and
+//! `hashes` extends the hash tables over them.
 
 mod added;
 mod exports;
@@ -24,12 +31,14 @@ use crate::rewrite::plan::Plan;
 
 const SYMBOLS_PER_TASK: usize = 16 * 1024;
 
+/// All that is needed to translate symbols, once the output's layout is decided.
 pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) input: &'a Input<'data>,
     pub(crate) plan: &'a Plan<'a>,
     pub(crate) map: &'a AddressMap,
+    /// Where each function's first fragment went, by function.
     pub(crate) bodies: &'a [NewBody],
-    /// Further names, for what is no function of the input.
+    /// Names for code and data that a patch adds.
     pub(crate) labels: &'a [Label],
     pub(crate) reuse: &'a Reuse,
     pub(crate) placing: Placing<'a>,
@@ -51,8 +60,9 @@ impl<'data> SymbolWriter<'_, 'data> {
         )
     }
 
-    /// The symbol as the output has it, or `None` if what it names is gone.
-    /// `follows` says whether a function's symbol names the new body.
+    /// The symbol as the output has it, or `None` if its section is dropped or its code is
+    /// overwritten and has no copy. `follows` says whether a symbol at a given input address should
+    /// go to the new code.
     fn updated(&self, symbol: &Symbol, follows: impl Fn(u64) -> bool) -> Option<Symbol> {
         let Some(old_index) = symbol.section() else {
             return Some(*symbol);
@@ -70,6 +80,8 @@ impl<'data> SymbolWriter<'_, 'data> {
             match moved.zip(self.input.functions.containing(symbol.value())) {
                 Some((address, id)) => {
                     let body = self.bodies[id.index()];
+                    // A function's symbol covers its first fragment. What follows a symbol inside a
+                    // function may have been reordered, so that gets no size.
                     let size = if self.input.functions[id].address == symbol.value() {
                         (body.address + u64::from(body.size)).saturating_sub(address)
                     } else {
@@ -97,7 +109,8 @@ impl<'data> SymbolWriter<'_, 'data> {
         })
     }
 
-    /// An exported function's address is the one that pointers to it hold.
+    /// Patches for the entries of `.dynsym` that change. An exported function's value must stay
+    /// equal to the pointers to it, so it follows the new body only if they do.
     pub(crate) fn dynamic_patches(&self) -> Vec<Patch> {
         let table = &self.input.dynamic_symbols;
         let patches = table
@@ -111,6 +124,7 @@ impl<'data> SymbolWriter<'_, 'data> {
                     .unwrap_or(*old);
                 let place = table.address + (index * size_of::<Symbol>()) as u64;
                 let section = |symbol: &Symbol| u64::from(symbol.st_shndx.get(LE).0);
+                // The offsets are those of `st_shndx`, `st_value` and `st_size`.
                 [
                     (6, EdgeKind::Pointer16, section(old), section(&new)),
                     (8, EdgeKind::Pointer64, old.value(), new.value()),
@@ -123,8 +137,12 @@ impl<'data> SymbolWriter<'_, 'data> {
         patches.collect()
     }
 
-    /// A stripped input gets a table of its exported names, if any of their code moved: gdb and perf
-    /// do not see all of `exports`, and could not tell an entry from the other parts if they did.
+    /// Builds `.symtab` and `.strtab`. With `replaces_hot_bounds`, the input's own `__hot_start`
+    /// and `__hot_end` give way to ours.
+    ///
+    /// A stripped input gets a table only if `exports` has entries, and it holds only the exported
+    /// names. gdb and perf need it because they do not see all of `exports`, and could not tell a
+    /// function's entry from its other parts if they did.
     pub(crate) fn tables(
         &self,
         code: &Code,
@@ -161,6 +179,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             });
             tasks.collect()
         };
+        // ELF requires local symbols to come first, so the added ones go between the two groups.
         let (locals, globals) = old
             .symbols
             .split_at(old.symbols.iter().take_while(|it| it.is_local()).count());

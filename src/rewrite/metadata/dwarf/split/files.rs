@@ -1,4 +1,4 @@
-//! The updated `.dwo` files, in a folder beside the output.
+//! Writes the updated `.dwo` files, into a folder beside the output.
 
 use std::ffi::OsString;
 use std::fs;
@@ -16,24 +16,28 @@ use crate::rewrite::metadata::dwarf::sections::Sources;
 use crate::rewrite::output::{SectionBody, write_companion};
 use crate::support::files::{OutputFile, shortened};
 
-/// The split sections of a file, which under `-gsplit-dwarf=single` is a whole object.
+/// The `.dwo` sections of a file, and a package's `.debug_cu_index` and `.debug_tu_index`. Under
+/// `-gsplit-dwarf=single` the file is a whole object file, whose other sections are of no use.
+/// `folder` takes any temporary files.
 pub(super) fn read<'a>(bytes: &'a [u8], folder: &'a Path) -> Result<Sources<'a>> {
     let mut sections = read_any_sections(bytes)?;
     sections.retain(|it| it.name.ends_with(b".dwo") || it.name.ends_with(b"u_index"));
     Ok(Sources::new(&sections, folder))
 }
 
-/// Its files wait in a temporary folder until the output is in place.
+/// The folder of new `.dwo` files. They wait in a temporary folder until [`Self::commit`].
 pub(in crate::rewrite::metadata::dwarf) struct Folder {
+    /// Where the folder is created.
     path: PathBuf,
-    /// Where it will be in the end.
+    /// Where it will be once a staged output has been moved. Skeleton units refer to this path.
     final_path: PathBuf,
+    /// The temporary folder, which is made for the first file.
     draft: Option<TempDir>,
     names: Vec<OsString>,
 }
 
 impl Folder {
-    /// `path` is absolute, as skeletons will name it.
+    /// `path` must be absolute, as skeleton units will hold it.
     pub(in crate::rewrite::metadata::dwarf) fn new(path: PathBuf, staged: Option<&Staged>) -> Self {
         let beside = staged.map_or(&path, |it| &it.final_path);
         Self {
@@ -44,7 +48,9 @@ impl Folder {
         }
     }
 
-    /// Writes a copy of `file` with `unit` in its section, and returns the path that it will have.
+    /// Writes a copy of the `.dwo` file `file` that holds the updated `unit`, and returns the path
+    /// that the copy will have. `name` is the skeleton's name for the file, and `section` is the
+    /// index of the unit's section among those that [`read`] returns.
     pub(super) fn add(
         &mut self,
         name: &Path,
@@ -75,7 +81,7 @@ impl Folder {
             sections.push(sources.replace(name, SectionBody::Bytes(bytes.into()))?);
         }
 
-        // Sources in different folders may share a name.
+        // Source files in different folders may share a name, so each copy gets a number.
         let mut new_name = OsString::from(format!("{}-", self.names.len()));
         new_name.push(name.with_extension("dwo").file_name().unwrap_or_default());
         let new_name = shortened(new_name.as_ref(), 0).into_os_string();
@@ -91,7 +97,8 @@ impl Folder {
         !self.names.is_empty()
     }
 
-    /// Fails now if the folder's name is taken by something else.
+    /// Fails if the folder is needed and a file has its name, so that this is known before the
+    /// output is put in place.
     pub(in crate::rewrite::metadata::dwarf) fn check(&self) -> Result<()> {
         let is_taken = self.draft.is_some() && self.path.exists() && !self.path.is_dir();
         anyhow::ensure!(
@@ -102,6 +109,7 @@ impl Folder {
         Ok(())
     }
 
+    /// Moves the files into the folder, with no permissions beyond `mode`.
     pub(in crate::rewrite::metadata::dwarf) fn commit(self, mode: u32) -> Result<()> {
         let Some(draft) = self.draft else {
             return Ok(());

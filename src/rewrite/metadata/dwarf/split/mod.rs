@@ -1,6 +1,12 @@
-//! Split DWARF: a skeleton in the main file names a unit in a `.dwo` file, or in a package.
+//! Updates split DWARF (`-gsplit-dwarf`).
 //!
-//! Both get a new id, so that no reader pairs the output with the input's split units.
+//! There the main file holds only a *skeleton unit*, with the line program and `.debug_addr`. The
+//! DIEs are in a *split unit*, in a `.dwo` file or in a `.dwp` package of many such files. The
+//! skeleton gives the name of the `.dwo` file, and both units hold the same DWO id.
+//!
+//! A split unit is patched like any other. The input's files are left alone: `files` writes new
+//! `.dwo` files, to which the skeletons are pointed, and `package` writes a new package. Both units
+//! get a new id, so that no reader pairs the output with the input's split units.
 
 mod files;
 mod package;
@@ -38,7 +44,8 @@ fn locations_name(version: u16) -> &'static str {
     }
 }
 
-/// A split unit's share of each section that it is updated from.
+/// A split unit's contribution to each section that it is updated from. In a `.dwo` file, that is
+/// the whole section.
 struct Parts<'a> {
     info: &'a [u8],
     abbreviations: &'a [u8],
@@ -50,40 +57,51 @@ struct Parts<'a> {
 struct SplitUnit {
     patched: Patched,
     version: u16,
-    /// Where it starts in its part of `.debug_info.dwo`.
+    /// Where the unit starts in its contribution to `.debug_info.dwo`.
     offset: usize,
     abbreviations: Vec<u8>,
 }
 
+/// Where a split unit was found.
 enum Origin {
-    /// With the old id.
+    /// In the package, under this old DWO id.
     Package(u64),
-    /// With the unit's place among the file's sections.
+    /// In this `.dwo` file, in the section with this index among those that [`files::read`]
+    /// returns.
     File(Box<InputFile>, usize),
 }
 
-/// Where the offset of a string in `.debug_str` is stored.
+/// The field that holds the offset of a string in `.debug_str`.
 #[derive(Clone, Copy)]
 enum StringPlace {
+    /// It is in the unit (`DW_FORM_strp`).
     Unit(Slot),
+    /// It is in `.debug_str_offsets` (`DW_FORM_strx`).
     Table(Slot),
 }
 
-/// What a worker found out about a skeleton.
+/// What is left to do for a skeleton unit once the parallel work is done.
 pub(super) struct Skeleton {
+    /// The name of its `.dwo` file.
     name: PathBuf,
+    /// The field that refers to that name. It is `None` if the name's form does not allow another.
     name_place: Option<StringPlace>,
+    /// The new DWO id.
     id: u64,
     address_table: Table,
+    /// The updated split unit, or why there is none.
     unit: Result<(SplitUnit, Origin)>,
 }
 
+/// Finds and updates split units. The threads that update units share it.
 pub(super) struct SplitReader<'a> {
     pub(super) sources: &'a Sources<'a>,
     pub(super) code_map: &'a CodeMap<'a>,
     pub(super) package: Option<&'a Package<'a>>,
     /// The folder of the input, where `.dwo` files may have been moved along with it.
     pub(super) home: &'a Path,
+    /// The code map's fingerprint, from which new ids are made. It is computed only if a skeleton
+    /// turns up.
     pub(super) fingerprint: OnceLock<u64>,
 }
 
@@ -92,13 +110,15 @@ pub(super) struct SplitReader<'a> {
 struct Inheritance<'a> {
     id: u64,
     lists: OldLists<'a>,
-    /// Before version 5, its ranges are in the main file, from this offset on.
+    /// Before version 5, the split unit's range lists are in the main file's `.debug_ranges`, and
+    /// their offsets count from here (`DW_AT_GNU_ranges_base`).
     ranges_base: usize,
     has_zero_base: bool,
 }
 
 impl SplitReader<'_> {
-    /// If `unit` is a skeleton, updates its split unit, and what names that in `bytes`.
+    /// If `unit` is a skeleton, finds and updates its split unit, and writes the new id to `bytes`,
+    /// the skeleton's new copy.
     pub(super) fn update(
         &self,
         unit: &Unit,
@@ -109,7 +129,8 @@ impl SplitReader<'_> {
         let name = unit
             .root
             .either(gimli::DW_AT_dwo_name, gimli::DW_AT_GNU_dwo_name);
-        // Without addresses it stands for a module of types, which stays as it is.
+        // A skeleton without addresses stands for a module that holds only types, which stays as it
+        // is.
         let addresses = unit
             .root
             .either(gimli::DW_AT_addr_base, gimli::DW_AT_GNU_addr_base);
@@ -149,6 +170,8 @@ impl SplitReader<'_> {
         old ^ self.fingerprint.get_or_init(|| self.code_map.fingerprint())
     }
 
+    /// Reads a string attribute as a path. Also returns the field that could point it to another
+    /// string in `.debug_str`, if there is one.
     fn path(&self, unit: &Unit, field: &Field) -> Result<(PathBuf, Option<StringPlace>)> {
         let (section, offset, place) = match field.value() {
             AttributeValue::String(name) => return Ok((OsStr::from_bytes(&name).into(), None)),
@@ -174,6 +197,8 @@ impl SplitReader<'_> {
         Ok((OsStr::from_bytes(&name).into(), place))
     }
 
+    /// Finds and updates the split unit: in the package, or else in the file `name`, which is
+    /// looked for in the compiler's `folder` and then relative to the input.
     fn find(
         &self,
         folder: &Path,
@@ -221,7 +246,8 @@ impl SplitReader<'_> {
         bail!(cause)
     }
 
-    /// `None` if `parts` lack the unit.
+    /// Updates the unit in `parts` that has the skeleton's id. Returns `None` if there is no such
+    /// unit.
     fn patch(&self, parts: &Parts, inherited: Inheritance) -> Result<Option<SplitUnit>> {
         let mut last = LastTable::default();
         for record in records(parts.info)? {
@@ -236,6 +262,8 @@ impl SplitReader<'_> {
                 has_tables == (inherited.lists.encoding.version >= 5),
                 "its version differs from its skeleton's"
             );
+            // A split unit has no attribute for its tables of list offsets. They follow the header
+            // at the start of its contribution.
             let section = |bytes| ListSection {
                 bytes,
                 table: has_tables.then_some(usize::from(encoding.format.initial_length_size()) + 8),
@@ -271,13 +299,16 @@ impl SplitReader<'_> {
     }
 }
 
+/// Stores each updated split unit in a new file of the kind that it came from.
 pub(super) struct SplitWriter<'a> {
     pub(super) folder: Folder,
     pub(super) package: Option<PackageWriter<'a>>,
 }
 
 impl SplitWriter<'_> {
-    /// `bytes` are the skeleton's, and `ranges` is the main file's section for its version.
+    /// Stores the split unit of `skeleton`, and points the skeleton's `bytes` at any new `.dwo`
+    /// file. `ranges` is the main file's section of range lists, which a split unit uses before
+    /// version 5.
     pub(super) fn join(
         &mut self,
         skeleton: Skeleton,
@@ -304,7 +335,8 @@ impl SplitWriter<'_> {
         edits.store_addresses(skeleton.address_table, patched)?;
         if unit.version < 5 {
             std::mem::take(&mut patched.ranges).join(ranges, &mut patched.bytes)?;
-            // That version's table has no header, so a unit's indexes can reach to its end.
+            // The new location lists need entries in `.debug_addr`. Before version 5 a table has no
+            // header and so no end, and the entries can go at the end of the whole section.
             edits.address_tables.must_stay |= !patched.locations.addresses.is_empty();
             let addresses = edits.section(".debug_addr")?;
             for &(slot, address) in &patched.locations.addresses {

@@ -1,4 +1,10 @@
-//! A `.dwp` package: the sections of many `.dwo` files joined, and indexes of each unit's parts.
+//! Reads and rewrites a `.dwp` package.
+//!
+//! A package joins the sections of many `.dwo` files. Its two indexes, one for compilation units
+//! and one for type units, map a unit's id to its *contribution* to each section. An index is a
+//! header, a hash table from ids to row numbers, the section id (`DW_SECT_*`) of each column, and
+//! then a table of offsets and a table of sizes. Version 5 is in section 7.3.5 of DWARF 5, and
+//! version 2 is the GNU extension before it.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;
@@ -15,17 +21,21 @@ use crate::support::files::OutputFile;
 
 const UNIT_INDEX: &str = ".debug_cu_index";
 const TYPE_INDEX: &str = ".debug_tu_index";
+/// This and the following are the `DW_SECT_*` ids of the columns that we use.
 const INFO_COLUMN: usize = 1;
 const ABBREVIATIONS_COLUMN: usize = 3;
 const LOCATIONS_COLUMN: usize = 5;
 /// In GNU's version 2, this is the column of the macros.
 const RANGES_COLUMN: usize = 8;
 
-/// The offset and size of a unit's part of each section, by the number of its column.
+/// The `[offset, size]` of a unit's contribution to each section, indexed by the section's
+/// `DW_SECT_*` id.
 type Row = [[u32; 2]; 9];
 
+/// `.debug_cu_index` or `.debug_tu_index`.
 struct Index {
     version: u16,
+    /// The `DW_SECT_*` id of each column.
     columns: Vec<usize>,
     /// By the unit's id.
     rows: BTreeMap<u64, Row>,
@@ -71,7 +81,7 @@ impl Index {
         })
     }
 
-    /// The lists are written anew, so no unit keeps its part of them.
+    /// Clears a row's contributions to the sections of lists, which are written anew.
     fn without_lists(&self, mut row: Row) -> Row {
         row[LOCATIONS_COLUMN] = [0; 2];
         if self.version >= 5 {
@@ -80,6 +90,8 @@ impl Index {
         row
     }
 
+    /// Encodes the index. It has a column for a section of lists only if some unit contributes to
+    /// that.
     fn encode(&self) -> Vec<u8> {
         let slots = (self.rows.len() * 3 / 2 + 1).next_power_of_two();
         let mut table = vec![(0u64, 0u32); slots];
@@ -113,6 +125,7 @@ impl Index {
     }
 }
 
+/// The input's package.
 pub(in crate::rewrite::metadata::dwarf) struct Package<'a> {
     bytes: &'a [u8],
     sources: Sources<'a>,
@@ -133,6 +146,7 @@ impl<'a> Package<'a> {
         })
     }
 
+    /// The contributions of the compilation unit with this DWO id, if the package has it.
     pub(super) fn parts(&self, id: u64) -> Result<Option<Parts<'_>>> {
         let Some(row) = self.index.rows.get(&id) else {
             return Ok(None);
@@ -155,12 +169,14 @@ impl<'a> Package<'a> {
     }
 }
 
+/// Builds the new package, as the updated units arrive.
 pub(in crate::rewrite::metadata::dwarf) struct PackageWriter<'a> {
     old: &'a Package<'a>,
+    /// The new `.debug_cu_index`. A unit is under its old id until it is updated.
     rows: BTreeMap<u64, Row>,
     /// A copy of the old section, in which each unit is overwritten.
     info: SectionBody<'static>,
-    /// The old tables come first, as type units go on using them.
+    /// The old abbreviation tables come first, as type units go on using them.
     abbreviations: Spool,
     ranges: Spool,
     locations: Spool,
@@ -185,6 +201,7 @@ impl<'a> PackageWriter<'a> {
         })
     }
 
+    /// Overwrites the unit that had `old_id` with its updated version, and lists it under `id`.
     pub(super) fn add(&mut self, old_id: u64, id: u64, unit: SplitUnit) -> Result<()> {
         // A second skeleton with the same id shares the first one's unit.
         let Some(mut row) = self.rows.remove(&old_id) else {
