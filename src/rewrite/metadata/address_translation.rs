@@ -35,7 +35,7 @@ pub(crate) fn write_notes(
     let mut runs = map.runs().to_vec();
     runs.par_sort_by_key(|run| run.output);
     let encode = |arena: &mut Bump, group: &FragmentGroup| {
-        let (mut records, mut stretches) = (Vec::new(), Vec::new());
+        let (mut records, mut ranges) = (Vec::new(), Vec::new());
         for fragments in group.functions() {
             arena.reset();
             let id = fragments[0].function;
@@ -44,23 +44,23 @@ pub(crate) fn write_notes(
                 blocks: block_starts(survey, plan, arena, id),
                 fragments: Vec::new(),
             };
-            let covered = |it: &Fragment| cover(&function, group.range(it, graph), &runs);
+            let covered = |it: &Fragment| cover_fragment(&function, group.range(it, graph), &runs);
             function.fragments = fragments.iter().map(covered).collect();
             bolt_note::encode(&function, &mut records);
-            exact_note::encode(&function.fragments, &mut stretches);
+            exact_note::encode(&function.fragments, &mut ranges);
         }
-        (records, stretches)
+        (records, ranges)
     };
-    let (records, mut stretches): (Vec<_>, Vec<_>) =
+    let (records, mut ranges): (Vec<_>, Vec<_>) =
         code.groups.par_iter().map_init(Bump::new, encode).unzip();
-    stretches.push(describe_veneers(survey, code, map, graph)?);
+    ranges.push(describe_veneers(survey, code, map, graph)?);
     let records = records.into_iter().flatten().collect();
     let moved = |id| {
         plan.fate(id)
             .is_moved()
             .then(|| survey.input.functions[id].address)
     };
-    let exact = exact_note::write(survey.input, |id| map.output(moved(id)?), &stretches)?;
+    let exact = exact_note::write(survey.input, |id| map.output(moved(id)?), &ranges)?;
     Ok([
         (BOLT_SECTION, bolt_note::write(records)?),
         (EXACT_SECTION, exact),
@@ -116,7 +116,7 @@ fn block_starts(survey: &Survey, plan: &Plan, arena: &Bump, id: FunctionId) -> V
 
 /// Divides the output addresses of one `fragment` into ranges that each stand for an input address.
 /// `runs` is the whole address map, sorted by output address.
-fn cover(
+fn cover_fragment(
     function: &TranslatedFunction,
     fragment: Range<u64>,
     runs: &[Run],
@@ -125,7 +125,7 @@ fn cover(
     let runs = &runs[position(fragment.start)..position(fragment.end)];
     // For each output address that has runs: the run that owns the bytes, and all runs there.
     let places: Vec<(&Run, &[Run])> = (runs.chunk_by(|a, b| a.output == b.output))
-        .filter_map(|alike| Some((owner(function, alike)?, alike)))
+        .filter_map(|coincident| Some((owning_run(function, coincident)?, coincident)))
         .collect();
     let filler = |range: Range<u64>, input| TranslatedRange {
         output: range.start,
@@ -138,54 +138,59 @@ fn cover(
         .map_or((fragment.end, function.code.address), |it| {
             (it.0.output, it.0.input)
         });
-    let mut stretches = Vec::with_capacity(places.len() + 1);
+    let mut ranges = Vec::with_capacity(places.len() + 1);
     if fragment.start < first_output {
-        stretches.push(filler(fragment.start..first_output, first_input));
+        ranges.push(filler(fragment.start..first_output, first_input));
     }
     // If code was inserted before a block, a point and then a copied run have the same input
     // address. Only the point starts the block, so its address is remembered here.
     let mut previous = None;
-    for (index, &(run, alike)) in places.iter().enumerate() {
+    for (index, &(run, coincident)) in places.iter().enumerate() {
         let end = places.get(index + 1).map_or(fragment.end, |it| it.0.output);
-        let room = (end - run.output) as u32;
-        let copied = run.length.min(room);
-        let stretch = TranslatedRange {
+        let available = (end - run.output) as u32;
+        let copied = run.length.min(available);
+        let own_range = TranslatedRange {
             output: run.output,
             input: run.input,
-            size: if copied > 0 { copied } else { room },
+            size: if copied > 0 { copied } else { available },
             copied,
             starts_block: previous != Some(run.input)
                 && function.blocks.binary_search(&run.input).is_ok(),
         };
         // Functions that were folded into this one get a range over the same bytes.
-        let folded = alike
+        let folded = coincident
             .iter()
             .filter(|it| it.length == run.length && !function.code.contains(it.input));
-        stretches.extend(folded.map(|it| TranslatedRange {
+        ranges.extend(folded.map(|it| TranslatedRange {
             input: it.input,
-            ..stretch
+            ..own_range
         }));
-        stretches.push(stretch);
+        ranges.push(own_range);
         // Bytes after the copied ones, such as an added jump, stand for the last copied
         // instruction.
-        if stretch.size < room {
+        if own_range.size < available {
             let last = (run.input..run.input + u64::from(copied))
                 .rfind(|&address| function.code.starts_instruction(address));
             let tail = run.output + u64::from(copied)..end;
-            stretches.push(filler(tail, last.unwrap_or(run.input)));
+            ranges.push(filler(tail, last.unwrap_or(run.input)));
         }
         previous = (copied == 0).then_some(run.input);
     }
-    stretches
+    ranges
 }
 
 /// Picks the run that the bytes stand for, among runs that start at one output address. The others
 /// belong to folded functions, or to jumps that were deleted and so take no space.
-fn owner<'runs>(function: &TranslatedFunction, alike: &'runs [Run]) -> Option<&'runs Run> {
+fn owning_run<'runs>(
+    function: &TranslatedFunction,
+    coincident: &'runs [Run],
+) -> Option<&'runs Run> {
     let is_jump = |address| {
         let mut sites = function.code.sites_at(address);
         sites.any(|site| site.kind == SiteKind::Jump)
     };
-    let own = alike.iter().filter(|run| function.code.contains(run.input));
+    let own = coincident
+        .iter()
+        .filter(|run| function.code.contains(run.input));
     own.max_by_key(|run| (run.length > 0 || !is_jump(run.input), run.length))
 }

@@ -36,7 +36,7 @@
 
 pub(crate) mod address_translation;
 pub(crate) mod dwarf;
-mod exceptions;
+mod lsda;
 pub(crate) mod probes;
 pub(crate) mod sframe;
 pub(crate) mod symbols;

@@ -40,7 +40,7 @@ pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut
     });
     let placed: &LinkGraph = graph;
     functions.par_extend(code.groups.par_iter().flat_map_iter(|group| {
-        (group.fragments.iter()).filter_map(move |it| describe(input, group, it, placed))
+        (group.fragments.iter()).filter_map(move |it| describe_fragment(input, group, it, placed))
     }));
     functions.par_sort_by_key(|it| it.address);
 
@@ -53,7 +53,7 @@ pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut
 
 /// The FDE and FREs of a fragment. Returns `None` if SFrame cannot express its unwind rules.
 /// Readers then use `.eh_frame`, as they do for such functions of the input.
-fn describe(
+fn describe_fragment(
     input: &Input,
     group: &FragmentGroup,
     fragment: &Fragment,
@@ -103,8 +103,12 @@ fn encode_row(facts: &UnwindFacts, rules: &UnwindTable, state: UnwindRow) -> Opt
         .then_some(())?;
     let saved = rules.registers_of(state);
     let place = |slot: u16| i64::from(slot).checked_mul(rules.data_alignment);
-    matches!(saved[usize::from(facts.return_address)], RegisterRule::Saved(slot) if place(slot) == Some(facts.sframe_return_address_offset.into()))
-        .then_some(())?;
+    let RegisterRule::Saved(return_slot) = saved[usize::from(facts.return_address)] else {
+        return None;
+    };
+    if place(return_slot)? != i64::from(facts.sframe_return_address_offset) {
+        return None;
+    }
     let words = match saved[usize::from(facts.frame_pointer)] {
         RegisterRule::Unchanged => vec![offset],
         RegisterRule::Saved(slot) => vec![offset, place(slot)?],

@@ -31,7 +31,7 @@ use relace_linker::{
 };
 use smallvec::SmallVec;
 
-use super::exceptions;
+use super::lsda;
 use crate::binary::{Cie, EhFrame, Fde, Input, UnwindTable};
 use crate::isa::Isa;
 use crate::rewrite::emit::{
@@ -46,13 +46,13 @@ const TASK_SIZE: usize = 8192;
 
 #[derive(Clone, Copy)]
 struct UnwindSections {
-    header: SectionId,
-    frames: SectionId,
-    exception_tables: SectionId,
+    eh_frame_hdr: SectionId,
+    eh_frame: SectionId,
+    lsdas: SectionId,
 }
 
 /// What an FDE is written from.
-struct Description<'a> {
+struct FdeContents<'a> {
     /// An index into the CIEs of an [`EhFrame`].
     cie: u32,
     address: u64,
@@ -62,11 +62,20 @@ struct Description<'a> {
 }
 
 /// A block of `.eh_frame` that is not in the graph yet.
-struct Entries<'data> {
+struct FdeBlock<'data> {
     batch: Batch<'data>,
     block: LocalBlock,
     /// For each FDE, the address of its code and its own offset in the block.
     index: Vec<(u64, u32)>,
+}
+
+/// A row of the search table in `.eh_frame_hdr`.
+struct SearchTableRow {
+    /// Where the code starts.
+    address: u64,
+    /// The block of `.eh_frame` that holds the FDE, and its offset there.
+    block: BlockId,
+    offset: u32,
 }
 
 /// Adds the three sections to `graph`. `patch_records` are the CIEs and FDEs of a patch's object
@@ -76,7 +85,7 @@ pub(crate) fn write_tables<'data>(
     code: &Code,
     reuse: &Reuse,
     routine_unwinds: &[&RoutineUnwind],
-    finished: &[BlockId],
+    patch_records: &[BlockId],
     map: &AddressMap,
     graph: &mut LinkGraph<'data>,
 ) -> Result<()> {
@@ -84,39 +93,43 @@ pub(crate) fn write_tables<'data>(
         graph.add_section(Section::new(name, Protection::Read).aligned(alignment))
     };
     let sections = UnwindSections {
-        header: add(".eh_frame_hdr", 4),
-        frames: add(".eh_frame", 8),
-        exception_tables: add(".gcc_except_table", 4),
+        eh_frame_hdr: add(".eh_frame_hdr", 4),
+        eh_frame: add(".eh_frame", 8),
+        lsdas: add(".gcc_except_table", 4),
     };
-    let frames = &input.eh_frame;
-    let mut all: Vec<Entries> = (frames.entries.par_chunks(TASK_SIZE))
+    let eh_frame = &input.eh_frame;
+    let mut all: Vec<FdeBlock> = (eh_frame.entries.par_chunks(TASK_SIZE))
         .map(|old| {
-            let descriptions = old.iter().filter_map(|frame| {
-                let size = reuse.surviving(frame.address..frame.end()) as u32;
-                (size > 0).then(|| Description {
-                    cie: frame.cie,
-                    address: frame.address,
+            let fdes = old.iter().filter_map(|fde| {
+                let size = reuse.surviving(fde.address..fde.end()) as u32;
+                (size > 0).then(|| FdeContents {
+                    cie: fde.cie,
+                    address: fde.address,
                     size,
                     // If only the jump at the entry is left, the landing pads are gone.
-                    exception_table: unless_null(frame.exception_table)
-                        .filter(|_| size == frame.size),
-                    instructions: frames.instructions(frame),
+                    exception_table: unless_null(fde.exception_table).filter(|_| size == fde.size),
+                    instructions: eh_frame.instructions(fde),
                 })
             });
-            write_entries(Batch::default(), sections.frames, frames, descriptions)
+            write_fde_block(Batch::default(), sections.eh_frame, eh_frame, fdes)
         })
         .collect();
     let placed: &LinkGraph = graph;
-    let new: Result<Vec<Entries>> = code
+    let new: Result<Vec<FdeBlock>> = code
         .groups
         .par_iter()
-        .map(|group| describe(input, group, map, placed, sections))
+        .map(|group| write_fragment_fdes(input, group, map, placed, sections))
         .collect();
     all.extend(new?);
-    for frame in routine_unwinds {
-        all.push(describe_own(input.isa, frame, graph, sections.frames)?);
+    for routine in routine_unwinds {
+        all.push(write_routine_fde(
+            input.isa,
+            routine,
+            graph,
+            sections.eh_frame,
+        )?);
     }
-    all.extend(describe_veneers(input, code, graph, sections.frames)?);
+    all.extend(write_veneer_fdes(input, code, graph, sections.eh_frame)?);
 
     let mut index = Vec::with_capacity(all.iter().map(|entries| entries.index.len()).sum());
     for entries in all.into_iter().filter(|entries| !entries.index.is_empty()) {
@@ -125,21 +138,21 @@ pub(crate) fn write_tables<'data>(
             entries
                 .index
                 .iter()
-                .map(|&(address, offset)| (address, block, offset)),
+                .map(|&(address, offset)| SearchTableRow {
+                    address,
+                    block,
+                    offset,
+                }),
         );
     }
-    index.extend(adopt(finished, sections.frames, graph)?);
+    index.extend(adopt_records(patch_records, sections.eh_frame, graph)?);
     let mut batch = Batch::default();
     // The terminator.
-    batch.zero_block(sections.frames, 4, 4);
+    batch.zero_block(sections.eh_frame, 4, 4);
     graph.append(batch);
-    let first = graph.section_blocks(sections.frames)[0];
-    index.par_sort_by_key(|&(address, ..)| address);
-    let index: Vec<(u64, Target, u32)> = index
-        .into_iter()
-        .map(|(address, block, offset)| (address, block.into(), offset))
-        .collect();
-    for batch in write_header(sections.header, first.into(), &index) {
+    let first = graph.section_blocks(sections.eh_frame)[0];
+    index.par_sort_by_key(|row| row.address);
+    for batch in write_eh_frame_hdr(sections.eh_frame_hdr, first.into(), &index) {
         graph.append(batch);
     }
     Ok(())
@@ -147,50 +160,53 @@ pub(crate) fn write_tables<'data>(
 
 /// Moves complete `records`, a block each, to `section`, and returns the search table's rows for
 /// the FDEs among them.
-fn adopt(
+fn adopt_records(
     records: &[BlockId],
     section: SectionId,
     graph: &mut LinkGraph,
-) -> Result<Vec<(u64, BlockId, u32)>> {
+) -> Result<Vec<SearchTableRow>> {
     /// The offset of an FDE's initial location. A CIE has no edge there.
-    const CODE_FIELD: u32 = 8;
+    const INITIAL_LOCATION: u32 = 8;
     graph.move_blocks(&Vec::from_iter(records.iter().map(|&it| (it, section))))?;
     let row = |&block| {
-        let edge = graph.edges(block).find(|edge| edge.offset == CODE_FIELD)?;
-        Some((
-            graph
-                .address_of(edge.target)?
-                .wrapping_add_signed(edge.addend),
+        let edge = graph
+            .edges(block)
+            .find(|edge| edge.offset == INITIAL_LOCATION)?;
+        let address = graph
+            .address_of(edge.target)?
+            .wrapping_add_signed(edge.addend);
+        Some(SearchTableRow {
+            address,
             block,
-            0,
-        ))
+            offset: 0,
+        })
     };
     Ok(records.iter().filter_map(row).collect())
 }
 
 /// Writes an FDE for each fragment of `group` whose function had one, and an LSDA if it had that
 /// too.
-fn describe<'data>(
+fn write_fragment_fdes<'data>(
     input: &Input,
     group: &FragmentGroup,
     map: &AddressMap,
     graph: &LinkGraph,
     sections: UnwindSections,
-) -> Result<Entries<'data>> {
+) -> Result<FdeBlock<'data>> {
     let mut batch = Batch::default();
-    let (mut descriptions, mut programs) = (Vec::with_capacity(group.fragments.len()), Vec::new());
+    let (mut fdes, mut programs) = (Vec::with_capacity(group.fragments.len()), Vec::new());
     for fragment in &group.fragments {
-        let Some(frame) = input.fde(fragment.function) else {
+        let Some(fde) = input.fde(fragment.function) else {
             continue;
         };
 
         let range = group.range(fragment, graph);
         let mut exception_table = None;
-        if frame.exception_table != 0 {
-            exception_table = Some(batch.start_block(sections.exception_tables, 4).into());
-            exceptions::write_table(
+        if fde.exception_table != 0 {
+            exception_table = Some(batch.start_block(sections.lsdas, 4).into());
+            lsda::write_lsda(
                 &input.file,
-                frame,
+                fde,
                 range.start,
                 &group.call_sites(fragment, graph),
                 map,
@@ -199,52 +215,52 @@ fn describe<'data>(
             .with_context(|| {
                 format!(
                     "cannot rebuild the exception table at {:#x}",
-                    frame.exception_table
+                    fde.exception_table
                 )
             })?;
         }
         let start = programs.len();
-        group.write_unwind_program(fragment, input.eh_frame.cie(frame), graph, &mut programs);
-        let description = Description {
-            cie: frame.cie,
+        group.write_unwind_program(fragment, input.eh_frame.cie(fde), graph, &mut programs);
+        let contents = FdeContents {
+            cie: fde.cie,
             address: range.start,
             size: (range.end - range.start) as u32,
             exception_table,
             instructions: &[],
         };
-        descriptions.push((description, start..programs.len()));
+        fdes.push((contents, start..programs.len()));
     }
-    let descriptions = (descriptions.into_iter()).map(|(description, program)| Description {
+    let fdes = (fdes.into_iter()).map(|(contents, program)| FdeContents {
         instructions: &programs[program],
-        ..description
+        ..contents
     });
-    Ok(write_entries(
+    Ok(write_fde_block(
         batch,
-        sections.frames,
+        sections.eh_frame,
         &input.eh_frame,
-        descriptions,
+        fdes,
     ))
 }
 
 /// Writes the FDE of a routine that we add, under the CPU's CIE for such routines.
-fn describe_own<'data>(
+fn write_routine_fde<'data>(
     isa: &Isa,
-    frame: &RoutineUnwind,
+    routine: &RoutineUnwind,
     graph: &LinkGraph,
     section: SectionId,
-) -> Result<Entries<'data>> {
-    let description = Description {
+) -> Result<FdeBlock<'data>> {
+    let contents = FdeContents {
         cie: 0,
-        address: placed_address(graph, frame.block, 0)?,
-        size: graph.block_size(frame.block),
+        address: placed_address(graph, routine.block, 0)?,
+        size: graph.block_size(routine.block),
         exception_table: None,
-        instructions: &frame.program,
+        instructions: &routine.program,
     };
-    Ok(write_entries(
+    Ok(write_fde_block(
         Batch::default(),
         section,
         &EhFrame::of_cie(isa.unwind.routine_cie)?,
-        [description].into_iter(),
+        [contents].into_iter(),
     ))
 }
 
@@ -253,12 +269,12 @@ fn describe_own<'data>(
 ///
 /// Returns one block for the veneers of that kind, and one for those that lead into a function and
 /// so need that function's CIE.
-fn describe_veneers<'data>(
+fn write_veneer_fdes<'data>(
     input: &Input,
     code: &Code,
     graph: &LinkGraph,
     section: SectionId,
-) -> Result<[Entries<'data>; 2]> {
+) -> Result<[FdeBlock<'data>; 2]> {
     // Each item is the veneer's address and size, the index of its CIE, and its instructions.
     let (mut at_entry, mut in_function) = (Vec::new(), Vec::new());
     for (veneer, target) in veneer_targets(code, graph) {
@@ -288,16 +304,16 @@ fn describe_veneers<'data>(
     let routines = EhFrame::of_cie(input.isa.unwind.routine_cie)?;
     Ok(
         [(at_entry, &routines), (in_function, &input.eh_frame)].map(|(veneers, cies)| {
-            let descriptions = veneers
+            let fdes = veneers
                 .iter()
-                .map(|&((address, size), cie, ref row)| Description {
+                .map(|&((address, size), cie, ref row)| FdeContents {
                     cie,
                     address,
                     size,
                     exception_table: None,
                     instructions: row,
                 });
-            write_entries(Batch::default(), section, cies, descriptions)
+            write_fde_block(Batch::default(), section, cies, fdes)
         }),
     )
 }
@@ -320,32 +336,32 @@ fn old_row(input: &Input, fde: &Fde, address: u64) -> Option<Vec<u8>> {
 
 /// Adds a block to `batch` with the `fdes`, each preceded by its CIE from `eh_frame` unless a
 /// recent copy can be shared.
-fn write_entries<'a, 'data>(
+fn write_fde_block<'a, 'data>(
     mut batch: Batch<'data>,
     section: SectionId,
-    frames: &EhFrame,
-    descriptions: impl Iterator<Item = Description<'a>>,
-) -> Entries<'data> {
+    eh_frame: &EhFrame,
+    fdes: impl Iterator<Item = FdeContents<'a>>,
+) -> FdeBlock<'data> {
     let block = batch.start_block(section, 4);
     let mut index = Vec::new();
     // The index and offset of each CIE in the block. Only the last few are searched, so a file with
     // a CIE for every function does not take quadratic time.
     let mut written: SmallVec<[(u32, u32); 4]> = SmallVec::new();
-    for description in descriptions {
-        let cie = &frames.cies[description.cie as usize];
+    for contents in fdes {
+        let cie = &eh_frame.cies[contents.cie as usize];
         let known = written
             .iter()
             .rev()
             .take(16)
-            .find(|it| it.0 == description.cie);
+            .find(|it| it.0 == contents.cie);
         let cie_offset = known.map(|it| it.1).unwrap_or_else(|| {
-            written.push((description.cie, batch.offset()));
+            written.push((contents.cie, batch.offset()));
             write_cie(&mut batch, cie)
         });
-        index.push((description.address, batch.offset()));
-        write_entry(&mut batch, cie, cie_offset, &description);
+        index.push((contents.address, batch.offset()));
+        write_fde(&mut batch, cie, cie_offset, &contents);
     }
-    Entries {
+    FdeBlock {
         batch,
         block,
         index,
@@ -369,22 +385,22 @@ fn write_cie(batch: &mut Batch, cie: &Cie) -> u32 {
     start
 }
 
-fn write_entry(batch: &mut Batch, cie: &Cie, cie_offset: u32, description: &Description) {
+fn write_fde(batch: &mut Batch, cie: &Cie, cie_offset: u32, contents: &FdeContents) {
     let start = batch.offset();
     // The length, which is filled in later, and the distance back to the CIE.
     batch.extend(&(u64::from(start + 4 - cie_offset) << 32).to_le_bytes());
     cie.address_encoding
-        .push(batch, Some(Target::Absolute(description.address)));
-    batch.extend(&u64::from(description.size).to_le_bytes()[..cie.address_encoding.width]);
+        .push(batch, Some(Target::Absolute(contents.address)));
+    batch.extend(&u64::from(contents.size).to_le_bytes()[..cie.address_encoding.width]);
     match cie.lsda_encoding {
         Some(encoding) => {
             batch.extend(&[encoding.width as u8]);
-            encoding.push(batch, description.exception_table);
+            encoding.push(batch, contents.exception_table);
         }
         None if cie.has_augmentation_data => batch.extend(&[0]),
         None => {}
     }
-    batch.extend(description.instructions);
+    batch.extend(contents.instructions);
     close_record(batch, start);
 }
 
@@ -395,12 +411,12 @@ fn close_record(batch: &mut Batch, start: u32) {
     batch.content_mut()[start as usize..][..4].copy_from_slice(&length.to_le_bytes());
 }
 
-/// Writes `.eh_frame_hdr`: a pointer to `eh_frame`, and the search table, for which `rows` must be
+/// Writes `.eh_frame_hdr`: a pointer to `eh_frame`, and the search table, for which `index` must be
 /// sorted by address.
-fn write_header<'data>(
+fn write_eh_frame_hdr<'data>(
     section: SectionId,
-    frames: Target,
-    index: &[(u64, Target, u32)],
+    eh_frame: Target,
+    index: &[SearchTableRow],
 ) -> Vec<Batch<'data>> {
     const TABLE_START: usize = 12;
     let mut head = Batch::default();
@@ -411,19 +427,31 @@ fn write_header<'data>(
         gimli::DW_EH_PE_udata4.0,
         (gimli::DW_EH_PE_datarel | gimli::DW_EH_PE_sdata4).0,
     ]);
-    head.push_field(EdgeKind::Delta32, frames, 0);
+    head.push_field(EdgeKind::Delta32, eh_frame, 0);
     head.extend(&(index.len() as u32).to_le_bytes());
     let mut batches = vec![head];
     batches.par_extend(index.par_chunks(TASK_SIZE).enumerate().map(|(task, rows)| {
         let mut batch = Batch::default();
         batch.reserve(8 * rows.len(), 2 * rows.len());
         batch.start_block(section, 4);
-        for (row, &(address, block, offset)) in (task * TASK_SIZE..).zip(rows) {
+        for (
+            row,
+            &SearchTableRow {
+                address,
+                block,
+                offset,
+            },
+        ) in (task * TASK_SIZE..).zip(rows)
+        {
             // An edge counts from its own field, but these values count from the start of the
             // section, so each addend includes the field's offset.
             let field = (TABLE_START + 8 * row) as i64;
             batch.push_field(EdgeKind::Delta32, Target::Absolute(address), field);
-            batch.push_field(EdgeKind::Delta32, block, i64::from(offset) + field + 4);
+            batch.push_field(
+                EdgeKind::Delta32,
+                block.into(),
+                i64::from(offset) + field + 4,
+            );
         }
         batch
     }));

@@ -19,7 +19,7 @@ pub(crate) enum SectionBody<'data> {
 }
 
 /// A section that is not loaded. The offset and size in `header` are filled in when it is written.
-pub(crate) struct Unloaded<'data> {
+pub(crate) struct UnloadedSection<'data> {
     pub(crate) header: Section<'data>,
     pub(crate) body: SectionBody<'data>,
 }

@@ -67,7 +67,7 @@ pub(super) fn section_headers(sections: &[Section], names: &[u32]) -> Vec<u8> {
 }
 
 /// The offset of the descriptor in a note whose owner is `GNU`.
-pub(super) const GNU_NOTE_HEAD: u64 = 16;
+pub(super) const GNU_NOTE_HEADER_SIZE: u64 = 16;
 
 pub(super) fn gnu_note(kind: elf::NoteType, content: &[u8]) -> Result<Vec<u8>> {
     encode_note(b"GNU", kind.0, content)

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use relace_linker::{Batch, Edge, LinkGraph, Protection, Section, SectionId, Target};
 
-use super::front::Front;
+use super::program_header_plan::ProgramHeaderPlan;
 use crate::binary::Elf;
 use crate::isa::DirectBranch;
 use crate::rewrite::emit::{Patch, PatchKind};
@@ -18,10 +18,10 @@ use crate::support::ranges::without;
 
 /// The usual size of an [`ImageChunk`]: small enough to stay in the cache while it is patched and
 /// written.
-const PIECE_SIZE: u64 = 256 * 1024;
+const CHUNK_SIZE: u64 = 256 * 1024;
 
 /// Consecutive input bytes that one parallel task turns into blocks. No patch crosses its ends.
-struct Piece<'a> {
+struct ImageChunk<'a> {
     section: SectionId,
     /// The addresses of the bytes in the input.
     range: Range<u64>,
@@ -35,7 +35,7 @@ struct Piece<'a> {
 /// `vacated`. Fails if two patches overlap, or if one would be lost.
 pub(super) fn add_image<'data>(
     file: &Elf<'data>,
-    front: &Front,
+    header_plan: &ProgramHeaderPlan,
     vacated: &[Range<u64>],
     mut patches: Vec<Patch>,
     graph: &mut LinkGraph<'data>,
@@ -48,20 +48,22 @@ pub(super) fn add_image<'data>(
         anyhow::bail!("two references overlap at {:#x}", pair[1].place);
     }
     // Each source of bytes is its range in the input, its address in the output, and `is_copy`.
-    let displaced = front.displaced().map(|it| {
+    let displaced = header_plan.displaced().map(|it| {
         let section = &file.sections[it.index];
-        let replaced = front.extension_of(it.index).map_or(0, |it| it.replaced);
+        let replaced = header_plan
+            .extension_of(it.index)
+            .map_or(0, |it| it.replaced);
         let range = section.address..section.range().end - replaced;
-        (range, it.address, front.leaves_copy(section))
+        (range, it.address, header_plan.leaves_copy(section))
     });
     let loads = file.loads.iter().flat_map(|load| {
         without(
-            load.address.max(front.kept_from)..load.stored().end,
+            load.address.max(header_plan.kept_from)..load.stored().end,
             vacated,
         )
     });
     let loads = loads.map(|range| (range.clone(), range.start, false));
-    let mut pieces = Vec::new();
+    let mut chunks = Vec::new();
     for (range, address, is_copy) in displaced
         .chain(loads)
         .filter(|(range, ..)| !range.is_empty())
@@ -71,7 +73,7 @@ pub(super) fn add_image<'data>(
         );
         let mut start = range.start;
         while start < range.end {
-            let cut = range.end.min(start + PIECE_SIZE);
+            let cut = range.end.min(start + CHUNK_SIZE);
             let rest = &patches[patches.partition_point(|patch| patch.place < start)..];
             let patches = &rest[..rest.partition_point(|patch| patch.place < cut)];
             let end = patches.last().map_or(cut, |last| last.end().max(cut));
@@ -80,7 +82,7 @@ pub(super) fn add_image<'data>(
                 "a reference runs past the end of its segment, at {:#x}",
                 range.end
             );
-            pieces.push(Piece {
+            chunks.push(ImageChunk {
                 section,
                 range: start..end,
                 patches,
@@ -90,8 +92,8 @@ pub(super) fn add_image<'data>(
         }
     }
     // The bytes that extend a table follow what is kept of it.
-    for moved in &front.evicted {
-        if let Some(extension) = front.extension_of(moved.index) {
+    for moved in &header_plan.evicted {
+        if let Some(extension) = header_plan.extension_of(moved.index) {
             let end = moved.address + file.sections[moved.index].size - extension.replaced;
             let mut batch = Batch::default();
             batch.start_block(
@@ -102,15 +104,15 @@ pub(super) fn add_image<'data>(
             graph.append(batch);
         }
     }
-    let originals = pieces.iter().filter(|piece| !piece.is_copy);
-    let placed: usize = originals.map(|piece| piece.patches.len()).sum();
+    let originals = chunks.iter().filter(|chunk| !chunk.is_copy);
+    let placed: usize = originals.map(|chunk| chunk.patches.len()).sum();
     ensure!(
         placed == patches.len(),
         "a reference to code lies in bytes that are not carried over"
     );
-    for batch in pieces
+    for batch in chunks
         .par_iter()
-        .map(|piece| piece.to_blocks(file))
+        .map(|chunk| chunk.to_blocks(file))
         .collect::<Vec<_>>()
     {
         graph.append(batch);
@@ -118,7 +120,7 @@ pub(super) fn add_image<'data>(
     Ok(())
 }
 
-impl Piece<'_> {
+impl ImageChunk<'_> {
     fn to_blocks<'data>(&self, file: &Elf<'data>) -> Batch<'data> {
         let mut batch = Batch::default();
         batch.reserve(0, self.patches.len());

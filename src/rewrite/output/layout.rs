@@ -5,10 +5,12 @@ use anyhow::Result;
 use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
-use super::front::{Displaced, Extension, Front, TablePlace};
-use super::rooms::{Room, RoomsFirst, SMALLEST_CUT};
-use super::sections::{SectionTable, loaded};
-use super::segments::{Named, Segments};
+use super::program_header_plan::{
+    Extension, MovedSection, ProgramHeaderLocation, ProgramHeaderPlan,
+};
+use super::sections::{OutputSectionTable, loaded};
+use super::segments::{OutputSegments, SectionWithSegment};
+use super::vacated::{SMALLEST_CUT, VacatedRange, VacatedRangesFirst};
 use super::{Addressed, first_free_page, headers};
 use crate::binary::unwind::sframe;
 use crate::binary::{Elf, Section, build_id_note, headers_size};
@@ -45,10 +47,10 @@ const NEW_SECTIONS: &[(&str, elf::SectionType)] = &[
 pub(crate) struct FileLayout<'data> {
     /// The entry point.
     pub(crate) entry: u64,
-    pub(super) front: Front,
-    pub(super) rooms: Vec<Room>,
-    pub(super) segments: Segments,
-    pub(super) sections: SectionTable<'data>,
+    pub(super) header_plan: ProgramHeaderPlan,
+    pub(super) vacated_ranges: Vec<VacatedRange>,
+    pub(super) segments: OutputSegments,
+    pub(super) sections: OutputSectionTable<'data>,
     /// The address and size of the build id within its note, if that is loaded.
     pub(super) build_id: Option<(u64, usize)>,
 }
@@ -69,7 +71,7 @@ impl<'data> FileLayout<'data> {
     ) -> Result<Self> {
         let mut added: Vec<Section> = graph
             .sections()
-            .filter_map(|id| describe(id, graph))
+            .filter_map(|id| section_header(id, graph))
             .collect();
         // If new code was written over the old, the old `.text` holds most of it and keeps its
         // name.
@@ -107,23 +109,25 @@ impl<'data> FileLayout<'data> {
             + usize::from(may_cut)
             + usize::from(lacks_search_table)
             + usize::from(old_id.is_none());
-        let mut front = Front::plan(file, extra_headers, addressed);
-        front.extend(file, extensions);
+        let mut header_plan = ProgramHeaderPlan::plan(file, extra_headers, addressed);
+        header_plan.extend(file, extensions);
 
         let start = added.last().map_or(first_free_page(file), |last| {
             last.range().end.next_multiple_of(file.isa.page_size)
         });
-        let tables_start = front.place_evicted(start);
-        let mut rooms = Room::find(file, &front, reuse.tables.as_ref());
-        let mut placement = RoomsFirst {
-            rooms: &mut rooms,
+        let tables_start = header_plan.place_evicted(start);
+        let mut vacated_ranges = VacatedRange::find(file, &header_plan, reuse.tables.as_ref());
+        let mut placement = VacatedRangesFirst {
+            vacated_ranges: &mut vacated_ranges,
             rest: Sequential::new(tables_start, file.isa.page_size),
         };
         linker.lay_out(graph, &mut placement)?;
-        added.extend((front.evicted.iter()).flat_map(|it| evicted_sections(file, &front, it)));
+        added.extend(
+            (header_plan.evicted.iter()).flat_map(|it| evicted_sections(file, &header_plan, it)),
+        );
         let mut tables: Vec<Section> = tables
             .iter()
-            .filter_map(|&it| describe(it, graph))
+            .filter_map(|&it| section_header(it, graph))
             .collect();
         // Newer linkers give `.sframe` a section type of its own, so the new one takes the input's.
         if let Some(old) = file.section(sframe::SECTION) {
@@ -133,28 +137,28 @@ impl<'data> FileLayout<'data> {
                 .for_each(|it| it.kind = old.kind);
         }
         // Only one program header was reserved for a cut, so only the longest is made.
-        let cuts = rooms.iter().filter_map(|room| room.unused_pages(file));
+        let cuts = vacated_ranges.iter().filter_map(|it| it.unused_pages(file));
         let cut = cuts.max_by_key(|it| it.end - it.start).filter(|_| may_cut);
-        rooms
+        vacated_ranges
             .iter_mut()
-            .for_each(|room| room.claim(&mut tables, cut.as_slice()));
+            .for_each(|it| it.claim(&mut tables, cut.as_slice()));
         added.extend(&tables);
-        let in_rooms = rooms.iter().flat_map(|room| &room.sections);
+        let in_vacated = vacated_ranges.iter().flat_map(|it| &it.sections);
 
-        let header_kind = |section: &Section| match section.name {
+        let segment_kind = |section: &Section| match section.name {
             b".eh_frame_hdr" => Some(elf::PT_GNU_EH_FRAME),
             b".sframe" => {
                 (file.segments.iter().map(|it| it.kind)).find(|&it| it == sframe::SEGMENT)
             }
             _ => (section.kind == elf::SHT_NOTE).then_some(elf::PT_NOTE),
         };
-        let named = tables.iter().chain(in_rooms).filter_map(|section| {
-            Some(Named {
-                kind: header_kind(section)?,
+        let with_segment = tables.iter().chain(in_vacated).filter_map(|section| {
+            Some(SectionWithSegment {
+                kind: segment_kind(section)?,
                 section,
             })
         });
-        let named: Vec<Named> = named.collect();
+        let with_segment: Vec<SectionWithSegment> = with_segment.collect();
         // Linux before 6.7 clears memory only after the last segment of a program interpreter, so
         // the zeros of any other segment must be stored in the file.
         if file.may_be_interpreter() {
@@ -165,31 +169,44 @@ impl<'data> FileLayout<'data> {
         // Those kernels also clear the rest of an interpreter's last page, and give up if the page
         // is read-only. Padding to the end of the page leaves nothing to clear.
         // `program_header_section` needs the same padding.
-        let has_own_table = front.table == TablePlace::OwnSegment;
+        let has_header_segment = header_plan.location == ProgramHeaderLocation::OwnSegment;
         let end = added.last().map_or(start, |it| it.range().end.max(start));
         let padding = to_page_end(file.isa.page_size, b".relace.padding", end, 1, 1);
-        if has_own_table || file.may_be_interpreter() {
+        if has_header_segment || file.may_be_interpreter() {
             added.push(padding);
         }
         let header_count = file.segments.len() + extra_headers + 1;
-        let own_table = has_own_table
-            .then(|| table_section(file.isa.page_size, padding.range().end, header_count));
-        let segments = Segments::build(file, &front, cut, &added, &named, own_table.as_ref())?;
-        added.extend(own_table);
-        let sections = SectionTable::build(file, &front, &rooms, &added, &segments);
+        let header_section = has_header_segment
+            .then(|| program_header_section(file.isa.page_size, padding.range().end, header_count));
+        let segments = OutputSegments::build(
+            file,
+            &header_plan,
+            cut,
+            &added,
+            &with_segment,
+            header_section.as_ref(),
+        )?;
+        added.extend(header_section);
+        let sections =
+            OutputSectionTable::build(file, &header_plan, &vacated_ranges, &added, &segments);
         let build_id = match old_id {
             Some((index, note)) => Some(&sections.headers[usize::from(sections.indices[index])])
                 .filter(|section| section.is_loaded())
                 .map(|section| (section.address + note.offset as u64, note.content.len())),
-            None => named
+            None => with_segment
                 .iter()
                 .find(|it| it.kind == elf::PT_NOTE)
-                .map(|it| (it.section.address + headers::GNU_NOTE_HEAD, BUILD_ID_SIZE)),
+                .map(|it| {
+                    (
+                        it.section.address + headers::GNU_NOTE_HEADER_SIZE,
+                        BUILD_ID_SIZE,
+                    )
+                }),
         };
         Ok(Self {
             entry: file.entry(),
-            front,
-            rooms,
+            header_plan,
+            vacated_ranges,
             segments,
             sections,
             build_id,
@@ -201,14 +218,14 @@ impl<'data> FileLayout<'data> {
 /// if it has that.
 fn evicted_sections<'data>(
     file: &Elf<'data>,
-    front: &Front,
-    moved: &Displaced,
+    header_plan: &ProgramHeaderPlan,
+    moved: &MovedSection,
 ) -> impl Iterator<Item = Section<'data>> + use<'data> {
     let mut table = Section {
         address: moved.address,
         ..file.sections[moved.index]
     };
-    let extension = front.extension_of(moved.index);
+    let extension = header_plan.extension_of(moved.index);
     if let Some(extension) = extension {
         (table.size, table.info) = (extension.size(file) - extension.unlisted, extension.info);
     }
@@ -241,7 +258,7 @@ fn to_page_end(
 /// eu-strip would zero a table that no section covers. GNU strip writes a new table directly after
 /// the previous segment, and leaves sections where they are. The previous segment therefore fills
 /// its last page, and space for strip's table is left in front of this section.
-fn table_section(page_size: u64, page: u64, count: usize) -> Section<'static> {
+fn program_header_section(page_size: u64, page: u64, count: usize) -> Section<'static> {
     let size = headers_size(count) - headers_size(0);
     to_page_end(
         page_size,
@@ -254,7 +271,7 @@ fn table_section(page_size: u64, page: u64, count: usize) -> Section<'static> {
 
 /// The section header for a section of the graph. Returns `None` if the section is empty, has no
 /// address yet, or is not one of [`NEW_SECTIONS`].
-fn describe(id: SectionId, graph: &LinkGraph) -> Option<Section<'static>> {
+fn section_header(id: SectionId, graph: &LinkGraph) -> Option<Section<'static>> {
     let range = graph.section_range(id).filter(|range| !range.is_empty())?;
     let section = graph.section(id);
     let &(name, kind) = NEW_SECTIONS.iter().find(|it| it.0 == section.name())?;

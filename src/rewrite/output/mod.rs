@@ -43,19 +43,19 @@
 //! This folder may use `support`, `formats`, `isa`, `binary`, the linker, and the results of
 //! earlier stages of `rewrite`. It does not know what the tables say; `metadata` builds those.
 
-mod addressed;
 mod body;
-mod companion;
-mod front;
+mod debug_elf;
 mod headers;
 mod image;
 mod layout;
 mod offsets;
+mod program_header_plan;
 mod reach;
-mod rooms;
 mod sections;
 mod segments;
+mod self_references;
 mod sink;
+mod vacated;
 mod write;
 
 use std::ops::Range;
@@ -64,15 +64,15 @@ use anyhow::Result;
 use object::elf;
 use relace_linker::{EdgeKind, LinkGraph, Linker, Sequential};
 
-pub(crate) use self::addressed::Addressed;
-pub(crate) use self::body::{SectionBody, Unloaded};
-pub(crate) use self::companion::write_companion;
-pub(crate) use self::front::Extension;
+pub(crate) use self::body::{SectionBody, UnloadedSection};
+pub(crate) use self::debug_elf::{as_nobits, symbol_sections, write_debug_elf};
 pub(crate) use self::layout::FileLayout;
 pub(crate) use self::offsets::first_free_page;
+pub(crate) use self::program_header_plan::Extension;
 pub(crate) use self::reach::check_reach;
-pub(crate) use self::sections::{Content, Placing, SymbolTables, unloaded};
-use crate::binary::{Elf, Section, Symbol};
+pub(crate) use self::sections::{OutputSections, SectionChunks, SymtabContents, unloaded};
+pub(crate) use self::self_references::Addressed;
+use crate::binary::{Elf, Section};
 use crate::rewrite::config::Config;
 use crate::rewrite::emit::Patch;
 use crate::rewrite::warning::Warning;
@@ -89,10 +89,10 @@ impl<'data> FileLayout<'data> {
     }
 
     /// The output's sections, from which symbol tables take their section indices.
-    pub(crate) fn placing(&self) -> Placing<'_> {
-        Placing {
-            indices: &self.sections.indices,
-            sections: &self.sections.headers,
+    pub(crate) fn placing(&self) -> OutputSections<'_> {
+        OutputSections {
+            new_indices: &self.sections.indices,
+            headers: &self.sections.headers,
         }
     }
 
@@ -101,7 +101,9 @@ impl<'data> FileLayout<'data> {
     /// indices, which are known only afterwards.
     pub(crate) fn end_dynamic_symbols(&mut self, file: &Elf, records: &[u8]) {
         let is_symbols = |it: &&mut Extension| file.sections[it.section].kind == elf::SHT_DYNSYM;
-        if let Some(Extension { tail, .. }) = self.front.extensions.iter_mut().find(is_symbols) {
+        if let Some(Extension { tail, .. }) =
+            self.header_plan.extensions.iter_mut().find(is_symbols)
+        {
             let start = tail.len() - records.len();
             tail[start..].copy_from_slice(records);
         }
@@ -120,31 +122,31 @@ impl<'data> FileLayout<'data> {
     ) -> Result<()> {
         for (place, _, value) in file
             .dynamic_entries()
-            .filter(|&(_, tag, _)| front::is_table_tag(tag))
+            .filter(|&(_, tag, _)| program_header_plan::is_table_tag(tag))
         {
             let moved = self
-                .front
+                .header_plan
                 .displaced()
                 .find(|it| file.sections[it.index].address == value);
             patches.extend(moved.map(|it| Patch::field(place, EdgeKind::Pointer64, it.address)));
         }
-        vacated.extend(self.rooms.iter().map(|room| room.range.clone()));
+        vacated.extend(self.vacated_ranges.iter().map(|it| it.range.clone()));
         vacated.sort_by_key(|range| range.start);
-        image::add_image(file, &self.front, &vacated, patches, graph)?;
+        image::add_image(file, &self.header_plan, &vacated, patches, graph)?;
         Ok(linker.lay_out(graph, &mut Sequential::new(0, file.isa.page_size))?)
     }
 
     /// Gives the output a section that is not loaded, replacing any carried-over section of the
     /// same name. `section.link` must be a section index of the input. The offset and size are
     /// filled in when the file is written.
-    pub(crate) fn supply(&mut self, section: Section<'data>, content: Content<'data>) {
+    pub(crate) fn supply(&mut self, section: Section<'data>, content: SectionChunks<'data>) {
         self.sections.supply(section, content);
     }
 
     /// Adds a section that is not loaded and whose bytes may be in a temporary file. Unlike
     /// [`Self::supply`] it replaces nothing, so it suits debug sections, which are never carried
     /// over.
-    pub(crate) fn supply_body(&mut self, Unloaded { header, body }: Unloaded<'data>) {
+    pub(crate) fn supply_body(&mut self, UnloadedSection { header, body }: UnloadedSection<'data>) {
         let index = self.sections.add(header, Vec::new());
         self.sections.bodies.push((index as usize, body));
     }
@@ -165,14 +167,14 @@ impl<'data> FileLayout<'data> {
     pub(crate) fn keeps_unchanged(&self, section: &Section) -> bool {
         let mut contents = self.sections.contents.iter();
         contents
-            .any(|(_, pieces)| matches!(&pieces[..], [only] if std::ptr::eq(&**only, section.data)))
+            .any(|(_, chunks)| matches!(&chunks[..], [only] if std::ptr::eq(&**only, section.data)))
     }
 
     /// Adds the note that records how the file was made, and `.symtab` and `.strtab` if there are
     /// `symbols`.
     pub(crate) fn add_unloaded(
         &mut self,
-        symbols: Option<SymbolTables<'data>>,
+        symbols: Option<SymtabContents<'data>>,
         config: &Config,
     ) -> Result<()> {
         self.supply(
@@ -180,7 +182,7 @@ impl<'data> FileLayout<'data> {
             vec![headers::info_note(&config.info_flags)?.into()],
         );
         let table = &mut self.sections;
-        if let Some(SymbolTables {
+        if let Some(SymtabContents {
             symbols,
             locals,
             names,
@@ -188,16 +190,7 @@ impl<'data> FileLayout<'data> {
         {
             // `.symtab` links to `.strtab`, which is added right after it.
             let link = table.headers.len() as u32 + 1;
-            let entry_size = size_of::<Symbol>() as u64;
-            table.add(
-                Section {
-                    link,
-                    info: locals,
-                    entry_size,
-                    ..unloaded(b".symtab", elf::SHT_SYMTAB, 8)
-                },
-                symbols,
-            );
+            table.add(sections::symtab_header(link, locals), symbols);
             table.add(unloaded(b".strtab", elf::SHT_STRTAB, 1), names);
         }
         Ok(())

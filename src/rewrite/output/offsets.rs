@@ -35,9 +35,9 @@ const LONGEST_NUDGE: u64 = 64 << 10;
 /// The moves of the input's bytes within the file, in the order in which they were made. Each is a
 /// file offset and the amount by which everything from there on moved.
 #[derive(Default)]
-pub(super) struct Shifts(Vec<(u64, i64)>);
+pub(super) struct OffsetShifts(Vec<(u64, i64)>);
 
-impl Shifts {
+impl OffsetShifts {
     /// Moves everything at or after the offset `from` by `amount`, and updates `headers` to match.
     pub(super) fn add(&mut self, headers: &mut [Segment], from: u64, amount: i64) {
         let is_placed =
@@ -62,7 +62,7 @@ impl Shifts {
 
     /// Frees the offsets `from..end` by moving the segments at or after `from`, if any is in the
     /// way. They move by a multiple of their alignment.
-    fn clear(&mut self, headers: &mut [Segment], from: u64, end: u64, page_size: u64) {
+    fn free_offsets(&mut self, headers: &mut [Segment], from: u64, end: u64, page_size: u64) {
         let later = || loads(headers).filter(|it| it.offset >= from);
         let alignment = later().map(|it| it.alignment).fold(page_size, u64::max);
         let next = later()
@@ -77,7 +77,7 @@ impl Shifts {
 
     /// Makes the file store the first `size` bytes of the `PT_LOAD` segment at `address`, and moves
     /// later segments out of the way.
-    pub(super) fn store(
+    pub(super) fn store_bytes(
         &mut self,
         headers: &mut [Segment],
         address: u64,
@@ -93,7 +93,7 @@ impl Shifts {
             headers[index].offset = first_offset(&headers[index], file_end(headers), page_size);
         }
         let load = headers[index];
-        self.clear(
+        self.free_offsets(
             headers,
             load.offset + load.file_size.max(1),
             load.offset + size,
@@ -112,12 +112,12 @@ fn is_code(load: &Segment) -> bool {
     load.flags.0 & elf::PF_X.0 != 0
 }
 
-fn distance(load: &Segment) -> i64 {
+fn delta(load: &Segment) -> i64 {
     load.address as i64 - load.offset as i64
 }
 
 /// The largest executable segment, or the first segment if none is executable.
-fn main_code(headers: &[Segment]) -> Option<Segment> {
+fn main_code_segment(headers: &[Segment]) -> Option<Segment> {
     let code = loads(headers).filter(|it| is_code(it));
     let largest = code.max_by_key(|it| it.file_size);
     largest.or(loads(headers).next()).copied()
@@ -142,20 +142,17 @@ fn first_offset(load: &Segment, start: u64, page_size: u64) -> u64 {
 
 /// The start of the file page in which `load` would have this `delta`, or zero if that would be
 /// negative.
-fn offset_at(load: &Segment, distance: i64, page_size: u64) -> u64 {
-    load.address.saturating_add_signed(-distance) / page_size * page_size
+fn offset_at(load: &Segment, delta: i64, page_size: u64) -> u64 {
+    load.address.saturating_add_signed(-delta) / page_size * page_size
 }
 
 /// The address of the first new section. It lies above the input's memory, and is high enough that
 /// at the old code's delta it also lies past the input's segments in the file.
 pub(crate) fn first_free_page(file: &Elf) -> u64 {
-    let code = main_code(&file.loads).map_or(0, |it| distance(&it));
-    let distance = code.max(distance(&file.loads[0]));
+    let code = main_code_segment(&file.loads).map_or(0, |it| delta(&it));
+    let delta = code.max(delta(&file.loads[0]));
     let ends = file.loads.iter().map(|it| it.offset + it.memory_size);
-    let lowest = ends
-        .max()
-        .unwrap_or_default()
-        .saturating_add_signed(distance);
+    let lowest = ends.max().unwrap_or_default().saturating_add_signed(delta);
     lowest
         .clamp(file.memory_end(), file.memory_end() + HIGHEST_RAISE)
         .next_multiple_of(file.isa.page_size)
@@ -171,7 +168,7 @@ fn lay_out(
     wanted: impl Fn(&Segment) -> Option<i64>,
 ) -> u64 {
     new.iter_mut().fold(start, |end, load| {
-        let offset = wanted(load).map_or(0, |distance| offset_at(load, distance, page_size));
+        let offset = wanted(load).map_or(0, |delta| offset_at(load, delta, page_size));
         load.offset = first_offset(load, offset.max(end), page_size);
         match load.file_size {
             0 => end,
@@ -184,29 +181,27 @@ fn lay_out(
 /// that, which is recorded in `shifts`.
 pub(super) fn place(
     headers: &mut [Segment],
-    shifts: &mut Shifts,
+    shifts: &mut OffsetShifts,
     new: &mut [Segment],
     page_size: u64,
 ) {
     let code = new.iter().find(|it| is_code(it)).copied();
-    let Some((old, code)) = main_code(headers).zip(code) else {
+    let Some((old, code)) = main_code_segment(headers).zip(code) else {
         lay_out(new, file_end(headers), page_size, |_| None);
         return;
     };
     // Code on huge pages needs a delta that is a multiple of the huge page size, and lld's deltas
     // are not. Moving the old code a little further into the file gives it such a delta too.
-    let mut distance = distance(&old);
-    let nudge = distance.rem_euclid(code.alignment as i64) as u64;
+    let mut delta = delta(&old);
+    let nudge = delta.rem_euclid(code.alignment as i64) as u64;
     let allows_nudge = |it: &Segment| it.offset < old.offset || nudge.is_multiple_of(it.alignment);
     if nudge <= LONGEST_NUDGE && old.offset > 0 && loads(headers).all(allows_nudge) {
         shifts.add(headers, old.offset, nudge as i64);
-        distance -= nudge as i64;
+        delta -= nudge as i64;
     }
     let end = file_end(headers);
-    if offset_at(&code, distance, page_size).saturating_sub(end) <= LONGEST_HOLE.max(end) {
-        lay_out(new, end, page_size, |load| {
-            is_code(load).then_some(distance)
-        });
+    if offset_at(&code, delta, page_size).saturating_sub(end) <= LONGEST_HOLE.max(end) {
+        lay_out(new, end, page_size, |load| is_code(load).then_some(delta));
         return;
     }
     // The hole would be too long. The new code cannot simply follow the data, because perf gives
@@ -219,7 +214,7 @@ pub(super) fn place(
     };
     let start = start.filter(is_between).unwrap_or(end);
     let end = lay_out(new, start, page_size, |_| None);
-    shifts.clear(headers, start, end, page_size);
+    shifts.free_offsets(headers, start, end, page_size);
 }
 
 /// As [`place`], where the last of the `new` segments holds the program headers.
@@ -228,20 +223,20 @@ pub(super) fn place(
 /// table from `e_phoff` with the delta of the first segment. The table's segment must have that
 /// delta, and keep it when the file is stripped. Strip packs a file as tightly as the alignment of
 /// its segments allows, so the segment before the table is aligned to more than strip could save.
-pub(super) fn place_with_table(
+pub(super) fn place_with_header_segment(
     headers: &[Segment],
     new: &mut [Segment],
     page_size: u64,
 ) -> Result<()> {
-    let first = loads(headers).next().map_or(0, distance);
-    let code = main_code(headers).map_or(first, |it| distance(&it).max(first));
+    let first = loads(headers).next().map_or(0, delta);
+    let code = main_code_segment(headers).map_or(first, |it| delta(&it).max(first));
     let (others, last) = new.split_at_mut(new.len().saturating_sub(2));
     let end = lay_out(others, file_end(headers), page_size, |load| {
         is_code(load).then_some(code)
     });
     lay_out(last, end, page_size, |_| Some(first));
     ensure!(
-        last.iter().all(|load| distance(load) == first),
+        last.iter().all(|load| delta(load) == first),
         "its segments lie so far apart in the file that the program headers cannot follow them"
     );
     let packed: u64 = loads(headers).chain(&*others).map(|it| it.file_size).sum();

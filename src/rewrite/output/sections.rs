@@ -8,14 +8,16 @@
 
 use std::borrow::Cow;
 
-use object::elf::{self, SectionType};
+use object::elf::{self, SectionType, SymbolSection};
 
 use super::SectionBody;
-use super::front::{Front, TablePlace};
-use super::rooms::Room;
-use super::segments::Segments;
-use crate::binary::{Elf, INFO_SECTION, Section, headers_size};
+use super::program_header_plan::{ProgramHeaderLocation, ProgramHeaderPlan};
+use super::segments::OutputSegments;
+use super::vacated::VacatedRange;
+use crate::binary::{Elf, INFO_SECTION, Section, Symbol, headers_size};
+use crate::formats::output_names::SUPERSEDED_SECTION_PREFIX;
 use crate::rewrite::warning::Warning;
+use crate::support::files::OutputFile;
 
 /// A section that is not loaded gains nothing from more alignment than this.
 const LARGEST_FILE_ALIGNMENT: u64 = 4096;
@@ -38,6 +40,15 @@ const SUPERSEDED: [(&[u8], &[u8]); 14] = [
     (b".gnu.version_r", b".bolt.org.gnu.version_r"),
     (b".rela.dyn", b".bolt.org.rela.dyn"),
 ];
+/// Covers the input's ELF header, and the rest of the page that was added below it.
+const OLD_HEADER_SECTION: &[u8] = b".bolt.org.header";
+/// The old copy of an evicted table that [`SUPERSEDED`] does not list.
+const OLD_TABLE_SECTION: &[u8] = b".bolt.org.table";
+/// Covers vacated addresses that no new table took.
+pub(super) const UNUSED_SECTION: &[u8] = b".bolt.org.unused";
+// Readers of the output know these sections by their prefix, so the literals must agree with it.
+const _: () = assert!(matches!(SUPERSEDED_SECTION_PREFIX.as_bytes(), b".bolt.org"));
+
 const DEBUG_PREFIXES: [&[u8]; 4] = [b".debug", b".zdebug", b".stab", b".gdb_index"];
 /// Sections that a stripped file has too: links to debug files, and a compressed table of symbols.
 const DEBUG_LINK_PREFIX: &[u8] = b".gnu_debug";
@@ -53,33 +64,56 @@ const STALE_PREFIXES: [&[u8]; 7] = [
 ];
 
 /// The bytes of a section that is not loaded, as chunks that are written one after another.
-pub(crate) type Content<'data> = Vec<Cow<'data, [u8]>>;
+pub(crate) type SectionChunks<'data> = Vec<Cow<'data, [u8]>>;
 
 /// The output's section headers, as those who write symbols need them.
 #[derive(Clone, Copy)]
-pub(crate) struct Placing<'a> {
+pub(crate) struct OutputSections<'a> {
     /// For each input section, its index in the output, or zero if it is dropped.
-    pub(crate) indices: &'a [u16],
-    pub(crate) sections: &'a [Section<'a>],
+    pub(crate) new_indices: &'a [u16],
+    pub(crate) headers: &'a [Section<'a>],
+}
+
+impl<'a> OutputSections<'a> {
+    /// The index of the loaded section that holds `address`, or `SHN_UNDEF`.
+    pub(crate) fn index_at(self, address: u64) -> SymbolSection {
+        self.last_index_at(address, Section::is_loaded)
+    }
+
+    /// The index of the executable section that holds `address`, or `SHN_UNDEF`.
+    pub(crate) fn code_index_at(self, address: u64) -> SymbolSection {
+        self.last_index_at(address, Section::is_executable)
+    }
+
+    /// The search runs backwards, as it is usually for new sections, and those come last.
+    fn last_index_at(
+        self,
+        address: u64,
+        is_wanted: impl Fn(&Section<'a>) -> bool,
+    ) -> SymbolSection {
+        let holds = |it: &Section<'a>| is_wanted(it) && it.range().contains(&address);
+        let index = self.headers.iter().rposition(holds);
+        index.map_or(elf::SHN_UNDEF, |it| SymbolSection(it as u16))
+    }
 }
 
 /// The contents of `.symtab` and `.strtab`.
-pub(crate) struct SymbolTables<'data> {
-    pub(crate) symbols: Content<'data>,
+pub(crate) struct SymtabContents<'data> {
+    pub(crate) symbols: SectionChunks<'data>,
     /// The index of the first symbol that is not local.
     pub(crate) locals: u32,
-    pub(crate) names: Content<'data>,
+    pub(crate) names: SectionChunks<'data>,
 }
 
 /// The section headers of a file that is being written, and the bytes of those sections that the
 /// linker does not write.
 #[derive(Default)]
-pub(super) struct SectionTable<'data> {
+pub(super) struct OutputSectionTable<'data> {
     pub(super) headers: Vec<Section<'data>>,
     /// For each input section, its index in the output, or zero if it is dropped.
     pub(super) indices: Vec<u16>,
     /// The sections that are not loaded, each with its index in `headers`. Sorted by that index.
-    pub(super) contents: Vec<(usize, Content<'data>)>,
+    pub(super) contents: Vec<(usize, SectionChunks<'data>)>,
     /// The bytes of those sections in `contents` that came as a [`SectionBody`], and so have no
     /// chunks there. Sorted likewise.
     pub(super) bodies: Vec<(usize, SectionBody<'data>)>,
@@ -121,14 +155,14 @@ fn is_carried_over(file: &Elf, section: &Section) -> bool {
         && !has_prefix(section, &STALE_PREFIXES)
 }
 
-impl<'data> SectionTable<'data> {
+impl<'data> OutputSectionTable<'data> {
     /// `added` are the sections above the input's memory, by address, the evicted ones included.
     pub(super) fn build(
         file: &Elf<'data>,
-        front: &Front,
-        rooms: &[Room],
+        header_plan: &ProgramHeaderPlan,
+        vacated_ranges: &[VacatedRange],
         added: &[Section<'data>],
-        segments: &Segments,
+        segments: &OutputSegments,
     ) -> Self {
         let mut table = Self {
             headers: vec![file.sections[0]],
@@ -137,14 +171,16 @@ impl<'data> SectionTable<'data> {
         };
         // New sections have no `data`, which tells them from the evicted ones in `added`.
         let old_name = |section: &Section<'data>| {
-            let is_replaced = (added.iter().chain(rooms.iter().flat_map(|it| &it.sections)))
-                .any(|new| new.name == section.name && new.data.is_empty());
+            let is_replaced = (added
+                .iter()
+                .chain(vacated_ranges.iter().flat_map(|it| &it.sections)))
+            .any(|new| new.name == section.name && new.data.is_empty());
             SUPERSEDED
                 .iter()
                 .find(|it| it.0 == section.name && is_replaced)
                 .map_or(section.name, |it| it.1)
         };
-        if front.table == TablePlace::AddedPage {
+        if header_plan.location == ProgramHeaderLocation::AddedPage {
             // Programs still find the old ELF header by its address, so strip must keep it. The
             // section also covers the rest of the added page, which patchelf would take as free.
             let offset = headers_size(segments.headers.len());
@@ -152,7 +188,7 @@ impl<'data> SectionTable<'data> {
                 address: file.loads[0].address - file.isa.page_size + offset,
                 size: file.isa.page_size - offset + headers_size(0),
                 offset,
-                ..loaded(b".bolt.org.header", elf::SHT_PROGBITS, 8)
+                ..loaded(OLD_HEADER_SECTION, elf::SHT_PROGBITS, 8)
             });
         }
         for (index, section) in file
@@ -161,12 +197,14 @@ impl<'data> SectionTable<'data> {
             .enumerate()
             .filter(|(_, it)| it.is_loaded())
         {
-            let opened = rooms.iter().filter(|it| it.replaces.start == index);
-            for new in opened.flat_map(|room| &room.sections) {
+            let opened = vacated_ranges
+                .iter()
+                .filter(|it| it.replaces.start == index);
+            for new in opened.flat_map(|it| &it.sections) {
                 let offset = segments.offset_of(new.address);
                 table.push(None, Section { offset, ..*new });
             }
-            if rooms.iter().any(|it| it.replaces.contains(&index)) {
+            if vacated_ranges.iter().any(|it| it.replaces.contains(&index)) {
                 continue;
             }
             let mut section = Section {
@@ -184,11 +222,11 @@ impl<'data> SectionTable<'data> {
                 (section.kind, section.offset) =
                     (elf::SHT_PROGBITS, segments.offset_of(section.address));
             }
-            if let Some(slid) = front.slid.iter().find(|it| it.index == index) {
+            if let Some(slid) = header_plan.slid.iter().find(|it| it.index == index) {
                 (section.address, section.offset) =
                     (slid.address, segments.offset_of(slid.address));
-            } else if front.evicted.iter().any(|it| it.index == index) {
-                if front.leaves_copy(&section) {
+            } else if header_plan.evicted.iter().any(|it| it.index == index) {
+                if header_plan.leaves_copy(&section) {
                     table.push(None, stale_copy(&section));
                 }
                 continue;
@@ -202,7 +240,7 @@ impl<'data> SectionTable<'data> {
             );
         }
         for section in added {
-            let index = front
+            let index = header_plan
                 .evicted
                 .iter()
                 .find(|it| it.address == section.address)
@@ -278,7 +316,7 @@ impl<'data> SectionTable<'data> {
     }
 
     /// Adds a section that is not loaded, and returns its index.
-    pub(super) fn add(&mut self, section: Section<'data>, content: Content<'data>) -> u32 {
+    pub(super) fn add(&mut self, section: Section<'data>, content: SectionChunks<'data>) -> u32 {
         self.contents.push((self.headers.len(), content));
         self.headers.push(section);
         self.headers.len() as u32 - 1
@@ -286,12 +324,12 @@ impl<'data> SectionTable<'data> {
 
     /// Adds a section that is not loaded, or replaces the one of the same name. `section.link` is
     /// translated from an index of the input.
-    pub(super) fn supply(&mut self, mut section: Section<'data>, content: Content<'data>) {
+    pub(super) fn supply(&mut self, mut section: Section<'data>, content: SectionChunks<'data>) {
         let link = self.indices.get(section.link as usize);
         section.link = link.map_or(0, |&it| it.into());
         let mut present = self.contents.iter_mut();
         match present.find(|it| self.headers[it.0].name == section.name) {
-            Some((index, pieces)) => (self.headers[*index], *pieces) = (section, content),
+            Some((index, chunks)) => (self.headers[*index], *chunks) = (section, content),
             None => _ = self.add(section, content),
         }
     }
@@ -341,10 +379,7 @@ impl<'data> SectionTable<'data> {
         warnings
     }
 
-    pub(super) fn write_bodies(
-        &self,
-        output: &crate::support::files::OutputFile,
-    ) -> std::io::Result<()> {
+    pub(super) fn write_bodies(&self, output: &OutputFile) -> std::io::Result<()> {
         let mut bodies = self.bodies.iter();
         bodies.try_for_each(|(index, body)| body.write(output, self.headers[*index].offset))
     }
@@ -368,10 +403,10 @@ impl<'data> SectionTable<'data> {
     /// Gives the sections that are not loaded their sizes, and their file offsets from `offset` on.
     /// Returns where they end.
     pub(super) fn place_contents(&mut self, mut offset: u64) -> u64 {
-        for (index, pieces) in &self.contents {
+        for (index, chunks) in &self.contents {
             let header = &mut self.headers[*index];
             header.offset = offset.next_multiple_of(header.alignment.min(LARGEST_FILE_ALIGNMENT));
-            let size: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
+            let size: u64 = chunks.iter().map(|chunk| chunk.len() as u64).sum();
             let body = self.bodies.binary_search_by_key(index, |it| it.0);
             let size = body.map_or(size, |it| self.bodies[it].1.size());
             if header.kind != elf::SHT_NOBITS {
@@ -392,7 +427,7 @@ fn stale_copy(table: &Section) -> Section<'static> {
         offset: table.offset,
         size: table.size,
         ..loaded(
-            name.map_or(b".bolt.org.table", |it| it.1),
+            name.map_or(OLD_TABLE_SECTION, |it| it.1),
             elf::SHT_PROGBITS,
             table.alignment,
         )
@@ -406,6 +441,17 @@ pub(crate) fn unloaded(name: &[u8], kind: SectionType, alignment: u64) -> Sectio
         kind,
         alignment,
         ..Section::default()
+    }
+}
+
+/// A header for `.symtab`, in which the first `locals` symbols are local. Its string table is the
+/// section with the index `link`.
+pub(super) fn symtab_header(link: u32, locals: u32) -> Section<'static> {
+    Section {
+        link,
+        info: locals,
+        entry_size: size_of::<Symbol>() as u64,
+        ..unloaded(b".symtab", elf::SHT_SYMTAB, 8)
     }
 }
 

@@ -5,24 +5,24 @@ use std::ops::Range;
 use anyhow::Result;
 use object::elf::{self, ProgramFlags, ProgramType};
 
-use super::front::{Front, TablePlace};
-use super::offsets::{self, Shifts};
+use super::offsets::{self, OffsetShifts};
+use super::program_header_plan::{ProgramHeaderLocation, ProgramHeaderPlan};
 use crate::binary::{Elf, Section, Segment, headers_size};
 
 /// A shorter gap between segments is not worth leaving as a hole in the file.
 const SMALLEST_HOLE: u64 = 64 << 10;
 
-pub(super) struct Segments {
+pub(super) struct OutputSegments {
     pub(super) headers: Vec<Segment>,
     /// The file offset of the program headers (`e_phoff`).
     pub(super) table_offset: u64,
     /// The `PT_LOAD` headers, by address.
     loads: Vec<Segment>,
-    shifts: Shifts,
+    shifts: OffsetShifts,
 }
 
 /// A new section that needs a program header of its own, such as `PT_GNU_EH_FRAME` or `PT_NOTE`.
-pub(super) struct Named<'a> {
+pub(super) struct SectionWithSegment<'a> {
     pub(super) kind: ProgramType,
     pub(super) section: &'a Section<'a>,
 }
@@ -35,7 +35,7 @@ fn permissions(section: &Section) -> ProgramFlags {
 }
 
 /// A program header that covers exactly `section`.
-fn describe(kind: ProgramType, section: &Section, offset: u64) -> Segment {
+fn program_header(kind: ProgramType, section: &Section, offset: u64) -> Segment {
     Segment {
         kind,
         flags: permissions(section),
@@ -56,7 +56,7 @@ fn describe(kind: ProgramType, section: &Section, offset: u64) -> Segment {
 fn load_of(sections: &[Section], page_size: u64) -> Segment {
     let mut load = Segment {
         alignment: sections[0].alignment.max(page_size),
-        ..describe(elf::PT_LOAD, &sections[0], 0)
+        ..program_header(elf::PT_LOAD, &sections[0], 0)
     };
     for section in sections {
         load.memory_size = section.range().end - load.address;
@@ -67,23 +67,24 @@ fn load_of(sections: &[Section], page_size: u64) -> Segment {
     load
 }
 
-impl Segments {
+impl OutputSegments {
     /// Starts from the input's program headers, and adds a `PT_LOAD` for each run of `added`
     /// sections that have the same permissions.
     ///
     /// `added` are the sections above the input's memory, by address; each change of permissions
-    /// among them must fall on a new page. The pages of `cut` are left out of the file. `own_table`
-    /// is the section that covers the program headers, if they get a segment of their own.
+    /// among them must fall on a new page. The pages of `cut` are left out of the file.
+    /// `header_section` is the section that covers the program headers, if they get a segment of
+    /// their own.
     pub(super) fn build(
         file: &Elf,
-        front: &Front,
+        header_plan: &ProgramHeaderPlan,
         cut: Option<Range<u64>>,
         added: &[Section],
-        named: &[Named],
-        own_table: Option<&Section>,
+        with_segment: &[SectionWithSegment],
+        header_section: Option<&Section>,
     ) -> Result<Self> {
         let page_size = file.isa.page_size;
-        let (mut headers, mut shifts) = (file.segments.clone(), Shifts::default());
+        let (mut headers, mut shifts) = (file.segments.clone(), OffsetShifts::default());
         // With less than page alignment, as `ld -N` gives, strip may move a segment to an offset at
         // which it cannot be mapped.
         let is_mappable = |it: &Segment| it.address.abs_diff(it.offset).is_multiple_of(page_size);
@@ -95,15 +96,15 @@ impl Segments {
         }
         let first = file.loads[0];
         // The first segment may have to grow to hold the program headers.
-        if front.kept_from > first.stored().end {
-            shifts.store(
+        if header_plan.kept_from > first.stored().end {
+            shifts.store_bytes(
                 &mut headers,
                 first.address,
-                front.kept_from - first.address,
+                header_plan.kept_from - first.address,
                 page_size,
             );
         }
-        if front.table == TablePlace::AddedPage {
+        if header_plan.location == ProgramHeaderLocation::AddedPage {
             add_page(&mut headers, &mut shifts, first.address, page_size);
         }
         if let Some(pages) = cut {
@@ -113,12 +114,12 @@ impl Segments {
         // input's `.bss` is no longer last, so its zeros are stored.
         if file.may_be_interpreter() {
             for load in file.loads.iter().filter(|it| it.file_size < it.memory_size) {
-                shifts.store(&mut headers, load.address, load.memory_size, page_size);
+                shifts.store_bytes(&mut headers, load.address, load.memory_size, page_size);
             }
         }
         let runs = added.chunk_by(|a, b| permissions(a) == permissions(b));
         let mut new_loads: Vec<Segment> = runs.map(|run| load_of(run, page_size)).collect();
-        if let Some((table, before)) = own_table.zip(added.last()) {
+        if let Some((table, before)) = header_section.zip(added.last()) {
             let address = before.range().end;
             new_loads.push(load_of(
                 &[Section {
@@ -129,9 +130,9 @@ impl Segments {
                 page_size,
             ));
         }
-        match own_table {
+        match header_section {
             None => offsets::place(&mut headers, &mut shifts, &mut new_loads, page_size),
-            Some(_) => offsets::place_with_table(&headers, &mut new_loads, page_size)?,
+            Some(_) => offsets::place_with_header_segment(&headers, &mut new_loads, page_size)?,
         }
         // ELF requires the `PT_LOAD` headers to be in order of address.
         let last_load = headers.iter().rposition(|it| it.kind == elf::PT_LOAD);
@@ -145,7 +146,7 @@ impl Segments {
             shifts,
         };
         // Headers such as `PT_INTERP` and `PT_NOTE` follow their sections.
-        for moved in front.displaced() {
+        for moved in header_plan.displaced() {
             let (old, offset) = (
                 file.sections[moved.index].address,
                 segments.offset_of(moved.address),
@@ -164,8 +165,8 @@ impl Segments {
             }
         }
         // A file may have many `PT_NOTE` headers, but only one of each of the other kinds.
-        for &Named { kind, section } in named {
-            let header = describe(kind, section, segments.offset_of(section.address));
+        for &SectionWithSegment { kind, section } in with_segment {
+            let header = program_header(kind, section, segments.offset_of(section.address));
             match segments
                 .headers
                 .iter_mut()
@@ -175,7 +176,7 @@ impl Segments {
                 None => segments.headers.push(header),
             }
         }
-        if let Some(table) = own_table {
+        if let Some(table) = header_section {
             segments.table_offset = segments.offset_of(table.address);
         }
         let (first, offset) = (segments.loads[0], segments.table_offset);
@@ -244,7 +245,7 @@ impl Segments {
 
 /// Splits a segment around the addresses `pages`, which touch neither of its ends, and leaves them
 /// out of the file.
-fn cut_out(headers: &mut Vec<Segment>, shifts: &mut Shifts, pages: Range<u64>) {
+fn cut_out(headers: &mut Vec<Segment>, shifts: &mut OffsetShifts, pages: Range<u64>) {
     let holds = |it: &Segment| it.kind == elf::PT_LOAD && it.stored().contains(&pages.start);
     let Some(index) = headers.iter().position(holds) else {
         return;
@@ -265,7 +266,12 @@ fn cut_out(headers: &mut Vec<Segment>, shifts: &mut Shifts, pages: Range<u64>) {
 }
 
 /// Extends the first segment downwards by a page, to hold the new headers.
-fn add_page(headers: &mut [Segment], shifts: &mut Shifts, first_address: u64, page_size: u64) {
+fn add_page(
+    headers: &mut [Segment],
+    shifts: &mut OffsetShifts,
+    first_address: u64,
+    page_size: u64,
+) {
     shifts.add(headers, 0, page_size as i64);
     for header in headers.iter_mut().filter(|it| it.kind == elf::PT_LOAD) {
         // Offsets have moved by one page, so they agree with addresses only modulo the page size.

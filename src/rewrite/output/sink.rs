@@ -6,21 +6,25 @@ use std::sync::Mutex;
 use relace_linker::{Output, SectionId};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::segments::Segments;
+use super::segments::OutputSegments;
 use crate::support::files::OutputFile;
 use crate::support::progress::Phase;
 
-pub(super) struct Sink<'a> {
+pub(super) struct HashingWriter<'a> {
     file: &'a OutputFile,
-    segments: &'a Segments,
+    segments: &'a OutputSegments,
     phase: &'a Phase<'a>,
     /// The sum of the hashes of all writes, each seeded with its address. A sum does not depend on
     /// the order in which threads write.
     hash: Mutex<u128>,
 }
 
-impl<'a> Sink<'a> {
-    pub(super) fn new(file: &'a OutputFile, segments: &'a Segments, phase: &'a Phase<'a>) -> Self {
+impl<'a> HashingWriter<'a> {
+    pub(super) fn new(
+        file: &'a OutputFile,
+        segments: &'a OutputSegments,
+        phase: &'a Phase<'a>,
+    ) -> Self {
         Self {
             file,
             segments,
@@ -39,14 +43,14 @@ impl<'a> Sink<'a> {
     }
 }
 
-impl Output for Sink<'_> {
+impl Output for HashingWriter<'_> {
     fn write(&self, _: SectionId, address: u64, bytes: &[u8]) -> io::Result<()> {
         if !self.segments.is_stored(address) {
             return Ok(());
         }
-        let piece = xxh3_128_with_seed(bytes, address);
+        let write_hash = xxh3_128_with_seed(bytes, address);
         if let Ok(mut hash) = self.hash.lock() {
-            *hash = hash.wrapping_add(piece);
+            *hash = hash.wrapping_add(write_hash);
         }
         self.phase
             .advance(bytes.len() as u64, self.segments.file_end());

@@ -5,8 +5,8 @@ use object::{LittleEndian as LE, U64, elf, pod};
 use rayon::prelude::*;
 use relace_linker::{LinkGraph, Linker};
 
-use super::front::TablePlace;
-use super::sink::Sink;
+use super::program_header_plan::ProgramHeaderLocation;
+use super::sink::HashingWriter;
 use super::{FileLayout, headers, reach};
 use crate::binary::{Elf, headers_size};
 use crate::support::files::OutputFile;
@@ -37,7 +37,7 @@ impl FileLayout<'_> {
         let size = payload_offset + file.payload().len() as u64;
         without(0..size, &segments.holes()).try_for_each(|part| output.reserve(part))?;
 
-        let sink = Sink::new(output, segments, phase);
+        let sink = HashingWriter::new(output, segments, phase);
         linker.write(graph, &sink).map_err(reach::explain)?;
 
         let header = elf::FileHeader64 {
@@ -68,15 +68,15 @@ impl FileLayout<'_> {
             (payload_offset, file.payload()),
         ];
         writes.extend(
-            (self.front.table == TablePlace::AddedPage)
+            (self.header_plan.location == ProgramHeaderLocation::AddedPage)
                 .then_some((file.isa.page_size, pod::bytes_of(&old_header))),
         );
         writes.extend(build_id.as_ref().map(|(offset, id)| (*offset, &id[..])));
-        for (index, pieces) in &sections.contents {
+        for (index, chunks) in &sections.contents {
             let mut offset = sections.headers[*index].offset;
-            for piece in pieces {
-                writes.push((offset, piece));
-                offset += piece.len() as u64;
+            for chunk in chunks {
+                writes.push((offset, chunk));
+                offset += chunk.len() as u64;
             }
         }
         sections.write_bodies(output)?;

@@ -27,7 +27,7 @@ pub(super) const PADDING: [DwAt; 2] = [DwAt(0x3fff), DwAt(0x3ffe)];
 /// `DW_AT_LLVM_stmt_sequence`: the offset of a function's one sequence in the line program. A
 /// function may now have several sequences, so it becomes padding. Readers then search by address.
 const LINE_SEQUENCE: DwAt = DwAt(0x3e0c);
-/// `DW_FORM_LLVM_addrx_offset`: an index into `.debug_addr`, then four bytes to add to that address.
+/// `DW_FORM_LLVM_addrx_offset`: an index into `.debug_addr`, then four bytes to add to the entry.
 const INDEX_AND_ADDEND: DwForm = DwForm(0x2001);
 /// The attribute name that [`readable`] gives to those four bytes. No real attribute has it.
 pub(super) const ADDEND: DwAt = DwAt(0xffff);
@@ -49,7 +49,7 @@ pub(super) fn is_address_expression(name: DwAt, form: DwForm) -> bool {
 /// Which field of a `DW_AT_low_pc` and `DW_AT_high_pc` pair becomes `DW_AT_ranges`, and in what
 /// form.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Shape {
+pub(super) enum RangesField {
     /// The field of `DW_AT_high_pc` holds the list's section offset.
     OffsetInHigh,
     /// The field of `DW_AT_high_pc` holds a `DW_FORM_rnglistx` index, as a padded ULEB128.
@@ -61,10 +61,10 @@ pub(super) enum Shape {
 /// The properties of a unit that decide how its pairs are converted. Units that share an
 /// abbreviation table and agree in these also share the new table.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Conversion {
+pub(super) struct RangesConversion {
     pub(super) encoding: Encoding,
     /// Whether the unit has a table of range list offsets, which `DW_FORM_rnglistx` indexes.
-    pub(super) has_table: bool,
+    pub(super) has_offset_table: bool,
     /// Whether the unit is in a `.dwo` file or a package.
     pub(super) is_split: bool,
 }
@@ -98,18 +98,18 @@ pub(super) fn is_unit(tag: DwTag) -> bool {
     )
 }
 
-impl Conversion {
+impl RangesConversion {
     /// Chooses the field for `DW_AT_ranges`, given the forms of the pair. Returns `None` if neither
     /// can hold it.
-    pub(super) fn shape(self, low: DwForm, high: DwForm) -> Option<Shape> {
-        let room = fixed_size(high).unwrap_or(0);
-        let holds_offset = room >= self.encoding.format.word_size();
+    pub(super) fn ranges_field(self, low: DwForm, high: DwForm) -> Option<RangesField> {
+        let size = fixed_size(high).unwrap_or(0);
+        let holds_offset = size >= self.encoding.format.word_size();
         match low {
-            _ if self.has_table && room > 0 && (self.is_split || !holds_offset) => {
-                Some(Shape::IndexInHigh)
+            _ if self.has_offset_table && size > 0 && (self.is_split || !holds_offset) => {
+                Some(RangesField::IndexInHigh)
             }
-            _ if holds_offset => Some(Shape::OffsetInHigh),
-            gimli::DW_FORM_addr => Some(Shape::OffsetInLow),
+            _ if holds_offset => Some(RangesField::OffsetInHigh),
+            gimli::DW_FORM_addr => Some(RangesField::OffsetInLow),
             _ => None,
         }
     }
@@ -124,11 +124,11 @@ impl Conversion {
     }
 
     /// Converts one abbreviation.
-    fn convert(self, tag: DwTag, attributes: &mut Vec<Attribute>) {
+    fn convert(self, tag: DwTag, attributes: &mut Vec<AttributeSpec>) {
         // As constants, these two count bytes from the start of a scope, which may no longer be
         // contiguous.
         for index in 0..attributes.len() {
-            let Attribute { name, form, .. } = attributes[index];
+            let AttributeSpec { name, form, .. } = attributes[index];
             let is_distance = matches!(name, gimli::DW_AT_entry_pc | gimli::DW_AT_start_scope)
                 && self.encoding.version >= 4
                 && is_constant(form);
@@ -143,7 +143,8 @@ impl Conversion {
         ) else {
             return;
         };
-        let Some(shape) = self.shape(attributes[low].form, attributes[high].form) else {
+        let Some(ranges_field) = self.ranges_field(attributes[low].form, attributes[high].form)
+        else {
             return;
         };
         // A unit keeps its `DW_AT_low_pc`, as that is the base address of its lists.
@@ -151,28 +152,29 @@ impl Conversion {
             attributes[low].name = gimli::DW_AT_entry_pc;
         }
         attributes[high].name = PADDING[1];
-        let (index, form) = match shape {
-            Shape::OffsetInHigh => (high, self.offset_form()),
-            Shape::IndexInHigh => (high, gimli::DW_FORM_rnglistx),
-            Shape::OffsetInLow => (low, self.offset_form()),
+        let (index, form) = match ranges_field {
+            RangesField::OffsetInHigh => (high, self.offset_form()),
+            RangesField::IndexInHigh => (high, gimli::DW_FORM_rnglistx),
+            RangesField::OffsetInLow => (low, self.offset_form()),
         };
-        let room = fixed_size(attributes[index].form);
+        let size = fixed_size(attributes[index].form);
         (attributes[index].name, attributes[index].form) = (gimli::DW_AT_ranges, form);
-        if shape != Shape::IndexInHigh && room > Some(self.encoding.format.word_size()) {
-            attributes.insert(index + 1, Attribute::four_bytes(PADDING[0]));
+        if ranges_field != RangesField::IndexInHigh && size > Some(self.encoding.format.word_size())
+        {
+            attributes.insert(index + 1, AttributeSpec::four_bytes(PADDING[0]));
         }
     }
 }
 
 /// An attribute specification: one name and form of an abbreviation.
-struct Attribute {
+struct AttributeSpec {
     name: DwAt,
     form: DwForm,
     /// The value of a `DW_FORM_implicit_const`.
     constant: Option<i64>,
 }
 
-impl Attribute {
+impl AttributeSpec {
     fn four_bytes(name: DwAt) -> Self {
         Self {
             name,
@@ -184,7 +186,7 @@ impl Attribute {
 
 /// A vendor attribute name for padding that `attributes` do not use yet, as no DIE may have an
 /// attribute twice.
-fn unused_name(attributes: &[Attribute]) -> DwAt {
+fn unused_name(attributes: &[AttributeSpec]) -> DwAt {
     let mut names = (gimli::DW_AT_lo_user.0..PADDING[1].0).rev().map(DwAt);
     let unused = names.find(|&name| attributes.iter().all(|it| it.name != name));
     unused.unwrap_or(PADDING[1])
@@ -192,16 +194,19 @@ fn unused_name(attributes: &[Attribute]) -> DwAt {
 
 /// Replaces LLVM's extensions with standard forms of the same size. They depend on offsets and
 /// addresses that may change even if this unit's code does not move, so every unit needs this.
-fn standardise(attributes: &mut Vec<Attribute>) {
+fn standardise(attributes: &mut Vec<AttributeSpec>) {
     for index in (0..attributes.len()).rev() {
-        let Attribute { name, form, .. } = attributes[index];
+        let AttributeSpec { name, form, .. } = attributes[index];
         if name == LINE_SEQUENCE {
             attributes[index].name = unused_name(attributes);
         } else if form == INDEX_AND_ADDEND {
             attributes[index].form = gimli::DW_FORM_addrx;
         } else if is_address_expression(name, form) {
             attributes[index].form = gimli::DW_FORM_addrx;
-            attributes.insert(index + 1, Attribute::four_bytes(unused_name(attributes)));
+            attributes.insert(
+                index + 1,
+                AttributeSpec::four_bytes(unused_name(attributes)),
+            );
         }
     }
 }
@@ -211,7 +216,7 @@ fn standardise(attributes: &mut Vec<Attribute>) {
 pub(super) fn rewrite(
     section: &[u8],
     offset: usize,
-    conversion: Option<Conversion>,
+    conversion: Option<RangesConversion>,
 ) -> Result<(Vec<u8>, usize)> {
     edit(section, offset, |tag, attributes| {
         standardise(attributes);
@@ -224,22 +229,22 @@ pub(super) fn rewrite(
 /// The table at `offset` in a form that gimli can parse: each `DW_FORM_LLVM_addrx_offset` becomes
 /// an index followed by an [`ADDEND`] attribute. It is used only to read the input.
 pub(super) fn readable(section: &[u8], offset: usize) -> Result<Vec<u8>> {
-    let split_addends = |_, attributes: &mut Vec<Attribute>| {
+    let split_addends = |_, attributes: &mut Vec<AttributeSpec>| {
         for index in (0..attributes.len()).rev() {
             if attributes[index].form == INDEX_AND_ADDEND {
                 attributes[index].form = gimli::DW_FORM_addrx;
-                attributes.insert(index + 1, Attribute::four_bytes(ADDEND));
+                attributes.insert(index + 1, AttributeSpec::four_bytes(ADDEND));
             }
         }
     };
     Ok(edit(section, offset, split_addends)?.0)
 }
 
-/// Copies the table at `offset`, with `change` done to each abbreviation. Also returns its old size.
+/// Copies the table at `offset`, applying `change` to each abbreviation. Also returns its old size.
 fn edit(
     section: &[u8],
     offset: usize,
-    change: impl Fn(DwTag, &mut Vec<Attribute>),
+    change: impl Fn(DwTag, &mut Vec<AttributeSpec>),
 ) -> Result<(Vec<u8>, usize)> {
     let mut old = reader_at(section, offset)?;
     let mut new = Vec::new();
@@ -254,7 +259,7 @@ fn edit(
         while let (name @ 1.., form) = (old.read_uleb128_u16()?, old.read_uleb128_u16()?) {
             let (name, form) = (DwAt(name), DwForm(form));
             let constant = (form == gimli::DW_FORM_implicit_const).then(|| old.read_sleb128());
-            attributes.push(Attribute {
+            attributes.push(AttributeSpec {
                 name,
                 form,
                 constant: constant.transpose()?,

@@ -1,4 +1,4 @@
-//! Adds entries to the units' tables in `.debug_addr`.
+//! Describes changes to the units' tables in `.debug_addr`, and adds entries to them.
 //!
 //! Clang can describe an address as an entry of the table plus a constant. The two no longer move
 //! together once blocks are reordered, so such an address gets an entry of its own, at the end of
@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use gimli::Format;
 
-use super::bytes::{Slot, WORD, push_word};
-use super::sections::Spool;
+use super::bytes::{ADDRESS_SIZE, FieldSlot, push_address};
+use super::sections::SectionSpool;
 
 /// The size of a table's header after its length: the version, and the sizes of an address and of a
 /// segment selector.
@@ -19,40 +19,60 @@ const AFTER_LENGTH: usize = 4;
 
 /// A unit's table in the input's `.debug_addr`.
 #[derive(Clone, Copy)]
-pub(super) struct Table {
+pub(super) struct AddressTable {
     /// The offset of its first entry, which is the unit's `DW_AT_addr_base`.
     pub(super) base: usize,
     pub(super) format: Format,
 }
 
+/// What an address is for, which decides how it is translated. Clang lets attributes of different
+/// roles share an entry of `.debug_addr`. The entry then gets the value for the role that is listed
+/// last here.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum AddressRole {
+    /// The value of a pointer. It stays if pointers to the function keep the old address.
+    Pointer,
+    /// The place where an instruction runs.
+    Instruction,
+    /// The return address of a call, which follows the call and not the instruction after it.
+    Return,
+}
+
+/// A new value for an existing entry of `.debug_addr`.
+pub(super) struct AddressChange {
+    pub(super) role: AddressRole,
+    pub(super) entry: FieldSlot,
+    pub(super) address: u64,
+}
+
 /// The entries to append to one table.
-struct Growth {
+struct AddressTableGrowth {
     /// The length field of the table's header.
-    length: Slot,
+    length: FieldSlot,
     old_count: usize,
     addresses: Vec<u64>,
 }
 
 /// Collects the new entries of all tables, until [`Self::finish`] inserts them.
 #[derive(Default)]
-pub(super) struct AddressTables {
+pub(super) struct AddressTableEdits {
     /// By the table's base.
-    grown: BTreeMap<usize, Growth>,
+    grown: BTreeMap<usize, AddressTableGrowth>,
     /// Each `DW_AT_addr_base` field in the new `.debug_info`, with its old value.
-    users: Vec<(Slot, usize)>,
+    users: Vec<(FieldSlot, usize)>,
     /// Set once a split unit of version 4 indexes past the end of its own table, across the tables
     /// that follow. No table may grow then, as that would change what those indices mean.
     pub(super) must_stay: bool,
 }
 
-impl AddressTables {
+impl AddressTableEdits {
     /// Gives each of `addresses` a new entry in `table`, and writes the entry's index to the
     /// address's slot in `unit`. `section` is the input's `.debug_addr`.
     pub(super) fn add(
         &mut self,
         section: &[u8],
-        table: Table,
-        addresses: &[(Slot, u64)],
+        table: AddressTable,
+        addresses: &[(FieldSlot, u64)],
         unit: &mut [u8],
     ) -> Result<()> {
         if addresses.is_empty() {
@@ -60,23 +80,23 @@ impl AddressTables {
         }
         let size = usize::from(table.format.word_size());
         let header = table.base.checked_sub(AFTER_LENGTH + size);
-        let length = Slot::new(header.context("a table of addresses has no header")?, size);
+        let length = FieldSlot::new(header.context("a table of addresses has no header")?, size);
         let old_size = (length.get(section)? as usize).saturating_sub(AFTER_LENGTH);
-        let growth = self.grown.entry(table.base).or_insert(Growth {
+        let growth = self.grown.entry(table.base).or_insert(AddressTableGrowth {
             length,
-            old_count: old_size / WORD,
+            old_count: old_size / ADDRESS_SIZE,
             addresses: Vec::new(),
         });
         for &(slot, address) in addresses {
             let index = growth.old_count + growth.addresses.len();
-            slot.set_variable(unit, index as u64)?;
+            slot.set_uleb128(unit, index as u64)?;
             growth.addresses.push(address);
         }
         Ok(())
     }
 
     /// Records a `DW_AT_addr_base` field, by its position in the new `.debug_info`.
-    pub(super) fn note_user(&mut self, field: Slot, base: usize) {
+    pub(super) fn note_base_field(&mut self, field: FieldSlot, base: usize) {
         self.users.push((field, base));
     }
 
@@ -86,7 +106,7 @@ impl AddressTables {
 
     /// Returns `section` with the new entries, and updates each `DW_AT_addr_base` in `info`, the
     /// new `.debug_info`.
-    pub(super) fn finish(self, section: &mut [u8], info: &mut Spool) -> Result<Vec<u8>> {
+    pub(super) fn finish(self, section: &mut [u8], info: &mut SectionSpool) -> Result<Vec<u8>> {
         ensure!(
             !self.must_stay,
             "split units of version 4 are mixed with LLVM's sums of addresses"
@@ -97,8 +117,8 @@ impl AddressTables {
         for (base, growth) in self.grown {
             growth
                 .length
-                .add(section, (growth.addresses.len() * WORD) as u64)?;
-            let end = base.saturating_add(growth.old_count * WORD);
+                .add(section, (growth.addresses.len() * ADDRESS_SIZE) as u64)?;
+            let end = base.saturating_add(growth.old_count * ADDRESS_SIZE);
             bytes.extend(
                 section
                     .get(copied..end)
@@ -107,7 +127,7 @@ impl AddressTables {
             growth
                 .addresses
                 .iter()
-                .for_each(|&it| push_word(&mut bytes, it));
+                .for_each(|&it| push_address(&mut bytes, it));
             copied = end;
             shifts.push((base, bytes.len() - copied));
         }

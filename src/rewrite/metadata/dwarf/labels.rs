@@ -8,15 +8,15 @@
 use std::path::Path;
 
 use anyhow::Result;
-use object::elf::{self, SymbolInfo, SymbolSection};
-use object::{LittleEndian as LE, U16, U32, U64, pod};
+use object::elf::{self, SymbolInfo};
+use object::{LittleEndian as LE, U16, U32, U64};
 use relace_linker::LinkGraph;
 
 use super::xz;
-use crate::binary::{Input, Section, Symbol};
+use crate::binary::{Input, Symbol};
 use crate::ir::FunctionId;
 use crate::rewrite::emit::Code;
-use crate::rewrite::output::{Placing, SectionBody, Unloaded, unloaded, write_companion};
+use crate::rewrite::output::{OutputSections, as_nobits, symbol_sections, write_debug_elf};
 use crate::rewrite::transform::Purpose;
 use crate::support::files::OutputFile;
 
@@ -60,7 +60,7 @@ impl InlinedEntries {
     pub(super) fn embedded(
         &self,
         input: &Input,
-        placing: Placing,
+        placing: OutputSections,
         scratch: &Path,
     ) -> Result<Option<Vec<u8>>> {
         let (mut symbols, mut names) = (vec![Symbol::default()], vec![0]);
@@ -77,74 +77,29 @@ impl InlinedEntries {
         if symbols.len() == 1 || input.file.has_debug_sections() {
             return Ok(None);
         }
-        let loaded = placing.sections.iter().filter(|it| it.is_loaded());
+        let loaded = placing.headers.iter().filter(|it| it.is_loaded());
         let (file, locals) = (OutputFile::create(scratch)?, symbols.len());
         let tables = symbol_sections(&symbols, locals, names, placing);
-        write_companion(
+        write_debug_elf(
             &file,
             input.file.bytes,
             &[],
-            loaded.map(without_content).collect(),
+            loaded.map(as_nobits).collect(),
             tables.into(),
         )?;
         Ok(Some(xz::store(&file.contents()?)))
     }
 }
 
-/// The index of the output's section that holds the code at `address`. New sections come last.
-pub(super) fn section_at(address: u64, placing: Placing) -> u16 {
-    let holds = |it: &Section| it.is_executable() && it.range().contains(&address);
-    placing.sections.iter().rposition(holds).unwrap_or(0) as u16
-}
-
 /// A label at `address`, whose `name` is an offset into a string table. It is hidden and has
 /// neither a type nor a size, because perf and addr2line pass over such symbols.
-pub(crate) fn label(name: u32, address: u64, placing: Placing) -> Symbol {
+pub(crate) fn label(name: u32, address: u64, placing: OutputSections) -> Symbol {
     Symbol {
         st_name: U32::new(LE, name),
         st_info: SymbolInfo::new(elf::STB_LOCAL, elf::STT_NOTYPE),
         st_other: elf::SymbolOther(elf::STV_HIDDEN.0),
-        st_shndx: U16::new(LE, SymbolSection(section_at(address, placing))),
+        st_shndx: U16::new(LE, placing.code_index_at(address)),
         st_value: U64::new(LE, address),
         st_size: U64::new(LE, 0),
     }
-}
-
-/// A loaded section of the output as a debug file lists it: with its address and size, but no
-/// bytes.
-pub(super) fn without_content<'a>(section: &Section<'a>) -> Section<'a> {
-    Section {
-        kind: elf::SHT_NOBITS,
-        flags: elf::SectionFlags(section.flags.0 & !elf::SHF_INFO_LINK.0),
-        link: 0,
-        info: 0,
-        data: &[],
-        ..*section
-    }
-}
-
-/// The `.symtab` and `.strtab` of a debug file, in which they must directly follow the headers of
-/// the output's loaded sections. The first `locals` of the `symbols` are local.
-pub(super) fn symbol_sections(
-    symbols: &[Symbol],
-    locals: usize,
-    names: Vec<u8>,
-    placing: Placing,
-) -> [Unloaded<'static>; 2] {
-    let loaded = placing.sections.iter().filter(|it| it.is_loaded()).count();
-    let header = Section {
-        // `.strtab` comes after the null section, the loaded ones and `.symtab`.
-        link: loaded as u32 + 2,
-        info: locals as u32,
-        entry_size: size_of::<Symbol>() as u64,
-        ..unloaded(b".symtab", elf::SHT_SYMTAB, 8)
-    };
-    let tables = [
-        (header, pod::bytes_of_slice(symbols).to_vec()),
-        (unloaded(b".strtab", elf::SHT_STRTAB, 1), names),
-    ];
-    tables.map(|(header, bytes)| Unloaded {
-        header,
-        body: SectionBody::Bytes(bytes.into()),
-    })
 }

@@ -29,10 +29,12 @@ use anyhow::{Result, ensure};
 use gimli::{DebugLine, DebugLineOffset, LineEncoding, LineProgramHeader, LineRow};
 use hashbrown::HashMap;
 
-use super::Problems;
-use super::bytes::{Reader, Record, WORD, in_batches, push_word, reader, records, set_length};
-use super::code_map::{CodeMap, Kind, Stretch};
-use super::sections::Spool;
+use super::bytes::{
+    ADDRESS_SIZE, DwarfReader, DwarfRecord, in_batches, push_address, reader, records, set_length,
+};
+use super::code_map::{CodeMap, MappingKind, RangeMapping};
+use super::problems::DwarfProblems;
+use super::sections::SectionSpool;
 use crate::support::encoding::{push_signed, push_unsigned};
 
 /// Writes every line program of `section` to `spool`, and returns the new offset of each by its old
@@ -40,13 +42,13 @@ use crate::support::encoding::{push_signed, push_unsigned};
 pub(super) fn update(
     section: &[u8],
     code_map: &CodeMap,
-    spool: &mut Spool,
-    problems: &mut Problems,
+    spool: &mut SectionSpool,
+    problems: &mut DwarfProblems,
 ) -> Result<HashMap<u64, u64>> {
     let mut offsets = HashMap::new();
     let mut programs = records(section)?;
     programs.retain(|it| !it.content().is_empty());
-    let work = |(): &mut (), record: &Record| rewrite(record, code_map);
+    let work = |(): &mut (), record: &DwarfRecord| rewrite(record, code_map);
     in_batches(&programs, work, |record, program| {
         match program {
             Ok(program) => {
@@ -64,17 +66,17 @@ pub(super) fn update(
 }
 
 /// Returns the new version of one line program, or `None` if it describes no moved code.
-fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
+fn rewrite(record: &DwarfRecord, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
     let section = DebugLine::from(reader(record.bytes));
-    let program = section.program(DebugLineOffset(0), WORD as u8, None, None)?;
-    let mut encoder = Encoder::new(record, program.header());
+    let program = section.program(DebugLineOffset(0), ADDRESS_SIZE as u8, None, None)?;
+    let mut encoder = LineProgramEncoder::new(record, program.header());
     let mut rows = program.rows();
     let (mut sequences, mut sequence) = (Vec::new(), Vec::new());
     let mut has_set_file = false;
     while let Some((_, row)) = rows.next_row()? {
         if !row.end_sequence() {
             has_set_file |= row.file_index() != 1;
-            sequence.push(Row::new(row, has_set_file));
+            sequence.push(LineTableRow::new(row, has_set_file));
         } else if let Some(first) = sequence.first() {
             sequences.push((first.address..row.address(), std::mem::take(&mut sequence)));
             has_set_file = false;
@@ -94,14 +96,14 @@ fn rewrite(record: &Record, code_map: &CodeMap) -> Result<Option<Vec<u8>>> {
     };
     let has_opcodes = encoder.opcode_base > gimli::DW_LNS_const_add_pc.0;
     ensure!(has_opcodes, "it lacks the standard opcodes");
-    encoder.sequences(&sequences, code_map);
+    encoder.write_sequences(&sequences, code_map);
     set_length(&mut encoder.bytes, record.format)?;
     Ok(Some(encoder.bytes))
 }
 
 /// A row of the line table: the registers of DWARF's line state machine.
 #[derive(Clone, Copy, Default)]
-struct Row {
+struct LineTableRow {
     address: u64,
     file: u64,
     line: u64,
@@ -116,7 +118,7 @@ struct Row {
     has_set_file: bool,
 }
 
-impl Row {
+impl LineTableRow {
     fn new(row: &LineRow, has_set_file: bool) -> Self {
         Self {
             address: row.address(),
@@ -148,19 +150,19 @@ impl Row {
 }
 
 /// Writes one line program.
-struct Encoder {
+struct LineProgramEncoder {
     bytes: Vec<u8>,
     encoding: LineEncoding,
     opcode_base: u8,
     /// The last row of the open sequence, with its output address, and the index of the input row
     /// that it came from. It is `None` between sequences.
-    last: Option<(Row, usize)>,
+    last: Option<(LineTableRow, usize)>,
     /// The output address at which the code that has been described so far ends.
     end: u64,
 }
 
-impl Encoder {
-    fn new(record: &Record, header: &LineProgramHeader<Reader>) -> Self {
+impl LineProgramEncoder {
+    fn new(record: &DwarfRecord, header: &LineProgramHeader<DwarfReader>) -> Self {
         let header_size = record.bytes.len() - header.raw_program_buf().len();
         Self {
             bytes: record.bytes[..header_size].to_vec(),
@@ -173,7 +175,11 @@ impl Encoder {
 
     /// Writes the rows of all the input's `sequences`, each of which comes with its range of input
     /// addresses.
-    fn sequences(&mut self, sequences: &[(Range<u64>, Vec<Row>)], code_map: &CodeMap) {
+    fn write_sequences(
+        &mut self,
+        sequences: &[(Range<u64>, Vec<LineTableRow>)],
+        code_map: &CodeMap,
+    ) {
         // The copies that we inlined of this program's code, with their rows, by output address.
         let mut inlined = BTreeMap::new();
         for (range, rows) in sequences {
@@ -184,34 +190,34 @@ impl Encoder {
                     output.start,
                     (
                         rows,
-                        Stretch {
+                        RangeMapping {
                             input,
                             output,
-                            kind: Kind::Copied,
+                            kind: MappingKind::Copied,
                         },
                     ),
                 );
             }
         }
-        let mut stretches = Vec::new();
+        let mut mappings = Vec::new();
         for (range, rows) in sequences {
             // Note for each mapping where the ones before it end in the input. Anything between
             // there and its start was deleted.
             let mut copied_until = 0;
-            code_map.visit(range, |stretch| {
+            code_map.visit(range, |mapping| {
                 let deleted_from = copied_until;
-                copied_until = copied_until.max(stretch.input.end);
-                stretches.push((stretch, deleted_from));
+                copied_until = copied_until.max(mapping.input.end);
+                mappings.push((mapping, deleted_from));
             });
-            stretches.retain(|(stretch, _)| stretch.kind != Kind::Superseded);
-            stretches.sort_by_key(|(stretch, _)| stretch.output.start);
-            for (stretch, deleted_from) in stretches.drain(..) {
-                self.stretch(rows, &stretch, deleted_from);
+            mappings.retain(|(mapping, _)| mapping.kind != MappingKind::Superseded);
+            mappings.sort_by_key(|(mapping, _)| mapping.output.start);
+            for (mapping, deleted_from) in mappings.drain(..) {
+                self.write_mapping(rows, &mapping, deleted_from);
                 // The sequences of one program must not overlap, so the rows of an inlined copy go
                 // into the caller's sequence, after the row of the call.
-                if let Some((rows, copy)) = inlined.remove(&stretch.output.start) {
+                if let Some((rows, copy)) = inlined.remove(&mapping.output.start) {
                     self.end = copy.output.start;
-                    self.inlined(rows, &copy);
+                    self.write_inlined(rows, &copy);
                 }
             }
             self.end_sequence();
@@ -219,52 +225,53 @@ impl Encoder {
         // The remaining copies lie in callers that other line programs describe, with the line of
         // the call. Here each gets a sequence of its own.
         for (rows, copy) in inlined.into_values() {
-            self.inlined(rows, &copy);
+            self.write_inlined(rows, &copy);
             self.end_sequence();
         }
     }
 
     /// Writes the rows of an inlined `copy`. They come from another input sequence than the rows
     /// around them, so the row index in `self.last` must not be compared with theirs.
-    fn inlined(&mut self, rows: &[Row], copy: &Stretch) {
+    fn write_inlined(&mut self, rows: &[LineTableRow], copy: &RangeMapping) {
         let forget_index =
             |encoder: &mut Self| encoder.last.iter_mut().for_each(|it| it.1 = usize::MAX);
         forget_index(self);
-        self.stretch(rows, copy, copy.input.start);
+        self.write_mapping(rows, copy, copy.input.start);
         forget_index(self);
     }
 
     /// Writes those of one sequence's `rows` that describe `mapping`. The input from `deleted_from`
     /// up to the start of the mapping has no copy.
-    fn stretch(&mut self, rows: &[Row], stretch: &Stretch, deleted_from: u64) {
-        let Range { start, end } = stretch.input;
-        if stretch.output.start != self.end {
+    fn write_mapping(&mut self, rows: &[LineTableRow], mapping: &RangeMapping, deleted_from: u64) {
+        let Range { start, end } = mapping.input;
+        if mapping.output.start != self.end {
             self.end_sequence();
         }
         let first = rows.partition_point(|row| row.address < start);
         // If the mapping starts in the middle of a row, that row is repeated, unless it was the
         // last one written. It keeps its flags only if the instruction that had them was deleted.
-        let goes_on = first > 0 && rows.get(first).is_none_or(|row| row.address > start);
-        if goes_on && self.last.is_none_or(|(_, index)| index != first - 1) {
+        let starts_inside_row = first > 0 && rows.get(first).is_none_or(|row| row.address > start);
+        if starts_inside_row && self.last.is_none_or(|(_, index)| index != first - 1) {
             let row = rows[first - 1];
-            let takes_over = row.address >= deleted_from && stretch.kind != Kind::Working;
-            let row = if takes_over { row } else { row.unmarked() };
-            self.row(row, first - 1, stretch.output.start);
+            let keeps_flags =
+                row.address >= deleted_from && mapping.kind != MappingKind::SharesWork;
+            let row = if keeps_flags { row } else { row.unmarked() };
+            self.write_row(row, first - 1, mapping.output.start);
         }
         // Offsets within a replaced instruction mean nothing, so only rows at its start are kept.
-        let end = match stretch.kind {
-            Kind::Replaced => start + 1,
+        let end = match mapping.kind {
+            MappingKind::Replaced => start + 1,
             _ => end,
         };
         for (index, &row) in (first..).zip(rows[first..].iter().take_while(|it| it.address < end)) {
-            self.row(row, index, stretch.output.start + (row.address - start));
+            self.write_row(row, index, mapping.output.start + (row.address - start));
         }
-        self.end = stretch.output.end;
+        self.end = mapping.output.end;
     }
 
     /// Writes the input's row number `index` at the output's `address`, starting a sequence if none
     /// is open.
-    fn row(&mut self, row: Row, index: usize, address: u64) {
+    fn write_row(&mut self, row: LineTableRow, index: usize, address: u64) {
         // Only a new sequence can go back to the default file.
         if self
             .last
@@ -274,24 +281,24 @@ impl Encoder {
             self.end_sequence();
         }
         let last = self.last.map_or_else(
-            || Row {
+            || LineTableRow {
                 address,
                 file: 1,
                 line: 1,
                 is_statement: self.encoding.default_is_stmt,
-                ..Row::default()
+                ..LineTableRow::default()
             },
             |(last, _)| last,
         );
         if self.last.is_none() {
-            (self.bytes).extend([0, 1 + WORD as u8, gimli::DW_LNE_set_address.0]);
-            push_word(&mut self.bytes, address);
+            (self.bytes).extend([0, 1 + ADDRESS_SIZE as u8, gimli::DW_LNE_set_address.0]);
+            push_address(&mut self.bytes, address);
         }
         if (row.file, row.has_set_file) != (last.file, last.has_set_file) {
-            self.instruction(gimli::DW_LNS_set_file, row.file);
+            self.write_instruction(gimli::DW_LNS_set_file, row.file);
         }
         if row.column != last.column {
-            self.instruction(gimli::DW_LNS_set_column, row.column);
+            self.write_instruction(gimli::DW_LNS_set_column, row.column);
         }
         if row.discriminator != 0 {
             let size = gimli::leb128::write::uleb128_size(row.discriminator) as u8;
@@ -315,17 +322,17 @@ impl Encoder {
             row.line.wrapping_sub(last.line) as i64,
             address - last.address,
         );
-        self.last = Some((Row { address, ..row }, index));
+        self.last = Some((LineTableRow { address, ..row }, index));
     }
 
-    fn instruction(&mut self, opcode: gimli::DwLns, operand: u64) {
+    fn write_instruction(&mut self, opcode: gimli::DwLns, operand: u64) {
         self.bytes.push(opcode.0);
         push_unsigned(&mut self.bytes, operand);
     }
 
     /// The special opcode that advances the line and the address by this much and adds a row, if
     /// there is one.
-    fn special(&self, lines: i64, bytes: u64) -> Option<u8> {
+    fn special_opcode(&self, lines: i64, bytes: u64) -> Option<u8> {
         let lines = u8::try_from(lines.checked_sub(self.encoding.line_base.into())?).ok();
         let lines = lines.filter(|&it| it < self.encoding.line_range)?;
         let bytes = u8::try_from(bytes)
@@ -336,21 +343,21 @@ impl Encoder {
 
     /// Advances the line and the address, and adds a row.
     fn advance(&mut self, mut lines: i64, mut bytes: u64) {
-        if lines != 0 && self.special(lines, 0).is_none() {
+        if lines != 0 && self.special_opcode(lines, 0).is_none() {
             self.bytes.push(gimli::DW_LNS_advance_line.0);
             push_signed(&mut self.bytes, std::mem::take(&mut lines));
         }
-        if bytes != 0 && self.special(lines, bytes).is_none() {
-            self.instruction(gimli::DW_LNS_advance_pc, std::mem::take(&mut bytes));
+        if bytes != 0 && self.special_opcode(lines, bytes).is_none() {
+            self.write_instruction(gimli::DW_LNS_advance_pc, std::mem::take(&mut bytes));
         }
-        let opcode = self.special(lines, bytes);
+        let opcode = self.special_opcode(lines, bytes);
         self.bytes.push(opcode.unwrap_or(gimli::DW_LNS_copy.0));
     }
 
     /// Ends the open sequence, if there is one, at `self.end`.
     fn end_sequence(&mut self) {
         if let Some((last, _)) = self.last.take() {
-            self.instruction(gimli::DW_LNS_advance_pc, self.end - last.address);
+            self.write_instruction(gimli::DW_LNS_advance_pc, self.end - last.address);
             self.bytes.extend([0, 1, gimli::DW_LNE_end_sequence.0]);
         }
     }

@@ -34,18 +34,20 @@
 //! `docs/debug-information.md` says what users see.
 
 mod abbreviations;
+mod address_indexes;
 mod address_tables;
 mod bytes;
 mod code_map;
-mod entries;
-mod frames;
-mod indexes;
+mod debug_frame;
+mod dies;
+mod expressions;
 mod labels;
 mod lines;
 mod new_lists;
 mod old_lists;
 mod originals;
 mod patch;
+mod problems;
 mod sections;
 mod separate;
 mod split;
@@ -61,21 +63,22 @@ use relace_linker::InputFile;
 
 pub(crate) use self::code_map::CodeMap;
 pub(crate) use self::labels::{InlinedEntries, label};
-use self::sections::{Sources, Spool};
-use self::separate::SeparateFile;
+use self::problems::DwarfProblems;
+use self::sections::{DebugSections, SectionSpool};
+use self::separate::SeparateDebugFile;
 pub(crate) use self::separate::open as open_separate;
-use self::split::{Folder, Package, PackageWriter, SplitReader, SplitWriter};
+use self::split::{DwarfPackage, DwoFolder, PackageWriter, SplitUnitUpdater, SplitUnitWriter};
 pub(crate) use self::subprograms::{ResultClass, Subprograms};
-use self::units::{UnitReader, UnitWriter};
+use self::units::{UnitUpdater, UnitWriter};
 use crate::binary::{Elf, Input, read_any_sections};
 use crate::rewrite::config::{Config, Staged};
-use crate::rewrite::output::{FileLayout, SectionBody, Unloaded, unloaded};
+use crate::rewrite::output::{FileLayout, SectionBody, UnloadedSection, unloaded};
 use crate::rewrite::warning::Warning;
 use crate::support::files::{OutputFile, with_extension};
 
 /// Sections that are copied as they are, unless updating the units has changed some of their
 /// fields.
-const CARRIED: [&str; 9] = [
+const COPIED_SECTIONS: [&str; 9] = [
     ".debug_gdb_scripts",
     ".debug_str",
     ".debug_line_str",
@@ -96,44 +99,13 @@ const NAME_INDEXES: [&str; 6] = [
     ".gdb_index",
 ];
 /// Sections that are updated without regard to the units, each with the function that does it.
-const TABLES: [(&str, TableUpdate); 3] = [
-    (".debug_aranges", indexes::address_ranges),
-    (".debug_frame", frames::update),
-    (".gdb_index", indexes::gdb_index),
+const INDEPENDENT_TABLES: [(&str, TableUpdate); 3] = [
+    (".debug_aranges", address_indexes::update_aranges),
+    (".debug_frame", debug_frame::update),
+    (".gdb_index", address_indexes::update_gdb_index),
 ];
-const SHOWN_PROBLEMS: usize = 10;
 
 type TableUpdate = fn(&[u8], &CodeMap) -> Result<Vec<u8>>;
-
-/// Collects what could not be updated. A build whose `.dwo` files are gone has thousands of
-/// problems, so only the first few are shown and the rest are counted.
-#[derive(Default)]
-struct Problems {
-    shown: Vec<String>,
-    others: usize,
-}
-
-impl Problems {
-    fn add(&mut self, problem: String) {
-        match self.shown.len() < SHOWN_PROBLEMS {
-            true => self.shown.push(format!("debug information: {problem}")),
-            false => self.others += 1,
-        }
-    }
-
-    fn into_warnings(mut self) -> Vec<Warning> {
-        if self.others > 0 {
-            (self.shown).push(format!(
-                "debug information: {} more such problems",
-                self.others
-            ));
-        }
-        self.shown
-            .into_iter()
-            .map(Warning::DebugInformation)
-            .collect()
-    }
-}
 
 /// The files besides the input that hold its debug information, and where their new versions go.
 pub(crate) struct DebugInput {
@@ -141,14 +113,14 @@ pub(crate) struct DebugInput {
     separate: Option<InputFile>,
     /// The `.dwp` package of split units.
     package: Option<(PathBuf, InputFile)>,
-    /// The input's folder.
-    home: PathBuf,
+    /// Where `.dwo` files are looked for if they are not where the compiler wrote them.
+    input_folder: PathBuf,
     /// The output's absolute path.
     output: PathBuf,
     /// The output's folder, which also takes the temporary files.
     folder: PathBuf,
     /// The folder for the updated `.dwo` files.
-    split_folder: PathBuf,
+    dwo_folder: PathBuf,
     /// Set if the output is written in one place and will be moved to another.
     staged: Option<Staged>,
     /// The input and the files beside it, if the output and its files will take their places.
@@ -160,11 +132,11 @@ pub(crate) struct DebugInput {
 pub(crate) struct DebugOutput<'data> {
     pub(crate) warnings: Vec<Warning>,
     /// The new debug file, which cannot be written until the output is.
-    separate: Option<SeparateFile<'data>>,
+    separate: Option<SeparateDebugFile<'data>>,
     /// Files that are completely written.
     files: Vec<OutputFile>,
-    split_files: Option<Folder>,
-    /// Files that are about to be replaced, and that hold debug information which the new ones lack.
+    dwo_files: Option<DwoFolder>,
+    /// Files that are about to be replaced, and hold debug information that the new ones lack.
     only_copies: &'data [PathBuf],
 }
 
@@ -173,7 +145,7 @@ pub(crate) struct DebugOutput<'data> {
 /// Compiling `app.c` leaves a file called `app.dwo`. It is in the way if it lies beside the output,
 /// and also if it lies beside an input of the same name, whose folder may be mirrored to the
 /// output's.
-fn split_folder(input: &Path, output: &Path) -> PathBuf {
+fn dwo_folder(input: &Path, output: &Path) -> PathBuf {
     let is_taken =
         input.file_name() == output.file_name() && input.with_added_extension("dwo").is_file();
     let is_taken = is_taken || with_extension(output, "dwo").is_file();
@@ -215,9 +187,9 @@ impl DebugInput {
         Ok(Some(Self {
             separate: separate.transpose()?,
             package: package.transpose()?,
-            home: input_path.with_file_name(""),
+            input_folder: input_path.with_file_name(""),
             folder: output.with_file_name(""),
-            split_folder: split_folder(input_path, &output),
+            dwo_folder: dwo_folder(input_path, &output),
             staged: config.staged.clone(),
             replaced,
             output,
@@ -236,11 +208,11 @@ impl DebugInput {
         &'data self,
         input: &Input<'data>,
         inlined: &InlinedEntries,
-        translate: impl FnOnce() -> CodeMap<'a>,
+        make_code_map: impl FnOnce() -> CodeMap<'a>,
         layout: &mut FileLayout<'data>,
     ) -> Result<DebugOutput<'data>> {
         let mut output = match self.separate.is_some() || input.file.has_debug_sections() {
-            true => self.update_dwarf(input, inlined, &translate(), layout)?,
+            true => self.update_dwarf(input, inlined, &make_code_map(), layout)?,
             false => DebugOutput::default(),
         };
         if !output.warnings.is_empty() || layout.drops_debug_information(&input.file) {
@@ -269,8 +241,8 @@ impl DebugInput {
             Some(file) => read_any_sections(file)?,
             None => input.file.sections.clone(),
         };
-        let sources = Sources::new(&headers, &self.folder);
-        let (mut sections, mut output) = match self.update_sections(&sources, code_map) {
+        let old_sections = DebugSections::new(&headers, &self.folder);
+        let (mut sections, mut output) = match self.update_sections(&old_sections, code_map) {
             Ok(updated) => updated,
             Err(error) if error.is::<std::io::Error>() => {
                 let output = self.output.display();
@@ -287,7 +259,7 @@ impl DebugInput {
                 });
             }
         };
-        if let Some(folder) = &output.split_files {
+        if let Some(folder) = &output.dwo_files {
             folder.check()?;
         }
         if let Some(old) = &self.separate {
@@ -298,7 +270,7 @@ impl DebugInput {
             let symbols =
                 separate::symbol_tables(&headers, input, code_map, inlined, layout.placing());
             sections.splice(..0, symbols.into_iter().flatten());
-            let file = SeparateFile::new(file, name, sections, layout);
+            let file = SeparateDebugFile::new(file, name, sections, layout);
             output.warnings.extend(file.dropped(&headers));
             output.separate = Some(file);
         } else {
@@ -313,9 +285,9 @@ impl DebugInput {
     /// units.
     fn update_sections<'data>(
         &'data self,
-        sources: &Sources<'data>,
+        old_sections: &DebugSections<'data>,
         code_map: &CodeMap,
-    ) -> Result<(Vec<Unloaded<'data>>, DebugOutput<'data>)> {
+    ) -> Result<(Vec<UnloadedSection<'data>>, DebugOutput<'data>)> {
         // Decompress the large sections in parallel. Any error comes up again when they are used.
         let large = [
             ".debug_info",
@@ -323,69 +295,72 @@ impl DebugInput {
             ".debug_loc",
             ".debug_loclists",
         ];
-        large.par_iter().for_each(|name| drop(sources.get(name)));
+        large
+            .par_iter()
+            .for_each(|name| drop(old_sections.get(name)));
         let package = self.package.as_ref().map(|(path, file)| {
-            Package::read(file, &self.folder)
+            DwarfPackage::read(file, &self.folder)
                 .with_context(|| format!("cannot use {}", path.display()))
         });
-        let mut problems = Problems::default();
+        let mut problems = DwarfProblems::default();
         let package =
             package.and_then(|it| it.map_err(|cause| problems.add(format!("{cause:#}"))).ok());
-        let mut split = SplitWriter {
-            folder: Folder::new(self.split_folder.clone(), self.staged.as_ref()),
+        let mut split = SplitUnitWriter {
+            folder: DwoFolder::new(self.dwo_folder.clone(), self.staged.as_ref()),
             package: package.as_ref().map(PackageWriter::new).transpose()?,
         };
-        let mut programs = Spool::new(&self.folder)?;
+        let mut programs = SectionSpool::new(&self.folder)?;
         let lines = lines::update(
-            sources.get(".debug_line")?,
+            old_sections.get(".debug_line")?,
             code_map,
             &mut programs,
             &mut problems,
         );
-        let reader = UnitReader {
-            sources,
+        let updater = UnitUpdater {
+            old_sections,
             code_map,
             lines: &lines.context("in .debug_line")?,
-            split: &SplitReader {
-                sources,
+            split: &SplitUnitUpdater {
+                old_sections,
                 code_map,
                 package: package.as_ref(),
-                home: &self.home,
+                input_folder: &self.input_folder,
                 fingerprint: Default::default(),
             },
         };
-        let mut units = UnitWriter::new(sources)?;
-        units.write(reader, &mut split, &mut problems)?;
+        let mut units = UnitWriter::new(old_sections)?;
+        units.write(updater, &mut split, &mut problems)?;
 
-        let is_stale = |name: &str| units.has_blanks && NAME_INDEXES.contains(&name);
-        let mut carried: Vec<&str> = CARRIED.into_iter().chain(NAME_INDEXES).collect();
-        carried.retain(|name| !is_stale(name) && !TABLES.iter().any(|it| it.0 == *name));
+        let is_stale = |name: &str| units.has_emptied_units && NAME_INDEXES.contains(&name);
+        let mut carried: Vec<&str> = COPIED_SECTIONS.into_iter().chain(NAME_INDEXES).collect();
+        carried
+            .retain(|name| !is_stale(name) && !INDEPENDENT_TABLES.iter().any(|it| it.0 == *name));
         let mut bodies = vec![(".debug_line", programs.finish()?)];
-        for (name, update) in TABLES {
-            if sources.find(name).is_some() && !is_stale(name) {
-                match update(sources.get(name)?, code_map) {
+        for (name, update) in INDEPENDENT_TABLES {
+            if old_sections.find(name).is_some() && !is_stale(name) {
+                match update(old_sections.get(name)?, code_map) {
                     Ok(bytes) => bodies.push((name, SectionBody::Bytes(bytes.into()))),
                     Err(cause) => problems.add(format!("cannot update {name}: {cause:#}")),
                 }
             }
         }
         bodies.extend(units.finish()?);
-        bodies.retain(|(name, body)| body.size() > 0 || sources.find(name).is_some());
+        bodies.retain(|(name, body)| body.size() > 0 || old_sections.find(name).is_some());
         carried.retain(|name| !bodies.iter().any(|it| it.0 == *name));
         let replaced = bodies
             .into_par_iter()
             .with_max_len(1)
-            .map(|(name, body)| sources.replace(name, body));
+            .map(|(name, body)| old_sections.replace(name, body));
         let mut sections = replaced.collect::<Result<Vec<_>>>()?;
         sections.extend(
             carried
                 .iter()
-                .filter_map(|name| Some(sources.find(name)?.unchanged())),
+                .filter_map(|name| Some(old_sections.find(name)?.unchanged())),
         );
 
         // What readelf makes of a unit depends on which sections it has met before.
         sections.sort_by_key(|new| {
-            let mut old = sources.list.iter();
+            let mut old = old_sections.list.iter();
             old.position(|it| it.header.name == new.header.name)
                 .unwrap_or(usize::MAX)
         });
@@ -406,7 +381,7 @@ impl DebugInput {
             warnings: problems.into_warnings(),
             separate: None,
             files,
-            split_files: Some(split.folder),
+            dwo_files: Some(split.folder),
             only_copies: &[],
         };
         Ok((sections, output))
@@ -435,6 +410,6 @@ impl DebugOutput<'_> {
     /// missing from `mode`, the output's.
     pub(crate) fn commit(self, mode: u32) -> Result<()> {
         (self.files.into_iter()).try_for_each(|file| file.commit(mode & 0o666))?;
-        (self.split_files).map_or(Ok(()), |folder| folder.commit(mode & 0o666))
+        (self.dwo_files).map_or(Ok(()), |folder| folder.commit(mode & 0o666))
     }
 }

@@ -13,8 +13,8 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use gimli::Encoding;
 
-use super::bytes::{Slot, WORD, push_word, set_length, start_record};
-use super::sections::Spool;
+use super::bytes::{ADDRESS_SIZE, FieldSlot, push_address, set_length, start_record};
+use super::sections::SectionSpool;
 use crate::support::encoding::push_unsigned;
 
 /// The offsets that fit into three bytes of ULEB128. An entry that is further from the base address
@@ -25,12 +25,12 @@ const LATE_INDEX_SIZE: usize = 4;
 
 /// The field by which an attribute refers to its list.
 #[derive(Clone, Copy)]
-pub(super) enum Reference {
+pub(super) enum ListReference {
     /// It holds a section offset.
-    Offset(Slot),
+    Offset(FieldSlot),
     /// It holds a ULEB128 index into the table of offsets, and had this index in the input. The new
     /// table keeps the order of the old, so that each new index fits its field.
-    Index(Slot, usize),
+    Index(FieldSlot, usize),
 }
 
 /// Collects the lists of one unit. A *position* is an offset into `bytes`.
@@ -43,29 +43,29 @@ pub(super) struct ListWriter {
     /// The value of `base` at the start of each list.
     unit_base: Option<u64>,
     /// The fields that refer to a list by offset, each with the list's position.
-    offsets: Vec<(Slot, usize)>,
+    offsets: Vec<(FieldSlot, usize)>,
     /// For each field that refers to a list by index: the old index, the list's position, and the
     /// field.
-    indexes: Vec<(usize, usize, Slot)>,
+    indexes: Vec<(usize, usize, FieldSlot)>,
     /// As in [`UnitLists`].
-    addresses: Vec<(Slot, u64)>,
+    addresses: Vec<(FieldSlot, u64)>,
 }
 
 /// The finished range lists or location lists of one unit, with any header.
 #[derive(Default)]
-pub(super) struct Lists {
+pub(super) struct UnitLists {
     pub(super) bytes: Vec<u8>,
     /// The fields of the unit that hold offsets in `bytes`.
-    fields: Vec<Slot>,
+    fields: Vec<FieldSlot>,
     /// Fields in `bytes` that need an index into `.debug_addr`, each with the address to add there.
     /// Only split units of version 4 have them.
-    pub(super) addresses: Vec<(Slot, u64)>,
+    pub(super) addresses: Vec<(FieldSlot, u64)>,
 }
 
-impl Lists {
+impl UnitLists {
     /// Appends the lists to their section, and adds their offset there to the fields of `unit` that
     /// refer to them.
-    pub(super) fn join(&self, spool: &mut Spool, unit: &mut [u8]) -> Result<()> {
+    pub(super) fn append_to(&self, spool: &mut SectionSpool, unit: &mut [u8]) -> Result<()> {
         let start = spool.append(&self.bytes)?;
         (self.fields.iter()).try_for_each(|field| field.add(unit, start))
     }
@@ -88,10 +88,10 @@ impl ListWriter {
     }
 
     /// Records that an attribute refers to what starts at `position`.
-    pub(super) fn refer(&mut self, reference: Reference, position: usize) {
+    pub(super) fn refer(&mut self, reference: ListReference, position: usize) {
         match reference {
-            Reference::Offset(slot) => self.offsets.push((slot, position)),
-            Reference::Index(slot, index) => self.indexes.push((index, position, slot)),
+            ListReference::Offset(slot) => self.offsets.push((slot, position)),
+            ListReference::Index(slot, index) => self.indexes.push((index, position, slot)),
         }
     }
 
@@ -100,11 +100,11 @@ impl ListWriter {
     fn push_bounds(&mut self, range: &Range<u64>, opcodes: [u8; 2]) {
         if self.encoding.version < 5 {
             if self.base.replace(0).is_none() {
-                push_word(&mut self.bytes, u64::MAX);
-                push_word(&mut self.bytes, 0);
+                push_address(&mut self.bytes, u64::MAX);
+                push_address(&mut self.bytes, 0);
             }
-            push_word(&mut self.bytes, range.start);
-            return push_word(&mut self.bytes, range.end);
+            push_address(&mut self.bytes, range.start);
+            return push_address(&mut self.bytes, range.end);
         }
         let is_near = |base: &u64| {
             range
@@ -114,7 +114,7 @@ impl ListWriter {
         };
         let base = self.base.filter(is_near).unwrap_or_else(|| {
             self.bytes.push(opcodes[0]);
-            push_word(&mut self.bytes, range.start);
+            push_address(&mut self.bytes, range.start);
             range.start
         });
         self.base = Some(base);
@@ -149,7 +149,7 @@ impl ListWriter {
             // in `.debug_addr`.
             Some(range) if is_split && self.encoding.version < 5 => {
                 self.bytes.push(gimli::DW_LLE_startx_length.0);
-                let slot = Slot::new(self.bytes.len(), LATE_INDEX_SIZE);
+                let slot = FieldSlot::new(self.bytes.len(), LATE_INDEX_SIZE);
                 self.addresses.push((slot, range.start));
                 self.bytes.extend([0; LATE_INDEX_SIZE]);
                 let size = u32::try_from(range.end - range.start).context("a range is too long")?;
@@ -158,7 +158,7 @@ impl ListWriter {
             // In a split unit, gdb 13 adds no base to a pair of offsets.
             Some(range) if is_split => {
                 self.bytes.push(gimli::DW_LLE_start_length.0);
-                push_word(&mut self.bytes, range.start);
+                push_address(&mut self.bytes, range.start);
                 push_unsigned(&mut self.bytes, range.end - range.start);
             }
             Some(range) => {
@@ -182,7 +182,7 @@ impl ListWriter {
         let size = if has_opcodes || self.encoding.version >= 5 {
             1
         } else {
-            2 * WORD
+            2 * ADDRESS_SIZE
         };
         self.bytes.resize(self.bytes.len() + size, 0);
         self.base = self.unit_base;
@@ -190,10 +190,14 @@ impl ListWriter {
 
     /// Adds any header and table of offsets, and fills in the fields of `unit` that refer to the
     /// lists. `table_field` is the unit's `DW_AT_rnglists_base` or `DW_AT_loclists_base`.
-    pub(super) fn finish(mut self, unit: &mut [u8], table_field: Option<Slot>) -> Result<Lists> {
-        let mut lists = Lists {
+    pub(super) fn finish(
+        mut self,
+        unit: &mut [u8],
+        table_field: Option<FieldSlot>,
+    ) -> Result<UnitLists> {
+        let mut lists = UnitLists {
             addresses: self.addresses,
-            ..Lists::default()
+            ..UnitLists::default()
         };
         if self.bytes.is_empty() && table_field.is_none() {
             return Ok(lists);
@@ -208,7 +212,7 @@ impl ListWriter {
             let (count, size) = (entries().count(), usize::from(format.word_size()));
             *bytes = start_record(format);
             // The version, and the sizes of an address and of a segment selector.
-            bytes.extend([5, 0, WORD as u8, 0]);
+            bytes.extend([5, 0, ADDRESS_SIZE as u8, 0]);
             bytes.extend((count as u32).to_le_bytes());
             if let Some(field) = table_field {
                 field.set(unit, bytes.len() as u64)?;
@@ -216,7 +220,7 @@ impl ListWriter {
             }
             for (index, users) in (0..).zip(entries()) {
                 bytes.extend(&(count * size + users[0].1).to_le_bytes()[..size]);
-                (users.iter()).try_for_each(|(.., slot)| slot.set_variable(unit, index))?;
+                (users.iter()).try_for_each(|(.., slot)| slot.set_uleb128(unit, index))?;
             }
         }
         for (field, position) in self.offsets {

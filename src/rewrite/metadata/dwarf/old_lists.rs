@@ -12,9 +12,10 @@ use gimli::{
     RawLocListEntry, RawRngListEntry,
 };
 
-use super::bytes::{Slot, WORD, reader};
+use super::address_tables::AddressTable;
+use super::bytes::{ADDRESS_SIZE, FieldSlot, reader};
 use super::code_map::CodeMap;
-use super::entries::Field;
+use super::dies::AttributeField;
 
 /// Linkers write this address, or the one above it, in place of the address of discarded code.
 const TOMBSTONE: u64 = u64::MAX - 1;
@@ -29,14 +30,15 @@ pub(super) struct ListSection<'a> {
 
 /// All that is needed to resolve the addresses and lists of one unit.
 #[derive(Clone, Copy)]
-pub(super) struct OldLists<'a> {
+pub(super) struct ListReader<'a> {
     pub(super) encoding: Encoding,
     /// Whether the unit is in a `.dwo` file or a package.
     pub(super) is_split: bool,
     pub(super) ranges: ListSection<'a>,
     pub(super) locations: ListSection<'a>,
-    /// All of `.debug_addr`, and where the unit's entries start.
-    pub(super) addresses: (&'a [u8], usize),
+    /// All of `.debug_addr`.
+    pub(super) debug_addr: &'a [u8],
+    pub(super) address_table: AddressTable,
     /// The unit's base address, which offsets count from until a list sets another.
     pub(super) base: u64,
     /// Set only if the unit describes moved code. Otherwise its addresses need no translation.
@@ -44,7 +46,7 @@ pub(super) struct OldLists<'a> {
 }
 
 /// One entry of a location list.
-pub(super) struct Location<'a> {
+pub(super) struct LocationListEntry<'a> {
     /// `None` for the default location.
     pub(super) range: Option<Range<u64>>,
     /// Whether the linker discarded its code. Such an entry is still visited, as it has a pair of
@@ -58,26 +60,28 @@ impl ListSection<'_> {
     pub(super) fn indexed(&self, index: usize, encoding: Encoding) -> Result<usize> {
         let table = self.table.context("a list has an index but no table")?;
         let size = usize::from(encoding.format.word_size());
-        let slot = Slot::new(table.saturating_add(index.saturating_mul(size)), size);
+        let slot = FieldSlot::new(table.saturating_add(index.saturating_mul(size)), size);
         Ok(table.saturating_add(slot.get(self.bytes)? as usize))
     }
 }
 
-impl<'a> OldLists<'a> {
+impl<'a> ListReader<'a> {
     /// Where the unit's entry with this index lies in `.debug_addr`.
-    pub(super) fn address_slot(&self, index: usize) -> Slot {
-        Slot::new(
-            (self.addresses.1).saturating_add(index.saturating_mul(WORD)),
-            WORD,
+    pub(super) fn address_slot(&self, index: usize) -> FieldSlot {
+        FieldSlot::new(
+            self.address_table
+                .base
+                .saturating_add(index.saturating_mul(ADDRESS_SIZE)),
+            ADDRESS_SIZE,
         )
     }
 
     pub(super) fn indexed_address(&self, index: usize) -> Result<u64> {
-        self.address_slot(index).get(self.addresses.0)
+        self.address_slot(index).get(self.debug_addr)
     }
 
     /// The address that an attribute holds, in any form.
-    pub(super) fn address(&self, field: &Field) -> Result<u64> {
+    pub(super) fn address(&self, field: &AttributeField) -> Result<u64> {
         let base = match field.value() {
             AttributeValue::Addr(address) => address,
             AttributeValue::DebugAddrIndex(index) => self.indexed_address(index.0)?,
@@ -90,7 +94,11 @@ impl<'a> OldLists<'a> {
     }
 
     /// The range between `DW_AT_low_pc` and `DW_AT_high_pc`.
-    pub(super) fn span(&self, low: &Field, high: &Field) -> Result<Range<u64>> {
+    pub(super) fn pc_range(
+        &self,
+        low: &AttributeField,
+        high: &AttributeField,
+    ) -> Result<Range<u64>> {
         let low = self.address(low)?;
         Ok(match high.value().udata_value() {
             Some(size) => low..low.saturating_add(size),
@@ -112,7 +120,7 @@ impl<'a> OldLists<'a> {
     /// Replaces `ranges` with those of the range list at `offset`, except for empty ones and those
     /// at a tombstone.
     pub(super) fn ranges(&self, offset: usize, ranges: &mut Vec<Range<u64>>) -> Result<()> {
-        use RawRngListEntry as Entry;
+        use RawRngListEntry as Raw;
         let bytes = reader(self.ranges.bytes);
         let lists = RangeLists::new(bytes.into(), bytes.into());
         let mut entries = lists.raw_ranges(RangeListsOffset(offset), self.encoding)?;
@@ -120,27 +128,25 @@ impl<'a> OldLists<'a> {
         ranges.clear();
         while let Some(entry) = entries.next()? {
             let (start, begin, end) = match entry {
-                Entry::BaseAddress { addr } => {
+                Raw::BaseAddress { addr } => {
                     base = self.explicit_base(addr);
                     continue;
                 }
-                Entry::BaseAddressx { addr } => {
+                Raw::BaseAddressx { addr } => {
                     base = self.explicit_base(self.indexed_address(addr.0)?);
                     continue;
                 }
-                Entry::AddressOrOffsetPair { begin, end } | Entry::OffsetPair { begin, end } => {
+                Raw::AddressOrOffsetPair { begin, end } | Raw::OffsetPair { begin, end } => {
                     (base, begin, end)
                 }
-                Entry::StartEnd { begin, end } => (0, begin, end),
-                Entry::StartLength { begin, length } => (begin, 0, length),
-                Entry::StartxEndx { begin, end } => (
+                Raw::StartEnd { begin, end } => (0, begin, end),
+                Raw::StartLength { begin, length } => (begin, 0, length),
+                Raw::StartxEndx { begin, end } => (
                     0,
                     self.indexed_address(begin.0)?,
                     self.indexed_address(end.0)?,
                 ),
-                Entry::StartxLength { begin, length } => {
-                    (self.indexed_address(begin.0)?, 0, length)
-                }
+                Raw::StartxLength { begin, length } => (self.indexed_address(begin.0)?, 0, length),
             };
             let range = start.saturating_add(begin)..start.saturating_add(end);
             if range.start < TOMBSTONE && !range.is_empty() {
@@ -155,9 +161,9 @@ impl<'a> OldLists<'a> {
     pub(super) fn locations(
         &self,
         offset: usize,
-        mut found: impl FnMut(Location<'a>) -> Result<()>,
+        mut found: impl FnMut(LocationListEntry<'a>) -> Result<()>,
     ) -> Result<()> {
-        use RawLocListEntry as Entry;
+        use RawLocListEntry as Raw;
         let bytes = reader(self.locations.bytes);
         let lists = LocationLists::new(bytes.into(), bytes.into());
         let mut entries = match self.is_split {
@@ -167,44 +173,44 @@ impl<'a> OldLists<'a> {
         let mut base = self.base;
         while let Some(entry) = entries.next()? {
             let (start, begin, end, data) = match entry {
-                Entry::BaseAddress { addr } => {
+                Raw::BaseAddress { addr } => {
                     base = self.explicit_base(addr);
                     continue;
                 }
-                Entry::BaseAddressx { addr } => {
+                Raw::BaseAddressx { addr } => {
                     base = self.explicit_base(self.indexed_address(addr.0)?);
                     continue;
                 }
-                Entry::DefaultLocation { data } => {
-                    found(Location {
+                Raw::DefaultLocation { data } => {
+                    found(LocationListEntry {
                         range: None,
                         is_discarded: false,
                         expression: data.0.slice(),
                     })?;
                     continue;
                 }
-                Entry::AddressOrOffsetPair { begin, end, data }
-                | Entry::OffsetPair { begin, end, data } => (base, begin, end, data),
-                Entry::StartEnd { begin, end, data } => (0, begin, end, data),
-                Entry::StartLength {
+                Raw::AddressOrOffsetPair { begin, end, data }
+                | Raw::OffsetPair { begin, end, data } => (base, begin, end, data),
+                Raw::StartEnd { begin, end, data } => (0, begin, end, data),
+                Raw::StartLength {
                     begin,
                     length,
                     data,
                 } => (begin, 0, length, data),
-                Entry::StartxEndx { begin, end, data } => (
+                Raw::StartxEndx { begin, end, data } => (
                     0,
                     self.indexed_address(begin.0)?,
                     self.indexed_address(end.0)?,
                     data,
                 ),
-                Entry::StartxLength {
+                Raw::StartxLength {
                     begin,
                     length,
                     data,
                 } => (self.indexed_address(begin.0)?, 0, length, data),
             };
             let (start, end) = (start.saturating_add(begin), start.saturating_add(end));
-            found(Location {
+            found(LocationListEntry {
                 range: Some(start..end),
                 is_discarded: start >= TOMBSTONE || end < start || end == 0,
                 expression: data.0.slice(),

@@ -21,58 +21,47 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use gimli::{AttributeValue, Operation, Reader as _};
+use gimli::{AttributeValue, Reader as _};
 use hashbrown::HashMap;
 
-use super::abbreviations::{Conversion, EXPRESSION_PADDING, Shape, is_unit};
-use super::bytes::{Slot, WORD, reader, reader_at};
-use super::code_map::{CodeMap, Extent};
-use super::entries::{AddressSum, Entry, Field, Unit};
-use super::new_lists::{ListWriter, Lists, Reference};
-use super::old_lists::OldLists;
+use super::abbreviations::{EXPRESSION_PADDING, RangesConversion, RangesField, is_unit};
+use super::address_tables::{AddressChange, AddressRole};
+use super::bytes::{FieldSlot, reader_at};
+use super::code_map::{CodeMap, DISCARDED, RangeListOwner};
+use super::dies::{AttributeField, Die, DwarfUnit};
+use super::expressions::update_pointers;
+use super::new_lists::{ListReference, ListWriter, UnitLists};
+use super::old_lists::ListReader;
 use crate::support::encoding::push_unsigned;
 
-/// What an address is for, which decides how it is translated. Clang lets attributes of different
-/// roles share an entry of `.debug_addr`. The entry then gets the value for the role that is listed
-/// last here.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Role {
-    /// The value of a pointer. It stays if pointers to the function keep the old address.
-    Pointer,
-    /// The place where an instruction runs.
-    Instruction,
-    /// The return address of a call, which follows the call and not the instruction after it.
-    Return,
-}
-
 /// A unit whose attributes are updated, with what it needs in other sections.
-pub(super) struct Patched {
+pub(super) struct PatchedUnit {
     pub(super) bytes: Vec<u8>,
     /// How the unit's abbreviations must be converted, if it describes moved code.
-    pub(super) conversion: Option<Conversion>,
-    pub(super) ranges: Lists,
-    pub(super) locations: Lists,
+    pub(super) conversion: Option<RangesConversion>,
+    pub(super) ranges: UnitLists,
+    pub(super) locations: UnitLists,
     /// New values for existing entries of `.debug_addr`, to be written in this order.
-    pub(super) addresses: Vec<(Slot, u64)>,
+    pub(super) addresses: Vec<(FieldSlot, u64)>,
     /// Addresses that need new entries in `.debug_addr`, each with the field in `bytes` for its
     /// index.
-    pub(super) added_addresses: Vec<(Slot, u64)>,
+    pub(super) added_addresses: Vec<(FieldSlot, u64)>,
 }
 
 /// Returns an updated copy of `unit`. `has_zero_base` says that the unit's base address is zero in
 /// the output.
 pub(super) fn patch(
-    unit: &Unit,
-    old: OldLists,
+    unit: &DwarfUnit,
+    old: ListReader,
     code_map: &CodeMap,
     has_zero_base: bool,
-) -> Result<Patched> {
-    let conversion = Conversion {
+) -> Result<PatchedUnit> {
+    let conversion = RangesConversion {
         encoding: old.encoding,
-        has_table: old.ranges.table.is_some(),
+        has_offset_table: old.ranges.table.is_some(),
         is_split: old.is_split,
     };
-    let mut patcher = Patcher {
+    let mut patcher = UnitPatcher {
         old,
         code_map,
         conversion,
@@ -88,10 +77,10 @@ pub(super) fn patch(
         expressions: Vec::new(),
         entries: Vec::new(),
     };
-    patcher.entry(&unit.root)?;
-    unit.visit(|entry| patcher.entry(entry))?;
+    patcher.patch_die(&unit.root)?;
+    unit.visit(|die| patcher.patch_die(die))?;
 
-    let Patcher {
+    let UnitPatcher {
         mut bytes,
         ranges,
         locations,
@@ -100,29 +89,32 @@ pub(super) fn patch(
         ..
     } = patcher;
     let table_field = |name| unit.root.get(name).map(|it| it.slot);
-    addresses.sort_by_key(|it| it.0);
-    Ok(Patched {
+    addresses.sort_by_key(|it| it.role);
+    Ok(PatchedUnit {
         ranges: ranges.finish(&mut bytes, table_field(gimli::DW_AT_rnglists_base))?,
         locations: locations.finish(&mut bytes, table_field(gimli::DW_AT_loclists_base))?,
         bytes,
         conversion: old.code_map.map(|_| conversion),
-        addresses: addresses.into_iter().map(|it| (it.1, it.2)).collect(),
+        addresses: addresses
+            .into_iter()
+            .map(|it| (it.entry, it.address))
+            .collect(),
         added_addresses,
     })
 }
 
 /// The state of [`patch`].
-struct Patcher<'a> {
-    old: OldLists<'a>,
+struct UnitPatcher<'a> {
+    old: ListReader<'a>,
     /// Unlike `old.code_map` this is always there, as any unit may hold a pointer to a function
     /// that moved.
     code_map: &'a CodeMap<'a>,
-    conversion: Conversion,
+    conversion: RangesConversion,
     bytes: Vec<u8>,
     ranges: ListWriter,
     locations: ListWriter,
-    addresses: Vec<(Role, Slot, u64)>,
-    added_addresses: Vec<(Slot, u64)>,
+    addresses: Vec<AddressChange>,
+    added_addresses: Vec<(FieldSlot, u64)>,
     /// The position of each new range list, by the offset of the old one, as DIEs may share a list.
     written_ranges: HashMap<usize, usize>,
     /// The same for location lists: the position of the list, and that of its location views.
@@ -136,56 +128,56 @@ struct Patcher<'a> {
     entries: Vec<(Option<Range<u64>>, Range<usize>)>,
 }
 
-impl Patcher<'_> {
-    fn entry(&mut self, entry: &Entry) -> Result<()> {
+impl UnitPatcher<'_> {
+    fn patch_die(&mut self, die: &Die) -> Result<()> {
         let encoding = self.old.encoding;
-        for field in &entry.fields {
-            let by_offset = Reference::Offset(field.slot);
+        for field in &die.fields {
+            let by_offset = ListReference::Offset(field.slot);
             match field.value() {
                 AttributeValue::Exprloc(expression) => {
                     let end = field.slot.offset + field.slot.size;
                     let start = end - expression.0.len();
-                    let (place, pointers) =
-                        (&mut self.bytes[start..end], (&self.old, self.code_map));
+
                     let added = update_pointers(
                         expression.0.slice(),
-                        place,
-                        pointers,
+                        &mut self.bytes[start..end],
+                        &self.old,
+                        self.code_map,
                         &mut self.addresses,
                     )?;
-                    let in_unit = |(slot, address): (Slot, u64)| {
-                        (Slot::new(start + slot.offset, slot.size), address)
+                    let in_unit = |(slot, address): (FieldSlot, u64)| {
+                        (FieldSlot::new(start + slot.offset, slot.size), address)
                     };
                     self.added_addresses.extend(added.into_iter().map(in_unit));
                 }
                 AttributeValue::RangeListsRef(offset) => {
-                    self.range_list(entry, offset.0, by_offset)?
+                    self.patch_range_list(die, offset.0, by_offset)?
                 }
                 AttributeValue::DebugRngListsIndex(index) => {
                     let offset = self.old.ranges.indexed(index.0, encoding)?;
-                    self.range_list(entry, offset, Reference::Index(field.slot, index.0))?;
+                    self.patch_range_list(die, offset, ListReference::Index(field.slot, index.0))?;
                 }
                 AttributeValue::LocationListsRef(offset) => {
-                    self.location_list(entry, field, offset.0, by_offset)?;
+                    self.patch_location_list(die, field, offset.0, by_offset)?;
                 }
                 AttributeValue::DebugLocListsIndex(index) => {
                     let offset = self.old.locations.indexed(index.0, encoding)?;
-                    self.location_list(
-                        entry,
+                    self.patch_location_list(
+                        die,
                         field,
                         offset,
-                        Reference::Index(field.slot, index.0),
+                        ListReference::Index(field.slot, index.0),
                     )?;
                 }
                 AttributeValue::Addr(_) | AttributeValue::DebugAddrIndex(_)
                     if self.old.code_map.is_some() =>
                 {
-                    self.address(entry, field)?;
+                    self.patch_address(die, field)?;
                 }
                 // Even in a unit without moved code, a sum may count from the entry of a function
                 // that moved.
                 _ if field.sum.is_some() => {
-                    self.set_address(field, Role::Instruction, self.old.address(field)?)?
+                    self.set_address(field, AddressRole::Instruction, self.old.address(field)?)?
                 }
                 _ => {}
             }
@@ -194,40 +186,52 @@ impl Patcher<'_> {
     }
 
     /// Updates an attribute that holds an address, in a unit that describes moved code.
-    fn address(&mut self, entry: &Entry, field: &Field) -> Result<()> {
+    fn patch_address(&mut self, die: &Die, field: &AttributeField) -> Result<()> {
         let old = self.old.address(field)?;
         let role = match field.attribute.name() {
-            gimli::DW_AT_low_pc if let Some(high) = entry.get(gimli::DW_AT_high_pc) => {
-                return self.span(entry, field, high);
+            gimli::DW_AT_low_pc if let Some(high) = die.get(gimli::DW_AT_high_pc) => {
+                return self.convert_pc_pair(die, field, high);
             }
-            gimli::DW_AT_low_pc if is_unit(entry.tag) => return self.clear_base(field),
+            gimli::DW_AT_low_pc if is_unit(die.tag) => return self.clear_base(field),
             gimli::DW_AT_high_pc => return Ok(()),
-            gimli::DW_AT_low_pc if entry.tag == gimli::DW_TAG_GNU_call_site => Role::Return,
-            gimli::DW_AT_call_return_pc => Role::Return,
-            gimli::DW_AT_low_pc | gimli::DW_AT_entry_pc | gimli::DW_AT_call_pc => Role::Instruction,
-            _ => Role::Pointer,
+            gimli::DW_AT_low_pc if die.tag == gimli::DW_TAG_GNU_call_site => AddressRole::Return,
+            gimli::DW_AT_call_return_pc => AddressRole::Return,
+            gimli::DW_AT_low_pc | gimli::DW_AT_entry_pc | gimli::DW_AT_call_pc => {
+                AddressRole::Instruction
+            }
+            _ => AddressRole::Pointer,
         };
         let new = match role {
-            Role::Pointer => self.code_map.pointer(old),
-            Role::Instruction => self.code_map.address(old),
-            Role::Return => self.code_map.return_address(old),
+            AddressRole::Pointer => self.code_map.pointer(old),
+            AddressRole::Instruction => self.code_map.instruction_address(old),
+            AddressRole::Return => self.code_map.return_address(old),
         };
         self.set_address(field, role, new)
     }
 
     /// Makes `field` stand for `address`, whichever form it has.
-    fn set_address(&mut self, field: &Field, role: Role, address: u64) -> Result<()> {
+    fn set_address(
+        &mut self,
+        field: &AttributeField,
+        role: AddressRole,
+        address: u64,
+    ) -> Result<()> {
         match field.value() {
             // A sum becomes the index of a new entry of `.debug_addr`, as the new abbreviation
             // says.
             _ if field.sum.is_some() => {
                 let is_expression = field.attribute.form() == gimli::DW_FORM_exprloc;
                 let size = field.slot.size - if is_expression { EXPRESSION_PADDING } else { 0 };
-                (self.added_addresses).push((Slot::new(field.slot.offset, size), address));
+                (self.added_addresses).push((FieldSlot::new(field.slot.offset, size), address));
                 Ok(())
             }
             AttributeValue::DebugAddrIndex(index) => {
-                (self.addresses).push((role, self.old.address_slot(index.0), address));
+                let entry = self.old.address_slot(index.0);
+                self.addresses.push(AddressChange {
+                    role,
+                    entry,
+                    address,
+                });
                 Ok(())
             }
             _ => field.slot.set(&mut self.bytes, address),
@@ -237,23 +241,25 @@ impl Patcher<'_> {
     /// Sets the unit's base address, its `DW_AT_low_pc`, to zero. A base that is an index stays,
     /// because a function shares its entry of `.debug_addr`; the new lists then set bases of their
     /// own.
-    fn clear_base(&mut self, low: &Field) -> Result<()> {
+    fn clear_base(&mut self, low: &AttributeField) -> Result<()> {
         match low.value() {
             AttributeValue::Addr(_) => low.slot.set(&mut self.bytes, 0),
-            _ if low.sum.is_some() => self.set_address(low, Role::Instruction, 0),
+            _ if low.sum.is_some() => self.set_address(low, AddressRole::Instruction, 0),
             _ => Ok(()),
         }
     }
 
     /// Translates `self.inputs` into `self.outputs`, writes those as the range list of `die`, and
     /// returns the list's position.
-    fn write_ranges(&mut self, entry: &Entry) -> usize {
+    fn write_ranges(&mut self, die: &Die) -> usize {
         match self.old.code_map {
             None => self.outputs.clone_from(&self.inputs),
-            Some(it) if is_unit(entry.tag) => {
-                it.ranges(&self.inputs, Extent::Unit, &mut self.outputs)
+            Some(it) if is_unit(die.tag) => {
+                it.ranges(&self.inputs, RangeListOwner::Unit, &mut self.outputs)
             }
-            Some(it) => it.ranges_from_entry(&self.inputs, Extent::Scope, &mut self.outputs),
+            Some(it) => {
+                it.ranges_from_entry(&self.inputs, RangeListOwner::Scope, &mut self.outputs)
+            }
         }
         self.ranges.push_ranges(&self.outputs)
     }
@@ -261,52 +267,63 @@ impl Patcher<'_> {
     /// Turns a `DW_AT_low_pc` and `DW_AT_high_pc` pair into a reference to a range list. If the
     /// field of `low` is not needed for that, it gets the entry address, or zero in the unit's own
     /// DIE.
-    fn span(&mut self, entry: &Entry, low: &Field, high: &Field) -> Result<()> {
-        let shape = self
+    fn convert_pc_pair(
+        &mut self,
+        die: &Die,
+        low: &AttributeField,
+        high: &AttributeField,
+    ) -> Result<()> {
+        let ranges_field = self
             .conversion
-            .shape(low.attribute.form(), high.attribute.form());
-        let shape = shape.context("its address attributes have no room for a list of ranges")?;
-        let range = self.old.span(low, high)?;
+            .ranges_field(low.attribute.form(), high.attribute.form());
+        let ranges_field =
+            ranges_field.context("its address attributes have no room for a list of ranges")?;
+        let range = self.old.pc_range(low, high)?;
         let start = range.start;
         self.inputs.clear();
         self.inputs.push(range);
-        let position = self.write_ranges(entry);
-        let holder = if shape == Shape::OffsetInLow {
+        let position = self.write_ranges(die);
+        let holder = if ranges_field == RangesField::OffsetInLow {
             low.slot
         } else {
             high.slot
         };
         holder.set(&mut self.bytes, 0)?;
-        let reference = match shape {
+        let reference = match ranges_field {
             // This list had no index, so it goes after all that had one.
-            Shape::IndexInHigh => Reference::Index(holder, usize::MAX),
-            _ => Reference::Offset(Slot::new(
+            RangesField::IndexInHigh => ListReference::Index(holder, usize::MAX),
+            _ => ListReference::Offset(FieldSlot::new(
                 holder.offset,
                 self.old.encoding.format.word_size(),
             )),
         };
         self.ranges.refer(reference, position);
-        if is_unit(entry.tag) {
+        if is_unit(die.tag) {
             self.clear_base(low)
-        } else if shape == Shape::OffsetInLow {
+        } else if ranges_field == RangesField::OffsetInLow {
             Ok(())
         } else {
             let first = self.outputs.first().map(|range| range.start);
-            let address = first.unwrap_or_else(|| self.code_map.address(start));
-            self.set_address(low, Role::Instruction, address)
+            let address = first.unwrap_or_else(|| self.code_map.instruction_address(start));
+            self.set_address(low, AddressRole::Instruction, address)
         }
     }
 
     /// Translates the range list at the input's `offset`, and points `reference` at the result.
-    fn range_list(&mut self, entry: &Entry, offset: usize, reference: Reference) -> Result<()> {
+    fn patch_range_list(
+        &mut self,
+        die: &Die,
+        offset: usize,
+        reference: ListReference,
+    ) -> Result<()> {
         let position = match self.written_ranges.get(&offset) {
             Some(&position) => position,
             None => {
                 self.old.ranges(offset, &mut self.inputs)?;
-                let position = self.write_ranges(entry);
+                let position = self.write_ranges(die);
                 // A function may share its unit's list in the input. It needs a list of its own
                 // now, which starts with its entry and has no old bodies.
-                if !is_unit(entry.tag) {
+                if !is_unit(die.tag) {
                     self.written_ranges.insert(offset, position);
                 }
                 position
@@ -317,14 +334,14 @@ impl Patcher<'_> {
     }
 
     /// Translates the location list at the input's `offset`, and points `reference` at the result.
-    fn location_list(
+    fn patch_location_list(
         &mut self,
-        entry: &Entry,
-        field: &Field,
+        die: &Die,
+        field: &AttributeField,
         offset: usize,
-        reference: Reference,
+        reference: ListReference,
     ) -> Result<()> {
-        let views = (entry.get(gimli::DW_AT_GNU_locviews))
+        let views = (die.get(gimli::DW_AT_GNU_locviews))
             .filter(|_| field.attribute.name() == gimli::DW_AT_location);
         let (position, views_position) = match self.written_locations.get(&offset) {
             Some(&positions) => positions,
@@ -337,7 +354,7 @@ impl Patcher<'_> {
         self.locations.refer(reference, position);
         if let Some(views) = views {
             self.locations
-                .refer(Reference::Offset(views.slot), views_position);
+                .refer(ListReference::Offset(views.slot), views_position);
         }
         Ok(())
     }
@@ -349,7 +366,11 @@ impl Patcher<'_> {
     /// `views` is the DIE's `DW_AT_GNU_locviews`. It points to a pair of view numbers for each
     /// entry of the list, and the pairs lie just before the list. So the entries are collected
     /// while the pairs are written.
-    fn write_locations(&mut self, offset: usize, views: Option<&Field>) -> Result<(usize, usize)> {
+    fn write_locations(
+        &mut self,
+        offset: usize,
+        views: Option<&AttributeField>,
+    ) -> Result<(usize, usize)> {
         let old = self.old;
         let views = views.map(|it| reader_at(old.locations.bytes, it.offset()?));
         let mut views = views.transpose()?;
@@ -358,8 +379,14 @@ impl Patcher<'_> {
         old.locations(offset, |location| {
             let place = self.expressions.len()..self.expressions.len() + location.expression.len();
             self.expressions.extend_from_slice(location.expression);
-            let (copy, pointers) = (&mut self.expressions[place.clone()], (&old, self.code_map));
-            let added = update_pointers(location.expression, copy, pointers, &mut self.addresses)?;
+            let copy = &mut self.expressions[place.clone()];
+            let added = update_pointers(
+                location.expression,
+                copy,
+                &old,
+                self.code_map,
+                &mut self.addresses,
+            )?;
             ensure!(added.is_empty(), "a location list computes a code address");
             let Some(range) = location.range else {
                 if old.encoding.version < 5 {
@@ -379,12 +406,13 @@ impl Patcher<'_> {
                 // An empty range still has a meaning: it holds between two views of one address, or
                 // gives a parameter's value on entry.
                 Some(it) if range.is_empty() => {
-                    let address = Some(it.address(range.start)).filter(|&it| it != 0);
+                    let address =
+                        Some(it.instruction_address(range.start)).filter(|&it| it != DISCARDED);
                     self.outputs.extend(address.map(|it| it..it));
                 }
                 Some(it) => it.ranges(
                     std::slice::from_ref(&range),
-                    Extent::Scope,
+                    RangeListOwner::Scope,
                     &mut self.outputs,
                 ),
             }
@@ -394,7 +422,8 @@ impl Patcher<'_> {
                 // that comes from cutting the range gets view zero.
                 let bounds = [(range.start, output.start), (range.end, output.end)];
                 for (view, (old, new)) in pair.into_iter().flatten().zip(bounds) {
-                    let holds = view != 0 && (old == new || self.code_map.address(old) == new);
+                    let holds =
+                        view != 0 && (old == new || self.code_map.instruction_address(old) == new);
                     push_unsigned(&mut self.locations.bytes, if holds { view } else { 0 });
                 }
             }
@@ -408,63 +437,5 @@ impl Patcher<'_> {
         }
         self.locations.end_list(old.is_split);
         Ok((position, views_position))
-    }
-}
-
-/// Updates the addresses that `expression` holds, in `copy`, which starts out with the same bytes.
-///
-/// Changes to existing entries of `.debug_addr` are pushed to `addresses`. Returns the addresses
-/// that need new entries there, each with the field in `copy` for its index.
-fn update_pointers(
-    expression: &[u8],
-    copy: &mut [u8],
-    (old, code_map): (&OldLists, &CodeMap),
-    addresses: &mut Vec<(Role, Slot, u64)>,
-) -> Result<Vec<(Slot, u64)>> {
-    let mut added = Vec::new();
-    let opcodes = [
-        gimli::DW_OP_addr,
-        gimli::DW_OP_addrx,
-        gimli::DW_OP_GNU_addr_index,
-    ];
-    // Most expressions have no byte that could be one of those operations, and need not be parsed.
-    if !expression
-        .iter()
-        .any(|&it| opcodes.contains(&gimli::DwOp(it)))
-    {
-        return Ok(added);
-    }
-    let mut rest = reader(expression);
-    loop {
-        let start = expression.len() - rest.len();
-        if let Some(sum) = AddressSum::take_from(&mut rest) {
-            let base = old.indexed_address(sum.index)?;
-            if code_map.is_code(base) {
-                // `DW_OP_addrx` stays, and its index is padded to cover the two operations after
-                // it.
-                let slot = Slot::new(start + 1, expression.len() - rest.len() - start - 1);
-                added.push((slot, code_map.pointer(base + sum.addend)));
-            }
-            continue;
-        }
-        // This is the end, or a vendor's operation whose length is unknown, which no reader gets
-        // past.
-        let Ok(operation) = Operation::parse(&mut rest, old.encoding) else {
-            return Ok(added);
-        };
-        match operation {
-            Operation::Address { address } => {
-                let slot = Slot::new(expression.len() - rest.len() - WORD, WORD);
-                slot.set(copy, code_map.pointer(address))?;
-            }
-            Operation::AddressIndex { index } => {
-                let address = old.indexed_address(index.0)?;
-                let new = code_map.pointer(address);
-                if new != address {
-                    addresses.push((Role::Pointer, old.address_slot(index.0), new));
-                }
-            }
-            _ => {}
-        }
     }
 }

@@ -20,9 +20,9 @@ use relace_linker::InputFile;
 use ruzstd::decoding::StreamingDecoder;
 use tempfile::NamedTempFile;
 
-use super::bytes::{Slot, reader};
+use super::bytes::{FieldSlot, reader};
 use crate::binary::Section;
-use crate::rewrite::output::{SectionBody, Unloaded, unloaded};
+use crate::rewrite::output::{SectionBody, UnloadedSection, unloaded};
 
 /// Starts a section that is compressed in the old way, under a name that starts with `.zdebug`.
 const LEGACY_MAGIC: &[u8] = b"ZLIB";
@@ -31,20 +31,20 @@ const BUFFER_SIZE: usize = 256 * 1024;
 const EFFORT: Compression = Compression::new(2);
 
 /// A section of the input that is not loaded.
-pub(super) struct Source<'data> {
+pub(super) struct DebugSection<'data> {
     pub(super) header: Section<'data>,
     /// The decompressed bytes, or why there are none, once they have been asked for.
     unpacked: OnceLock<Result<InputFile, String>>,
 }
 
 /// The sections of one file that are not loaded.
-pub(super) struct Sources<'data> {
-    pub(super) list: Vec<Source<'data>>,
+pub(super) struct DebugSections<'data> {
+    pub(super) list: Vec<DebugSection<'data>>,
     /// Where temporary files go.
     pub(super) folder: &'data Path,
 }
 
-impl<'data> Source<'data> {
+impl<'data> DebugSection<'data> {
     fn is_legacy(&self) -> bool {
         self.header.name.starts_with(b".zdebug")
     }
@@ -62,8 +62,8 @@ impl<'data> Source<'data> {
     }
 
     /// This section for the output, with the same bytes, compressed or not.
-    pub(super) fn unchanged(&self) -> Unloaded<'data> {
-        Unloaded {
+    pub(super) fn unchanged(&self) -> UnloadedSection<'data> {
+        UnloadedSection {
             header: self.plain_header(self.header.flags),
             body: SectionBody::Bytes(self.header.data.into()),
         }
@@ -113,10 +113,10 @@ impl<'data> Source<'data> {
     }
 }
 
-impl<'data> Sources<'data> {
+impl<'data> DebugSections<'data> {
     pub(super) fn new(sections: &[Section<'data>], folder: &'data Path) -> Self {
         let stored = (sections.iter()).filter(|it| !it.is_loaded() && it.kind != elf::SHT_NOBITS);
-        let list = stored.map(|&header| Source {
+        let list = stored.map(|&header| DebugSection {
             header,
             unpacked: OnceLock::new(),
         });
@@ -126,7 +126,7 @@ impl<'data> Sources<'data> {
         }
     }
 
-    pub(super) fn find(&self, name: &str) -> Option<&Source<'data>> {
+    pub(super) fn find(&self, name: &str) -> Option<&DebugSection<'data>> {
         self.list.iter().find(|it| it.is_named(name))
     }
 
@@ -135,13 +135,13 @@ impl<'data> Sources<'data> {
         self.find(name).map_or(Ok(&[]), |it| self.bytes_of(it))
     }
 
-    pub(super) fn bytes_of<'a>(&self, source: &'a Source) -> Result<&'a [u8]> {
-        if !source.is_compressed() {
-            return Ok(source.header.data);
+    pub(super) fn bytes_of<'a>(&self, section: &'a DebugSection) -> Result<&'a [u8]> {
+        if !section.is_compressed() {
+            return Ok(section.header.data);
         }
-        let unpack = || source.unpack(self.folder).map_err(|it| format!("{it:#}"));
-        let name = source.header.name.escape_ascii();
-        (source.unpacked.get_or_init(unpack).as_deref())
+        let unpack = || section.unpack(self.folder).map_err(|it| format!("{it:#}"));
+        let name = section.header.name.escape_ascii();
+        (section.unpacked.get_or_init(unpack).as_deref())
             .map_err(|cause| anyhow!("cannot decompress {name}: {cause}"))
     }
 
@@ -150,10 +150,10 @@ impl<'data> Sources<'data> {
         &self,
         name: &'static str,
         body: SectionBody<'data>,
-    ) -> Result<Unloaded<'data>> {
+    ) -> Result<UnloadedSection<'data>> {
         match self.find(name) {
-            Some(source) => self.replace_source(source, body),
-            None => Ok(Unloaded {
+            Some(section) => self.replace_section(section, body),
+            None => Ok(UnloadedSection {
                 header: unloaded(name.as_bytes(), elf::SHT_PROGBITS, 1),
                 body,
             }),
@@ -161,17 +161,17 @@ impl<'data> Sources<'data> {
     }
 
     /// `section` with new contents, which are compressed if the old ones were.
-    pub(super) fn replace_source(
+    pub(super) fn replace_section(
         &self,
-        source: &Source<'data>,
+        section: &DebugSection<'data>,
         body: SectionBody<'data>,
-    ) -> Result<Unloaded<'data>> {
-        let header = source.plain_header(source.header.flags);
-        if !source.is_compressed() {
-            return Ok(Unloaded { header, body });
+    ) -> Result<UnloadedSection<'data>> {
+        let header = section.plain_header(section.header.flags);
+        if !section.is_compressed() {
+            return Ok(UnloadedSection { header, body });
         }
-        let mut packed = Spool::new(self.folder)?;
-        if source.is_legacy() {
+        let mut packed = SectionSpool::new(self.folder)?;
+        if section.is_legacy() {
             packed.append(&[LEGACY_MAGIC, &body.size().to_be_bytes()].concat())?;
         } else {
             // An `Elf64_Chdr`: the method, the uncompressed size and the alignment.
@@ -191,17 +191,17 @@ impl<'data> Sources<'data> {
         }
         encoder.finish()?;
         let body = packed.finish()?;
-        Ok(Unloaded { header, body })
+        Ok(UnloadedSection { header, body })
     }
 }
 
 /// A new section that grows in a temporary file.
-pub(super) struct Spool {
+pub(super) struct SectionSpool {
     file: BufWriter<File>,
     size: u64,
 }
 
-impl Spool {
+impl SectionSpool {
     pub(super) fn new(folder: &Path) -> Result<Self> {
         let file = tempfile::tempfile_in(folder).context("cannot make a temporary file")?;
         Ok(Self {
@@ -218,9 +218,9 @@ impl Spool {
     }
 
     /// Changes a field among the bytes that were appended.
-    pub(super) fn set(&mut self, field: Slot, value: u64) -> Result<()> {
+    pub(super) fn set(&mut self, field: FieldSlot, value: u64) -> Result<()> {
         let mut bytes = vec![0; field.size];
-        Slot::new(0, field.size).set(&mut bytes, value)?;
+        FieldSlot::new(0, field.size).set(&mut bytes, value)?;
         self.file.flush()?;
         Ok((self.file.get_ref()).write_all_at(&bytes, field.offset as u64)?)
     }

@@ -12,20 +12,23 @@ use object::elf::{self, SymbolInfo, SymbolSection};
 use object::{LittleEndian as LE, U16, U32, U64};
 use relace_linker::InputFile;
 
-use super::code_map::{CodeMap, Extent, Kind};
-use super::labels::{InlinedEntries, label, section_at, symbol_sections, without_content};
+use super::code_map::{CodeMap, MappingKind, RangeListOwner};
+use super::labels::{InlinedEntries, label};
 use super::xz::checksum;
 use crate::binary::functions::part_names::{OLD_BODY_SUFFIX, Suffix};
 use crate::binary::{
     Elf, Input, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note,
     read_any_sections,
 };
-use crate::rewrite::output::{FileLayout, Placing, Unloaded, unloaded, write_companion};
+use crate::rewrite::output::{
+    FileLayout, OutputSections, UnloadedSection, as_nobits, symbol_sections, unloaded,
+    write_debug_elf,
+};
 use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
 
 /// This section holds the debug file's name and, in its last four bytes, the file's CRC-32.
-pub(super) const LINK: &str = ".gnu_debuglink";
+const DEBUG_LINK: &str = ".gnu_debuglink";
 
 fn build_id<'a>(sections: &[Section<'a>]) -> Option<&'a [u8]> {
     build_id_note(sections).map(|(_, note)| note.content)
@@ -46,7 +49,7 @@ pub(crate) fn open(path: &Path, input: &Elf) -> Result<InputFile> {
                 .iter()
                 .any(|it| it.name == old.name && it.range() == old.range())
         };
-        let fits = match (build_id(&input.sections), input.section(LINK)) {
+        let fits = match (build_id(&input.sections), input.section(DEBUG_LINK)) {
             (Some(id), _) => build_id(&sections) == Some(id),
             (None, Some(link)) => link.data.ends_with(&checksum(&file)),
             (None, None) => input
@@ -63,24 +66,24 @@ pub(crate) fn open(path: &Path, input: &Elf) -> Result<InputFile> {
 }
 
 /// The new debug file, until the output is written.
-pub(super) struct SeparateFile<'data> {
+pub(super) struct SeparateDebugFile<'data> {
     file: OutputFile,
     /// The sections that hold bytes. Any `.symtab` and `.strtab` come first.
-    sections: Vec<Unloaded<'data>>,
+    sections: Vec<UnloadedSection<'data>>,
 }
 
-impl<'data> SeparateFile<'data> {
+impl<'data> SeparateDebugFile<'data> {
     /// Also gives the output a `.gnu_debuglink` with `name`, and with space for the checksum.
     pub(super) fn new(
         file: OutputFile,
         name: &OsStr,
-        sections: Vec<Unloaded<'data>>,
+        sections: Vec<UnloadedSection<'data>>,
         layout: &mut FileLayout,
     ) -> Self {
         let mut link = name.as_bytes().to_vec();
         link.resize((link.len() + 1).next_multiple_of(4) + 4, 0);
         layout.supply(
-            unloaded(LINK.as_bytes(), elf::SHT_PROGBITS, 4),
+            unloaded(DEBUG_LINK.as_bytes(), elf::SHT_PROGBITS, 4),
             vec![link.into()],
         );
         Self { file, sections }
@@ -121,9 +124,9 @@ impl<'data> SeparateFile<'data> {
             .filter(|it| it.is_loaded())
             .map(|it| match it.kind {
                 elf::SHT_NOTE => *it,
-                _ => without_content(it),
+                _ => as_nobits(it),
             });
-        write_companion(
+        write_debug_elf(
             &self.file,
             &contents,
             &segments.collect::<Vec<_>>(),
@@ -131,7 +134,7 @@ impl<'data> SeparateFile<'data> {
             self.sections,
         )?;
         let link = elf
-            .section(LINK)
+            .section(DEBUG_LINK)
             .context("the output names no debug file")?;
         let place = link.offset + link.size - 4;
         drop(elf);
@@ -148,8 +151,8 @@ pub(super) fn symbol_tables(
     input: &Input,
     code_map: &CodeMap,
     inlined: &InlinedEntries,
-    placing: Placing,
-) -> Option<[Unloaded<'static>; 2]> {
+    placing: OutputSections,
+) -> Option<[UnloadedSection<'static>; 2]> {
     let section = old.iter().find(|it| it.kind == elf::SHT_SYMTAB)?;
     let table = SymbolTable {
         symbols: section.records(),
@@ -158,16 +161,16 @@ pub(super) fn symbol_tables(
     };
     // Stripping removes sections, so the debug file's section indices are not the input's. For each
     // of its sections, find the index in the output and how far the section moved.
-    let successors = old.iter().map(|old| {
+    let new_sections = old.iter().map(|old| {
         let is_same =
             |it: &Section| it.is_loaded() && (it.name, it.address) == (old.name, old.address);
-        let index = placing.indices[input.file.sections.iter().position(is_same)?];
-        let shift = placing.sections[usize::from(index)]
+        let index = placing.new_indices[input.file.sections.iter().position(is_same)?];
+        let shift = placing.headers[usize::from(index)]
             .address
             .wrapping_sub(old.address);
         (index != 0).then_some((index, shift))
     });
-    let successors: Vec<_> = successors.collect();
+    let new_sections: Vec<_> = new_sections.collect();
     let placed = |symbol: &Symbol, index: u16, address: u64, size: u64| Symbol {
         st_shndx: U16::new(LE, SymbolSection(index)),
         st_value: U64::new(LE, address),
@@ -177,7 +180,7 @@ pub(super) fn symbol_tables(
     let at = |symbol: &Symbol, range: &Range<u64>| {
         placed(
             symbol,
-            section_at(range.start, placing),
+            placing.code_index_at(range.start).0,
             range.start,
             range.end - range.start,
         )
@@ -191,7 +194,7 @@ pub(super) fn symbol_tables(
             symbols.push(*symbol);
             continue;
         };
-        let Some(&Some((index, shift))) = successors.get(index) else {
+        let Some(&Some((index, shift))) = new_sections.get(index) else {
             continue;
         };
         let range = symbol.value()..symbol.value().saturating_add(symbol.size().max(1));
@@ -204,7 +207,11 @@ pub(super) fn symbol_tables(
             ));
             continue;
         }
-        code_map.ranges_from_entry(std::slice::from_ref(&range), Extent::Symbol, &mut ranges);
+        code_map.ranges_from_entry(
+            std::slice::from_ref(&range),
+            RangeListOwner::Symbol,
+            &mut ranges,
+        );
         let old_start = code_map.kind_of_old(range.start);
         let copies = input
             .functions
@@ -213,14 +220,15 @@ pub(super) fn symbol_tables(
             .flat_map(|id| inlined.of(id));
         // A breakpoint on the name must also fire in inlined copies, and in an old body that still
         // does part of the work.
-        let entries = copies.chain((old_start == Some(Kind::Working)).then_some(range.start));
+        let entries =
+            copies.chain((old_start == Some(MappingKind::SharesWork)).then_some(range.start));
         parts.extend(entries.map(|it| label(symbol.st_name.get(LE), it, placing)));
         // The symbol itself goes to the part that holds the entry. Each other part gets a new local
         // symbol, only once even if the function has several names.
-        let mut pieces = ranges.iter().flat_map(|it| code_map.fragments_in(it));
-        symbols.extend(pieces.next().map(|(first, _)| at(symbol, &first)));
+        let mut new_ranges = ranges.iter().flat_map(|it| code_map.fragments_in(it));
+        symbols.extend(new_ranges.next().map(|(first, _)| at(symbol, &first)));
         let mut number = 0;
-        for (part, suffix) in pieces.filter(|it| named.insert(it.0.start)) {
+        for (part, suffix) in new_ranges.filter(|it| named.insert(it.0.start)) {
             parts.push(Symbol {
                 st_name: U32::new(LE, names.len() as u32),
                 st_info: SymbolInfo::new(elf::STB_LOCAL, elf::STT_FUNC),

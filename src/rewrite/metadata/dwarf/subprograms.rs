@@ -11,16 +11,16 @@ use gimli::{AttributeValue, DebuggingInformationEntry, DwAt, UnitRef};
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
-use super::bytes::{Reader, reader};
-use super::sections::Sources;
+use super::bytes::{DwarfReader, reader};
+use super::sections::DebugSections;
 use crate::binary::Section;
 
 /// How many references between DIEs are followed, so that a cycle in damaged input ends.
 const LONGEST_CHAIN: usize = 16;
 
 /// The offset of a DIE in `.debug_info`.
-type Key = usize;
-type Entry<'a> = DebuggingInformationEntry<Reader<'a>>;
+type DieOffset = usize;
+type ParsedDie<'a> = DebuggingInformationEntry<DwarfReader<'a>>;
 
 /// The kinds of return value that take one register or none.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,12 +35,12 @@ pub(crate) enum ResultClass {
 /// be read.
 #[derive(Default)]
 pub(crate) struct Subprograms {
-    all: HashMap<Key, Subprogram>,
+    by_offset: HashMap<DieOffset, Subprogram>,
     /// For each inlined call, the callee, and an address in the function that holds the call, if
     /// that has code.
-    inlined_calls: Vec<(Key, Option<u64>)>,
+    inlined_calls: Vec<(DieOffset, Option<u64>)>,
     /// The start of each range of each subprogram. For one with a single range, that is its entry.
-    bodies: Vec<(Key, u64)>,
+    bodies: Vec<(DieOffset, u64)>,
 }
 
 /// One `DW_TAG_subprogram` DIE.
@@ -48,7 +48,7 @@ struct Subprogram {
     /// The linkage name if there is one, and otherwise the name in the source.
     name: Option<String>,
     /// The abstract instance or the declaration that this DIE completes.
-    origin: Option<Key>,
+    origin: Option<DieOffset>,
     is_external: bool,
     is_inlined: bool,
     /// `None` if the DIE has no `DW_AT_type`, and `Some(None)` if that type has no [`ResultClass`].
@@ -58,8 +58,17 @@ struct Subprogram {
     is_by_gcc: bool,
 }
 
+/// What tells a function from all others, whichever of its DIEs one starts from.
+#[derive(PartialEq)]
+enum FunctionIdentity<'a> {
+    /// Each unit has its own DIEs for an external function, so only the name is shared.
+    External(&'a str),
+    /// The DIE at the end of the chain of references.
+    Local(DieOffset),
+}
+
 /// What is known of one function.
-pub(crate) struct Described {
+pub(crate) struct FunctionDebugInfo {
     /// An address in each function that holds an inlined copy. It is zero for a function that has
     /// no code, so that such a copy still counts as accounted for.
     pub(crate) hosts: Vec<u64>,
@@ -75,8 +84,8 @@ pub(crate) struct Described {
 impl Subprograms {
     /// Compressed sections are unpacked in `folder`. Units that are damaged are passed over.
     pub(crate) fn read(sections: &[Section], folder: &Path) -> Result<Self> {
-        let sources = Sources::new(sections, folder);
-        let dwarf = gimli::Dwarf::load(|id| sources.get(id.name()).map(reader))?;
+        let old_sections = DebugSections::new(sections, folder);
+        let dwarf = gimli::Dwarf::load(|id| old_sections.get(id.name()).map(reader))?;
         let mut units = dwarf.units();
         let headers = Vec::from_iter(std::iter::from_fn(|| units.next().ok()?));
         let parts = headers.into_par_iter().filter_map(|header| {
@@ -85,21 +94,21 @@ impl Subprograms {
         });
         let mut whole = Self::default();
         for part in parts.collect::<Vec<_>>() {
-            whole.all.extend(part.all);
+            whole.by_offset.extend(part.by_offset);
             whole.inlined_calls.extend(part.inlined_calls);
             whole.bodies.extend(part.bodies);
         }
         Ok(whole)
     }
 
-    fn of_unit<'a>(unit: UnitRef<Reader<'a>>) -> gimli::Result<Self> {
+    fn of_unit<'a>(unit: UnitRef<DwarfReader<'a>>) -> gimli::Result<Self> {
         let (mut found, mut entries) = (Self::default(), unit.entries());
-        let text = |entry: &Entry<'a>, name: DwAt| {
+        let text = |entry: &ParsedDie<'a>, name: DwAt| {
             let text = unit.attr_string(entry.attr_value(name)?).ok()?;
             Some(text.to_string_lossy().into_owned())
         };
         let key = |offset: gimli::UnitOffset| unit.header.offset().0 + offset.0;
-        let reference = |entry: &Entry<'a>, name: DwAt| match entry.attr_value(name)? {
+        let reference = |entry: &ParsedDie<'a>, name: DwAt| match entry.attr_value(name)? {
             AttributeValue::UnitRef(offset) => Some(key(offset)),
             AttributeValue::DebugInfoRef(offset) => Some(offset.0),
             _ => None,
@@ -151,33 +160,33 @@ impl Subprograms {
                     unit_has_types: false,
                     is_by_gcc,
                 };
-                found.all.insert(key, subprogram);
+                found.by_offset.insert(key, subprogram);
             }
         }
-        (found.all.values_mut()).for_each(|it| it.unit_has_types = has_types);
+        (found.by_offset.values_mut()).for_each(|it| it.unit_has_types = has_types);
         Ok(found)
     }
 
-    /// The DIE at `offset`, and then those that it completes, through `DW_AT_abstract_origin` and
+    /// The DIE at `key`, and then those that it completes, through `DW_AT_abstract_origin` and
     /// `DW_AT_specification`.
-    fn chain(&self, key: Key) -> impl Iterator<Item = (Key, &Subprogram)> {
-        let get = |key: Key| Some((key, self.all.get(&key)?));
+    fn chain(&self, key: DieOffset) -> impl Iterator<Item = (DieOffset, &Subprogram)> {
+        let get = |key: DieOffset| Some((key, self.by_offset.get(&key)?));
         std::iter::successors(get(key), move |it| get(it.1.origin?)).take(LONGEST_CHAIN)
     }
 
-    fn name(&self, key: Key) -> Option<&str> {
+    fn name(&self, key: DieOffset) -> Option<&str> {
         self.chain(key).find_map(|it| it.1.name.as_deref())
     }
 
     /// Finds out which function a DIE describes. Returns `None` if it has no name.
-    fn identity(&self, key: Key) -> Option<Result<&str, Key>> {
+    fn identity(&self, key: DieOffset) -> Option<FunctionIdentity<'_>> {
         let (root, subprogram) = self.chain(key).last()?;
         // The rest of the chain may lie in the common file of `dwz`.
         let name = self.name(root).or(self.name(key))?;
         Some(if subprogram.is_external {
-            Ok(name)
+            FunctionIdentity::External(name)
         } else {
-            Err(root)
+            FunctionIdentity::Local(root)
         })
     }
 
@@ -190,18 +199,18 @@ impl Subprograms {
 
     /// Whether a function of this name was inlined anywhere.
     pub(crate) fn is_inlined(&self, name: &str) -> bool {
-        (self.all.iter()).any(|(&key, it)| it.is_inlined && self.name(key) == Some(name))
+        (self.by_offset.iter()).any(|(&key, it)| it.is_inlined && self.name(key) == Some(name))
     }
 
     /// The function whose body starts at `address`.
-    pub(crate) fn at(&self, address: u64) -> Option<Described> {
+    pub(crate) fn at(&self, address: u64) -> Option<FunctionDebugInfo> {
         let &(key, _) = self.bodies.iter().find(|it| it.1 == address)?;
         let identity = Some(self.identity(key)?);
         let calls = (self.inlined_calls.iter()).filter(|it| self.identity(it.0) == identity);
-        let mut inlined = self.all.iter().filter(|it| it.1.is_inlined);
+        let mut inlined = self.by_offset.iter().filter(|it| it.1.is_inlined);
         let (_, root) = self.chain(key).last()?;
         let result = self.chain(key).find_map(|it| it.1.result);
-        Some(Described {
+        Some(FunctionDebugInfo {
             hosts: calls.map(|it| it.1.unwrap_or(0)).collect(),
             is_inlined: inlined.any(|it| self.identity(*it.0) == identity),
             tells_all: root.is_by_gcc,
@@ -213,8 +222,8 @@ impl Subprograms {
 /// The class of the type that `reference` leads to. Returns `None` for structures, and for all else
 /// that may take two registers.
 fn classify<'a>(
-    unit: UnitRef<Reader<'a>>,
-    mut reference: AttributeValue<Reader<'a>>,
+    unit: UnitRef<DwarfReader<'a>>,
+    mut reference: AttributeValue<DwarfReader<'a>>,
 ) -> Option<ResultClass> {
     for _ in 0..LONGEST_CHAIN {
         let AttributeValue::UnitRef(offset) = reference else {

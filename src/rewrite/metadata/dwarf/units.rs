@@ -8,21 +8,21 @@ use anyhow::{Context, Result, ensure};
 use gimli::{AttributeValue, Format};
 use hashbrown::HashMap;
 
-use super::Problems;
-use super::abbreviations::{self, Conversion, PADDING};
-use super::address_tables::{AddressTables, Table};
-use super::bytes::{Record, Slot, in_batches, records, set_length, start_record};
+use super::abbreviations::{self, PADDING, RangesConversion};
+use super::address_tables::{AddressTable, AddressTableEdits};
+use super::bytes::{DwarfRecord, FieldSlot, in_batches, records, set_length, start_record};
 use super::code_map::CodeMap;
-use super::entries::{LastTable, Unit};
-use super::old_lists::{ListSection, OldLists};
-use super::patch::{Patched, patch};
-use super::sections::{Sources, Spool};
-use super::split::{Skeleton, SplitReader, SplitWriter};
+use super::dies::{AbbreviationCache, DwarfUnit};
+use super::old_lists::{ListReader, ListSection};
+use super::patch::{PatchedUnit, patch};
+use super::problems::DwarfProblems;
+use super::sections::{DebugSections, SectionSpool};
+use super::split::{SkeletonUpdate, SplitUnitUpdater, SplitUnitWriter};
 use crate::rewrite::output::SectionBody;
 use crate::support::encoding::push_unsigned;
 
 /// The sections that are written anew, unit by unit.
-pub(super) const REBUILT: [&str; 7] = [
+const REBUILT: [&str; 7] = [
     ".debug_info",
     ".debug_types",
     ".debug_abbrev",
@@ -34,38 +34,43 @@ pub(super) const REBUILT: [&str; 7] = [
 
 /// What the threads that update units share.
 #[derive(Clone, Copy)]
-pub(super) struct UnitReader<'a> {
-    pub(super) sources: &'a Sources<'a>,
+pub(super) struct UnitUpdater<'a> {
+    pub(super) old_sections: &'a DebugSections<'a>,
     pub(super) code_map: &'a CodeMap<'a>,
     /// The new offset of each line program, by its old one.
     pub(super) lines: &'a HashMap<u64, u64>,
-    pub(super) split: &'a SplitReader<'a>,
+    pub(super) split: &'a SplitUnitUpdater<'a>,
 }
 
 /// An updated unit, whose offsets into the rebuilt sections are not final yet.
-struct Updated {
-    patched: Patched,
+struct UpdatedUnit {
+    patched: PatchedUnit,
     /// Whether its lists go into `.debug_rnglists` and `.debug_loclists`, as they do from version 5
     /// on.
-    has_tables: bool,
+    is_dwarf5: bool,
     /// The header's `debug_abbrev_offset` field, which still has its old value.
-    abbreviations: Slot,
-    address_table: Table,
+    abbreviations: FieldSlot,
+    address_table: AddressTable,
     /// The field of `DW_AT_addr_base`.
-    address_table_field: Option<Slot>,
+    address_table_field: Option<FieldSlot>,
     /// The field in `.debug_macro` that points to the unit's line program, and its new value.
-    macros: Option<(Slot, u64)>,
+    macros: Option<(FieldSlot, u64)>,
     /// Set if this is a skeleton unit.
-    skeleton: Option<Skeleton>,
+    skeleton: Option<SkeletonUpdate>,
 }
 
-impl UnitReader<'_> {
-    fn update(&self, record: &Record, is_in_types: bool, last: &mut LastTable) -> Result<Updated> {
-        let unit = Unit::read(
+impl UnitUpdater<'_> {
+    fn update(
+        &self,
+        record: &DwarfRecord,
+        is_in_types: bool,
+        cache: &mut AbbreviationCache,
+    ) -> Result<UpdatedUnit> {
+        let unit = DwarfUnit::read(
             record,
             is_in_types,
-            self.sources.get(".debug_abbrev")?,
-            last,
+            self.old_sections.get(".debug_abbrev")?,
+            cache,
         )?;
         let mut old = self.old_lists(&unit)?;
         let has_moved = self.has_moved(&unit, &old)?;
@@ -87,18 +92,12 @@ impl UnitReader<'_> {
         let skeleton = self
             .split
             .update(&unit, &mut patched.bytes, old, has_zero_base)?;
-        Ok(Updated {
+        Ok(UpdatedUnit {
             patched,
-            has_tables: old.encoding.version >= 5,
+            is_dwarf5: old.encoding.version >= 5,
             abbreviations: unit.abbreviations_slot(),
-            address_table: Table {
-                base: old.addresses.1,
-                format: record.format,
-            },
-            address_table_field: (unit
-                .root
-                .either(gimli::DW_AT_addr_base, gimli::DW_AT_GNU_addr_base))
-            .map(|it| it.slot),
+            address_table: old.address_table,
+            address_table_field: unit.address_base().map(|it| it.slot),
             macros: self.macros(&unit)?,
             skeleton,
         })
@@ -106,20 +105,18 @@ impl UnitReader<'_> {
 
     /// Finds the sections and base addresses that `unit` refers to. The result has no `code_map`
     /// yet.
-    fn old_lists(&self, unit: &Unit) -> Result<OldLists<'_>> {
+    fn old_lists(&self, unit: &DwarfUnit) -> Result<ListReader<'_>> {
         let encoding = unit.encoding();
         let section = |names: [&str; 2], table| -> Result<_> {
             Ok(ListSection {
                 bytes: self
-                    .sources
+                    .old_sections
                     .get(names[usize::from(encoding.version >= 5)])?,
                 table: unit.root.get(table).map(|it| it.offset()).transpose()?,
             })
         };
-        let addresses = unit
-            .root
-            .either(gimli::DW_AT_addr_base, gimli::DW_AT_GNU_addr_base);
-        let mut old = OldLists {
+
+        let mut old = ListReader {
             encoding,
             is_split: false,
             ranges: section(
@@ -130,10 +127,11 @@ impl UnitReader<'_> {
                 [".debug_loc", ".debug_loclists"],
                 gimli::DW_AT_loclists_base,
             )?,
-            addresses: (
-                self.sources.get(".debug_addr")?,
-                addresses.map_or(Ok(0), |it| it.offset())?,
-            ),
+            debug_addr: self.old_sections.get(".debug_addr")?,
+            address_table: AddressTable {
+                base: unit.address_base().map_or(Ok(0), |it| it.offset())?,
+                format: encoding.format,
+            },
             base: 0,
             code_map: None,
         };
@@ -145,7 +143,7 @@ impl UnitReader<'_> {
 
     /// Whether the unit describes moved code. A unit that does not say where its code is counts as
     /// doing so.
-    fn has_moved(&self, unit: &Unit, old: &OldLists) -> Result<bool> {
+    fn has_moved(&self, unit: &DwarfUnit, old: &ListReader) -> Result<bool> {
         let mut ranges = Vec::new();
         match (
             unit.root.get(gimli::DW_AT_low_pc),
@@ -158,7 +156,7 @@ impl UnitReader<'_> {
             (.., Some(AttributeValue::DebugRngListsIndex(index))) => {
                 old.ranges(old.ranges.indexed(index.0, old.encoding)?, &mut ranges)?;
             }
-            (Some(low), Some(high), _) => ranges.push(old.span(low, high)?),
+            (Some(low), Some(high), _) => ranges.push(old.pc_range(low, high)?),
             _ => return Ok(true),
         }
         Ok(ranges.iter().any(|range| self.code_map.has_moved(range)))
@@ -173,22 +171,22 @@ impl UnitReader<'_> {
 
     /// Finds the `debug_line_offset` field in the header of the unit's macro table, if there is
     /// one, and works out its new value.
-    fn macros(&self, unit: &Unit) -> Result<Option<(Slot, u64)>> {
+    fn macros(&self, unit: &DwarfUnit) -> Result<Option<(FieldSlot, u64)>> {
         const IS_64_BIT: u64 = 1;
-        const NAMES_LINES: u64 = 2;
+        const HAS_LINE_OFFSET: u64 = 2;
         let Some(field) = unit
             .root
             .either(gimli::DW_AT_macros, gimli::DW_AT_GNU_macros)
         else {
             return Ok(None);
         };
-        let section = self.sources.get(".debug_macro")?;
+        let section = self.old_sections.get(".debug_macro")?;
         let flags_offset = field.offset()?.saturating_add(2);
-        let flags = Slot::new(flags_offset, 1u8).get(section)?;
-        if flags & NAMES_LINES == 0 {
+        let flags = FieldSlot::new(flags_offset, 1u8).get(section)?;
+        if flags & HAS_LINE_OFFSET == 0 {
             return Ok(None);
         }
-        let slot = Slot::new(
+        let slot = FieldSlot::new(
             flags_offset + 1,
             if flags & IS_64_BIT == 0 { 4u8 } else { 8 },
         );
@@ -198,18 +196,22 @@ impl UnitReader<'_> {
 
 /// The sections in which only a few fields change. Each is copied into memory when it is first
 /// changed.
-pub(super) struct Edits<'a> {
-    sources: &'a Sources<'a>,
+pub(super) struct SectionEdits<'a> {
+    old_sections: &'a DebugSections<'a>,
     copies: Vec<(&'static str, Vec<u8>)>,
-    pub(super) address_tables: AddressTables,
+    pub(super) address_tables: AddressTableEdits,
 }
 
-impl Edits<'_> {
+impl SectionEdits<'_> {
     /// Makes the changes that `unit` needs in its `table` in `.debug_addr`, and fills in the unit's
     /// indices of new entries.
-    pub(super) fn store_addresses(&mut self, table: Table, unit: &mut Patched) -> Result<()> {
+    pub(super) fn store_addresses(
+        &mut self,
+        table: AddressTable,
+        unit: &mut PatchedUnit,
+    ) -> Result<()> {
         self.set(".debug_addr", &unit.addresses)?;
-        let section = self.sources.get(".debug_addr")?;
+        let section = self.old_sections.get(".debug_addr")?;
         (self.address_tables).add(section, table, &unit.added_addresses, &mut unit.bytes)
     }
 
@@ -217,13 +219,14 @@ impl Edits<'_> {
     pub(super) fn section(&mut self, name: &'static str) -> Result<&mut Vec<u8>> {
         let known = self.copies.iter().position(|it| it.0 == name);
         if known.is_none() {
-            self.copies.push((name, self.sources.get(name)?.to_vec()));
+            self.copies
+                .push((name, self.old_sections.get(name)?.to_vec()));
         }
         let index = known.unwrap_or(self.copies.len() - 1);
         Ok(&mut self.copies[index].1)
     }
 
-    pub(super) fn set(&mut self, name: &'static str, values: &[(Slot, u64)]) -> Result<()> {
+    pub(super) fn set(&mut self, name: &'static str, values: &[(FieldSlot, u64)]) -> Result<()> {
         if !values.is_empty() {
             let bytes = self.section(name)?;
             (values.iter()).try_for_each(|(slot, value)| slot.set(bytes, *value))?;
@@ -235,28 +238,30 @@ impl Edits<'_> {
 /// Builds the new sections from the updated units.
 pub(super) struct UnitWriter<'a> {
     /// In the order of [`REBUILT`].
-    spools: [Spool; REBUILT.len()],
-    edits: Edits<'a>,
+    spools: [SectionSpool; REBUILT.len()],
+    edits: SectionEdits<'a>,
     /// The offset of each new abbreviation table, by the old table's offset and how it was
     /// converted.
-    tables: HashMap<(u64, Option<Conversion>), u64>,
+    tables: HashMap<(u64, Option<RangesConversion>), u64>,
     /// Whether a unit could not be updated and lost its DIEs, which makes the name indexes wrong.
-    pub(super) has_blanks: bool,
+    pub(super) has_emptied_units: bool,
 }
 
 impl<'a> UnitWriter<'a> {
-    pub(super) fn new(sources: &'a Sources<'a>) -> Result<Self> {
-        let spools = REBUILT.iter().map(|_| Spool::new(sources.folder));
+    pub(super) fn new(old_sections: &'a DebugSections<'a>) -> Result<Self> {
+        let spools = REBUILT
+            .iter()
+            .map(|_| SectionSpool::new(old_sections.folder));
         let spools = spools.collect::<Result<Vec<_>>>()?.try_into();
         Ok(Self {
             spools: spools.ok().context("a spool is missing")?,
-            edits: Edits {
-                sources,
+            edits: SectionEdits {
+                old_sections,
                 copies: Vec::new(),
-                address_tables: AddressTables::default(),
+                address_tables: AddressTableEdits::default(),
             },
             tables: HashMap::new(),
-            has_blanks: false,
+            has_emptied_units: false,
         })
     }
 
@@ -264,14 +269,16 @@ impl<'a> UnitWriter<'a> {
     /// `problems`.
     pub(super) fn write(
         &mut self,
-        reader: UnitReader,
-        split: &mut SplitWriter,
-        problems: &mut Problems,
+        updater: UnitUpdater,
+        split: &mut SplitUnitWriter,
+        problems: &mut DwarfProblems,
     ) -> Result<()> {
         for (name, is_in_types) in [(REBUILT[0], false), (REBUILT[1], true)] {
-            let units = records(reader.sources.get(name)?).with_context(|| format!("in {name}"))?;
-            let work =
-                |last: &mut LastTable, record: &Record| reader.update(record, is_in_types, last);
+            let units =
+                records(updater.old_sections.get(name)?).with_context(|| format!("in {name}"))?;
+            let work = |cache: &mut AbbreviationCache, record: &DwarfRecord| {
+                updater.update(record, is_in_types, cache)
+            };
             in_batches(&units, work, |record, updated| match updated {
                 Ok(updated) => self.join(updated, is_in_types, split, problems),
                 Err(cause) => {
@@ -279,13 +286,13 @@ impl<'a> UnitWriter<'a> {
                     problems.add(format!(
                         "emptied the unit at offset {offset:#x} of {name}: {cause:#}"
                     ));
-                    self.has_blanks = true;
+                    self.has_emptied_units = true;
                     // Only an index refers to a unit of `.debug_types` by its offset, so such a
                     // unit can simply be left out.
                     if is_in_types {
                         Ok(())
                     } else {
-                        self.blank(record)
+                        self.write_empty_unit(record)
                     }
                 }
             })?;
@@ -296,10 +303,10 @@ impl<'a> UnitWriter<'a> {
     /// Appends one unit, with its lists and its abbreviation table, and passes on its split unit.
     fn join(
         &mut self,
-        mut updated: Updated,
+        mut updated: UpdatedUnit,
         is_in_types: bool,
-        split: &mut SplitWriter,
-        problems: &mut Problems,
+        split: &mut SplitUnitWriter,
+        problems: &mut DwarfProblems,
     ) -> Result<()> {
         let [
             info,
@@ -310,40 +317,40 @@ impl<'a> UnitWriter<'a> {
             locations,
             location_lists,
         ] = &mut self.spools;
-        let (ranges, locations) = match updated.has_tables {
+        let (ranges, locations) = match updated.is_dwarf5 {
             true => (range_lists, location_lists),
             false => (ranges, locations),
         };
         (self.edits).store_addresses(updated.address_table, &mut updated.patched)?;
-        let Patched {
+        let PatchedUnit {
             mut bytes,
             conversion,
             ..
         } = updated.patched;
-        updated.patched.ranges.join(ranges, &mut bytes)?;
-        updated.patched.locations.join(locations, &mut bytes)?;
+        updated.patched.ranges.append_to(ranges, &mut bytes)?;
+        updated.patched.locations.append_to(locations, &mut bytes)?;
         self.edits.set(".debug_macro", updated.macros.as_slice())?;
         if let Some(skeleton) = updated.skeleton {
             split.join(skeleton, &mut bytes, ranges, &mut self.edits, problems)?;
         }
         let key = (updated.abbreviations.get(&bytes)?, conversion);
         if !self.tables.contains_key(&key) {
-            let old = self.edits.sources.get(".debug_abbrev")?;
+            let old = self.edits.old_sections.get(".debug_abbrev")?;
             let (table, _) = abbreviations::rewrite(old, key.0 as usize, conversion)?;
             self.tables.insert(key, tables.append(&table)?);
         }
         updated.abbreviations.set(&mut bytes, self.tables[&key])?;
         let start = (if is_in_types { types } else { info }).append(&bytes)?;
         if let Some(field) = updated.address_table_field.filter(|_| !is_in_types) {
-            let field = Slot::new(start as usize + field.offset, field.size);
-            (self.edits.address_tables).note_user(field, updated.address_table.base);
+            let field = FieldSlot::new(start as usize + field.offset, field.size);
+            (self.edits.address_tables).note_base_field(field, updated.address_table.base);
         }
         Ok(())
     }
 
     /// Writes a unit of the same size as `record` that describes nothing, so that later units keep
     /// their offsets. Its one DIE has one attribute, a block of padding.
-    fn blank(&mut self, record: &Record) -> Result<()> {
+    fn write_empty_unit(&mut self, record: &DwarfRecord) -> Result<()> {
         let [info, _, tables, ..] = &mut self.spools;
         let mut table = vec![
             1,
@@ -357,7 +364,7 @@ impl<'a> UnitWriter<'a> {
         // Version 4, the abbreviation table, the size of an address, and the DIE's abbreviation
         // code.
         bytes.extend([4, 0].into_iter().chain(table.to_le_bytes()).chain([8, 1]));
-        let block = Slot::new(bytes.len(), 4u8);
+        let block = FieldSlot::new(bytes.len(), 4u8);
         let head = block.offset + block.size;
         ensure!(
             record.bytes.len() >= head,

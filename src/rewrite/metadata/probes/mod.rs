@@ -35,7 +35,7 @@ pub(crate) fn sections<'data>(
         && let Some(probes) = pseudo::rewrite(section, survey, plan, map)
     {
         sections.push((*section, probes.into()));
-        sections.extend(unloaded(pseudo::DESCRIPTIONS).map(|it| (*it, it.data.into())));
+        sections.extend(unloaded(pseudo::DESCRIPTIONS_SECTION).map(|it| (*it, it.data.into())));
     }
     Ok(sections)
 }

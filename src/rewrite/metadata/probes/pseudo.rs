@@ -24,7 +24,7 @@ use crate::rewrite::plan::Plan;
 use crate::support::encoding::{Cursor, Unreadable, push_signed, push_unsigned};
 
 /// The section that gives the name for each GUID. It holds no address, so it is copied.
-pub(super) const DESCRIPTIONS: &str = ".pseudo_probe_desc";
+pub(super) const DESCRIPTIONS_SECTION: &str = ".pseudo_probe_desc";
 
 /// The address of a probe whose instruction has no copy, as BOLT marks it.
 const DELETED: u64 = i64::MAX as u64;
@@ -35,7 +35,7 @@ const SENTINEL: u8 = 0x20;
 const HAS_DISCRIMINATOR: u8 = 0x40;
 const IS_DELTA: u8 = 0x80;
 
-struct Probe {
+struct PseudoProbe {
     index: u64,
     /// Its type and attributes.
     flags: u8,
@@ -52,7 +52,7 @@ pub(super) fn rewrite(
     plan: &Plan,
     map: &AddressMap,
 ) -> Option<Vec<u8>> {
-    let mut rewriter = Rewriter {
+    let mut rewriter = PseudoProbeRewriter {
         survey,
         plan,
         map,
@@ -88,7 +88,7 @@ fn symbols_by_guid(survey: &Survey) -> HashMap<u64, Vec<u64>> {
 }
 
 /// Reads the old section and writes the new one, in a single pass.
-struct Rewriter<'a> {
+struct PseudoProbeRewriter<'a> {
     survey: &'a Survey<'a>,
     plan: &'a Plan<'a>,
     map: &'a AddressMap,
@@ -106,7 +106,7 @@ struct Rewriter<'a> {
     last_written: Option<u64>,
 }
 
-impl Rewriter<'_> {
+impl PseudoProbeRewriter<'_> {
     /// Rewrites one function's tree. Nodes are stored depth first, so a count of those still to
     /// come takes the place of recursion.
     fn tree(&mut self) -> Result<(), Unreadable> {
@@ -121,7 +121,7 @@ impl Rewriter<'_> {
 
     /// Rewrites a node and its probes, and returns the number of its children.
     fn node(&mut self, is_root: bool) -> Result<u64, Unreadable> {
-        let guid = self.word()?;
+        let guid = self.read_u64()?;
         let (count, children) = (self.cursor.unsigned()?, self.cursor.unsigned()?);
         if is_root && !self.is_absolute && !(count > 0 && self.sentinel_follows()?) {
             self.restart(guid);
@@ -129,7 +129,7 @@ impl Rewriter<'_> {
         let (mut written, mut probes) = (0, Vec::new());
         for _ in 0..count {
             if let Some(probe) = self.read()? {
-                for address in self.places(probe.address) {
+                for address in self.new_addresses(probe.address) {
                     self.write(&probe, address, &mut probes);
                     written += 1;
                 }
@@ -142,7 +142,7 @@ impl Rewriter<'_> {
         Ok(children)
     }
 
-    fn word(&mut self) -> Result<u64, Unreadable> {
+    fn read_u64(&mut self) -> Result<u64, Unreadable> {
         self.cursor.number(gimli::DW_EH_PE_udata8)
     }
 
@@ -164,20 +164,20 @@ impl Rewriter<'_> {
     }
 
     /// Reads one record, and returns `None` if it is a sentinel.
-    fn read(&mut self) -> Result<Option<Probe>, Unreadable> {
+    fn read(&mut self) -> Result<Option<PseudoProbe>, Unreadable> {
         let (index, flags) = (self.cursor.unsigned()?, self.cursor.byte()?);
         if flags & IS_DELTA != 0 {
             let delta = self.cursor.signed()?;
             self.last_read = self.last_read.map(|it| it.wrapping_add_signed(delta));
         } else if flags & SENTINEL != 0 {
-            let guid = self.word()?;
+            let guid = self.read_u64()?;
             self.restart(guid);
         } else {
-            (self.last_read, self.start) = (Some(self.word()?), None);
+            (self.last_read, self.start) = (Some(self.read_u64()?), None);
             self.is_absolute = true;
         }
         let discriminator = (flags & HAS_DISCRIMINATOR != 0).then(|| self.cursor.unsigned());
-        let probe = Probe {
+        let probe = PseudoProbe {
             index,
             flags: flags & !IS_DELTA,
             discriminator: discriminator.transpose()?,
@@ -187,7 +187,7 @@ impl Rewriter<'_> {
     }
 
     /// The output addresses for a probe at the input's `address`. There is always at least one.
-    fn places(&self, address: Option<u64>) -> Vec<u64> {
+    fn new_addresses(&self, address: Option<u64>) -> Vec<u64> {
         let Some(address) = address else {
             return vec![DELETED];
         };
@@ -207,7 +207,7 @@ impl Rewriter<'_> {
         }
     }
 
-    fn write(&mut self, probe: &Probe, address: u64, bytes: &mut Vec<u8>) {
+    fn write(&mut self, probe: &PseudoProbe, address: u64, bytes: &mut Vec<u8>) {
         push_unsigned(bytes, probe.index);
         match self.last_written.replace(address) {
             Some(last) => {

@@ -29,7 +29,7 @@ use crate::rewrite::transform::Purpose;
 /// New symbols, with a string table of their own. Each `st_name` is an offset into `names` until
 /// the tables are joined.
 #[derive(Default)]
-pub(super) struct Added {
+pub(super) struct AddedSymbols {
     pub(super) symbols: Vec<Symbol>,
     /// Symbols for the parts of local functions, each with the index of its function's symbol, just
     /// before which it goes. Local functions may share a name, and perf2bolt tells them apart by
@@ -38,9 +38,9 @@ pub(super) struct Added {
     pub(super) names: Vec<u8>,
 }
 
-impl Added {
+impl AddedSymbols {
     /// Adds a local symbol whose name has just been written to `names`, from the offset `name` on.
-    fn finish(
+    fn push_local(
         &mut self,
         name: usize,
         kind: elf::SymbolType,
@@ -63,24 +63,28 @@ impl Added {
 impl SymbolWriter<'_, '_> {
     /// All new symbols, in the order in which `.symtab` lists them. The first is an `STT_FILE`
     /// symbol, which keeps the others from seeming to belong to the input's last source file.
-    pub(super) fn added(&self, code: &Code, graph: &LinkGraph) -> Result<Vec<Added>> {
-        let first_numbers = self.first_numbers(code);
-        let mut file = Added {
+    pub(super) fn added_symbols(
+        &self,
+        code: &Code,
+        graph: &LinkGraph,
+    ) -> Result<Vec<AddedSymbols>> {
+        let first_cold_numbers = self.first_cold_numbers(code);
+        let mut file = AddedSymbols {
             names: PSEUDO_FILE.to_vec(),
-            ..Added::default()
+            ..AddedSymbols::default()
         };
-        file.finish(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
+        file.push_local(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
         for label in self.labels.iter().filter(|_| !self.is_stripped()) {
             let address = placed_address(graph, label.block, label.offset)?;
-            let (name, section) = (file.names.len(), self.section_at(address));
-            let is_code = self.placing.sections[usize::from(section.0)].is_executable();
+            let (name, section) = (file.names.len(), self.placing.index_at(address));
+            let is_code = self.placing.headers[usize::from(section.0)].is_executable();
             let kind = if is_code {
                 elf::STT_FUNC
             } else {
                 elf::STT_OBJECT
             };
             file.names.extend(label.name.as_bytes());
-            file.finish(name, kind, section, address, label.size);
+            file.push_local(name, kind, section, address, label.size);
         }
         if self.input.file.has_debug_sections() && !self.is_stripped() {
             self.label_inlined_copies(code, graph, &mut file);
@@ -92,14 +96,14 @@ impl SymbolWriter<'_, '_> {
         all.par_extend(
             code.groups
                 .par_iter()
-                .zip(&first_numbers)
+                .zip(&first_cold_numbers)
                 .map(|(group, numbers)| self.name_fragments(code, group, graph, numbers)),
         );
         Ok(all)
     }
 
     /// Calls each veneer `__NAME_veneer` after the function that it leads to, as GNU ld does.
-    fn name_veneers(&self, code: &Code, graph: &LinkGraph, added: &mut Added) -> Result<()> {
+    fn name_veneers(&self, code: &Code, graph: &LinkGraph, added: &mut AddedSymbols) -> Result<()> {
         for (veneer, target) in veneer_targets(code, graph) {
             let function = match target {
                 VeneerTarget::Fragment(_, fragment, _) => Some(fragment.function),
@@ -110,10 +114,10 @@ impl SymbolWriter<'_, '_> {
             let (start, address) = (added.names.len(), placed_address(graph, veneer.block, 0)?);
             added.names.extend([b"__", &*name, b"_veneer"].concat());
             let size = graph.block_size(veneer.block).into();
-            added.finish(
+            added.push_local(
                 start,
                 elf::STT_FUNC,
-                self.section_at(address),
+                self.placing.index_at(address),
                 address,
                 size,
             );
@@ -126,7 +130,7 @@ impl SymbolWriter<'_, '_> {
     ///
     /// gdb, perf and addr2line do not attribute code to such a label. llvm-symbolizer does, but
     /// takes the last label at an address, so a second one, `CALLER.Body`, names the caller again.
-    fn label_inlined_copies(&self, code: &Code, graph: &LinkGraph, added: &mut Added) {
+    fn label_inlined_copies(&self, code: &Code, graph: &LinkGraph, added: &mut AddedSymbols) {
         /// The capital letter keeps gdb from taking the label for the caller itself.
         const CALLER_SUFFIX: &[u8] = b".Body";
         for (stand_in, address) in code.stand_ins(graph) {
@@ -158,7 +162,7 @@ impl SymbolWriter<'_, '_> {
     /// For each group, and each of its functions that has several fragments, the `N` of its first
     /// `NAME.cold.N`. Local functions may share a name, and some compilers number their own cold
     /// parts, so the numbering for a name continues after those that are taken.
-    fn first_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
+    fn first_cold_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
         let old = self.input.naming_symbols();
         let mut next: HashMap<Cow<[u8]>, u32> = HashMap::new();
         let finder = memchr::memmem::FinderRev::new(FRAGMENT_MARK);
@@ -215,10 +219,10 @@ impl SymbolWriter<'_, '_> {
         code: &Code,
         group: &'group FragmentGroup,
         graph: &LinkGraph,
-        first_numbers: &[u32],
-    ) -> Added {
-        let mut added = Added::default();
-        let mut first_numbers = first_numbers.iter().copied();
+        first_cold_numbers: &[u32],
+    ) -> AddedSymbols {
+        let mut added = AddedSymbols::default();
+        let mut first_cold_numbers = first_cold_numbers.iter().copied();
         // A function that was folded into an identical one has an old body, but no fragments.
         let with_twins = |fragments: &'group [Fragment]| {
             let twins = self.plan.folds.twins(fragments[0].function);
@@ -234,7 +238,7 @@ impl SymbolWriter<'_, '_> {
             }
             let (name, first_added) = (self.input.name(id), added.symbols.len());
             let first_number = if fragments.len() > 1 {
-                first_numbers.next()
+                first_cold_numbers.next()
             } else {
                 None
             };
@@ -251,10 +255,10 @@ impl SymbolWriter<'_, '_> {
                     write!(added.names, "{suffix}").ok();
                 }
                 let range = group.range(fragment, graph);
-                added.finish(
+                added.push_local(
                     start,
                     elf::STT_FUNC,
-                    self.section_at(range.start),
+                    self.placing.index_at(range.start),
                     range.start,
                     range.end - range.start,
                 );
@@ -267,10 +271,10 @@ impl SymbolWriter<'_, '_> {
             for suffix in suffixes.into_iter().flatten() {
                 let start = added.names.len();
                 added.names.extend(name.iter().chain(suffix));
-                added.finish(
+                added.push_local(
                     start,
                     elf::STT_FUNC,
-                    self.section_at(function.address),
+                    self.placing.index_at(function.address),
                     function.address,
                     function.size.into(),
                 );

@@ -38,14 +38,25 @@ use crate::rewrite::plan::{Fate, Plan};
 const SYMBOLS_PER_TASK: usize = 4 * 1024;
 
 /// The aliases to add, in order.
-pub(crate) struct Exports(Vec<(u32, Range<u64>)>);
+pub(crate) struct Exports(Vec<ExportAlias>);
+
+struct ExportAlias {
+    /// The index in `.dynsym` of the entry that it repeats.
+    original: u32,
+    /// The output addresses that it covers.
+    range: Range<u64>,
+}
 
 /// The output range of every fragment but each function's first, sorted by function. A function
 /// that was folded into an identical one shares that one's fragments.
-fn further_fragments(plan: &Plan, code: &Code, graph: &LinkGraph) -> Vec<(FunctionId, Range<u64>)> {
+fn secondary_fragments(
+    plan: &Plan,
+    code: &Code,
+    graph: &LinkGraph,
+) -> Vec<(FunctionId, Range<u64>)> {
     let of_groups = code.groups.par_iter().flat_map_iter(|group| {
-        let further = group.fragments.iter().filter(|it| it.ordinal > 0);
-        further.flat_map(|fragment| {
+        let secondary = group.fragments.iter().filter(|it| it.ordinal > 0);
+        secondary.flat_map(|fragment| {
             let (owner, range) = (fragment.function, group.range(fragment, graph));
             let ids = std::iter::once(owner).chain(plan.folds.twins(owner));
             ids.map(move |id| (id, range.clone()))
@@ -65,7 +76,7 @@ impl Exports {
         bodies: &[NewBody],
         graph: &LinkGraph,
     ) -> Self {
-        let fragments = further_fragments(plan, code, graph);
+        let fragments = secondary_fragments(plan, code, graph);
         let ranges_of = |symbol: &Symbol| {
             let address = symbol.value();
             // Functions in assembly often have no type.
@@ -77,21 +88,21 @@ impl Exports {
             let id = input.functions.containing(address)?;
             let (function, body) = (&input.functions[id], bodies[id.index()]);
             let entry = body.address..body.address + u64::from(body.size);
-            let further = fragments[fragments.partition_point(|it| it.0 < id)..].iter();
-            let further = further.take_while(|it| it.0 == id).map(|it| it.1.clone());
+            let secondary = fragments[fragments.partition_point(|it| it.0 < id)..].iter();
+            let secondary = secondary.take_while(|it| it.0 == id).map(|it| it.1.clone());
             // A symbol inside a function gets one alias, which ends with its fragment at the
             // latest.
             if address != function.address {
                 let start = map.output(address)?;
-                let home = further.chain([entry]).find(|it| it.contains(&start))?;
-                let part = start..home.end.min(start.saturating_add(symbol.size()));
+                let holder = secondary.chain([entry]).find(|it| it.contains(&start))?;
+                let part = start..holder.end.min(start.saturating_add(symbol.size()));
                 return Some(vec![part]);
             }
             // A label without a size, such as the start of a section, does not name the function.
             if !symbol.is_function() && symbol.size() == 0 {
                 return None;
             }
-            let mut ranges: Vec<_> = further.collect();
+            let mut ranges: Vec<_> = secondary.collect();
             ranges.extend((plan.fate(id) == Fate::Repointed).then(|| function.range()));
             // The first fragment comes last, for readers that take the last symbol of a name. If
             // the function's own entry covers it and there are no other aliases, it needs none.
@@ -105,7 +116,10 @@ impl Exports {
             .with_min_len(SYMBOLS_PER_TASK)
             .flat_map_iter(|(index, symbol)| {
                 let ranges = ranges_of(symbol).into_iter().flatten();
-                ranges.map(move |range| (index as u32, range))
+                ranges.map(move |range| ExportAlias {
+                    original: index as u32,
+                    range,
+                })
             });
         Self(entries.collect())
     }
@@ -140,7 +154,7 @@ impl Exports {
             let versions = extension(file, elf::DT_VERSYM, elf::SHT_GNU_VERSYM, &mut all)?;
             let old: &[[u8; 2]] = file.sections[versions.section].records();
             (old.len() == old_count).then_some(())?;
-            (versions.tail).extend(self.0.iter().flat_map(|it| old[it.0 as usize]));
+            (versions.tail).extend(self.0.iter().flat_map(|it| old[it.original as usize]));
         }
         if file.dynamic_entry(elf::DT_GNU_HASH).is_some() {
             let table = extension(file, elf::DT_GNU_HASH, elf::SHT_GNU_HASH, &mut all)?;
@@ -184,11 +198,11 @@ impl SymbolWriter<'_, '_> {
     /// decided.
     pub(crate) fn export_records(&self, exports: &Exports) -> Vec<u8> {
         let entries = exports.0.par_iter().with_min_len(SYMBOLS_PER_TASK);
-        let records = entries.map(|(index, range)| {
-            let original = self.input.dynamic_symbols.symbols[*index as usize];
+        let records = entries.map(|ExportAlias { original, range }| {
+            let original = self.input.dynamic_symbols.symbols[*original as usize];
             Symbol {
                 st_info: SymbolInfo::new(elf::STB_WEAK, original.st_info.st_type()),
-                st_shndx: U16::new(LE, self.section_at(range.start)),
+                st_shndx: U16::new(LE, self.placing.index_at(range.start)),
                 st_value: U64::new(LE, range.start),
                 st_size: U64::new(LE, range.end - range.start),
                 ..original

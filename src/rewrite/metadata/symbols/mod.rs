@@ -11,7 +11,7 @@
 mod added;
 mod exports;
 mod hashes;
-mod hot_marks;
+mod hot_bounds;
 
 use std::borrow::Cow;
 
@@ -22,10 +22,10 @@ use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind, Label, LinkGraph};
 
 pub(crate) use self::exports::Exports;
-use self::hot_marks::hot_marks;
+use self::hot_bounds::hot_bounds;
 use crate::binary::{HOT_BOUNDS, Input, Symbol, SymbolFacts};
 use crate::rewrite::emit::{Code, NewBody, Patch};
-use crate::rewrite::output::{Content, Placing, SymbolTables};
+use crate::rewrite::output::{OutputSections, SectionChunks, SymtabContents};
 use crate::rewrite::place::reuse::Reuse;
 use crate::rewrite::plan::Plan;
 
@@ -41,7 +41,7 @@ pub(crate) struct SymbolWriter<'a, 'data> {
     /// Names for code and data that a patch adds.
     pub(crate) labels: &'a [Label],
     pub(crate) reuse: &'a Reuse,
-    pub(crate) placing: Placing<'a>,
+    pub(crate) placing: OutputSections<'a>,
 }
 
 impl<'data> SymbolWriter<'_, 'data> {
@@ -49,27 +49,16 @@ impl<'data> SymbolWriter<'_, 'data> {
         self.input.symbols.symbols.is_empty()
     }
 
-    /// The output section that holds new bytes at `address`. New sections come last.
-    fn section_at(&self, address: u64) -> SymbolSection {
-        let sections = self.placing.sections;
-        SymbolSection(
-            sections
-                .iter()
-                .rposition(|it| it.is_loaded() && it.range().contains(&address))
-                .unwrap_or(0) as u16,
-        )
-    }
-
     /// The symbol as the output has it, or `None` if its section is dropped or its code is
     /// overwritten and has no copy. `follows` says whether a symbol at a given input address should
     /// go to the new code.
-    fn updated(&self, symbol: &Symbol, follows: impl Fn(u64) -> bool) -> Option<Symbol> {
+    fn translate_symbol(&self, symbol: &Symbol, follows: impl Fn(u64) -> bool) -> Option<Symbol> {
         let Some(old_index) = symbol.section() else {
             return Some(*symbol);
         };
         let index = *self
             .placing
-            .indices
+            .new_indices
             .get(old_index)
             .filter(|&&index| index != 0)?;
         let is_overwritten = symbol.names_an_address() && self.reuse.overwrites(symbol.value());
@@ -87,11 +76,11 @@ impl<'data> SymbolWriter<'_, 'data> {
                     } else {
                         0
                     };
-                    (self.section_at(address), address, size)
+                    (self.placing.index_at(address), address, size)
                 }
                 None if is_overwritten => return None,
                 None => {
-                    let shift = self.placing.sections[usize::from(index)]
+                    let shift = self.placing.headers[usize::from(index)]
                         .address
                         .wrapping_sub(self.input.file.sections[old_index].address);
                     (
@@ -120,7 +109,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             .with_min_len(SYMBOLS_PER_TASK)
             .flat_map_iter(|(index, old)| {
                 let new = self
-                    .updated(old, |address| self.plan.moved_pointer(address).is_some())
+                    .translate_symbol(old, |address| self.plan.moved_pointer(address).is_some())
                     .unwrap_or(*old);
                 let place = table.address + (index * size_of::<Symbol>()) as u64;
                 let section = |symbol: &Symbol| u64::from(symbol.st_shndx.get(LE).0);
@@ -147,14 +136,14 @@ impl<'data> SymbolWriter<'_, 'data> {
         &self,
         code: &Code,
         exports: &Exports,
-        replaces_hot_marks: bool,
+        replaces_hot_bounds: bool,
         graph: &LinkGraph,
-    ) -> Result<Option<SymbolTables<'data>>> {
+    ) -> Result<Option<SymtabContents<'data>>> {
         if self.is_stripped() && exports.is_empty() {
             return Ok(None);
         }
         let old = self.input.naming_symbols();
-        let update = |symbols: &[Symbol], beside: &[(usize, Symbol)]| -> Content<'data> {
+        let update = |symbols: &[Symbol], beside: &[(usize, Symbol)]| -> SectionChunks<'data> {
             let tasks = symbols.par_chunks(SYMBOLS_PER_TASK).enumerate();
             let tasks = tasks.map(|(task, symbols)| {
                 let first = task * SYMBOLS_PER_TASK;
@@ -166,12 +155,14 @@ impl<'data> SymbolWriter<'_, 'data> {
                     while let Some((_, added)) = beside.next_if(|it| it.0 == index) {
                         bytes.extend_from_slice(pod::bytes_of(added));
                     }
-                    if replaces_hot_marks
+                    if replaces_hot_bounds
                         && HOT_BOUNDS.contains(&self.input.naming_symbols().name(old))
                     {
                         continue;
                     }
-                    if let Some(new) = self.updated(old, |it| self.plan.moved_code(it).is_some()) {
+                    if let Some(new) =
+                        self.translate_symbol(old, |it| self.plan.moved_code(it).is_some())
+                    {
                         bytes.extend_from_slice(pod::bytes_of(&new));
                     }
                 }
@@ -183,10 +174,10 @@ impl<'data> SymbolWriter<'_, 'data> {
         let (locals, globals) = old
             .symbols
             .split_at(old.symbols.iter().take_while(|it| it.is_local()).count());
-        let (mut added, mut beside): (Content, _) = (Vec::new(), Vec::new());
-        let mut names: Content = vec![old.strings.into()];
+        let (mut added, mut beside): (SectionChunks, _) = (Vec::new(), Vec::new());
+        let mut names: SectionChunks = vec![old.strings.into()];
         let mut names_size = old.strings.len();
-        for mut more in self.added(code, graph)? {
+        for mut more in self.added_symbols(code, graph)? {
             ensure!(
                 u32::try_from(names_size + more.names.len()).is_ok(),
                 "the symbol names outgrow 4 GiB"
@@ -206,15 +197,19 @@ impl<'data> SymbolWriter<'_, 'data> {
         let locals =
             (symbols.iter().map(|piece| piece.len()).sum::<usize>() / size_of::<Symbol>()) as u32;
         symbols.extend(update(globals, &[]));
-        let (marks, mark_names) = hot_marks(
-            if replaces_hot_marks { &[] } else { old.strings },
-            self.placing.sections,
+        let (bounds, bound_names) = hot_bounds(
+            if replaces_hot_bounds {
+                &[]
+            } else {
+                old.strings
+            },
+            self.placing.headers,
             self.reuse.window.clone(),
             names_size,
         );
-        symbols.push(pod::bytes_of_slice(&marks).to_vec().into());
-        names.push(mark_names.into());
-        Ok(Some(SymbolTables {
+        symbols.push(pod::bytes_of_slice(&bounds).to_vec().into());
+        names.push(bound_names.into());
+        Ok(Some(SymtabContents {
             symbols,
             locals,
             names,

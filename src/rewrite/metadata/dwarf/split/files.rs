@@ -12,21 +12,21 @@ use tempfile::{Builder, TempDir};
 use super::{ABBREVIATIONS, RANGES, SplitUnit, locations_name};
 use crate::binary::read_any_sections;
 use crate::rewrite::config::Staged;
-use crate::rewrite::metadata::dwarf::sections::Sources;
-use crate::rewrite::output::{SectionBody, write_companion};
+use crate::rewrite::metadata::dwarf::sections::DebugSections;
+use crate::rewrite::output::{SectionBody, write_debug_elf};
 use crate::support::files::{OutputFile, shortened};
 
 /// The `.dwo` sections of a file, and a package's `.debug_cu_index` and `.debug_tu_index`. Under
 /// `-gsplit-dwarf=single` the file is a whole object file, whose other sections are of no use.
 /// `folder` takes any temporary files.
-pub(super) fn read<'a>(bytes: &'a [u8], folder: &'a Path) -> Result<Sources<'a>> {
+pub(super) fn read<'a>(bytes: &'a [u8], folder: &'a Path) -> Result<DebugSections<'a>> {
     let mut sections = read_any_sections(bytes)?;
     sections.retain(|it| it.name.ends_with(b".dwo") || it.name.ends_with(b"u_index"));
-    Ok(Sources::new(&sections, folder))
+    Ok(DebugSections::new(&sections, folder))
 }
 
 /// The folder of new `.dwo` files. They wait in a temporary folder until [`Self::commit`].
-pub(in crate::rewrite::metadata::dwarf) struct Folder {
+pub(crate) struct DwoFolder {
     /// Where the folder is created.
     path: PathBuf,
     /// Where it will be once a staged output has been moved. Skeleton units refer to this path.
@@ -36,9 +36,9 @@ pub(in crate::rewrite::metadata::dwarf) struct Folder {
     names: Vec<OsString>,
 }
 
-impl Folder {
+impl DwoFolder {
     /// `path` must be absolute, as skeleton units will hold it.
-    pub(in crate::rewrite::metadata::dwarf) fn new(path: PathBuf, staged: Option<&Staged>) -> Self {
+    pub(crate) fn new(path: PathBuf, staged: Option<&Staged>) -> Self {
         let beside = staged.map_or(&path, |it| &it.final_path);
         Self {
             final_path: beside.with_file_name(path.file_name().unwrap_or_default()),
@@ -63,22 +63,24 @@ impl Folder {
             None => (Builder::new().prefix(".relace")).tempdir_in(self.path.with_file_name(""))?,
         };
         let draft = self.draft.insert(draft).path();
-        let sources = read(file, draft)?;
-        let mut info = sources.bytes_of(&sources.list[section])?.to_vec();
+        let old_sections = read(file, draft)?;
+        let mut info = old_sections.bytes_of(&old_sections.list[section])?.to_vec();
         info[unit.offset..][..unit.patched.bytes.len()].copy_from_slice(&unit.patched.bytes);
-        let mut sections =
-            vec![sources.replace_source(&sources.list[section], SectionBody::Bytes(info.into()))?];
+        let mut sections = vec![
+            old_sections
+                .replace_section(&old_sections.list[section], SectionBody::Bytes(info.into()))?,
+        ];
         let replaced = [
             (ABBREVIATIONS, unit.abbreviations),
             (RANGES, unit.patched.ranges.bytes),
             (locations_name(unit.version), unit.patched.locations.bytes),
         ];
-        let others = (sources.list.iter().enumerate()).filter(|(index, it)| {
+        let others = (old_sections.list.iter().enumerate()).filter(|(index, it)| {
             *index != section && !replaced.iter().any(|new| it.is_named(new.0))
         });
         sections.extend(others.map(|(_, it)| it.unchanged()));
         for (name, bytes) in replaced.into_iter().filter(|it| !it.1.is_empty()) {
-            sections.push(sources.replace(name, SectionBody::Bytes(bytes.into()))?);
+            sections.push(old_sections.replace(name, SectionBody::Bytes(bytes.into()))?);
         }
 
         // Source files in different folders may share a name, so each copy gets a number.
@@ -86,20 +88,20 @@ impl Folder {
         new_name.push(name.with_extension("dwo").file_name().unwrap_or_default());
         let new_name = shortened(new_name.as_ref(), 0).into_os_string();
         let output = OutputFile::succeeding(&draft.join(&new_name), file.path())?;
-        write_companion(&output, file, &[], Vec::new(), sections)?;
+        write_debug_elf(&output, file, &[], Vec::new(), sections)?;
         output.commit(0o666)?;
         let path = self.final_path.join(&new_name);
         self.names.push(new_name);
         Ok(path)
     }
 
-    pub(in crate::rewrite::metadata::dwarf) fn has_files(&self) -> bool {
+    pub(crate) fn has_files(&self) -> bool {
         !self.names.is_empty()
     }
 
     /// Fails if the folder is needed and a file has its name, so that this is known before the
     /// output is put in place.
-    pub(in crate::rewrite::metadata::dwarf) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let is_taken = self.draft.is_some() && self.path.exists() && !self.path.is_dir();
         anyhow::ensure!(
             !is_taken,
@@ -110,7 +112,7 @@ impl Folder {
     }
 
     /// Moves the files into the folder, with no permissions beyond `mode`.
-    pub(in crate::rewrite::metadata::dwarf) fn commit(self, mode: u32) -> Result<()> {
+    pub(crate) fn commit(self, mode: u32) -> Result<()> {
         let Some(draft) = self.draft else {
             return Ok(());
         };

@@ -13,10 +13,10 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use gimli::Reader as _;
 
-use super::{ABBREVIATIONS, INFO, Parts, RANGES, SplitUnit, files, locations_name};
-use crate::rewrite::metadata::dwarf::bytes::{Slot, reader};
-use crate::rewrite::metadata::dwarf::sections::{Sources, Spool};
-use crate::rewrite::output::{SectionBody, write_companion};
+use super::{ABBREVIATIONS, INFO, RANGES, SplitUnit, UnitContributions, files, locations_name};
+use crate::rewrite::metadata::dwarf::bytes::{FieldSlot, reader};
+use crate::rewrite::metadata::dwarf::sections::{DebugSections, SectionSpool};
+use crate::rewrite::output::{SectionBody, write_debug_elf};
 use crate::support::files::OutputFile;
 
 const UNIT_INDEX: &str = ".debug_cu_index";
@@ -30,18 +30,18 @@ const RANGES_COLUMN: usize = 8;
 
 /// The `[offset, size]` of a unit's contribution to each section, indexed by the section's
 /// `DW_SECT_*` id.
-type Row = [[u32; 2]; 9];
+type PackageIndexRow = [[u32; 2]; 9];
 
 /// `.debug_cu_index` or `.debug_tu_index`.
-struct Index {
+struct PackageIndex {
     version: u16,
     /// The `DW_SECT_*` id of each column.
     columns: Vec<usize>,
     /// By the unit's id.
-    rows: BTreeMap<u64, Row>,
+    rows: BTreeMap<u64, PackageIndexRow>,
 }
 
-impl Index {
+impl PackageIndex {
     fn read(bytes: &[u8]) -> Result<Self> {
         let mut rest = reader(bytes);
         let mut number = || rest.read_u32().map(|it| it as usize);
@@ -51,7 +51,7 @@ impl Index {
             "its index has the unknown version {version}"
         );
         ensure!(
-            width < Row::default().len(),
+            width < PackageIndexRow::default().len(),
             "its index has too many columns"
         );
         let (mut ids, mut numbers) = (rest.split(8 * slots)?, rest.split(4 * slots)?);
@@ -66,11 +66,11 @@ impl Index {
             let Some(number) = (numbers.read_u32()? as usize).checked_sub(1) else {
                 continue;
             };
-            let row: &mut Row = rows.entry(id).or_default();
+            let row: &mut PackageIndexRow = rows.entry(id).or_default();
             for (position, &column) in columns.iter().enumerate() {
                 for (table, value) in row[column].iter_mut().enumerate() {
                     let cell = (table * count + number) * width + position;
-                    *value = Slot::new(4 * cell, 4u8).get(&rest)? as u32;
+                    *value = FieldSlot::new(4 * cell, 4u8).get(&rest)? as u32;
                 }
             }
         }
@@ -82,7 +82,7 @@ impl Index {
     }
 
     /// Clears a row's contributions to the sections of lists, which are written anew.
-    fn without_lists(&self, mut row: Row) -> Row {
+    fn without_lists(&self, mut row: PackageIndexRow) -> PackageIndexRow {
         row[LOCATIONS_COLUMN] = [0; 2];
         if self.version >= 5 {
             row[RANGES_COLUMN] = [0; 2];
@@ -126,37 +126,34 @@ impl Index {
 }
 
 /// The input's package.
-pub(in crate::rewrite::metadata::dwarf) struct Package<'a> {
+pub(crate) struct DwarfPackage<'a> {
     bytes: &'a [u8],
-    sources: Sources<'a>,
-    index: Index,
+    old_sections: DebugSections<'a>,
+    index: PackageIndex,
 }
 
-impl<'a> Package<'a> {
-    pub(in crate::rewrite::metadata::dwarf) fn read(
-        bytes: &'a [u8],
-        folder: &'a Path,
-    ) -> Result<Self> {
-        let sources = files::read(bytes, folder)?;
-        let index = Index::read(sources.get(UNIT_INDEX)?)?;
+impl<'a> DwarfPackage<'a> {
+    pub(crate) fn read(bytes: &'a [u8], folder: &'a Path) -> Result<Self> {
+        let old_sections = files::read(bytes, folder)?;
+        let index = PackageIndex::read(old_sections.get(UNIT_INDEX)?)?;
         Ok(Self {
             bytes,
-            sources,
+            old_sections,
             index,
         })
     }
 
     /// The contributions of the compilation unit with this DWO id, if the package has it.
-    pub(super) fn parts(&self, id: u64) -> Result<Option<Parts<'_>>> {
+    pub(super) fn parts(&self, id: u64) -> Result<Option<UnitContributions<'_>>> {
         let Some(row) = self.index.rows.get(&id) else {
             return Ok(None);
         };
         let part = |name, column: usize| {
             let [offset, size] = row[column].map(|it| it as usize);
-            let part = self.sources.get(name)?.get(offset..offset + size);
+            let part = self.old_sections.get(name)?.get(offset..offset + size);
             part.with_context(|| format!("the package's index points outside {name}"))
         };
-        Ok(Some(Parts {
+        Ok(Some(UnitContributions {
             info: part(INFO, INFO_COLUMN)?,
             abbreviations: part(ABBREVIATIONS, ABBREVIATIONS_COLUMN)?,
             ranges: if self.index.version >= 5 {
@@ -170,24 +167,24 @@ impl<'a> Package<'a> {
 }
 
 /// Builds the new package, as the updated units arrive.
-pub(in crate::rewrite::metadata::dwarf) struct PackageWriter<'a> {
-    old: &'a Package<'a>,
+pub(crate) struct PackageWriter<'a> {
+    old: &'a DwarfPackage<'a>,
     /// The new `.debug_cu_index`. A unit is under its old id until it is updated.
-    rows: BTreeMap<u64, Row>,
+    rows: BTreeMap<u64, PackageIndexRow>,
     /// A copy of the old section, in which each unit is overwritten.
     info: SectionBody<'static>,
     /// The old abbreviation tables come first, as type units go on using them.
-    abbreviations: Spool,
-    ranges: Spool,
-    locations: Spool,
+    abbreviations: SectionSpool,
+    ranges: SectionSpool,
+    locations: SectionSpool,
 }
 
 impl<'a> PackageWriter<'a> {
-    pub(in crate::rewrite::metadata::dwarf) fn new(old: &'a Package<'a>) -> Result<Self> {
-        let spool = || Spool::new(old.sources.folder);
+    pub(crate) fn new(old: &'a DwarfPackage<'a>) -> Result<Self> {
+        let spool = || SectionSpool::new(old.old_sections.folder);
         let (mut info, mut abbreviations) = (spool()?, spool()?);
-        info.append(old.sources.get(INFO)?)?;
-        abbreviations.append(old.sources.get(ABBREVIATIONS)?)?;
+        info.append(old.old_sections.get(INFO)?)?;
+        abbreviations.append(old.old_sections.get(ABBREVIATIONS)?)?;
         let rows = old.index.rows.iter();
         Ok(Self {
             old,
@@ -236,13 +233,13 @@ impl<'a> PackageWriter<'a> {
         Ok(())
     }
 
-    pub(in crate::rewrite::metadata::dwarf) fn write(self, output: &OutputFile) -> Result<()> {
-        let Package {
+    pub(crate) fn write(self, output: &OutputFile) -> Result<()> {
+        let DwarfPackage {
             bytes,
-            sources,
+            old_sections,
             index,
         } = self.old;
-        let units = Index {
+        let units = PackageIndex {
             columns: index.columns.clone(),
             rows: self.rows,
             ..*index
@@ -254,8 +251,8 @@ impl<'a> PackageWriter<'a> {
             (locations_name(index.version), self.locations.finish()?),
             (UNIT_INDEX, SectionBody::Bytes(units.encode().into())),
         ];
-        if let bytes @ [_, ..] = sources.get(TYPE_INDEX)? {
-            let mut types = Index::read(bytes)?;
+        if let bytes @ [_, ..] = old_sections.get(TYPE_INDEX)? {
+            let mut types = PackageIndex::read(bytes)?;
             types
                 .rows
                 .values_mut()
@@ -263,11 +260,11 @@ impl<'a> PackageWriter<'a> {
             replaced.push((TYPE_INDEX, SectionBody::Bytes(types.encode().into())));
         }
         let others =
-            (sources.list.iter()).filter(|it| !replaced.iter().any(|new| it.is_named(new.0)));
+            (old_sections.list.iter()).filter(|it| !replaced.iter().any(|new| it.is_named(new.0)));
         let mut sections: Vec<_> = others.map(|it| it.unchanged()).collect();
         for (name, body) in replaced.into_iter().filter(|it| it.1.size() > 0) {
-            sections.push(sources.replace(name, body)?);
+            sections.push(old_sections.replace(name, body)?);
         }
-        write_companion(output, bytes, &[], Vec::new(), sections)
+        write_debug_elf(output, bytes, &[], Vec::new(), sections)
     }
 }

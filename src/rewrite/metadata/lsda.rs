@@ -24,15 +24,15 @@ use crate::support::encoding::{push_unsigned, unless_null};
 ///
 /// Landing pads always count from the fragment's start, and may lie before it. Some personality
 /// routines ignore or misread an explicit `LPStart`, but all of them add a signed offset correctly.
-pub(super) fn write_table(
+pub(super) fn write_lsda(
     file: &Elf,
-    frame: &Fde,
+    fde: &Fde,
     address: u64,
     call_sites: &[CallSite],
     map: &AddressMap,
     batch: &mut Batch,
 ) -> Result<()> {
-    let handlers = LsdaHandlers::read(file, frame)?;
+    let handlers = LsdaHandlers::read(file, fde)?;
     let extent = handlers.extent(call_sites)?;
     // An offset of zero means that there is no landing pad, so a real one must not have it.
     let pad_offset = |site: &CallSite| match site.landing_pad {

@@ -7,23 +7,25 @@ use anyhow::{Context, Result, ensure};
 use gimli::Reader as _;
 use rayon::prelude::*;
 
-use super::bytes::{Record, Slot, WORD, push_word, reader, records, set_length};
-use super::code_map::{CodeMap, Extent};
+use super::bytes::{
+    ADDRESS_SIZE, DwarfRecord, FieldSlot, push_address, reader, records, set_length,
+};
+use super::code_map::{CodeMap, RangeListOwner};
 
 /// The output ranges for one unit's `ranges`. A range without moved code stays exactly as it is,
 /// because these tables also list data and discarded code.
 fn translate(mut ranges: Vec<Range<u64>>, code_map: &CodeMap) -> Vec<Range<u64>> {
     let moved: Vec<_> = ranges.extract_if(.., |it| code_map.has_moved(it)).collect();
     let mut outputs = Vec::new();
-    code_map.ranges(&moved, Extent::Unit, &mut outputs);
+    code_map.ranges(&moved, RangeListOwner::Unit, &mut outputs);
     ranges.extend(outputs);
     ranges
 }
 
 /// Returns the new `.debug_aranges`.
-pub(super) fn address_ranges(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
+pub(super) fn update_aranges(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     let sets = records(section)?;
-    let sets = sets.par_iter().map(|set| address_set(set, code_map));
+    let sets = sets.par_iter().map(|set| update_address_set(set, code_map));
     Ok(sets
         .collect::<Vec<_>>()
         .into_iter()
@@ -33,16 +35,16 @@ pub(super) fn address_ranges(section: &[u8], code_map: &CodeMap) -> Result<Vec<u
 
 /// Rewrites the set of one unit: a header, padding, and pairs of address and length that end with a
 /// pair of zeros.
-fn address_set(set: &Record, code_map: &CodeMap) -> Result<Vec<u8>> {
+fn update_address_set(set: &DwarfRecord, code_map: &CodeMap) -> Result<Vec<u8>> {
     let mut content = set.content();
     // The version, and the unit's offset.
     content.skip(2 + usize::from(set.format.word_size()))?;
     ensure!(
         // This also checks that the next byte, the size of a segment selector, is zero.
-        content.read_u16()? == WORD as u16,
+        content.read_u16()? == ADDRESS_SIZE as u16,
         "its addresses are not of 64 bits"
     );
-    let head = (set.bytes.len() - content.len()).next_multiple_of(2 * WORD);
+    let head = (set.bytes.len() - content.len()).next_multiple_of(2 * ADDRESS_SIZE);
     let (head, pairs) = set
         .bytes
         .split_at_checked(head)
@@ -56,8 +58,8 @@ fn address_set(set: &Record, code_map: &CodeMap) -> Result<Vec<u8>> {
     ranges.retain(|range| *range != (0..0));
     let mut bytes = head.to_vec();
     for range in translate(ranges, code_map).into_iter().chain(Some(0..0)) {
-        push_word(&mut bytes, range.start);
-        push_word(&mut bytes, range.end - range.start);
+        push_address(&mut bytes, range.start);
+        push_address(&mut bytes, range.end - range.start);
     }
     set_length(&mut bytes, set.format)?;
     Ok(bytes)
@@ -65,9 +67,9 @@ fn address_set(set: &Record, code_map: &CodeMap) -> Result<Vec<u8>> {
 
 /// Returns the new `.gdb_index`. Each entry of its address area is a start, an end and the index of
 /// a unit.
-pub(super) fn gdb_index(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
+pub(super) fn update_gdb_index(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     // The header is the version and then the offset of each area. The address area is the third.
-    let field = |index: usize| Slot::new(4 * index, 4u8);
+    let field = |index: usize| FieldSlot::new(4 * index, 4u8);
     let fields = match field(0).get(section)? {
         5..=8 => 6,
         9 => 7,
@@ -85,8 +87,8 @@ pub(super) fn gdb_index(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     let mut bytes = section[..start].to_vec();
     for entries in entries.chunk_by(|a, b| a.1 == b.1) {
         for range in translate(entries.iter().map(|it| it.0.clone()).collect(), code_map) {
-            push_word(&mut bytes, range.start);
-            push_word(&mut bytes, range.end);
+            push_address(&mut bytes, range.start);
+            push_address(&mut bytes, range.end);
             bytes.extend(entries[0].1.to_le_bytes());
         }
     }

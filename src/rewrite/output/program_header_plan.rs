@@ -38,12 +38,12 @@ const LOWEST_MAPPING: u64 = 0x1_0000;
 
 /// A section of the input that gets a new address.
 #[derive(Clone, Copy)]
-pub(crate) struct Displaced {
+pub(super) struct MovedSection {
     /// Its index among the input's sections.
-    pub(crate) index: usize,
+    pub(super) index: usize,
     /// Its new address. Until [`ProgramHeaderPlan::place_evicted`] has run, an evicted section has
     /// only its offset from the first evicted section here.
-    pub(crate) address: u64,
+    pub(super) address: u64,
 }
 
 /// Bytes to append to a table of the dynamic linker, such as `.dynsym`. The table has no space to
@@ -71,9 +71,9 @@ impl Extension {
 
 /// Where the output's program header table lies.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum TablePlace {
+pub(super) enum ProgramHeaderLocation {
     #[default]
-    AfterHeader,
+    AfterElfHeader,
     /// After a new ELF header, in a page below the first segment. All file offsets grow by a page.
     AddedPage,
     /// In the last segment, which holds nothing else.
@@ -82,12 +82,12 @@ pub(super) enum TablePlace {
 
 /// Where the program headers go, and which sections move to make that possible.
 #[derive(Default)]
-pub(super) struct Front {
-    pub(super) table: TablePlace,
+pub(super) struct ProgramHeaderPlan {
+    pub(super) location: ProgramHeaderLocation,
     /// Sections that move to just behind the program headers.
-    pub(super) slid: Vec<Displaced>,
+    pub(super) slid: Vec<MovedSection>,
     /// Sections that move to the new read-only segment.
-    pub(super) evicted: Vec<Displaced>,
+    pub(super) evicted: Vec<MovedSection>,
     /// The size of all evicted sections, with the padding between them.
     pub(super) evicted_size: u64,
     pub(super) extensions: Vec<Extension>,
@@ -100,13 +100,13 @@ pub(super) struct Front {
     pub(super) is_padded: bool,
 }
 
-impl Front {
+impl ProgramHeaderPlan {
     /// Plans for a table that has `extra_headers` more entries than the input's.
     pub(super) fn plan(file: &Elf, extra_headers: usize, addressed: Addressed) -> Self {
         let first = &file.loads[0];
         let size = headers_size(file.segments.len() + extra_headers);
-        let untouched = |table| Self {
-            table,
+        let untouched = |location| Self {
+            location,
             kept_from: first.address,
             ..Self::default()
         };
@@ -116,18 +116,18 @@ impl Front {
             let is_clear =
                 |load: &Segment| load.file_size == 0 || size.max(old_table + 1) <= load.offset;
             return untouched(match file.loads.iter().all(is_clear) {
-                true => TablePlace::AfterHeader,
-                false => TablePlace::OwnSegment,
+                true => ProgramHeaderLocation::AfterElfHeader,
+                false => ProgramHeaderLocation::OwnSegment,
             });
         }
         let table_end = first.address + size;
         // Leave space for patchelf if that is possible, and otherwise do without.
         let displaced = |slides| {
-            let least_ends = [table_end + room_for_patchelf(file), table_end].into_iter();
-            let mut fronts = least_ends.filter_map(|end| displace(file, table_end, end, slides));
-            fronts.find(|front| {
+            let least_ends = [table_end + space_for_patchelf(file), table_end].into_iter();
+            let mut plans = least_ends.filter_map(|end| displace(file, table_end, end, slides));
+            plans.find(|header_plan| {
                 let mut sections =
-                    Vec::from_iter(front.displaced().map(|it| &file.sections[it.index]));
+                    Vec::from_iter(header_plan.displaced().map(|it| &file.sections[it.index]));
                 sections.sort_by_key(|section| section.address);
                 !addressed.any_of(&sections)
             })
@@ -140,12 +140,12 @@ impl Front {
                 && first.address >= LOWEST_MAPPING + file.isa.page_size
                 && size < file.isa.page_size
                 && !(is_dynamic(file) && addressed.file_header());
-            is_possible.then(|| untouched(TablePlace::AddedPage))
+            is_possible.then(|| untouched(ProgramHeaderLocation::AddedPage))
         };
         displaced(true)
             .or_else(added_page)
             .or_else(|| displaced(false))
-            .unwrap_or_else(|| untouched(TablePlace::OwnSegment))
+            .unwrap_or_else(|| untouched(ProgramHeaderLocation::OwnSegment))
     }
 
     /// Evicts the tables that `extensions` make longer, and reserves their new sizes.
@@ -160,7 +160,7 @@ impl Front {
             let address = self
                 .evicted_size
                 .next_multiple_of(old.alignment.min(file.isa.page_size));
-            self.evicted.push(Displaced {
+            self.evicted.push(MovedSection {
                 index: extension.section,
                 address,
             });
@@ -187,7 +187,7 @@ impl Front {
     }
 
     /// The slid sections, and then the evicted ones.
-    pub(super) fn displaced(&self) -> impl Iterator<Item = &Displaced> {
+    pub(super) fn displaced(&self) -> impl Iterator<Item = &MovedSection> {
         self.slid.iter().chain(&self.evicted)
     }
 }
@@ -200,7 +200,7 @@ fn is_dynamic(file: &Elf) -> bool {
 ///
 /// When patchelf edits a file, it adds a program header of its own and one for each note. It makes
 /// space for them by moving whichever sections come first, even if they hold code.
-fn room_for_patchelf(file: &Elf) -> u64 {
+fn space_for_patchelf(file: &Elf) -> u64 {
     let notes = file.sections.iter().filter(|it| it.kind == elf::SHT_NOTE);
     // The output has up to three more notes, and the ELF header's size serves as a margin.
     match is_dynamic(file) {
@@ -214,7 +214,7 @@ fn room_for_patchelf(file: &Elf) -> u64 {
 ///
 /// The program headers end at the address `table_end`, and the first section that stays must not
 /// start before `least_end`. `slides` says whether `.interp` and the notes slide or are evicted.
-fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<Front> {
+fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<ProgramHeaderPlan> {
     let first = &file.loads[0];
     let mut order: Vec<usize> = (0..file.sections.len())
         .filter(|&index| {
@@ -234,9 +234,9 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
     // `SHT_PROGBITS` section, although that space is read-only. A padding section of at least one
     // byte stops it.
     let stops_patchelf = is_dynamic(file) && !file.is_position_independent();
-    let mut front = Front {
+    let mut header_plan = ProgramHeaderPlan {
         is_padded: stops_patchelf,
-        ..Front::default()
+        ..ProgramHeaderPlan::default()
     };
     let padding = u64::from(stops_patchelf);
     let mut needed = table_end;
@@ -247,10 +247,10 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
             sections().next_back()?.range().end,
         );
         if least_end.max(needed + padding) <= start {
-            return Some(Front {
+            return Some(ProgramHeaderPlan {
                 kept_from: start,
                 vacated: needed..start,
-                ..front
+                ..header_plan
             });
         }
         let is_named_by_header =
@@ -260,9 +260,9 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
             return None;
         }
         let (list, cursor) = if is_named_by_header && slides {
-            (&mut front.slid, &mut needed)
+            (&mut header_plan.slid, &mut needed)
         } else {
-            (&mut front.evicted, &mut front.evicted_size)
+            (&mut header_plan.evicted, &mut header_plan.evicted_size)
         };
         let alignment = sections()
             .map(|section| section.alignment)
@@ -270,7 +270,7 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
             .filter(|&it| it <= file.isa.page_size)?;
         // The new start is congruent to the old one, so that each member keeps its alignment.
         let new_start = *cursor + start.wrapping_sub(*cursor) % alignment;
-        list.extend(group.iter().map(|&index| Displaced {
+        list.extend(group.iter().map(|&index| MovedSection {
             index,
             address: new_start + (file.sections[index].address - start),
         }));
@@ -282,11 +282,11 @@ fn displace(file: &Elf, table_end: u64, least_end: u64, slides: bool) -> Option<
     let is_free = |load: &Segment| end <= load.address & !(file.isa.page_size - 1);
     let is_followed = file.loads.get(1).is_some_and(is_free);
     let fits = end == first.stored().end || (first.file_size == first.memory_size && is_followed);
-    fits.then_some(Front {
+    fits.then_some(ProgramHeaderPlan {
         kept_from: end,
         vacated: needed..end,
         is_padded: true,
-        ..front
+        ..header_plan
     })
 }
 

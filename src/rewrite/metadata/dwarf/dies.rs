@@ -12,13 +12,15 @@ use gimli::{
 };
 
 use super::abbreviations::{self, ADDEND, is_address_expression};
-use super::bytes::{Reader, Record, Slot, WORD, reader};
+use super::bytes::{ADDRESS_SIZE, DwarfReader, DwarfRecord, FieldSlot, reader};
+
+const DWO_ID_SIZE: usize = 8;
 
 /// An attribute of a DIE, and where its value lies in the unit.
 #[derive(Clone, Copy)]
-pub(super) struct Field<'a> {
-    pub(super) attribute: Attribute<Reader<'a>>,
-    pub(super) slot: Slot,
+pub(super) struct AttributeField<'a> {
+    pub(super) attribute: Attribute<DwarfReader<'a>>,
+    pub(super) slot: FieldSlot,
     /// Set if the value is an address that is written as a sum.
     pub(super) sum: Option<AddressSum>,
 }
@@ -34,9 +36,9 @@ pub(super) struct AddressSum {
 impl AddressSum {
     /// Consumes `DW_OP_addrx, DW_OP_const4u, DW_OP_plus` from the front of `expression`, if it
     /// starts with those.
-    pub(super) fn take_from(expression: &mut Reader) -> Option<Self> {
+    pub(super) fn take_from(expression: &mut DwarfReader) -> Option<Self> {
         let mut rest = *expression;
-        let expect = |rest: &mut Reader, opcode: gimli::DwOp| {
+        let expect = |rest: &mut DwarfReader, opcode: gimli::DwOp| {
             rest.read_u8().ok().filter(|&it| it == opcode.0)
         };
         expect(&mut rest, gimli::DW_OP_addrx)?;
@@ -49,9 +51,9 @@ impl AddressSum {
     }
 }
 
-impl<'a> Field<'a> {
+impl<'a> AttributeField<'a> {
     /// The attribute's value. For a sum, this is only the index, without the addend.
-    pub(super) fn value(&self) -> AttributeValue<Reader<'a>> {
+    pub(super) fn value(&self) -> AttributeValue<DwarfReader<'a>> {
         match self.sum {
             Some(sum) => AttributeValue::DebugAddrIndex(DebugAddrIndex(sum.index)),
             None => self.attribute.value(),
@@ -69,19 +71,19 @@ impl<'a> Field<'a> {
 }
 
 /// A debugging information entry, with those of its attributes that were asked for.
-pub(super) struct Entry<'a> {
+pub(super) struct Die<'a> {
     pub(super) tag: DwTag,
-    pub(super) fields: Vec<Field<'a>>,
+    pub(super) fields: Vec<AttributeField<'a>>,
 }
 
-impl<'a> Entry<'a> {
-    pub(super) fn get(&self, name: DwAt) -> Option<&Field<'a>> {
+impl<'a> Die<'a> {
+    pub(super) fn get(&self, name: DwAt) -> Option<&AttributeField<'a>> {
         self.fields.iter().find(|it| it.attribute.name() == name)
     }
 
     /// The attribute under its standard `name`, or else under `other`, that of the GNU extension
     /// before it.
-    pub(super) fn either(&self, name: DwAt, other: DwAt) -> Option<&Field<'a>> {
+    pub(super) fn either(&self, name: DwAt, other: DwAt) -> Option<&AttributeField<'a>> {
         self.get(name).or_else(|| self.get(other))
     }
 
@@ -89,7 +91,7 @@ impl<'a> Entry<'a> {
     /// none.
     fn read(
         &mut self,
-        entries: &mut EntriesRaw<Reader<'a>>,
+        entries: &mut EntriesRaw<DwarfReader<'a>>,
         is_wanted: impl Fn(&AttributeSpecification) -> bool,
     ) -> Result<()> {
         self.fields.clear();
@@ -121,8 +123,8 @@ impl<'a> Entry<'a> {
                 }
                 _ => None,
             };
-            let slot = Slot::new(start, entries.next_offset().0 - start);
-            self.fields.push(Field {
+            let slot = FieldSlot::new(start, entries.next_offset().0 - start);
+            self.fields.push(AttributeField {
                 attribute,
                 slot,
                 sum,
@@ -135,26 +137,26 @@ impl<'a> Entry<'a> {
 /// The abbreviation table that a thread parsed last, with its offset. Neighbouring units often
 /// share one.
 #[derive(Default)]
-pub(super) struct LastTable(Option<(usize, Abbreviations)>);
+pub(super) struct AbbreviationCache(Option<(usize, Abbreviations)>);
 
 /// A compilation unit or type unit of the input.
-pub(super) struct Unit<'a, 'table> {
+pub(super) struct DwarfUnit<'a, 'parsed> {
     pub(super) bytes: &'a [u8],
-    pub(super) header: UnitHeader<Reader<'a>>,
+    pub(super) header: UnitHeader<DwarfReader<'a>>,
     /// The unit's own DIE, with all its attributes.
-    pub(super) root: Entry<'a>,
+    pub(super) root: Die<'a>,
     /// The DIEs after the root.
-    rest: EntriesRaw<'table, Reader<'a>>,
+    rest: EntriesRaw<'parsed, DwarfReader<'a>>,
 }
 
-impl<'a, 'table> Unit<'a, 'table> {
+impl<'a, 'parsed> DwarfUnit<'a, 'parsed> {
     /// `is_in_types` says that `record` is in `.debug_types`, whose units have another header.
     /// `abbreviations` is all of `.debug_abbrev`.
     pub(super) fn read(
-        record: &Record<'a>,
+        record: &DwarfRecord<'a>,
         is_in_types: bool,
         abbreviations: &[u8],
-        last: &'table mut LastTable,
+        cache: &'parsed mut AbbreviationCache,
     ) -> Result<Self> {
         let header = match is_in_types {
             true => DebugTypes::from(reader(record.bytes)).units().next()?,
@@ -162,19 +164,19 @@ impl<'a, 'table> Unit<'a, 'table> {
         };
         let header = header.context("it is empty")?;
         ensure!(
-            usize::from(header.address_size()) == WORD,
+            usize::from(header.address_size()) == ADDRESS_SIZE,
             "its addresses are not of 64 bits"
         );
         let offset = header.debug_abbrev_offset();
-        let table = match last.0.take().filter(|it| it.0 == offset.0) {
-            Some((_, table)) => table,
+        let parsed = match cache.0.take().filter(|it| it.0 == offset.0) {
+            Some((_, parsed)) => parsed,
             None => {
-                let table = abbreviations::readable(abbreviations, offset.0)?;
-                DebugAbbrev::from(reader(&table)).abbreviations(DebugAbbrevOffset(0))?
+                let parsed = abbreviations::readable(abbreviations, offset.0)?;
+                DebugAbbrev::from(reader(&parsed)).abbreviations(DebugAbbrevOffset(0))?
             }
         };
-        let mut rest = header.entries_raw(&last.0.insert((offset.0, table)).1, None)?;
-        let mut root = Entry {
+        let mut rest = header.entries_raw(&cache.0.insert((offset.0, parsed)).1, None)?;
+        let mut root = Die {
             tag: gimli::DW_TAG_null,
             fields: Vec::new(),
         };
@@ -191,31 +193,37 @@ impl<'a, 'table> Unit<'a, 'table> {
         self.header.encoding()
     }
 
+    /// The attribute that says where the unit's table in `.debug_addr` starts.
+    pub(super) fn address_base(&self) -> Option<&AttributeField<'a>> {
+        (self.root).either(gimli::DW_AT_addr_base, gimli::DW_AT_GNU_addr_base)
+    }
+
     /// The header's `debug_abbrev_offset` field.
-    pub(super) fn abbreviations_slot(&self) -> Slot {
+    pub(super) fn abbreviations_slot(&self) -> FieldSlot {
         let Encoding {
             format, version, ..
         } = self.encoding();
         let before = format.initial_length_size() + if version >= 5 { 4 } else { 2 };
-        Slot::new(before.into(), format.word_size())
+        FieldSlot::new(before.into(), format.word_size())
     }
 
     /// The field of the DWO id, which pairs a skeleton unit with its split unit. It is in the
     /// header from version 5 on, and an attribute before that.
-    pub(super) fn id_slot(&self) -> Option<Slot> {
+    pub(super) fn id_slot(&self) -> Option<FieldSlot> {
         match self.header.type_() {
-            UnitType::Skeleton(_) | UnitType::SplitCompilation(_) => {
-                Some(Slot::new(self.header.header_size() - WORD, WORD))
-            }
+            UnitType::Skeleton(_) | UnitType::SplitCompilation(_) => Some(FieldSlot::new(
+                self.header.header_size() - DWO_ID_SIZE,
+                DWO_ID_SIZE,
+            )),
             _ => self.root.get(gimli::DW_AT_GNU_dwo_id).map(|it| it.slot),
         }
     }
 
     /// Calls `found` for each DIE after the root that has an attribute which may hold an address, a
     /// list or an expression. The DIE has only those attributes.
-    pub(super) fn visit(&self, mut found: impl FnMut(&Entry<'a>) -> Result<()>) -> Result<()> {
+    pub(super) fn visit(&self, mut found: impl FnMut(&Die<'a>) -> Result<()>) -> Result<()> {
         // Before version 4, section offsets and expressions had no forms of their own.
-        let is_early = self.encoding().version < 4;
+        let is_before_v4 = self.encoding().version < 4;
         let is_wanted = |it: &AttributeSpecification| match it.form() {
             gimli::DW_FORM_addr
             | gimli::DW_FORM_addrx
@@ -229,18 +237,20 @@ impl<'a, 'table> Unit<'a, 'table> {
             | gimli::DW_FORM_rnglistx
             | gimli::DW_FORM_exprloc
             | gimli::DW_FORM_indirect => true,
-            gimli::DW_FORM_data4 | gimli::DW_FORM_data8 | gimli::DW_FORM_block1 if is_early => true,
+            gimli::DW_FORM_data4 | gimli::DW_FORM_data8 | gimli::DW_FORM_block1 if is_before_v4 => {
+                true
+            }
             _ => it.name() == gimli::DW_AT_high_pc,
         };
         let mut entries = self.rest.clone();
-        let mut entry = Entry {
+        let mut die = Die {
             tag: gimli::DW_TAG_null,
             fields: Vec::new(),
         };
         while !entries.is_empty() {
-            entry.read(&mut entries, is_wanted)?;
-            if !entry.fields.is_empty() {
-                found(&entry)?;
+            die.read(&mut entries, is_wanted)?;
+            if !die.fields.is_empty() {
+                found(&die)?;
             }
         }
         Ok(())

@@ -21,8 +21,8 @@ use std::ops::Range;
 use object::elf;
 use relace_linker::{LinkError, Placement, Protection, SectionRequest, Sequential};
 
-use super::front::Front;
-use super::sections::loaded;
+use super::program_header_plan::ProgramHeaderPlan;
+use super::sections::{UNUSED_SECTION, loaded};
 use crate::binary::{Elf, Section};
 use crate::rewrite::place::reuse::OldTables;
 use crate::support::ranges::without;
@@ -31,7 +31,7 @@ use crate::support::ranges::without;
 pub(super) const SMALLEST_CUT: u64 = 16 << 10;
 
 /// A range of the input's addresses whose bytes are not carried over.
-pub(super) struct Room {
+pub(super) struct VacatedRange {
     /// The indices of the input's sections that lay in the range. For the gap behind the program
     /// headers this is empty, and starts at the section that follows the gap.
     pub(super) replaces: Range<usize>,
@@ -44,27 +44,32 @@ pub(super) struct Room {
     pub(super) sections: Vec<Section<'static>>,
 }
 
-impl Room {
+impl VacatedRange {
     /// The gap behind the program headers, if there is one, and then a range for each run of
     /// adjacent `tables`.
-    pub(super) fn find(file: &Elf, front: &Front, tables: Option<&OldTables>) -> Vec<Self> {
-        let is_next = |it: &Section| it.is_loaded() && it.address >= front.kept_from;
+    pub(super) fn find(
+        file: &Elf,
+        header_plan: &ProgramHeaderPlan,
+        tables: Option<&OldTables>,
+    ) -> Vec<Self> {
+        let is_next = |it: &Section| it.is_loaded() && it.address >= header_plan.kept_from;
         let next = file.sections.iter().position(is_next);
-        let at_front = next
-            .filter(|_| !front.vacated.is_empty())
+        let behind_headers = next
+            .filter(|_| !header_plan.vacated.is_empty())
             .map(|index| Self {
                 replaces: index..index,
-                range: front.vacated.clone(),
+                range: header_plan.vacated.clone(),
                 // The gap takes new tables only if the old tables are given up too.
-                free: tables.map_or(front.vacated.end, |_| front.vacated.start)..front.vacated.end,
-                is_padded: front.is_padded,
+                free: tables.map_or(header_plan.vacated.end, |_| header_plan.vacated.start)
+                    ..header_plan.vacated.end,
+                is_padded: header_plan.is_padded,
                 sections: Vec::new(),
             });
         let Some(tables) = tables else {
-            return at_front.into_iter().collect();
+            return behind_headers.into_iter().collect();
         };
         let mut stay = tables.sections.clone();
-        stay.retain(|&index| !front.displaced().any(|it| it.index == index));
+        stay.retain(|&index| !header_plan.displaced().any(|it| it.index == index));
         let are_adjacent = |&low: &usize, &high: &usize| {
             let (end, next) = (file.sections[low].range().end, &file.sections[high]);
             let between =
@@ -77,7 +82,7 @@ impl Room {
                 && load.is_some_and(|it| it.stored().contains(&next.address))
                 && !file.sections.iter().any(between)
         };
-        let room = |run: &[usize]| {
+        let range_of_run = |run: &[usize]| {
             let (first, last) = (run[0], run[run.len() - 1]);
             let range = file.sections[first].address..file.sections[last].range().end;
             Self {
@@ -90,8 +95,8 @@ impl Room {
         };
         // The ranges are tried from last to first, so the gap behind the headers is the last
         // choice.
-        let rooms = stay.chunk_by(are_adjacent).map(room);
-        at_front.into_iter().chain(rooms).collect()
+        let vacated_ranges = stay.chunk_by(are_adjacent).map(range_of_run);
+        behind_headers.into_iter().chain(vacated_ranges).collect()
     }
 
     /// Whole pages that no table took, and that can be left out of the file by cutting their
@@ -127,7 +132,7 @@ impl Room {
             self.sections.extend(unused.map(|range| Section {
                 address: range.start,
                 size: range.end - range.start,
-                ..loaded(b".bolt.org.unused", elf::SHT_PROGBITS, 1)
+                ..loaded(UNUSED_SECTION, elf::SHT_PROGBITS, 1)
             }));
         }
         self.sections.sort_by_key(|section| section.address);
@@ -145,12 +150,12 @@ impl Room {
 
 /// The linker's placement for the new tables. Read-only ones try the vacated ranges, largest table
 /// first. The others, and those that do not fit, are placed by `rest`, in the new segment.
-pub(super) struct RoomsFirst<'a> {
-    pub(super) rooms: &'a mut [Room],
+pub(super) struct VacatedRangesFirst<'a> {
+    pub(super) vacated_ranges: &'a mut [VacatedRange],
     pub(super) rest: Sequential,
 }
 
-impl Placement for RoomsFirst<'_> {
+impl Placement for VacatedRangesFirst<'_> {
     fn place(&mut self, requests: &[SectionRequest]) -> Result<Vec<u64>, LinkError> {
         let mut order: Vec<usize> = (0..requests.len()).collect();
         order.retain(|&it| requests[it].size > 0 && requests[it].protection == Protection::Read);
@@ -158,7 +163,7 @@ impl Placement for RoomsFirst<'_> {
         let mut addresses = vec![None; requests.len()];
         for index in order {
             addresses[index] =
-                (self.rooms.iter_mut().rev()).find_map(|it| it.take(&requests[index]));
+                (self.vacated_ranges.iter_mut().rev()).find_map(|it| it.take(&requests[index]));
         }
         let others = requests.iter().zip(&addresses).filter(|it| it.1.is_none());
         let others: Vec<SectionRequest> = others.map(|it| *it.0).collect();

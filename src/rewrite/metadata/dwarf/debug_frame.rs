@@ -10,13 +10,15 @@ use anyhow::{Context, Result, ensure};
 use gimli::{Format, Reader as _};
 use hashbrown::HashMap;
 
-use super::bytes::{Record, Slot, WORD, push_word, records, set_length, start_record};
-use super::code_map::{CodeMap, Kind, Stretch};
+use super::bytes::{
+    ADDRESS_SIZE, DwarfRecord, FieldSlot, push_address, records, set_length, start_record,
+};
+use super::code_map::{CodeMap, MappingKind, RangeMapping};
 use crate::binary::{CieProgram, UnwindTable};
 use crate::rewrite::emit::{AnchoredRows, Span, record_rows};
 
 pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
-    let is_cie = |record: &Record| {
+    let is_cie = |record: &DwarfRecord| {
         let id = record.content().read_word(record.format).ok();
         id == Some(if record.format == Format::Dwarf32 {
             u32::MAX as usize
@@ -26,7 +28,7 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     };
     let mut records = records(section)?;
     records.retain(|it| !it.content().is_empty());
-    let (cies, frames): (Vec<_>, Vec<_>) = records.into_iter().partition(is_cie);
+    let (cies, fdes): (Vec<_>, Vec<_>) = records.into_iter().partition(is_cie);
     let mut bytes = Vec::new();
     // Each CIE and its new offset, by its old offset.
     let mut known = HashMap::new();
@@ -35,22 +37,25 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
         bytes.extend(cie.bytes);
     }
     let mut rules = UnwindTable::default();
-    for frame in frames {
-        let mut content = frame.content();
-        let cie = known.get(&content.read_word(frame.format)?);
+    for fde in fdes {
+        let mut content = fde.content();
+        let cie = known.get(&content.read_word(fde.format)?);
         let &(cie, cie_offset) = cie.context("an entry has no common part")?;
         let start = content.read_u64()?;
         let range = start..start.saturating_add(content.read_u64()?);
         let mut add = |range: Range<u64>, program: &[u8]| {
-            let mut entry = start_record(frame.format);
-            let pointer = Slot::new(entry.len(), frame.format.word_size());
-            entry.resize(pointer.offset + pointer.size, 0);
-            pointer.set(&mut entry, cie_offset)?;
-            push_word(&mut entry, range.start);
-            push_word(&mut entry, range.end - range.start);
-            entry.extend(program);
-            entry.resize(entry.len().next_multiple_of(WORD), gimli::DW_CFA_nop.0);
-            set_length(&mut entry, frame.format).map(|()| bytes.extend(entry))
+            let mut new_fde = start_record(fde.format);
+            let pointer = FieldSlot::new(new_fde.len(), fde.format.word_size());
+            new_fde.resize(pointer.offset + pointer.size, 0);
+            pointer.set(&mut new_fde, cie_offset)?;
+            push_address(&mut new_fde, range.start);
+            push_address(&mut new_fde, range.end - range.start);
+            new_fde.extend(program);
+            new_fde.resize(
+                new_fde.len().next_multiple_of(ADDRESS_SIZE),
+                gimli::DW_CFA_nop.0,
+            );
+            set_length(&mut new_fde, fde.format).map(|()| bytes.extend(new_fde))
         };
         if !code_map.has_moved(&range) {
             add(range, &content)?;
@@ -61,10 +66,10 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
             .load_programs(isa, read_cie(&cie)?, content.slice(), start)
             .ok())
         .with_context(|| format!("the rules for {start:#x} cannot follow moved code"))?;
-        let mut stretches = Vec::new();
-        code_map.visit(&range, |stretch| stretches.push(stretch));
-        stretches.sort_by_key(|it| it.output.start);
-        for run in stretches.chunk_by(|a, b| a.output.end == b.output.start) {
+        let mut mappings = Vec::new();
+        code_map.visit(&range, |mapping| mappings.push(mapping));
+        mappings.sort_by_key(|it| it.output.start);
+        for run in mappings.chunk_by(|a, b| a.output.end == b.output.start) {
             let range = run[0].output.start..run[run.len() - 1].output.end;
             let spans: Vec<Span> = run.iter().flat_map(|it| spans(it, range.start)).collect();
             let (mut rows, mut program) = (Vec::new(), Vec::new());
@@ -79,7 +84,7 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
 }
 
 /// Reads what is needed to run the programs of a CIE's FDEs.
-fn read_cie<'a>(cie: &Record<'a>) -> Result<CieProgram<'a>> {
+fn read_cie<'a>(cie: &DwarfRecord<'a>) -> Result<CieProgram<'a>> {
     let mut content = cie.content();
     content.read_word(cie.format)?;
     let version = content.read_u8()?;
@@ -102,13 +107,13 @@ fn read_cie<'a>(cie: &Record<'a>) -> Result<CieProgram<'a>> {
 /// Describes `mapping` to `record_rows`, with offsets that count from the output address `start`. A
 /// jump that was added after copied bytes runs once they have, so it gets a second span with the
 /// rules that hold at their end.
-fn spans(stretch: &Stretch, start: u64) -> impl Iterator<Item = Span> {
-    let Stretch {
+fn spans(mapping: &RangeMapping, start: u64) -> impl Iterator<Item = Span> {
+    let RangeMapping {
         input,
         output,
         kind,
-    } = stretch;
-    let copied = if *kind == Kind::Replaced {
+    } = mapping;
+    let copied = if *kind == MappingKind::Replaced {
         0
     } else {
         input.end - input.start

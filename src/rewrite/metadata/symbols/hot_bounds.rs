@@ -15,7 +15,7 @@ const START: &[u8] = b"__hot_start\0";
 /// `window` is the range of old code over which the hot code was written, if it was. Nothing is
 /// returned if there is no hot code, or if the string table `input_names` shows that the program
 /// has its own such symbols: it keeps those, because its code holds their values.
-pub(super) fn hot_marks(
+pub(super) fn hot_bounds(
     input_names: &[u8],
     sections: &[Section],
     window: Option<Range<u64>>,
@@ -34,7 +34,7 @@ pub(super) fn hot_marks(
     else {
         return (Vec::new(), &[]);
     };
-    let mark = |name: usize, address| Symbol {
+    let bound = |name: usize, address| Symbol {
         st_name: U32::new(LE, (names_size + name) as u32),
         st_info: SymbolInfo::new(elf::STB_WEAK, elf::STT_NOTYPE),
         st_other: elf::SymbolOther(0),
@@ -43,7 +43,7 @@ pub(super) fn hot_marks(
         st_size: U64::new(LE, 0),
     };
     (
-        vec![mark(0, span.start), mark(START.len(), span.end)],
+        vec![bound(0, span.start), bound(START.len(), span.end)],
         NAMES,
     )
 }

@@ -5,9 +5,9 @@ use anyhow::{Context, Result};
 use object::elf::FileHeader64;
 use object::{LittleEndian as LE, U16, U64, elf, pod};
 
-use super::sections::SectionTable;
-use super::{Unloaded, headers};
-use crate::binary::{Section, Segment, headers_size};
+use super::sections::{OutputSectionTable, symtab_header};
+use super::{OutputSections, SectionBody, UnloadedSection, headers, unloaded};
+use crate::binary::{Section, Segment, Symbol, headers_size};
 use crate::support::files::OutputFile;
 
 /// Writes an ELF file whose header is based on that of the file `model`.
@@ -15,22 +15,22 @@ use crate::support::files::OutputFile;
 /// Its sections are the null section, `described`, `stored` and `.shstrtab`, in that order.
 /// `described` stand for the loaded sections of the file that is being debugged, so that symbols
 /// can refer to them.
-pub(crate) fn write_companion<'data>(
+pub(crate) fn write_debug_elf<'data>(
     output: &OutputFile,
     model: &[u8],
     segments: &[Segment],
     described: Vec<Section<'data>>,
-    stored: Vec<Unloaded<'data>>,
+    stored: Vec<UnloadedSection<'data>>,
 ) -> Result<()> {
     let (model, _) = pod::from_bytes::<FileHeader64<LE>>(model)
         .ok()
         .context("not an ELF file")?;
-    let mut table = SectionTable::default();
+    let mut table = OutputSectionTable::default();
     table.headers.push(Section::default());
     for section in described {
         table.add(section, vec![section.data.into()]);
     }
-    for Unloaded { header, body } in stored {
+    for UnloadedSection { header, body } in stored {
         let index = table.add(header, Vec::new());
         table.bodies.push((index as usize, body));
     }
@@ -54,12 +54,46 @@ pub(crate) fn write_companion<'data>(
     }
     output.write_at(0, pod::bytes_of(&header))?;
     output.write_at(headers_size(0), &headers::program_headers(segments))?;
-    for (index, pieces) in &table.contents {
-        output.write_at(table.headers[*index].offset, &pieces.concat())?;
+    for (index, chunks) in &table.contents {
+        output.write_at(table.headers[*index].offset, &chunks.concat())?;
     }
     table.write_bodies(output)?;
     Ok(output.write_at(
         table_offset,
         &headers::section_headers(&table.headers, &names),
     )?)
+}
+
+/// A loaded section of the output as a debug file lists it: with its address and size, but no
+/// bytes.
+pub(crate) fn as_nobits<'a>(section: &Section<'a>) -> Section<'a> {
+    Section {
+        kind: elf::SHT_NOBITS,
+        flags: elf::SectionFlags(section.flags.0 & !elf::SHF_INFO_LINK.0),
+        link: 0,
+        info: 0,
+        data: &[],
+        ..*section
+    }
+}
+
+/// The `.symtab` and `.strtab` of a debug file, in which they must directly follow the headers of
+/// the output's loaded sections. The first `locals` of the `symbols` are local.
+pub(crate) fn symbol_sections(
+    symbols: &[Symbol],
+    locals: usize,
+    names: Vec<u8>,
+    placing: OutputSections,
+) -> [UnloadedSection<'static>; 2] {
+    let loaded = placing.headers.iter().filter(|it| it.is_loaded()).count();
+    // `.strtab` comes after the null section, the loaded ones and `.symtab`.
+    let header = symtab_header(loaded as u32 + 2, locals as u32);
+    let tables = [
+        (header, pod::bytes_of_slice(symbols).to_vec()),
+        (unloaded(b".strtab", elf::SHT_STRTAB, 1), names),
+    ];
+    tables.map(|(header, bytes)| UnloadedSection {
+        header,
+        body: SectionBody::Bytes(bytes.into()),
+    })
 }
