@@ -1,16 +1,18 @@
-//! Times block and function ordering on graphs of the sizes and shapes that hurt.
+//! Times ext-TSP and cdsort on graphs that are very large or very dense, or in which one node has a
+//! huge number of edges.
 
 #![allow(missing_docs)]
 
 // The orderings are not part of the public API, so they are compiled in.
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/rewrite/transform/ordering/mod.rs"]
-mod layout;
+mod ordering;
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use fastrand::Rng;
-use layout::{CallArc, LayoutEdge, LayoutNode, cd_sort, ext_tsp};
+use ordering::{CallArc, LayoutEdge, LayoutNode, cd_sort, ext_tsp};
 
+/// Makes `length` nodes with random sizes below `largest`.
 fn nodes(random: &mut Rng, length: u32, largest: u32) -> Vec<LayoutNode> {
     (0..length)
         .map(|_| LayoutNode {

@@ -1,20 +1,34 @@
-//! Function orders that merge clusters greedily along calls, and sort them by density.
+//! Two classic function orders, which merge clusters of functions along calls and then sort the
+//! clusters by count per byte.
+//!
+//! - Call-chain clustering (C3), known as hfsort, is from Ottoni and Maher, "Optimizing Function
+//!   Placement for Large-Scale Data-Center Applications" (2017). It places a callee after its
+//!   caller, because a call leads from the middle of one function to the start of another, and is
+//!   shorter that way round.
+//! - The order of Pettis and Hansen, "Profile Guided Code Positioning" (1990), cares only that the
+//!   two are close. Unlike theirs, this version ranks each pair of functions once, and does not add
+//!   up the calls between merged clusters.
 
 use std::cmp::Reverse;
 
-use super::{CallArc, LayoutNode, by_density};
+use super::{CallArc, LayoutNode, sort_by_density};
 
 /// A cluster stops growing at this many bytes, which also bounds the cost of a merge.
 const SIZE_LIMIT: u64 = 1 << 18;
 
-struct Clusters<'a> {
+/// A partition of the functions into ordered clusters. At first, function `n` is alone in cluster
+/// `n`.
+struct FunctionClusters<'a> {
     nodes: &'a [LayoutNode],
+    /// The functions of each cluster, in order. A cluster that was merged into another is empty.
     members: Vec<Vec<u32>>,
+    /// The size of each cluster. A function counts as at least 64 bytes, so that [`SIZE_LIMIT`]
+    /// also limits the number of members.
     sizes: Vec<u64>,
     cluster_of: Vec<u32>,
 }
 
-impl<'a> Clusters<'a> {
+impl<'a> FunctionClusters<'a> {
     fn new(nodes: &'a [LayoutNode]) -> Self {
         Self {
             nodes,
@@ -24,19 +38,20 @@ impl<'a> Clusters<'a> {
         }
     }
 
-    /// Puts the callee's cluster after the caller's. With `may_turn`, either is first reversed if
-    /// that brings the two closer.
-    fn merge(&mut self, caller: u32, callee: u32, may_turn: bool) {
+    /// Appends the callee's cluster to the caller's, unless they are the same or too large
+    /// together. With `may_reverse`, either is first reversed if that brings the two functions
+    /// closer.
+    fn merge(&mut self, caller: u32, callee: u32, may_reverse: bool) {
         let [first, second] = [caller, callee].map(|it| self.cluster_of[it as usize] as usize);
         if first == second || self.sizes[first] + self.sizes[second] > SIZE_LIMIT {
             return;
         }
         let mut moved = std::mem::take(&mut self.members[second]);
         let is_in_front_half = |members: &[u32], node| members[..members.len() / 2].contains(&node);
-        if may_turn && is_in_front_half(&self.members[first], caller) {
+        if may_reverse && is_in_front_half(&self.members[first], caller) {
             self.members[first].reverse();
         }
-        if may_turn && !is_in_front_half(&moved, callee) {
+        if may_reverse && !is_in_front_half(&moved, callee) {
             moved.reverse();
         }
         moved
@@ -47,12 +62,12 @@ impl<'a> Clusters<'a> {
     }
 
     fn finish(mut self) -> Vec<u32> {
-        by_density(&mut self.members, self.nodes);
+        sort_by_density(&mut self.members, self.nodes);
         self.members.concat()
     }
 }
 
-/// Each pair of functions once, as (caller, callee), the most frequent first.
+/// Returns each (caller, callee) pair once, from the most calls to the fewest.
 fn heaviest_first(calls: &[CallArc]) -> Vec<(u32, u32)> {
     let mut calls = calls.to_vec();
     calls.sort_by_key(|it| (it.from, it.to));
@@ -65,7 +80,8 @@ fn heaviest_first(calls: &[CallArc]) -> Vec<(u32, u32)> {
     pairs.into_iter().map(|(_, from, to)| (from, to)).collect()
 }
 
-/// Call-chain clustering: from the hottest function down, each follows its most frequent caller.
+/// Call-chain clustering (C3, hfsort). From the hottest function down, each function's cluster is
+/// appended to that of its most frequent caller.
 pub(crate) fn by_hottest_caller(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<u32> {
     let mut callers = vec![None; nodes.len()];
     for (caller, callee) in heaviest_first(calls) {
@@ -73,7 +89,7 @@ pub(crate) fn by_hottest_caller(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<
     }
     let mut callees: Vec<u32> = (0..nodes.len() as u32).collect();
     callees.sort_by_key(|&it| Reverse(nodes[it as usize].count));
-    let mut clusters = Clusters::new(nodes);
+    let mut clusters = FunctionClusters::new(nodes);
     for callee in callees {
         if let Some(caller) = callers[callee as usize] {
             clusters.merge(caller, callee, false);
@@ -82,9 +98,10 @@ pub(crate) fn by_hottest_caller(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<
     clusters.finish()
 }
 
-/// After Pettis and Hansen: the two ends of each call come as close as they can, heaviest first.
+/// Pettis and Hansen's order. From the most frequent call down, the clusters of caller and callee
+/// are joined at the ends that are nearest to those two functions.
 pub(crate) fn by_heaviest_call(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<u32> {
-    let mut clusters = Clusters::new(nodes);
+    let mut clusters = FunctionClusters::new(nodes);
     for (caller, callee) in heaviest_first(calls) {
         clusters.merge(caller, callee, true);
     }

@@ -1,21 +1,27 @@
-//! Block orders that join blocks into chains along the heaviest edges, after Pettis and Hansen.
+//! Orders basic blocks as in the bottom-up algorithm of Pettis and Hansen, "Profile Guided Code
+//! Positioning" (1990).
+//!
+//! The edges are visited from the heaviest down. An edge becomes a fall-through if its source is
+//! still the last block of one chain and its target the first block of another. The chains that
+//! result are then ordered in one of three ways.
 
 use std::cmp::Reverse;
 
-use super::{LayoutEdge, LayoutNode, NONE, by_density, scramble};
+use super::{LayoutEdge, LayoutNode, NONE, scramble, sort_by_density};
 
 /// How the chains after the entry's are ordered.
 #[derive(Clone, Copy)]
 pub(crate) enum ChainOrder {
     /// By falling count per byte.
     Density,
-    /// Each after a chain that branches to it, as processors guess that forward branches fall through.
+    /// Each chain comes after one that branches to it, because a processor with no history predicts
+    /// that a forward branch is not taken.
     ForwardBranches,
     /// At random, from this seed.
     Shuffled(u64),
 }
 
-/// Node 0 is the entry, and stays first.
+/// Returns the indices of the blocks in their new order. Node 0 is the entry, and stays first.
 pub(crate) fn order(
     nodes: &[LayoutNode],
     edges: &[LayoutEdge],
@@ -23,9 +29,9 @@ pub(crate) fn order(
 ) -> Vec<u32> {
     let mut edges = edges.to_vec();
     edges.sort_by_key(|edge| Reverse(edge.count));
-    let mut chains = join(nodes, &edges);
+    let mut chains = build_chains(nodes, &edges);
     match chain_order {
-        ChainOrder::Density => by_density(&mut chains[1..], nodes),
+        ChainOrder::Density => sort_by_density(&mut chains[1..], nodes),
         ChainOrder::Shuffled(seed) => {
             chains[1..].sort_by_key(|it| scramble(seed ^ u64::from(it[0])))
         }
@@ -34,11 +40,13 @@ pub(crate) fn order(
     chains.concat()
 }
 
-/// The chains, by their first nodes. `edges` come heaviest first.
-fn join(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<Vec<u32>> {
+/// Returns the chains in the order of their first nodes, so the entry's comes first. `edges` must
+/// be sorted with the heaviest first.
+fn build_chains(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<Vec<u32>> {
     let mut next = vec![NONE; nodes.len()];
     let mut is_first = vec![true; nodes.len()];
-    // For a node at one end of a chain, that at the other.
+    // For a node at either end of a chain, the node at the other end. This shows whether an edge
+    // would close a cycle.
     let mut other_end: Vec<u32> = (0..nodes.len() as u32).collect();
     for &LayoutEdge { from, to, count } in edges {
         let (tail, head) = (from as usize, to as usize);
@@ -63,7 +71,8 @@ fn join(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<Vec<u32>> {
     firsts.map(|first| follow(first).collect()).collect()
 }
 
-/// Breadth first from the entry, along the edges that ran. `edges` come heaviest first.
+/// Orders the chains breadth-first from the entry's, along the edges that ran. Chains that no such
+/// edge reaches come last. `edges` must be sorted with the heaviest first.
 fn after_their_sources(
     mut chains: Vec<Vec<u32>>,
     nodes: usize,

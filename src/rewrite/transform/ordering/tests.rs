@@ -12,6 +12,7 @@ fn edges(list: &[(u32, u32, u64)]) -> Vec<LayoutEdge> {
         .collect()
 }
 
+/// Returns the offset of each node when the nodes are laid out in `order`.
 fn starts(nodes: &[LayoutNode], order: &[u32]) -> Vec<f64> {
     let mut starts = vec![0.0; nodes.len()];
     let mut position = 0.0;
@@ -22,6 +23,7 @@ fn starts(nodes: &[LayoutNode], order: &[u32]) -> Vec<f64> {
     starts
 }
 
+/// The ext-TSP score of `order`.
 fn block_score(nodes: &[LayoutNode], edges: &[LayoutEdge], order: &[u32]) -> f64 {
     let starts = starts(nodes, order);
     let score = |edge: &LayoutEdge| {
@@ -42,6 +44,7 @@ fn block_score(nodes: &[LayoutNode], edges: &[LayoutEdge], order: &[u32]) -> f64
     edges.iter().map(score).sum()
 }
 
+/// The term of cdsort's score that rewards short calls.
 fn call_score(nodes: &[LayoutNode], calls: &[CallArc], order: &[u32]) -> f64 {
     let starts = starts(nodes, order);
     let score = |call: &CallArc| {
@@ -55,7 +58,8 @@ fn call_score(nodes: &[LayoutNode], calls: &[CallArc], order: &[u32]) -> f64 {
         .sum()
 }
 
-/// The best score of any order that leaves the first `fixed` entries alone.
+/// Returns the best score of any order that leaves the first `fixed` entries alone, by trying them
+/// all.
 fn optimum(order: &mut [u32], fixed: usize, score: &impl Fn(&[u32]) -> f64) -> f64 {
     let mut best = if fixed == order.len() {
         score(order)

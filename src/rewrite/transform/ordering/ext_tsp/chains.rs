@@ -1,36 +1,48 @@
-//! Chains of runs as linked lists, with each run's position in bytes.
+//! The chains that ext-TSP merges.
+//!
+//! A chain is a sequence of *runs* (blocks that always ran one after another) that will be placed
+//! together. It is a doubly linked list, and each run knows its position in bytes, so the length of
+//! a jump can be found without a walk. Positions need not start at zero and may be negative, which
+//! lets a merge at either end of a long chain leave that chain's runs untouched.
+//!
+//! Run 0 holds the function's entry, and must remain the head of its chain.
 
 use super::NONE;
-use super::graph::{HotGraph, Jump};
+use super::graph::{HotGraph, RunJump};
 
-/// Where a run lies. Positions compare only within one chain.
-pub(super) struct Place {
+/// Where a run lies at present. Positions can be compared only within one chain.
+pub(super) struct RunPlace {
     pub(super) chain: u32,
+    /// The neighbouring runs in the chain, or [`NONE`] at its ends.
     pub(super) previous: u32,
     pub(super) next: u32,
     pub(super) start: i64,
     pub(super) end: i64,
-    /// The score of the fall-through from the previous run. Where it is zero, the chain has a seam.
+    /// The score of the fall-through from the previous run. If it is zero, the chain has a *seam*
+    /// before this run, where it can be cut without losing a fall-through.
     pub(super) fallen_into: f64,
 }
 
+/// A chain, from the run `head` to the run `tail`.
 #[derive(Clone, Copy)]
-pub(super) struct Chain {
+pub(super) struct RunChain {
     pub(super) head: u32,
     pub(super) tail: u32,
-    /// In runs; zero once the chain has been merged into another.
+    /// The number of runs, or zero once the chain has been merged into another.
     pub(super) length: u32,
-    /// How many jump ends its runs hold, which is what a walk over it costs.
+    /// How many jumps start or end at its runs, which is the cost of visiting them all.
     pub(super) degree: u32,
     /// The score of a fall-through from the tail to the head, which a rotation would make.
     pub(super) loop_score: f64,
+    /// The sum of the counts of its blocks.
     count: f64,
+    /// The value of [`RunChains::clock`] when the chain last changed.
     changed_at: u32,
 }
 
 /// How chain Y is combined with chain X, which is whole or cut into X1 and X2.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Shape {
+pub(super) enum MergeShape {
     /// X Y
     Append,
     /// X1 Y X2
@@ -41,38 +53,41 @@ pub(super) enum Shape {
     RotateThenPrepend,
 }
 
+/// One way to merge the chains `x` and `y`.
 #[derive(Clone, Copy)]
-pub(super) struct Merge {
+pub(super) struct ChainMerge {
     pub(super) x: u32,
     pub(super) y: u32,
-    /// The first run of X2; unused by [`Shape::Append`].
+    /// The first run of X2; unused by [`MergeShape::Append`].
     pub(super) cut: u32,
-    pub(super) shape: Shape,
+    pub(super) shape: MergeShape,
 }
 
-impl Merge {
+impl ChainMerge {
     pub(super) fn append(x: u32, y: u32) -> Self {
         Self {
             x,
             y,
             cut: NONE,
-            shape: Shape::Append,
+            shape: MergeShape::Append,
         }
     }
 }
 
-pub(super) struct Chains {
-    places: Vec<Place>,
-    chains: Vec<Chain>,
+/// All the chains of a function. At first, run `n` is alone in chain `n`.
+pub(super) struct RunChains {
+    /// Indexed by run.
+    places: Vec<RunPlace>,
+    chains: Vec<RunChain>,
     clock: u32,
 }
 
-impl Chains {
+impl RunChains {
     pub(super) fn new(graph: &HotGraph) -> Self {
         let (places, chains) = (0..)
             .zip(&graph.runs)
             .map(|(index, run)| {
-                let place = Place {
+                let place = RunPlace {
                     chain: index,
                     previous: NONE,
                     next: NONE,
@@ -80,7 +95,7 @@ impl Chains {
                     end: run.size,
                     fallen_into: 0.0,
                 };
-                let chain = Chain {
+                let chain = RunChain {
                     head: index,
                     tail: index,
                     length: 1,
@@ -99,11 +114,11 @@ impl Chains {
         }
     }
 
-    pub(super) fn place(&self, run: u32) -> &Place {
+    pub(super) fn place(&self, run: u32) -> &RunPlace {
         &self.places[run as usize]
     }
 
-    pub(super) fn chain(&self, chain: u32) -> &Chain {
+    pub(super) fn chain(&self, chain: u32) -> &RunChain {
         &self.chains[chain as usize]
     }
 
@@ -113,6 +128,7 @@ impl Chains {
         (self.place(chain.head).start, self.place(chain.tail).end)
     }
 
+    /// The chain's count per byte.
     pub(super) fn density(&self, chain: u32) -> f64 {
         let (start, end) = self.span(chain);
         self.chain(chain).count / (end - start) as f64
@@ -122,15 +138,17 @@ impl Chains {
         self.runs_from(self.chain(chain).head)
     }
 
+    /// Returns the run `first` and all that follow it in its chain.
     pub(super) fn runs_from(&self, first: u32) -> impl Iterator<Item = u32> {
         std::iter::successors(Some(first), |&run| {
             Some(self.place(run).next).filter(|&next| next != NONE)
         })
     }
 
-    /// The runs just after the nearest seams before and after `run`, or [`NONE`] for either.
+    /// Looks for the nearest seam before `run` and the nearest after it, up to `limit` runs away.
+    /// Returns the run that follows each seam, or [`NONE`] where none was found.
     pub(super) fn seams_around(&self, run: u32, limit: usize) -> [u32; 2] {
-        let search = |mut run: u32, step: fn(&Place) -> u32| {
+        let search = |mut run: u32, step: fn(&RunPlace) -> u32| {
             for _ in 0..limit {
                 if run == NONE || self.place(run).fallen_into == 0.0 {
                     return run;
@@ -146,12 +164,13 @@ impl Chains {
     }
 
     /// The chains at a jump's source and target, unless they are the same.
-    pub(super) fn pair(&self, jump: &Jump) -> Option<[u32; 2]> {
+    pub(super) fn pair(&self, jump: &RunJump) -> Option<[u32; 2]> {
         let pair = [self.place(jump.from).chain, self.place(jump.to).chain];
         (pair[0] != pair[1]).then_some(pair)
     }
 
-    /// Advances with each merge.
+    /// A number that advances with each merge, by which a caller can tell that a gain is out of
+    /// date.
     pub(super) fn clock(&self) -> u32 {
         self.clock
     }
@@ -161,14 +180,16 @@ impl Chains {
             .any(|&chain| self.chain(chain).changed_at > clock)
     }
 
-    /// The merge that lets run `from` fall into run `to`, if both are free.
-    pub(super) fn joining(&self, from: u32, to: u32) -> Option<Merge> {
+    /// Returns the merge that lets run `from` fall into run `to`, if `from` ends one chain and `to`
+    /// starts another that is not the entry's.
+    pub(super) fn joining(&self, from: u32, to: u32) -> Option<ChainMerge> {
         let (source, target) = (self.place(from), self.place(to));
         (to != 0 && source.chain != target.chain && source.next == NONE && target.previous == NONE)
-            .then(|| Merge::append(source.chain, target.chain))
+            .then(|| ChainMerge::append(source.chain, target.chain))
     }
 
-    pub(super) fn apply(&mut self, graph: &HotGraph, merge: Merge) {
+    /// Carries out `merge`. One of its two chains holds the result, and the other is left empty.
+    pub(super) fn apply(&mut self, graph: &HotGraph, merge: ChainMerge) {
         let (x, y) = (*self.chain(merge.x), *self.chain(merge.y));
         let whole_y = (y.head, y.tail);
         let halves = || {
@@ -177,13 +198,15 @@ impl Chains {
                 (merge.cut, x.tail),
             )
         };
+        // The first and last run of each piece, in their new order.
         let pieces: &[(u32, u32)] = match merge.shape {
-            Shape::Append => &[(x.head, x.tail), whole_y],
-            Shape::Insert => &[halves().0, whole_y, halves().1],
-            Shape::RotateThenAppend => &[halves().1, halves().0, whole_y],
-            Shape::RotateThenPrepend => &[whole_y, halves().1, halves().0],
+            MergeShape::Append => &[(x.head, x.tail), whole_y],
+            MergeShape::Insert => &[halves().0, whole_y, halves().1],
+            MergeShape::RotateThenAppend => &[halves().1, halves().0, whole_y],
+            MergeShape::RotateThenPrepend => &[whole_y, halves().1, halves().0],
         };
-        // The longer chain keeps its name and its head's position, so appending to it is cheap.
+        // The longer chain keeps its index and the position of its head, so that its runs need not
+        // be visited if it is not cut.
         let (kept, gone) = if x.length >= y.length {
             (merge.x, merge.y)
         } else {
@@ -211,7 +234,7 @@ impl Chains {
         self.places[tail as usize].next = NONE;
         self.clock += 1;
         self.chains[gone as usize].length = 0;
-        self.chains[kept as usize] = Chain {
+        self.chains[kept as usize] = RunChain {
             head: pieces[0].0,
             tail,
             length: x.length + y.length,
@@ -222,6 +245,7 @@ impl Chains {
         };
     }
 
+    /// Moves the runs from `first` to `last` into `chain`, so that they start at `position`.
     fn relocate(&mut self, first: u32, last: u32, chain: u32, position: i64) {
         let shift = position - self.place(first).start;
         if shift == 0 && self.place(first).chain == chain {
@@ -240,7 +264,8 @@ impl Chains {
         }
     }
 
-    /// The entry's chain, then the others from the densest down.
+    /// Returns the chains in their final order: the entry's, and then the others from the highest
+    /// count per byte down.
     pub(super) fn by_density(&self) -> Vec<u32> {
         let mut live: Vec<u32> = (0..self.chains.len() as u32)
             .filter(|&chain| self.chain(chain).length > 0)

@@ -1,37 +1,56 @@
-//! Finds the best way to merge two chains, scoring only the jumps whose length would change.
+//! Finds the merge of two chains that raises the ext-TSP score most.
+//!
+//! A chain is a sequence of *runs* of blocks. Call the two chains X and Y. Y may be appended to X,
+//! or X may be cut into X1 and X2 and the three pieces arranged as `X1 Y X2`, `X2 X1 Y` or
+//! `Y X2 X1`. Both chains are tried in the role of X.
+//!
+//! Scoring the whole result for every possible cut would take quadratic time, so two things are
+//! done instead:
+//!
+//! - Only the jumps whose length changes are scored. A piece moves as a whole, so those are the
+//!   jumps between X and Y, which scored nothing before, and the jumps that cross the cut. An
+//!   arrangement is then just a *shift*, in bytes, of each piece against the others.
+//! - Only promising cuts are tried: those that let a hot jump between X and Y become a
+//!   fall-through, and those at nearby *seams*, where X has no fall-through to lose.
 
 use super::NONE;
-use super::chains::{Chains, Merge, Shape};
-use super::graph::{HotGraph, Jump};
+use super::chains::{ChainMerge, MergeShape, RunChains};
+use super::graph::{HotGraph, RunJump};
 
+/// The score of the shortest jump, where a fall-through scores one.
 const JUMP_WEIGHT: f64 = 0.1;
+/// The distances in bytes at which the score of a forward and of a backward jump has fallen to
+/// zero.
 const FORWARD_REACH: f64 = 1024.0;
 const BACKWARD_REACH: f64 = 640.0;
-/// In runs. Bounds the work of one merge.
+/// The most runs in one chain, which bounds the work of a merge.
 const LONGEST_CHAIN: u32 = 512;
-/// Lukewarm code stays out of hot cache lines.
+/// Chains are not merged if their counts per byte differ by more than this factor, which keeps
+/// rarely run code out of hot cache lines.
 const DENSITY_RATIO: f64 = 100.0;
 /// A cut is given up when scoring it means visiting more jumps than this.
 const CUT_EFFORT: usize = 2048;
-/// How many of the hottest jumps between two chains suggest cuts.
+/// Cuts are tried only near this many of the hottest jumps between two chains.
 const GUIDING_JUMPS: usize = 8;
 /// How many runs away from a jump's end a seam is looked for.
 const SEAM_SEARCH: usize = 16;
 
 /// A jump with the present positions of its two ends.
 #[derive(Clone, Copy)]
-struct Placed {
+struct PositionedJump {
+    /// The jump's index in the graph.
     index: u32,
     /// The end of the source run.
     source: i64,
+    /// The start of the target run.
     target: i64,
     source_chain: u32,
     count: f64,
     fall_through: f64,
 }
 
-impl Placed {
-    fn new(index: u32, jump: &Jump, chains: &Chains) -> Self {
+impl PositionedJump {
+    fn new(index: u32, jump: &RunJump, chains: &RunChains) -> Self {
         let source = chains.place(jump.from);
         Self {
             index,
@@ -43,7 +62,7 @@ impl Placed {
         }
     }
 
-    /// The score once the target has moved by `shift` against the source.
+    /// Returns the jump's score if its target moves by `shift` bytes relative to its source.
     fn score(&self, shift: i64) -> f64 {
         let distance = self.target + shift - self.source;
         if distance == 0 {
@@ -58,24 +77,27 @@ impl Placed {
     }
 }
 
-/// Buffers that are reused from pair to pair.
+/// Evaluates pairs of chains. Its buffers are reused from one pair to the next.
 #[derive(Default)]
-pub(super) struct Appraiser {
-    between: Vec<Placed>,
+pub(super) struct MergeEvaluator {
+    /// The jumps between the two chains, in either direction.
+    between: Vec<PositionedJump>,
     /// The jumps within X that cross the cut being tried.
-    across: Vec<Placed>,
+    across: Vec<PositionedJump>,
     tried_cuts: Vec<u32>,
-    best: Option<(f64, Merge)>,
+    /// The best merge of this pair so far, with its gain.
+    best: Option<(f64, ChainMerge)>,
 }
 
-impl Appraiser {
-    /// The merge of the pair that gains most, if any gains at all.
+impl MergeEvaluator {
+    /// Returns the best merge of two chains with its gain, or `None` if no merge is allowed or
+    /// gains anything.
     pub(super) fn best_merge(
         &mut self,
         graph: &HotGraph,
-        chains: &Chains,
+        chains: &RunChains,
         [a, b]: [u32; 2],
-    ) -> Option<(f64, Merge)> {
+    ) -> Option<(f64, ChainMerge)> {
         self.collect_between(graph, chains, a, b);
         let (density_a, density_b) = (chains.density(a), chains.density(b));
         if chains.chain(a).length + chains.chain(b).length > LONGEST_CHAIN
@@ -88,10 +110,11 @@ impl Appraiser {
         }
         self.best = None;
         for (x, y) in [(a, b), (b, a)] {
+            // Run 0 holds the function's entry, so nothing may be placed before it.
             if chains.chain(y).head != 0 {
                 let shift = chains.span(x).1 - chains.span(y).0;
                 let gain = self.score_between(x, i64::MAX, [shift, shift]);
-                self.offer(gain, Merge::append(x, y));
+                self.keep_if_better(gain, ChainMerge::append(x, y));
             }
         }
         for (x, y) in [(a, b), (b, a)] {
@@ -102,20 +125,22 @@ impl Appraiser {
         self.best
     }
 
-    /// The jumps between the last pair appraised.
+    /// Returns the indices of the jumps between the two chains that were evaluated last.
     pub(super) fn jumps_between(&self) -> impl Iterator<Item = u32> {
         self.between.iter().map(|jump| jump.index)
     }
 
-    fn collect_between(&mut self, graph: &HotGraph, chains: &Chains, a: u32, b: u32) {
+    /// Fills `between`, by walking whichever chain has fewer jumps.
+    fn collect_between(&mut self, graph: &HotGraph, chains: &RunChains, a: u32, b: u32) {
         let a_is_cheaper = chains.chain(a).degree <= chains.chain(b).degree;
         let (walked, other) = if a_is_cheaper { (a, b) } else { (b, a) };
         self.between.clear();
         for run in chains.runs(walked) {
             for &index in graph.incident(run) {
                 let jump = &graph.jumps[index as usize];
+                // One end of the jump is `run`, so the exclusive or gives the other end.
                 if chains.place(jump.from ^ jump.to ^ run).chain == other {
-                    self.between.push(Placed::new(index, jump, chains));
+                    self.between.push(PositionedJump::new(index, jump, chains));
                 }
             }
         }
@@ -125,15 +150,16 @@ impl Appraiser {
         self.best.map_or(0.0, |(gain, _)| gain)
     }
 
-    fn offer(&mut self, gain: f64, merge: Merge) {
+    fn keep_if_better(&mut self, gain: f64, merge: ChainMerge) {
         if gain > self.best_gain() {
             self.best = Some((gain, merge));
         }
     }
 
-    /// Scores the jumps between X and Y when Y moves by `shifts` against X1 and against X2.
+    /// Returns the score of the jumps between X and Y, if Y moves by `shifts[0]` relative to X1 and
+    /// by `shifts[1]` relative to X2. `cut` is the position at which X2 starts.
     fn score_between(&self, x: u32, cut: i64, shifts: [i64; 2]) -> f64 {
-        let score = |jump: &Placed| {
+        let score = |jump: &PositionedJump| {
             if jump.source_chain == x {
                 jump.score(shifts[usize::from(jump.source > cut)])
             } else {
@@ -143,8 +169,9 @@ impl Appraiser {
         self.between.iter().map(score).sum()
     }
 
-    /// Cuts X where that makes a new fall-through, and at the seams nearest to Y's neighbours.
-    fn try_cuts(&mut self, graph: &HotGraph, chains: &Chains, x: u32, y: u32) {
+    /// Tries to cut X near its end of each of the hottest jumps between the two chains: directly
+    /// there if the jump could then fall through, and at the nearest seam on either side.
+    fn try_cuts(&mut self, graph: &HotGraph, chains: &RunChains, x: u32, y: u32) {
         self.tried_cuts.clear();
         for guide in 0..self.between.len().min(GUIDING_JUMPS) {
             let jump = &graph.jumps[self.between[guide].index as usize];
@@ -166,7 +193,8 @@ impl Appraiser {
         }
     }
 
-    fn try_cut(&mut self, graph: &HotGraph, chains: &Chains, x: u32, y: u32, cut: u32) {
+    /// Scores the three arrangements in which X2 starts with the run `cut`.
+    fn try_cut(&mut self, graph: &HotGraph, chains: &RunChains, x: u32, y: u32, cut: u32) {
         if cut == NONE || cut == chains.chain(x).head || self.tried_cuts.contains(&cut) {
             return;
         }
@@ -176,58 +204,61 @@ impl Appraiser {
         let (x_has_entry, y_has_entry) = (chains.chain(x).head == 0, chains.chain(y).head == 0);
         let (after_x1, before_x2) = (position - y_start, position - y_end);
         let rotation = x_start - x_end;
-        // Whether it is allowed, Y's shifts against X1 and X2, and X2's shift against X1.
+        // Each row is a shape, whether it keeps the function's entry first, the shifts of Y
+        // relative to X1 and to X2, and the shift of X2 relative to X1.
         let shapes = [
             (
-                Shape::Insert,
+                MergeShape::Insert,
                 !y_has_entry,
                 [after_x1, before_x2],
                 y_end - y_start,
             ),
             (
-                Shape::RotateThenAppend,
+                MergeShape::RotateThenAppend,
                 !x_has_entry && !y_has_entry,
                 [after_x1, after_x1 - rotation],
                 rotation,
             ),
             (
-                Shape::RotateThenPrepend,
+                MergeShape::RotateThenPrepend,
                 !x_has_entry,
                 [before_x2 + rotation, before_x2],
                 rotation,
             ),
         ];
-        let broken = chains.place(cut).fallen_into;
+        let lost_fall_through = chains.place(cut).fallen_into;
         let mut collected = false;
         for (shape, allowed, y_shifts, x2_shift) in shapes {
             if !allowed {
                 continue;
             }
             let between = self.score_between(x, position, y_shifts);
-            // Most cuts break more than they could make, which shows without a walk over X.
-            let closed = if shape == Shape::Insert {
+            // Most cuts lose more by the fall-through that they break than they could gain. This
+            // estimate rejects them without a walk over X.
+            let closed_loop = if shape == MergeShape::Insert {
                 0.0
             } else {
                 chains.chain(x).loop_score
             };
-            if between + closed - broken * (1.0 - JUMP_WEIGHT) <= self.best_gain() {
+            if between + closed_loop - lost_fall_through * (1.0 - JUMP_WEIGHT) <= self.best_gain() {
                 continue;
             }
             if !collected && !self.collect_across(graph, chains, x, cut) {
                 return;
             }
             collected = true;
-            let change = |jump: &Placed| {
+            let change = |jump: &PositionedJump| {
                 let forward = jump.target >= position;
                 jump.score(if forward { x2_shift } else { -x2_shift }) - jump.score(0)
             };
             let within: f64 = self.across.iter().map(change).sum();
-            self.offer(between + within, Merge { x, y, cut, shape });
+            self.keep_if_better(between + within, ChainMerge { x, y, cut, shape });
         }
     }
 
-    /// Walks the shorter side of the cut. False if that is too much work.
-    fn collect_across(&mut self, graph: &HotGraph, chains: &Chains, x: u32, cut: u32) -> bool {
+    /// Fills `across`, by walking the shorter side of the cut. Returns false if that would exceed
+    /// [`CUT_EFFORT`].
+    fn collect_across(&mut self, graph: &HotGraph, chains: &RunChains, x: u32, cut: u32) -> bool {
         let (start, end) = chains.span(x);
         let position = chains.place(cut).start;
         let walk_x2 = end - position <= position - start;
@@ -247,7 +278,7 @@ impl Appraiser {
                 let jump = &graph.jumps[index as usize];
                 let other = chains.place(jump.from ^ jump.to ^ run);
                 if other.chain == x && (other.start >= position) != walk_x2 {
-                    self.across.push(Placed::new(index, jump, chains));
+                    self.across.push(PositionedJump::new(index, jump, chains));
                 }
             }
         }

@@ -1,23 +1,30 @@
-//! The part of a function that ran, with its straight stretches contracted.
+//! The graph on which ext-TSP works: the blocks of a function that ran, contracted into *runs*.
+//!
+//! If the only executed edge out of a block is also the only executed edge into another, the second
+//! block belongs directly after the first. Such blocks form one run and are placed as a whole,
+//! which leaves far fewer nodes to order. Every executed edge between two runs is called a *jump*
+//! here, although the layout may yet turn it into a fall-through.
 
 use super::{LayoutEdge, LayoutNode, NONE};
 
-/// A fall-through is worth more where it deletes a jump than where it only inverts one.
+/// A fall-through is worth more if it removes an unconditional jump than if it only keeps a
+/// conditional branch from being taken.
 const UNCONDITIONAL_WEIGHT: f64 = 1.05;
 /// Breaks ties in favour of the compiler's order.
 const INPUT_ORDER_WEIGHT: f64 = 1.000_01;
 
-/// Blocks that always ran one after another, and so are placed as one.
-pub(super) struct Run {
+/// Blocks that always ran one after another, from the block `first` to the block `last`.
+pub(super) struct BlockRun {
     pub(super) first: u32,
     pub(super) last: u32,
+    /// The sum of the blocks' sizes, in bytes.
     pub(super) size: i64,
     /// The sum of the blocks' counts.
     pub(super) count: f64,
 }
 
-/// An edge that ran, from the end of one run to the start of another.
-pub(super) struct Jump {
+/// An edge that ran, from the end of the run `from` to the start of the run `to`.
+pub(super) struct RunJump {
     pub(super) from: u32,
     pub(super) to: u32,
     pub(super) count: f64,
@@ -26,20 +33,22 @@ pub(super) struct Jump {
 }
 
 pub(super) struct HotGraph {
-    /// In input order, so run 0 starts with the entry.
-    pub(super) runs: Vec<Run>,
-    pub(super) jumps: Vec<Jump>,
-    blocks: Vec<Block>,
+    /// In the input order of their first blocks, so run 0 starts with the entry. Only runs that
+    /// were cut out of closed cycles come later.
+    pub(super) runs: Vec<BlockRun>,
+    /// Left empty if there are at most two runs, as there is then nothing to order.
+    pub(super) jumps: Vec<RunJump>,
+    blocks: Vec<BlockNeighbours>,
     /// The jumps at either end of run `r` are `incident[incident_start[r]..incident_start[r + 1]]`.
     incident_start: Vec<u32>,
     incident: Vec<u32>,
 }
 
-/// A block's only neighbour in one direction.
+/// A block's only successor or only predecessor, or a mark that it has none or several.
 #[derive(Clone, Copy, PartialEq)]
-struct Sole(u32);
+struct SoleNeighbour(u32);
 
-impl Sole {
+impl SoleNeighbour {
     const NOBODY: Self = Self(NONE);
     const SEVERAL: Self = Self(NONE - 1);
 
@@ -49,11 +58,15 @@ impl Sole {
     }
 }
 
-struct Block {
+/// What contraction needs to know about a block.
+struct BlockNeighbours {
     count: u64,
-    successor: Sole,
-    hot_successor: Sole,
-    hot_predecessor: Sole,
+    /// Its successor over all edges, whether or not they ran.
+    successor: SoleNeighbour,
+    /// Its successor over the edges that ran, not counting an edge to itself.
+    hot_successor: SoleNeighbour,
+    hot_predecessor: SoleNeighbour,
+    /// The run that holds the block, or [`NONE`].
     run: u32,
 }
 
@@ -62,7 +75,7 @@ impl HotGraph {
         let mut graph = Self {
             runs: Vec::new(),
             jumps: Vec::new(),
-            blocks: survey(nodes, edges),
+            blocks: find_neighbours(nodes, edges),
             incident_start: Vec::new(),
             incident: Vec::new(),
         };
@@ -74,18 +87,20 @@ impl HotGraph {
         graph
     }
 
-    /// `None` for a block that never ran.
+    /// Returns the run that holds `block`, or `None` if the block never ran.
     pub(super) fn run_of(&self, block: u32) -> Option<u32> {
         Some(self.blocks[block as usize].run).filter(|&run| run != NONE)
     }
 
+    /// Returns the blocks of `run`, in order.
     pub(super) fn blocks(&self, run: u32) -> impl Iterator<Item = u32> {
-        let Run { first, last, .. } = self.runs[run as usize];
+        let BlockRun { first, last, .. } = self.runs[run as usize];
         std::iter::successors(Some(first), move |&block| {
             (block != last).then(|| self.blocks[block as usize].hot_successor.0)
         })
     }
 
+    /// Returns the indices of the jumps that start or end at `run`.
     pub(super) fn incident(&self, run: u32) -> &[u32] {
         let run = run as usize;
         &self.incident[self.incident_start[run] as usize..self.incident_start[run + 1] as usize]
@@ -102,6 +117,9 @@ impl HotGraph {
             .sum()
     }
 
+    /// Whether block `to` must directly follow block `from`, because each is the other's only
+    /// executed neighbour on that side. Either argument may be a mark of [`SoleNeighbour`], which
+    /// gives false.
     fn is_forced(&self, from: u32, to: u32) -> bool {
         let block = |index: u32| self.blocks.get(index as usize);
         to != 0
@@ -109,11 +127,13 @@ impl HotGraph {
             && block(to).is_some_and(|to| to.hot_predecessor.0 == from)
     }
 
+    /// Puts every block that ran into a run.
     fn contract(&mut self, nodes: &[LayoutNode]) {
         let hot = self.blocks.iter().filter(|block| block.count > 0).count();
         self.runs.reserve(hot);
         let mut placed = 0;
-        // What the first pass leaves are closed cycles, which may be opened anywhere.
+        // The first pass starts a run at each block that need not follow another. The blocks that
+        // remain form closed cycles, which may be cut anywhere.
         for open_cycles in [false, true] {
             for first in 0..nodes.len() as u32 {
                 if placed == hot {
@@ -130,7 +150,7 @@ impl HotGraph {
         }
     }
 
-    /// Returns the number of blocks in the new run.
+    /// Adds the run that starts at block `first`, and returns the number of blocks in it.
     fn add_run(&mut self, nodes: &[LayoutNode], first: u32) -> usize {
         let (mut last, mut size, mut count, mut length) = (first, 0, 0.0, 0);
         loop {
@@ -145,7 +165,7 @@ impl HotGraph {
             }
             last = next;
         }
-        self.runs.push(Run {
+        self.runs.push(BlockRun {
             first,
             last,
             size,
@@ -164,13 +184,13 @@ impl HotGraph {
             }
             let count = edge.count as f64;
             let mut fall_through = count;
-            if source.successor != Sole::SEVERAL {
+            if source.successor != SoleNeighbour::SEVERAL {
                 fall_through *= UNCONDITIONAL_WEIGHT;
             }
             if edge.to == edge.from + 1 {
                 fall_through *= INPUT_ORDER_WEIGHT;
             }
-            self.jumps.push(Jump {
+            self.jumps.push(RunJump {
                 from,
                 to,
                 count,
@@ -179,6 +199,7 @@ impl HotGraph {
         }
     }
 
+    /// Fills `incident` and `incident_start` with a counting sort.
     fn index_jumps(&mut self) {
         let mut start = vec![0; self.runs.len() + 1];
         for jump in &self.jumps {
@@ -199,15 +220,16 @@ impl HotGraph {
     }
 }
 
-/// Finds each block's neighbours, and raises its count to that of its hottest edge.
-fn survey(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<Block> {
+/// Finds each block's neighbours, and raises its count to that of its hottest edge. The entry
+/// always counts as having run.
+fn find_neighbours(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<BlockNeighbours> {
     let mut blocks: Vec<_> = nodes
         .iter()
-        .map(|node| Block {
+        .map(|node| BlockNeighbours {
             count: node.count,
-            successor: Sole::NOBODY,
-            hot_successor: Sole::NOBODY,
-            hot_predecessor: Sole::NOBODY,
+            successor: SoleNeighbour::NOBODY,
+            hot_successor: SoleNeighbour::NOBODY,
+            hot_predecessor: SoleNeighbour::NOBODY,
             run: NONE,
         })
         .collect();

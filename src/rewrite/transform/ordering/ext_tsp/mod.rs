@@ -1,9 +1,25 @@
-//! Block order by the extended TSP objective (Newell and Pupyrev): a fall-through earns its whole
-//! count, and a short jump up to a tenth of it.
+//! Orders the basic blocks of a function by the extended TSP (ext-TSP) score, from Newell and
+//! Pupyrev, "Improved Basic Block Reordering" (2020).
 //!
-//! Every hot block starts as a chain, and the pair of chains that gains most is merged until none
-//! gains. Gains are refreshed only when they reach the top of the heap, so a merge costs nothing
-//! for the many neighbours of a dispatch block.
+//! Maximising fall-throughs alone is a travelling salesman problem. The extended score also rewards
+//! short jumps, whose targets are likely to be in the cache already. Each edge adds its count times
+//! a weight:
+//!
+//! ```text
+//! fall-through                  1, or 1.05 if it saves an unconditional jump
+//! forward jump over d bytes     0.1 * (1 - d / 1024), and at least 0
+//! backward jump over d bytes    0.1 * (1 - d / 640), and at least 0
+//! ```
+//!
+//! The search is greedy. Blocks that always ran one after another are first contracted into *runs*
+//! (`graph.rs`). Each run starts as a *chain* of its own (`chains.rs`), and the pair of chains
+//! whose merge gains most is merged until no pair gains. A merge may cut one chain in two, to
+//! insert the other or to rotate a loop; `gain.rs` looks for the best way. Finally the chains are
+//! sorted by count per byte.
+//!
+//! A merge changes the gain of every pair that includes one of its chains, and the dispatch block
+//! of an interpreter is in thousands of pairs. So gains are not recomputed at once: a pair is
+//! evaluated again only when it reaches the top of the heap and one of its chains has changed.
 
 mod chains;
 mod gain;
@@ -11,21 +27,23 @@ mod graph;
 
 use std::collections::BinaryHeap;
 
-use self::chains::{Chains, Merge};
-use self::gain::Appraiser;
+use self::chains::{ChainMerge, RunChains};
+use self::gain::MergeEvaluator;
 use self::graph::HotGraph;
-use super::{LayoutEdge, LayoutNode, NONE, Priority};
+use super::{GainPriority, LayoutEdge, LayoutNode, NONE};
 
-/// A pair that was turned down may gain after other merges, so the survivors are asked again.
+/// A pair that had no gain may have one after other merges, so the remaining pairs go through the
+/// heap up to this many times.
 const ROUNDS: usize = 3;
-/// After giving way this often, a pair is merged out of turn. Otherwise each merge beside a huge
-/// `switch` would have all its cases appraised again.
-const PATIENCE: u8 = 8;
+/// A pair whose new gain is no longer the highest goes back into the heap, but only this often;
+/// after that it is merged out of turn. Otherwise each merge next to a huge `switch` would cause
+/// all its cases to be evaluated again.
+const MOST_DEFERRALS: u8 = 8;
 
-/// Orders the blocks of one function, which must be listed in input order.
+/// Returns the indices of a function's blocks in their new order. `nodes` must be in input order.
 ///
 /// Node 0 stays first. Blocks that never ran come last and keep their input order, and with it
-/// their fall-throughs. Among a block's edges that gain alike, the one listed first wins.
+/// their fall-throughs. If edges of one block gain the same, the one that is listed first wins.
 pub(crate) fn order(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<u32> {
     if nodes.len() <= 2 {
         return (0..nodes.len() as u32).collect();
@@ -35,7 +53,7 @@ pub(crate) fn order(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<u32> {
     if graph.runs.len() <= 2 {
         order.extend((0..graph.runs.len() as u32).flat_map(|run| graph.blocks(run)));
     } else {
-        let mut chains = Chains::new(&graph);
+        let mut chains = RunChains::new(&graph);
         merge_by_gain(&graph, &mut chains);
         join_leftovers(&graph, edges, &mut chains);
         for chain in chains.by_density() {
@@ -48,20 +66,25 @@ pub(crate) fn order(nodes: &[LayoutNode], edges: &[LayoutEdge]) -> Vec<u32> {
     order
 }
 
-/// What is known of the pair of chains that a jump connects.
+/// What is known of the pair of chains that one jump connects. The heap holds jumps and not pairs,
+/// because jumps keep their indices while chains come and go.
 #[derive(Clone, Copy, Default)]
-struct Candidate {
-    /// The chains' clock when the pair was last appraised; zero for never.
-    appraised_at: u32,
-    /// One jump stands for all those between its pair of chains.
+struct MergeCandidate {
+    /// The chains' clock when the pair was last evaluated, or zero if it never was.
+    evaluated_at: u32,
+    /// Whether to skip this jump for the rest of the round, because another jump stands for the
+    /// same pair of chains or the pair has no gain.
     superseded: bool,
-    merge: Option<Merge>,
+    /// The best merge that the last evaluation found.
+    merge: Option<ChainMerge>,
 }
 
-fn merge_by_gain(graph: &HotGraph, chains: &mut Chains) {
-    let mut candidates = vec![Candidate::default(); graph.jumps.len()];
+/// Merges chains, highest gain first. A jump enters the heap with its score as a fall-through, as a
+/// first guess at the gain of its pair.
+fn merge_by_gain(graph: &HotGraph, chains: &mut RunChains) {
+    let mut candidates = vec![MergeCandidate::default(); graph.jumps.len()];
     let mut deferrals = vec![0; graph.jumps.len()];
-    let mut appraiser = Appraiser::default();
+    let mut evaluator = MergeEvaluator::default();
     let mut heap = BinaryHeap::with_capacity(graph.jumps.len());
     for _ in 0..ROUNDS {
         heap.extend((0..).zip(&graph.jumps).filter_map(|(index, jump)| {
@@ -69,8 +92,8 @@ fn merge_by_gain(graph: &HotGraph, chains: &mut Chains) {
             candidate.superseded = false;
             let pair = chains.pair(jump)?;
             chains
-                .changed_since(pair, candidate.appraised_at)
-                .then(|| Priority::new(jump.fall_through, index))
+                .changed_since(pair, candidate.evaluated_at)
+                .then(|| GainPriority::new(jump.fall_through, index))
         }));
         if heap.is_empty() {
             return;
@@ -83,11 +106,11 @@ fn merge_by_gain(graph: &HotGraph, chains: &mut Chains) {
             if candidates[index].superseded {
                 continue;
             }
-            if chains.changed_since(pair, candidates[index].appraised_at) {
-                let best = appraiser.best_merge(graph, chains, pair);
-                for other in appraiser.jumps_between() {
-                    candidates[other as usize] = Candidate {
-                        appraised_at: chains.clock(),
+            if chains.changed_since(pair, candidates[index].evaluated_at) {
+                let best = evaluator.best_merge(graph, chains, pair);
+                for other in evaluator.jumps_between() {
+                    candidates[other as usize] = MergeCandidate {
+                        evaluated_at: chains.clock(),
                         superseded: true,
                         merge: None,
                     };
@@ -95,8 +118,10 @@ fn merge_by_gain(graph: &HotGraph, chains: &mut Chains) {
                 let Some((gain, merge)) = best else { continue };
                 candidates[index].superseded = false;
                 candidates[index].merge = Some(merge);
-                let priority = Priority::new(gain, top.index());
-                if deferrals[index] < PATIENCE && heap.peek().is_some_and(|&next| next > priority) {
+                let priority = GainPriority::new(gain, top.index());
+                if deferrals[index] < MOST_DEFERRALS
+                    && heap.peek().is_some_and(|&next| next > priority)
+                {
                     deferrals[index] += 1;
                     heap.push(priority);
                     continue;
@@ -109,9 +134,10 @@ fn merge_by_gain(graph: &HotGraph, chains: &mut Chains) {
     }
 }
 
-/// Keeps the fall-throughs that are still free: those of edges that never ran, and those between
-/// chains too long or too unlike to merge.
-fn join_leftovers(graph: &HotGraph, edges: &[LayoutEdge], chains: &mut Chains) {
+/// Joins chains end to start wherever an edge can still become a fall-through at no cost. This
+/// covers edges that never ran, and chains that were too long or too different in density to be
+/// merged.
+fn join_leftovers(graph: &HotGraph, edges: &[LayoutEdge], chains: &mut RunChains) {
     let mut free: Vec<_> = edges
         .iter()
         .filter_map(|edge| {
