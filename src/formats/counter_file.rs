@@ -1,5 +1,17 @@
-//! The counter file, version 1, as both its writer and its reader see it. `docs/instrumentation.md`
-//! describes it.
+//! The counter file, version 1, which an instrumented program maps into memory and counts into.
+//! `docs/instrumentation.md` gives the layout byte by byte.
+//!
+//! ```text
+//! header         64 bytes; see `header`
+//! description    compressed chunks: the build id, the functions, and the flow graph of each unit
+//! target table   a hash table of the targets of indirect calls; it starts on a page boundary
+//! counters       8 bytes for each counted arc, in the order of the description
+//! ```
+//!
+//! The rewriter encodes the header and the description into the instrumented binary, whose start-up
+//! routine copies them to the file. The file therefore describes itself, and can be read without
+//! the binary. A *unit* is a function with its compiler-made parts, such as `.cold`. Addresses are
+//! those of the input, the binary before it was instrumented, unless noted.
 
 use std::io::Read;
 
@@ -12,55 +24,68 @@ use crate::support::encoding::{Cursor, push_signed, push_unsigned};
 pub(crate) const MAGIC: [u8; 8] = *b"RELACECF";
 pub(crate) const VERSION: u64 = 1;
 
-/// Offsets of the header's fields, all little-endian and 64 bits unless noted.
+/// The offsets of the header's fields, which are little-endian and have 64 bits unless noted.
+/// [`MAGIC`] is at offset 0.
 pub(crate) mod header {
     pub(crate) const VERSION: i32 = 8;
-    /// 128 bits: a hash of the description.
+    /// The 128-bit XXH3 hash of the description, which tells whether a file belongs to a binary.
     pub(crate) const IDENTITY: i32 = 16;
+    /// Where the description ends. It starts directly after the header.
     pub(crate) const DESCRIPTION_END: i32 = 32;
     /// Where the target table starts. The counters follow it.
     pub(crate) const COUNTERS: i32 = 40;
+    /// The size of the target table, in bytes.
     pub(crate) const TABLE_SIZE: i32 = 48;
     pub(crate) const FILE_SIZE: i32 = 56;
+    /// Not a field, but the size of the header.
     pub(crate) const SIZE: i32 = 64;
 }
 
-/// The description is a list of chunks: one of these, a number, a size and a deflated payload.
+/// The kinds of [`DescriptionChunk`]. A reader skips kinds that it does not know.
 pub(crate) mod chunk {
-    /// The input's build id. The number is the address from which table keys count.
+    /// The payload is the input's build id. The number is the start of the code, to which the
+    /// addresses in the target table are relative.
     pub(crate) const BINARY: u8 = 0;
-    /// Functions, by address. The number is how many.
+    /// The payload is a list of [`super::FunctionRecord`], sorted by address. The number is how
+    /// many there are.
     pub(crate) const FUNCTIONS: u8 = 1;
-    /// The flow graphs of some units. The number is how many counters they have.
+    /// The payload is a list of [`super::UnitFlow`]. The number is how many counters they have in
+    /// all.
     pub(crate) const UNITS: u8 = 2;
 }
 
-/// The node that stands for all that is not counted: callers, callees and unwinders.
+/// The node of a flow graph that stands for everything outside it: callers, callees and unwinders.
 pub(crate) const ELSEWHERE: u32 = 0;
 
-/// What the count of an arc says.
+/// What an arc stands for, and so which record of a profile its count becomes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Meaning {
-    /// Only that the code ran.
+    /// Straight-line code, which needs no record.
     Runs,
-    /// A branch, fall-through or direct call. `to` is zero outside the binary.
+    /// A branch, fall-through or direct call. `to` is zero if the target is in no function of the
+    /// binary.
     Transfer { from: u64, to: u64 },
-    /// An indirect call or tail call, whose targets are in the table.
+    /// An indirect call or tail call, whose targets are recorded in the target table.
     Recorded { from: u64 },
-    /// An indirect jump to one of the unit's groups of blocks.
+    /// An indirect jump within the unit, whose possible targets are `UnitFlow::groups[group]`.
     Dispatch { from: u64, group: u32 },
 }
 
-/// A stretch of straight-line code, or an edge between two blocks.
+/// An arc of a flow graph: a stretch of straight-line code, or an edge between two blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FlowArc {
+    /// The node that the arc leaves.
     pub(crate) tail: u32,
+    /// The node that the arc enters.
     pub(crate) head: u32,
-    /// Whether it has the unit's next counter. Other arcs follow from the flow.
+    /// Whether the arc has a counter. Counters are in the order of their arcs, and the counts of
+    /// the other arcs follow from the conservation of flow.
     pub(crate) is_counted: bool,
-    /// The address of the block that it starts, if that block is reached by its address.
+    /// If the arc starts a block that can be reached by its address, such as a function's entry, a
+    /// target of a jump table or a landing pad, that address.
     pub(crate) entry: Option<u64>,
-    /// Whether what nothing explains of that entry's count came from another binary.
+    /// Whether `entry` can be called. The part of its count that no known branch accounts for is
+    /// then taken to have come from another binary.
     pub(crate) is_callable: bool,
     pub(crate) meaning: Meaning,
 }
@@ -73,9 +98,10 @@ pub(crate) struct UnitFlow {
     pub(crate) groups: Vec<Vec<u64>>,
 }
 
-/// Numbers are stored as differences from the previous one of their kind.
+/// The last node and the last address that were encoded or decoded. Each is stored as its
+/// difference from the previous one of its kind in the unit, which keeps the LEB128 numbers short.
 #[derive(Default)]
-struct Previous {
+struct ArcDeltaBase {
     node: u32,
     address: u64,
 }
@@ -93,8 +119,10 @@ fn read_address(cursor: &mut Cursor, previous: &mut u64) -> Result<u64> {
 }
 
 impl UnitFlow {
+    /// Appends the graph to `bytes`. An arc is one byte, with its kind in bits 0 to 2 and five
+    /// flags above them, followed by the fields that those call for.
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
-        let mut previous = Previous::default();
+        let mut previous = ArcDeltaBase::default();
         push_unsigned(bytes, self.arcs.len() as u64);
         for arc in &self.arcs {
             let kind = match arc.meaning {
@@ -125,9 +153,9 @@ impl UnitFlow {
                     i64::from(node) - i64::from(std::mem::replace(&mut previous.node, node)),
                 );
             }
-            arc.entry
-                .into_iter()
-                .for_each(|entry| push_address(bytes, &mut previous.address, entry));
+            if let Some(entry) = arc.entry {
+                push_address(bytes, &mut previous.address, entry);
+            }
             if let Meaning::Transfer { from, .. }
             | Meaning::Recorded { from }
             | Meaning::Dispatch { from, .. } = arc.meaning
@@ -145,15 +173,16 @@ impl UnitFlow {
         push_unsigned(bytes, self.groups.len() as u64);
         for group in &self.groups {
             push_unsigned(bytes, group.len() as u64);
-            group
-                .iter()
-                .for_each(|&target| push_address(bytes, &mut previous.address, target));
+            for &target in group {
+                push_address(bytes, &mut previous.address, target);
+            }
         }
     }
 
-    /// Replaces the flow with the next one. Its nodes are below `2 * arcs.len() + 1`.
+    /// Replaces this graph with the next one at `cursor`. On success, every node is less than
+    /// `2 * arcs.len() + 1` and every group index is valid, so callers may index with them.
     pub(crate) fn decode(&mut self, cursor: &mut Cursor) -> Result<()> {
-        let mut previous = Previous::default();
+        let mut previous = ArcDeltaBase::default();
         self.arcs.clear();
         self.groups.clear();
         let count = cursor.unsigned()?;
@@ -223,10 +252,12 @@ impl UnitFlow {
 pub(crate) struct FunctionRecord<'a> {
     pub(crate) address: u64,
     pub(crate) size: u64,
-    /// What pointers to it hold in the instrumented file.
+    /// The address that pointers to the function hold in the instrumented binary, which is how the
+    /// target table refers to it.
     pub(crate) pointer: u64,
-    /// The name that profiles use, and the function's offset from that symbol.
+    /// The name by which profiles know the symbol that holds the function.
     pub(crate) name: &'a [u8],
+    /// The function's offset from that symbol.
     pub(crate) offset: u64,
 }
 
@@ -262,6 +293,7 @@ impl<'a> FunctionRecord<'a> {
     }
 }
 
+/// Returns the bytes of a [`DescriptionChunk`], with `payload` compressed.
 pub(crate) fn encode_chunk(kind: u8, number: u64, payload: &[u8]) -> Vec<u8> {
     let mut deflated = Vec::new();
     let read = DeflateEncoder::new(payload, Compression::fast()).read_to_end(&mut deflated);
@@ -273,14 +305,18 @@ pub(crate) fn encode_chunk(kind: u8, number: u64, payload: &[u8]) -> Vec<u8> {
     bytes
 }
 
+/// One piece of the description. It is stored as a kind byte, a number, a size, and that many bytes
+/// of raw deflate. Chunks are compressed separately, so that threads can share the work and a
+/// reader can skip those whose code never ran.
 #[derive(Clone, Copy)]
-pub(crate) struct Chunk<'a> {
+pub(crate) struct DescriptionChunk<'a> {
+    /// One of the constants in [`chunk`], which also say what `number` means.
     pub(crate) kind: u8,
     pub(crate) number: u64,
     deflated: &'a [u8],
 }
 
-impl<'a> Chunk<'a> {
+impl<'a> DescriptionChunk<'a> {
     pub(crate) fn decode(cursor: &mut Cursor<'a>) -> Result<Self> {
         let (kind, number, size) = (cursor.byte()?, cursor.unsigned()?, cursor.unsigned()?);
         Ok(Self {
@@ -290,6 +326,7 @@ impl<'a> Chunk<'a> {
         })
     }
 
+    /// Decompresses the payload. Its size is limited, so that a hostile file cannot exhaust memory.
     pub(crate) fn payload(&self) -> Result<Vec<u8>> {
         const PAYLOAD_LIMIT: u64 = 256 << 20;
         let (mut payload, mut decoder) = (

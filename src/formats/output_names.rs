@@ -18,7 +18,7 @@ pub(crate) fn made_up_name(address: u64) -> String {
     format!("function_{address:x}")
 }
 
-/// The address that such a name stands for.
+/// Returns the address that a name from [`made_up_name`] stands for.
 pub(crate) fn made_up_address(name: &str) -> Option<u64> {
     u64::from_str_radix(name.strip_prefix("function_")?, 16).ok()
 }

@@ -1,5 +1,15 @@
 //! The file that `--address-map` saves: the records that translate input addresses to output
 //! addresses, and hashes that tie them to the two files. `docs/verify.md` describes the format.
+//!
+//! ```text
+//! "RELACMAP", version, hash of the input file, hash of the output's build id
+//! number of reused ranges, then the start and end of each      (only in version 2)
+//! input address, output address and length of each run         (up to the checksum)
+//! checksum of all the bytes before it
+//! ```
+//!
+//! Numbers are little-endian and have 64 bits, except for the 32-bit length of a run. Hashes are
+//! XXH3.
 
 use std::ops::Range;
 
@@ -18,6 +28,7 @@ pub(crate) struct SavedMap {
     input_hash: u64,
     /// Only the build id identifies the output, so that a damaged output can still be diagnosed.
     build_id_hash: u64,
+    /// Where each piece of the input's code went, sorted by input address.
     pub(crate) runs: Vec<Run>,
     /// The ranges where new code lies over old code, sorted and disjoint.
     pub(crate) reused: Vec<Range<u64>>,
@@ -27,8 +38,8 @@ fn hash_build_id(build_id: Option<&[u8]>) -> u64 {
     xxh3_64(build_id.unwrap_or_default())
 }
 
-/// `input` is the whole input file, and `build_id` is the output's. `runs` must be sorted by their
-/// input addresses.
+/// Returns the bytes of a saved map. `input` is the whole input file, and `build_id` is the
+/// output's. `runs` must be sorted by their input addresses.
 pub(crate) fn encode(
     input: &[u8],
     build_id: Option<&[u8]>,
@@ -54,6 +65,7 @@ pub(crate) fn encode(
     bytes
 }
 
+/// Removes the first `N` bytes from `bytes` and returns them.
 fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N]> {
     let (first, rest) = bytes.split_first_chunk().context("it is truncated")?;
     *bytes = rest;
@@ -61,6 +73,8 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N]> {
 }
 
 impl SavedMap {
+    /// Fails unless the checksum is right, both lists are sorted, and no address exceeds
+    /// [`ADDRESS_LIMIT`].
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
         let mut rest = bytes
             .strip_prefix(MAGIC)

@@ -1,30 +1,74 @@
-//! Profiles: one model that names code by symbol, and a file for each format.
+//! Reads execution profiles, and turns them into counts on the basic blocks of the input.
+//!
+//! A profile is a list of *records*. A record is either a branch, which says how often control went
+//! from one instruction to another (calls and fall-throughs count as branches), or a plain sample,
+//! which says how often a profiler's interrupt found the program at an instruction. On the way from
+//! a file to the optimiser, a profile takes these forms:
+//!
+//! ```text
+//! fdata, YAML, counter file     perf.data, pre-aggregated text
+//!        |                            | formats/recording/
+//!        | formats/               Recording   addresses in the binary that was recorded
+//!        v                            | matching/
+//!   NamedProfile <--------------------+       symbol and offset; can be merged and stored
+//!        | matching/bind.rs
+//!   BoundProfile                              link-time addresses of the input
+//!        | matching/validate.rs, and inference/ if there are only plain samples
+//!      Heat                                   the branches that agree with the input's code
+//!        | blocks/counts.rs
+//!     Counts                                  the blocks and edges of one function body
+//! ```
+//!
+//! `named.rs`, `bound.rs` and `heat.rs` define the three forms in the middle. Only [`Heat`] is kept
+//! for the whole rewrite; a worker makes [`Counts`] from it for each body that it lifts. Counts
+//! guide optimisation and are never evidence that a change is safe, so a wrong profile costs only
+//! speed.
+//!
+//! A new format that names code by symbol needs a parser in `formats/` that fills a
+//! [`NamedProfile`], and an arm in `parse` in `formats/mod.rs`. A new format that holds raw
+//! addresses needs a parser in `formats/recording/`, and a case in each of `is_recording` and
+//! `Recording::parse` in that folder's `mod.rs`. Nothing after those steps knows of formats.
+//!
+//! This folder may use `support`, `formats`, `ir`, `isa`, `binary` and `analysis`, but not
+//! `rewrite`. `docs/profiles.md` describes the formats for users.
 
 mod blocks;
-mod counts;
-mod flows;
-pub(crate) mod formats;
+mod bound;
+mod formats;
+mod heat;
 mod inference;
-pub(crate) mod matching;
-mod model;
-mod outline;
+mod matching;
+mod named;
 #[cfg(test)]
 mod tests;
-mod usage;
-mod weights;
 
-pub(crate) use self::blocks::count_blocks;
-pub(crate) use self::counts::Counts;
-pub(crate) use self::flows::block_flows;
-pub use self::flows::{BlockFlow, FlowEdge, FlowKind};
-pub(crate) use self::formats::files::read_all;
-pub(crate) use self::formats::identity::stated_build_id;
-use self::formats::recording::{FallThrough, Recording, Target};
-pub(crate) use self::formats::yaml::write_yaml;
-use self::formats::yaml::{BlockCounts, CallCounts, FunctionCounts, SuccessorCounts};
-pub(crate) use self::matching::attach::Heat;
-pub(crate) use self::matching::bind::{BoundBranch, BoundProfile, OUTSIDE, Sample};
-pub(crate) use self::matching::subject::{ProfileSource, ProfiledBinary};
-pub(crate) use self::model::{NamedLocation, NamedProfile};
-pub use self::usage::ProfileUse;
-pub(crate) use self::weights::{sum_by_function, weigh};
+pub use self::blocks::{BlockFlow, FlowEdge, FlowKind};
+pub(crate) use self::blocks::{Counts, block_flows, count_blocks, sum_by_function, weigh};
+use self::bound::{BoundBranch, BoundProfile, BoundSample, OUTSIDE};
+pub(crate) use self::formats::{read_all, stated_build_id, write_yaml};
+pub(crate) use self::heat::Heat;
+pub use self::heat::ProfileUse;
+pub(crate) use self::matching::{ProfileSource, ProfiledBinary};
+pub(crate) use self::named::NamedProfile;
+use self::named::{NamedBranch, NamedLocation};
+
+/// Adds `count` to `sum`. A profile may claim any number, so sums saturate and never wrap.
+fn add_count(sum: &mut u64, count: u64) {
+    *sum = sum.saturating_add(count);
+}
+
+/// Sorts `records` by `key`, and uses `add` to fold those with equal keys into one.
+fn sum_duplicates<T: Send, K: Ord>(
+    records: &mut Vec<T>,
+    key: impl Fn(&T) -> K + Sync,
+    add: impl Fn(&mut T, &T),
+) {
+    rayon::slice::ParallelSliceMut::par_sort_unstable_by_key(records.as_mut_slice(), &key);
+    records.dedup_by(|record, sum| {
+        let same = key(record) == key(sum);
+        if same {
+            add(sum, record);
+        }
+        same
+    });
+}

@@ -1,13 +1,14 @@
-//! Reads profiles of any format from files and folders.
+//! Reads profiles from files and folders, and merges them.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use relace_linker::InputFile;
 
-use super::{counters, fdata, recording, text, yaml};
+use super::text;
 use crate::profile::NamedProfile;
 
+/// Parses one file, and adds its path to any error.
 fn read(
     path: &Path,
     parse: &mut impl FnMut(&[u8]) -> Result<NamedProfile>,
@@ -22,28 +23,13 @@ fn read(
         .with_context(|| format!("cannot use the profile {}", path.display()))
 }
 
-pub(crate) fn parse(bytes: &[u8]) -> Result<NamedProfile> {
-    match text::content(bytes) {
-        // llvm-bolt's counters leave an empty file for code that never ran.
-        [] => Ok(NamedProfile::default()),
-        _ if counters::is_counter_file(bytes) => counters::parse(bytes),
-        _ if recording::is_recording(bytes) => {
-            bail!(
-                "it is a recording, which needs its binary; turn it into a profile with `relace convert`"
-            )
-        }
-        content if content.starts_with(b"\x7fELF") => bail!("it is an ELF file"),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => bail!("it is UTF-16 text; save it as UTF-8"),
-        content if yaml::is_yaml(content) => yaml::parse(bytes),
-        _ => fdata::parse(bytes),
-    }
-}
-
-/// Merges profiles. A folder stands for every file below it.
+/// Reads and merges profiles of the formats that need no binary. A folder stands for every file
+/// below it.
 pub(crate) fn read_all(paths: &[impl AsRef<Path>]) -> Result<NamedProfile> {
-    read_all_with(paths, parse)
+    read_all_with(paths, super::parse)
 }
 
+/// Like [`read_all`], but `parse` turns the bytes of each file into a profile.
 pub(crate) fn read_all_with(
     paths: &[impl AsRef<Path>],
     mut parse: impl FnMut(&[u8]) -> Result<NamedProfile>,
@@ -54,20 +40,22 @@ pub(crate) fn read_all_with(
     }
     let (first, others) = files.split_first().context("no profile was given")?;
     let mut merged = read(first, &mut parse)?;
-    // The file to blame in a conflict: the one that gave the build id, if any has.
-    let mut witness = first;
+    // The other file to name if a merge fails: the one that supplied the build id, or else the
+    // first.
+    let mut blamed = first;
     for path in others {
         let had_build_id = merged.build_id().is_some();
-        merged.merge(&read(path, &mut parse)?).with_context(|| {
-            format!("cannot merge {} and {}", witness.display(), path.display())
-        })?;
+        merged
+            .merge(&read(path, &mut parse)?)
+            .with_context(|| format!("cannot merge {} and {}", blamed.display(), path.display()))?;
         if !had_build_id && merged.build_id().is_some() {
-            witness = path;
+            blamed = path;
         }
     }
     Ok(merged)
 }
 
+/// Returns `path` itself or, if it is a folder, the files below it in the order of their names.
 fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);

@@ -1,42 +1,61 @@
-//! Fits real-valued flows to the samples.
+//! Fits real-valued flows through a function to its samples.
 //!
-//! A path weighs the product of its arcs' priors and of a tilt for each of its nodes. A node's flow
-//! is then the weight of the paths that reach it times that of the paths that go on from it. A
-//! backward sweep finds the latter; a forward sweep finds the former, and sets each tilt to balance
-//! the prior against the Poisson likelihood of the node's samples. Weights are kept as logarithms,
-//! since they span more than a float does in long functions.
+//! A path from an entry to an exit weighs the product of the prior probabilities of its arcs and of
+//! one factor, the *tilt*, for each of its nodes. The flow of a node is the sum over all paths
+//! through it, which factors as in the forward-backward algorithm for hidden Markov models:
+//!
+//! ```text
+//! flow(node) = reaching(node) * onward(node)
+//!
+//! reaching(node) = tilt(node) * (level * entry(node) + sum of reaching(from) * prior(arc))
+//! onward(node)   = exit(node) + sum of prior(arc) * tilt(to) * onward(to)
+//! ```
+//!
+//! A backward sweep computes `onward`. A forward sweep computes `reaching`, and moves each tilt
+//! towards the value that balances the prior against the Poisson likelihood of the node's samples.
+//! An arc that closes a loop uses the value from the sweep before. The number of sweeps is fixed,
+//! so the work is linear, and the flows that result are only nearly conserved.
+//!
+//! Weights are stored as natural logarithms, because in a long function they span more than the
+//! range of a float. In the code, the products above are therefore sums, and the sums are
+//! [`log_add`].
 
-use super::graph::{FlowGraph, Groups, Node};
+use super::graph::{IndicesByKey, InferenceGraph, InferenceNode};
 
+/// How many times the tilts are updated.
 const SWEEPS: usize = 6;
-/// The share of a new tilt that is applied. The nodes of one path would otherwise overshoot.
-const STEP: f64 = 0.5;
+/// The share of a tilt's change that one sweep applies. The nodes of a path all correct the same
+/// error, and together they would overshoot.
+const DAMPING: f64 = 0.5;
 /// How far one sample, found or missing, moves the logarithm of a node's weight.
 const TRUST: f64 = 2.0;
-/// Stalls spread samples unevenly, so those that a node is expected to have beyond about this many
-/// say little more about its count.
+/// Stalls spread samples unevenly over instructions. Once a node is expected to have about this
+/// many samples, more of them say little more about its count.
 const SATURATION: f64 = 2.0;
-/// A node that has no sample at all, where it should have had more than this many, is less likely
-/// in proportion.
+/// If a node has no sample although it should have had `n`, its weight is also divided by
+/// `1 + n / SURPRISE`. Unlike the main term, this one does not saturate.
 const SURPRISE: f64 = 10.0;
-/// An interrupt seldom names the first instruction of a block.
+/// An interrupt seldom reports the first instruction of a block, so this many of a node's
+/// instructions are not held against it when it has no samples.
 const UNSEEN_COST: f64 = 1.0;
-/// The logarithm of zero, finite so that differences stay numbers.
-const NEVER: f64 = -1e9;
+/// Stands for the logarithm of zero. It is finite, so that a difference of two is not NaN.
+const LOG_ZERO: f64 = -1e9;
 
-/// Flows in samples per instruction. They are only nearly conserved.
-pub(super) struct Estimate {
+/// Flows, measured in samples per instruction. They are only nearly conserved.
+pub(super) struct EstimatedFlows {
+    /// For each node, the flow that enters the function there.
     pub(super) entries: Vec<f64>,
+    /// For each node, the flow that leaves the function there.
     pub(super) exits: Vec<f64>,
     pub(super) arcs: Vec<f64>,
 }
 
 fn log(weight: f64) -> f64 {
-    if weight > 0.0 { weight.ln() } else { NEVER }
+    if weight > 0.0 { weight.ln() } else { LOG_ZERO }
 }
 
-/// Adds two weights that are given as logarithms.
-fn add(a: f64, b: f64) -> f64 {
+/// Returns `ln(exp(a) + exp(b))`, to the precision of an `f32`.
+fn log_add(a: f64, b: f64) -> f64 {
     let (high, gap) = (a.max(b), (a - b).abs());
     if gap > 12.0 {
         high
@@ -45,37 +64,40 @@ fn add(a: f64, b: f64) -> f64 {
     }
 }
 
+/// The state of the fit at one node. All fields but `flow` are logarithms.
 #[derive(Clone, Copy)]
-struct State {
+struct NodeWeights {
     entry: f64,
     exit: f64,
     tilt: f64,
-    /// The weight of the paths up to this node, with its tilt.
+    /// The weight of all paths from an entry to this node, including its own tilt.
     reaching: f64,
-    /// The weight of the paths after it.
+    /// The weight of all paths from this node to an exit, not including its own tilt.
     onward: f64,
+    /// The node's flow in samples per instruction, as of the last [`PathWeightFit::match_total`].
     flow: f64,
 }
 
-struct Fit<'a> {
-    graph: &'a FlowGraph,
-    incoming: Groups,
+struct PathWeightFit<'a> {
+    graph: &'a InferenceGraph,
+    incoming: IndicesByKey,
+    /// The logarithm of each arc's prior probability.
     priors: Vec<f64>,
-    states: Vec<State>,
-    /// The weight that every path starts with.
+    states: Vec<NodeWeights>,
+    /// The logarithm of the weight that every path starts with, which scales all flows alike.
     level: f64,
 }
 
-pub(super) fn estimate(graph: &FlowGraph) -> Estimate {
-    let state = |node: &Node| State {
+pub(super) fn estimate(graph: &InferenceGraph) -> EstimatedFlows {
+    let state = |node: &InferenceNode| NodeWeights {
         entry: log(node.entry),
         exit: log(node.exit),
         tilt: 0.0,
-        reaching: NEVER,
+        reaching: LOG_ZERO,
         onward: 0.0,
         flow: 0.0,
     };
-    let mut fit = Fit {
+    let mut fit = PathWeightFit {
         graph,
         incoming: graph.incoming(),
         priors: graph.arcs.iter().map(|arc| log(arc.prior)).collect(),
@@ -93,7 +115,8 @@ pub(super) fn estimate(graph: &FlowGraph) -> Estimate {
     fit.flows()
 }
 
-impl Fit<'_> {
+impl PathWeightFit<'_> {
+    /// Recomputes `onward` for every node.
     fn sweep_backward(&mut self) {
         for (index, node) in self.graph.nodes.iter().enumerate().rev() {
             let through = |arc: usize| {
@@ -104,23 +127,24 @@ impl Fit<'_> {
                 .arcs
                 .clone()
                 .map(through)
-                .fold(self.states[index].exit, add);
+                .fold(self.states[index].exit, log_add);
         }
     }
 
-    fn sweep_forward(&mut self, retilt: bool) {
+    /// Recomputes `reaching` for every node, and its tilt too if `updates_tilts`.
+    fn sweep_forward(&mut self, updates_tilts: bool) {
         for (index, node) in self.graph.nodes.iter().enumerate() {
             let mut state = self.states[index];
             let mut arriving = self.level + state.entry;
             let mut nearby = state.flow;
             for &arc in self.incoming.get(index) {
                 let previous = &self.states[self.graph.arcs[arc].from];
-                arriving = add(arriving, previous.reaching + self.priors[arc]);
+                arriving = log_add(arriving, previous.reaching + self.priors[arc]);
                 nearby = nearby.max(previous.flow);
             }
-            if retilt {
-                let tilt = tilt(node, arriving + state.onward, nearby);
-                state.tilt += STEP * (tilt - state.tilt);
+            if updates_tilts {
+                let tilt = best_tilt(node, arriving + state.onward, nearby);
+                state.tilt += DAMPING * (tilt - state.tilt);
             }
             state.reaching = arriving + state.tilt;
             self.states[index] = state;
@@ -149,7 +173,8 @@ impl Fit<'_> {
         }
     }
 
-    fn flows(&self) -> Estimate {
+    /// Divides the flow of each node among its ways in and out, in proportion to their weights.
+    fn flows(&self) -> EstimatedFlows {
         let arcs = self
             .graph
             .arcs
@@ -159,8 +184,8 @@ impl Fit<'_> {
                 let (from, to) = (&self.states[arc.from], &self.states[arc.to]);
                 from.flow * (prior + to.tilt + to.onward - from.onward).exp().min(1.0)
             });
-        let share = |state: &State, part: f64| state.flow * part.exp().min(1.0);
-        Estimate {
+        let share = |state: &NodeWeights, part: f64| state.flow * part.exp().min(1.0);
+        EstimatedFlows {
             entries: self
                 .states
                 .iter()
@@ -181,11 +206,14 @@ impl Fit<'_> {
     }
 }
 
-/// Solves `tilt = trust * (samples / flow - cost)`, where `flow` is `exp(untilted + tilt)`.
+/// Returns the logarithm of the tilt that balances the prior against the node's samples. It solves
+/// `tilt = trust * (samples / flow - cost)`, where `flow` is `exp(untilted + tilt)` and the term in
+/// brackets is the derivative of the Poisson log-likelihood.
 ///
-/// `nearby` is the flow that could pass through the node. A lack of samples counts against a node
-/// only as far as that flow would have left some.
-fn tilt(node: &Node, untilted: f64, nearby: f64) -> f64 {
+/// `nearby` is the largest flow of the node and its predecessors, and so the flow that could pass
+/// through it. A lack of samples counts against the node only as far as that flow would have left
+/// some.
+fn best_tilt(node: &InferenceNode, untilted: f64, nearby: f64) -> f64 {
     let rate = nearby.max(node.samples / node.cost);
     let trust = TRUST * rate / (1.0 + rate * node.cost / SATURATION);
     let penalty = trust * node.cost;
@@ -194,9 +222,12 @@ fn tilt(node: &Node, untilted: f64, nearby: f64) -> f64 {
         return -penalty * visible / node.cost - (nearby * visible / SURPRISE).ln_1p();
     }
     let pull = (trust * node.samples).ln() - untilted;
-    // Winitzki's approximation of Lambert's W, at exp(pull + penalty).
-    let soft = add(pull + penalty, 0.0).max(1e-5);
+    // With `omega = tilt + penalty`, the equation is `omega * exp(omega) = exp(pull + penalty)`,
+    // which Lambert's W function solves. This is Winitzki's approximation of W.
+    let soft = log_add(pull + penalty, 0.0).max(1e-5);
     let omega = soft * (1.0 - soft.ln_1p() / (2.0 + soft));
+    // Both forms are equal for the exact W. Each is used where it suffers less from the
+    // approximation.
     if omega < 1.0 {
         omega - penalty
     } else {

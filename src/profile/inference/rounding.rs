@@ -1,23 +1,36 @@
-//! Turns estimated flows into whole counts that are conserved exactly.
+//! Turns estimated flows into integer counts that are conserved exactly.
+//!
+//! The estimate gives every edge some flow, however little, and its flows only nearly add up. The
+//! optimiser needs a count of zero on cold code, and counts that do add up. Two steps get there:
+//!
+//! 1. `spread` starts with the counts of the entries, and divides each node's count among its arcs
+//!    in proportion to their flows, giving nothing to those that are cold. Nodes are in reverse
+//!    postorder, so all that enters a node is known by then, except for what back arcs bring. For
+//!    those, a loop header assumes the estimated flow.
+//! 2. What the back arcs really bring then differs from that assumption. `balance` sends each
+//!    shortfall from an entry to the header, and each surplus from the header to an exit, along the
+//!    likeliest path. In the same way it leads a path through every sampled node that was left
+//!    without a count.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::estimate::Estimate;
-use super::graph::FlowGraph;
-use super::{Inferred, SCALE};
+use super::estimate::EstimatedFlows;
+use super::graph::InferenceGraph;
+use super::{InferredCounts, SCALE};
 
-/// A flow counts as none when it is below both this share of the function's entries and this many
-/// samples per instruction.
+/// A flow is cold if it is below both this share of the function's entries and [`COLD_FLOW`].
 const COLD_SHARE: f64 = 0.05;
+/// In samples per instruction.
 const COLD_FLOW: f64 = 0.004;
 /// Keeps sums far from overflow, whatever the samples claim.
 const LARGEST_COUNT: f64 = (1u64 << 40) as f64;
 
-pub(super) fn round(graph: &FlowGraph, estimate: &Estimate) -> Inferred {
-    let mut counts = Counts::spread(graph, estimate);
+/// Returns the counts in the numbering of the blocks and edges that `graph` was made from.
+pub(super) fn round(graph: &InferenceGraph, estimate: &EstimatedFlows) -> InferredCounts {
+    let mut counts = RoundedCounts::spread(graph, estimate);
     counts.balance(graph, estimate);
-    let mut inferred = Inferred {
+    let mut inferred = InferredCounts {
         blocks: vec![0; graph.block_count],
         edges: vec![0; graph.edge_count],
     };
@@ -31,27 +44,34 @@ pub(super) fn round(graph: &FlowGraph, estimate: &Estimate) -> Inferred {
     inferred
 }
 
-struct Counts {
+struct RoundedCounts {
+    /// For each node, how often the function is entered there.
     entries: Vec<u64>,
     arcs: Vec<u64>,
-    /// What each node still needs from an entry, and has left over for an exit.
+    /// For each node, the count that must still be brought to it from an entry.
     missing: Vec<u64>,
+    /// For each node, the count that must still be taken from it to an exit.
     surplus: Vec<u64>,
 }
 
-impl Counts {
-    /// Pours the flow of entries and back arcs down the forward arcs, leaving out the trickles.
-    fn spread(graph: &FlowGraph, estimate: &Estimate) -> Self {
+impl RoundedCounts {
+    /// Pushes the counts of the entries and of the loop headers along the arcs, leaving out cold
+    /// flows.
+    fn spread(graph: &InferenceGraph, estimate: &EstimatedFlows) -> Self {
         let length = graph.nodes.len();
-        let least = (estimate.entries.iter().sum::<f64>() * COLD_SHARE).min(COLD_FLOW);
-        let whole = |flow: f64| {
-            if flow < least {
+        let cold_below = (estimate.entries.iter().sum::<f64>() * COLD_SHARE).min(COLD_FLOW);
+        let to_count = |flow: f64| {
+            if flow < cold_below {
                 0
             } else {
                 (flow * SCALE).min(LARGEST_COUNT) as u64
             }
         };
-        let entries: Vec<u64> = estimate.entries.iter().map(|&flow| whole(flow)).collect();
+        let entries: Vec<u64> = estimate
+            .entries
+            .iter()
+            .map(|&flow| to_count(flow))
+            .collect();
         let mut looping = vec![0.0; length];
         for (arc, flow) in graph
             .arcs
@@ -61,12 +81,12 @@ impl Counts {
         {
             looping[arc.to] += flow;
         }
-        let advanced: Vec<u64> = looping.into_iter().map(whole).collect();
+        let assumed: Vec<u64> = looping.into_iter().map(to_count).collect();
         let mut arriving = entries.clone();
         let mut returned = vec![0; length];
         let mut arcs = vec![0; graph.arcs.len()];
         for (index, node) in graph.nodes.iter().enumerate() {
-            let count = arriving[index] + advanced[index];
+            let count = arriving[index] + assumed[index];
             if count == 0 {
                 continue;
             }
@@ -75,7 +95,7 @@ impl Counts {
                 count,
                 &estimate.arcs[range.clone()],
                 estimate.exits[index],
-                least,
+                cold_below,
                 &mut arcs[range],
             );
             for arc in node.arcs.clone() {
@@ -87,31 +107,32 @@ impl Counts {
                 sums[graph.arcs[arc].to] += arcs[arc];
             }
         }
-        // A path through each loop and each sampled node that none has reached connects them.
+        // An extra path from an entry to an exit goes through each loop header, as the loop might
+        // otherwise circulate with no way in, and through each sampled node that has no count.
         let connecting = |node: usize| {
             let unreached = arriving[node] == 0 && graph.nodes[node].samples > 0.0;
-            if advanced[node] > 0 {
+            if assumed[node] > 0 {
                 1
             } else if unreached {
-                (least * SCALE) as u64 + 1
+                (cold_below * SCALE) as u64 + 1
             } else {
                 0
             }
         };
         Self {
             missing: (0..length)
-                .map(|node| advanced[node].saturating_sub(returned[node]) + connecting(node))
+                .map(|node| assumed[node].saturating_sub(returned[node]) + connecting(node))
                 .collect(),
             surplus: (0..length)
-                .map(|node| returned[node].saturating_sub(advanced[node]) + connecting(node))
+                .map(|node| returned[node].saturating_sub(assumed[node]) + connecting(node))
                 .collect(),
             entries,
             arcs,
         }
     }
 
-    /// Brings what is missing from the entries, and takes the surplus to the exits.
-    fn balance(&mut self, graph: &FlowGraph, estimate: &Estimate) {
+    /// Brings the missing counts from the entries, and takes the surpluses to the exits.
+    fn balance(&mut self, graph: &InferenceGraph, estimate: &EstimatedFlows) {
         if self
             .missing
             .iter()
@@ -124,19 +145,21 @@ impl Counts {
         for (arc, flow) in graph.arcs.iter().zip(&estimate.arcs) {
             flows[arc.from] += flow;
         }
-        let surprise = |part: f64, node: usize| {
-            // Where both have underflowed, the quotient is no number and `max` passes over it.
+        // The negative logarithm of the share that `part` has of the node's flow, in fixed point.
+        // The shortest path by this measure is the likeliest.
+        let path_cost = |part: f64, node: usize| {
+            // If both flows have underflowed to zero, the quotient is NaN, which `max` ignores.
             (-(part / flows[node]).max(1e-30).ln() * 64.0) as u64
         };
 
         let entries = (0..flows.len()).filter(|&node| graph.nodes[node].entry > 0.0);
         let tree = likeliest_paths(
             flows.len(),
-            entries.map(|node| (node, surprise(estimate.entries[node], node))),
+            entries.map(|node| (node, path_cost(estimate.entries[node], node))),
             |node| {
                 graph.nodes[node].arcs.clone().map(|arc| {
                     let to = graph.arcs[arc].to;
-                    (arc, to, surprise(estimate.arcs[arc], to))
+                    (arc, to, path_cost(estimate.arcs[arc], to))
                 })
             },
         );
@@ -154,11 +177,11 @@ impl Counts {
         let exits = (0..flows.len()).filter(|&node| graph.nodes[node].exit > 0.0);
         let tree = likeliest_paths(
             flows.len(),
-            exits.map(|node| (node, surprise(estimate.exits[node], node))),
+            exits.map(|node| (node, path_cost(estimate.exits[node], node))),
             |node| {
                 incoming.get(node).iter().map(|&arc| {
                     let from = graph.arcs[arc].from;
-                    (arc, from, surprise(estimate.arcs[arc], from))
+                    (arc, from, path_cost(estimate.arcs[arc], from))
                 })
             },
         );
@@ -171,12 +194,13 @@ impl Counts {
     }
 }
 
-/// Shares `count` among a node's arcs and its exit, in proportion to their flows. Those below
-/// `least` get nothing, except the likeliest, which also gets what rounding leaves.
-fn divide(count: u64, flows: &[f64], exit: f64, least: f64, parts: &mut [u64]) {
+/// Divides `count` among a node's arcs and its exit in proportion to their flows, and stores the
+/// arcs' shares in `parts`. A flow below `cold_below` gets nothing, unless it is the largest. The
+/// largest also gets the remainder from rounding.
+fn divide(count: u64, flows: &[f64], exit: f64, cold_below: f64, parts: &mut [u64]) {
     let likeliest = flows.iter().copied().fold(exit, f64::max);
     let kept = |flow: f64| {
-        if flow >= least.min(likeliest) {
+        if flow >= cold_below.min(likeliest) {
             flow
         } else {
             0.0
@@ -198,9 +222,10 @@ fn divide(count: u64, flows: &[f64], exit: f64, least: f64, parts: &mut [u64]) {
     }
 }
 
-/// Dijkstra's tree: each node after its parent, with the arc between them unless it is a root.
+/// Runs Dijkstra's algorithm on `length` nodes, and returns the tree of shortest paths as (node,
+/// arc from its parent). A parent comes before its children, and a root has no arc.
 ///
-/// `roots` gives nodes with their distances, and `steps` gives arcs with their far ends and lengths.
+/// `roots` gives (node, initial distance). `steps` gives a node's arcs as (arc, far end, length).
 fn likeliest_paths<Steps: Iterator<Item = (usize, usize, u64)>>(
     length: usize,
     roots: impl Iterator<Item = (usize, u64)>,

@@ -1,6 +1,9 @@
-use super::{Inferred, SCALE, SampledBlock, infer};
+//! Tests inference on small hand-made graphs, and its invariants on random ones.
 
-/// Blocks from their instructions and samples. The first is the entry and the last the exit.
+use super::{InferredCounts, SCALE, SampledBlock, infer};
+
+/// Makes blocks from (instructions, samples). The first block is the entry and the last is the
+/// exit.
 fn function(blocks: &[(u32, u64)]) -> Vec<SampledBlock> {
     let block = |(index, &(instructions, samples))| SampledBlock {
         cost: f64::from(instructions),
@@ -14,6 +17,7 @@ fn function(blocks: &[(u32, u64)]) -> Vec<SampledBlock> {
 
 const DIAMOND: [(u32, u32); 4] = [(0, 1), (0, 2), (1, 3), (2, 3)];
 
+/// Extends `reached` to every block that `edges` lead to from there.
 fn reachable(mut reached: Vec<bool>, edges: &[(u32, u32)]) -> Vec<bool> {
     while let Some(&(_, to)) = edges
         .iter()
@@ -24,10 +28,12 @@ fn reachable(mut reached: Vec<bool>, edges: &[(u32, u32)]) -> Vec<bool> {
     reached
 }
 
+/// Checks that each block's count equals both its inflow and its outflow. `is_end` says whether a
+/// block may act as [an entry, an exit], where the inflow or the outflow may be less.
 fn assert_conserved(
     blocks: &[SampledBlock],
     edges: &[(u32, u32)],
-    inferred: &Inferred,
+    inferred: &InferredCounts,
     is_end: impl Fn(usize) -> [bool; 2],
 ) {
     let mut sums = vec![[0; 2]; blocks.len()];

@@ -1,4 +1,5 @@
-//! Ties a profile's names to the addresses of one binary, and back.
+//! Resolves the symbol names in a profile to the addresses of one binary, and names addresses by
+//! symbol for the way back.
 
 use std::collections::BTreeMap;
 
@@ -6,54 +7,31 @@ use hashbrown::{HashMap, HashSet};
 use memchr::{memchr_iter, memmem};
 use rayon::prelude::*;
 
-use super::plt::Plt;
+use super::plt::PltStubNames;
 use crate::binary::{NamedSymbol, Names};
-use crate::profile::model::{BranchRecord, sum_duplicates};
-use crate::profile::{NamedLocation, NamedProfile};
+use crate::profile::{
+    BoundBranch, BoundProfile, BoundSample, NamedBranch, NamedLocation, NamedProfile, OUTSIDE,
+    add_count,
+};
 
-/// The address of anything outside the binary, or in its PLT.
-pub(crate) const OUTSIDE: u64 = u64::MAX;
-
-/// What follows one of these in a name changes from build to build.
+/// Compilers follow these markers in a symbol's name with a hash or a number that changes from
+/// build to build, as in `parse.llvm.1234`.
 const UNSTABLE_MARKERS: [&[u8]; 4] = [b".__uniq.", b".lto_priv.", b".constprop.", b".llvm."];
 
-/// A branch, call or fall-through between link-time addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BoundBranch {
-    pub(crate) from: u64,
-    pub(crate) to: u64,
-    pub(crate) count: u64,
-    /// How many of those times the processor had predicted another way. Only recordings show this.
-    pub(crate) mispredicted: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Sample {
-    pub(crate) address: u64,
-    pub(crate) count: u64,
-}
-
-/// A profile in the link-time addresses of one binary.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct BoundProfile {
-    /// Sorted by source and target, each pair once.
-    pub(crate) branches: Vec<BoundBranch>,
-    /// Sorted by address, each once.
-    pub(crate) samples: Vec<Sample>,
-    /// Every count in the profile, bound or not, except for records wholly outside the binary.
-    pub(crate) total_count: u64,
-    /// Whether the source of a branch may be any address in its block.
-    pub(crate) translated: bool,
-}
-
+/// What one name of a profile stands for in the binary.
 #[derive(Clone, Copy, PartialEq)]
-enum Binding {
+enum NameBinding {
+    /// No symbol has the name.
     Unknown,
+    /// The name is known, but is not that of any code that can be optimised.
     Outside,
-    Symbol { address: u64, size: u64 },
+    Symbol {
+        address: u64,
+        size: u64,
+    },
 }
 
-impl Binding {
+impl NameBinding {
     fn of(symbol: &NamedSymbol) -> Self {
         Self::Symbol {
             address: symbol.address,
@@ -61,6 +39,8 @@ impl Binding {
         }
     }
 
+    /// Returns the address at `offset`, unless that lies beyond the symbol's end. A symbol of size
+    /// zero accepts any offset.
     fn address(self, offset: u32) -> Option<u64> {
         match self {
             Self::Unknown => None,
@@ -75,17 +55,19 @@ impl Binding {
 }
 
 impl NamedProfile {
-    /// Drops the records that name no symbol, lie beyond their symbol's end, or count nothing.
+    /// Resolves the profile's names. Records that name no symbol, or lie beyond their symbol's end,
+    /// are dropped but still add to the total count.
     pub(crate) fn bind(&self, names: &Names) -> BoundProfile {
-        let mut bindings: Vec<Binding> = (0..self.names.len())
+        let mut bindings: Vec<NameBinding> = (0..self.names.len())
             .into_par_iter()
             .map(|id| match self.names.get(id) {
-                name if name.ends_with(Plt::SUFFIX) => Binding::Outside,
+                name if name.ends_with(PltStubNames::SUFFIX) => NameBinding::Outside,
                 name => match names.symbol(name) {
-                    Some(symbol) => Binding::of(symbol),
-                    // perf2bolt leaves the jump over an old entry under its name in the output.
-                    None if memmem::find(name, b".org.0/").is_some() => Binding::Outside,
-                    None => Binding::Unknown,
+                    Some(symbol) => NameBinding::of(symbol),
+                    // In a recording of a rewritten file, perf2bolt names the jump at a function's
+                    // old entry `name.org.0/...`. The original file has no such code.
+                    None if memmem::find(name, b".org.0/").is_some() => NameBinding::Outside,
+                    None => NameBinding::Unknown,
                 },
             })
             .collect();
@@ -93,7 +75,7 @@ impl NamedProfile {
         let address = |location: NamedLocation| {
             bindings
                 .get(location.name as usize)
-                .unwrap_or(&Binding::Outside)
+                .unwrap_or(&NameBinding::Outside)
                 .address(location.offset)
         };
 
@@ -105,7 +87,7 @@ impl NamedProfile {
         for record in &self.branches {
             let (ends, count) = ((address(record.from), address(record.to)), record.count);
             if count > 0 && ends != (Some(OUTSIDE), Some(OUTSIDE)) {
-                bound.total_count = bound.total_count.saturating_add(count);
+                add_count(&mut bound.total_count, count);
                 if let (Some(from), Some(to)) = ends {
                     bound.branches.push(BoundBranch {
                         mispredicted: record.mispredicted,
@@ -117,42 +99,44 @@ impl NamedProfile {
         for record in &self.samples {
             let (address, count) = (address(record.at), record.count);
             if count > 0 && address != Some(OUTSIDE) {
-                bound.total_count = bound.total_count.saturating_add(count);
+                add_count(&mut bound.total_count, count);
                 bound
                     .samples
-                    .extend(address.map(|address| Sample { address, count }));
+                    .extend(address.map(|address| BoundSample { address, count }));
             }
         }
         BoundBranch::sum(&mut bound.branches);
-        Sample::sum(&mut bound.samples);
+        BoundSample::sum(&mut bound.samples);
         bound
     }
 
-    /// Gives each unknown name with an unstable suffix to a symbol that has the same stem, no
-    /// profile of its own, and room for all the name's records.
-    fn bind_renamed(&self, names: &Names, bindings: &mut [Binding]) {
-        let mut orphans = BTreeMap::new();
+    /// Binds each unknown name that has an unstable suffix to a symbol whose name differs only in
+    /// that suffix. The symbol must have no profile of its own, and be large enough for all the
+    /// name's records.
+    fn bind_renamed(&self, names: &Names, bindings: &mut [NameBinding]) {
+        // Sorted by name, so that the result does not depend on the order of the records.
+        let mut unmatched = BTreeMap::new();
         for (id, name) in self.names.iter().enumerate() {
-            if bindings[id] == Binding::Unknown
+            if bindings[id] == NameBinding::Unknown
                 && let Some(stem) = stable_stem(name)
             {
-                orphans.insert(name, (id, stem));
+                unmatched.insert(name, (id, stem));
             }
         }
-        if orphans.is_empty() {
+        if unmatched.is_empty() {
             return;
         }
-        let mut furthest = vec![0; bindings.len()];
+        let mut largest_offset = vec![0; bindings.len()];
         let ends = self
             .branches
             .iter()
             .flat_map(|branch| [branch.from, branch.to]);
         for location in ends.chain(self.samples.iter().map(|sample| sample.at)) {
-            if let Some(furthest) = furthest.get_mut(location.name as usize) {
-                *furthest = location.offset.max(*furthest);
+            if let Some(largest_offset) = largest_offset.get_mut(location.name as usize) {
+                *largest_offset = location.offset.max(*largest_offset);
             }
         }
-        let mut taken: HashSet<u64> = bindings
+        let mut claimed: HashSet<u64> = bindings
             .iter()
             .filter_map(|binding| binding.address(0))
             .collect();
@@ -162,28 +146,32 @@ impl NamedProfile {
                 candidates.entry(stem).or_default().push(symbol);
             }
         }
-        for (id, stem) in orphans.into_values() {
+        for (id, stem) in unmatched.into_values() {
             let fits = |symbol: &&&NamedSymbol| {
-                !taken.contains(&symbol.address)
-                    && Binding::of(symbol).address(furthest[id]).is_some()
+                !claimed.contains(&symbol.address)
+                    && NameBinding::of(symbol)
+                        .address(largest_offset[id])
+                        .is_some()
             };
             if let Some(symbol) = candidates
                 .get(&stem)
                 .and_then(|symbols| symbols.iter().find(fits))
             {
-                bindings[id] = Binding::of(symbol);
-                taken.insert(symbol.address);
+                bindings[id] = NameBinding::of(symbol);
+                claimed.insert(symbol.address);
             }
         }
     }
 
-    /// Names the addresses of `bound`. One that no symbol holds becomes a place outside the binary.
-    pub(crate) fn from_bound(bound: &BoundProfile, names: &Names, plt: &Plt) -> Self {
+    /// Names the addresses of `bound` by symbol. An address that no symbol holds counts as outside
+    /// the binary, and records that lie wholly outside are dropped.
+    pub(crate) fn from_bound(bound: &BoundProfile, names: &Names, plt: &PltStubNames) -> Self {
         let mut profile = Self::default();
         profile.translated = bound.translated;
         let mut interned = HashMap::new();
         let mut locate = |profile: &mut Self, address: u64| {
-            // Otherwise the last symbol before the PLT, which has no size, would claim it.
+            // The PLT is checked first, because a symbol without a size just before it would
+            // otherwise be taken to cover it.
             if plt.contains(address) {
                 let stub = plt.stub_at(address);
                 return stub.map_or(NamedLocation::OUTSIDE, |(name, offset)| {
@@ -205,7 +193,7 @@ impl NamedProfile {
                 locate(&mut profile, branch.to),
             );
             if (from, to) != (NamedLocation::OUTSIDE, NamedLocation::OUTSIDE) {
-                profile.branches.push(BranchRecord {
+                profile.branches.push(NamedBranch {
                     from,
                     to,
                     mispredicted: branch.mispredicted,
@@ -223,7 +211,8 @@ impl NamedProfile {
     }
 }
 
-/// A name up to the end of its first unstable marker, and whether it names a cold part.
+/// Returns `name` up to the end of its first unstable marker, and whether `.cold` follows. The flag
+/// keeps a function and its cold part from being taken for each other.
 fn stable_stem(name: &[u8]) -> Option<(&[u8], bool)> {
     memchr_iter(b'.', name).find_map(|dot| {
         let marker = UNSTABLE_MARKERS
@@ -234,40 +223,4 @@ fn stable_stem(name: &[u8]) -> Option<(&[u8], bool)> {
             memmem::find(&name[dot..], b".cold").is_some(),
         ))
     })
-}
-
-impl BoundBranch {
-    pub(crate) fn new(from: u64, to: u64, count: u64) -> Self {
-        Self {
-            from,
-            to,
-            count,
-            mispredicted: 0,
-        }
-    }
-
-    /// Sorts `branches`, and adds up those with the same ends.
-    pub(crate) fn sum(branches: &mut Vec<Self>) {
-        sum_duplicates(
-            branches,
-            |branch| u128::from(branch.from) << 64 | u128::from(branch.to),
-            |sum, branch| {
-                sum.count = sum.count.saturating_add(branch.count);
-                sum.mispredicted = sum.mispredicted.saturating_add(branch.mispredicted);
-            },
-        );
-    }
-}
-
-impl Sample {
-    /// Sorts `samples`, and adds up those at the same address.
-    pub(crate) fn sum(samples: &mut Vec<Self>) {
-        sum_duplicates(
-            samples,
-            |sample| sample.address,
-            |sum, sample| {
-                sum.count = sum.count.saturating_add(sample.count);
-            },
-        );
-    }
 }

@@ -1,9 +1,31 @@
-//! TODO
+//! Matches a profile with the code of one binary.
+//!
+//! `profiled_binary.rs` is the way in. It reads the files, refuses those of another build, and runs
+//! the steps below.
+//!
+//! A recording from perf holds raw addresses, and first has to become an ordinary profile:
+//!
+//! - `branch_stacks.rs` turns the taken branches that the processor recorded into edges between
+//!   basic blocks.
+//! - `translate.rs` carries the addresses back to the original file, if a rewritten file was
+//!   recorded.
+//! - `bind.rs` names the addresses by symbol, with help from `plt.rs` for PLT stubs.
+//!
+//! Any profile then becomes counts for the optimiser:
+//!
+//! - `bind.rs` resolves its names to addresses.
+//! - `repair.rs` restores what address translation has lost, in a translated profile.
+//! - `validate.rs` drops the functions whose records contradict their code, and has `inference`
+//!   supply branches if there are only plain samples.
+//!
+//! Besides the rest of `profile`, this folder uses `ir`, `isa`, `binary` and `analysis`.
 
-pub(crate) mod attach;
-pub(crate) mod bind;
-pub(crate) mod mend;
-pub(crate) mod plt;
-pub(crate) mod stacks;
-pub(crate) mod subject;
-pub(crate) mod translate;
+mod bind;
+mod branch_stacks;
+mod plt;
+mod profiled_binary;
+mod repair;
+mod translate;
+mod validate;
+
+pub(crate) use self::profiled_binary::{ProfileSource, ProfiledBinary};

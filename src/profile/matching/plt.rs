@@ -1,4 +1,7 @@
-//! Names the stubs of the procedure linkage table, which have no symbols, for profiles.
+//! Names the stubs of the procedure linkage table (PLT) as profiles do, such as `puts@PLT`.
+//!
+//! Stubs have no symbols. But each one jumps through a GOT slot, and the dynamic relocation of that
+//! slot names the function.
 
 use std::ops::Range;
 
@@ -9,18 +12,21 @@ use object::elf::{self, Rela64};
 use crate::binary::{Input, Section};
 use crate::isa::RelocationKind;
 
-/// Stubs take 8 or 16 bytes, and not every linker says which in the section's header.
+/// A stub takes 8 or 16 bytes, and not every linker says which in the section header. A stub is
+/// therefore looked for at every multiple of the smaller size, and is taken to have the larger one
+/// unless another stub starts sooner.
 const STUB_SIZES: [u64; 2] = [8, 16];
 
 #[derive(Default)]
-pub(crate) struct Plt {
+pub(crate) struct PltStubNames {
+    /// The addresses of all PLT sections.
     sections: Vec<Range<u64>>,
-    /// The stubs that lead to a symbol, by address, each with its profile name.
+    /// The addresses and the name of each stub that leads to a symbol, sorted by address.
     stubs: Vec<(Range<u64>, Vec<u8>)>,
 }
 
-impl Plt {
-    /// Follows the symbol's name in that of its stub.
+impl PltStubNames {
+    /// A stub is named after its function, followed by this suffix.
     pub(super) const SUFFIX: &[u8] = b"@PLT";
 
     pub(crate) fn read(input: &Input) -> Self {
@@ -64,8 +70,8 @@ impl Plt {
         self.sections.iter().any(|it| it.contains(&address))
     }
 
-    /// The name of the stub that holds `address`, and the offset in it. The code that all stubs
-    /// share has none.
+    /// Returns the name of the stub that holds `address`, and the offset in that stub. The code
+    /// that all stubs share for lazy binding has no name.
     pub(super) fn stub_at(&self, address: u64) -> Option<(&[u8], u64)> {
         let started = self.stubs.partition_point(|stub| stub.0.start <= address);
         let (range, name) = self.stubs[..started].last()?;

@@ -1,3 +1,5 @@
+//! Tests reading, writing and merging fdata.
+
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::os::fd::AsRawFd;

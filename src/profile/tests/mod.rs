@@ -1,14 +1,15 @@
-//! Tests of the formats, through the interface that the rest of the crate uses.
+//! Tests of the profile formats and of binding names, with a file for each. This file has their
+//! shared helpers, and `perf_builder.rs` makes `perf.data` files.
 
 mod fdata;
 mod names;
 mod perf;
-pub(crate) mod perf_builder;
+mod perf_builder;
 mod preaggregated;
 mod yaml;
 
-use super::formats::files::parse;
-use super::{BoundBranch, FallThrough, NamedProfile, Sample, Target};
+use super::formats::{FallThroughRun, RecordedSegment, RecordingTarget, parse};
+use super::{BoundBranch, BoundSample, NamedProfile};
 use crate::binary::NamedSymbol;
 
 fn global(name: &str, address: u64, size: u64) -> NamedSymbol<'_> {
@@ -29,6 +30,7 @@ fn local<'a>(name: &'a str, file: &'a str, address: u64, size: u64) -> NamedSymb
     }
 }
 
+/// Makes branches from (source, target, count).
 fn branches(list: &[(u64, u64, u64)]) -> Vec<BoundBranch> {
     list.iter()
         .map(|&(from, to, count)| BoundBranch::new(from, to, count))
@@ -49,7 +51,8 @@ fn error_of<T>(result: anyhow::Result<T>) -> String {
     format!("{:#}", result.err().expect("the input should be refused"))
 }
 
-/// The same text as editors and other systems save it.
+/// Returns `text` as other editors and systems might save it: with CRLF, a byte-order mark, blank
+/// lines or no final line feed.
 fn resaved(text: &str) -> [String; 5] {
     [
         text.replace('\n', "\r\n"),
@@ -60,7 +63,7 @@ fn resaved(text: &str) -> [String; 5] {
     ]
 }
 
-/// Copies of `bytes`, each cut short or with a few bytes replaced by others of the same file.
+/// Returns copies of `bytes` in which a few bytes are replaced. Some copies are cut short too.
 fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let mut random = fastrand::Rng::with_seed(7);
     (0..2000).map(move |_| {
@@ -80,25 +83,31 @@ fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 
 const BUILD_ID: &[u8] = &[0xab; 8];
 
+fn segment(offsets: std::ops::Range<u64>, address: u64) -> RecordedSegment {
+    RecordedSegment { offsets, address }
+}
+
 /// A library whose code lies at 0x3000 to 0x5000, a page above its place in the file.
-fn library() -> Target<'static> {
-    Target {
+fn library() -> RecordingTarget<'static> {
+    RecordingTarget {
         path: "build/libx.so".as_ref(),
         build_id: Some(BUILD_ID),
         ignores_build_id: false,
-        segments: vec![(0..0x2000, 0), (0x2000..0x4000, 0x3000)],
+        segments: vec![segment(0..0x2000, 0), segment(0x2000..0x4000, 0x3000)],
         position_independent: true,
     }
 }
 
-fn samples(list: &[(u64, u64)]) -> Vec<Sample> {
+/// Makes samples from (address, count).
+fn samples(list: &[(u64, u64)]) -> Vec<BoundSample> {
     list.iter()
-        .map(|&(address, count)| Sample { address, count })
+        .map(|&(address, count)| BoundSample { address, count })
         .collect()
 }
 
-fn runs(list: &[(u64, u64, u64)]) -> Vec<FallThrough> {
+/// Makes runs from (start, end, count).
+fn runs(list: &[(u64, u64, u64)]) -> Vec<FallThroughRun> {
     list.iter()
-        .map(|&(start, end, count)| FallThrough { start, end, count })
+        .map(|&(start, end, count)| FallThroughRun { start, end, count })
         .collect()
 }

@@ -1,6 +1,8 @@
+//! Tests how profiles name symbols, and how those names are bound to addresses.
+
 use super::{branches, error_of, fdata_of, global, local, profile};
 use crate::binary::Names;
-use crate::profile::{NamedProfile, OUTSIDE, Sample};
+use crate::profile::{BoundSample, NamedProfile, OUTSIDE};
 
 fn names() -> Names<'static> {
     Names::new(vec![
@@ -104,6 +106,6 @@ fn a_changed_suffix_goes_to_an_unused_symbol_with_room() {
     let text =
         "no_lbr\n1 f.llvm.77/1 40 5\n1 f.llvm.1 0 1\n1 f.llvm.77.cold/1 2 3\n1 f.llvm.88 40 9\n";
     let expected =
-        [(0x100, 1), (0x302, 3), (0x440, 5)].map(|(address, count)| Sample { address, count });
+        [(0x100, 1), (0x302, 3), (0x440, 5)].map(|(address, count)| BoundSample { address, count });
     assert_eq!(profile(text).bind(&names).samples, expected);
 }

@@ -1,9 +1,13 @@
+//! Tests the reader of `perf.data` on files from [`PerfBuilder`].
+
 use super::perf_builder::{self as perf, PerfBuilder};
-use super::{BUILD_ID, branches, damaged, error_of, library, runs, samples};
-use crate::profile::{BoundBranch, OUTSIDE, Recording, Target};
+use super::{BUILD_ID, branches, damaged, error_of, library, runs, samples, segment};
+use crate::profile::formats::{Recording, RecordingTarget};
+use crate::profile::{BoundBranch, OUTSIDE};
 
 const BASE: u64 = 0x7f00_0000_0000;
-/// The library's code, such that `BASE + x` is the link-time address `0x3000 + x`.
+/// The address, length and file offset of the mapping of the library's code. `BASE + x` is the
+/// link-time address `0x3000 + x`.
 const CODE: [u64; 3] = [BASE, 0x2000, 0x2000];
 const KERNEL: u64 = 0xffff_ffff_8100_0000;
 
@@ -11,6 +15,8 @@ fn read(builder: &PerfBuilder) -> anyhow::Result<Recording> {
     Recording::parse(&builder.finish(), &library())
 }
 
+/// Adds three samples with the same branch stack. The last is of a process that has not mapped the
+/// library.
 fn add_stacks(builder: &mut PerfBuilder) {
     let stack = [
         (0, 0),
@@ -83,7 +89,8 @@ fn call_stacks_are_not_taken_for_branch_stacks() {
     assert!(recording.has_filtered_stacks);
 }
 
-/// The branches of a recording of one stack, whose ends count from [`BASE`] unless they are zero.
+/// Returns the branches that are read from one stack of [source, target, flags]. Sources and
+/// targets are offsets from [`BASE`], except that zero stays zero.
 fn branches_of(branch_type: u64, stack: &[[u64; 3]]) -> Vec<BoundBranch> {
     let place = |offset| if offset == 0 { 0 } else { BASE + offset };
     let stack = stack
@@ -218,8 +225,8 @@ fn the_build_id_outranks_the_name() {
 
 #[test]
 fn a_fixed_executable_keeps_its_addresses() {
-    let target = Target {
-        segments: vec![(0x1000..0x2000, 0x40_1000)],
+    let target = RecordingTarget {
+        segments: vec![segment(0x1000..0x2000, 0x40_1000)],
         position_independent: false,
         ..library()
     };

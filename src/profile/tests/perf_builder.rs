@@ -1,5 +1,8 @@
-//! Builds `perf.data` to the layout of `linux/perf_event.h`, for what not every CPU can record.
+//! Builds `perf.data` files to the layout of `linux/perf_event.h`, because few test machines can
+//! record branch stacks. The command-line tests include this file by its path, so it must use
+//! nothing else of the crate.
 
+// Bits of `sample_type` (`PERF_SAMPLE_*`).
 pub(crate) const IP_TID_TIME: u64 = 0b111;
 pub(crate) const ADDR: u64 = 1 << 3;
 pub(crate) const READ: u64 = 1 << 4;
@@ -12,11 +15,13 @@ pub(crate) const RAW: u64 = 1 << 10;
 pub(crate) const BRANCH_STACK: u64 = 1 << 11;
 pub(crate) const IDENTIFIER: u64 = 1 << 16;
 
+// Bits of `branch_sample_type` (`PERF_SAMPLE_BRANCH_*`).
 pub(crate) const BRANCH_USER: u64 = 1;
 pub(crate) const BRANCH_ANY: u64 = 1 << 3;
 pub(crate) const BRANCH_CALL_STACK: u64 = 1 << 11;
 pub(crate) const BRANCH_HW_INDEX: u64 = 1 << 17;
 
+// Flags of a `perf_branch_entry`.
 pub(crate) const MISPREDICTED: u64 = 1;
 pub(crate) const PREDICTED: u64 = 2;
 
@@ -42,10 +47,12 @@ fn words(values: &[u64]) -> Vec<u8> {
         .collect()
 }
 
+/// Packs two 32-bit fields into one little-endian word.
 fn pair(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
+/// Returns `text` with a terminating zero, padded to a multiple of eight bytes.
 fn padded(text: &str) -> Vec<u8> {
     let mut bytes = text.as_bytes().to_vec();
     bytes.resize((text.len() + 1).next_multiple_of(8), 0);
@@ -64,7 +71,7 @@ fn record(kind: u32, misc: u16, body: &[u8]) -> Vec<u8> {
 }
 
 impl PerfBuilder {
-    /// As `perf record -j any,u` writes.
+    /// Starts a recording with the attributes that `perf record -j any,u` sets.
     pub(crate) fn with_branch_stacks() -> Self {
         Self {
             sample_type: IP_TID_TIME | PERIOD | BRANCH_STACK,
@@ -76,7 +83,7 @@ impl PerfBuilder {
         }
     }
 
-    /// The values whose bit is in the sample type.
+    /// Takes (bit, value) pairs, and returns the values whose bit is set in the sample type.
     fn selected(&self, fields: &[(u64, u64)]) -> Vec<u64> {
         fields
             .iter()
@@ -85,6 +92,8 @@ impl PerfBuilder {
             .collect()
     }
 
+    /// Adds a record other than a sample, followed by the `sample_id` fields that give its process
+    /// and its time.
     pub(crate) fn side_record(
         &mut self,
         kind: u32,
@@ -109,8 +118,8 @@ impl PerfBuilder {
         self
     }
 
-    /// `place` is the address, the length and the file offset. A build id goes into the record
-    /// itself, as with `--buildid-mmap`.
+    /// Adds a `PERF_RECORD_MMAP2`. `place` is the address, the length and the file offset. A build
+    /// id goes into the record itself, as with `--buildid-mmap`.
     pub(crate) fn map(
         &mut self,
         process: u32,
@@ -158,7 +167,7 @@ impl PerfBuilder {
         )
     }
 
-    /// `branches` are given oldest first.
+    /// Adds a sample. `branches` are (source, target), oldest first.
     pub(crate) fn sample(
         &mut self,
         process: u32,
@@ -169,7 +178,7 @@ impl PerfBuilder {
         self.flagged_sample(process, address, &Vec::from_iter(flagged))
     }
 
-    /// The same, with the flags of each branch after its ends.
+    /// Adds a sample. `branches` are [source, target, flags], oldest first.
     pub(crate) fn flagged_sample(
         &mut self,
         process: u32,
@@ -222,6 +231,7 @@ impl PerfBuilder {
         self
     }
 
+    /// Returns the event's `perf_event_attr`.
     fn attribute(&self) -> Vec<u8> {
         const SAMPLE_ID_ALL: u64 = 1 << 18;
         let mut attribute = [0; ATTRIBUTE_SIZE as usize / 8];
@@ -231,8 +241,9 @@ impl PerfBuilder {
         words(&attribute)
     }
 
-    /// As perf 3.x wrote to a pipe, with no features, a shorter attribute and a tracepoint's
-    /// formats. As after `perf inject`, another record comes first, and build ids are records.
+    /// Returns the recording as perf 3.x wrote it to a pipe: with no features, a shorter attribute
+    /// and the formats of a tracepoint. As after `perf inject`, another record comes before the
+    /// attribute, and build ids are records.
     pub(crate) fn finish_as_old_pipe(&self) -> Vec<u8> {
         const OLD_ATTRIBUTE_SIZE: u8 = 80;
         let mut attribute = self.attribute()[..OLD_ATTRIBUTE_SIZE.into()].to_vec();
@@ -253,6 +264,7 @@ impl PerfBuilder {
         .concat()
     }
 
+    /// Returns the recording as an ordinary file.
     pub(crate) fn finish(&self) -> Vec<u8> {
         const HEADER_SIZE: u64 = 104;
         let attribute = self.attribute();

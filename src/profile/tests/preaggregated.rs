@@ -1,5 +1,8 @@
+//! Tests the reader of pre-aggregated text.
+
 use super::{branches, error_of, library, resaved, runs, samples};
-use crate::profile::{OUTSIDE, Recording};
+use crate::profile::OUTSIDE;
+use crate::profile::formats::Recording;
 
 const TEXT: &str = "\
 E cycles

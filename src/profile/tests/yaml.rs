@@ -1,10 +1,11 @@
+//! Tests reading and writing BOLT's YAML.
+
 use super::{
     BUILD_ID, branches, damaged, error_of, fdata_of, global, local, parse, profile, resaved,
 };
 use crate::binary::Names;
-use crate::profile::{
-    BlockCounts, CallCounts, FunctionCounts, OUTSIDE, SuccessorCounts, read_all, write_yaml,
-};
+use crate::profile::formats::{BlockCounts, CallCounts, FunctionCounts, SuccessorCounts};
+use crate::profile::{OUTSIDE, read_all, write_yaml};
 
 const TEXT: &str = "\
 ---

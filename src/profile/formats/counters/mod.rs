@@ -1,4 +1,12 @@
 //! Reads the counter files that instrumented programs write.
+//!
+//! A counter file describes itself, so no binary is needed to read it. It holds the flow graph of
+//! every instrumented *unit* (a function with its `.cold` parts), counters for some arcs of those
+//! graphs, a hash table of the targets of indirect calls, and the names of the functions.
+//! `crate::formats::counter_file` has the layout.
+//!
+//! `solve.rs` recovers the counts of all arcs of one unit. This file checks the header, joins the
+//! units by their calls, and names the addresses.
 
 mod solve;
 
@@ -6,18 +14,20 @@ use anyhow::{Context, Result, ensure};
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
-use self::solve::Solved;
+use self::solve::SolvedUnits;
 use crate::formats::counter_file::{
-    Chunk, FunctionRecord, MAGIC, UnitFlow, VERSION, chunk, header,
+    DescriptionChunk, FunctionRecord, MAGIC, UnitFlow, VERSION, chunk, header,
 };
 use crate::profile::{BoundBranch, NamedLocation, NamedProfile, OUTSIDE};
 use crate::support::encoding::Cursor;
 
-/// A file that a killed process left unfinished has no magic yet, and no counts.
+/// Also recognises an unfinished file, which is read as a profile with no counts.
 pub(super) fn is_counter_file(bytes: &[u8]) -> bool {
     bytes.starts_with(&MAGIC) || is_unfinished(bytes)
 }
 
+/// The magic number is written last, so a process that was killed while it created the file leaves
+/// zeros in its place.
 fn is_unfinished(bytes: &[u8]) -> bool {
     bytes.len() >= header::SIZE as usize
         && bytes.starts_with(&[0; 8])
@@ -51,7 +61,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<NamedProfile> {
     let (description, (table, counters)) = description
         .zip(parts)
         .context("the counter file's header is damaged")?;
-    // Fuzzers cannot guess a hash, and must reach the code behind it.
+    // A fuzzer cannot guess the hash, and would never reach the code behind this check.
     let identity = xxhash_rust::xxh3::xxh3_128(description).to_le_bytes();
     ensure!(
         cfg!(fuzzing) || bytes[header::IDENTITY as usize..].starts_with(&identity),
@@ -64,18 +74,17 @@ fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
     bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes)
 }
 
+/// Makes a profile from the three parts of the file that follow its header.
 fn read(description: &[u8], table: &[u8], mut counters: &[u8]) -> Result<NamedProfile> {
     let mut cursor = Cursor::new(description, 0);
     let mut profile = NamedProfile::default();
     let (mut code_start, mut functions, mut units) = (0, Vec::new(), Vec::new());
     while !cursor.rest().is_empty() {
-        let chunk = Chunk::decode(&mut cursor)?;
+        let chunk = DescriptionChunk::decode(&mut cursor)?;
         match chunk.kind {
             chunk::BINARY => {
                 code_start = chunk.number;
-                Some(chunk.payload()?)
-                    .filter(|id| !id.is_empty())
-                    .inspect(|id| profile.set_build_id(id));
+                profile.set_build_id(&chunk.payload()?);
             }
             chunk::FUNCTIONS => functions.push(chunk),
             chunk::UNITS => {
@@ -88,13 +97,13 @@ fn read(description: &[u8], table: &[u8], mut counters: &[u8]) -> Result<NamedPr
             _ => {}
         }
     }
-    let solved: Vec<Solved> = units
+    let solved: Vec<SolvedUnits> = units
         .into_par_iter()
         .map(|(chunk, counters)| solve_units(chunk, counters))
         .collect::<Result<_>>()?;
     let payloads: Vec<Vec<u8>> = functions
         .par_iter()
-        .map(Chunk::payload)
+        .map(DescriptionChunk::payload)
         .collect::<Result<_>>()?;
     let mut functions = Vec::new();
     for payload in &payloads {
@@ -103,16 +112,15 @@ fn read(description: &[u8], table: &[u8], mut counters: &[u8]) -> Result<NamedPr
             functions.push(FunctionRecord::decode(&mut cursor)?);
         }
     }
-    name(
-        &mut profile,
-        &connect(solved, table, code_start, &functions),
-        &functions,
-    );
+    let branches = join_units(solved, table, code_start, &functions);
+    add_named_branches(&mut profile, &branches, &functions);
     Ok(profile)
 }
 
-fn solve_units(chunk: Chunk, counters: &[u8]) -> Result<Solved> {
-    let mut solved = Solved::default();
+/// Solves the units that one chunk describes, given the chunk's counters. If none of them ran, the
+/// chunk is not even decompressed.
+fn solve_units(chunk: DescriptionChunk, counters: &[u8]) -> Result<SolvedUnits> {
+    let mut solved = SolvedUnits::default();
     let counters: Vec<u64> = words(counters).collect();
     if counters.iter().any(|&count| count > 0) {
         let payload = chunk.payload()?;
@@ -131,9 +139,11 @@ fn solve_units(chunk: Chunk, counters: &[u8]) -> Result<Solved> {
     Ok(solved)
 }
 
-/// Adds the indirect calls, and takes what is still unexplained to have crossed the binary's border.
-fn connect(
-    solved: Vec<Solved>,
+/// Returns the branches of all units, with the indirect calls from `table`, sorted. What the table
+/// does not account for of an indirect call's count becomes a branch out of the binary. What no
+/// branch accounts for of an entry's count becomes a branch into it.
+fn join_units(
+    solved: Vec<SolvedUnits>,
     table: &[u8],
     code_start: u64,
     functions: &[FunctionRecord],
@@ -141,20 +151,22 @@ fn connect(
     let (mut branches, mut sites, mut entries) = (Vec::new(), HashMap::new(), HashMap::new());
     for part in solved {
         branches.extend(part.branches);
-        sites.extend(part.recorded);
-        entries.extend(part.entered);
+        sites.extend(part.indirect_calls);
+        entries.extend(part.entries);
     }
-    let by_pointer: HashMap<u64, u64> = functions
+    let function_of_pointer: HashMap<u64, u64> = functions
         .iter()
         .map(|it| (it.pointer, it.address))
         .collect();
+    // A slot is a key and a count, and is free if the key is zero. The key's high half is one more
+    // than the call's distance from `code_start`, and its low half is the target's distance.
     for slot in table.chunks_exact(16) {
         let mut words = words(slot);
         let (Some(key @ 1..), Some(count)) = (words.next(), words.next()) else {
             continue;
         };
         let from = code_start.wrapping_add(key >> 32).wrapping_sub(1);
-        let target = by_pointer.get(&code_start.wrapping_add(key & u64::from(u32::MAX)));
+        let target = function_of_pointer.get(&code_start.wrapping_add(key & u64::from(u32::MAX)));
         if let Some((&to, left)) = target.zip(sites.get_mut(&from)) {
             let count = count.min(*left);
             *left -= count;
@@ -181,7 +193,13 @@ fn connect(
     branches
 }
 
-fn name(profile: &mut NamedProfile, branches: &[BoundBranch], functions: &[FunctionRecord]) {
+/// Adds `branches` to `profile`, with their addresses named after `functions`, which are sorted by
+/// address.
+fn add_named_branches(
+    profile: &mut NamedProfile,
+    branches: &[BoundBranch],
+    functions: &[FunctionRecord],
+) {
     let mut starts: Vec<Option<NamedLocation>> = vec![None; functions.len()];
     for branch in branches {
         let [from, to] = [branch.from, branch.to].map(|address| {

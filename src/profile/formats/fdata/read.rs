@@ -1,4 +1,4 @@
-//! Parses fdata, in parallel pieces.
+//! Parses fdata. A large file is cut at line ends into one piece for each thread.
 
 use anyhow::{Error, Result, bail};
 use memchr::{memchr, memchr3};
@@ -6,9 +6,9 @@ use rayon::prelude::*;
 
 use super::{SAMPLES_HEADER, TRANSLATED_HEADER};
 use crate::profile::formats::text;
-use crate::profile::model::BranchRecord;
-use crate::profile::{NamedLocation, NamedProfile};
+use crate::profile::{NamedBranch, NamedLocation, NamedProfile};
 
+/// In bytes. A smaller piece would not be worth a thread.
 const SMALLEST_PIECE: usize = 1 << 20;
 
 pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
@@ -29,7 +29,7 @@ pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
     let parsed: Vec<_> = pieces
         .into_par_iter()
         .map(|piece| {
-            let mut parser = Parser::new(&file[piece.clone()], profile.is_sampled());
+            let mut parser = FdataParser::new(&file[piece.clone()], profile.is_sampled());
             match parser.parse_records() {
                 Ok(()) => Ok(parser.profile),
                 Err(error) => {
@@ -39,6 +39,7 @@ pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
             }
         })
         .collect();
+    // The first piece is moved into the profile, so that a file of one piece is not copied.
     let mut parsed = parsed.into_iter();
     if let Some(first) = parsed.next().transpose()? {
         (profile.names, profile.branches, profile.samples) =
@@ -50,11 +51,13 @@ pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
     Ok(profile)
 }
 
+/// Returns the first line with its line feed, and the rest of `text`.
 fn split_line(text: &[u8]) -> (&[u8], &[u8]) {
     text.split_at(memchr(b'\n', text).map_or(text.len(), |end| end + 1))
 }
 
-/// Takes the headers in either order, and returns what follows them.
+/// Applies the header lines, which may come in either order, to `profile`. Returns the text after
+/// them.
 fn parse_headers<'a>(mut text: &'a [u8], profile: &mut NamedProfile) -> &'a [u8] {
     loop {
         let (line, rest) = split_line(text);
@@ -71,28 +74,31 @@ fn parse_headers<'a>(mut text: &'a [u8], profile: &mut NamedProfile) -> &'a [u8]
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum FdataLocationKind {
     Outside,
     Symbol,
-    /// Part of a memory event, which layout has no use for.
+    /// Part of a memory access event. Such records are checked and then dropped.
     Memory,
 }
 
-struct Parser<'a> {
+/// Parses one piece of a file into a profile of its own.
+struct FdataParser<'a> {
     rest: &'a [u8],
-    sampled: bool,
+    /// Whether the records are plain samples, and not branches.
+    is_sampled: bool,
     profile: NamedProfile,
-    /// The last source's name as it was spelt, with the space after it. Most names repeat it.
-    recent: Option<(&'a [u8], NamedLocation)>,
+    /// The name in the last source location, as it was spelt and with the space after it, and its
+    /// symbol. Most locations repeat that name, and so need neither unescaping nor hashing.
+    last_source: Option<(&'a [u8], NamedLocation)>,
 }
 
-impl<'a> Parser<'a> {
-    fn new(text: &'a [u8], sampled: bool) -> Self {
+impl<'a> FdataParser<'a> {
+    fn new(text: &'a [u8], is_sampled: bool) -> Self {
         Self {
             rest: text,
-            sampled,
+            is_sampled,
             profile: NamedProfile::default(),
-            recent: None,
+            last_source: None,
         }
     }
 
@@ -112,21 +118,21 @@ impl<'a> Parser<'a> {
 
     fn record(&mut self) -> Result<()> {
         let (kind, from) = self.location(true)?;
-        if kind != Kind::Memory && self.sampled {
+        if kind != FdataLocationKind::Memory && self.is_sampled {
             let count = self.number("a count", 10)?;
             self.profile.add_sample(from, count);
             return Ok(());
         }
         let (target_kind, to) = self.location(false)?;
-        if (kind == Kind::Memory) != (target_kind == Kind::Memory) {
+        if (kind == FdataLocationKind::Memory) != (target_kind == FdataLocationKind::Memory) {
             bail!("the record is half branch and half memory event");
         }
-        if kind == Kind::Memory {
+        if kind == FdataLocationKind::Memory {
             return self.number("a count", 10).map(drop);
         }
         let mispredicted = self.number("a count of mispredictions", 10)?;
         let count = self.number("a count", 10)?;
-        self.profile.branches.push(BranchRecord {
+        self.profile.branches.push(NamedBranch {
             from,
             to,
             mispredicted,
@@ -135,16 +141,18 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn location(&mut self, is_source: bool) -> Result<(Kind, NamedLocation)> {
+    fn location(&mut self, is_source: bool) -> Result<(FdataLocationKind, NamedLocation)> {
         let kind = match self.word() {
-            b"0" => Kind::Outside,
-            b"1" | b"2" => Kind::Symbol,
-            b"3" | b"4" | b"5" => Kind::Memory,
+            b"0" => FdataLocationKind::Outside,
+            b"1" | b"2" => FdataLocationKind::Symbol,
+            b"3" | b"4" | b"5" => FdataLocationKind::Memory,
             other => return Err(text::unexpected("a location kind from 0 to 5", other)),
         };
         self.skip_blanks();
-        let symbol = match self.recent {
-            Some((spelling, symbol)) if kind == Kind::Symbol && self.rest.starts_with(spelling) => {
+        let symbol = match self.last_source {
+            Some((spelling, symbol))
+                if kind == FdataLocationKind::Symbol && self.rest.starts_with(spelling) =>
+            {
                 self.rest = &self.rest[spelling.len()..];
                 symbol
             }
@@ -153,23 +161,25 @@ impl<'a> Parser<'a> {
         Ok((kind, symbol.at(self.number("a hexadecimal offset", 16)?)))
     }
 
-    fn name(&mut self, kind: Kind, is_source: bool) -> Result<NamedLocation> {
+    /// Reads a name, which ends at the first space that no backslash escapes, and returns the start
+    /// of its symbol. The name is ignored unless `kind` says that it is a symbol's.
+    fn name(&mut self, kind: FdataLocationKind, is_source: bool) -> Result<NamedLocation> {
         let mut unescaped = Vec::new();
         let (mut start, mut end) = (0, 0);
         loop {
-            end += memchr3(b' ', b'\\', b'\n', &self.rest[end..]).ok_or_else(cut_short)?;
+            end += memchr3(b' ', b'\\', b'\n', &self.rest[end..]).ok_or_else(missing_name_error)?;
             match self.rest[end..] {
                 [b' ', ..] => break,
                 [b'\\', escaped, ..] if escaped != b'\n' => {
                     unescaped.extend_from_slice(&self.rest[start..end]);
                     (start, end) = (end + 1, end + 2);
                 }
-                _ => return Err(cut_short()),
+                _ => return Err(missing_name_error()),
             }
         }
         let (spelling, rest) = self.rest.split_at(end + 1);
         self.rest = rest;
-        if kind != Kind::Symbol {
+        if kind != FdataLocationKind::Symbol {
             return Ok(NamedLocation::OUTSIDE);
         }
         let mut name = &spelling[start..end];
@@ -179,7 +189,7 @@ impl<'a> Parser<'a> {
         }
         let symbol = self.profile.location(name, 0);
         if is_source {
-            self.recent = Some((spelling, symbol));
+            self.last_source = Some((spelling, symbol));
         }
         Ok(symbol)
     }
@@ -190,7 +200,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Empty at the end of a line.
+    /// Reads the next word of the line. The result is empty at the end of the line.
     fn word(&mut self) -> &'a [u8] {
         self.skip_blanks();
         let length = self.rest.iter().position(u8::is_ascii_whitespace);
@@ -199,6 +209,7 @@ impl<'a> Parser<'a> {
         word
     }
 
+    /// `meaning` describes the number for the error message.
     #[inline]
     fn number(&mut self, meaning: &str, radix: u32) -> Result<u64> {
         let word = self.word();
@@ -206,6 +217,6 @@ impl<'a> Parser<'a> {
     }
 }
 
-fn cut_short() -> Error {
+fn missing_name_error() -> Error {
     text::unexpected("a name and an offset", b"")
 }

@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Write};
 
 use super::{SAMPLES_HEADER, TRANSLATED_HEADER};
-use crate::profile::model::{sum_branches, sum_samples};
+use crate::profile::named::{sum_branches, sum_samples};
 use crate::profile::{NamedLocation, NamedProfile};
 
 /// llvm-bolt reads counts as signed.
@@ -13,6 +13,8 @@ impl NamedProfile {
     /// Writes one line for each distinct record, sorted by name and offset.
     pub(crate) fn write_fdata(&self, output: impl Write) -> io::Result<()> {
         let mut output = BufWriter::with_capacity(1 << 16, output);
+        // Names are renumbered in alphabetical order, so that sorting the records sorts them by
+        // name.
         let mut sorted: Vec<usize> = (0..self.names.len()).collect();
         sorted.sort_unstable_by_key(|&id| self.names.get(id));
         let mut ranks = vec![0; sorted.len()];
@@ -41,10 +43,11 @@ impl NamedProfile {
         let mut branches = self
             .branches
             .iter()
-            .map(|branch| branch.renamed(&ranks))
+            .map(|branch| branch.renumbered(&ranks))
             .collect();
         sum_branches(&mut branches);
-        // One record that does not fit would make llvm-bolt drop all those of its function.
+        // Records without a known offset are left out, because one record that does not fit makes
+        // llvm-bolt drop all those of its function.
         let is_placed = |location: NamedLocation| location.offset != NamedLocation::UNPLACED;
         branches.retain(|branch| is_placed(branch.from) && is_placed(branch.to));
         for branch in branches {
@@ -57,7 +60,7 @@ impl NamedProfile {
         let mut samples = self
             .samples
             .iter()
-            .map(|sample| sample.renamed(&ranks))
+            .map(|sample| sample.renumbered(&ranks))
             .collect();
         sum_samples(&mut samples);
         samples.retain(|sample| is_placed(sample.at));
@@ -69,7 +72,8 @@ impl NamedProfile {
     }
 }
 
-/// The kind and the escaped name. The format has no way to spell a line break.
+/// Returns the start of a symbol's location: the kind and the escaped name. The format cannot
+/// express a line feed in a name, so that becomes `?`.
 fn spell(name: &[u8]) -> Vec<u8> {
     let mut spelling = Vec::with_capacity(name.len() + 2);
     spelling.extend_from_slice(b"1 ");

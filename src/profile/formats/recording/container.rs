@@ -1,5 +1,10 @@
-//! Prepares `perf.data` for linux-perf-data, which allocates by the sizes that a file claims without
-//! checking them, and reads only the simplest of piped recordings.
+//! Checks the structure of `perf.data` before the linux-perf-data crate reads it.
+//!
+//! That crate allocates memory by the sizes that a file claims, without checking them, so a damaged
+//! file could abort the process. Here those sizes are first compared with the bytes that are really
+//! there. The crate also reads only the simplest of piped recordings, so the records of a pipe are
+//! put in the order that it expects. Kinds of recording that we cannot use are refused here, with
+//! advice.
 //!
 //! The layout is that of `tools/perf/Documentation/perf.data-file-format.txt` in Linux.
 
@@ -8,8 +13,9 @@ use std::io::{self, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 
+/// The header of a piped recording is only the magic number and this size.
 const PIPE_HEADER_SIZE: u64 = 16;
-/// In `perf_event_attr`.
+/// The offset of `read_format` in `perf_event_attr`.
 const READ_FORMAT_OFFSET: u64 = 32;
 const FEATURE_EVENT_DESC: u64 = 12;
 const RECORD_HEADER_ATTR: u32 = 64;
@@ -23,10 +29,11 @@ const FEATURE_DIR_FORMAT: u64 = 24;
 
 pub(super) const DAMAGED: &str = "it is cut short or damaged";
 
-/// Little-endian fields, read off the front of a slice.
-pub(super) struct Fields<'a>(pub(super) &'a [u8]);
+/// A cursor that reads little-endian fields from the front of a slice, and fails with [`DAMAGED`]
+/// at its end.
+pub(super) struct PerfFields<'a>(pub(super) &'a [u8]);
 
-impl<'a> Fields<'a> {
+impl<'a> PerfFields<'a> {
     pub(super) fn bytes(&mut self, length: u64) -> Result<&'a [u8]> {
         self.0.split_off(..length as usize).context(DAMAGED)
     }
@@ -50,7 +57,8 @@ impl<'a> Fields<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// Follows an offset and a size into `file`. Returns the section and what comes after it.
+    /// Reads a `perf_file_section`, which is an offset and a size in `file`. Returns the bytes of
+    /// that section, and a cursor over the rest of the file after it.
     fn section(&mut self, file: &'a [u8]) -> Result<(&'a [u8], Self)> {
         let mut rest = Self(file);
         rest.bytes(self.u64()?)?;
@@ -58,45 +66,50 @@ impl<'a> Fields<'a> {
     }
 }
 
+/// What [`check`] learns about a file that linux-perf-data would not tell.
 #[derive(Default)]
-pub(super) struct Container<'a> {
-    /// Set if it was written by `perf record -o -`.
-    pub(super) pipe: Option<Pipe<'a>>,
+pub(super) struct PerfContainer<'a> {
+    /// Present if the recording was written to a pipe, by `perf record -o -`.
+    pub(super) pipe: Option<PipedRecords<'a>>,
     /// Each event's `read_format`, from which linux-perf-data would drop the newer bits.
     pub(super) read_formats: Vec<u64>,
-    /// The build ids that `perf inject` put among the records, each as a table of one entry.
+    /// The build-id records that `perf inject` puts among the other records. Each has the layout of
+    /// an entry in the table of build ids.
     pub(super) build_ids: Vec<&'a [u8]>,
 }
 
-/// The parts of a piped recording.
+/// The records of a piped recording, divided into those that must be read first and the rest.
 #[derive(Default)]
-pub(super) struct Pipe<'a> {
-    /// The header, and the records that describe events and features. perf may write those after
-    /// others, where linux-perf-data no longer looks for them.
+pub(super) struct PipedRecords<'a> {
+    /// The file header, and the records that describe events and features. perf may write such
+    /// records after others, where linux-perf-data no longer looks for them.
     descriptions: Vec<&'a [u8]>,
-    /// The stretches of other records between them.
+    /// The stretches of ordinary records between them.
     rest: Vec<&'a [u8]>,
 }
 
-impl Pipe<'_> {
+impl PipedRecords<'_> {
+    /// Returns the recording with the descriptions moved to the front.
     pub(super) fn stream(&self) -> impl Read {
         let parts = self.descriptions.iter().chain(&self.rest);
-        Concatenation(parts.copied().collect())
+        ConcatenatedSlices(parts.copied().collect())
     }
 }
 
-struct Concatenation<'a>(VecDeque<&'a [u8]>);
+/// Reads several slices as one stream, without first copying them together.
+struct ConcatenatedSlices<'a>(VecDeque<&'a [u8]>);
 
-impl Read for Concatenation<'_> {
+impl Read for ConcatenatedSlices<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.0.pop_front_if(|part| part.is_empty()).is_some() {}
         self.0.front_mut().map_or(Ok(0), |part| part.read(buffer))
     }
 }
 
-pub(super) fn check(file: &[u8]) -> Result<Container<'_>> {
-    let mut container = Container::default();
-    let mut header = Fields(file);
+/// Fails if `file` is damaged, or is a kind of recording that cannot be used.
+pub(super) fn check(file: &[u8]) -> Result<PerfContainer<'_>> {
+    let mut container = PerfContainer::default();
+    let mut header = PerfFields(file);
     let _magic = header.u64()?;
     if header.u64()? == PIPE_HEADER_SIZE {
         let mut pipe = check_records(header.0, &mut container)?;
@@ -130,16 +143,17 @@ pub(super) fn check(file: &[u8]) -> Result<Container<'_>> {
     Ok(container)
 }
 
-/// `attribute` is a `perf_event_attr`.
+/// Returns the `read_format` field of a `perf_event_attr`.
 fn read_format(attribute: &[u8]) -> Result<u64> {
-    let mut attribute = Fields(attribute);
+    let mut attribute = PerfFields(attribute);
     attribute.bytes(READ_FORMAT_OFFSET)?;
     attribute.u64()
 }
 
-/// Returns the `read_format` of each event that the feature describes.
+/// Checks the contents of the `HEADER_EVENT_DESC` feature, and returns the `read_format` of each
+/// event that it describes.
 fn check_events(contents: &[u8]) -> Result<Vec<u64>> {
-    let mut fields = Fields(contents);
+    let mut fields = PerfFields(contents);
     let (events, attribute_size) = (fields.u32()?, fields.u32()?);
     let check_event = |_| {
         let format = read_format(fields.bytes(attribute_size.into())?)?;
@@ -151,14 +165,15 @@ fn check_events(contents: &[u8]) -> Result<Vec<u64>> {
     (0..events).map(check_event).collect()
 }
 
-/// Also divides the records as those of a pipe must be.
-fn check_records<'a>(all: &'a [u8], container: &mut Container<'a>) -> Result<Pipe<'a>> {
-    let (mut records, mut pipe) = (Fields(all), Pipe::default());
+/// Checks the size of every record, and notes read formats and build ids in `container`. The result
+/// is needed only for a piped recording.
+fn check_records<'a>(all: &'a [u8], container: &mut PerfContainer<'a>) -> Result<PipedRecords<'a>> {
+    let (mut records, mut pipe) = (PerfFields(all), PipedRecords::default());
     let mut stretch_start = 0;
     while !records.0.is_empty() {
         let start = all.len() - records.0.len();
         let (kind, size) = (records.u32()?, records.u32()? >> 16);
-        let mut body = Fields(records.bytes(size.checked_sub(8).context(DAMAGED)?.into())?);
+        let mut body = PerfFields(records.bytes(size.checked_sub(8).context(DAMAGED)?.into())?);
         let record = &all[start..][..size as usize];
         match kind {
             RECORD_HEADER_ATTR => {
@@ -172,7 +187,7 @@ fn check_records<'a>(all: &'a [u8], container: &mut Container<'a>) -> Result<Pip
                 }
                 pipe.descriptions.push(record);
             }
-            // The formats of tracepoints follow their record, whose size leaves them out.
+            // The formats of tracepoints follow this record, and are not included in its size.
             RECORD_HEADER_TRACING_DATA => _ = records.bytes(body.u32()?.into())?,
             RECORD_HEADER_BUILD_ID => container.build_ids.push(record),
             RECORD_AUXTRACE => {

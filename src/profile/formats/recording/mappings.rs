@@ -1,35 +1,39 @@
-//! Follows where each process has the target mapped.
+//! Tracks where each recorded process has the target binary mapped, in order to turn run-time
+//! addresses into link-time addresses.
 
 use hashbrown::HashMap;
 
-use super::Target;
+use super::RecordingTarget;
 use crate::profile::OUTSIDE;
 
+/// A range of run-time addresses that maps part of a file.
 #[derive(Clone, Copy)]
-pub(super) struct Mapping {
+pub(super) struct ProcessMapping {
     pub(super) start: u64,
     pub(super) end: u64,
-    /// The file offset that `start` shows.
+    /// The file offset that is mapped at `start`.
     pub(super) offset: u64,
 }
 
-/// The target's mappings in each process, which never overlap.
+/// The target's mappings, by process id. Those of one process never overlap.
 #[derive(Default)]
-pub(super) struct Mappings(HashMap<i32, Vec<Mapping>>);
+pub(super) struct TargetMappings(HashMap<i32, Vec<ProcessMapping>>);
 
-impl Mappings {
-    /// Any mapping replaces what was there. perf records no `munmap`, so this is the only sign of one.
-    pub(super) fn map(&mut self, process: i32, new: Mapping, is_target: bool) {
+impl TargetMappings {
+    /// Records an `mmap`. A mapping of any file replaces the parts of the target that it overlaps;
+    /// perf does not record `munmap`, so this is the only sign that they are gone.
+    pub(super) fn map(&mut self, process: i32, new: ProcessMapping, is_target: bool) {
         if let Some(mappings) = self.0.get_mut(&process) {
-            let remains = |old: &Mapping| {
+            // The parts of an old mapping below and above the new one. Either may be empty.
+            let remains = |old: &ProcessMapping| {
                 let start = old.start.max(new.end);
                 let offset = old.offset.wrapping_add(start - old.start);
                 [
-                    Mapping {
+                    ProcessMapping {
                         end: old.end.min(new.start),
                         ..*old
                     },
-                    Mapping {
+                    ProcessMapping {
                         start,
                         offset,
                         ..*old
@@ -47,6 +51,8 @@ impl Mappings {
         }
     }
 
+    /// Gives `child` the mappings of `parent`, in place of those of any earlier process with its
+    /// id.
     pub(super) fn fork(&mut self, parent: i32, child: i32) {
         match self.0.get(&parent).cloned() {
             Some(mappings) => self.0.insert(child, mappings),
@@ -58,8 +64,9 @@ impl Mappings {
         self.0.remove(&process);
     }
 
-    /// Turns the addresses of a process into link-time addresses, or [`OUTSIDE`].
-    pub(super) fn translator(&self, process: i32, target: &Target) -> impl Fn(u64) -> u64 {
+    /// Returns a function that turns a run-time address of `process` into a link-time address of
+    /// the target, or into [`OUTSIDE`].
+    pub(super) fn translator(&self, process: i32, target: &RecordingTarget) -> impl Fn(u64) -> u64 {
         let mappings = self.0.get(&process).map_or(&[][..], Vec::as_slice);
         move |address| {
             let mapping = mappings

@@ -1,4 +1,25 @@
-//! What a sampling profiler saw, as addresses of one binary.
+//! Reads what a sampling profiler recorded, and reduces it to the link-time addresses of one
+//! binary, the *target*.
+//!
+//! A recording covers whole processes: the program, its libraries and the kernel. Each sample has
+//! the address at which the program was interrupted. Where the processor has a branch stack
+//! (Intel's LBR and its like), a sample also lists the last few branches that were taken, and
+//! between two of those the code must have run straight on:
+//!
+//! ```text
+//! branch stack, oldest first      what a `Recording` keeps of it
+//!   0x1010 -> 0x1200              the branch 0x1010 -> 0x1200
+//!                                 a run of straight-line code from 0x1200 to 0x1234
+//!   0x1234 -> libc                the branch 0x1234 -> OUTSIDE
+//! ```
+//!
+//! Equal records are added up while the file is read, so the result grows with the amount of code
+//! that ran and not with the length of the recording. Nothing here decodes instructions;
+//! `matching/branch_stacks.rs` later turns the runs into edges between basic blocks.
+//!
+//! - `perf.rs` replays `perf.data`. `container.rs` first checks the file's structure, `sample.rs`
+//!   decodes a sample, and `mappings.rs` tracks where each process has the target mapped.
+//! - `preaggregated.rs` reads BOLT's text format, in which another tool has already done that work.
 
 mod container;
 mod mappings;
@@ -13,46 +34,53 @@ use anyhow::Result;
 use hashbrown::HashMap;
 
 use super::text;
-use crate::profile::{BoundBranch, OUTSIDE, Sample};
+use crate::profile::{BoundBranch, BoundSample, OUTSIDE, add_count};
 
 const PERF_MAGIC: &[u8] = b"PERFILE2";
 
+/// Whether `file` starts like `perf.data`, or like a record of pre-aggregated text.
 pub(crate) fn is_recording(file: &[u8]) -> bool {
     file.starts_with(PERF_MAGIC)
         || matches!(text::content(file), [kind, b' ' | b'\t', ..] if b"BFfrTRSE".contains(kind))
 }
 
-/// The binary whose share of a recording is wanted.
+/// The binary whose part of a recording is wanted.
 #[derive(Clone, Debug)]
-pub(crate) struct Target<'a> {
+pub(crate) struct RecordingTarget<'a> {
     pub(crate) path: &'a Path,
     pub(crate) build_id: Option<&'a [u8]>,
-    /// Whether a file of the same name counts, whatever its build id.
+    /// Whether a recorded file of the same name is taken for this binary even if its build id
+    /// differs.
     pub(crate) ignores_build_id: bool,
-    /// The file offsets of each loaded segment, and the link-time address of the first.
-    pub(crate) segments: Vec<(Range<u64>, u64)>,
+    pub(crate) segments: Vec<RecordedSegment>,
     pub(crate) position_independent: bool,
 }
 
-impl Target<'_> {
+/// The part of a `PT_LOAD` segment that is stored in the file.
+#[derive(Clone, Debug)]
+pub(crate) struct RecordedSegment {
+    pub(crate) offsets: Range<u64>,
+    /// The link-time address of its first byte.
+    pub(crate) address: u64,
+}
+
+impl RecordingTarget<'_> {
+    /// Whether a segment holds the link-time address `address`.
     fn holds(&self, address: u64) -> bool {
-        let holds = |(offsets, start): &(Range<u64>, u64)| {
-            address
-                .checked_sub(*start)
-                .is_some_and(|within| within < offsets.end - offsets.start)
-        };
-        self.segments.iter().any(holds)
+        self.segments.iter().any(|segment| {
+            let size = segment.offsets.end - segment.offsets.start;
+            (address.checked_sub(segment.address)).is_some_and(|within| within < size)
+        })
     }
 
+    /// Returns the link-time address of the byte at the file offset `offset`.
     fn address_at(&self, offset: u64) -> Option<u64> {
-        let (offsets, start) = self
-            .segments
-            .iter()
-            .find(|(offsets, _)| offsets.contains(&offset))?;
-        start.checked_add(offset - offsets.start)
+        let segment = (self.segments.iter()).find(|it| it.offsets.contains(&offset))?;
+        segment.address.checked_add(offset - segment.offsets.start)
     }
 
-    /// perf keeps 20 bytes of an id, and older versions pad a shorter one with zeros.
+    /// Whether `recorded` is this binary's build id. perf keeps at most 20 bytes of an id, and
+    /// older versions pad a shorter one with zeros.
     pub(crate) fn has_build_id(&self, recorded: &[u8]) -> bool {
         let padded =
             |id: &[u8]| -> [u8; 20] { std::array::from_fn(|at| id.get(at).copied().unwrap_or(0)) };
@@ -63,35 +91,37 @@ impl Target<'_> {
 
 /// Code that ran from `start` to the instruction at `end` with no branch taken.
 ///
-/// A run that is known to follow a return starts one byte early, inside the call.
+/// A run that is known to follow a return starts one byte early, inside the call, so that it
+/// includes the edge from the call to the next instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct FallThrough {
+pub(crate) struct FallThroughRun {
     pub(crate) start: u64,
     pub(crate) end: u64,
     pub(crate) count: u64,
 }
 
-/// Each list is sorted by link-time address, with duplicates summed.
+/// The part of a recording that concerns the target. Each list is sorted by link-time address, with
+/// duplicates summed.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Recording {
-    /// Filled from perf's samples whether or not they have branch stacks.
-    pub(crate) samples: Vec<Sample>,
+    /// The addresses at which samples were taken, whether or not those had branch stacks too.
+    pub(crate) samples: Vec<BoundSample>,
     /// Taken branches of every kind, returns included. One end may be [`OUTSIDE`].
     pub(crate) branches: Vec<BoundBranch>,
-    pub(crate) runs: Vec<FallThrough>,
-    /// The names of the sampled events, with spaces between.
+    pub(crate) runs: Vec<FallThroughRun>,
+    /// The names of the sampled events, separated by spaces.
     pub(crate) event: String,
     /// How many samples were taken, in any program.
     pub(crate) total: u64,
-    /// How many of them say something about the target. Zero only if `total` is.
+    /// How many of those samples concern the target. This is zero only if `total` is.
     pub(crate) matched: u64,
-    /// Whether branch stacks were passed over, as they hold only some kinds of branch.
+    /// Whether branch stacks were ignored because they hold only some kinds of branch.
     pub(crate) has_filtered_stacks: bool,
 }
 
 impl Recording {
     /// Reads `perf.data` or pre-aggregated text, told apart by content.
-    pub(crate) fn parse(file: &[u8], target: &Target) -> Result<Self> {
+    pub(crate) fn parse(file: &[u8], target: &RecordingTarget) -> Result<Self> {
         if file.starts_with(PERF_MAGIC) {
             perf::parse(file, target)
         } else {
@@ -100,11 +130,14 @@ impl Recording {
     }
 }
 
-/// Sums records as they come. Each `add_` method says whether the record concerns the target.
+/// Builds a [`Recording`] by adding up records as they are read. The methods that add a sample, a
+/// branch or a run return whether it concerns the target, and drop it if not.
 #[derive(Default)]
-struct Tally {
+struct RecordingTally {
     samples: HashMap<u64, u64>,
+    /// Keyed by source and target.
     branches: HashMap<(u64, u64), BoundBranch>,
+    /// Keyed by start and end.
     runs: HashMap<(u64, u64), u64>,
     events: Vec<String>,
     total: u64,
@@ -112,21 +145,18 @@ struct Tally {
     has_filtered_stacks: bool,
 }
 
-fn add(sum: &mut u64, count: u64) {
-    *sum = sum.saturating_add(count);
-}
-
+/// Returns the entries whose count is not zero, sorted by key.
 fn sorted<K: Ord>(counts: HashMap<K, u64>) -> impl Iterator<Item = (K, u64)> {
     let mut counts: Vec<_> = counts.into_iter().filter(|&(_, count)| count > 0).collect();
     counts.sort_unstable();
     counts.into_iter()
 }
 
-impl Tally {
+impl RecordingTally {
     fn add_sample(&mut self, address: u64, count: u64) -> bool {
         let inside = address != OUTSIDE;
         if inside {
-            add(self.samples.entry(address).or_default(), count);
+            add_count(self.samples.entry(address).or_default(), count);
         }
         inside
     }
@@ -138,8 +168,8 @@ impl Tally {
                 .branches
                 .entry((from, to))
                 .or_insert(BoundBranch::new(from, to, 0));
-            add(&mut sum.count, count);
-            add(&mut sum.mispredicted, mispredicted);
+            add_count(&mut sum.count, count);
+            add_count(&mut sum.mispredicted, mispredicted);
         }
         inside
     }
@@ -147,14 +177,15 @@ impl Tally {
     fn add_run(&mut self, start: u64, end: u64, count: u64) -> bool {
         let inside = start <= end && end != OUTSIDE;
         if inside {
-            add(self.runs.entry((start, end)).or_default(), count);
+            add_count(self.runs.entry((start, end)).or_default(), count);
         }
         inside
     }
 
-    fn count(&mut self, count: u64, matched: bool) {
-        add(&mut self.total, count);
-        add(&mut self.matched, if matched { count } else { 0 });
+    /// Notes that `count` samples were read, and whether they concern the target.
+    fn add_to_totals(&mut self, count: u64, matched: bool) {
+        add_count(&mut self.total, count);
+        add_count(&mut self.matched, if matched { count } else { 0 });
     }
 
     fn name_event(&mut self, name: &str) {
@@ -168,11 +199,11 @@ impl Tally {
         BoundBranch::sum(&mut branches);
         Recording {
             samples: sorted(self.samples)
-                .map(|(address, count)| Sample { address, count })
+                .map(|(address, count)| BoundSample { address, count })
                 .collect(),
             branches,
             runs: sorted(self.runs)
-                .map(|((start, end), count)| FallThrough { start, end, count })
+                .map(|((start, end), count)| FallThroughRun { start, end, count })
                 .collect(),
             event: self.events.join(" "),
             total: self.total,

@@ -1,4 +1,9 @@
-//! Replays the records of `perf.data` in time order.
+//! Reads `perf.data`.
+//!
+//! A sample holds run-time addresses, whose meaning depends on what its process had mapped at that
+//! moment. So the records are replayed in time order, into which the linux-perf-data crate sorts
+//! them: `mmap`, `fork` and `exec` update the mappings, and each sample is translated through the
+//! mappings as they are then.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{Cursor, Read};
@@ -13,17 +18,17 @@ use linux_perf_data::linux_perf_event_reader::{
 };
 use linux_perf_data::{Feature, PerfFileReader, PerfFileRecord};
 
-use super::container::{self, Container, DAMAGED, Fields};
-use super::mappings::{Mapping, Mappings};
-use super::sample::RawSample;
-use super::{Recording, Tally, Target};
+use super::container::{self, DAMAGED, PerfContainer, PerfFields};
+use super::mappings::{ProcessMapping, TargetMappings};
+use super::sample::PerfSample;
+use super::{Recording, RecordingTally, RecordingTarget};
 use crate::profile::OUTSIDE;
 
 const LONGEST_BUILD_ID: u8 = 20;
 /// `PERF_RECORD_MISC_BUILD_ID_SIZE`, in the upper half of a record header's second word.
 const HAS_BUILD_ID_SIZE: u32 = 1 << 15;
 
-pub(super) fn parse(file: &[u8], target: &Target) -> Result<Recording> {
+pub(super) fn parse(file: &[u8], target: &RecordingTarget) -> Result<Recording> {
     let container = container::check(file)?;
     match &container.pipe {
         Some(pipe) => replay(
@@ -41,8 +46,8 @@ pub(super) fn parse(file: &[u8], target: &Target) -> Result<Recording> {
 
 fn replay(
     reader: PerfFileReader<impl Read>,
-    container: &Container,
-    target: &Target,
+    container: &PerfContainer,
+    target: &RecordingTarget,
 ) -> Result<Recording> {
     let PerfFileReader {
         mut perf_file,
@@ -55,8 +60,8 @@ fn replay(
     for record in &container.build_ids {
         ids.extend(build_ids(record)?);
     }
-    let mut replay = Replay::new(target, ids);
-    let mut useful = vec![false; perf_file.event_attributes().len()];
+    let mut replay = PerfReplay::new(target, ids);
+    let mut event_matched = vec![false; perf_file.event_attributes().len()];
     while let Some(record) = record_iter.next_record(&mut perf_file).context(DAMAGED)? {
         let PerfFileRecord::EventRecord { attr_index, record } = record else {
             continue;
@@ -65,34 +70,31 @@ fn replay(
             RecordType::SAMPLE => {
                 let body = record.data.as_slice();
                 let read_format = *container.read_formats.get(attr_index).context(DAMAGED)?;
-                let sample = RawSample::parse(&body, &record.parse_info, read_format)?;
-                useful[attr_index] |= replay.sample(&sample);
+                let sample = PerfSample::parse(&body, &record.parse_info, read_format)?;
+                event_matched[attr_index] |= replay.add_sample(&sample);
             }
             RecordType::MMAP | RecordType::MMAP2 | RecordType::FORK | RecordType::COMM => {
-                replay.change(&record)?
+                replay.update_mappings(&record)?
             }
             _ => {}
         }
     }
-    for (event, _) in perf_file
-        .event_attributes()
-        .iter()
-        .zip(useful)
-        .filter(|&(_, useful)| useful)
-    {
+    let events = perf_file.event_attributes().iter().zip(event_matched);
+    for (event, _) in events.filter(|&(_, matched)| matched) {
         replay.tally.name_event(event.name().unwrap_or("unknown"));
     }
     replay.finish()
 }
 
-/// The build id of each path. linux-perf-data keeps only one for each file name.
+/// Parses a list of perf's `build_id_event` records into a map from path to build id.
+/// linux-perf-data's own map keeps only one id for each file name, even if the folders differ.
 fn build_ids(table: &[u8]) -> Result<HashMap<Vec<u8>, Vec<u8>>> {
     let mut ids = HashMap::new();
-    let mut table = Fields(table);
+    let mut table = PerfFields(table);
     while !table.0.is_empty() {
         let (_kind, misc_and_size) = (table.u32()?, table.u32()?);
         let size = (misc_and_size >> 16).checked_sub(8).context(DAMAGED)?;
-        let mut entry = Fields(table.bytes(size.into())?);
+        let mut entry = PerfFields(table.bytes(size.into())?);
         let (_process, id) = (entry.u32()?, entry.bytes(24)?);
         let length = if misc_and_size & HAS_BUILD_ID_SIZE == 0 {
             LONGEST_BUILD_ID
@@ -105,19 +107,22 @@ fn build_ids(table: &[u8]) -> Result<HashMap<Vec<u8>, Vec<u8>>> {
     Ok(ids)
 }
 
-struct Replay<'a> {
-    target: &'a Target<'a>,
-    /// The target's file name, as given and with links resolved.
+/// The state of the recorded system at one point in the file, and the sums so far.
+struct PerfReplay<'a> {
+    target: &'a RecordingTarget<'a>,
+    /// The target's file name, both as it was given and with symbolic links resolved.
     file_names: Vec<OsString>,
+    /// The build id that perf recorded for each path.
     build_ids: HashMap<Vec<u8>, Vec<u8>>,
-    mappings: Mappings,
-    tally: Tally,
-    /// The id of a file that has the target's name but is another build.
+    mappings: TargetMappings,
+    tally: RecordingTally,
+    /// The build id of a mapped file that has the target's name but is another build. It explains
+    /// the failure if no sample matches.
     other_build: Option<Vec<u8>>,
 }
 
-impl<'a> Replay<'a> {
-    fn new(target: &'a Target, build_ids: HashMap<Vec<u8>, Vec<u8>>) -> Self {
+impl<'a> PerfReplay<'a> {
+    fn new(target: &'a RecordingTarget, build_ids: HashMap<Vec<u8>, Vec<u8>>) -> Self {
         let resolved = target.path.canonicalize().ok();
         let paths = std::iter::once(target.path).chain(resolved.as_deref());
         Self {
@@ -127,14 +132,15 @@ impl<'a> Replay<'a> {
                 .map(OsStr::to_owned)
                 .collect(),
             build_ids,
-            mappings: Mappings::default(),
-            tally: Tally::default(),
+            mappings: TargetMappings::default(),
+            tally: RecordingTally::default(),
             other_build: None,
         }
     }
 
-    /// Returns whether the sample concerns the target.
-    fn sample(&mut self, sample: &RawSample) -> bool {
+    /// Adds a sample's address, its branches and the runs between them. Returns whether the sample
+    /// concerns the target.
+    fn add_sample(&mut self, sample: &PerfSample) -> bool {
         let translate = self.mappings.translator(sample.process, self.target);
         let mut matched = self.tally.add_sample(translate(sample.address), 1);
         let mut run_start = OUTSIDE;
@@ -147,23 +153,23 @@ impl<'a> Replay<'a> {
                 .add_branch(from, to, 1, entry.is_mispredicted().into());
             run_start = to;
         }
-        self.tally.count(1, matched);
+        self.tally.add_to_totals(1, matched);
         matched
     }
 
-    /// Follows a change to an address space.
-    fn change(&mut self, record: &RawEventRecord) -> Result<()> {
+    /// Applies an `mmap`, `fork` or `exec` record to the address space of its process.
+    fn update_mappings(&mut self, record: &RawEventRecord) -> Result<()> {
         if record.record_type == RecordType::MMAP2
             && record.misc & PERF_RECORD_MISC_MMAP_BUILD_ID != 0
         {
-            // The parser asserts this.
+            // linux-perf-data would panic on a longer build id.
             let id_length = record.data.as_slice().get(32).copied();
             ensure!(
                 id_length.is_some_and(|length| length <= LONGEST_BUILD_ID),
                 DAMAGED
             );
         }
-        let mapping = |start: u64, length, offset| Mapping {
+        let mapping = |start: u64, length, offset| ProcessMapping {
             start,
             end: start.saturating_add(length),
             offset,
@@ -198,7 +204,9 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    /// A recorded build id decides, whatever the name. Without one, the file name does.
+    /// Whether the mapped file at `path` is the target. If a build id was recorded, in the
+    /// mapping's record or in the table, that decides whatever the name is. Otherwise the file name
+    /// does.
     fn is_target(&mut self, path: &[u8], build_id: Option<&[u8]>) -> bool {
         let present_path = path.strip_suffix(b" (deleted)").unwrap_or(path);
         let name = Path::new(OsStr::from_bytes(present_path)).file_name();
@@ -218,6 +226,7 @@ impl<'a> Replay<'a> {
         same_build
     }
 
+    /// Fails, with the likeliest cause, if no sample concerns the target.
     fn finish(self) -> Result<Recording> {
         let (total, path) = (self.tally.total, self.target.path.display());
         ensure!(total > 0, "it holds no samples");

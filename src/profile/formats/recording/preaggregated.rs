@@ -1,17 +1,29 @@
-//! BOLT's pre-aggregated text: a letter, addresses and a count on each line.
+//! Parses BOLT's pre-aggregated text, which has one record on each line:
+//!
+//! ```text
+//! B from to count [mispredictions]            a taken branch
+//! F start end count                           a run of straight-line code; also `f`
+//! r start end count                           a run that a return led to
+//! T from start end count [mispredictions]     a branch to `start`, and then a run to `end`
+//! R from start end count [mispredictions]     the same, where the branch is a return
+//! S address count                             a plain sample
+//! E name                                      the sampled event
+//! ```
+//!
+//! Addresses are hexadecimal link-time addresses, and may have a build id and a colon as a prefix.
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Recording, Tally, Target};
+use super::{Recording, RecordingTally, RecordingTarget};
 use crate::profile::OUTSIDE;
 use crate::profile::formats::text;
 
-pub(super) fn parse(file: &[u8], target: &Target) -> Result<Recording> {
+pub(super) fn parse(file: &[u8], target: &RecordingTarget) -> Result<Recording> {
     let content = text::content(file);
     let first_line = text::line_number(file, file.len() - content.len());
-    let mut tally = Tally::default();
+    let mut tally = RecordingTally::default();
     for (number, line) in (first_line..).zip(content.split(|&byte| byte == b'\n')) {
-        add_record(&mut tally, Fields { rest: line, target })
+        add_record(&mut tally, PreaggregatedLine { rest: line, target })
             .with_context(|| format!("line {number}"))?;
     }
     ensure!(
@@ -22,9 +34,10 @@ pub(super) fn parse(file: &[u8], target: &Target) -> Result<Recording> {
     Ok(tally.finish())
 }
 
-fn add_record(tally: &mut Tally, mut fields: Fields) -> Result<()> {
+fn add_record(tally: &mut RecordingTally, mut fields: PreaggregatedLine) -> Result<()> {
     let kind = fields.word();
-    // Starting inside the call makes the run cross the edge from the call to what follows it.
+    // A run after a return starts one byte early, inside the call, so that it crosses the edge from
+    // the call to the next instruction.
     let run_start = |start: u64| match kind {
         b"r" | b"R" if start != OUTSIDE => start.saturating_sub(1),
         _ => start,
@@ -66,19 +79,20 @@ fn add_record(tally: &mut Tally, mut fields: Fields) -> Result<()> {
             ));
         }
     };
-    tally.count(count, matched);
+    tally.add_to_totals(count, matched);
     match fields.word() {
         b"" => Ok(()),
         extra => Err(text::unexpected("the end of the line", extra)),
     }
 }
 
-struct Fields<'a> {
+/// The fields of a line that have not been read yet.
+struct PreaggregatedLine<'a> {
     rest: &'a [u8],
-    target: &'a Target<'a>,
+    target: &'a RecordingTarget<'a>,
 }
 
-impl<'a> Fields<'a> {
+impl<'a> PreaggregatedLine<'a> {
     fn word(&mut self) -> &'a [u8] {
         let rest = self.rest.trim_ascii_start();
         let length = rest
@@ -94,7 +108,7 @@ impl<'a> Fields<'a> {
         text::number(word, 10).ok_or_else(|| text::unexpected("a count", word))
     }
 
-    /// The last field of a branch, which may be left out.
+    /// Reads the last field of a branch, which counts as zero if it is left out.
     fn mispredictions(&mut self) -> Result<u64> {
         match self.rest.trim_ascii().is_empty() {
             true => Ok(0),
@@ -102,6 +116,8 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// Reads an address, and returns [`OUTSIDE`] unless it lies in the target. A prefix that is not
+    /// a build id, such as `X:`, also means outside.
     fn address(&mut self) -> Result<u64> {
         let word = self.word();
         let (ours, digits) = match memchr::memchr(b':', word) {

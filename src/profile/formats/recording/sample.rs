@@ -7,10 +7,11 @@ use linux_perf_data::linux_perf_event_reader::{
     BranchSampleFormat, ReadFormat, RecordParseInfo, SampleFormat,
 };
 
-use super::container::Fields;
+use super::container::PerfFields;
 
 /// `PERF_FORMAT_LOST`.
 const READ_FORMAT_LOST: u64 = 1 << 4;
+/// The kernel lies in the upper half of the address space.
 const KERNEL_START: u64 = 1 << 63;
 /// The bits of `branch_sample_type` that ask for only some kinds of branch. With none of them, all
 /// are recorded: the stacks that perf makes from a hardware trace do not even set `ANY`.
@@ -26,18 +27,18 @@ const KIND_FILTERS: BranchSampleFormat = BranchSampleFormat::ANY_CALL
     .union(BranchSampleFormat::CALL);
 /// The size of a `perf_branch_entry`.
 const ENTRY_SIZE: usize = 24;
-/// How many branches Skylake records.
+/// The number of entries in the branch stack of Intel's Skylake.
 const SKYLAKE_DEPTH: usize = 32;
 
 /// A `perf_branch_entry`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct StackEntry {
+pub(super) struct BranchStackEntry {
     pub(super) from: u64,
     pub(super) to: u64,
     flags: u64,
 }
 
-impl StackEntry {
+impl BranchStackEntry {
     fn read(bytes: &[u8; ENTRY_SIZE]) -> Self {
         let [from, to, flags] =
             std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
@@ -48,12 +49,14 @@ impl StackEntry {
         self.flags & 1 != 0
     }
 
-    /// Whether the program itself took this branch.
+    /// Whether the program really took this branch, and both of its ends are in user space.
     fn was_taken(self) -> bool {
-        /// `PERF_BR_SPEC_WRONG_PATH`: AMD's processors also record what they ran ahead into.
+        /// `PERF_BR_SPEC_WRONG_PATH`. AMD's processors also record branches that they took only
+        /// speculatively.
         const WRONG_PATH: u64 = 1;
         let speculation = self.flags >> 24 & 0b11;
-        // Zero is an unused slot, or the place where a hardware trace paused or went on.
+        // An address of zero marks an unused slot, or a place where a hardware trace paused or
+        // resumed.
         self.from != 0
             && self.to != 0
             && self.from | self.to < KERNEL_START
@@ -61,16 +64,22 @@ impl StackEntry {
     }
 }
 
-pub(super) struct RawSample<'a> {
+/// The fields of a sample that a profile needs.
+pub(super) struct PerfSample<'a> {
     pub(super) process: i32,
+    /// The run-time address at which the process was interrupted.
     pub(super) address: u64,
-    /// Source, target and flags of each branch, newest first.
+    /// The branch stack, newest entry first. It is empty if the sample has none that can be used.
     stack: &'a [[u8; ENTRY_SIZE]],
-    /// Whether it has a branch stack that is of no use, as it holds only some kinds of branch.
+    /// Whether the sample has a branch stack that was ignored because it holds only some kinds of
+    /// branch.
     pub(super) has_filtered_stack: bool,
 }
 
-impl<'a> RawSample<'a> {
+impl<'a> PerfSample<'a> {
+    /// Decodes the body of a sample record. Which fields it has depends on the attributes of its
+    /// event, which `layout` and `read_format` give. All fields before the branch stack must be
+    /// stepped over.
     pub(super) fn parse(
         body: &'a [u8],
         layout: &RecordParseInfo,
@@ -82,7 +91,7 @@ impl<'a> RawSample<'a> {
             "its samples have no address or no process id"
         );
         let present = |fields: SampleFormat| u64::from((format & fields).bits().count_ones());
-        let mut fields = Fields(body);
+        let mut fields = PerfFields(body);
         fields.items(present(SampleFormat::IDENTIFIER), 1)?;
         let address = fields.u64()?;
         let (process, _thread) = (fields.u32()? as i32, fields.u32()?);
@@ -130,27 +139,30 @@ impl<'a> RawSample<'a> {
         Ok(sample)
     }
 
-    /// The branches that the program took, oldest first, without trips through the kernel.
-    pub(super) fn branches(&self) -> impl Iterator<Item = StackEntry> {
+    /// Returns the branches that the program took, oldest first. Those into and out of the kernel
+    /// are left out.
+    pub(super) fn branches(&self) -> impl Iterator<Item = BranchStackEntry> {
         let stack = &self.stack[usize::from(self.has_doubled_entry())..];
-        let entries = stack.iter().rev().map(StackEntry::read);
+        let entries = stack.iter().rev().map(BranchStackEntry::read);
         entries.filter(|entry| entry.was_taken())
     }
 
-    /// Skylake sometimes repeats its newest entry, and neither the kernel nor perf removes the copy.
-    /// A loop repeats entries too, but its branch leads backwards and seldom comes just twice.
+    /// Whether the newest entry is a spurious copy of the one before it. Skylake sometimes makes
+    /// such a copy, and neither the kernel nor perf removes it. A tight loop repeats entries too,
+    /// but its branch leads backwards and seldom appears just twice.
     fn has_doubled_entry(&self) -> bool {
         if self.stack.len() != SKYLAKE_DEPTH {
             return false;
         }
-        let [newest, second, third] = [0, 1, 2].map(|at| StackEntry::read(&self.stack[at]));
+        let [newest, second, third] = [0, 1, 2].map(|at| BranchStackEntry::read(&self.stack[at]));
         let is_loop =
             newest.to <= newest.from && (third.from, third.to) == (newest.from, newest.to);
         newest == second && !is_loop
     }
 }
 
-fn skip_counter_values(fields: &mut Fields, format: u64) -> Result<()> {
+/// Steps over the `PERF_SAMPLE_READ` field, whose layout depends on the event's `read_format`.
+fn skip_counter_values(fields: &mut PerfFields, format: u64) -> Result<()> {
     let present = |bits: u64| u64::from((format & bits).count_ones());
     let values = if format & ReadFormat::GROUP.bits() != 0 {
         fields.u64()?

@@ -1,66 +1,78 @@
-//! Turns YAML's blocks into branch records that start where their block does.
+//! Parses BOLT's YAML into branch records or samples.
+//!
+//! The file does not say where a block ends, so the record of an edge has the start of its block as
+//! its source. The profile is marked as translated, which allows that. The fields of the types
+//! below are named after the keys in the file.
 
 use anyhow::{Context, Result, ensure};
 use hashbrown::HashMap;
 use serde::Deserialize;
 
 use super::{OUR_ORIGIN, VERSION};
-use crate::profile::model::BranchRecord;
-use crate::profile::{NamedLocation, NamedProfile};
+use crate::profile::{NamedBranch, NamedLocation, NamedProfile};
 
 #[derive(Deserialize)]
-struct Document {
-    header: Header,
-    functions: Option<Vec<Function>>,
+struct YamlDocument {
+    header: YamlHeader,
+    functions: Option<Vec<YamlFunction>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Header {
+struct YamlHeader {
     profile_version: u32,
     binary_build_id: Option<String>,
+    /// Holds `sample` if the blocks have plain samples and no edges.
     profile_flags: Vec<String>,
     profile_origin: Option<String>,
     profile_events: Option<String>,
+    /// Whether blocks are numbered depth-first, and not in the order of their addresses.
     dfs_order: Option<bool>,
 }
 
 #[derive(Deserialize)]
-struct Function {
+struct YamlFunction {
     name: String,
+    /// The id by which calls refer to the function.
     fid: u32,
+    /// How often the function was entered.
     exec: u64,
     #[serde(default)]
-    blocks: Vec<Block>,
+    blocks: Vec<YamlBlock>,
 }
 
 #[derive(Deserialize)]
-struct Block {
+struct YamlBlock {
+    /// The block's number in its function. Blocks that never ran may be missing from the list.
     bid: u32,
     #[serde(default)]
     hash: u64,
+    /// The number of plain samples in the block.
     #[serde(default)]
     events: u64,
     #[serde(default)]
-    calls: Vec<Call>,
+    calls: Vec<YamlCall>,
     #[serde(default)]
-    succ: Vec<Successor>,
+    succ: Vec<YamlSuccessor>,
 }
 
 #[derive(Deserialize)]
-struct Call {
+struct YamlCall {
+    /// The offset of the call in its block.
     off: u32,
+    /// The callee's id, or zero if it is unknown.
     fid: u32,
-    /// Which of the callee's entries.
+    /// Which of the callee's entry points was called. Zero is the main one.
     #[serde(default)]
     disc: u32,
     cnt: u64,
+    /// How many of the `cnt` executions were mispredicted.
     #[serde(default)]
     mis: u64,
 }
 
 #[derive(Deserialize)]
-struct Successor {
+struct YamlSuccessor {
     bid: u32,
     cnt: u64,
     #[serde(default)]
@@ -68,7 +80,8 @@ struct Successor {
 }
 
 pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
-    // Real profiles are far beyond the default limits on size. Those on aliases and depth stay.
+    // Real profiles are far beyond the parser's default limits on size. Its limits on aliases and
+    // on nesting stay in force.
     let options = serde_saphyr::options! {
         with_snippet: false,
         budget: serde_saphyr::budget! {
@@ -77,7 +90,7 @@ pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
             max_total_scalar_bytes: usize::MAX,
         },
     };
-    let Document { header, functions } =
+    let YamlDocument { header, functions } =
         serde_saphyr::from_slice_with_options(file, options).context("it is damaged YAML")?;
     let version = header.profile_version;
     ensure!(
@@ -104,32 +117,32 @@ pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
     } else {
         profile.translated = true;
     }
-    let mut entries = HashMap::new();
+    let mut callees = HashMap::new();
     for function in &functions {
         // A name may end with the number of its aliases, as in `name(*2)`.
         let name = function
             .name
             .rsplit_once("(*")
             .map_or(&*function.name, |(name, _)| name);
-        let entry = Entry {
+        let callee = YamlCallee {
             location: profile.location(name.as_bytes(), 0),
             unexplained: function.exec,
         };
         ensure!(
-            entries.insert(function.fid, entry).is_none(),
+            callees.insert(function.fid, callee).is_none(),
             "two functions have the id {}",
             function.fid
         );
     }
     for function in &functions {
         let offsets = offsets(&function.blocks, &header);
-        add_function(&mut profile, function, &offsets, &mut entries);
+        add_function(&mut profile, function, &offsets, &mut callees);
     }
     for function in &functions {
-        let Entry {
+        let YamlCallee {
             location,
             unexplained,
-        } = entries[&function.fid];
+        } = callees[&function.fid];
         if unexplained > 0 && !profile.is_sampled() {
             profile.add_branch(NamedLocation::OUTSIDE, location, unexplained);
         }
@@ -137,21 +150,24 @@ pub(crate) fn parse(file: &[u8]) -> Result<NamedProfile> {
     Ok(profile)
 }
 
+/// A function as the target of calls.
 #[derive(Clone, Copy)]
-struct Entry {
+struct YamlCallee {
     location: NamedLocation,
-    /// The executions for which no call has been seen.
+    /// How many of its executions no call in the file accounts for so far. What remains at the end
+    /// becomes a branch from outside the binary.
     unexplained: u64,
 }
 
 const UNPLACED: u64 = NamedLocation::UNPLACED as u64;
 
-fn position(blocks: &[Block], id: u32) -> Option<usize> {
+/// Returns the index of the block numbered `id`. `blocks` must be sorted by number.
+fn position(blocks: &[YamlBlock], id: u32) -> Option<usize> {
     blocks.binary_search_by_key(&id, |block| block.bid).ok()
 }
 
-/// The offset of each block in its function.
-fn offsets(blocks: &[Block], header: &Header) -> Vec<u64> {
+/// Returns the offset of each block in its function, or [`UNPLACED`] for a block that has no hash.
+fn offsets(blocks: &[YamlBlock], header: &YamlHeader) -> Vec<u64> {
     if header.profile_origin.as_deref() == Some(OUR_ORIGIN) {
         return blocks
             .iter()
@@ -159,7 +175,7 @@ fn offsets(blocks: &[Block], header: &Header) -> Vec<u64> {
             .collect();
     }
     let in_input_order = header.dfs_order == Some(false);
-    let low_bits = |block: &Block| block.hash & 0xffff;
+    let low_bits = |block: &YamlBlock| block.hash & 0xffff;
     let mut offsets = vec![UNPLACED; blocks.len()];
     let mut previous = 0;
     for (index, block) in blocks.iter().enumerate() {
@@ -177,7 +193,8 @@ fn offsets(blocks: &[Block], header: &Header) -> Vec<u64> {
             }
             offsets[index] = offset;
         }
-        // llvm-bolt gives a conditional tail call an extra block, with the offset of the real one.
+        // llvm-bolt splits a conditional tail call off into an extra block at the end of the
+        // function, which has the offset of the block that it came from. That is not a wrap.
         for successor in block
             .succ
             .iter()
@@ -194,13 +211,14 @@ fn offsets(blocks: &[Block], header: &Header) -> Vec<u64> {
     offsets
 }
 
+/// Adds the samples of `function`, or its calls and edges, to `profile`.
 fn add_function(
     profile: &mut NamedProfile,
-    function: &Function,
+    function: &YamlFunction,
     offsets: &[u64],
-    entries: &mut HashMap<u32, Entry>,
+    callees: &mut HashMap<u32, YamlCallee>,
 ) {
-    let start = entries[&function.fid].location;
+    let start = callees[&function.fid].location;
     for (block, &offset) in function.blocks.iter().zip(offsets) {
         if profile.is_sampled() {
             if block.events > 0 {
@@ -209,8 +227,9 @@ fn add_function(
             continue;
         }
         for call in block.calls.iter().filter(|call| call.cnt > 0) {
-            // The offset of a secondary entry is not recorded.
-            let callee = entries
+            // The file does not give the offset of a secondary entry point, so a call to one has an
+            // unknown target.
+            let callee = callees
                 .get_mut(&call.fid)
                 .filter(|_| call.fid != 0 && call.disc == 0);
             let to = callee.map_or(NamedLocation::OUTSIDE, |callee| {
@@ -218,7 +237,7 @@ fn add_function(
                 callee.location
             });
             let from = start.at(offset + u64::from(call.off));
-            profile.branches.push(BranchRecord {
+            profile.branches.push(NamedBranch {
                 from,
                 to,
                 mispredicted: call.mis,
@@ -231,7 +250,7 @@ fn add_function(
             let is_tail_call_block =
                 target == offset && offset != UNPLACED && successor.bid != block.bid;
             if !is_tail_call_block {
-                profile.branches.push(BranchRecord {
+                profile.branches.push(NamedBranch {
                     from: start.at(offset),
                     to: start.at(target),
                     mispredicted: successor.mis,

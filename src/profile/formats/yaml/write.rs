@@ -1,4 +1,4 @@
-//! Writes YAML from the counts of each function's blocks.
+//! Writes BOLT's YAML from the counts of each function's basic blocks.
 
 use std::io::{self, BufWriter, Write};
 
@@ -7,30 +7,33 @@ use hashbrown::HashMap;
 use super::{OUR_ORIGIN, VERSION};
 use crate::binary::Names;
 
+/// One function of the profile that is to be written.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FunctionCounts {
     pub(crate) address: u64,
     pub(crate) entry_count: u64,
-    /// Every block, in input order.
+    /// All of the function's blocks, in the order of their addresses.
     pub(crate) blocks: Vec<BlockCounts>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct BlockCounts {
-    /// From the function's address.
+    /// The block's offset in its function.
     pub(crate) offset: u32,
     pub(crate) instructions: u32,
     pub(crate) count: u64,
     pub(crate) calls: Vec<CallCounts>,
-    /// The taken edge first.
+    /// The edges within the function, with the taken branch first.
     pub(crate) successors: Vec<SuccessorCounts>,
 }
 
+/// The calls from one instruction to one target.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CallCounts {
-    /// From the start of the block.
+    /// The offset of the call in its block.
     pub(crate) offset: u32,
-    /// Written as unknown unless it is the address of a function in the same profile.
+    /// The callee's address. It is written as unknown unless a function of the same profile starts
+    /// there.
     pub(crate) target: u64,
     pub(crate) count: u64,
     pub(crate) mispredicted: u64,
@@ -44,7 +47,8 @@ pub(crate) struct SuccessorCounts {
     pub(crate) mispredicted: u64,
 }
 
-/// Writes the functions at whose address a symbol starts; the format cannot name the others.
+/// Writes a profile of `functions`. The format names a function by its symbol, so those at whose
+/// address no symbol starts are left out.
 pub(crate) fn write_yaml(
     output: impl Write,
     binary_name: &str,
@@ -99,11 +103,12 @@ pub(crate) fn write_yaml(
     output.flush()
 }
 
-/// Every JSON string is a YAML one.
+/// Quotes `text` when it is displayed. A JSON string is also a valid YAML string.
 fn quoted(text: &str) -> serde_json::Value {
     text.into()
 }
 
+/// Writes the blocks that ran. `ids` maps the address of a function to its id in the file.
 fn write_blocks(
     output: &mut impl Write,
     blocks: &[BlockCounts],

@@ -1,7 +1,12 @@
-//! Branch and call counts from plain samples, for the whole binary.
+//! Infers the branch and call counts of a whole binary from its plain samples.
 //!
-//! Most functions that ran have no sample. Left behind, each would keep a page of old code in use,
-//! so the functions that the sampled ones probably call get counts as well.
+//! Inference works on one *unit* at a time, which is a function with its `.cold` parts. It starts
+//! with the units that have samples. But most functions that ran have none, and each of them that
+//! is left behind keeps a page of old code in use. So the units that the sampled ones probably call
+//! get counts too, from the prior alone, and so do their callees in turn.
+//!
+//! `unit.rs` builds the graph of one unit and turns the result into branch records. `odds.rs`
+//! guesses the prior odds of each conditional branch.
 
 mod odds;
 mod unit;
@@ -11,40 +16,42 @@ use std::collections::BTreeMap;
 use bumpalo::Bump;
 use rayon::prelude::*;
 
-use self::unit::Flow;
+use self::unit::InferredUnit;
 use crate::analysis::Survey;
 use crate::ir::FunctionId;
-use crate::profile::{BoundBranch, Sample};
+use crate::profile::{BoundBranch, BoundSample, add_count};
 
-/// How many calls away from sampled code a unit may be.
-const DEPTH: u32 = 3;
-/// A unit with a lower suggested count stays where it is.
+/// A unit without samples gets counts only if it is at most this many calls away from a sampled
+/// one.
+const CALL_DEPTH: u32 = 3;
+/// A unit without samples gets counts only if the inferred calls to it add up to this much.
 const LEAST_COUNT: u64 = 8;
-/// The most samples that a unit with none can be expected to have.
+/// The counts of a unit without samples are kept so low that they predict fewer samples than this.
 const UNSEEN_SAMPLES: f64 = 0.3;
 
-/// By the leader of each unit.
-type Flows = BTreeMap<FunctionId, Flow>;
+/// The key is the unit's leader, which is the function that stands for it.
+type InferredUnits = BTreeMap<FunctionId, InferredUnit>;
 
-/// `samples` are sorted, and lie in functions.
-pub(crate) fn infer_branches(samples: &[Sample], survey: &Survey) -> Vec<BoundBranch> {
+/// Returns the branches that an exact profile might have held, sorted and summed. `samples` must be
+/// sorted, and must all lie in functions.
+pub(crate) fn infer_branches(samples: &[BoundSample], survey: &Survey) -> Vec<BoundBranch> {
     let sampled = samples
         .iter()
         .filter_map(|sample| unit_at(survey, sample.address));
-    let mut flows = Flows::new();
+    let mut flows = InferredUnits::new();
     let mut newest = infer_all(survey, samples, sampled.map(|id| (id, None)).collect());
-    for _ in 0..DEPTH {
-        let mut wanted = calls_by_unit(survey, &newest);
+    for _ in 0..CALL_DEPTH {
+        let mut callees = calls_by_unit(survey, &newest);
         flows.append(&mut newest);
-        wanted.retain(|id, &mut count| count >= LEAST_COUNT && !flows.contains_key(id));
+        callees.retain(|id, &mut count| count >= LEAST_COUNT && !flows.contains_key(id));
         newest = infer_all(
             survey,
             samples,
-            wanted.into_iter().map(|(id, it)| (id, Some(it))).collect(),
+            callees.into_iter().map(|(id, it)| (id, Some(it))).collect(),
         );
     }
     flows.append(&mut newest);
-    join(survey, flows)
+    join_units(survey, flows)
 }
 
 fn unit_at(survey: &Survey, address: u64) -> Option<FunctionId> {
@@ -52,19 +59,21 @@ fn unit_at(survey: &Survey, address: u64) -> Option<FunctionId> {
     holder.map(|id| survey.units.leader(id))
 }
 
-/// A unit with no samples comes with the count that its callers suggest.
+/// Infers the counts of `units` in parallel. A sampled unit maps to `None`, and any other to the
+/// entry count that its callers suggest.
 fn infer_all(
     survey: &Survey,
-    samples: &[Sample],
+    samples: &[BoundSample],
     units: BTreeMap<FunctionId, Option<u64>>,
-) -> Flows {
+) -> InferredUnits {
     units
         .into_par_iter()
         .map_init(Bump::new, |arena, (leader, suggested)| {
             arena.reset();
-            let mut flow = Flow::infer(survey, arena, leader, samples);
+            let mut flow = InferredUnit::infer(survey, arena, leader, samples);
             if let Some(count) = suggested {
-                // In samples. Having had none, the unit cannot be expected to have many.
+                // The unit was inferred as if it had one sample, so this is the number of samples
+                // that the suggested count predicts. It had none, so the number is damped.
                 let expected = count as f64 / flow.entry.count as f64;
                 flow.scale(expected / (1.0 + expected / UNSEEN_SAMPLES));
             }
@@ -73,20 +82,21 @@ fn infer_all(
         .collect()
 }
 
-/// How often `flows` call each unit.
-fn calls_by_unit(survey: &Survey, flows: &Flows) -> BTreeMap<FunctionId, u64> {
+/// Returns how often the units in `flows` call each unit.
+fn calls_by_unit(survey: &Survey, flows: &InferredUnits) -> BTreeMap<FunctionId, u64> {
     let mut sums = BTreeMap::<_, u64>::new();
     for call in flows.values().flat_map(|flow| &flow.calls) {
         if let Some(callee) = unit_at(survey, call.to) {
-            let sum = sums.entry(callee).or_default();
-            *sum = sum.saturating_add(call.count);
+            add_count(sums.entry(callee).or_default(), call.count);
         }
     }
     sums
 }
 
-/// Makes the calls of each unit add up to its entries, which its own samples show best.
-fn join(survey: &Survey, flows: Flows) -> Vec<BoundBranch> {
+/// Lists the branches of all units, and makes the calls to each unit agree with its entry count,
+/// for which its own samples are the best evidence. Calls that exceed the entry count are scaled
+/// down, and a shortfall is made up by a branch from outside the binary.
+fn join_units(survey: &Survey, flows: InferredUnits) -> Vec<BoundBranch> {
     let called = calls_by_unit(survey, &flows);
     let mut branches = Vec::new();
     for (id, flow) in &flows {

@@ -1,4 +1,5 @@
-//! The flow through one unit, as the records that an exact profile would hold.
+//! Infers the counts of one unit, which is a function with its `.cold` parts, and states them as
+//! the branch records that an exact profile would hold.
 
 use bumpalo::Bump;
 
@@ -7,12 +8,14 @@ use crate::analysis::Survey;
 use crate::binary::Traits;
 use crate::ir::{Block, Body, Exit, FunctionId, SiteKind};
 use crate::isa::Isa;
-use crate::profile::inference::{self, Inferred, SampledBlock};
-use crate::profile::outline::{Outline, edge_source, instruction_count};
-use crate::profile::{BoundBranch, OUTSIDE, Sample};
+use crate::profile::blocks::{UnitOutline, edge_source, instruction_count};
+use crate::profile::inference::{self, InferredCounts, SampledBlock};
+use crate::profile::{BoundBranch, BoundSample, OUTSIDE, add_count};
 
-pub(super) struct Flow {
-    /// The usual way in, from outside.
+/// The inferred records of one unit.
+pub(super) struct InferredUnit {
+    /// A branch from outside to the unit's main entry, whose count is how often the unit was
+    /// entered.
     pub(super) entry: BoundBranch,
     /// Edges within the unit.
     pub(super) edges: Vec<BoundBranch>,
@@ -20,44 +23,51 @@ pub(super) struct Flow {
     pub(super) calls: Vec<BoundBranch>,
 }
 
-/// The blocks of a body, and after them a hub for each group of targets of indirect jumps.
-/// Hubs keep the edges linear in number.
-struct Graph {
+/// The control-flow graph of a unit, in the form that [`inference::infer`] takes.
+///
+/// An edge from each indirect jump to each of its possible targets would make the graph of an
+/// interpreter quadratic in size. Jumps therefore lead to an empty block, a *hub*, which leads to
+/// the targets. Each jump table has a hub, and one common hub serves the jumps whose table is not
+/// known.
+struct GraphWithHubs {
+    /// The blocks of the body, followed by the hubs, with the common hub last.
     blocks: Vec<SampledBlock>,
+    /// (source, target) indices into `blocks`.
     edges: Vec<(u32, u32)>,
 }
 
-impl Flow {
-    /// `samples` are those of the whole binary. A unit with none is given one at its entry.
+impl InferredUnit {
+    /// `samples` are those of the whole binary, sorted. A unit that has none is treated as if it
+    /// had one at its entry.
     pub(super) fn infer(
         survey: &Survey,
         arena: &Bump,
         leader: FunctionId,
-        samples: &[Sample],
+        samples: &[BoundSample],
     ) -> Self {
-        let outline = Outline::new(survey, arena, leader);
+        let outline = UnitOutline::new(survey, arena, leader);
         let body = &outline.body;
-        let is_whole = |id| {
+        let is_main_part = |id| {
             !survey.input.functions[id]
                 .traits
                 .contains(Traits::SPLIT_PART)
         };
-        // Where the parts have no names, the cold one is nearly always the smaller.
+        // The main entry starts the part that is not known to be split off. If that does not
+        // decide, as in a stripped file, the cold part is nearly always the smaller one.
         let main = body
             .parts
             .iter()
-            .max_by_key(|part| (is_whole(part.id), part.code.bytes.len()));
+            .max_by_key(|part| (is_main_part(part.id), part.code.bytes.len()));
         let start = main.map_or(0, |part| part.blocks.start as usize);
 
-        let mut graph = Graph::new(survey.input.isa, &outline);
+        let mut graph = GraphWithHubs::new(survey.input.isa, &outline);
         graph.blocks[start].entry = true;
         for part in body.parts {
             let first = samples.partition_point(|sample| sample.address < part.code.address);
             let own = samples[first..].iter();
             for sample in own.take_while(|sample| part.code.contains(sample.address)) {
                 if let Some(block) = body.block_at(sample.address) {
-                    let sum = &mut graph.blocks[block as usize].samples;
-                    *sum = sum.saturating_add(sample.count);
+                    add_count(&mut graph.blocks[block as usize].samples, sample.count);
                 }
             }
         }
@@ -81,7 +91,7 @@ impl Flow {
         }
     }
 
-    /// Scales every count by `factor`. None that was there becomes zero.
+    /// Multiplies every count by `factor`. Rounding up keeps a count from becoming zero.
     pub(super) fn scale(&mut self, factor: f64) {
         for record in self
             .edges
@@ -94,12 +104,12 @@ impl Flow {
     }
 }
 
-impl Graph {
-    fn new(isa: &Isa, outline: &Outline) -> Self {
+impl GraphWithHubs {
+    fn new(isa: &Isa, outline: &UnitOutline) -> Self {
         let body = &outline.body;
         let groups: Vec<_> = outline
             .indirect_targets
-            .chunk_by(|a, b| a.0 == b.0)
+            .chunk_by(|a, b| a.table == b.table)
             .collect();
         let first_hub = body.blocks.len() as u32;
         let common_hub = first_hub + groups.len() as u32;
@@ -108,20 +118,25 @@ impl Graph {
             edges: Vec::with_capacity(2 * body.blocks.len()),
         };
         let odds = taken_odds(isa, body);
+        // Whether some jump is known to use each table. The targets of the others go to the common
+        // hub.
         let mut is_claimed = vec![false; groups.len()];
         for (index, block) in (0..).zip(body.blocks.iter()) {
             graph.edges.extend(block.successors().map(|to| (index, to)));
             let mut exit = block.exit == Exit::Return || tail_call(body, block).is_some();
             if block.exit == Exit::Indirect {
                 let function = body.part_of(block).code.address;
-                let named = body.sites(block).iter().rev().find_map(|site| {
+                let own_table = body.sites(block).iter().rev().find_map(|site| {
                     let table = Some(site.target(function));
-                    groups.binary_search_by_key(&table, |group| group[0].0).ok()
+                    groups
+                        .binary_search_by_key(&table, |group| group[0].table)
+                        .ok()
                 });
-                if let Some(group) = named {
+                if let Some(group) = own_table {
                     is_claimed[group] = true;
                     graph.edges.push((index, first_hub + group as u32));
                 } else {
+                    // A jump with no known table may also be a tail call.
                     exit = true;
                     graph.edges.push((index, common_hub));
                 }
@@ -140,14 +155,17 @@ impl Graph {
             let hub = if is_claimed { hub } else { common_hub };
             graph
                 .edges
-                .extend(group.iter().map(|&(_, target)| (hub, target)));
+                .extend(group.iter().map(|target| (hub, target.block)));
         }
         graph
     }
 
-    fn records(&self, body: &Body, inferred: &Inferred) -> Vec<BoundBranch> {
+    /// Returns a record for each edge that has a count. The flow through a hub does not say which
+    /// jump led to which target, so jumps and targets are paired greedily.
+    fn records(&self, body: &Body, inferred: &InferredCounts) -> Vec<BoundBranch> {
         let first_hub = body.blocks.len();
-        let mut waiting = vec![Vec::new(); self.blocks.len() - first_hub];
+        // For each hub, the address of each jump into it and the count that is not yet paired.
+        let mut jumps_into_hub = vec![Vec::new(); self.blocks.len() - first_hub];
         let mut records = Vec::new();
         // Edges into hubs come before edges out of them.
         for (&(from, to), &count) in self
@@ -163,9 +181,9 @@ impl Graph {
             let target = body.blocks.get(to as usize).map(|it| it.address);
             match (source, target) {
                 (Some(from), Some(to)) => records.push(BoundBranch::new(from, to, count)),
-                (Some(from), None) => waiting[to as usize - first_hub].push((from, count)),
+                (Some(from), None) => jumps_into_hub[to as usize - first_hub].push((from, count)),
                 (None, Some(to)) => {
-                    let (jumps, mut left) = (&mut waiting[from as usize - first_hub], count);
+                    let (jumps, mut left) = (&mut jumps_into_hub[from as usize - first_hub], count);
                     while let Some((from, available)) = jumps.pop_if(|_| left > 0) {
                         let count = available.min(left);
                         records.push(BoundBranch::new(from, to, count));
@@ -179,7 +197,9 @@ impl Graph {
         records
     }
 
-    fn calls(&self, body: &Body, inferred: &Inferred) -> Vec<BoundBranch> {
+    /// Returns a record for each direct call and tail call that has a count. A call runs as often
+    /// as its block, and a tail call gets the part of the block's count that no edge takes.
+    fn calls(&self, body: &Body, inferred: &InferredCounts) -> Vec<BoundBranch> {
         let mut leaving = inferred.blocks.clone();
         for (&(from, _), count) in self.edges.iter().zip(&inferred.edges) {
             leaving[from as usize] -= count;
@@ -206,6 +226,7 @@ impl Graph {
     }
 }
 
+/// Returns the target of the branch that closes `block`, if it lies outside the unit.
 fn tail_call(body: &Body, block: &Block) -> Option<u64> {
     body.address_of(block.taken)
         .filter(|_| block.taken.block().is_none())

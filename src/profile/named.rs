@@ -1,12 +1,17 @@
-//! A profile that is independent of any binary.
+//! A profile that names code by symbol and offset, and so needs no binary to be read, merged or
+//! written. The readers of all formats lead to this form.
 
 use anyhow::{Result, bail};
 use hashbrown::HashTable;
 use xxhash_rust::xxh3::xxh3_64;
 
-/// A place in code, as a name interned in one [`NamedProfile`] and an offset from it.
+use super::{add_count, sum_duplicates};
+
+/// A place in code, given as a symbol and an offset from it. It has meaning only in the
+/// [`NamedProfile`] that made it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct NamedLocation {
+    /// An index into the profile's table of names. That of [`Self::OUTSIDE`] lies beyond any table.
     pub(super) name: u32,
     pub(super) offset: u32,
 }
@@ -18,10 +23,12 @@ impl NamedLocation {
         offset: 0,
     };
 
-    /// The offset of a record that lies somewhere in its function. It counts, but never binds.
+    /// The offset of a location whose function is known but whose position in it is not. Its record
+    /// adds to the profile's total, but is never given an address.
     pub(super) const UNPLACED: u32 = u32::MAX;
 
-    /// The place `offset` bytes after the same name; unplaced from 4 GiB on.
+    /// Returns the location `offset` bytes after the same symbol. An offset that does not fit in 32
+    /// bits becomes [`Self::UNPLACED`].
     pub(crate) fn at(self, offset: u64) -> Self {
         if self == Self::OUTSIDE {
             return self;
@@ -33,29 +40,34 @@ impl NamedLocation {
     }
 }
 
+/// How often control went from one place to another, by a branch, a call or a fall-through.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct BranchRecord {
+pub(super) struct NamedBranch {
     pub(super) from: NamedLocation,
     pub(super) to: NamedLocation,
     pub(super) mispredicted: u64,
     pub(super) count: u64,
 }
 
+/// How often a sampling profiler found the program at one place.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct SampleRecord {
+pub(super) struct NamedSample {
     pub(super) at: NamedLocation,
     pub(super) count: u64,
 }
 
-/// Counts of branches, or plain samples, in no order and with duplicates.
+/// Holds either branches or plain samples. The records are in no order, and may repeat.
 #[derive(Debug, Default)]
 pub(crate) struct NamedProfile {
-    pub(super) names: NameTable,
-    pub(super) branches: Vec<BranchRecord>,
-    pub(super) samples: Vec<SampleRecord>,
-    /// What was sampled, possibly unnamed. `None` in a profile of branches.
+    pub(super) names: ProfileNameTable,
+    pub(super) branches: Vec<NamedBranch>,
+    pub(super) samples: Vec<NamedSample>,
+    /// The names of the sampled events, or an empty string if they are unknown. `None` means that
+    /// this is a profile of branches.
     pub(super) event: Option<String>,
-    /// Whether the source of a branch may be any offset in its block.
+    /// Whether locations are exact only to the basic block, which fdata marks as
+    /// `boltedcollection`. The source of a branch may then be any offset in its block, a branch may
+    /// skip blocks that are only a jump, and a sample may lie inside an instruction.
     pub(super) translated: bool,
     build_id: Option<Vec<u8>>,
     /// How many records were left by the last [`Self::compact`].
@@ -63,7 +75,8 @@ pub(crate) struct NamedProfile {
 }
 
 impl NamedProfile {
-    /// The location at `offset` from the symbol with this profile name (see [`crate::binary::Names`]).
+    /// Returns the location `offset` bytes after the symbol `name`, and interns the name.
+    /// [`crate::binary::Names`] describes how profiles spell symbols.
     pub(crate) fn location(&mut self, name: &[u8], offset: u64) -> NamedLocation {
         NamedLocation {
             name: self.names.intern(name),
@@ -73,7 +86,7 @@ impl NamedProfile {
     }
 
     pub(crate) fn add_branch(&mut self, from: NamedLocation, to: NamedLocation, count: u64) {
-        self.branches.push(BranchRecord {
+        self.branches.push(NamedBranch {
             from,
             to,
             mispredicted: 0,
@@ -81,9 +94,10 @@ impl NamedProfile {
         });
     }
 
+    /// Adds a sample, and thereby marks this as a profile of plain samples.
     pub(crate) fn add_sample(&mut self, at: NamedLocation, count: u64) {
         self.event.get_or_insert_default();
-        self.samples.push(SampleRecord { at, count });
+        self.samples.push(NamedSample { at, count });
     }
 
     /// Marks this as a profile of plain samples of `event`.
@@ -91,16 +105,17 @@ impl NamedProfile {
         self.event = Some(event.to_owned());
     }
 
-    /// The build that was profiled, where the format records it.
+    /// The build id of the binary that was profiled, if the format records one.
     pub(crate) fn build_id(&self) -> Option<&[u8]> {
         self.build_id.as_deref()
     }
 
-    /// An empty id means that the build has none.
+    /// An empty id means that the binary has none.
     pub(crate) fn set_build_id(&mut self, build_id: &[u8]) {
         self.build_id = (!build_id.is_empty()).then(|| build_id.to_vec());
     }
 
+    /// Whether this is a profile of plain samples, and not one of branches.
     pub(crate) fn is_sampled(&self) -> bool {
         self.event.is_some()
     }
@@ -115,9 +130,10 @@ impl NamedProfile {
         self.branches.is_empty() && self.samples.is_empty()
     }
 
-    /// Adds the counts of `other`, unless it is of another kind or build.
+    /// Adds the counts of `other`. Fails if one profile holds plain samples and the other branches,
+    /// or if their build ids differ.
     pub(crate) fn merge(&mut self, other: &Self) -> Result<()> {
-        // A profile without records is of neither kind.
+        // A profile without records takes on the kind of whatever is merged into it.
         if self.has_no_records() {
             self.event.clone_from(&other.event);
         }
@@ -140,13 +156,15 @@ impl NamedProfile {
         }
         self.translated |= other.translated;
         self.append(other);
-        // Memory then follows the number of distinct records, however many files are merged.
+        // Compacting whenever the records have doubled keeps memory in proportion to the number of
+        // distinct records, however many files are merged.
         if self.branches.len() + self.samples.len() > 2 * self.compacted.max(1 << 19) {
             self.compact();
         }
         Ok(())
     }
 
+    /// Copies the records of `other`, with no check that the two profiles belong together.
     pub(super) fn append(&mut self, other: &Self) {
         let ids: Vec<u32> = other
             .names
@@ -154,11 +172,12 @@ impl NamedProfile {
             .map(|name| self.names.intern(name))
             .collect();
         self.branches
-            .extend(other.branches.iter().map(|branch| branch.renamed(&ids)));
+            .extend(other.branches.iter().map(|branch| branch.renumbered(&ids)));
         self.samples
-            .extend(other.samples.iter().map(|sample| sample.renamed(&ids)));
+            .extend(other.samples.iter().map(|sample| sample.renumbered(&ids)));
     }
 
+    /// Adds up duplicate records.
     fn compact(&mut self) {
         sum_branches(&mut self.branches);
         sum_samples(&mut self.samples);
@@ -166,77 +185,65 @@ impl NamedProfile {
     }
 }
 
-fn renamed(location: NamedLocation, ids: &[u32]) -> NamedLocation {
+/// Replaces the name index `n` of `location` with `ids[n]`. [`NamedLocation::OUTSIDE`] stays as it
+/// is.
+fn renumbered(location: NamedLocation, ids: &[u32]) -> NamedLocation {
     ids.get(location.name as usize)
         .map_or(location, |&name| NamedLocation { name, ..location })
 }
 
-impl BranchRecord {
-    pub(super) fn renamed(&self, ids: &[u32]) -> Self {
+impl NamedBranch {
+    pub(super) fn renumbered(&self, ids: &[u32]) -> Self {
         Self {
-            from: renamed(self.from, ids),
-            to: renamed(self.to, ids),
+            from: renumbered(self.from, ids),
+            to: renumbered(self.to, ids),
             ..*self
         }
     }
 }
 
-impl SampleRecord {
-    pub(super) fn renamed(&self, ids: &[u32]) -> Self {
+impl NamedSample {
+    pub(super) fn renumbered(&self, ids: &[u32]) -> Self {
         Self {
-            at: renamed(self.at, ids),
+            at: renumbered(self.at, ids),
             ..*self
         }
     }
 }
 
-pub(super) fn sum_branches(branches: &mut Vec<BranchRecord>) {
+/// Sorts `branches`, and adds up those with the same source and target.
+pub(super) fn sum_branches(branches: &mut Vec<NamedBranch>) {
     sum_duplicates(
         branches,
         |branch| (branch.from, branch.to),
         |sum, branch| {
-            sum.count = sum.count.saturating_add(branch.count);
-            sum.mispredicted = sum.mispredicted.saturating_add(branch.mispredicted);
+            add_count(&mut sum.count, branch.count);
+            add_count(&mut sum.mispredicted, branch.mispredicted);
         },
     );
 }
 
-pub(super) fn sum_samples(samples: &mut Vec<SampleRecord>) {
+/// Sorts `samples`, and adds up those at the same location.
+pub(super) fn sum_samples(samples: &mut Vec<NamedSample>) {
     sum_duplicates(
         samples,
         |sample| sample.at,
-        |sum, sample| {
-            sum.count = sum.count.saturating_add(sample.count);
-        },
+        |sum, sample| add_count(&mut sum.count, sample.count),
     );
 }
 
-/// Sorts `records` by `key`, and folds those with equal keys into one.
-pub(super) fn sum_duplicates<T: Send, K: Ord>(
-    records: &mut Vec<T>,
-    key: impl Fn(&T) -> K + Sync,
-    add: impl Fn(&mut T, &T),
-) {
-    rayon::slice::ParallelSliceMut::par_sort_unstable_by_key(records.as_mut_slice(), &key);
-    records.dedup_by(|record, sum| {
-        let same = key(record) == key(sum);
-        if same {
-            add(sum, record);
-        }
-        same
-    });
-}
-
-/// Distinct names, numbered in order of arrival.
+/// Interns symbol names, and numbers them in the order of their arrival.
 #[derive(Debug, Default)]
-pub(super) struct NameTable {
+pub(super) struct ProfileNameTable {
+    /// All the names, one after another.
     bytes: Vec<u8>,
+    /// The start and end of each name in `bytes`.
     spans: Vec<(usize, usize)>,
-    /// Hashes and numbers.
+    /// The hash and the number of each name.
     index: HashTable<(u64, u32)>,
 }
 
-impl NameTable {
+impl ProfileNameTable {
     pub(super) fn len(&self) -> usize {
         self.spans.len()
     }

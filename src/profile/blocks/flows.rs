@@ -1,13 +1,15 @@
-//! The blocks of a unit with their counts, for people to read.
+//! Describes the basic blocks of a function, with their calls, exits and counts, for
+//! `relace inspect` and for users of the library.
 
 use std::fmt;
 
 use bumpalo::Bump;
 
-use super::outline::{Outline, block_range, edge_source, instruction_count};
-use super::{Counts, Heat, OUTSIDE};
+use super::Counts;
+use super::outline::{UnitOutline, block_range, edge_source, instruction_count};
 use crate::analysis::Survey;
 use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Site, SiteKind};
+use crate::profile::{Heat, OUTSIDE};
 
 /// A basic block. Calls do not end one.
 #[derive(Clone, Debug)]
@@ -15,13 +17,13 @@ use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Site, SiteKind};
 pub struct BlockFlow {
     /// Where it starts.
     pub address: u64,
-    /// Its bytes, without the padding that follows it.
+    /// Its size in bytes, without the padding that follows it.
     pub size: u64,
     /// How many instructions it has.
     pub instructions: u32,
     /// How often it ran.
     pub count: u64,
-    /// Its calls in order, and then its ways out.
+    /// Its calls in the order of their addresses, followed by its exits.
     pub edges: Vec<FlowEdge>,
 }
 
@@ -29,11 +31,12 @@ pub struct BlockFlow {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FlowEdge {
-    /// What makes it.
+    /// The kind of transfer.
     pub kind: FlowKind,
     /// Where it leads, if that is known and in this file.
     pub target: Option<u64>,
-    /// The symbol of the function there, for a target outside the block's unit.
+    /// The name of the function that holds the target. It is given for calls, and for branches that
+    /// leave the block's function and its `.cold` parts.
     pub function: Option<String>,
     /// How often the profile saw it.
     pub count: u64,
@@ -67,7 +70,8 @@ impl fmt::Display for FlowKind {
     }
 }
 
-struct Unit<'a> {
+/// What is needed to describe the blocks of one unit. Without a profile, every count is zero.
+struct UnitFlowView<'a> {
     survey: &'a Survey<'a>,
     heat: Option<&'a Heat>,
     body: &'a Body<'a>,
@@ -76,7 +80,8 @@ struct Unit<'a> {
     indirect_targets: Vec<u32>,
 }
 
-/// The blocks of each part of a unit. Blocks also start at `entries`.
+/// Returns the blocks of each part of the unit that `leader` stands for; a unit is a function with
+/// its `.cold` parts. Blocks also start at `entries`, and unreachable padding is left out.
 pub(crate) fn block_flows(
     survey: &Survey,
     heat: Option<&Heat>,
@@ -84,14 +89,14 @@ pub(crate) fn block_flows(
     leader: FunctionId,
     entries: &[EntryPoint],
 ) -> Vec<(FunctionId, Vec<BlockFlow>)> {
-    let mut cuts = Vec::from_iter(entries.iter().map(|entry| entry.address));
-    cuts.sort_unstable();
-    let outline = Outline::with_cuts(survey, arena, leader, &cuts);
+    let mut block_starts = Vec::from_iter(entries.iter().map(|entry| entry.address));
+    block_starts.sort_unstable();
+    let outline = UnitOutline::with_block_starts(survey, arena, leader, &block_starts);
     let body = &outline.body;
-    let mut indirect_targets = Vec::from_iter(outline.indirect_targets.iter().map(|it| it.1));
+    let mut indirect_targets = Vec::from_iter(outline.indirect_targets.iter().map(|it| it.block));
     indirect_targets.sort_unstable();
     indirect_targets.dedup();
-    let unit = Unit {
+    let unit = UnitFlowView {
         survey,
         heat,
         body,
@@ -110,7 +115,7 @@ pub(crate) fn block_flows(
     parts.collect()
 }
 
-impl Unit<'_> {
+impl UnitFlowView<'_> {
     fn block(&self, index: u32) -> BlockFlow {
         let block = &self.body.blocks[index as usize];
         let counts = self.counts.as_ref();
@@ -137,49 +142,53 @@ impl Unit<'_> {
         }
     }
 
-    /// Where the profile saw the instruction at `address` lead, and how often.
-    fn recorded(&self, address: u64) -> impl Iterator<Item = (u64, u64)> {
+    /// Returns the targets that the profile has for the instruction at `address`, as (address,
+    /// count).
+    fn recorded_targets(&self, address: u64) -> impl Iterator<Item = (u64, u64)> {
         let records = self
             .heat
             .map_or(&[][..], |heat| heat.leaving(address..address + 1));
         records.iter().map(|record| (record.to, record.count))
     }
 
+    /// Returns the edges of the call at `site`: one for a direct call, and one for each recorded
+    /// target of an indirect call.
     fn calls(&self, block: &Block, site: &Site) -> Vec<FlowEdge> {
         let code = &self.body.part_of(block).code;
-        // A call that ends a block also has the record of running into the next.
+        // If the call is the last instruction of its block, the fall-through to the next block has
+        // the same source, and must be left out.
         let is_call = |&(to, _): &(u64, u64)| to == code.address || !code.contains(to);
-        let recorded = self
-            .recorded(code.address + u64::from(site.offset))
+        let recorded_targets = self
+            .recorded_targets(code.address + u64::from(site.offset))
             .filter(is_call);
         if site.kind == SiteKind::Call {
-            let count = recorded.map(|it| it.1).fold(0, u64::saturating_add);
+            let count = recorded_targets.map(|it| it.1).fold(0, u64::saturating_add);
             return vec![self.edge(FlowKind::Call, site.target(code.address), count)];
         }
-        self.or_unknown(FlowKind::IndirectCall, recorded.collect())
+        self.edges_or_unknown(FlowKind::IndirectCall, recorded_targets.collect())
     }
 
-    /// The targets that the profile saw; and all of a unit's possible ones, at its only such jump.
+    /// Returns the edges of the indirect jump that ends a block, one for each recorded target. If
+    /// the unit has no other indirect jump, all possible targets must be this jump's, and are
+    /// listed too.
     fn indirect_jumps(&self, index: u32) -> Vec<FlowEdge> {
         let blocks = &self.body.blocks;
         let mut targets =
-            Vec::from_iter(self.recorded(edge_source(self.body, &blocks[index as usize])));
-        if blocks
-            .iter()
-            .filter(|it| it.exit == Exit::Indirect)
-            .take(2)
-            .count()
-            == 1
-        {
+            Vec::from_iter(self.recorded_targets(edge_source(self.body, &blocks[index as usize])));
+        let jumps = blocks.iter().filter(|it| it.exit == Exit::Indirect);
+        if jumps.take(2).count() == 1 {
             let possible = self.indirect_targets.iter();
             targets.extend(possible.map(|&it| (blocks[it as usize].address, 0)));
+            // The sort is stable, so a recorded count is kept in preference to the zero.
             targets.sort_by_key(|target| target.0);
             targets.dedup_by_key(|target| target.0);
         }
-        self.or_unknown(FlowKind::IndirectJump, targets)
+        self.edges_or_unknown(FlowKind::IndirectJump, targets)
     }
 
-    fn or_unknown(&self, kind: FlowKind, mut targets: Vec<(u64, u64)>) -> Vec<FlowEdge> {
+    /// Makes an edge for each (address, count), or one edge with an unknown target if there are
+    /// none.
+    fn edges_or_unknown(&self, kind: FlowKind, mut targets: Vec<(u64, u64)>) -> Vec<FlowEdge> {
         targets.extend(targets.is_empty().then_some((OUTSIDE, 0)));
         let edge = |(to, count)| self.edge(kind, to, count);
         targets.into_iter().map(edge).collect()

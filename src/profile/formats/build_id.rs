@@ -1,16 +1,18 @@
-//! Which build a profile says it is of, without reading its counts.
+//! Finds the build id that a profile states, without parsing its counts.
 
 use super::{counters, text, yaml};
-use crate::formats::counter_file::{Chunk, chunk, header};
+use crate::formats::counter_file::{DescriptionChunk, chunk, header};
 use crate::support::encoding::Cursor;
 
-/// A YAML profile's header lies within this many bytes.
+/// Only this many bytes of a YAML profile are searched for the build id.
 const HEADER_LIMIT: usize = 16 << 10;
 
-/// Only counter files and YAML state a build id.
+/// Returns `None` if the file is damaged or states no build id. Only counter files and YAML are
+/// examined.
 pub(crate) fn stated_build_id(bytes: &[u8]) -> Option<Vec<u8>> {
     let id = if counters::is_counter_file(bytes) {
-        let first = Chunk::decode(&mut Cursor::new(bytes.get(header::SIZE as usize..)?, 0));
+        let first =
+            DescriptionChunk::decode(&mut Cursor::new(bytes.get(header::SIZE as usize..)?, 0));
         let first = first.ok().filter(|it| it.kind == chunk::BINARY)?;
         first.payload().ok()?.to_vec()
     } else {

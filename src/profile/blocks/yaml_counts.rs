@@ -1,24 +1,27 @@
-//! A profile block by block, as YAML holds it.
+//! Restates a profile as counts of blocks, calls and successors, which is what the YAML format
+//! holds.
 
 use bumpalo::Bump;
 use rayon::prelude::*;
 
-use super::outline::{Outline, edge_source, instruction_count};
-use super::{BlockCounts, BoundBranch, CallCounts, Counts, FunctionCounts, Heat, SuccessorCounts};
+use super::Counts;
+use super::outline::{UnitOutline, edge_source, instruction_count};
 use crate::analysis::Survey;
 use crate::ir::{Body, Part};
+use crate::profile::formats::{BlockCounts, CallCounts, FunctionCounts, SuccessorCounts};
+use crate::profile::{BoundBranch, Heat};
 
-/// The counts of every function that ran, by address.
+/// Returns the counts of every function that ran, sorted by address.
 pub(crate) fn count_blocks(heat: &Heat, survey: &Survey) -> Vec<FunctionCounts> {
     let mut functions: Vec<FunctionCounts> = heat
         .units_that_ran(survey)
         .into_par_iter()
         .map_init(Bump::new, |arena, leader| {
             arena.reset();
-            let body = Outline::new(survey, arena, leader).body;
+            let body = UnitOutline::new(survey, arena, leader).body;
             let counts = heat.counts(arena, &body);
             let parts = body.parts.iter().filter(|part| heat.ran(part.id));
-            Vec::from_iter(parts.map(|part| function(heat, &body, part, &counts)))
+            Vec::from_iter(parts.map(|part| count_part(heat, &body, part, &counts)))
         })
         .flatten_iter()
         .collect();
@@ -26,7 +29,9 @@ pub(crate) fn count_blocks(heat: &Heat, survey: &Survey) -> Vec<FunctionCounts> 
     functions
 }
 
-fn function(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionCounts {
+/// In YAML a compiler-made part, such as `.cold`, is a function of its own. A branch to another
+/// part is therefore listed as a call, and not as a successor.
+fn count_part(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionCounts {
     let block = |index: u32| {
         let block = &body.blocks[index as usize];
         let records = heat.leaving(block.address..edge_source(body, block) + 1);

@@ -1,59 +1,70 @@
-//! Reads profiles for one binary, which lets recordings in and keeps other builds out.
+//! Reads profiles for a given binary.
+//!
+//! Knowing the binary makes two things possible that merely merging files does not: a recording
+//! from perf, which holds raw addresses, can be read, and a profile of another build can be
+//! refused.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::plt::Plt;
-use super::{stacks, translate};
+use super::plt::PltStubNames;
+use super::validate::validate;
+use super::{branch_stacks, translate};
 use crate::analysis::Survey;
 use crate::binary::translation::Translation;
 use crate::binary::{Input, Names};
-use crate::profile::formats::{files, recording};
-use crate::profile::{BoundProfile, Heat, NamedProfile, Recording, Target};
+use crate::profile::formats::{self, RecordedSegment, Recording, RecordingTarget};
+use crate::profile::{BoundProfile, Heat, NamedProfile, add_count};
 
-/// The binary that a profile should be of.
+/// The binary that the profiles are expected to describe.
 pub(crate) struct ProfiledBinary<'a> {
-    target: Target<'a>,
+    target: RecordingTarget<'a>,
     input: &'a Input<'a>,
     names: &'a Names<'a>,
+    /// If the binary is itself a rewritten file, the way back to the addresses of its original.
     translation: Option<&'a Translation>,
 }
 
 /// Where the counts for a rewrite come from.
 #[derive(Clone, Copy)]
 pub(crate) enum ProfileSource<'a> {
-    /// Files of any format, or folders of them, which are added up. There is at least one.
+    /// Files of any format, or folders of them, whose counts are added up. The list is never empty.
     Files(&'a [PathBuf]),
-    /// A profile that is in memory already.
+    /// A profile that is in memory already. Its build id is not checked.
     Value(&'a NamedProfile),
 }
 
 impl<'a> ProfileSource<'a> {
+    /// Returns `None` if there are no paths.
     pub(crate) fn of_files(paths: &'a [PathBuf]) -> Option<Self> {
         (!paths.is_empty()).then_some(Self::Files(paths))
     }
 }
 
-/// A profile, and what the recordings that went into it held.
-pub(crate) struct Reading {
+/// The sum of the profiles that were read, with figures on the recordings among them.
+pub(crate) struct ProfileReading {
     pub(crate) profile: NamedProfile,
-    /// Samples of any program.
+    /// How many samples the recordings held, of any program.
     pub(crate) recorded: u64,
-    /// Samples that concern the binary.
+    /// How many of those samples concern the binary.
     pub(crate) matched: u64,
     pub(crate) warnings: Vec<String>,
 }
 
 impl<'a> ProfiledBinary<'a> {
+    /// `names` translates between the addresses in `input` and the names that profiles use.
     pub(crate) fn new(path: &'a Path, input: &'a Input, names: &'a Names<'a>) -> Self {
         let segments = input.file.loads.iter();
-        let target = Target {
+        let target = RecordingTarget {
             path,
             build_id: input.file.build_id(),
             ignores_build_id: false,
             segments: segments
-                .map(|load| (load.offset..load.offset + load.file_size, load.address))
+                .map(|load| RecordedSegment {
+                    offsets: load.offset..load.offset + load.file_size,
+                    address: load.address,
+                })
                 .collect(),
             position_independent: input.file.is_position_independent(),
         };
@@ -65,7 +76,8 @@ impl<'a> ProfiledBinary<'a> {
         }
     }
 
-    /// Recordings become profiles of the binary's own input, whose names must have been given.
+    /// With a translation, recordings of this rewritten binary become profiles of its original. The
+    /// names given to [`Self::new`] must then be those of the original.
     pub(crate) fn through(self, translation: Option<&'a Translation>) -> Self {
         Self {
             translation,
@@ -73,28 +85,30 @@ impl<'a> ProfiledBinary<'a> {
         }
     }
 
-    /// Lets in profiles of another build, if `is_allowed`.
+    /// Accepts profiles whose build id differs from the binary's, if `is_allowed`.
     pub(crate) fn of_any_build(mut self, is_allowed: bool) -> Self {
         self.target.ignores_build_id = is_allowed;
         self
     }
 
-    /// Adds up files and folders. `survey` is called only for branch stacks.
+    /// Reads and adds up the profiles in files and folders. With `plain_samples`, the branch stacks
+    /// of a recording are ignored. `survey` is a function because analysing the code is costly, and
+    /// only branch stacks need it.
     pub(crate) fn read<'survey>(
         &self,
         paths: &[PathBuf],
         plain_samples: bool,
         survey: impl Fn() -> &'survey Survey<'survey>,
-    ) -> Result<Reading> {
+    ) -> Result<ProfileReading> {
         let (mut recorded, mut matched) = (0u64, 0u64);
         let mut skipped_stacks = false;
-        let profile = files::read_all_with(paths, |bytes| {
-            if !recording::is_recording(bytes) {
-                return self.check_build(files::parse(bytes)?);
+        let profile = formats::read_all_with(paths, |bytes| {
+            if !formats::is_recording(bytes) {
+                return self.check_build(formats::parse(bytes)?);
             }
             let recording = Recording::parse(bytes, &self.target)?;
-            recorded = recorded.saturating_add(recording.total);
-            matched = matched.saturating_add(recording.matched);
+            add_count(&mut recorded, recording.total);
+            add_count(&mut matched, recording.matched);
             skipped_stacks |= recording.has_filtered_stacks && !plain_samples;
             let has_stacks = !recording.branches.is_empty() || !recording.runs.is_empty();
             let mut bound = BoundProfile {
@@ -104,7 +118,7 @@ impl<'a> ProfiledBinary<'a> {
             if has_stacks && !plain_samples {
                 bound.branches = match self.translation {
                     Some(translation) => translate::edges(&recording, survey(), translation),
-                    None => stacks::edges(&recording, survey(), &[]),
+                    None => branch_stacks::edges(&recording, survey(), &[]),
                 };
             } else {
                 ensure!(
@@ -116,7 +130,8 @@ impl<'a> ProfiledBinary<'a> {
                     None => recording.samples,
                 };
             }
-            let mut profile = NamedProfile::from_bound(&bound, self.names, &Plt::read(self.input));
+            let mut profile =
+                NamedProfile::from_bound(&bound, self.names, &PltStubNames::read(self.input));
             let name = self.target.path.display();
             ensure!(
                 recording.total == 0 || !profile.is_empty(),
@@ -135,9 +150,9 @@ impl<'a> ProfiledBinary<'a> {
             (profile.is_empty(), "holds no counts"),
         ];
         let warnings = warnings.iter().filter(|it| it.0);
-        Ok(Reading {
+        Ok(ProfileReading {
             warnings: warnings
-                .map(|it| format!("the profile {} {}", listed(paths), it.1))
+                .map(|it| format!("the profile {} {}", list_paths(paths), it.1))
                 .collect(),
             profile,
             recorded,
@@ -145,31 +160,33 @@ impl<'a> ProfiledBinary<'a> {
         })
     }
 
-    /// The part of a profile that fits the code, and what could not be used.
+    /// Reads a profile and checks it against the code. Returns the counts that fit, and warnings
+    /// for the user.
     pub(crate) fn read_heat(
         &self,
         source: ProfileSource,
         plain_samples: bool,
         survey: &Survey,
     ) -> Result<(Heat, Vec<String>)> {
-        let attach = |profile: &NamedProfile| Heat::attach(profile.bind(self.names), survey);
+        let to_heat = |profile: &NamedProfile| validate(profile.bind(self.names), survey);
         match source {
             ProfileSource::Files(paths) => {
                 let reading = self.read(paths, plain_samples, || survey)?;
-                let failed = || format!("cannot use the profile {}", listed(paths));
+                let failed = || format!("cannot use the profile {}", list_paths(paths));
                 Ok((
-                    attach(&reading.profile).with_context(failed)?,
+                    to_heat(&reading.profile).with_context(failed)?,
                     reading.warnings,
                 ))
             }
             ProfileSource::Value(profile) => {
                 let failed =
                     || format!("cannot use the profile for {}", self.target.path.display());
-                Ok((attach(profile).with_context(failed)?, Vec::new()))
+                Ok((to_heat(profile).with_context(failed)?, Vec::new()))
             }
         }
     }
 
+    /// Fails if both the profile and the binary have a build id, and the two differ.
     fn check_build(&self, profile: NamedProfile) -> Result<NamedProfile> {
         if let Some((theirs, ours)) = profile.build_id().zip(self.target.build_id) {
             ensure!(
@@ -184,6 +201,6 @@ impl<'a> ProfiledBinary<'a> {
     }
 }
 
-fn listed(paths: &[PathBuf]) -> String {
+fn list_paths(paths: &[PathBuf]) -> String {
     Vec::from_iter(paths.iter().map(|it| it.display().to_string())).join(" + ")
 }
