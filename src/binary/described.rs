@@ -8,7 +8,7 @@ use hashbrown::HashSet;
 use object::elf::SHF_COMPRESSED;
 use rayon::prelude::*;
 
-use super::{Elf, Function};
+use super::{Elf, Function, Section};
 
 pub(crate) struct DescribedCode {
     /// Sorted and disjoint.
@@ -44,8 +44,8 @@ impl DescribedCode {
 
 /// `None` if the units cannot be read in place, or other tables may describe further code.
 fn unit_ranges(file: &Elf) -> Option<Vec<Range<u64>>> {
-    let is_packed = |it: &super::Section| it.has(SHF_COMPRESSED) || it.name.starts_with(b".zdebug");
-    if file.sections.iter().any(is_packed) || file.section(".debug_frame").is_some() {
+    let is_compressed = |it: &Section| it.has(SHF_COMPRESSED) || it.name.starts_with(b".zdebug");
+    if file.sections.iter().any(is_compressed) || file.section(".debug_frame").is_some() {
         return None;
     }
     let bytes = |id: SectionId| {

@@ -33,19 +33,19 @@ pub(crate) enum BoundField {
     Relocation,
 }
 
-struct Finder<'a> {
+struct BoundUseFinder<'a> {
     input: &'a Input<'a>,
     /// The address of each of the loader's relocations, by the place that it fills.
-    filled: HashMap<u64, u64>,
+    dynamic_relocations: HashMap<u64, u64>,
     uses: Vec<BoundUse>,
 }
 
 /// Every use, by place. It is an error if one cannot be changed, as the program would get one bound
 /// of the old code and one of the new.
 pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
-    let mut finder = Finder {
+    let mut finder = BoundUseFinder {
         input,
-        filled: HashMap::new(),
+        dynamic_relocations: HashMap::new(),
         uses: Vec::new(),
     };
     let (bounds, dynamic_bounds) = (bounds_in(&input.symbols), bounds_in(&input.dynamic_symbols));
@@ -59,7 +59,9 @@ pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
     {
         let addresses = (table.address..).step_by(size_of::<Rela64<LE>>());
         for (address, entry) in addresses.zip(table.records::<Rela64<LE>>()) {
-            finder.filled.insert(entry.r_offset.get(LE), address);
+            finder
+                .dynamic_relocations
+                .insert(entry.r_offset.get(LE), address);
             let is_address = [RelocationKind::Absolute64, RelocationKind::GlobalData]
                 .contains(&input.file.relocation_kind(entry));
             if let Some(&(bound, _)) = dynamic_bounds
@@ -75,7 +77,7 @@ pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
             }
         }
     }
-    let mut knows_code = false;
+    let mut has_code_relocations = false;
     for table in sections.iter().filter(|it| !it.is_loaded()) {
         let Some(section) = (sections.get(table.info as usize))
             .filter(|it| it.is_loaded() && it.name != b".eh_frame")
@@ -85,14 +87,14 @@ pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
         let Some(entries) = table.relocations() else {
             continue;
         };
-        knows_code |= section.is_executable();
+        has_code_relocations |= section.is_executable();
         for entry in entries.iter() {
             if let Some(&(bound, symbol)) = bounds.get(&entry.r_sym(LE, false)) {
-                finder.read_kept(section, entry, bound, symbol)?;
+                finder.read_kept_relocation(section, entry, bound, symbol)?;
             }
         }
     }
-    if !knows_code {
+    if !has_code_relocations {
         bail!("their uses show only in a file that is linked with --emit-relocs");
     }
     finder.uses.sort_unstable();
@@ -107,7 +109,7 @@ fn bounds_in<'a>(table: &SymbolTable<'a>) -> HashMap<u32, (usize, &'a Symbol)> {
     (symbols.filter_map(|(index, symbol)| Some((index, (bound(symbol)?, symbol))))).collect()
 }
 
-impl Finder<'_> {
+impl BoundUseFinder<'_> {
     fn add(&mut self, place: u64, field: BoundField, bound: usize, addend: i64) {
         self.uses.push(BoundUse {
             place,
@@ -117,7 +119,7 @@ impl Finder<'_> {
         });
     }
 
-    fn read_kept(
+    fn read_kept_relocation(
         &mut self,
         section: &Section,
         entry: &Rela64<LE>,
@@ -170,7 +172,7 @@ impl Finder<'_> {
 
     /// Whether the pointer at `place` can be given an address in the file.
     fn add_pointer(&mut self, place: u64, bound: usize, addend: i64, symbol: &Symbol) -> bool {
-        if let Some(&relocation) = self.filled.get(&place) {
+        if let Some(&relocation) = self.dynamic_relocations.get(&place) {
             self.add(relocation, BoundField::Relocation, bound, addend);
             return true;
         }

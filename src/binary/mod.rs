@@ -1,11 +1,11 @@
 //! The input file as typed views, and the functions in it.
 
 mod described;
-pub(crate) mod elf;
+mod elf;
 pub(crate) mod functions;
 mod hot_bounds;
 pub(crate) mod probes;
-pub(crate) mod protected;
+mod protected;
 pub(crate) mod translation;
 pub(crate) mod unwind;
 
@@ -17,27 +17,26 @@ use anyhow::{Context, Result};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
 pub(crate) use self::described::DescribedCode;
-pub(crate) use self::elf::file::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
-pub(crate) use self::elf::headers::read_any_sections;
-pub(crate) use self::elf::notes::{Note, build_id_note, notes};
-pub(crate) use self::elf::symbols::{Symbol, SymbolFacts, SymbolTable};
-pub(crate) use self::functions::names::{NamedSymbol, Names};
-pub(crate) use self::functions::{Function, Functions, Traits};
-pub(crate) use self::hot_bounds::{BoundField, BoundUse, HOT_BOUNDS, hot_bound_uses};
-pub(crate) use self::protected::refusals::{
-    INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, is_our_output,
+pub(crate) use self::elf::{
+    ADDRESS_LIMIT, Elf, Note, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note,
+    headers_size, notes, read_any_sections,
 };
-pub(crate) use self::protected::runtimes::{foreign_code, self_checked};
-pub(crate) use self::unwind::cfi::{Cfa, CieProgram, RegisterRule, UnwindRow, UnwindTable};
-pub(crate) use self::unwind::eh_frame::{Cie, EhFrame, Fde};
-pub(crate) use self::unwind::lsda::{CallSite, HandlerExtent, Lsda, LsdaHandlers};
+pub(crate) use self::functions::{Function, Functions, NamedSymbol, Names, Traits};
+pub(crate) use self::hot_bounds::{BoundField, BoundUse, HOT_BOUNDS, hot_bound_uses};
+pub(crate) use self::protected::{
+    INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, foreign_code, is_our_output, self_checked,
+};
+pub(crate) use self::unwind::{
+    CallSite, Cfa, Cie, CieProgram, EhFrame, Fde, HandlerExtent, Lsda, LsdaHandlers, RegisterRule,
+    UnwindRow, UnwindTable,
+};
 use crate::formats::output_names::made_up_name;
 use crate::ir::FunctionId;
 use crate::isa::Isa;
 
 /// Refuses, with the cause, a sound file that must stay as it is. It lies at `path`.
 pub(crate) fn check_rewritable(file: &Elf, path: &Path) -> Result<()> {
-    protected::refusals::check(file).and_then(|()| protected::whole_file::check(file, path))
+    protected::check_supported(file).and_then(|()| protected::check_whole_file(file, path))
 }
 
 /// What the file says about itself, before any function is decoded.
@@ -54,13 +53,13 @@ pub(crate) struct Input<'data> {
     pub(crate) eh_frame: EhFrame<'data>,
     pub(crate) functions: Functions,
     /// The made-up names of the functions that have no symbol, each followed by a zero byte.
-    made_names: OnceLock<Vec<u8>>,
+    made_up_names: OnceLock<Vec<u8>>,
 }
 
 impl<'data> Input<'data> {
     pub(crate) fn read(bytes: &'data [u8]) -> Result<Self> {
         let file = Elf::parse(bytes)?;
-        protected::refusals::check(&file)?;
+        protected::check_supported(&file)?;
         Self::of_any(file)
     }
 
@@ -81,7 +80,7 @@ impl<'data> Input<'data> {
         } else {
             &symbols
         };
-        let functions = functions::discovery::discover(&file, naming, &eh_frame)?;
+        let functions = functions::discover(&file, naming, &eh_frame)?;
         Ok(Self {
             isa: file.isa,
             file,
@@ -91,7 +90,7 @@ impl<'data> Input<'data> {
             debug_names: Vec::new(),
             eh_frame,
             functions,
-            made_names: OnceLock::new(),
+            made_up_names: OnceLock::new(),
         })
     }
 
@@ -128,7 +127,7 @@ impl<'data> Input<'data> {
 
     /// The function's unwind entry.
     pub(crate) fn fde(&self, id: FunctionId) -> Option<&Fde> {
-        Some(&self.eh_frame.entries[self.functions[id].frame()?])
+        Some(&self.eh_frame.entries[self.functions[id].fde_index()?])
     }
 
     /// The function's symbol, or a name made from its address.
@@ -165,7 +164,7 @@ impl<'data> Input<'data> {
                 .ids()
                 .filter(|&id| self.functions[id].symbol().is_none())
         };
-        let made = self.made_names.get_or_init(|| {
+        let made_up = self.made_up_names.get_or_init(|| {
             nameless()
                 .flat_map(|id| {
                     made_up_name(self.functions[id].address)
@@ -177,7 +176,7 @@ impl<'data> Input<'data> {
         });
         named.extend(
             nameless()
-                .zip(made.split(|&byte| byte == 0))
+                .zip(made_up.split(|&byte| byte == 0))
                 .map(|(id, name)| {
                     let Function { address, size, .. } = self.functions[id];
                     // A made-up name is still understood where a real one is known, but not written.

@@ -1,7 +1,6 @@
 //! Where the input has probes: places in the code that tracers and profile generators know by address.
 
-use super::notes;
-use super::{Elf, Note};
+use super::{Elf, Note, notes};
 
 pub(crate) const SYSTEMTAP_SECTION: &str = ".note.stapsdt";
 pub(crate) const PSEUDO_SECTION: &str = ".pseudo_probe";

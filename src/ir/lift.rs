@@ -19,7 +19,7 @@ pub(crate) struct LiftSource<'a> {
 }
 
 /// The block starts of one function.
-struct Starts<'a> {
+struct BlockStarts<'a> {
     words: &'a mut [u64],
     /// The index of the first block that starts in each word.
     ranks: &'a mut [u32],
@@ -27,7 +27,7 @@ struct Starts<'a> {
 
 struct Lifter<'a, 'sources> {
     sources: &'sources [LiftSource<'a>],
-    starts: &'a mut [Starts<'a>],
+    starts: &'a mut [BlockStarts<'a>],
     outside: ArenaVec<'a, u64>,
 }
 
@@ -37,7 +37,7 @@ pub(crate) fn lift<'a>(
     sources: &[LiftSource<'a>],
     entries: &[EntryPoint],
 ) -> Body<'a> {
-    let starts = arena.alloc_slice_fill_iter(sources.iter().map(|source| Starts {
+    let starts = arena.alloc_slice_fill_iter(sources.iter().map(|source| BlockStarts {
         words: arena.alloc_slice_fill_copy(source.code.boundaries.len(), 0),
         ranks: arena.alloc_slice_fill_copy(source.code.boundaries.len(), 0),
     }));
@@ -50,7 +50,7 @@ pub(crate) fn lift<'a>(
     let mut blocks = ArenaVec::with_capacity_in(count as usize, arena);
     let parts = arena.alloc_slice_fill_with(sources.len(), |part| {
         let first = blocks.len() as u32;
-        lifter.cut(part, &mut blocks);
+        lifter.cut_into_blocks(part, &mut blocks);
         blocks[first as usize].roles |= Roles::START;
         Part {
             id: sources[part].id,
@@ -77,9 +77,9 @@ pub(crate) fn lift<'a>(
 impl Lifter<'_, '_> {
     /// The part that holds `address`. Nearly always it is the one that asks.
     #[inline]
-    fn part_at(&self, asking: usize, address: u64) -> Option<usize> {
-        if self.sources[asking].code.contains(address) {
-            return Some(asking);
+    fn part_at(&self, likely_part: usize, address: u64) -> Option<usize> {
+        if self.sources[likely_part].code.contains(address) {
+            return Some(likely_part);
         }
         let part = self
             .sources
@@ -91,8 +91,8 @@ impl Lifter<'_, '_> {
     }
 
     #[inline]
-    fn start_block(&mut self, asking: usize, address: u64) {
-        if let Some(part) = self.part_at(asking, address)
+    fn start_block(&mut self, likely_part: usize, address: u64) {
+        if let Some(part) = self.part_at(likely_part, address)
             && self.sources[part].code.starts_instruction(address)
         {
             bits::set(
@@ -130,18 +130,18 @@ impl Lifter<'_, '_> {
 
     /// `None` outside the unit, and `Some(None)` where no block starts.
     #[inline]
-    fn block_starting_at(&self, asking: usize, address: u64) -> Option<Option<u32>> {
-        let part = self.part_at(asking, address)?;
+    fn block_starting_at(&self, likely_part: usize, address: u64) -> Option<Option<u32>> {
+        let part = self.part_at(likely_part, address)?;
         let offset = (address - self.sources[part].code.address) as usize;
-        let Starts { words, ranks } = &self.starts[part];
+        let BlockStarts { words, ranks } = &self.starts[part];
         let earlier = (words[offset / 64] & ((1 << (offset % 64)) - 1)).count_ones();
         Some(bits::get(words, offset).then_some(ranks[offset / 64] + earlier))
     }
 
     /// `None` if `address` lies inside an instruction of the unit.
     #[inline]
-    fn destination(&mut self, asking: usize, address: u64) -> Option<Destination> {
-        match self.block_starting_at(asking, address) {
+    fn destination(&mut self, likely_part: usize, address: u64) -> Option<Destination> {
+        match self.block_starting_at(likely_part, address) {
             Some(block) => block.map(Destination::inside),
             None => {
                 self.outside.push(address);
@@ -150,7 +150,7 @@ impl Lifter<'_, '_> {
         }
     }
 
-    fn cut(&mut self, part: usize, blocks: &mut ArenaVec<Block>) {
+    fn cut_into_blocks(&mut self, part: usize, blocks: &mut ArenaVec<Block>) {
         let LiftSource {
             code,
             falls_to,

@@ -10,7 +10,7 @@ pub(crate) struct Abi {
     /// The registers of the first integer arguments, in order.
     pub(crate) arguments: &'static [Register],
     /// A bit for each register that a call preserves, besides the stack pointer.
-    pub(crate) callee_saved: u64,
+    pub(super) callee_saved: u64,
     /// A call moves the stack pointer down by this much.
     pub(crate) return_address_size: i32,
     /// The offset of the interrupted instruction's address in a `ucontext_t`.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::ir::{Register, Site, StoredPointer};
 
 /// Finds the structure of code. Where a method takes an `address`, it is that of the first byte.
-pub(crate) trait Decoder: Sync {
+pub(crate) trait InstructionDecoder: Sync {
     /// Decodes a function once. Appends its sites, fills `hints`, and sets a bit in `boundaries`,
     /// which start out clear, for each instruction. Returns whether it decoded cleanly from one end
     /// to the other.
@@ -46,7 +46,7 @@ pub(crate) trait Decoder: Sync {
     fn field_use(&self, before: &[u8]) -> Option<FieldUse>;
 
     /// Whether a 32-bit number right after `before` could be a constant that is loaded or pushed.
-    fn moves_immediate(&self, before: &[u8]) -> bool;
+    fn may_precede_immediate(&self, before: &[u8]) -> bool;
 
     /// Reports every address that `bytes` could name relative to themselves, wherever their
     /// instructions start.
@@ -54,7 +54,7 @@ pub(crate) trait Decoder: Sync {
 
     /// As [`Self::possible_references`], but faster, and only for what could be a call, a far jump
     /// or an address that is taken.
-    fn possible_leads(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64));
+    fn possible_function_references(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64));
 
     /// The GOT slot that the call or jump at the start of `bytes` goes through, if it names one.
     fn slot_of(&self, bytes: &[u8], address: u64) -> Option<u64>;

@@ -47,7 +47,7 @@ pub(crate) enum CallOrJump {
 }
 
 /// Writes the instructions that any rewrite may need.
-pub(crate) trait Encoder: Sync {
+pub(crate) trait InstructionEncoder: Sync {
     /// The forms of a conditional branch that has no inverse, whose encoding was `original`.
     fn forms_of_rare_branch(&self, condition: Condition, original: &[u8]) -> &'static [BranchForm];
 

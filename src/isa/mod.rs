@@ -38,17 +38,18 @@ use relace_linker::Arch;
 pub(crate) use self::abi::{Abi, UnwindFacts};
 pub(crate) use self::branches::{BranchForm, BranchLadders, DirectBranch};
 pub(crate) use self::counting::{CounterCode, CounterSpots, CountingMethod, FirstFlagUse};
-pub(crate) use self::decoding::{AddressEvidence, Decoder, FieldUse, Hint};
-pub(crate) use self::encoding::{AddressField, CallOrJump, Encoder, OptInPasses};
+pub(crate) use self::decoding::{AddressEvidence, Explored, FieldUse, Hint, InstructionDecoder};
+pub(crate) use self::encoding::{AddressField, CallOrJump, InstructionEncoder, OptInPasses};
 pub(crate) use self::patching::{
-    ControlFlow, Effects, Patching, RegisterSet, ResultRole, StackChange, StackCopy, Wrapped,
+    CallingConvention, ControlFlow, EffectReader, Effects, Patching, RegisterSet, ResultRole,
+    StackChange, StackCopy, StackOperand, Wrapped,
 };
 pub(crate) use self::relocations::{RelocationKind, RelocationTypes};
 pub(crate) use self::routines::{
     COUNTER_FILE_NAME_LIMIT, CounterFile, Environment, Recorder, Routines,
 };
 pub(crate) use self::semantics::{
-    BranchQuestion, FlagFate, Lowered, Lowerer, Lowering, Semantics, StepDecoder,
+    BranchQuestion, CodeAt, FlagFate, Lowered, Lowerer, Lowering, Semantics, StepDecoder,
 };
 
 /// Every CPU that Relace can rewrite for.
@@ -76,9 +77,9 @@ pub(crate) struct Isa {
     pub(crate) unwind: UnwindFacts,
     pub(crate) relocations: RelocationTypes,
     pub(crate) branches: BranchLadders,
-    pub(crate) decoder: &'static dyn Decoder,
+    pub(crate) decoder: &'static dyn InstructionDecoder,
     pub(crate) semantics: &'static dyn Semantics,
-    pub(crate) encoder: &'static dyn Encoder,
+    pub(crate) encoder: &'static dyn InstructionEncoder,
     pub(crate) counters: &'static dyn CounterCode,
     pub(crate) routines: &'static dyn Routines,
     pub(crate) patching: &'static dyn Patching,

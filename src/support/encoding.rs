@@ -102,13 +102,13 @@ impl<'data> Cursor<'data> {
 
 /// A pointer encoding that the linker can write.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Encoding {
+pub(crate) struct PointerEncoding {
     pub(crate) raw: DwEhPe,
     pub(crate) edge: EdgeKind,
     pub(crate) width: usize,
 }
 
-impl Encoding {
+impl PointerEncoding {
     pub(crate) fn new(raw: DwEhPe) -> Result<Self, Unreadable> {
         use gimli::{
             DW_EH_PE_absptr, DW_EH_PE_pcrel, DW_EH_PE_sdata4, DW_EH_PE_sdata8, DW_EH_PE_udata4,

@@ -15,6 +15,9 @@ use crate::isa::{Isa, RelocationKind};
 /// User space ends here, so sums of addresses and sizes cannot overflow.
 pub(crate) const ADDRESS_LIMIT: u64 = 1 << 47;
 
+/// A static PIE with more zeros than this is not taken for an interpreter.
+const INTERPRETER_ZEROS_LIMIT: u64 = 1 << 20;
+
 /// An executable or shared library.
 pub(crate) struct Elf<'data> {
     pub(crate) isa: &'static Isa,
@@ -161,6 +164,20 @@ impl<'data> Elf<'data> {
         !self.is_position_independent()
             || is_marked
             || (has_interpreter && self.dynamic_entry(elf::DT_SONAME).is_none())
+    }
+
+    /// Whether other programs may name this file as their dynamic linker.
+    ///
+    /// Before 6.7, Linux clears only the memory that follows the last segment of such a file. In
+    /// a program it clears what follows any segment, as dynamic linkers do in a library.
+    pub(crate) fn may_be_interpreter(&self) -> bool {
+        let is_dependent = self.segments.iter().any(|it| it.kind == elf::PT_INTERP)
+            || self.dynamic_entry(elf::DT_NEEDED).is_some();
+        let zeros = self.loads.iter().map(|it| it.memory_size - it.file_size);
+        self.is_position_independent()
+            && self.entry() != 0
+            && !is_dependent
+            && (!self.is_program() || zeros.sum::<u64>() <= INTERPRETER_ZEROS_LIMIT)
     }
 
     pub(crate) fn entry(&self) -> u64 {

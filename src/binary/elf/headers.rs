@@ -5,32 +5,13 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
-use crate::binary::{ADDRESS_LIMIT, Elf, Section, Segment};
+use super::{ADDRESS_LIMIT, Elf, Section, Segment};
 use crate::isa::Isa;
 
 /// Section indices above this need an extension table, and the output adds a few sections.
 const SECTION_LIMIT: usize = 65_000;
 const SEGMENT_LIMIT: usize = 1_000;
 const ALIGNMENT_LIMIT: u64 = 1 << 30;
-
-/// A static PIE with more zeros than this is not taken for an interpreter.
-const INTERPRETER_ZEROS_LIMIT: u64 = 1 << 20;
-
-impl Elf<'_> {
-    /// Whether other programs may name this file as their dynamic linker.
-    ///
-    /// Before 6.7, Linux clears only the memory that follows the last segment of such a file. In
-    /// a program it clears what follows any segment, as dynamic linkers do in a library.
-    pub(crate) fn may_be_interpreter(&self) -> bool {
-        let is_dependent = self.segments.iter().any(|it| it.kind == elf::PT_INTERP)
-            || self.dynamic_entry(elf::DT_NEEDED).is_some();
-        let zeros = self.loads.iter().map(|it| it.memory_size - it.file_size);
-        self.is_position_independent()
-            && self.entry() != 0
-            && !is_dependent
-            && (!self.is_program() || zeros.sum::<u64>() <= INTERPRETER_ZEROS_LIMIT)
-    }
-}
 
 /// The sections of an ELF file of any type, such as one that holds only debug information.
 pub(crate) fn read_any_sections(bytes: &[u8]) -> Result<Vec<Section<'_>>> {

@@ -1,6 +1,11 @@
-//! TODO
+//! x
 
-pub(crate) mod file;
-pub(crate) mod headers;
-pub(crate) mod notes;
-pub(crate) mod symbols;
+mod file;
+mod headers;
+mod notes;
+mod symbols;
+
+pub(crate) use self::file::{ADDRESS_LIMIT, Elf, Section, Segment, headers_size};
+pub(crate) use self::headers::read_any_sections;
+pub(crate) use self::notes::{Note, build_id_note, notes};
+pub(crate) use self::symbols::{Symbol, SymbolFacts, SymbolTable};

@@ -4,7 +4,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
 use object::read::elf::NoteIterator;
 
-use crate::binary::{Elf, Section};
+use super::{Elf, Section};
 
 pub(crate) struct Note<'data> {
     pub(crate) owner: &'data [u8],

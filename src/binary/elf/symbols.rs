@@ -3,7 +3,8 @@
 use object::LittleEndian as LE;
 use object::elf::{self, SectionType, Sym64};
 
-use crate::binary::{Elf, NamedSymbol, Section};
+use super::{Elf, Section};
+use crate::binary::NamedSymbol;
 
 pub(crate) type Symbol = Sym64<LE>;
 
@@ -34,14 +35,14 @@ impl<'data> SymbolTable<'data> {
     }
 
     /// `.symtab`, or `.dynsym` if the file is stripped.
-    pub(crate) fn naming(file: &Elf<'data>) -> Self {
+    pub(in crate::binary) fn naming(file: &Elf<'data>) -> Self {
         Some(Self::read(file, elf::SHT_SYMTAB))
             .filter(|table| !table.symbols.is_empty())
             .unwrap_or_else(|| Self::read(file, elf::SHT_DYNSYM))
     }
 
     /// The symbols that name an address, if `extent` gives them an address and a size.
-    pub(crate) fn named(
+    pub(in crate::binary) fn named(
         &self,
         mut extent: impl FnMut(&Symbol) -> Option<(u64, u64)>,
     ) -> Vec<NamedSymbol<'data>> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::part_names::names_a_split_part;
-use super::{ABSENT, Function, Functions, Traits, unframed};
+use super::{ABSENT, Function, Functions, Traits, unlisted};
 use crate::binary::{EhFrame, Elf, Section, SymbolFacts, SymbolTable};
 use crate::support::ranges::range_at;
 
@@ -15,14 +15,18 @@ const CODE_SPAN_LIMIT: u64 = 1 << 31;
 
 /// A symbol in the code.
 #[derive(Clone, Copy)]
-struct Mark {
+struct CodeSymbol {
     address: u64,
     size: u64,
-    symbol: u32,
+    index: u32,
     is_function: bool,
 }
 
-pub(crate) fn discover(file: &Elf, symbols: &SymbolTable, frames: &EhFrame) -> Result<Functions> {
+pub(in crate::binary) fn discover(
+    file: &Elf,
+    symbols: &SymbolTable,
+    eh_frame: &EhFrame,
+) -> Result<Functions> {
     let mut sections: Vec<&Section> = file
         .sections
         .iter()
@@ -36,16 +40,19 @@ pub(crate) fn discover(file: &Elf, symbols: &SymbolTable, frames: &EhFrame) -> R
             "its code spans more than 2 GiB"
         );
     }
-    let (marks, framed) = rayon::join(|| marks(symbols, &code), || from_frames(frames, &code));
-    let (mut list, inner_symbols) = merge(file, framed, &marks, &code);
+    let (code_symbols, with_fde) = rayon::join(
+        || find_code_symbols(symbols, &code),
+        || functions_of_fdes(eh_frame, &code),
+    );
+    let (mut list, inner_symbols) = merge_symbols(file, with_fde, &code_symbols, &code);
     let mut gaps = find_gaps(file, &list, &code);
     // With a symbol table, what it leaves nameless is more likely data than code.
     if file.section_of_kind(object::elf::SHT_SYMTAB).is_none() && !gaps.is_empty() {
-        let found = unframed::find(file, &list, &gaps);
+        let found = unlisted::find(file, &list, &gaps);
         list.extend(
             found
                 .into_iter()
-                .map(|range| function(without_padding(file, range), ABSENT)),
+                .map(|range| unnamed_function(without_padding(file, range), ABSENT)),
         );
         list.sort_by_key(|function| function.address);
         gaps = find_gaps(file, &list, &code);
@@ -58,7 +65,7 @@ pub(crate) fn discover(file: &Elf, symbols: &SymbolTable, frames: &EhFrame) -> R
             .is_some_and(|index| symbols.symbols[index].size() > 0);
         function
             .traits
-            .set(Traits::GUESSED, !is_sized && function.frame().is_none());
+            .set(Traits::GUESSED, !is_sized && function.fde_index().is_none());
         let name = function
             .symbol()
             .map(|index| symbols.name(&symbols.symbols[index]));
@@ -75,27 +82,27 @@ fn holds_functions(section: &Section) -> bool {
 }
 
 /// Sorted by address; at one address, the best name for a function comes first.
-fn marks(symbols: &SymbolTable, code: &[Range<u64>]) -> Vec<Mark> {
-    let mut marks: Vec<Mark> = (symbols.symbols.par_iter().enumerate())
+fn find_code_symbols(symbols: &SymbolTable, code: &[Range<u64>]) -> Vec<CodeSymbol> {
+    let mut code_symbols: Vec<CodeSymbol> = (symbols.symbols.par_iter().enumerate())
         .filter(|(_, symbol)| symbol.names_an_address() && range_at(code, symbol.value()).is_some())
-        .map(|(index, symbol)| Mark {
+        .map(|(index, symbol)| CodeSymbol {
             address: symbol.value(),
             size: symbol.size(),
-            symbol: index as u32,
+            index: index as u32,
             is_function: symbol.is_function(),
         })
         .collect();
-    marks.par_sort_unstable_by_key(|mark| {
-        let is_local = symbols.symbols[mark.symbol as usize].is_local();
+    code_symbols.par_sort_unstable_by_key(|symbol| {
+        let is_local = symbols.symbols[symbol.index as usize].is_local();
         (
-            mark.address,
-            !mark.is_function,
-            !mark.size,
+            symbol.address,
+            !symbol.is_function,
+            !symbol.size,
             is_local,
-            mark.symbol,
+            symbol.index,
         )
     });
-    marks
+    code_symbols
 }
 
 /// Trims an extent that was only guessed from where the next thing starts.
@@ -103,80 +110,84 @@ fn without_padding(file: &Elf, range: Range<u64>) -> Range<u64> {
     range.start..range.start + file.isa.decoder.code_length(file.bytes_in(range)) as u64
 }
 
-fn function(range: Range<u64>, frame: u32) -> Function {
+fn unnamed_function(range: Range<u64>, fde: u32) -> Function {
     let size = (range.end - range.start) as u32;
     Function {
         address: range.start,
         size,
-        frame,
+        fde,
         symbol: ABSENT,
         traits: Traits::empty(),
         alignment_log: 0,
     }
 }
 
-fn from_frames(frames: &EhFrame, code: &[Range<u64>]) -> Vec<Function> {
-    let mut list: Vec<Function> = Vec::with_capacity(frames.entries.len());
-    for (index, frame) in frames.entries.iter().enumerate() {
-        let Some(section) = range_at(code, frame.address) else {
+fn functions_of_fdes(eh_frame: &EhFrame, code: &[Range<u64>]) -> Vec<Function> {
+    let mut list: Vec<Function> = Vec::with_capacity(eh_frame.entries.len());
+    for (index, fde) in eh_frame.entries.iter().enumerate() {
+        let Some(section) = range_at(code, fde.address) else {
             continue;
         };
-        let end = frame.end().min(code[section].end);
+        let end = fde.end().min(code[section].end);
         match list.last_mut() {
-            Some(last) if last.end() > frame.address => {
+            Some(last) if last.end() > fde.address => {
                 last.size = last.size.max((end - last.address) as u32);
                 last.traits |= Traits::CONFLICTING_FRAMES;
             }
-            _ => list.push(function(frame.address..end, index as u32)),
+            _ => list.push(unnamed_function(fde.address..end, index as u32)),
         }
     }
     list
 }
 
 /// Names the framed functions and adds those that only a symbol shows.
-fn merge(
+fn merge_symbols(
     file: &Elf,
-    framed: Vec<Function>,
-    marks: &[Mark],
+    with_fde: Vec<Function>,
+    code_symbols: &[CodeSymbol],
     code: &[Range<u64>],
 ) -> (Vec<Function>, Vec<u64>) {
-    let mut list: Vec<Function> = Vec::with_capacity(framed.len() + 16);
+    let mut list: Vec<Function> = Vec::with_capacity(with_fde.len() + 16);
     let mut inner_symbols = Vec::new();
-    let mut framed = framed.into_iter().peekable();
-    let mut groups = marks
+    let mut with_fde = with_fde.into_iter().peekable();
+    let mut best_at_each_address = code_symbols
         .chunk_by(|a, b| a.address == b.address)
         .map(|it| it[0])
         .peekable();
-    while let Some(mark) = groups.next() {
+    while let Some(symbol) = best_at_each_address.next() {
         list.extend(std::iter::from_fn(|| {
-            framed.next_if(|it| it.address <= mark.address)
+            with_fde.next_if(|it| it.address <= symbol.address)
         }));
-        if let Some(last) = list.last_mut().filter(|last| last.end() > mark.address) {
-            if last.address == mark.address {
-                last.symbol = mark.symbol;
-            } else if mark.is_function {
-                inner_symbols.push(mark.address);
+        if let Some(last) = list.last_mut().filter(|last| last.end() > symbol.address) {
+            if last.address == symbol.address {
+                last.symbol = symbol.index;
+            } else if symbol.is_function {
+                inner_symbols.push(symbol.address);
             }
-        } else if mark.is_function {
-            let section_end = range_at(code, mark.address).map_or(mark.address, |it| code[it].end);
-            let limit = framed
+        } else if symbol.is_function {
+            let section_end =
+                range_at(code, symbol.address).map_or(symbol.address, |it| code[it].end);
+            let limit = with_fde
                 .peek()
                 .map_or(section_end, |next| next.address.min(section_end));
-            let range = match mark.size {
+            let range = match symbol.size {
                 0 => without_padding(
                     file,
-                    mark.address..groups.peek().map_or(limit, |next| next.address.min(limit)),
+                    symbol.address
+                        ..best_at_each_address
+                            .peek()
+                            .map_or(limit, |next| next.address.min(limit)),
                 ),
-                size => mark.address..mark.address.saturating_add(size).min(limit),
+                size => symbol.address..symbol.address.saturating_add(size).min(limit),
             };
-            let found = function(range, ABSENT);
+            let found = unnamed_function(range, ABSENT);
             list.push(Function {
-                symbol: mark.symbol,
+                symbol: symbol.index,
                 ..found
             });
         }
     }
-    list.extend(framed);
+    list.extend(with_fde);
     (list, inner_symbols)
 }
 

@@ -1,26 +1,28 @@
 //! The table of functions, and lookup by address.
 
-pub(crate) mod discovery;
-pub(crate) mod names;
+mod discovery;
+mod names;
 pub(crate) mod part_names;
-pub(crate) mod unframed;
+mod unlisted;
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
+pub(super) use self::discovery::discover;
+pub(crate) use self::names::{NamedSymbol, Names};
 use crate::ir::FunctionId;
 use crate::support::ranges::range_at;
 
-pub(super) const ABSENT: u32 = u32::MAX;
+const ABSENT: u32 = u32::MAX;
 
 /// A contiguous stretch of code with at most one unwind entry. A `.cold` part is one too.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Function {
     pub(crate) address: u64,
     pub(crate) size: u32,
-    pub(super) frame: u32,
-    pub(super) symbol: u32,
+    fde: u32,
+    symbol: u32,
     pub(crate) traits: Traits,
     /// Log2 of the largest alignment that the input can have promised for it.
     pub(crate) alignment_log: u8,
@@ -34,9 +36,8 @@ bitflags::bitflags! {
         const CONFLICTING_FRAMES = 1;
         /// Its name says that the compiler split it off another function.
         const SPLIT_PART = 2;
-/// Nothing states its size, so it may run on over other functions.
-const GUESSED = 4;
-
+        /// x
+        const GUESSED = 4;
     }
 }
 
@@ -50,8 +51,8 @@ impl Function {
     }
 
     /// The index of its unwind entry.
-    pub(super) fn frame(&self) -> Option<usize> {
-        (self.frame != ABSENT).then_some(self.frame as usize)
+    pub(super) fn fde_index(&self) -> Option<usize> {
+        (self.fde != ABSENT).then_some(self.fde as usize)
     }
 
     /// The index of the symbol that names it.
@@ -77,7 +78,7 @@ pub(crate) struct Functions {
 }
 
 impl Functions {
-    pub(super) fn new(
+    fn new(
         list: Vec<Function>,
         code: Vec<Range<u64>>,
         gaps: Vec<Range<u64>>,

@@ -29,9 +29,9 @@ pub(crate) struct NamedSymbol<'a> {
 
 /// A name's hash above a symbol's index, so that sorting compares plain integers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Key(u64);
+struct NameKey(u64);
 
-impl Key {
+impl NameKey {
     fn new(name: &[u8], index: usize) -> Self {
         Self(xxh3_64(name) << 32 | index as u64)
     }
@@ -46,7 +46,7 @@ impl Key {
 }
 
 /// The addresses that one symbol names, in [`Names::location`].
-struct Span {
+struct SymbolSpan {
     start: u64,
     end: u64,
     index: usize,
@@ -56,8 +56,8 @@ struct Span {
 pub(crate) struct Names<'a> {
     symbols: Vec<NamedSymbol<'a>>,
     /// Sorted by hash, name, binding and address, so the locals of a name stand in their order.
-    keys: Vec<Key>,
-    spans: OnceLock<Vec<Span>>,
+    keys: Vec<NameKey>,
+    spans: OnceLock<Vec<SymbolSpan>>,
     /// Whether locals that have namesakes are written with their files.
     writes_files: bool,
 }
@@ -65,15 +65,15 @@ pub(crate) struct Names<'a> {
 impl<'a> Names<'a> {
     /// `symbols` must be in symbol-table order.
     pub(crate) fn new(symbols: Vec<NamedSymbol<'a>>) -> Self {
-        let mut keys: Vec<Key> = symbols
+        let mut keys: Vec<NameKey> = symbols
             .par_iter()
             .enumerate()
-            .map(|(index, symbol)| Key::new(symbol.name, index))
+            .map(|(index, symbol)| NameKey::new(symbol.name, index))
             .collect();
         keys.par_sort_unstable();
         keys.par_chunk_by_mut(|a, b| a.hash() == b.hash())
-            .for_each(|alike| {
-                alike.sort_by_key(|key| {
+            .for_each(|same_hash| {
+                same_hash.sort_by_key(|key| {
                     let symbol = &symbols[key.index()];
                     (symbol.name, symbol.local, symbol.address)
                 });
@@ -87,7 +87,7 @@ impl<'a> Names<'a> {
     }
 
     /// For symbols whose order by address is not the one in the binary that the profile is for.
-    pub(crate) fn with_files(self) -> Self {
+    pub(in crate::binary) fn with_files(self) -> Self {
         Self {
             writes_files: true,
             ..self
@@ -115,14 +115,14 @@ impl<'a> Names<'a> {
             .map(|key| &self.symbols[key.index()])
     }
 
-    fn further_version(&self, profile_name: &[u8]) -> Option<&Key> {
-        let mark = memchr::memrchr(b'@', profile_name)?;
-        let number = str::from_utf8(&profile_name[mark + 1..]).ok()?;
+    fn further_version(&self, profile_name: &[u8]) -> Option<&NameKey> {
+        let at_sign = memchr::memrchr(b'@', profile_name)?;
+        let number = str::from_utf8(&profile_name[at_sign + 1..]).ok()?;
         let rank = number.parse::<usize>().ok()?.checked_sub(1)?;
-        self.named(&profile_name[..mark], false).get(rank)
+        self.named(&profile_name[..at_sign], false).get(rank)
     }
 
-    fn local(&self, profile_name: &[u8]) -> Option<&Key> {
+    fn local(&self, profile_name: &[u8]) -> Option<&NameKey> {
         let slash = memchr::memrchr(b'/', profile_name)?;
         let stem = &profile_name[..slash];
         let number = str::from_utf8(&profile_name[slash + 1..]).ok()?;
@@ -130,7 +130,7 @@ impl<'a> Names<'a> {
         self.named(stem, true).get(rank).or_else(|| {
             // Both the name and the file may hold slashes of their own.
             memchr::memchr_iter(b'/', stem).take(8).find_map(|slash| {
-                let in_file = |key: &&Key| self.symbols[key.index()].file == &stem[slash + 1..];
+                let in_file = |key: &&NameKey| self.symbols[key.index()].file == &stem[slash + 1..];
                 self.named(&stem[..slash], true)
                     .iter()
                     .filter(in_file)
@@ -140,9 +140,9 @@ impl<'a> Names<'a> {
     }
 
     /// The local or the other symbols of one name, by address.
-    fn named(&self, name: &[u8], local: bool) -> &[Key] {
-        let hash = Key::new(name, 0).hash();
-        let compare = |key: &Key| {
+    fn named(&self, name: &[u8], local: bool) -> &[NameKey] {
+        let hash = NameKey::new(name, 0).hash();
+        let compare = |key: &NameKey| {
             key.hash().cmp(&hash).then_with(|| {
                 let symbol = &self.symbols[key.index()];
                 (symbol.name, symbol.local).cmp(&(name, local))
@@ -190,7 +190,7 @@ impl<'a> Names<'a> {
             };
         }
         if self.writes_files && namesakes.len() > 1 && !symbol.file.is_empty() {
-            let in_file = |key: &&Key| self.symbols[key.index()].file == symbol.file;
+            let in_file = |key: &&NameKey| self.symbols[key.index()].file == symbol.file;
             let rank = namesakes[..rank].iter().filter(in_file).count();
             return Cow::Owned(numbered(&[symbol.name, symbol.file], rank + 1));
         }
@@ -219,7 +219,7 @@ impl<'a> Names<'a> {
             .size_limit(1 << 30)
             .build()
             .context("cannot use the function name patterns")?;
-        let same_name = |a: &Key, b: &Key| {
+        let same_name = |a: &NameKey, b: &NameKey| {
             let (first, second) = (&self.symbols[a.index()], &self.symbols[b.index()]);
             a.hash() == b.hash() && (first.name, first.local) == (second.name, second.local)
         };
@@ -271,7 +271,7 @@ fn numbered(parts: &[&[u8]], number: usize) -> Vec<u8> {
 
 /// Serial on purpose: a worker that waited for others inside `get_or_init` could be handed a task
 /// that asks for the same value.
-fn spans(symbols: &[NamedSymbol]) -> Vec<Span> {
+fn spans(symbols: &[NamedSymbol]) -> Vec<SymbolSpan> {
     let mut sorted: Vec<_> = symbols
         .iter()
         .enumerate()
@@ -280,7 +280,7 @@ fn spans(symbols: &[NamedSymbol]) -> Vec<Span> {
         .collect();
     sorted.sort_unstable();
     sorted.dedup_by_key(|symbol| symbol.0);
-    let mut spans: Vec<Span> = Vec::with_capacity(sorted.len());
+    let mut spans: Vec<SymbolSpan> = Vec::with_capacity(sorted.len());
     for (position, &(start, Reverse(size), _, index)) in sorted.iter().enumerate() {
         let covered = spans.last().map_or(0, |span| span.end);
         let mut end = start.saturating_add(size.max(1));
@@ -288,7 +288,7 @@ fn spans(symbols: &[NamedSymbol]) -> Vec<Span> {
             if let (0, Some(next)) = (size, sorted.get(position + 1)) {
                 end = next.0;
             }
-            spans.push(Span { start, end, index });
+            spans.push(SymbolSpan { start, end, index });
         }
     }
     spans

@@ -50,7 +50,7 @@ pub(super) fn names_a_split_part(name: &[u8]) -> bool {
 ///
 /// Compilers call their own parts `f.cold` too. A rewrite's is told by where it stands: under the
 /// pseudo file, or just before the symbol of a local `f`.
-pub(crate) fn fragment_addresses(table: &SymbolTable) -> HashSet<u64> {
+pub(in crate::binary) fn fragment_addresses(table: &SymbolTable) -> HashSet<u64> {
     let (mut addresses, mut is_added) = (HashSet::new(), false);
     for (index, symbol) in table.symbols.iter().enumerate() {
         let name = table.name(symbol);

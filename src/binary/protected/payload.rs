@@ -92,13 +92,16 @@ fn program_holds(file: &Elf, offset: u64) -> bool {
         return false;
     };
     // In the tables of the loader and the unwinder, such a number is an address or a size.
-    let is_own = |it: &&Section| {
+    let is_program_content = |it: &&Section| {
         it.is_loaded() && it.kind == SHT_PROGBITS && !it.name.starts_with(b".eh_frame")
     };
-    file.sections.iter().filter(is_own).any(|section| {
-        memmem::find_iter(section.data, &offset).any(|at| match section.is_executable() {
-            true => file.isa.decoder.moves_immediate(&section.data[..at]),
-            false => (section.address + at as u64).is_multiple_of(4),
+    file.sections
+        .iter()
+        .filter(is_program_content)
+        .any(|section| {
+            memmem::find_iter(section.data, &offset).any(|at| match section.is_executable() {
+                true => file.isa.decoder.may_precede_immediate(&section.data[..at]),
+                false => (section.address + at as u64).is_multiple_of(4),
+            })
         })
-    })
 }

@@ -2,8 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::binary::Elf;
-use crate::binary::notes;
+use crate::binary::{Elf, notes};
 
 /// The section that marks our own output.
 pub(crate) const INFO_SECTION: &str = ".note.bolt_info";
@@ -20,7 +19,7 @@ pub(crate) fn is_our_output(file: &Elf) -> bool {
         })
 }
 
-pub(crate) fn check(file: &Elf) -> Result<()> {
+pub(in crate::binary) fn check_supported(file: &Elf) -> Result<()> {
     let is_go = file.sections.iter().any(|section| {
         section.name.ends_with(b".gopclntab")
             || section.name == b".go.buildinfo"

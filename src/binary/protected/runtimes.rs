@@ -28,12 +28,12 @@ const HASHED_RANGES: [[&[u8]; 2]; 4] = [
     [b"wolfCrypt_FIPS_first", b"wolfCrypt_FIPS_last"],
 ];
 /// Each of those names has one of these in it.
-const HASHED_MARKS: [&[u8]; 2] = [b"_bcm_text_start\0", b"FIPS_"];
+const HASHED_NAME_PARTS: [&[u8]; 2] = [b"_bcm_text_start\0", b"FIPS_"];
 
 /// In a stripped file, the address analysis finds these ranges by how their ends are used.
 pub(crate) fn self_checked(input: &Input) -> Vec<Range<u64>> {
     let table = input.naming_symbols();
-    if !HASHED_MARKS
+    if !HASHED_NAME_PARTS
         .par_iter()
         .any(|it| memmem::find(table.strings, it).is_some())
     {

@@ -3,7 +3,7 @@
 //! Nothing in their code need show it, so each is known by a name or by what lies beside it.
 //! Where only a part of a file is protected, [`super::runtimes`] says which.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -32,13 +32,14 @@ const APPENDED_SIGNATURE: &[u8] = b"~Module signature appended~\n";
 const IMA_SIGNATURES: [u8; 2] = [3, 6];
 
 /// Refuses, with the cause, a file that would stop working if it were written anew. It lies at `path`.
-pub(crate) fn check(file: &Elf, path: &Path) -> Result<()> {
+pub(in crate::binary) fn check_whole_file(file: &Elf, path: &Path) -> Result<()> {
     let exports = SymbolTable::read(file, elf::SHT_DYNSYM);
     if let Some(checksum) = checksum_beside(file, &exports, path) {
         bail!("it checks itself against {}", checksum.display());
     }
     ensure!(
-        !(find(&exports, b"OSSL_provider_init") == Some(true) && has_text(file, b"module-mac\0")),
+        !(defines(&exports, b"OSSL_provider_init") == Some(true)
+            && has_text(file, b"module-mac\0")),
         "OpenSSL's FIPS module: it checks a hash of its own file"
     );
     ensure!(
@@ -47,7 +48,7 @@ pub(crate) fn check(file: &Elf, path: &Path) -> Result<()> {
     );
     ensure!(
         file.section("__managedcode").is_none()
-            && find(&exports, b"DotNetRuntimeDebugHeader") != Some(true),
+            && defines(&exports, b"DotNetRuntimeDebugHeader") != Some(true),
         "a .NET Native AOT file: its runtime keeps its own tables of code addresses"
     );
     ensure!(
@@ -63,7 +64,7 @@ pub(crate) fn check(file: &Elf, path: &Path) -> Result<()> {
 }
 
 /// Whether `table` defines `name`. `None` if it has no such symbol, not even an undefined one.
-fn find(table: &SymbolTable, name: &[u8]) -> Option<bool> {
+fn defines(table: &SymbolTable, name: &[u8]) -> Option<bool> {
     // The strings are searched much faster than the symbols, and nearly always settle it.
     memmem::find(table.strings, name)?;
     let symbol = table.symbols.iter().find(|it| table.name(it) == name)?;
@@ -81,7 +82,7 @@ fn checksum_beside(file: &Elf, exports: &SymbolTable, path: &Path) -> Option<Pat
     let soname = file
         .dynamic_entry(elf::DT_SONAME)
         .map(|(_, offset)| exports.string(offset as usize));
-    let soname = soname.map(|name| real.with_file_name(std::ffi::OsStr::from_bytes(name)));
+    let soname = soname.map(|name| real.with_file_name(OsStr::from_bytes(name)));
     let candidates = [path, &real]
         .into_iter()
         .chain(soname.as_deref())
@@ -122,6 +123,6 @@ fn is_signed(file: &Elf, path: &Path) -> bool {
 fn profiles_itself(file: &Elf, exports: &SymbolTable) -> bool {
     let is_static = || file.segments.iter().all(|it| it.kind != elf::PT_INTERP);
     file.is_program()
-        && (find(exports, b"__monstartup") == Some(false)
+        && (defines(exports, b"__monstartup") == Some(false)
             || (is_static() && has_text(file, b"GMON_OUT_PREFIX\0") && has_text(file, b"gmon.out")))
 }

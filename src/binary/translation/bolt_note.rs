@@ -4,7 +4,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use hashbrown::HashMap;
 use object::elf::SHT_SYMTAB;
 
-use super::{Origin, TranslatedFunction, TranslatedRange, Translation, TranslationSource};
+use super::{
+    OriginalFunction, TranslatedFunction, TranslatedRange, Translation, TranslationSource,
+};
 use crate::binary::{ADDRESS_LIMIT, Elf, Section, SymbolFacts, SymbolTable, notes};
 use crate::ir::SiteKind;
 use crate::support::encoding::{Cursor, Unreadable, encode_note, push_signed, push_unsigned};
@@ -15,7 +17,7 @@ const HASH_SIZE: u64 = 8;
 
 /// The start of a block, or else a branch, call or return.
 #[derive(Clone, Copy)]
-struct Entry {
+struct BatEntry {
     output: u64,
     /// Counted from the start of the input's function.
     offset: u32,
@@ -34,11 +36,11 @@ pub(crate) struct BatRecord {
 /// Appends a record for each fragment of `function`.
 pub(crate) fn encode(function: &TranslatedFunction, records: &mut Vec<BatRecord>) {
     let mut owner = None;
-    for stretches in &function.fragments {
-        let Some(address) = stretches.first().map(|it| it.output) else {
+    for ranges in &function.fragments {
+        let Some(address) = ranges.first().map(|it| it.output) else {
             continue;
         };
-        let mut entries = entries(function, stretches);
+        let mut entries = entries(function, ranges);
         let mut bytes = Vec::with_capacity(8 * entries.len());
         if owner.is_none() {
             // perf2bolt needs a block at offset zero, even if it was only a jump and is gone.
@@ -46,7 +48,7 @@ pub(crate) fn encode(function: &TranslatedFunction, records: &mut Vec<BatRecord>
                 .first()
                 .is_none_or(|it| it.offset > 0 || it.is_branch)
             {
-                let start = Entry {
+                let start = BatEntry {
                     output: address,
                     offset: 0,
                     is_branch: false,
@@ -85,27 +87,27 @@ pub(crate) fn encode(function: &TranslatedFunction, records: &mut Vec<BatRecord>
     }
 }
 
-fn entries(function: &TranslatedFunction, stretches: &[TranslatedRange]) -> Vec<Entry> {
+fn entries(function: &TranslatedFunction, ranges: &[TranslatedRange]) -> Vec<BatEntry> {
     let code = &function.code;
     let mut entries = Vec::new();
-    for stretch in stretches.iter().filter(|it| code.contains(it.input)) {
-        let start = (stretch.input - code.address) as u32;
-        if code.starts_instruction(stretch.input) {
-            entries.push(Entry {
-                output: stretch.output,
+    for range in ranges.iter().filter(|it| code.contains(it.input)) {
+        let start = (range.input - code.address) as u32;
+        if code.starts_instruction(range.input) {
+            entries.push(BatEntry {
+                output: range.output,
                 offset: start,
-                is_branch: !stretch.starts_block,
+                is_branch: !range.starts_block,
             });
         }
         let later = &code.sites[code.sites.partition_point(|it| it.offset <= start)..];
         let inside = later
             .iter()
-            .take_while(|site| site.offset - start < stretch.copied);
+            .take_while(|site| site.offset - start < range.copied);
         let transfers = inside.filter(|site| {
             site.is_call() || matches!(site.kind, SiteKind::Return | SiteKind::IndirectJump)
         });
-        entries.extend(transfers.map(|site| Entry {
-            output: stretch.output + u64::from(site.offset - start),
+        entries.extend(transfers.map(|site| BatEntry {
+            output: range.output + u64::from(site.offset - start),
             offset: site.offset,
             is_branch: true,
         }));
@@ -135,10 +137,10 @@ pub(crate) fn write(mut records: Vec<BatRecord>) -> Result<Vec<u8>> {
 }
 
 /// A record as it is read. `owner` indexes the first table.
-struct Fragment {
+struct BatFragment {
     address: u64,
     owner: usize,
-    entries: Vec<Entry>,
+    entries: Vec<BatEntry>,
 }
 
 /// The note knows no input addresses, so each function is given 4 GiB above all real ones.
@@ -148,7 +150,7 @@ fn stand_in_address(function: usize) -> u64 {
 
 pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
     let note = notes(section).find(|note| note.owner == OWNER && note.kind == KIND);
-    let mut reader = Reader {
+    let mut reader = BatReader {
         cursor: Cursor::new(note.context("it is damaged")?.content, 0),
         previous: 0,
     };
@@ -171,7 +173,7 @@ pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
     }
     offsets.iter_mut().for_each(|it| it.sort_unstable());
 
-    let mut stretches = Vec::new();
+    let mut ranges = Vec::new();
     for fragment in &fragments {
         let (offsets, end) = (&offsets[fragment.owner], ends.get(&fragment.address));
         for (index, entry) in fragment.entries.iter().enumerate() {
@@ -179,7 +181,7 @@ pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
             let size = next.map_or(1, |it| it.saturating_sub(entry.output)) as u32;
             // What BOLT added to a block must not be taken for the start of the next.
             let following = offsets.get(offsets.partition_point(|&it| it <= entry.offset));
-            stretches.extend((size > 0).then(|| TranslatedRange {
+            ranges.extend((size > 0).then(|| TranslatedRange {
                 output: entry.output,
                 input: stand_in_address(fragment.owner) + u64::from(entry.offset),
                 size,
@@ -188,34 +190,36 @@ pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
             }));
         }
     }
-    let origins = fragments[..functions].iter().map(|fragment| Origin {
-        address: stand_in_address(fragment.owner),
-        size: u32::MAX,
-        entry: Some(fragment.address),
-        tag: Some(0),
-    });
+    let originals = fragments[..functions]
+        .iter()
+        .map(|fragment| OriginalFunction {
+            address: stand_in_address(fragment.owner),
+            size: u32::MAX,
+            entry: Some(fragment.address),
+            name_hash: Some(0),
+        });
     Ok(Translation::new(
         TranslationSource::Bolt,
-        stretches,
-        origins.collect(),
+        ranges,
+        originals.collect(),
     ))
 }
 
-struct Reader<'data> {
+struct BatReader<'data> {
     cursor: Cursor<'data>,
     /// The last output address that was read.
     previous: u64,
 }
 
-impl Reader<'_> {
+impl BatReader<'_> {
     /// All records, and how many are in the first table.
-    fn tables(&mut self) -> Result<(Vec<Fragment>, usize), Unreadable> {
+    fn tables(&mut self) -> Result<(Vec<BatFragment>, usize), Unreadable> {
         let mut fragments = Vec::new();
         for _ in 0..self.cursor.unsigned()? {
             let address = self.address()?;
             self.cursor.take(HASH_SIZE)?;
             let (_blocks, secondary_entries) = (self.cursor.unsigned()?, self.cursor.unsigned()?);
-            fragments.push(Fragment {
+            fragments.push(BatFragment {
                 address,
                 owner: fragments.len(),
                 entries: self.entries(address, 0)?,
@@ -229,7 +233,7 @@ impl Reader<'_> {
             let address = self.address()?;
             owner = owner.wrapping_add(self.cursor.unsigned()? as usize);
             let skew = self.cursor.unsigned()?;
-            fragments.push(Fragment {
+            fragments.push(BatFragment {
                 address,
                 owner: (owner < functions).then_some(owner).ok_or(Unreadable)?,
                 entries: self.entries(address, skew)?,
@@ -246,7 +250,7 @@ impl Reader<'_> {
         is_valid.then_some(self.previous).ok_or(Unreadable)
     }
 
-    fn entries(&mut self, start: u64, skew: u64) -> Result<Vec<Entry>, Unreadable> {
+    fn entries(&mut self, start: u64, skew: u64) -> Result<Vec<BatEntry>, Unreadable> {
         let (count, short) = (self.cursor.unsigned()?, self.cursor.unsigned()?);
         let mask = self.cursor.take(short.div_ceil(8))?.rest();
         let (mut entries, mut value) = (Vec::new(), 0u64);
@@ -263,7 +267,7 @@ impl Reader<'_> {
                 self.cursor.take(HASH_SIZE)?;
                 self.cursor.unsigned()?;
             }
-            entries.push(Entry {
+            entries.push(BatEntry {
                 output,
                 // BOLT keeps these in 32 bits, and lets their differences wrap.
                 offset: value as u32 >> 1,

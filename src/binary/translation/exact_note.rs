@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Origin, TranslatedRange, Translation, TranslationSource};
+use super::{OriginalFunction, TranslatedRange, Translation, TranslationSource};
 use crate::binary::{ADDRESS_LIMIT, Input, Section, notes};
 use crate::ir::FunctionId;
 use crate::support::encoding::{Cursor, Unreadable, encode_note, push_signed, push_unsigned};
@@ -16,7 +16,7 @@ const IS_COPY: u64 = 2;
 const STARTS_BLOCK: u64 = 1;
 
 /// Never zero, which stands for no name, and short enough for two bytes.
-pub(super) fn tag(name: &[u8]) -> u16 {
+pub(super) fn name_hash(name: &[u8]) -> u16 {
     (xxh3_64(name) % 0x3fff) as u16 + 1
 }
 
@@ -25,22 +25,22 @@ pub(crate) fn encode(fragments: &[Vec<TranslatedRange>], bytes: &mut Vec<u8>) {
     let count: usize = fragments.iter().map(Vec::len).sum();
     push_unsigned(bytes, count as u64);
     let (mut output, mut input) = (0u64, 0u64);
-    for stretch in fragments.iter().flatten() {
-        push_signed(bytes, stretch.output.wrapping_sub(output) as i64);
-        push_signed(bytes, stretch.input.wrapping_sub(input) as i64);
-        let flags = u64::from(stretch.copied > 0) * IS_COPY
-            + u64::from(stretch.starts_block) * STARTS_BLOCK;
-        push_unsigned(bytes, u64::from(stretch.size) << 2 | flags);
-        output = stretch.output + u64::from(stretch.size);
-        input = stretch.input + u64::from(stretch.copied);
+    for range in fragments.iter().flatten() {
+        push_signed(bytes, range.output.wrapping_sub(output) as i64);
+        push_signed(bytes, range.input.wrapping_sub(input) as i64);
+        let flags =
+            u64::from(range.copied > 0) * IS_COPY + u64::from(range.starts_block) * STARTS_BLOCK;
+        push_unsigned(bytes, u64::from(range.size) << 2 | flags);
+        output = range.output + u64::from(range.size);
+        input = range.input + u64::from(range.copied);
     }
 }
 
-/// `new_entry` is asked where a function moved to. `stretches` come from [`encode`].
+/// `new_entry` is asked where a function moved to. `ranges` come from [`encode`].
 pub(crate) fn write(
     input: &Input,
     new_entry: impl Fn(FunctionId) -> Option<u64>,
-    stretches: &[Vec<u8>],
+    ranges: &[Vec<u8>],
 ) -> Result<Vec<u8>> {
     let is_listed = |&id: &_| new_entry(id).is_some() || input.functions[id].symbol().is_none();
     let listed: Vec<_> = input.functions.ids().filter(is_listed).collect();
@@ -54,13 +54,15 @@ pub(crate) fn write(
             function.address - end,
             function.size.into(),
             new_entry(id).unwrap_or(0),
-            function.symbol().map_or(0, |_| tag(&input.name(id)).into()),
+            function
+                .symbol()
+                .map_or(0, |_| name_hash(&input.name(id)).into()),
         ] {
             push_unsigned(&mut bytes, number);
         }
         end = function.end();
     }
-    bytes.extend(stretches.iter().flatten());
+    bytes.extend(ranges.iter().flatten());
     encode_note(OWNER, VERSION, &bytes)
 }
 
@@ -85,18 +87,18 @@ fn narrow<T: TryFrom<u64>>(value: u64) -> Result<T, Unreadable> {
 
 fn decode(mut cursor: Cursor) -> Result<Translation, Unreadable> {
     let had_symbols = cursor.byte()? != 0;
-    let (mut origins, mut end) = (Vec::new(), 0u64);
+    let (mut originals, mut end) = (Vec::new(), 0u64);
     for _ in 0..cursor.unsigned()? {
-        let origin = Origin {
+        let original = OriginalFunction {
             address: address(end.saturating_add(cursor.unsigned()?))?,
             size: narrow(cursor.unsigned()?)?,
             entry: Some(address(cursor.unsigned()?)?).filter(|&it| it != 0),
-            tag: Some(narrow(cursor.unsigned()?)?).filter(|&it| it != 0),
+            name_hash: Some(narrow(cursor.unsigned()?)?).filter(|&it| it != 0),
         };
-        end = origin.address + u64::from(origin.size);
-        origins.push(origin);
+        end = original.address + u64::from(original.size);
+        originals.push(original);
     }
-    let mut stretches = Vec::new();
+    let mut ranges = Vec::new();
     while !cursor.rest().is_empty() {
         let (mut output, mut input) = (0u64, 0u64);
         for _ in 0..cursor.unsigned()? {
@@ -105,7 +107,7 @@ fn decode(mut cursor: Cursor) -> Result<Translation, Unreadable> {
             let word = cursor.unsigned()?;
             let size = narrow(word >> 2)?;
             let copied = if word & IS_COPY != 0 { size } else { 0 };
-            stretches.push(TranslatedRange {
+            ranges.push(TranslatedRange {
                 output,
                 input,
                 size,
@@ -117,5 +119,5 @@ fn decode(mut cursor: Cursor) -> Result<Translation, Unreadable> {
         }
     }
     let source = TranslationSource::Exact { had_symbols };
-    Ok(Translation::new(source, stretches, origins))
+    Ok(Translation::new(source, ranges, originals))
 }

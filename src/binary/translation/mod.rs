@@ -31,7 +31,7 @@ pub(crate) struct TranslatedRange {
 }
 
 impl TranslatedRange {
-    pub(crate) fn input_of(&self, output: u64) -> u64 {
+    fn input_of(&self, output: u64) -> u64 {
         let distance = output - self.output;
         let is_copied = distance < self.copied.into();
         self.input + if is_copied { distance } else { 0 }
@@ -49,13 +49,13 @@ pub(crate) struct TranslatedFunction<'a> {
 
 /// A function of the input that moved, or that has no symbol.
 #[derive(Clone, Copy, Debug)]
-struct Origin {
+struct OriginalFunction {
     address: u64,
     size: u32,
     /// Where its new body starts.
     entry: Option<u64>,
     /// A short hash of its name, which tells apart functions that share a body.
-    tag: Option<u16>,
+    name_hash: Option<u16>,
 }
 
 /// Where a translation comes from, which decides how much it knows.
@@ -73,23 +73,23 @@ pub(crate) enum TranslationSource {
 pub(crate) struct Translation {
     pub(crate) source: TranslationSource,
     /// By output address. Of folded functions, the one that owns the body comes last.
-    stretches: Vec<TranslatedRange>,
+    ranges: Vec<TranslatedRange>,
     /// Those that moved first, by their entries.
-    origins: Vec<Origin>,
+    originals: Vec<OriginalFunction>,
 }
 
 impl Translation {
     fn new(
         source: TranslationSource,
-        mut stretches: Vec<TranslatedRange>,
-        mut origins: Vec<Origin>,
+        mut ranges: Vec<TranslatedRange>,
+        mut originals: Vec<OriginalFunction>,
     ) -> Self {
-        stretches.par_sort_by_key(|stretch| stretch.output);
-        origins.par_sort_by_key(|origin| origin.entry.unwrap_or(u64::MAX));
+        ranges.par_sort_by_key(|range| range.output);
+        originals.par_sort_by_key(|original| original.entry.unwrap_or(u64::MAX));
         Self {
             source,
-            stretches,
-            origins,
+            ranges,
+            originals,
         }
     }
 
@@ -106,13 +106,13 @@ impl Translation {
     }
 
     /// From the records of a saved map, which do not say where a re-encoded instruction ends.
-    pub(crate) fn of_runs(mut runs: Vec<Run>, isa: &Isa) -> Self {
+    fn of_runs(mut runs: Vec<Run>, isa: &Isa) -> Self {
         runs.par_sort_by_key(|run| (run.output, run.length, !run.input));
-        let mut stretches = Vec::with_capacity(runs.len());
+        let mut ranges = Vec::with_capacity(runs.len());
         let mut next = u64::MAX;
         for alike in runs.chunk_by(|a, b| a.output == b.output).rev() {
             let room = (next - alike[0].output).min(isa.longest_instruction) as u32;
-            stretches.extend(alike.iter().map(|run| TranslatedRange {
+            ranges.extend(alike.iter().map(|run| TranslatedRange {
                 output: run.output,
                 input: run.input,
                 size: if run.length > 0 { run.length } else { room },
@@ -121,24 +121,24 @@ impl Translation {
             }));
             next = alike[0].output;
         }
-        Self::new(TranslationSource::SavedMap, stretches, Vec::new())
+        Self::new(TranslationSource::SavedMap, ranges, Vec::new())
     }
 
     pub(crate) fn stretches(&self) -> &[TranslatedRange] {
-        &self.stretches
+        &self.ranges
     }
 
     /// `None` outside the new code.
     pub(crate) fn stretch_at(&self, output: u64) -> Option<&TranslatedRange> {
-        let after = self.stretches.partition_point(|it| it.output <= output);
-        let last = self.stretches[..after].last();
+        let after = self.ranges.partition_point(|it| it.output <= output);
+        let last = self.ranges[..after].last();
         last.filter(|it| output - it.output < it.size.into())
     }
 
     /// What the code at `output` was in the input. Old code is where it was.
     pub(crate) fn input(&self, output: u64) -> u64 {
-        let stretch = self.stretch_at(output);
-        stretch.map_or(output, |it| it.input_of(output))
+        let range = self.stretch_at(output);
+        range.map_or(output, |it| it.input_of(output))
     }
 
     /// The input address of the function whose new body starts at `output`. That need not be the
@@ -151,14 +151,14 @@ impl Translation {
         owner.or(sharers.first()).map(|it| it.address)
     }
 
-    fn entered_at(&self, output: u64) -> &[Origin] {
-        let is_before = |it: &Origin| it.entry.is_some_and(|entry| entry < output);
-        let rest = &self.origins[self.origins.partition_point(is_before)..];
+    fn entered_at(&self, output: u64) -> &[OriginalFunction] {
+        let is_before = |it: &OriginalFunction| it.entry.is_some_and(|entry| entry < output);
+        let rest = &self.originals[self.originals.partition_point(is_before)..];
         &rest[..rest.partition_point(|it| it.entry == Some(output))]
     }
 
     /// The input address and the new entry of each function that moved.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = (u64, u64)> {
-        (self.origins.iter()).filter_map(|it| Some((it.address, it.entry?)))
+    fn entries(&self) -> impl Iterator<Item = (u64, u64)> {
+        (self.originals.iter()).filter_map(|it| Some((it.address, it.entry?)))
     }
 }

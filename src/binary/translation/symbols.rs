@@ -4,11 +4,17 @@ use anyhow::{Result, ensure};
 use hashbrown::HashSet;
 use object::elf::{STB_WEAK, STV_HIDDEN};
 
-use super::exact_note::tag;
-use super::{Translation, TranslationSource};
+use super::exact_note::name_hash;
+use super::{OriginalFunction, Translation, TranslationSource};
 use crate::binary::functions::part_names::{OLD_BODY_SUFFIX, fragment_addresses};
 use crate::binary::{NamedSymbol, Names, Symbol, SymbolFacts, SymbolTable};
 use crate::formats::output_names::made_up_name;
+
+pub(crate) struct NamelessFunction {
+    address: u64,
+    size: u64,
+    name: String,
+}
 
 impl Translation {
     /// Fails if the output lost the symbols that a profile of the input is written in.
@@ -22,10 +28,14 @@ impl Translation {
     }
 
     /// The address, size and made-up name of each function of the input that has no symbol.
-    pub(crate) fn nameless(&self) -> Vec<(u64, u64, String)> {
-        let nameless = self.origins.iter().filter(|it| it.tag.is_none());
+    pub(crate) fn nameless(&self) -> Vec<NamelessFunction> {
+        let nameless = self.originals.iter().filter(|it| it.name_hash.is_none());
         nameless
-            .map(|it| (it.address, it.size.into(), made_up_name(it.address)))
+            .map(|it| NamelessFunction {
+                address: it.address,
+                size: it.size.into(),
+                name: made_up_name(it.address),
+            })
             .collect()
     }
 
@@ -33,7 +43,7 @@ impl Translation {
     pub(crate) fn input_names<'a>(
         &self,
         table: &SymbolTable<'a>,
-        nameless: &'a [(u64, u64, String)],
+        nameless: &'a [NamelessFunction],
     ) -> Names<'a> {
         // A saved map lists no functions, so only the symbols tell an entry from a fragment.
         let fragments = match self.source {
@@ -69,21 +79,25 @@ impl Translation {
                     {
                         None
                     }
-                    Some(stretch) => Some((stretch.input_of(address), 0)),
+                    Some(range) => Some((range.input_of(address), 0)),
                 };
             };
-            let is_meant = |it: &&super::Origin| {
-                sharers.len() > 1 && it.tag == Some(tag(name)) && claimed.insert(it.address)
+            let is_meant = |it: &&OriginalFunction| {
+                sharers.len() > 1
+                    && it.name_hash == Some(name_hash(name))
+                    && claimed.insert(it.address)
             };
-            let origin = sharers.iter().find(is_meant).unwrap_or(first);
-            origin.tag.map(|_| (origin.address, origin.size.into()))
+            let original = sharers.iter().find(is_meant).unwrap_or(first);
+            original
+                .name_hash
+                .map(|_| (original.address, original.size.into()))
         };
         let mut symbols = table.named(extent);
-        symbols.extend(nameless.iter().map(|(address, size, name)| NamedSymbol {
-            name: name.as_bytes(),
+        symbols.extend(nameless.iter().map(|function| NamedSymbol {
+            name: function.name.as_bytes(),
             file: &[],
-            address: *address,
-            size: *size,
+            address: function.address,
+            size: function.size,
             local: false,
         }));
         match self.source {

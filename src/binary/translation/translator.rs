@@ -43,7 +43,7 @@ pub struct Place {
 pub struct Translator {
     translation: Translation,
     /// The input's addresses and their first copies, by input address, with a length each.
-    copies: Vec<(u64, u64, u32)>,
+    copies: Vec<CodeCopy>,
     /// The longest of `copies`, which bounds a search.
     longest: u32,
     /// The input's symbols, by address.
@@ -52,6 +52,13 @@ pub struct Translator {
     is_of_input: bool,
     /// The addresses that the opened file takes in memory.
     image: Range<u64>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct CodeCopy {
+    input: u64,
+    output: u64,
+    length: u32,
 }
 
 impl Translator {
@@ -107,25 +114,29 @@ impl Translator {
         file: &Elf,
         is_of_input: bool,
     ) -> Self {
-        let copy = |it: &TranslatedRange| (it.input, it.output, it.copied.max(1));
+        let copy = |it: &TranslatedRange| CodeCopy {
+            input: it.input,
+            output: it.output,
+            length: it.copied.max(1),
+        };
         // What follows a run without a record of its own is no copy of the run's last instruction.
         let is_tail = |pair: &[TranslatedRange]| {
             pair[1].copied == 0 && pair[1].input.wrapping_sub(pair[0].input) < pair[0].copied.into()
         };
-        let stretches = translation.stretches();
-        let later = stretches.windows(2).filter(|pair| !is_tail(pair));
-        let mut copies: Vec<_> = (stretches.first().into_iter())
+        let ranges = translation.stretches();
+        let later = ranges.windows(2).filter(|pair| !is_tail(pair));
+        let mut copies: Vec<_> = (ranges.first().into_iter())
             .chain(later.map(|pair| &pair[1]))
             .map(copy)
-            .chain(
-                translation
-                    .entries()
-                    .map(|(input, entry)| (input, entry, 1)),
-            )
+            .chain(translation.entries().map(|(input, output)| CodeCopy {
+                input,
+                output,
+                length: 1,
+            }))
             .collect();
         copies.par_sort_unstable();
         Self {
-            longest: copies.iter().map(|copy| copy.2).max().unwrap_or(0),
+            longest: copies.iter().map(|copy| copy.length).max().unwrap_or(0),
             translation,
             copies,
             symbols,
@@ -148,9 +159,9 @@ impl Translator {
     /// What lies at `address` in the output. Old code is where it was in the input.
     pub fn output_address(&self, address: u64) -> Place {
         match self.translation.stretch_at(address) {
-            Some(stretch) => Place {
+            Some(range) => Place {
                 moved: true,
-                ..self.place(stretch.input_of(address))
+                ..self.place(range.input_of(address))
             },
             None => self.input_address(address),
         }
@@ -199,12 +210,12 @@ impl Translator {
     }
 
     fn copies_of(&self, input: u64) -> Vec<u64> {
-        let earlier = &self.copies[..self.copies.partition_point(|copy| copy.0 <= input)];
+        let earlier = &self.copies[..self.copies.partition_point(|copy| copy.input <= input)];
         let mut outputs: Vec<u64> = (earlier.iter().rev())
-            .map(|&(start, output, length)| (input - start, output, length))
-            .take_while(|&(distance, ..)| distance < self.longest.into())
-            .filter(|&(distance, _, length)| distance < length.into())
-            .map(|(distance, output, _)| output + distance)
+            .map(|copy| (input - copy.input, copy))
+            .take_while(|&(distance, _)| distance < self.longest.into())
+            .filter(|&(distance, copy)| distance < copy.length.into())
+            .map(|(distance, copy)| copy.output + distance)
             .collect();
         outputs.sort_unstable();
         outputs.dedup();

@@ -2,7 +2,8 @@
 
 use gimli::DwCfa;
 
-use crate::binary::{Fde, Input};
+use super::Fde;
+use crate::binary::Input;
 use crate::isa::Isa;
 use crate::support::encoding::{Cursor, Unreadable};
 
@@ -43,7 +44,7 @@ pub(crate) struct UnwindTable<'data> {
     /// Each state with the address from which it holds, ascending.
     pub(crate) rows: Vec<(u64, UnwindRow)>,
     /// Sets of a rule for each of `columns` registers, one after another. Rows share them.
-    registers: Vec<RegisterRule>,
+    rule_sets: Vec<RegisterRule>,
     columns: usize,
     general_registers: u8,
     program_counter: u8,
@@ -55,7 +56,7 @@ pub(crate) struct UnwindTable<'data> {
     pub(crate) initial: Option<UnwindRow>,
     remembered: Vec<UnwindRow>,
     /// The last register set belongs to no row yet, so it can change in place.
-    registers_are_fresh: bool,
+    last_set_is_unshared: bool,
 }
 
 /// What a common information entry (CIE) contributes to the unwind programs that refer to it.
@@ -98,26 +99,26 @@ impl<'data> UnwindTable<'data> {
         self.verbatim_instructions.clear();
         self.remembered.clear();
         self.initial = None;
-        self.registers.clear();
-        self.registers.resize(self.columns, RegisterRule::Unchanged);
-        self.registers_are_fresh = true;
+        self.rule_sets.clear();
+        self.rule_sets.resize(self.columns, RegisterRule::Unchanged);
+        self.last_set_is_unshared = true;
         let cfa = Cfa::Register {
             register: u8::MAX,
             offset: 0,
         };
-        let mut state = UnwindRow {
+        let mut row = UnwindRow {
             cfa,
             registers: 0,
             arguments_size: 0,
         };
-        self.run(cie.instructions, start, &mut state)?;
+        self.run(cie.instructions, start, &mut row)?;
         if !self.rows.is_empty() || !self.remembered.is_empty() {
             return Err(Unreadable);
         }
-        self.registers_are_fresh = false;
-        self.initial = Some(state);
-        let address = self.run(program, start, &mut state)?;
-        self.rows.push((address, state));
+        self.last_set_is_unshared = false;
+        self.initial = Some(row);
+        let address = self.run(program, start, &mut row)?;
+        self.rows.push((address, row));
         Ok(())
     }
 
@@ -128,7 +129,7 @@ impl<'data> UnwindTable<'data> {
 
     /// The rule for each register in `row`, by DWARF number.
     pub(crate) fn registers_of(&self, row: UnwindRow) -> &[RegisterRule] {
-        &self.registers[row.registers as usize..][..self.columns]
+        &self.rule_sets[row.registers as usize..][..self.columns]
     }
 
     /// The index of the row that holds at `address`.
@@ -142,14 +143,14 @@ impl<'data> UnwindTable<'data> {
         &mut self,
         program: &'data [u8],
         mut address: u64,
-        state: &mut UnwindRow,
+        row: &mut UnwindRow,
     ) -> Result<u64, Unreadable> {
         let mut cursor = Cursor::new(program, 0);
         while !cursor.rest().is_empty() {
-            let advance = self.step(&mut cursor, state)?;
+            let advance = self.run_instruction(&mut cursor, row)?;
             if advance > 0 {
-                self.rows.push((address, *state));
-                self.registers_are_fresh = false;
+                self.rows.push((address, *row));
+                self.last_set_is_unshared = false;
                 address += u64::from(advance) * u64::from(self.code_alignment);
             }
         }
@@ -157,10 +158,10 @@ impl<'data> UnwindTable<'data> {
     }
 
     /// Runs one instruction, and returns how far it advances the address.
-    fn step(
+    fn run_instruction(
         &mut self,
         cursor: &mut Cursor<'data>,
-        state: &mut UnwindRow,
+        row: &mut UnwindRow,
     ) -> Result<u32, Unreadable> {
         let (start, program_counter) = (cursor.rest(), self.program_counter);
         let byte = cursor.byte()?;
@@ -180,35 +181,35 @@ impl<'data> UnwindTable<'data> {
                     Ok(slot) => RegisterRule::Saved(slot),
                     Err(_) => RegisterRule::Verbatim(self.keep_verbatim(start, cursor)?),
                 };
-                self.set(state, operand.into(), rule)?;
+                self.set_rule(row, operand.into(), rule)?;
             }
-            gimli::DW_CFA_restore => self.restore(state, operand.into())?,
-            gimli::DW_CFA_restore_extended => self.restore(state, cursor.unsigned()?)?,
+            gimli::DW_CFA_restore => self.restore_rule(row, operand.into())?,
+            gimli::DW_CFA_restore_extended => self.restore_rule(row, cursor.unsigned()?)?,
             gimli::DW_CFA_remember_state => {
-                self.remembered.push(*state);
-                self.registers_are_fresh = false;
+                self.remembered.push(*row);
+                self.last_set_is_unshared = false;
             }
             gimli::DW_CFA_restore_state => {
                 // GCC, which alone tracks the size of arguments, leaves it out of the saved state.
-                let arguments_size = state.arguments_size;
-                *state = UnwindRow {
+                let arguments_size = row.arguments_size;
+                *row = UnwindRow {
                     arguments_size,
                     ..self.remembered.pop().ok_or(Unreadable)?
                 };
-                self.registers_are_fresh = false;
+                self.last_set_is_unshared = false;
             }
             gimli::DW_CFA_GNU_args_size => {
-                state.arguments_size = cursor.unsigned()?.try_into().or(Err(Unreadable))?;
+                row.arguments_size = cursor.unsigned()?.try_into().or(Err(Unreadable))?;
             }
             gimli::DW_CFA_def_cfa_expression => {
                 skip_expression(cursor, program_counter)?;
-                state.cfa = Cfa::Expression(self.keep_verbatim(start, cursor)?);
+                row.cfa = Cfa::Expression(self.keep_verbatim(start, cursor)?);
             }
             opcode => {
-                if !self.define_cfa(opcode, cursor, state)? {
+                if !self.define_cfa(opcode, cursor, row)? {
                     let register = skip_register_rule(opcode, cursor, program_counter)?;
                     let rule = RegisterRule::Verbatim(self.keep_verbatim(start, cursor)?);
-                    self.set(state, register, rule)?;
+                    self.set_rule(row, register, rule)?;
                 }
             }
         }
@@ -220,7 +221,7 @@ impl<'data> UnwindTable<'data> {
         &self,
         opcode: DwCfa,
         cursor: &mut Cursor,
-        state: &mut UnwindRow,
+        row: &mut UnwindRow,
     ) -> Result<bool, Unreadable> {
         let factored = |cursor: &mut Cursor| {
             cursor
@@ -237,7 +238,7 @@ impl<'data> UnwindTable<'data> {
             gimli::DW_CFA_def_cfa_offset_sf => (None, Some(factored(cursor)?)),
             _ => return Ok(false),
         };
-        let (old_register, old_offset) = match state.cfa {
+        let (old_register, old_offset) = match row.cfa {
             Cfa::Register { register, offset } => (Some(register.into()), Some(offset)),
             Cfa::Expression(_) => (None, None),
         };
@@ -249,36 +250,35 @@ impl<'data> UnwindTable<'data> {
             .or(old_offset)
             .filter(|it| it.unsigned_abs() < 1 << 48)
             .ok_or(Unreadable)?;
-        state.cfa = Cfa::Register {
+        row.cfa = Cfa::Register {
             register: register as u8,
             offset,
         };
         Ok(true)
     }
 
-    fn restore(&mut self, state: &mut UnwindRow, register: u64) -> Result<(), Unreadable> {
+    fn restore_rule(&mut self, row: &mut UnwindRow, register: u64) -> Result<(), Unreadable> {
         let initial = self.registers_of(self.initial.ok_or(Unreadable)?);
-        self.set(
-            state,
+        self.set_rule(
+            row,
             register,
             *initial.get(register as usize).ok_or(Unreadable)?,
         )
     }
 
-    fn set(
+    fn set_rule(
         &mut self,
-        state: &mut UnwindRow,
+        row: &mut UnwindRow,
         register: u64,
         rule: RegisterRule,
     ) -> Result<(), Unreadable> {
-        if !self.registers_are_fresh {
-            let first =
-                std::mem::replace(&mut state.registers, self.registers.len() as u32) as usize;
-            self.registers
+        if !self.last_set_is_unshared {
+            let first = std::mem::replace(&mut row.registers, self.rule_sets.len() as u32) as usize;
+            self.rule_sets
                 .extend_from_within(first..first + self.columns);
-            self.registers_are_fresh = true;
+            self.last_set_is_unshared = true;
         }
-        *self.registers[state.registers as usize..]
+        *self.rule_sets[row.registers as usize..]
             .get_mut(register as usize)
             .ok_or(Unreadable)? = rule;
         Ok(())

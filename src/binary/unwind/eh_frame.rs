@@ -5,9 +5,9 @@ use gimli::DwEhPe;
 use hashbrown::HashMap;
 use rayon::slice::ParallelSliceMut;
 
-use super::cfi::CieProgram;
+use super::CieProgram;
 use crate::binary::{ADDRESS_LIMIT, Elf};
-use crate::support::encoding::{Cursor, Encoding, Unreadable};
+use crate::support::encoding::{Cursor, PointerEncoding, Unreadable};
 
 /// A common information entry (CIE).
 pub(crate) struct Cie<'data> {
@@ -15,8 +15,8 @@ pub(crate) struct Cie<'data> {
     pub(crate) record: &'data [u8],
     pub(crate) program: CieProgram<'data>,
     pub(crate) has_augmentation_data: bool,
-    pub(crate) address_encoding: Encoding,
-    pub(crate) lsda_encoding: Option<Encoding>,
+    pub(crate) address_encoding: PointerEncoding,
+    pub(crate) lsda_encoding: Option<PointerEncoding>,
     pub(crate) personality: Option<Personality>,
     pub(crate) is_signal_frame: bool,
 }
@@ -25,7 +25,7 @@ pub(crate) struct Cie<'data> {
 pub(crate) struct Personality {
     /// Where the pointer lies in its record.
     pub(crate) field: u32,
-    pub(crate) encoding: Encoding,
+    pub(crate) encoding: PointerEncoding,
     /// The routine, or the slot that holds its address.
     pub(crate) address: u64,
 }
@@ -42,13 +42,6 @@ pub(crate) struct Fde {
 }
 
 impl Fde {
-    pub(super) fn with_exception_table(self, exception_table: u64) -> Self {
-        Self {
-            exception_table,
-            ..self
-        }
-    }
-
     pub(crate) fn end(&self) -> u64 {
         self.address + u64::from(self.size)
     }
@@ -76,16 +69,16 @@ impl<'data> EhFrame<'data> {
             return Ok(Self::default());
         };
         ensure!(section.size <= u32::MAX.into(), "it is larger than 4 GiB");
-        let mut frames = Self {
+        let mut eh_frame = Self {
             bytes: section.data,
             ..Self::default()
         };
         let mut cursor = Cursor::new(section.data, section.address);
-        let mut cies = HashMap::new();
+        let mut cie_indices = HashMap::new();
         while cursor.rest().len() >= 4 {
             let address = cursor.address();
-            frames
-                .read_record(&mut cursor, section.address, &mut cies)
+            eh_frame
+                .read_record(&mut cursor, section.address, &mut cie_indices)
                 .with_context(|| format!("at {address:#x}"))?;
         }
         let needs_loader = |cie: &Cie| {
@@ -93,39 +86,39 @@ impl<'data> EhFrame<'data> {
             [Some(cie.address_encoding), cie.lsda_encoding, personality]
                 .into_iter()
                 .flatten()
-                .any(Encoding::is_absolute)
+                .any(PointerEncoding::is_absolute)
         };
         ensure!(
-            !(file.is_position_independent() && frames.cies.iter().any(needs_loader)),
+            !(file.is_position_independent() && eh_frame.cies.iter().any(needs_loader)),
             "it holds absolute addresses that the loader must relocate"
         );
-        frames
+        eh_frame
             .entries
-            .retain(|frame| frame.size > 0 && file.load_at(frame.address).is_some());
-        frames.entries.par_sort_by_key(|frame| frame.address);
-        Ok(frames)
+            .retain(|fde| fde.size > 0 && file.load_at(fde.address).is_some());
+        eh_frame.entries.par_sort_by_key(|fde| fde.address);
+        Ok(eh_frame)
     }
 
     /// A table that holds only this common entry.
     pub(crate) fn of_cie(record: &'data [u8]) -> Result<Self, Unreadable> {
-        let mut frames = Self::default();
-        frames.read_record(&mut Cursor::new(record, 0), 0, &mut HashMap::new())?;
-        Ok(frames)
+        let mut eh_frame = Self::default();
+        eh_frame.read_record(&mut Cursor::new(record, 0), 0, &mut HashMap::new())?;
+        Ok(eh_frame)
     }
 
-    pub(crate) fn cie(&self, frame: &Fde) -> &Cie<'data> {
-        &self.cies[frame.cie as usize]
+    pub(crate) fn cie(&self, fde: &Fde) -> &Cie<'data> {
+        &self.cies[fde.cie as usize]
     }
 
-    pub(crate) fn instructions(&self, frame: &Fde) -> &'data [u8] {
-        &self.bytes[frame.instructions[0] as usize..frame.instructions[1] as usize]
+    pub(crate) fn instructions(&self, fde: &Fde) -> &'data [u8] {
+        &self.bytes[fde.instructions[0] as usize..fde.instructions[1] as usize]
     }
 
     fn read_record(
         &mut self,
         cursor: &mut Cursor<'data>,
-        base: u64,
-        cies: &mut HashMap<u64, u32>,
+        section_address: u64,
+        cie_indices: &mut HashMap<u64, u32>,
     ) -> Result<(), Unreadable> {
         let (start, whole) = (cursor.address(), cursor.rest());
         let length = cursor.u32()?;
@@ -136,15 +129,15 @@ impl<'data> EhFrame<'data> {
         let mut record = cursor.take(length.into())?;
         match record.u32()? {
             0 => {
-                cies.insert(start, self.cies.len() as u32);
+                cie_indices.insert(start, self.cies.len() as u32);
                 self.cies
                     .push(read_cie(record, start, &whole[..length as usize + 4])?);
             }
             distance => {
                 let cie = (start + 4).wrapping_sub(distance.into());
-                let cie = *cies.get(&cie).ok_or(Unreadable)?;
-                let frame = read_frame(record, base, cie, &self.cies[cie as usize])?;
-                self.entries.push(frame);
+                let cie = *cie_indices.get(&cie).ok_or(Unreadable)?;
+                let fde = read_fde(record, section_address, cie, &self.cies[cie as usize])?;
+                self.entries.push(fde);
             }
         }
         Ok(())
@@ -170,7 +163,7 @@ fn read_cie<'data>(
             instructions: &[],
         },
         has_augmentation_data: !augmentation.is_empty(),
-        address_encoding: Encoding::new(gimli::DW_EH_PE_absptr)?,
+        address_encoding: PointerEncoding::new(gimli::DW_EH_PE_absptr)?,
         lsda_encoding: None,
         personality: None,
         is_signal_frame: false,
@@ -185,13 +178,13 @@ fn read_cie<'data>(
         let mut data = cursor.take(length)?;
         for letter in augmentation.strip_prefix(b"z").ok_or(Unreadable)? {
             match letter {
-                b'R' => cie.address_encoding = Encoding::new(DwEhPe(data.byte()?))?,
+                b'R' => cie.address_encoding = PointerEncoding::new(DwEhPe(data.byte()?))?,
                 b'L' => {
                     let raw = Some(DwEhPe(data.byte()?)).filter(|it| !it.is_absent());
-                    cie.lsda_encoding = raw.map(Encoding::new).transpose()?;
+                    cie.lsda_encoding = raw.map(PointerEncoding::new).transpose()?;
                 }
                 b'P' => {
-                    let encoding = Encoding::new(DwEhPe(data.byte()?))?;
+                    let encoding = PointerEncoding::new(DwEhPe(data.byte()?))?;
                     let field = (data.address() - start) as u32;
                     let address = data.pointer(encoding.raw)?;
                     cie.personality = Some(Personality {
@@ -209,23 +202,28 @@ fn read_cie<'data>(
     Ok(cie)
 }
 
-fn read_frame(mut cursor: Cursor, base: u64, index: u32, cie: &Cie) -> Result<Fde, Unreadable> {
+fn read_fde(
+    mut cursor: Cursor,
+    section_address: u64,
+    cie_index: u32,
+    cie: &Cie,
+) -> Result<Fde, Unreadable> {
     let address = cursor.pointer(cie.address_encoding.raw)?;
     let size = u32::try_from(cursor.number(cie.address_encoding.raw)?).or(Err(Unreadable))?;
-    let mut exception_table = 0;
+    let mut lsda = 0;
     if cie.has_augmentation_data {
         let length = cursor.unsigned()?;
         let mut data = cursor.take(length)?;
         if let Some(encoding) = cie.lsda_encoding.filter(|_| length > 0) {
-            exception_table = data.pointer(encoding.raw)?;
+            lsda = data.pointer(encoding.raw)?;
         }
     }
-    let start = (cursor.address() - base) as u32;
+    let start = (cursor.address() - section_address) as u32;
     Ok(Fde {
         address: address.min(ADDRESS_LIMIT),
-        exception_table,
+        exception_table: lsda,
         size,
-        cie: index,
+        cie: cie_index,
         instructions: [start, start + cursor.rest().len() as u32],
     })
 }

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use gimli::DwEhPe;
 
-use crate::binary::{Elf, Fde};
-use crate::support::encoding::{Cursor, Encoding, Unreadable};
+use super::Fde;
+use crate::binary::Elf;
+use crate::support::encoding::{Cursor, PointerEncoding, Unreadable};
 
 /// A call site whose actions and type lists together are longer than this is taken for damaged.
 const CHAIN_LIMIT: usize = 4096;
@@ -32,7 +33,7 @@ pub(crate) struct LsdaHandlers<'data> {
     /// From the action table to the end of the segment, as the format gives no size.
     pub(crate) actions: Cursor<'data>,
     /// The encoding of type entries, and the offset from `actions` at which they end.
-    pub(crate) types: Option<(Encoding, usize)>,
+    pub(crate) types: Option<(PointerEncoding, usize)>,
 }
 
 /// How much of each sub-table some actions use.
@@ -43,12 +44,19 @@ pub(crate) struct HandlerExtent {
     pub(crate) specification_bytes: usize,
 }
 
+struct LsdaHeader<'data> {
+    landing_pad_base: u64,
+    encoding: DwEhPe,
+    records: Cursor<'data>,
+    handlers: LsdaHandlers<'data>,
+}
+
 impl Lsda {
     /// The frame's landing pads, as far as its table can be read.
-    pub(crate) fn landing_pads(file: &Elf, frame: &Fde) -> impl Iterator<Item = u64> + use<> {
+    pub(crate) fn landing_pads(file: &Elf, fde: &Fde) -> impl Iterator<Item = u64> + use<> {
         let mut call_sites = Vec::new();
-        if frame.exception_table != 0 {
-            read_call_sites(file, frame, &mut call_sites).ok();
+        if fde.exception_table != 0 {
+            read_call_sites(file, fde, &mut call_sites).ok();
         }
         call_sites
             .into_iter()
@@ -57,12 +65,12 @@ impl Lsda {
     }
 
     /// Reads and checks the frame's table, if it has one.
-    pub(crate) fn read(file: &Elf, frame: &Fde) -> Result<Option<Self>, Unreadable> {
-        if frame.exception_table == 0 {
+    pub(crate) fn read(file: &Elf, fde: &Fde) -> Result<Option<Self>, Unreadable> {
+        if fde.exception_table == 0 {
             return Ok(None);
         }
         let mut call_sites = Vec::new();
-        let handlers = read_call_sites(file, frame, &mut call_sites)?;
+        let handlers = read_call_sites(file, fde, &mut call_sites)?;
         let extent = handlers.extent(&call_sites)?;
         for index in 1..=extent.types {
             let is_absolute = handlers
@@ -79,22 +87,27 @@ impl Lsda {
 
 fn read_call_sites<'data>(
     file: &Elf<'data>,
-    frame: &Fde,
+    fde: &Fde,
     call_sites: &mut Vec<CallSite>,
 ) -> Result<LsdaHandlers<'data>, Unreadable> {
-    let (base, encoding, mut records, handlers) = read_header(file, frame)?;
+    let LsdaHeader {
+        landing_pad_base,
+        encoding,
+        mut records,
+        handlers,
+    } = read_header(file, fde.address, fde.exception_table)?;
     let has_own_base =
-        file.bytes_from(frame.exception_table).first() != Some(&gimli::DW_EH_PE_omit.0);
+        file.bytes_from(fde.exception_table).first() != Some(&gimli::DW_EH_PE_omit.0);
     while !records.rest().is_empty() {
-        if has_own_base && starts_sibling(file, frame, &records, &handlers) {
+        if has_own_base && starts_sibling(file, fde, &records, &handlers) {
             break;
         }
-        let start = frame.address.wrapping_add(records.number(encoding)?);
+        let start = fde.address.wrapping_add(records.number(encoding)?);
         let previous_end = call_sites
             .last()
-            .map_or(frame.address, |it| it.start + u64::from(it.length));
+            .map_or(fde.address, |it| it.start + u64::from(it.length));
         // Personality routines stop at the first record that starts past the throwing address.
-        if start >= frame.end() {
+        if start >= fde.end() {
             break;
         } else if start < previous_end {
             return Err(Unreadable);
@@ -102,7 +115,11 @@ fn read_call_sites<'data>(
         let length = records.number(encoding)?.try_into().or(Err(Unreadable))?;
         let pad = records.number(encoding)?;
         let action = records.unsigned()?.try_into().or(Err(Unreadable))?;
-        let landing_pad = if pad == 0 { 0 } else { base.wrapping_add(pad) };
+        let landing_pad = if pad == 0 {
+            0
+        } else {
+            landing_pad_base.wrapping_add(pad)
+        };
         call_sites.push(CallSite {
             start,
             landing_pad,
@@ -115,27 +132,22 @@ fn read_call_sites<'data>(
 
 /// Clang lets the call sites of a function's sections run on over the tables of the later ones,
 /// which all share its actions. Whether the next of those starts at `records`, after padding.
-fn starts_sibling(file: &Elf, frame: &Fde, records: &Cursor, handlers: &LsdaHandlers) -> bool {
-    let exception_table = records.address().next_multiple_of(4);
-    let padding = records
-        .rest()
-        .get(..(exception_table - records.address()) as usize);
+fn starts_sibling(file: &Elf, fde: &Fde, records: &Cursor, handlers: &LsdaHandlers) -> bool {
+    let sibling = records.address().next_multiple_of(4);
+    let padding = records.rest().get(..(sibling - records.address()) as usize);
     padding.is_some_and(|padding| padding.iter().all(|&byte| byte == 0))
-        && read_header(file, &frame.with_exception_table(exception_table))
-            .is_ok_and(|(.., sibling)| sibling.actions.address() == handlers.actions.address())
+        && read_header(file, fde.address, sibling)
+            .is_ok_and(|it| it.handlers.actions.address() == handlers.actions.address())
 }
 
-/// Returns the base of landing pads, the call-site records with their encoding, and the rest.
 fn read_header<'data>(
     file: &Elf<'data>,
-    frame: &Fde,
-) -> Result<(u64, DwEhPe, Cursor<'data>, LsdaHandlers<'data>), Unreadable> {
-    let mut cursor = Cursor::new(
-        file.bytes_from(frame.exception_table),
-        frame.exception_table,
-    );
-    let base = match DwEhPe(cursor.byte()?) {
-        gimli::DW_EH_PE_omit => frame.address,
+    function: u64,
+    lsda: u64,
+) -> Result<LsdaHeader<'data>, Unreadable> {
+    let mut cursor = Cursor::new(file.bytes_from(lsda), lsda);
+    let landing_pad_base = match DwEhPe(cursor.byte()?) {
+        gimli::DW_EH_PE_omit => function,
         encoding if encoding.is_indirect() => return Err(Unreadable),
         encoding => cursor.pointer(encoding)?,
     };
@@ -144,7 +156,7 @@ fn read_header<'data>(
         encoding => {
             let distance = cursor.unsigned()?;
             Some((
-                Encoding::new(encoding)?,
+                PointerEncoding::new(encoding)?,
                 cursor.address().wrapping_add(distance),
             ))
         }
@@ -157,20 +169,20 @@ fn read_header<'data>(
     let records = cursor.take(length)?;
     let types =
         types.map(|(encoding, end)| (encoding, end.wrapping_sub(cursor.address()) as usize));
-    Ok((
-        base,
+    Ok(LsdaHeader {
+        landing_pad_base,
         encoding,
         records,
-        LsdaHandlers {
+        handlers: LsdaHandlers {
             actions: cursor,
             types,
         },
-    ))
+    })
 }
 
 impl<'data> LsdaHandlers<'data> {
-    pub(crate) fn read(file: &Elf<'data>, frame: &Fde) -> Result<Self, Unreadable> {
-        read_header(file, frame).map(|(.., handlers)| handlers)
+    pub(crate) fn read(file: &Elf<'data>, fde: &Fde) -> Result<Self, Unreadable> {
+        read_header(file, fde.address, fde.exception_table).map(|header| header.handlers)
     }
 
     fn at(&self, offset: usize) -> Result<Cursor<'data>, Unreadable> {

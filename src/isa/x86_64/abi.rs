@@ -83,14 +83,3 @@ pub(super) const RELOCATIONS: RelocationTypes = RelocationTypes {
     absolute: elf::R_X86_64_64,
     operand_bias: 4,
 };
-
-pub(super) fn returns_from_signal(code: &[u8]) -> bool {
-    matches!(
-        code,
-        [0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05, ..] | [0xb8, 15, 0, 0, 0, 0x0f, 0x05, ..]
-    )
-}
-
-pub(super) fn looks_for_signal_return(code: &[u8]) -> bool {
-    memchr::memmem::find(code, &[0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05]).is_some()
-}

@@ -14,10 +14,10 @@ use relace_linker::{Batch, EdgeKind};
 
 use super::LONGEST_INSTRUCTION;
 use crate::ir::Condition;
-use crate::isa::encoding::AddressField;
-use crate::isa::{BranchForm, BranchLadders, DirectBranch};
+use crate::isa::{AddressField, BranchForm, BranchLadders, DirectBranch};
 
 pub(super) const TRAP: u8 = 0xcc;
+pub(super) const CALL_OPCODE: u8 = 0xe8;
 pub(super) const JUMP_OPCODE: u8 = 0xe9;
 const SHORT_JUMP_OPCODE: u8 = 0xeb;
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];

@@ -4,34 +4,32 @@ use bumpalo::Bump;
 use iced_x86::{Code, Register};
 use relace_linker::{EdgeKind, Target};
 
-use super::snippet::Builder;
-use super::{JUMP_OPCODE, decoder, target_marker_size};
-use crate::ir::{Condition, Referent, Snippet};
-use crate::isa::encoding::CallOrJump;
-
-/// Holds after a [`guard`] whose operand has the value.
-pub(super) const EQUAL: Condition = Condition(4);
+use super::branches::{CALL_OPCODE, JUMP_OPCODE, target_marker_size};
+use super::decoder;
+use super::snippet::SnippetBuilder;
+use crate::ir::{Referent, Snippet};
+use crate::isa::CallOrJump;
 
 pub(super) fn transfer_to(arena: &Bump, transfer: CallOrJump, target: u64) -> Snippet<'_> {
     let opcode = match transfer {
-        CallOrJump::Call => 0xe8,
+        CallOrJump::Call => CALL_OPCODE,
         CallOrJump::Jump => JUMP_OPCODE,
     };
-    let mut code = Builder::default();
-    code.code(&[opcode])
+    let mut code = SnippetBuilder::default();
+    code.bytes(&[opcode])
         .distance(Referent::Code(target), 0)
         .finish(arena)
 }
 
 /// `call *slot(%rip)` or `jmp *slot(%rip)`.
 pub(super) fn transfer_through(arena: &Bump, transfer: CallOrJump, slot: u64) -> Snippet<'_> {
-    let mode = match transfer {
+    let modrm = match transfer {
         CallOrJump::Call => 0x15,
         CallOrJump::Jump => 0x25,
     };
     let slot = Referent::Fixed(Target::Absolute(slot));
-    Builder::default()
-        .code(&[0xff, mode])
+    SnippetBuilder::default()
+        .bytes(&[0xff, modrm])
         .distance(slot, 0)
         .finish(arena)
 }
@@ -75,11 +73,11 @@ pub(super) fn guard<'a>(
         instruction.memory_base(),
         instruction.memory_index(),
     ];
-    let is_near = matches!(instruction.code(), Code::Call_rm64 | Code::Jmp_rm64);
+    let is_near = matches!(instruction.bytes(), Code::Call_rm64 | Code::Jmp_rm64);
     (is_near && !registers.contains(&Register::RSP)).then_some(())?;
     let bytes = &bytes[..instruction.len()];
     // `notrack` and `bnd` mean nothing to a comparison.
-    let (extension, operand) = match bytes
+    let (rex_bits, operand) = match bytes
         .strip_prefix(&[0x3e])
         .or(bytes.strip_prefix(&[0xf2]))
         .unwrap_or(bytes)
@@ -88,18 +86,18 @@ pub(super) fn guard<'a>(
         [prefix @ 0x40..=0x4f, 0xff, operand @ ..] => (prefix & 3, operand),
         _ => return None,
     };
-    let add_operand = |code: &mut Builder, register: u8, bytes_after: i64| {
-        code.code(&[operand[0] & 0xc7 | register << 3]);
+    let add_operand = |code: &mut SnippetBuilder, register: u8, bytes_after: i64| {
+        code.bytes(&[operand[0] & 0xc7 | register << 3]);
         if instruction.is_ip_rel_memory_operand() {
             let slot = Target::Absolute(instruction.memory_displacement64());
             code.distance(Referent::Fixed(slot), -bytes_after);
         } else {
-            code.code(&operand[1..]);
+            code.bytes(&operand[1..]);
         }
     };
-    let mut code = Builder::default();
+    let mut code = SnippetBuilder::default();
     if fits_immediate {
-        add_operand(code.code(&[0x48 | extension, 0x81]), 7, 4);
+        add_operand(code.bytes(&[0x48 | rex_bits, 0x81]), 7, 4);
         return Some(
             code.field(EdgeKind::Pointer32Signed, value, 0)
                 .finish(arena),
@@ -108,17 +106,17 @@ pub(super) fn guard<'a>(
     let scratch = [Register::R11, Register::R10, Register::R9];
     let scratch = scratch.iter().find(|it| !registers.contains(it))?.number() as u8 & 7;
     // A call overwrites the red zone anyway, but only once it has read its operand.
-    let keeps_red_zone = instruction.code() == Code::Jmp_rm64
+    let keeps_red_zone = instruction.bytes() == Code::Jmp_rm64
         || instruction.memory_base().is_gpr64()
         || instruction.memory_index().is_gpr64();
     if keeps_red_zone {
         code.skip_red_zone();
     }
-    code.code(&[0x41, 0x50 | scratch]).lowered(8); // push
-    code.code(&[0x4c, 0x8d, scratch << 3 | 5])
+    code.bytes(&[0x41, 0x50 | scratch]).stack_grew(8); // push
+    code.bytes(&[0x4c, 0x8d, scratch << 3 | 5])
         .distance(value, 0); // lea
-    add_operand(code.code(&[0x4c | extension, 0x39]), scratch, 0); // cmp
-    code.code(&[0x41, 0x58 | scratch]).lowered(-8); // pop
+    add_operand(code.bytes(&[0x4c | rex_bits, 0x39]), scratch, 0); // cmp
+    code.bytes(&[0x41, 0x58 | scratch]).stack_grew(-8); // pop
     if keeps_red_zone {
         code.restore_stack();
     }

@@ -1,15 +1,16 @@
 //! What a conditional branch asks, which hints at its usual answer.
 
-use iced_x86::{Mnemonic, OpKind};
+use iced_x86::{Code, ConditionCode, FlowControl, Mnemonic, OpKind};
 
 use super::decoder;
 use crate::ir::Condition;
-use crate::isa::semantics::BranchQuestion;
+use crate::isa::BranchQuestion;
+
+const BELOW: u8 = 2;
+pub(super) const EQUAL: u8 = 4;
+const NOT_ABOVE: u8 = 6;
 
 pub(super) fn question(before: &[u8], condition: Condition) -> (BranchQuestion, bool) {
-    const BELOW: u8 = 2;
-    const EQUAL: u8 = 4;
-    const NOT_ABOVE: u8 = 6;
     let question = match condition.0 & !1 {
         BELOW => BranchQuestion::Below,
         NOT_ABOVE => BranchQuestion::NotAbove,
@@ -30,4 +31,35 @@ pub(super) fn question(before: &[u8], condition: Condition) -> (BranchQuestion, 
         _ => BranchQuestion::Other,
     };
     (question, condition.0 & 1 == 0)
+}
+
+pub(super) fn asks_for_order(bytes: &[u8]) -> bool {
+    /// A compiler may schedule this many other instructions before it uses the flags.
+    const HORIZON: usize = 12;
+    for instruction in decoder(bytes, 0).into_iter().take(HORIZON) {
+        let is_equality = matches!(
+            instruction.condition_code(),
+            ConditionCode::e | ConditionCode::ne
+        );
+        if instruction.rflags_read() != 0 && !is_equality {
+            return true;
+        }
+        let goes_on = matches!(
+            instruction.flow_control(),
+            FlowControl::Next | FlowControl::ConditionalBranch
+        );
+        if instruction.rflags_modified() != 0 || !goes_on || instruction.code() == Code::INVALID {
+            break;
+        }
+    }
+    false
+}
+
+pub(super) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) -> Option<u64> {
+    // The lowest bit of a condition negates it.
+    match condition.0 ^ u8::from(!is_taken) {
+        BELOW => limit.checked_sub(1),
+        NOT_ABOVE => Some(limit),
+        _ => None,
+    }
 }

@@ -8,11 +8,12 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, RflagsBits};
 use relace_linker::Target;
 
 use super::abi::{FRAME_POINTER, STACK_POINTER};
-use super::snippet::{Builder, RED_ZONE};
-use super::steps::general;
-use super::{decoder, target_marker_size};
+use super::branches::{CALL_OPCODE, target_marker_size};
+use super::decoder;
+use super::operands::general_register;
+use super::snippet::{RED_ZONE, SnippetBuilder};
 use crate::ir::{Referent, Register, Snippet};
-use crate::isa::counting::{CounterSpots, CountingMethod, FirstFlagUse};
+use crate::isa::{CounterSpots, CountingMethod, FirstFlagUse};
 
 const FLAGS_OF_INCREMENT: u32 =
     RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
@@ -25,7 +26,7 @@ pub(super) fn find_spots(bytes: &[u8], address: u64) -> CounterSpots {
         address + target_marker_size(bytes),
         address + bytes.len() as u64,
     );
-    let mut stretch = CounterSpots {
+    let mut spots = CounterSpots {
         start,
         end,
         first_use: FirstFlagUse::None,
@@ -36,28 +37,28 @@ pub(super) fn find_spots(bytes: &[u8], address: u64) -> CounterSpots {
     let mut instruction = Instruction::default();
     while decoder.can_decode() {
         // The only branch within a stretch skips a lock prefix, and nothing may come between them.
-        let is_tied = instruction.is_jcc_short();
+        let follows_lock_skip = instruction.is_jcc_short();
         decoder.decode_out(&mut instruction);
-        if is_tied {
+        if follows_lock_skip {
             continue;
         }
         let is_plain = instruction.flow_control() == FlowControl::Next;
         let flag_use = flag_use(&instruction);
         if !is_plain && !decoder.can_decode() {
-            stretch.end = instruction.ip();
+            spots.end = instruction.ip();
         }
-        if stretch.first_use == FirstFlagUse::None && !instruction.is_call_near() {
-            stretch.first_use = flag_use;
+        if spots.first_use == FirstFlagUse::None && !instruction.is_call_near() {
+            spots.first_use = flag_use;
         }
         if flag_use == FirstFlagUse::Overwrites {
-            stretch.flags_dead_at = Some(instruction.ip());
+            spots.flags_dead_at = Some(instruction.ip());
             break;
         }
-        stretch.register_dead_at = stretch
+        spots.register_dead_at = spots
             .register_dead_at
             .or_else(|| Some((instruction.ip(), overwritten_register(&instruction)?)));
     }
-    stretch
+    spots
 }
 
 pub(super) fn overwrites_flags(bytes: &[u8]) -> bool {
@@ -85,7 +86,7 @@ fn flag_use(instruction: &Instruction) -> FirstFlagUse {
 
 fn overwritten_register(instruction: &Instruction) -> Option<Register> {
     let whole = instruction.op0_register();
-    let register = general(whole)
+    let register = general_register(whole)
         .filter(|&it| whole.size() >= 4 && it != STACK_POINTER && it != FRAME_POINTER)?;
     let reads = [
         instruction.op1_register(),
@@ -102,10 +103,14 @@ fn overwritten_register(instruction: &Instruction) -> Option<Register> {
         Mnemonic::Pop => register != SECOND_FRAME_POINTER,
         _ => false,
     };
-    (is_free && !reads.iter().any(|&read| general(read) == Some(register))).then_some(register)
+    (is_free
+        && !reads
+            .iter()
+            .any(|&read| general_register(read) == Some(register)))
+    .then_some(register)
 }
 
-impl Builder {
+impl SnippetBuilder {
     fn counter(&mut self, target: Target, offset: u32) -> &mut Self {
         self.distance(Referent::Fixed(target), offset.into())
     }
@@ -118,15 +123,15 @@ impl Builder {
         offset: u32,
     ) -> &mut Self {
         let (high, low) = (number >> 3, number & 7);
-        self.code(&[0x48 | high << 2, 0x8b, low << 3 | 5])
+        self.bytes(&[0x48 | high << 2, 0x8b, low << 3 | 5])
             .counter(counters, offset);
-        self.code(&[0x48 | high << 2 | high, 0x8d, 0x40 | low << 3 | low]);
-        self.code(if low == STACK_POINTER.0 {
+        self.bytes(&[0x48 | high << 2 | high, 0x8d, 0x40 | low << 3 | low]);
+        self.bytes(if low == STACK_POINTER.0 {
             &[0x24, 1]
         } else {
             &[1]
         });
-        self.code(&[0x48 | high << 2, 0x89, low << 3 | 5])
+        self.bytes(&[0x48 | high << 2, 0x89, low << 3 | 5])
             .counter(counters, offset)
     }
 }
@@ -139,23 +144,23 @@ pub(super) fn count(
     offset: u32,
 ) -> Snippet<'_> {
     const LOCKED_INCREMENT: [u8; 4] = [0xf0, 0x48, 0xff, 0x05];
-    let mut code = Builder::default();
+    let mut code = SnippetBuilder::default();
     match (method, is_atomic) {
         (CountingMethod::Increment, _) => code
-            .code(&LOCKED_INCREMENT[usize::from(!is_atomic)..])
+            .bytes(&LOCKED_INCREMENT[usize::from(!is_atomic)..])
             .counter(counters, offset),
         (CountingMethod::Through(register), false) => {
             code.count_through(register, counters, offset)
         }
         (CountingMethod::Spill, false) => {
-            code.skip_red_zone().code(&[0x50]).lowered(8); // push %rax
+            code.skip_red_zone().bytes(&[0x50]).stack_grew(8); // push %rax
             code.count_through(ACCUMULATOR, counters, offset);
-            code.code(&[0x58]).lowered(-8).restore_stack() // pop %rax
+            code.bytes(&[0x58]).stack_grew(-8).restore_stack() // pop %rax
         }
         (_, true) => {
-            code.skip_red_zone().code(&[0x9c]).lowered(8); // pushfq
-            code.code(&LOCKED_INCREMENT).counter(counters, offset);
-            code.code(&[0x9d]).lowered(-8).restore_stack() // popfq
+            code.skip_red_zone().bytes(&[0x9c]).stack_grew(8); // pushfq
+            code.bytes(&LOCKED_INCREMENT).counter(counters, offset);
+            code.bytes(&[0x9d]).stack_grew(-8).restore_stack() // popfq
         }
     }
     .finish(arena)
@@ -172,40 +177,40 @@ pub(super) fn record_target<'a>(
 ) -> Option<Snippet<'a>> {
     let instruction = decoder(bytes, address).decode();
     let is_near = instruction.is_call_near_indirect() || instruction.is_jmp_near_indirect();
-    if !is_near || general(instruction.op0_register()) == Some(STACK_POINTER) {
+    if !is_near || general_register(instruction.op0_register()) == Some(STACK_POINTER) {
         return None;
     }
     let (prefixes, operand) =
         bytes[..instruction.len()].split_at(bytes.iter().position(|&byte| byte == 0xff)?);
-    let mut code = Builder::default();
+    let mut code = SnippetBuilder::default();
     code.skip_red_zone();
     // `push` takes the same operand. Segment, address-size and REX prefixes are part of that.
     for prefix in prefixes
         .iter()
         .filter(|it| matches!(it, 0x40..=0x4f | 0x64 | 0x65 | 0x67))
     {
-        code.code(&[*prefix]);
+        code.bytes(&[*prefix]);
     }
-    let mode = operand[1] & 0xc7 | 6 << 3;
+    let modrm = operand[1] & 0xc7 | 6 << 3;
     if instruction.is_ip_rel_memory_operand() {
-        code.code(&[0xff, mode]).distance(
+        code.bytes(&[0xff, modrm]).distance(
             Referent::Fixed(Target::Absolute(instruction.memory_displacement64())),
             0,
         );
-    } else if general(instruction.memory_base()) == Some(STACK_POINTER) {
+    } else if general_register(instruction.memory_base()) == Some(STACK_POINTER) {
         let displacement =
             (instruction.memory_displacement64() as i32).checked_add(RED_ZONE.into())?;
-        code.code(&[0xff, mode & 0x3f | 0x80, operand[2]])
-            .code(&displacement.to_le_bytes());
+        code.bytes(&[0xff, modrm & 0x3f | 0x80, operand[2]])
+            .bytes(&displacement.to_le_bytes());
     } else {
-        code.code(&[0xff, mode]).code(&operand[2..]);
+        code.bytes(&[0xff, modrm]).bytes(&operand[2..]);
     }
-    code.lowered(8)
-        .code(&[0x68])
-        .code(&site.to_le_bytes())
-        .lowered(8);
+    code.stack_grew(8)
+        .bytes(&[0x68])
+        .bytes(&site.to_le_bytes())
+        .stack_grew(8);
     Some(
-        code.code(&[0xe8])
+        code.bytes(&[CALL_OPCODE])
             .distance(Referent::Fixed(recorder), 0)
             .restore_stack()
             .finish(arena),

@@ -5,10 +5,10 @@ use iced_x86::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::steps::is_write;
-use crate::isa::Effects;
-use crate::isa::patching::{
-    CallingConvention, ControlFlow, EffectReader, RegisterSet, ResultRole, StackChange,
+use super::decoder;
+use super::operands::is_write;
+use crate::isa::{
+    CallingConvention, ControlFlow, EffectReader, Effects, RegisterSet, ResultRole, StackChange,
     StackOperand,
 };
 
@@ -51,7 +51,7 @@ pub(super) struct X86EffectReader(pub(super) InstructionInfoFactory);
 
 impl EffectReader for X86EffectReader {
     fn first(&mut self, code: &[u8], address: u64) -> Effects {
-        self.describe(&super::decoder(code, address).decode())
+        self.describe(&decoder(code, address).decode())
     }
 
     fn all<'a>(
@@ -59,7 +59,7 @@ impl EffectReader for X86EffectReader {
         code: &'a [u8],
         address: u64,
     ) -> Box<dyn Iterator<Item = (u64, Effects)> + 'a> {
-        let instructions = super::decoder(code, address).into_iter();
+        let instructions = decoder(code, address).into_iter();
         Box::new(instructions.map(|instruction| (instruction.ip(), self.describe(&instruction))))
     }
 }
@@ -203,7 +203,7 @@ pub(super) fn sure_results(code: &[u8]) -> RegisterSet {
     let (mut results, mut unread) = (RegisterSet::NONE, RegisterSet::NONE);
     // The register whose new value the flags describe.
     let mut tested = RegisterSet::NONE;
-    for instruction in super::decoder(code, 0) {
+    for instruction in decoder(code, 0) {
         // Inline assembly may leave anything behind.
         let is_tidy = unread.general & SCRATCH == 0 && unread.vector >> 2 == 0;
         if instruction.flow_control() == FlowControl::Return && is_tidy {
@@ -242,7 +242,7 @@ pub(super) fn sure_results(code: &[u8]) -> RegisterSet {
 }
 
 pub(super) fn frame_bound(code: &[u8]) -> u64 {
-    let growth = super::decoder(code, 0).into_iter().map(|instruction| {
+    let growth = decoder(code, 0).into_iter().map(|instruction| {
         let amount = match instruction.op1_kind() {
             OpKind::Immediate8to64 | OpKind::Immediate32to64 => instruction.immediate(1) as i64,
             _ => 0,

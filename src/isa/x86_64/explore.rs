@@ -2,9 +2,10 @@
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic};
 
-use super::{decoder, padding_length};
+use super::decoder;
+use super::padding::padding_length;
 use crate::ir::bits;
-use crate::isa::decoding::Explored;
+use crate::isa::Explored;
 
 pub(super) fn explore(bytes: &[u8], address: u64) -> Explored {
     let mut explored = Explored {
@@ -70,7 +71,7 @@ pub(super) fn code_length(bytes: &[u8]) -> usize {
 }
 
 pub(super) fn count_instructions(bytes: &[u8]) -> u64 {
-    let (mut decoder, mut instruction) = (decoder(bytes, 0), iced_x86::Instruction::default());
+    let (mut decoder, mut instruction) = (decoder(bytes, 0), Instruction::default());
     let mut count = 0;
     while decoder.can_decode() {
         decoder.decode_out(&mut instruction);

@@ -1,16 +1,15 @@
 //! What becomes of the status flags from some instruction on.
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, RflagsBits};
-
 use smallvec::{SmallVec, smallvec};
 
 use super::decoder;
-use crate::isa::semantics::FlagFate;
+use crate::isa::FlagFate;
 
 /// How many instructions are looked at. An initialiser may store thousands of words in a row.
-const HORIZON: usize = 1 << 16;
+const INSTRUCTION_LIMIT: usize = 1 << 16;
 /// How many stretches of them are.
-const STRETCH_LIMIT: usize = 1024;
+const PATH_LIMIT: usize = 1024;
 const STATUS: u32 = RflagsBits::OF
     | RflagsBits::SF
     | RflagsBits::ZF
@@ -24,7 +23,7 @@ pub(super) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
     // What follows a call counts only once some callee is seen to return with the flags untouched:
     // after a call that never returns comes unrelated code.
     let mut after_calls = SmallVec::<[u64; 8]>::new();
-    let (mut fate, mut budget, mut returned) = (FlagFate::Overwritten, HORIZON, 0);
+    let (mut fate, mut budget, mut returned) = (FlagFate::Overwritten, INSTRUCTION_LIMIT, 0);
     while let Some((start, mut live)) = pending.pop() {
         if visited.contains(&(start, live)) {
             continue;
@@ -34,7 +33,7 @@ pub(super) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
         while live != 0 {
             let instruction = decoder.decode();
             let (flow, target) = (instruction.flow_control(), instruction.near_branch_target());
-            if budget == 0 || visited.len() > STRETCH_LIMIT {
+            if budget == 0 || visited.len() > PATH_LIMIT {
                 return FlagFate::Read;
             } else if flow != FlowControl::Next && target == 0 {
                 fate = FlagFate::PassedOn;
@@ -93,22 +92,22 @@ pub(super) fn jumps_to_sum(bytes: &[u8]) -> bool {
 }
 
 #[test]
-fn flags_are_followed_through_repeated_calls_and_long_stretches() {
+fn flags_are_followed_through_repeated_calls_and_long_runs() {
     let fate = |code: &[u8]| flag_fate(|address| &code[address as usize - 0x100..], 0x100);
-    let (add_carry, clear, back) = ([0x11, 0xc0], [0x31, 0xc0], [0xc3]);
+    let (add_carry, clear, ret) = ([0x11, 0xc0], [0x31, 0xc0], [0xc3]);
     // Both calls lead to the last byte.
     let calls = [0xe8, 8, 0, 0, 0, 0xe8, 3, 0, 0, 0];
     assert_eq!(
-        fate(&[&calls[..], &add_carry, &back, &back].concat()),
+        fate(&[&calls[..], &add_carry, &ret, &ret].concat()),
         FlagFate::Read
     );
     let stores = [0x89, 0x07].repeat(10_000);
     assert_eq!(
-        fate(&[&stores[..], &clear, &back].concat()),
+        fate(&[&stores[..], &clear, &ret].concat()),
         FlagFate::Overwritten
     );
     assert_eq!(
-        fate(&[&stores[..], &add_carry, &back].concat()),
+        fate(&[&stores[..], &add_carry, &ret].concat()),
         FlagFate::Read
     );
 }

@@ -1,13 +1,12 @@
 //! Describes instructions as [`MicroOp`]s.
 
 use iced_x86::{
-    Code, ConditionCode, Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
-    OpAccess, OpKind,
+    Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
 };
 
 use super::abi::{FRAME_POINTER, RETURN_VALUE, STACK_POINTER};
 use super::decoder;
-use super::steps::{general, is_conditional_move, is_write, memory};
+use super::operands::{general_register, is_conditional_move, is_write, memory_operand};
 use crate::ir::{Condition, Memory, MicroOp, Register, Scalar};
 use crate::isa::{Lowered, Lowerer, Lowering};
 
@@ -26,14 +25,14 @@ struct X86Lowering<'a> {
 
 /// The scratch space of [`X86Lowering`].
 pub(super) struct X86Lowerer {
-    facts: InstructionInfoFactory,
+    info_factory: InstructionInfoFactory,
     ops: Vec<MicroOp>,
 }
 
 impl Default for X86Lowerer {
     fn default() -> Self {
         Self {
-            facts: InstructionInfoFactory::new(),
+            info_factory: InstructionInfoFactory::new(),
             ops: Vec::new(),
         }
     }
@@ -45,7 +44,7 @@ impl Lowering for X86Lowering<'_> {
         self.decoder.decode_out(&mut self.instruction);
         let instruction = &self.instruction;
         self.lowerer.ops.clear();
-        if self.lowerer.lower(instruction).is_none() {
+        if self.lowerer.lower_exactly(instruction).is_none() {
             self.lowerer.ops.clear();
             self.lowerer.lower_roughly(instruction);
         }
@@ -70,10 +69,13 @@ impl Lowerer for X86Lowerer {
 
 impl X86Lowerer {
     /// `None` for the instructions that have no exact description.
-    fn lower(&mut self, instruction: &Instruction) -> Option<()> {
+    fn lower_exactly(&mut self, instruction: &Instruction) -> Option<()> {
         use Mnemonic::*;
         match instruction.mnemonic() {
-            Nop | Endbr64 | Test => self.touch_memory(instruction),
+            Test if instruction.op0_kind() == OpKind::Memory => {
+                self.read(instruction, 0);
+            }
+            Nop | Endbr64 | Test => {}
             Mov | Movzx => self.lower_move(instruction, false)?,
             Movsx | Movsxd => self.lower_move(instruction, true)?,
             Cdqe => self.ops.push(MicroOp::SignExtend {
@@ -81,9 +83,12 @@ impl X86Lowerer {
                 width: 4,
             }),
             Lea => {
-                let (to, memory) = (whole(instruction.op0_register())?, memory(instruction)?);
+                let (to, memory) = (
+                    whole_register(instruction.op0_register())?,
+                    memory_operand(instruction)?,
+                );
                 self.ops.push(MicroOp::Address { to, memory });
-                self.narrow(to, width_of(instruction, 0));
+                self.zero_extend(to, width_of(instruction, 0));
             }
             Add | Sub | Inc | Dec | And | Or => self.lower_arithmetic(instruction)?,
             Cmp => {
@@ -104,15 +109,15 @@ impl X86Lowerer {
                     width,
                 });
             }
-            Pop => self.pop(whole(instruction.op0_register())?),
+            Pop => self.pop(whole_register(instruction.op0_register())?),
             Ret => self.ops.push(MicroOp::Return),
             Leave => {
                 self.copy(STACK_POINTER, Scalar::Register(FRAME_POINTER), 8);
                 self.pop(FRAME_POINTER);
             }
             Xchg => {
-                let first = whole(instruction.op0_register())?;
-                let second = whole(instruction.op1_register())?;
+                let first = whole_register(instruction.op0_register())?;
+                let second = whole_register(instruction.op1_register())?;
                 let width = width_of(instruction, 0);
                 for (to, from) in [(SCRATCH, first), (first, second), (second, SCRATCH)] {
                     self.copy(to, Scalar::Register(from), width);
@@ -133,12 +138,12 @@ impl X86Lowerer {
                 self.lower_vector_move(instruction)?
             }
             mnemonic if is_conditional_move(mnemonic) => {
-                let to = whole(instruction.op0_register())?;
+                let to = whole_register(instruction.op0_register())?;
                 let Scalar::Register(from) = self.read(instruction, 1)? else {
                     return None;
                 };
                 self.ops.push(MicroOp::Select { to, from });
-                self.narrow(to, width_of(instruction, 0));
+                self.zero_extend(to, width_of(instruction, 0));
             }
             _ if instruction.is_jcc_short_or_near() => self.ops.push(MicroOp::Branch {
                 target: instruction.near_branch64(),
@@ -152,11 +157,14 @@ impl X86Lowerer {
 
     /// Says only which memory and registers an instruction reads and writes.
     fn lower_roughly(&mut self, instruction: &Instruction) {
-        let info = self.facts.info(instruction);
+        let info = self.info_factory.info(instruction);
         let is_repeated = instruction.is_string_instruction();
         let mut addressing = 0;
         for used in info.used_memory() {
-            let (base, index) = (general(used.base()), general(used.index()));
+            let (base, index) = (
+                general_register(used.base()),
+                general_register(used.index()),
+            );
             addressing |= base
                 .into_iter()
                 .chain(index)
@@ -176,7 +184,10 @@ impl X86Lowerer {
         }
         let (mut read, mut written) = (0, 0);
         for used in info.used_registers() {
-            let set = match (general(used.register()), vector_words(used.register())) {
+            let set = match (
+                general_register(used.register()),
+                vector_words(used.register()),
+            ) {
                 (Some(register), _) => register.bit(),
                 (_, Some([low, high])) => low.bit() | high.bit(),
                 _ => 0,
@@ -215,8 +226,10 @@ impl X86Lowerer {
         let fills_with_zeros = instruction.op0_register().is_gpr32()
             && matches!(info.op0_access(), OpAccess::Write | OpAccess::ReadWrite);
         self.ops.push(MicroOp::Other { read, written });
-        if let Some(register) = general(instruction.op0_register()).filter(|_| fills_with_zeros) {
-            self.narrow(register, 4);
+        if let Some(register) =
+            general_register(instruction.op0_register()).filter(|_| fills_with_zeros)
+        {
+            self.zero_extend(register, 4);
         }
         self.ops.extend(match instruction.flow_control() {
             FlowControl::Return => Some(MicroOp::Return),
@@ -230,16 +243,10 @@ impl X86Lowerer {
         });
     }
 
-    fn touch_memory(&mut self, instruction: &Instruction) {
-        if instruction.mnemonic() == Mnemonic::Test && instruction.op0_kind() == OpKind::Memory {
-            self.read(instruction, 0);
-        }
-    }
-
     fn lower_move(&mut self, instruction: &Instruction, is_signed: bool) -> Option<()> {
         let width = width_of(instruction, 0).min(width_of(instruction, 1));
         if instruction.op0_kind() == OpKind::Memory {
-            let (memory, from) = (memory(instruction)?, self.read(instruction, 1)?);
+            let (memory, from) = (memory_operand(instruction)?, self.read(instruction, 1)?);
             self.ops.push(MicroOp::Store {
                 memory,
                 from,
@@ -247,9 +254,9 @@ impl X86Lowerer {
             });
             return Some(());
         }
-        let to = whole(instruction.op0_register())?;
+        let to = whole_register(instruction.op0_register())?;
         if instruction.op1_kind() == OpKind::Memory {
-            let memory = memory(instruction)?;
+            let memory = memory_operand(instruction)?;
             self.ops.push(MicroOp::Load { to, memory, width });
         } else {
             let from = self.read(instruction, 1)?;
@@ -260,7 +267,7 @@ impl X86Lowerer {
                 register: to,
                 width,
             });
-            self.narrow(to, width_of(instruction, 0));
+            self.zero_extend(to, width_of(instruction, 0));
         }
         Some(())
     }
@@ -293,12 +300,12 @@ impl X86Lowerer {
         self.ops.push(op);
         if to == SCRATCH {
             self.ops.push(MicroOp::Store {
-                memory: memory(instruction)?,
+                memory: memory_operand(instruction)?,
                 from: Scalar::Register(to),
                 width,
             });
         } else {
-            self.narrow(to, width);
+            self.zero_extend(to, width);
         }
         Some(())
     }
@@ -307,9 +314,9 @@ impl X86Lowerer {
     fn lower_vector_move(&mut self, instruction: &Instruction) -> Option<()> {
         use Mnemonic::*;
         let word = |operand: u32, number: u64| match instruction.op_kind(operand) {
-            OpKind::Memory => memory(instruction).map(|memory| {
+            OpKind::Memory => memory_operand(instruction).map(|memory| {
                 let displacement = memory.displacement.wrapping_add(8 * number);
-                Word::Memory(Memory {
+                WordLocation::Memory(Memory {
                     displacement,
                     ..memory
                 })
@@ -318,7 +325,9 @@ impl X86Lowerer {
                 let register = instruction.op_register(operand);
                 let of_vector = vector_words(register).filter(|_| register.is_xmm());
                 let of_vector = of_vector.map(|words| words[number as usize]);
-                of_vector.or(whole(register)).map(Word::Register)
+                of_vector
+                    .or(whole_register(register))
+                    .map(WordLocation::Register)
             }
         };
         let is_store = instruction.op0_kind() == OpKind::Memory;
@@ -335,12 +344,14 @@ impl X86Lowerer {
         for &(to, operand, from) in moves {
             let width = 8;
             self.ops.push(match (word(0, to)?, word(operand, from)?) {
-                (Word::Register(to), Word::Memory(memory)) => MicroOp::Load { to, memory, width },
-                (Word::Register(to), Word::Register(from)) => {
+                (WordLocation::Register(to), WordLocation::Memory(memory)) => {
+                    MicroOp::Load { to, memory, width }
+                }
+                (WordLocation::Register(to), WordLocation::Register(from)) => {
                     let from = Scalar::Register(from);
                     MicroOp::Copy { to, from, width }
                 }
-                (Word::Memory(memory), Word::Register(from)) => MicroOp::Store {
+                (WordLocation::Memory(memory), WordLocation::Register(from)) => MicroOp::Store {
                     memory,
                     from: Scalar::Register(from),
                     width,
@@ -358,13 +369,14 @@ impl X86Lowerer {
                 use iced_x86::Register::{AH, BH, CH, DH};
                 let register = instruction.op_register(operand);
                 Scalar::Register(
-                    general(register).filter(|_| !matches!(register, AH | BH | CH | DH))?,
+                    general_register(register)
+                        .filter(|_| !matches!(register, AH | BH | CH | DH))?,
                 )
             }
             OpKind::Memory => {
                 self.ops.push(MicroOp::Load {
                     to: SCRATCH,
-                    memory: memory(instruction)?,
+                    memory: memory_operand(instruction)?,
                     width: width_of(instruction, operand),
                 });
                 Scalar::Register(SCRATCH)
@@ -378,7 +390,7 @@ impl X86Lowerer {
     }
 
     /// Writing the low half of a register clears the high half.
-    fn narrow(&mut self, register: Register, width: u8) {
+    fn zero_extend(&mut self, register: Register, width: u8) {
         if width < 8 {
             self.copy(register, Scalar::Register(register), width);
         }
@@ -405,14 +417,14 @@ const TOP_OF_STACK: Memory = Memory {
     displacement: 0,
 };
 
-enum Word {
+enum WordLocation {
     Register(Register),
     Memory(Memory),
 }
 
 /// A general register of four or eight bytes. Writing a narrower one keeps the rest of it.
-fn whole(register: iced_x86::Register) -> Option<Register> {
-    general(register).filter(|_| register.size() >= 4)
+fn whole_register(register: iced_x86::Register) -> Option<Register> {
+    general_register(register).filter(|_| register.size() >= 4)
 }
 
 fn vector_words(register: iced_x86::Register) -> Option<[Register; 2]> {
@@ -427,54 +439,4 @@ fn width_of(instruction: &Instruction, operand: u32) -> u8 {
         OpKind::Memory => instruction.memory_size().size() as u8,
         _ => 8,
     }
-}
-
-pub(super) fn asks_for_order(bytes: &[u8]) -> bool {
-    /// A compiler may schedule this many other instructions before it uses the flags.
-    const HORIZON: usize = 12;
-    for instruction in decoder(bytes, 0).into_iter().take(HORIZON) {
-        let is_equality = matches!(
-            instruction.condition_code(),
-            ConditionCode::e | ConditionCode::ne
-        );
-        if instruction.rflags_read() != 0 && !is_equality {
-            return true;
-        }
-        let goes_on = matches!(
-            instruction.flow_control(),
-            FlowControl::Next | FlowControl::ConditionalBranch
-        );
-        if instruction.rflags_modified() != 0 || !goes_on || instruction.code() == Code::INVALID {
-            break;
-        }
-    }
-    false
-}
-
-pub(super) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) -> Option<u64> {
-    const BELOW: u8 = 2;
-    const BELOW_OR_EQUAL: u8 = 6;
-    // The lowest bit of a condition negates it.
-    match condition.0 ^ u8::from(!is_taken) {
-        BELOW => limit.checked_sub(1),
-        BELOW_OR_EQUAL => Some(limit),
-        _ => None,
-    }
-}
-
-pub(super) fn unprotects_a_page(bytes: &[u8]) -> bool {
-    const READ_WRITE_EXECUTE: u32 = 7;
-    let all = || decoder(bytes, 0).into_iter();
-    all().any(|it| {
-        it.mnemonic() == Mnemonic::And
-            && it.op0_register().is_gpr64()
-            && it.op0_register() != iced_x86::Register::RSP
-    }) && all().any(|it| {
-        (it.code(), it.op0_register(), it.immediate32())
-            == (
-                Code::Mov_r32_imm32,
-                iced_x86::Register::EDX,
-                READ_WRITE_EXECUTE,
-            )
-    })
 }

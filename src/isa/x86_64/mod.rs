@@ -3,6 +3,7 @@
 
 mod abi;
 mod branches;
+mod byte_patterns;
 mod calls;
 mod comparison;
 mod counting;
@@ -10,10 +11,10 @@ mod effects;
 mod explore;
 mod fields;
 mod flags;
-mod leaves;
-mod lookout;
+mod hints;
+mod idioms;
 mod lowering;
-mod opaque;
+mod operands;
 mod padding;
 mod quick;
 mod runtime;
@@ -24,8 +25,7 @@ mod steps;
 mod table_guard;
 mod traits;
 
-use self::branches::{JUMP_OPCODE, TRAP, target_marker_size};
-use self::padding::{nop_length, padding_length};
+use self::branches::TRAP;
 use self::traits::X86_64;
 use super::Isa;
 

@@ -1,9 +1,11 @@
 //! The bytes that assemblers and linkers put between functions.
 
-use super::TRAP;
+use relace_linker::Batch;
+
+use super::branches::TRAP;
 
 /// The length of the no-operation that `bytes` start with.
-fn no_operation(bytes: &[u8]) -> Option<usize> {
+fn first_nop_length(bytes: &[u8]) -> Option<usize> {
     let prefixes = bytes
         .iter()
         .take(14)
@@ -23,7 +25,7 @@ fn no_operation(bytes: &[u8]) -> Option<usize> {
 
 pub(super) fn nop_length(bytes: &[u8]) -> usize {
     let mut offset = 0;
-    while let Some(length) = no_operation(&bytes[offset..]) {
+    while let Some(length) = first_nop_length(&bytes[offset..]) {
         offset += length;
     }
     offset
@@ -33,7 +35,7 @@ pub(super) fn padding_length(bytes: &[u8]) -> usize {
     let mut offset = 0;
     while let Some(length) = matches!(bytes.get(offset), Some(&(TRAP | 0)))
         .then_some(1)
-        .or_else(|| no_operation(&bytes[offset..]))
+        .or_else(|| first_nop_length(&bytes[offset..]))
     {
         offset += length;
     }
@@ -41,7 +43,7 @@ pub(super) fn padding_length(bytes: &[u8]) -> usize {
 }
 
 /// Writes `length` bytes of no-operations, as few as will do.
-pub(super) fn no_operations(mut length: u32, mut write: impl FnMut(&[u8])) {
+pub(super) fn write_nops(mut length: u32, batch: &mut Batch) {
     const BY_LENGTH: [&[u8]; 8] = [
         &[0x90],
         &[0x66, 0x90],
@@ -54,7 +56,7 @@ pub(super) fn no_operations(mut length: u32, mut write: impl FnMut(&[u8])) {
     ];
     while length > 0 {
         let bytes = BY_LENGTH[length.min(8) as usize - 1];
-        write(bytes);
+        batch.extend(bytes);
         length -= bytes.len() as u32;
     }
 }

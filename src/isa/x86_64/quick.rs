@@ -12,7 +12,7 @@ use crate::ir::{Condition, SiteKind};
 pub(super) const WINDOW: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Quick {
+pub(super) enum QuickInstruction {
     /// It neither transfers control nor names the stack pointer as a register.
     Plain {
         length: u8,
@@ -33,7 +33,7 @@ pub(super) enum Quick {
     },
 }
 
-/// The bits of an entry in [`FORMS`]. The lowest three are the size of the immediate.
+/// The bits of an entry in [`OPCODE_FORMS`]. The lowest three are the size of the immediate.
 const IS_KNOWN: u8 = 1 << 7;
 const HAS_MODRM: u8 = 1 << 6;
 /// The opcode is valid with an extension of zero, but not with every other.
@@ -41,7 +41,7 @@ const NEEDS_EXTENSION_ZERO: u8 = 1 << 5;
 const NEEDS_MEMORY: u8 = 1 << 4;
 
 /// By opcode. Those that follow the escape byte 0x0f come second.
-static FORMS: [u8; 512] = {
+static OPCODE_FORMS: [u8; 512] = {
     let mut forms = [0; 512];
     let mut opcode = 0;
     while opcode < forms.len() {
@@ -76,19 +76,19 @@ static FORMS: [u8; 512] = {
 
 /// What a ModRM byte says of the bytes that follow it.
 #[derive(Clone, Copy)]
-struct Operand {
+struct ModRmFacts {
     /// The length of the ModRM byte, and of the SIB byte if there is one.
     size: u8,
     displacement_size: u8,
-    /// The bits of [`FORMS`] that it contradicts, and `IS_KNOWN` if it is relative to the instruction.
+    /// The bits of [`OPCODE_FORMS`] that it contradicts, and `IS_KNOWN` if it is relative to the instruction.
     contradicts: u8,
     /// The bits of a REX prefix, of R and B, without which it names rsp as a register.
     rsp_without: u8,
 }
 
 /// By ModRM byte. The last stands for an instruction that has none.
-static OPERANDS: [Operand; 257] = {
-    let mut operands = [Operand {
+static MODRM_FACTS: [ModRmFacts; 257] = {
+    let mut operands = [ModRmFacts {
         size: 0,
         displacement_size: 0,
         contradicts: 0,
@@ -97,7 +97,7 @@ static OPERANDS: [Operand; 257] = {
     let mut modrm = 0;
     while modrm < 256 {
         let (mode, register, base) = (modrm >> 6, modrm >> 3 & 7, modrm & 7);
-        operands[modrm] = Operand {
+        operands[modrm] = ModRmFacts {
             size: 1 + (mode != 3 && base == 4) as u8,
             displacement_size: [0, 1, 4, 0][mode],
             contradicts: (mode == 0 && base == 5) as u8 * IS_KNOWN
@@ -115,17 +115,17 @@ static OPERANDS: [Operand; 257] = {
 /// Which instruction comes next is unpredictable, so this selects by arithmetic and tables, and has
 /// only two branches that depend on it.
 #[inline]
-pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<Quick> {
+pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<QuickInstruction> {
     let has_rex = bytes[0] & 0xf0 == 0x40;
     let is_escaped = bytes[usize::from(has_rex)] == 0x0f;
     let at = usize::from(has_rex) + usize::from(is_escaped);
     let opcode = usize::from(bytes[at]) | usize::from(is_escaped) << 8;
-    let form = FORMS[opcode];
+    let form = OPCODE_FORMS[opcode];
     if form & IS_KNOWN == 0 {
-        return read_flow(bytes, opcode, at as u8 + 1, has_rex);
+        return read_stack_or_transfer(bytes, opcode, at as u8 + 1, has_rex);
     }
     let (modrm, has_modrm) = (bytes[at + 1], form & HAS_MODRM != 0);
-    let operand = OPERANDS[select_unpredictable(has_modrm, usize::from(modrm), 256)];
+    let operand = MODRM_FACTS[select_unpredictable(has_modrm, usize::from(modrm), 256)];
     let is_64_bit = bytes[0] & 0xf8 == 0x48;
     let base = bytes[at + usize::from(operand.size & 3)] & 7;
     let is_memory = has_modrm & (modrm < 0xc0);
@@ -139,7 +139,7 @@ pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<Quick> {
     let start = at + 1 + usize::from(operand.size & 3);
     let word = i32::from_le_bytes(*bytes[start..].first_chunk()?);
     let narrow = select_unpredictable(operand.displacement_size == 1, i32::from(word as i8), 0);
-    Some(Quick::Plain {
+    Some(QuickInstruction::Plain {
         length: start as u8 + operand.displacement_size + immediate,
         is_wide: (operand.displacement_size | immediate) >= 4,
         is_on_stack: is_memory & (base & 6 == 4),
@@ -149,12 +149,17 @@ pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<Quick> {
 
 /// `start` is the offset just past the opcode.
 #[inline]
-fn read_flow(bytes: &[u8; WINDOW], opcode: usize, start: u8, has_rex: bool) -> Option<Quick> {
+fn read_stack_or_transfer(
+    bytes: &[u8; WINDOW],
+    opcode: usize,
+    start: u8,
+    has_rex: bool,
+) -> Option<QuickInstruction> {
     let condition = SiteKind::Branch(Condition(opcode as u8 & 15));
     let (kind, width) = match opcode {
         0x50..=0x5f => {
             let descent = if opcode < 0x58 { 8 } else { -8 };
-            return Some(Quick::Stack {
+            return Some(QuickInstruction::Stack {
                 length: start,
                 descent,
             });
@@ -169,7 +174,7 @@ fn read_flow(bytes: &[u8; WINDOW], opcode: usize, start: u8, has_rex: bool) -> O
         _ => return None,
     };
     let word = i32::from_le_bytes(*bytes[usize::from(start)..].first_chunk()?);
-    Some(Quick::Transfer {
+    Some(QuickInstruction::Transfer {
         length: start + width,
         kind,
         width,
@@ -187,7 +192,7 @@ mod tests {
 
     use super::*;
 
-    fn check(bytes: &[u8; WINDOW], quick: Quick) {
+    fn check(bytes: &[u8; WINDOW], quick: QuickInstruction) {
         let mut decoder = crate::isa::x86_64::decoder(bytes, 0x1000);
         let decoded = decoder.decode();
         assert!(
@@ -197,7 +202,7 @@ mod tests {
         let offsets = decoder.get_constant_offsets(&decoded);
         let length = decoded.len() as u8;
         let expected = match (decoded.flow_control(), decoded.mnemonic()) {
-            (FlowControl::Next, Mnemonic::Push | Mnemonic::Pop) => Quick::Stack {
+            (FlowControl::Next, Mnemonic::Push | Mnemonic::Pop) => QuickInstruction::Stack {
                 length,
                 descent: -decoded.stack_pointer_increment() as i8,
             },
@@ -216,7 +221,7 @@ mod tests {
                     "{bytes:x?}"
                 );
                 let base = decoded.memory_base();
-                Quick::Plain {
+                QuickInstruction::Plain {
                     length,
                     is_wide: offsets.immediate_size().max(offsets.displacement_size()) >= 4,
                     is_on_stack: base != Register::None && base.number() & 6 == 4,
@@ -226,7 +231,7 @@ mod tests {
                     },
                 }
             }
-            (flow, _) => Quick::Transfer {
+            (flow, _) => QuickInstruction::Transfer {
                 length,
                 kind: match flow {
                     FlowControl::Call => SiteKind::Call,
@@ -241,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn it_agrees_with_the_decoder_wherever_it_answers() {
+    fn the_tables_agree_with_the_decoder_wherever_they_answer() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut answers = 0;
         for rex in [

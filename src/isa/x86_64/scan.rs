@@ -7,11 +7,12 @@ use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, Register};
 use super::branches::{ON_ABORT, ON_COUNTER};
 use super::explore::{explore, skips_lock_prefix};
 use super::fields::field_at;
-use super::lookout::Lookout;
-use super::quick::{self, Quick};
-use super::{LONGEST_INSTRUCTION, decoder, nop_length};
+use super::hints::HintFinder;
+use super::padding::nop_length;
+use super::quick::{self, QuickInstruction};
+use super::{LONGEST_INSTRUCTION, decoder};
 use crate::ir::{Condition, FieldForm, Site, SiteKind, StoredPointer, bits};
-use crate::isa::decoding::{AddressEvidence, Hint};
+use crate::isa::{AddressEvidence, Hint};
 
 pub(super) fn scan(
     bytes: &[u8],
@@ -44,25 +45,25 @@ pub(super) fn scan(
     is_clean
 }
 
-/// With `GUIDED`, an instruction that would cover one of the `certain` starts is invalid,
+/// With `GUIDED`, an instruction that would cover one of the `reached` starts is invalid,
 /// unless its own start is certain too.
 fn sweep<const GUIDED: bool>(
     bytes: &[u8],
     address: u64,
     evidence: &AddressEvidence,
-    certain: &[u64],
+    reached: &[u64],
     sites: &mut Vec<Site>,
     boundaries: &mut [u64],
     hints: &mut Vec<Hint>,
 ) {
     hints.clear();
-    let mut lookout = Lookout::new(hints, evidence.image.clone());
+    let mut hint_finder = HintFinder::new(hints, evidence.image.clone());
     let mut decoder = decoder(bytes, address);
     let mut instruction = Instruction::default();
     let mut offset = 0;
     let mut fields = evidence.fields;
     let first = sites.len();
-    let has_numbers = !(evidence.image.is_empty() && evidence.suspects.is_empty());
+    let may_hold_addresses = !(evidence.image.is_empty() && evidence.suspects.is_empty());
     // Reading ahead of the last instructions must not run past the function.
     let quick_end = bytes.len().saturating_sub(quick::WINDOW - 1);
     while offset < bytes.len() {
@@ -78,8 +79,8 @@ fn sweep<const GUIDED: bool>(
             offset = sweep_quickly(
                 bytes,
                 offset..limit,
-                has_numbers,
-                &mut lookout,
+                may_hold_addresses,
+                &mut hint_finder,
                 sites,
                 boundaries,
             );
@@ -101,8 +102,8 @@ fn sweep<const GUIDED: bool>(
         };
         if instruction.is_invalid()
             || (GUIDED
-                && !bits::get(certain, offset)
-                && (offset + 1..end).any(|it| bits::get(certain, it)))
+                && !bits::get(reached, offset)
+                && (offset + 1..end).any(|it| bits::get(reached, it)))
         {
             sites.push(Site { length: 1, ..site });
             offset += 1;
@@ -112,23 +113,23 @@ fn sweep<const GUIDED: bool>(
             decoder.set_ip(address + offset as u64);
             continue;
         }
-        lookout.see(&instruction);
+        hint_finder.see(&instruction);
         let mut is_understood = true;
         if matches!(instruction.memory_base(), Register::RIP | Register::EIP) {
-            is_understood &= relative_operand(&decoder, &instruction, address, site)
+            is_understood &= rip_relative_site(&decoder, &instruction, address, site)
                 .map(|it| sites.push(it))
                 .is_some();
         }
         while let Some((field, rest)) = fields.split_first()
             && field.place < address + end as u64
         {
-            is_understood &= relocated_field(&decoder, &instruction, address, field, site)
+            is_understood &= relocated_site(&decoder, &instruction, address, field, site)
                 .map(|it| sites.push(it))
                 .is_some();
             fields = rest;
         }
         if !evidence.suspects.is_empty() {
-            sites.extend(suspect_operands(
+            sites.extend(constant_sites(
                 &decoder,
                 &instruction,
                 address,
@@ -139,13 +140,18 @@ fn sweep<const GUIDED: bool>(
         if !is_understood {
             sites.push(site);
         } else if instruction.flow_control() != FlowControl::Next {
-            let leaves = matches!(
+            let is_jump = matches!(
                 instruction.flow_control(),
                 FlowControl::IndirectBranch | FlowControl::UnconditionalBranch
             );
-            lookout.see_transfer(leaves, instruction.flow_control() == FlowControl::Return);
+            hint_finder.see_transfer(is_jump, instruction.flow_control() == FlowControl::Return);
             if !skips_lock_prefix(&instruction, &bytes[end..]) {
-                sites.extend(transfer(&instruction, &bytes[offset..end], address, site));
+                sites.extend(transfer_site(
+                    &instruction,
+                    &bytes[offset..end],
+                    address,
+                    site,
+                ));
             }
         } else if instruction.mnemonic() == Mnemonic::Nop && nop_length(&bytes[offset..end]) > 0 {
             match sites[first..].last_mut() {
@@ -167,31 +173,33 @@ fn sweep<const GUIDED: bool>(
 }
 
 /// Reads the instructions that start in `offsets`, as far as the tables do. Returns the offset of
-/// the next. With `has_numbers`, any wide operand may be an address, and is left to the decoder.
+/// the next. With `may_hold_addresses`, any wide operand may be an address, and is left to the decoder.
 #[inline]
 fn sweep_quickly(
     bytes: &[u8],
     offsets: Range<usize>,
-    has_numbers: bool,
-    lookout: &mut Lookout,
+    may_hold_addresses: bool,
+    hint_finder: &mut HintFinder,
     sites: &mut Vec<Site>,
     boundaries: &mut [u64],
 ) -> usize {
     let mut offset = offsets.start;
     while offset < offsets.end {
         let length = match bytes[offset..].first_chunk().and_then(quick::read) {
-            Some(Quick::Plain {
+            Some(QuickInstruction::Plain {
                 length,
                 is_wide,
                 is_on_stack,
                 displacement,
-            }) if !((has_numbers & is_wide)
-                | (is_on_stack & lookout.may_be_return_slot(displacement))) =>
+            }) if !((may_hold_addresses & is_wide)
+                | (is_on_stack & hint_finder.may_be_return_slot(displacement))) =>
             {
                 length
             }
-            Some(Quick::Stack { length, descent }) if lookout.descend(descent) => length,
-            Some(Quick::Transfer {
+            Some(QuickInstruction::Stack { length, descent }) if hint_finder.descend(descent) => {
+                length
+            }
+            Some(QuickInstruction::Transfer {
                 length,
                 kind,
                 width,
@@ -199,7 +207,7 @@ fn sweep_quickly(
             }) if let Ok(reach) =
                 (offset as i64 + i64::from(length) + i64::from(distance)).try_into() =>
             {
-                lookout.see_transfer(kind == SiteKind::Jump, false);
+                hint_finder.see_transfer(kind == SiteKind::Jump, false);
                 sites.push(Site {
                     offset: offset as u32,
                     reach,
@@ -221,7 +229,7 @@ fn reach(target: u64, function: u64) -> Option<i32> {
     (target.wrapping_sub(function) as i64).try_into().ok()
 }
 
-fn relative_operand(
+fn rip_relative_site(
     decoder: &Decoder,
     instruction: &Instruction,
     address: u64,
@@ -247,7 +255,7 @@ fn relative_operand(
 }
 
 /// `None` unless the relocated bytes are exactly an operand of the instruction.
-fn relocated_field(
+fn relocated_site(
     decoder: &Decoder,
     instruction: &Instruction,
     address: u64,
@@ -273,7 +281,7 @@ fn relocated_field(
     })
 }
 
-fn suspect_operands(
+fn constant_sites(
     decoder: &Decoder,
     instruction: &Instruction,
     address: u64,
@@ -309,7 +317,12 @@ fn suspect_operands(
 
 /// `None` for instructions such as `syscall`, after which execution simply goes on.
 #[inline]
-fn transfer(instruction: &Instruction, bytes: &[u8], address: u64, site: Site) -> Option<Site> {
+fn transfer_site(
+    instruction: &Instruction,
+    bytes: &[u8],
+    address: u64,
+    site: Site,
+) -> Option<Site> {
     let direct = |kind, width: u8| match reach(instruction.near_branch64(), address) {
         Some(reach) => Site {
             reach,

@@ -7,16 +7,16 @@ use smallvec::SmallVec;
 
 use super::decoder;
 
-type Encoding = SmallVec<[u8; 16]>;
+type InstructionBytes = SmallVec<[u8; 16]>;
 
 pub(super) fn shorter_encodings(bytes: &[u8], mut found: impl FnMut(Range<usize>, &[u8])) {
     let mut decoder = decoder(bytes, 0);
-    let mut is_tied = false;
+    let mut follows_lock_skip = false;
     while decoder.can_decode() {
         let instruction = decoder.decode();
         let extent = instruction.ip() as usize..decoder.position();
         // The only branch within a block skips the lock prefix of the next instruction.
-        if !std::mem::replace(&mut is_tied, instruction.is_jcc_short())
+        if !std::mem::replace(&mut follows_lock_skip, instruction.is_jcc_short())
             && let Some(shorter) = shorten(&decoder, &instruction, &bytes[extent.clone()])
         {
             found(extent, &shorter);
@@ -24,7 +24,7 @@ pub(super) fn shorter_encodings(bytes: &[u8], mut found: impl FnMut(Range<usize>
     }
 }
 
-fn shorten(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option<Encoding> {
+fn shorten(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option<InstructionBytes> {
     if bytes == [0xf3, 0xc3] {
         return Some(bytes[1..].into());
     }
@@ -38,7 +38,7 @@ fn shorten(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option
 }
 
 /// Writing the low half of a register clears the high one.
-fn move_to_low_half(instruction: &Instruction) -> Option<Encoding> {
+fn move_to_low_half(instruction: &Instruction) -> Option<InstructionBytes> {
     let is_wide = matches!(
         instruction.code(),
         Code::Mov_r64_imm64 | Code::Mov_rm64_imm32
@@ -57,7 +57,11 @@ fn move_to_low_half(instruction: &Instruction) -> Option<Encoding> {
 }
 
 /// Cuts an immediate or a displacement of four bytes down to one.
-fn narrow_fields(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option<Encoding> {
+fn narrow_fields(
+    decoder: &Decoder,
+    instruction: &Instruction,
+    bytes: &[u8],
+) -> Option<InstructionBytes> {
     let offsets = decoder.get_constant_offsets(instruction);
     let is_small = |offset: usize, size: usize| {
         let word = bytes[offset..]
@@ -66,7 +70,7 @@ fn narrow_fields(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> 
             .map(i32::from_le_bytes);
         size == 4 && word.is_some_and(|it| i8::try_from(it).is_ok())
     };
-    let mut shorter = Encoding::from(bytes);
+    let mut shorter = InstructionBytes::from(bytes);
     let opcode = bytes
         .iter()
         .position(|byte| !matches!(byte, 0x40..=0x4f | 0xf0 | 0x64 | 0x65))?;
@@ -80,16 +84,16 @@ fn narrow_fields(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> 
     let base = instruction.memory_base();
     if base.is_gpr64() && is_small(displacement, offsets.displacement_size()) {
         // An index, or a base of rsp or r12, needs a further byte after the mode. Others may have one.
-        let has_extra = instruction.memory_index().is_gpr64() || base.number() & 7 == 4;
-        let mode = displacement - 1 - usize::from(has_extra);
-        let low_bits = if has_extra {
+        let needs_sib = instruction.memory_index().is_gpr64() || base.number() & 7 == 4;
+        let modrm = displacement - 1 - usize::from(needs_sib);
+        let low_bits = if needs_sib {
             4
         } else {
             base.number() as u8 & 7
         };
-        let may_be_extra = !has_extra && bytes[mode] >> 3 & 7 == 4;
-        if bytes[mode] & 0xc7 == 0x80 | low_bits && !may_be_extra {
-            shorter[mode] ^= 0xc0;
+        let may_be_sib = !needs_sib && bytes[modrm] >> 3 & 7 == 4;
+        if bytes[modrm] & 0xc7 == 0x80 | low_bits && !may_be_sib {
+            shorter[modrm] ^= 0xc0;
             shorter.drain(displacement + 1..displacement + 4);
         }
     }

@@ -10,15 +10,15 @@ use crate::ir::{Referent, Snippet, SnippetField};
 pub(super) const RED_ZONE: u16 = 128;
 
 #[derive(Default)]
-pub(super) struct Builder {
+pub(super) struct SnippetBuilder {
     bytes: SmallVec<[u8; 64]>,
     fields: SmallVec<[SnippetField; 2]>,
     depths: SmallVec<[(u8, u16); 4]>,
     depth: u16,
 }
 
-impl Builder {
-    pub(super) fn code(&mut self, bytes: &[u8]) -> &mut Self {
+impl SnippetBuilder {
+    pub(super) fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
         self.bytes.extend_from_slice(bytes);
         self
     }
@@ -32,7 +32,7 @@ impl Builder {
             aim,
             addend,
         });
-        self.code(&[0; 4])
+        self.bytes(&[0; 4])
     }
 
     /// A distance that ends its instruction.
@@ -41,7 +41,7 @@ impl Builder {
     }
 
     /// The last instruction moved the stack pointer down by `bytes`.
-    pub(super) fn lowered(&mut self, bytes: i16) -> &mut Self {
+    pub(super) fn stack_grew(&mut self, bytes: i16) -> &mut Self {
         self.depth = self.depth.wrapping_add_signed(bytes);
         self.depths.push((self.bytes.len() as u8, self.depth));
         self
@@ -49,16 +49,16 @@ impl Builder {
 
     /// `lea -128(%rsp), %rsp`
     pub(super) fn skip_red_zone(&mut self) -> &mut Self {
-        self.code(&[0x48, 0x8d, 0x64, 0x24, 0x80])
-            .lowered(RED_ZONE as i16)
+        self.bytes(&[0x48, 0x8d, 0x64, 0x24, 0x80])
+            .stack_grew(RED_ZONE as i16)
     }
 
     /// `lea DEPTH(%rsp), %rsp`
     pub(super) fn restore_stack(&mut self) -> &mut Self {
         let depth = self.depth;
-        self.code(&[0x48, 0x8d, 0xa4, 0x24])
-            .code(&u32::from(depth).to_le_bytes())
-            .lowered(-(depth as i16))
+        self.bytes(&[0x48, 0x8d, 0xa4, 0x24])
+            .bytes(&u32::from(depth).to_le_bytes())
+            .stack_grew(-(depth as i16))
     }
 
     pub(super) fn finish<'a>(&self, arena: &'a Bump) -> Snippet<'a> {

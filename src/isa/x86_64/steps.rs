@@ -1,21 +1,22 @@
 //! Describes instructions as [`Step`]s.
 
-use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
+use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
 use super::abi::RETURN_VALUE;
 use super::decoder;
-use crate::ir::{Memory, Operand, Operation, Register, Step};
-use crate::isa::semantics::StepDecoder;
+use super::operands::{general_register, is_conditional_move, is_read, is_write, memory_operand};
+use crate::ir::{Operand, Operation, Step};
+use crate::isa::StepDecoder;
 
 pub(super) struct X86StepDecoder {
-    facts: InstructionInfoFactory,
+    info_factory: InstructionInfoFactory,
     steps: Vec<Step>,
 }
 
 impl Default for X86StepDecoder {
     fn default() -> Self {
         Self {
-            facts: InstructionInfoFactory::new(),
+            info_factory: InstructionInfoFactory::new(),
             steps: Vec::new(),
         }
     }
@@ -34,7 +35,7 @@ impl StepDecoder for X86StepDecoder {
 
 impl X86StepDecoder {
     fn step(&mut self, instruction: &Instruction) -> Step {
-        let info = self.facts.info(instruction);
+        let info = self.info_factory.info(instruction);
         let computes =
             instruction.rflags_modified() != 0 || instruction.mnemonic() == Mnemonic::Lea;
         let operation = operation(instruction).unwrap_or(if computes {
@@ -52,7 +53,7 @@ impl X86StepDecoder {
             operation,
         };
         for used in info.used_registers() {
-            let bit = general(used.register()).map_or(0, |register| 1 << register.0);
+            let bit = general_register(used.register()).map_or(0, |register| 1 << register.0);
             step.written |= if is_write(used.access()) { bit } else { 0 };
             step.read |= if is_read(used.access()) { bit } else { 0 };
         }
@@ -61,67 +62,11 @@ impl X86StepDecoder {
             .position(|kind| kind == OpKind::Memory)
         {
             let access = info.op_access(index as u32);
-            step.loaded = memory(instruction).filter(|_| is_read(access));
-            step.stored = memory(instruction).filter(|_| is_write(access));
+            step.loaded = memory_operand(instruction).filter(|_| is_read(access));
+            step.stored = memory_operand(instruction).filter(|_| is_write(access));
         }
         step
     }
-}
-
-fn is_read(access: OpAccess) -> bool {
-    matches!(
-        access,
-        OpAccess::Read | OpAccess::CondRead | OpAccess::ReadWrite | OpAccess::ReadCondWrite
-    )
-}
-
-pub(super) fn is_write(access: OpAccess) -> bool {
-    matches!(
-        access,
-        OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite
-    )
-}
-
-pub(super) fn is_conditional_move(mnemonic: Mnemonic) -> bool {
-    use Mnemonic::*;
-    matches!(
-        mnemonic,
-        Cmova
-            | Cmovae
-            | Cmovb
-            | Cmovbe
-            | Cmove
-            | Cmovg
-            | Cmovge
-            | Cmovl
-            | Cmovle
-            | Cmovne
-            | Cmovno
-            | Cmovnp
-            | Cmovns
-            | Cmovo
-            | Cmovp
-            | Cmovs
-    )
-}
-
-pub(super) fn general(register: iced_x86::Register) -> Option<Register> {
-    register
-        .is_gpr()
-        .then(|| Register(register.full_register().number() as u8))
-}
-
-pub(super) fn memory(instruction: &Instruction) -> Option<Memory> {
-    let is_thread_local = matches!(
-        instruction.segment_prefix(),
-        iced_x86::Register::FS | iced_x86::Register::GS
-    );
-    (!is_thread_local).then(|| Memory {
-        base: general(instruction.memory_base()),
-        index: general(instruction.memory_index()),
-        scale: instruction.memory_index_scale() as u8,
-        displacement: instruction.memory_displacement64(),
-    })
 }
 
 /// An operand and its width in bytes.
@@ -129,10 +74,13 @@ fn operand(instruction: &Instruction, index: u32) -> Option<(Operand, u8)> {
     match instruction.op_kind(index) {
         OpKind::Register => {
             let register = instruction.op_register(index);
-            Some((Operand::Register(general(register)?), register.size() as u8))
+            Some((
+                Operand::Register(general_register(register)?),
+                register.size() as u8,
+            ))
         }
         OpKind::Memory => Some((
-            Operand::Memory(memory(instruction)?),
+            Operand::Memory(memory_operand(instruction)?),
             instruction.memory_size().size() as u8,
         )),
         _ => Some((Operand::Constant(instruction.try_immediate(index).ok()?), 8)),
@@ -144,7 +92,7 @@ fn operation(instruction: &Instruction) -> Option<Operation> {
         instruction
             .op0_register()
             .is_gpr64()
-            .then(|| general(instruction.op0_register()))?
+            .then(|| general_register(instruction.op0_register()))?
     };
     let copy = |signed| {
         let ((to, to_width), (from, width)) = (operand(instruction, 0)?, operand(instruction, 1)?);
@@ -177,7 +125,7 @@ fn operation(instruction: &Instruction) -> Option<Operation> {
             })
         }
         Mnemonic::Lea => {
-            let (to, address) = (register()?, memory(instruction)?);
+            let (to, address) = (register()?, memory_operand(instruction)?);
             let constant = Operand::Constant(address.displacement);
             match (
                 address.base,

@@ -3,18 +3,18 @@
 use bumpalo::Bump;
 use relace_linker::{EdgeKind, Target};
 
-use super::snippet::Builder;
+use super::snippet::SnippetBuilder;
 use crate::ir::{Referent, Snippet};
 
 /// `movslq (BASE,INDEX,4), ENTRY`, taken apart.
-struct Read {
+struct TableLoad {
     rex: u8,
     modrm: u8,
     sib: u8,
     length: u8,
 }
 
-impl Read {
+impl TableLoad {
     fn parse(bytes: &[u8]) -> Option<Self> {
         let [rex @ 0x48..=0x4f, 0x63, modrm, sib, ref rest @ ..] = *bytes else {
             return None;
@@ -41,7 +41,7 @@ impl Read {
 }
 
 pub(super) fn is_guardable_read(bytes: &[u8]) -> bool {
-    Read::parse(bytes).is_some()
+    TableLoad::parse(bytes).is_some()
 }
 
 pub(super) fn guarded_read<'a>(
@@ -50,17 +50,17 @@ pub(super) fn guarded_read<'a>(
     (table, entries): (u64, u32),
     copy: Target,
 ) -> Option<(Snippet<'a>, u8)> {
-    let (read, mut code) = (Read::parse(bytes)?, Builder::default());
+    let (read, mut code) = (TableLoad::parse(bytes)?, SnippetBuilder::default());
     let (rex, register) = (0x48 | read.index() >> 3, 0xf8 | read.index() & 7);
     match i8::try_from(entries) {
-        Ok(small) => code.code(&[rex, 0x83, register, small as u8]),
+        Ok(small) => code.bytes(&[rex, 0x83, register, small as u8]),
         Err(_) => code
-            .code(&[rex, 0x81, register])
-            .code(&entries.to_le_bytes()),
+            .bytes(&[rex, 0x81, register])
+            .bytes(&entries.to_le_bytes()),
     }; // cmp
-    code.code(&[0x0f, 0x83])
+    code.bytes(&[0x0f, 0x83])
         .distance(Referent::Fixed(Target::Absolute(address)), 0); // jae
-    code.code(&[read.rex, 0x63, read.modrm & 0x3f | 0x80, read.sib])
+    code.bytes(&[read.rex, 0x63, read.modrm & 0x3f | 0x80, read.sib])
         .field(
             EdgeKind::Pointer32Signed,
             Referent::Fixed(copy),

@@ -7,22 +7,20 @@ use bumpalo::Bump;
 use relace_linker::{Batch, Target};
 
 use super::{
-    abi, branches, calls, comparison, counting, effects, explore, fields, flags, leaves, lowering,
-    opaque, padding, runtime, scan, shorten, steps, table_guard,
+    branches, byte_patterns, calls, comparison, counting, effects, explore, fields, flags, idioms,
+    lowering, padding, runtime, scan, shorten, steps, table_guard,
 };
 use crate::ir::{Condition, Referent, Site, Snippet};
-use crate::isa::branches::{BranchForm, DirectBranch};
-use crate::isa::counting::{CounterCode, CounterSpots, CountingMethod};
-use crate::isa::decoding::{AddressEvidence, Explored, FieldUse, Hint};
-use crate::isa::encoding::{AddressField, CallOrJump, OptInPasses};
-use crate::isa::patching::{CallingConvention, EffectReader, Patching, RegisterSet, Wrapped};
-use crate::isa::routines::{CounterFile, Recorder, Routines};
-use crate::isa::semantics::{BranchQuestion, CodeAt, FlagFate, Lowerer, StepDecoder};
-use crate::isa::{Decoder, Encoder, Semantics};
+use crate::isa::{
+    AddressEvidence, AddressField, BranchForm, BranchQuestion, CallOrJump, CallingConvention,
+    CodeAt, CounterCode, CounterFile, CounterSpots, CountingMethod, DirectBranch, EffectReader,
+    Explored, FieldUse, FlagFate, Hint, InstructionDecoder, InstructionEncoder, Lowerer,
+    OptInPasses, Patching, Recorder, RegisterSet, Routines, Semantics, StepDecoder, Wrapped,
+};
 
 pub(super) struct X86_64;
 
-impl Decoder for X86_64 {
+impl InstructionDecoder for X86_64 {
     fn scan(
         &self,
         bytes: &[u8],
@@ -64,11 +62,11 @@ impl Decoder for X86_64 {
     }
 
     fn field_use(&self, before: &[u8]) -> Option<FieldUse> {
-        opaque::field_use(before)
+        byte_patterns::field_use(before)
     }
 
-    fn moves_immediate(&self, before: &[u8]) -> bool {
-        opaque::moves_immediate(before)
+    fn may_precede_immediate(&self, before: &[u8]) -> bool {
+        byte_patterns::may_precede_immediate(before)
     }
 
     fn possible_references(
@@ -77,11 +75,11 @@ impl Decoder for X86_64 {
         address: u64,
         found: &mut dyn FnMut(FieldUse, u64),
     ) {
-        opaque::possible_references(bytes, address, found)
+        byte_patterns::possible_references(bytes, address, found)
     }
 
-    fn possible_leads(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64)) {
-        opaque::possible_leads(bytes, address, found)
+    fn possible_function_references(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64)) {
+        byte_patterns::possible_function_references(bytes, address, found)
     }
 
     fn slot_of(&self, bytes: &[u8], address: u64) -> Option<u64> {
@@ -115,43 +113,43 @@ impl Semantics for X86_64 {
     }
 
     fn asks_for_order(&self, after: &[u8]) -> bool {
-        lowering::asks_for_order(after)
+        comparison::asks_for_order(after)
     }
 
     fn implied_maximum(&self, condition: Condition, is_taken: bool, limit: u64) -> Option<u64> {
-        lowering::implied_maximum(condition, is_taken, limit)
+        comparison::implied_maximum(condition, is_taken, limit)
     }
 
     fn unprotects_a_page(&self, bytes: &[u8]) -> bool {
-        lowering::unprotects_a_page(bytes)
+        idioms::unprotects_a_page(bytes)
     }
 
     fn returns_from_signal(&self, code: &[u8]) -> bool {
-        abi::returns_from_signal(code)
+        idioms::returns_from_signal(code)
     }
 
     fn looks_for_signal_return(&self, code: &[u8]) -> bool {
-        abi::looks_for_signal_return(code)
+        idioms::looks_for_signal_return(code)
     }
 
     fn asks_for_stack(&self, code: &[u8], call: &Site) -> bool {
-        opaque::asks_for_stack(code, call)
+        idioms::asks_for_stack(code, call)
     }
 
     fn is_lone_access(&self, bytes: &[u8]) -> bool {
-        leaves::is_lone_access(bytes)
+        idioms::is_lone_access(bytes)
     }
 
     fn ignores_the_stack(&self, bytes: &[u8]) -> bool {
-        leaves::ignores_the_stack(bytes)
+        idioms::ignores_the_stack(bytes)
     }
 
     fn is_plain_return(&self, bytes: &[u8]) -> bool {
-        leaves::is_plain_return(bytes)
+        idioms::is_plain_return(bytes)
     }
 }
 
-impl Encoder for X86_64 {
+impl InstructionEncoder for X86_64 {
     fn forms_of_rare_branch(&self, condition: Condition, original: &[u8]) -> &'static [BranchForm] {
         branches::forms_of_rare_branch(condition, original)
     }
@@ -165,7 +163,7 @@ impl Encoder for X86_64 {
     }
 
     fn write_nops(&self, length: u32, batch: &mut Batch) {
-        padding::no_operations(length, |bytes| batch.extend(bytes))
+        padding::write_nops(length, batch)
     }
 
     fn site_field(&self, site: &Site, instruction: &[u8], target: u64) -> AddressField {
@@ -221,7 +219,7 @@ impl OptInPasses for X86_64 {
     }
 
     fn guard_matched(&self) -> Condition {
-        calls::EQUAL
+        Condition(comparison::EQUAL)
     }
 
     fn jumps_to_sum(&self, bytes: &[u8]) -> bool {

@@ -16,7 +16,7 @@ const OTHERS: u16 = 0x20;
 const NO_ID: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
-struct Entry {
+struct AclEntry {
     tag: u16,
     rights: u16,
     id: u32,
@@ -24,11 +24,11 @@ struct Entry {
 
 /// A file without a list has the three entries that its mode stands for.
 #[derive(Clone, Debug, PartialEq, Hash)]
-pub(super) struct AccessList(Vec<Entry>);
+pub(super) struct AccessList(Vec<AclEntry>);
 
 impl AccessList {
     pub(super) fn of_mode(mode: u32) -> Self {
-        let entry = |(tag, shift): (u16, u32)| Entry {
+        let entry = |(tag, shift): (u16, u32)| AclEntry {
             tag,
             rights: (mode >> shift & 7) as u16,
             id: NO_ID,
@@ -42,7 +42,7 @@ impl AccessList {
                 "its access control list has an unknown form",
             ));
         };
-        let entry = |&[a, b, c, d, id @ ..]: &[u8; 8]| Entry {
+        let entry = |&[a, b, c, d, id @ ..]: &[u8; 8]| AclEntry {
             tag: u16::from_le_bytes([a, b]),
             rights: u16::from_le_bytes([c, d]),
             id: u32::from_le_bytes(id),
@@ -50,7 +50,7 @@ impl AccessList {
         Ok(Self(entries.iter().map(entry).collect()))
     }
 
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         let mut bytes = VERSION.to_vec();
         for entry in &self.0 {
             bytes.extend(entry.tag.to_le_bytes());
@@ -68,20 +68,23 @@ impl AccessList {
     /// The mode of a file that has this list.
     pub(super) fn mode(&self) -> u32 {
         let group = if self.is_extended() { MASK } else { GROUP };
-        (self.least(OWNER) << 6 | self.least(group) << 3 | self.least(OTHERS)).into()
+        (self.common_rights(OWNER) << 6
+            | self.common_rights(group) << 3
+            | self.common_rights(OTHERS))
+        .into()
     }
 
     /// The widest mode that, without a list, gives nobody more than this list does.
     pub(super) fn plain_mode(&self) -> u32 {
-        let group = self.least(GROUP | NAMED_USER);
-        let others = self.least(OTHERS | NAMED_USER | NAMED_GROUP);
-        (self.least(OWNER) << 6 | group << 3 | others).into()
+        let group = self.common_rights(GROUP | NAMED_USER);
+        let others = self.common_rights(OTHERS | NAMED_USER | NAMED_GROUP);
+        (self.common_rights(OWNER) << 6 | group << 3 | others).into()
     }
 
     /// The members of the old group will count as others, and those of the new one may be anybody.
     pub(super) fn narrow_for_another_group(&mut self) {
-        let group = self.least(GROUP | NAMED_GROUP | OTHERS);
-        let others = self.least(GROUP | OTHERS);
+        let group = self.common_rights(GROUP | NAMED_GROUP | OTHERS);
+        let others = self.common_rights(GROUP | OTHERS);
         self.keep_only(GROUP, group);
         self.keep_only(OTHERS, others);
     }
@@ -91,15 +94,15 @@ impl AccessList {
         self.keep_only(OWNER, rights(6));
         self.keep_only(GROUP | MASK, rights(3));
         // Linux ignores a list whose mask is empty, and then takes those that it names for others.
-        let is_ignored = self.least(MASK) == 0;
+        let is_ignored = self.common_rights(MASK) == 0;
         self.keep_only(OTHERS, if is_ignored { 0 } else { rights(0) });
     }
 
     /// The rights that all entries with one of these tags give.
-    fn least(&self, tags: u16) -> u16 {
+    fn common_rights(&self, tags: u16) -> u16 {
         let entries = self.0.iter().filter(|entry| entry.tag & tags != 0);
         let rights = entries.map(|entry| match entry.tag {
-            NAMED_USER | GROUP | NAMED_GROUP => entry.rights & self.least(MASK),
+            NAMED_USER | GROUP | NAMED_GROUP => entry.rights & self.common_rights(MASK),
             _ => entry.rights,
         });
         rights.fold(7, |all, rights| all & rights)
@@ -127,7 +130,7 @@ fn what_cannot_be_kept_gives_nobody_more() {
     let with = |mode, tag, rights, mask| {
         let mut list = AccessList::of_mode(mode);
         let added = [(tag, rights), (MASK, mask)];
-        (list.0).extend(added.map(|(tag, rights)| Entry { tag, rights, id: 1 }));
+        (list.0).extend(added.map(|(tag, rights)| AclEntry { tag, rights, id: 1 }));
         AccessList::decode(&list.encode()).unwrap()
     };
     let granting = with(0o600, NAMED_USER, 6, 6);

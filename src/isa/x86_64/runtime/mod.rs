@@ -5,45 +5,47 @@ mod map_counters;
 mod recorder;
 mod wrappers;
 
+use std::ops::{Deref, DerefMut};
+
 use iced_x86::code_asm::*;
 use iced_x86::{BlockEncoderOptions, IcedError};
 use relace_linker::{Batch, Edge, EdgeKind, Target};
 
-pub(crate) use self::huge_pages::{HUGE_PAGE_SIZE, use_huge_pages};
-pub(crate) use self::map_counters::map_counters;
-pub(crate) use self::recorder::recorder;
-pub(crate) use self::wrappers::{
+pub(super) use self::huge_pages::{HUGE_PAGE_SIZE, use_huge_pages};
+pub(super) use self::map_counters::map_counters;
+pub(super) use self::recorder::recorder;
+pub(super) use self::wrappers::{
     call_before, call_each, call_sparing, jump_through, locate_in_thread,
 };
-use super::JUMP_OPCODE;
+use super::branches::JUMP_OPCODE;
 
 /// Linux's system calls.
-mod call {
-    pub const READ: u32 = 0;
-    pub const OPEN: u32 = 2;
-    pub const CLOSE: u32 = 3;
-    pub const FSTAT: u32 = 5;
-    pub const MMAP: u32 = 9;
-    pub const MPROTECT: u32 = 10;
-    pub const MUNMAP: u32 = 11;
-    pub const SIGPROCMASK: u32 = 14;
-    pub const PREAD: u32 = 17;
-    pub const PWRITE: u32 = 18;
-    pub const MREMAP: u32 = 25;
-    pub const MADVISE: u32 = 28;
-    pub const NANOSLEEP: u32 = 35;
-    pub const CLONE: u32 = 56;
-    pub const EXIT: u32 = 60;
-    pub const FCNTL: u32 = 72;
-    pub const FLOCK: u32 = 73;
-    pub const UNLINK: u32 = 87;
-    pub const GETRLIMIT: u32 = 97;
-    pub const GETUID: u32 = 102;
-    pub const GETGID: u32 = 104;
-    pub const GETEUID: u32 = 107;
-    pub const GETEGID: u32 = 108;
-    pub const PRCTL: u32 = 157;
-    pub const CLOSE_RANGE: u32 = 436;
+mod syscall {
+    pub(super) const READ: u32 = 0;
+    pub(super) const OPEN: u32 = 2;
+    pub(super) const CLOSE: u32 = 3;
+    pub(super) const FSTAT: u32 = 5;
+    pub(super) const MMAP: u32 = 9;
+    pub(super) const MPROTECT: u32 = 10;
+    pub(super) const MUNMAP: u32 = 11;
+    pub(super) const SIGPROCMASK: u32 = 14;
+    pub(super) const PREAD: u32 = 17;
+    pub(super) const PWRITE: u32 = 18;
+    pub(super) const MREMAP: u32 = 25;
+    pub(super) const MADVISE: u32 = 28;
+    pub(super) const NANOSLEEP: u32 = 35;
+    pub(super) const CLONE: u32 = 56;
+    pub(super) const EXIT: u32 = 60;
+    pub(super) const FCNTL: u32 = 72;
+    pub(super) const FLOCK: u32 = 73;
+    pub(super) const UNLINK: u32 = 87;
+    pub(super) const GETRLIMIT: u32 = 97;
+    pub(super) const GETUID: u32 = 102;
+    pub(super) const GETGID: u32 = 104;
+    pub(super) const GETEUID: u32 = 107;
+    pub(super) const GETEGID: u32 = 108;
+    pub(super) const PRCTL: u32 = 157;
+    pub(super) const CLOSE_RANGE: u32 = 436;
 }
 
 const SAVED: [AsmRegister64; 15] = [
@@ -51,18 +53,36 @@ const SAVED: [AsmRegister64; 15] = [
 ];
 
 /// An assembler whose code can name link targets.
-struct Routine {
+struct RoutineAssembler {
     code: CodeAssembler,
     /// The ends of instructions whose last four bytes are the distance to a target.
     fields: Vec<(CodeLabel, Target)>,
 }
 
-impl Routine {
+impl Deref for RoutineAssembler {
+    type Target = CodeAssembler;
+
+    fn deref(&self) -> &CodeAssembler {
+        &self.code
+    }
+}
+
+impl DerefMut for RoutineAssembler {
+    fn deref_mut(&mut self) -> &mut CodeAssembler {
+        &mut self.code
+    }
+}
+
+impl RoutineAssembler {
     fn new() -> Result<Self, IcedError> {
         Ok(Self {
             code: CodeAssembler::new(64)?,
             fields: Vec::new(),
         })
+    }
+
+    fn create_labels<const COUNT: usize>(&mut self) -> [CodeLabel; COUNT] {
+        std::array::from_fn(|_| self.code.create_label())
     }
 
     fn place(&mut self, label: &mut CodeLabel) -> Result<(), IcedError> {
@@ -71,16 +91,16 @@ impl Routine {
     }
 
     /// A label for the next instruction.
-    fn here(&mut self) -> Result<CodeLabel, IcedError> {
+    fn label_here(&mut self) -> Result<CodeLabel, IcedError> {
         let mut label = self.code.create_label();
         self.place(&mut label)?;
         Ok(label)
     }
 
-    fn with_field(&mut self, opcode: &[u8], target: Target) -> Result<(), IcedError> {
+    fn emit_with_target(&mut self, opcode: &[u8], target: Target) -> Result<(), IcedError> {
         self.code.db(opcode)?;
         self.code.dd(&[0])?;
-        let end = self.here()?;
+        let end = self.label_here()?;
         self.fields.push((end, target));
         Ok(())
     }
@@ -88,7 +108,7 @@ impl Routine {
     /// `lea TARGET(%rip), REGISTER`
     fn load_address(&mut self, register: AsmRegister64, target: Target) -> Result<(), IcedError> {
         let number = iced_x86::Register::from(register).number() as u8;
-        self.with_field(
+        self.emit_with_target(
             &[0x48 | (number >> 3) << 2, 0x8d, (number & 7) << 3 | 5],
             target,
         )
@@ -109,7 +129,7 @@ impl Routine {
     fn restore_and_leave(&mut self, continues_at: Option<Target>) -> Result<(), IcedError> {
         SAVED.iter().rev().try_for_each(|&it| self.code.pop(it))?;
         match continues_at {
-            Some(target) => self.with_field(&[JUMP_OPCODE], target),
+            Some(target) => self.emit_with_target(&[JUMP_OPCODE], target),
             None => self.code.ret(),
         }
     }

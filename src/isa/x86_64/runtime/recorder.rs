@@ -8,7 +8,7 @@ use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 use relace_linker::Batch;
 
-use super::Routine;
+use super::RoutineAssembler;
 use crate::isa::Recorder;
 
 /// Saved registers, the flags, and where the search began.
@@ -17,68 +17,71 @@ const SITE: i32 = FRAME + 8;
 const TARGET: i32 = FRAME + 16;
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
-pub(crate) fn recorder(settings: &Recorder, batch: &mut Batch) -> Result<Vec<u8>, IcedError> {
-    let mut it = Routine::new()?;
-    let [mut found, mut claim, mut next, mut done] = [(); 4].map(|()| it.code.create_label());
-    it.code.lea(rsp, ptr(rsp - FRAME))?;
-    it.code.mov(ptr(rsp), rax)?;
-    it.code.mov(ptr(rsp + 8), rcx)?;
-    it.code.mov(ptr(rsp + 16), rdx)?;
-    it.code.lahf()?;
-    it.code.seto(al)?;
-    it.code.mov(ptr(rsp + 24), eax)?;
+pub(in crate::isa::x86_64) fn recorder(
+    settings: &Recorder,
+    batch: &mut Batch,
+) -> Result<Vec<u8>, IcedError> {
+    let mut asm = RoutineAssembler::new()?;
+    let [mut found, mut claim, mut next, mut done] = asm.create_labels();
+    asm.lea(rsp, ptr(rsp - FRAME))?;
+    asm.mov(ptr(rsp), rax)?;
+    asm.mov(ptr(rsp + 8), rcx)?;
+    asm.mov(ptr(rsp + 16), rdx)?;
+    asm.lahf()?;
+    asm.seto(al)?;
+    asm.mov(ptr(rsp + 24), eax)?;
 
-    it.code.mov(rcx, ptr(rsp + TARGET))?;
-    it.load_address(rax, settings.code[1])?;
-    it.code.cmp(rcx, rax)?;
-    it.code.jae(done)?;
-    it.load_address(rax, settings.code[0])?;
-    it.code.sub(rcx, rax)?;
-    it.code.jb(done)?;
-    it.code.mov(eax, ptr(rsp + SITE))?;
-    it.code.shl(rax, 32)?;
-    it.code.or(rcx, rax)?;
-    it.code.mov(rdx, GOLDEN_RATIO)?;
-    it.code.imul_2(rdx, rcx)?;
-    it.code.shr(rdx, 64 - settings.slots.ilog2())?;
-    it.code.shl(rdx, 4)?;
-    it.load_address(rax, settings.table)?;
-    it.code.add(rdx, rax)?;
-    it.code.mov(ptr(rsp + 32), dl)?;
+    asm.mov(rcx, ptr(rsp + TARGET))?;
+    asm.load_address(rax, settings.code[1])?;
+    asm.cmp(rcx, rax)?;
+    asm.jae(done)?;
+    asm.load_address(rax, settings.code[0])?;
+    asm.sub(rcx, rax)?;
+    asm.jb(done)?;
+    asm.mov(eax, ptr(rsp + SITE))?;
+    asm.shl(rax, 32)?;
+    asm.or(rcx, rax)?;
+    asm.mov(rdx, GOLDEN_RATIO)?;
+    asm.imul_2(rdx, rcx)?;
+    asm.shr(rdx, 64 - settings.slots.ilog2())?;
+    asm.shl(rdx, 4)?;
+    asm.load_address(rax, settings.table)?;
+    asm.add(rdx, rax)?;
+    asm.mov(ptr(rsp + 32), dl)?;
 
-    let probe = it.here()?;
-    it.code.mov(rax, ptr(rdx))?;
-    it.code.cmp(rax, rcx)?;
-    it.code.jne(claim)?;
-    it.place(&mut found)?;
+    let probe = asm.label_here()?;
+    asm.mov(rax, ptr(rdx))?;
+    asm.cmp(rax, rcx)?;
+    asm.jne(claim)?;
+    asm.place(&mut found)?;
     if settings.is_atomic {
-        it.code.lock().inc(qword_ptr(rdx + 8))
+        asm.lock().inc(qword_ptr(rdx + 8))
     } else {
-        it.code.inc(qword_ptr(rdx + 8))
+        asm.inc(qword_ptr(rdx + 8))
     }?;
-    it.place(&mut done)?;
-    it.code.mov(eax, ptr(rsp + 24))?;
+    asm.place(&mut done)?;
+    asm.mov(eax, ptr(rsp + 24))?;
     // One plus 127 overflows and zero plus 127 does not, which brings the overflow flag back.
-    it.code.add(al, 127)?;
-    it.code.sahf()?;
-    it.code.mov(rax, ptr(rsp))?;
-    it.code.mov(rcx, ptr(rsp + 8))?;
-    it.code.mov(rdx, ptr(rsp + 16))?;
-    it.code.lea(rsp, ptr(rsp + FRAME))?;
-    let returns = it.here()?;
-    it.code.ret()?;
+    asm.add(al, 127)?;
+    asm.sahf()?;
+    asm.mov(rax, ptr(rsp))?;
+    asm.mov(rcx, ptr(rsp + 8))?;
+    asm.mov(rdx, ptr(rsp + 16))?;
+    asm.lea(rsp, ptr(rsp + FRAME))?;
+    let returns = asm.label_here()?;
+    asm.ret()?;
 
-    it.place(&mut claim)?;
-    it.code.test(rax, rax)?;
-    it.code.jnz(next)?;
-    it.code.lock().cmpxchg(ptr(rdx), rcx)?;
-    it.code.jmp(probe)?;
-    it.place(&mut next)?;
-    it.code.add(dl, 16)?;
-    it.code.cmp(dl, ptr(rsp + 32))?;
-    it.code.jne(probe)?;
-    it.code.jmp(done)?;
-    Ok(unwind_program(it.finish(batch, returns)?))
+    asm.place(&mut claim)?;
+    asm.test(rax, rax)?;
+    asm.jnz(next)?;
+    asm.lock().cmpxchg(ptr(rdx), rcx)?;
+    asm.jmp(probe)?;
+    asm.place(&mut next)?;
+    asm.add(dl, 16)?;
+    asm.cmp(dl, ptr(rsp + 32))?;
+    asm.jne(probe)?;
+    asm.jmp(done)?;
+    Ok(unwind_program(asm.finish(batch, returns)?))
 }
 
 /// The frame exists from the second instruction on, except at the `ret`.

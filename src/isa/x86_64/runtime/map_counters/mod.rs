@@ -9,10 +9,9 @@ use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 use relace_linker::Batch;
 
-use super::{Routine, SAVED, call};
+use super::{RoutineAssembler, SAVED, syscall};
 use crate::formats::counter_file::header;
-use crate::isa::routines::CounterFile;
-use crate::isa::{COUNTER_FILE_NAME_LIMIT, Environment};
+use crate::isa::{COUNTER_FILE_NAME_LIMIT, CounterFile, Environment};
 
 const PR_GET_DUMPABLE: u32 = 3;
 const RLIMIT_FSIZE: u32 = 1;
@@ -30,13 +29,13 @@ const STAT_OWNER: i32 = 28;
 const STAT_SIZE: i32 = 48;
 
 const NAME_LIMIT: i32 = COUNTER_FILE_NAME_LIMIT as i32;
-const POOL_LIMIT: i32 = 10_000;
+const SERIES_LIMIT: i32 = 10_000;
 const FAILED_OPEN_LIMIT: i32 = 16;
 /// Milliseconds to wait while another process sets up a shared file.
-const PATIENCE: i32 = 2000;
+const WAIT_LIMIT: i32 = 2000;
 
 /// The frame: scratch space for system calls, a few variables, and the path.
-const SCRATCH: i32 = 0;
+const BUFFER: i32 = 0;
 const FAILED_OPENS: i32 = 160;
 const WAITS: i32 = 164;
 const OWNER: i32 = 168;
@@ -50,12 +49,12 @@ const FILE: AsmRegister64 = rbp;
 /// The end of the name within the path.
 const NAME_END: AsmRegister64 = r12;
 /// The position in the pool; -1 stands for the bare name.
-const NUMBER: AsmRegister64 = r13;
+const SERIES_NUMBER: AsmRegister64 = r13;
 const COUNTERS: AsmRegister64 = r14;
 const MAPPING: AsmRegister64 = r15;
 
 struct MappingRoutine<'a> {
-    it: Routine,
+    asm: RoutineAssembler,
     settings: &'a CounterFile<'a>,
     done: CodeLabel,
     close_and_stop: CodeLabel,
@@ -65,8 +64,11 @@ struct MappingRoutine<'a> {
     take_name: CodeLabel,
 }
 
-pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<(), IcedError> {
-    let mut it = Routine::new()?;
+pub(in crate::isa::x86_64) fn map_counters(
+    settings: &CounterFile,
+    batch: &mut Batch,
+) -> Result<(), IcedError> {
+    let mut asm = RoutineAssembler::new()?;
     let [
         done,
         close_and_stop,
@@ -76,9 +78,9 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
         mut variable,
         mut name,
         mut fallback_name,
-    ] = [(); 8].map(|()| it.code.create_label());
-    let mut writer = MappingRoutine {
-        it,
+    ] = asm.create_labels();
+    let mut routine = MappingRoutine {
+        asm,
         settings,
         done,
         close_and_stop,
@@ -86,252 +88,253 @@ pub(crate) fn map_counters(settings: &CounterFile, batch: &mut Batch) -> Result<
         next_name,
         take_name,
     };
-    writer.enter()?;
-    writer.check_process(name)?;
-    writer.choose_name(variable, name)?;
-    writer.open_next(fallback_name)?;
-    writer.lock()?;
-    writer.check_content()?;
-    writer.map()?;
-    writer.leave()?;
-    let mut it = writer.it;
-    it.place(&mut variable)?;
-    it.code.db(format!("{}=", settings.variable).as_bytes())?;
-    it.place(&mut fallback_name)?;
-    (it.code).db(&[settings.fallback_name.unwrap_or_default(), &[0]].concat())?;
-    it.place(&mut name)?;
-    it.code.db(&[settings.name, &[0]].concat())?;
-    it.finish(batch, name).map(drop)
+    routine.enter()?;
+    routine.check_process(name)?;
+    routine.choose_name(variable, name)?;
+    routine.open_next(fallback_name)?;
+    routine.lock()?;
+    routine.check_content()?;
+    routine.map()?;
+    routine.leave()?;
+    let mut asm = routine.asm;
+    asm.place(&mut variable)?;
+    asm.db(format!("{}=", settings.variable).as_bytes())?;
+    asm.place(&mut fallback_name)?;
+    asm.db(&[settings.fallback_name.unwrap_or_default(), &[0]].concat())?;
+    asm.place(&mut name)?;
+    asm.db(&[settings.name, &[0]].concat())?;
+    asm.finish(batch, name).map(drop)
 }
 
 impl MappingRoutine<'_> {
-    fn on_file(&mut self, number: u32) -> Result<(), IcedError> {
-        self.it.code.mov(rdi, FILE)?;
-        self.it.system_call(number)
+    fn call_on_file(&mut self, number: u32) -> Result<(), IcedError> {
+        self.asm.mov(rdi, FILE)?;
+        self.asm.system_call(number)
     }
 
     fn enter(&mut self) -> Result<(), IcedError> {
-        self.it.save_registers()?;
-        let code = &mut self.it.code;
+        self.asm.save_registers()?;
+        let asm = &mut self.asm;
         match self.settings.environment {
             Environment::OnStack => {
                 let arguments = 8 * SAVED.len() as i32;
-                code.mov(rax, ptr(rsp + arguments))?;
-                code.lea(rdx, ptr(rsp + rax * 8 + (arguments + 16)))?;
+                asm.mov(rax, ptr(rsp + arguments))?;
+                asm.lea(rdx, ptr(rsp + rax * 8 + (arguments + 16)))?;
             }
             Environment::ThirdArgument => {}
-            Environment::Unavailable => code.xor(edx, edx)?,
+            Environment::Unavailable => asm.xor(edx, edx)?,
         }
-        code.sub(rsp, FRAME)?;
-        code.mov(qword_ptr(rsp + FAILED_OPENS), 0)?;
-        self.it.load_address(HEADER, self.settings.header)?;
-        self.it.load_address(COUNTERS, self.settings.counters)
+        asm.sub(rsp, FRAME)?;
+        asm.mov(qword_ptr(rsp + FAILED_OPENS), 0)?;
+        self.asm.load_address(HEADER, self.settings.header)?;
+        self.asm.load_address(COUNTERS, self.settings.counters)
     }
 
     /// Copies the variable's value, or else the built-in name, to the path. `rdx` is the environment.
     fn choose_name(&mut self, variable: CodeLabel, name: CodeLabel) -> Result<(), IcedError> {
-        let it = &mut self.it;
-        let mut built_in = it.code.create_label();
-        it.code.test(rdx, rdx)?;
-        it.code.jz(built_in)?;
-        let next_variable = it.here()?;
-        it.code.mov(rsi, ptr(rdx))?;
-        it.code.add(rdx, 8)?;
-        it.code.test(rsi, rsi)?;
-        it.code.jz(built_in)?;
-        it.code.lea(rdi, ptr(variable))?;
-        it.code.mov(ecx, self.settings.variable.len() as u32 + 1)?;
-        it.code.repe().cmpsb()?;
-        it.code.jne(next_variable)?;
-        it.code.cmp(byte_ptr(rsi), 0)?;
-        it.code.jne(self.take_name)?;
-        it.place(&mut built_in)?;
-        it.code.lea(rsi, ptr(name))?;
-        it.place(&mut self.take_name)?;
+        let asm = &mut self.asm;
+        let mut built_in = asm.create_label();
+        asm.test(rdx, rdx)?;
+        asm.jz(built_in)?;
+        let next_variable = asm.label_here()?;
+        asm.mov(rsi, ptr(rdx))?;
+        asm.add(rdx, 8)?;
+        asm.test(rsi, rsi)?;
+        asm.jz(built_in)?;
+        asm.lea(rdi, ptr(variable))?;
+        asm.mov(ecx, self.settings.variable.len() as u32 + 1)?;
+        asm.repe().cmpsb()?;
+        asm.jne(next_variable)?;
+        asm.cmp(byte_ptr(rsi), 0)?;
+        asm.jne(self.take_name)?;
+        asm.place(&mut built_in)?;
+        asm.lea(rsi, ptr(name))?;
+        asm.place(&mut self.take_name)?;
         let before_first: i64 = if self.settings.file_per_process {
             -1
         } else {
             -2
         };
-        it.code.mov(NUMBER, before_first)?;
-        it.code.xor(ecx, ecx)?;
-        let next_byte = it.here()?;
-        it.code.cmp(ecx, NAME_LIMIT)?;
-        it.code.ja(self.done)?;
-        it.code.mov(al, ptr(rsi + rcx))?;
-        it.code.lea(NAME_END, ptr(rsp + rcx + PATH))?;
-        it.code.mov(ptr(NAME_END), al)?;
-        it.code.inc(ecx)?;
-        it.code.test(al, al)?;
-        it.code.jnz(next_byte)
+        asm.mov(SERIES_NUMBER, before_first)?;
+        asm.xor(ecx, ecx)?;
+        let next_byte = asm.label_here()?;
+        asm.cmp(ecx, NAME_LIMIT)?;
+        asm.ja(self.done)?;
+        asm.mov(al, ptr(rsi + rcx))?;
+        asm.lea(NAME_END, ptr(rsp + rcx + PATH))?;
+        asm.mov(ptr(NAME_END), al)?;
+        asm.inc(ecx)?;
+        asm.test(al, al)?;
+        asm.jnz(next_byte)
     }
 
     /// Stops in a process with raised privileges, or one that a write of this size would kill. `rdx` is
     /// the environment, and becomes zero if that cannot be trusted.
     fn check_process(&mut self, name: CodeLabel) -> Result<(), IcedError> {
-        let mut trusted = self.it.code.create_label();
-        for (real, effective) in [(call::GETGID, call::GETEGID), (call::GETUID, call::GETEUID)] {
-            self.it.system_call(real)?;
-            self.it.code.mov(ptr(rsp + OWNER), eax)?;
-            self.it.system_call(effective)?;
-            self.it.code.cmp(ptr(rsp + OWNER), eax)?;
-            self.it.code.jne(self.done)?;
+        let mut trusted = self.asm.create_label();
+        for (real, effective) in [
+            (syscall::GETGID, syscall::GETEGID),
+            (syscall::GETUID, syscall::GETEUID),
+        ] {
+            self.asm.system_call(real)?;
+            self.asm.mov(ptr(rsp + OWNER), eax)?;
+            self.asm.system_call(effective)?;
+            self.asm.cmp(ptr(rsp + OWNER), eax)?;
+            self.asm.jne(self.done)?;
         }
         // File capabilities leave the ids alone, but not this. A daemon that changed its user before
         // it loaded us looks the same. Both may count, where their caller has no say in the path.
-        self.it.code.mov(edi, PR_GET_DUMPABLE)?;
-        self.it.system_call(call::PRCTL)?;
-        self.it.code.test(eax, !2)?;
-        self.it.code.jnz(trusted)?;
-        self.it.code.xor(edx, edx)?;
-        self.it.code.cmp(byte_ptr(name), u32::from(b'/'))?;
-        self.it.code.jne(self.done)?;
-        self.it.place(&mut trusted)?;
-        self.it.code.mov(edi, RLIMIT_FSIZE)?;
-        self.it.code.lea(rsi, ptr(rsp + SCRATCH))?;
-        self.it.system_call(call::GETRLIMIT)?;
-        self.it.code.test(eax, eax)?;
-        self.it.code.jnz(self.done)?;
-        self.it.code.mov(rax, ptr(rsp + SCRATCH))?;
-        self.it.code.cmp(rax, ptr(HEADER + header::FILE_SIZE))?;
-        self.it.code.jb(self.done)
+        self.asm.mov(edi, PR_GET_DUMPABLE)?;
+        self.asm.system_call(syscall::PRCTL)?;
+        self.asm.test(eax, !2)?;
+        self.asm.jnz(trusted)?;
+        self.asm.xor(edx, edx)?;
+        self.asm.cmp(byte_ptr(name), u32::from(b'/'))?;
+        self.asm.jne(self.done)?;
+        self.asm.place(&mut trusted)?;
+        self.asm.mov(edi, RLIMIT_FSIZE)?;
+        self.asm.lea(rsi, ptr(rsp + BUFFER))?;
+        self.asm.system_call(syscall::GETRLIMIT)?;
+        self.asm.test(eax, eax)?;
+        self.asm.jnz(self.done)?;
+        self.asm.mov(rax, ptr(rsp + BUFFER))?;
+        self.asm.cmp(rax, ptr(HEADER + header::FILE_SIZE))?;
+        self.asm.jb(self.done)
     }
 
     /// Opens the next name of the pool that is a regular file of ours.
     fn open_next(&mut self, fallback_name: CodeLabel) -> Result<(), IcedError> {
-        let [mut named, mut opened] = [(); 2].map(|()| self.it.code.create_label());
-        self.it.place(&mut self.next_name)?;
-        self.it.code.inc(NUMBER)?;
-        self.it.code.js(named)?;
-        self.it.code.cmp(NUMBER, POOL_LIMIT)?;
-        self.it.code.jae(self.done)?;
+        let [mut named, mut opened] = self.asm.create_labels();
+        self.asm.place(&mut self.next_name)?;
+        self.asm.inc(SERIES_NUMBER)?;
+        self.asm.js(named)?;
+        self.asm.cmp(SERIES_NUMBER, SERIES_LIMIT)?;
+        self.asm.jae(self.done)?;
         self.write_suffix()?;
-        self.it.place(&mut named)?;
-        self.it.code.lea(rdi, ptr(rsp + PATH))?;
-        self.it.code.mov(esi, OPEN_FLAGS)?;
-        self.it.code.mov(edx, 0o644)?;
-        self.it.system_call(call::OPEN)?;
-        self.it.code.mov(FILE, rax)?;
-        self.it.code.test(rax, rax)?;
-        self.it.code.jns(opened)?;
-        self.look_into_failure()?;
-        self.it.code.inc(dword_ptr(rsp + FAILED_OPENS))?;
-        self.it
-            .code
+        self.asm.place(&mut named)?;
+        self.asm.lea(rdi, ptr(rsp + PATH))?;
+        self.asm.mov(esi, OPEN_FLAGS)?;
+        self.asm.mov(edx, 0o644)?;
+        self.asm.system_call(syscall::OPEN)?;
+        self.asm.mov(FILE, rax)?;
+        self.asm.test(rax, rax)?;
+        self.asm.jns(opened)?;
+        self.handle_open_failure()?;
+        self.asm.inc(dword_ptr(rsp + FAILED_OPENS))?;
+        self.asm
             .cmp(dword_ptr(rsp + FAILED_OPENS), FAILED_OPEN_LIMIT)?;
-        self.it.code.jb(self.next_name)?;
+        self.asm.jb(self.next_name)?;
         if self.settings.fallback_name.is_some() {
-            self.it.code.lea(rsi, ptr(fallback_name))?;
-            self.it.code.je(self.take_name)?;
-            (self.it.code).cmp(dword_ptr(rsp + FAILED_OPENS), 2 * FAILED_OPEN_LIMIT)?;
-            self.it.code.jb(self.next_name)?;
+            self.asm.lea(rsi, ptr(fallback_name))?;
+            self.asm.je(self.take_name)?;
+            self.asm
+                .cmp(dword_ptr(rsp + FAILED_OPENS), 2 * FAILED_OPEN_LIMIT)?;
+            self.asm.jb(self.next_name)?;
         }
-        self.it.code.jmp(self.done)?;
-        self.it.place(&mut self.close_and_go_on)?;
-        self.on_file(call::CLOSE)?;
-        self.it.code.jmp(self.next_name)?;
-        self.it.place(&mut opened)?;
+        self.asm.jmp(self.done)?;
+        self.asm.place(&mut self.close_and_go_on)?;
+        self.call_on_file(syscall::CLOSE)?;
+        self.asm.jmp(self.next_name)?;
+        self.asm.place(&mut opened)?;
         self.read_status()?;
-        let code = &mut self.it.code;
-        code.mov(eax, ptr(rsp + (SCRATCH + STAT_MODE)))?;
-        code.and(eax, 0o170_000)?;
-        code.cmp(eax, 0o100_000)?;
-        code.jne(self.close_and_stop)?;
-        code.mov(eax, ptr(rsp + (SCRATCH + STAT_OWNER)))?;
-        code.cmp(eax, ptr(rsp + OWNER))?;
-        code.jne(self.close_and_go_on)
+        let asm = &mut self.asm;
+        asm.mov(eax, ptr(rsp + (BUFFER + STAT_MODE)))?;
+        asm.and(eax, 0o170_000)?;
+        asm.cmp(eax, 0o100_000)?;
+        asm.jne(self.close_and_stop)?;
+        asm.mov(eax, ptr(rsp + (BUFFER + STAT_OWNER)))?;
+        asm.cmp(eax, ptr(rsp + OWNER))?;
+        asm.jne(self.close_and_go_on)
     }
 
     /// Goes on to another name if this one was too long or is taken, and else counts as a failure.
-    fn look_into_failure(&mut self) -> Result<(), IcedError> {
-        let [mut probe, mut failed] = [(); 2].map(|()| self.it.code.create_label());
-        let code = &mut self.it.code;
-        code.cmp(eax, NAME_TOO_LONG)?;
-        code.jne(probe)?;
+    fn handle_open_failure(&mut self) -> Result<(), IcedError> {
+        let [mut probe, mut failed] = self.asm.create_labels();
+        let asm = &mut self.asm;
+        asm.cmp(eax, NAME_TOO_LONG)?;
+        asm.jne(probe)?;
         // The name gives up its last byte to the suffix, as long as it has more than one.
-        code.lea(rax, ptr(rsp + (PATH + 1)))?;
-        code.cmp(NAME_END, rax)?;
-        code.jbe(failed)?;
-        code.cmp(byte_ptr(NAME_END - 2), u32::from(b'/'))?;
-        code.je(failed)?;
-        code.cmp(byte_ptr(NAME_END - 1), u32::from(b'/'))?;
-        code.je(failed)?;
-        code.test(NUMBER, NUMBER)?;
-        code.js(failed)?;
-        code.dec(NAME_END)?;
-        code.dec(NUMBER)?;
-        code.jmp(self.next_name)?;
+        asm.lea(rax, ptr(rsp + (PATH + 1)))?;
+        asm.cmp(NAME_END, rax)?;
+        asm.jbe(failed)?;
+        asm.cmp(byte_ptr(NAME_END - 2), u32::from(b'/'))?;
+        asm.je(failed)?;
+        asm.cmp(byte_ptr(NAME_END - 1), u32::from(b'/'))?;
+        asm.je(failed)?;
+        asm.test(SERIES_NUMBER, SERIES_NUMBER)?;
+        asm.js(failed)?;
+        asm.dec(NAME_END)?;
+        asm.dec(SERIES_NUMBER)?;
+        asm.jmp(self.next_name)?;
         // Other users may hold any number of the pool's names.
-        self.it.place(&mut probe)?;
-        self.it.code.mov(esi, PROBE_FLAGS)?;
-        self.it.system_call(call::OPEN)?;
-        self.it.code.mov(FILE, rax)?;
-        self.it.code.test(rax, rax)?;
-        self.it.code.jns(self.close_and_go_on)?;
-        self.it.place(&mut failed)
+        self.asm.place(&mut probe)?;
+        self.asm.mov(esi, PROBE_FLAGS)?;
+        self.asm.system_call(syscall::OPEN)?;
+        self.asm.mov(FILE, rax)?;
+        self.asm.test(rax, rax)?;
+        self.asm.jns(self.close_and_go_on)?;
+        self.asm.place(&mut failed)
     }
 
     fn read_status(&mut self) -> Result<(), IcedError> {
-        self.it.code.lea(rsi, ptr(rsp + SCRATCH))?;
-        self.on_file(call::FSTAT)?;
-        self.it.code.test(eax, eax)?;
-        self.it.code.jnz(self.close_and_stop)
+        self.asm.lea(rsi, ptr(rsp + BUFFER))?;
+        self.call_on_file(syscall::FSTAT)?;
+        self.asm.test(eax, eax)?;
+        self.asm.jnz(self.close_and_stop)
     }
 
     /// Writes `.N.fdata` after the name.
     fn write_suffix(&mut self) -> Result<(), IcedError> {
-        let it = &mut self.it;
-        it.code.mov(rax, NUMBER)?;
-        it.code.mov(ecx, 10)?;
-        it.code.push(0)?;
-        let next_digit = it.here()?;
-        it.code.xor(edx, edx)?;
-        it.code.div(ecx)?;
-        it.code.add(edx, u32::from(b'0'))?;
-        it.code.push(rdx)?;
-        it.code.test(eax, eax)?;
-        it.code.jnz(next_digit)?;
-        it.code.mov(rdi, NAME_END)?;
-        it.code.mov(eax, u32::from(b'.'))?;
-        let next_character = it.here()?;
-        it.code.stosb()?;
-        it.code.pop(rax)?;
-        it.code.test(eax, eax)?;
-        it.code.jnz(next_character)?;
-        it.code.mov(rax, u64::from_le_bytes(*b".fdata\0\0"))?;
-        it.code.mov(ptr(rdi), rax)
+        let asm = &mut self.asm;
+        asm.mov(rax, SERIES_NUMBER)?;
+        asm.mov(ecx, 10)?;
+        asm.push(0)?;
+        let next_digit = asm.label_here()?;
+        asm.xor(edx, edx)?;
+        asm.div(ecx)?;
+        asm.add(edx, u32::from(b'0'))?;
+        asm.push(rdx)?;
+        asm.test(eax, eax)?;
+        asm.jnz(next_digit)?;
+        asm.mov(rdi, NAME_END)?;
+        asm.mov(eax, u32::from(b'.'))?;
+        let next_character = asm.label_here()?;
+        asm.stosb()?;
+        asm.pop(rax)?;
+        asm.test(eax, eax)?;
+        asm.jnz(next_character)?;
+        asm.mov(rax, u64::from_le_bytes(*b".fdata\0\0"))?;
+        asm.mov(ptr(rdi), rax)
     }
 
     /// A file of the pool stays locked while it is mapped; a shared one only while it is set up.
     fn lock(&mut self) -> Result<(), IcedError> {
-        let mut locked = self.it.code.create_label();
-        let attempt = self.it.here()?;
-        self.it.code.mov(esi, LOCK_EXCLUSIVE_OR_FAIL)?;
-        self.on_file(call::FLOCK)?;
+        let mut locked = self.asm.create_label();
+        let attempt = self.asm.label_here()?;
+        self.asm.mov(esi, LOCK_EXCLUSIVE_OR_FAIL)?;
+        self.call_on_file(syscall::FLOCK)?;
         // A file system without locks is no reason to lose the profile.
-        self.it.code.cmp(eax, WOULD_BLOCK)?;
-        self.it.code.jne(locked)?;
+        self.asm.cmp(eax, WOULD_BLOCK)?;
+        self.asm.jne(locked)?;
         if !self.settings.file_per_process {
-            self.it.code.mov(qword_ptr(rsp + SCRATCH), 0)?;
-            self.it
-                .code
-                .mov(qword_ptr(rsp + (SCRATCH + 8)), 1_000_000)?;
-            self.it.code.lea(rdi, ptr(rsp + SCRATCH))?;
-            self.it.code.xor(esi, esi)?;
-            self.it.system_call(call::NANOSLEEP)?;
-            self.it.code.inc(dword_ptr(rsp + WAITS))?;
-            self.it.code.cmp(dword_ptr(rsp + WAITS), PATIENCE)?;
-            self.it.code.jb(attempt)?;
+            self.asm.mov(qword_ptr(rsp + BUFFER), 0)?;
+            self.asm.mov(qword_ptr(rsp + (BUFFER + 8)), 1_000_000)?;
+            self.asm.lea(rdi, ptr(rsp + BUFFER))?;
+            self.asm.xor(esi, esi)?;
+            self.asm.system_call(syscall::NANOSLEEP)?;
+            self.asm.inc(dword_ptr(rsp + WAITS))?;
+            self.asm.cmp(dword_ptr(rsp + WAITS), WAIT_LIMIT)?;
+            self.asm.jb(attempt)?;
         }
-        self.it.code.jmp(self.close_and_go_on)?;
-        self.it.place(&mut locked)
+        self.asm.jmp(self.close_and_go_on)?;
+        self.asm.place(&mut locked)
     }
 
     fn leave(&mut self) -> Result<(), IcedError> {
-        self.it.place(&mut self.close_and_stop)?;
-        self.on_file(call::CLOSE)?;
-        self.it.place(&mut self.done)?;
-        self.it.code.add(rsp, FRAME)?;
-        self.it.restore_and_leave(self.settings.continues_at)
+        self.asm.place(&mut self.close_and_stop)?;
+        self.call_on_file(syscall::CLOSE)?;
+        self.asm.place(&mut self.done)?;
+        self.asm.add(rsp, FRAME)?;
+        self.asm.restore_and_leave(self.settings.continues_at)
     }
 }

@@ -9,10 +9,10 @@ use iced_x86::{Code, Instruction, OpKind, Register as X86};
 
 use super::abi::{FRAME_POINTER, STACK_POINTER};
 use crate::ir::Register;
-use crate::isa::decoding::Hint;
+use crate::isa::Hint;
 
 /// Reads a function from top to bottom, with an estimate of the stack depth.
-pub(super) struct Lookout<'a> {
+pub(super) struct HintFinder<'a> {
     hints: &'a mut Vec<Hint>,
     image: Range<u64>,
     /// How far the stack pointer is below the return address.
@@ -23,7 +23,7 @@ pub(super) struct Lookout<'a> {
     frame_depth: Option<i64>,
 }
 
-impl<'a> Lookout<'a> {
+impl<'a> HintFinder<'a> {
     /// Numbers in `image` are reported as absolute addresses.
     pub(super) fn new(hints: &'a mut Vec<Hint>, image: Range<u64>) -> Self {
         Self {
@@ -40,10 +40,10 @@ impl<'a> Lookout<'a> {
         let displacement = instruction.memory_displacement64();
         match instruction.memory_base() {
             X86::RSP if displacement as i64 == self.depth => {
-                self.suggest(instruction, STACK_POINTER, self.depth)
+                self.hint_return_slot(instruction, STACK_POINTER, self.depth)
             }
             X86::RBP if self.frame_depth == Some(displacement as i64) => {
-                self.suggest(instruction, FRAME_POINTER, displacement as i64)
+                self.hint_return_slot(instruction, FRAME_POINTER, displacement as i64)
             }
             _ => {}
         }
@@ -57,7 +57,7 @@ impl<'a> Lookout<'a> {
             }
             Code::Pop_r64 => {
                 if self.depth == 0 {
-                    self.suggest(instruction, STACK_POINTER, 0);
+                    self.hint_return_slot(instruction, STACK_POINTER, 0);
                 }
                 self.depth -= 8;
             }
@@ -107,7 +107,7 @@ impl<'a> Lookout<'a> {
     }
 
     #[cold]
-    fn suggest(&mut self, instruction: &Instruction, register: Register, offset: i64) {
+    fn hint_return_slot(&mut self, instruction: &Instruction, register: Register, offset: i64) {
         if instruction.memory_index() == X86::None
             && let Ok(offset) = offset.try_into()
         {

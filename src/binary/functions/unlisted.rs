@@ -17,36 +17,36 @@ use crate::isa::{AddressEvidence, RelocationKind};
 use crate::support::ranges::range_at;
 
 /// Control flow is followed this far from each start.
-const WINDOW: u64 = 64 * 1024;
+const EXPLORATION_LIMIT: u64 = 64 * 1024;
 /// The search stops once it has covered the gaps this many times over.
-const PASSES: u64 = 64;
+const BUDGET_PER_BYTE: u64 = 64;
 
 #[derive(Default)]
-struct Leads {
+struct EntryCandidates {
     called: Vec<u64>,
     possible: Vec<u64>,
 }
 
 /// The extents of the functions that start in `gaps`, in order. `known` are those around them.
-pub(crate) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<Range<u64>> {
-    let mut leads = named_by_loader(file);
+pub(super) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<Range<u64>> {
+    let mut candidates = named_by_loader(file);
     for found in known
         .par_iter()
-        .filter_map(|function| leads_from(file, function, gaps))
+        .filter_map(|function| candidates_from(file, function, gaps))
         .collect::<Vec<_>>()
     {
-        leads.called.extend(found.called);
-        leads.possible.extend(found.possible);
+        candidates.called.extend(found.called);
+        candidates.possible.extend(found.possible);
     }
-    let mut budget = PASSES * gaps.iter().map(|gap| gap.end - gap.start).sum::<u64>();
+    let mut budget = BUDGET_PER_BYTE * gaps.iter().map(|gap| gap.end - gap.start).sum::<u64>();
     // Each function's start, and where it ends unless another starts first.
     let mut found: BTreeMap<u64, u64> = BTreeMap::new();
     let mut tried = BTreeSet::new();
-    while let Some((start, is_called)) = leads
+    while let Some((start, is_called)) = candidates
         .called
         .pop()
         .map(|it| (it, true))
-        .or_else(|| Some((leads.possible.pop()?, false)))
+        .or_else(|| Some((candidates.possible.pop()?, false)))
     {
         let is_new = |_: &usize| !found.contains_key(&start) && (is_called || tried.insert(start));
         let Some(gap) = range_at(gaps, start)
@@ -59,10 +59,10 @@ pub(crate) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<R
             .range(start..)
             .next()
             .map_or(gap.end, |(&next, _)| next.min(gap.end));
-        let explored = file
-            .isa
-            .decoder
-            .explore(file.bytes_in(start..next.min(start + WINDOW)), start);
+        let explored = file.isa.decoder.explore(
+            file.bytes_in(start..next.min(start + EXPLORATION_LIMIT)),
+            start,
+        );
         let Some(left) = budget.checked_sub(explored.end as u64) else {
             break;
         };
@@ -76,18 +76,19 @@ pub(crate) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<R
             continue;
         }
         // The cases of a jump table may lie anywhere before the next function.
-        let is_open_ended = explored.jumps_through_register || explored.end as u64 >= WINDOW;
+        let is_open_ended =
+            explored.jumps_through_register || explored.end as u64 >= EXPLORATION_LIMIT;
         let end = if is_open_ended {
             gap.end
         } else {
             start + explored.end as u64
         };
         found.insert(start, end);
-        leads
+        candidates
             .called
             .extend(explored.callees.iter().filter(|_| !explored.is_implausible));
-        leads.possible.extend(explored.addresses);
-        leads
+        candidates.possible.extend(explored.addresses);
+        candidates
             .possible
             .push(end + file.isa.decoder.padding_length(file.bytes_in(end..gap.end)) as u64);
     }
@@ -110,11 +111,11 @@ fn is_in_plt(file: &Elf, address: u64) -> bool {
 }
 
 /// The entry point, what runs at start-up and at exit, and the addresses that the loader stores.
-fn named_by_loader(file: &Elf) -> Leads {
+fn named_by_loader(file: &Elf) -> EntryCandidates {
     let hooks = file
         .dynamic_entries()
         .filter(|(_, tag, _)| matches!(*tag, elf::DT_INIT | elf::DT_FINI));
-    let mut leads = Leads {
+    let mut candidates = EntryCandidates {
         called: hooks
             .map(|(.., address)| address)
             .chain([file.entry()])
@@ -128,7 +129,7 @@ fn named_by_loader(file: &Elf) -> Leads {
         )
     };
     let arrays: Vec<&Section> = file.sections.iter().filter(is_array).take(8).collect();
-    leads.called.extend(
+    candidates.called.extend(
         arrays
             .iter()
             .flat_map(|array| array.data.as_chunks().0)
@@ -147,24 +148,28 @@ fn named_by_loader(file: &Elf) -> Leads {
         };
         let target = entry.r_addend.get(LE) as u64;
         match file.relocation_kind(entry) {
-            RelocationKind::Relative if !is_in_array() => leads.possible.push(target),
+            RelocationKind::Relative if !is_in_array() => candidates.possible.push(target),
             RelocationKind::Relative | RelocationKind::IndirectRelative => {
-                leads.called.push(target)
+                candidates.called.push(target)
             }
             _ => {}
         }
     }
-    leads
+    candidates
 }
 
 /// What the function calls or takes in `gaps`. It is decoded only if its bytes suggest any.
-fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Leads> {
+fn candidates_from(
+    file: &Elf,
+    function: &Function,
+    gaps: &[Range<u64>],
+) -> Option<EntryCandidates> {
     let bytes = file.bytes_in(function.range());
-    let mut might = false;
+    let mut may_refer_to_gap = false;
     file.isa
         .decoder
-        .possible_leads(bytes, function.address, &mut |target| {
-            might |= range_at(gaps, target).is_some()
+        .possible_function_references(bytes, function.address, &mut |target| {
+            may_refer_to_gap |= range_at(gaps, target).is_some()
         });
     let mut sites = Vec::new();
     let evidence = AddressEvidence {
@@ -172,7 +177,7 @@ fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Le
         suspects: 0..0,
         image: 0..0,
     };
-    if !might
+    if !may_refer_to_gap
         || !file.isa.decoder.scan(
             bytes,
             function.address,
@@ -184,16 +189,16 @@ fn leads_from(file: &Elf, function: &Function, gaps: &[Range<u64>]) -> Option<Le
     {
         return None;
     }
-    let mut leads = Leads::default();
+    let mut candidates = EntryCandidates::default();
     for site in sites {
         let target = site.target(function.address);
         match site.kind {
             SiteKind::Call | SiteKind::Jump if site.is_wide() && target != function.end() => {
-                leads.called.push(target)
+                candidates.called.push(target)
             }
-            SiteKind::Address => leads.possible.push(target),
+            SiteKind::Address => candidates.possible.push(target),
             _ => {}
         }
     }
-    Some(leads)
+    Some(candidates)
 }

@@ -1,12 +1,11 @@
 //! Recognises address fields and idioms by their bytes, without decoding.
 
-use crate::ir::Site;
-use crate::isa::decoding::FieldUse;
+use crate::isa::FieldUse;
 
 pub(super) fn field_use(before: &[u8]) -> Option<FieldUse> {
     match *before {
         [.., 0xe8 | 0xe9] | [.., 0x0f, 0x80..=0x8f] | [.., 0xc7, 0xf8] => Some(FieldUse::Branch),
-        [.., mode] if mode & 0xc7 == 0x05 => Some(FieldUse::Operand),
+        [.., modrm] if modrm & 0xc7 == 0x05 => Some(FieldUse::Operand),
         _ => None,
     }
 }
@@ -34,10 +33,10 @@ pub(super) fn possible_references(
 }
 
 /// Where every byte that could be the opcode of a call, a long jump or a relative `lea` would lead.
-pub(super) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
+pub(super) fn possible_function_references(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
     for opcode in memchr::memchr3_iter(0xe8, 0xe9, 0x8d, bytes) {
         let field = match bytes[opcode..] {
-            [0x8d, mode, ..] if mode & 0xc7 == 0x05 => opcode + 2,
+            [0x8d, modrm, ..] if modrm & 0xc7 == 0x05 => opcode + 2,
             [0x8d, ..] => continue,
             _ => opcode + 1,
         };
@@ -49,20 +48,7 @@ pub(super) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u
     }
 }
 
-/// Whether `call` is the one to `__morestack`: sizes go in r10 and r11 first, and `ret` follows.
-pub(super) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
-    code.get(call.end() as usize) == Some(&0xc3) && {
-        let before = &code[(call.offset as usize).saturating_sub(32)..call.offset as usize];
-        let sets = |opcode| {
-            before
-                .windows(2)
-                .any(|pair| pair[0] & 0xf7 == 0x41 && pair[1] == opcode)
-        };
-        sets(0xba) && (sets(0xbb) || before.ends_with(&[0x45, 0x31, 0xdb]))
-    }
-}
-
-pub(super) fn moves_immediate(before: &[u8]) -> bool {
+pub(super) fn may_precede_immediate(before: &[u8]) -> bool {
     matches!(
         before,
         [.., 0x68 | 0xb8..=0xbf] | [.., 0xc7, _] | [.., 0xc7, _, _] | [.., 0xc7, _, _, _]
