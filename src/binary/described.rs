@@ -1,5 +1,6 @@
-//! Which code the file's own DWARF describes. That is often only part of it, as when a few of a
-//! program's libraries were built with `-g`.
+//! Finds which code the file's own DWARF describes. That is often only a part of the code, as when
+//! a few of a program's libraries were built with `-g`. Knowing which part lets the rewrite treat
+//! the rest as code without debug information.
 
 use std::ops::Range;
 
@@ -10,13 +11,15 @@ use rayon::prelude::*;
 
 use super::{Elf, Function, Section};
 
+/// The address ranges that the compilation units cover.
 pub(crate) struct DescribedCode {
     /// Sorted and disjoint.
     ranges: Vec<Range<u64>>,
 }
 
 impl DescribedCode {
-    /// Where that cannot be told quickly, all code counts as described.
+    /// Reads the ranges of the compilation units. If that cannot be done quickly and reliably, all
+    /// code counts as described.
     pub(crate) fn find(file: &Elf) -> Self {
         let everything = || std::iter::once(0..u64::MAX).collect();
         let mut ranges = match file.has_debug_sections() {
@@ -34,6 +37,7 @@ impl DescribedCode {
         Self { ranges }
     }
 
+    /// Whether DWARF describes any part of `function`.
     pub(crate) fn covers(&self, function: &Function) -> bool {
         let next = self.ranges.partition_point(|it| it.end <= function.address);
         self.ranges
@@ -42,7 +46,8 @@ impl DescribedCode {
     }
 }
 
-/// `None` if the units cannot be read in place, or other tables may describe further code.
+/// The address ranges of all compilation units. Returns `None` if the units are compressed or
+/// damaged, or if `.debug_frame` or a line program may describe further code.
 fn unit_ranges(file: &Elf) -> Option<Vec<Range<u64>>> {
     let is_compressed = |it: &Section| it.has(SHF_COMPRESSED) || it.name.starts_with(b".zdebug");
     if file.sections.iter().any(is_compressed) || file.section(".debug_frame").is_some() {
@@ -60,7 +65,7 @@ fn unit_ranges(file: &Elf) -> Option<Vec<Range<u64>>> {
         headers.push(header);
     }
     let units = headers.into_par_iter().map(|header| {
-        // Before version 3, a unit cannot say that its code is in several pieces.
+        // Before DWARF 3, a compilation unit cannot say that its code has several ranges.
         let unit = dwarf
             .unit(header)
             .ok()
@@ -73,7 +78,7 @@ fn unit_ranges(file: &Elf) -> Option<Vec<Range<u64>>> {
     });
     let (programs, ranges): (Vec<_>, Vec<_>) = units.collect::<Option<_>>()?;
 
-    // Assemblers can write a line program that no unit names.
+    // Assemblers can write a line program that no compilation unit refers to.
     let programs: HashSet<usize> = programs.into_iter().flatten().collect();
     let (all, mut rest) = (bytes(SectionId::DebugLine), bytes(SectionId::DebugLine));
     while !rest.is_empty() {

@@ -1,7 +1,10 @@
-//! Where a program uses `__hot_start` and `__hot_end`, which `-hot-text` gives new values.
+//! Finds where a program uses `__hot_start` and `__hot_end`, so that `-hot-text` can give those
+//! uses the bounds of the new hot code.
 //!
-//! Such a program declares the two weak, or defines them as placeholders, and maps what lies between
-//! them onto huge pages. Their values say nothing, so uses are found by the names in relocations.
+//! Such a program declares the two symbols weak, or defines them as placeholders, and maps what
+//! lies between them onto huge pages. Their values in the input are zero or arbitrary, so a use
+//! cannot be recognised by its value. It is found by the symbol that its relocation names, among
+//! the dynamic relocations and those that `--emit-relocs` kept.
 
 use anyhow::{Result, bail};
 use hashbrown::HashMap;
@@ -11,11 +14,13 @@ use object::elf::{self, Rela64};
 use super::{Input, Section, Symbol, SymbolFacts, SymbolTable};
 use crate::isa::{FieldUse, RelocationKind};
 
+/// The names of the two symbols.
 pub(crate) const HOT_BOUNDS: [&[u8]; 2] = [b"__hot_start", b"__hot_end"];
 
 /// A field that holds one of the bounds, plus an addend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct BoundUse {
+    /// The address of the field in the input.
     pub(crate) place: u64,
     pub(crate) field: BoundField,
     /// An index into [`HOT_BOUNDS`].
@@ -23,25 +28,26 @@ pub(crate) struct BoundUse {
     pub(crate) addend: i64,
 }
 
+/// How a use stores the address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum BoundField {
     Absolute32,
     Absolute64,
     /// 32 bits, counted from the field.
     Relative,
-    /// A whole entry of the loader's relocations.
+    /// The field is an entry of the dynamic relocations, which is to be replaced as a whole.
     Relocation,
 }
 
 struct BoundUseFinder<'a> {
     input: &'a Input<'a>,
-    /// The address of each of the loader's relocations, by the place that it fills.
+    /// The address of each dynamic relocation entry, by the place that it fills.
     dynamic_relocations: HashMap<u64, u64>,
     uses: Vec<BoundUse>,
 }
 
-/// Every use, by place. It is an error if one cannot be changed, as the program would get one bound
-/// of the old code and one of the new.
+/// Returns every use, sorted by place. It is an error if any cannot be changed, as the program
+/// might then get one bound of the old code and one of the new.
 pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
     let mut finder = BoundUseFinder {
         input,
@@ -102,7 +108,7 @@ pub(crate) fn hot_bound_uses(input: &Input) -> Result<Vec<BoundUse>> {
     Ok(finder.uses)
 }
 
-/// The symbols that are bounds, by their index.
+/// Maps the index of each symbol that is a bound to its index in [`HOT_BOUNDS`] and the symbol.
 fn bounds_in<'a>(table: &SymbolTable<'a>) -> HashMap<u32, (usize, &'a Symbol)> {
     let bound = |symbol| HOT_BOUNDS.iter().position(|&it| it == table.name(symbol));
     let symbols = (0..).zip(table.symbols);
@@ -119,6 +125,8 @@ impl BoundUseFinder<'_> {
         });
     }
 
+    /// Records the use that a relocation from `--emit-relocs` shows. It applies to `section`, and
+    /// names `symbol`, which is the bound with the index `bound`.
     fn read_kept_relocation(
         &mut self,
         section: &Section,
@@ -139,12 +147,13 @@ impl BoundUseFinder<'_> {
             .field_use(&[first, second])
             .filter(|_| section.is_executable());
         let stored = i64::from(i32::from_le_bytes([a, b, c, d]));
+        // What the field refers to now, if it is PC-relative.
         let named = place.wrapping_add_signed(stored.wrapping_sub(addend));
         let is_fixed = !file.is_position_independent();
         let kind = file.relocation_kind(entry);
         let is_through_got = kind == RelocationKind::GotSlotDistance32;
         match kind {
-            // A call to a placeholder stays one.
+            // A placeholder may be a function. A call to it still goes there.
             RelocationKind::PltDistance32 => {}
             RelocationKind::Distance32 if usage == Some(FieldUse::Branch) => {}
             RelocationKind::Distance32 => self.add(place, BoundField::Relative, bound, addend),
@@ -170,13 +179,15 @@ impl BoundUseFinder<'_> {
         Ok(())
     }
 
-    /// Whether the pointer at `place` can be given an address in the file.
+    /// Records the use that the 64-bit pointer at `place` makes. Returns false if the pointer
+    /// cannot be given an address in the file, because nothing would add the load address to it.
     fn add_pointer(&mut self, place: u64, bound: usize, addend: i64, symbol: &Symbol) -> bool {
         if let Some(&relocation) = self.dynamic_relocations.get(&place) {
             self.add(relocation, BoundField::Relocation, bound, addend);
             return true;
         }
-        // For a symbol in a section, a packed relocation adds the load address to what is stored.
+        // If the symbol is defined in a section, a packed relative relocation (RELR) adds the load
+        // address to what is stored.
         let is_possible = !self.input.file.is_position_independent() || symbol.section().is_some();
         if is_possible {
             self.add(place, BoundField::Absolute64, bound, addend);

@@ -1,4 +1,29 @@
-//! The input file as typed views, and the functions in it.
+//! The input file: what an ELF executable or shared library says about itself, before its code is
+//! analysed.
+//!
+//! Everything starts from an [`Input`], which borrows the mapped file and never changes it. Reading
+//! one checks the headers, parses `.eh_frame`, and divides the code into functions:
+//!
+//! ```text
+//! bytes --> Elf --+--> .symtab, .dynsym --+--> Functions, each known by a FunctionId
+//!                 +--> .eh_frame ---------+
+//! ```
+//!
+//! The file may be damaged, so whatever later phases index by is checked here, once. They can then
+//! take the bytes of a function, or add an address and a size, without further tests. Tables that
+//! only some functions need, such as their call frame instructions and exception tables, are parsed
+//! on demand.
+//!
+//! | Module | What it reads |
+//! |---|---|
+//! | `elf` | Headers, segments, sections, symbols and notes |
+//! | `unwind` | `.eh_frame`, exception tables and `.sframe` |
+//! | `functions` | Where the functions lie, and the names that profiles know them by |
+//! | `protected` | The signs of a file, or of a part of it, that must not change |
+//! | `translation` | The notes in an output that lead back to its input; it also encodes them |
+//! | `described`, `probes`, `hot_bounds` | DWARF's coverage, probes, and uses of `__hot_start` |
+//!
+//! This folder may use `support`, `formats`, `ir`, `isa` and the linker.
 
 mod described;
 mod elf;
@@ -34,43 +59,51 @@ use crate::formats::output_names::made_up_name;
 use crate::ir::FunctionId;
 use crate::isa::Isa;
 
-/// Refuses, with the cause, a sound file that must stay as it is. It lies at `path`.
+/// Refuses, with the cause, a well-formed file that a rewrite would break. `path` is where the file
+/// lies, as checksums are looked for beside it.
 pub(crate) fn check_rewritable(file: &Elf, path: &Path) -> Result<()> {
     protected::check_supported(file).and_then(|()| protected::check_whole_file(file, path))
 }
 
-/// What the file says about itself, before any function is decoded.
+/// The input file with its symbols, its unwind table and its functions.
 pub(crate) struct Input<'data> {
-    /// The same as the file's.
+    /// The file's CPU, repeated from `file` for convenience.
     pub(crate) isa: &'static Isa,
     pub(crate) file: Elf<'data>,
+    /// `.symtab`, which is empty in a stripped file.
     pub(crate) symbols: SymbolTable<'data>,
+    /// `.dynsym`.
     pub(crate) dynamic_symbols: SymbolTable<'data>,
-    /// Those of a stripped file's separate debug file. They name functions, and decide nothing else.
+    /// The symbols of a stripped file's separate debug file. They give functions names, and decide
+    /// nothing else.
     debug_symbols: SymbolTable<'data>,
-    /// The address and index of each of them that names a function. Sorted.
+    /// The address and index of each function symbol in `debug_symbols`, sorted.
     debug_names: Vec<(u64, usize)>,
     pub(crate) eh_frame: EhFrame<'data>,
     pub(crate) functions: Functions,
-    /// The made-up names of the functions that have no symbol, each followed by a zero byte.
+    /// The made-up names of the functions that have no symbol, in address order, each followed by a
+    /// zero byte. They are kept here so that [`Names`] can borrow them.
     made_up_names: OnceLock<Vec<u8>>,
 }
 
 impl<'data> Input<'data> {
+    /// Reads a file that is to be examined. Refuses the kinds that Relace does not handle at all,
+    /// such as Go programs and its own output.
     pub(crate) fn read(bytes: &'data [u8]) -> Result<Self> {
         let file = Elf::parse(bytes)?;
         protected::check_supported(&file)?;
         Self::of_any(file)
     }
 
-    /// Also refuses the files that can be examined, but not written anew. This one lies at `path`.
+    /// As [`Self::read`], but also refuses a file that can be examined and not rewritten, such as a
+    /// signed one. `path` is where the file lies.
     pub(crate) fn read_to_rewrite(bytes: &'data [u8], path: &Path) -> Result<Self> {
         let file = Elf::parse(bytes)?;
         check_rewritable(&file, path)?;
         Self::of_any(file)
     }
 
-    /// Also takes the files that must not be rewritten, such as our own output.
+    /// Reads any well-formed file, even one that must not be rewritten, such as our own output.
     pub(crate) fn of_any(file: Elf<'data>) -> Result<Self> {
         let symbols = SymbolTable::read(&file, SHT_SYMTAB);
         let dynamic_symbols = SymbolTable::read(&file, SHT_DYNSYM);
@@ -94,7 +127,8 @@ impl<'data> Input<'data> {
         })
     }
 
-    /// Lets the symbols of a separate debug file name the functions that have no name.
+    /// If the input is stripped, lets the symbols of its separate debug file name the functions
+    /// that have no name.
     pub(crate) fn take_names_from(&mut self, debug_file: Option<&'data [u8]>) -> Result<()> {
         if let Some(debug_file) = debug_file.filter(|_| self.symbols.symbols.is_empty()) {
             self.debug_symbols = SymbolTable::among(&read_any_sections(debug_file)?, SHT_SYMTAB);
@@ -112,7 +146,7 @@ impl<'data> Input<'data> {
         Some(self.debug_symbols.name(&self.debug_symbols.symbols[index]))
     }
 
-    /// The table that [`Function::symbol`] indexes.
+    /// The table that [`Function::symbol`] indexes: `.symtab`, or `.dynsym` in a stripped file.
     pub(crate) fn naming_symbols(&self) -> &SymbolTable<'data> {
         if self.symbols.symbols.is_empty() {
             &self.dynamic_symbols
@@ -121,16 +155,18 @@ impl<'data> Input<'data> {
         }
     }
 
+    /// The bytes of a function.
     pub(crate) fn code(&self, id: FunctionId) -> &'data [u8] {
         self.file.bytes_in(self.functions[id].range())
     }
 
-    /// The function's unwind entry.
+    /// The function's frame description entry (FDE) in `.eh_frame`, if it has one.
     pub(crate) fn fde(&self, id: FunctionId) -> Option<&Fde> {
         Some(&self.eh_frame.entries[self.functions[id].fde_index()?])
     }
 
-    /// The function's symbol, or a name made from its address.
+    /// The name of the function's symbol, or its name in the debug file, or a name made from its
+    /// address.
     pub(crate) fn name(&self, id: FunctionId) -> Cow<'data, [u8]> {
         let (function, table) = (&self.functions[id], self.naming_symbols());
         match function.symbol() {
@@ -153,7 +189,8 @@ impl<'data> Input<'data> {
             .max(symbol.size())
     }
 
-    /// The names that profiles and function lists use.
+    /// Indexes the names that profiles and function lists use. This sorts every symbol, so callers
+    /// keep the result.
     pub(crate) fn profile_names(&self) -> Names<'_> {
         let table = self.naming_symbols();
         let extent = |symbol: &Symbol| Some((symbol.value(), self.extent(symbol)));
@@ -179,7 +216,8 @@ impl<'data> Input<'data> {
                 .zip(made_up.split(|&byte| byte == 0))
                 .map(|(id, name)| {
                     let Function { address, size, .. } = self.functions[id];
-                    // A made-up name is still understood where a real one is known, but not written.
+                    // Where the debug file has a real name, the made-up one gets no size. It is
+                    // then still found in a profile, but the real name is the one that is written.
                     let size = if self.debug_name(address).is_some() {
                         0
                     } else {

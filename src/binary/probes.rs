@@ -1,4 +1,6 @@
-//! Where the input has probes: places in the code that tracers and profile generators know by address.
+//! Finds the input's probes: places in the code that tools know by their address. SystemTap's
+//! static probes (USDT) are listed in notes for tracers, and LLVM's pseudo probes serve profile
+//! generators.
 
 use super::{Elf, Note, notes};
 
@@ -6,12 +8,14 @@ pub(crate) const SYSTEMTAP_SECTION: &str = ".note.stapsdt";
 pub(crate) const PSEUDO_SECTION: &str = ".pseudo_probe";
 const SYSTEMTAP_NOTE: u32 = 3;
 
+/// Whether the file has probes of either kind.
 pub(crate) fn are_in(file: &Elf) -> bool {
     let sections = [SYSTEMTAP_SECTION, PSEUDO_SECTION];
     sections.iter().any(|name| file.section(name).is_some())
 }
 
-/// A probe's address, and the rest of its note. `None` for any other note.
+/// Splits a SystemTap note into the probe's address and the rest of its content. Returns `None` for
+/// any other note.
 pub(crate) fn systemtap_probe<'data>(note: &Note<'data>) -> Option<(u64, &'data [u8])> {
     let is_probe = note.owner == b"stapsdt" && note.kind == SYSTEMTAP_NOTE;
     let (address, rest) = note.content.split_first_chunk().filter(|_| is_probe)?;

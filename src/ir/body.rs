@@ -1,4 +1,19 @@
-//! The body of a unit: a function and its compiler-made parts, as basic blocks.
+//! The control-flow graph of a *unit*: a function and the compiler-made parts, such as `f.cold`,
+//! that share its stack frame.
+//!
+//! A basic block holds no instructions. It is a range of the input's bytes, the *sites* in that
+//! range (the instructions that transfer control or hold an address), and its successors:
+//!
+//! ```text
+//! address                  end()
+//! |  mov ..; call f; cmp ..  |  jne TAKEN  |  NEXT ...
+//!  `------ size bytes ------'   `- exit --'
+//! ```
+//!
+//! The `size` bytes are copied to the output, with only their address fields changed. A closing
+//! direct branch is described by `exit` and `taken`, and is written anew, inverted or dropped
+//! according to the new order of the blocks. A closing return or indirect jump is copied with the
+//! other bytes.
 
 use std::ops::Range;
 
@@ -6,46 +21,56 @@ use bumpalo::collections::Vec as ArenaVec;
 
 use super::{Condition, Decoded, FunctionId, Insertion, Site};
 
-/// Lives in a worker's arena, from lifting until it is emitted.
+/// The basic blocks of one unit. A body lives in a worker's arena, from lifting until the worker is
+/// done with the unit.
 pub(crate) struct Body<'a> {
-    /// By address.
+    /// The functions of the unit, by address.
     pub(crate) parts: &'a [Part<'a>],
-    /// By address, covering every byte of the parts. Blocks that a pass adds come last.
+    /// The lifted blocks come first, by address, and cover every byte of the parts. Blocks that a
+    /// pass adds follow them.
     pub(crate) blocks: ArenaVec<'a, Block>,
-    /// Addresses outside the unit that blocks lead to.
+    /// The input addresses outside the unit that blocks lead to. A [`Destination`] indexes this.
     pub(crate) outside: &'a [u64],
-    /// By block, then by address, once the passes are done.
+    /// Once the passes are done, these are sorted by block and then by address.
     pub(crate) insertions: ArenaVec<'a, Insertion<'a>>,
 }
 
+/// One function of a unit.
 pub(crate) struct Part<'a> {
     pub(crate) id: FunctionId,
     pub(crate) code: Decoded<'a>,
+    /// The indices of the blocks that were lifted from this function.
     pub(crate) blocks: Range<u32>,
 }
 
-/// A range of input bytes and the way out of it. Calls do not end a block.
+/// A basic block: a range of input bytes and the way out of it. Calls do not end a block.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Block {
+    /// Where the block starts in the input.
     pub(crate) address: u64,
-    /// The bytes that are copied: all but a closing direct branch or closing padding.
+    /// The number of bytes that are copied: all but a closing direct branch or closing padding.
     pub(crate) size: u32,
-    /// Its sites among those of its part, without a closing direct branch.
+    /// The start and end of the block's sites, as indices into those of its part. A closing direct
+    /// branch is not included: it is the site at the end index.
     pub(crate) sites: [u32; 2],
     /// Where a jump or a taken branch leads.
     pub(crate) taken: Destination,
-    /// Where execution goes on otherwise.
+    /// The fall-through successor.
     pub(crate) next: Destination,
+    /// The index in [`Body::parts`] of the function that the bytes come from.
     pub(crate) part: u32,
     pub(crate) exit: Exit,
     pub(crate) roles: Roles,
 }
 
+/// How a basic block ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
-    /// Runs into `next`, if there is one.
+    /// Falls through to `next`, if there is one.
     Fall,
+    /// Jumps to `taken`.
     Jump,
+    /// Goes to `taken` if the condition holds, and otherwise to `next`.
     Branch(Condition),
     /// Ends in an indirect jump.
     Indirect,
@@ -58,35 +83,38 @@ pub(crate) enum Exit {
 }
 
 bitflags::bitflags! {
-    /// How a block is reached, other than by direct branches of its unit.
+    /// How a block is reached, other than by the direct branches of its unit.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
     pub(crate) struct Roles: u8 {
         /// The first block of a part.
         const START = 1;
-        /// A further entry that is called directly, or that a symbol names.
+        /// A secondary entry point, which is called directly or named by a symbol.
         const CALLED = 2;
-        /// Its address is a value.
+        /// The program holds the block's address as a value, as for a computed `goto`.
         const LABEL = 4;
+        /// An entry of a jump table leads here.
         const TABLE_TARGET = 8;
+        /// The unwinder enters here when an exception is thrown.
         const LANDING_PAD = 16;
-        /// Something leads to it. Other blocks are not emitted.
+        /// The block can be reached from an entry. Other blocks are not emitted.
         const LIVE = 128;
     }
 }
 
-/// A block that is reached by its address.
+/// An input address at which a block must start, and how control gets there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct EntryPoint {
     pub(crate) address: u64,
     pub(crate) role: Roles,
 }
 
-/// A block of the unit, an address outside it, or nowhere.
+/// The successor of a block: a block of the unit, an address outside the unit, or nowhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Destination(u32);
 
 impl Destination {
     pub(crate) const NOWHERE: Self = Self(u32::MAX);
+    /// With this bit set, the other bits index [`Body::outside`].
     const OUTSIDE: u32 = 1 << 31;
 
     pub(crate) fn inside(block: u32) -> Self {
@@ -97,6 +125,7 @@ impl Destination {
         Self(Self::OUTSIDE | index as u32)
     }
 
+    /// The index of the block, if the destination lies inside the unit.
     pub(crate) fn block(self) -> Option<u32> {
         (self.0 < Self::OUTSIDE).then_some(self.0)
     }
@@ -112,6 +141,7 @@ impl Block {
         self.roles.contains(Roles::LIVE)
     }
 
+    /// Whether control can get here other than by a direct branch or fall-through of the unit.
     pub(crate) fn is_entry(&self) -> bool {
         self.roles.intersects(!Roles::LIVE)
     }
@@ -137,14 +167,14 @@ impl<'a> Body<'a> {
         &code.bytes[(block.address - code.address) as usize..][..block.size as usize]
     }
 
-    /// The bytes of the closing direct branch.
+    /// The bytes of the direct branch that closed `block` in the input. There must have been one.
     pub(crate) fn closing_branch(&self, block: &Block) -> &'a [u8] {
         let code = &self.part_of(block).code;
         let site = &code.sites[block.sites[1] as usize];
         &code.bytes[site.offset as usize..][..site.length.into()]
     }
 
-    /// The input address of a destination.
+    /// The input address of a destination, or `None` for [`Destination::NOWHERE`].
     pub(crate) fn address_of(&self, destination: Destination) -> Option<u64> {
         match destination.block() {
             Some(block) => Some(self.blocks[block as usize].address),
@@ -155,13 +185,14 @@ impl<'a> Body<'a> {
         }
     }
 
-    /// The input address that a direct branch leads to. Unlike a fall-through, it always has one.
+    /// The input address that a direct branch leads to. A fall-through may lead nowhere, but a
+    /// branch never does.
     pub(crate) fn branch_target(&self, destination: Destination) -> u64 {
         self.address_of(destination)
             .expect("lifting gives every direct branch a target")
     }
 
-    /// The block whose input bytes include `address`.
+    /// The lifted block whose input bytes include `address`.
     pub(crate) fn block_at(&self, address: u64) -> Option<u32> {
         let lifted = &self.blocks[..self.parts.last()?.blocks.end as usize];
         let index = lifted
@@ -181,7 +212,8 @@ impl<'a> Body<'a> {
         })
     }
 
-    /// The block that really runs when `block` is entered: mere padding is stepped over.
+    /// Follows fall-throughs from `block` over empty blocks, such as those that held only padding,
+    /// and returns the block where it stops. It stops at an entry and at the end of the part.
     pub(crate) fn past_padding(&self, mut block: u32) -> u32 {
         while let Block {
             size: 0,
@@ -200,6 +232,7 @@ impl<'a> Body<'a> {
         block
     }
 
+    /// The reachable blocks, each with its index.
     pub(crate) fn live_blocks(&self) -> impl Iterator<Item = (u32, &Block)> {
         (0..)
             .zip(self.blocks.iter())

@@ -1,4 +1,4 @@
-//! How all phases name a function.
+//! The identifier by which every phase refers to a function of the input.
 
 /// An index into the input's functions, in address order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

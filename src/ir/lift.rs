@@ -1,4 +1,14 @@
-//! Cuts decoded functions into basic blocks, from their sites alone.
+//! Lifting: cuts the functions of a unit into basic blocks. It reads only their *sites*, the
+//! instructions that transfer control or hold an address, and decodes nothing.
+//!
+//! There are three steps. First a bit is set at each offset where a block starts: the start of a
+//! function, the target of a direct branch, the byte after an instruction that ends a block, and
+//! each entry point that the caller knows of. Then the functions are cut at those bits. Last, the
+//! blocks that can be reached from an entry are marked live.
+//!
+//! Blocks are numbered in address order, so a block's index is the number of bits before its own.
+//! Keeping a running count for each word of bits turns a branch target into a block index with one
+//! population count, and no search.
 
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
@@ -7,19 +17,20 @@ use super::{
     Block, Body, Decoded, Destination, EntryPoint, Exit, FunctionId, Part, Roles, SiteKind, bits,
 };
 
-/// One function of a unit.
+/// One function of the unit that is to be lifted.
 #[derive(Clone, Copy)]
 pub(crate) struct LiftSource<'a> {
     pub(crate) id: FunctionId,
     pub(crate) code: Decoded<'a>,
-    /// Where execution goes on if it runs off the end.
+    /// The address at which execution goes on if it runs off the end of the function.
     pub(crate) falls_to: Option<u64>,
-    /// Something may name one of its no-operations, so none is dropped.
+    /// Keeps the no-operations that close a block, because a probe may name one of them.
     pub(crate) keeps_padding: bool,
 }
 
 /// The block starts of one function.
 struct BlockStarts<'a> {
+    /// A bit for each byte of the function.
     words: &'a mut [u64],
     /// The index of the first block that starts in each word.
     ranks: &'a mut [u32],
@@ -27,11 +38,13 @@ struct BlockStarts<'a> {
 
 struct Lifter<'a, 'sources> {
     sources: &'sources [LiftSource<'a>],
+    /// One for each of `sources`.
     starts: &'a mut [BlockStarts<'a>],
     outside: ArenaVec<'a, u64>,
 }
 
-/// `sources` are in address order. Entries that start no instruction are ignored.
+/// Builds the body of a unit. `sources` must be in address order. Any of `entries` that does not
+/// start an instruction of the unit is ignored.
 pub(crate) fn lift<'a>(
     arena: &'a Bump,
     sources: &[LiftSource<'a>],
@@ -75,7 +88,8 @@ pub(crate) fn lift<'a>(
 }
 
 impl Lifter<'_, '_> {
-    /// The part that holds `address`. Nearly always it is the one that asks.
+    /// The part that holds `address`. `likely_part` is tried first, as nearly all branches stay
+    /// within their function.
     #[inline]
     fn part_at(&self, likely_part: usize, address: u64) -> Option<usize> {
         if self.sources[likely_part].code.contains(address) {
@@ -90,6 +104,7 @@ impl Lifter<'_, '_> {
             .then_some(part)
     }
 
+    /// Starts a block at `address`, if an instruction of the unit starts there.
     #[inline]
     fn start_block(&mut self, likely_part: usize, address: u64) {
         if let Some(part) = self.part_at(likely_part, address)
@@ -102,7 +117,7 @@ impl Lifter<'_, '_> {
         }
     }
 
-    /// Returns the number of blocks.
+    /// Sets the bits and the ranks of all block starts, and returns the number of blocks.
     fn find_starts(&mut self, entries: &[EntryPoint]) -> u32 {
         for (part, LiftSource { code, .. }) in self.sources.iter().enumerate() {
             bits::set(self.starts[part].words, 0);
@@ -128,7 +143,8 @@ impl Lifter<'_, '_> {
         count
     }
 
-    /// `None` outside the unit, and `Some(None)` where no block starts.
+    /// Returns `None` if `address` lies outside the unit, and `Some(None)` if it lies inside but
+    /// starts no block.
     #[inline]
     fn block_starting_at(&self, likely_part: usize, address: u64) -> Option<Option<u32>> {
         let part = self.part_at(likely_part, address)?;
@@ -138,7 +154,8 @@ impl Lifter<'_, '_> {
         Some(bits::get(words, offset).then_some(ranks[offset / 64] + earlier))
     }
 
-    /// `None` if `address` lies inside an instruction of the unit.
+    /// The destination of a branch to `address`, or `None` if that lies in the middle of an
+    /// instruction of the unit.
     #[inline]
     fn destination(&mut self, likely_part: usize, address: u64) -> Option<Destination> {
         match self.block_starting_at(likely_part, address) {
@@ -150,6 +167,7 @@ impl Lifter<'_, '_> {
         }
     }
 
+    /// Appends the blocks of one part, with their sites, exits and successors.
     fn cut_into_blocks(&mut self, part: usize, blocks: &mut ArenaVec<Block>) {
         let LiftSource {
             code,
@@ -180,6 +198,7 @@ impl Lifter<'_, '_> {
                 .take_while(|it| it.offset < end)
                 .count();
             block.sites[1] = site as u32;
+            // The last site decides the exit only if it is the block's last instruction.
             let last = code.sites[block.sites[0] as usize..site]
                 .last()
                 .filter(|it| it.end() >= end);
@@ -217,7 +236,8 @@ impl Lifter<'_, '_> {
     }
 }
 
-/// Follows control flow from every entry, steering edges past padding on the way.
+/// Marks the blocks that can be reached from an entry. On the way, an edge that leads to mere
+/// padding is redirected to the block after it, so that the padding stays dead.
 fn mark_live(arena: &Bump, body: &mut Body) {
     let mut pending = ArenaVec::with_capacity_in(body.blocks.len(), arena);
     for (index, block) in body

@@ -1,18 +1,20 @@
 //! Instructions as short sequences of simple operations, for analyses that run code forwards.
 //!
 //! Only loads, stores and [`MicroOp::Access`] touch memory, so `add $4, (%rsp)` is a load, an
-//! addition and a store, and `push` is a store and an addition. Besides the general registers, a
+//! addition and a store, and `push` is an addition and a store. Besides the general registers, a
 //! [`Register`] may name one word of a vector register, or a scratch register that the CPU lacks.
 
 use super::{Condition, Memory, Register};
 
+/// An operand that is not in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scalar {
     Register(Register),
     Constant(u64),
 }
 
-/// Widths are in bytes. A register that receives fewer than eight is filled up with zeros.
+/// One simple operation. Widths are in bytes, and a register that receives fewer than eight is
+/// zero-extended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MicroOp {
     Copy {
@@ -20,11 +22,12 @@ pub(crate) enum MicroOp {
         from: Scalar,
         width: u8,
     },
-    /// Copies a register, or leaves `to` as it is.
+    /// A conditional move: it copies a register, or leaves `to` as it is.
     Select {
         to: Register,
         from: Register,
     },
+    /// Extends the lowest `width` bytes of a register over all of it.
     SignExtend {
         register: Register,
         width: u8,
@@ -39,7 +42,8 @@ pub(crate) enum MicroOp {
         from: Scalar,
         width: u8,
     },
-    /// Reads or writes memory in a way that is not followed. A width of zero means any length.
+    /// Reads or writes memory, without saying which value is moved. A width of zero means any
+    /// length.
     Access {
         memory: Memory,
         width: u8,
@@ -65,21 +69,24 @@ pub(crate) enum MicroOp {
         to: Register,
         mask: u64,
     },
-    /// Sets some of the lowest bits.
+    /// Sets some of the register's lowest eight bits, as code does to tag a pointer.
     Tag(Register),
+    /// Sets the flags from `left - right`.
     Compare {
         left: Register,
         right: Scalar,
         width: u8,
     },
-    /// Any other computation. Each set has a bit for each register.
+    /// Any other computation. `read` has a [bit](Register::bit) for each register that goes into
+    /// the result, and `written` for each that may change.
     Other {
         read: u64,
         written: u64,
     },
     Call(Scalar),
     Jump(Scalar),
-    /// Goes to `target` or to the next instruction.
+    /// Goes to `target` or to the next instruction. `condition` is `None` if the branch does not
+    /// simply test the flags.
     Branch {
         target: u64,
         condition: Option<Condition>,
@@ -96,14 +103,14 @@ impl Register {
     /// No instruction is lowered to use this register, so an analysis may.
     pub(crate) const SPARE: Self = Self(Self::LIMIT as u8 - 1);
 
-    /// Its bit in a set of registers.
+    /// This register's bit in a set of registers.
     pub(crate) fn bit(self) -> u64 {
         1 << self.0
     }
 }
 
 impl MicroOp {
-    /// The set of registers that it may change. What a callee changes is not included.
+    /// The set of registers that the operation may change. What a callee changes is not included.
     pub(crate) fn written(&self) -> u64 {
         match *self {
             Self::Copy { to, .. }

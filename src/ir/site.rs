@@ -1,25 +1,37 @@
-//! Sites: the instructions that transfer control or hold an address. All others are only copied.
+//! Sites: the instructions that transfer control or hold an address.
+//!
+//! To move a function, one must know where control can go and which fields depend on an address.
+//! Every other instruction works anywhere and is only copied. The scan of a function therefore
+//! keeps a twelve-byte [`Site`] for each of these instructions, a bit for each instruction start,
+//! and nothing else. Together with the bytes, that is a [`Decoded`] function.
 
 use relace_linker::Target;
 
 use super::Referent;
 
-/// One such instruction. One that does both, such as `jmp *slot(%rip)`, has two sites.
+/// One such instruction. An instruction that both holds an address and transfers control, such as
+/// `jmp *slot(%rip)`, has a site for each, and the transfer comes last.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Site {
     /// Where the instruction starts in its function.
     pub(crate) offset: u32,
-    /// The address it names, counted from the start of its function.
+    /// The address that the instruction names, as a signed distance from the start of its function.
+    /// It is zero if there is none. See [`Self::target`].
     pub(crate) reach: i32,
+    /// The length of the instruction, or of the whole run of padding.
     pub(crate) length: u8,
     pub(crate) field: FieldForm,
     pub(crate) kind: SiteKind,
 }
 
+/// Why an instruction is a site.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SiteKind {
+    /// A direct call.
     Call,
+    /// A direct unconditional jump.
     Jump,
+    /// A direct conditional branch.
     Branch(Condition),
     IndirectCall,
     IndirectJump,
@@ -30,24 +42,27 @@ pub(crate) enum SiteKind {
     Invalid,
     /// A run of no-operations.
     Padding,
-    /// Reads or writes memory at a distance from itself.
+    /// Reads or writes memory at a PC-relative address, as `mov x(%rip), %eax` does.
     Access,
-    /// Takes an address at a distance from itself.
+    /// Computes a PC-relative address, as `lea x(%rip), %rax` does.
     Address,
-    /// Takes its own address to find the GOT. The copy goes on using the old one.
+    /// Takes an address in its own function, to which the code then adds a constant to find the
+    /// GOT, as in the large code model. The constant does not change, so the moved instruction must
+    /// still yield the old address.
     Anchor,
-    /// Holds an address that a relocation vouches for.
+    /// Has an immediate or a displacement that a relocation shows to be an address.
     Field(PointerForm),
     /// Holds a number that may or may not be an address, so it never changes.
     Constant,
 }
 
-/// Which bits of an instruction hold its address. Only the CPU's folder knows what the number means.
+/// Which bits of an instruction hold its address. Only the CPU's folder in `isa` knows what the
+/// number means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FieldForm(u8);
 
 impl FieldForm {
-    /// That of a site which names no address.
+    /// The form of a site that names no address.
     pub(crate) const NONE: Self = Self(0);
     const IS_WIDE: u8 = 0x80;
 
@@ -63,8 +78,8 @@ impl FieldForm {
     }
 }
 
-/// When a branch is taken. Only the CPU's folder knows what the numbers mean, but every CPU numbers
-/// a condition and its inverse alike except for the lowest bit.
+/// When a branch is taken. Only the CPU's folder in `isa` knows what the numbers mean, but on every
+/// CPU a condition and its inverse differ only in the lowest bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Condition(pub(crate) u8);
 
@@ -86,34 +101,39 @@ impl Condition {
 pub(crate) enum PointerForm {
     Absolute32,
     Absolute64,
-    /// 64 bits, counted from the GOT.
+    /// 64 bits, counted from the address of the GOT.
     FromGot,
 }
 
 impl PointerForm {
+    /// The size of the stored field in bytes.
     pub(crate) fn width(self) -> u8 {
         if self == Self::Absolute32 { 4 } else { 8 }
     }
 }
 
-/// A stored address.
+/// An address that is stored in the input's code or data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StoredPointer {
+    /// The address of the field itself.
     pub(crate) place: u64,
+    /// The address that the field points to.
     pub(crate) target: u64,
     pub(crate) form: PointerForm,
 }
 
 impl Site {
+    /// The offset of the next instruction in the function.
     pub(crate) fn end(&self) -> u32 {
         self.offset + u32::from(self.length)
     }
 
+    /// The address that the site names, given the address of its `function`.
     pub(crate) fn target(&self, function: u64) -> u64 {
         function.wrapping_add_signed(self.reach.into())
     }
 
-    /// A direct call, jump or conditional branch.
+    /// Whether this is a direct call, jump or conditional branch.
     pub(crate) fn is_direct(&self) -> bool {
         matches!(
             self.kind,
@@ -125,11 +145,12 @@ impl Site {
         matches!(self.kind, SiteKind::Call | SiteKind::IndirectCall)
     }
 
+    /// Whether the instruction holds an address as a value, or in a relocated operand.
     pub(crate) fn takes_address(&self) -> bool {
         matches!(self.kind, SiteKind::Address | SiteKind::Field(_))
     }
 
-    /// Whether a direct site's field is wide enough to point anywhere.
+    /// Whether the field of a direct call or branch is wide enough to reach any code, old or new.
     pub(crate) fn is_wide(&self) -> bool {
         self.field.0 & FieldForm::IS_WIDE != 0
     }
@@ -142,8 +163,9 @@ impl Site {
         )
     }
 
-    /// What a copy's address field must name, if the input's names `target`.
-    /// `None` if it has no such field, or is a closing branch.
+    /// What the address field of a copy of this instruction must refer to, given the `target` that
+    /// it names in the input. Returns `None` if there is no field to change, and for jumps and
+    /// branches, which close their block and are encoded anew.
     #[inline]
     pub(crate) fn aim(&self, target: u64) -> Option<Referent> {
         match self.kind {
@@ -183,12 +205,13 @@ impl<'a> Decoded<'a> {
         address.wrapping_sub(self.address) < self.bytes.len() as u64
     }
 
+    /// Whether an instruction of this function starts at `address`.
     pub(crate) fn starts_instruction(&self, address: u64) -> bool {
         self.contains(address)
             && super::bits::get(self.boundaries, (address - self.address) as usize)
     }
 
-    /// The call that returns to `address`.
+    /// The call that returns to `address`, if there is one.
     pub(crate) fn call_before(&self, address: u64) -> Option<&'a Site> {
         let offset = (address - self.address) as u32;
         let before = &self.sites[..self.sites.partition_point(|site| site.offset < offset)];
@@ -197,6 +220,7 @@ impl<'a> Decoded<'a> {
             .filter(|site| site.is_call() && site.end() == offset)
     }
 
+    /// Whether the instruction at `address` is a call.
     pub(crate) fn calls_at(&self, address: u64) -> bool {
         self.sites_at(address).any(Site::is_call)
     }

@@ -13,7 +13,7 @@ pub(crate) struct Abi {
     pub(super) callee_saved: u64,
     /// A call moves the stack pointer down by this much.
     pub(crate) return_address_size: i32,
-    /// The offset of the interrupted instruction's address in a `ucontext_t`.
+    /// The offset in a `ucontext_t` of the address of the instruction that a signal interrupted.
     pub(crate) interrupted_address_offset: i32,
     /// The offset of `si_addr` in a `siginfo_t`.
     pub(crate) signal_address_offset: i32,
@@ -35,17 +35,19 @@ impl Abi {
 
 /// How unwind tables speak of a CPU. Registers go by their DWARF numbers.
 pub(crate) struct UnwindFacts {
-    /// Rules are kept for the registers below this. A function with a rule for another is pinned.
+    /// Rules are kept for the registers below this number. A function that has a rule for any other
+    /// register is pinned, which means that it is not moved.
     pub(crate) columns: u8,
     /// The registers below this can be the base of the canonical frame address (CFA).
     pub(crate) general_registers: u8,
     pub(crate) stack_pointer: u8,
     pub(crate) frame_pointer: u8,
     pub(crate) return_address: u8,
-    /// A rule that reads this register depends on where its code lies.
+    /// An expression that reads this register depends on where its code lies, so that code cannot
+    /// move.
     pub(crate) program_counter: u8,
-    /// The common information entry (CIE) for our own routines and for veneers: it has relative
-    /// pointers, and sets up the rules that hold at a function's entry.
+    /// The whole record of the common information entry (CIE) for our own routines and for veneers.
+    /// It has PC-relative pointers, and sets up the rules that hold at a function's entry.
     pub(crate) routine_cie: &'static [u8],
     /// The identifier of the ABI in an SFrame header.
     pub(crate) sframe_abi: u8,

@@ -1,4 +1,8 @@
-//! The direct branches that close basic blocks, and the ladder of forms that each can take.
+//! The direct branches that close basic blocks, and the forms that each can take.
+//!
+//! Most CPUs can encode a branch in several ways, which trade size for reach. The forms of one
+//! branch, from the shortest to the longest, are its *ladder*. The emitter starts each branch in
+//! its longest form, and shortens it as far as it still reaches its target.
 
 use std::ops::RangeInclusive;
 
@@ -11,8 +15,9 @@ pub(crate) enum DirectBranch<'a> {
     Jump,
     Conditional {
         condition: Condition,
-        /// The input's instruction, if the condition has no inverse. Such instructions are too
-        /// rare and varied to describe, so their encoding is kept.
+        /// The input's instruction if the condition has no inverse, and otherwise empty. Such
+        /// instructions (`jrcxz`, `xbegin`) are too rare and varied to describe, so their encoding
+        /// is kept.
         original: &'a [u8],
     },
 }

@@ -1,4 +1,5 @@
-//! Reading code: the sites of a function, padding, and what bytes might refer to.
+//! Reading code: the sites of a function (the instructions that transfer control or hold an
+//! address), padding, and what undecoded bytes might refer to.
 
 use std::ops::Range;
 
@@ -6,9 +7,10 @@ use crate::ir::{Register, Site, StoredPointer};
 
 /// Finds the structure of code. Where a method takes an `address`, it is that of the first byte.
 pub(crate) trait InstructionDecoder: Sync {
-    /// Decodes a function once. Appends its sites, fills `hints`, and sets a bit in `boundaries`,
-    /// which start out clear, for each instruction. Returns whether it decoded cleanly from one end
-    /// to the other.
+    /// Decodes a whole function. Appends its sites to `sites`, replaces the content of `hints`, and
+    /// sets a bit in `boundaries`, which must start out clear, where each instruction starts.
+    /// Returns whether it decoded cleanly: every instruction is valid and can be moved, and no
+    /// direct branch or call leads into the middle of one.
     fn scan(
         &self,
         bytes: &[u8],
@@ -22,10 +24,10 @@ pub(crate) trait InstructionDecoder: Sync {
     /// Follows direct control flow from the first byte, where the end of the code is not known.
     fn explore(&self, bytes: &[u8], address: u64) -> Explored;
 
-    /// Decodes `bytes` from one end to the other, and keeps nothing but the count.
+    /// Decodes `bytes` from one end to the other, and returns the number of instructions.
     fn count_instructions(&self, bytes: &[u8]) -> u64;
 
-    /// The length of the first instruction, which is at least one, and its target if it is a
+    /// The length of the first instruction, which is at least one byte, and its target if it is a
     /// direct unconditional jump.
     fn first_instruction(&self, bytes: &[u8], address: u64) -> (u64, Option<u64>);
 
@@ -38,25 +40,29 @@ pub(crate) trait InstructionDecoder: Sync {
     /// How many bytes of no-operations, traps and zeros `bytes` start with.
     fn padding_length(&self, bytes: &[u8]) -> usize;
 
-    /// The size of the instruction that `code` starts with, if that marks a valid target of
-    /// indirect branches (`endbr64`, `bti`), and else zero.
+    /// The size of the first instruction of `code` if it marks a valid target of indirect branches
+    /// (`endbr64`, `bti`), and otherwise zero.
     fn target_marker_size(&self, code: &[u8]) -> u64;
 
-    /// What a 32-bit relative field would be if it came right after `before`.
+    /// What a 32-bit PC-relative field would belong to if it came right after the bytes `before`.
+    /// Returns `None` if no instruction has such a field there.
     fn field_use(&self, before: &[u8]) -> Option<FieldUse>;
 
-    /// Whether a 32-bit number right after `before` could be a constant that is loaded or pushed.
+    /// Whether a 32-bit number right after the bytes `before` could be an immediate that is moved
+    /// or pushed.
     fn may_precede_immediate(&self, before: &[u8]) -> bool;
 
-    /// Reports every address that `bytes` could name relative to themselves, wherever their
-    /// instructions start.
+    /// Reports every address that a PC-relative field in `bytes` could name, wherever the
+    /// instructions start. It is for code that cannot be decoded reliably, and errs towards
+    /// reporting too much.
     fn possible_references(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(FieldUse, u64));
 
-    /// As [`Self::possible_references`], but faster, and only for what could be a call, a far jump
-    /// or an address that is taken.
-    fn possible_function_references(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64));
+    /// As [`Self::possible_references`], but faster, and only for what could be a call, a jump of
+    /// the longest form, or an address that is taken.
+    fn possible_leads(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64));
 
-    /// The GOT slot that the call or jump at the start of `bytes` goes through, if it names one.
+    /// The address of the slot, usually in the GOT, that the indirect call or jump at the start of
+    /// `bytes` reads its target from. Returns `None` unless the operand is PC-relative.
     fn slot_of(&self, bytes: &[u8], address: u64) -> Option<u64>;
 
     /// The GOT slot of a PLT entry that does nothing but jump through it.
@@ -69,15 +75,18 @@ pub(crate) trait InstructionDecoder: Sync {
 /// What shows that an operand is an absolute address.
 #[derive(Clone)]
 pub(crate) struct AddressEvidence<'a> {
-    /// The relocated addresses in the function.
+    /// The addresses in the function that relocations vouch for, by place.
     pub(crate) fields: &'a [StoredPointer],
-    /// Without relocations, any number in this range might be one.
+    /// In a file without complete relocations, any number in this range might be a code address. An
+    /// operand with such a value gets a site of the kind `Constant`.
     pub(crate) suspects: Range<u64>,
-    /// The addresses of a fixed-address file. A number among them is worth a [`Hint`].
+    /// The addresses that a fixed-address file occupies. An operand with such a value gets a
+    /// [`Hint::Absolute`].
     pub(crate) image: Range<u64>,
 }
 
-/// An instruction without a site that may still bring a code address into play.
+/// An instruction that may bring a code address into play although no site shows it. A hint is only
+/// a suggestion, which the address analysis checks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Hint {
     /// The instruction seems to use its function's return address, at this offset from `register`.
@@ -93,23 +102,25 @@ pub(crate) enum Hint {
 /// What direct control flow reaches from the first byte.
 #[derive(Default)]
 pub(crate) struct Explored {
-    /// A bit for each instruction that is reached.
+    /// A bit for each byte at which a reached instruction starts.
     pub(super) reached: Vec<u64>,
-    /// The offset past the last of them.
+    /// The offset just past the last of those instructions.
     pub(crate) end: usize,
-    /// Where its calls lead, and the jumps that leave the bytes.
+    /// The targets of the code's direct calls, and of the direct branches that leave the bytes.
     pub(crate) callees: Vec<u64>,
-    /// The addresses that it takes.
+    /// The PC-relative addresses that the code takes.
     pub(crate) addresses: Vec<u64>,
+    /// The code has an indirect jump that may go through a jump table, so more of it may exist.
     pub(crate) jumps_through_register: bool,
-    /// It reaches bytes that do not decode, or that no program would hold.
+    /// Control reaches bytes that do not decode, or that no program would hold.
     pub(crate) is_implausible: bool,
 }
 
 /// What a relative field in code belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FieldUse {
+    /// A direct call, jump or conditional branch.
     Branch,
-    /// An operand whose address counts from the instruction.
+    /// A PC-relative memory operand.
     Operand,
 }

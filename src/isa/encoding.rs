@@ -8,18 +8,19 @@ use relace_linker::{Batch, Edge, EdgeKind, Target};
 use super::{BranchForm, DirectBranch};
 use crate::ir::{Condition, Referent, Site, Snippet};
 
-/// How the linker can make an instruction name another address.
+/// The field of an instruction that holds an address, described as the linker edge that fills it
+/// in.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AddressField {
-    /// Where the edge goes, counted from the start of the instruction.
+    /// Where the field lies, counted from the start of the instruction.
     pub(crate) offset: u8,
     pub(crate) kind: EdgeKind,
     pub(crate) addend: i64,
 }
 
 impl AddressField {
-    /// The same field of a call or a longest branch, as an edge of a `kind` that lets the linker
-    /// re-encode the instruction or send it through a veneer.
+    /// Hands a call, or a branch in its longest form, over to the linker. An edge of this `kind`
+    /// lets the linker re-encode the instruction or send it through a veneer, and needs no addend.
     pub(crate) fn handed_over(self, kind: EdgeKind) -> Self {
         Self {
             kind,
@@ -28,7 +29,8 @@ impl AddressField {
         }
     }
 
-    /// The edge for an instruction that starts at `instruction` in its block.
+    /// The edge to `target`, for an instruction that starts at the offset `instruction` in its
+    /// linker block.
     #[inline]
     pub(crate) fn edge(self, instruction: u32, target: Target) -> Edge {
         Edge::new(
@@ -55,30 +57,37 @@ pub(crate) trait InstructionEncoder: Sync {
     /// from its own start.
     fn write_branch(&self, branch: DirectBranch, size: u8, distance: i64, batch: &mut Batch);
 
-    /// The field through which the linker can aim that form of `branch`, without resizing it.
+    /// The field of `branch` in its form of `size` bytes. An edge on it lets the linker fill in the
+    /// target, but not change the size.
     fn branch_field(&self, branch: DirectBranch, size: u8) -> AddressField;
 
     /// Appends `length` bytes of no-operations, as few as will do.
     fn write_nops(&self, length: u32, batch: &mut Batch);
 
-    /// The field of `site`. `instruction` starts with its bytes, and names `target` in the input.
+    /// The address field of `site`. `instruction` starts with the site's bytes, and `target` is the
+    /// address that it names in the input.
     fn site_field(&self, site: &Site, instruction: &[u8], target: u64) -> AddressField;
 
-    /// Zeroes the field of `site` in `instruction`, so that copies at different addresses are equal.
+    /// Zeroes the address field of `site` in `instruction`, so that the same code at different
+    /// addresses compares equal. Of a 64-bit field, only the low half is cleared.
     fn clear_field(&self, site: &Site, instruction: &mut [u8]);
 
-    /// The field through which the first instruction of `bytes` names `value`, if it has no site.
+    /// The field in which the first instruction of `bytes` holds the address `value`, as an
+    /// immediate or a displacement. The instruction need not have a site.
     fn constant_field(&self, bytes: &[u8], address: u64, value: u64) -> Option<AddressField>;
 
-    /// A direct call or jump to what was at `target` in the input.
+    /// A direct call or jump to the code that was at `target` in the input.
     fn transfer_to<'a>(&self, arena: &'a Bump, transfer: CallOrJump, target: u64) -> Snippet<'a>;
 
     /// Whether `bytes` start with a load that [`Self::guarded_read`] can replace.
     fn is_guardable_read(&self, bytes: &[u8]) -> bool;
 
-    /// A replacement for `load`, the bytes and address of an instruction that reads `table`, which
-    /// is an address and a number of entries. It reads from `copy` instead, but leaves for the old
-    /// load if the index is past those entries. It changes the flags. Also returns the load's length.
+    /// Replaces the load that reads an entry of a jump table with a bounds check and a load from
+    /// the table's `copy`. If the index lies past the copied entries, the new code jumps to the old
+    /// load in the old body. It changes the flags.
+    ///
+    /// `load` is the bytes and the address of the old load, and `table` is the address of the old
+    /// table and the number of entries that were copied. Also returns the old load's length.
     fn guarded_read<'a>(
         &self,
         arena: &'a Bump,
@@ -94,8 +103,10 @@ pub(crate) trait OptInPasses: Sync {
     fn transfer_through<'a>(&self, arena: &'a Bump, transfer: CallOrJump, slot: u64)
     -> Snippet<'a>;
 
-    /// Compares the operand of the indirect call or jump in `bytes` with `value`, and changes nothing
-    /// but the flags. `None` for operands on the stack, and forms that no compiler writes.
+    /// Code that compares the target of the indirect call or jump in `bytes` with `value`, and
+    /// changes nothing but the flags. `fits_immediate` promises that `value` is a fixed address
+    /// below 2 GiB. Returns `None` for operands on the stack, and for forms that no compiler
+    /// writes.
     fn guard<'a>(
         &self,
         arena: &'a Bump,
@@ -105,11 +116,11 @@ pub(crate) trait OptInPasses: Sync {
         fits_immediate: bool,
     ) -> Option<Snippet<'a>>;
 
-    /// The condition that holds after a [guard](Self::guard) whose operand has the value.
+    /// The condition that holds after a [guard](Self::guard) if the target equals the value.
     fn guard_matched(&self) -> Condition;
 
-    /// Whether `bytes` end in a jump to a sum that was just made. The flags then describe only that
-    /// address, so no target can depend on them.
+    /// Whether `bytes` end in an addition and an indirect jump to its result. The flags then
+    /// describe only that address, so no target can depend on them.
     fn jumps_to_sum(&self, bytes: &[u8]) -> bool;
 
     /// Calls `found` with the extent in `bytes`, and the new bytes, of each instruction that has a

@@ -57,12 +57,14 @@ static SUPPORTED: [&Isa; 1] = [&x86_64::ISA];
 
 /// One CPU, with its psABI on Linux.
 pub(crate) struct Isa {
-    /// What messages call it.
+    /// The name of the CPU in messages.
     name: &'static str,
     machine: elf::Machine,
+    /// The linker's description of the same CPU.
     pub(crate) linker: Arch,
     /// The largest page size that the output must be able to load under.
     pub(crate) page_size: u64,
+    /// The size of the huge pages that hot code can be put on.
     pub(crate) huge_page_size: u64,
     /// Every instruction starts at a multiple of this.
     pub(crate) instruction_alignment: u64,
@@ -112,8 +114,8 @@ impl Isa {
         )
     }
 
-    /// The offset in `code` at which a forwarder ends. It follows any marker such as `endbr64`, which must stay
-    /// where indirect calls arrive.
+    /// The offset in `code` at which a forwarder ends. The forwarder goes after any marker such as
+    /// `endbr64`, which must stay where indirect calls arrive.
     pub(crate) fn forwarder_end(&self, code: &[u8]) -> u64 {
         self.decoder.target_marker_size(code) + self.forwarder_size
     }

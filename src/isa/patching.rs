@@ -4,22 +4,25 @@
 use anyhow::Result;
 use relace_linker::{Batch, Target};
 
-/// The methods that take a batch fill its open block. Those that return bytes return the unwind
-/// program of what they wrote.
+/// Analyses code for the registers and stack that it uses, and writes wrappers. A method that takes
+/// a batch fills its open block. If it returns bytes, they are the call frame instructions (CFI)
+/// for what it wrote.
 pub(crate) trait Patching: Sync {
     fn convention(&self) -> &'static CallingConvention;
 
     fn effect_reader(&self) -> Box<dyn EffectReader>;
 
-    /// The registers in which the function `code` surely returns a value.
+    /// The registers in which the function `code` surely returns a value. The register of the first
+    /// integer result is never reported.
     fn sure_results(&self, code: &[u8]) -> RegisterSet;
 
-    /// No call in the function `code` has more bytes of arguments on the stack than this.
+    /// An upper bound on the size of the stack frame of the function `code`, and so on the bytes of
+    /// arguments that any of its calls passes on the stack.
     fn frame_bound(&self, code: &[u8]) -> u64;
 
-    /// Code that calls a hook, restores every register and goes on to `next`. `features` is a
-    /// zeroed, writable word. `errno_locator` holds the address of the function that finds `errno`,
-    /// which is restored too.
+    /// Code that calls `hook`, restores every register and jumps to `next`. `features` is a zeroed,
+    /// writable word, in which the code remembers what the CPU supports. `errno_locator` is a slot
+    /// that holds the address of the function that finds `errno`; with it, `errno` is restored too.
     fn call_before(
         &self,
         hook: &Wrapped,
@@ -29,7 +32,7 @@ pub(crate) trait Patching: Sync {
         batch: &mut Batch,
     ) -> Result<Vec<u8>>;
 
-    /// Code that calls a function, and gives the `spared` registers their values back.
+    /// Code that calls `function`, gives the `spared` registers their old values back, and returns.
     fn call_sparing(
         &self,
         function: &Wrapped,
@@ -37,7 +40,7 @@ pub(crate) trait Patching: Sync {
         batch: &mut Batch,
     ) -> Result<Vec<u8>>;
 
-    /// A constructor that calls each of `constructors` with its own three arguments.
+    /// A constructor that calls each of `constructors`, passing on the three arguments that it got.
     fn call_each(&self, constructors: &[Target], batch: &mut Batch) -> Result<Vec<u8>>;
 
     /// A jump to the address that `slot` holds.
@@ -49,10 +52,10 @@ pub(crate) trait Patching: Sync {
 
 /// Describes instructions as [`Effects`].
 pub(crate) trait EffectReader {
-    /// Those of the first instruction of `code`.
+    /// The effects of the first instruction of `code`.
     fn first(&mut self, code: &[u8], address: u64) -> Effects;
 
-    /// Those of each instruction of `code`, with its address.
+    /// The address and the effects of each instruction of `code`.
     fn all<'a>(
         &'a mut self,
         code: &'a [u8],
@@ -63,7 +66,7 @@ pub(crate) trait EffectReader {
 /// Which registers a function must leave alone, and in which it returns its value.
 pub(crate) struct CallingConvention {
     pub(crate) preserved: RegisterSet,
-    /// Each with the name that users know it by.
+    /// The result registers, each with the name that users know it by.
     pub(crate) results: &'static [(RegisterSet, &'static str, ResultRole)],
     /// What users call the registers of [`RegisterSet::WIDE`].
     pub(crate) wide_name: &'static str,
@@ -79,13 +82,14 @@ pub(crate) enum ResultRole {
 }
 
 impl CallingConvention {
+    /// The register that holds this part of a result.
     pub(crate) fn result(&self, role: ResultRole) -> RegisterSet {
         let found = self.results.iter().find(|it| it.2 == role);
         found.map_or(RegisterSet::NONE, |it| it.0)
     }
 }
 
-/// A bit for each register, by its number in the encoding.
+/// A set of registers. Each field has a bit for each register, by its number in the encoding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct RegisterSet {
     pub(super) general: u32,
@@ -98,6 +102,7 @@ pub(crate) struct RegisterSet {
 impl RegisterSet {
     pub(crate) const NONE: Self = Self::new(0, 0, 0);
     pub(crate) const ALL: Self = Self::new(u32::MAX, u32::MAX, u64::MAX);
+    /// All the state that only extensions have.
     pub(crate) const WIDE: Self = Self::new(0, 0, u64::MAX);
 
     pub(super) const fn new(general: u32, vector: u32, wide: u64) -> Self {
@@ -133,13 +138,13 @@ impl RegisterSet {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ControlFlow {
     Next,
-    /// With the callee, if the call is direct.
+    /// A call, with the callee if it is direct.
     Call(Option<u64>),
     Jump(u64),
     Branch(u64),
     /// An indirect jump through one word of memory, which a `switch` never is.
     TailCall,
-    /// Any other indirect jump.
+    /// Any other indirect jump, which may stay within the function.
     Dispatch,
     Return,
     Trap,
@@ -150,6 +155,7 @@ pub(crate) enum ControlFlow {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StackChange {
     None,
+    /// This many bytes are added to the stack pointer.
     By(i64),
     /// The frame pointer takes the stack pointer's value.
     OpenFrame,
@@ -161,13 +167,15 @@ pub(crate) enum StackChange {
 /// An operand that counts from the stack pointer, or from what may be the frame pointer.
 #[derive(Clone, Copy)]
 pub(crate) struct StackOperand {
+    /// Whether the base is the frame pointer, and not the stack pointer.
     pub(crate) is_from_frame: bool,
     pub(crate) offset: i64,
-    /// Unset if the instruction only takes the address.
+    /// How many bytes are accessed, or `None` if the instruction only takes the address.
     pub(crate) size: Option<u64>,
     pub(crate) is_indexed: bool,
 }
 
+/// What one instruction does to control flow, registers and the stack.
 #[derive(Clone, Copy)]
 pub(crate) struct Effects {
     pub(crate) length: u64,
@@ -178,22 +186,24 @@ pub(crate) struct Effects {
     pub(crate) changes_frame_pointer: bool,
     pub(crate) stack_operand: Option<StackOperand>,
     pub(crate) is_padding: bool,
-    /// A hash of what would stay of it if a compiler inlined it elsewhere: the address that it
-    /// names, or its operation and constant. Unset for moves and control flow, which would not.
+    /// A hash of the part of the instruction that would survive if a compiler inlined it elsewhere:
+    /// the address that it names, or its operation and constant. It is `None` for most moves and
+    /// for branches, which would not survive.
     pub(crate) essence: Option<u64>,
 }
 
-/// A call that is made with the arguments that the wrapper got.
+/// A function that a wrapper calls with the arguments that the wrapper itself got.
 pub(crate) struct Wrapped {
     pub(crate) callee: Target,
     pub(crate) stack: StackCopy,
 }
 
-/// How many bytes of arguments may be on the stack.
+/// How many bytes of stack arguments a wrapper copies for its callee.
 #[derive(Clone, Copy)]
 pub(crate) struct StackCopy {
-    /// This many can be read at every call.
+    /// This many bytes can be read at every call.
     pub(crate) sure: u32,
-    /// The stack may end before this many, so its pages are tried first.
+    /// Up to this many are copied. The stack may end sooner, so the wrapper first tests that each
+    /// further page can be read.
     pub(crate) most: u32,
 }

@@ -41,12 +41,14 @@ pub(crate) enum RelocationKind {
 
 /// The relocation types of one psABI.
 pub(crate) struct RelocationTypes {
-    /// By type. A file may have millions of relocations, so this is a plain table.
+    /// Indexed by type. A file may have millions of relocations, so this is a plain table.
     pub(super) kinds: &'static [RelocationKind],
-    /// The types that Relace writes.
+    /// The type that Relace writes for [`RelocationKind::Relative`].
     pub(crate) relative: RelocationType,
+    /// The type that Relace writes for [`RelocationKind::Absolute64`].
     pub(crate) absolute: RelocationType,
-    /// A `Distance32` in code counts from so many bytes after its place, in the usual instruction.
+    /// In the usual instruction, the CPU counts a `Distance32` operand from this many bytes after
+    /// the start of the field.
     pub(crate) operand_bias: u8,
 }
 
@@ -58,7 +60,7 @@ impl RelocationTypes {
     }
 }
 
-/// The table of [`RelocationTypes`], from the types whose kind is not `Other`.
+/// Builds the table of [`RelocationTypes`] from the types whose kind is not `Other`.
 pub(super) const fn kind_table<const LENGTH: usize>(
     known: &[(RelocationType, RelocationKind)],
 ) -> [RelocationKind; LENGTH] {

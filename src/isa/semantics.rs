@@ -11,20 +11,21 @@ pub(crate) trait Semantics: Sync {
 
     fn lowerer(&self) -> Box<dyn Lowerer>;
 
-    /// What becomes of the status flags from `address` on: the worst on any path, through direct
-    /// branches and calls.
+    /// What becomes of the status flags from `address` on. It follows direct branches and calls,
+    /// and returns the worst fate on any path.
     fn flag_fate(&self, code_at: CodeAt, address: u64) -> FlagFate;
 
-    /// What a branch on `condition` asks, given the instruction `before` it, and whether a yes
-    /// takes the branch.
+    /// What a branch on `condition` tests, given the bytes of the instruction `before` it. Also
+    /// returns whether the branch is taken when the answer is yes.
     fn question(&self, before: &[u8], condition: Condition) -> (BranchQuestion, bool);
 
-    /// Whether the code that follows a comparison asks which operand is the greater, and not merely
-    /// whether they are equal.
+    /// Whether the code `after` a comparison tests which operand is the greater, and not merely
+    /// whether the two are equal.
     fn asks_for_order(&self, after: &[u8]) -> bool;
 
-    /// The most that an unsigned number can be, if it was compared with `limit` and the branch on
-    /// `condition` then went the way that `is_taken` says.
+    /// The largest value that an unsigned number can have, if it was compared with `limit` and the
+    /// branch on `condition` then went the way that `is_taken` says. Returns `None` if that gives
+    /// no upper bound.
     fn implied_maximum(&self, condition: Condition, is_taken: bool, limit: u64) -> Option<u64>;
 
     /// Whether `bytes`, which lead up to a call of `mprotect`, round an address down and ask for it
@@ -42,7 +43,8 @@ pub(crate) trait Semantics: Sync {
     /// Whether `call`, a site of the function `code`, is `-fsplit-stack`'s call of `__morestack`.
     fn asks_for_stack(&self, code: &[u8], call: &Site) -> bool;
 
-    /// Whether `bytes` start with one access through a pointer, and then return.
+    /// Whether `bytes` start with one memory access through a register and then return, as a
+    /// routine does that tests whether an address can be read.
     fn is_lone_access(&self, bytes: &[u8]) -> bool;
 
     /// Whether straight-line code would do the same in its caller's frame, as an inlined copy must.
@@ -54,23 +56,25 @@ pub(crate) trait Semantics: Sync {
 
 /// Describes instructions as [`Step`]s. A worker keeps one, for its scratch space.
 pub(crate) trait StepDecoder {
-    /// A step for each instruction. A call counts as changing only the return value, because GCC
-    /// keeps values in scratch registers across calls that it knows to leave them alone.
+    /// Returns a step for each instruction in `bytes`. Of the registers that a callee may change, a
+    /// call counts as changing only that of the return value, because GCC keeps values in scratch
+    /// registers across calls that it knows to leave them alone.
     fn decode(&mut self, bytes: &[u8], address: u64) -> &[Step];
 }
 
 /// Describes instructions as [`MicroOp`]s. A worker keeps one, for its scratch space.
 pub(crate) trait Lowerer {
+    /// Starts to lower the instructions in `bytes`.
     fn start<'a>(&'a mut self, bytes: &'a [u8], address: u64) -> Box<dyn Lowering + 'a>;
 }
 
 /// Lowers consecutive instructions.
 pub(crate) trait Lowering {
-    /// `None` at the end of the bytes.
+    /// Lowers the next instruction. Returns `None` at the end of the bytes.
     fn advance(&mut self) -> Option<Lowered<'_>>;
 }
 
-/// One instruction.
+/// The micro-operations of one instruction.
 pub(crate) struct Lowered<'a> {
     pub(crate) address: u64,
     /// The address of the next instruction.
@@ -82,24 +86,28 @@ pub(crate) struct Lowered<'a> {
 /// What becomes of the status flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FlagFate {
+    /// On every path, they are overwritten before anything reads them.
     Overwritten,
-    /// Or they are still live at the horizon.
+    /// Some path reads them, or the search gave up while they were still live.
     Read,
-    /// They reach a return or an indirect transfer.
+    /// No instruction that was seen reads them, but they reach a return, an indirect transfer, a
+    /// system call or a trap.
     PassedOn,
 }
 
-/// The question that a branch, or its inverse, asks.
+/// What a conditional branch, or its inverse, tests. Profile inference guesses the usual answer
+/// from this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum BranchQuestion {
     /// Is a boolean, or some bits of a word, zero?
     FlagsClear,
     /// Is a pointer or a number zero?
     Null,
+    /// Are two values equal?
     Equal,
     /// Is one unsigned number less than another?
     Below,
-    /// Is it no greater?
+    /// Is one unsigned number no greater than another?
     NotAbove,
     Other,
 }

@@ -1,5 +1,7 @@
-//! Disjoint sets of small numbers, each known by its least member.
+//! Union-find over the numbers below a given count. The least member of a set represents it, so the
+//! result does not depend on the order in which sets were joined.
 
+/// Holds each number's parent. The least member of a set is its own parent.
 pub(crate) struct DisjointSets(Vec<u32>);
 
 impl DisjointSets {
@@ -7,6 +9,7 @@ impl DisjointSets {
         Self((0..count as u32).collect())
     }
 
+    /// Returns the least member of the set that holds `member`, and halves the path to it.
     fn least(&mut self, mut member: u32) -> u32 {
         let parents = &mut self.0;
         while parents[member as usize] != member {
@@ -16,7 +19,7 @@ impl DisjointSets {
         member
     }
 
-    /// Returns whether the two were apart.
+    /// Merges the sets of two numbers. Returns false if they were already in the same set.
     pub(crate) fn join(&mut self, first: u32, second: u32) -> bool {
         let (first, second) = (self.least(first), self.least(second));
         self.0[first.max(second) as usize] = first.min(second);

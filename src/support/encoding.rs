@@ -1,11 +1,12 @@
-//! What tables and our own formats are made of: LEB128, the `DW_EH_PE` pointers, and ELF notes.
+//! The encodings that unwind tables and Relace's own formats are made of: LEB128 numbers,
+//! `DW_EH_PE` pointers and ELF notes. Everything is little-endian.
 
 use anyhow::{Context, Result};
 use gimli::leb128::write::Leb128;
 use gimli::{DwEhPe, EndianSlice, LittleEndian, Reader as _};
 use relace_linker::{Batch, EdgeKind, Target};
 
-/// A table is damaged, or uses a form that no x86-64 toolchain writes.
+/// A table is damaged, or uses a form that Relace does not support.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a damaged or unsupported record")]
 pub(crate) struct Unreadable;
@@ -16,10 +17,12 @@ impl From<gimli::Error> for Unreadable {
     }
 }
 
-/// Reads bytes and knows their address.
+/// Reads a slice from front to back. It knows the address of each byte, which PC-relative pointers
+/// need. Reading past the end is an error, never a panic.
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor<'data> {
     reader: EndianSlice<'data, LittleEndian>,
+    /// The address just past the last byte.
     end: u64,
 }
 
@@ -31,10 +34,12 @@ impl<'data> Cursor<'data> {
         }
     }
 
+    /// The address of the next byte to be read.
     pub(crate) fn address(&self) -> u64 {
         self.end - self.reader.len() as u64
     }
 
+    /// The bytes that have not been read yet.
     pub(crate) fn rest(&self) -> &'data [u8] {
         self.reader.slice()
     }
@@ -48,6 +53,7 @@ impl<'data> Cursor<'data> {
         ))
     }
 
+    /// Reads a zero-terminated string, and returns it without the terminator.
     pub(crate) fn string(&mut self) -> Result<&'data [u8], Unreadable> {
         Ok(self.reader.read_null_terminated_slice()?.slice())
     }
@@ -64,15 +70,17 @@ impl<'data> Cursor<'data> {
         Ok(self.reader.read_u32()?)
     }
 
+    /// Reads an unsigned LEB128 number.
     pub(crate) fn unsigned(&mut self) -> Result<u64, Unreadable> {
         Ok(self.reader.read_uleb128()?)
     }
 
+    /// Reads a signed LEB128 number.
     pub(crate) fn signed(&mut self) -> Result<i64, Unreadable> {
         Ok(self.reader.read_sleb128()?)
     }
 
-    /// A number in the encoding's format, with no base added.
+    /// Reads a number in the format that `encoding` names, without adding any base to it.
     pub(crate) fn number(&mut self, encoding: DwEhPe) -> Result<u64, Unreadable> {
         Ok(match encoding.format() {
             gimli::DW_EH_PE_absptr | gimli::DW_EH_PE_udata8 | gimli::DW_EH_PE_sdata8 => {
@@ -88,7 +96,9 @@ impl<'data> Cursor<'data> {
         })
     }
 
-    /// An address; for an indirect encoding, that of the slot. Zero stays zero, as in unwinders.
+    /// Reads an absolute or PC-relative pointer. For an indirect encoding, the result is the
+    /// address of the slot that holds the pointer. A stored zero is a null pointer in any encoding,
+    /// as it is for unwinders.
     pub(crate) fn pointer(&mut self, encoding: DwEhPe) -> Result<u64, Unreadable> {
         let field = self.address();
         match (self.number(encoding)?, encoding.application()) {
@@ -100,11 +110,13 @@ impl<'data> Cursor<'data> {
     }
 }
 
-/// A pointer encoding that the linker can write.
+/// A `DW_EH_PE` pointer encoding that the linker can write.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PointerEncoding {
     pub(crate) raw: DwEhPe,
+    /// The kind of linker edge that fills in such a pointer.
     pub(crate) edge: EdgeKind,
+    /// The size of a pointer in bytes.
     pub(crate) width: usize,
 }
 
@@ -130,12 +142,12 @@ impl PointerEncoding {
         Ok(Self { raw, edge, width })
     }
 
-    /// Whether a position-independent file would need the loader to write such a pointer.
+    /// Whether such a pointer would need a dynamic relocation in a position-independent file.
     pub(crate) fn is_absolute(self) -> bool {
         self.raw.application() == gimli::DW_EH_PE_absptr
     }
 
-    /// Appends a pointer, or a null one.
+    /// Appends a pointer to `target`, or a null pointer, to the open block of `batch`.
     pub(crate) fn push(self, batch: &mut Batch, target: Option<Target>) {
         match target {
             Some(target) => batch.push_field(self.edge, target, 0),
@@ -144,20 +156,22 @@ impl PointerEncoding {
     }
 }
 
-/// An input address as a link target, where zero means none.
+/// Turns an input address into a link target, and a null pointer into `None`.
 pub(crate) fn unless_null(address: u64) -> Option<Target> {
     (address != 0).then_some(Target::Absolute(address))
 }
 
+/// Appends an unsigned LEB128 number.
 pub(crate) fn push_unsigned(bytes: &mut Vec<u8>, value: u64) {
     bytes.extend_from_slice(Leb128::unsigned(value).bytes());
 }
 
+/// Appends a signed LEB128 number.
 pub(crate) fn push_signed(bytes: &mut Vec<u8>, value: i64) {
     bytes.extend_from_slice(Leb128::signed(value).bytes());
 }
 
-/// One ELF note with four-byte alignment. `owner` has no terminator.
+/// Encodes one ELF note with four-byte alignment. The terminator of `owner` is added here.
 pub(crate) fn encode_note(owner: &[u8], kind: u32, content: &[u8]) -> Result<Vec<u8>> {
     let size = u32::try_from(content.len()).context("a note outgrows 4 GiB")?;
     let header = [owner.len() as u32 + 1, size, kind];

@@ -27,14 +27,16 @@ pub struct PhaseTime {
     pub seconds: f64,
 }
 
+/// The caller's callback. Any worker thread may call it.
 pub(crate) type Observer<'a> = &'a (dyn Fn(Progress) + Sync);
 
+/// Runs the phases of a job one after another, and collects their wall times.
 pub(crate) struct Phases<'a> {
     observer: Observer<'a>,
     pub(crate) times: Vec<PhaseTime>,
 }
 
-/// The phase that is running.
+/// The phase that is running, through which worker threads report their progress.
 pub(crate) struct Phase<'a> {
     observer: Observer<'a>,
     name: &'static str,
@@ -49,6 +51,7 @@ impl<'a> Phases<'a> {
         }
     }
 
+    /// Announces the phase `name` to the observer, does its `work`, and records how long that took.
     pub(crate) fn run<T>(&mut self, name: &'static str, work: impl FnOnce(&Phase) -> T) -> T {
         let start = Instant::now();
         let phase = Phase {
@@ -67,6 +70,7 @@ impl<'a> Phases<'a> {
 }
 
 impl Phase<'_> {
+    /// Reports that `units` more of the phase's `total` units of work are done.
     pub(crate) fn advance(&self, units: u64, total: u64) {
         let done = self.done.fetch_add(units, Relaxed) + units;
         (self.observer)(Progress {

@@ -1,4 +1,4 @@
-//! Sorted, disjoint ranges of addresses.
+//! Queries on slices of address ranges. The slices must be sorted and disjoint.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ pub(crate) fn range_at(ranges: &[Range<u64>], address: u64) -> Option<usize> {
         .then_some(index)
 }
 
-/// The parts of `range` outside `cuts`. None is empty.
+/// The non-empty parts of `range` that lie outside all of `cuts`, in order.
 pub(crate) fn without(range: Range<u64>, cuts: &[Range<u64>]) -> impl Iterator<Item = Range<u64>> {
     let Range { mut start, end } = range;
     let cuts = cuts[cuts.partition_point(|cut| cut.end <= start)..].iter();

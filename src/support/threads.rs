@@ -4,11 +4,12 @@ use anyhow::{Context, Result};
 
 use crate::support::error::Error;
 
-/// The most tasks that a thread takes at once. Left to itself, rayon hands out shares so large that
-/// other threads wait for the last.
+/// The most items of a parallel loop that a thread takes at once. By default rayon hands out shares
+/// so large that the other threads sit idle while the last share is finished.
 pub(crate) const TASKS_AT_ONCE: usize = 8;
 
-/// Unset, `threads` is one for each core.
+/// Runs `work` in a new pool, so that the caller's global pool is left alone. If `threads` is
+/// `None`, the pool has a thread for each core.
 pub(crate) fn in_thread_pool<T: Send>(
     threads: Option<usize>,
     work: impl FnOnce() -> Result<T> + Send,

@@ -1,4 +1,8 @@
-//! The input file's headers, checked once so that later phases can trust them.
+//! An ELF file's segments and sections, checked once so that later phases can trust them.
+//!
+//! After [`Elf::parse`] there is at least one loadable segment. Those segments are in address
+//! order, and overlap neither in memory nor in the file. Every loaded section has the same bytes as
+//! the segment that loads it, so it does not matter which of the two an address is looked up in.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -12,10 +16,11 @@ use object::{I64, U64};
 use super::headers::{identify, read_sections, read_segments};
 use crate::isa::{Isa, RelocationKind};
 
-/// User space ends here, so sums of addresses and sizes cannot overflow.
+/// The end of user space. The addresses and sizes in the headers are well below it, so their sums
+/// cannot overflow.
 pub(crate) const ADDRESS_LIMIT: u64 = 1 << 47;
 
-/// A static PIE with more zeros than this is not taken for an interpreter.
+/// A static PIE with more zero-initialised memory than this is not taken for a dynamic linker.
 const INTERPRETER_ZEROS_LIMIT: u64 = 1 << 20;
 
 /// An executable or shared library.
@@ -23,12 +28,15 @@ pub(crate) struct Elf<'data> {
     pub(crate) isa: &'static Isa,
     pub(crate) bytes: &'data [u8],
     pub(crate) header: &'data FileHeader64<LE>,
+    /// All program headers, in their order in the file.
     pub(crate) segments: Vec<Segment>,
+    /// By section index, so the first is the null section.
     pub(crate) sections: Vec<Section<'data>>,
     /// The `PT_LOAD` segments, by address.
     pub(crate) loads: Vec<Segment>,
 }
 
+/// A program header.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Segment {
     pub(crate) kind: ProgramType,
@@ -41,6 +49,7 @@ pub(crate) struct Segment {
     pub(crate) alignment: u64,
 }
 
+/// A section header, with the section's name and bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Section<'data> {
     pub(crate) name: &'data [u8],
@@ -81,6 +90,7 @@ impl<'data> Section<'data> {
         self.is_loaded() && self.has(elf::SHF_EXECINSTR)
     }
 
+    /// Whether this is a procedure linkage table: `.plt`, `.plt.got`, `.plt.sec` or `.iplt`.
     pub(crate) fn is_plt(&self) -> bool {
         self.name.starts_with(b".plt") || self.name == b".iplt"
     }
@@ -95,7 +105,8 @@ impl<'data> Section<'data> {
         object::pod::slice_from_bytes(self.data, count).map_or(&[], |(records, _)| records)
     }
 
-    /// The entries of a RELA section, or of a sound one in the compact form CREL.
+    /// The entries of a RELA section, or of a section in the compact form CREL. Returns `None` for
+    /// any other section, and for CREL that is damaged or has no addends.
     pub(crate) fn relocations(&self) -> Option<Cow<'data, [elf::Rela64<LE>]>> {
         if self.kind != elf::SHT_CREL {
             return (self.kind == elf::SHT_RELA).then(|| self.records().into());
@@ -154,7 +165,7 @@ impl<'data> Elf<'data> {
         self.header.e_type(LE) == elf::ET_DYN
     }
 
-    /// Whether it is started, and not loaded as a library.
+    /// Whether the file is meant to be executed, as opposed to loaded as a library.
     pub(crate) fn is_program(&self) -> bool {
         let is_marked = self
             .dynamic_entry(elf::DT_FLAGS_1)
@@ -168,8 +179,9 @@ impl<'data> Elf<'data> {
 
     /// Whether other programs may name this file as their dynamic linker.
     ///
-    /// Before 6.7, Linux clears only the memory that follows the last segment of such a file. In
-    /// a program it clears what follows any segment, as dynamic linkers do in a library.
+    /// That limits where segments can be added. Before 6.7, Linux zeroes the memory past the stored
+    /// bytes only for the last segment of an interpreter. For a program it does so for every
+    /// segment, as dynamic linkers do for a library.
     pub(crate) fn may_be_interpreter(&self) -> bool {
         let is_dependent = self.segments.iter().any(|it| it.kind == elf::PT_INTERP)
             || self.dynamic_entry(elf::DT_NEEDED).is_some();
@@ -204,6 +216,7 @@ impl<'data> Elf<'data> {
         self.sections.iter().find(|section| section.kind == kind)
     }
 
+    /// The loadable segment whose stored bytes include `address`.
     pub(crate) fn load_at(&self, address: u64) -> Option<&Segment> {
         self.loads
             .iter()
@@ -218,7 +231,7 @@ impl<'data> Elf<'data> {
         })
     }
 
-    /// The bytes of a range that is known to be stored.
+    /// The bytes of `range`; empty unless one segment stores all of them.
     pub(crate) fn bytes_in(&self, range: Range<u64>) -> &'data [u8] {
         let length = range.end.saturating_sub(range.start) as usize;
         self.bytes_from(range.start)
@@ -250,7 +263,7 @@ impl<'data> Elf<'data> {
             .map_or(0, |load| load.address + load.memory_size)
     }
 
-    /// The entries of `.dynamic` as (address of the value, tag, value).
+    /// The entries of `.dynamic`, each as the address of its value, its tag, and its value.
     pub(crate) fn dynamic_entries(&self) -> impl Iterator<Item = (u64, elf::DynamicTag, u64)> {
         let section = self
             .section_of_kind(elf::SHT_DYNAMIC)
@@ -270,7 +283,7 @@ impl<'data> Elf<'data> {
             .take_while(|&(_, tag, _)| tag != elf::DT_NULL)
     }
 
-    /// The first entry of `.dynamic` with this tag, as (address of the value, value).
+    /// The address of the value, and the value, of the first entry of `.dynamic` with this tag.
     pub(crate) fn dynamic_entry(&self, wanted: elf::DynamicTag) -> Option<(u64, u64)> {
         let (place, _, value) = self.dynamic_entries().find(|entry| entry.1 == wanted)?;
         Some((place, value))
@@ -289,6 +302,7 @@ impl<'data> Elf<'data> {
         self.bytes.get(end as usize..).unwrap_or_default()
     }
 
+    /// Establishes the invariants that the top of this file states.
     fn check_loads(&self) -> Result<()> {
         ensure!(!self.loads.is_empty(), "it has no loadable segment");
         for pair in self.loads.windows(2) {

@@ -1,14 +1,15 @@
-//! Reads the ELF header and the two tables of headers, and refuses what is out of range.
+//! Reads the ELF header, the program headers and the section headers, and refuses numbers that are
+//! out of range.
 
 use anyhow::{Context, Result, bail, ensure};
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 
-use super::{ADDRESS_LIMIT, Elf, Section, Segment};
+use super::{ADDRESS_LIMIT, Section, Segment};
 use crate::isa::Isa;
 
-/// Section indices above this need an extension table, and the output adds a few sections.
+/// Section indices from 65,280 on need an extension table, and the output adds a few sections.
 const SECTION_LIMIT: usize = 65_000;
 const SEGMENT_LIMIT: usize = 1_000;
 const ALIGNMENT_LIMIT: u64 = 1 << 30;
@@ -19,6 +20,7 @@ pub(crate) fn read_any_sections(bytes: &[u8]) -> Result<Vec<Section<'_>>> {
     read_sections(header.context("not a 64-bit ELF file")?, bytes)
 }
 
+/// Reads the ELF header, and refuses all but an executable or shared library for a supported CPU.
 pub(super) fn identify(bytes: &[u8]) -> Result<(&FileHeader64<LE>, &'static Isa)> {
     ensure!(bytes.starts_with(&elf::ELFMAG), "not an ELF file");
     let (header, _) = object::pod::from_bytes::<FileHeader64<LE>>(bytes)
@@ -111,6 +113,7 @@ pub(super) fn read_sections<'data>(
         ensure!(in_range && aligned, damaged());
         Ok(section)
     };
+    // The first header is the null section, whose fields may hold extended counts.
     let null = Section {
         alignment: 1,
         ..Section::default()

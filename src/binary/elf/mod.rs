@@ -1,4 +1,9 @@
-//! x
+//! The structure of a 64-bit, little-endian ELF file, as plain views of its bytes.
+//!
+//! `headers` reads the ELF header and the tables of segments and sections, and refuses numbers that
+//! are out of range. `file` checks that they agree with each other, and finds bytes by their
+//! address. `symbols` and `notes` read the sections of those kinds. They use the `object` crate for
+//! the layout of records, and `isa` to recognise the CPU.
 
 mod file;
 mod headers;

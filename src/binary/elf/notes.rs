@@ -1,4 +1,4 @@
-//! ELF notes.
+//! Reads ELF notes, and finds the build id among them.
 
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
@@ -7,6 +7,7 @@ use object::read::elf::NoteIterator;
 use super::{Elf, Section};
 
 pub(crate) struct Note<'data> {
+    /// The note's name, such as `GNU`, without its terminator.
     pub(crate) owner: &'data [u8],
     pub(crate) kind: u32,
     pub(crate) content: &'data [u8],
@@ -14,7 +15,7 @@ pub(crate) struct Note<'data> {
     pub(crate) offset: usize,
 }
 
-/// The notes of a section, up to the first damaged one.
+/// The notes of a section, up to the first damaged one. A section that is not `SHT_NOTE` has none.
 pub(crate) fn notes<'data>(
     section: &Section<'data>,
 ) -> impl Iterator<Item = Note<'data>> + use<'data> {

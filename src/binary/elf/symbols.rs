@@ -1,4 +1,4 @@
-//! Symbol tables as typed views.
+//! Symbol tables, as views of the file's own records.
 
 use object::LittleEndian as LE;
 use object::elf::{self, SectionType, Sym64};
@@ -13,15 +13,17 @@ pub(crate) type Symbol = Sym64<LE>;
 pub(crate) struct SymbolTable<'data> {
     pub(crate) symbols: &'data [Symbol],
     pub(crate) strings: &'data [u8],
-    /// Where the table is loaded, if it is.
+    /// The address of the table in memory, which is zero if it is not loaded.
     pub(crate) address: u64,
 }
 
 impl<'data> SymbolTable<'data> {
+    /// The file's table of the type `SHT_SYMTAB` or `SHT_DYNSYM`.
     pub(crate) fn read(file: &Elf<'data>, kind: SectionType) -> Self {
         Self::among(&file.sections, kind)
     }
 
+    /// As [`Self::read`], for a file of which only the sections were read.
     pub(crate) fn among(sections: &[Section<'data>], kind: SectionType) -> Self {
         let Some(section) = sections.iter().find(|it| it.kind == kind) else {
             return Self::default();
@@ -41,7 +43,8 @@ impl<'data> SymbolTable<'data> {
             .unwrap_or_else(|| Self::read(file, elf::SHT_DYNSYM))
     }
 
-    /// The symbols that name an address, if `extent` gives them an address and a size.
+    /// The symbols that name an address, each with the source file that it is listed under.
+    /// `extent` gives a symbol its address and size, or leaves it out by returning `None`.
     pub(in crate::binary) fn named(
         &self,
         mut extent: impl FnMut(&Symbol) -> Option<(u64, u64)>,
@@ -68,6 +71,7 @@ impl<'data> SymbolTable<'data> {
         self.string(symbol.st_name.get(LE) as usize)
     }
 
+    /// The string at `offset` in the string table; empty if the offset is out of range.
     pub(crate) fn string(&self, offset: usize) -> &'data [u8] {
         let rest = self.strings.get(offset..).unwrap_or_default();
         &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]
@@ -78,11 +82,13 @@ impl<'data> SymbolTable<'data> {
 pub(crate) trait SymbolFacts {
     fn value(&self) -> u64;
     fn size(&self) -> u64;
-    /// The index of the section that defines it.
+    /// The index of the section that defines the symbol. An undefined or absolute symbol has none.
     fn section(&self) -> Option<usize>;
+    /// Whether it is a function or an IFUNC resolver.
     fn is_function(&self) -> bool;
     fn is_local(&self) -> bool;
-    /// Whether it is defined, and its value is the address of what it names.
+    /// Whether it is defined in a section and its value is an address, unlike that of a file,
+    /// section or thread-local symbol.
     fn names_an_address(&self) -> bool;
 }
 

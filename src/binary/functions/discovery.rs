@@ -1,4 +1,13 @@
-//! Finds functions. Unwind entries give the extents; symbols name them and fill the holes.
+//! Finds the functions of the input, from three sources in order of trust.
+//!
+//! * Each frame description entry (FDE) in `.eh_frame` is a function. Compilers write one for
+//!   nearly everything, its size is exact, and it survives stripping.
+//! * Symbols name those functions. A function symbol outside every FDE adds a function, which ends
+//!   at the next FDE at the latest. If the symbol has no size, the function reaches to the next
+//!   symbol, less any padding. A function symbol inside a function is only noted.
+//! * In a stripped file, what is left is searched by following calls (`unlisted`).
+//!
+//! The functions never overlap, and each lies within one section.
 
 use std::ops::Range;
 
@@ -13,15 +22,17 @@ use crate::support::ranges::range_at;
 /// Offsets within the code must fit a 32-bit displacement.
 const CODE_SPAN_LIMIT: u64 = 1 << 31;
 
-/// A symbol in the code.
+/// A symbol whose address lies in the code.
 #[derive(Clone, Copy)]
 struct CodeSymbol {
     address: u64,
     size: u64,
+    /// Its index in the symbol table.
     index: u32,
     is_function: bool,
 }
 
+/// Builds the table of functions. `symbols` is the table that is to name them.
 pub(in crate::binary) fn discover(
     file: &Elf,
     symbols: &SymbolTable,
@@ -46,7 +57,7 @@ pub(in crate::binary) fn discover(
     );
     let (mut list, inner_symbols) = merge_symbols(file, with_fde, &code_symbols, &code);
     let mut gaps = find_gaps(file, &list, &code);
-    // With a symbol table, what it leaves nameless is more likely data than code.
+    // If there is a symbol table, what it leaves nameless is more likely data than code.
     if file.section_of_kind(object::elf::SHT_SYMTAB).is_none() && !gaps.is_empty() {
         let found = unlisted::find(file, &list, &gaps);
         list.extend(
@@ -81,7 +92,8 @@ fn holds_functions(section: &Section) -> bool {
     section.is_executable() && !section.data.is_empty() && !section.is_plt()
 }
 
-/// Sorted by address; at one address, the best name for a function comes first.
+/// The symbols in `code`, sorted by address. At one address the best name for a function comes
+/// first: a function symbol, then the largest, then a global one.
 fn find_code_symbols(symbols: &SymbolTable, code: &[Range<u64>]) -> Vec<CodeSymbol> {
     let mut code_symbols: Vec<CodeSymbol> = (symbols.symbols.par_iter().enumerate())
         .filter(|(_, symbol)| symbol.names_an_address() && range_at(code, symbol.value()).is_some())
@@ -122,6 +134,7 @@ fn unnamed_function(range: Range<u64>, fde: u32) -> Function {
     }
 }
 
+/// A function for each FDE in `code`, in address order. FDEs that overlap become one function.
 fn functions_of_fdes(eh_frame: &EhFrame, code: &[Range<u64>]) -> Vec<Function> {
     let mut list: Vec<Function> = Vec::with_capacity(eh_frame.entries.len());
     for (index, fde) in eh_frame.entries.iter().enumerate() {
@@ -140,7 +153,8 @@ fn functions_of_fdes(eh_frame: &EhFrame, code: &[Range<u64>]) -> Vec<Function> {
     list
 }
 
-/// Names the framed functions and adds those that only a symbol shows.
+/// Names the functions that have an FDE, and adds those that only a symbol shows. Returns all
+/// functions, and the addresses of the function symbols that lie inside one.
 fn merge_symbols(
     file: &Elf,
     with_fde: Vec<Function>,
@@ -191,6 +205,7 @@ fn merge_symbols(
     (list, inner_symbols)
 }
 
+/// The ranges of `code` between the functions of `list` that hold more than padding.
 fn find_gaps(file: &Elf, list: &[Function], code: &[Range<u64>]) -> Vec<Range<u64>> {
     let of_section = |section: &Range<u64>| {
         let first = list.partition_point(|it| it.address < section.start);

@@ -1,4 +1,21 @@
-//! The table of functions, and lookup by address.
+//! The functions of the input: where they lie, and what they are called.
+//!
+//! ELF has no list of functions, so one is pieced together. The result divides each executable
+//! section, other than a PLT, into disjoint functions, padding, and *gaps* that hold something
+//! unknown, such as data:
+//!
+//! ```text
+//! | main       | int3 .. | helper  | table of constants | main.cold |
+//!   function     padding   function  gap                  function
+//! ```
+//!
+//! A function here is one contiguous range. A part that the compiler split off, such as
+//! `main.cold`, is a function of its own; the analysis joins it to its parent later. A function's
+//! [`FunctionId`] is its position in address order.
+//!
+//! This file holds the table and its lookups. `discovery` builds it from `.eh_frame` and the
+//! symbols, and `unlisted` searches the gaps of a stripped file for more. `names` translates
+//! between addresses and the names in profiles, and `part_names` knows suffixes such as `.cold`.
 
 mod discovery;
 mod names;
@@ -14,9 +31,11 @@ pub(crate) use self::names::{NamedSymbol, Names};
 use crate::ir::FunctionId;
 use crate::support::ranges::range_at;
 
+/// Stands for no index in a [`Function`], where an `Option` would make the record larger.
 const ABSENT: u32 = u32::MAX;
 
-/// A contiguous stretch of code with at most one unwind entry. A `.cold` part is one too.
+/// A contiguous range of code with at most one frame description entry (FDE). A `.cold` part is a
+/// function too.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Function {
     pub(crate) address: u64,
@@ -29,14 +48,14 @@ pub(crate) struct Function {
 }
 
 bitflags::bitflags! {
-    /// What discovery saw of a function and its surroundings.
+    /// What discovery noticed about a function.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Traits: u8 {
-        /// Several unwind entries overlap here.
+        /// Several FDEs overlap here. The function covers them all, and refers to the first.
         const CONFLICTING_FRAMES = 1;
         /// Its name says that the compiler split it off another function.
         const SPLIT_PART = 2;
-        /// x
+        /// Neither an FDE nor a symbol states its size, so it may run on over other functions.
         const GUESSED = 4;
     }
 }
@@ -50,12 +69,12 @@ impl Function {
         self.address..self.end()
     }
 
-    /// The index of its unwind entry.
+    /// The index of its FDE among those of `.eh_frame`.
     pub(super) fn fde_index(&self) -> Option<usize> {
         (self.fde != ABSENT).then_some(self.fde as usize)
     }
 
-    /// The index of the symbol that names it.
+    /// The index of the symbol that names it, in `.symtab` or, if there is none, in `.dynsym`.
     pub(crate) fn symbol(&self) -> Option<usize> {
         (self.symbol != ABSENT).then_some(self.symbol as usize)
     }
@@ -66,14 +85,16 @@ pub(crate) struct Functions {
     list: Vec<Function>,
     /// Executable sections other than PLTs, in address order.
     pub(crate) code: Vec<Range<u64>>,
-    /// Stretches of those sections that are neither function nor padding.
+    /// The ranges of those sections that are neither function nor padding, in address order.
     pub(crate) gaps: Vec<Range<u64>>,
     /// Sorted addresses of function symbols that lie inside a function.
     inner_symbols: Vec<u64>,
-    /// For each slice of `span`, the first function that ends after the slice starts.
+    /// Speeds up the lookup by address, which every reference in the file needs. `span` is cut into
+    /// slices of `1 << bucket_shift` bytes, about one or two for each function. This holds, for
+    /// each slice, the index of the first function that ends after the slice starts.
     buckets: Vec<u32>,
     bucket_shift: u32,
-    /// From the start of the first of `code` to the end of the last.
+    /// From the start of the first executable section in `code` to the end of the last.
     pub(crate) span: Range<u64>,
 }
 
@@ -126,7 +147,8 @@ impl Functions {
         self.span.contains(&address) && range_at(&self.code, address).is_some()
     }
 
-    /// The function that holds `address`, or else the next one. `None` outside the code.
+    /// The function that holds `address`, or else the next one. Returns `None` outside `span`, and
+    /// after the last function.
     #[inline]
     pub(crate) fn at_or_after(&self, address: u64) -> Option<FunctionId> {
         if !self.span.contains(&address) {
@@ -152,12 +174,14 @@ impl Functions {
             .filter(|&id| self[id].address == address)
     }
 
-    /// The sorted addresses of function symbols past the start of `id`.
+    /// The sorted addresses of the function symbols that lie inside `id`, past its start.
+    /// Hand-written assembly names secondary entry points that way.
     pub(crate) fn inner_symbols_of(&self, id: FunctionId) -> &[u64] {
         let position = |address| self.inner_symbols.partition_point(|&it| it < address);
         &self.inner_symbols[position(self[id].address)..position(self[id].end())]
     }
 
+    /// The functions that have a byte in `range`.
     pub(crate) fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = FunctionId> {
         let first = self.list.partition_point(|it| it.end() <= range.start);
         let count = self.list[first..].partition_point(|it| it.address < range.end);

@@ -1,8 +1,21 @@
-//! The names by which profiles know symbols.
+//! The names by which profiles know symbols. They follow BOLT's convention, so that profiles can be
+//! exchanged with it.
 //!
-//! A global or weak symbol goes by its own name, whatever its visibility or `@VERSION`. A local one
-//! is `name/N`, the Nth local of that name by address, or `name/file/N`, the Nth in that file.
-//! `.dynsym` gives all versions of a symbol one name, so all but the lowest of those are `name@N`.
+//! A global or weak symbol goes by its own name, whatever its visibility or `@VERSION`. Local
+//! symbols need not be unique, so they are numbered:
+//!
+//! ```text
+//! parse           a global
+//! init/2          the second local `init`, by address
+//! init/lex.c/1    the first local `init` in the source file lex.c
+//! memcpy@2        the second global `memcpy`, by address
+//! ```
+//!
+//! The last form is needed because `.dynsym` gives all versions of a symbol the same name.
+//!
+//! A large file has millions of symbols, so these names are never all built. The symbols are sorted
+//! by the hash of their name, which puts namesakes side by side in the order of their numbers. A
+//! name is then parsed and looked up by binary search, and built only when it is asked for.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -27,7 +40,7 @@ pub(crate) struct NamedSymbol<'a> {
     pub(crate) local: bool,
 }
 
-/// A name's hash above a symbol's index, so that sorting compares plain integers.
+/// 32 bits of a name's hash above its symbol's index, so that sorting compares plain integers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct NameKey(u64);
 
@@ -45,7 +58,7 @@ impl NameKey {
     }
 }
 
-/// The addresses that one symbol names, in [`Names::location`].
+/// The addresses that [`Names::location`] attributes to the symbol with this index.
 struct SymbolSpan {
     start: u64,
     end: u64,
@@ -55,8 +68,9 @@ struct SymbolSpan {
 /// Translates between the addresses of one binary and profile names.
 pub(crate) struct Names<'a> {
     symbols: Vec<NamedSymbol<'a>>,
-    /// Sorted by hash, name, binding and address, so the locals of a name stand in their order.
+    /// One for each symbol, sorted by hash, name, binding and address.
     keys: Vec<NameKey>,
+    /// By address. They are built when an address is first looked up.
     spans: OnceLock<Vec<SymbolSpan>>,
     /// Whether locals that have namesakes are written with their files.
     writes_files: bool,
@@ -86,7 +100,8 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// For symbols whose order by address is not the one in the binary that the profile is for.
+    /// Writes locals that have namesakes as `name/file/N`. This is for symbols whose order by
+    /// address is not that of the binary which the profile is for, so that `name/N` would be wrong.
     pub(in crate::binary) fn with_files(self) -> Self {
         Self {
             writes_files: true,
@@ -94,7 +109,8 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// Each stretch of addresses that [`Self::location`] names, in order.
+    /// Each range of addresses that [`Self::location`] attributes to one symbol, with its profile
+    /// name, in address order.
     pub(crate) fn extents(&self) -> impl Iterator<Item = (Range<u64>, Cow<'a, [u8]>)> {
         let spans = self.spans.get_or_init(|| spans(&self.symbols)).iter();
         spans.map(|span| (span.start..span.end, self.profile_name(span.index)))
@@ -108,6 +124,7 @@ impl<'a> Names<'a> {
         &self.symbols
     }
 
+    /// The symbol that has this profile name.
     pub(crate) fn symbol(&self, profile_name: &[u8]) -> Option<&NamedSymbol<'a>> {
         self.local(profile_name)
             .or_else(|| self.named(profile_name, false).first())
@@ -115,6 +132,7 @@ impl<'a> Names<'a> {
             .map(|key| &self.symbols[key.index()])
     }
 
+    /// Looks up a name of the form `name@N`.
     fn further_version(&self, profile_name: &[u8]) -> Option<&NameKey> {
         let at_sign = memchr::memrchr(b'@', profile_name)?;
         let number = str::from_utf8(&profile_name[at_sign + 1..]).ok()?;
@@ -122,6 +140,7 @@ impl<'a> Names<'a> {
         self.named(&profile_name[..at_sign], false).get(rank)
     }
 
+    /// Looks up a name of the form `name/N` or `name/file/N`.
     fn local(&self, profile_name: &[u8]) -> Option<&NameKey> {
         let slash = memchr::memrchr(b'/', profile_name)?;
         let stem = &profile_name[..slash];
@@ -139,7 +158,7 @@ impl<'a> Names<'a> {
         })
     }
 
-    /// The local or the other symbols of one name, by address.
+    /// The keys of all local symbols with this name, or of all others, by address.
     fn named(&self, name: &[u8], local: bool) -> &[NameKey] {
         let hash = NameKey::new(name, 0).hash();
         let compare = |key: &NameKey| {
@@ -149,7 +168,7 @@ impl<'a> Names<'a> {
             })
         };
         let rest = &self.keys[self.keys.partition_point(|key| compare(key).is_lt())..];
-        // Nearly every name is unique, and is spared a second search.
+        // Nearly every name is unique, and then the end of its keys needs no second search.
         let unique = rest.get(1).is_none_or(|key| key.hash() != hash);
         let rest = if unique {
             &rest[..rest.len().min(1)]
@@ -177,6 +196,7 @@ impl<'a> Names<'a> {
         (address < span.end).then_some(span.index)
     }
 
+    /// The profile name of the symbol with this index.
     pub(crate) fn profile_name(&self, index: usize) -> Cow<'a, [u8]> {
         let symbol = &self.symbols[index];
         let namesakes = self.named(symbol.name, symbol.local);
@@ -197,21 +217,23 @@ impl<'a> Names<'a> {
         Cow::Owned(numbered(&[symbol.name], rank + 1))
     }
 
-    /// The sorted addresses of the symbols for which a pattern matches a whole profile name, or the
-    /// bare name of a local.
+    /// The sorted addresses of the symbols for which one of the regular expressions matches a whole
+    /// profile name, or the bare name of a local.
     pub(crate) fn matching(&self, patterns: &[String]) -> Result<Vec<u64>> {
         let mut addresses = Vec::from_iter(self.matches(patterns)?.iter().map(|it| it.0));
         addresses.dedup();
         Ok(addresses)
     }
 
-    /// The same addresses, each with the index of every pattern that matches there.
+    /// As [`Self::matching`], but pairs each address with the index of each pattern that matches
+    /// there.
     pub(crate) fn matches(&self, patterns: &[String]) -> Result<Vec<(u64, usize)>> {
         if patterns.is_empty() {
             return Ok(Vec::new());
         }
         for pattern in patterns {
-            // Alone, since a stray parenthesis could pair up with those added below.
+            // Each pattern is checked alone, since a stray parenthesis could pair up with those
+            // that are added below.
             regex::bytes::Regex::new(pattern)
                 .with_context(|| format!("`{pattern}` is not a regular expression"))?;
         }
@@ -262,6 +284,7 @@ impl<'a> Names<'a> {
     }
 }
 
+/// Joins `parts` and `number` with slashes.
 fn numbered(parts: &[&[u8]], number: usize) -> Vec<u8> {
     let mut name = parts.join(&b'/');
     name.push(b'/');
@@ -269,8 +292,11 @@ fn numbered(parts: &[&[u8]], number: usize) -> Vec<u8> {
     name
 }
 
-/// Serial on purpose: a worker that waited for others inside `get_or_init` could be handed a task
-/// that asks for the same value.
+/// Divides the addresses among the symbols. Of several at one address, the largest wins, and then a
+/// global one.
+///
+/// This is serial on purpose. It runs inside `get_or_init`, and a rayon worker that waited there
+/// for others could be handed a task that asks for the same value, which would deadlock.
 fn spans(symbols: &[NamedSymbol]) -> Vec<SymbolSpan> {
     let mut sorted: Vec<_> = symbols
         .iter()

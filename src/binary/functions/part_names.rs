@@ -1,4 +1,8 @@
-//! The names that compilers and rewrites give to the parts of a function.
+//! The symbol names that compilers and rewrites give to the pieces of a function.
+//!
+//! A compiler that splits `f` calls the other *part* `f.cold` or the like. A rewrite that splits it
+//! emits several *fragments*, and names all but the first as BOLT does: `f.cold.0`, or `f.warm` and
+//! `f.cold`.
 
 use std::fmt;
 
@@ -7,15 +11,16 @@ use object::elf::STT_FILE;
 
 use crate::binary::{SymbolFacts, SymbolTable};
 
-/// Comes before the number of a further fragment.
+/// What stands between a function's name and the number of a further fragment.
 pub(crate) const FRAGMENT_MARK: &str = ".cold.";
-/// How an old body that can still run is named.
+/// What is added to a moved function's name to name its old body, if that can still run.
 pub(crate) const OLD_BODY_SUFFIX: &[u8] = b".org.0";
 
-/// The file symbol that BOLT puts before the symbols it adds, so they join no real file.
+/// The name of the `STT_FILE` symbol that comes before the symbols which a rewrite adds, so that
+/// they are not attributed to a real source file. It is the name that BOLT uses.
 pub(crate) const PSEUDO_FILE: &[u8] = b"bolt-pseudo.o";
 
-/// What follows a function's name in that of a further fragment.
+/// What is added to a function's name to name a further fragment.
 #[derive(Clone, Copy)]
 pub(crate) enum Suffix {
     Numbered(u64),
@@ -38,6 +43,7 @@ fn without_number(name: &[u8]) -> &[u8] {
     &name[..name.len() - digits.count()]
 }
 
+/// Whether `name` is one that GCC or Clang gives to a part that it splits off a function.
 pub(super) fn names_a_split_part(name: &[u8]) -> bool {
     let stem = without_number(name);
     let stem = stem.strip_suffix(b".").unwrap_or(stem);
@@ -46,10 +52,11 @@ pub(super) fn names_a_split_part(name: &[u8]) -> bool {
         .any(|suffix| stem.ends_with(suffix))
 }
 
-/// The addresses of the further fragments that an output's `table` names.
+/// The addresses of the further fragments that the symbol `table` of an output names.
 ///
-/// Compilers call their own parts `f.cold` too. A rewrite's is told by where it stands: under the
-/// pseudo file, or just before the symbol of a local `f`.
+/// Compilers call their own parts `f.cold` too. A rewrite's `f.cold` is recognised by where it
+/// stands in the table: under the pseudo file, or just before the symbol `f`, with at most
+/// `f.org.0` between them.
 pub(in crate::binary) fn fragment_addresses(table: &SymbolTable) -> HashSet<u64> {
     let (mut addresses, mut is_added) = (HashSet::new(), false);
     for (index, symbol) in table.symbols.iter().enumerate() {

@@ -1,7 +1,14 @@
-//! Finds the functions that have neither an unwind entry nor a symbol, from what leads to them.
+//! Finds the functions of a stripped file that have neither a frame description entry (FDE) nor a
+//! symbol, such as hand-written assembly and code built without unwind tables.
 //!
-//! What is called is code. What is only pointed to, or only follows a function, may be data, and
-//! counts as code only if it decodes cleanly and calls a function that is already known.
+//! They lie in the *gaps* between the known functions, which may just as well hold data. The search
+//! starts from the addresses in gaps that the loader or known code refers to. An address that is
+//! called is code. One that is only pointed to, or that only follows a function, counts as code
+//! only if it decodes plausibly and calls a known function or the PLT. Each function that is found
+//! brings new candidates: what it calls, what it points to, and what follows it.
+//!
+//! A function's extent is what direct control flow reaches from its start. It is only a guess, and
+//! is marked as one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -16,18 +23,22 @@ use crate::ir::{SiteKind, bits};
 use crate::isa::{AddressEvidence, RelocationKind};
 use crate::support::ranges::range_at;
 
-/// Control flow is followed this far from each start.
+/// Control flow is followed for this many bytes from each start.
 const EXPLORATION_LIMIT: u64 = 64 * 1024;
-/// The search stops once it has covered the gaps this many times over.
+/// The search stops once it has covered the gaps this many times over, so that it stays linear.
 const BUDGET_PER_BYTE: u64 = 64;
 
+/// Addresses at which a function may start.
 #[derive(Default)]
 struct EntryCandidates {
+    /// These are called or jumped to, so they are taken for code without further evidence.
     called: Vec<u64>,
+    /// These may be data.
     possible: Vec<u64>,
 }
 
-/// The extents of the functions that start in `gaps`, in order. `known` are those around them.
+/// The extents of the functions that start in `gaps`, in address order. `known` are the functions
+/// around the gaps.
 pub(super) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<Range<u64>> {
     let mut candidates = named_by_loader(file);
     for found in known
@@ -102,6 +113,7 @@ pub(super) fn find(file: &Elf, known: &[Function], gaps: &[Range<u64>]) -> Vec<R
     found.iter().map(extent).collect()
 }
 
+/// Whether `address` could be that of a PLT entry.
 fn is_in_plt(file: &Elf, address: u64) -> bool {
     address.is_multiple_of(8)
         && file
@@ -110,7 +122,8 @@ fn is_in_plt(file: &Elf, address: u64) -> bool {
             .any(|section| section.is_plt() && section.range().contains(&address))
 }
 
-/// The entry point, what runs at start-up and at exit, and the addresses that the loader stores.
+/// The entry point, constructors, destructors and IFUNC resolvers, which are called, and the other
+/// addresses that relative relocations store, which may be data.
 fn named_by_loader(file: &Elf) -> EntryCandidates {
     let hooks = file
         .dynamic_entries()
@@ -158,7 +171,8 @@ fn named_by_loader(file: &Elf) -> EntryCandidates {
     candidates
 }
 
-/// What the function calls or takes in `gaps`. It is decoded only if its bytes suggest any.
+/// The addresses that a known function calls, jumps to or takes. Returns `None` if it does not
+/// decode cleanly, or if a quick look at its bytes shows that it cannot refer to any of `gaps`.
 fn candidates_from(
     file: &Elf,
     function: &Function,
@@ -168,7 +182,7 @@ fn candidates_from(
     let mut may_refer_to_gap = false;
     file.isa
         .decoder
-        .possible_function_references(bytes, function.address, &mut |target| {
+        .possible_leads(bytes, function.address, &mut |target| {
             may_refer_to_gap |= range_at(gaps, target).is_some()
         });
     let mut sites = Vec::new();

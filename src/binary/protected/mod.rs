@@ -1,4 +1,15 @@
-//! x
+//! Recognises the files, and the parts of files, that must not change for reasons that no analysis
+//! of their code would show.
+//!
+//! | File | What it recognises | Consequence |
+//! |---|---|---|
+//! | `refusals` | Go programs, our own output, files without code | The file is refused at once |
+//! | `whole_file` | Signed files, and those that check themselves | It is not rewritten |
+//! | `payload` | Appended data that is found by its file offset | It is not rewritten |
+//! | `runtimes` | Code that a runtime indexes, or a module hashes | That code is not changed |
+//!
+//! Most of this is known by names and magic strings. It uses only the views of the input file in
+//! the parent folder.
 
 mod payload;
 mod refusals;

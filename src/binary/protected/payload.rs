@@ -1,8 +1,11 @@
-//! Whether a program finds the bytes that are appended to it by their offset in the file.
+//! Guesses whether a program finds its *payload*, the bytes that are appended after the ELF file
+//! proper, by their offset in the file.
 //!
 //! A rewrite makes the ELF part longer and keeps the payload at the end. That suits a payload that
-//! is found by its length or by a marker. One that is found by its offset has that offset stored
-//! somewhere: nearly always in a trailer, as in SBCL's executables, or else in the program.
+//! is found by its length or by a marker, and breaks one that is found by its offset. Such an
+//! offset has to be stored somewhere: nearly always in a trailer, as in SBCL's executables, or else
+//! in the program. The formats are too many to know, so this looks for the number itself, in binary
+//! and as text.
 
 use memchr::memmem;
 use object::elf::SHT_PROGBITS;
@@ -11,11 +14,13 @@ use crate::binary::{Elf, Section};
 
 /// A trailer or header lies within this many bytes of the payload's ends.
 const RECORD_SIZE: usize = 1024;
-/// The last so many bytes are searched for offsets that lead anywhere into the payload.
+/// This many bytes at the end are searched for the payload's length, when an offset there seems to
+/// lead to an index.
 const TRAILER_SIZE: usize = 64;
 /// A payload's own header, and a trailer that its length leaves out, are at most this long.
 const SLACK: u64 = 64;
 
+/// Whether the file has a payload, and something that looks like a file offset into it.
 pub(super) fn is_found_by_offset(file: &Elf) -> bool {
     let payload = file.payload();
     let Some(padding) = payload.iter().position(|&byte| byte != 0) else {
@@ -51,8 +56,9 @@ pub(super) fn is_found_by_offset(file: &Elf) -> bool {
             .chain(hexadecimal)
             .any(is_start)
     });
-    // An offset of eight bytes that leads past the start names an index. Where a length of the whole
-    // payload stands beside it, it counts from the payload's start.
+    // A 64-bit word at the very end that leads into the payload is taken for the file offset of an
+    // index. But if the payload's length stands near it, or the payload is long enough, the word
+    // more likely counts from the payload's own start.
     let wide = || {
         last(TRAILER_SIZE)
             .array_windows()
@@ -86,7 +92,8 @@ fn is_adjusted_zip(trailer: &[u8], file_size: u64) -> bool {
     })
 }
 
-/// Whether a packer or a second build has put `offset` into the program.
+/// Whether `offset` appears as an immediate or as an aligned word of the program, as it would if a
+/// packer or a second build had put it there.
 fn program_holds(file: &Elf, offset: u64) -> bool {
     let Ok(offset) = u32::try_from(offset).map(u32::to_le_bytes) else {
         return false;

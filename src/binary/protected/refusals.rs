@@ -1,4 +1,5 @@
-//! Well-formed files that must not be rewritten.
+//! The kinds of well-formed file that Relace does not handle at all, and the note by which it
+//! recognises its own output.
 
 use anyhow::{Result, ensure};
 
@@ -8,7 +9,7 @@ use crate::binary::{Elf, notes};
 pub(crate) const INFO_SECTION: &str = ".note.bolt_info";
 /// The name of that section with `-bolt-info=0`.
 pub(crate) const OWN_INFO_SECTION: &str = ".note.relace";
-/// How the text of that note starts when we wrote it.
+/// How the text of that note starts if Relace wrote it, and not BOLT.
 pub(crate) const INFO_PREFIX: &str = "BOLT revision: relace ";
 
 pub(crate) fn is_our_output(file: &Elf) -> bool {
@@ -19,6 +20,7 @@ pub(crate) fn is_our_output(file: &Elf) -> bool {
         })
 }
 
+/// Refuses, with the cause, a Go program, an output of Relace, and a file without code.
 pub(in crate::binary) fn check_supported(file: &Elf) -> Result<()> {
     let is_go = file.sections.iter().any(|section| {
         section.name.ends_with(b".gopclntab")

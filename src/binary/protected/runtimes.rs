@@ -1,5 +1,5 @@
-//! The parts of a file that are known by name to need their addresses and bytes: code that a language
-//! runtime describes in tables of its own, and modules that check a hash of themselves.
+//! Finds, by name, the parts of a file that must keep their addresses and bytes: code that a
+//! language runtime describes in tables of its own, and modules that check a hash of themselves.
 
 use std::ops::Range;
 
@@ -8,8 +8,11 @@ use rayon::prelude::*;
 
 use crate::binary::{Input, SymbolFacts};
 
-/// Texts by which the runtimes of OCaml and GHC, and code for them, are known even when stripped.
+/// Strings in `.rodata` by which the runtimes of OCaml and GHC are known in a stripped program.
+/// Their garbage collectors find frame layouts by return addresses.
 const SIGNATURES: [&[u8]; 2] = [b"OCAMLRUNPARAM\0", b"\"GHC RTS\""];
+/// Symbols that those runtimes define, and that code compiled for them imports. The zero bytes make
+/// them match only whole names in a string table.
 const IMPORTS: [&[u8]; 4] = [
     b"\0caml_call_gc\0",
     b"\0caml_plugin_header\0",
@@ -27,10 +30,11 @@ const HASHED_RANGES: [[&[u8]; 2]; 4] = [
     [b"FIPS_text_start", b"FIPS_text_end"],
     [b"wolfCrypt_FIPS_first", b"wolfCrypt_FIPS_last"],
 ];
-/// Each of those names has one of these in it.
+/// A file that has such a module has one of these in its string table, which is quick to search.
 const HASHED_NAME_PARTS: [&[u8]; 2] = [b"_bcm_text_start\0", b"FIPS_"];
 
-/// In a stripped file, the address analysis finds these ranges by how their ends are used.
+/// The ranges that a FIPS module hashes. In a stripped file this finds none; there the address
+/// analysis recognises them by how their ends are used.
 pub(crate) fn self_checked(input: &Input) -> Vec<Range<u64>> {
     let table = input.naming_symbols();
     if !HASHED_NAME_PARTS
@@ -51,6 +55,8 @@ pub(crate) fn self_checked(input: &Input) -> Vec<Range<u64>> {
     ranges.filter(|range| !range.is_empty()).collect()
 }
 
+/// The code that a language runtime knows by its addresses: all code in a file with OCaml or
+/// Haskell in it, or else V8's embedded builtins.
 pub(crate) fn foreign_code(input: &Input) -> Vec<Range<u64>> {
     let table = input.naming_symbols();
     let has_name = |text: &[u8]| memmem::find(table.strings, text).is_some();
@@ -58,7 +64,8 @@ pub(crate) fn foreign_code(input: &Input) -> Vec<Range<u64>> {
         .file
         .section(".rodata")
         .map_or(&[][..], |section| section.data);
-    // Reading the constants of a large C++ library would cost more than finding its functions.
+    // Only stripped programs are searched, as reading the constants of a large C++ library would
+    // cost more than finding its functions.
     let may_be_hidden = input.symbols.symbols.is_empty() && input.file.entry() != 0;
     if IMPORTS.par_iter().any(|name| has_name(name))
         || (may_be_hidden

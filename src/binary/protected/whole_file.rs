@@ -1,7 +1,7 @@
 //! Files that check, sign or index their own bytes as a whole, so that any rewrite breaks them.
 //!
-//! Nothing in their code need show it, so each is known by a name or by what lies beside it.
-//! Where only a part of a file is protected, [`super::runtimes`] says which.
+//! Nothing in their code need show it, so each kind is known by a name, or by a checksum file that
+//! lies beside it. Where only a part of a file is protected, [`super::runtimes`] says which.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -27,11 +27,12 @@ const SIGNATURE_SECTIONS: [&str; 7] = [
 ];
 /// How the kernel's `sign-file` ends a signature that it appends.
 const APPENDED_SIGNATURE: &[u8] = b"~Module signature appended~\n";
-/// The first byte of a `security.ima` attribute that is a signature, and not a hash that the
-/// kernel brings up to date.
+/// The values of the first byte of a `security.ima` attribute that mark a signature, as opposed to
+/// a hash that the kernel brings up to date by itself.
 const IMA_SIGNATURES: [u8; 2] = [3, 6];
 
-/// Refuses, with the cause, a file that would stop working if it were written anew. It lies at `path`.
+/// Refuses, with the cause, a file that would stop working if it were rewritten. `path` is where
+/// the file lies.
 pub(in crate::binary) fn check_whole_file(file: &Elf, path: &Path) -> Result<()> {
     let exports = SymbolTable::read(file, elf::SHT_DYNSYM);
     if let Some(checksum) = checksum_beside(file, &exports, path) {
@@ -63,9 +64,10 @@ pub(in crate::binary) fn check_whole_file(file: &Elf, path: &Path) -> Result<()>
     Ok(())
 }
 
-/// Whether `table` defines `name`. `None` if it has no such symbol, not even an undefined one.
+/// Returns `Some(true)` if `table` defines `name`, `Some(false)` if it imports it, and `None` if it
+/// has no such symbol.
 fn defines(table: &SymbolTable, name: &[u8]) -> Option<bool> {
-    // The strings are searched much faster than the symbols, and nearly always settle it.
+    // The string table is searched much faster than the symbols, and nearly always lacks the name.
     memmem::find(table.strings, name)?;
     let symbol = table.symbols.iter().find(|it| table.name(it) == name)?;
     Some(symbol.section().is_some())
@@ -75,8 +77,9 @@ fn has_text(file: &Elf, text: &[u8]) -> bool {
     (file.section(".rodata")).is_some_and(|it| memmem::find(it.data, text).is_some())
 }
 
-/// NSS keeps `libx.chk` beside `libx.so`. GnuTLS, libgcrypt and others keep `.libx.so.1.hmac` there,
-/// under the file's name or its soname, and fipscheck also looks in a folder of its own.
+/// Finds a file that holds this one's checksum. NSS keeps `libx.chk` beside `libx.so`. GnuTLS,
+/// libgcrypt and others keep `.libx.so.1.hmac` there, under the file's name or its soname, and
+/// fipscheck also looks in a folder of its own.
 fn checksum_beside(file: &Elf, exports: &SymbolTable, path: &Path) -> Option<PathBuf> {
     let real = path.canonicalize().ok()?;
     let soname = file
@@ -119,7 +122,8 @@ fn is_signed(file: &Elf, path: &Path) -> bool {
         || (has_attribute && IMA_SIGNATURES.contains(&attribute[0]))
 }
 
-/// The start-up code of a `-pg` program hands the bounds of its code to `__monstartup`.
+/// Whether the program was built with `-pg`. Its start-up code then hands the bounds of the
+/// original code to `__monstartup`. A static program is known by the strings of that function.
 fn profiles_itself(file: &Elf, exports: &SymbolTable) -> bool {
     let is_static = || file.segments.iter().all(|it| it.kind != elf::PT_INTERP);
     file.is_program()

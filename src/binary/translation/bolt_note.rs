@@ -1,4 +1,25 @@
-//! `.note.bolt_bat`, in the layout of BOLT 22: a table of first fragments, then one of the others.
+//! `.note.bolt_bat`: BOLT Address Translation (BAT), in the layout of BOLT 22.
+//!
+//! The note has a record for each *fragment*, a contiguous piece of a function's new code. The
+//! first fragments of all functions form the hot table, and the other fragments the cold table. A
+//! record lists *entries*, each of which pairs an output address with an offset in the input
+//! function:
+//!
+//! ```text
+//! table         count, records
+//! hot record    address, function hash, block count, secondary entry count, entries,
+//!               secondary entries
+//! cold record   address, index of its hot record, skew, entries
+//! entries       count, count of short entries, a bit for each of those, then for each entry:
+//!               address; 2 * offset + is_branch, unless short; for a block, its hash and index
+//! ```
+//!
+//! Hashes take eight bytes, and other numbers are LEB128. Addresses, offsets and indices are stored
+//! as the difference from the previous one. A short entry has the same offset in the output as in
+//! the input, apart from the skew. Relace reads short entries, but writes none.
+//!
+//! The note does not say where a function was in the input. A reader finds that by the function's
+//! symbol.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hashbrown::HashMap;
@@ -15,7 +36,7 @@ const OWNER: &[u8] = b"BOLT";
 const KIND: u32 = 1;
 const HASH_SIZE: u64 = 8;
 
-/// The start of a block, or else a branch, call or return.
+/// Marks the start of a basic block, or else a branch, call or return.
 #[derive(Clone, Copy)]
 struct BatEntry {
     output: u64,
@@ -24,11 +45,12 @@ struct BatEntry {
     is_branch: bool,
 }
 
-/// One fragment, encoded but for what depends on its place in the table.
+/// The record of one fragment, encoded but for the fields that depend on its place in the table.
 pub(crate) struct BatRecord {
     address: u64,
-    /// The first fragment of its function.
+    /// The address of the first fragment of its function.
     owner: u64,
+    /// The output address of its last entry, from which the next record's address counts.
     last_entry: u64,
     bytes: Vec<u8>,
 }
@@ -59,7 +81,8 @@ pub(crate) fn encode(function: &TranslatedFunction, records: &mut Vec<BatRecord>
             bytes.extend([0; HASH_SIZE as usize]);
             push_unsigned(&mut bytes, function.blocks.len() as u64);
         }
-        // No secondary entries, or no skew. Then the entries, none of them in the short form.
+        // The first zero is the count of secondary entries in a hot record, and the skew in a cold
+        // one. The second says that no entry is short.
         for number in [0, entries.len() as u64, 0] {
             push_unsigned(&mut bytes, number);
         }
@@ -87,6 +110,8 @@ pub(crate) fn encode(function: &TranslatedFunction, records: &mut Vec<BatRecord>
     }
 }
 
+/// The entries of one fragment: one at the start of each range, and one for each call, return and
+/// indirect jump within the copied bytes.
 fn entries(function: &TranslatedFunction, ranges: &[TranslatedRange]) -> Vec<BatEntry> {
     let code = &function.code;
     let mut entries = Vec::new();
@@ -115,6 +140,7 @@ fn entries(function: &TranslatedFunction, ranges: &[TranslatedRange]) -> Vec<Bat
     entries
 }
 
+/// Puts the records of all functions in order, and returns the whole note.
 pub(crate) fn write(mut records: Vec<BatRecord>) -> Result<Vec<u8>> {
     records.sort_unstable_by_key(|it| (it.address != it.owner, it.address));
     let (hot, cold) = records.split_at(records.partition_point(|it| it.address == it.owner));
@@ -136,18 +162,22 @@ pub(crate) fn write(mut records: Vec<BatRecord>) -> Result<Vec<u8>> {
     encode_note(OWNER, KIND, &bytes)
 }
 
-/// A record as it is read. `owner` indexes the first table.
+/// A record as it is read.
 struct BatFragment {
     address: u64,
+    /// The index of its function in the hot table.
     owner: usize,
     entries: Vec<BatEntry>,
 }
 
-/// The note knows no input addresses, so each function is given 4 GiB above all real ones.
+/// The note knows no input addresses, so each function is given a made-up range of 4 GiB, above all
+/// real addresses.
 fn stand_in_address(function: usize) -> u64 {
     ADDRESS_LIMIT + ((function as u64) << 32)
 }
 
+/// Reads the note in `section`. It gives no sizes, so the last entry of a fragment reaches to the
+/// end of the fragment's symbol.
 pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
     let note = notes(section).find(|note| note.owner == OWNER && note.kind == KIND);
     let mut reader = BatReader {
@@ -179,7 +209,8 @@ pub(super) fn read(file: &Elf, section: &Section) -> Result<Translation> {
         for (index, entry) in fragment.entries.iter().enumerate() {
             let next = fragment.entries.get(index + 1).map(|it| &it.output).or(end);
             let size = next.map_or(1, |it| it.saturating_sub(entry.output)) as u32;
-            // What BOLT added to a block must not be taken for the start of the next.
+            // The code may have grown in the output. The excess must not translate to the offset of
+            // the input's next entry, or beyond.
             let following = offsets.get(offsets.partition_point(|&it| it <= entry.offset));
             ranges.extend((size > 0).then(|| TranslatedRange {
                 output: entry.output,
@@ -212,7 +243,7 @@ struct BatReader<'data> {
 }
 
 impl BatReader<'_> {
-    /// All records, and how many are in the first table.
+    /// Reads both tables. Returns all records, and how many of them are in the hot table.
     fn tables(&mut self) -> Result<(Vec<BatFragment>, usize), Unreadable> {
         let mut fragments = Vec::new();
         for _ in 0..self.cursor.unsigned()? {
@@ -239,17 +270,19 @@ impl BatReader<'_> {
                 entries: self.entries(address, skew)?,
             });
         }
-        // Older layouts parse as far as this, by chance.
+        // An older layout may parse this far by chance, but then leaves bytes over.
         let is_whole = self.cursor.rest().iter().all(|&byte| byte == 0);
         is_whole.then_some((fragments, functions)).ok_or(Unreadable)
     }
 
+    /// Reads an output address, which is stored as the difference from the previous one.
     fn address(&mut self) -> Result<u64, Unreadable> {
         self.previous = self.previous.wrapping_add(self.cursor.unsigned()?);
         let is_valid = self.previous < ADDRESS_LIMIT;
         is_valid.then_some(self.previous).ok_or(Unreadable)
     }
 
+    /// Reads the entries of the fragment at `start`.
     fn entries(&mut self, start: u64, skew: u64) -> Result<Vec<BatEntry>, Unreadable> {
         let (count, short) = (self.cursor.unsigned()?, self.cursor.unsigned()?);
         let mask = self.cursor.take(short.div_ceil(8))?.rest();

@@ -1,4 +1,14 @@
-//! `.note.relace_map`: the input's addresses of functions and of every stretch of new code.
+//! `.note.relace_map`: Relace's own note, which gives the input address of every byte of new code.
+//!
+//! ```text
+//! head       a byte, 1 if the input had `.symtab`; the number of functions
+//! function   distance from the previous one's end, size, new entry or 0, hash of its name or 0
+//! body       the number of ranges; the ranges                      (repeated to the note's end)
+//! range      differences of its output and input addresses, 4 * size + flags
+//! ```
+//!
+//! Numbers are LEB128. A function is listed if it moved or has no symbol, as the output's symbols
+//! then cannot tell where it was.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use xxhash_rust::xxh3::xxh3_64;
@@ -12,15 +22,18 @@ const OWNER: &[u8] = b"Relace";
 /// The note's type is the version of its format.
 const VERSION: u32 = 1;
 
+/// The flags of a range. One that is no copy stands for a single instruction of the input.
 const IS_COPY: u64 = 2;
 const STARTS_BLOCK: u64 = 1;
 
-/// Never zero, which stands for no name, and short enough for two bytes.
+/// A hash of a function's name that fits two bytes of LEB128. It is never zero, which stands for no
+/// name.
 pub(super) fn name_hash(name: &[u8]) -> u16 {
     (xxh3_64(name) % 0x3fff) as u16 + 1
 }
 
-/// Appends the stretches of one function, each as differences from the end of the one before.
+/// Appends the ranges of one new body. Their addresses are stored as differences from the end of
+/// the range before.
 pub(crate) fn encode(fragments: &[Vec<TranslatedRange>], bytes: &mut Vec<u8>) {
     let count: usize = fragments.iter().map(Vec::len).sum();
     push_unsigned(bytes, count as u64);
@@ -36,7 +49,8 @@ pub(crate) fn encode(fragments: &[Vec<TranslatedRange>], bytes: &mut Vec<u8>) {
     }
 }
 
-/// `new_entry` is asked where a function moved to. `ranges` come from [`encode`].
+/// Returns the whole note. `new_entry` says where a function moved to, if it did, and `ranges` is
+/// the output of [`encode`].
 pub(crate) fn write(
     input: &Input,
     new_entry: impl Fn(FunctionId) -> Option<u64>,
@@ -77,6 +91,7 @@ pub(super) fn read(section: &Section) -> Result<Translation> {
     decode(Cursor::new(note.content, 0)).map_err(|_| anyhow!("it is damaged"))
 }
 
+/// Accepts only addresses in user space, so that sums cannot overflow.
 fn address(value: u64) -> Result<u64, Unreadable> {
     (value < ADDRESS_LIMIT).then_some(value).ok_or(Unreadable)
 }

@@ -1,6 +1,27 @@
-//! The way back from new code to the input, as an output carries it. See `docs/translation.md`.
+//! Address translation: the way from an output's new code back to its input. With it, a profile of
+//! the optimised binary can drive the next rewrite of the original, and a crash address can be
+//! looked up. See `docs/translation.md`.
 //!
-//! BOLT's note knows only offsets in functions, so Relace's own exact one stands beside it.
+//! A [`Translation`] is a sorted list of ranges of new code, each with the input address that it
+//! stands for:
+//!
+//! ```text
+//! output          input
+//! 5000..5012      1260..1272      copied, so each byte keeps its distance from the start
+//! 5012..5018      1272            a re-encoded branch; all its bytes stand for the old one
+//! ```
+//!
+//! Old code is where it was, so an address in no range translates to itself.
+//!
+//! With `-enable-bat` an output carries this in two notes. `bolt_note` is BOLT's own format, BOLT
+//! Address Translation (BAT), which lets perf2bolt read our output and us read llvm-bolt's. It
+//! records only offsets within functions, at blocks and branches, so Relace's `exact_note` stands
+//! beside it and is preferred. Each file both encodes and reads its note. A saved address map is a
+//! third source.
+//!
+//! `symbols` recovers the input's symbols from the output's, and `translator` is the public
+//! interface. They use the ELF views and names of the parent folder, and `formats` for the saved
+//! map.
 
 pub(crate) mod bolt_note;
 pub(crate) mod exact_note;
@@ -19,18 +40,22 @@ use crate::isa::Isa;
 pub(crate) const BOLT_SECTION: &str = ".note.bolt_bat";
 pub(crate) const EXACT_SECTION: &str = ".note.relace_map";
 
-/// Bytes of new code, and what they stand for.
+/// A range of new code, and the place in the input that it stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TranslatedRange {
+    /// The address at which the range starts in the output.
     pub(crate) output: u64,
+    /// The address of the corresponding instruction in the input.
     pub(crate) input: u64,
     pub(crate) size: u32,
     /// How many bytes keep their distance from the start. The others stand for `input` itself.
     pub(crate) copied: u32,
+    /// Whether a basic block starts here.
     pub(crate) starts_block: bool,
 }
 
 impl TranslatedRange {
+    /// The input address of `output`, which must lie in this range.
     fn input_of(&self, output: u64) -> u64 {
         let distance = output - self.output;
         let is_copied = distance < self.copied.into();
@@ -38,43 +63,48 @@ impl TranslatedRange {
     }
 }
 
-/// A function that has fragments of its own.
+/// A function whose new body is to be described in the notes.
 pub(crate) struct TranslatedFunction<'a> {
     pub(crate) code: Decoded<'a>,
     /// Where its blocks start in the input. Sorted.
     pub(crate) blocks: Vec<u64>,
-    /// The stretches of each fragment, which cover it. The first fragment holds the entry.
+    /// For each *fragment*, a contiguous piece of the new body, the ranges that cover it, in order.
+    /// The first fragment holds the entry.
     pub(crate) fragments: Vec<Vec<TranslatedRange>>,
 }
 
 /// A function of the input that moved, or that has no symbol.
 #[derive(Clone, Copy, Debug)]
 struct OriginalFunction {
+    /// Its address in the input.
     address: u64,
     size: u32,
-    /// Where its new body starts.
+    /// Where its new body starts, if it moved.
     entry: Option<u64>,
-    /// A short hash of its name, which tells apart functions that share a body.
+    /// A short hash of its name, which tells apart functions that were folded into one body. It is
+    /// `None` if the function has no symbol.
     name_hash: Option<u16>,
 }
 
 /// Where a translation comes from, which decides how much it knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TranslationSource {
-    Exact {
-        had_symbols: bool,
-    },
-    /// Input addresses of moved code are made up, and distances within a block may be off.
+    /// Relace's own note. `had_symbols` says whether the input had `.symtab`.
+    Exact { had_symbols: bool },
+    /// The BAT note. Input addresses of moved code are made up, and distances within a block may be
+    /// off.
     Bolt,
-    /// It lists no functions.
+    /// A map that `--address-map` saved. It has exact addresses, but lists no functions.
     SavedMap,
 }
 
+/// Translates the addresses of one output to those of its input.
 pub(crate) struct Translation {
     pub(crate) source: TranslationSource,
-    /// By output address. Of folded functions, the one that owns the body comes last.
+    /// By output address. Functions that were folded into one body have ranges at the same
+    /// addresses, and those of the function that owns the body come last.
     ranges: Vec<TranslatedRange>,
-    /// Those that moved first, by their entries.
+    /// The functions that moved, by their new entries, and then the others.
     originals: Vec<OriginalFunction>,
 }
 
@@ -93,7 +123,7 @@ impl Translation {
         }
     }
 
-    /// `None` if the file has neither note.
+    /// Reads the better of the two notes. Returns `None` if the file has neither.
     pub(crate) fn read(file: &Elf) -> Result<Option<Self>> {
         let context = |name| move || format!("cannot read {name}");
         if let Some(section) = file.section(EXACT_SECTION) {
@@ -105,7 +135,8 @@ impl Translation {
         bolts.transpose().with_context(context(BOLT_SECTION))
     }
 
-    /// From the records of a saved map, which do not say where a re-encoded instruction ends.
+    /// Builds a translation from the runs of a saved map. The run of a re-encoded instruction has
+    /// no length, so it is taken to reach to the next run, but no further than an instruction can.
     fn of_runs(mut runs: Vec<Run>, isa: &Isa) -> Self {
         runs.par_sort_by_key(|run| (run.output, run.length, !run.input));
         let mut ranges = Vec::with_capacity(runs.len());
@@ -124,25 +155,26 @@ impl Translation {
         Self::new(TranslationSource::SavedMap, ranges, Vec::new())
     }
 
+    /// All ranges of new code, by output address.
     pub(crate) fn stretches(&self) -> &[TranslatedRange] {
         &self.ranges
     }
 
-    /// `None` outside the new code.
+    /// The range that holds `output`, or `None` outside the new code.
     pub(crate) fn stretch_at(&self, output: u64) -> Option<&TranslatedRange> {
         let after = self.ranges.partition_point(|it| it.output <= output);
         let last = self.ranges[..after].last();
         last.filter(|it| output - it.output < it.size.into())
     }
 
-    /// What the code at `output` was in the input. Old code is where it was.
+    /// The input address of the code at `output`. Old code is where it was.
     pub(crate) fn input(&self, output: u64) -> u64 {
         let range = self.stretch_at(output);
         range.map_or(output, |it| it.input_of(output))
     }
 
-    /// The input address of the function whose new body starts at `output`. That need not be the
-    /// first instruction there: a function may have begun with a jump that is gone.
+    /// The input address of the function whose new body starts at `output`. This can differ from
+    /// [`Self::input`], because the function may have begun with a jump that was dropped.
     pub(crate) fn function_entered_at(&self, output: u64) -> Option<u64> {
         let (first, sharers) = (self.input(output), self.entered_at(output));
         let owner = sharers
@@ -151,6 +183,7 @@ impl Translation {
         owner.or(sharers.first()).map(|it| it.address)
     }
 
+    /// The functions whose new body starts at `output`. There are several if they were folded.
     fn entered_at(&self, output: u64) -> &[OriginalFunction] {
         let is_before = |it: &OriginalFunction| it.entry.is_some_and(|entry| entry < output);
         let rest = &self.originals[self.originals.partition_point(is_before)..];

@@ -1,4 +1,10 @@
-//! Recovers the input's symbols from those of the output.
+//! Recovers the input's symbols from those of an output, so that a profile of the output can be
+//! written in the names of the input without the input at hand.
+//!
+//! A rewrite points the symbols of moved functions at their new bodies, and adds symbols for
+//! further fragments, old bodies and inlined labels. This undoes both: it takes each moved symbol
+//! back to its input address and size, and drops the added ones. The order of addresses matters,
+//! because local symbols of the same name are numbered by it.
 
 use anyhow::{Result, ensure};
 use hashbrown::HashSet;
@@ -10,6 +16,7 @@ use crate::binary::functions::part_names::{OLD_BODY_SUFFIX, fragment_addresses};
 use crate::binary::{NamedSymbol, Names, Symbol, SymbolFacts, SymbolTable};
 use crate::formats::output_names::made_up_name;
 
+/// A function of the input that has no symbol, with the name that is made up from its address.
 pub(crate) struct NamelessFunction {
     address: u64,
     size: u64,
@@ -17,7 +24,8 @@ pub(crate) struct NamelessFunction {
 }
 
 impl Translation {
-    /// Fails if the output lost the symbols that a profile of the input is written in.
+    /// Fails if the input had symbols, in which its profile must be written, and the output has
+    /// since been stripped of them.
     pub(crate) fn ensure_named(&self, has_symbols: bool) -> Result<()> {
         ensure!(
             has_symbols || self.source != TranslationSource::Exact { had_symbols: true },
@@ -27,7 +35,8 @@ impl Translation {
         Ok(())
     }
 
-    /// The address, size and made-up name of each function of the input that has no symbol.
+    /// The functions of the input that have no symbol. The caller keeps them, so that the result of
+    /// [`Self::input_names`] can borrow their names.
     pub(crate) fn nameless(&self) -> Vec<NamelessFunction> {
         let nameless = self.originals.iter().filter(|it| it.name_hash.is_none());
         nameless
@@ -39,7 +48,7 @@ impl Translation {
             .collect()
     }
 
-    /// The input's names, from the output's `table` and from [`Self::nameless`].
+    /// The input's profile names, from the output's symbol `table` and from [`Self::nameless`].
     pub(crate) fn input_names<'a>(
         &self,
         table: &SymbolTable<'a>,
@@ -54,9 +63,11 @@ impl Translation {
         let old_bodies = table.symbols.iter().filter(is_old_body);
         let old_bodies: HashSet<u64> = old_bodies.map(SymbolFacts::value).collect();
         let (mut claimed, mut exported) = (HashSet::new(), HashSet::new());
+        // The address and size that a symbol had in the input, or `None` if the rewrite added it.
         let extent = |symbol: &Symbol| {
             let (name, address) = (table.name(symbol), symbol.value());
-            // In `.dynsym`, which is loaded, weak entries repeat a name for each part of its code.
+            // Only `.dynsym` has an address. There, the rewrite repeats an exported name in a weak
+            // symbol for each further piece of its code.
             let is_repeated = table.address != 0 && !exported.insert(symbol.st_name);
             let is_new =
                 || !self.entered_at(address).is_empty() || self.stretch_at(address).is_some();
@@ -68,6 +79,9 @@ impl Translation {
                 let is_added = symbol.size() == 0 && symbol.st_other.0 == STV_HIDDEN.0 && is_new();
                 return (!is_added).then(|| (address, symbol.size()));
             }
+            // The functions whose new body starts here. If there is none, the symbol names code
+            // that stayed, an old body or a further fragment, or it is an entry that a saved map
+            // does not list.
             let sharers = self.entered_at(address);
             let Some(first) = sharers.first() else {
                 return match self.stretch_at(address) {
@@ -82,6 +96,7 @@ impl Translation {
                     Some(range) => Some((range.input_of(address), 0)),
                 };
             };
+            // Of folded functions, each goes to the first symbol that has the hash of its name.
             let is_meant = |it: &&OriginalFunction| {
                 sharers.len() > 1
                     && it.name_hash == Some(name_hash(name))
@@ -101,7 +116,8 @@ impl Translation {
             local: false,
         }));
         match self.source {
-            // The order of the input's addresses is lost, and with it the numbers of locals.
+            // The BAT note loses the order of the input's addresses, and with it the numbers of
+            // locals.
             TranslationSource::Bolt => Names::new(symbols).with_files(),
             _ => Names::new(symbols),
         }

@@ -1,4 +1,9 @@
-//! Translates addresses between a rewritten file and its input.
+//! The public interface for translating addresses between a rewritten file and its input, in both
+//! directions. `relace map` is built on it.
+//!
+//! An output address has one place in the input. An input address may have several copies in the
+//! output, as when its block was duplicated, or none, as when it was a jump that is no longer
+//! needed.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -42,18 +47,21 @@ pub struct Place {
 /// ```
 pub struct Translator {
     translation: Translation,
-    /// The input's addresses and their first copies, by input address, with a length each.
+    /// The new code, sorted by input address.
     copies: Vec<CodeCopy>,
-    /// The longest of `copies`, which bounds a search.
+    /// The greatest length in `copies`, which bounds how far back a search must look.
     longest: u32,
-    /// The input's symbols, by address.
+    /// The extents and profile names of the input's symbols, by address.
     symbols: Vec<(Range<u64>, String)>,
+    /// Maps a profile name to its index in `symbols`.
     by_name: OnceLock<HashMap<String, usize>>,
     is_of_input: bool,
     /// The addresses that the opened file takes in memory.
     image: Range<u64>,
 }
 
+/// The `length` bytes at `input` have a copy at `output`. A re-encoded instruction, and the entry
+/// of a moved function, have a length of one.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct CodeCopy {
     input: u64,
@@ -119,7 +127,8 @@ impl Translator {
             output: it.output,
             length: it.copied.max(1),
         };
-        // What follows a run without a record of its own is no copy of the run's last instruction.
+        // Added code, such as a closing jump, stands for an instruction in the range before it. It
+        // is no second copy of that instruction.
         let is_tail = |pair: &[TranslatedRange]| {
             pair[1].copied == 0 && pair[1].input.wrapping_sub(pair[0].input) < pair[0].copied.into()
         };
@@ -193,6 +202,7 @@ impl Translator {
         extent.contains(&address).then(|| self.place(address))
     }
 
+    /// Describes an address of the input.
     fn place(&self, input: u64) -> Place {
         let after = self.symbols.partition_point(|it| it.0.start <= input);
         let symbol = self.symbols[..after].last().filter(|it| input < it.0.end);
@@ -209,6 +219,7 @@ impl Translator {
         }
     }
 
+    /// The sorted output addresses of all copies of the byte at `input`.
     fn copies_of(&self, input: u64) -> Vec<u64> {
         let earlier = &self.copies[..self.copies.partition_point(|copy| copy.input <= input)];
         let mut outputs: Vec<u64> = (earlier.iter().rev())
@@ -223,7 +234,8 @@ impl Translator {
     }
 }
 
-/// A symbol without a size reaches to the next, but not past its section, as into the PLT.
+/// The extent and the profile name of each symbol. A symbol without a size reaches to the next, but
+/// is cut off at the end of its section, so that it does not claim the PLT.
 fn extents(names: &Names, file: &Elf) -> Vec<(Range<u64>, String)> {
     let code = Vec::from_iter(file.sections.iter().filter(|it| it.is_executable()));
     let owned = |(range, name): (Range<u64>, Cow<[u8]>)| {

@@ -1,4 +1,24 @@
-//! Runs a frame's unwind program, giving the rules in force at each address.
+//! Runs a function's call frame instructions (CFI), and gives the table that they describe.
+//!
+//! Each row of the table holds for a range of addresses. It says how to compute the canonical frame
+//! address (CFA), which is the stack pointer's value before the call, and where the caller's
+//! registers are saved:
+//!
+//! ```text
+//! code                CFI                             row: CFA    rbx
+//! 0  push %rbx        (from the CIE)                  0    rsp+8  unchanged
+//! 1  call f           advance 1; def_cfa_offset 16;   1    rsp+16 at CFA-16
+//! 6  pop  %rbx          offset rbx, -16
+//! 7  ret              advance 6; def_cfa_offset 8     7    rsp+8  at CFA-16
+//! ```
+//!
+//! The instructions state only the differences from one row to the next, so they are meaningless
+//! once blocks are reordered. With whole rows, the emitter can write the difference between any
+//! two.
+//!
+//! Common rules are decoded. Rare ones, such as DWARF expressions, are kept as the bytes of their
+//! instruction and copied. A rule that depends on where the code lies cannot be copied, so it makes
+//! the table [`Unreadable`].
 
 use gimli::DwCfa;
 
@@ -10,52 +30,57 @@ use crate::support::encoding::{Cursor, Unreadable};
 /// How to find the canonical frame address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cfa {
-    Register {
-        register: u8,
-        offset: i64,
-    },
-    /// An index into [`UnwindTable::verbatim_instructions`].
+    /// The value of a register, by its DWARF number, plus an offset.
+    Register { register: u8, offset: i64 },
+    /// A DWARF expression: an index into [`UnwindTable::verbatim_instructions`].
     Expression(u16),
 }
 
-/// How to recover one register.
+/// How to recover the value that one register had in the caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum RegisterRule {
-    /// Not saved: it still holds the caller's value.
+    /// No rule was given, which unwinders take to mean that the register still holds that value.
     Unchanged,
-    /// Saved at this multiple of the data alignment from the frame address.
+    /// Saved at the CFA plus this multiple of [`UnwindTable::data_alignment`].
     Saved(u16),
     /// Anything else: an index into [`UnwindTable::verbatim_instructions`].
     Verbatim(u16),
 }
 
+/// The rules that hold over one range of addresses. A row has meaning only within its table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct UnwindRow {
     pub(crate) cfa: Cfa,
-    /// Names a set of rules. See [`UnwindTable::registers_of`].
+    /// Identifies the rules of all registers, which [`UnwindTable::registers_of`] returns. Rows
+    /// with the same number have the same rules.
     pub(crate) registers: u32,
     /// Bytes of pushed arguments, which the unwinder drops on the way to a landing pad.
     pub(crate) arguments_size: u32,
 }
 
-/// The unwind rules of one function. A worker keeps one and refills it.
+/// The rows of one function. A worker keeps one table and reloads it, to reuse its memory.
 #[derive(Default)]
 pub(crate) struct UnwindTable<'data> {
-    /// Each state with the address from which it holds, ascending.
+    /// Each row with the address from which it holds, ascending. A loaded table has at least one.
     pub(crate) rows: Vec<(u64, UnwindRow)>,
-    /// Sets of a rule for each of `columns` registers, one after another. Rows share them.
+    /// Sets of `columns` rules, one for each register, laid end to end. Rows share a set until a
+    /// rule changes.
     rule_sets: Vec<RegisterRule>,
+    /// This and the next two are the CPU's [`UnwindFacts`](crate::isa::UnwindFacts).
     columns: usize,
     general_registers: u8,
     program_counter: u8,
+    /// Advances count in units of this.
     pub(crate) code_alignment: u32,
-    /// Whole instructions for the rare rules, which are copied rather than understood.
+    /// The whole instructions of the rare rules, which are copied rather than understood.
     pub(crate) verbatim_instructions: Vec<&'data [u8]>,
+    /// The offsets of saved registers count in units of this.
     pub(crate) data_alignment: i64,
-    /// What the common entry sets up.
+    /// The row that the common information entry (CIE) sets up, which `DW_CFA_restore` refers to.
     pub(crate) initial: Option<UnwindRow>,
+    /// The stack of `DW_CFA_remember_state`.
     remembered: Vec<UnwindRow>,
-    /// The last register set belongs to no row yet, so it can change in place.
+    /// Only the row that is being built uses the last rule set, so that set can change in place.
     last_set_is_unshared: bool,
 }
 
@@ -71,13 +96,14 @@ pub(crate) struct CieProgram<'data> {
 }
 
 impl<'data> UnwindTable<'data> {
-    /// Replaces the rules with those of `fde`. Fails if they cannot describe moved code.
+    /// Replaces the table with that of the frame description entry `fde`. Fails if its instructions
+    /// are damaged, or could not describe moved code.
     pub(crate) fn load(&mut self, input: &Input<'data>, fde: &Fde) -> Result<(), Unreadable> {
         let (cie, program) = (input.eh_frame.cie(fde), input.eh_frame.instructions(fde));
         self.load_programs(input.isa, cie.program, program, fde.address)
     }
 
-    /// The same for any `program` that describes the code at `start`.
+    /// As [`Self::load`], for any `program` that describes the code at `start`.
     pub(crate) fn load_programs(
         &mut self,
         isa: &Isa,
@@ -85,7 +111,7 @@ impl<'data> UnwindTable<'data> {
         program: &'data [u8],
         start: u64,
     ) -> Result<(), Unreadable> {
-        // Moved code may need a row at any instruction.
+        // Moved code may need a row at any instruction, so advances must be able to reach each.
         if cie.data_alignment == 0 || !isa.instruction_alignment.is_multiple_of(cie.code_alignment)
         {
             return Err(Unreadable);
@@ -112,6 +138,7 @@ impl<'data> UnwindTable<'data> {
             arguments_size: 0,
         };
         self.run(cie.instructions, start, &mut row)?;
+        // A CIE may only set rules. It must not advance, or leave a remembered row behind.
         if !self.rows.is_empty() || !self.remembered.is_empty() {
             return Err(Unreadable);
         }
@@ -122,7 +149,7 @@ impl<'data> UnwindTable<'data> {
         Ok(())
     }
 
-    /// Whether the code starts with a frame already built, as a split-off part does.
+    /// Whether the code starts with a stack frame already built, as a `.cold` part does.
     pub(crate) fn starts_inside_a_frame(&self) -> bool {
         self.rows.first().map(|row| row.1.cfa) != self.initial.map(|it| it.cfa)
     }
@@ -139,6 +166,8 @@ impl<'data> UnwindTable<'data> {
             .saturating_sub(1)
     }
 
+    /// Runs `program` from `address`, and appends a row at each advance. Returns the address at
+    /// which the unfinished `row` starts.
     fn run(
         &mut self,
         program: &'data [u8],
@@ -157,7 +186,8 @@ impl<'data> UnwindTable<'data> {
         Ok(address)
     }
 
-    /// Runs one instruction, and returns how far it advances the address.
+    /// Applies one instruction to `row`. Returns how far it advances the address, in units of the
+    /// code alignment.
     fn run_instruction(
         &mut self,
         cursor: &mut Cursor<'data>,
@@ -165,6 +195,7 @@ impl<'data> UnwindTable<'data> {
     ) -> Result<u32, Unreadable> {
         let (start, program_counter) = (cursor.rest(), self.program_counter);
         let byte = cursor.byte()?;
+        // Three opcodes take only the top two bits, and have an operand in the other six.
         let (opcode, operand) = if byte >= 0x40 {
             (byte & 0xc0, byte & 0x3f)
         } else {
@@ -216,7 +247,7 @@ impl<'data> UnwindTable<'data> {
         Ok(0)
     }
 
-    /// Returns whether `opcode` is one that sets the frame address's register or offset.
+    /// If `opcode` sets the CFA's register or offset, applies it and returns true.
     fn define_cfa(
         &self,
         opcode: DwCfa,
@@ -257,6 +288,7 @@ impl<'data> UnwindTable<'data> {
         Ok(true)
     }
 
+    /// Gives `register` the rule that it has in the CIE's row.
     fn restore_rule(&mut self, row: &mut UnwindRow, register: u64) -> Result<(), Unreadable> {
         let initial = self.registers_of(self.initial.ok_or(Unreadable)?);
         self.set_rule(
@@ -266,6 +298,7 @@ impl<'data> UnwindTable<'data> {
         )
     }
 
+    /// Changes one rule of `row`, after copying its rule set if that is shared.
     fn set_rule(
         &mut self,
         row: &mut UnwindRow,
@@ -284,7 +317,7 @@ impl<'data> UnwindTable<'data> {
         Ok(())
     }
 
-    /// Keeps the instruction that runs from `start` to the cursor.
+    /// Keeps the instruction that runs from `start` to the cursor, and returns its index.
     fn keep_verbatim(&mut self, start: &'data [u8], cursor: &Cursor) -> Result<u16, Unreadable> {
         self.verbatim_instructions
             .push(&start[..start.len() - cursor.rest().len()]);
@@ -314,7 +347,8 @@ fn skip_register_rule(
     Ok(register)
 }
 
-/// Steps over an expression, unless its value depends on where the code or the table lies.
+/// Steps over a DWARF expression. Fails if it reads the program counter or holds an address, as its
+/// value would then depend on where the code or the table lies.
 fn skip_expression(cursor: &mut Cursor, program_counter: u8) -> Result<(), Unreadable> {
     let length = cursor.unsigned()?;
     let bytes = gimli::EndianSlice::new(cursor.take(length)?.rest(), gimli::LittleEndian);

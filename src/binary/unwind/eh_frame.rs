@@ -1,4 +1,16 @@
-//! The records of the input's `.eh_frame`.
+//! Splits the input's `.eh_frame` into its records.
+//!
+//! ```text
+//! CIE:  length | 0               | version, augmentation, alignments, ..   | instructions
+//! FDE:  length | distance to CIE | function address, size, LSDA pointer    | instructions
+//! ```
+//!
+//! A frame description entry (FDE) describes one function, and refers back to a common information
+//! entry (CIE). The letters of the CIE's augmentation string say which optional fields exist and
+//! how pointers are encoded. The call frame instructions are only located here; `cfi` runs them.
+//!
+//! The output gets a new `.eh_frame` with all of these records, so one that cannot be read, or
+//! whose pointers the linker could not write, is an error for the whole file.
 
 use anyhow::{Context, Result, ensure};
 use gimli::DwEhPe;
@@ -14,30 +26,38 @@ pub(crate) struct Cie<'data> {
     /// The whole record, length included.
     pub(crate) record: &'data [u8],
     pub(crate) program: CieProgram<'data>,
+    /// Whether its FDEs have a length and optional fields before their instructions.
     pub(crate) has_augmentation_data: bool,
+    /// How its FDEs store the address of their function.
     pub(crate) address_encoding: PointerEncoding,
+    /// How its FDEs point to their language-specific data area (LSDA), if they do.
     pub(crate) lsda_encoding: Option<PointerEncoding>,
     pub(crate) personality: Option<Personality>,
+    /// Its FDEs describe the code that signal handlers return to.
     pub(crate) is_signal_frame: bool,
 }
 
+/// A CIE's pointer to the personality routine, which interprets LSDAs when an exception is thrown.
 #[derive(Clone, Copy)]
 pub(crate) struct Personality {
-    /// Where the pointer lies in its record.
+    /// The offset of the pointer in the CIE's record.
     pub(crate) field: u32,
     pub(crate) encoding: PointerEncoding,
-    /// The routine, or the slot that holds its address.
+    /// The address of the routine, or for an indirect encoding that of the slot which holds it.
     pub(crate) address: u64,
 }
 
 /// A frame description entry (FDE).
 #[derive(Clone, Copy)]
 pub(crate) struct Fde {
+    /// The start of the code that it describes.
     pub(crate) address: u64,
-    /// The address of its language-specific data area, or zero.
+    /// The address of its language-specific data area (LSDA), or zero if it has none.
     pub(crate) exception_table: u64,
     pub(crate) size: u32,
+    /// An index into [`EhFrame::cies`].
     pub(crate) cie: u32,
+    /// The start and end of its call frame instructions, as offsets in the section.
     instructions: [u32; 2],
 }
 
@@ -47,17 +67,19 @@ impl Fde {
     }
 }
 
+/// The records of `.eh_frame`. A file without that section has none.
 #[derive(Default)]
 pub(crate) struct EhFrame<'data> {
     bytes: &'data [u8],
     pub(crate) cies: Vec<Cie<'data>>,
-    /// By address. Those of discarded or empty functions are left out.
+    /// The FDEs, by address. Those of discarded or empty functions are left out.
     pub(crate) entries: Vec<Fde>,
 }
 
 impl<'data> EhFrame<'data> {
     pub(crate) fn read(file: &Elf<'data>) -> Result<Self> {
         let Some(section) = file.section(".eh_frame").filter(|it| it.is_loaded()) else {
+            // An `.eh_frame_hdr` of up to twelve bytes indexes no FDE.
             let has_header = file
                 .segments
                 .iter()
@@ -99,7 +121,7 @@ impl<'data> EhFrame<'data> {
         Ok(eh_frame)
     }
 
-    /// A table that holds only this common entry.
+    /// A table that holds only this CIE.
     pub(crate) fn of_cie(record: &'data [u8]) -> Result<Self, Unreadable> {
         let mut eh_frame = Self::default();
         eh_frame.read_record(&mut Cursor::new(record, 0), 0, &mut HashMap::new())?;
@@ -110,10 +132,12 @@ impl<'data> EhFrame<'data> {
         &self.cies[fde.cie as usize]
     }
 
+    /// The call frame instructions of `fde`, without those of its CIE.
     pub(crate) fn instructions(&self, fde: &Fde) -> &'data [u8] {
         &self.bytes[fde.instructions[0] as usize..fde.instructions[1] as usize]
     }
 
+    /// Reads one CIE or FDE. `cie_indices` maps the address of each CIE so far to its index.
     fn read_record(
         &mut self,
         cursor: &mut Cursor<'data>,
@@ -122,7 +146,7 @@ impl<'data> EhFrame<'data> {
     ) -> Result<(), Unreadable> {
         let (start, whole) = (cursor.address(), cursor.rest());
         let length = cursor.u32()?;
-        // A terminator need not be last: unwinders find later records through the header.
+        // A terminator need not be last, as unwinders find later records through `.eh_frame_hdr`.
         if length == 0 {
             return Ok(());
         }
@@ -144,6 +168,7 @@ impl<'data> EhFrame<'data> {
     }
 }
 
+/// Reads a CIE from its version on. `record` is all of it, and `start` is its address.
 fn read_cie<'data>(
     mut cursor: Cursor<'data>,
     start: u64,
@@ -202,6 +227,7 @@ fn read_cie<'data>(
     Ok(cie)
 }
 
+/// Reads an FDE from its function's address on.
 fn read_fde(
     mut cursor: Cursor,
     section_address: u64,

@@ -1,4 +1,21 @@
-//! Reads a function's language-specific data area (LSDA).
+//! Reads a function's language-specific data area (LSDA), its table in `.gcc_except_table`. When a
+//! call throws, the personality routine looks there for the *landing pad*: the code that runs
+//! destructors or catches the exception.
+//!
+//! ```text
+//! header            the base of landing pads, encodings, and where the type table ends
+//! call-site table   for each range of code: start, length, landing pad, first action
+//! action table      linked lists of filters: 0 cleans up, N catches type N, and a negative
+//!                   filter is an exception specification
+//! type table        pointers to `type_info`, indexed backwards from its end
+//! specifications    lists of type indices, each ending in zero
+//! ```
+//!
+//! Only the call-site table refers to code, so only that is decoded, to be rebuilt for the new
+//! layout. The other three, here called the *handlers*, are copied. The format does not state their
+//! sizes, so those are measured by following every action that a call site uses.
+//!
+//! An LSDA is found through its function's frame description entry (FDE).
 
 use std::ops::Range;
 
@@ -8,12 +25,14 @@ use super::Fde;
 use crate::binary::Elf;
 use crate::support::encoding::{Cursor, PointerEncoding, Unreadable};
 
-/// A call site whose actions and type lists together are longer than this is taken for damaged.
+/// A call site whose actions and exception specifications take more steps than this is taken for
+/// damaged, as its list of actions may be a cycle.
 const CHAIN_LIMIT: usize = 4096;
 
-/// What happens when the code in a range throws.
+/// A record of the call-site table: what happens when the code in a range throws.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CallSite {
+    /// The input address at which the range starts.
     pub(crate) start: u64,
     /// The input address of the landing pad, or zero to go on unwinding.
     pub(crate) landing_pad: u64,
@@ -22,12 +41,13 @@ pub(crate) struct CallSite {
     pub(crate) action: u32,
 }
 
+/// The part of an LSDA that refers to code.
 pub(crate) struct Lsda {
     /// Disjoint, by input address.
     pub(crate) call_sites: Vec<CallSite>,
 }
 
-/// The part of a table that names no code.
+/// The part of an LSDA that refers to no code: the actions, the types and the specifications.
 #[derive(Clone, Copy)]
 pub(crate) struct LsdaHandlers<'data> {
     /// From the action table to the end of the segment, as the format gives no size.
@@ -36,23 +56,29 @@ pub(crate) struct LsdaHandlers<'data> {
     pub(crate) types: Option<(PointerEncoding, usize)>,
 }
 
-/// How much of each sub-table some actions use.
+/// How much of each table of the handlers is used by some call sites.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct HandlerExtent {
     pub(crate) action_bytes: usize,
+    /// The highest index into the type table.
     pub(crate) types: usize,
     pub(crate) specification_bytes: usize,
 }
 
+/// What the header says, and where it puts the tables.
 struct LsdaHeader<'data> {
+    /// The address that landing pads count from, which is the function's start unless the header
+    /// gives another.
     landing_pad_base: u64,
+    /// The encoding of the numbers in the call-site table.
     encoding: DwEhPe,
+    /// The call-site table.
     records: Cursor<'data>,
     handlers: LsdaHandlers<'data>,
 }
 
 impl Lsda {
-    /// The frame's landing pads, as far as its table can be read.
+    /// The landing pads of the function that `fde` describes, as far as its LSDA can be read.
     pub(crate) fn landing_pads(file: &Elf, fde: &Fde) -> impl Iterator<Item = u64> + use<> {
         let mut call_sites = Vec::new();
         if fde.exception_table != 0 {
@@ -64,7 +90,8 @@ impl Lsda {
             .filter(|&pad| pad != 0)
     }
 
-    /// Reads and checks the frame's table, if it has one.
+    /// Reads the LSDA of `fde`, if it has one, and checks that its handlers can be copied. Absolute
+    /// type pointers in a position-independent file cannot, as they need dynamic relocations.
     pub(crate) fn read(file: &Elf, fde: &Fde) -> Result<Option<Self>, Unreadable> {
         if fde.exception_table == 0 {
             return Ok(None);
@@ -85,6 +112,8 @@ impl Lsda {
     }
 }
 
+/// Appends the records of the call-site table to `call_sites`, where they stay even if a later one
+/// is damaged.
 fn read_call_sites<'data>(
     file: &Elf<'data>,
     fde: &Fde,
@@ -130,8 +159,11 @@ fn read_call_sites<'data>(
     Ok(handlers)
 }
 
-/// Clang lets the call sites of a function's sections run on over the tables of the later ones,
-/// which all share its actions. Whether the next of those starts at `records`, after padding.
+/// Whether the LSDA of another part of the same function starts at `records`, after padding.
+///
+/// When Clang splits a function into sections, each gets an LSDA, and all share one action table.
+/// The action table has to follow the call-site table, so the stated length of each call-site table
+/// runs on over the LSDAs of the later sections.
 fn starts_sibling(file: &Elf, fde: &Fde, records: &Cursor, handlers: &LsdaHandlers) -> bool {
     let sibling = records.address().next_multiple_of(4);
     let padding = records.rest().get(..(sibling - records.address()) as usize);
@@ -140,6 +172,7 @@ fn starts_sibling(file: &Elf, fde: &Fde, records: &Cursor, handlers: &LsdaHandle
             .is_ok_and(|it| it.handlers.actions.address() == handlers.actions.address())
 }
 
+/// Reads the header of the LSDA at `lsda`, which belongs to the code at `function`.
 fn read_header<'data>(
     file: &Elf<'data>,
     function: u64,
@@ -181,10 +214,12 @@ fn read_header<'data>(
 }
 
 impl<'data> LsdaHandlers<'data> {
+    /// Locates the handlers of `fde`, which must have an LSDA.
     pub(crate) fn read(file: &Elf<'data>, fde: &Fde) -> Result<Self, Unreadable> {
         read_header(file, fde.address, fde.exception_table).map(|header| header.handlers)
     }
 
+    /// A cursor at `offset` from the start of the action table.
     fn at(&self, offset: usize) -> Result<Cursor<'data>, Unreadable> {
         let mut cursor = self.actions;
         cursor.take(offset as u64)?;
@@ -196,7 +231,8 @@ impl<'data> LsdaHandlers<'data> {
         self.at(self.types.ok_or(Unreadable)?.1)
     }
 
-    /// Type entries count backwards from their end, from 1.
+    /// The address in an entry of the type table, which is zero for `catch (...)`. Entries count
+    /// backwards from the table's end, starting at 1.
     pub(crate) fn type_entry(&self, index: usize) -> Result<u64, Unreadable> {
         let (encoding, end) = self.types.ok_or(Unreadable)?;
         let offset = index
@@ -205,6 +241,7 @@ impl<'data> LsdaHandlers<'data> {
         self.at(offset.ok_or(Unreadable)?)?.pointer(encoding.raw)
     }
 
+    /// Measures how much of the handlers `call_sites` use.
     pub(crate) fn extent(&self, call_sites: &[CallSite]) -> Result<HandlerExtent, Unreadable> {
         let mut extent = HandlerExtent::default();
         for run in call_sites
@@ -216,6 +253,7 @@ impl<'data> LsdaHandlers<'data> {
         Ok(extent)
     }
 
+    /// Grows `extent` to cover the list of actions that starts at `offset`.
     fn measure_chain(
         &self,
         mut offset: usize,
@@ -242,6 +280,7 @@ impl<'data> LsdaHandlers<'data> {
         Err(Unreadable)
     }
 
+    /// Grows `extent` to cover the exception specification at `offset`, using up `steps`.
     fn measure_specification(
         &self,
         offset: u64,

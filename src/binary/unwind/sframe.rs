@@ -1,5 +1,10 @@
 //! Reads `.sframe`, the simple table by which profilers and kernels walk the stack.
 //!
+//! After its header comes a descriptor for each function, and then each function's rows. A row
+//! gives an offset in the function, and from there on how to find the canonical frame address and
+//! the saved frame pointer. Rows are only delimited here and not decoded, because those of code
+//! that stays are copied, and those of moved code are made anew from its call frame instructions.
+//!
 //! The layouts of versions 1 to 3 are those of `include/sframe.h` in GNU binutils.
 
 use object::elf::ProgramType;
@@ -12,12 +17,14 @@ pub(crate) const SECTION: &str = ".sframe";
 /// `PT_GNU_SFRAME`.
 pub(crate) const SEGMENT: ProgramType = ProgramType(0x6474_e554);
 const MAGIC: u16 = 0xdee2;
-/// Says that each function's address counts from its own field, and not from the section.
+/// The header flag which says that each function's address counts from its own field, and not from
+/// the start of the section.
 const COUNTS_FROM_FIELD: u8 = 4;
 /// The bits of a function's `info` that give the size of its rows' offsets, as a power of two.
 const OFFSET_SIZE_BITS: u8 = 0xf;
 
-/// The start of the header, which says how to read all else.
+/// The first eight bytes of the header, which say how to read the rest: the magic number, the
+/// version, flags, the ABI, two fixed offsets, and the size of an auxiliary header.
 #[derive(Clone, Copy)]
 pub(crate) struct Dialect(pub(crate) [u8; 8]);
 
@@ -44,13 +51,17 @@ impl Dialect {
 pub(crate) struct SframeFunction {
     pub(crate) address: u64,
     pub(crate) size: u32,
+    /// The descriptor's info byte, which includes the size of the offsets that start its rows.
     pub(crate) info: u8,
     /// Further flags, from version 3 on.
     pub(crate) kind: u8,
-    /// The size of the stubs that its rows describe again and again, from version 2 on.
+    /// For code such as a PLT, whose rows repeat for each entry: the size of an entry. It exists
+    /// from version 2 on.
     pub(crate) stub_size: u8,
-    /// Each row's offset in the function, and where it ends in `bytes`.
+    /// For each row, its offset in the function and the offset in `bytes` at which its encoding
+    /// ends.
     pub(crate) rows: Vec<(u32, usize)>,
+    /// The encoded rows.
     pub(crate) bytes: Vec<u8>,
 }
 
@@ -60,7 +71,7 @@ pub(crate) struct SframeTable {
 }
 
 impl SframeTable {
-    /// `None` if the file has none.
+    /// Returns `None` if the file has no `.sframe`.
     pub(crate) fn read(file: &Elf) -> Option<Result<Self, Unreadable>> {
         let section = file
             .section(SECTION)
@@ -86,7 +97,8 @@ impl SframeTable {
             part(rows_offset, rows_size.into())?,
         );
         let mut descriptors = part(descriptors_offset, u64::from(count) * size)?;
-        // A linker that does not know the format, such as lld, puts one table after another.
+        // A linker that does not know the format, such as lld, concatenates the tables of its
+        // inputs. Anything but zeros after the first table is therefore refused.
         let end = (rows.address() - address) as usize + rows.rest().len();
         if !is_known || bytes[end..].iter().any(|&it| it != 0) {
             return Err(Unreadable);
@@ -94,7 +106,8 @@ impl SframeTable {
         let (mut functions, mut room) = (Vec::new(), rows.rest().len());
         for _ in 0..count {
             let function = read_function(descriptors.take(size)?, rows, dialect, address)?;
-            // Functions do not share rows, so a damaged table cannot make us copy them many times.
+            // Functions do not share rows. Holding them to that keeps a damaged table from making
+            // us copy the same rows many times.
             room = room.checked_sub(function.bytes.len()).ok_or(Unreadable)?;
             functions.push(function);
         }
@@ -102,6 +115,8 @@ impl SframeTable {
     }
 }
 
+/// Reads one descriptor and its rows. `rows` holds those of all functions, and `section` is the
+/// address of the table.
 fn read_function(
     mut descriptor: Cursor,
     mut rows: Cursor,

@@ -6,7 +6,7 @@ use crate::ir::Register;
 use crate::isa::relocations::kind_table;
 use crate::isa::{Abi, RelocationKind, RelocationTypes, UnwindFacts};
 
-// A `Register` has the number that instructions encode it by.
+// A `Register` has the number that instructions encode it by, which is not its DWARF number.
 pub(super) const RETURN_VALUE: Register = Register(0);
 pub(super) const STACK_POINTER: Register = Register(4);
 pub(super) const FRAME_POINTER: Register = Register(5);
@@ -33,14 +33,16 @@ pub(super) const ABI: Abi = Abi {
 };
 
 pub(super) const UNWIND: UnwindFacts = UnwindFacts {
-    // The general registers, the return address, and the vector registers that `ms_abi` saves.
+    // The general registers, the return address, and the vector registers, which an `ms_abi`
+    // function saves.
     columns: 33,
     general_registers: 16,
     stack_pointer: 7,
     frame_pointer: 6,
     return_address: 16,
     program_counter: 16,
-    // The CFA is rsp + 8, and the return address lies just below it.
+    // Version 1, augmentation "zR", alignments 1 and -8, return address in column 16, and 32-bit
+    // PC-relative pointers. The CFA is rsp + 8, and the return address lies just below it.
     routine_cie: &[
         20, 0, 0, 0, 0, 0, 0, 0, 1, b'z', b'R', 0, 1, 0x78, 16, 1, 0x1b, 0x0c, 7, 8, 0x90, 1, 0, 0,
     ],

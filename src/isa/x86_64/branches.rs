@@ -22,16 +22,19 @@ pub(super) const JUMP_OPCODE: u8 = 0xe9;
 const SHORT_JUMP_OPCODE: u8 = 0xeb;
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
-// The conditions on flags have the CPU's own sixteen numbers.
-/// `jrcxz` and `loop`.
+// A condition on the flags has the CPU's own number, which is the low four bits of the `jcc`
+// opcode. The two conditions below have no inverse.
+
+/// The condition of `jrcxz` and `loop`, which test rcx.
 pub(super) const ON_COUNTER: Condition = Condition::without_inverse(0);
-/// `xbegin`.
+/// The condition of `xbegin`, which branches if its transaction aborts.
 pub(super) const ON_ABORT: Condition = Condition::without_inverse(1);
 
-/// What the long form of `jrcxz` puts after its opcode. Taken, it hops to a long jump; otherwise the
-/// short jump steps over that.
+/// The bytes that follow the opcode in the long form of `jrcxz`, which has only an 8-bit
+/// displacement itself. If taken, it hops to a long jump; otherwise a short jump steps over that.
 const HOP: [u8; 4] = [2, SHORT_JUMP_OPCODE, 5, JUMP_OPCODE];
 
+/// The form of `size` bytes whose displacement has so many bits.
 const fn form(size: u8, displacement_bits: u32) -> BranchForm {
     let half = 1 << (displacement_bits - 1);
     BranchForm {
@@ -45,8 +48,8 @@ pub(super) const LADDERS: BranchLadders = BranchLadders {
     conditional: &[form(2, 8), form(6, 32)],
 };
 
-/// By the length of the input's instruction, which may have prefixes: the two forms of `jrcxz`, and
-/// the one of `xbegin`.
+/// The short and long forms of `jrcxz`, then the only form of `xbegin`. They are indexed by the
+/// length of the input's instruction, which may have prefixes.
 static RARE_FORMS: [[BranchForm; 3]; LONGEST_INSTRUCTION as usize + 1] = {
     let mut all = [const { [const { form(0, 8) }; 3] }; _];
     let mut length = 0;

@@ -1,4 +1,12 @@
-//! Recognises address fields and idioms by their bytes, without decoding.
+//! Recognises address fields by the bytes before them, without decoding. This serves where it is
+//! not known where instructions start, so a match may be an accident.
+//!
+//! ```text
+//! e8, e9          call, jmp rel32        70..7f, eb   jcc, jmp rel8
+//! 0f 80..8f       jcc rel32              e0..e3       loop, jrcxz rel8
+//! c7 f8           xbegin rel32           8d           lea
+//! 00 xxx 101      the ModRM byte of an operand disp32(%rip)
+//! ```
 
 use crate::isa::FieldUse;
 
@@ -32,8 +40,9 @@ pub(super) fn possible_references(
     }
 }
 
-/// Where every byte that could be the opcode of a call, a long jump or a relative `lea` would lead.
-pub(super) fn possible_function_references(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
+/// Reports the target of every byte that could be the opcode of a call, a `jmp rel32` or a
+/// RIP-relative `lea`.
+pub(super) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
     for opcode in memchr::memchr3_iter(0xe8, 0xe9, 0x8d, bytes) {
         let field = match bytes[opcode..] {
             [0x8d, modrm, ..] if modrm & 0xc7 == 0x05 => opcode + 2,
@@ -48,6 +57,7 @@ pub(super) fn possible_function_references(bytes: &[u8], address: u64, mut found
     }
 }
 
+/// Matches `push $imm32`, `mov $imm32, %reg`, and a `mov` to an operand of up to three bytes.
 pub(super) fn may_precede_immediate(before: &[u8]) -> bool {
     matches!(
         before,

@@ -1,4 +1,5 @@
-//! Calls and jumps that take the place of others, and the guards that choose between them.
+//! Encodes direct calls and jumps, reads and writes those that go through the GOT, and encodes the
+//! guard that tests whether an indirect call or jump goes to its usual target.
 
 use bumpalo::Bump;
 use iced_x86::{Code, Register};
@@ -34,6 +35,7 @@ pub(super) fn transfer_through(arena: &Bump, transfer: CallOrJump, slot: u64) ->
         .finish(arena)
 }
 
+/// The slot of `call *slot(%rip)` or `jmp *slot(%rip)`, with or without a `bnd` prefix.
 pub(super) fn slot_of(bytes: &[u8], address: u64) -> Option<u64> {
     match *bytes.strip_prefix(&[0xf2]).unwrap_or(bytes) {
         [0xff, 0x15 | 0x25, a, b, c, d, ref rest @ ..] => {
@@ -44,13 +46,14 @@ pub(super) fn slot_of(bytes: &[u8], address: u64) -> Option<u64> {
     }
 }
 
-/// The slot of a PLT entry that does nothing but jump through it. mold's set a register first.
+/// The slot of a PLT entry that does nothing but jump through it.
 pub(super) fn slot_of_stub(bytes: &[u8], address: u64) -> Option<u64> {
     let start = target_marker_size(bytes);
     let (bytes, address) = (&bytes[start as usize..], address + start);
     slot_of(bytes, address).filter(|_| matches!(bytes, [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..]))
 }
 
+/// Also accepts mold's PLT entries, which set r11 before they jump.
 pub(super) fn slot_behind_stub(bytes: &[u8], address: u64) -> Option<u64> {
     let start = target_marker_size(bytes);
     match &bytes[start as usize..] {
@@ -60,6 +63,17 @@ pub(super) fn slot_behind_stub(bytes: &[u8], address: u64) -> Option<u64> {
     }
 }
 
+/// Turns `call *OPERAND` or `jmp *OPERAND` into a comparison of the same operand with `value`.
+/// Without `fits_immediate`, the value goes through a register that is saved around it:
+///
+/// ```text
+/// cmpq $VALUE, OPERAND       or       lea  -128(%rsp), %rsp     (if needed)
+///                                     push %r11
+///                                     lea  VALUE(%rip), %r11
+///                                     cmp  %r11, OPERAND
+///                                     pop  %r11
+///                                     lea  128(%rsp), %rsp      (if needed)
+/// ```
 pub(super) fn guard<'a>(
     arena: &'a Bump,
     bytes: &[u8],
@@ -73,10 +87,11 @@ pub(super) fn guard<'a>(
         instruction.memory_base(),
         instruction.memory_index(),
     ];
-    let is_near = matches!(instruction.bytes(), Code::Call_rm64 | Code::Jmp_rm64);
+    let is_near = matches!(instruction.code(), Code::Call_rm64 | Code::Jmp_rm64);
     (is_near && !registers.contains(&Register::RSP)).then_some(())?;
     let bytes = &bytes[..instruction.len()];
-    // `notrack` and `bnd` mean nothing to a comparison.
+    // The prefixes `notrack` and `bnd` mean nothing to a comparison. Of a REX prefix, the bits X
+    // and B belong to the operand.
     let (rex_bits, operand) = match bytes
         .strip_prefix(&[0x3e])
         .or(bytes.strip_prefix(&[0xf2]))
@@ -86,6 +101,8 @@ pub(super) fn guard<'a>(
         [prefix @ 0x40..=0x4f, 0xff, operand @ ..] => (prefix & 3, operand),
         _ => return None,
     };
+    // Appends the operand with `register` in its ModRM byte. `bytes_after` is the size of an
+    // immediate that follows, which a RIP-relative displacement has to allow for.
     let add_operand = |code: &mut SnippetBuilder, register: u8, bytes_after: i64| {
         code.bytes(&[operand[0] & 0xc7 | register << 3]);
         if instruction.is_ip_rel_memory_operand() {
@@ -105,8 +122,9 @@ pub(super) fn guard<'a>(
     }
     let scratch = [Register::R11, Register::R10, Register::R9];
     let scratch = scratch.iter().find(|it| !registers.contains(it))?.number() as u8 & 7;
-    // A call overwrites the red zone anyway, but only once it has read its operand.
-    let keeps_red_zone = instruction.bytes() == Code::Jmp_rm64
+    // A jump must leave the red zone alone. A call overwrites it anyway, but only after it has read
+    // its operand, and an operand that is addressed through a register may lie there.
+    let keeps_red_zone = instruction.code() == Code::Jmp_rm64
         || instruction.memory_base().is_gpr64()
         || instruction.memory_index().is_gpr64();
     if keeps_red_zone {

@@ -1,4 +1,4 @@
-//! What a conditional branch asks, which hints at its usual answer.
+//! What a comparison and the conditional branch after it say about their operands.
 
 use iced_x86::{Code, ConditionCode, FlowControl, Mnemonic, OpKind};
 
@@ -6,6 +6,7 @@ use super::decoder;
 use crate::ir::Condition;
 use crate::isa::BranchQuestion;
 
+// The numbers of the conditions of `jb`, `je` and `jbe`. Setting the lowest bit negates each.
 const BELOW: u8 = 2;
 pub(super) const EQUAL: u8 = 4;
 const NOT_ABOVE: u8 = 6;
@@ -56,7 +57,7 @@ pub(super) fn asks_for_order(bytes: &[u8]) -> bool {
 }
 
 pub(super) fn implied_maximum(condition: Condition, is_taken: bool, limit: u64) -> Option<u64> {
-    // The lowest bit of a condition negates it.
+    // If the branch was not taken, the inverse of its condition holds.
     match condition.0 ^ u8::from(!is_taken) {
         BELOW => limit.checked_sub(1),
         NOT_ABOVE => Some(limit),

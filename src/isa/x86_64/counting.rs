@@ -1,7 +1,18 @@
-//! Finds the cheapest safe place for a counter, and writes the code that counts.
+//! Finds the cheapest safe place for a counter, and encodes the code that counts.
 //!
-//! No calling convention is assumed: flags or a register are free only where the very next
-//! instructions overwrite them.
+//! ```text
+//! flags dead            a register dead          nothing dead
+//! incq COUNTER(%rip)    mov COUNTER(%rip), %r    lea  -128(%rsp), %rsp
+//!                       lea 1(%r), %r            push %rax
+//!                       mov %r, COUNTER(%rip)    (as on the left, through %rax)
+//!                                                pop  %rax
+//!                                                lea  128(%rsp), %rsp
+//! ```
+//!
+//! An atomic counter is always `lock incq`, between `pushfq` and `popfq` if the flags may be live.
+//!
+//! No calling convention is assumed: the flags or a register count as dead only where the
+//! instructions that follow overwrite them.
 
 use bumpalo::Bump;
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, RflagsBits};
@@ -15,6 +26,7 @@ use super::snippet::{RED_ZONE, SnippetBuilder};
 use crate::ir::{Referent, Register, Snippet};
 use crate::isa::{CounterSpots, CountingMethod, FirstFlagUse};
 
+/// The flags that `inc` changes. It leaves the carry flag alone.
 const FLAGS_OF_INCREMENT: u32 =
     RflagsBits::OF | RflagsBits::SF | RflagsBits::ZF | RflagsBits::AF | RflagsBits::PF;
 const ACCUMULATOR: Register = Register(0);
@@ -36,7 +48,8 @@ pub(super) fn find_spots(bytes: &[u8], address: u64) -> CounterSpots {
     let mut decoder = decoder(bytes, address);
     let mut instruction = Instruction::default();
     while decoder.can_decode() {
-        // The only branch within a stretch skips a lock prefix, and nothing may come between them.
+        // The only branch that can occur here skips the `lock` prefix of the next instruction, and
+        // no counter may come between the two.
         let follows_lock_skip = instruction.is_jcc_short();
         decoder.decode_out(&mut instruction);
         if follows_lock_skip {
@@ -69,6 +82,7 @@ pub(super) fn overwrites_flags(bytes: &[u8]) -> bool {
     uses.find(|&it| it != FirstFlagUse::None) == Some(FirstFlagUse::Overwrites)
 }
 
+/// A transfer of control counts as reading the flags, since the code that it leads to might.
 fn flag_use(instruction: &Instruction) -> FirstFlagUse {
     use Mnemonic::*;
     if instruction.rflags_read() & FLAGS_OF_INCREMENT != 0
@@ -76,7 +90,8 @@ fn flag_use(instruction: &Instruction) -> FirstFlagUse {
     {
         return FirstFlagUse::Reads;
     }
-    // Shifts and string compares are missing on purpose: with a count of zero they change nothing.
+    // Shifts and string comparisons are missing on purpose: with a count of zero they leave the
+    // flags as they are.
     match instruction.mnemonic() {
         Add | Sub | And | Or | Xor | Cmp | Test | Neg | Inc | Dec | Adc | Sbb | Imul | Ucomisd
         | Ucomiss | Comisd | Comiss => FirstFlagUse::Overwrites,
@@ -84,6 +99,7 @@ fn flag_use(instruction: &Instruction) -> FirstFlagUse {
     }
 }
 
+/// The register whose old value is dead just before `instruction`, if there is one.
 fn overwritten_register(instruction: &Instruction) -> Option<Register> {
     let whole = instruction.op0_register();
     let register = general_register(whole)
@@ -94,12 +110,13 @@ fn overwritten_register(instruction: &Instruction) -> Option<Register> {
         instruction.memory_index(),
     ];
     let is_free = match instruction.mnemonic() {
-        // A landing pad may need the old value if a load faults.
+        // If a load faults and the fault becomes an exception, a landing pad may need the
+        // register's old value.
         Mnemonic::Mov | Mnemonic::Movzx | Mnemonic::Movsx | Mnemonic::Movsxd => {
             instruction.op1_kind() != OpKind::Memory
         }
         Mnemonic::Lea => true,
-        // Until it is popped, it may be the register through which unwinders find the frame.
+        // Until rbx is popped, unwinders may find the frame through it.
         Mnemonic::Pop => register != SECOND_FRAME_POINTER,
         _ => false,
     };
@@ -111,11 +128,12 @@ fn overwritten_register(instruction: &Instruction) -> Option<Register> {
 }
 
 impl SnippetBuilder {
+    /// Appends the RIP-relative displacement of a counter.
     fn counter(&mut self, target: Target, offset: u32) -> &mut Self {
         self.distance(Referent::Fixed(target), offset.into())
     }
 
-    /// A load, `lea 1(%reg), %reg` and a store.
+    /// Appends a load, `lea 1(%reg), %reg` and a store, none of which changes the flags.
     fn count_through(
         &mut self,
         Register(number): Register,
@@ -126,6 +144,7 @@ impl SnippetBuilder {
         self.bytes(&[0x48 | high << 2, 0x8b, low << 3 | 5])
             .counter(counters, offset);
         self.bytes(&[0x48 | high << 2 | high, 0x8d, 0x40 | low << 3 | low]);
+        // r12 shares its low bits with rsp, and so needs a SIB byte as a base.
         self.bytes(if low == STACK_POINTER.0 {
             &[0x24, 1]
         } else {
@@ -166,8 +185,15 @@ pub(super) fn count(
     .finish(arena)
 }
 
-/// Pushes where the indirect call or jump in `bytes` goes, then `site`, and calls `recorder`.
-/// `None` for the forms that no compiler writes.
+/// Encodes the following for `call *OPERAND` or `jmp *OPERAND`:
+///
+/// ```text
+/// lea  -128(%rsp), %rsp
+/// push OPERAND
+/// push $SITE
+/// call RECORDER
+/// lea  144(%rsp), %rsp
+/// ```
 pub(super) fn record_target<'a>(
     arena: &'a Bump,
     bytes: &[u8],
@@ -191,6 +217,7 @@ pub(super) fn record_target<'a>(
     {
         code.bytes(&[*prefix]);
     }
+    // `push` has the same opcode as the call or jump, with 6 in the register field.
     let modrm = operand[1] & 0xc7 | 6 << 3;
     if instruction.is_ip_rel_memory_operand() {
         code.bytes(&[0xff, modrm]).distance(
@@ -198,6 +225,7 @@ pub(super) fn record_target<'a>(
             0,
         );
     } else if general_register(instruction.memory_base()) == Some(STACK_POINTER) {
+        // The stack pointer has moved past the red zone, so the displacement grows.
         let displacement =
             (instruction.memory_displacement64() as i32).checked_add(RED_ZONE.into())?;
         code.bytes(&[0xff, modrm & 0x3f | 0x80, operand[2]])

@@ -1,4 +1,6 @@
 //! What an instruction does to registers and the stack, as far as calling conventions care.
+//! `relace patch` uses this to find out what old callers expect of a function, and what its
+//! replacement changes.
 
 use iced_x86::{
     FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
@@ -12,6 +14,7 @@ use crate::isa::{
     StackOperand,
 };
 
+// Bits of `RegisterSet::general`.
 const RAX: u32 = 1;
 const RDX: u32 = 1 << 2;
 /// rcx, rsi, rdi and r8 to r11: neither preserved nor results.
@@ -20,7 +23,7 @@ const SCRATCH: u32 = 0b1111_1100_0010;
 const INTEGER_RESULT: RegisterSet = RegisterSet::new(RAX, 0, 0);
 const FLOAT_RESULT: RegisterSet = RegisterSet::new(0, 1, 1);
 
-/// The System V ABI's.
+/// The calling convention of the System V psABI.
 pub(super) static CONVENTION: CallingConvention = CallingConvention {
     // rbx, rsp, rbp and r12 to r15, and the numbers that name no register.
     preserved: RegisterSet::new(0xffff_f038, 0xffff_0000, 0),
@@ -33,7 +36,8 @@ pub(super) static CONVENTION: CallingConvention = CallingConvention {
     wide_name: "AVX",
 };
 
-/// The bits that an operand names. Writing any part of a register ends the life of the whole.
+/// The set that stands for a register operand. Reading one of xmm0 to xmm15 reads none of its AVX
+/// state, but writing any part of a register counts as ending the life of the whole.
 fn registers_of(register: Register, is_written: bool) -> RegisterSet {
     let bit = 1u64 << (register.full_register().number() & 31);
     match register.full_register() {
@@ -120,6 +124,7 @@ fn flow(instruction: &Instruction) -> ControlFlow {
     }
 }
 
+/// The instruction's first immediate operand.
 fn immediate(instruction: &Instruction) -> Option<i64> {
     let mut operands = 0..instruction.op_count();
     let value = operands.find_map(|index| instruction.try_immediate(index).ok());
@@ -148,6 +153,8 @@ fn stack_change(instruction: &Instruction, writes_pointer: bool) -> StackChange 
     }
 }
 
+/// The stack slot that the instruction accesses or takes the address of. A copy of rsp or rbp into
+/// another register counts as taking an address.
 fn stack_operand(instruction: &Instruction) -> Option<StackOperand> {
     let is_stack = |register| matches!(register, Register::RSP | Register::RBP);
     let (base, mnemonic) = (instruction.memory_base(), instruction.mnemonic());
@@ -172,6 +179,7 @@ fn stack_operand(instruction: &Instruction) -> Option<StackOperand> {
     }
 }
 
+/// See [`Effects::essence`].
 fn essence(instruction: &Instruction) -> Option<u64> {
     use Mnemonic::*;
     let hash =
@@ -185,7 +193,7 @@ fn essence(instruction: &Instruction) -> Option<u64> {
         _ if instruction.flow_control() != FlowControl::Next => None,
         _ if instruction.op0_register() == Register::RSP => None,
         Xor | Pxor | Xorps | Test if is_on_itself => None,
-        // Every function loads small numbers.
+        // Small numbers are loaded everywhere, so they identify no function.
         Mov => hash(0, constant.filter(|&it| (256..0xffff_ff00).contains(&it))?),
         Lea if instruction.memory_index_scale() > 1 => {
             hash(Lea as u64, instruction.memory_index_scale().into())
@@ -196,15 +204,19 @@ fn essence(instruction: &Instruction) -> Option<u64> {
     }
 }
 
-/// The registers in which `code` surely returns a value: it sets them after its last branch, and
-/// does not read them again. Compilers compute nothing else that goes unused.
+/// The registers in which `code` surely returns a value: it sets them after its last branch or
+/// call, and does not read them again. Compilers compute nothing else that goes unused. Only rdx,
+/// xmm0 and xmm1 are reported.
 pub(super) fn sure_results(code: &[u8]) -> RegisterSet {
     let mut factory = InstructionInfoFactory::new();
+    // `unread` holds the registers that were written since the last transfer of control, and not
+    // read since.
     let (mut results, mut unread) = (RegisterSet::NONE, RegisterSet::NONE);
     // The register whose new value the flags describe.
     let mut tested = RegisterSet::NONE;
     for instruction in decoder(code, 0) {
-        // Inline assembly may leave anything behind.
+        // An unread value in a register that holds no results points to inline assembly, which may
+        // leave anything behind.
         let is_tidy = unread.general & SCRATCH == 0 && unread.vector >> 2 == 0;
         if instruction.flow_control() == FlowControl::Return && is_tidy {
             results = results.with(unread);
@@ -241,6 +253,7 @@ pub(super) fn sure_results(code: &[u8]) -> RegisterSet {
     )
 }
 
+/// Sums everything in `code` that could grow the stack, on whichever path it lies.
 pub(super) fn frame_bound(code: &[u8]) -> u64 {
     let growth = decoder(code, 0).into_iter().map(|instruction| {
         let amount = match instruction.op1_kind() {

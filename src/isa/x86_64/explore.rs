@@ -1,4 +1,5 @@
-//! Follows direct control flow through bytes whose extent as code is not known.
+//! Reads bytes whose extent as code is not known: follows direct control flow through them, finds
+//! where their padding starts, and measures single instructions.
 
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic};
 
@@ -7,6 +8,7 @@ use super::padding::padding_length;
 use crate::ir::bits;
 use crate::isa::Explored;
 
+/// Assumes that every call returns, and does not enter callees.
 pub(super) fn explore(bytes: &[u8], address: u64) -> Explored {
     let mut explored = Explored {
         reached: vec![0; bits::words_for(bytes.len())],
@@ -21,6 +23,7 @@ pub(super) fn explore(bytes: &[u8], address: u64) -> Explored {
         let instruction = decoder(&bytes[offset..], address + offset as u64).decode();
         let (flow, next) = (instruction.flow_control(), offset + instruction.len());
         explored.end = explored.end.max(next);
+        // Zero bytes decode as `add %al, (%rax)`, which no real code holds.
         explored.is_implausible |= instruction.is_invalid()
             || instruction.code() == Code::Add_rm8_r8 && bytes[offset..].starts_with(&[0, 0]);
         explored.jumps_through_register |=
@@ -47,19 +50,29 @@ pub(super) fn explore(bytes: &[u8], address: u64) -> Explored {
     explored
 }
 
-/// Old glibc branches over a lock prefix while there is one thread. Such a branch is copied along
-/// with the instruction that it leads into.
+/// Whether `instruction` branches over a `lock` prefix at the start of `following`, as old glibc
+/// does while there is only one thread:
+///
+/// ```text
+///    je 1f
+///    lock
+/// 1: cmpxchg %ecx, (%rdx)
+/// ```
+///
+/// Such a branch gets no site, and is copied together with the instruction that it leads into.
 pub(super) fn skips_lock_prefix(instruction: &Instruction, following: &[u8]) -> bool {
     instruction.is_jcc_short()
         && instruction.near_branch64() == instruction.next_ip() + 1
         && following.first() == Some(&0xf0)
 }
 
+/// Decodes from the start, because the last bytes of an instruction can look like padding.
 pub(super) fn code_length(bytes: &[u8]) -> usize {
     let (mut end, mut tested_from) = (0, 0);
     for instruction in decoder(bytes, 0) {
         end = bytes.len().min(instruction.next_ip() as usize);
-        // Padding that code follows is tested once, not again from each of its bytes.
+        // A run of padding in the middle of the code is measured once, and not again from each of
+        // its instructions.
         if end >= tested_from {
             tested_from = end + padding_length(&bytes[end..]);
             if tested_from == bytes.len() {
@@ -83,7 +96,8 @@ pub(super) fn count_instructions(bytes: &[u8]) -> u64 {
 pub(super) fn first_instruction(bytes: &[u8], address: u64) -> (u64, Option<u64>) {
     let to =
         |length: u64, distance: i32| Some((address + length).wrapping_add_signed(distance.into()));
-    // Nearly all that are asked about are these four, and building a decoder costs more than they do.
+    // Callers nearly always ask about one of these four branches, and matching them costs less than
+    // building a decoder.
     match *bytes {
         [0xeb, near, ..] => (2, to(2, (near as i8).into())),
         [0xe9, a, b, c, d, ..] => (5, to(5, i32::from_le_bytes([a, b, c, d]))),

@@ -1,4 +1,5 @@
-//! The address fields of instructions. A site's form is the offset of its field in the instruction.
+//! Locates the address fields of instructions, and describes them as linker edges. On this CPU, the
+//! number in a site's [`FieldForm`] is the offset of the field in the instruction.
 
 use relace_linker::EdgeKind;
 
@@ -15,6 +16,8 @@ pub(super) fn field_at(offset: u8, length: u8) -> FieldForm {
 pub(super) fn site_field(site: &Site, instruction: &[u8], target: u64) -> AddressField {
     let offset = site.field.number();
     let (kind, addend) = match site.kind {
+        // The site does not say whether the CPU sign-extends the field. An address below 2 GiB must
+        // therefore stay below, where both readings agree.
         SiteKind::Field(PointerForm::Absolute32) if target >> 31 == 0 => {
             (EdgeKind::Pointer32Signed, 0)
         }
@@ -28,6 +31,7 @@ pub(super) fn site_field(site: &Site, instruction: &[u8], target: u64) -> Addres
                 stored.map_or(0, u64::from_le_bytes).wrapping_sub(target) as i64,
             )
         }
+        // A RIP-relative field counts from the end of its instruction.
         _ => (
             EdgeKind::Delta32,
             i64::from(offset) - i64::from(site.length),

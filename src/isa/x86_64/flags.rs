@@ -1,4 +1,9 @@
-//! What becomes of the status flags from some instruction on.
+//! Liveness of the status flags from a given instruction on. Code that changes the flags, such as
+//! an inserted comparison, may go only where they are dead.
+//!
+//! Hand-written assembly can pass flags across calls and jumps, so the search assumes no calling
+//! convention. It follows every direct branch and call, and tracks for each path which flags still
+//! hold their original values.
 
 use iced_x86::{FlowControl, Instruction, Mnemonic, RflagsBits};
 use smallvec::{SmallVec, smallvec};
@@ -6,9 +11,10 @@ use smallvec::{SmallVec, smallvec};
 use super::decoder;
 use crate::isa::FlagFate;
 
-/// How many instructions are looked at. An initialiser may store thousands of words in a row.
+/// How many instructions are looked at in all. An initialiser may store thousands of words in a
+/// row.
 const INSTRUCTION_LIMIT: usize = 1 << 16;
-/// How many stretches of them are.
+/// How many straight-line runs of instructions are looked at.
 const PATH_LIMIT: usize = 1024;
 const STATUS: u32 = RflagsBits::OF
     | RflagsBits::SF
@@ -18,10 +24,12 @@ const STATUS: u32 = RflagsBits::OF
     | RflagsBits::PF;
 
 pub(super) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> FlagFate {
+    // Each of these pairs is an address, and the flags that are still live there.
     let mut pending: SmallVec<[(u64, u32); 8]> = smallvec![(address, STATUS)];
     let mut visited = SmallVec::<[(u64, u32); 8]>::new();
-    // What follows a call counts only once some callee is seen to return with the flags untouched:
-    // after a call that never returns comes unrelated code.
+    // The code after a call is searched only once some callee is seen to return with flags still
+    // live, because what follows a call that never returns is unrelated. `returned` collects those
+    // flags.
     let mut after_calls = SmallVec::<[u64; 8]>::new();
     let (mut fate, mut budget, mut returned) = (FlagFate::Overwritten, INSTRUCTION_LIMIT, 0);
     while let Some((start, mut live)) = pending.pop() {
@@ -60,7 +68,8 @@ pub(super) fn flag_fate<'a>(code_at: impl Fn(u64) -> &'a [u8], address: u64) -> 
     fate
 }
 
-/// With a count of zero, shifts and repeated comparisons change nothing.
+/// The flags that `instruction` overwrites whenever it runs. With a count of zero, shifts and
+/// repeated string comparisons change none.
 fn surely_written(instruction: &Instruction) -> u32 {
     use Mnemonic::{Rcl, Rcr, Rol, Ror, Sal, Sar, Shl, Shld, Shr, Shrd};
     match instruction.mnemonic() {
@@ -70,6 +79,7 @@ fn surely_written(instruction: &Instruction) -> u32 {
     }
 }
 
+/// Whether a shift has a constant count that is not zero after the CPU has masked it.
 fn has_count(shift: &Instruction) -> bool {
     let mask = if shift.op0_register().is_gpr64() {
         63

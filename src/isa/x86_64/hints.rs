@@ -1,7 +1,16 @@
-//! Spots the instructions that may bring a code address into play although they have no site.
+//! Spots the instructions that may bring a code address into play although no site shows it: those
+//! that use their function's return address, and those that hold a number which would be an address
+//! in a fixed-address file.
 //!
-//! It sees each instruction once, during the scan, so it is quick and only suggests. The address
-//! analysis checks each suggestion.
+//! ```text
+//! push %rbx                depth 8
+//! sub  $16, %rsp           depth 24
+//! mov  24(%rsp), %rax      the displacement equals the depth, so this reads the return address
+//! ```
+//!
+//! The finder sees each instruction once, in address order, during the scan. Without a control-flow
+//! graph its idea of the stack depth is only an estimate, so it yields [`Hint`]s, which the address
+//! analysis checks.
 
 use std::ops::Range;
 
@@ -11,13 +20,14 @@ use super::abi::{FRAME_POINTER, STACK_POINTER};
 use crate::ir::Register;
 use crate::isa::Hint;
 
-/// Reads a function from top to bottom, with an estimate of the stack depth.
+/// Collects the hints of one function.
 pub(super) struct HintFinder<'a> {
     hints: &'a mut Vec<Hint>,
     image: Range<u64>,
     /// How far the stack pointer is below the return address.
     depth: i64,
-    /// The depth at the last branch or call. Code that follows a return is most likely that deep.
+    /// The last positive depth at a branch or call. The code that follows a return or a tail call
+    /// is most likely that deep.
     body_depth: i64,
     /// How far the frame pointer is below the return address, once it is set.
     frame_depth: Option<i64>,
@@ -35,6 +45,7 @@ impl<'a> HintFinder<'a> {
         }
     }
 
+    /// Looks for hints in a decoded instruction, and follows its effect on the stack depth.
     #[inline]
     pub(super) fn see(&mut self, instruction: &Instruction) {
         let displacement = instruction.memory_displacement64();
@@ -84,7 +95,8 @@ impl<'a> HintFinder<'a> {
         (displacement == self.depth) | (displacement == self.frame_depth.unwrap_or(i64::MIN))
     }
 
-    /// Follows a `push` or `pop`. Returns false for one that must be shown to [`Self::see`] instead.
+    /// Follows a `push` or `pop` that was not decoded. Returns false, and does nothing, if it may
+    /// pop the return address and so must be shown to [`Self::see`].
     #[inline]
     pub(super) fn descend(&mut self, bytes: i8) -> bool {
         let pops_return_address = self.depth == 0 && bytes < 0;
@@ -96,7 +108,8 @@ impl<'a> HintFinder<'a> {
         !pops_return_address
     }
 
-    /// To be called for each call, branch, jump and return.
+    /// Must be called for each call, branch, jump and return. A jump with nothing on the stack is
+    /// taken for a tail call.
     #[inline]
     pub(super) fn see_transfer(&mut self, is_jump: bool, is_return: bool) {
         if is_return || (is_jump && self.depth <= 0) {

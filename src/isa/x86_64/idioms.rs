@@ -1,10 +1,12 @@
-//! What small functions without a frame look like.
+//! Recognises particular sequences of instructions: leaf code that can be inlined, and the idioms
+//! of runtimes that care where code lies. The trait `Semantics` says what each answer is for.
 
 use iced_x86::{Code, FlowControl, InstructionInfoFactory, Mnemonic, OpKind, Register};
 
 use super::decoder;
 use crate::ir::Site;
 
+/// Rejects any transfer of control, any use of rsp or the shadow stack, and `hlt`.
 pub(super) fn ignores_the_stack(bytes: &[u8]) -> bool {
     let mut info_factory = InstructionInfoFactory::new();
     decoder(bytes, 0).into_iter().all(|instruction| {
@@ -24,6 +26,7 @@ pub(super) fn ignores_the_stack(bytes: &[u8]) -> bool {
     })
 }
 
+/// Matches `ret` and `rep ret`.
 pub(super) fn is_plain_return(bytes: &[u8]) -> bool {
     matches!(bytes, [0xc3] | [0xf3, 0xc3])
 }
@@ -37,7 +40,8 @@ pub(super) fn is_lone_access(bytes: &[u8]) -> bool {
         && next.flow_control() == FlowControl::Return
 }
 
-/// Whether `call` is the one to `__morestack`: sizes go in r10 and r11 first, and `ret` follows.
+/// Before the call to `__morestack`, the sizes of the frame and of the arguments are put in r10 and
+/// r11. A `ret` follows the call.
 pub(super) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
     code.get(call.end() as usize) == Some(&0xc3) && {
         let before = &code[(call.offset as usize).saturating_sub(32)..call.offset as usize];
@@ -50,6 +54,8 @@ pub(super) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
     }
 }
 
+/// Looks for an `and` that could round an address down, and for
+/// `PROT_READ | PROT_WRITE | PROT_EXEC` as the third argument.
 pub(super) fn unprotects_a_page(bytes: &[u8]) -> bool {
     const READ_WRITE_EXECUTE: u32 = 7;
     let all = || decoder(bytes, 0).into_iter();
@@ -63,6 +69,7 @@ pub(super) fn unprotects_a_page(bytes: &[u8]) -> bool {
     })
 }
 
+/// Matches `mov $15, %rax` or `mov $15, %eax`, followed by `syscall`.
 pub(super) fn returns_from_signal(code: &[u8]) -> bool {
     matches!(
         code,
@@ -70,6 +77,7 @@ pub(super) fn returns_from_signal(code: &[u8]) -> bool {
     )
 }
 
+/// libgcc compares with the last eight of those bytes as one immediate.
 pub(super) fn looks_for_signal_return(code: &[u8]) -> bool {
     memchr::memmem::find(code, &[0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05]).is_some()
 }

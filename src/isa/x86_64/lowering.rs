@@ -1,4 +1,23 @@
-//! Describes instructions as [`MicroOp`]s.
+//! Lowers instructions to [`MicroOp`]s, for the analyses that run code forwards to follow an
+//! address or to bound a jump table's index.
+//!
+//! Only the instructions that compilers use to move, offset and compare pointers and indices are
+//! lowered exactly. A memory operand that is computed on passes through a scratch register, and a
+//! write to a 32-bit register is followed by the zero extension that the CPU implies:
+//!
+//! ```text
+//! addq $4, 8(%rsp)      Load scratch <- 8(rsp);  Add scratch, 4;  Store 8(rsp) <- scratch
+//! sub  %ecx, %eax       Subtract rax, rcx;  Copy rax <- rax, 4 bytes wide
+//! pop  %rbx             Load rbx <- (rsp);  Add rsp, 8
+//! ```
+//!
+//! Every other instruction is lowered roughly, from what iced-x86 knows of it: a
+//! [`MicroOp::Access`] for each memory operand, and a [`MicroOp::Other`] with the registers that it
+//! reads and writes. A value that passes through such an instruction is lost, but the analysis
+//! learns that it was used or overwritten.
+//!
+//! The numbers of [`Register`]s are 0 to 15 for the general registers, 16 to 47 for the halves of
+//! xmm0 to xmm15, and 48 for the scratch register.
 
 use iced_x86::{
     Decoder, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
@@ -10,8 +29,8 @@ use super::operands::{general_register, is_conditional_move, is_write, memory_op
 use crate::ir::{Condition, Memory, MicroOp, Register, Scalar};
 use crate::isa::{Lowered, Lowerer, Lowering};
 
-/// Each of xmm0 to xmm15 is two registers from here on, one for each word. Compilers store two
-/// neighbouring pointers through them.
+/// From this number on, each of xmm0 to xmm15 is two registers, one for each 64-bit word. They are
+/// tracked because compilers use them to store two neighbouring pointers at once.
 const FIRST_VECTOR_WORD: u8 = 16;
 /// Holds a memory operand while an instruction works on it.
 const SCRATCH: Register = Register(48);
@@ -68,7 +87,8 @@ impl Lowerer for X86Lowerer {
 }
 
 impl X86Lowerer {
-    /// `None` for the instructions that have no exact description.
+    /// Returns `None` if the instruction has no exact description. The caller must then discard any
+    /// micro-operations that were appended.
     fn lower_exactly(&mut self, instruction: &Instruction) -> Option<()> {
         use Mnemonic::*;
         match instruction.mnemonic() {
@@ -155,10 +175,12 @@ impl X86Lowerer {
         Some(())
     }
 
-    /// Says only which memory and registers an instruction reads and writes.
+    /// Says only which memory and registers an instruction reads and writes, and where control
+    /// goes.
     fn lower_roughly(&mut self, instruction: &Instruction) {
         let info = self.info_factory.info(instruction);
         let is_repeated = instruction.is_string_instruction();
+        // The registers that form an address do not count as inputs of the computation.
         let mut addressing = 0;
         for used in info.used_memory() {
             let (base, index) = (
@@ -210,7 +232,8 @@ impl X86Lowerer {
         } else {
             read & general_registers & !addressing
         };
-        // The kernel leaves its result in rax, and may have written any memory.
+        // Ordinary calls are lowered exactly, so this is a system call. The kernel leaves its
+        // result in rax, and may have written any memory.
         if instruction.flow_control() == FlowControl::Call {
             written |= RETURN_VALUE.bit();
             let memory = Memory {
@@ -272,6 +295,7 @@ impl X86Lowerer {
         Some(())
     }
 
+    /// Lowers `add`, `sub`, `inc` and `dec`, `and` with a constant, and `or` with a small constant.
     fn lower_arithmetic(&mut self, instruction: &Instruction) -> Option<()> {
         let width = width_of(instruction, 0);
         let Scalar::Register(to) = self.read(instruction, 0).filter(|_| width >= 4)? else {
@@ -313,6 +337,7 @@ impl X86Lowerer {
     /// Moves whole words into, out of and between the registers xmm0 to xmm15.
     fn lower_vector_move(&mut self, instruction: &Instruction) -> Option<()> {
         use Mnemonic::*;
+        // Where the low (0) or high (1) word of an operand lies.
         let word = |operand: u32, number: u64| match instruction.op_kind(operand) {
             OpKind::Memory => memory_operand(instruction).map(|memory| {
                 let displacement = memory.displacement.wrapping_add(8 * number);
@@ -331,7 +356,8 @@ impl X86Lowerer {
             }
         };
         let is_store = instruction.op0_kind() == OpKind::Memory;
-        // Each move is the number of the word to fill, and the operand and word to take.
+        // Each move is the word of the destination to fill, then the source operand and the word of
+        // it to take.
         let moves: &[(u64, u32, u64)] = match instruction.mnemonic() {
             Movq | Vmovq => &[(0, 1, 0)],
             Movhps if is_store => &[(0, 1, 1)],
@@ -362,7 +388,7 @@ impl X86Lowerer {
         Some(())
     }
 
-    /// An operand's value. Memory is loaded into the scratch register.
+    /// Returns the value of an operand. A memory operand is first loaded into the scratch register.
     fn read(&mut self, instruction: &Instruction, operand: u32) -> Option<Scalar> {
         Some(match instruction.op_kind(operand) {
             OpKind::Register => {
@@ -389,7 +415,7 @@ impl X86Lowerer {
         self.ops.push(MicroOp::Copy { to, from, width });
     }
 
-    /// Writing the low half of a register clears the high half.
+    /// Clears all but the lowest `width` bytes of a register, as writing its low half does.
     fn zero_extend(&mut self, register: Register, width: u8) {
         if width < 8 {
             self.copy(register, Scalar::Register(register), width);
@@ -417,22 +443,26 @@ const TOP_OF_STACK: Memory = Memory {
     displacement: 0,
 };
 
+/// Where one 64-bit word of a vector move's operand lies.
 enum WordLocation {
     Register(Register),
     Memory(Memory),
 }
 
-/// A general register of four or eight bytes. Writing a narrower one keeps the rest of it.
+/// Accepts a general register of four or eight bytes. Writing a narrower one keeps the rest of the
+/// register, which no micro-operation can express.
 fn whole_register(register: iced_x86::Register) -> Option<Register> {
     general_register(register).filter(|_| register.size() >= 4)
 }
 
+/// The low and high words of one of the first sixteen vector registers.
 fn vector_words(register: iced_x86::Register) -> Option<[Register; 2]> {
     let number = register.number() as u8;
     (register.is_vector_register() && number < 16)
         .then(|| [0, 1].map(|word| Register(FIRST_VECTOR_WORD + 2 * number + word)))
 }
 
+/// The width of an operand in bytes. An immediate counts as eight.
 fn width_of(instruction: &Instruction, operand: u32) -> u8 {
     match instruction.op_kind(operand) {
         OpKind::Register => instruction.op_register(operand).size() as u8,

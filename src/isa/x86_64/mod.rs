@@ -1,5 +1,19 @@
-//! x86-64. Instructions are decoded and assembled by iced-x86, except for the commonest, which
-//! `quick` reads from tables.
+//! x86-64 with the System V psABI. This file fills in the [`Isa`], and `traits` ties each method of
+//! the CPU boundary to the file that does the work.
+//!
+//! | Files | What they do |
+//! |---|---|
+//! | `abi` | Register roles, unwind facts and relocation types |
+//! | `scan`, `quick`, `hints` | Decode a function into sites |
+//! | `explore`, `byte_patterns`, `padding` | Read bytes that may not be code |
+//! | `steps`, `lowering`, `effects`, `operands` | Describe instructions in neutral terms |
+//! | `flags`, `comparison`, `idioms` | Answer single questions about code |
+//! | `branches`, `fields` | Encode branches, and locate address fields for the linker |
+//! | `calls`, `table_guard`, `counting`, `shorten`, `snippet` | Encode what passes insert |
+//! | `runtime` | Assemble whole routines |
+//!
+//! Instructions are decoded and assembled by iced-x86, except for the commonest, which `quick`
+//! reads from tables. Comments write instructions in AT&T syntax.
 
 mod abi;
 mod branches;
@@ -57,6 +71,7 @@ pub(super) static ISA: Isa = Isa {
     opt_in_passes: Some(&X86_64),
 };
 
+/// A 64-bit decoder for `bytes`, which lie at `address`.
 fn decoder(bytes: &[u8], address: u64) -> iced_x86::Decoder<'_> {
     iced_x86::Decoder::with_ip(64, bytes, address, iced_x86::DecoderOptions::NONE)
 }

@@ -1,4 +1,4 @@
-//! x
+//! Translates iced-x86's view of operands into the neutral terms of the IR.
 
 use iced_x86::{Instruction, Mnemonic, OpAccess};
 
@@ -41,12 +41,15 @@ pub(super) fn is_conditional_move(mnemonic: Mnemonic) -> bool {
     )
 }
 
+/// The 64-bit register that `register` is a part of, if it is a general register.
 pub(super) fn general_register(register: iced_x86::Register) -> Option<Register> {
     register
         .is_gpr()
         .then(|| Register(register.full_register().number() as u8))
 }
 
+/// The instruction's memory operand, unless it is thread-local. The decoder has already turned a
+/// RIP-relative displacement into the address that it names.
 pub(super) fn memory_operand(instruction: &Instruction) -> Option<Memory> {
     let is_thread_local = matches!(
         instruction.segment_prefix(),

@@ -1,10 +1,11 @@
-//! The bytes that assemblers and linkers put between functions.
+//! Recognises and writes the bytes that assemblers and linkers put between functions and blocks.
 
 use relace_linker::Batch;
 
 use super::branches::TRAP;
 
-/// The length of the no-operation that `bytes` start with.
+/// The length of the no-operation that `bytes` start with. Only the forms that assemblers pad with
+/// count, so a `nop` whose operand carries information is not padding.
 fn first_nop_length(bytes: &[u8]) -> Option<usize> {
     let prefixes = bytes
         .iter()
@@ -42,7 +43,6 @@ pub(super) fn padding_length(bytes: &[u8]) -> usize {
     offset
 }
 
-/// Writes `length` bytes of no-operations, as few as will do.
 pub(super) fn write_nops(mut length: u32, batch: &mut Batch) {
     const BY_LENGTH: [&[u8]; 8] = [
         &[0x90],

@@ -1,30 +1,46 @@
 //! Reads the commonest instructions from tables, in a fraction of the time that decoding takes.
 //!
-//! It answers only where the whole answer is a length, or a plain call, branch or return. Anything
-//! with a legacy prefix, an operand relative to the instruction, or an opcode that has invalid forms
-//! is left to the decoder. A test compares the two on every combination of opcode and operand bytes.
+//! The scan visits every instruction of the input, and of most it needs only the length. That
+//! follows from a few bytes:
+//!
+//! ```text
+//! 48     8b      44     24     08       mov 8(%rsp), %rax
+//! REX    opcode  ModRM  SIB    disp8    (and an immediate, if the opcode has one)
+//! ```
+//!
+//! [`OPCODE_FORMS`] says whether the opcode has a ModRM byte and how long its immediate is.
+//! [`MODRM_FACTS`] says whether a SIB byte follows and how long the displacement is.
+//!
+//! [`read`] may decline any instruction, but when it answers it must agree with iced-x86. It
+//! answers only for common moves and arithmetic, for `push` and `pop` of a register, and for plain
+//! direct calls, jumps and branches. It declines anything with a legacy or VEX prefix, a
+//! RIP-relative or absolute operand, or an encoding that might be invalid. A test compares the two
+//! on every combination of opcode and ModRM byte.
 
 use std::hint::select_unpredictable;
 
 use crate::ir::{Condition, SiteKind};
 
-/// So many bytes must follow the start of an instruction for it to be read here.
+/// This many bytes must be available from the start of an instruction for it to be read here.
 pub(super) const WINDOW: usize = 16;
 
+/// What the scan needs to know of an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum QuickInstruction {
-    /// It neither transfers control nor names the stack pointer as a register.
+    /// An instruction that does not transfer control, and is no register-only operation on rsp.
     Plain {
         length: u8,
         /// Whether it has an immediate or a displacement that is wide enough to be an address.
         is_wide: bool,
         /// Whether it has a memory operand whose base may be the stack or frame pointer.
         is_on_stack: bool,
+        /// The displacement of its memory operand, or zero.
         displacement: i32,
     },
     /// `push` or `pop` of a register, which moves the stack pointer down by `descent`.
     Stack { length: u8, descent: i8 },
-    /// The target is `distance` bytes past its end. That field is its last `width` bytes.
+    /// A direct call, jump or branch. The target lies `distance` bytes past the end of the
+    /// instruction, whose last `width` bytes hold that number.
     Transfer {
         length: u8,
         kind: SiteKind,
@@ -33,14 +49,16 @@ pub(super) enum QuickInstruction {
     },
 }
 
-/// The bits of an entry in [`OPCODE_FORMS`]. The lowest three are the size of the immediate.
+// The bits of an entry in `OPCODE_FORMS`. The lowest three are the size of the immediate.
 const IS_KNOWN: u8 = 1 << 7;
 const HAS_MODRM: u8 = 1 << 6;
-/// The opcode is valid with an extension of zero, but not with every other.
+/// The register field of the ModRM byte extends the opcode, and the entry holds only if that field
+/// is zero.
 const NEEDS_EXTENSION_ZERO: u8 = 1 << 5;
+/// The opcode is invalid unless its ModRM byte names memory.
 const NEEDS_MEMORY: u8 = 1 << 4;
 
-/// By opcode. Those that follow the escape byte 0x0f come second.
+/// Indexed by opcode. An opcode that follows the escape byte 0x0f has 0x100 added.
 static OPCODE_FORMS: [u8; 512] = {
     let mut forms = [0; 512];
     let mut opcode = 0;
@@ -80,13 +98,15 @@ struct ModRmFacts {
     /// The length of the ModRM byte, and of the SIB byte if there is one.
     size: u8,
     displacement_size: u8,
-    /// The bits of [`OPCODE_FORMS`] that it contradicts, and `IS_KNOWN` if it is relative to the instruction.
+    /// An instruction whose entry in [`OPCODE_FORMS`] has any of these bits is declined. For a
+    /// RIP-relative operand this includes `IS_KNOWN`, which declines every opcode.
     contradicts: u8,
-    /// The bits of a REX prefix, of R and B, without which it names rsp as a register.
+    /// If the operand is a register: the REX bit R (4) or B (1) of each field that holds the number
+    /// 4. That register is rsp, unless the REX prefix has the bit and so makes it r12.
     rsp_without: u8,
 }
 
-/// By ModRM byte. The last stands for an instruction that has none.
+/// Indexed by ModRM byte. The extra entry at the end stands for an instruction that has none.
 static MODRM_FACTS: [ModRmFacts; 257] = {
     let mut operands = [ModRmFacts {
         size: 0,
@@ -110,10 +130,10 @@ static MODRM_FACTS: [ModRmFacts; 257] = {
     operands
 };
 
-/// `None` if the decoder must read the instruction that `bytes` start with.
+/// Reads the instruction that `bytes` start with. Returns `None` if the decoder must read it.
 ///
-/// Which instruction comes next is unpredictable, so this selects by arithmetic and tables, and has
-/// only two branches that depend on it.
+/// The CPU cannot predict which kind of instruction comes next, so this selects by arithmetic and
+/// tables, with `&` and `|` in place of `&&` and `||`. Only two branches depend on the instruction.
 #[inline]
 pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<QuickInstruction> {
     let has_rex = bytes[0] & 0xf0 == 0x40;
@@ -127,6 +147,7 @@ pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<QuickInstruction> {
     let (modrm, has_modrm) = (bytes[at + 1], form & HAS_MODRM != 0);
     let operand = MODRM_FACTS[select_unpredictable(has_modrm, usize::from(modrm), 256)];
     let is_64_bit = bytes[0] & 0xf8 == 0x48;
+    // The base register is in the SIB byte if there is one, and otherwise in the ModRM byte.
     let base = bytes[at + usize::from(operand.size & 3)] & 7;
     let is_memory = has_modrm & (modrm < 0xc0);
     // With mode 0, a SIB byte whose base is 5 has no base, but a displacement.
@@ -135,6 +156,7 @@ pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<QuickInstruction> {
     if (form & operand.contradicts != 0) | has_no_base | names_stack {
         return None;
     }
+    // With REX.W, `mov $imm, %reg` has an immediate of eight bytes.
     let immediate = (form & 7) << u8::from(is_64_bit & (opcode & !7 == 0xb8));
     let start = at + 1 + usize::from(operand.size & 3);
     let word = i32::from_le_bytes(*bytes[start..].first_chunk()?);
@@ -147,7 +169,7 @@ pub(super) fn read(bytes: &[u8; WINDOW]) -> Option<QuickInstruction> {
     })
 }
 
-/// `start` is the offset just past the opcode.
+/// Reads a `push`, a `pop` or a direct transfer. `start` is the offset just past the opcode.
 #[inline]
 fn read_stack_or_transfer(
     bytes: &[u8; WINDOW],
@@ -165,7 +187,7 @@ fn read_stack_or_transfer(
             });
         }
         _ if has_rex => return None,
-        // A branch over a `lock` prefix is no transfer of control.
+        // A branch over one byte may skip a `lock` prefix, and then gets no site.
         0x70..=0x7f if bytes[1] != 1 => (condition, 1),
         0x180..=0x18f => (condition, 4),
         0xe8 => (SiteKind::Call, 4),
@@ -192,6 +214,7 @@ mod tests {
 
     use super::*;
 
+    /// Asserts that iced-x86 gives the same answer as the tables did.
     fn check(bytes: &[u8; WINDOW], quick: QuickInstruction) {
         let mut decoder = crate::isa::x86_64::decoder(bytes, 0x1000);
         let decoded = decoder.decode();

@@ -1,4 +1,25 @@
-//! Decodes a function once, keeping only its sites and instruction boundaries.
+//! Decodes a function once, and keeps only where its instructions start and its *sites*: the
+//! instructions that transfer control or hold an address.
+//!
+//! ```text
+//! mov  %rdi, %rbx            no site
+//! lea  table(%rip), %rdx     Address
+//! mov  $handler, %esi        Field if a relocation covers it, Constant if it may be an address
+//! nopl 0(%rax)               Padding
+//! jmp  *slot(%rip)           Access, then IndirectJump
+//! ```
+//!
+//! The scan is a linear sweep from the first byte. It is the hottest loop of the analysis, so it
+//! alternates between two readers: `quick` runs through common instructions by table, and iced-x86
+//! decodes the one at which it stops.
+//!
+//! Hand-written assembly may have data among its code, which throws a linear sweep out of step.
+//! That shows as an invalid instruction, or as a branch into the middle of one. The function is
+//! then swept a second time, guided by the instruction starts that direct control flow reaches.
+//!
+//! An instruction whose address field cannot be described, and so could not be fixed up after a
+//! move, gets a site of the kind `Invalid`. A function in which control reaches such a site is not
+//! moved.
 
 use std::ops::Range;
 
@@ -45,8 +66,9 @@ pub(super) fn scan(
     is_clean
 }
 
-/// With `GUIDED`, an instruction that would cover one of the `reached` starts is invalid,
-/// unless its own start is certain too.
+/// Decodes `bytes` from front to back. With `GUIDED`, `reached` has a bit for each offset that
+/// control flow is known to reach. An instruction that would cover such an offset is then invalid,
+/// unless it is reached itself.
 fn sweep<const GUIDED: bool>(
     bytes: &[u8],
     address: u64,
@@ -63,13 +85,15 @@ fn sweep<const GUIDED: bool>(
     let mut offset = 0;
     let mut fields = evidence.fields;
     let first = sites.len();
+    // In a fixed-address file, any wide immediate or displacement may be an address.
     let may_hold_addresses = !(evidence.image.is_empty() && evidence.suspects.is_empty());
-    // Reading ahead of the last instructions must not run past the function.
+    // The quick reader looks at a whole window, which must not run past the function.
     let quick_end = bytes.len().saturating_sub(quick::WINDOW - 1);
     while offset < bytes.len() {
         let next_field = fields
             .first()
             .map_or(usize::MAX, |it| it.place.saturating_sub(address) as usize);
+        // An instruction that may contain the next relocated field is left to the decoder.
         let limit = if GUIDED {
             0
         } else {
@@ -154,6 +178,7 @@ fn sweep<const GUIDED: bool>(
                 ));
             }
         } else if instruction.mnemonic() == Mnemonic::Nop && nop_length(&bytes[offset..end]) > 0 {
+            // Adjacent no-operations share a site, as long as its length fits a byte.
             match sites[first..].last_mut() {
                 Some(run)
                     if run.kind == SiteKind::Padding
@@ -172,8 +197,9 @@ fn sweep<const GUIDED: bool>(
     }
 }
 
-/// Reads the instructions that start in `offsets`, as far as the tables do. Returns the offset of
-/// the next. With `may_hold_addresses`, any wide operand may be an address, and is left to the decoder.
+/// Reads the instructions that start in `offsets`, until one needs the decoder. Returns the offset
+/// of the first instruction that was not read. With `may_hold_addresses`, an instruction with a
+/// wide operand needs the decoder too.
 #[inline]
 fn sweep_quickly(
     bytes: &[u8],
@@ -225,10 +251,13 @@ fn sweep_quickly(
     offset
 }
 
+/// The distance from `function` to `target`, if it fits a site.
 fn reach(target: u64, function: u64) -> Option<i32> {
     (target.wrapping_sub(function) as i64).try_into().ok()
 }
 
+/// Fills in `site` for a RIP-relative operand. Returns `None` for an EIP-relative operand, and for
+/// a target that is too far away. Here and below, `address` is that of the function.
 fn rip_relative_site(
     decoder: &Decoder,
     instruction: &Instruction,
@@ -254,7 +283,8 @@ fn rip_relative_site(
     })
 }
 
-/// `None` unless the relocated bytes are exactly an operand of the instruction.
+/// Fills in `site` for a relocated `pointer`. Returns `None` unless the relocated bytes are exactly
+/// an immediate or a displacement of the instruction.
 fn relocated_site(
     decoder: &Decoder,
     instruction: &Instruction,
@@ -281,6 +311,8 @@ fn relocated_site(
     })
 }
 
+/// A site for the immediate, and one for the absolute displacement, if their values lie in
+/// `suspects`.
 fn constant_sites(
     decoder: &Decoder,
     instruction: &Instruction,
@@ -315,7 +347,8 @@ fn constant_sites(
     sites.into_iter().flatten()
 }
 
-/// `None` for instructions such as `syscall`, after which execution simply goes on.
+/// Fills in `site` for a transfer of control, whose bytes are `bytes`. Returns `None` for
+/// instructions such as `syscall`, after which execution simply goes on.
 #[inline]
 fn transfer_site(
     instruction: &Instruction,
@@ -323,6 +356,7 @@ fn transfer_site(
     address: u64,
     site: Site,
 ) -> Option<Site> {
+    // `site` comes in as invalid, and stays so if the target is too far away.
     let direct = |kind, width: u8| match reach(instruction.near_branch64(), address) {
         Some(reach) => Site {
             reach,

@@ -1,4 +1,12 @@
-//! Shorter encodings of the same instructions.
+//! Finds shorter encodings of the same instructions. Many exist where an assembler had to leave
+//! room for a value that only the linker knew.
+//!
+//! ```text
+//! rep ret                       ret
+//! movabs $1, %rax               mov $1, %eax
+//! add $imm32, %rax              add $imm8, %rax
+//! mov disp32(%rdi), %eax        mov disp8(%rdi), %eax
+//! ```
 
 use std::ops::Range;
 
@@ -15,7 +23,8 @@ pub(super) fn shorter_encodings(bytes: &[u8], mut found: impl FnMut(Range<usize>
     while decoder.can_decode() {
         let instruction = decoder.decode();
         let extent = instruction.ip() as usize..decoder.position();
-        // The only branch within a block skips the lock prefix of the next instruction.
+        // The only branch within a block skips the `lock` prefix of the next instruction. The two
+        // are copied together, unchanged.
         if !std::mem::replace(&mut follows_lock_skip, instruction.is_jcc_short())
             && let Some(shorter) = shorten(&decoder, &instruction, &bytes[extent.clone()])
         {
@@ -28,6 +37,7 @@ fn shorten(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option
     if bytes == [0xf3, 0xc3] {
         return Some(bytes[1..].into());
     }
+    // Any byte 0x67 is taken for an address-size prefix, which changes what a displacement means.
     let is_plain = instruction.flow_control() == FlowControl::Next
         && instruction.encoding() == EncodingKind::Legacy
         && instruction.mnemonic() != Mnemonic::Nop
@@ -37,7 +47,8 @@ fn shorten(decoder: &Decoder, instruction: &Instruction, bytes: &[u8]) -> Option
     move_to_low_half(instruction).or_else(|| narrow_fields(decoder, instruction, bytes))
 }
 
-/// Writing the low half of a register clears the high one.
+/// Turns a 64-bit move of a small constant into a 32-bit move, which clears the register's high
+/// half.
 fn move_to_low_half(instruction: &Instruction) -> Option<InstructionBytes> {
     let is_wide = matches!(
         instruction.code(),
@@ -75,7 +86,7 @@ fn narrow_fields(
         .iter()
         .position(|byte| !matches!(byte, 0x40..=0x4f | 0xf0 | 0x64 | 0x65))?;
     let (immediate, displacement) = (offsets.immediate_offset(), offsets.displacement_offset());
-    // Arithmetic, `imul` and `push` each have a twin that extends one byte.
+    // Arithmetic, `imul` and `push` each have a twin opcode that sign-extends one byte.
     if matches!(bytes[opcode], 0x81 | 0x69 | 0x68) && is_small(immediate, offsets.immediate_size())
     {
         shorter[opcode] |= 2;
@@ -83,7 +94,8 @@ fn narrow_fields(
     }
     let base = instruction.memory_base();
     if base.is_gpr64() && is_small(displacement, offsets.displacement_size()) {
-        // An index, or a base of rsp or r12, needs a further byte after the mode. Others may have one.
+        // An index, or a base of rsp or r12, needs a SIB byte after the ModRM byte. Any other
+        // operand may have a needless one, and is left alone if that is possible.
         let needs_sib = instruction.memory_index().is_gpr64() || base.number() & 7 == 4;
         let modrm = displacement - 1 - usize::from(needs_sib);
         let low_bits = if needs_sib {

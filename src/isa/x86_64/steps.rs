@@ -1,4 +1,5 @@
-//! Describes instructions as [`Step`]s.
+//! Summarises instructions as [`Step`]s. Only the moves, additions, bounds checks and transfers
+//! that compilers build a jump table's dispatch from get an exact [`Operation`].
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
@@ -87,7 +88,9 @@ fn operand(instruction: &Instruction, index: u32) -> Option<(Operand, u8)> {
     }
 }
 
+/// Returns `None` if no [`Operation`] describes the instruction exactly.
 fn operation(instruction: &Instruction) -> Option<Operation> {
+    // The destination, if it is a 64-bit general register.
     let register = || {
         instruction
             .op0_register()

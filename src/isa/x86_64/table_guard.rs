@@ -1,4 +1,14 @@
-//! The guarded form of the load that reads a jump table of distances.
+//! Guards the load that reads a jump table of 32-bit distances, for a table whose length could not
+//! be proved.
+//!
+//! ```text
+//! movslq (BASE,INDEX,4), ENTRY      cmp    $ENTRIES, INDEX
+//!                                   jae    OLD_LOAD
+//!                                   movslq COPY-TABLE(BASE,INDEX,4), ENTRY
+//! ```
+//!
+//! BASE still holds the address of the old table, so a displacement steers the load to the copy. An
+//! index past the copy continues at the same load in the old body.
 
 use bumpalo::Bump;
 use relace_linker::{EdgeKind, Target};
@@ -60,6 +70,7 @@ pub(super) fn guarded_read<'a>(
     }; // cmp
     code.bytes(&[0x0f, 0x83])
         .distance(Referent::Fixed(Target::Absolute(address)), 0); // jae
+    // The old load, with its mode changed to a 32-bit displacement.
     code.bytes(&[read.rex, 0x63, read.modrm & 0x3f | 0x80, read.sib])
         .field(
             EdgeKind::Pointer32Signed,

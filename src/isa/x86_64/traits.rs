@@ -78,8 +78,8 @@ impl InstructionDecoder for X86_64 {
         byte_patterns::possible_references(bytes, address, found)
     }
 
-    fn possible_function_references(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64)) {
-        byte_patterns::possible_function_references(bytes, address, found)
+    fn possible_leads(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64)) {
+        byte_patterns::possible_leads(bytes, address, found)
     }
 
     fn slot_of(&self, bytes: &[u8], address: u64) -> Option<u64> {

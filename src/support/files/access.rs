@@ -1,7 +1,8 @@
-//! Who may use a file: its owner, mode and access control list, with its extended attributes.
+//! Who may use a file: its owner, mode and access control list (ACL), with its extended attributes.
 //!
-//! Where some of that cannot be given to another file, rights are taken away until nobody can do
-//! more with the new file than with the old one.
+//! An [`Access`] is read from one file and given to another. Without root's rights, some of it may
+//! be impossible to give, such as the group. Rights are then taken away until nobody can do more
+//! with the new file than with the old one.
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File, Metadata, Permissions};
@@ -16,12 +17,12 @@ use rustix::io::Errno;
 use super::access_list::AccessList;
 
 const ACCESS_LIST: &CStr = c"system.posix_acl_access";
-/// What a folder hands on to the files that are made in it.
+/// The ACL that a folder hands on to the files that are made in it.
 const DEFAULT_LIST: &CStr = c"system.posix_acl_default";
 const CAPABILITIES: &CStr = c"security.capability";
-/// The kernel's checksum of a file's content.
+/// The kernel's checksum or signature of a file's content (IMA).
 const CONTENT_SUM: &CStr = c"security.ima";
-/// The kernel's checksum of an inode, which fits no other.
+/// The kernel's checksum of an inode (EVM). It is never copied, as it is wrong for any other inode.
 const INODE_SUM: &CStr = c"security.evm";
 /// Linux's limit for the value of an attribute, and for the list of their names.
 const LARGEST_VALUE: usize = 1 << 16;
@@ -29,6 +30,7 @@ const SET_USER: u32 = 0o4000;
 const SET_GROUP: u32 = 0o2000;
 const STICKY: u32 = 0o1000;
 
+/// Everything that decides who may use a file, and with which privileges it runs.
 #[derive(Clone, Debug, Hash)]
 pub(crate) struct Access {
     owner: u32,
@@ -36,11 +38,11 @@ pub(crate) struct Access {
     /// The setuid, setgid and sticky bits.
     special_bits: u32,
     list: AccessList,
-    /// All but the access control list, sorted.
+    /// The name and value of each extended attribute other than the ACL, sorted by name.
     attributes: Vec<(CString, Vec<u8>)>,
 }
 
-/// What is given an [`Access`].
+/// The file that an [`Access`] is given to.
 #[derive(Clone, Copy)]
 pub(crate) enum Recipient<'a> {
     Open(&'a File),
@@ -49,13 +51,14 @@ pub(crate) enum Recipient<'a> {
 }
 
 impl Access {
-    /// Of the regular file that `path` leads to, if there is one.
+    /// Reads the access of the regular file that `path` leads to, if there is one.
     pub(super) fn of_file(path: &Path) -> io::Result<Option<Self>> {
         let metadata = fs::metadata(path).ok().filter(Metadata::is_file);
         metadata.map(|it| Self::read(path, &it)).transpose()
     }
 
-    /// Of the file at `path` that has this `metadata`, which may be a symbolic link's own.
+    /// Reads the access of the file at `path`. If `metadata` is that of a symbolic link, the link
+    /// is not followed.
     pub(crate) fn read(path: &Path, metadata: &Metadata) -> io::Result<Self> {
         let mut buffer = vec![0; LARGEST_VALUE];
         let listed = match metadata.is_symlink() {
@@ -75,7 +78,7 @@ impl Access {
                 false => system::getxattr(path, name, &mut buffer[..]),
             };
             match size {
-                // It is gone, or it belongs to a file that we may only write.
+                // The attribute has just been removed, or belongs to a file that we may not read.
                 Err(Errno::NODATA | Errno::ACCESS) if name != ACCESS_LIST => {}
                 size if name == ACCESS_LIST => list = AccessList::decode(&buffer[..size?])?,
                 _ if name == INODE_SUM => {}
@@ -96,7 +99,7 @@ impl Access {
         self.owner
     }
 
-    /// Whether a program with it runs with more rights than its user has.
+    /// Whether a program with this access runs with more rights than the user who starts it.
     pub(super) fn has_privileges(&self) -> bool {
         self.special_bits & (SET_USER | SET_GROUP) != 0 || self.attribute(CAPABILITIES).is_some()
     }
@@ -106,12 +109,13 @@ impl Access {
         self.without(CAPABILITIES)
     }
 
-    /// For a file that takes this one's place with other bytes.
+    /// The access for a file that replaces this one with other bytes.
     pub(crate) fn for_new_content(self) -> Self {
         self.without(CONTENT_SUM)
     }
 
-    /// For a file that tells about this one: nobody may do more with it than `mode` allows either.
+    /// The access for a file that reveals something about this one, such as its address map. That
+    /// file is not executable, has no privileges, and gives no right that `mode` does not.
     pub(super) fn for_description(mut self, mode: u32) -> Self {
         self.limit_to(mode & 0o666);
         self.special_bits = 0;
@@ -131,7 +135,8 @@ impl Access {
         !(is_same || admits_only_owner || admits_all)
     }
 
-    /// Hashes all but the attributes, which backup tools and security modules add on their own.
+    /// Hashes everything but the extended attributes, which backup tools and security modules add
+    /// on their own.
     pub(crate) fn hash_rights(&self, hasher: &mut impl Hasher) {
         for number in [self.owner, self.group, self.special_bits] {
             hasher.write(&number.to_le_bytes());
@@ -149,10 +154,11 @@ impl Access {
         self
     }
 
-    /// Gives all this to a file that is ours, and so far private. Returns what could not be kept.
+    /// Applies this access to `file`, which must be ours and so far private. Returns a warning for
+    /// each thing that could not be kept.
     pub(crate) fn give_to(&self, file: Recipient) -> io::Result<Vec<String>> {
         let mut warnings = Vec::new();
-        // Only root may give a file away, but any member of a group may give it to that.
+        // Only root may change the owner, but an owner may choose any group that they belong to.
         (file.set_owner(Some(self.owner), self.group))
             .or_else(|_| file.set_owner(None, self.group))
             .ok();
@@ -220,7 +226,7 @@ impl Recipient<'_> {
 
     fn set_mode(self, mode: u32) -> io::Result<()> {
         match self {
-            // A folder may be another user's, and right as it is.
+            // An existing folder may belong to another user and already have the right mode.
             _ if self.metadata()?.mode() & 0o7777 == mode => Ok(()),
             Self::Open(file) => file.set_permissions(Permissions::from_mode(mode)),
             Self::Named(path) => fs::set_permissions(path, Permissions::from_mode(mode)),
@@ -239,7 +245,8 @@ impl Recipient<'_> {
 
     fn set_attribute(self, name: &CStr, value: &[u8]) -> io::Result<()> {
         Ok(match self {
-            // A security module labels each file itself, and may let nobody else do so.
+            // A security module labels each new file itself, and may forbid setting even the same
+            // label again.
             _ if self.attribute(name).is_some_and(|it| it == value) => Ok(()),
             Self::Open(file) => system::fsetxattr(file, name, value, XattrFlags::empty()),
             Self::Named(path) => system::lsetxattr(path, name, value, XattrFlags::empty()),

@@ -1,16 +1,19 @@
-//! A POSIX access control list, as Linux stores it in an extended attribute.
+//! A POSIX access control list (ACL), as Linux stores it in an extended attribute.
 //!
 //! A user gets the rights of the first class that fits: the owner, a named user, the file's group
-//! and the named groups, everybody else. So an entry can deny what the others are allowed.
+//! and the named groups, everybody else. An entry can therefore deny a user what everybody else is
+//! allowed, and simply dropping the entry would widen access.
 
 use std::io;
 
 const VERSION: [u8; 4] = 2u32.to_le_bytes();
+// The tags of entries. Each is one bit, so several can be combined in a mask.
 const OWNER: u16 = 0x01;
 const NAMED_USER: u16 = 0x02;
 const GROUP: u16 = 0x04;
 const NAMED_GROUP: u16 = 0x08;
-/// The most that a named user or any group gets. The mode shows it in place of the group's rights.
+/// The upper limit on the rights of named users and of all groups. The file's mode shows this entry
+/// in place of the group's rights.
 const MASK: u16 = 0x10;
 const OTHERS: u16 = 0x20;
 const NO_ID: u32 = u32::MAX;
@@ -18,11 +21,13 @@ const NO_ID: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 struct AclEntry {
     tag: u16,
+    /// Read, write and execute, as in one octal digit of a mode.
     rights: u16,
+    /// The user or group of a named entry, and otherwise [`NO_ID`].
     id: u32,
 }
 
-/// A file without a list has the three entries that its mode stands for.
+/// The entries of an ACL. A file without an ACL has the three entries that its mode stands for.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) struct AccessList(Vec<AclEntry>);
 
@@ -60,7 +65,7 @@ impl AccessList {
         bytes
     }
 
-    /// Whether it says more than a mode can.
+    /// Whether the list says more than a mode can.
     pub(super) fn is_extended(&self) -> bool {
         self.0.iter().any(|entry| entry.tag == MASK)
     }
@@ -81,7 +86,8 @@ impl AccessList {
         (self.common_rights(OWNER) << 6 | group << 3 | others).into()
     }
 
-    /// The members of the old group will count as others, and those of the new one may be anybody.
+    /// Takes rights away so that nobody gains any when the file is given another group. The members
+    /// of the old group will then count as others, and those of the new group may be anybody.
     pub(super) fn narrow_for_another_group(&mut self) {
         let group = self.common_rights(GROUP | NAMED_GROUP | OTHERS);
         let others = self.common_rights(GROUP | OTHERS);
@@ -89,16 +95,18 @@ impl AccessList {
         self.keep_only(OTHERS, others);
     }
 
+    /// Takes away every right that `mode` does not give.
     pub(super) fn limit_to(&mut self, mode: u32) {
         let rights = |shift: u32| (mode >> shift & 7) as u16;
         self.keep_only(OWNER, rights(6));
         self.keep_only(GROUP | MASK, rights(3));
-        // Linux ignores a list whose mask is empty, and then takes those that it names for others.
+        // Linux ignores an ACL whose mask is empty, and then treats the users that it names as
+        // others. Rights for others would thus reach users whom the list denies them.
         let is_ignored = self.common_rights(MASK) == 0;
         self.keep_only(OTHERS, if is_ignored { 0 } else { rights(0) });
     }
 
-    /// The rights that all entries with one of these tags give.
+    /// The rights that every entry with one of `tags` gives, after the mask is applied.
     fn common_rights(&self, tags: u16) -> u16 {
         let entries = self.0.iter().filter(|entry| entry.tag & tags != 0);
         let rights = entries.map(|entry| match entry.tag {

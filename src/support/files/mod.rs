@@ -1,4 +1,9 @@
 //! Files on disk: written whole or not at all, and never more accessible than their source.
+//!
+//! `output_file` writes a file out of sight and then renames it into place. `access` carries the
+//! owner, mode and extended attributes of one file over to another, and `access_list` does the
+//! arithmetic on POSIX access control lists for it. They use nothing else of Relace but the
+//! linker's mapped files.
 
 mod access;
 mod access_list;

@@ -1,4 +1,12 @@
-//! The file on disk. It appears whole or not at all, and until then an existing one is untouched.
+//! An output file that appears whole or not at all. Until it does, an existing file is untouched.
+//!
+//! The bytes go to a nameless file (`O_TMPFILE`) in the destination's folder, so a killed run
+//! leaves nothing behind. When the file is finished it gets its owner and permissions, is linked
+//! under a temporary name, and is renamed over the destination. Where nameless files are not
+//! available, it has the temporary name from the start.
+//!
+//! Writing to `/dev/null` is a *trial run*: the file, and anything that goes beside it, is written
+//! to a temporary folder and thrown away.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, Permissions};
@@ -18,10 +26,10 @@ use super::access::{Access, Recipient};
 
 /// Symbolic links followed before giving up, as in Linux.
 const LINK_LIMIT: usize = 40;
-/// The bytes that Linux's file systems allow in a name.
+/// The longest file name, in bytes, that Linux's file systems allow.
 const LONGEST_NAME: usize = 255;
-/// A file has such a name, with six more letters, until it is renamed. A batch removes those that
-/// a killed run left, so it is one that nobody else would choose.
+/// The start of a temporary name, to which six random characters are added. `relace batch` removes
+/// such files if a killed run left them, so the prefix is one that nobody else would choose.
 pub(crate) const DRAFT_PREFIX: &str = ".relace-draft-";
 
 /// A file that is being written. It takes the place of an existing one only once it is whole.
@@ -36,10 +44,11 @@ pub(crate) const DRAFT_PREFIX: &str = ".relace-draft-";
 #[derive(Debug)]
 pub struct OutputFile {
     file: File,
-    /// The file has no name, so that a kill leaves nothing, unless its file system needs one.
+    /// The temporary name, if the file could not be created without one.
     name: Option<TempPath>,
     destination: PathBuf,
-    /// What it gets when it is finished. Without this, it stays as the umask and the folder made it.
+    /// The access that the file is given when it is finished. With `None`, it keeps what the umask
+    /// and its folder gave it.
     access: Option<Access>,
     /// In a trial run, the folder that holds the destination and all that is written beside it.
     trial: Option<TempDir>,
@@ -77,15 +86,17 @@ impl OutputFile {
         Self::new(path).with_context(|| cannot_write(path))
     }
 
-    /// Starts a new version of `original`, which gets that file's owner, permissions and attributes.
+    /// Starts a file that succeeds `original`, and gets that file's owner, permissions and
+    /// attributes.
     pub(crate) fn succeeding(path: &Path, original: &Path) -> Result<Self> {
         let access = access_of(original)?.map(Access::for_new_content);
-        // An original that comes through a pipe has none, and is most likely a program.
+        // An original that comes through a pipe has no access to copy, and is most likely a
+        // program.
         Self::open(path, access, 0o777).with_context(|| cannot_write(path))
     }
 
-    /// Starts a file that tells about `subject`. It is open only to those who may use that, and
-    /// only as far as [`Self::new`] would make it.
+    /// Starts a file that reveals something about `subject`, such as its address map. It gives only
+    /// rights that both `subject` and a file from [`Self::new`] would give.
     pub(crate) fn describing(path: &Path, subject: &Path) -> Result<Self> {
         let usual = Self::create(path)?;
         let Some(access) = access_of(subject)? else {
@@ -97,7 +108,8 @@ impl OutputFile {
         Self::open(path, Some(access.for_description(mode)), 0).with_context(|| cannot_write(path))
     }
 
-    /// `usual_mode`, less the umask, is for a file that is given no `access`.
+    /// Creates the temporary file. It is private if `access` will be applied later, and otherwise
+    /// has `usual_mode` less the umask.
     fn open(path: &Path, access: Option<Access>, usual_mode: u32) -> io::Result<Self> {
         let mode = access.as_ref().map_or(usual_mode, |_| 0o600);
         let trial = Self::is_discarded(path)
@@ -110,7 +122,7 @@ impl OutputFile {
         if fs::metadata(&destination).is_ok_and(|existing| !existing.is_file()) {
             return Err(io::Error::other("it exists and is not a regular file"));
         }
-        // `file_name` overlooks a final slash or dot.
+        // `file_name` overlooks a final slash or dot, either of which names a folder.
         let name = destination.file_name().map(OsStrExt::as_bytes);
         if !name.is_some_and(|name| destination.as_os_str().as_bytes().ends_with(name)) {
             return Err(ErrorKind::IsADirectory.into());
@@ -119,6 +131,7 @@ impl OutputFile {
         let nameless = rustix::fs::open(folder(&destination), flags, Mode::from(mode))
             .ok()
             .map(File::from);
+        // A nameless file can be linked into place only through `/proc`, which may not be mounted.
         let (file, name) = match nameless.filter(|file| descriptor_path(file).exists()) {
             Some(file) => (file, None),
             None => {
@@ -146,7 +159,8 @@ impl OutputFile {
         had_any
     }
 
-    /// Reserving the blocks finds a full disk early, and spares ext4 a flush at the rename.
+    /// Allocates the disk blocks of `part`, and sets the file's length to its end. Doing so finds a
+    /// full disk early, and spares ext4 a flush at the rename.
     pub(crate) fn reserve(&self, part: std::ops::Range<u64>) -> io::Result<()> {
         match rustix::fs::fallocate(
             &self.file,
@@ -163,7 +177,7 @@ impl OutputFile {
         self.file.write_all_at(bytes, offset)
     }
 
-    /// Where the bytes go.
+    /// The open file, to write the content to.
     pub fn file(&self) -> &File {
         &self.file
     }
@@ -187,15 +201,16 @@ impl OutputFile {
         self.rename()
     }
 
-    /// Puts the finished file in place, and returns what it could not keep of its original. Files
-    /// that go beside it must be in place before it is dropped, which ends a trial run.
+    /// Puts the finished file in place, and returns warnings about the access that could not be
+    /// kept. Files that go beside it must be placed before `self` is dropped, because dropping it
+    /// removes the folder of a trial run.
     pub(crate) fn place(&mut self) -> Result<Vec<String>> {
         let placed = self.give_access();
         let placed = placed.and_then(|warnings| self.rename().map(|()| warnings));
         placed.with_context(|| cannot_write(&self.destination))
     }
 
-    /// Puts a finished file of data in place, with no rights beyond those in `mode`.
+    /// Puts a finished side file in place, with no rights beyond those in `mode`.
     pub(crate) fn commit(mut self, mode: u32) -> Result<()> {
         match &mut self.access {
             Some(access) => access.limit_to(mode),
@@ -213,6 +228,7 @@ impl OutputFile {
         Ok(self.file.metadata()?.mode() & 0o777)
     }
 
+    /// Applies the access that was chosen at the start, and returns warnings.
     fn give_access(&self) -> io::Result<Vec<String>> {
         let Some(access) = self.access.as_ref().filter(|_| self.trial.is_none()) else {
             return Ok(Vec::new());
@@ -242,12 +258,13 @@ impl OutputFile {
     }
 }
 
-/// `PATH.EXTENSION`. If that is too long for a name, a hash stands for the end of `path`.
+/// Returns `PATH.EXTENSION`. If that name would be too long, a hash replaces the end of `path`.
 pub(crate) fn with_extension(path: &Path, extension: &str) -> PathBuf {
     shortened(path, 1 + extension.len()).with_added_extension(extension)
 }
 
-/// `path`, with a name to which `spare` bytes can be added.
+/// Returns `path` with a file name to which `spare` bytes can be added. If the name has to be cut
+/// for that, a hash of the whole name keeps it unique.
 pub(crate) fn shortened(path: &Path, spare: usize) -> PathBuf {
     let name = path.file_name().unwrap_or_default().as_bytes();
     if name.len() + spare <= LONGEST_NAME {

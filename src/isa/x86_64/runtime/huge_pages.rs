@@ -1,4 +1,16 @@
-//! Puts a range of code on huge pages, by raw Linux system calls. On any failure it stays as it is.
+//! The start-up routine that puts a range of code on transparent huge pages, to save iTLB misses.
+//!
+//! ```text
+//! shrink the range to whole huge pages, and stop if there are none
+//! stop if transparent huge pages are switched off
+//! madvise(range, MADV_COLLAPSE), and stop if that works
+//! copy = mmap(anonymous memory, aligned to a huge page)
+//! madvise(copy, MADV_HUGEPAGE); copy the code; mprotect(copy, read and execute)
+//! mremap(copy over range)
+//! ```
+//!
+//! The code is replaced by one `mremap` of identical bytes, so it is never missing, even to a
+//! thread that is running in it. After any failure the code stays as it is and the program runs on.
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
@@ -13,10 +25,10 @@ const POLICY_SIZE: i32 = 64;
 const MADV_HUGEPAGE: u32 = 14;
 const MADV_COLLAPSE: u32 = 25;
 
-/// The huge pages that lie wholly within the range, wherever it was loaded.
+/// The start and size of the huge pages that lie wholly within the range, wherever it was loaded.
 const START: AsmRegister64 = rbx;
 const SIZE: AsmRegister64 = rbp;
-/// A mapping with a huge page to spare, and the aligned part of it.
+/// An anonymous mapping that is one huge page larger than `SIZE`, and the aligned part of it.
 const MAPPING: AsmRegister64 = r12;
 const COPY: AsmRegister64 = r13;
 
@@ -38,7 +50,8 @@ pub(in crate::isa::x86_64) fn use_huge_pages(
     asm.sub(SIZE, START)?;
     asm.jle(done)?;
     stop_if_disabled(&mut asm, policy_file, done)?;
-    // Where this works the file stays mapped, so processes share it and profilers find it.
+    // Collapsing is preferred because the code stays mapped from its file, so processes share it
+    // and profilers can name it.
     call_on_range(&mut asm, syscall::MADVISE, START, MADV_COLLAPSE)?;
     asm.jz(done)?;
     map_aligned(&mut asm, done)?;
@@ -50,7 +63,7 @@ pub(in crate::isa::x86_64) fn use_huge_pages(
     asm.finish(batch, done).map(drop)
 }
 
-/// Makes a call on `SIZE` bytes from `start`, and tests its result.
+/// Makes the system call `number` on `SIZE` bytes from `start`, and sets the flags from its result.
 fn call_on_range(
     asm: &mut RoutineAssembler,
     number: u32,
@@ -64,7 +77,8 @@ fn call_on_range(
     asm.test(rax, rax)
 }
 
-/// The policy reads `always madvise [never]` if a copy would only waste memory.
+/// Jumps to `done` if the kernel's policy ends in `[never]`, in which case a copy would only waste
+/// memory. A policy that cannot be read does not stop the routine.
 fn stop_if_disabled(
     asm: &mut RoutineAssembler,
     path: CodeLabel,
@@ -77,7 +91,7 @@ fn stop_if_disabled(
     asm.mov(rdi, rax)?;
     asm.test(rax, rax)?;
     asm.js(unknown)?;
-    // Signals leave the red zone alone.
+    // The buffer lies in the red zone, which signal handlers leave alone.
     asm.lea(rsi, ptr(rsp - POLICY_SIZE))?;
     asm.mov(edx, POLICY_SIZE)?;
     asm.system_call(syscall::READ)?;
@@ -91,6 +105,7 @@ fn stop_if_disabled(
     asm.place(&mut unknown)
 }
 
+/// Maps `SIZE` bytes at a multiple of the huge page size, and leaves their address in `COPY`.
 fn map_aligned(asm: &mut RoutineAssembler, done: CodeLabel) -> Result<(), IcedError> {
     asm.xor(edi, edi)?;
     asm.lea(rsi, ptr(SIZE + HUGE))?;
@@ -104,7 +119,8 @@ fn map_aligned(asm: &mut RoutineAssembler, done: CodeLabel) -> Result<(), IcedEr
     asm.js(done)?;
     asm.lea(COPY, ptr(MAPPING + (HUGE - 1)))?;
     asm.and(COPY, -HUGE)?;
-    // The spare ends go now: once the copy has moved, another thread may map something between them.
+    // The unaligned ends are unmapped now. One `munmap` of the whole mapping after the copy has
+    // moved could hit something that another thread has mapped into the hole.
     asm.mov(rdi, MAPPING)?;
     asm.mov(rsi, COPY)?;
     asm.sub(rsi, MAPPING)?;
@@ -115,7 +131,7 @@ fn map_aligned(asm: &mut RoutineAssembler, done: CodeLabel) -> Result<(), IcedEr
     asm.system_call(syscall::MUNMAP)
 }
 
-/// One call replaces the code, so it is never missing, even to a thread that runs in it.
+/// Fills the copy and moves it over the original code. If a step fails, the copy is unmapped.
 fn swap_in_copy(asm: &mut RoutineAssembler, done: CodeLabel) -> Result<(), IcedError> {
     let mut failed = asm.create_label();
     call_on_range(asm, syscall::MADVISE, COPY, MADV_HUGEPAGE)?;

@@ -1,4 +1,22 @@
-//! The routines that a file can gain. They use no library and no thread-local storage.
+//! The routines that Relace adds to an output, assembled with iced-x86 for each rewrite.
+//!
+//! | File | Routine |
+//! |---|---|
+//! | `map_counters` | At start-up, maps the counter file of an instrumented binary |
+//! | `recorder` | Counts the targets of indirect calls and jumps |
+//! | `huge_pages` | At start-up, moves the hot code onto huge pages |
+//! | `wrappers` | Stands between a binary and the new code of `relace patch` |
+//!
+//! A start-up routine takes the place of the entry point or of `DT_INIT`, so it may run before the
+//! C library is ready, or in a file that has none. It uses raw system calls and no thread-local
+//! storage. It saves every general register, and in the end jumps to the code that used to run
+//! first, which finds them as the loader left them.
+//!
+//! The Rust code here does not run in the output: each call on an assembler appends one
+//! instruction, with the destination first, as in Intel syntax. A system call takes its arguments
+//! in rdi, rsi, rdx, r10, r8 and r9, returns its result or a negated `errno` in rax, and changes
+//! only rcx and r11 besides. The routines rely on that to reuse arguments from one call to the
+//! next.
 
 mod huge_pages;
 mod map_counters;
@@ -19,7 +37,7 @@ pub(super) use self::wrappers::{
 };
 use super::branches::JUMP_OPCODE;
 
-/// Linux's system calls.
+/// The numbers of Linux's system calls.
 mod syscall {
     pub(super) const READ: u32 = 0;
     pub(super) const OPEN: u32 = 2;
@@ -48,14 +66,15 @@ mod syscall {
     pub(super) const CLOSE_RANGE: u32 = 436;
 }
 
+/// The registers that a start-up routine saves, in the order in which it pushes them.
 const SAVED: [AsmRegister64; 15] = [
     rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15,
 ];
 
-/// An assembler whose code can name link targets.
+/// iced-x86's assembler, extended so that its code can refer to link targets.
 struct RoutineAssembler {
     code: CodeAssembler,
-    /// The ends of instructions whose last four bytes are the distance to a target.
+    /// A label at the end of each instruction whose last four bytes are the distance to a target.
     fields: Vec<(CodeLabel, Target)>,
 }
 
@@ -85,18 +104,21 @@ impl RoutineAssembler {
         std::array::from_fn(|_| self.code.create_label())
     }
 
+    /// Binds `label` to the next instruction. The assembler allows only one label on an
+    /// instruction, so each label gets an empty pseudo-instruction of its own.
     fn place(&mut self, label: &mut CodeLabel) -> Result<(), IcedError> {
         self.code.set_label(label)?;
         self.code.zero_bytes()
     }
 
-    /// A label for the next instruction.
+    /// Returns a new label that is bound to the next instruction.
     fn label_here(&mut self) -> Result<CodeLabel, IcedError> {
         let mut label = self.code.create_label();
         self.place(&mut label)?;
         Ok(label)
     }
 
+    /// Appends `opcode` and a 32-bit RIP-relative field that the linker will point at `target`.
     fn emit_with_target(&mut self, opcode: &[u8], target: Target) -> Result<(), IcedError> {
         self.code.db(opcode)?;
         self.code.dd(&[0])?;
@@ -119,13 +141,14 @@ impl RoutineAssembler {
         self.code.syscall()
     }
 
-    /// Opens a start-up routine.
+    /// Appends the prologue of a start-up routine.
     fn save_registers(&mut self) -> Result<(), IcedError> {
         self.code.endbr64()?;
         SAVED.iter().try_for_each(|&it| self.code.push(it))
     }
 
-    /// Closes one: it goes on to what ran first before, if anything did.
+    /// Appends the epilogue of a start-up routine. It jumps to the original entry point or
+    /// `DT_INIT`, or returns if there was none.
     fn restore_and_leave(&mut self, continues_at: Option<Target>) -> Result<(), IcedError> {
         SAVED.iter().rev().try_for_each(|&it| self.code.pop(it))?;
         match continues_at {
@@ -134,7 +157,8 @@ impl RoutineAssembler {
         }
     }
 
-    /// Fills the open block, and returns the offset of `label`.
+    /// Assembles the routine into the open block of `batch`. Returns the offset of `label`, which
+    /// callers use to describe the routine to unwinders.
     fn finish(mut self, batch: &mut Batch, label: CodeLabel) -> Result<u32, IcedError> {
         let result = self
             .code

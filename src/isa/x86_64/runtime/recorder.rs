@@ -1,8 +1,19 @@
-//! Counts the target of an indirect call in a hash table that all sites share.
+//! The routine that counts the targets of indirect calls and jumps in an instrumented binary.
 //!
-//! The caller pushes the target, then the site's number. Every register and flag is kept. A slot
-//! is a key, the site above the target's offset in the code, and a count. A target that lies
-//! outside the file, or finds its bucket full, is not recorded: it shows as the site's remainder.
+//! The instrumented site pushes its target, then its own number, which is never zero, and calls
+//! this routine. Every register and flag is preserved. All sites share one hash table:
+//!
+//! ```text
+//! key    = site << 32 | (target - start of the code)       zero marks a free slot
+//! slot   = key, count                                      16 bytes
+//! bucket = 16 slots, aligned to 256 bytes
+//! ```
+//!
+//! The search starts at the slot that the key hashes to, and wraps around within the bucket, which
+//! takes only an addition to the low byte of the slot's address. A free slot is claimed with
+//! `lock cmpxchg`, so threads and processes can share the table. A target that lies outside the
+//! file's code, or that finds its bucket full, is not recorded. The profile then shows it as the
+//! difference between the site's count and its recorded targets.
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
@@ -11,10 +22,13 @@ use relace_linker::Batch;
 use super::RoutineAssembler;
 use crate::isa::Recorder;
 
-/// Saved registers, the flags, and where the search began.
+/// The size of the frame: rax, rcx and rdx, the flags at 24, and at 32 the low byte of the address
+/// where the search began.
 const FRAME: i32 = 40;
+/// The offsets of the two arguments, which lie above the return address.
 const SITE: i32 = FRAME + 8;
 const TARGET: i32 = FRAME + 16;
+/// The multiplier of Fibonacci hashing.
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 pub(in crate::isa::x86_64) fn recorder(
@@ -27,10 +41,12 @@ pub(in crate::isa::x86_64) fn recorder(
     asm.mov(ptr(rsp), rax)?;
     asm.mov(ptr(rsp + 8), rcx)?;
     asm.mov(ptr(rsp + 16), rdx)?;
+    // This saves the status flags, and is much faster than `pushfq` with `popfq`.
     asm.lahf()?;
     asm.seto(al)?;
     asm.mov(ptr(rsp + 24), eax)?;
 
+    // Build the key in rcx, and the address of its first slot in rdx.
     asm.mov(rcx, ptr(rsp + TARGET))?;
     asm.load_address(rax, settings.code[1])?;
     asm.cmp(rcx, rax)?;
@@ -71,6 +87,8 @@ pub(in crate::isa::x86_64) fn recorder(
     let returns = asm.label_here()?;
     asm.ret()?;
 
+    // The slot holds another key, or none. After an attempt to claim it, it is probed again, as
+    // another thread may have got there first.
     asm.place(&mut claim)?;
     asm.test(rax, rax)?;
     asm.jnz(next)?;
@@ -84,7 +102,8 @@ pub(in crate::isa::x86_64) fn recorder(
     Ok(unwind_program(asm.finish(batch, returns)?))
 }
 
-/// The frame exists from the second instruction on, except at the `ret`.
+/// The routine's call frame instructions. The frame exists from the second instruction on, except
+/// at the `ret`.
 fn unwind_program(return_offset: u32) -> Vec<u8> {
     const FIRST_INSTRUCTION: u8 = 5;
     let advance = |bytes: u8| [gimli::DW_CFA_advance_loc1.0, bytes];

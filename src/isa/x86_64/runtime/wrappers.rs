@@ -1,4 +1,20 @@
-//! The routines between a binary and its patch.
+//! The wrappers that `relace patch` puts between a binary and its new code.
+//!
+//! A compiler that sees a callee may keep values across the call in registers that the ABI lets it
+//! change, and a hook that runs before a function must not disturb its arguments. A wrapper
+//! therefore saves registers, calls the new code with the arguments that it got, and restores what
+//! the old code relies on. The wrappers that make a call share one frame layout:
+//!
+//! ```text
+//! rbp + 16    the caller's stack arguments
+//! rbp +  8    the return address
+//! rbp         the caller's rbp
+//! rbp - 72    the nine scratch registers, with rax highest
+//!             vector registers or the `xsave` area, then `errno`, as needed
+//! rsp         a copy of the stack arguments, aligned to 64 bytes
+//! ```
+//!
+//! The trait `Patching` says what each wrapper is for.
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
@@ -16,12 +32,15 @@ const VECTORS: [AsmRegisterXmm; 16] = [
     xmm0, xmm1, xmm2, xmm3, xmm4, xmm5, xmm6, xmm7, xmm8, xmm9, xmm10, xmm11, xmm12, xmm13, xmm14,
     xmm15,
 ];
-/// For `xsave`: x87, SSE, AVX and AVX-512, and the most room that they take.
+/// The components that `xsave` saves (x87, SSE, AVX and AVX-512), the most room that they take, and
+/// the offset of the header within that.
 const STATE_MASK: u32 = 0xe7;
 const STATE_SIZE: i32 = 2688;
 const STATE_HEADER: i32 = 512;
+/// The bit OSXSAVE, which `cpuid` leaf 1 returns in ecx.
 const HAS_XSAVE: u32 = 1 << 27;
-/// Below the saved state and its room for alignment: where `errno` is, and its value.
+/// The distances below rbp at which the address of `errno` and its value are kept. They lie below
+/// the `xsave` area and its room for alignment.
 const ERRNO_ADDRESS: i32 = SCRATCH_SIZE + STATE_SIZE + 64 + 8;
 const ERRNO_VALUE: i32 = ERRNO_ADDRESS + 8;
 const EFAULT_RESULT: i32 = -14;
@@ -35,7 +54,8 @@ pub(in crate::isa::x86_64) fn call_before(
 ) -> Result<Vec<u8>, IcedError> {
     let mut asm = open_frame(ERRNO_VALUE - SCRATCH_SIZE)?;
     let mut known = asm.create_label();
-    // `cpuid` is slow under a hypervisor, so its answer is kept.
+    // `cpuid` is slow under a hypervisor, so its answer is kept in `features`. The lowest bit is
+    // set to tell an answer from the initial zero.
     asm.load_address(r11, features)?;
     asm.cmp(dword_ptr(r11), 0)?;
     asm.jne(known)?;
@@ -128,6 +148,7 @@ pub(in crate::isa::x86_64) fn locate_in_thread(
     asm.finish(batch, start).map(drop)
 }
 
+/// Starts a wrapper: sets up rbp, pushes the scratch registers and reserves `room` more bytes.
 fn open_frame(room: i32) -> Result<RoutineAssembler, IcedError> {
     let mut asm = RoutineAssembler::new()?;
     asm.endbr64()?;
@@ -140,6 +161,7 @@ fn open_frame(room: i32) -> Result<RoutineAssembler, IcedError> {
     Ok(asm)
 }
 
+/// Reloads those scratch registers that have a bit in `registers`, by their number in the encoding.
 fn restore(asm: &mut RoutineAssembler, registers: u16) -> Result<(), IcedError> {
     for (slot, register) in (1..).zip(SCRATCH) {
         if registers >> iced_x86::Register::from(register).number() & 1 == 1 {
@@ -149,7 +171,8 @@ fn restore(asm: &mut RoutineAssembler, registers: u16) -> Result<(), IcedError> 
     Ok(())
 }
 
-/// Saves or restores all floating-point and vector registers.
+/// Saves or restores all floating-point and vector registers, with `xsave` if the CPU has it and
+/// otherwise with `fxsave`.
 fn transfer_state(
     asm: &mut RoutineAssembler,
     features: Target,
@@ -164,6 +187,7 @@ fn transfer_state(
     asm.mov(eax, STATE_MASK)?;
     asm.xor(edx, edx)?;
     if saves {
+        // `xsave` writes only part of the header, and `xrstor` faults unless the rest is zero.
         (0..8).try_for_each(|word| asm.mov(ptr(r10 + (STATE_HEADER + 8 * word)), rdx))?;
         asm.xsave64(ptr(r10))?;
     } else {
@@ -179,7 +203,8 @@ fn transfer_state(
     asm.place(&mut done)
 }
 
-/// The stack is aligned anew, as GCC leaves it unaligned for a callee that it knows not to care.
+/// Calls the wrapped function with the registers and stack arguments that the wrapper got. The
+/// stack is aligned anew, because GCC leaves it unaligned for a callee that it knows not to care.
 fn forward_call(asm: &mut RoutineAssembler, call: &Wrapped) -> Result<(), IcedError> {
     let [sure, most] = [call.stack.sure, call.stack.most].map(|size| size.next_multiple_of(8));
     asm.sub(rsp, most as i32)?;
@@ -202,8 +227,11 @@ fn forward_call(asm: &mut RoutineAssembler, call: &Wrapped) -> Result<(), IcedEr
     asm.emit_with_target(&[CALL_OPCODE], call.callee)
 }
 
-/// Sets `r11` to how many bytes of arguments can be read, up to `most`. To try a page, the kernel
-/// is handed it as a signal mask, with an operation that does not exist: it reads the mask first.
+/// Sets r11 to the number of bytes of stack arguments that can be read, between `sure` and `most`.
+///
+/// To test a page without risking a fault, its address is passed to `rt_sigprocmask` with an
+/// operation that does not exist. The kernel reads the mask first, so it fails with `EFAULT` if the
+/// page cannot be read and with `EINVAL` if it can.
 fn measure_stack(asm: &mut RoutineAssembler, sure: u32, most: u32) -> Result<(), IcedError> {
     let [mut whole, mut measured] = asm.create_labels();
     let page = PAGE_SIZE as i32;
@@ -229,7 +257,8 @@ fn measure_stack(asm: &mut RoutineAssembler, sure: u32, most: u32) -> Result<(),
     asm.mov(r11, r9)
 }
 
-/// The frame pointer holds from the third instruction to the offset `frame_closed`.
+/// The call frame instructions of a wrapper. The CFA is based on rbp from the end of
+/// `mov %rsp, %rbp`, at offset 8, to the offset `frame_closed`.
 fn unwind_program(frame_closed: u32) -> Vec<u8> {
     const RBP: u8 = 6;
     const RSP: u8 = 7;

@@ -1,4 +1,15 @@
-//! Checks, fills and maps the counter file, once it is open and locked.
+//! The steps of the start-up routine that check, fill and map the counter file, once it is open and
+//! locked.
+//!
+//! ```text
+//! 0       8                     DESCRIPTION_END   COUNTERS                  FILE_SIZE
+//! | magic | header, description | unused          | target table, counters  |
+//! ```
+//!
+//! Only the last part is mapped. The binary holds its own copy of the first two, at `HEADER`. A
+//! file belongs to this binary if its header equals that copy, which includes a hash of the
+//! description. The magic is written last, so a file whose magic is zero was left unfinished and
+//! can be filled again.
 
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
@@ -10,7 +21,8 @@ use crate::formats::counter_file::header;
 use crate::isa::x86_64::runtime::syscall;
 
 impl MappingRoutine<'_> {
-    /// Accepts a whole file of this binary, fills an empty or unfinished one, and passes over others.
+    /// Accepts a finished file of this binary, fills an empty or unfinished one, and goes on to the
+    /// next name for any other. Meanwhile `MAPPING` holds the file's size.
     pub(super) fn check_content(&mut self) -> Result<(), IcedError> {
         let [mut fill, mut ready] = self.asm.create_labels();
         self.asm.mov(dword_ptr(rsp + IS_NEW), 0)?;
@@ -43,8 +55,9 @@ impl MappingRoutine<'_> {
         self.asm.place(&mut ready)
     }
 
-    /// Writing the counters reserves their blocks, so a full disk cannot raise SIGBUS later.
-    /// The magic goes last: until then the file is unfinished.
+    /// Writes the header and description, the counters as they are now, and then the magic. Writing
+    /// the counters allocates their disk blocks, so a full disk cannot raise `SIGBUS` in the
+    /// program later. If a write fails, the file is removed.
     fn fill(&mut self, ready: CodeLabel) -> Result<(), IcedError> {
         let mut failed = self.asm.create_label();
         let write = |routine: &mut Self| {
@@ -72,6 +85,7 @@ impl MappingRoutine<'_> {
         self.asm.jmp(self.close_and_stop)
     }
 
+    /// Loads the size and the file offset of the part that is mapped.
     pub(super) fn counters_extent(
         &mut self,
         size: AsmRegister64,
@@ -82,7 +96,8 @@ impl MappingRoutine<'_> {
         self.asm.sub(size, offset)
     }
 
-    /// Maps the file elsewhere, adds what was counted so far, and moves it over the counters.
+    /// Maps the file's counters at any address, adds what was counted so far unless `fill` has just
+    /// written it, and moves the mapping over the private counters.
     pub(super) fn map(&mut self) -> Result<(), IcedError> {
         let mut added = self.asm.create_label();
         if !self.settings.file_per_process {
@@ -107,7 +122,8 @@ impl MappingRoutine<'_> {
         self.asm.system_call(syscall::MUNMAP)
     }
 
-    /// Leaves the address of the file's counters in `MAPPING`, and their size in `rsi`.
+    /// Maps the file's counters where the kernel likes. Leaves their address in `MAPPING`, and
+    /// their size in `rsi`.
     pub(super) fn map_anywhere(&mut self, failed: CodeLabel) -> Result<(), IcedError> {
         self.counters_extent(rsi, r9)?;
         self.asm.xor(edi, edi)?;
@@ -120,7 +136,9 @@ impl MappingRoutine<'_> {
         self.asm.js(failed)
     }
 
-    /// IFUNC resolvers and other libraries' constructors run before we do. `rsi` is the size.
+    /// Adds the private counters to the file's. They need not be zero, because IFUNC resolvers and
+    /// other libraries' constructors can run instrumented code before this routine. `rsi` holds
+    /// their size.
     fn add_early_counts(&mut self) -> Result<(), IcedError> {
         let asm = &mut self.asm;
         let [mut add, mut advance] = asm.create_labels();
@@ -131,7 +149,8 @@ impl MappingRoutine<'_> {
         asm.jz(advance)?;
         asm.cmp(rcx, ptr(HEADER + header::TABLE_SIZE))?;
         asm.jae(add)?;
-        // A key of the target table: its count is added only if the slot is free or the same.
+        // This word is a key of the target table. Its count is added only if the file's slot is
+        // free or has the same key.
         asm.xor(eax, eax)?;
         asm.lock().cmpxchg(ptr(MAPPING + rcx), rdx)?;
         asm.add(rcx, 8)?;

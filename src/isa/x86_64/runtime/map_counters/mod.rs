@@ -1,6 +1,23 @@
-//! Maps the counter file over the counter pages, by raw Linux system calls.
+//! The start-up routine of an instrumented binary. It maps the counter file over the pages that
+//! hold the counters, so that each count goes straight to the file. Nothing has to run at exit, and
+//! a process that is killed still leaves a profile.
 //!
-//! On any failure the private pages stay and the program runs on.
+//! ```text
+//! stop in a setuid or setgid process, or if the file would exceed RLIMIT_FSIZE
+//! NAME = the environment variable, or else the built-in name
+//! for path in NAME, NAME.0.fdata, NAME.1.fdata, ...         the name's series
+//!     open or create it; go on to the next if it is a link or another user's
+//!     lock it; go on to the next if another process keeps it locked
+//!     go on to the next if it has other content; fill it if it is empty       (`content`)
+//!     start the process that clears old counts, if one is wanted              (`window`)
+//!     map it over the counters, and stop                                      (`content`)
+//! ```
+//!
+//! With a file for each process, the series starts at `NAME.0.fdata`. After any failure the
+//! counters stay in private memory, and the program runs as usual.
+//!
+//! Each method of [`MappingRoutine`] appends one step, and at run time execution falls from one
+//! step into the next. The steps share the stack frame and the registers that are named below.
 
 mod content;
 mod window;
@@ -19,9 +36,10 @@ const RLIMIT_FSIZE: u32 = 1;
 const OPEN_FLAGS: u32 = 0o2 | 0o100 | 0o400 | 0o4000 | 0o400_000 | 0o2_000_000;
 const LOCK_EXCLUSIVE_OR_FAIL: u32 = 2 | 4;
 const UNLOCK: u32 = 8;
+/// `EWOULDBLOCK` and `ENAMETOOLONG`, as system calls return them.
 const WOULD_BLOCK: i32 = -11;
 const NAME_TOO_LONG: i32 = -36;
-/// `O_PATH | O_NOFOLLOW | O_CLOEXEC`, which takes no right to the file.
+/// `O_PATH | O_NOFOLLOW | O_CLOEXEC`, which tests that a file exists and needs no right to it.
 const PROBE_FLAGS: u32 = 0o10_000_000 | 0o400_000 | 0o2_000_000;
 /// Offsets in `struct stat`.
 const STAT_MODE: i32 = 24;
@@ -29,38 +47,50 @@ const STAT_OWNER: i32 = 28;
 const STAT_SIZE: i32 = 48;
 
 const NAME_LIMIT: i32 = COUNTER_FILE_NAME_LIMIT as i32;
+/// How many numbered names are tried.
 const SERIES_LIMIT: i32 = 10_000;
+/// A name is given up after this many files of its series could not be created.
 const FAILED_OPEN_LIMIT: i32 = 16;
-/// Milliseconds to wait while another process sets up a shared file.
+/// How many times to sleep for a millisecond while another process sets up a shared file.
 const WAIT_LIMIT: i32 = 2000;
 
-/// The frame: scratch space for system calls, a few variables, and the path.
+/// The offsets in the stack frame: a buffer for system calls, four 32-bit variables, and the path.
 const BUFFER: i32 = 0;
 const FAILED_OPENS: i32 = 160;
 const WAITS: i32 = 164;
+/// The process's user id, which must own the file.
 const OWNER: i32 = 168;
+/// Not zero if this process filled the file.
 const IS_NEW: i32 = 172;
 const PATH: i32 = 176;
 const FRAME: i32 = PATH + NAME_LIMIT + 32;
 
-/// The header that the file starts with, in our own memory.
+/// The address of the binary's own copy of the header that the file starts with.
 const HEADER: AsmRegister64 = rbx;
+/// The descriptor of the open file.
 const FILE: AsmRegister64 = rbp;
-/// The end of the name within the path.
+/// The end of the name within the path, where the suffix `.N.fdata` goes.
 const NAME_END: AsmRegister64 = r12;
-/// The position in the pool; -1 stands for the bare name.
+/// The N of that suffix. -1 stands for the bare name.
 const SERIES_NUMBER: AsmRegister64 = r13;
+/// The address of the pages that the program counts into.
 const COUNTERS: AsmRegister64 = r14;
+/// The address of the file's counters while they are mapped elsewhere.
 const MAPPING: AsmRegister64 = r15;
 
+/// The routine while it is assembled, with the labels that several steps jump to.
 struct MappingRoutine<'a> {
     asm: RoutineAssembler,
     settings: &'a CounterFile<'a>,
+    /// Leaves the routine. No file may be open.
     done: CodeLabel,
+    /// Closes the file and leaves the routine.
     close_and_stop: CodeLabel,
+    /// Closes the file and tries the next name of the series.
     close_and_go_on: CodeLabel,
+    /// Tries the next name of the series.
     next_name: CodeLabel,
-    /// Starts on the pool of the name at `rsi`.
+    /// Starts on the series of the name at `rsi`.
     take_name: CodeLabel,
 }
 
@@ -96,6 +126,7 @@ pub(in crate::isa::x86_64) fn map_counters(
     routine.check_content()?;
     routine.map()?;
     routine.leave()?;
+    // The strings follow the code.
     let mut asm = routine.asm;
     asm.place(&mut variable)?;
     asm.db(format!("{}=", settings.variable).as_bytes())?;
@@ -107,16 +138,20 @@ pub(in crate::isa::x86_64) fn map_counters(
 }
 
 impl MappingRoutine<'_> {
+    /// Makes the system call `number` with the open file as its first argument.
     fn call_on_file(&mut self, number: u32) -> Result<(), IcedError> {
         self.asm.mov(rdi, FILE)?;
         self.asm.system_call(number)
     }
 
+    /// Sets up the frame, and leaves the address of the environment, or zero, in `rdx`.
     fn enter(&mut self) -> Result<(), IcedError> {
         self.asm.save_registers()?;
         let asm = &mut self.asm;
         match self.settings.environment {
             Environment::OnStack => {
+                // Above the saved registers lie `argc`, the arguments, a null pointer, and the
+                // environment.
                 let arguments = 8 * SAVED.len() as i32;
                 asm.mov(rax, ptr(rsp + arguments))?;
                 asm.lea(rdx, ptr(rsp + rax * 8 + (arguments + 16)))?;
@@ -125,12 +160,14 @@ impl MappingRoutine<'_> {
             Environment::Unavailable => asm.xor(edx, edx)?,
         }
         asm.sub(rsp, FRAME)?;
+        // This clears `WAITS` too.
         asm.mov(qword_ptr(rsp + FAILED_OPENS), 0)?;
         self.asm.load_address(HEADER, self.settings.header)?;
         self.asm.load_address(COUNTERS, self.settings.counters)
     }
 
-    /// Copies the variable's value, or else the built-in name, to the path. `rdx` is the environment.
+    /// Copies the value of the environment variable to the path, or the built-in name if the
+    /// variable is unset or empty. `rdx` holds the environment.
     fn choose_name(&mut self, variable: CodeLabel, name: CodeLabel) -> Result<(), IcedError> {
         let asm = &mut self.asm;
         let mut built_in = asm.create_label();
@@ -168,8 +205,8 @@ impl MappingRoutine<'_> {
         asm.jnz(next_byte)
     }
 
-    /// Stops in a process with raised privileges, or one that a write of this size would kill. `rdx` is
-    /// the environment, and becomes zero if that cannot be trusted.
+    /// Stops in a setuid or setgid process, and in one that `SIGXFSZ` would kill for writing the
+    /// file. `rdx` holds the environment, and becomes zero if that cannot be trusted.
     fn check_process(&mut self, name: CodeLabel) -> Result<(), IcedError> {
         let mut trusted = self.asm.create_label();
         for (real, effective) in [
@@ -182,8 +219,10 @@ impl MappingRoutine<'_> {
             self.asm.cmp(ptr(rsp + OWNER), eax)?;
             self.asm.jne(self.done)?;
         }
-        // File capabilities leave the ids alone, but not this. A daemon that changed its user before
-        // it loaded us looks the same. Both may count, where their caller has no say in the path.
+        // File capabilities leave the ids alone, but make the process not dumpable (0 or 2). So
+        // does a daemon that changed its user before it loaded this library. Such a process may
+        // count, but only into a path that whoever started it cannot influence: the built-in name,
+        // if that is absolute.
         self.asm.mov(edi, PR_GET_DUMPABLE)?;
         self.asm.system_call(syscall::PRCTL)?;
         self.asm.test(eax, !2)?;
@@ -202,7 +241,8 @@ impl MappingRoutine<'_> {
         self.asm.jb(self.done)
     }
 
-    /// Opens the next name of the pool that is a regular file of ours.
+    /// Opens the next name of the series that is a regular file of this user. Anything that opens
+    /// but is no regular file, such as `/dev/null`, stops the routine.
     fn open_next(&mut self, fallback_name: CodeLabel) -> Result<(), IcedError> {
         let [mut named, mut opened] = self.asm.create_labels();
         self.asm.place(&mut self.next_name)?;
@@ -239,6 +279,7 @@ impl MappingRoutine<'_> {
         self.read_status()?;
         let asm = &mut self.asm;
         asm.mov(eax, ptr(rsp + (BUFFER + STAT_MODE)))?;
+        // `S_IFMT` and `S_IFREG`.
         asm.and(eax, 0o170_000)?;
         asm.cmp(eax, 0o100_000)?;
         asm.jne(self.close_and_stop)?;
@@ -247,13 +288,14 @@ impl MappingRoutine<'_> {
         asm.jne(self.close_and_go_on)
     }
 
-    /// Goes on to another name if this one was too long or is taken, and else counts as a failure.
+    /// Follows a failed `open`. If the name was too long, tries it again with one byte less. If the
+    /// file exists, goes on to the next name. Otherwise falls through, to count a failure.
     fn handle_open_failure(&mut self) -> Result<(), IcedError> {
         let [mut probe, mut failed] = self.asm.create_labels();
         let asm = &mut self.asm;
         asm.cmp(eax, NAME_TOO_LONG)?;
         asm.jne(probe)?;
-        // The name gives up its last byte to the suffix, as long as it has more than one.
+        // The file name gives up its last byte to the suffix, as long as it has more than one.
         asm.lea(rax, ptr(rsp + (PATH + 1)))?;
         asm.cmp(NAME_END, rax)?;
         asm.jbe(failed)?;
@@ -266,7 +308,7 @@ impl MappingRoutine<'_> {
         asm.dec(NAME_END)?;
         asm.dec(SERIES_NUMBER)?;
         asm.jmp(self.next_name)?;
-        // Other users may hold any number of the pool's names.
+        // Other users may own any number of the series' files, which must not count as failures.
         self.asm.place(&mut probe)?;
         self.asm.mov(esi, PROBE_FLAGS)?;
         self.asm.system_call(syscall::OPEN)?;
@@ -276,6 +318,7 @@ impl MappingRoutine<'_> {
         self.asm.place(&mut failed)
     }
 
+    /// Reads the file's `struct stat` into the buffer.
     fn read_status(&mut self) -> Result<(), IcedError> {
         self.asm.lea(rsi, ptr(rsp + BUFFER))?;
         self.call_on_file(syscall::FSTAT)?;
@@ -283,7 +326,8 @@ impl MappingRoutine<'_> {
         self.asm.jnz(self.close_and_stop)
     }
 
-    /// Writes `.N.fdata` after the name.
+    /// Writes `.N.fdata` after the name. The digits come out lowest first, so they are reversed on
+    /// the stack.
     fn write_suffix(&mut self) -> Result<(), IcedError> {
         let asm = &mut self.asm;
         asm.mov(rax, SERIES_NUMBER)?;
@@ -307,7 +351,9 @@ impl MappingRoutine<'_> {
         asm.mov(ptr(rdi), rax)
     }
 
-    /// A file of the pool stays locked while it is mapped; a shared one only while it is set up.
+    /// Takes an exclusive lock, or goes on to the next name. A file for one process stays locked as
+    /// long as it is mapped. A shared file is locked only while it is set up, so that lock is worth
+    /// waiting for.
     fn lock(&mut self) -> Result<(), IcedError> {
         let mut locked = self.asm.create_label();
         let attempt = self.asm.label_here()?;

@@ -1,7 +1,13 @@
-//! A process beside the program that clears old counts, so that the file holds a window of time.
+//! The *watcher*: a child process that clears old counts, so that the counter file holds only a
+//! recent window of time. The start-up routine forks it if `-instrumentation-sleep-time` is given.
 //!
-//! At each tick it takes away what the counters held at the tick before. So the file always has a
-//! whole period in it, whenever it is copied, and a run of less than two periods loses nothing.
+//! Setting the counters to zero would leave the file nearly empty just after each tick. Instead, at
+//! each tick the watcher subtracts what the counters held after the tick before. Whenever the file
+//! is copied it thus holds at least one whole period, and a run of less than two periods loses
+//! nothing.
+//!
+//! Locks on two bytes of the file coordinate the processes. One makes sure that a file has a single
+//! watcher, and the other tells that watcher when the last counting process has gone.
 
 use std::num::NonZero;
 
@@ -15,34 +21,39 @@ use super::{
 use crate::formats::counter_file::header;
 use crate::isa::x86_64::runtime::syscall;
 
-/// Locks on a byte of the file, which last as long as the open file or a mapping of it does.
+/// The `fcntl` commands for open file description locks. Such a lock lasts as long as the open
+/// file, or a mapping of it, does.
 const TEST_LOCK: u32 = 36; // F_OFD_GETLK
 const SET_LOCK: u32 = 37; // F_OFD_SETLK
+/// `F_RDLCK`, `F_WRLCK` and `F_UNLCK`.
 const SHARED: i32 = 0;
 const EXCLUSIVE: i32 = 1;
 const FREE: i32 = 2;
 /// Every process that counts into the file shares the lock on this byte.
 const IN_USE: i32 = 0;
-/// The one process that clears the file holds the lock on this one.
+/// The watcher holds an exclusive lock on this byte.
 const WATCHED: i32 = 1;
 const POLLS_PER_SECOND: u32 = 10;
 /// Before Linux 5.9 descriptors are closed one by one, up to the usual limit.
 const USUAL_DESCRIPTORS: i32 = 1024;
 const SIG_SETMASK: u32 = 2;
-/// In the scratch space, after a `struct flock`.
+/// Two signal masks in the buffer, after a `struct flock`.
 const ALL_SIGNALS: i32 = BUFFER + 32;
 const OLD_SIGNALS: i32 = BUFFER + 40;
 
-/// The name is settled by now, so its registers are free.
+/// The program's descriptor, while `FILE` holds the watcher's. The name is settled by now, so this
+/// and the next variable can reuse its registers.
 const PROGRAMS_FILE: AsmRegister64 = NAME_END;
 const POLLS_LEFT: AsmRegister64 = SERIES_NUMBER;
 
 impl MappingRoutine<'_> {
-    /// Starts the watcher, unless the file has one. It must come before the counters are mapped, as
-    /// the watcher would inherit the mapping, and so find the file in use for ever.
+    /// Starts the watcher, unless the file already has one. This must come before the counters are
+    /// mapped: the watcher would inherit the mapping, with its lock, and so find the file in use
+    /// for ever.
     pub(super) fn start_watcher(&mut self, seconds: NonZero<u32>) -> Result<(), IcedError> {
         let [mut started, mut close, mut done] = self.asm.create_labels();
         self.lock_byte(SET_LOCK, SHARED, IN_USE)?;
+        // The watcher opens the file anew, so that its locks are not the program's.
         self.asm.mov(PROGRAMS_FILE, FILE)?;
         self.asm.lea(rdi, ptr(rsp + PATH))?;
         self.asm.mov(esi, OPEN_FLAGS)?;
@@ -72,7 +83,8 @@ impl MappingRoutine<'_> {
         self.asm.mov(FILE, PROGRAMS_FILE)
     }
 
-    /// Sets the zero flag on success. The `struct flock` stays in the scratch space.
+    /// Sets or tests a lock on one byte, and sets the zero flag on success. The `struct flock`
+    /// stays in the buffer.
     fn lock_byte(&mut self, command: u32, kind: i32, byte: i32) -> Result<(), IcedError> {
         for (offset, value) in [(0, kind), (8, byte), (16, 1), (24, 0)] {
             self.asm.mov(qword_ptr(rsp + (BUFFER + offset)), value)?;
@@ -91,7 +103,8 @@ impl MappingRoutine<'_> {
         self.asm.system_call(syscall::SIGPROCMASK)
     }
 
-    /// Whoever reads the program's output waits until nobody has the pipe open.
+    /// Closes every descriptor of the watcher but `FILE`. Otherwise, whoever reads the program's
+    /// output through a pipe would have to wait for the watcher too.
     fn close_other_files(&mut self) -> Result<(), IcedError> {
         let asm = &mut self.asm;
         let mut spared = asm.create_label();
@@ -108,7 +121,7 @@ impl MappingRoutine<'_> {
         asm.jns(next)
     }
 
-    /// The life of the watcher, which ends when no process counts into the file any more.
+    /// The main loop of the watcher, which exits when no process counts into the file any more.
     fn watch(&mut self, seconds: NonZero<u32>) -> Result<(), IcedError> {
         let mut exit = self.asm.create_label();
         self.map_anywhere(exit)?;
@@ -135,7 +148,8 @@ impl MappingRoutine<'_> {
         self.asm.system_call(syscall::EXIT)
     }
 
-    /// The watcher's private counter pages remember the last tick.
+    /// Subtracts the previous tick's counts from the file. The watcher remembers them in its own
+    /// private copy of the counter pages.
     fn take_away_old_counts(&mut self) -> Result<(), IcedError> {
         self.counters_extent(rsi, r9)?;
         let asm = &mut self.asm;
@@ -149,7 +163,7 @@ impl MappingRoutine<'_> {
         asm.place(&mut count)?;
         asm.mov(rax, ptr(MAPPING + rcx))?;
         asm.mov(rdx, ptr(COUNTERS + rcx))?;
-        // Threads that race can set a counter back.
+        // Threads that race can set a counter back, so no more is subtracted than it holds.
         asm.cmp(rdx, rax)?;
         asm.cmova(rdx, rax)?;
         asm.sub(rax, rdx)?;
