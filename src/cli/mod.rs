@@ -147,9 +147,6 @@ fn parse(words: impl IntoIterator<Item = OsString>) -> Result<(Job, Arguments), 
         "merge" => bolt_flags::MERGE_FDATA,
         _ => &[],
     };
-    if command.get_name() == "optimize" {
-        words.splice(..0, optimize::default_flags(&words));
-    }
     let arguments = arguments::read(&command, bolt_flags, words)?;
     let matches = &arguments.matches;
     let job = match matches.subcommand() {

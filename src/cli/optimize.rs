@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Arg, Args};
-use relace::{FunctionOrder, OptimizeOptions, Options, Progress};
+use relace::{OptimizeOptions, Options, Progress};
 
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
 use super::side_file::SideFile;
 use super::values::{Switch, on_or_off};
-use super::{normalise, rewrite, signals};
+use super::{rewrite, signals};
 
 const EXAMPLES: &str = "\
 It applies the best layout and keeps the debug information, unless flags say otherwise. The command
@@ -36,7 +36,7 @@ const HIDDEN: [&str; 10] = [
 ];
 
 #[derive(Args, Debug)]
-#[command(after_help = EXAMPLES, mut_args(adapt))]
+#[command(after_help = EXAMPLES, mut_args(hide_if_unused))]
 #[command(mut_arg("input", |it| it.index(1).value_name("BINARY").help("The executable or shared library to make faster; it is never changed")))]
 #[command(mut_arg("output", |it| it.help("Where to write the result")))]
 pub(super) struct OptimizeFlags {
@@ -65,28 +65,11 @@ pub(super) struct OptimizeFlags {
     command: Vec<OsString>,
 }
 
-fn adapt(flag: Arg) -> Arg {
+fn hide_if_unused(flag: Arg) -> Arg {
     match HIDDEN.contains(&flag.get_id().as_str()) {
         true => flag.hide(true),
-        false => without_default_in_help(flag),
+        false => flag,
     }
-}
-
-/// The flags that stand before the user's own `arguments`, here and in a batch.
-pub(super) fn default_flags(arguments: &[OsString]) -> Vec<OsString> {
-    let mut options = Options::recommended();
-    // A list of functions chooses the order only where no flag does.
-    if normalise::last_value(arguments, "function-order").is_some() {
-        options.function_order = FunctionOrder::default();
-    }
-    let flags = options.normalised();
-    flags.split_whitespace().map(OsString::from).collect()
-}
-
-/// The defaults of a plain rewrite do not hold after [`default_flags`].
-pub(super) fn without_default_in_help(flag: Arg) -> Arg {
-    let takes_values = flag.get_action().takes_values();
-    flag.hide_default_value(takes_values)
 }
 
 pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
@@ -103,7 +86,7 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
     options.perf = flags.perf == Some(true);
     options.check = flags.no_check != Some(true);
     options.namespace = flags.no_namespace != Some(true);
-    options.rewrite = flags.rewrite.options()?;
+    options.rewrite = flags.rewrite.apply_to(Options::recommended())?;
     ensure!(
         options.rewrite.profile.is_none() && options.rewrite.instrumentation.is_none(),
         "optimize makes the profile itself, and takes neither -data nor -instrument"

@@ -206,28 +206,29 @@ impl PassFlags {
             || self.split_eh.is_some()
     }
 
-    /// Reads the file of the function order, so it can fail.
+    /// Overrides those of the `options` for which a flag was given. It reads the file of the
+    /// function order, so it can fail.
     pub(super) fn apply(&self, options: &mut Options) -> Result<()> {
-        options.block_order = match self.reorder_blocks.unwrap_or(Blocks::None) {
-            Blocks::None => BlockOrder::Input,
-            Blocks::Reverse => BlockOrder::Reverse,
-            Blocks::Normal => BlockOrder::Greedy,
-            Blocks::BranchPredictor => BlockOrder::BranchPredictor,
-            Blocks::ClusterShuffle => BlockOrder::ShuffledChains,
-            Blocks::ExtTsp => BlockOrder::ExtTsp,
+        options.block_order = match self.reorder_blocks {
+            None => options.block_order,
+            Some(Blocks::None) => BlockOrder::Input,
+            Some(Blocks::Reverse) => BlockOrder::Reverse,
+            Some(Blocks::Normal) => BlockOrder::Greedy,
+            Some(Blocks::BranchPredictor) => BlockOrder::BranchPredictor,
+            Some(Blocks::ClusterShuffle) => BlockOrder::ShuffledChains,
+            Some(Blocks::ExtTsp) => BlockOrder::ExtTsp,
         };
-        let implied = self
-            .function_order
-            .as_ref()
-            .map_or(Functions::None, |_| Functions::User);
-        options.function_order = match self.reorder_functions.unwrap_or(implied) {
-            Functions::None => FunctionOrder::Input,
-            Functions::ExecCount => FunctionOrder::EntryCount,
-            Functions::Hfsort => FunctionOrder::CallChains,
-            Functions::Cdsort => FunctionOrder::CdSort,
-            Functions::PettisHansen => FunctionOrder::PettisHansen,
-            Functions::Random => FunctionOrder::Random,
-            Functions::User => {
+        // `-function-order=FILE` implies `-reorder-functions=user`, unless that flag is given too.
+        let implied = self.function_order.as_ref().map(|_| Functions::User);
+        options.function_order = match self.reorder_functions.or(implied) {
+            None => options.function_order,
+            Some(Functions::None) => FunctionOrder::Input,
+            Some(Functions::ExecCount) => FunctionOrder::EntryCount,
+            Some(Functions::Hfsort) => FunctionOrder::CallChains,
+            Some(Functions::Cdsort) => FunctionOrder::CdSort,
+            Some(Functions::PettisHansen) => FunctionOrder::PettisHansen,
+            Some(Functions::Random) => FunctionOrder::Random,
+            Some(Functions::User) => {
                 let file = self
                     .function_order
                     .as_ref()
@@ -239,16 +240,18 @@ impl PassFlags {
                 FunctionOrder::Listed
             }
         };
-        let strategy = self.split_strategy.unwrap_or(Strategy::Profile2);
-        options.split = (self.split_functions == Some(true)).then_some(match strategy {
-            Strategy::Profile2 => SplitStrategy::HotCold,
-            Strategy::Cdsplit => SplitStrategy::HotWarmCold,
-            Strategy::Random2 => SplitStrategy::RandomInTwo,
-            Strategy::RandomN => SplitStrategy::RandomInMany,
-            Strategy::All => SplitStrategy::EveryBlock,
-        });
-        options.split_all_cold = self.split_all_cold == Some(true);
-        options.split_landing_pads = self.split_eh == Some(true);
+        let strategy = match self.split_strategy {
+            None => options.split.unwrap_or_default(),
+            Some(Strategy::Profile2) => SplitStrategy::HotCold,
+            Some(Strategy::Cdsplit) => SplitStrategy::HotWarmCold,
+            Some(Strategy::Random2) => SplitStrategy::RandomInTwo,
+            Some(Strategy::RandomN) => SplitStrategy::RandomInMany,
+            Some(Strategy::All) => SplitStrategy::EveryBlock,
+        };
+        let splits = self.split_functions.unwrap_or(options.split.is_some());
+        options.split = splits.then_some(strategy);
+        options.split_all_cold = self.split_all_cold.unwrap_or(options.split_all_cold);
+        options.split_landing_pads = self.split_eh.unwrap_or(options.split_landing_pads);
         options.passes.extend(self.bolt_passes());
         options
             .passes

@@ -179,33 +179,45 @@ pub(super) struct RewriteFlags {
     pub(super) may_imply_layout: bool,
 }
 
+/// The recommended ordering and splitting, for a plain rewrite that has a profile and no layout
+/// flags. Such a rewrite reuses the space of old code only if `-use-old-text` asks for it.
+pub(super) fn recommended_layout() -> Options {
+    let mut options = Options::recommended();
+    options.use_old_text = false;
+    options
+}
+
 impl RewriteFlags {
-    /// Whether there is a profile, and no flag that says what to do with it.
-    pub(super) fn leaves_layout_open(&self) -> bool {
-        self.data.is_some() && self.instrument != Some(true) && !self.passes.chooses_layout()
+    pub(super) fn instruments(&self) -> bool {
+        self.instrument == Some(true)
     }
 
-    /// Reads the files of function names, so it can fail.
+    /// Whether there is a profile, and no flag that says what to do with it.
+    pub(super) fn leaves_layout_open(&self) -> bool {
+        self.data.is_some() && !self.instruments() && !self.passes.chooses_layout()
+    }
+
+    /// The options of a plain rewrite, `relace INPUT -o OUTPUT`.
     pub(super) fn options(&self) -> Result<Options> {
+        self.apply_to(match self.may_imply_layout && self.leaves_layout_open() {
+            true => recommended_layout(),
+            false => Options::default(),
+        })
+    }
+
+    /// Applies the flags to `options`, which supplies the layout and the passes wherever no flag
+    /// was given. It reads the files of function names, so it can fail.
+    pub(super) fn apply_to(&self, mut options: Options) -> Result<Options> {
         let is_on = |switch: Option<bool>| switch == Some(true);
-        let mut options = Options::default();
         options.profile = self.data.clone();
         options.plain_samples = self.recording.options().plain_samples;
         options.ignore_build_id = self.recording.options().ignore_build_id;
-        options.lite = self.lite;
+        options.lite = self.lite.or(options.lite);
         self.passes.apply(&mut options)?;
-        options.use_old_text = is_on(self.use_old_text);
-        if self.may_imply_layout && self.leaves_layout_open() {
-            let best = Options::recommended();
-            options.block_order = best.block_order;
-            options.function_order = best.function_order;
-            options.split = best.split;
-            options.split_all_cold = best.split_all_cold;
-            options.split_landing_pads = best.split_landing_pads;
-        }
-        options.huge_pages = is_on(self.hugify);
-        options.hot_text = is_on(self.hot_text);
-        options.trap_old_code = is_on(self.trap_old_code);
+        options.use_old_text = self.use_old_text.unwrap_or(options.use_old_text);
+        options.huge_pages = self.hugify.unwrap_or(options.huge_pages);
+        options.hot_text = self.hot_text.unwrap_or(options.hot_text);
+        options.trap_old_code = self.trap_old_code.unwrap_or(options.trap_old_code);
         options.branch_reach = self.branch_reach;
         options.skip_functions = patterns(&self.skip_funcs, &self.skip_funcs_file)?;
         options.only_functions = patterns(&self.funcs, &self.funcs_file)?;
@@ -219,7 +231,7 @@ impl RewriteFlags {
             "-funcs and -funcs-file name no function; leave them out to rewrite all"
         );
         options.excluded_ranges = self.exclude_range.clone();
-        options.instrumentation = is_on(self.instrument).then(|| {
+        options.instrumentation = self.instruments().then(|| {
             let mut instrumentation = Instrumentation::default();
             if let Some(file) = &self.instrumentation_file {
                 instrumentation.file = file.clone();

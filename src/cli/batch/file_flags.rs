@@ -10,7 +10,7 @@ use super::manifest::Rule;
 use crate::cli::arguments::{self, Arguments};
 use crate::cli::normalise::{self, Given};
 use crate::cli::rewrite_flags::RewriteFlags;
-use crate::cli::{bolt_flags, messages, optimize};
+use crate::cli::{bolt_flags, messages};
 
 /// Each reads or writes something that concerns only one binary.
 #[rustfmt::skip]
@@ -28,11 +28,11 @@ pub(super) fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<Option
     for rule in rules {
         flags.extend(flags_of(rule)?);
     }
-    let options = |flags| RewriteFlags::from_arg_matches(&read(flags)?.matches)?.options();
-    match options(flags.clone())? {
-        counting if counting.instrumentation.is_some() => Ok(counting),
-        _ => options([optimize::default_flags(&flags), flags].concat()),
-    }
+    let flags = RewriteFlags::from_arg_matches(&read(flags)?.matches)?;
+    flags.apply_to(match flags.instruments() {
+        true => Options::default(),
+        false => Options::recommended(),
+    })
 }
 
 /// Fails if the flags of `rule` cannot be used, and tells of those that change nothing.
@@ -88,6 +88,9 @@ fn files_get_the_defaults_of_optimize_unless_flags_say_otherwise() {
         format!("{:?}", Options::recommended())
     );
     assert_eq!(options(&["-split-functions=0"]).split, None);
+    let tuned = options(&["-split-strategy=all", "-split-eh=0", "-use-old-text=0"]);
+    assert_eq!(tuned.split, Some(relace::SplitStrategy::EveryBlock));
+    assert!(tuned.split_all_cold && !tuned.split_landing_pads && !tuned.use_old_text);
     let ordered = options(&[
         "-function-order",
         concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"),

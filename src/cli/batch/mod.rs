@@ -14,12 +14,12 @@ use clap::Args;
 use relace::{BatchOptions, Options};
 
 use self::file_flags::options_for;
+use super::messages;
 use super::normalise::Given;
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
 use super::side_file::SideFile;
 use super::values::{Switch, on_or_off, size};
-use super::{messages, optimize};
 
 const EXAMPLES: &str = "\
 Binaries get the layout of `relace optimize`, unless flags say otherwise.
@@ -37,7 +37,6 @@ const OWN_FLAGS: [&str; 6] = [
 
 #[derive(Args, Debug)]
 #[command(after_help = EXAMPLES)]
-#[command(mut_args(optimize::without_default_in_help))]
 #[command(mut_arg("input", |it| it.value_name("IN_DIR").help("The tree to mirror; it is never changed")))]
 #[command(mut_arg("output", |it| it.value_name("OUT_DIR").help("Where the mirror goes")))]
 #[command(mut_arg("report", |it| it.help("Write what became of each file as JSON")))]

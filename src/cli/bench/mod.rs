@@ -23,7 +23,7 @@ use self::figures::{Figures, Rates, Series};
 use self::process::Run;
 use super::normalise::Given;
 use super::progress::ProgressDisplay;
-use super::rewrite_flags::RewriteFlags;
+use super::rewrite_flags::{RewriteFlags, recommended_layout};
 use super::side_file::SideFile;
 use super::{bolt_flags, messages, signals};
 
@@ -141,9 +141,7 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
     // The peer chooses no layout by itself, and both must do the same job.
     let layout = match flags.rewrite.leaves_layout_open() {
         true => {
-            let mut recommended = relace::Options::recommended();
-            recommended.use_old_text = false;
-            let flags = recommended.normalised();
+            let flags = recommended_layout().normalised();
             flags.split_whitespace().map(Into::into).collect()
         }
         false => Vec::new(),
