@@ -1,8 +1,13 @@
-//! A post-link optimiser for x86-64 ELF executables and shared libraries.
+//! A post-link optimiser for x86-64 ELF executables and shared libraries. It takes a linked file
+//! and a profile of its use, and lays the code out anew so that it runs faster.
 //!
-//! [`rewrite`] does the whole job, as [`Options`] ask, and returns a [`Report`].
-//! [`optimize`] also makes the profile, by a training run. [`merge`] and [`convert`] prepare profiles.
-//! [`rewrite_bytes`] takes its input from memory, and [`batch()`] takes a whole tree.
+//! - [`rewrite()`] rewrites one file as [`Options`] ask, and returns a [`Report`].
+//!   [`rewrite_bytes`] does the same in memory, and [`batch()`] does it for a whole tree.
+//! - [`optimize()`] also makes the profile, by running a training command.
+//! - [`convert()`] turns a `perf` recording into a profile, and [`merge()`] adds profiles up.
+//! - [`patch()`] links objects into a finished binary, to replace or hook its functions.
+//! - [`verify()`] checks an output against its input, [`Translator`] maps addresses between the
+//!   two, and [`inspect()`] lists a file's functions and basic blocks.
 
 mod analysis;
 mod binary;
@@ -43,6 +48,7 @@ pub use support::files::OutputFile;
 pub use support::progress::{PhaseTime, Progress};
 pub use verify::{Checked, Mismatch, Verification, verify};
 
+// Runs the examples of the installation guide as documentation tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/install.md")]
 struct InstallPage;

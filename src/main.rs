@@ -1,8 +1,9 @@
-//! The `relace` command.
+//! The `relace` executable. All of its work is in the `cli` module.
 
 mod cli;
 
-/// It asks for huge pages, which spares a large rewrite nearly all of its page faults.
+/// mimalloc asks the kernel for huge pages, which spares a large rewrite nearly all of its page
+/// faults.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -1,33 +1,36 @@
-//! Reads the arguments of one command, with BOLT's flags among them.
+//! Parses the arguments of one command, and accepts BOLT's flags among them.
 
 use std::ffi::OsString;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Command};
 
-use super::bolt_flags::{self, Flag};
-use super::normalise::{self, Given};
+use super::bolt_flags::{self, BoltFlag};
+use super::normalise::{self, GivenArgument};
 
-pub(super) struct Arguments {
-    /// For a command other than `relace` itself, they hold it as their subcommand.
+pub(super) struct ParsedArguments {
+    /// For any command but a plain rewrite, the flags are in the subcommand of these matches.
     pub(super) matches: ArgMatches,
-    /// What to say of the flags that will not be heeded.
+    /// Notes for the user about flags that were accepted and have no effect.
     pub(super) notes: Vec<String>,
-    /// As they were given, for the jobs that pass them on.
-    pub(super) given: Vec<Given>,
+    /// The arguments as words, for `batch` and `bench`, which pass flags on.
+    pub(super) given: Vec<GivenArgument>,
 }
 
+/// Parses the `arguments` that follow the command's name. Those of `bolt_flags` that `command` does
+/// not declare are accepted too, and if there are any, so are the options of LLVM's libraries.
 pub(super) fn read(
     command: &Command,
-    bolt_flags: &[Flag],
+    bolt_flags: &[BoltFlag],
     mut arguments: Vec<OsString>,
-) -> Result<Arguments, clap::Error> {
+) -> Result<ParsedArguments, clap::Error> {
     let complete = bolt_flags::accept(command.clone(), bolt_flags).args_override_self(true);
     let mut notes = match bolt_flags {
         [] => Vec::new(),
         _ => bolt_flags::llvm_options::remove(&mut arguments, &complete),
     };
     let given = normalise::respell(arguments, &complete);
+    // A command is parsed as a subcommand of `relace`, so that its usage reads `relace NAME`.
     let (grammar, name) = match command.get_name() {
         "relace" => (complete, None),
         name => (
@@ -44,15 +47,16 @@ pub(super) fn read(
     let matches = matches.map_err(|error| clarify(error, command))?;
     let own = matches.subcommand().map_or(&matches, |it| it.1);
     notes.extend(bolt_flags::notes(command, bolt_flags, own));
-    Ok(Arguments {
+    Ok(ParsedArguments {
         matches,
         notes,
         given,
     })
 }
 
+/// Rewords those of clap's errors that would mislead.
 fn clarify(mut error: clap::Error, command: &Command) -> clap::Error {
-    // To clap, any word after the input is a command.
+    // clap takes any stray word after the input for a subcommand.
     if let Some(word) = error.get(ContextKind::InvalidSubcommand) {
         let message = format!(
             "unexpected argument '{word}': a rewrite takes one input, and a command's name must \
@@ -60,7 +64,8 @@ fn clarify(mut error: clap::Error, command: &Command) -> clap::Error {
         );
         return command.clone().error(ErrorKind::UnknownArgument, message);
     }
-    // An unknown flag is a misspelt one far more often than a path that starts with a dash.
+    // Drop clap's tip to put `--` before an unknown flag. It is far more often a misspelt flag than
+    // a path that starts with a dash.
     error.remove(ContextKind::Suggested);
     error
 }

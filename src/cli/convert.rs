@@ -1,4 +1,4 @@
-//! `relace convert`, which is also `perf2bolt`.
+//! `relace convert`, which turns a `perf` recording into a profile. It also runs as `perf2bolt`.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -38,7 +38,7 @@ pub(super) struct ConvertFlags {
 
     /// The format of the output
     #[arg(long, value_name = "FORMAT", default_value = "fdata")]
-    profile_format: Format,
+    profile_format: ProfileOutputFormat,
 
     /// Also write the profile as YAML
     #[arg(short = 'w', value_name = "FILE")]
@@ -53,7 +53,7 @@ pub(super) struct ConvertFlags {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Format {
+enum ProfileOutputFormat {
     Fdata,
     Yaml,
 }
@@ -65,17 +65,19 @@ pub(super) fn run(flags: &ConvertFlags) -> Result<()> {
     let mut others = files.clone();
     files.writes("-o", "the output", [&flags.output])?;
     // Where both outputs are YAML, they may be one file.
-    if flags.profile_format != Format::Yaml {
+    if flags.profile_format != ProfileOutputFormat::Yaml {
         others = files;
     }
     others.writes("-w", "the YAML profile", &flags.yaml)?;
     let output = SideFile::check("the profile", &flags.output)?;
     let mut outputs = vec![(flags.profile_format, output)];
     let yaml_file = SideFile::check_given("the YAML profile", flags.yaml.as_deref())?;
-    outputs.extend(yaml_file.map(|file| (Format::Yaml, file)));
+    outputs.extend(yaml_file.map(|file| (ProfileOutputFormat::Yaml, file)));
 
     let conversion = relace::convert(&flags.binary, &flags.perfdata, &flags.recording.options())?;
-    let wants_yaml = outputs.iter().any(|output| output.0 == Format::Yaml);
+    let wants_yaml = outputs
+        .iter()
+        .any(|output| output.0 == ProfileOutputFormat::Yaml);
     ensure!(
         !(wants_yaml && conversion.is_translated),
         "YAML needs the code of the file that {} was made from; write fdata, and convert that with \
@@ -88,8 +90,8 @@ pub(super) fn run(flags: &ConvertFlags) -> Result<()> {
     };
     for (format, file) in outputs {
         file.write(|mut file| match format {
-            Format::Fdata => conversion.profile.write_fdata(file),
-            Format::Yaml => file.write_all(yaml.as_bytes()),
+            ProfileOutputFormat::Fdata => conversion.profile.write_fdata(file),
+            ProfileOutputFormat::Yaml => file.write_all(yaml.as_bytes()),
         })?;
     }
 

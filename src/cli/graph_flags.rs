@@ -1,4 +1,5 @@
-//! Flags that show a link graph, for `relace link` and for a rewrite.
+//! Flags that dump or check the linker's graph, for `relace link` and for a rewrite. In a rewrite
+//! they work through the library's [`Experiment`] hooks.
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -74,13 +75,14 @@ impl GraphFlags {
         Ok(())
     }
 
-    /// What watches a rewrite, if any flag asks for that.
+    /// Returns the hooks for a rewrite, if any flag needs them.
     pub(super) fn into_experiment(self) -> Option<Arc<dyn Experiment>> {
         let has_file = self.dump_graph.is_some() || self.link_map.is_some() || self.check.is_some();
         (has_file || self.link_stats).then(|| Arc::new(self) as _)
     }
 
-    /// Does what is due when `stage` ends.
+    /// Writes the dump or the link map, or runs the check, if one is due at the end of `stage`.
+    /// `names` is called only then.
     pub(super) fn show(
         &self,
         stage: Stage,
@@ -91,7 +93,8 @@ impl GraphFlags {
             .dump_graph
             .as_ref()
             .filter(|_| stage == self.dump_after);
-        // The map comes before the fixups, as it helps most when one of them fails.
+        // The map is written before the fixups are applied, as it helps most when one of them
+        // fails.
         let map = self.link_map.as_ref().filter(|_| stage == Stage::Resolve);
         let check = self.check.as_ref().filter(|_| stage == Stage::FixUp);
         if dump.or(map).or(check).is_none() {
@@ -126,7 +129,8 @@ impl GraphFlags {
 }
 
 impl Experiment for GraphFlags {
-    /// The early stages matter most for the new code, and the late ones see the whole file.
+    /// A rewrite links several times. The early stages are shown for the link of the new code,
+    /// where they matter most, and the late ones for the last link, which sees the whole file.
     fn after(
         &self,
         link: Link,
@@ -156,6 +160,7 @@ impl Experiment for GraphFlags {
     }
 }
 
+/// Writes to `path`, or to standard output if that is `-`. `role` names the file in errors.
 fn write(
     role: &'static str,
     path: &Path,

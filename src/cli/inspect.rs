@@ -1,4 +1,4 @@
-//! `relace inspect`: lists functions, or prints the blocks of one as text or for Graphviz.
+//! `relace inspect`: lists functions, or prints the basic blocks of one as text or for Graphviz.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -13,7 +13,7 @@ use super::messages;
 use super::recording_flags::RecordingFlags;
 use super::summary::share;
 
-/// Graphviz draws a label on one line, however long.
+/// The most characters in a line of a label. Graphviz does not wrap lines.
 const LONGEST_LABEL: usize = 70;
 
 const EXAMPLES: &str = "\
@@ -36,14 +36,14 @@ pub(super) struct InspectFlags {
 
     /// How to print the blocks
     #[arg(long, value_name = "FORMAT", default_value = "text")]
-    format: Format,
+    format: InspectFormat,
 
     #[command(flatten)]
     recording: RecordingFlags,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Format {
+enum InspectFormat {
     Text,
     /// A graph for Graphviz
     #[value(alias = "graphviz")]
@@ -52,7 +52,7 @@ enum Format {
 
 pub(super) fn run(flags: &InspectFlags) -> Result<()> {
     ensure!(
-        flags.function.is_some() || flags.format == Format::Text,
+        flags.function.is_some() || flags.format == InspectFormat::Text,
         "a graph shows one function; name it after the binary"
     );
     let mut options = InspectOptions::default();
@@ -63,15 +63,16 @@ pub(super) fn run(flags: &InspectFlags) -> Result<()> {
     let has_counts = flags.data.is_some();
     messages::print(&match (&flags.function, flags.format) {
         (None, _) => list(functions, has_counts),
-        (_, Format::Text) => (functions.iter())
+        (_, InspectFormat::Text) => (functions.iter())
             .flat_map(|it| blocks(it, has_counts))
             .skip(1)
             .collect(),
-        (_, Format::Dot) => graph(&functions, has_counts),
+        (_, InspectFormat::Dot) => graph(&functions, has_counts),
     })
 }
 
-/// A demangled name in which nothing can steer a terminal or break a line.
+/// Demangles `symbol`, and replaces control characters, which could steer a terminal or break a
+/// line.
 fn printable(symbol: &str) -> String {
     demangle(symbol).replace(char::is_control, "\u{fffd}")
 }
@@ -100,7 +101,7 @@ fn list(mut functions: Vec<InspectedFunction>, has_counts: bool) -> Vec<String> 
     lines
 }
 
-/// Such as `call 0x1230 helper`.
+/// Describes an edge, for example as `call 0x1230 helper`.
 fn transfer(edge: &FlowEdge) -> String {
     let target = edge.target.map(|address| format!("{address:#x}"));
     let words = [
@@ -111,6 +112,7 @@ fn transfer(edge: &FlowEdge) -> String {
     Vec::from_iter(words.into_iter().flatten()).join(" ")
 }
 
+/// Describes a block's address and size.
 fn extent(function: &InspectedFunction, block: &BlockFlow) -> String {
     let (address, instructions) = (block.address, block.instructions);
     let (offset, plural) = (
@@ -123,7 +125,7 @@ fn extent(function: &InspectedFunction, block: &BlockFlow) -> String {
     )
 }
 
-/// It starts with an empty line.
+/// Lists the blocks of `function` with their edges. The first line is empty, to separate functions.
 fn blocks(function: &InspectedFunction, has_counts: bool) -> Vec<String> {
     let counted = |count, text: String| match has_counts {
         true => format!("{:>14}  {text}", HumanCount(count).to_string()),
@@ -141,7 +143,8 @@ fn blocks(function: &InspectedFunction, has_counts: bool) -> Vec<String> {
     lines
 }
 
-/// One line of a label. Graphviz reads entities in quoted strings too.
+/// Shortens and escapes one left-aligned line of a Graphviz label. `&` is escaped because Graphviz
+/// reads entities in quoted strings too.
 fn label_line(text: &str) -> String {
     let dots = if text.chars().nth(LONGEST_LABEL).is_some() {
         "…"
@@ -155,6 +158,8 @@ fn label_line(text: &str) -> String {
         + "\\l"
 }
 
+/// Draws the control-flow graph, with a cluster for each part of the function. Hotter blocks are
+/// darker, and hotter edges thicker.
 fn graph(functions: &[InspectedFunction], has_counts: bool) -> Vec<String> {
     let all = || functions.iter().flat_map(|function| &function.blocks);
     let starts: HashSet<u64> = all().map(|block| block.address).collect();
@@ -170,7 +175,8 @@ fn graph(functions: &[InspectedFunction], has_counts: bool) -> Vec<String> {
         "  node [shape=box, style=filled, fontname=monospace, fontsize=10];".to_owned(),
         "  edge [fontname=monospace, fontsize=10];".to_owned(),
     ];
-    // After all clusters, since a node belongs to the first one that mentions it.
+    // The edges are written after all the clusters, since a node belongs to the first cluster that
+    // mentions it.
     let mut arrows = Vec::new();
     for function in functions {
         lines.push(format!("  subgraph cluster_{:x} {{", function.address));

@@ -1,4 +1,4 @@
-//! `relace man` and `relace completions`, both made from the grammar.
+//! `relace man` and `relace completions`, both generated from clap's description of the flags.
 
 use std::io::{self, Write};
 
@@ -58,6 +58,7 @@ fn write_page(mut grammar: Command, page: &mut dyn Write) -> io::Result<()> {
     Ok(())
 }
 
+/// Writes the help of `command` as a section of preformatted text.
 fn write_help(page: &mut dyn Write, title: &str, command: &mut Command) -> io::Result<()> {
     let mut section = clap_mangen::roff::Roff::new();
     section.control("SH", [title]).control("nf", []);

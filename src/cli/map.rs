@@ -12,7 +12,7 @@ use serde_json::json;
 use super::messages;
 use super::values::hexadecimal;
 
-/// Longer lines of standard input are refused, so that one without an end cannot fill the memory.
+/// Longer lines of standard input are refused, so that an endless one cannot fill the memory.
 const LONGEST_LINE: u64 = 16 << 20;
 
 const EXAMPLES: &str = "\
@@ -36,7 +36,7 @@ pub(super) struct MapFlags {
 
     /// Which file the addresses belong to [default: BINARY]
     #[arg(long, value_name = "SIDE")]
-    from: Option<Side>,
+    from: Option<MappedFile>,
 
     /// Print one JSON object on a line for each address
     #[arg(long)]
@@ -44,13 +44,14 @@ pub(super) struct MapFlags {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Side {
+enum MappedFile {
     Input,
     Output,
 }
 
+/// The translation of one address. `--json` prints this.
 #[derive(Serialize)]
-struct Answer<'a> {
+struct MapAnswer<'a> {
     query: &'a str,
     /// Whether the query named new code, and so was translated backwards.
     new_code: bool,
@@ -60,7 +61,7 @@ struct Answer<'a> {
 
 pub(super) fn run(flags: &MapFlags) -> Result<()> {
     let translator = Translator::open(&flags.binary, flags.address_map.as_deref())?;
-    let from_input = (flags.from).map_or(translator.is_of_input(), |it| it == Side::Input);
+    let from_input = (flags.from).map_or(translator.is_of_input(), |it| it == MappedFile::Input);
     let reply = |query: &str| -> Result<String> {
         let answer = answer(&translator, query, from_input)?;
         Ok(match flags.json {
@@ -72,7 +73,8 @@ pub(super) fn run(flags: &MapFlags) -> Result<()> {
         let lines = flags.addresses.iter().map(|query| reply(query));
         return messages::print(&lines.collect::<Result<Vec<_>>>()?);
     }
-    // Each line is answered before the next is read, so that a program can hold a dialogue.
+    // Each line is answered before the next is read, so that another program can use this as a
+    // coprocess.
     let (mut stdin, mut line) = (io::stdin().lock(), String::new());
     let mut failures = 0u64;
     for number in 1u64.. {
@@ -105,9 +107,12 @@ pub(super) fn run(flags: &MapFlags) -> Result<()> {
     Ok(())
 }
 
-fn answer<'a>(translator: &Translator, query: &'a str, from_input: bool) -> Result<Answer<'a>> {
+/// Translates `query`, which is an address or `NAME+OFFSET`. `from_input` says which file an
+/// address belongs to.
+fn answer<'a>(translator: &Translator, query: &'a str, from_input: bool) -> Result<MapAnswer<'a>> {
     let (name, offset) = query.rsplit_once('+').unwrap_or((query, "0"));
-    // A name such as `add` is also a number. One that starts with a digit is never a name.
+    // A word such as `add` is both a name and a hexadecimal number, and the name is tried first. A
+    // word that starts with a digit is never a name.
     let is_name = !query.starts_with(|it: char| it.is_ascii_digit());
     let offset = hexadecimal(offset).filter(|_| is_name);
     let named = offset.and_then(|offset| translator.symbol(name, offset));
@@ -126,7 +131,7 @@ fn answer<'a>(translator: &Translator, query: &'a str, from_input: bool) -> Resu
         place.moved || !place.outputs.is_empty(),
         "{query} lies outside the file; subtract the load base from a run-time address"
     );
-    Ok(Answer {
+    Ok(MapAnswer {
         query,
         new_code,
         place,
@@ -134,11 +139,11 @@ fn answer<'a>(translator: &Translator, query: &'a str, from_input: bool) -> Resu
 }
 
 fn sentence(
-    Answer {
+    MapAnswer {
         query,
         new_code,
         place,
-    }: &Answer,
+    }: &MapAnswer,
 ) -> String {
     let address = place.input.map(|address| format!("{address:#x}"));
     let symbol = place.function.as_ref().zip(place.offset);

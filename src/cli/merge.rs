@@ -1,4 +1,4 @@
-//! `relace merge`, which is also `merge-fdata`.
+//! `relace merge`, which adds up profiles. It also runs as `merge-fdata`.
 
 use std::io;
 use std::path::PathBuf;

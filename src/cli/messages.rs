@@ -1,4 +1,4 @@
-//! Everything that is printed. Nothing here panics when a stream is closed.
+//! Prints to the standard streams. Unlike `println!`, nothing here panics when a stream is closed.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -11,7 +11,7 @@ pub(super) fn print(lines: &[String]) -> Result<()> {
     printed(writeln!(io::stdout(), "{}", lines.join("\n")))
 }
 
-/// Judges the result of a write to stdout.
+/// Turns the result of a write to stdout into ours. A closed pipe, as with `| head`, is no error.
 pub(super) fn printed(result: io::Result<()>) -> Result<()> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -46,7 +46,7 @@ pub(super) fn usage(error: &clap::Error) -> ExitCode {
     ExitCode::from(if error.use_stderr() { 2 } else { 0 })
 }
 
-/// What is wrong with a command line that the user did not type, without the usage.
+/// Returns clap's complaint and tips without the usage, for flags that come from a file.
 pub(super) fn without_usage(error: &clap::Error) -> String {
     let text = error.to_string();
     let paragraphs = text.trim_start_matches("error: ").split("\n\n");
@@ -55,7 +55,8 @@ pub(super) fn without_usage(error: &clap::Error) -> String {
     Vec::from_iter(wanted.map(|(_, text)| text.trim())).join("; ")
 }
 
-/// An error and its causes. Some, such as those of regular expressions, span lines.
+/// Joins an error and its causes into one line. Some, such as those of regular expressions, have
+/// several.
 pub(super) fn one_line(error: &anyhow::Error) -> String {
     let chain = format!("{error:#}");
     chain.lines().map(str::trim).collect::<Vec<_>>().join(" ")

@@ -1,4 +1,28 @@
-//! The command line. It uses only the library's public API.
+//! The command line. It turns flags into options, calls the library, and prints what comes back. It
+//! uses only the library's public API, and it is the only code that prints or sets the exit status.
+//!
+//! Relace can stand in for LLVM BOLT's tools in existing scripts. So it takes flags as LLVM spells
+//! them, with one dash or two, and accepts even those of BOLT's that mean nothing here. A command
+//! line goes through these steps:
+//!
+//! ```text
+//! llvm-bolt app -o out @more            as typed
+//! app -o out -lite=0 -relocs            `normalise` expands response files
+//!                                       `choose_command` goes by the program's name and first word
+//! app -o out --lite=0 --relocs          `normalise` respells the flags for clap
+//! RewriteFlags { lite: Some(false) }    `arguments` parses them, with `bolt_flags` for -relocs
+//! ```
+//!
+//! - Each command has a module of its own name, with its flags and a `run` function. `rewrite` is
+//!   the command that has no name, and `manual` holds `man` and `completions`.
+//! - The `*_flags` modules hold flags that several commands share, and `values` parses their
+//!   values.
+//! - `run_files`, `side_file` and `text_file` guard, write and read the files that flags name.
+//! - `messages`, `summary` and `progress` do the printing, and `signals` delays an interrupt until
+//!   temporary files are gone.
+//!
+//! The doc comments on clap's structs, fields and variants are the help text, from which the manual
+//! page and the reference of flags are made too.
 
 mod arguments;
 mod batch;
@@ -37,7 +61,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use arguments::Arguments;
+use arguments::ParsedArguments;
 use graph_flags::GraphFlags;
 use rewrite_flags::RewriteFlags;
 
@@ -75,7 +99,7 @@ struct CommandLine {
 
 /// What a command line asks for.
 #[derive(Debug, Subcommand)]
-enum Job {
+enum CliCommand {
     #[command(skip)]
     Rewrite(Box<RewriteFlags>, Box<GraphFlags>),
     /// Profile a training command and apply the best layout, in one step
@@ -109,26 +133,26 @@ enum Job {
 
 /// Runs a command line, the program's name included.
 pub(crate) fn run(words: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let (job, Arguments { notes, given, .. }) = match parse(words) {
+    let (chosen, ParsedArguments { notes, given, .. }) = match parse(words) {
         Ok(request) => request,
         Err(usage) => return messages::usage(&usage),
     };
     notes.iter().for_each(|note| messages::note(note));
-    let outcome = match job {
-        Job::Rewrite(flags, graph) => rewrite::run(&flags, *graph),
-        Job::Optimize(flags) => optimize::run(&flags),
-        Job::Batch(flags) => batch::run(&flags, &given),
-        Job::Bench(flags) => bench::run(&flags, &given),
-        Job::Convert(flags) => convert::run(&flags),
-        Job::Merge(flags) => merge::run(&flags),
-        Job::Inspect(flags) => inspect::run(&flags),
-        Job::Map(flags) => map::run(&flags),
-        Job::Verify(flags) => verify::run(&flags),
-        Job::Link(flags) => link::run(&flags),
-        Job::Patch(flags) => patch::run(&flags),
-        Job::Shims(flags) => shims::run(&flags),
-        Job::Completions(flags) => manual::completions(&flags, grammar()),
-        Job::Man => manual::man(grammar()),
+    let outcome = match chosen {
+        CliCommand::Rewrite(flags, graph) => rewrite::run(&flags, *graph),
+        CliCommand::Optimize(flags) => optimize::run(&flags),
+        CliCommand::Batch(flags) => batch::run(&flags, &given),
+        CliCommand::Bench(flags) => bench::run(&flags, &given),
+        CliCommand::Convert(flags) => convert::run(&flags),
+        CliCommand::Merge(flags) => merge::run(&flags),
+        CliCommand::Inspect(flags) => inspect::run(&flags),
+        CliCommand::Map(flags) => map::run(&flags),
+        CliCommand::Verify(flags) => verify::run(&flags),
+        CliCommand::Link(flags) => link::run(&flags),
+        CliCommand::Patch(flags) => patch::run(&flags),
+        CliCommand::Shims(flags) => shims::run(&flags),
+        CliCommand::Completions(flags) => manual::completions(&flags, grammar()),
+        CliCommand::Man => manual::man(grammar()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -136,7 +160,11 @@ pub(crate) fn run(words: impl IntoIterator<Item = OsString>) -> ExitCode {
     }
 }
 
-fn parse(words: impl IntoIterator<Item = OsString>) -> Result<(Job, Arguments), clap::Error> {
+/// Parses a command line, the program's name included. A request for help or the version comes back
+/// as an error, as it does from clap.
+fn parse(
+    words: impl IntoIterator<Item = OsString>,
+) -> Result<(CliCommand, ParsedArguments), clap::Error> {
     let mut words = words.into_iter();
     let program = words.next().unwrap_or_default();
     let mut words = normalise::expand_response_files(words)
@@ -149,19 +177,19 @@ fn parse(words: impl IntoIterator<Item = OsString>) -> Result<(Job, Arguments), 
     };
     let arguments = arguments::read(&command, bolt_flags, words)?;
     let matches = &arguments.matches;
-    let job = match matches.subcommand() {
-        Some(_) => Job::from_arg_matches(matches)?,
+    let chosen = match matches.subcommand() {
+        Some(_) => CliCommand::from_arg_matches(matches)?,
         None => {
             let mut flags = RewriteFlags::from_arg_matches(matches)?;
             flags.may_imply_layout = !tool_name(program.as_ref()).starts_with("llvm-bolt");
-            Job::Rewrite(flags.into(), FromArgMatches::from_arg_matches(matches)?)
+            CliCommand::Rewrite(flags.into(), FromArgMatches::from_arg_matches(matches)?)
         }
     };
-    Ok((job, arguments))
+    Ok((chosen, arguments))
 }
 
-/// The whole grammar, or the command that the `program`'s name or the `words` ask for. A word that
-/// names it is taken away.
+/// Returns the grammar of the command that the `program`'s name or the `words` ask for, and removes
+/// the word that names it. For a plain rewrite, that is the whole grammar.
 fn choose_command(program: &Path, words: &mut Vec<OsString>) -> Command {
     let grammar = grammar();
     let tool = tool_name(program);
@@ -196,11 +224,13 @@ fn tool_name(program: &Path) -> Cow<'_, str> {
     program.file_name().unwrap_or_default().to_string_lossy()
 }
 
+/// The flags of a plain rewrite, with every other command as a subcommand.
 fn grammar() -> Command {
     let line = CommandLine::command();
-    // The commands bring descriptions of their own, which must not replace this one.
+    // Adding the subcommands would replace the program's description with the doc comment of their
+    // enum.
     let about = line.get_about().cloned().unwrap_or_default();
-    Job::augment_subcommands(line).about(about)
+    CliCommand::augment_subcommands(line).about(about)
 }
 
 #[cfg(test)]

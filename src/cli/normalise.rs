@@ -1,4 +1,7 @@
 //! Turns a command line in LLVM's conventions into one that clap reads.
+//!
+//! LLVM's tools take `-lite=0` and `--o out`, where clap wants `--lite=0` and `-o out`. They also
+//! read more arguments from a response file, `@FILE`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -9,7 +12,7 @@ use clap::{Arg, Command};
 
 use super::text_file;
 
-/// Ends the recursion of a file that names itself.
+/// How deep response files may be nested. It ends the recursion of a file that names itself.
 const MAX_NESTING: usize = 16;
 
 /// Replaces each `@FILE` before `--` with the words of that file, split as a shell would.
@@ -39,14 +42,15 @@ pub(super) fn expand_response_files(
     Ok(expanded)
 }
 
-/// A flag with its value, or arguments that are no flag.
-pub(super) struct Given {
-    /// The flag's name without dashes, or nothing.
+/// A flag with its value, or arguments that are not flags.
+pub(super) struct GivenArgument {
+    /// The flag's name without dashes. It is empty for other arguments.
     pub(super) name: String,
+    /// The words as clap needs them.
     pub(super) words: Vec<OsString>,
 }
 
-impl Given {
+impl GivenArgument {
     pub(super) fn is_flag(&self) -> bool {
         !self.name.is_empty()
     }
@@ -56,9 +60,9 @@ impl Given {
     }
 }
 
-/// Gives one-letter flags one dash and all others two, and drops empty arguments. A linker's
-/// `-lm` and `-Lfolder` stay as they are.
-pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given> {
+/// Groups each flag with its value, gives one-letter flags one dash and all others two, and drops
+/// empty arguments. A linker's `-lm` and `-Lfolder` stay as they are.
+pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<GivenArgument> {
     let mut respelt = Vec::new();
     let mut arguments = arguments.into_iter().peekable();
     while let Some(argument) = arguments.next() {
@@ -75,7 +79,7 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given>
                 let is_letter = matches!(flag, [_] | [_, b'=', ..]);
                 let dashes: &[u8] = if is_letter { b"-" } else { b"--" };
                 words.push(OsString::from_vec([dashes, flag].concat()));
-                // An empty value stays, or the flag would take the argument after it.
+                // An empty value is kept, or the flag would take the argument after it.
                 if takes_separate_value(grammar, flag) {
                     words.extend(arguments.next_if(|it| !matches!(it.as_bytes(), [b'-', _, ..])));
                 }
@@ -83,12 +87,13 @@ pub(super) fn respell(arguments: Vec<OsString>, grammar: &Command) -> Vec<Given>
             }
             _ => words.push(argument),
         }
-        respelt.push(Given { name, words });
+        respelt.push(GivenArgument { name, words });
     }
     respelt
 }
 
-/// What follows `=` where the flag `name` last stands before any `--`. It may be empty.
+/// Returns what follows `=` in the last use of the flag `name` before any `--`. That is empty if
+/// the flag has no `=`, and `None` if it is not used.
 pub(super) fn last_value<'a>(arguments: &'a [OsString], name: &str) -> Option<&'a str> {
     let flags = arguments.iter().take_while(|&word| word != "--");
     let flags = flags.filter_map(|word| word.to_str()?.strip_prefix('-'));

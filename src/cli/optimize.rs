@@ -1,4 +1,4 @@
-//! `relace optimize`.
+//! `relace optimize`: profiles a training command and rewrites the binary, in one step.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -21,7 +21,8 @@ Examples:
     relace optimize app -o app.fast -- {} typical-input.txt
     relace optimize app -o app.fast -skip-funcs=checksum --verify -- sh -c '{} first; {} second'";
 
-/// The flags of a rewrite that the training takes care of.
+/// The flags of a rewrite that concern profiles, by clap's ids. Training takes care of those, so
+/// the help leaves them out.
 const HIDDEN: [&str; 10] = [
     "data",
     "yaml",
@@ -97,20 +98,25 @@ pub(super) fn run(flags: &OptimizeFlags) -> Result<()> {
     }
 
     let display = ProgressDisplay::new();
+    // The training command has the terminal to itself.
     let show = |progress: Progress| match progress.phase == OptimizeOptions::TRAINING_PHASE {
         true => display.clear(),
         false => display.show(progress),
     };
     let report = signals::deferred(&options.stop, || {
         let outcome = relace::optimize(input, output, &flags.command, &options, &show);
-        // Before a signal ends the process.
+        // Clear the progress bar now, as a pending signal ends the process without running
+        // destructors.
         display.clear();
         Ok(outcome?)
     })?;
-    // Counts that were inferred from samples have no unit.
+    // The table of branches is left out with `--perf`, as counts inferred from samples have no
+    // unit.
     rewrite::conclude(&flags.rewrite, &report, report_file, !options.perf)
 }
 
+/// Fails if an output would overwrite another file of the run. Unlike a plain rewrite, `optimize`
+/// may not replace its input.
 fn refuse_clashes(flags: &OptimizeFlags) -> Result<()> {
     let mut files = flags.rewrite.side_inputs();
     files.reads("the input", [&flags.rewrite.input]);

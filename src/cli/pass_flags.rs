@@ -1,4 +1,5 @@
-//! The flags that choose the layout and the passes.
+//! The flags that choose the layout and the passes. Most have BOLT's names and values, which this
+//! file maps to the library's.
 
 use std::path::PathBuf;
 
@@ -17,11 +18,11 @@ const PASSES: &str = "Passes";
 pub(super) struct PassFlags {
     /// The order of blocks within a function
     #[arg(long, value_name = "ORDER", help_heading = LAYOUT)]
-    reorder_blocks: Option<Blocks>,
+    reorder_blocks: Option<BlockOrderFlag>,
 
     /// The order of functions
     #[arg(long, value_name = "ORDER", help_heading = LAYOUT)]
-    reorder_functions: Option<Functions>,
+    reorder_functions: Option<FunctionOrderFlag>,
 
     /// The order for -reorder-functions=user: a name on each line
     #[arg(long, value_name = "FILE", help_heading = LAYOUT)]
@@ -33,7 +34,7 @@ pub(super) struct PassFlags {
 
     /// How -split-functions cuts: hot and cold, also warm, or for testing at random or everywhere
     #[arg(long, value_name = "STRATEGY", help_heading = LAYOUT)]
-    split_strategy: Option<Strategy>,
+    split_strategy: Option<SplitStrategyFlag>,
 
     /// Split off every block that never ran, however small
     #[arg(long, switch = on_or_off, help_heading = LAYOUT)]
@@ -58,7 +59,7 @@ pub(super) struct PassFlags {
 
     /// Test for the usual target of indirect calls, of jumps through tables, or of both
     #[arg(long, alias = "icp", value_name = "KIND", help_heading = PASSES)]
-    indirect_call_promotion: Option<Promotion>,
+    indirect_call_promotion: Option<PromotionFlag>,
 
     /// Copy small functions that have no frame into their callers
     #[arg(long, alias = "inline-all", switch = on_or_off, help_heading = PASSES)]
@@ -83,7 +84,7 @@ pub(super) struct PassFlags {
 
     /// Small changes at the ends of blocks
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', help_heading = PASSES)]
-    peepholes: Vec<Peephole>,
+    peepholes: Vec<PeepholeFlag>,
 
     /// Give instructions their shortest encodings
     #[arg(long, switch = on_or_off, help_heading = PASSES)]
@@ -108,7 +109,7 @@ pub(super) struct PassFlags {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Blocks {
+enum BlockOrderFlag {
     None,
     Reverse,
     #[value(alias = "cache")]
@@ -120,7 +121,7 @@ enum Blocks {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Functions {
+enum FunctionOrderFlag {
     None,
     ExecCount,
     Hfsort,
@@ -132,7 +133,7 @@ enum Functions {
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-enum Strategy {
+enum SplitStrategyFlag {
     Profile2,
     Cdsplit,
     Random2,
@@ -142,7 +143,7 @@ enum Strategy {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Promotion {
+enum PromotionFlag {
     None,
     Calls,
     JumpTables,
@@ -150,7 +151,7 @@ enum Promotion {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Peephole {
+enum PeepholeFlag {
     None,
     DoubleJumps,
     TailcallTraps,
@@ -169,7 +170,8 @@ fn pass() -> impl TypedValueParser<Value = Pass> {
     PossibleValuesParser::new(Pass::ALL.iter().map(|it| it.name())).try_map(named)
 }
 
-/// Words that turn a pass off, and words that all turn it on.
+/// A parser for a flag for which BOLT has several modes, where Relace only turns the pass `off` or
+/// `on`.
 fn choice(
     off: &'static [&'static str],
     on: &'static [&'static str],
@@ -178,7 +180,7 @@ fn choice(
         .map(move |word| on.contains(&word.as_str()))
 }
 
-/// Levels 2 and 3 are old spellings of 1.
+/// Parses `-split-functions`. BOLT also accepts levels 2 and 3, and treats them as 1.
 fn split_level(value: &str) -> Result<bool, &'static str> {
     match value {
         "2" | "3" => Ok(true),
@@ -186,6 +188,7 @@ fn split_level(value: &str) -> Result<bool, &'static str> {
     }
 }
 
+/// Parses `-icf`. Relace has one way of folding, which is safe, so `all` and `safe` mean the same.
 fn folding_mode(value: &str) -> Result<bool, &'static str> {
     match value {
         "none" => Ok(false),
@@ -211,24 +214,27 @@ impl PassFlags {
     pub(super) fn apply(&self, options: &mut Options) -> Result<()> {
         options.block_order = match self.reorder_blocks {
             None => options.block_order,
-            Some(Blocks::None) => BlockOrder::Input,
-            Some(Blocks::Reverse) => BlockOrder::Reverse,
-            Some(Blocks::Normal) => BlockOrder::Greedy,
-            Some(Blocks::BranchPredictor) => BlockOrder::BranchPredictor,
-            Some(Blocks::ClusterShuffle) => BlockOrder::ShuffledChains,
-            Some(Blocks::ExtTsp) => BlockOrder::ExtTsp,
+            Some(BlockOrderFlag::None) => BlockOrder::Input,
+            Some(BlockOrderFlag::Reverse) => BlockOrder::Reverse,
+            Some(BlockOrderFlag::Normal) => BlockOrder::Greedy,
+            Some(BlockOrderFlag::BranchPredictor) => BlockOrder::BranchPredictor,
+            Some(BlockOrderFlag::ClusterShuffle) => BlockOrder::ShuffledChains,
+            Some(BlockOrderFlag::ExtTsp) => BlockOrder::ExtTsp,
         };
         // `-function-order=FILE` implies `-reorder-functions=user`, unless that flag is given too.
-        let implied = self.function_order.as_ref().map(|_| Functions::User);
+        let implied = self
+            .function_order
+            .as_ref()
+            .map(|_| FunctionOrderFlag::User);
         options.function_order = match self.reorder_functions.or(implied) {
             None => options.function_order,
-            Some(Functions::None) => FunctionOrder::Input,
-            Some(Functions::ExecCount) => FunctionOrder::EntryCount,
-            Some(Functions::Hfsort) => FunctionOrder::CallChains,
-            Some(Functions::Cdsort) => FunctionOrder::CdSort,
-            Some(Functions::PettisHansen) => FunctionOrder::PettisHansen,
-            Some(Functions::Random) => FunctionOrder::Random,
-            Some(Functions::User) => {
+            Some(FunctionOrderFlag::None) => FunctionOrder::Input,
+            Some(FunctionOrderFlag::ExecCount) => FunctionOrder::EntryCount,
+            Some(FunctionOrderFlag::Hfsort) => FunctionOrder::CallChains,
+            Some(FunctionOrderFlag::Cdsort) => FunctionOrder::CdSort,
+            Some(FunctionOrderFlag::PettisHansen) => FunctionOrder::PettisHansen,
+            Some(FunctionOrderFlag::Random) => FunctionOrder::Random,
+            Some(FunctionOrderFlag::User) => {
                 let file = self
                     .function_order
                     .as_ref()
@@ -242,11 +248,11 @@ impl PassFlags {
         };
         let strategy = match self.split_strategy {
             None => options.split.unwrap_or_default(),
-            Some(Strategy::Profile2) => SplitStrategy::HotCold,
-            Some(Strategy::Cdsplit) => SplitStrategy::HotWarmCold,
-            Some(Strategy::Random2) => SplitStrategy::RandomInTwo,
-            Some(Strategy::RandomN) => SplitStrategy::RandomInMany,
-            Some(Strategy::All) => SplitStrategy::EveryBlock,
+            Some(SplitStrategyFlag::Profile2) => SplitStrategy::HotCold,
+            Some(SplitStrategyFlag::Cdsplit) => SplitStrategy::HotWarmCold,
+            Some(SplitStrategyFlag::Random2) => SplitStrategy::RandomInTwo,
+            Some(SplitStrategyFlag::RandomN) => SplitStrategy::RandomInMany,
+            Some(SplitStrategyFlag::All) => SplitStrategy::EveryBlock,
         };
         let splits = self.split_functions.unwrap_or(options.split.is_some());
         options.split = splits.then_some(strategy);
@@ -262,24 +268,24 @@ impl PassFlags {
         Ok(())
     }
 
-    /// What BOLT's flags turn on and off.
+    /// The passes that BOLT's flags turn on or off. Those that no flag mentions are left out.
     fn bolt_passes(&self) -> impl Iterator<Item = (Pass, bool)> {
         let promotes = |kind| {
             self.indirect_call_promotion
-                .map(|it| it == kind || it == Promotion::All)
+                .map(|it| it == kind || it == PromotionFlag::All)
         };
         let peephole = |kind| {
             let is_on = self
                 .peepholes
                 .iter()
-                .any(|&it| it == kind || it == Peephole::All);
+                .any(|&it| it == kind || it == PeepholeFlag::All);
             (!self.peepholes.is_empty()).then_some(is_on)
         };
         let forbids_inlining = (self.no_inline == Some(true)).then_some(false);
         let choices = [
             (Pass::FoldFunctions, self.icf),
-            (Pass::PromoteCalls, promotes(Promotion::Calls)),
-            (Pass::PromoteJumps, promotes(Promotion::JumpTables)),
+            (Pass::PromoteCalls, promotes(PromotionFlag::Calls)),
+            (Pass::PromoteJumps, promotes(PromotionFlag::JumpTables)),
             (
                 Pass::Inline,
                 forbids_inlining.or(self.inline_small_functions),
@@ -290,12 +296,12 @@ impl PassFlags {
                 Pass::ConditionalTailCalls,
                 self.simplify_conditional_tail_calls,
             ),
-            (Pass::ThreadJumps, peephole(Peephole::DoubleJumps)),
+            (Pass::ThreadJumps, peephole(PeepholeFlag::DoubleJumps)),
             (
                 Pass::RemoveUselessBranches,
-                peephole(Peephole::UselessBranches),
+                peephole(PeepholeFlag::UselessBranches),
             ),
-            (Pass::TrapAfterJumps, peephole(Peephole::TailcallTraps)),
+            (Pass::TrapAfterJumps, peephole(PeepholeFlag::TailcallTraps)),
             (Pass::ShortenInstructions, self.shorten_instructions),
             (Pass::RemoveNops, self.keep_nops.map(|keeps| !keeps)),
             (Pass::InvertLoops, self.loop_inversion_opt),

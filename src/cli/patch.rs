@@ -1,4 +1,4 @@
-//! `relace patch`.
+//! `relace patch`: links objects into a finished binary, to replace or hook its functions.
 
 use std::path::PathBuf;
 
@@ -55,6 +55,7 @@ pub(super) struct PatchFlags {
     debug_file: Option<PathBuf>,
 }
 
+/// Parses `FUNCTION=REGISTER,...`.
 fn results(value: &str) -> Result<(String, Vec<String>), &'static str> {
     let pair = hook(value).map_err(|_| "expected a symbol and registers, such as parse=rax,rdx");
     let (function, list) = pair?;
@@ -62,6 +63,7 @@ fn results(value: &str) -> Result<(String, Vec<String>), &'static str> {
     Ok((function, registers.map(str::to_owned).collect()))
 }
 
+/// Parses `FUNCTION=HOOK`.
 fn hook(value: &str) -> Result<(String, String), &'static str> {
     match value.split_once('=') {
         Some((function, hook)) if !function.is_empty() && !hook.is_empty() => {
@@ -84,7 +86,8 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     options.results = flags.returns.clone();
     options.inexact = flags.inexact.clone();
     options.debug_file = flags.debug_file.clone();
-    let report = relace::patch(&flags.binary, &flags.output, &options).map_err(in_full)?;
+    let report =
+        relace::patch(&flags.binary, &flags.output, &options).map_err(explain_link_error)?;
 
     report.warnings.iter().for_each(|it| messages::warn(it));
     let replaced = report
@@ -99,8 +102,9 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     messages::print(&lines)
 }
 
-/// Lists the symbols that stopped the link, for which one line is too little.
-fn in_full(error: relace::Error) -> anyhow::Error {
+/// If symbols stopped the link, prints the linker's list of them, which does not fit in a one-line
+/// error.
+fn explain_link_error(error: relace::Error) -> anyhow::Error {
     let error = anyhow::Error::from(error);
     match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(symbols @ LinkError::Symbols(_)) => {

@@ -11,20 +11,20 @@ use relace::Progress;
 const DELAY: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
 
-/// Clears its line when it is dropped.
+/// Shows nothing unless standard error is a terminal, and clears its line when it is dropped.
 pub(super) struct ProgressDisplay {
     is_terminal: bool,
-    state: Mutex<State>,
+    state: Mutex<ProgressBarState>,
 }
 
-struct State {
+struct ProgressBarState {
     visible_from: Instant,
     bar: Option<ProgressBar>,
-    /// The phase, and its total.
+    /// The phase that the bar shows, and its total.
     shown: (&'static str, u64),
 }
 
-impl State {
+impl ProgressBarState {
     fn new() -> Self {
         Self {
             visible_from: Instant::now() + DELAY,
@@ -38,14 +38,15 @@ impl ProgressDisplay {
     pub(super) fn new() -> Self {
         Self {
             is_terminal: std::io::stderr().is_terminal(),
-            state: Mutex::new(State::new()),
+            state: Mutex::new(ProgressBarState::new()),
         }
     }
 
-    /// Leaves the terminal to someone else, until there is more to show.
+    /// Removes the bar, to leave the terminal to another program. It comes back after the usual
+    /// delay.
     pub(super) fn clear(&self) {
         if let Ok(mut state) = self.state.lock() {
-            *state = State::new();
+            *state = ProgressBarState::new();
         }
     }
 
@@ -53,6 +54,7 @@ impl ProgressDisplay {
         self.show_count(progress.phase, progress.done, progress.total);
     }
 
+    /// A `total` of zero means that it is unknown, and gives a spinner without a bar.
     pub(super) fn show_count(&self, phase: &'static str, done: u64, total: u64) {
         let Some(Ok(mut state)) = self.is_terminal.then(|| self.state.lock()) else {
             return;
@@ -74,7 +76,7 @@ impl ProgressDisplay {
             bar.set_style(style(total));
             bar.set_message(phase);
         }
-        // Workers report out of order.
+        // Worker threads report out of order, and the bar must not move backwards.
         bar.set_position(done.max(bar.position()));
     }
 }

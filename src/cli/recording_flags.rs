@@ -1,4 +1,4 @@
-//! The flags that say how a recording is read.
+//! The flags that say how a `perf` recording or another profile is read.
 
 use clap::Args;
 use relace::ConvertOptions;

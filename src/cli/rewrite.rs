@@ -1,4 +1,4 @@
-//! Runs a rewrite and tells the user how it went.
+//! `relace INPUT -o OUTPUT`: runs a plain rewrite, and tells the user how it went.
 
 use std::io::Write;
 use std::path::Path;
@@ -62,7 +62,7 @@ pub(super) fn conclude(
     messages::print(&lines)
 }
 
-/// Comes before the rewrite, which may replace the input.
+/// Writes the YAML profile of `-w`. This must come before the rewrite, which may replace the input.
 fn write_yaml(flags: &RewriteFlags, profile: &Path, file: SideFile) -> Result<()> {
     ensure!(
         profile
@@ -78,7 +78,8 @@ fn write_yaml(flags: &RewriteFlags, profile: &Path, file: SideFile) -> Result<()
     file.write(|mut file| file.write_all(yaml.as_bytes()))
 }
 
-/// Only the output may replace a file of the run, and only the input.
+/// Lists the files of the run, and fails if an output would overwrite another of them. The input is
+/// added after the output, because `-o` alone may replace it.
 pub(super) fn files_of(flags: &RewriteFlags) -> Result<RunFiles<'_>> {
     let mut files = flags.side_inputs();
     files.writes("-o", "the output", [&flags.output])?;

@@ -174,7 +174,8 @@ pub(super) struct RewriteFlags {
     #[arg(long, switch = on_or_off, help_heading = THREADS)]
     no_threads: Option<bool>,
 
-    /// Set under Relace's own name. Under BOLT's, only flags choose a layout, as scripts expect.
+    /// Whether a profile without layout flags gets the recommended layout. It does not when the
+    /// program runs as `llvm-bolt`, since scripts for BOLT expect only what their flags ask for.
     #[arg(skip)]
     pub(super) may_imply_layout: bool,
 }
@@ -279,7 +280,7 @@ impl RewriteFlags {
         files
     }
 
-    /// Adds the files besides the output that the run writes.
+    /// Adds the files besides the output that the run writes, and fails if one of them clashes.
     pub(super) fn add_side_outputs<'a>(&'a self, files: &mut RunFiles<'a>) -> Result<()> {
         files.writes("--report", "the report", &self.report)?;
         files.writes("-w", "the YAML profile", &self.yaml)?;
@@ -287,6 +288,7 @@ impl RewriteFlags {
     }
 }
 
+/// Joins the `given` patterns with the lines of the `files`, and drops empty ones.
 fn patterns(given: &[String], files: &[PathBuf]) -> Result<Vec<String>> {
     let mut patterns = given.to_vec();
     for file in files {

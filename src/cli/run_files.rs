@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use relace::OutputFile;
 
-/// The files named so far, each with what it is.
+/// The files named so far, each with its role for messages, such as "the input". An output is
+/// checked only against the files that were added before it, so the order of calls decides what it
+/// may replace.
 #[derive(Clone, Default)]
 pub(super) struct RunFiles<'a>(Vec<(&'static str, &'a PathBuf)>);
 
@@ -36,7 +38,7 @@ impl<'a> RunFiles<'a> {
     }
 }
 
-/// Whether two paths name one file, even as hard links. It need not exist yet.
+/// Whether two paths name the same file, even as hard links. The file need not exist yet.
 pub(super) fn is_same_file(first: &Path, second: &Path) -> bool {
     match (first.metadata(), second.metadata()) {
         (Ok(first), Ok(second)) => (first.dev(), first.ino()) == (second.dev(), second.ino()),

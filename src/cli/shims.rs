@@ -1,4 +1,5 @@
-//! `relace shims`: links under the names of BOLT's tools.
+//! `relace shims`: makes symbolic links to this program under the names of BOLT's tools. Started by
+//! such a name, it acts as that tool.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -42,7 +43,8 @@ pub(super) fn run(flags: &ShimsFlags) -> Result<()> {
     )])
 }
 
-/// Links to this or another copy of Relace may go. BOLT's own tools are often links too, and stay.
+/// Whether `link` is free, or leads to this or another copy of Relace. BOLT's own tools are often
+/// symbolic links too, and must stay.
 fn is_replaceable(link: &Path, program: &Path) -> bool {
     match fs::read_link(link) {
         Ok(target) => target.ends_with("relace") || is_same_file(link, program),

@@ -1,4 +1,6 @@
-//! Writes a report or a profile, whole or not at all.
+//! Writes a secondary output, such as a report or a profile, whole or not at all.
+//!
+//! The path is checked before the work starts, so that a mistake in it does not waste a long run.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -8,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 use relace::{OutputFile, Report};
 use serde::Serialize;
 
-/// A place where a file can be written.
+/// A path that has been found to be writable.
 pub(super) struct SideFile<'path> {
     /// What the file is, for messages.
     role: &'static str,
     path: &'path Path,
-    /// A pipe or a device, which is written to and never replaced.
+    /// Set if the path is a pipe or a device, which is written to and never replaced.
     stream: Option<File>,
 }
 
@@ -24,6 +26,7 @@ impl<'path> SideFile<'path> {
         Ok(Self { role, path, stream })
     }
 
+    /// As [`Self::check`], for the value of an optional flag.
     pub(super) fn check_given(
         role: &'static str,
         path: Option<&'path Path>,
@@ -76,6 +79,7 @@ fn cannot_write(role: &str, path: &Path) -> String {
     format!("cannot write {role} to {}", path.display())
 }
 
+/// Tests whether `path` can be written. Returns the open file if it is not a regular one.
 fn probe(path: &Path) -> io::Result<Option<File>> {
     match File::options().write(true).open(path) {
         Ok(file) if !file.metadata()?.is_file() => Ok(Some(file)),

@@ -1,4 +1,4 @@
-//! Lets a signal end the process only once its temporary files are gone.
+//! Delays a fatal signal, such as that of Ctrl-C, until the temporary files have been removed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use anyhow::Result;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
-/// Runs `work`, which should fail soon after a signal sets `stop`. The signal then takes its course.
+/// Runs `work`, during which a fatal signal only sets `stop`. `work` should then clean up and fail,
+/// after which the process dies of that signal, as its parent expects.
 pub(super) fn deferred<T>(stop: &Arc<AtomicBool>, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let caught = Arc::new(AtomicUsize::new(0));
     for signal in fatal_signals() {
@@ -20,7 +21,7 @@ pub(super) fn deferred<T>(stop: &Arc<AtomicBool>, work: impl FnOnce() -> Result<
     outcome
 }
 
-/// The signals by which users end a run, without those that it ignores, as it does under `nohup`.
+/// The signals by which users end a run, less those that this process ignores, as under `nohup`.
 fn fatal_signals() -> impl Iterator<Item = i32> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));

@@ -1,4 +1,4 @@
-//! A report, as lines for people.
+//! Formats the report of a rewrite as lines of text for the terminal.
 
 use std::cmp::Reverse;
 
@@ -79,7 +79,8 @@ pub(super) fn times(phases: &[PhaseTime]) -> Vec<String> {
     lines
 }
 
-/// Reads the phases back from `text`, which holds the table of [`times`].
+/// Parses the table of [`times`] back into names and seconds. `relace bench` needs this, because
+/// its rewrites run in other processes.
 pub(super) fn read_times(text: &str) -> Vec<(&str, f64)> {
     let rows = text
         .lines()
@@ -100,7 +101,7 @@ fn functions(count: u64) -> String {
     )
 }
 
-/// Rounds down, so that 100% means all.
+/// Formats `part` as a percentage of `whole`. It rounds down, so that 100% means all.
 pub(super) fn share(part: u64, whole: u64) -> String {
     match u128::from(part) * 1000 / u128::from(whole.max(1)) {
         0 if part != 0 => "under 0.1%".to_owned(),

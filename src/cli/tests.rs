@@ -1,3 +1,5 @@
+//! Tests of parsing, of the guards on output files, and of the summary. None rewrites a binary.
+
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
@@ -17,9 +19,9 @@ fn try_flags(line: &str) -> Result<RewriteFlags, clap::Error> {
     parse(words.into_iter().map(OsString::from)).map(rewrite_flags_of)
 }
 
-fn rewrite_flags_of(request: (Job, Arguments)) -> RewriteFlags {
+fn rewrite_flags_of(request: (CliCommand, ParsedArguments)) -> RewriteFlags {
     match request.0 {
-        Job::Rewrite(flags, _) => *flags,
+        CliCommand::Rewrite(flags, _) => *flags,
         other => panic!("not a rewrite: {other:?}"),
     }
 }
@@ -270,7 +272,7 @@ fn no_file_of_the_run_is_overwritten_by_another() {
         let root = directory.path().display();
         let line = format!("{root}/in -o {root}/out -data {root}/profile {flag} {root}/{name}");
         let request = parse(format!("relace {line}").split(' ').map(OsString::from));
-        let Job::Rewrite(flags, graph) = request.unwrap().0 else {
+        let CliCommand::Rewrite(flags, graph) = request.unwrap().0 else {
             panic!("not a rewrite")
         };
         let checked = rewrite::files_of(&flags).and_then(|files| graph.check_files(files));

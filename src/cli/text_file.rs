@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 const MAX_MEBIBYTES: u64 = 256;
 
-/// The text of a UTF-8 file, with plain line ends and no byte order mark.
+/// Returns the text of a UTF-8 file, with CRLF turned into LF and any byte order mark removed.
 pub(super) fn read(path: &Path) -> Result<String> {
     let text = contents(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))

@@ -1,4 +1,4 @@
-//! The kinds of value that flags take: switches in LLVM's manner, addresses and sizes.
+//! Parsers for the values of flags: switches in LLVM's manner, addresses and sizes.
 
 use std::ops::Range;
 
@@ -45,6 +45,7 @@ pub(super) fn address_range(value: &str) -> Result<Range<u64>, &'static str> {
     Ok(range)
 }
 
+/// Parses a number of bytes with a binary unit, such as `512M` or `1.5GiB`.
 pub(super) fn size(value: &str) -> Result<u64, &'static str> {
     let unit = value.trim_start_matches(|letter: char| letter.is_ascii_digit() || letter == '.');
     let power = match unit.trim().to_uppercase().trim_end_matches(['B', 'I']) {

@@ -1,4 +1,5 @@
-//! The last step of a rewrite: verifies the finished file, saves its map, and puts all in place.
+//! The last step of a rewrite: verifies the finished output, saves its address map (which
+//! translates input addresses to output addresses), and renames all the new files into place.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use relace_linker::InputFile;
 
 use crate::binary::Elf;
-use crate::commands::rewrite::Outcome;
+use crate::commands::rewrite::RewriteOutcome;
 use crate::formats::saved_map;
 use crate::rewrite::config::Config;
 use crate::rewrite::pipeline::Written;
@@ -15,18 +16,21 @@ use crate::support::files::OutputFile;
 use crate::support::progress::Phases;
 use crate::verify::verify_bytes;
 
-/// The files that a rewrite makes. They have no names until they are committed.
+/// The files that a rewrite makes. They do not appear at their paths until [`Self::commit`], so a
+/// run that fails or is killed earlier leaves existing files untouched.
 pub(super) struct PendingFiles {
     pub(super) output: OutputFile,
     map_file: Option<OutputFile>,
     input: PathBuf,
     verifies: bool,
-    /// Whether the output is made for training alone. A batch's tree must work as its input does.
+    /// Whether the output is an instrumented copy that is meant only for training. Such a copy
+    /// loses its setuid bit and capabilities, since a privileged process writes no profile. The
+    /// instrumented files of a batch keep theirs, because that tree must work as its input does.
     is_for_training: bool,
 }
 
 impl PendingFiles {
-    /// Fails now if a file cannot be written, rather than after all the work.
+    /// Opens the files, so that an unwritable path is reported before all the work is done.
     pub(super) fn prepare(input: &Path, output: &Path, config: &Config) -> Result<Self> {
         let map_file = |path| OutputFile::describing(path, input);
         Ok(Self {
@@ -38,13 +42,14 @@ impl PendingFiles {
         })
     }
 
-    /// If the output fails verification, or the input has changed meanwhile, no file appears.
+    /// Puts the files in place. If the output fails verification, or the input has changed on disk
+    /// since it was opened, no file appears.
     pub(super) fn commit(
         mut self,
         input: &InputFile,
         written: Written,
         phases: &mut Phases,
-    ) -> Result<Outcome> {
+    ) -> Result<RewriteOutcome> {
         input.ensure_unchanged()?;
         if self.verifies {
             phases.run("verify", |_| self.require_sound(input, &written))?;
@@ -71,7 +76,7 @@ impl PendingFiles {
         }
         debug.commit(self.output.mode()?)?;
         report.phases = std::mem::take(&mut phases.times);
-        Ok(Outcome { report, warnings })
+        Ok(RewriteOutcome { report, warnings })
     }
 
     fn require_sound(&self, input: &[u8], written: &Written) -> Result<()> {

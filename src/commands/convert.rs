@@ -1,4 +1,5 @@
-//! Turns recordings into profiles, and profiles into YAML. Both need the binary.
+//! Turns `perf` recordings into profiles, and profiles into YAML. Both need the binary: a recording
+//! holds raw addresses, and YAML names basic blocks.
 
 use std::cell::OnceCell;
 use std::path::Path;
@@ -24,7 +25,8 @@ pub struct ConvertOptions {
     pub plain_samples: bool,
     /// Accept a profile, or samples of a file of the binary's name, whose build id is another.
     pub ignore_build_id: bool,
-    /// Make a profile of the binary itself, even if `-enable-bat` left a way back to its input.
+    /// Make a profile of the binary itself, even if it has the address translation (BAT) note of
+    /// `-enable-bat`, by which the samples would be attributed to the file that it was made from.
     pub ignore_translation: bool,
 }
 
@@ -38,16 +40,17 @@ pub struct Conversion {
     pub recorded_samples: u64,
     /// How many of them concern the binary.
     pub matched_samples: u64,
-    /// Whether the profile is one of the binary's input, as it was written with `-enable-bat`.
+    /// Whether the binary was written with `-enable-bat`, and the profile therefore describes the
+    /// file that it was made from.
     pub is_translated: bool,
     /// What the source held that could not be used.
     pub warnings: Vec<String>,
 }
 
-/// Takes the share of `binary` from `perf.data` or pre-aggregated text.
+/// Makes a profile from those samples in `perf.data` or pre-aggregated text that concern `binary`.
 ///
-/// If `binary` was written with `-enable-bat`, the result is a profile of its input.
-/// `source` may also be any other profile of this build, or a folder of them.
+/// If `binary` was written with `-enable-bat`, the result is a profile of the file that it was made
+/// from. `source` may also be any other profile of this build, or a folder of them.
 pub fn convert(
     binary: &Path,
     source: &Path,
@@ -62,6 +65,7 @@ pub fn convert(
         Some((translation, nameless)) => translation.input_names(input.naming_symbols(), nameless),
         None => input.profile_names(),
     };
+    // The survey decodes every function, so it is taken only if the reader asks for it.
     let survey = OnceCell::new();
     let survey = || survey.get_or_init(|| Survey::take(&input));
     let subject = ProfiledBinary::new(binary, &input, &names)
@@ -78,6 +82,7 @@ pub fn convert(
     })
 }
 
+/// Parses the binary, and its address translation note if it has one that is to be used.
 fn read_binary<'data>(
     bytes: &'data [u8],
     options: &ConvertOptions,
@@ -99,7 +104,8 @@ fn read_binary<'data>(
 }
 
 impl Profile {
-    /// The counts of the blocks of `binary`, as YAML. From plain samples they are inferred.
+    /// Returns the execution counts of the basic blocks of `binary`, as YAML. If the profile has
+    /// only plain samples, the counts are inferred from them.
     pub fn to_yaml(&self, binary: &Path) -> Result<String, Error> {
         self.yaml_for(binary).map_err(Error)
     }

@@ -1,4 +1,5 @@
-//! The least that any rewriter must do, timed.
+//! Times the least work that any rewriter must do: find the functions, decode each instruction
+//! once, and copy the file. `relace bench` shows this floor beside the time of a real rewrite.
 
 use std::fs;
 use std::path::Path;
@@ -32,8 +33,8 @@ pub struct Floor {
 }
 
 impl Floor {
-    /// Times the three steps on `input`, whose copy goes into the folder `scratch` for a moment.
-    /// Unset, `threads` is one for each core.
+    /// Times the three steps on `input`. The copy is a temporary file in the folder `scratch`. If
+    /// `threads` is `None`, there is one for each core.
     pub fn measure(input: &Path, scratch: &Path, threads: Option<usize>) -> Result<Self, Error> {
         in_thread_pool(threads, || {
             let name = input.display();

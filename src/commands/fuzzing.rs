@@ -2,7 +2,7 @@
 
 use crate::binary::{Input, Lsda};
 
-/// Reads every exception table of the ELF file `bytes`, and returns how many were readable.
+/// Parses every exception table (LSDA) of the ELF file `bytes`, and returns how many were readable.
 pub fn read_exception_tables(bytes: &[u8]) -> usize {
     let Ok(input) = Input::read(bytes) else {
         return 0;

@@ -1,15 +1,15 @@
-//! What Relace sees in a file: its functions, or the blocks of some, with a profile's counts.
+//! Lists what the analysis finds in a file: all its functions, or the basic blocks of one, with the
+//! counts of a profile. It runs the pipeline as far as the plan, and writes nothing.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use bumpalo::Bump;
 use rayon::prelude::*;
-use relace_linker::InputFile;
+use relace_linker::{InputFile, demangle};
 
 use crate::analysis::PinReason;
 use crate::binary::{Elf, Input, Names, is_our_output};
-use crate::demangle;
 use crate::ir::FunctionId;
 use crate::profile::{BlockFlow, ProfileSource, block_flows, sum_by_function, weigh};
 use crate::rewrite::config::{Config, Options};
@@ -44,13 +44,13 @@ pub struct InspectedFunction {
     pub address: u64,
     /// Its bytes of code.
     pub size: u64,
-    /// Why no rewrite can move it.
+    /// Why no rewrite can move it, if that is so.
     pub pinned: Option<PinReason>,
     /// How often the profile saw it entered.
     pub count: u64,
     /// How many instructions the profiled run executed in it.
     pub executed: u64,
-    /// By address. Empty unless the function was asked for.
+    /// Its basic blocks, by address. Empty unless [`InspectOptions::function`] is set.
     pub blocks: Vec<BlockFlow>,
 }
 
@@ -67,7 +67,7 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
     });
     let input = input.with_context(|| format!("cannot inspect {}", binary.display()))?;
     let profile = ProfileSource::of_files(options.profile.as_slice());
-    // Every function is offered, so that each shows whether anything pins it.
+    // Plan as if every function were to move, so that the plan gives a reason for each that cannot.
     let rewrite = Options {
         lite: Some(false),
         plain_samples: options.plain_samples,
@@ -102,6 +102,8 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
     };
     let found = find(&input, &input.profile_names(), wanted)
         .with_context(|| format!("cannot inspect {}", binary.display()))?;
+    // Show whole units: a function together with the parts, such as `.cold`, that the compiler
+    // split off it. The leader of a unit is the function itself.
     let mut leaders = Vec::from_iter(found.into_iter().map(|id| survey.units.leader(id)));
     leaders.sort_unstable();
     leaders.dedup();
@@ -111,7 +113,8 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
     Ok(parts.map(|(id, blocks)| describe(id, blocks)).collect())
 }
 
-/// The functions that `wanted` names: at least one.
+/// Returns the functions that `wanted` names, or fails if there is none. It is tried as an address,
+/// then as a name that profiles use, and then as a demangled name.
 fn find(input: &Input, names: &Names, wanted: &str) -> Result<Vec<FunctionId>> {
     let functions = &input.functions;
     let address = (wanted.strip_prefix("0x")).and_then(|it| u64::from_str_radix(it, 16).ok());

@@ -1,4 +1,4 @@
-//! Adds up profiles.
+//! The public [`Profile`] type, and the command that adds several profiles up into one.
 
 use std::io::{self, Write};
 use std::path::Path;

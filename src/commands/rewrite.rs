@@ -35,36 +35,38 @@ pub fn rewrite(
     options: &Options,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Report, Error> {
-    let outcome = rewrite_as(input, output, &Config::resolve(options), progress)?;
+    let outcome = rewrite_with_config(input, output, &Config::resolve(options), progress)?;
     Ok(outcome.into_report())
 }
 
-/// A finished rewrite. Its warnings are still values, and not yet in its report.
-pub(super) struct Outcome {
+/// A finished rewrite. Its warnings are not yet text in the report, so that a command can reword
+/// some of them.
+pub(super) struct RewriteOutcome {
     pub(super) report: Report,
     pub(super) warnings: Vec<Warning>,
 }
 
-impl Outcome {
+impl RewriteOutcome {
     pub(super) fn into_report(mut self) -> Report {
         self.report.warnings = self.warnings.iter().map(Warning::to_string).collect();
         self.report
     }
 }
 
-/// As [`rewrite`], for the commands that make a configuration of their own.
-pub(super) fn rewrite_as(
+/// As [`rewrite`], for the commands that build a [`Config`] of their own, for example with a
+/// profile that is in memory.
+pub(super) fn rewrite_with_config(
     input: &Path,
     output: &Path,
     config: &Config,
     progress: Observer,
-) -> Result<Outcome, Error> {
+) -> Result<RewriteOutcome, Error> {
     in_thread_pool(config.threads, || {
         run(input, output, config, &mut Phases::new(progress))
     })
 }
 
-fn run(path: &Path, output: &Path, config: &Config, phases: &mut Phases) -> Result<Outcome> {
+fn run(path: &Path, output: &Path, config: &Config, phases: &mut Phases) -> Result<RewriteOutcome> {
     let failed = || format!("cannot rewrite {}", path.display());
     let bytes = InputFile::open(path)?;
     let input = phases.run("find functions", |_| Input::read_to_rewrite(&bytes, path));

@@ -1,4 +1,7 @@
-//! The flags that each file of a batch gets.
+//! Works out the options for one binary of a batch, from the command line and the manifest.
+//!
+//! The manifest's flags are words, like those of the command line. So the two lists are joined and
+//! parsed as the flags of a plain rewrite, in which a later flag overrides an earlier one.
 
 use std::ffi::OsString;
 
@@ -6,24 +9,26 @@ use anyhow::{Result, anyhow, bail};
 use clap::{Args, Command, FromArgMatches};
 use relace::Options;
 
-use super::manifest::Rule;
-use crate::cli::arguments::{self, Arguments};
-use crate::cli::normalise::{self, Given};
+use super::manifest::ManifestRule;
+use crate::cli::arguments::{self, ParsedArguments};
+use crate::cli::normalise::{self, GivenArgument};
 use crate::cli::rewrite_flags::RewriteFlags;
 use crate::cli::{bolt_flags, messages};
 
-/// Each reads or writes something that concerns only one binary.
+/// Flags that name a file of one binary, and so are refused in a batch.
 #[rustfmt::skip]
-const SINGLE_FLAGS: [&str; 6] = [
+const SINGLE_BINARY_FLAGS: [&str; 6] = [
     "w", "address-map", "instrumentation-file", "debug-file", "dwp", "report",
 ];
-/// The batch shares out the threads, and names the outputs.
+/// Flags that only the command line may have, as the batch shares out the threads and names the
+/// outputs.
 const WHOLE_BATCH_FLAGS: [&str; 3] = ["thread-count", "no-threads", "o"];
-/// Each asks for a table that only a single rewrite prints.
-const UNHEEDED_FLAGS: [&str; 2] = ["time", "dyno-stats"];
+/// Flags that ask for a table which only a single rewrite prints.
+const IGNORED_FLAGS: [&str; 2] = ["time", "dyno-stats"];
 
-/// The defaults of `optimize`, then the `common` flags, then those of the `rules`.
-pub(super) fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<Options> {
+/// Applies the `common` flags of the command line, and then those of the `rules`, to the
+/// recommended options. An instrumented binary starts from the plain defaults instead.
+pub(super) fn options_for(common: &[OsString], rules: &[&ManifestRule]) -> Result<Options> {
     let mut flags = common.to_vec();
     for rule in rules {
         flags.extend(flags_of(rule)?);
@@ -35,10 +40,10 @@ pub(super) fn options_for(common: &[OsString], rules: &[&Rule]) -> Result<Option
     })
 }
 
-/// Fails if the flags of `rule` cannot be used, and tells of those that change nothing.
-pub(super) fn check(common: &[OsString], rule: &Rule) -> Result<()> {
+/// Fails if the flags of `rule` cannot be used, and prints a note on each that has no effect.
+pub(super) fn check(common: &[OsString], rule: &ManifestRule) -> Result<()> {
     options_for(common, &[rule])?;
-    let Arguments { notes, given, .. } = read(flags_of(rule)?)?;
+    let ParsedArguments { notes, given, .. } = read(flags_of(rule)?)?;
     if let Some(flag) = given.iter().find(|it| it.is_any(&WHOLE_BATCH_FLAGS)) {
         bail!(
             "-{} is for the whole batch; give it on the command line",
@@ -46,21 +51,22 @@ pub(super) fn check(common: &[OsString], rule: &Rule) -> Result<()> {
         );
     }
     notes.iter().for_each(|note| messages::note(note));
-    note_unheeded(&given);
+    note_ignored(&given);
     Ok(())
 }
 
-pub(super) fn note_unheeded(given: &[Given]) {
-    for flag in given.iter().filter(|it| it.is_any(&UNHEEDED_FLAGS)) {
+pub(super) fn note_ignored(given: &[GivenArgument]) {
+    for flag in given.iter().filter(|it| it.is_any(&IGNORED_FLAGS)) {
         messages::note(&format!("-{} has no effect on this command", flag.name));
     }
 }
 
-fn flags_of(rule: &Rule) -> Result<Vec<OsString>> {
+fn flags_of(rule: &ManifestRule) -> Result<Vec<OsString>> {
     normalise::expand_response_files(rule.flags.iter().map(OsString::from))
 }
 
-fn read(flags: Vec<OsString>) -> Result<Arguments> {
+/// Parses `flags` as those of a rewrite that has no input or output.
+fn read(flags: Vec<OsString>) -> Result<ParsedArguments> {
     let command = RewriteFlags::augment_args(Command::new("relace"));
     let command = command
         .mut_arg("input", |it| it.required(false).default_value("in"))
@@ -70,7 +76,7 @@ fn read(flags: Vec<OsString>) -> Result<Arguments> {
     for given in &arguments.given {
         if !given.is_flag() {
             bail!("{} is no flag", given.words[0].display());
-        } else if given.is_any(&SINGLE_FLAGS) {
+        } else if given.is_any(&SINGLE_BINARY_FLAGS) {
             bail!("-{} is for a single binary, not a batch", given.name);
         }
     }

@@ -1,4 +1,7 @@
-//! `relace batch`.
+//! `relace batch`: rewrites the binaries of a whole tree.
+//!
+//! `manifest` reads the rules for patterns of files, `file_flags` combines them with the command
+//! line into each binary's options, and `outcome` prints the result.
 
 mod file_flags;
 mod manifest;
@@ -15,7 +18,7 @@ use relace::{BatchOptions, Options};
 
 use self::file_flags::options_for;
 use super::messages;
-use super::normalise::Given;
+use super::normalise::GivenArgument;
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::RewriteFlags;
 use super::side_file::SideFile;
@@ -70,7 +73,7 @@ pub(super) struct BatchFlags {
     rewrite: RewriteFlags,
 }
 
-pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
+pub(super) fn run(flags: &BatchFlags, given: &[GivenArgument]) -> Result<()> {
     ensure!(
         flags.rewrite.data.is_none(),
         "a batch takes its profiles from --profiles, not from -data"
@@ -82,7 +85,7 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
     let rules = flags.manifest.as_deref().map(manifest::read).transpose()?;
     let rules = rules.unwrap_or_default();
     let base = options_for(&common, &[])?;
-    file_flags::note_unheeded(given);
+    file_flags::note_ignored(given);
     for rule in &rules {
         let checked = file_flags::check(&common, rule);
         checked.with_context(|| format!("cannot use the flags for {}", rule.pattern))?;
@@ -100,7 +103,7 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
     options.threads = base.threads;
     options.memory = flags.memory;
     options.dry_run = flags.dry_run == Some(true);
-    // The options for each set of rules that matched a binary.
+    // The options for each set of rules that has matched a binary, so that each set is parsed once.
     let known = RefCell::new(BTreeMap::<Vec<usize>, Options>::new());
     let choose = |names: &[PathBuf]| {
         let indices = Vec::from_iter((0..rules.len()).filter(|&it| rules[it].matches(names)));
@@ -125,7 +128,7 @@ pub(super) fn run(flags: &BatchFlags, given: &[Given]) -> Result<()> {
     outcome::conclude(&report, report_file)
 }
 
-/// The report may replace no file that the batch reads.
+/// Fails if the report would overwrite a file that the batch reads.
 fn refuse_clashes(flags: &BatchFlags) -> Result<()> {
     let Some(report) = &flags.rewrite.report else {
         return Ok(());

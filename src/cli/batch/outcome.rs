@@ -9,6 +9,8 @@ use relace::{BatchAction, BatchFile, BatchReport};
 use crate::cli::messages;
 use crate::cli::side_file::SideFile;
 
+/// Prints the warnings, failures and totals, and writes the report. Fails if any file did, or if no
+/// profile could be used.
 pub(super) fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> Result<()> {
     for profile in &report.unused_profiles {
         messages::warn(&format!("no binary goes with the profile {profile}"));
@@ -24,7 +26,7 @@ pub(super) fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> R
             messages::warn(&format!("{} is copied unchanged: {cause}", file.path));
         }
     }
-    // Most warnings hold for many files at once.
+    // Most warnings hold for many files at once, so each is printed only once.
     let mut warnings: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     for file in report.files.iter().filter(|file| !file.up_to_date) {
         for warning in &file.warnings {
@@ -59,7 +61,7 @@ pub(super) fn conclude(report: &BatchReport, report_file: Option<SideFile>) -> R
     Ok(())
 }
 
-/// For a dry run, each thing to be done. Then the totals of each action.
+/// The totals for each action. In a dry run, a line for each thing to be done comes first.
 fn table(report: &BatchReport) -> Vec<String> {
     let mut lines = Vec::new();
     for file in (report.files.iter()).filter(|it| report.dry_run && !it.up_to_date) {
@@ -103,7 +105,7 @@ fn table(report: &BatchReport) -> Vec<String> {
     lines
 }
 
-/// As it is planned, and as it was done.
+/// The word for an action that is planned, and for one that is done.
 fn words(action: BatchAction) -> [&'static str; 2] {
     match action {
         BatchAction::Rewritten => ["rewrite", "rewritten"],

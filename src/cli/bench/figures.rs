@@ -1,4 +1,5 @@
-//! The results of a benchmark. Its JSON is these types, serialised.
+//! The results of a benchmark. The JSON that `--report` saves and `--compare` reads is these types,
+//! serialised, so their field names must not change.
 
 use std::path::Path;
 
@@ -6,29 +7,33 @@ use anyhow::{Context, Result, ensure};
 use relace::Floor;
 use serde::{Deserialize, Serialize};
 
-use super::process::Run;
+use super::process::MeasuredRun;
 use crate::cli::{summary, text_file};
 
+/// The version of the JSON layout.
 pub(super) const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Figures {
+pub(super) struct BenchFigures {
     pub(super) version: u32,
     pub(super) input: String,
     pub(super) flags: Vec<String>,
+    /// The least work that any rewriter must do on this input.
     pub(super) floor: Floor,
-    pub(super) relace: Series,
-    pub(super) per_second: Rates,
-    /// The median of each phase.
-    pub(super) phases: Vec<Phase>,
-    /// By rising number of threads.
-    pub(super) scaling: Vec<Series>,
-    pub(super) peer: Option<Series>,
+    /// Relace's runs with the chosen number of threads.
+    pub(super) relace: RunSeries,
+    pub(super) per_second: Throughput,
+    /// The median time of each phase of those runs.
+    pub(super) phases: Vec<PhaseMedian>,
+    /// Relace's runs with each number of threads, in rising order.
+    pub(super) scaling: Vec<RunSeries>,
+    /// The runs of the other rewriter, if one was given.
+    pub(super) peer: Option<RunSeries>,
 }
 
 /// Repeated runs of one command.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Series {
+pub(super) struct RunSeries {
     pub(super) tool: String,
     pub(super) threads: usize,
     pub(super) runs: usize,
@@ -45,21 +50,21 @@ pub(super) struct Spread {
     pub(super) most: f64,
 }
 
-/// Of the whole input, at the median wall time.
+/// How much of the input is handled in a second, at the median wall time.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Rates {
+pub(super) struct Throughput {
     pub(super) functions: f64,
     pub(super) instructions: f64,
     pub(super) megabytes: f64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Phase {
+pub(super) struct PhaseMedian {
     pub(super) name: String,
     pub(super) seconds: f64,
 }
 
-impl Figures {
+impl BenchFigures {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let text = text_file::read(path)?;
         let parse = || {
@@ -75,9 +80,10 @@ impl Figures {
     }
 }
 
-impl Series {
-    pub(super) fn of(tool: &str, threads: usize, runs: &[Run], output_bytes: u64) -> Self {
-        let spread = |figure: fn(&Run) -> f64| Spread::of(runs.iter().map(figure).collect());
+impl RunSeries {
+    pub(super) fn of(tool: &str, threads: usize, runs: &[MeasuredRun], output_bytes: u64) -> Self {
+        let spread =
+            |figure: fn(&MeasuredRun) -> f64| Spread::of(runs.iter().map(figure).collect());
         Self {
             tool: tool.to_owned(),
             threads,
@@ -91,7 +97,7 @@ impl Series {
 }
 
 impl Spread {
-    /// There must be a value.
+    /// `values` must not be empty.
     fn of(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
         let last = values.len() - 1;
@@ -107,7 +113,7 @@ impl Spread {
     }
 }
 
-impl Rates {
+impl Throughput {
     pub(super) fn of(floor: &Floor, seconds: f64) -> Self {
         Self {
             functions: floor.functions as f64 / seconds,
@@ -117,12 +123,13 @@ impl Rates {
     }
 }
 
-/// The median of each phase in what `--time` printed.
-pub(super) fn phases(runs: &[Run]) -> Vec<Phase> {
+/// The median time of each phase. Each run was a process of its own, so the times are read from the
+/// table that `--time` made it print.
+pub(super) fn phases(runs: &[MeasuredRun]) -> Vec<PhaseMedian> {
     let tables = Vec::from_iter(runs.iter().map(|run| summary::read_times(&run.messages)));
     let phase = |(index, &(name, _)): (usize, &(&str, f64))| {
         let times = tables.iter().filter_map(|table| Some(table.get(index)?.1));
-        Phase {
+        PhaseMedian {
             name: name.to_owned(),
             seconds: Spread::of(times.collect()).median,
         }

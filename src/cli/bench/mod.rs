@@ -1,4 +1,8 @@
-//! `relace bench`: repeated whole runs, each in a process of its own.
+//! `relace bench`: times repeated whole rewrites, each in a process of its own.
+//!
+//! `process` measures one run, `figures` condenses the runs, and `table` and `plot` show the
+//! result. The *peer* is another rewriter, such as `llvm-bolt`, that does the same job for
+//! comparison.
 
 mod figures;
 mod plot;
@@ -19,9 +23,9 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 use relace::Floor;
 
-use self::figures::{Figures, Rates, Series};
-use self::process::Run;
-use super::normalise::Given;
+use self::figures::{BenchFigures, RunSeries, Throughput};
+use self::process::MeasuredRun;
+use super::normalise::GivenArgument;
 use super::progress::ProgressDisplay;
 use super::rewrite_flags::{RewriteFlags, recommended_layout};
 use super::side_file::SideFile;
@@ -34,7 +38,7 @@ Examples:
   See later what has changed:
     relace bench app -lite=0 --compare before.json";
 
-/// The flags that the runs do not get as they were given.
+/// The flags that the benchmark handles itself. All others are passed on to the runs.
 #[rustfmt::skip]
 const OWN_FLAGS: [&str; 12] = [
     "peer", "rounds", "peer-rounds", "scaling", "compare", "plot", "report", "json", "o", "time",
@@ -76,11 +80,12 @@ pub(super) struct BenchFlags {
     rewrite: RewriteFlags,
 }
 
-pub(super) fn run(flags: &BenchFlags, given: &[Given]) -> Result<()> {
+pub(super) fn run(flags: &BenchFlags, given: &[GivenArgument]) -> Result<()> {
     let RewriteFlags { input, report, .. } = &flags.rewrite;
     let mut files = flags.rewrite.side_inputs();
     files.reads("the input", [input]);
-    // Newer figures may replace those of the saved run, but nothing else may.
+    // The saved run is added after the report, so that new figures may replace it while no other
+    // output can.
     files.writes("--report", "the figures", report)?;
     files.reads("the saved run", &flags.compare);
     files.writes("--plot", "the plot", &flags.plot)?;
@@ -92,7 +97,11 @@ pub(super) fn run(flags: &BenchFlags, given: &[Given]) -> Result<()> {
     )?;
     let json_file = SideFile::check_json("the figures", report.as_deref())?;
     let plot_file = SideFile::check_given("the plot", flags.plot.as_deref())?;
-    let saved = flags.compare.as_deref().map(Figures::read).transpose()?;
+    let saved = flags
+        .compare
+        .as_deref()
+        .map(BenchFigures::read)
+        .transpose()?;
     let metadata = input.metadata();
     let metadata = metadata.with_context(|| format!("cannot read {}", input.display()))?;
     ensure!(
@@ -108,7 +117,7 @@ pub(super) fn run(flags: &BenchFlags, given: &[Given]) -> Result<()> {
     let figures = signals::deferred(&stop, || measure(flags, given, &stop))?;
     let mut lines = table::lines(&figures);
     if let Some(saved) = saved {
-        let job = |it: &Figures| (it.floor.instructions, it.relace.threads, it.flags.clone());
+        let job = |it: &BenchFigures| (it.floor.instructions, it.relace.threads, it.flags.clone());
         if job(&saved) != job(&figures) {
             messages::warn("the saved run had another input, other flags or other threads");
         }
@@ -123,7 +132,12 @@ pub(super) fn run(flags: &BenchFlags, given: &[Given]) -> Result<()> {
     })
 }
 
-fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Result<Figures> {
+/// Does all the runs. It fails early once `stop` is set.
+fn measure(
+    flags: &BenchFlags,
+    given: &[GivenArgument],
+    stop: &Arc<AtomicBool>,
+) -> Result<BenchFigures> {
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
     let chosen_threads = flags.rewrite.options()?.threads;
     let threads = chosen_threads.unwrap_or(cores);
@@ -138,7 +152,8 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
     let passed = given
         .iter()
         .filter(|it| it.is_flag() && !it.is_any(&OWN_FLAGS));
-    // The peer chooses no layout by itself, and both must do the same job.
+    // Given only a profile, Relace chooses a layout and the peer does not. Both must do the same
+    // job, so the layout is spelt out as flags.
     let layout = match flags.rewrite.leaves_layout_open() {
         true => {
             let flags = recommended_layout().normalised();
@@ -157,7 +172,7 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
     let peer_rounds =
         (flags.peer.as_ref()).map_or(0, |_| flags.peer_rounds.unwrap_or(flags.rounds));
     let total = 1 + rounds * counts.len() + usize::from(peer_rounds);
-    let runner = Runner {
+    let runner = BenchRunner {
         input: &std::path::absolute(&flags.rewrite.input)?,
         scratch: tempfile::tempdir().context("cannot make a temporary folder")?,
         display: ProgressDisplay::new(),
@@ -170,10 +185,11 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
         let own = ["--time".into(), format!("--thread-count={threads}").into()];
         runner.run(program.as_ref(), &[&ours[..], &own].concat())
     };
+    // This run warms the caches, and its time is not used.
     let output_bytes = relace(threads)?.1;
 
     // The tools take turns, so that a change in the machine's speed hits them alike.
-    let mut runs: Vec<Vec<Run>> = counts.iter().map(|_| Vec::new()).collect();
+    let mut runs: Vec<Vec<MeasuredRun>> = counts.iter().map(|_| Vec::new()).collect();
     let (mut peer_runs, mut peer_bytes) = (Vec::new(), 0);
     for round in 0..rounds.max(peer_rounds.into()) {
         for (runs, &count) in runs.iter_mut().zip(&counts).filter(|_| round < rounds) {
@@ -188,33 +204,36 @@ fn measure(flags: &BenchFlags, given: &[Given], stop: &Arc<AtomicBool>) -> Resul
             peer_runs.push(run);
         }
     }
-    // This comes last, as it makes this process large.
+    // The floor is measured in this process, and makes it large. So it comes last, when it can no
+    // longer inflate the peak memory of the children.
     let floors =
         (0..rounds).map(|_| Floor::measure(runner.input, runner.scratch.path(), Some(threads)));
     let mut floors = floors.collect::<Result<Vec<_>, _>>()?;
     floors.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));
     let floor = floors[rounds / 2];
 
-    let series = |(runs, &count): (&Vec<Run>, _)| Series::of("relace", count, runs, output_bytes);
-    let scaling: Vec<Series> = runs.iter().zip(&counts).map(series).collect();
+    let series =
+        |(runs, &count): (&Vec<MeasuredRun>, _)| RunSeries::of("relace", count, runs, output_bytes);
+    let scaling: Vec<RunSeries> = runs.iter().zip(&counts).map(series).collect();
     let main = counts.partition_point(|&count| count < threads);
-    Ok(Figures {
+    Ok(BenchFigures {
         version: figures::VERSION,
         input: flags.rewrite.input.display().to_string(),
         flags: ours.iter().map(|it| it.display().to_string()).collect(),
         floor,
         relace: scaling[main].clone(),
-        per_second: Rates::of(&floor, scaling[main].wall_seconds.median),
+        per_second: Throughput::of(&floor, scaling[main].wall_seconds.median),
         phases: figures::phases(&runs[main]),
         scaling,
         peer: flags.peer.as_ref().map(|peer| {
             let name = Path::new(peer).file_name().unwrap_or_default();
-            Series::of(&name.to_string_lossy(), threads, &peer_runs, peer_bytes)
+            RunSeries::of(&name.to_string_lossy(), threads, &peer_runs, peer_bytes)
         }),
     })
 }
 
-struct Runner<'a> {
+/// Runs one rewriter after another on the input, and shows the progress.
+struct BenchRunner<'a> {
     input: &'a Path,
     scratch: tempfile::TempDir,
     display: ProgressDisplay,
@@ -224,9 +243,10 @@ struct Runner<'a> {
     stop: &'a AtomicBool,
 }
 
-impl Runner<'_> {
-    /// Also returns the size of the output, whose removal is no part of the time.
-    fn run(&self, program: &OsStr, flags: &[OsString]) -> Result<(Run, u64)> {
+impl BenchRunner<'_> {
+    /// Runs `program` once. Also returns the size of its output, which is removed outside the
+    /// timing.
+    fn run(&self, program: &OsStr, flags: &[OsString]) -> Result<(MeasuredRun, u64)> {
         ensure!(!self.stop.load(Ordering::SeqCst), "interrupted");
         let done = self.done.replace(self.done.get() + 1);
         self.display.show_count("measure", done, self.total);

@@ -3,32 +3,35 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use super::figures::{Figures, Series, Spread};
+use super::figures::{BenchFigures, RunSeries, Spread};
 
 const WIDTH: usize = 720;
+/// The height of a row, in pixels like all the lengths here.
 const ROW: usize = 22;
-/// Where the bars start, and the length of each panel's longest.
+/// Where the bars start.
 const LEFT: f64 = 160.0;
+/// The length of each panel's longest bar.
 const LONGEST: f64 = 480.0;
+/// The colour of Relace's bars.
 const OURS: &str = "#1f6fb2";
 const OTHERS: &str = "#9aa3ab";
 
-struct Bar {
+struct PlotBar {
     label: String,
     value: f64,
     colour: &'static str,
 }
 
-fn bar(label: impl Into<String>, value: f64, colour: &'static str) -> Bar {
-    Bar {
+fn bar(label: impl Into<String>, value: f64, colour: &'static str) -> PlotBar {
+    PlotBar {
         label: label.into(),
         value,
         colour,
     }
 }
 
-pub(super) fn svg(figures: &Figures) -> String {
-    let tools = |figure: fn(&Series) -> Spread| {
+pub(super) fn svg(figures: &BenchFigures) -> String {
+    let tools = |figure: fn(&RunSeries) -> Spread| {
         let peer = figures.peer.iter().map(|peer| (peer, OTHERS));
         let both = [(&figures.relace, OURS)].into_iter().chain(peer);
         both.map(move |(series, colour)| bar(&series.tool, figure(series).median, colour))
@@ -37,7 +40,8 @@ pub(super) fn svg(figures: &Figures) -> String {
     let phases = (figures.phases.iter()).map(|phase| bar(&phase.name, phase.seconds, OURS));
     let scaling = (figures.scaling.iter().filter(|_| figures.scaling.len() > 1))
         .map(|step| bar(step.threads.to_string(), step.wall_seconds.median, OURS));
-    let panels: [(&str, usize, Vec<Bar>); 4] = [
+    // Each panel has a heading, the number of decimals of its values, and its bars.
+    let panels: [(&str, usize, Vec<PlotBar>); 4] = [
         (
             "Wall time, seconds",
             3,
@@ -61,7 +65,7 @@ pub(super) fn svg(figures: &Figures) -> String {
         top += ROW * 3 / 2;
         body += &text(16.0, top, r#"font-weight="bold""#, heading);
         let largest = (bars.iter().map(|bar| bar.value)).fold(f64::MIN_POSITIVE, f64::max);
-        for Bar {
+        for PlotBar {
             label,
             value,
             colour,

@@ -1,4 +1,4 @@
-//! What one run of a command costs.
+//! Measures the wall time, CPU time and peak memory of one run of a command.
 
 use std::io::{self, Read, Seek};
 use std::os::unix::process::ExitStatusExt;
@@ -10,17 +10,18 @@ use anyhow::{Context, Result, ensure};
 /// How many of its last lines are quoted when a command fails.
 const QUOTED_LINES: usize = 5;
 
-pub(super) struct Run {
+pub(super) struct MeasuredRun {
     pub(super) wall_seconds: f64,
     pub(super) cpu_seconds: f64,
-    /// Linux counts the peak of the parent too, so this process must still be small.
+    /// The peak resident memory. Linux carries the parent's peak over into a child, so this is
+    /// right only while our own process is small.
     pub(super) peak_bytes: u64,
-    /// Both streams.
+    /// Its standard output and standard error, interleaved.
     pub(super) messages: String,
 }
 
 /// Runs `command`, which must succeed.
-pub(super) fn run(command: &mut Command) -> Result<Run> {
+pub(super) fn run(command: &mut Command) -> Result<MeasuredRun> {
     let name = command.get_program().display().to_string();
     let mut log = tempfile::tempfile().context("cannot make a temporary file")?;
     command.stdin(Stdio::null());
@@ -37,7 +38,7 @@ pub(super) fn run(command: &mut Command) -> Result<Run> {
     let last = Vec::from_iter(messages.lines().skip(skipped)).join("\n");
     ensure!(status.success(), "{name} ended with {status}: {last}");
     let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
-    Ok(Run {
+    Ok(MeasuredRun {
         wall_seconds,
         cpu_seconds: seconds(usage.ru_utime) + seconds(usage.ru_stime),
         peak_bytes: usage.ru_maxrss as u64 * 1024,

@@ -1,11 +1,11 @@
-//! The results of a benchmark, as lines for people.
+//! Formats the results of a benchmark as tables of text.
 
 use indicatif::HumanCount;
 
-use super::figures::{Figures, Series, Spread};
+use super::figures::{BenchFigures, RunSeries, Spread};
 
-pub(super) fn lines(figures: &Figures) -> Vec<String> {
-    let Figures { floor, relace, .. } = figures;
+pub(super) fn lines(figures: &BenchFigures) -> Vec<String> {
+    let BenchFigures { floor, relace, .. } = figures;
     let wall = relace.wall_seconds.median;
     let rates = &figures.per_second;
     let mut lines = vec![
@@ -78,7 +78,7 @@ fn row([tool, runs, wall, spread, cpu, peak, output]: [&str; 7]) -> String {
     format!("{tool:<21}{runs:>5}{wall:>10}{spread:>20}{cpu:>10}{peak:>10}{output:>11}")
 }
 
-fn series(series: &Series) -> String {
+fn series(series: &RunSeries) -> String {
     let wall = series.wall_seconds;
     row([
         &series.tool,
@@ -91,7 +91,8 @@ fn series(series: &Series) -> String {
     ])
 }
 
-pub(super) fn comparison(saved: &Figures, now: &Figures) -> Vec<String> {
+/// The table of `--compare`: each figure of the `saved` run beside that of this one.
+pub(super) fn comparison(saved: &BenchFigures, now: &BenchFigures) -> Vec<String> {
     let row = |name: &str, before: f64, after: f64, remark: &str| {
         let change = match before > 0.0 {
             true => format!("{:+.1}%", (after / before - 1.0) * 100.0),
@@ -99,7 +100,7 @@ pub(super) fn comparison(saved: &Figures, now: &Figures) -> Vec<String> {
         };
         format!("{name:<26}{before:>10.3}{after:>10.3}{change:>10}{remark}")
     };
-    let spread_row = |name, figure: fn(&Series) -> Spread| {
+    let spread_row = |name, figure: fn(&RunSeries) -> Spread| {
         let (before, after) = (figure(&saved.relace), figure(&now.relace));
         let remark = if before.overlaps(&after) {
             "  within the spread"

@@ -1,7 +1,8 @@
-//! The options of the LLVM libraries that BOLT's tools are linked with, which they accept too.
+//! The options of the LLVM libraries that BOLT's tools are linked with, which those tools accept
+//! too.
 //!
-//! There are over a thousand, and none concerns Relace. So they are taken out of the command line
-//! before it is parsed, and are neither suggested nor completed.
+//! There are over a thousand, and none concerns Relace. They are taken out of the command line
+//! before clap sees it, so that they are neither suggested nor completed.
 
 use std::ffi::OsString;
 
@@ -30,7 +31,7 @@ pub(in crate::cli) fn remove(arguments: &mut Vec<OsString>, command: &Command) -
     notes
 }
 
-/// The option's name, and how many arguments it spans.
+/// If `word` is such an option, returns its name and how many arguments it spans with its value.
 fn recognise(word: &str, command: &Command) -> Option<(&'static str, usize)> {
     let flag = word.strip_prefix("--").or(word.strip_prefix('-'))?;
     let name = flag.split('=').next()?;

@@ -1,13 +1,14 @@
-//! Every flag of BOLT's tools, with its standing here. `docs/bolt-flags.md` is made from this.
+//! Every flag of BOLT's tools, sorted by name, with what Relace does with it. `docs/bolt-flags.md`
+//! is made from this.
 
-use super::Flag;
-use super::Value::{Choice, Number, OptionalText, Switch, SwitchOn, Text};
-use super::standing::Standing::Implemented;
-use super::standing::*;
+use super::BoltFlag;
+use super::BoltValueKind::{Choice, Number, OptionalText, Switch, SwitchOn, Text};
+use super::support::FlagSupport::Implemented;
+use super::support::*;
 
 /// The flags of `llvm-bolt` and `perf2bolt`, which are one program.
 #[rustfmt::skip]
-pub(in crate::cli) const LLVM_BOLT: &[Flag] = &[
+pub(in crate::cli) const LLVM_BOLT: &[BoltFlag] = &[
     ("aarch64-relaxation", Switch, OTHER_TARGET),
     ("aggregate-only", Switch, Implemented),
     ("align-blocks", Switch, Implemented),
@@ -382,7 +383,7 @@ pub(in crate::cli) const LLVM_BOLT: &[Flag] = &[
 ];
 
 /// The flags of `merge-fdata`.
-pub(in crate::cli) const MERGE_FDATA: &[Flag] = &[
+pub(in crate::cli) const MERGE_FDATA: &[BoltFlag] = &[
     ("o", Text, Implemented),
     ("print", Choice("none exec branches"), DIAGNOSTICS),
     ("print-all-options", Switch, DIAGNOSTICS),

@@ -1,3 +1,6 @@
+//! Checks the table of BOLT's flags against our grammar, against BOLT's own tools, and against the
+//! page that is made from it.
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt::Write;
@@ -21,7 +24,7 @@ fn implemented_flags_are_exactly_the_declared_ones() {
         assert!(flags.is_sorted_by(|a, b| a.0 < b.0));
         for flag in flags {
             let is_declared = |command| undeclared(command, &[*flag]).next().is_none();
-            let is_implemented = flag.2 == Standing::Implemented;
+            let is_implemented = flag.2 == FlagSupport::Implemented;
             let name = flag.0;
             assert_eq!(
                 commands.into_iter().any(is_declared),
@@ -65,11 +68,15 @@ fn every_flag_and_value_in_bolts_help_is_accepted() {
 /// No help lists these, so the tool itself is asked whether each is an option, and takes a value.
 #[test]
 fn hidden_options_are_read_as_bolt_reads_them() {
-    let own = LLVM_BOLT.iter().filter(|it| it.2 != Standing::Implemented);
+    let own = LLVM_BOLT
+        .iter()
+        .filter(|it| it.2 != FlagSupport::Implemented);
     let own = own.map(|&(name, value, _)| match value {
-        Value::Switch | Value::SwitchOn | Value::OptionalText => (name, None),
-        Value::Number | Value::Text => (name, Some("7654")),
-        Value::Choice(words) => (name, words.split(' ').next()),
+        BoltValueKind::Switch | BoltValueKind::SwitchOn | BoltValueKind::OptionalText => {
+            (name, None)
+        }
+        BoltValueKind::Number | BoltValueKind::Text => (name, Some("7654")),
+        BoltValueKind::Choice(words) => (name, words.split(' ').next()),
     });
     let llvm = llvm_options::LIST.lines();
     let llvm = llvm.map(|it| {
@@ -174,23 +181,23 @@ fn tables() -> String {
         ("llvm-bolt and perf2bolt", LLVM_BOLT),
         ("merge-fdata", MERGE_FDATA),
     ] {
-        let mut groups: BTreeMap<Standing, Vec<String>> = BTreeMap::new();
-        for (name, _, standing) in flags {
+        let mut groups: BTreeMap<FlagSupport, Vec<String>> = BTreeMap::new();
+        for (name, _, support) in flags {
             groups
-                .entry(*standing)
+                .entry(*support)
                 .or_default()
                 .push(format!("`-{name}`"));
         }
         text += &format!("\n## {tools}\n\n| Standing | Why | Flags |\n|---|---|---|\n");
-        for (standing, names) in groups {
-            let (standing, why) = match standing {
-                Standing::Implemented => ("Implemented", "see [flags.md](flags.md)"),
-                Standing::Needless(why) => ("Needless", why),
-                Standing::NeedlessNoted(why) => ("Needless, with a note", why),
-                Standing::NoEffect(why) => ("No effect", why),
+        for (support, names) in groups {
+            let (support, why) = match support {
+                FlagSupport::Implemented => ("Implemented", "see [flags.md](flags.md)"),
+                FlagSupport::Needless(why) => ("Needless", why),
+                FlagSupport::NeedlessNoted(why) => ("Needless, with a note", why),
+                FlagSupport::NoEffect(why) => ("No effect", why),
             };
             let why = why.replace("__", r"\_\_");
-            writeln!(text, "| {standing} | {why} | {} |", names.join(", ")).unwrap();
+            writeln!(text, "| {support} | {why} | {} |", names.join(", ")).unwrap();
         }
     }
     text

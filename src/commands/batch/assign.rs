@@ -1,4 +1,5 @@
-//! Decides which files are rewritten, and by which profiles.
+//! Makes a task for each file of the tree: decides whether it is rewritten or copied, with which
+//! options, and by which profiles.
 
 use std::path::Path;
 use std::{fs, io};
@@ -8,43 +9,48 @@ use hashbrown::HashSet;
 use relace_linker::InputFile;
 
 use super::options::{BatchOptions, BatchRule};
-use super::profiles::Profiles;
-use super::task::Task;
-use super::tree::{Entry, Kind, Tree};
+use super::profiles::ProfileIndex;
+use super::task::FileTask;
+use super::tree::{InputTree, TreeFile, TreeFileKind};
 use super::{debug_files, drop_box};
 use crate::binary::{Elf, check_rewritable};
 use crate::rewrite::config::{Instrumentation, Options};
 
-pub(super) struct Assignment<'tree> {
-    /// One for each file.
-    pub(super) tasks: Vec<Task<'tree>>,
+pub(super) struct TaskAssignment<'tree> {
+    /// One for each file, in the order of the tree.
+    pub(super) tasks: Vec<FileTask<'tree>>,
+    /// The profiles that match no binary.
     pub(super) unused_profiles: Vec<String>,
     /// Whether any binary is instrumented.
     pub(super) is_training: bool,
 }
 
+/// `top` is the path of the `tree`. Unless this is a dry run, the folders into which instrumented
+/// binaries will count are created too.
 pub(super) fn assign<'tree>(
-    tree: &'tree Tree,
+    tree: &'tree InputTree,
     top: &'tree Path,
     batch: &BatchOptions,
     rule: BatchRule,
-) -> Result<Assignment<'tree>> {
+) -> Result<TaskAssignment<'tree>> {
     let debug_files = debug_files::find(tree, top);
-    // An unstripped copy of a binary may serve as its debug file.
-    let followers = debug_files.iter().flat_map(|it| &it.followers);
-    let followers =
-        (followers.map(|it| it.entry)).chain(debug_files.iter().flat_map(|it| it.shared));
-    let followers: HashSet<_> = followers.map(|entry| &entry.names[0]).collect();
+    // A debug file is never rewritten by itself, even if it is a whole unstripped copy of its
+    // binary.
+    let artifacts = debug_files.iter().flat_map(|it| &it.artifacts);
+    let artifacts =
+        (artifacts.map(|it| it.entry)).chain(debug_files.iter().flat_map(|it| it.shared));
+    let artifacts: HashSet<_> = artifacts.map(|entry| &entry.names[0]).collect();
     let mut chosen = Vec::new();
     for entry in &tree.entries {
-        let options = (entry.kind != Kind::Other && !followers.contains(&entry.names[0]))
+        let options = (entry.kind != TreeFileKind::Other && !artifacts.contains(&entry.names[0]))
             .then(|| rule(&entry.names));
         let options = options.transpose().map_err(|error| anyhow!(error))?;
         chosen.push((entry, options.flatten()));
     }
-    let mut known = Profiles::new(tree);
+    let mut known = ProfileIndex::new(tree);
     let is_counting = |options: &Options| options.instrumentation.is_some();
     let is_training = (chosen.iter().flat_map(|it| &it.1)).any(is_counting);
+    // Training creates the folder of profiles, so only then may it be missing.
     if let Some(folder) = (batch.profiles.as_ref()).filter(|it| !is_training || it.exists()) {
         known.add_folder(folder)?;
     }
@@ -53,7 +59,7 @@ pub(super) fn assign<'tree>(
     for ((entry, mut options), debug_files) in chosen.into_iter().zip(debug_files) {
         let mut profiles = known.of(entry);
         used.extend(profiles.clone());
-        let is_binary = entry.kind == Kind::Binary;
+        let is_binary = entry.kind == TreeFileKind::Binary;
         if let Some(given) = options.as_ref().and_then(|it| it.profile.clone()) {
             profiles = vec![given];
         }
@@ -62,7 +68,7 @@ pub(super) fn assign<'tree>(
             let folder = folder.context("instrumenting a tree needs a folder for its profiles")?;
             if is_binary {
                 let name = known.counter_file(entry);
-                direct(counters, folder, &name, batch.dry_run).with_context(|| {
+                set_counter_files(counters, folder, &name, batch.dry_run).with_context(|| {
                     format!("cannot prepare {} for the counters", folder.display())
                 })?;
             }
@@ -74,7 +80,7 @@ pub(super) fn assign<'tree>(
             profiles.clear();
         }
         let refusal = options.as_ref().and_then(|_| refusal(entry, top));
-        tasks.push(Task {
+        tasks.push(FileTask {
             entry,
             names: entry.names.clone(),
             options: options.filter(|_| refusal.is_none()),
@@ -84,15 +90,16 @@ pub(super) fn assign<'tree>(
         });
     }
     let unused = known.paths().filter(|path| !used.contains(*path));
-    Ok(Assignment {
+    Ok(TaskAssignment {
         tasks,
         unused_profiles: unused.map(|it| it.display().to_string()).collect(),
         is_training,
     })
 }
 
-/// Has a binary count into the file `name` of the folder of `profiles`, or else of its drop box.
-fn direct(
+/// Makes an instrumented binary count into the file `name` in the folder `profiles`, or into the
+/// drop box if it cannot write there.
+fn set_counter_files(
     counters: &mut Instrumentation,
     profiles: &Path,
     name: &Path,
@@ -103,16 +110,17 @@ fn direct(
     counters.fallback_file = Some(std::path::absolute(drop_box.join(name))?);
     if !dry_run {
         fs::create_dir_all(counters.file.with_file_name(""))?;
-        drop_box::make_way(&drop_box, name)?;
+        drop_box::create_parents(&drop_box, name)?;
     }
     Ok(())
 }
 
-/// Why a sound binary must stay as it is. A damaged one is left for its rewrite to fail.
-fn refusal(entry: &Entry, top: &Path) -> Option<String> {
+/// Returns why a binary must be copied unchanged, if any rewrite would break it. A damaged file
+/// gets `None`, so that its rewrite is tried and reports the damage.
+fn refusal(entry: &TreeFile, top: &Path) -> Option<String> {
     let bytes = InputFile::open(top.join(&entry.names[0])).ok()?;
     let file = Elf::parse(&bytes).ok()?;
-    // A checksum file may lie beside any of its names.
+    // A program that checks its own bytes may keep its checksum file beside any of its names.
     let mut names = entry.names.iter().chain(&entry.aliases);
     let cause = names.find_map(|name| check_rewritable(&file, &top.join(name)).err())?;
     Some(format!("{cause:#}"))

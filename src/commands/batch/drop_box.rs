@@ -1,22 +1,24 @@
-//! Where a process leaves its counters if it may not write into the folder of profiles, as a
-//! daemon that runs as another user.
+//! The drop box: a folder in which an instrumented process leaves its counter files if it may not
+//! write into the folder of profiles, like a daemon that runs as another user.
 //!
-//! Which user that will be is not known, so anybody who knows the folder's name may add a file to
-//! it. The name is random, and only the instrumented binaries tell it: neither the folder nor its
-//! parent can be listed by others. It is sticky, so each counter file stays its own user's.
+//! That user is not known in advance, so anybody who knows the drop box's name may add a file to
+//! it. The name is random and is written only in the instrumented binaries; other users can list
+//! neither the drop box nor its parent. The sticky bit keeps users from replacing each other's
+//! files.
 
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
-/// In the folder of profiles. It holds the drop box alone.
+/// The subfolder of the folder of profiles that holds the drop box, and nothing else.
 pub(super) const PARENT: &str = "other-users";
 const RANDOM_LETTERS: usize = 24;
 const PASSABLE: u32 = 0o711;
 const OPEN_FOR_NEW_FILES: u32 = 0o1733;
 
-/// The path of the drop box below `profiles`, which is made unless this is a dry run.
+/// Returns the path of the drop box below `profiles`. If there is none, it is created, unless this
+/// is a dry run.
 pub(super) fn find_or_make(profiles: &Path, dry_run: bool) -> io::Result<PathBuf> {
     let parent = profiles.join(PARENT);
     let found = fs::read_dir(&parent).into_iter().flatten().flatten();
@@ -41,15 +43,16 @@ pub(super) fn find_or_make(profiles: &Path, dry_run: bool) -> io::Result<PathBuf
     }
 }
 
-/// Makes the folders on the way to the counter file `name` in `drop_box`.
-pub(super) fn make_way(drop_box: &Path, name: &Path) -> io::Result<()> {
+/// Creates the folders that lead to the counter file `name` in `drop_box`.
+pub(super) fn create_parents(drop_box: &Path, name: &Path) -> io::Result<()> {
     let mut folder = drop_box.to_owned();
     for part in name.parent().into_iter().flatten() {
         folder.push(part);
         match fs::create_dir(&folder) {
             Ok(()) => fs::set_permissions(&folder, Permissions::from_mode(OPEN_FOR_NEW_FILES))?,
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                // Others can write here, so a link in a folder's place is not followed.
+                // Others can write here, so a symbolic link in a folder's place must not be
+                // followed.
                 if !folder.symlink_metadata()?.is_dir() {
                     return Err(error);
                 }
@@ -60,7 +63,8 @@ pub(super) fn make_way(drop_box: &Path, name: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// If `name`, from the top of the folder of profiles, lies in a drop box: its name in there.
+/// If `name`, which is relative to the folder of profiles, lies in a drop box, returns it relative
+/// to that drop box.
 pub(super) fn name_within(name: &Path) -> Option<&Path> {
     let mut parts = name.strip_prefix(PARENT).ok()?.components();
     matches!(parts.next()?, Component::Normal(_)).then_some(parts.as_path())

@@ -1,4 +1,6 @@
-//! Two ways of telling whether a file has changed: a quick one, and one that is sure.
+//! Two ways to tell whether a file has changed. A [`StatStamp`] is quick, and decides whether work
+//! can be skipped. A [`Fingerprint`] reads the whole file, and decides whether it may be destroyed.
+//! Both are stored in the journal.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufRead, BufReader};
@@ -11,33 +13,36 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::support::files::Access;
 
+/// `S_IFMT`: the bits of a mode that give the file's type.
 const FILE_TYPE: u32 = 0o170_000;
 const READ_SIZE: usize = 1 << 18;
 
-/// Changes when a file does, unless somebody sets its time back. It only ever spares work.
+/// A file's inode number, size and mode, then its modification time and its status change time,
+/// each as seconds and nanoseconds.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Stamp([i64; 7]);
+pub(super) struct StatStamp([i64; 7]);
 
-impl Stamp {
+impl StatStamp {
     pub(super) fn of_input(file: &Metadata) -> Self {
         let mut stamp = Self::of_output(file);
         stamp.0[5..].copy_from_slice(&[file.ctime(), file.ctime_nsec()]);
         stamp
     }
 
-    /// Leaves out the time of the last status change, which a new hard link moves.
+    /// Leaves out the status change time, which moves when the batch itself adds a hard link.
     pub(super) fn of_output(file: &Metadata) -> Self {
         let (inode, size, mode) = (file.ino() as i64, file.len() as i64, file.mode().into());
         Self([inode, size, mode, file.mtime(), file.mtime_nsec(), 0, 0])
     }
 
+    /// The modification time, as seconds and nanoseconds.
     pub(super) fn modified(self) -> (i64, i64) {
         (self.0[3], self.0[4])
     }
 }
 
-/// A hash of a file's type, rights and content; of a folder, only the first two. It decides whether
-/// a file may be replaced, and it stays the same when a tree is archived and unpacked.
+/// A hash of a file's type, rights and content; for a folder, only of its type and rights. Unlike a
+/// stamp, it stays the same when a tree is archived and unpacked.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) struct Fingerprint(u64);
 

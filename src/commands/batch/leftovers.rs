@@ -1,36 +1,41 @@
-//! Removes what earlier runs made, and this one has no use for.
+//! Removes from the output the files that earlier runs made and that no longer belong there.
 
 use std::path::{Path, PathBuf};
 
 use hashbrown::HashSet;
 
-use super::destination::{Destination, Occupant};
+use super::output_tree::{Occupant, OutputTree};
 use super::report::{BatchAction, BatchFile};
-use super::tree::Tree;
+use super::tree::InputTree;
 
-/// Keeps the `wanted` paths, the companions of those, and the folders on the way to them all.
+/// Removes what the journal lists, except the `wanted` names, the debug files that were made along
+/// with those, and the folders that hold such debug files. Returns entries for the report.
 pub(super) fn remove<'a>(
     wanted: impl Iterator<Item = &'a PathBuf>,
-    tree: &Tree,
-    destination: &Destination,
+    tree: &InputTree,
+    output_tree: &OutputTree,
     dry_run: bool,
 ) -> Vec<BatchFile> {
     let mut kept: HashSet<PathBuf> = HashSet::new();
     for name in wanted {
-        let made = destination.journal.made(name);
-        for (companion, _) in made.into_iter().flat_map(|made| made.companions) {
+        let finished = output_tree.journal.finished_output(name);
+        for (companion, _) in finished
+            .into_iter()
+            .flat_map(|finished| finished.companions)
+        {
             kept.extend(companion.0.ancestors().map(Path::to_owned));
         }
         kept.insert(name.clone());
     }
     let mut files = Vec::new();
-    for name in destination.journal.names().iter().rev() {
-        // The input may still have what could not be listed.
+    // In reverse, so that a folder's files go before the folder does.
+    for name in output_tree.journal.names().iter().rev() {
+        // Where the input could not be listed, it may still have the file.
         if kept.contains(name) || tree.errors.iter().any(|error| name.starts_with(&error.0)) {
             continue;
         }
         let file = BatchFile::named(name);
-        files.extend(match destination.remove(name, dry_run) {
+        files.extend(match output_tree.remove(name, dry_run) {
             Ok(Occupant::Nothing | Occupant::Foreign) => None,
             Ok(Occupant::Own) => Some(BatchFile {
                 action: BatchAction::Removed,

@@ -1,7 +1,7 @@
-//! Reads version 1 of the state file, which knew its outputs by inode, size, mode and time.
+//! Reads version 1 of the state file, which identified its outputs by inode, size, mode and time.
 //!
-//! Only the knowledge of which files are the batch's own carries over. They are all made once more,
-//! as that release left out their access control lists and attributes.
+//! Only the knowledge of which files are the batch's own carries over. They are all made again,
+//! because the release that wrote version 1 did not copy access control lists or attributes.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,34 +9,37 @@ use std::path::{Path, PathBuf};
 use hashbrown::{HashMap, HashSet};
 use serde::Deserialize;
 
-use super::fingerprint::{Fingerprint, Stamp};
-use super::journal::Name;
+use super::fingerprint::{Fingerprint, StatStamp};
+use super::journal::JournalPath;
 
-/// There is one for every path that a run set out to make, folders and hard links included.
+/// There is a line for every path that a run set out to make, folders and hard links included.
 #[derive(Deserialize)]
-struct Line {
-    path: Name,
-    made: Option<Made>,
+struct Version1Line {
+    path: JournalPath,
+    made: Option<Version1Output>,
 }
 
 #[derive(Deserialize)]
-struct Made {
+struct Version1Output {
     /// Set if the file was rewritten.
     content: Option<u64>,
-    output: Stamp,
+    output: StatStamp,
     #[serde(default)]
-    companions: Vec<Name>,
+    companions: Vec<JournalPath>,
 }
 
-/// The files below `top` that are still as the `lines` after the header describe them.
+/// Returns the name and fingerprint of each file below `top` that is still as the `lines` after the
+/// header describe it.
 pub(super) fn claims<'a>(
     lines: impl Iterator<Item = &'a [u8]>,
     top: &Path,
 ) -> Vec<(PathBuf, Fingerprint)> {
-    let lines = lines.filter_map(|line| serde_json::from_slice::<Line>(line).ok());
-    let lines: HashMap<PathBuf, Option<Made>> = lines.map(|it| (it.path.0, it.made)).collect();
-    let stamps: HashSet<Stamp> = lines.values().flatten().map(|it| it.output).collect();
-    // Updated debug files have no stamps, but were written before the binary that they belong to.
+    let lines = lines.filter_map(|line| serde_json::from_slice::<Version1Line>(line).ok());
+    let lines: HashMap<PathBuf, Option<Version1Output>> =
+        lines.map(|it| (it.path.0, it.made)).collect();
+    let stamps: HashSet<StatStamp> = lines.values().flatten().map(|it| it.output).collect();
+    // Version 1 has no stamps for updated debug files. They were written before their binary, so
+    // one counts as unchanged if it is no newer than that binary's stamp.
     let mut deadlines = HashMap::new();
     for (name, made) in &lines {
         if let Some(made) = made.as_ref().filter(|made| made.content.is_some()) {
@@ -51,7 +54,7 @@ pub(super) fn claims<'a>(
         let file = path.symlink_metadata().ok()?;
         let is_in_time = |deadline: &(i64, i64)| (file.mtime(), file.mtime_nsec()) <= *deadline;
         let is_unchanged = file.is_dir()
-            || stamps.contains(&Stamp::of_output(&file))
+            || stamps.contains(&StatStamp::of_output(&file))
             || deadlines.get(name).is_some_and(is_in_time);
         let fingerprint = is_unchanged.then(|| Fingerprint::of(&path).ok())??;
         Some((name.clone(), fingerprint))

@@ -14,13 +14,14 @@ pub struct BatchOptions {
     pub state: Option<PathBuf>,
     /// How many files are worked on at once. Unset, one for each core.
     pub threads: Option<usize>,
-    /// The bytes of memory that they may need together. Unset, half of what is available.
+    /// The bytes of memory that those files may need together. Unset, half of what is available.
     pub memory: Option<u64>,
     /// Only report what would be done.
     pub dry_run: bool,
 }
 
-/// Gives the settings for the binary that has these names in the tree, or `None` to have it copied.
-/// The batch shares out the threads, so [`Options::threads`] has no effect.
+/// Chooses the settings for a binary, or returns `None` to have it copied. It is given the binary's
+/// paths from the top of the tree, of which there are several if it is hard-linked. The batch
+/// shares out the threads, so [`Options::threads`] has no effect.
 pub type BatchRule<'a> =
     &'a dyn Fn(&[PathBuf]) -> Result<Option<Options>, Box<dyn std::error::Error + Send + Sync>>;

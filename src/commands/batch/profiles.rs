@@ -1,4 +1,15 @@
-//! Matches the files of a folder of profiles to the binaries of a tree.
+//! Matches the files in a folder of profiles to the binaries of a tree.
+//!
+//! A binary at `bin/app` takes the first of these that exists:
+//!
+//! 1. `bin/app.fdata`, by its path.
+//! 2. `app.fdata`, by its file name.
+//! 3. The profiles that state its build id, or are named after it.
+//! 4. A profile that is named after a symbolic link to it.
+//!
+//! A profile that states another build id is passed over. As a last resort, one that has the right
+//! name and belongs to no binary of the tree is taken all the same. It is from an older build, and
+//! the rewrite will fail and say so, which is better than copying the binary in silence.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -9,35 +20,40 @@ use hashbrown::{HashMap, HashSet};
 use relace_linker::InputFile;
 
 use super::drop_box;
-use super::tree::{Entry, Kind, Tree};
+use super::tree::{InputTree, TreeFile, TreeFileKind};
 use crate::profile::stated_build_id;
 use crate::support::files::shortened;
 
 const SUFFIX: &[u8] = b".fdata";
-/// What the name of a counter file adds to that of its binary, at most.
+/// The most that the name of a counter file adds to the name of its binary.
 const LONGEST_SUFFIX: usize = ".fdata.9999.fdata".len();
 
-struct Found {
+struct ProfileFile {
     path: PathBuf,
+    /// The build id that the file's content states. Text in the fdata format states none.
     build_id: Option<Vec<u8>>,
 }
 
 #[derive(Default)]
-pub(super) struct Profiles<'tree> {
-    found: Vec<Found>,
-    /// Indices into `found`, by path within the folder, less the suffix.
+pub(super) struct ProfileIndex<'tree> {
+    found: Vec<ProfileFile>,
+    /// Indices into `found`, by the path within the folder of profiles, without the suffix.
     by_name: HashMap<PathBuf, Vec<usize>>,
     by_build_id: HashMap<Vec<u8>, Vec<usize>>,
     tree_build_ids: HashSet<&'tree [u8]>,
-    /// The paths of the binaries that have each file name.
+    /// For each file name, the paths of the binaries that have it.
     namesakes: HashMap<&'tree OsStr, Vec<&'tree Path>>,
 }
 
-impl<'tree> Profiles<'tree> {
-    /// Knows the tree's binaries, and no profile yet.
-    pub(super) fn new(tree: &'tree Tree) -> Self {
+impl<'tree> ProfileIndex<'tree> {
+    /// Indexes the tree's binaries. There are no profiles until [`Self::add_folder`].
+    pub(super) fn new(tree: &'tree InputTree) -> Self {
         let mut profiles = Self::default();
-        for entry in tree.entries.iter().filter(|it| it.kind != Kind::Other) {
+        for entry in tree
+            .entries
+            .iter()
+            .filter(|it| it.kind != TreeFileKind::Other)
+        {
             profiles.tree_build_ids.extend(entry.build_id.as_deref());
             for name in &entry.names {
                 let namesakes = profiles.namesakes.entry(file_name(name));
@@ -59,7 +75,7 @@ impl<'tree> Profiles<'tree> {
             let path = path.unwrap_or(folder).to_owned();
             let name = path.strip_prefix(folder).unwrap_or(&path);
             let dropped = drop_box::name_within(name);
-            // Another user may have put it there, so it could lead anywhere.
+            // Any user can put a symbolic link into the drop box, and it could lead anywhere.
             if dropped.is_some() && path.is_symlink() {
                 if file.is_ok_and(|it| it.file_type().is_dir()) {
                     walk.skip_current_dir();
@@ -90,14 +106,14 @@ impl<'tree> Profiles<'tree> {
                 self.by_name.entry(name.into()).or_default().push(index);
             }
             let path = file.into_path();
-            self.found.push(Found { path, build_id });
+            self.found.push(ProfileFile { path, build_id });
         }
         Ok(())
     }
 
-    /// The profiles of `entry`: by path, or else by file name, build id or a link to it.
-    pub(super) fn of(&self, entry: &Entry) -> Vec<PathBuf> {
-        if entry.kind == Kind::Other {
+    /// Returns the profiles that go with `entry`.
+    pub(super) fn of(&self, entry: &TreeFile) -> Vec<PathBuf> {
+        if entry.kind == TreeFileKind::Other {
             return Vec::new();
         }
         let named = |name: &Path| {
@@ -106,7 +122,8 @@ impl<'tree> Profiles<'tree> {
             found.into_iter().flatten().copied()
         };
         let by_path: Vec<usize> = entry.names.iter().flat_map(|name| named(name)).collect();
-        // A binary at the top of the tree has the first claim to its name.
+        // If a binary lies at the top of the tree, `NAME.fdata` is its path, and so is not for
+        // others of that name.
         let bare = entry.names.iter().map(|name| Path::new(file_name(name)));
         let bare = bare.filter(|name| !self.namesakes[name.as_os_str()].contains(name));
         let by_file_name: Vec<usize> = bare.flat_map(named).collect();
@@ -118,7 +135,6 @@ impl<'tree> Profiles<'tree> {
 
         let id = |index: usize| self.found[index].build_id.as_deref();
         let fits = |index| id(index).is_none_or(|it| entry.build_id.as_deref() == Some(it));
-        // One of an older build is taken last, so that the rewrite fails and says why.
         let is_orphan = |index| id(index).is_some_and(|it| !self.tree_build_ids.contains(it));
         let select = |indices: &[usize], test: &dyn Fn(usize) -> bool| -> Vec<usize> {
             indices.iter().copied().filter(|&it| test(it)).collect()
@@ -140,8 +156,10 @@ impl<'tree> Profiles<'tree> {
         self.found.iter().map(|found| &found.path)
     }
 
-    /// Where in the folder the counters of `entry` go, so that [`Self::of`] finds them.
-    pub(super) fn counter_file(&self, entry: &Entry) -> PathBuf {
+    /// The path, within the folder of profiles, into which the instrumented `entry` should count so
+    /// that [`Self::of`] finds it. That is its file name, or its whole path if the name is not
+    /// unique.
+    pub(super) fn counter_file(&self, entry: &TreeFile) -> PathBuf {
         let path = entry.names[0].as_path();
         let name = match self.namesakes[file_name(path)].len() {
             1 => Path::new(file_name(path)),
@@ -155,7 +173,8 @@ fn file_name(path: &Path) -> &OsStr {
     path.file_name().unwrap_or_default()
 }
 
-/// `NAME`, of `NAME.fdata` or of `NAME.fdata.N.fdata` in a pool of counter files.
+/// Returns `NAME` for `NAME.fdata`, and for `NAME.fdata.N.fdata`, which is one of the counter files
+/// of concurrent processes.
 fn binary_name(profile: &Path) -> Option<&Path> {
     let stem = profile.as_os_str().as_bytes().strip_suffix(SUFFIX)?;
     let digits = stem.iter().rev().take_while(|it| it.is_ascii_digit());

@@ -1,4 +1,5 @@
-//! What a batch did. Its JSON report is this module's types, serialised.
+//! The report of a batch. The JSON of `--report` is these types, serialised, and the journal stores
+//! [`BatchFile`] too, so their field names must not change.
 
 use std::path::Path;
 
@@ -16,8 +17,8 @@ pub struct BatchReport {
     pub files: Vec<BatchFile>,
     /// Profiles that belong to no binary of the tree.
     pub unused_profiles: Vec<String>,
-    /// Whether it was given profiles to optimise by, and could use none. The tree is then no faster
-    /// than its input, and `relace batch` fails.
+    /// Whether the batch was given profiles to optimise by, and could use none. The output is then
+    /// no faster than the input, and `relace batch` fails.
     pub profiles_in_vain: bool,
     /// Wall time.
     pub seconds: f64,
@@ -51,7 +52,7 @@ pub struct BatchFile {
     pub output_bytes: u64,
     /// The functions that were found in it.
     pub functions: u64,
-    /// Those that have a new body.
+    /// How many of those functions were rewritten at a new address.
     pub moved_functions: u64,
     /// The wall time that it took in this run.
     pub seconds: f64,
@@ -71,9 +72,10 @@ pub enum BatchAction {
     Copied,
     /// An earlier run made it, and the input no longer has it.
     Removed,
-    /// As `Removed`, but it has changed since, so it stays.
+    /// An earlier run made it and the input no longer has it, but it has changed since, so it
+    /// stays.
     Kept,
-    /// It was copied unchanged, if that was possible.
+    /// Something went wrong. The file was copied unchanged, if that was possible.
     Failed,
 }
 
@@ -91,6 +93,7 @@ impl BatchFile {
         file
     }
 
+    /// Marks the file as failed, and appends `error` to any earlier one.
     pub(super) fn fail(&mut self, error: &anyhow::Error) {
         self.action = BatchAction::Failed;
         self.up_to_date = false;

@@ -1,16 +1,21 @@
-//! Runs tasks side by side within a budget of memory, the largest first.
+//! Runs tasks in parallel within a budget of memory. A free worker takes the largest task that
+//! fits, so that a long one does not start last.
 
 use std::fs;
 use std::sync::{Condvar, Mutex, PoisonError};
 
-struct Queue<T> {
-    /// With the memory that each needs, in rising order.
+struct TaskQueue<T> {
+    /// The tasks that have not started, each with the memory that it needs, in rising order of
+    /// that.
     waiting: Vec<(u64, T)>,
     running: usize,
+    /// The memory that the running tasks need together.
     used: u64,
 }
 
-/// `work` must not panic. A task that is larger than the `budget` runs alone.
+/// Calls `work` on each task, and returns the results in no particular order. Each task comes with
+/// the bytes of memory that it needs, and one that needs more than the `budget` runs alone. `work`
+/// must not panic, or the other workers could wait for ever.
 pub(super) fn run<T: Send, R: Send>(
     mut tasks: Vec<(u64, T)>,
     workers: usize,
@@ -19,7 +24,7 @@ pub(super) fn run<T: Send, R: Send>(
 ) -> Vec<R> {
     tasks.sort_by_key(|task| task.0);
     let workers = workers.min(tasks.len());
-    let queue = Mutex::new(Queue {
+    let queue = Mutex::new(TaskQueue {
         waiting: tasks,
         running: 0,
         used: 0,
@@ -57,7 +62,7 @@ pub(super) fn run<T: Send, R: Send>(
     };
     std::thread::scope(|scope| {
         for _ in 1..workers {
-            // With fewer threads than were asked for, the work still gets done.
+            // If a thread cannot be started, the others still get the work done.
             std::thread::Builder::new().spawn_scoped(scope, worker).ok();
         }
         worker();

@@ -1,4 +1,5 @@
-//! Brings one file of the output tree up to date.
+//! Brings one file of the output tree up to date, with all its hard links. A binary is rewritten,
+//! and anything else is copied, as is a binary whose rewrite fails.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -8,72 +9,79 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::debug_files::{DebugFiles, Role};
-use super::destination::{Destination, InTheWay};
-use super::fingerprint::Stamp;
-use super::journal::Made;
-use super::mirror;
+use super::debug_files::{BinaryDebugFiles, DebugArtifactKind};
+use super::drafts;
+use super::fingerprint::StatStamp;
+use super::journal::FinishedOutput;
+use super::output_tree::{FileInTheWay, OutputTree};
 use super::report::BatchFile;
-use super::tree::Entry;
+use super::tree::TreeFile;
 use crate::rewrite::config::Options;
 
 /// A rewrite's peak memory is at most about this many times the size of what it reads.
 const MEMORY_PER_BYTE: u64 = 5;
 const MEMORY_PER_REWRITE: u64 = 8 << 20;
-/// The recipe of a plain copy, which no release changes.
+/// The [`FinishedOutput::recipe`] of a plain copy, which depends on no option or release.
 const COPYING: u64 = 0;
 
 /// What all tasks of a run share.
 #[derive(Clone, Copy)]
-pub(super) struct Site<'a> {
+pub(super) struct BatchContext<'a> {
+    /// The top of the input tree.
     pub(super) input: &'a Path,
-    pub(super) output: &'a Destination,
+    pub(super) output: &'a OutputTree,
     pub(super) threads: usize,
     pub(super) dry_run: bool,
 }
 
-pub(super) struct Task<'tree> {
-    pub(super) entry: &'tree Entry,
-    /// Those of the entry's names that the output gets. Never empty.
+/// The work for one file of the input.
+pub(super) struct FileTask<'tree> {
+    pub(super) entry: &'tree TreeFile,
+    /// The names that the file gets in the output: the entry's, less those of a debug file that
+    /// have been superseded. The first is written, and the others are hard links. Never empty.
     pub(super) names: Vec<PathBuf>,
-    /// Unset, the file is copied.
+    /// The settings of its rewrite. If there are none, the file is copied.
     pub(super) options: Option<Options>,
     pub(super) profiles: Vec<PathBuf>,
-    pub(super) debug_files: DebugFiles<'tree>,
-    /// Why it is copied, although it was to be rewritten.
+    pub(super) debug_files: BinaryDebugFiles<'tree>,
+    /// Why the file is copied although it was to be rewritten.
     pub(super) refusal: Option<String>,
 }
 
-impl Task<'_> {
+impl FileTask<'_> {
+    /// Estimates the peak memory of the task, in bytes.
     pub(super) fn memory(&self) -> u64 {
         let profiles = self.profiles.iter().filter_map(|it| it.metadata().ok());
         let largest = profiles.map(|it| it.len()).max().unwrap_or(0);
-        let debug_file = self.debug_files.source(Role::DebugFile);
+        let debug_file = self.debug_files.source(DebugArtifactKind::DebugFile);
         let debug_file = debug_file.map_or(0, |it| it.metadata.len());
         let sizes = [self.entry.metadata.len(), largest, debug_file];
         let bytes: u64 = sizes.iter().map(|&size| size.min(1 << 40)).sum();
         (self.options.as_ref()).map_or(0, |_| MEMORY_PER_REWRITE + MEMORY_PER_BYTE * bytes)
     }
 
-    pub(super) fn run(&self, site: Site) -> BatchFile {
+    /// Does the work. Errors, and a panic of the rewrite, end up in the returned entry of the
+    /// report.
+    pub(super) fn run(&self, batch: BatchContext) -> BatchFile {
         let start = Instant::now();
         let rewritten = self.options.as_ref().map(|options| {
-            catch_unwind(AssertUnwindSafe(|| self.rewrite(options, site)))
+            catch_unwind(AssertUnwindSafe(|| self.rewrite(options, batch)))
                 .unwrap_or_else(|_| Err(anyhow!("an internal error stopped its rewrite")))
         });
         let (mut report, mut errors) = (BatchFile::default(), Vec::new());
-        let made = match rewritten {
+        let written = match rewritten {
             Some(Ok(report)) => Ok(report),
-            // What is there stays whole, with its debug files.
-            Some(Err(error)) if error.is::<InTheWay>() => Err(error),
+            // Do not fall back to a copy, which could replace an earlier output and leave its debug
+            // files behind.
+            Some(Err(error)) if error.is::<FileInTheWay>() => Err(error),
             failed => {
                 errors.extend(failed.and_then(Result::err));
-                self.copy(site).context("cannot copy it")
+                self.copy(batch).context("cannot copy it")
             }
         };
-        let linked = made.and_then(|made| {
-            report = made;
-            self.link(site)
+        let linked = written.and_then(|written| {
+            report = written;
+            self.link(batch)
         });
         errors.extend(linked.err());
         errors.iter().for_each(|error| report.fail(error));
@@ -93,45 +101,55 @@ impl Task<'_> {
         &self.names[0]
     }
 
-    /// What an earlier run made by `recipe`, if the output is still as that run left it.
-    pub(super) fn earlier(&self, recipe: u64, site: Site) -> Option<Made> {
-        let made = site.output.journal.made(self.name())?;
-        let has = |name: &Path, stamp: Stamp| {
-            let file = site.output.top.join(name).symlink_metadata();
-            file.is_ok_and(|file| Stamp::of_output(&file) == stamp)
+    /// Returns the journal's record of this file, if it was made by the same `recipe` and the
+    /// output and its debug files are untouched. The caller still has to compare the input.
+    pub(super) fn previous(&self, recipe: u64, batch: BatchContext) -> Option<FinishedOutput> {
+        let finished = batch.output.journal.finished_output(self.name())?;
+        let has = |name: &Path, stamp: StatStamp| {
+            let file = batch.output.top.join(name).symlink_metadata();
+            file.is_ok_and(|file| StatStamp::of_output(&file) == stamp)
         };
-        let is_intact = has(self.name(), made.output)
-            && (made.companions.iter()).all(|(name, stamp)| has(&name.0, *stamp));
-        (made.recipe == recipe && is_intact).then_some(made)
+        let is_intact = has(self.name(), finished.output)
+            && (finished.companions.iter()).all(|(name, stamp)| has(&name.0, *stamp));
+        (finished.recipe == recipe && is_intact).then_some(finished)
     }
 
-    fn copy(&self, site: Site) -> Result<BatchFile> {
-        let input = Stamp::of_input(&self.entry.metadata);
-        if let Some(made) = self.earlier(COPYING, site).filter(|it| it.input == input) {
-            return Ok(made.up_to_date());
+    fn copy(&self, batch: BatchContext) -> Result<BatchFile> {
+        let input = StatStamp::of_input(&self.entry.metadata);
+        if let Some(finished) = self.previous(COPYING, batch).filter(|it| it.input == input) {
+            return Ok(finished.up_to_date());
         }
-        if site.dry_run {
-            site.output.ensure_replaceable(self.name())?;
+        if batch.dry_run {
+            batch.output.ensure_replaceable(self.name())?;
             return Ok(BatchFile::default());
         }
-        let folder = site.output.top.join(self.name()).with_file_name("");
-        let draft = mirror::copy(&site.input.join(self.name()), &self.entry.metadata, &folder)?;
-        site.output.install(&[(&draft.path, self.name())])?;
+        let folder = batch.output.top.join(self.name()).with_file_name("");
+        let draft = drafts::copy(
+            &batch.input.join(self.name()),
+            &self.entry.metadata,
+            &folder,
+        )?;
+        batch.output.install(&[(&draft.path, self.name())])?;
         let report = BatchFile {
             warnings: draft.warnings,
             ..BatchFile::default()
         };
-        self.finish(self.describe(report, COPYING, site)?, site)
+        self.finish(self.describe(report, COPYING, batch)?, batch)
     }
 
-    /// The record of the output that is now in place.
-    pub(super) fn describe(&self, report: BatchFile, recipe: u64, site: Site) -> Result<Made> {
-        let output = fs::symlink_metadata(site.output.top.join(self.name()))?;
-        Ok(Made {
+    /// Builds the journal's record of the output that is now in place.
+    pub(super) fn describe(
+        &self,
+        report: BatchFile,
+        recipe: u64,
+        batch: BatchContext,
+    ) -> Result<FinishedOutput> {
+        let output = fs::symlink_metadata(batch.output.top.join(self.name()))?;
+        Ok(FinishedOutput {
             recipe,
-            input: Stamp::of_input(&self.entry.metadata),
+            input: StatStamp::of_input(&self.entry.metadata),
             content: None,
-            output: Stamp::of_output(&output),
+            output: StatStamp::of_output(&output),
             report: BatchFile {
                 output_bytes: output.len(),
                 ..report
@@ -141,20 +159,26 @@ impl Task<'_> {
         })
     }
 
-    pub(super) fn finish(&self, made: Made, site: Site) -> Result<BatchFile> {
-        let report = made.report.clone();
-        site.output.journal.record(self.name(), made)?;
+    /// Writes the record to the journal, and returns its entry of the report.
+    pub(super) fn finish(
+        &self,
+        finished: FinishedOutput,
+        batch: BatchContext,
+    ) -> Result<BatchFile> {
+        let report = finished.report.clone();
+        batch.output.journal.record(self.name(), finished)?;
         Ok(report)
     }
 
-    fn link(&self, site: Site) -> Result<()> {
-        let first = site.output.top.join(self.name());
+    /// Makes the file's other names hard links to its first.
+    fn link(&self, batch: BatchContext) -> Result<()> {
+        let first = batch.output.top.join(self.name());
         let inode = |path: &Path| path.symlink_metadata().ok().map(|it| it.ino());
-        for name in self.names[1..].iter().filter(|_| !site.dry_run) {
-            let path = site.output.top.join(name);
+        for name in self.names[1..].iter().filter(|_| !batch.dry_run) {
+            let path = batch.output.top.join(name);
             let make = || {
-                let draft = mirror::link(&first, &path.with_file_name(""))?;
-                site.output.install(&[(&draft.path, name)])
+                let draft = drafts::link(&first, &path.with_file_name(""))?;
+                batch.output.install(&[(&draft.path, name)])
             };
             if inode(&path) != inode(&first) {
                 make().with_context(|| format!("cannot make the hard link {}", name.display()))?;
@@ -164,7 +188,8 @@ impl Task<'_> {
     }
 }
 
-impl Made {
+impl FinishedOutput {
+    /// The entry of the report for a file that this run did not have to make again.
     pub(super) fn up_to_date(self) -> BatchFile {
         BatchFile {
             up_to_date: true,

@@ -1,4 +1,10 @@
-//! Finds the functions that make a rewritten file go wrong.
+//! Finds, by bisection, the functions that make a rewritten binary misbehave.
+//!
+//! A trial rewrites the binary with some functions pinned, so that they stay as in the original,
+//! and runs the command. A binary search finds the shortest prefix of the suspects that must be
+//! pinned for a trial to pass, and the last function of that prefix is a culprit. Several may be at
+//! fault, so the search repeats on the suspects before it, with that culprit pinned, until pinning
+//! the culprits alone is enough.
 
 use anyhow::Result;
 
@@ -11,11 +17,11 @@ use crate::rewrite::report::Report;
 /// After so many trials, the functions that are still under suspicion are all pinned.
 const MOST_TRIALS: u32 = 100;
 
-/// The addresses of the functions that are not pinned yet, the likeliest to be at fault first.
+/// Returns the addresses of the functions that are not pinned yet, the likeliest culprits first.
 ///
-/// A function that goes wrong once it is inlined is cured by pinning it, or by pinning the caller that
-/// the command happened to reach. Only the first is right for its other callers, so small functions
-/// that call nothing come first.
+/// A function that misbehaves once it is inlined is cured by pinning it, or by pinning the caller
+/// that the command happened to reach. Only the first also cures its other callers, so small
+/// functions that call nothing come first.
 pub(super) fn suspects(input: &Input, report: &Report) -> Vec<u64> {
     let survey = Survey::take(input);
     let calls = |address| {
@@ -26,13 +32,15 @@ pub(super) fn suspects(input: &Input, report: &Report) -> Vec<u64> {
     };
     let mut free = Vec::from_iter(&report.functions);
     free.retain(|it| !matches!(it.fate, Fate::Pinned(_)));
-    // A function that was left has its references changed, and may move when another is pinned.
+    // Functions that did not move are suspects too, though last: their references are patched, and
+    // they may move once another function is pinned.
     free.sort_by_cached_key(|it| (!it.fate.is_moved(), calls(it.address), it.size));
     free.iter().map(|it| it.address).collect()
 }
 
-/// Few of the `suspects` that together make `passes` true when they are pinned, or `None` if not even
-/// all of them do. It is known to be false when none is pinned. The earlier suspects are preferred.
+/// Returns a small set of the `suspects` for which `passes` is true, or `None` if it is false even
+/// for all of them. `passes` runs a trial with the given functions pinned, and the caller has seen
+/// that it fails with none. Earlier suspects are preferred.
 pub(super) fn culprits(
     mut suspects: &[u64],
     mut passes: impl FnMut(&[u64]) -> Result<bool>,
@@ -40,7 +48,7 @@ pub(super) fn culprits(
     if suspects.is_empty() || !passes(suspects)? {
         return Ok(None);
     }
-    // Throughout, pinning `found` and all of `suspects` passes, and pinning `found` alone does not.
+    // Invariant: pinning `found` and all of `suspects` passes, and pinning `found` alone does not.
     let (mut found, mut trials) = (Vec::new(), 0);
     while trials < MOST_TRIALS {
         let (mut too_few, mut enough) = (0, suspects.len());

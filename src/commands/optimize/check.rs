@@ -1,66 +1,78 @@
-//! Judges a rewritten file by running the command with it, and with the original.
+//! Decides whether a rewritten binary behaves as the original does, by running the user's command
+//! with each and comparing the exit status, standard output and standard error.
+//!
+//! Many commands do not repeat themselves exactly: they print times, process ids or random names. A
+//! difference therefore proves nothing at first. The original is run again until the difference is
+//! explained as noise, or until several runs in a row have shown no new noise. Even then the
+//! rewritten binary gets a second run before it is rejected. `compare` works out, from all the runs
+//! of the original so far, which parts of the output are stable.
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::command::{Run, Workload};
 use super::compare::{difference, ending, status_difference, unstable_parts};
+use super::workload::{Workload, WorkloadRun};
 
-/// A run hangs if it takes so many times as long as the original, and [`SLACK`] on top.
+/// A run counts as hung once it has taken this many times as long as the original, plus [`SLACK`].
 const SLOWDOWN: u32 = 5;
 const SLACK: Duration = Duration::from_secs(2);
-/// Random words agree by chance for a while. What is stable is taken to be known once so many runs of
-/// the original in a row have shown nothing new. That also covers a command whose runs take turns.
+/// Random words may agree by chance in a few runs, and some commands alternate between outputs. The
+/// stable parts count as known once this many runs of the original in a row have shown nothing new.
 const QUIET_RUNS: u32 = 3;
-/// The runs of the original that are remembered. Each may hold megabytes of output.
+/// How many runs of the original are kept, as each may hold megabytes of output. An output that has
+/// not settled after so many runs counts as erratic.
 const MOST_ORIGINALS: usize = 24;
 
-pub(super) struct Check<'a> {
+/// The runs so far, and what they have shown about the command.
+pub(super) struct DifferentialCheck<'a> {
     workload: &'a Workload<'a>,
-    /// How long the original may take.
-    patience: Duration,
-    originals: Vec<Run>,
-    /// The last run that was accepted.
-    accepted: Option<Run>,
-    /// The first run that was rejected for certain.
-    rejected: Option<Run>,
+    /// The time limit for a run of the original.
+    original_limit: Duration,
+    /// The runs of the original, without repeats. There is always at least one.
+    originals: Vec<WorkloadRun>,
+    /// The last run of a rewritten binary that was accepted.
+    accepted: Option<WorkloadRun>,
+    /// The first run of a rewritten binary that [`Self::judge`] rejected after its second try.
+    rejected: Option<WorkloadRun>,
     /// Whether the original's output never settled, so that only its status can be compared.
     is_erratic: bool,
-    /// Whether one file gave the original's output in one run, and not in another.
+    /// Whether the same rewritten binary matched the original in one run and not in another.
     saw_noise: bool,
-    /// Whether the files that the command writes are now those of a run that went wrong.
-    is_spoilt: bool,
+    /// Whether the latest run was a failed trial, so that the files which the command writes may
+    /// now be wrong.
+    has_bad_files: bool,
 }
 
-impl<'a> Check<'a> {
+impl<'a> DifferentialCheck<'a> {
     /// Runs the original for the first time.
     pub(super) fn start(workload: &'a Workload<'a>, training_time: Duration) -> Result<Self> {
         let mut check = Self {
             workload,
-            patience: (training_time + SLACK) * SLOWDOWN,
+            original_limit: (training_time + SLACK) * SLOWDOWN,
             originals: Vec::new(),
             accepted: None,
             rejected: None,
             is_erratic: false,
             saw_noise: false,
-            is_spoilt: false,
+            has_bad_files: false,
         };
         check.run_original().map(|_| check)
     }
 
-    pub(super) fn first_original(&self) -> &Run {
+    pub(super) fn first_original(&self) -> &WorkloadRun {
         &self.originals[0]
     }
 
-    /// How long a rewritten file may take.
+    /// The time limit for a run of a rewritten binary.
     pub(super) fn limit(&self) -> Duration {
         let ended = self.originals.iter().filter(|it| it.status.is_some());
         ended.map(|it| it.time).max().unwrap_or_default() * SLOWDOWN + SLACK
     }
 
-    /// How `file` differs from the original, if it does so for certain.
+    /// Runs the command with `file`. Describes how it differs from the original, if noise cannot
+    /// explain that.
     pub(super) fn judge(&mut self, file: &Path) -> Result<Option<String>> {
         let first = self.workload.repeat(file, self.limit())?;
         let (mut quiet, mut runs) = (0, 0);
@@ -72,45 +84,49 @@ impl<'a> Check<'a> {
         if self.difference(&first).is_none() {
             return Ok(self.accept(first));
         }
-        // The machine may have been busy, so a hang gets more time.
+        // Try once more, with twice the time, in case the first run was slow because the machine
+        // was busy.
         let second = self.workload.repeat(file, self.limit() * 2)?;
         self.run_original()?;
         if let Some(found) = self.difference(&second) {
             self.rejected.get_or_insert(second);
             return Ok(Some(found));
         }
-        // Output may vary too seldom for the original to show it. A crash is never excused.
+        // The second run matched, so the first one's output is put down to noise that is too rare
+        // for the original to have shown it. A wrong exit status is not excused, unless it was a
+        // timeout.
         let crash = status_difference(&self.originals, &first).filter(|_| first.status.is_some());
         self.saw_noise |= crash.is_none() && first.status.is_some();
         Ok(crash.or_else(|| self.accept(second)))
     }
 
-    /// Whether `file` does as the original does, judged more quickly, for the steps of a search.
+    /// A quicker form of [`Self::judge`], for the many trials of a bisection.
     pub(super) fn passes(&mut self, file: &Path) -> Result<bool> {
         let run = self.workload.repeat(file, self.limit())?;
         let passes = |check: &Self| check.difference(&run).is_none();
-        self.is_spoilt = !passes(self);
-        // A clock may have moved on since the original last ran.
-        if self.is_spoilt && run.status.is_some() {
+        self.has_bad_files = !passes(self);
+        // The output may hold a date or a time that has changed since the original last ran.
+        if self.has_bad_files && run.status.is_some() {
             self.run_original()?;
         }
         Ok(passes(self))
     }
 
-    /// Whether the original has since shown that the rejected run differed only by chance.
+    /// Whether later runs of the original have shown that the rejected run differed only by noise.
     pub(super) fn was_mistaken(&self) -> bool {
         (self.rejected.as_ref()).is_some_and(|run| self.difference(run).is_none())
     }
 
-    /// Leaves the files that the command writes as the original writes them.
-    pub(super) fn tidy_up(&mut self) -> Result<()> {
-        match self.is_spoilt {
+    /// If the latest run was a failed trial, runs the original once more, so that the user is left
+    /// with correct versions of the files that the command writes.
+    pub(super) fn restore_files(&mut self) -> Result<()> {
+        match self.has_bad_files {
             true => self.run_original().map(drop),
             false => Ok(()),
         }
     }
 
-    /// What the check could not compare.
+    /// Tells the user what the check could not compare.
     pub(super) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         if let Some(failed) = self.originals.iter().find(|it| !it.succeeded()) {
@@ -134,24 +150,25 @@ impl<'a> Check<'a> {
         warnings
     }
 
-    fn accept(&mut self, run: Run) -> Option<String> {
-        (self.accepted, self.is_spoilt) = (Some(run), false);
+    fn accept(&mut self, run: WorkloadRun) -> Option<String> {
+        (self.accepted, self.has_bad_files) = (Some(run), false);
         None
     }
 
-    fn difference(&self, run: &Run) -> Option<String> {
+    fn difference(&self, run: &WorkloadRun) -> Option<String> {
         match self.is_erratic {
             true => status_difference(&self.originals, run),
             false => difference(&self.originals, run),
         }
     }
 
-    /// Returns whether the run agrees with all that seemed stable before it.
+    /// Runs the command with the original. Returns whether that run agrees with everything that
+    /// seemed stable before it.
     fn run_original(&mut self) -> Result<bool> {
-        let run = (self.workload).repeat(&self.workload.stage.original, self.patience)?;
-        self.is_spoilt = false;
+        let run = (self.workload).repeat(&self.workload.stand_in.original, self.original_limit)?;
+        self.has_bad_files = false;
         let agrees = !self.originals.is_empty() && self.difference(&run).is_none();
-        let is_known = |it: &Run| it.status == run.status && it.output == run.output;
+        let is_known = |it: &WorkloadRun| it.status == run.status && it.output == run.output;
         if !self.originals.iter().any(is_known) {
             self.originals.truncate(MOST_ORIGINALS - 1);
             self.originals.push(run);

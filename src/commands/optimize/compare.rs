@@ -1,4 +1,17 @@
-//! Compares a run with those of the original, in all that the original does the same each time.
+//! Compares a run of a rewritten binary with several runs of the original, ignoring whatever varies
+//! among those.
+//!
+//! ```text
+//! original    pid 9: sum 5
+//! original    pid 11: sum 5
+//! rewritten   pid 10: sum 5     matches, as the second word is not stable
+//! rewritten   pid 10: sum 6     differs
+//! ```
+//!
+//! If the originals print corresponding lines in the same order, each line is compared word by
+//! word, as above. Otherwise, as when threads print concurrently, order is ignored: a line that
+//! every original prints equally often must appear at least that often. Durations are never
+//! compared.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -7,31 +20,37 @@ use std::sync::LazyLock;
 use hashbrown::{HashMap, HashSet};
 use regex::bytes::Regex;
 
-use super::command::Run;
+use super::workload::WorkloadRun;
 
+/// The names of the streams in [`WorkloadRun::output`].
 const STREAMS: [&str; 2] = ["standard output", "standard error"];
-/// Bytes of a line that a message shows.
+/// How many bytes of a line a message quotes.
 const SHOWN: usize = 100;
 
-/// A word, or a run of blanks, or any other byte. A time of day or a fraction is one word.
+/// Matches a word, a run of blanks, or any other single byte. A time of day, a date or a fraction
+/// is one word, so that a carry into its next field does not look like a stable word that changed.
 static WORD: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"[0-9]+(?:[.:,/-][0-9]+)+\w*|\w+|[ \t]+|(?s:.)"));
-/// A faster program reports other durations, however steady those of the original are.
+/// Matches durations such as `12 ms` and `1m2.5s`. A faster program reports other durations,
+/// however steady those of the original are.
 static DURATION: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r"[ \t]*\b(?:[0-9]+m)?[0-9]+(?:[.,][0-9]+)? ?(?:[mun]s|\xc2\xb5s|m?secs?|(?:milli)?seconds)\b|[ \t]*\b(?:[0-9]+m)?[0-9]+[.,][0-9]+ ?s\b",
     )
 });
+/// Matches any word that has a digit in it.
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\w*[0-9]\w*"));
 
-type Words<'a> = [&'a [u8]];
+type LineWords<'a> = [&'a [u8]];
 
+/// Compiles a regular expression that matches bytes, as the output need not be UTF-8.
 fn pattern(text: &str) -> Regex {
     Regex::new(&format!("(?-u){text}")).expect("the patterns are valid")
 }
 
-/// The first thing in which `run` differs from the `originals`, of which there is at least one.
-pub(super) fn difference(originals: &[Run], run: &Run) -> Option<String> {
+/// Describes the first stable thing in which `run` differs from the `originals`, which must not be
+/// empty.
+pub(super) fn difference(originals: &[WorkloadRun], run: &WorkloadRun) -> Option<String> {
     status_difference(originals, run).or_else(|| {
         (0..STREAMS.len()).find_map(|stream| {
             let texts = Vec::from_iter(originals.iter().map(|it| &it.output[stream][..]));
@@ -41,10 +60,12 @@ pub(super) fn difference(originals: &[Run], run: &Run) -> Option<String> {
     })
 }
 
-/// What is not the same in all the `runs`.
-pub(super) fn unstable_parts<'a>(runs: impl Iterator<Item = &'a Run>) -> Vec<&'static str> {
+/// Names those of the status and the two streams that are not the same in all the `runs`.
+pub(super) fn unstable_parts<'a>(runs: impl Iterator<Item = &'a WorkloadRun>) -> Vec<&'static str> {
     let runs = Vec::from_iter(runs);
-    let varies = |differ: &dyn Fn(&Run, &Run) -> bool| runs.iter().any(|it| differ(it, runs[0]));
+    let varies = |differ: &dyn Fn(&WorkloadRun, &WorkloadRun) -> bool| {
+        runs.iter().any(|it| differ(it, runs[0]))
+    };
     let parts = [
         ("status", varies(&|a, b| a.status != b.status)),
         (STREAMS[0], varies(&|a, b| a.output[0] != b.output[0])),
@@ -53,18 +74,22 @@ pub(super) fn unstable_parts<'a>(runs: impl Iterator<Item = &'a Run>) -> Vec<&'s
     parts.iter().filter(|it| it.1).map(|it| it.0).collect()
 }
 
+/// Describes how a run ended, as a phrase that follows "the command".
 pub(super) fn ending(status: Option<ExitStatus>) -> String {
     status.map_or("does not end in time".into(), |it| {
         format!("ends with {it}")
     })
 }
 
-/// A shell reports a child that a signal ended by 128 and the signal's number.
+/// Whether a run hung or was killed by a signal. A shell reports the latter as 128 plus the
+/// signal's number.
 fn is_crash(status: Option<ExitStatus>) -> bool {
     status.is_none_or(|it| it.signal().is_some() || it.code().is_some_and(|code| code > 128))
 }
 
-pub(super) fn status_difference(originals: &[Run], run: &Run) -> Option<String> {
+/// Describes an exit status that no original had. If the originals' own status varies, only a crash
+/// counts.
+pub(super) fn status_difference(originals: &[WorkloadRun], run: &WorkloadRun) -> Option<String> {
     let usual = originals[0].status;
     let is_stable = originals.iter().all(|it| it.status == usual);
     let is_new = originals.iter().all(|it| it.status != run.status);
@@ -74,6 +99,7 @@ pub(super) fn status_difference(originals: &[Run], run: &Run) -> Option<String> 
     })
 }
 
+/// Describes the first stable line of one stream that `text` lacks or has changed.
 fn text_difference(originals: &[&[u8]], text: &[u8]) -> Option<String> {
     if originals.contains(&text) {
         return None;
@@ -104,8 +130,9 @@ fn lines(text: &[u8]) -> Vec<&[u8]> {
     text.split_inclusive(|&byte| byte == b'\n').collect()
 }
 
-/// Whether two outputs have the same lines in the same order, but for words that vary. Threads that
-/// print side by side give them in another order.
+/// Whether two outputs have corresponding lines in the same order. They do not if their lengths
+/// differ, or if a changed line seems to have come from another position, judged by its text with
+/// the numbers masked.
 fn are_aligned(first: &[&[u8]], second: &[&[u8]]) -> bool {
     let shape = |line: &[u8]| NUMBER.replace_all(line, &b"0"[..]).into_owned();
     let changed = Vec::from_iter(first.iter().zip(second).filter(|(a, b)| a != b));
@@ -117,7 +144,7 @@ fn are_aligned(first: &[&[u8]], second: &[&[u8]]) -> bool {
     first.len() == second.len() && !changed.iter().any(has_moved)
 }
 
-/// A line that each of the `originals` has equally often, and `ours` less often.
+/// Finds a line that each of the `originals` has equally often, and `ours` less often.
 fn missing_line<'a>(originals: &[Vec<&'a [u8]>], ours: &[&'a [u8]]) -> Option<&'a [u8]> {
     let count = |lines: &[&'a [u8]]| {
         let mut counts = HashMap::<&[u8], usize>::new();
@@ -134,11 +161,11 @@ fn missing_line<'a>(originals: &[Vec<&'a [u8]>], ours: &[&'a [u8]]) -> Option<&'
     })
 }
 
-/// Whether `line` has the words that the `versions` of a line agree in. Where the number of words
-/// varies, those are the words at either end.
+/// Whether `line` has every word on which the originals' `versions` of that line agree. If the
+/// number of words varies, only the common prefix and the common suffix are required.
 fn has_stable_words(versions: &[&[u8]], line: &[u8]) -> bool {
     fn words(line: &[u8]) -> Vec<&[u8]> {
-        // Padding changes with the width of a number.
+        // Blanks are ignored, because padding changes with the width of a number.
         let all = WORD.find_iter(line).map(|it| it.as_bytes());
         all.filter(|it| !matches!(it[0], b' ' | b'\t')).collect()
     }
@@ -150,9 +177,9 @@ fn has_stable_words(versions: &[&[u8]], line: &[u8]) -> bool {
         words(line),
     );
     let first = &versions[0];
-    let from_start = |words: &Words, at: usize| words.get(at) == first.get(at);
+    let from_start = |words: &LineWords, at: usize| words.get(at) == first.get(at);
     let from_end =
-        |words: &Words, at: usize| words.iter().rev().nth(at) == first.iter().rev().nth(at);
+        |words: &LineWords, at: usize| words.iter().rev().nth(at) == first.iter().rev().nth(at);
     if versions
         .iter()
         .chain([&ours])
@@ -163,7 +190,7 @@ fn has_stable_words(versions: &[&[u8]], line: &[u8]) -> bool {
             .filter(is_stable)
             .all(|at| from_start(&ours, at));
     }
-    let has_end = |agrees: &dyn Fn(&Words, usize) -> bool| {
+    let has_end = |agrees: &dyn Fn(&LineWords, usize) -> bool| {
         let is_stable = |&at: &usize| versions.iter().all(|it| agrees(it, at));
         let mut stable = (0..first.len()).take_while(is_stable);
         stable.all(|at| agrees(&ours, at))

@@ -1,16 +1,41 @@
-//! From a binary to a faster binary: instrument, train, lay out, and check the result by running it.
+//! `relace optimize`: makes a binary faster in one step, given a command that exercises it.
+//!
+//! ```text
+//! binary --instrument--> copy --run the command--> profile
+//! binary + profile --rewrite--> candidate --run the command--> same as with the original?
+//!                       ^                                         | no             | yes
+//!                       +------ pin the functions at fault -------+          write the output
+//! ```
+//!
+//! A pinned function stays at its address with its code unchanged. Pinning thus cures a function
+//! that depends on its own address or bytes in a way that the analysis could not see.
+//!
+//! Training and checking never modify the user's binary, even for a moment. The output is made from
+//! the same input, profile and pins as the candidate that the check accepted, and rewriting is
+//! deterministic, so it has the same code.
+//!
+//! - `training` makes the profile. `check` decides whether a candidate behaves as the original
+//!   does, `compare` compares the outputs of runs for it, and `bisect` finds the functions at
+//!   fault.
+//! - `workload` runs the user's command, with `streams` for its input and output, and
+//!   `process_tree` to stop it.
+//! - `stand_in` makes the command run a copy in place of the binary, by a private mount from
+//!   `system` or else in a `mirror` of the binary's folders.
+//! - `scratch` owns the temporary files.
+//!
+//! This folder builds on the `rewrite`, `convert` and `merge` commands.
 
 mod bisect;
 mod check;
-mod command;
 mod compare;
-mod family;
 mod mirror;
+mod process_tree;
 mod scratch;
-mod stage;
+mod stand_in;
 mod streams;
 mod system;
 mod training;
+mod workload;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -22,15 +47,15 @@ use anyhow::{Context, Result, anyhow, bail};
 use relace_linker::InputFile;
 use tempfile::TempDir;
 
-use self::check::Check;
-use self::command::Workload;
-use self::scratch::{Scratch, blame_full_folder};
-use self::stage::Stage;
+use self::check::DifferentialCheck;
+use self::scratch::{ScratchFolder, explain_full_disk};
+use self::stand_in::BinaryStandIn;
 use self::streams::StandardInput;
-use self::training::Trained;
+use self::training::TrainingResult;
+use self::workload::Workload;
 use crate::binary::{Elf, Input};
 use crate::commands::merge::Profile;
-use crate::commands::rewrite::rewrite_as;
+use crate::commands::rewrite::rewrite_with_config;
 use crate::profile::ProfileSource;
 use crate::rewrite::config::{Config, Options};
 use crate::rewrite::metadata::dwarf;
@@ -46,7 +71,8 @@ const NAMED_CULPRITS: usize = 20;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OptimizeOptions {
-    /// The settings of the final rewrite, whose profile is filled in. By default, the best layout.
+    /// The settings of the final rewrite, apart from its profile, which training supplies. By
+    /// default they are [`Options::recommended`].
     pub rewrite: Options,
     /// Where to save the profile, as fdata. It is saved even if the command fails or is stopped.
     pub keep_profile: Option<PathBuf>,
@@ -55,8 +81,10 @@ pub struct OptimizeOptions {
     /// Run the command again, with the original and with the result, and pin the functions that make
     /// them differ. It is on by default. Turn it off for a command that must run only once.
     pub check: bool,
-    /// Give the copy the binary's own path, in a namespace, where the system allows that. It is on by
-    /// default. A user without privileges turns it off for a command that needs a setuid program.
+    /// Mount the copy over the binary's own path, in a mount namespace that only the command sees,
+    /// where the system allows that. It is on by default. For a user without privileges this takes
+    /// a user namespace, in which setuid programs have no effect; turn it off if the command needs
+    /// one.
     pub namespace: bool,
     /// Setting this, as a signal handler may, ends the training and fails the run.
     pub stop: Arc<AtomicBool>,
@@ -114,7 +142,8 @@ fn run(
     options: &OptimizeOptions,
     progress: Observer,
 ) -> Result<Report> {
-    // Training may take hours, so a path that cannot be written is found first.
+    // Training may take hours, so test now that every output can be written. Nothing is left
+    // behind.
     for path in options
         .rewrite
         .address_map
@@ -129,61 +158,64 @@ fn run(
     if let Some(path) = &options.rewrite.debug_file {
         dwarf::open_separate(path, &file)?;
     }
-    let scratch = Scratch::new()?;
-    let stage = Stage::new(binary, &file, command, options.namespace, &scratch)
-        .map_err(blame_full_folder)?;
+    let scratch = ScratchFolder::new()?;
+    let stand_in = BinaryStandIn::new(binary, &file, command, options.namespace, &scratch)
+        .map_err(explain_full_disk)?;
     let input = match options.check {
         true => StandardInput::repeatable(&scratch)
             .context("cannot save the standard input")
-            .map_err(blame_full_folder)?,
+            .map_err(explain_full_disk)?,
         false => StandardInput::Inherited,
     };
-    let job = Job {
+    let job = OptimizeJob {
         binary,
         bytes: &bytes,
         options,
         scratch: &scratch,
-        workload: Workload::new(command, &stage, input, &options.stop)?,
+        workload: Workload::new(command, &stand_in, input, &options.stop)?,
         progress,
     };
 
     job.finish(output).map_err(|error| {
-        // The user must hear of files that were set aside, even if there is no report.
-        (stage.warnings().into_iter()).fold(error, |error, warning| anyhow!("{error:#}; {warning}"))
+        // A failed run has no report, yet the user must still hear of files that were set aside.
+        (stand_in.warnings().into_iter())
+            .fold(error, |error, warning| anyhow!("{error:#}; {warning}"))
     })
 }
 
-/// One call of [`optimize`].
-struct Job<'a> {
+/// What all the steps of one call of [`optimize`] share.
+struct OptimizeJob<'a> {
     binary: &'a Path,
     bytes: &'a InputFile,
     options: &'a OptimizeOptions,
-    scratch: &'a Scratch,
+    scratch: &'a ScratchFolder,
     workload: Workload<'a>,
     progress: Observer<'a>,
 }
 
-/// A rewritten file that lasts as long as this value.
-struct Rewritten {
+/// A rewritten copy of the binary in the temporary folder. It is deleted when this is dropped.
+struct TrialBinary {
     path: PathBuf,
     report: Report,
     _folder: TempDir,
 }
 
-impl Job<'_> {
+impl OptimizeJob<'_> {
+    /// Trains, checks, and writes the output.
     fn finish(&self, output: &Path) -> Result<Report> {
         let trained = self.train()?;
         let has_counts = !trained.profile.0.is_empty();
         let profile = ProfileSource::Value(&trained.profile.0);
-        let mut layout = Config::with_profile(&self.options.rewrite, Some(profile));
-        layout.functions.faulty = trained.culprits;
+        let mut config = Config::with_profile(&self.options.rewrite, Some(profile));
+        config.functions.faulty = trained.culprits;
         let mut warnings =
-            (self.settle_layout(&mut layout, trained.time)).map_err(blame_full_folder)?;
-        self.workload.check_stop()?;
-        // What is written must be what was checked.
+            (self.pin_until_check_passes(&mut config, trained.time)).map_err(explain_full_disk)?;
+        self.workload.ensure_not_stopped()?;
+        // The final rewrite opens the binary again, and must find the bytes that were checked.
         self.bytes.ensure_unchanged()?;
-        let mut report = rewrite_as(self.binary, output, &layout, self.progress)?.into_report();
-        warnings.extend(self.workload.stage.warnings());
+        let mut report =
+            rewrite_with_config(self.binary, output, &config, self.progress)?.into_report();
+        warnings.extend(self.workload.stand_in.warnings());
         if !has_counts {
             warnings
                 .push("there is nothing to gain: the command ran no function that can move".into());
@@ -192,8 +224,9 @@ impl Job<'_> {
         Ok(report)
     }
 
-    /// Saves the profile as soon as there is one, as it may have taken hours.
-    fn train(&self) -> Result<Trained> {
+    /// Makes the profile. If the user wants it kept, it is saved as soon as it exists, because it
+    /// may have taken hours and a later step may fail.
+    fn train(&self) -> Result<TrainingResult> {
         let mut kept = Ok(());
         let mut keep = |profile: &Profile| {
             if let Some(path) = &self.options.keep_profile {
@@ -204,34 +237,40 @@ impl Job<'_> {
             true => training::sample(self, &mut keep),
             false => training::count(self, &mut keep),
         };
-        kept.and(trained.map_err(blame_full_folder))
+        kept.and(trained.map_err(explain_full_disk))
     }
 
-    /// Pins functions in `layout` until its result passes the check. Returns what to say of that.
-    fn settle_layout(&self, layout: &mut Config, training_time: Duration) -> Result<Vec<String>> {
+    /// Pins functions in `config` until the binary that it gives passes the check. Returns warnings
+    /// that name those functions, and say what the check could not compare.
+    fn pin_until_check_passes(
+        &self,
+        config: &mut Config,
+        training_time: Duration,
+    ) -> Result<Vec<String>> {
         if !self.options.check {
             return Ok(Vec::new());
         }
-        let result = self.copy(layout, &[])?;
-        let mut check = self.in_check_phase(|| Check::start(&self.workload, training_time))?;
-        // If the original never ends, the result has nothing to live up to.
+        let result = self.rewrite_trial(config, &[])?;
+        let mut check =
+            self.in_check_phase(|| DifferentialCheck::start(&self.workload, training_time))?;
+        // If the original itself does not end in time, there is nothing to compare the result with.
         let difference = match check.first_original().status {
             Some(_) => self.in_check_phase(|| check.judge(&result.path))?,
             None => None,
         };
         if let Some(difference) = &difference {
-            let Some(culprits) = self.find_culprits(layout, &result, &mut check)? else {
-                check.tidy_up()?;
+            let Some(culprits) = self.find_culprits(config, &result, &mut check)? else {
+                check.restore_files()?;
                 bail!(
                     "the result differs from the original, whichever functions are pinned, so \
                      nothing was written: {difference}; if that is harmless, pass --no-check"
                 );
             };
-            layout.functions.faulty.extend(culprits);
+            config.functions.faulty.extend(culprits);
         }
         let mut warnings = check.warnings();
-        if !layout.functions.faulty.is_empty() {
-            let names = self.names(&layout.functions.faulty)?;
+        if !config.functions.faulty.is_empty() {
+            let names = self.names(&config.functions.faulty)?;
             let why = difference
                 .as_deref()
                 .unwrap_or("the training command fails");
@@ -240,37 +279,39 @@ impl Job<'_> {
         Ok(warnings)
     }
 
-    /// The functions whose pinning makes `result` pass.
+    /// Returns the addresses of functions whose pinning makes `result` pass, or `None` if no
+    /// pinning does. The list is empty if the difference turns out to have been chance.
     fn find_culprits(
         &self,
-        layout: &Config,
-        result: &Rewritten,
-        check: &mut Check,
+        config: &Config,
+        result: &TrialBinary,
+        check: &mut DifferentialCheck,
     ) -> Result<Option<Vec<u64>>> {
         let suspects = bisect::suspects(&self.input()?, &result.report);
         let found = bisect::culprits(&suspects, |pinned| {
-            let trial = self.copy(layout, pinned)?;
+            let trial = self.rewrite_trial(config, pinned)?;
             self.in_check_phase(|| check.passes(&trial.path))
         })?;
         if check.was_mistaken() {
-            check.tidy_up()?;
+            check.restore_files()?;
             return Ok(Some(Vec::new()));
         }
         let Some(culprits) = found else {
             return Ok(None);
         };
-        // A fault that comes and goes may have misled the search.
-        let cured = self.copy(layout, &culprits)?;
+        // An intermittent fault may have misled the bisection, so its answer gets the full check.
+        let cured = self.rewrite_trial(config, &culprits)?;
         let difference = self.in_check_phase(|| check.judge(&cured.path))?;
         Ok(difference.is_none().then_some(culprits))
     }
 
-    /// Rewrites the binary into the temporary folder, with more functions pinned.
-    fn copy(&self, config: &Config, pinned: &[u64]) -> Result<Rewritten> {
-        self.workload.check_stop()?;
+    /// Rewrites the binary into the temporary folder, as `config` says, and with the functions at
+    /// the `pinned` addresses pinned as well.
+    fn rewrite_trial(&self, config: &Config, pinned: &[u64]) -> Result<TrialBinary> {
+        self.workload.ensure_not_stopped()?;
         let mut config = Config {
             list_functions: self.options.check,
-            // None of these changes what is loaded.
+            // None of these three changes the code that runs, so a trial does without them.
             address_map: None,
             verify: false,
             heat_map: false,
@@ -279,8 +320,8 @@ impl Job<'_> {
         config.functions.faulty.extend(pinned);
         let folder = self.scratch.private_folder()?;
         let path = folder.path().join("copy");
-        Ok(Rewritten {
-            report: rewrite_as(self.binary, &path, &config, self.progress)
+        Ok(TrialBinary {
+            report: rewrite_with_config(self.binary, &path, &config, self.progress)
                 .map_err(|it| it.0)?
                 .report,
             path,
@@ -292,7 +333,7 @@ impl Job<'_> {
         Input::read(self.bytes)
     }
 
-    /// The functions at these addresses, as `-skip-funcs` takes them.
+    /// Lists the names of the functions at these addresses, for a warning.
     fn names(&self, addresses: &[u64]) -> Result<String> {
         let input = self.input()?;
         let ids = (addresses.iter()).filter_map(|&it| input.functions.containing(it));

@@ -1,4 +1,8 @@
-//! The temporary folder of one `optimize`.
+//! The temporary folder of one call of `optimize`.
+//!
+//! The training command may switch to another user, who must be able to reach the copy of the
+//! binary and to write counter files. So the folder cannot simply be private. Instead others can
+//! enter it but not list it, and what it holds has random names.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -8,19 +12,24 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tempfile::{Builder, TempDir};
 
-/// Others may pass through a folder with this mode, if they know a name in it, and cannot list it.
+use crate::support::files::OutputFile;
+
+/// The mode of a folder that others can pass through, if they know a name in it, but cannot list.
 pub(super) const PASSAGE: u32 = 0o711;
-/// Anybody who knows where it is may add a file, which nobody else can then replace or remove.
+/// The mode of a folder in which anybody who knows its path may create a file. The sticky bit keeps
+/// other users from replacing or removing that file.
 const DROP_BOX: u32 = 0o1733;
 const PRIVATE: u32 = 0o700;
 
-/// The training command may change to another user, so the folder itself is a passage.
-pub(super) struct Scratch {
+/// Everything in it is removed when this is dropped.
+pub(super) struct ScratchFolder {
+    /// The top, which has the mode [`PASSAGE`].
     folder: TempDir,
+    /// A folder inside it that only we can enter.
     private: TempDir,
 }
 
-impl Scratch {
+impl ScratchFolder {
     pub(super) fn new() -> Result<Self> {
         let parent = std::env::temp_dir();
         let make = || -> io::Result<Self> {
@@ -30,10 +39,10 @@ impl Scratch {
         };
         make()
             .with_context(|| format!("cannot make a temporary folder in {}", parent.display()))
-            .map_err(blame_full_folder)
+            .map_err(explain_full_disk)
     }
 
-    /// Where a folder belongs that the training command has to reach.
+    /// The parent for folders that the training command has to reach.
     pub(super) fn passage(&self) -> &Path {
         self.folder.path()
     }
@@ -48,20 +57,20 @@ impl Scratch {
         new_folder(self.private.path(), "copy-", PRIVATE).context("cannot make a temporary folder")
     }
 
-    /// An empty folder in which each user that the program runs as makes counter files of its own.
-    /// Its random name is written only in the instrumented copy.
+    /// Makes an empty folder in which the program, whichever user it runs as, can create counter
+    /// files. Its random name is written only in the instrumented copy.
     pub(super) fn drop_box(&self) -> Result<TempDir> {
         new_folder(self.passage(), "counts-", DROP_BOX).context("cannot make a temporary folder")
     }
 
     /// Fails unless there is room for a file of this size.
     pub(super) fn ensure_room(&self, size: u64) -> Result<()> {
-        let reserve = || crate::OutputFile::new(&self.private("room"))?.reserve(0..size);
+        let reserve = || OutputFile::new(&self.private("room"))?.reserve(0..size);
         reserve().context("there is no room for the counters")
     }
 }
 
-/// The mode is set afterwards, as the umask has no say in it.
+/// Makes a folder with a random name. The mode is set afterwards, so that the umask does not apply.
 pub(super) fn new_folder(parent: &Path, prefix: &str, mode: u32) -> io::Result<TempDir> {
     let folder = Builder::new()
         .prefix(prefix)
@@ -72,8 +81,8 @@ pub(super) fn new_folder(parent: &Path, prefix: &str, mode: u32) -> io::Result<T
     Ok(folder)
 }
 
-/// Names the cause, if writing to the temporary folder failed for lack of room.
-pub(super) fn blame_full_folder(error: anyhow::Error) -> anyhow::Error {
+/// Adds advice about `TMPDIR` to an error that was caused by a full disk or quota.
+pub(super) fn explain_full_disk(error: anyhow::Error) -> anyhow::Error {
     let mut causes = error
         .chain()
         .filter_map(|it| it.downcast_ref::<io::Error>());

@@ -1,4 +1,9 @@
-//! The standard streams of a command that runs more than once.
+//! The standard streams of a command that runs more than once: every run must get the same input,
+//! and the output of each is captured for comparison.
+//!
+//! Nothing here may block for good. The command may leave a daemon behind that holds its pipes
+//! open, and our own standard input may never end. So every loop polls, and watches a `has_ended`
+//! flag that is set when the command has exited.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Seek, SeekFrom, Write};
@@ -11,30 +16,35 @@ use std::time::Duration;
 use rustix::io::Errno;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::scratch::Scratch;
-use super::system::{Direction, is_ready};
+use super::scratch::ScratchFolder;
+use super::system::{PollDirection, is_ready};
 
-pub(super) const POLL: Duration = Duration::from_millis(10);
+/// How long a loop waits before it looks at its flags again.
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const CHUNK_SIZE: usize = 1 << 16;
 /// The most that a pipe holds under Linux's default limit.
 const PIPE_CAPACITY: usize = 1 << 20;
-/// So much of a stream is compared line by line. The rest counts as one line.
+/// At most this much of a stream is kept to be compared line by line. The rest is only hashed.
 const KEPT_BYTES: usize = 8 << 20;
 
-/// Our own standard input, as each run gets it.
+/// How our own standard input is passed to each run.
 pub(super) enum StandardInput {
-    /// There is one run, or it is a device such as `/dev/null`.
+    /// It is passed as it is, because there is only one run, or it is a device such as `/dev/null`.
     Inherited,
-    /// The first run has it to itself. Nobody would type the same again, so the others get nothing.
+    /// The first run gets the terminal. Nobody would type the same again, so later runs get
+    /// nothing.
     Terminal,
-    /// Each run reads on from this offset.
+    /// Each run reads the file from this offset. The handle shares its position with our standard
+    /// input.
     File(File, u64),
-    /// A pipe or a socket. What the first run is given is saved in this file, for the others.
+    /// A pipe or a socket. What the first run is given is saved in this file, and replayed to the
+    /// others.
     Recorded(File),
 }
 
 impl StandardInput {
-    pub(super) fn repeatable(scratch: &Scratch) -> io::Result<Self> {
+    /// Chooses the way that suits our standard input.
+    pub(super) fn repeatable(scratch: &ScratchFolder) -> io::Result<Self> {
         let mut file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
         let kind = file.metadata()?.file_type();
         Ok(if file.is_terminal() {
@@ -49,7 +59,7 @@ impl StandardInput {
         })
     }
 
-    /// If this gives a pipe, [`Self::feed`] has to fill it.
+    /// Returns the standard input for one run. If that is a pipe, [`Self::feed`] has to fill it.
     pub(super) fn open(&self, is_first: bool) -> io::Result<Stdio> {
         Ok(match self {
             Self::Terminal if !is_first => Stdio::null(),
@@ -62,8 +72,8 @@ impl StandardInput {
         })
     }
 
-    /// Returns when the input ends, the command closes it, or `has_ended` is set. So an input that
-    /// never ends, or never comes, holds nothing up.
+    /// Copies the input into `pipe`, and records it during the first run. Returns when the input
+    /// ends, the command closes the pipe, or `has_ended` is set.
     pub(super) fn feed(
         &self,
         pipe: ChildStdin,
@@ -92,9 +102,9 @@ impl StandardInput {
     }
 }
 
-/// `None` if nothing came within [`POLL`].
+/// Reads into `chunk`. Returns `None` if nothing came within [`POLL_INTERVAL`].
 fn read_soon(source: BorrowedFd, chunk: &mut [u8]) -> io::Result<Option<usize>> {
-    if !is_ready(source, Direction::Read, POLL) {
+    if !is_ready(source, PollDirection::Read, POLL_INTERVAL) {
         return Ok(None);
     }
     match rustix::io::read(source, chunk) {
@@ -103,10 +113,10 @@ fn read_soon(source: BorrowedFd, chunk: &mut [u8]) -> io::Result<Option<usize>> 
     }
 }
 
-/// Whether the command took all the bytes.
+/// Writes `bytes` to the non-blocking `pipe`. Returns whether the command took them all.
 fn send(mut pipe: &ChildStdin, mut bytes: &[u8], has_ended: &AtomicBool) -> bool {
     while !bytes.is_empty() && !has_ended.load(Ordering::Acquire) {
-        if is_ready(pipe.as_fd(), Direction::Write, POLL) {
+        if is_ready(pipe.as_fd(), PollDirection::Write, POLL_INTERVAL) {
             match pipe.write(bytes) {
                 Ok(size) => bytes = &bytes[size..],
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return false,
@@ -117,8 +127,9 @@ fn send(mut pipe: &ChildStdin, mut bytes: &[u8], has_ended: &AtomicBool) -> bool
     bytes.is_empty()
 }
 
-/// What the command writes to `pipe`, with a last line that stands for all past [`KEPT_BYTES`].
-/// A daemon that it leaves behind may hold the pipe open, so this ends when the command has.
+/// Returns what the command writes to `pipe`. If that exceeds [`KEPT_BYTES`], a last line with a
+/// hash stands for the rest. Once the command has ended, only about as much is read as can have
+/// been waiting in the pipe.
 pub(super) fn capture(pipe: impl AsFd, has_ended: &AtomicBool) -> io::Result<Vec<u8>> {
     let (mut kept, mut rest) = (Vec::new(), None::<Xxh3>);
     let (mut chunk, mut since_end) = (vec![0; CHUNK_SIZE], 0);
@@ -136,7 +147,9 @@ pub(super) fn capture(pipe: impl AsFd, has_ended: &AtomicBool) -> io::Result<Vec
         }
         kept.extend(&chunk[..size]);
         if kept.len() > KEPT_BYTES {
-            // A cut after so many lines, and not bytes, stays put when a number gains a digit.
+            // Cut after a number of lines that is a power of two. Unlike a cut after a number of
+            // bytes, that falls at the same line in two runs even if some number has gained a
+            // digit.
             let ends = Vec::from_iter(memchr::memchr_iter(b'\n', &kept[..KEPT_BYTES]));
             let cut = (ends.len().checked_ilog2()).map_or(KEPT_BYTES, |it| ends[(1 << it) - 1] + 1);
             rest.insert(Xxh3::new()).update(&kept.split_off(cut));

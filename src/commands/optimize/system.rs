@@ -1,4 +1,4 @@
-//! The few system calls of `optimize` that have no safe form.
+//! The system calls of `optimize` that need `unsafe`: private mounts, new sessions and `poll`.
 
 #![allow(unsafe_code)]
 
@@ -23,18 +23,21 @@ fn succeeded(result: libc::c_int) -> io::Result<libc::c_int> {
     }
 }
 
-/// One file in the place of another, for a command and its children. Nobody else sees a change.
+/// A bind mount of one file over another, in a mount namespace that only a command and its
+/// descendants see.
 #[derive(Clone)]
 pub(super) struct PrivateMount {
     file: CString,
     place: CString,
-    /// The lines that map our user and our group to themselves, if it takes a user namespace.
+    /// If a user namespace is needed: the contents of `uid_map` and `gid_map`, which map our user
+    /// and our group to themselves.
     identity_maps: Option<[String; 2]>,
 }
 
 impl PrivateMount {
-    /// `None` if the system does not allow it. With `as_user` it is made in a user namespace, which
-    /// takes no privilege, and in which nobody can become another user.
+    /// Prepares to mount `file` over `place`, or returns `None` if the system does not allow it.
+    /// With `as_user` the mount is made in a user namespace, which needs no privilege, but in which
+    /// no process can become another user.
     pub(super) fn new(file: &Path, place: &Path, as_user: bool) -> Option<Self> {
         let name = |path: &Path| CString::new(path.as_os_str().as_bytes()).ok();
         let ids = [geteuid().as_raw(), getegid().as_raw()];
@@ -43,7 +46,9 @@ impl PrivateMount {
             place: name(place)?,
             identity_maps: as_user.then(|| ids.map(|id| format!("{id} {id} 1"))),
         };
-        // A child process tries it, and reports success by an error that none of the calls gives.
+        // Try the mount in a child process, between `fork` and `exec`. The child never executes
+        // anything: it reports success by failing with an error that none of the system calls
+        // gives.
         let mut trial = Command::new("/");
         mount.apply_to(&mut trial);
         // SAFETY: the closure calls nothing.
@@ -56,6 +61,7 @@ impl PrivateMount {
         self.identity_maps.is_some()
     }
 
+    /// Makes `command` set up the namespace and the mount just before its `exec`.
     pub(super) fn apply_to(&self, command: &mut Command) {
         let mount = self.clone();
         // SAFETY: `enter` makes only system calls, and allocates nothing.
@@ -86,35 +92,36 @@ impl PrivateMount {
                 libc::mount(source.as_ptr(), target.as_ptr(), null(), flags, null())
             })
         };
-        // Otherwise the next mount could spread to the rest of the system.
+        // Stop mount propagation, or the bind mount could spread to the rest of the system.
         mount(c"none", c"/", libc::MS_REC | libc::MS_SLAVE)?;
         mount(&self.file, &self.place, libc::MS_BIND).map(drop)
     }
 }
 
-/// The command will lead a process group that has no terminal, so that it can be ended with all its
-/// children, and cannot wait for a person.
+/// Makes `command` lead a new session. It then has a process group by which all its descendants can
+/// be killed, and no terminal at which it could wait for a person.
 pub(super) fn start_in_new_session(command: &mut Command) {
     // SAFETY: setsid is async-signal-safe, and the closure does nothing else.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Direction {
+pub(super) enum PollDirection {
     Read,
     Write,
 }
 
-/// Whether reading or writing would return at once, or comes to do so within `patience`.
-pub(super) fn is_ready(file: BorrowedFd, direction: Direction, patience: Duration) -> bool {
+/// Waits up to `timeout` until `file` can be read or written without blocking. Returns whether it
+/// can.
+pub(super) fn is_ready(file: BorrowedFd, direction: PollDirection, timeout: Duration) -> bool {
     let mut request = libc::pollfd {
         fd: file.as_raw_fd(),
         events: match direction {
-            Direction::Read => libc::POLLIN,
-            Direction::Write => libc::POLLOUT,
+            PollDirection::Read => libc::POLLIN,
+            PollDirection::Write => libc::POLLOUT,
         },
         revents: 0,
     };
     // SAFETY: the pointer is to one request, which outlives the call.
-    unsafe { libc::poll(&mut request, 1, patience.as_millis() as libc::c_int) > 0 }
+    unsafe { libc::poll(&mut request, 1, timeout.as_millis() as libc::c_int) > 0 }
 }

@@ -1,38 +1,39 @@
-//! The direct calls of the binary, and what a compiler could see of the functions that they reach.
+//! An index of the binary's direct calls, and what a compiler could have seen of each callee.
 
 use std::collections::BTreeSet;
 
 use hashbrown::HashMap;
-use object::LittleEndian as LE;
-use object::elf::{self, Rela64};
+use object::elf;
 
 use crate::analysis::{Mark, Survey};
-use crate::binary::{Input, SymbolFacts};
+use crate::binary::SymbolFacts;
 use crate::ir::{FunctionId, SiteKind};
 use crate::isa::{ControlFlow, RegisterSet};
 
-/// A direct call of a function, or a jump to it.
+/// A direct call of a function, or a direct jump to its entry from outside it, such as a tail call.
 #[derive(Clone, Copy)]
-pub(super) struct Call {
+pub(super) struct DirectCall {
     pub(super) caller: FunctionId,
+    /// The address of the instruction.
     pub(super) address: u64,
-    /// Unset for a jump.
+    /// The return address, or `None` for a jump.
     pub(super) returns_to: Option<u64>,
 }
 
-pub(super) struct Callers<'a> {
+pub(super) struct CallerIndex<'a> {
     pub(super) survey: &'a Survey<'a>,
-    by_callee: HashMap<FunctionId, Vec<Call>>,
+    by_callee: HashMap<FunctionId, Vec<DirectCall>>,
 }
 
-/// The registers that a function and all that it calls leave alone.
-pub(super) struct Spared {
+/// The registers that neither a function nor anything that it calls writes.
+pub(super) struct UnclobberedRegisters {
     pub(super) registers: RegisterSet,
-    /// It has an indirect jump, which is a `switch` or else a tail call that may return anything.
-    pub(super) dispatches: bool,
+    /// Whether that code has an indirect jump. It is probably a `switch`, but may be a tail call,
+    /// which could return a value in any register.
+    pub(super) has_indirect_jump: bool,
 }
 
-impl<'a> Callers<'a> {
+impl<'a> CallerIndex<'a> {
     pub(super) fn find(survey: &'a Survey<'a>) -> Self {
         let (functions, mut by_callee) = (&survey.input.functions, HashMap::<_, Vec<_>>::new());
         for caller in functions.ids() {
@@ -41,7 +42,7 @@ impl<'a> Callers<'a> {
                 let (target, is_call) = (site.target(code.address), site.kind == SiteKind::Call);
                 let is_loop = !is_call && functions[caller].range().contains(&target);
                 if !is_loop && let Some(callee) = functions.starting_at(target) {
-                    by_callee.entry(callee).or_default().push(Call {
+                    by_callee.entry(callee).or_default().push(DirectCall {
                         caller,
                         address: code.address + u64::from(site.offset),
                         returns_to: is_call.then_some(code.address + u64::from(site.end())),
@@ -52,20 +53,23 @@ impl<'a> Callers<'a> {
         Self { survey, by_callee }
     }
 
-    pub(super) fn of(&self, function: FunctionId) -> &[Call] {
+    /// The direct calls of `function`, and the jumps to it.
+    pub(super) fn of(&self, function: FunctionId) -> &[DirectCall] {
         self.by_callee.get(&function).map_or(&[], Vec::as_slice)
     }
 
-    /// `function`, and all that end in a jump to it and so return what it returns.
+    /// Returns `function` and all the functions that reach it by tail calls, and so return what it
+    /// returns.
     pub(super) fn with_tail_callers(&self, function: FunctionId) -> BTreeSet<FunctionId> {
-        self.closure(function, |call| call.returns_to.is_none())
+        self.transitive_callers(function, |call| call.returns_to.is_none())
     }
 
-    /// `function`, and the functions that reach it by calls that pass the `test`.
-    pub(super) fn closure(
+    /// Returns `function` and all the functions that reach it by a chain of calls that pass the
+    /// `test`. A split-off part, such as `.cold`, brings its parent function along.
+    pub(super) fn transitive_callers(
         &self,
         function: FunctionId,
-        test: impl Fn(&Call) -> bool,
+        test: impl Fn(&DirectCall) -> bool,
     ) -> BTreeSet<FunctionId> {
         let (mut found, mut pending) = (BTreeSet::from([function]), vec![function]);
         while let Some(callee) = pending.pop() {
@@ -79,9 +83,11 @@ impl<'a> Callers<'a> {
         found
     }
 
-    /// Whether anything but a direct call may enter it: a pointer, or another module.
-    pub(super) fn may_have_others(&self, function: FunctionId) -> bool {
+    /// Whether `function` may be entered other than by a direct call: through a pointer, or from
+    /// another module.
+    pub(super) fn may_have_indirect_callers(&self, function: FunctionId) -> bool {
         let survey = self.survey;
+        // Without kept relocations, only a position-independent file reveals all its pointers.
         let shows_all =
             survey.references.are_complete || survey.input.file.is_position_independent();
         let mark = survey.initial_mark(function);
@@ -99,7 +105,8 @@ impl<'a> Callers<'a> {
         })
     }
 
-    /// Whether a compiler could see that it never returns: it has no return and no tail call.
+    /// Whether a compiler could see that `function` never returns: it has no return and no tail
+    /// call.
     pub(super) fn never_returns(&self, function: FunctionId) -> bool {
         let (input, units, mut reader) = (
             self.survey.input,
@@ -117,15 +124,16 @@ impl<'a> Callers<'a> {
         })
     }
 
-    /// GCC lets a caller keep values in whichever registers it has seen the callee leave alone.
-    /// `None` if it cannot have seen that, as the function calls something unknown.
-    pub(super) fn spared_by(&self, function: FunctionId) -> Option<Spared> {
+    /// Returns the registers that GCC's `-fipa-ra` may have let callers keep values in across a
+    /// call of `function`. Returns `None` if GCC cannot have known, because the function calls
+    /// something unknown, or if it never returns.
+    pub(super) fn unclobbered_by(&self, function: FunctionId) -> Option<UnclobberedRegisters> {
         let (input, mut reader) = (
             self.survey.input,
             self.survey.input.isa.patching.effect_reader(),
         );
         let (mut seen, mut pending) = (BTreeSet::from([function]), vec![function]);
-        let (mut written, mut returns, mut dispatches) = (RegisterSet::NONE, false, false);
+        let (mut written, mut returns, mut has_indirect_jump) = (RegisterSet::NONE, false, false);
         while let Some(id) = pending.pop() {
             for (_, effects) in reader.all(input.code(id), input.functions[id].address) {
                 written = written.with(effects.writes);
@@ -139,26 +147,15 @@ impl<'a> Callers<'a> {
                         let callee = input.functions.containing(target)?;
                         pending.extend(seen.insert(callee).then_some(callee));
                     }
-                    ControlFlow::Dispatch => dispatches = true,
+                    ControlFlow::Dispatch => has_indirect_jump = true,
                     ControlFlow::Return => returns = true,
                     ControlFlow::Next | ControlFlow::Trap => {}
                 }
             }
         }
-        returns.then_some(Spared {
+        returns.then_some(UnclobberedRegisters {
             registers: RegisterSet::ALL.without(written),
-            dispatches,
+            has_indirect_jump,
         })
     }
-}
-
-/// The name of the symbol that the loader puts in the GOT entry at `slot`.
-pub(super) fn import_at<'a>(input: &Input<'a>, slot: u64) -> Option<&'a [u8]> {
-    let tables = input.file.sections.iter();
-    let tables = tables.filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
-    let mut entries = tables.flat_map(|it| it.records::<Rela64<LE>>());
-    let entry = entries.find(|entry| entry.r_offset.get(LE) == slot)?;
-    let table = &input.dynamic_symbols;
-    let symbol = table.symbols.get(entry.r_sym(LE, false) as usize)?;
-    Some(table.name(symbol))
 }

@@ -1,27 +1,32 @@
-//! Runs the objects' constructors after the binary's last.
+//! Makes the objects' constructors run after the binary's own.
+//!
+//! The binary's `.init_array` has no room to grow. So its last slot is pointed at a small routine,
+//! which calls the constructor that was there and then each of the patch's.
 
 use anyhow::{Context, Result, ensure};
 use object::LittleEndian as LE;
-use object::elf::{self, Rela64};
+use object::elf;
 use relace_linker::{BlockId, EdgeKind, LinkGraph, Loaded, Target};
 
-use super::bindings::Bindings;
-use super::dynamic::Relocation;
-use super::graft::{Place, Sections, anchor};
+use super::bindings::PatchBindings;
+use super::dynamic::NewDynamicRelocation;
+use super::lookup::dynamic_relocations;
+use super::sections::{BlockPosition, PatchSections};
 use crate::binary::Elf;
 use crate::isa::RelocationKind;
-use crate::rewrite::emit::Patch;
-use crate::rewrite::emit::placed_address;
+use crate::rewrite::emit::{Patch, placed_address};
 use crate::rewrite::place::Graft;
 
-/// A routine that takes the last slot of the binary's `.init_array`.
-pub(super) struct StartUp {
+/// The routine that calls the constructors.
+pub(super) struct ConstructorChain {
+    /// The address of the last slot of the binary's `.init_array`.
     slot: u64,
     routine: BlockId,
 }
 
-/// The objects' constructors, in order. Refuses what else would need the loader's help.
-pub(super) fn list(loaded: &Loaded, graph: &LinkGraph) -> Result<Vec<Place>> {
+/// Returns the objects' constructors, in order. Fails if the objects need any other help from the
+/// dynamic loader at start-up or exit, such as thread-local storage or destructors.
+pub(super) fn list(loaded: &Loaded, graph: &LinkGraph) -> Result<Vec<BlockPosition>> {
     let blocks = |name| {
         graph
             .find_section(name)
@@ -45,63 +50,62 @@ pub(super) fn list(loaded: &Loaded, graph: &LinkGraph) -> Result<Vec<Place>> {
     );
     let edges = blocks(".init_array").iter().flat_map(|&it| graph.edges(it));
     let places = edges.map(|edge| {
-        let (block, offset) = graph.locate(edge.target)?;
-        Some((
-            block,
-            offset.checked_add_signed(edge.addend.try_into().ok()?)?,
-        ))
+        let base = BlockPosition::locate(edge.target, graph)?;
+        Some(
+            base.at(base
+                .offset
+                .checked_add_signed(edge.addend.try_into().ok()?)?),
+        )
     });
     (places.collect::<Option<_>>()).context("a constructor of the patch lies outside it")
 }
 
+/// Writes the routine, if there are any `constructors`.
 pub(super) fn add(
-    constructors: &[Place],
-    bindings: &mut Bindings,
-    sections: &Sections,
+    constructors: &[BlockPosition],
+    bindings: &mut PatchBindings,
+    sections: &PatchSections,
     graft: &mut Graft,
     graph: &mut LinkGraph,
-) -> Result<Option<StartUp>> {
+) -> Result<Option<ConstructorChain>> {
     if constructors.is_empty() {
         return Ok(None);
     }
     let (slot, last) = last_constructor(&bindings.input.file)
         .context("it has no constructor of its own that those of the patch could follow")?;
-    let mut all: Vec<Target> = vec![bindings.own(last, graph)];
-    all.extend(constructors.iter().map(|&place| anchor(place, graph)));
+    let mut all: Vec<Target> = vec![bindings.bind_address(last, graph)];
+    all.extend(constructors.iter().map(|&place| place.to_target(graph)));
     let routine = graft.add_routine("patch.constructors".into(), sections, graph, |batch| {
         bindings.input.isa.patching.call_each(&all, batch)
     })?;
-    Ok(Some(StartUp { slot, routine }))
+    Ok(Some(ConstructorChain { slot, routine }))
 }
 
-/// Its slot, and its address.
+/// Returns the address of the last slot of `.init_array`, and that of the function in it.
 fn last_constructor(file: &Elf) -> Option<(u64, u64)> {
     let array = file.section_of_kind(elf::SHT_INIT_ARRAY)?;
     let slot = array.address + array.size.checked_sub(8)?;
-    let tables = file
-        .sections
-        .iter()
-        .filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
-    let mut entries = tables.flat_map(|it| it.records::<Rela64<LE>>());
-    match entries.find(|entry| entry.r_offset.get(LE) == slot) {
+    match dynamic_relocations(file).find(|entry| entry.r_offset.get(LE) == slot) {
         Some(entry) => (file.relocation_kind(entry) == RelocationKind::Relative)
             .then(|| (slot, entry.r_addend.get(LE) as u64)),
         None => Some((slot, file.read_u64(slot)?)),
     }
 }
 
-impl StartUp {
+impl ConstructorChain {
+    /// Points the slot at the routine, which must have an address by now.
     pub(super) fn install(
         self,
         file: &Elf,
         graph: &LinkGraph,
-        relocations: &mut Vec<Relocation>,
+        relocations: &mut Vec<NewDynamicRelocation>,
         graft: &mut Graft,
     ) -> Result<()> {
         let value = placed_address(graph, self.routine, 0)?;
         if file.is_position_independent() {
-            // It is applied after the binary's own for that slot.
-            relocations.push(Relocation {
+            // The binary has its own relocation for the slot. This one is applied later, and so
+            // overrides it.
+            relocations.push(NewDynamicRelocation {
                 place: self.slot,
                 symbol: None,
                 addend: value,

@@ -1,55 +1,60 @@
-//! Adds relocations, symbols and versions to the tables that the loader reads.
+//! Appends the patch's relocations and imports to the dynamic loader's tables: `.rela.dyn`,
+//! `.dynsym`, `.dynstr`, `.gnu.version` and `.gnu.version_r`.
+//!
+//! This file only supplies the new records, and the new sizes for `.dynamic`. The rewrite moves
+//! each table that grows to the new segment. Existing records keep their indices and offsets.
 
 use anyhow::{Context, Result};
 use object::elf::{self, DynamicTag, SymbolInfo, Vernaux, Verneed};
 use object::{LittleEndian as LE, U32, pod};
 use relace_linker::{EdgeKind, LinkGraph};
 
-use super::bindings::Pointer;
-use super::libraries::{Export, record};
+use super::bindings::LoadTimePointer;
+use super::libraries::{LibraryExport, record};
 use crate::binary::{Elf, Input, Section, Symbol};
-use crate::rewrite::emit::Patch;
-use crate::rewrite::emit::placed_address;
+use crate::rewrite::emit::{Patch, placed_address};
 use crate::rewrite::output::Extension;
 use crate::rewrite::place::Graft;
 
-/// In `.gnu.version`: any version will do.
+/// `VER_NDX_GLOBAL`: in `.gnu.version`, the symbol asks for no particular version.
 const UNVERSIONED: u16 = 1;
-/// A `Verneed` with one `Vernaux`.
+/// The size of a `Verneed` record together with one `Vernaux`.
 const NEED_SIZE: u32 = 32;
 
-pub(super) struct Relocation {
+/// A relocation that will be appended to `.rela.dyn`.
+pub(super) struct NewDynamicRelocation {
     pub(super) place: u64,
-    /// An entry of `.dynsym`; without one, the addend counts from where the file is loaded.
+    /// An index into `.dynsym`. Without one, the relocation is relative to the load address.
     pub(super) symbol: Option<u32>,
     pub(super) addend: u64,
 }
 
-/// The symbols of the graph must have their values, which is zero for an import.
-pub(super) fn relocations(pointers: &[Pointer], graph: &LinkGraph) -> Result<Vec<Relocation>> {
-    let relocation = |&Pointer {
-                          block,
-                          edge,
-                          symbol,
-                      }| {
-        let target = graph.address_of(edge.target);
-        Ok(Relocation {
-            place: placed_address(graph, block, edge.offset)?,
-            symbol,
+/// Makes a relocation for each pointer. The graph's symbols must have their values, which is zero
+/// for an import.
+pub(super) fn relocations(
+    pointers: &[LoadTimePointer],
+    graph: &LinkGraph,
+) -> Result<Vec<NewDynamicRelocation>> {
+    let relocation = |pointer: &LoadTimePointer| {
+        let target = graph.address_of(pointer.edge.target);
+        Ok(NewDynamicRelocation {
+            place: placed_address(graph, pointer.block, pointer.edge.offset)?,
+            symbol: pointer.symbol,
             addend: (target.context("a pointer of the patch names something undefined")?)
-                .wrapping_add_signed(edge.addend),
+                .wrapping_add_signed(pointer.edge.addend),
         })
     };
     pointers.iter().map(relocation).collect()
 }
 
+/// Records in `graft` how the tables must grow.
 pub(super) fn extend(
     input: &Input,
-    relocations: &[Relocation],
-    imports: &[Export],
+    relocations: &[NewDynamicRelocation],
+    imports: &[LibraryExport],
     graft: &mut Graft,
 ) -> Result<()> {
-    let mut tables = Tables {
+    let mut tables = LoaderTableEditor {
         file: &input.file,
         graft,
     };
@@ -63,30 +68,28 @@ pub(super) fn extend(
     Ok(())
 }
 
-struct Tables<'a> {
+/// Its methods return `None` if a table is missing or malformed.
+struct LoaderTableEditor<'a> {
     file: &'a Elf<'a>,
     graft: &'a mut Graft,
 }
 
-impl<'a> Tables<'a> {
-    /// Where the value is, and what it is.
-    fn entry(&self, wanted: DynamicTag) -> Option<(u64, u64)> {
-        self.file.dynamic_entry(wanted)
-    }
-
+impl<'a> LoaderTableEditor<'a> {
+    /// The section whose address the entry `tag` of `.dynamic` gives, with its index.
     fn table(&self, tag: DynamicTag) -> Option<(usize, &'a Section<'a>)> {
-        let (_, address) = self.entry(tag)?;
+        let (_, address) = self.file.dynamic_entry(tag)?;
         let mut sections = self.file.sections.iter().enumerate();
         sections.find(|(_, it)| it.is_loaded() && it.address == address && !it.data.is_empty())
     }
 
+    /// Changes the value of the entry `tag` of `.dynamic`.
     fn set(&mut self, tag: DynamicTag, value: u64) -> Option<()> {
-        let (place, _) = self.entry(tag)?;
+        let (place, _) = self.file.dynamic_entry(tag)?;
         (self.graft.patches).push(Patch::field(place, EdgeKind::Pointer64, value));
         Some(())
     }
 
-    /// Returns the table's new size.
+    /// Appends `tail` to a table, and adds `more_records` to its `sh_info`. Returns its new size.
     fn append(&mut self, tag: DynamicTag, tail: Vec<u8>, more_records: u32) -> Option<u64> {
         let (section, old) = self.table(tag)?;
         let size = old.size + tail.len() as u64;
@@ -99,7 +102,7 @@ impl<'a> Tables<'a> {
         Some(size)
     }
 
-    fn add_relocations(&mut self, relocations: &[Relocation]) -> Option<()> {
+    fn add_relocations(&mut self, relocations: &[NewDynamicRelocation]) -> Option<()> {
         let types = &self.file.isa.relocations;
         let words = relocations.iter().flat_map(|it| {
             let kind = it.symbol.map_or(types.relative, |_| types.absolute);
@@ -113,8 +116,9 @@ impl<'a> Tables<'a> {
         self.set(elf::DT_RELASZ, size)
     }
 
-    /// The hash tables stay as they are: nobody looks up what is undefined.
-    fn add_imports(&mut self, imports: &[Export]) -> Option<()> {
+    /// Adds undefined symbols. The hash tables stay as they are, since only defined symbols are
+    /// looked up.
+    fn add_imports(&mut self, imports: &[LibraryExport]) -> Option<()> {
         let (start, mut strings) = (self.table(elf::DT_STRTAB)?.1.size as usize, Vec::new());
         let mut add_string = |text: &[u8]| {
             let offset = (start + strings.len()) as u32;
@@ -122,7 +126,7 @@ impl<'a> Tables<'a> {
             offset
         };
         let needs = self.table(elf::DT_VERNEED).map(|it| it.1);
-        let (last_need, mut number) = needs.map_or(Some((0, 0)), |it| self.survey_needs(it))?;
+        let (last_need, mut number) = needs.map_or(Some((0, 0)), |it| self.scan_needs(it))?;
         let (mut symbols, mut versions, mut new_needs) = (Vec::new(), Vec::new(), Vec::new());
         for import in imports {
             let kind = if import.is_function {
@@ -135,13 +139,16 @@ impl<'a> Tables<'a> {
                 st_info: SymbolInfo::new(elf::STB_GLOBAL, kind),
                 ..Symbol::default()
             }));
-            // With no version the loader takes the oldest, which may have another ABI.
+            // Ask for the library's default version if we can. Without a version the loader takes
+            // the oldest, which may have another ABI.
             let Some((name, hash)) = import.version.as_ref().filter(|_| needs.is_some()) else {
                 versions.extend(UNVERSIONED.to_le_bytes());
                 continue;
             };
             number = number.checked_add(1).filter(|&it| it < 0x8000)?;
             versions.extend(number.to_le_bytes());
+            // Each import gets a `Verneed` of its own: `vn_version` and `vn_cnt`, `vn_file`,
+            // `vn_aux`, `vn_next`.
             let need = [
                 1 | 1 << 16,
                 add_string(import.library.as_bytes()),
@@ -149,12 +156,13 @@ impl<'a> Tables<'a> {
                 NEED_SIZE,
             ];
             new_needs.extend(need);
+            // Its `Vernaux`: `vna_hash`, `vna_flags` and `vna_other`, `vna_name`, `vna_next`.
             new_needs.extend([*hash, u32::from(number) << 16, add_string(name), 0]);
         }
         let size = self.append(elf::DT_STRTAB, strings, 0)?;
         self.set(elf::DT_STRSZ, size)?;
         self.append(elf::DT_SYMTAB, symbols, 0)?;
-        if self.entry(elf::DT_VERSYM).is_some() {
+        if self.file.dynamic_entry(elf::DT_VERSYM).is_some() {
             self.append(elf::DT_VERSYM, versions, 0)?;
         }
         match needs.filter(|_| !new_needs.is_empty()) {
@@ -163,9 +171,12 @@ impl<'a> Tables<'a> {
         }
     }
 
-    /// The offset of the last record, and the highest number that any version has.
-    fn survey_needs(&self, table: &Section) -> Option<(usize, u16)> {
-        let defined = self.entry(elf::DT_VERDEFNUM).map_or(0, |it| it.1 as u16);
+    /// Returns the offset of the last `Verneed` in `table`, and the highest version index in use.
+    fn scan_needs(&self, table: &Section) -> Option<(usize, u16)> {
+        let defined = self
+            .file
+            .dynamic_entry(elf::DT_VERDEFNUM)
+            .map_or(0, |it| it.1 as u16);
         let (mut offset, mut highest) = (0, defined.max(UNVERSIONED));
         loop {
             let need = record::<Verneed<LE>>(table.data, offset)?;
@@ -182,7 +193,8 @@ impl<'a> Tables<'a> {
         }
     }
 
-    /// Chains the `words` of new records to the record at the offset `last`.
+    /// Appends the `words` of new `Verneed` records, and links them to the old last one, which is
+    /// at the offset `last`.
     fn add_needs(&mut self, table: &Section, last: usize, mut words: Vec<u32>) -> Option<()> {
         const NEXT: usize = std::mem::offset_of!(Verneed<LE>, vn_next);
         let count = 4 * words.len() as u32 / NEED_SIZE;

@@ -1,14 +1,19 @@
-//! The way from the entry of a diverted function to the patch.
+//! Redirects the entry of each patched function to the patch, through the wrappers that it needs.
+//!
+//! The chain is built from its far end. It ends at the replacement, or at the old body (the
+//! rewritten copy of the function) if there are only hooks. A wrapper that restores registers may
+//! go in front of a replacement, and one wrapper for each hook in front of that. The first link of
+//! the chain is then entered in the address map as the place to which the function moved.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use relace_linker::{AddressMap, Batch, BlockId, Label, LinkGraph, SymbolId, Target, demangle};
 
-use super::diversions::{Diversion, Diversions};
-use super::graft::{Place, Sections, anchor};
-use super::lookup::REAL;
-use super::review::Wrapping;
+use super::lookup::REAL_PREFIX;
+use super::patched_functions::{PatchedFunction, PatchedFunctions};
+use super::review::WrapperPlan;
+use super::sections::{BlockPosition, PatchSections};
 use crate::analysis::{Mark, Survey};
 use crate::binary::Input;
 use crate::ir::FunctionId;
@@ -18,36 +23,39 @@ use crate::rewrite::place::Graft;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
 use crate::support::ranges::range_at;
 
-/// Where a function is entered now.
-pub(super) struct Entry {
+/// The new entry of a patched function.
+pub(super) struct PatchedEntry {
     pub(super) function: FunctionId,
     name: String,
-    /// Those of its replacement, if it has one.
+    /// The symbols of its replacement, if it has one.
     pub(super) symbols: Vec<SymbolId>,
+    /// The rewritten copy of the function, which `__real_NAME` names.
     pub(super) old_body: BlockId,
-    start: Place,
+    /// The first code that a call now runs, and its size.
+    start: BlockPosition,
     size: u64,
 }
 
 /// What the wrappers are made from.
-pub(super) struct Wrappers<'a> {
-    pub(super) wrappings: BTreeMap<FunctionId, Wrapping>,
-    /// A word that holds the address of the function that finds `errno`.
+pub(super) struct WrapperInputs<'a> {
+    pub(super) wrapper_plans: BTreeMap<FunctionId, WrapperPlan>,
+    /// A word that holds the address of the function that returns `&errno`.
     pub(super) errno_locator: Option<Target>,
-    pub(super) sections: &'a Sections,
+    pub(super) sections: &'a PatchSections,
 }
 
-impl Diversions {
-    /// Adds the wrappers, and makes the address map and the moved code lead to them.
-    pub(super) fn divert(
+impl PatchedFunctions {
+    /// Writes the wrappers, and makes the address map and the rewritten code lead to the new
+    /// entries.
+    pub(super) fn redirect_entries(
         self,
         survey: &Survey,
         plan: &Plan,
         code: &Code,
-        wrappers: Wrappers,
+        wrappers: WrapperInputs,
         graft: &mut Graft,
         graph: &mut LinkGraph,
-    ) -> Result<Vec<Entry>> {
+    ) -> Result<Vec<PatchedEntry>> {
         let bodies: BTreeMap<FunctionId, BlockId> = (code.groups.iter())
             .flat_map(|group| {
                 group
@@ -57,54 +65,72 @@ impl Diversions {
             .collect();
         let (sections, errno) = (wrappers.sections, wrappers.errno_locator);
         let mut batch = Batch::default();
-        let features = batch.zero_block(sections.zeros, 4, 4);
-        let features = graph.append(batch).block(features).into();
+        // A word in which the hooks' wrappers cache which registers this processor has to save.
+        let cpu_features = batch.zero_block(sections.zeros, 4, 4);
+        let cpu_features = graph.append(batch).block(cpu_features).into();
         let mut entries = Vec::new();
-        for (function, diversion) in self.all {
-            let Diversion {
+        for (function, patched) in self.all {
+            let PatchedFunction {
                 name,
                 replacement,
                 hooks,
-            } = diversion;
+            } = patched;
             if let Fate::Pinned(reason) = plan.fate(function) {
                 bail!("`{}` cannot be changed: {reason}", demangle(&name));
             }
             let old_body = *bodies
                 .get(&function)
                 .context("a function has no new body")?;
-            let wrapping = &wrappers.wrappings[&function];
-            let wrapped = |place, stack, graph: &mut LinkGraph| Wrapped {
-                callee: anchor(place, graph),
+            let wrapper_plan = &wrappers.wrapper_plans[&function];
+            let wrapped = |place: BlockPosition, stack, graph: &mut LinkGraph| Wrapped {
+                callee: place.to_target(graph),
                 stack,
             };
             let old_size = graph.block_size(old_body).into();
-            (graft.labels).push(Label::new(old_body, 0, old_size, format!("{REAL}{name}")));
+            (graft.labels).push(Label::new(
+                old_body,
+                0,
+                old_size,
+                format!("{REAL_PREFIX}{name}"),
+            ));
             let (mut start, mut size) = replacement
                 .as_ref()
-                .map_or(((old_body, 0), old_size), |it| (it.place, it.size));
-            let whole = |block, graph: &LinkGraph| ((block, 0), graph.block_size(block).into());
-            if let Some((spared, stack)) = wrapping.replacement {
+                .map_or((BlockPosition::start_of(old_body), old_size), |it| {
+                    (it.place, it.size)
+                });
+            let whole = |block, graph: &LinkGraph| {
+                (
+                    BlockPosition::start_of(block),
+                    graph.block_size(block).into(),
+                )
+            };
+            if let Some((unclobbered, stack)) = wrapper_plan.replacement {
                 let call = wrapped(start, stack, graph);
-                let write = |batch: &mut Batch| {
-                    survey.input.isa.patching.call_sparing(&call, spared, batch)
-                };
-                let block = graft.add_routine(format!("{name}.wrapper"), sections, graph, write)?;
-                (start, size) = whole(block, graph);
-            }
-            for (number, (hook, &stack)) in hooks.iter().zip(&wrapping.hooks).enumerate().rev() {
-                let (call, next) = (wrapped(hook.0, stack, graph), anchor(start, graph));
                 let write = |batch: &mut Batch| {
                     survey
                         .input
                         .isa
                         .patching
-                        .call_before(&call, next, features, errno, batch)
+                        .call_sparing(&call, unclobbered, batch)
+                };
+                let block = graft.add_routine(format!("{name}.wrapper"), sections, graph, write)?;
+                (start, size) = whole(block, graph);
+            }
+            for (number, (hook, &stack)) in hooks.iter().zip(&wrapper_plan.hooks).enumerate().rev()
+            {
+                let (call, next) = (wrapped(hook.place, stack, graph), start.to_target(graph));
+                let write = |batch: &mut Batch| {
+                    survey
+                        .input
+                        .isa
+                        .patching
+                        .call_before(&call, next, cpu_features, errno, batch)
                 };
                 let block =
                     graft.add_routine(format!("{name}.hook.{number}"), sections, graph, write)?;
                 (start, size) = whole(block, graph);
             }
-            entries.push(Entry {
+            entries.push(PatchedEntry {
                 function,
                 name,
                 symbols: replacement.map(|it| it.symbols).unwrap_or_default(),
@@ -113,17 +139,23 @@ impl Diversions {
                 size,
             });
         }
-        lead_to(&entries, survey.input, code, graph)?;
+        redirect_references(&entries, survey.input, code, graph)?;
         Ok(entries)
     }
 }
 
-fn lead_to(entries: &[Entry], input: &Input, code: &Code, graph: &mut LinkGraph) -> Result<()> {
-    let starts: BTreeMap<Place, Place> = entries
+/// Makes the references to the start of each old body lead to the new entry instead.
+fn redirect_references(
+    entries: &[PatchedEntry],
+    input: &Input,
+    code: &Code,
+    graph: &mut LinkGraph,
+) -> Result<()> {
+    let starts: BTreeMap<BlockPosition, BlockPosition> = entries
         .iter()
-        .map(|it| ((it.old_body, 0), it.start))
+        .map(|it| (BlockPosition::start_of(it.old_body), it.start))
         .collect();
-    // The moved functions name each other, and themselves, by symbols.
+    // The rewritten functions call each other, and themselves, through symbols. Redefine those.
     let fragments = code
         .groups
         .iter()
@@ -131,19 +163,28 @@ fn lead_to(entries: &[Entry], input: &Input, code: &Code, graph: &mut LinkGraph)
     let named = fragments
         .flat_map(|it| graph.edges(it))
         .filter_map(|edge| match edge.target {
-            Target::Symbol(symbol) => Some((symbol, *starts.get(&graph.locate(symbol)?)?)),
+            Target::Symbol(symbol) => {
+                Some((symbol, *starts.get(&BlockPosition::locate(symbol, graph)?)?))
+            }
             _ => None,
         });
-    for (symbol, (block, offset)) in named.collect::<Vec<_>>() {
+    for (symbol, BlockPosition { block, offset }) in named.collect::<Vec<_>>() {
         graph.define(symbol, block, offset);
     }
 
-    // Of two pairs for one address, the first counts.
+    // If the address map has two pairs for one input address, the first counts. So the new pairs
+    // are moved to the front of its section.
     let (section, mut batch) = (code.sections.address_map, Batch::default());
     batch.start_block(section, 8);
     for entry in entries {
         let address = input.functions[entry.function].address;
-        AddressMap::push_pair(&mut batch, address, 0, entry.start.0.into(), entry.start.1);
+        AddressMap::push_pair(
+            &mut batch,
+            address,
+            0,
+            entry.start.block.into(),
+            entry.start.offset,
+        );
     }
     graph.append(batch);
     let mut order = graph.section_blocks(section).to_vec();
@@ -151,8 +192,10 @@ fn lead_to(entries: &[Entry], input: &Input, code: &Code, graph: &mut LinkGraph)
     Ok(graph.reorder(section, order)?)
 }
 
-impl Entry {
-    /// Makes sure, once the code is linked, that nothing enters the function past the patch.
+impl PatchedEntry {
+    /// Once the code is linked, records the new entry as the function's address for the symbol
+    /// tables, and makes sure that no caller can still reach the old code. Fails if a jump is
+    /// needed at the old entry and does not fit.
     pub(super) fn complete(
         &self,
         survey: &Survey,
@@ -162,7 +205,7 @@ impl Entry {
         graph: &LinkGraph,
     ) -> Result<()> {
         let (id, name) = (self.function, demangle(&self.name));
-        let address = placed_address(graph, self.start.0, self.start.1)?;
+        let address = placed_address(graph, self.start.block, self.start.offset)?;
         (bodies[id.index()].address, bodies[id.index()].size) = (address, self.size as u32);
         let mark = plan.marks.get(id);
         let is_reached = plan.fate(id) == Fate::Forwarded || mark.contains(Mark::ENTRY_REACHED);
@@ -184,7 +227,8 @@ impl Entry {
     }
 }
 
-/// Where a jump can go over a function that is shorter than it, and on into the padding.
+/// For a function that is shorter than a jump: returns the address at which one can be written all
+/// the same, because only padding follows the function.
 fn room_in_padding(survey: &Survey, plan: &Plan, id: FunctionId) -> Option<u64> {
     let (input, function) = (survey.input, &survey.input.functions[id]);
     let place = function.address + survey.input.isa.decoder.target_marker_size(input.code(id));

@@ -1,25 +1,32 @@
-//! Finds `errno`, which a hook must leave as it found it.
+//! Finds `errno` for the wrappers of hooks. They save and restore it, so that the hooked function
+//! and its callers do not see what a hook's own library calls did to it.
 
 use anyhow::{Result, ensure};
 use object::elf;
 use relace_linker::{Batch, EdgeKind, LinkGraph, Outside, Target};
 
-use super::bindings::Bindings;
-use super::diversions::Diversions;
-use super::graft::Sections;
+use super::bindings::PatchBindings;
+use super::patched_functions::PatchedFunctions;
+use super::sections::PatchSections;
 use crate::binary::{Segment, SymbolFacts};
 
 /// The C library's function that gives the address of this thread's `errno`.
 const LOCATOR: &str = "__errno_location";
 
-/// Adds a word that holds the address of the locator, if there are hooks and a C library.
+/// Adds a word that holds the address of a function that returns `&errno`. Returns `None` if there
+/// are no hooks, or if there is no `errno` that a hook could change.
 pub(super) fn add_locator(
-    diversions: &Diversions,
-    bindings: &mut Bindings,
-    sections: &Sections,
+    patched_functions: &PatchedFunctions,
+    bindings: &mut PatchBindings,
+    sections: &PatchSections,
     graph: &mut LinkGraph,
 ) -> Result<Option<Target>> {
-    let hooked = Vec::from_iter(diversions.all.values().filter(|it| !it.hooks.is_empty()));
+    let hooked = Vec::from_iter(
+        patched_functions
+            .all
+            .values()
+            .filter(|it| !it.hooks.is_empty()),
+    );
     if hooked.is_empty() {
         return Ok(None);
     }
@@ -59,9 +66,10 @@ pub(super) fn add_locator(
     Ok(Some(graph.append(batch).block(word).into()))
 }
 
-/// A static program may have the variable without the locator. A program's thread-local `storage`
-/// ends at the thread pointer, but for its alignment.
-fn thread_offset(bindings: &Bindings, storage: &Segment) -> Option<i32> {
+/// Returns the offset of `errno` from the thread pointer, for a static program that has the
+/// variable but not the locator. `storage` is the `PT_TLS` segment. This assumes TLS variant II, in
+/// which the program's block, rounded up to its alignment, ends at the thread pointer.
+fn thread_offset(bindings: &PatchBindings, storage: &Segment) -> Option<i32> {
     let symbol = bindings.lookup.definition("errno").ok()??;
     let is_own = symbol.st_info.st_type() == elf::STT_TLS && bindings.input.file.is_program();
     let end = storage.address.checked_add(storage.memory_size)?;

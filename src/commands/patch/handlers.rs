@@ -1,11 +1,12 @@
-//! Finds the calls that cannot take an exception from the patch.
+//! Finds callers that are not prepared for an exception from the patch.
 //!
-//! A compiler that sees that a function cannot throw drops its callers' `catch` blocks and
-//! clean-ups, so an exception from its replacement would skip them.
+//! When a compiler sees that a function cannot throw, it drops the `catch` blocks and clean-ups
+//! around calls of it. An exception from a replacement would then skip them.
 
 use std::collections::BTreeSet;
 
-use super::callers::{Call, Callers, import_at};
+use super::callers::{CallerIndex, DirectCall};
+use super::lookup::import_at;
 use crate::binary::{Input, Lsda};
 use crate::ir::FunctionId;
 use crate::isa::ControlFlow;
@@ -18,16 +19,17 @@ pub(super) fn raises(name: &str) -> bool {
             && (name.contains("__throw_") || name.contains("rethrow_exception"))
 }
 
-/// A caller of `function` that has no handler there, and may have lost one for that reason.
-pub(super) fn unprepared_caller(callers: &Callers, function: FunctionId) -> Option<FunctionId> {
+/// Returns a caller that has no landing pad for its call of `function`, if `function` cannot throw,
+/// so that the compiler may have dropped one.
+pub(super) fn unprepared_caller(callers: &CallerIndex, function: FunctionId) -> Option<FunctionId> {
     let input = callers.survey.input;
-    // Without its handler, a call may have become a jump.
+    // Jumps count too: once its handler was dropped, a call may have become a tail call.
     let mut calls = callers.of(function).iter();
     let call = calls.find(|call| !has_landing_pad(input, call))?;
     (!may_throw(input, function)).then_some(call.caller)
 }
 
-fn has_landing_pad(input: &Input, call: &Call) -> bool {
+fn has_landing_pad(input: &Input, call: &DirectCall) -> bool {
     let frame = input.fde(call.caller);
     let table = frame.and_then(|frame| Lsda::read(&input.file, frame).ok()?);
     let mut sites = table.into_iter().flat_map(|table| table.call_sites);
@@ -37,7 +39,9 @@ fn has_landing_pad(input: &Input, call: &Call) -> bool {
     })
 }
 
-/// Whether its compiler must have thought so. Functions of the C library are declared not to.
+/// Whether the compiler must have assumed that `function` can throw: it reaches a throw, a call
+/// through a pointer, or an imported C++ function. The C library's functions are declared not to
+/// throw.
 fn may_throw(input: &Input, function: FunctionId) -> bool {
     let is_of_cpp = |name: &[u8]| name.starts_with(b"_Z") || raises(&String::from_utf8_lossy(name));
     let imports_cpp = |slot: u64| import_at(input, slot).is_none_or(is_of_cpp);

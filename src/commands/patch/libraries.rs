@@ -1,4 +1,5 @@
-//! The libraries that the binary loads, as this system has them.
+//! Reads the symbols of the shared libraries that the binary loads. They are sought on this system,
+//! in the user's folders, the run path and the usual system folders.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ffi::OsStr;
@@ -7,10 +8,10 @@ use std::path::{Path, PathBuf};
 
 use hashbrown::HashMap;
 use object::LittleEndian as LE;
-use object::elf::{self, Rela64, Verdaux, Verdef};
+use object::elf::{self, Verdaux, Verdef};
 use relace_linker::InputFile;
 
-use super::lookup::versions;
+use super::lookup::{dynamic_relocations, versions};
 use crate::binary::{Elf, SymbolFacts, SymbolTable};
 
 /// Where the loader looks last, on the common distributions.
@@ -27,27 +28,30 @@ fn system_folders(file: &Elf) -> [PathBuf; 7] {
     ]
 }
 
-/// A symbol that a library offers.
+/// A symbol that a library exports.
 #[derive(Clone)]
-pub(super) struct Export {
+pub(super) struct LibraryExport {
     pub(super) name: String,
+    /// The library's name, as `DT_NEEDED` gives it.
     pub(super) library: String,
-    /// Its default version, with that name's hash.
+    /// The name of its default version, and the ELF hash of that name.
     pub(super) version: Option<(Vec<u8>, u32)>,
     pub(super) is_function: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Libraries {
-    /// Each from the library in which the loader finds it first.
-    pub(super) exports: HashMap<String, Export>,
-    /// The symbols that the loader looks up for a library, with the first library that asks. A
-    /// program's own definition would be the answer.
+pub(super) struct NeededLibraries {
+    /// By name, each from the first library in load order that exports it.
+    pub(super) exports: HashMap<String, LibraryExport>,
+    /// The symbols that the libraries' relocations refer to, each with the first library that does.
+    /// In a real link, a definition in the program would satisfy those references.
     pub(super) users: HashMap<String, String>,
 }
 
-pub(super) fn read(binary: &Elf, path: &Path, folders: &[PathBuf]) -> Libraries {
-    let (mut all, mut seen) = (Libraries::default(), BTreeSet::new());
+/// Reads the libraries that `binary`, which is at `path`, needs directly or indirectly. They are
+/// visited breadth first, as the dynamic loader does, and one that cannot be found is skipped.
+pub(super) fn read(binary: &Elf, path: &Path, folders: &[PathBuf]) -> NeededLibraries {
+    let (mut all, mut seen) = (NeededLibraries::default(), BTreeSet::new());
     let mut pending = VecDeque::from(needed(binary, path, folders));
     while let Some((name, candidates)) = pending.pop_front() {
         if !seen.insert(name.clone()) {
@@ -70,9 +74,7 @@ pub(super) fn read(binary: &Elf, path: &Path, folders: &[PathBuf]) -> Libraries 
 
 fn add_uses(file: &Elf, library: &str, users: &mut HashMap<String, String>) {
     let table = SymbolTable::read(file, elf::SHT_DYNSYM);
-    let sections = file.sections.iter();
-    let sections = sections.filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
-    let entries = sections.flat_map(|it| it.records::<Rela64<LE>>());
+    let entries = dynamic_relocations(file);
     let indexes = BTreeSet::from_iter(entries.map(|it| it.r_sym(LE, false) as usize));
     for symbol in indexes.into_iter().filter_map(|it| table.symbols.get(it)) {
         let name = String::from_utf8_lossy(table.name(symbol)).into_owned();
@@ -80,7 +82,7 @@ fn add_uses(file: &Elf, library: &str, users: &mut HashMap<String, String>) {
     }
 }
 
-/// The name of each library that `file` needs, and the paths where it may be.
+/// Returns the name of each library that `file` needs, with the paths to try for it.
 fn needed(file: &Elf, path: &Path, given: &[PathBuf]) -> Vec<(String, Vec<PathBuf>)> {
     let table = SymbolTable::read(file, elf::SHT_DYNSYM);
     let strings = |tags: &'static [elf::DynamicTag]| {
@@ -116,7 +118,7 @@ fn needed(file: &Elf, path: &Path, given: &[PathBuf]) -> Vec<(String, Vec<PathBu
         .collect()
 }
 
-fn add_exports(file: &Elf, library: &str, exports: &mut HashMap<String, Export>) {
+fn add_exports(file: &Elf, library: &str, exports: &mut HashMap<String, LibraryExport>) {
     let (table, version) = (SymbolTable::read(file, elf::SHT_DYNSYM), versions(file));
     let defined = defined_versions(file, &table);
     for (index, symbol) in table.symbols.iter().enumerate() {
@@ -125,21 +127,24 @@ fn add_exports(file: &Elf, library: &str, exports: &mut HashMap<String, Export>)
             && !symbol.is_local()
         {
             let name = String::from_utf8_lossy(table.name(symbol)).into_owned();
-            exports.entry(name.clone()).or_insert_with(|| Export {
-                name,
-                library: library.to_owned(),
-                version: defined.get(&number).filter(|_| number > 1).cloned(),
-                is_function: symbol.is_function(),
-            });
+            exports
+                .entry(name.clone())
+                .or_insert_with(|| LibraryExport {
+                    name,
+                    library: library.to_owned(),
+                    version: defined.get(&number).filter(|_| number > 1).cloned(),
+                    is_function: symbol.is_function(),
+                });
         }
     }
 }
 
-/// The record of this type at `offset`.
+/// Reads a record of type `T` at `offset`.
 pub(super) fn record<T: object::Pod>(bytes: &[u8], offset: usize) -> Option<&T> {
     Some(object::pod::from_bytes(bytes.get(offset..)?).ok()?.0)
 }
 
+/// Returns the name and hash of each version that `file` defines, by version index.
 fn defined_versions(file: &Elf, table: &SymbolTable) -> HashMap<u16, (Vec<u8>, u32)> {
     let bytes = file
         .section_of_kind(elf::SHT_GNU_VERDEF)

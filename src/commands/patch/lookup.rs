@@ -1,28 +1,30 @@
-//! What a name means in the binary.
+//! Looks up the binary's own symbols by name, and its imports by their GOT entries.
 
 use anyhow::{Result, bail, ensure};
 use hashbrown::HashMap;
-use object::elf;
+use object::LittleEndian as LE;
+use object::elf::{self, Rela64};
 use relace_linker::demangle;
 
 use crate::binary::{Elf, Input, Symbol, SymbolFacts};
 use crate::formats::output_names::made_up_address;
 use crate::ir::FunctionId;
 
-/// Before a function's name, it means the version that the binary had.
-pub(super) const REAL: &str = "__real_";
-/// In `.gnu.version`: the symbol is not the default one of its name.
+/// The prefix by which the objects name the old body of a function, as with `ld --wrap`.
+pub(super) const REAL_PREFIX: &str = "__real_";
+/// `VERSYM_HIDDEN`: in `.gnu.version`, the symbol is not the default version of its name.
 const HIDDEN_VERSION: u16 = 0x8000;
 
-pub(super) struct Lookup<'a> {
+pub(super) struct BinarySymbolLookup<'a> {
     pub(super) input: &'a Input<'a>,
-    /// Indices of `.dynsym`.
+    /// Indices into `.dynsym`, for the default version of each name.
     dynamic: HashMap<&'a [u8], u32>,
-    /// What `.symtab` defines.
+    /// The definitions in `.symtab`. Several `static` ones may share a name.
     defined: HashMap<&'a [u8], Vec<&'a Symbol>>,
 }
 
-/// The number of each dynamic symbol's version; `None` if another of its name is the default.
+/// Returns a function from an index of `.dynsym` to that symbol's version index, which gives `None`
+/// if the symbol is not the default version of its name.
 pub(super) fn versions<'a>(file: &Elf<'a>) -> impl Fn(usize) -> Option<u16> + use<'a> {
     let table = file.section_of_kind(elf::SHT_GNU_VERSYM);
     let table: &[[u8; 2]] = table.map_or(&[], |it| it.records());
@@ -32,7 +34,7 @@ pub(super) fn versions<'a>(file: &Elf<'a>) -> impl Fn(usize) -> Option<u16> + us
     }
 }
 
-impl<'a> Lookup<'a> {
+impl<'a> BinarySymbolLookup<'a> {
     pub(super) fn new(input: &'a Input<'a>) -> Self {
         let (table, version) = (&input.dynamic_symbols, versions(&input.file));
         let dynamic = (0..).zip(table.symbols).skip(1);
@@ -66,7 +68,8 @@ impl<'a> Lookup<'a> {
         (self.dynamic(name)).is_some_and(|(_, symbol)| symbol.section().is_none())
     }
 
-    /// The global definition, or else the only local one.
+    /// Returns the global definition of `name`, or else the only local one. Fails if there are
+    /// several local ones at different addresses.
     pub(super) fn definition(&self, name: &str) -> Result<Option<&'a Symbol>> {
         let exported = self.dynamic(name).map(|it| it.1);
         let all = self.defined.get(name.as_bytes()).map_or(&[][..], |it| it);
@@ -86,7 +89,8 @@ impl<'a> Lookup<'a> {
         self.input.functions.starting_at(made_up_address(name)?)
     }
 
-    /// `None` if the binary defines no function of this name.
+    /// Returns the function called `name`, or `None` if there is none. Fails if the name is
+    /// ambiguous, is an IFUNC, or starts inside another function.
     pub(super) fn function(&self, name: &str) -> Result<Option<FunctionId>> {
         let Some(symbol) = self.definition(name)? else {
             return Ok(self.by_address(name));
@@ -102,4 +106,19 @@ impl<'a> Lookup<'a> {
             found => Ok(found),
         }
     }
+}
+
+/// All the `Rela` relocations that the dynamic loader applies to `file`.
+pub(super) fn dynamic_relocations<'a>(file: &'a Elf) -> impl Iterator<Item = &'a Rela64<LE>> {
+    let tables = file.sections.iter();
+    let tables = tables.filter(|it| it.kind == elf::SHT_RELA && it.is_loaded());
+    tables.flat_map(|it| it.records::<Rela64<LE>>())
+}
+
+/// The name of the symbol whose address the dynamic loader puts in the GOT entry at `slot`.
+pub(super) fn import_at<'a>(input: &Input<'a>, slot: u64) -> Option<&'a [u8]> {
+    let entry = dynamic_relocations(&input.file).find(|entry| entry.r_offset.get(LE) == slot)?;
+    let table = &input.dynamic_symbols;
+    let symbol = table.symbols.get(entry.r_sym(LE, false) as usize)?;
+    Some(table.name(symbol))
 }

@@ -1,25 +1,48 @@
-//! Links objects into a finished binary.
+//! `relace patch`: links object files into a finished binary, to replace or hook its functions.
 //!
-//! A function that is replaced or hooked is rewritten like any other, and that copy is the old
-//! function. The address map then names the new code as the place that its entry moved to, so all
-//! that would follow the function follows the patch.
+//! A patch is a rewrite in which only the patched functions move. Each is rewritten like any other
+//! function, and that copy is its *old body*, which the objects can call as `__real_NAME`. Then the
+//! address map, which translates input addresses to output addresses, is told that the function's
+//! entry has moved to the objects' code instead. So everything that would follow a moved function
+//! follows the patch: the jump at its old entry, calls, pointers and symbols.
+//!
+//! ```text
+//! caller -> hook wrapper -> register wrapper -> replacement -> old body, as __real_NAME
+//!           (for each hook)  (if one is needed)
+//! ```
+//!
+//! The result must behave as if the program had been built with the patch. But the compiler may
+//! have relied on the old function, by inlining it or by knowing which registers it leaves alone.
+//! Where the binary shows that, a wrapper makes up for it, or else the patch is refused.
+//!
+//! - Loading: `sections` collects the objects' code and data. `bindings` resolves their undefined
+//!   symbols, with `lookup` for the binary's and `libraries` for those of its shared libraries.
+//!   `patched_functions` finds what is replaced or hooked.
+//! - Judging: `review` asks `copies` (with `resemblance`) and `handlers` whether the patch is
+//!   exact, and `registers` and `stack` what the wrappers must do. These read the binary through
+//!   `callers`, and the objects through `patch_code`.
+//! - Linking: `entries` writes the wrappers and redirects the entries, with `errno` for the hooks.
+//!   `constructors` and `dynamic` extend the dynamic loader's tables.
+//!
+//! This folder drives `rewrite::pipeline`, and asks `isa::Patching` about registers and
+//! instructions. Its errors follow "cannot patch FILE", so the "it" in them is often the binary.
 
 mod bindings;
 mod callers;
 mod constructors;
 mod copies;
-mod diversions;
 mod dynamic;
 mod entries;
 mod errno;
-mod graft;
 mod handlers;
 mod libraries;
 mod lookup;
-mod new_code;
+mod patch_code;
+mod patched_functions;
 mod registers;
 mod resemblance;
 mod review;
+mod sections;
 mod stack;
 
 use std::path::{Path, PathBuf};
@@ -28,13 +51,13 @@ use anyhow::{Context, Result, bail};
 use object::elf;
 use relace_linker::{InputFile, LinkError, LinkGraph, Loaded, Loader};
 
-use self::bindings::Bindings;
-use self::diversions::Diversions;
-use self::entries::Wrappers;
-use self::graft::Sections;
-use self::lookup::Lookup;
-use self::new_code::NewCode;
-use self::review::Review;
+use self::bindings::PatchBindings;
+use self::entries::WrapperInputs;
+use self::lookup::BinarySymbolLookup;
+use self::patch_code::PatchCode;
+use self::patched_functions::PatchedFunctions;
+use self::review::PatchReview;
+use self::sections::PatchSections;
 use crate::binary::{Input, read_any_sections};
 use crate::commands::commit::PendingFiles;
 use crate::rewrite::config::{Config, Options};
@@ -52,15 +75,17 @@ use crate::support::threads::in_thread_pool;
 pub struct PatchOptions {
     /// Objects and archives. Each function that they and the binary both define is replaced.
     pub objects: Vec<PathBuf>,
-    /// A function of the binary, and one of the objects to call whenever it is entered.
+    /// Pairs of a function of the binary, and a function of the objects to call whenever the first
+    /// is entered.
     pub hooks: Vec<(String, String)>,
     /// Folders that are searched first for the libraries that the binary needs.
     pub library_folders: Vec<PathBuf>,
-    /// The bytes of arguments on the stack, up to 16 MiB, of the functions whose code and
+    /// How many bytes of arguments are on the stack, up to 16 MiB, for the functions whose code and
     /// callers do not show that. Unset, such a function is refused.
     pub stack_arguments: Option<u32>,
     /// Functions, each with the registers in which it returns its value: any of `rax`, `rdx`,
-    /// `xmm0` and `xmm1`. A replacement is refused if that matters and nothing else tells.
+    /// `xmm0` and `xmm1`. A replacement is refused if its wrapper needs to know this, and neither
+    /// the debug information nor the code shows it.
     pub results: Vec<(String, Vec<String>)>,
     /// Functions to patch even if they have copies that stay as they are, share their code with
     /// another function, or have callers that are not ready for an exception or a return.
@@ -77,7 +102,7 @@ pub struct PatchReport {
     pub replaced: Vec<String>,
     /// Symbols that the binary did not import before, each with its library.
     pub imported: Vec<(String, String)>,
-    /// What [`PatchOptions::inexact`] has let through, and the like.
+    /// What [`PatchOptions::inexact`] has let through, and the warnings of the rewrite.
     pub warnings: Vec<String>,
 }
 
@@ -116,14 +141,14 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let subprograms = &read_subprograms(&input, debug_file, &destination.output)?;
     let analysed = Analysed::new(&input, binary, config, phases)?;
 
-    // Load the objects, and refuse what they cannot safely replace.
-    let (lookup, mut graph) = (Lookup::new(&input), config.new_graph(input.isa));
-    let mut bindings = Bindings::new(&lookup, binary, &request.library_folders);
+    // Load the objects, and refuse whatever they cannot safely replace or hook.
+    let (lookup, mut graph) = (BinarySymbolLookup::new(&input), config.new_graph(input.isa));
+    let mut bindings = PatchBindings::new(&lookup, binary, &request.library_folders);
     let loaded = load(&objects, request, &mut bindings, &mut graph)?;
     let new_constructors = constructors::list(&loaded, &graph)?;
-    let mut sections = Sections::gather(&loaded, &mut graph)?;
+    let mut sections = PatchSections::gather(&loaded, &mut graph)?;
     let mut report = PatchReport::default();
-    let diversions = Diversions::find(
+    let patched_functions = PatchedFunctions::find(
         &bindings,
         subprograms,
         &loaded,
@@ -131,19 +156,22 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         &graph,
         &mut report,
     )?;
-    let review = Review {
+    let review = PatchReview {
         survey: &analysed.survey,
-        diversions: &diversions,
+        patched_functions: &patched_functions,
         bindings: &bindings,
         subprograms,
-        new_code: &NewCode::read(input.isa, &sections, loaded.names(&graph).labels(), &graph),
+        patch_code: &PatchCode::read(input.isa, &sections, loaded.names(&graph).labels(), &graph),
         request,
     };
-    let wrappings = review.run(&mut report.warnings)?;
-    let errno_locator = errno::add_locator(&diversions, &mut bindings, &sections, &mut graph)?;
+    let wrapper_plans = review.run(&mut report.warnings)?;
+    let errno_locator =
+        errno::add_locator(&patched_functions, &mut bindings, &sections, &mut graph)?;
 
-    // Copy the old functions, and lead their entries to the new code.
-    let planned = analysed.plan_with(config, phases, |survey, it| diversions.choose(survey, it))?;
+    // Rewrite the patched functions, and redirect their entries to the objects' code.
+    let planned = analysed.plan_with(config, phases, |survey, it| {
+        patched_functions.choose(survey, it)
+    })?;
     let mut emitted = planned.emit(graph, config, phases)?;
     let Emitted {
         planned,
@@ -154,17 +182,19 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     sections.add_constants(graph)?;
     additions.graft = Graft::new(&sections, &loaded, graph);
     let (survey, plan, graft) = (&planned.survey, &planned.plan, &mut additions.graft);
-    let wrappers = Wrappers {
-        wrappings,
+    let wrappers = WrapperInputs {
+        wrapper_plans,
         errno_locator,
         sections: &sections,
     };
-    let entries = diversions.divert(survey, plan, code, wrappers, graft, graph)?;
-    bindings.adopt(&entries, graph);
-    let start_up = constructors::add(&new_constructors, &mut bindings, &sections, graft, graph)?;
+    let entries = patched_functions.redirect_entries(survey, plan, code, wrappers, graft, graph)?;
+    bindings.bind_patched(&entries, graph);
+    let constructor_chain =
+        constructors::add(&new_constructors, &mut bindings, &sections, graft, graph)?;
     let pointers = bindings.pointers(&sections, graph)?;
 
-    // With the code placed, bind the objects to it and tell the loader of their needs.
+    // Now that the code has addresses, resolve the objects' references to the binary, and add their
+    // relocations and imports to the dynamic loader's tables.
     let mut placed = emitted.link_code(config, phases)?;
     let Emitted {
         planned,
@@ -178,8 +208,8 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         entry.complete(survey, plan, &mut placed.addresses.bodies, graft, graph)?;
     }
     let mut relocations = dynamic::relocations(&pointers, graph)?;
-    if let Some(start_up) = start_up {
-        start_up.install(&input.file, graph, &mut relocations, graft)?;
+    if let Some(constructor_chain) = constructor_chain {
+        constructor_chain.install(&input.file, graph, &mut relocations, graft)?;
     }
     dynamic::extend(&input, &relocations, &bindings.new_imports, graft)?;
 
@@ -192,7 +222,8 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     Ok(report)
 }
 
-/// What DWARF says of the binary's functions. Large sections are unpacked beside `output`.
+/// Reads what the DWARF says about the binary's functions: where they were inlined, and what they
+/// return. Compressed sections are unpacked in the folder of `output`.
 fn read_subprograms(
     input: &Input,
     debug_file: Option<&[u8]>,
@@ -203,11 +234,11 @@ fn read_subprograms(
     Subprograms::read(separate.as_ref().unwrap_or(&input.file.sections), &scratch)
 }
 
-/// Adds the objects to `graph`. What they do not define comes from `bindings`.
+/// Adds the objects to `graph`. The symbols that they do not define are resolved by `bindings`.
 fn load<'data>(
     objects: &'data [InputFile],
     request: &'data PatchOptions,
-    bindings: &mut Bindings,
+    bindings: &mut PatchBindings,
     graph: &mut LinkGraph<'data>,
 ) -> Result<Loaded<'data>> {
     let mut loader = Loader::new();

@@ -1,16 +1,35 @@
-//! Which registers the wrapper of a replacement must restore.
+//! Decides which registers the wrapper around a replacement must restore.
 //!
-//! GCC lets a caller keep values in the registers that it has seen the callee leave alone. But a
-//! function that returns an argument where it came leaves that register alone too, and there the
-//! replacement's result must get through. Where the code fits both readings, the patch is refused.
+//! The psABI lets a call clobber many registers. But GCC's `-fipa-ra` looks at the callee, and lets
+//! a caller keep values in any that this callee happens to leave alone:
+//!
+//! ```text
+//! mov  $7, %edx
+//! call old          # never writes rdx
+//! add  %edx, %eax   # so the caller expects 7 here
+//! ```
+//!
+//! A replacement may write them, so it runs in a wrapper that saves and restores them. The catch is
+//! that the old function also leaves a register alone if it returns an argument in the register in
+//! which that came:
+//!
+//! ```text
+//! old: ret          # double old(double x) { return x; }, with x in xmm0
+//! ```
+//!
+//! There the replacement's result must get through, and restoring would undo the patch. So each
+//! result register has to be classed as one or the other. The user's `--returns` or the type in the
+//! DWARF settles it. Failing those, the code of the replacement and of the callers is examined, and
+//! if both readings fit and the choice matters, the patch is refused.
 
 use anyhow::{Result, bail, ensure};
 use hashbrown::{HashMap, HashSet};
 
-use super::bindings::Bindings;
-use super::callers::{Call, Callers, import_at};
-use super::graft::Place;
-use super::new_code::NewCode;
+use super::bindings::PatchBindings;
+use super::callers::{CallerIndex, DirectCall};
+use super::lookup::{REAL_PREFIX, import_at};
+use super::patch_code::PatchCode;
+use super::sections::BlockPosition;
 use crate::binary::Input;
 use crate::ir::FunctionId;
 use crate::isa::{ControlFlow, RegisterSet, ResultRole};
@@ -27,59 +46,72 @@ fn returns_a_word(name: &str) -> bool {
         || RETURNING_A_WORD.split(' ').any(|it| it == name)
 }
 
-/// What the code after a call does with some registers.
+fn intersection(first: RegisterSet, second: RegisterSet) -> RegisterSet {
+    first.without(RegisterSet::ALL.without(second))
+}
+
+/// What the code after a call does with some registers before it overwrites them.
 #[derive(Default)]
-struct Sequel {
+struct UsesAfterCall {
     read: RegisterSet,
-    /// Still there at a later call or return, which may or may not use them.
+    /// Those that are still unread at a later call or return, which may or may not use them.
     passed_on: RegisterSet,
 }
 
-/// `None` if the replacement at `entry` needs no wrapper. `results` are the registers in which the
-/// function returns its value, if its type is known.
+/// Returns the registers to restore around the replacement of `function` at `entry`, or `None` if
+/// it needs no wrapper. `results` are the registers in which the function returns its value, if
+/// known.
 pub(super) fn to_restore(
-    callers: &Callers,
+    callers: &CallerIndex,
     function: FunctionId,
-    new_code: &NewCode,
-    bindings: &Bindings,
-    entry: Place,
+    patch_code: &PatchCode,
+    bindings: &PatchBindings,
+    entry: BlockPosition,
     results: Option<RegisterSet>,
 ) -> Result<Option<RegisterSet>> {
-    let spared = callers.spared_by(function);
-    let Some(spared) = spared.filter(|_| !callers.of(function).is_empty()) else {
+    let unclobbered = callers.unclobbered_by(function);
+    let Some(unclobbered) = unclobbered.filter(|_| !callers.of(function).is_empty()) else {
         return Ok(None);
     };
-    let (input, reach) = (callers.survey.input, new_code.reach(entry));
+    let (input, summary) = (callers.survey.input, patch_code.summarise(entry));
     let convention = input.isa.patching.convention();
-    let mut restored = spared
-        .registers
-        .without(RegisterSet::ALL.without(reach.writes));
-    let sure = input.isa.patching.sure_results(new_code.function(entry).1);
+    // Start from what the old function preserves and the new one may not, less the known results.
+    let mut restored = intersection(unclobbered.registers, summary.writes);
+    let sure = input
+        .isa
+        .patching
+        .sure_results(patch_code.function(entry).1);
     restored = restored.without(results.unwrap_or(sure));
 
+    // If the results are unknown, see what the callers hold before the call and use after it.
     let entries = callers.with_tail_callers(function);
     let calls = Vec::from_iter(entries.iter().flat_map(|&it| callers.of(it)));
-    let (mut after, mut held) = (Sequel::default(), RegisterSet::NONE);
+    let (mut after, mut held) = (UsesAfterCall::default(), RegisterSet::NONE);
     for call in calls.iter().filter(|_| results.is_none()) {
         held = held.with(held_at(callers, call));
         if let Some(address) = call.returns_to {
-            let sequel = sequel(input, address, restored, false);
-            after.read = after.read.with(sequel.read);
-            after.passed_on = after.passed_on.with(sequel.passed_on);
+            let uses = uses_after_call(input, address, restored, false);
+            after.read = after.read.with(uses.read);
+            after.passed_on = after.passed_on.with(uses.passed_on);
         }
     }
-    // No argument comes in the register of a result's first word, and the second word needs a first.
-    let may_return_integer = spared.dispatches
-        || !spared
+    // No argument comes in the register of a result's first word, so an old function that never
+    // writes it returns no integer, and then no second word either.
+    let may_return_integer = unclobbered.has_indirect_jump
+        || !unclobbered
             .registers
             .overlaps(convention.result(ResultRole::Word));
-    // The old function leaves the registers in question alone.
-    let old = format!("__real_{}", String::from_utf8_lossy(&input.name(function)));
-    let mut callees = reach.callees.iter().map(|it| bindings.name_of((*it)?));
+    // Could a function that the replacement calls leave a result in the registers in question? The
+    // old body cannot, as it leaves them alone, and nor can one that returns a single word.
+    let old = format!(
+        "{REAL_PREFIX}{}",
+        String::from_utf8_lossy(&input.name(function))
+    );
+    let mut callees = summary.callees.iter().map(|it| bindings.name_of((*it)?));
     let may_receive_more = !callees.all(|it| it.is_some_and(|it| it == old || returns_a_word(it)));
     for &(register, name, role) in convention.results {
         let may_be_result = match role {
-            ResultRole::Word => spared.dispatches,
+            ResultRole::Word => unclobbered.has_indirect_jump,
             ResultRole::SecondWord => may_return_integer,
             _ => true,
         };
@@ -88,7 +120,7 @@ pub(super) fn to_restore(
         }
         // Restoring is harmless if no caller passes an argument there that the old function could
         // have returned, or if the replacement has no result of its own to put there.
-        let may_be_new = may_receive_more || reach.sets.overlaps(register);
+        let may_be_new = may_receive_more || summary.sets.overlaps(register);
         let is_suspect = role == ResultRole::Word || held.overlaps(register) && may_be_new;
         if after.read.overlaps(register) || after.passed_on.overlaps(register) && is_suspect {
             bail!(
@@ -100,11 +132,19 @@ pub(super) fn to_restore(
         }
     }
 
-    // The wrapper saves only the vector state that every processor has. A caller that spares registers itself passes the trust on.
-    let wide = restored.without(RegisterSet::ALL.without(RegisterSet::WIDE));
-    let trusting = callers.closure(function, |call| callers.spared_by(call.caller).is_some());
+    // The wrapper saves only the vector state that every processor has, so no caller may keep a
+    // value in a wider register. That includes the callers of callers: a function whose own
+    // clobbers GCC knew passes the same promise on.
+    let wide = intersection(restored, RegisterSet::WIDE);
+    let trusting = callers.transitive_callers(function, |call| {
+        callers.unclobbered_by(call.caller).is_some()
+    });
     let calls = trusting.union(&entries).flat_map(|&it| callers.of(it));
-    let keeps_wide = |address| sequel(input, address, wide, true).read.overlaps(wide);
+    let keeps_wide = |address| {
+        uses_after_call(input, address, wide, true)
+            .read
+            .overlaps(wide)
+    };
     ensure!(
         wide == RegisterSet::NONE || !calls.filter_map(|it| it.returns_to).any(keeps_wide),
         "a caller keeps a value in an {} register that the new code may change; replace that \
@@ -117,13 +157,14 @@ pub(super) fn to_restore(
     Ok(Some(restored).filter(|&it| it != RegisterSet::NONE))
 }
 
-/// The registers in which the caller may have a value at this call: one that it was given, has
-/// written, or has got back from another call.
-fn held_at(callers: &Callers, call: &Call) -> RegisterSet {
+/// Returns the registers in which the caller may have a value at this call: one that it was given,
+/// has written, or has got back from another call. This is a forward data-flow analysis.
+fn held_at(callers: &CallerIndex, call: &DirectCall) -> RegisterSet {
     let input = callers.survey.input;
     let mut reader = input.isa.patching.effect_reader();
     let range = input.functions[call.caller].range();
-    // The environment, in `main`'s third argument, is hardly the second word of a result.
+    // `main` is taken to be given nothing. Its third argument, the environment, would otherwise
+    // pass for the second word of a result.
     let given = match *input.name(call.caller) == *b"main" {
         true => RegisterSet::NONE,
         false => RegisterSet::ALL,
@@ -142,7 +183,9 @@ fn held_at(callers: &Callers, call: &Call) -> RegisterSet {
             ControlFlow::Next => pending.push((next, held)),
             ControlFlow::Branch(to) => pending.extend([(next, held), (to, held)]),
             ControlFlow::Jump(to) => pending.push((to, held)),
-            ControlFlow::Call(to) => pending.push((next, left_by(callers, address, to, held))),
+            ControlFlow::Call(to) => {
+                pending.push((next, held_after_call(callers, address, to, held)))
+            }
             ControlFlow::Dispatch => return RegisterSet::ALL,
             _ => {}
         }
@@ -153,8 +196,14 @@ fn held_at(callers: &Callers, call: &Call) -> RegisterSet {
         .unwrap_or(RegisterSet::ALL)
 }
 
-/// The registers that may have a value after the call at `address`, if `held` had one before.
-fn left_by(callers: &Callers, address: u64, to: Option<u64>, held: RegisterSet) -> RegisterSet {
+/// Returns the registers that may have a value after the call at `address`: those of `held` that
+/// the callee preserves, and those in which it may return one. `to` is its target, if it is direct.
+fn held_after_call(
+    callers: &CallerIndex,
+    address: u64,
+    to: Option<u64>,
+    held: RegisterSet,
+) -> RegisterSet {
     let input = callers.survey.input;
     let slot = match to {
         Some(to) => input
@@ -173,8 +222,8 @@ fn left_by(callers: &Callers, address: u64, to: Option<u64>, held: RegisterSet) 
         None => slot.and_then(|slot| import_at(input, slot)).map(Into::into),
     };
     let name = String::from_utf8_lossy(name.as_deref().unwrap_or_default());
-    let spared = callee.and_then(|it| callers.spared_by(it));
-    let spared = spared.map_or(RegisterSet::NONE, |it| it.registers);
+    let unclobbered = callee.and_then(|it| callers.unclobbered_by(it));
+    let unclobbered = unclobbered.map_or(RegisterSet::NONE, |it| it.registers);
     let sure = callee.map_or(RegisterSet::NONE, |it| {
         input.isa.patching.sure_results(input.code(it))
     });
@@ -186,15 +235,21 @@ fn left_by(callers: &Callers, address: u64, to: Option<u64>, held: RegisterSet) 
                 }
                 _ => !returns_a_word(&name),
             };
-            is_possible && !spared.overlaps(register)
+            is_possible && !unclobbered.overlaps(register)
         });
-    let kept = held.without(RegisterSet::ALL.without(spared));
+    let kept = intersection(held, unclobbered);
     results.fold(kept, |all, &(register, ..)| all.with(register))
 }
 
-/// Follows every path from `address` until the `watched` registers are overwritten.
-fn sequel(input: &Input, address: u64, watched: RegisterSet, passes_calls: bool) -> Sequel {
-    let (mut sequel, mut reader) = (Sequel::default(), input.isa.patching.effect_reader());
+/// Follows every path from `address` until the `watched` registers are read or overwritten. A path
+/// ends at a call, unless `passes_calls` is set and the call is direct.
+fn uses_after_call(
+    input: &Input,
+    address: u64,
+    watched: RegisterSet,
+    passes_calls: bool,
+) -> UsesAfterCall {
+    let (mut uses, mut reader) = (UsesAfterCall::default(), input.isa.patching.effect_reader());
     let (mut seen, mut pending) = (HashSet::new(), vec![(address, watched)]);
     while let Some((address, live)) = pending.pop() {
         if live == RegisterSet::NONE || !seen.insert((address, live)) {
@@ -202,7 +257,7 @@ fn sequel(input: &Input, address: u64, watched: RegisterSet, passes_calls: bool)
         }
         let effects = reader.first(input.file.bytes_from(address), address);
         let unread = live.without(effects.reads);
-        sequel.read = sequel.read.with(live.without(unread));
+        uses.read = uses.read.with(live.without(unread));
         let live = unread.without(effects.writes);
         let next = address + effects.length;
         // A call that never returns may be the last instruction of its function.
@@ -215,13 +270,13 @@ fn sequel(input: &Input, address: u64, watched: RegisterSet, passes_calls: bool)
             ControlFlow::Branch(to) => pending.extend([(next, live), (to, live)]),
             ControlFlow::Jump(to) if !is_tail_call(to) => pending.push((to, live)),
             ControlFlow::Call(Some(_)) if passes_calls && goes_on => {
-                // The first vector register may come back with a result.
+                // The callee may return a floating-point value, which overwrites that register.
                 let result = input.isa.patching.convention().result(ResultRole::Float);
                 pending.push((next, live.without(result)));
             }
             ControlFlow::Trap => {}
-            _ => sequel.passed_on = sequel.passed_on.with(live),
+            _ => uses.passed_on = uses.passed_on.with(live),
         }
     }
-    sequel
+    uses
 }

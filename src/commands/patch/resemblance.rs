@@ -1,8 +1,9 @@
-//! Looks for inlined copies of small functions, where no debug information tells of them.
+//! Looks for inlined copies of a small function in a binary that has no debug information for it.
 //!
-//! Inlining changes registers and control flow, but keeps operations, constants and addresses. A
-//! stretch of code that has all those of a function is taken for a copy, unless they are so common
-//! in this binary that chance would explain it.
+//! Inlining changes registers and control flow, but keeps operations, constants and addresses. The
+//! *essence* of an instruction is a hash of just those. A short window of another function that has
+//! every essence of this one is taken for a copy, unless they are all so common in this binary that
+//! chance would explain the match.
 
 use hashbrown::HashMap;
 use rayon::prelude::*;
@@ -10,18 +11,22 @@ use rayon::prelude::*;
 use crate::binary::Input;
 use crate::ir::FunctionId;
 
-/// A small program shows too little of what is common, so it counts as having this many instructions.
+/// A small program is a poor sample of what is common, so it counts as having at least this many
+/// instructions.
 const FEWEST_INSTRUCTIONS: f64 = 20_000.0;
-/// The number of chance matches that may be expected in the whole binary.
+/// A match counts if no more than this many are to be expected by chance in the whole binary.
 const TOLERATED_CHANCE: f64 = 0.05;
-/// Most copies lie in the function's own source file: this many functions away at most, or in
-/// `main`, which compilers place apart. There, this chance of a match in each is tolerated.
+/// Most copies lie in the function's own source file. That is taken to mean at most this many
+/// functions away, or in `main`, which compilers place apart.
 const NEIGHBOURS: usize = 4;
+/// In such a nearby function, a match also counts if no more than this many are to be expected
+/// there.
 const TOLERATED_CHANCE_NEARBY: f64 = 0.02;
-/// A copy may be interleaved with this many instructions of its host, besides as many as its own.
+/// The window is twice as long as the function, plus this many instructions, as a copy is
+/// interleaved with the code of its host.
 const SLACK: usize = 8;
 
-/// The functions that seem to hold a copy of `function`.
+/// Returns the functions that seem to hold an inlined copy of `function`.
 pub(super) fn hosts(input: &Input, function: FunctionId) -> Vec<FunctionId> {
     let essences = |id: FunctionId| {
         let mut reader = input.isa.patching.effect_reader();
@@ -39,6 +44,9 @@ pub(super) fn hosts(input: &Input, function: FunctionId) -> Vec<FunctionId> {
         return Vec::new();
     }
 
+    // Each other function yields its number of instructions, how often it has each wanted essence,
+    // and itself if it matches. Matches are left out of the counts, which are to show what is
+    // common.
     let others = input.functions.par_ids().filter(|&id| id != function);
     let scans = others.map(|id| {
         let code = essences(id);
@@ -52,7 +60,7 @@ pub(super) fn hosts(input: &Input, function: FunctionId) -> Vec<FunctionId> {
                     .all(|it| it.is_some_and(|it| position - it < window));
             }
         }
-        // A function that is the same from end to end was more likely written twice.
+        // A function that is the same from end to end was more likely written twice than inlined.
         let hosts = Vec::from_iter((is_host && code != own).then_some((id, code.len())));
         if !hosts.is_empty() {
             counts.fill(0);
@@ -70,6 +78,7 @@ pub(super) fn hosts(input: &Input, function: FunctionId) -> Vec<FunctionId> {
     let instructions = (instructions as f64).max(FEWEST_INSTRUCTIONS);
     let in_window =
         |&count: &u32| ((f64::from(count) + 0.5) * window as f64 / instructions).min(1.0);
+    // The probability that a random window has every wanted essence, if they were independent.
     let chance: f64 = counts.iter().map(in_window).product();
     let is_telling = |&(host, length): &(FunctionId, usize)| {
         let is_near =

@@ -1,64 +1,70 @@
-//! Decides how the new code of each diverted function is called, and refuses what would not work as
-//! in a program that was built with the patch.
+//! Examines each patched function. It refuses a patch that would not behave as in a program that
+//! was built with it, and otherwise decides which wrappers the new code needs.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use relace_linker::{Target, demangle};
 
-use super::bindings::Bindings;
-use super::callers::Callers;
-use super::copies::Copies;
-use super::diversions::{Diversion, Diversions};
-use super::graft::Place;
-use super::new_code::NewCode;
+use super::bindings::PatchBindings;
+use super::callers::CallerIndex;
+use super::copies::CopyFinder;
+use super::patch_code::PatchCode;
+use super::patched_functions::{PatchedFunction, PatchedFunctions};
+use super::sections::BlockPosition;
 use super::{PatchOptions, handlers, registers, stack};
 use crate::analysis::Survey;
 use crate::ir::FunctionId;
 use crate::isa::{RegisterSet, ResultRole, StackCopy};
 use crate::rewrite::metadata::dwarf::{ResultClass, Subprograms};
 
-/// The wrappers of one function.
-pub(super) struct Wrapping {
-    /// What that of its replacement restores and copies, if it needs one.
+/// The wrappers that one patched function needs.
+pub(super) struct WrapperPlan {
+    /// If its replacement needs a wrapper: the registers to restore, and the stack arguments to
+    /// copy.
     pub(super) replacement: Option<(RegisterSet, StackCopy)>,
-    /// One for each hook.
+    /// For each hook, the stack arguments to copy.
     pub(super) hooks: Vec<StackCopy>,
 }
 
-pub(super) struct Review<'a> {
+pub(super) struct PatchReview<'a> {
     pub(super) survey: &'a Survey<'a>,
-    pub(super) diversions: &'a Diversions,
-    pub(super) bindings: &'a Bindings<'a>,
+    pub(super) patched_functions: &'a PatchedFunctions,
+    pub(super) bindings: &'a PatchBindings<'a>,
     pub(super) subprograms: &'a Subprograms,
-    pub(super) new_code: &'a NewCode,
+    pub(super) patch_code: &'a PatchCode,
     pub(super) request: &'a PatchOptions,
 }
 
-impl Review<'_> {
-    /// What the user has accepted as inexact becomes a warning.
-    pub(super) fn run(&self, warnings: &mut Vec<String>) -> Result<BTreeMap<FunctionId, Wrapping>> {
-        let callers = &Callers::find(self.survey);
+impl PatchReview<'_> {
+    /// Returns the wrappers for each patched function. An obstacle is an error, unless the user has
+    /// accepted it with `--inexact`, which makes it a warning.
+    pub(super) fn run(
+        &self,
+        warnings: &mut Vec<String>,
+    ) -> Result<BTreeMap<FunctionId, WrapperPlan>> {
+        let callers = &CallerIndex::find(self.survey);
         let is_retired = |part: FunctionId| {
             let function = self.survey.units.leader(part);
             let address = self.survey.input.functions[function].address;
-            let diversion = self.diversions.all.get(&function);
-            diversion.is_some_and(|it| it.replacement.is_some()) && !self.bindings.uses_old(address)
+            let patched = self.patched_functions.all.get(&function);
+            patched.is_some_and(|it| it.replacement.is_some())
+                && !self.bindings.uses_old_body(address)
         };
-        let copies = Copies {
+        let copies = CopyFinder {
             callers,
-            diversions: self.diversions,
+            patched_functions: self.patched_functions,
             subprograms: self.subprograms,
             is_retired: &is_retired,
         };
         let mut all = BTreeMap::new();
-        for (&function, diversion) in &self.diversions.all {
-            let (symbol, name) = (&diversion.name, demangle(&diversion.name));
-            let obstacle = (copies.obstacle(function, diversion))
-                .or_else(|| self.lost_handler(callers, function, diversion))
-                .or_else(|| self.lost_sequel(&copies, function, diversion));
+        for (&function, patched) in &self.patched_functions.all {
+            let (symbol, name) = (&patched.name, demangle(&patched.name));
+            let obstacle = (copies.obstacle(function, patched))
+                .or_else(|| self.unexpected_exception(callers, function, patched))
+                .or_else(|| self.unexpected_return(&copies, function, patched));
             match obstacle {
-                Some(cause) if self.request.inexact.iter().any(|it| diversion.is_named(it)) => {
+                Some(cause) if self.request.inexact.iter().any(|it| patched.is_named(it)) => {
                     warnings.push(format!("`{name}` is patched inexactly: {cause}"));
                 }
                 Some(cause) => bail!(
@@ -66,23 +72,26 @@ impl Review<'_> {
                 ),
                 None => {}
             }
-            let wrapping = self.wrapping(callers, function, diversion);
-            let wrapping = wrapping.with_context(|| format!("`{name}` cannot be patched"))?;
-            all.insert(function, wrapping);
+            let wrapper_plan = self.wrapper_plan(callers, function, patched);
+            let wrapper_plan =
+                wrapper_plan.with_context(|| format!("`{name}` cannot be patched"))?;
+            all.insert(function, wrapper_plan);
         }
         Ok(all)
     }
 
-    fn lost_handler(
+    /// Explains the problem if the new code throws, and a caller was compiled for a function that
+    /// cannot.
+    fn unexpected_exception(
         &self,
-        callers: &Callers,
+        callers: &CallerIndex,
         function: FunctionId,
-        diversion: &Diversion,
+        patched: &PatchedFunction,
     ) -> Option<String> {
-        let hooks = diversion.hooks.iter().map(|it| it.0);
-        let mut entries = hooks.chain(diversion.replacement.as_ref().map(|it| it.place));
+        let hooks = patched.hooks.iter().map(|it| it.place);
+        let mut entries = hooks.chain(patched.replacement.as_ref().map(|it| it.place));
         let raises = |target: &Target| self.bindings.name_of(*target).is_some_and(handlers::raises);
-        entries.find(|&entry| self.new_code.reach(entry).targets.iter().any(raises))?;
+        entries.find(|&entry| self.patch_code.summarise(entry).targets.iter().any(raises))?;
         let caller = self
             .survey
             .input
@@ -93,17 +102,18 @@ impl Review<'_> {
         ))
     }
 
-    /// A compiler drops all that follows the call of a function that it knows not to return.
-    fn lost_sequel(
+    /// Explains the problem if the replacement returns and the old function never does. A compiler
+    /// that knew so may have dropped all the code after each call.
+    fn unexpected_return(
         &self,
-        copies: &Copies,
+        copies: &CopyFinder,
         function: FunctionId,
-        diversion: &Diversion,
+        patched: &PatchedFunction,
     ) -> Option<String> {
-        let entry = diversion.replacement.as_ref()?.place;
+        let entry = patched.replacement.as_ref()?.place;
         let call =
             (copies.callers.of(function).iter()).find(|it| !(copies.is_retired)(it.caller))?;
-        (copies.callers.never_returns(function) && self.new_code.may_return(entry)).then(|| {
+        (copies.callers.never_returns(function) && self.patch_code.may_return(entry)).then(|| {
             format!(
                 "the new code returns, and `{}` may have been compiled for a function that does not",
                 copies.name(call.caller)
@@ -111,30 +121,34 @@ impl Review<'_> {
         })
     }
 
-    fn wrapping(
+    fn wrapper_plan(
         &self,
-        callers: &Callers,
+        callers: &CallerIndex,
         function: FunctionId,
-        diversion: &Diversion,
-    ) -> Result<Wrapping> {
+        patched: &PatchedFunction,
+    ) -> Result<WrapperPlan> {
         let address = self.survey.input.functions[function].address;
-        let mut symbols = diversion.replacement.iter().flat_map(|it| &it.symbols);
+        let mut symbols = patched.replacement.iter().flat_map(|it| &it.symbols);
+        // The patch's own calls of the function go through the wrappers too.
         let is_called_anew = self.bindings.uses_entry(address)
-            || symbols.any(|&symbol| self.new_code.names(symbol.into()));
-        let copy = |entry: Place| {
-            let (appetite, stated) = (self.new_code.appetite(entry), self.request.stack_arguments);
-            stack::copy_for(callers, function, appetite, is_called_anew, stated)?.context(
+            || symbols.any(|&symbol| self.patch_code.names(symbol.into()));
+        let copy = |entry: BlockPosition| {
+            let (stack_use, stated) = (
+                self.patch_code.stack_argument_use(entry),
+                self.request.stack_arguments,
+            );
+            stack::copy_for(callers, function, stack_use, is_called_anew, stated)?.context(
                 "nothing shows how much of the stack holds its arguments; give --stack-arguments, \
                  with 0 if they are all in registers",
             )
         };
         let mut replacement = None;
-        if let Some(entry) = diversion.replacement.as_ref().map(|it| it.place) {
-            let results = self.results(address, diversion)?;
+        if let Some(entry) = patched.replacement.as_ref().map(|it| it.place) {
+            let results = self.results(address, patched)?;
             let restored = registers::to_restore(
                 callers,
                 function,
-                self.new_code,
+                self.patch_code,
                 self.bindings,
                 entry,
                 results,
@@ -143,18 +157,19 @@ impl Review<'_> {
                 replacement = Some((restored, copy(entry)?));
             }
         }
-        let hooks = diversion.hooks.iter().map(|it| copy(it.0));
-        Ok(Wrapping {
+        let hooks = patched.hooks.iter().map(|it| copy(it.place));
+        Ok(WrapperPlan {
             replacement,
             hooks: hooks.collect::<Result<_>>()?,
         })
     }
 
-    /// The registers in which the function returns its value, if the user or its type tells.
-    fn results(&self, address: u64, diversion: &Diversion) -> Result<Option<RegisterSet>> {
+    /// Returns the registers in which the function returns its value, if the user or the DWARF says
+    /// so.
+    fn results(&self, address: u64, patched: &PatchedFunction) -> Result<Option<RegisterSet>> {
         let convention = self.survey.input.isa.patching.convention();
         let mut stated = self.request.results.iter();
-        let Some((_, names)) = stated.rfind(|it| diversion.is_named(&it.0)) else {
+        let Some((_, names)) = stated.rfind(|it| patched.is_named(&it.0)) else {
             let class = self.subprograms.at(address).and_then(|it| it.result);
             return Ok(class.map(|class| match class {
                 ResultClass::Nothing => RegisterSet::NONE,

@@ -1,4 +1,5 @@
-//! What a user can do about a pinned function.
+//! The advice that the HTML report gives for each reason why a function is pinned, which means that
+//! it stays at its address with its code unchanged.
 
 use crate::analysis::PinReason;
 

@@ -1,4 +1,8 @@
-//! The report as one page that needs no other file. Its scripts draw it from embedded JSON.
+//! Writes the report of a rewrite as one web page that needs no other file.
+//!
+//! The page is the template, style sheet and scripts in `page/`, plus `<script>` elements that hold
+//! JSON: one summary, the heat maps of the input and the output, and the table of functions in
+//! chunks. The scripts draw everything from that JSON, whose layout `page/types.d.ts` declares.
 
 mod advice;
 
@@ -9,17 +13,17 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::bufread::ZlibEncoder;
 use rayon::prelude::*;
+use relace_linker::demangle;
 use serde_json::{Value, json};
 
 use self::advice::advice;
 use crate::analysis::PinReason;
-use crate::demangle;
 use crate::rewrite::plan::Fate;
 use crate::rewrite::report::{FunctionReport, Report, Side};
 
-/// The page shows the first chunk of functions while it unpacks the others.
+/// Functions in each chunk of the table. The page shows the first while it unpacks the others.
 const CHUNK_SIZE: usize = 16 * 1024;
-/// More JSON than this is compressed.
+/// JSON of more bytes than this is compressed.
 const LONGEST_PLAIN: usize = 256 << 10;
 const COMPRESSION_LEVEL: u32 = 2;
 /// How many pinned functions are listed beside each reason. The table has them all.
@@ -39,7 +43,8 @@ impl Report {
     ///
     /// It is complete if the rewrite had [`Options::for_html_report`](crate::Options::for_html_report).
     pub fn write_html(&self, title: &str, output: impl Write) -> io::Result<()> {
-        // The table's first order: by heat, and what never ran by address.
+        // The table starts with the hottest function. The sort is stable, so the functions that
+        // never ran stay in the order of their addresses.
         let mut order: Vec<usize> = (0..self.functions.len()).collect();
         order.par_sort_by_key(|&it| Reverse((self.instructions(it), self.functions[it].count)));
         let mut ranks = vec![0; order.len()];
@@ -51,7 +56,7 @@ impl Report {
         output.write_all(page.as_bytes())?;
         output.write_all(embed("summary", &self.summary(title, &order)).as_bytes())?;
         for side in self.heat_map.iter().flat_map(|map| &map.sides) {
-            output.write_all(embed("side", &lines(side, &ranks)).as_bytes())?;
+            output.write_all(embed("side", &heat_map_json(side, &ranks)).as_bytes())?;
         }
         let chunks = order.par_chunks(CHUNK_SIZE);
         for chunk in Vec::from_par_iter(chunks.map(|it| embed("chunk", &self.columns(it)))) {
@@ -61,12 +66,14 @@ impl Report {
         output.flush()
     }
 
+    /// Returns how many instructions the profiled run executed in the function with this index.
     fn instructions(&self, function: usize) -> u64 {
         let sums = self.heat_map.as_ref().map(|map| &map.instructions);
         sums.and_then(|it| it.get(function).copied()).unwrap_or(0)
     }
 
-    /// How the page numbers fates. The reasons for pinning follow the others, in their order here.
+    /// The number by which the page knows a fate, that is, what the rewrite did with a function.
+    /// From 4 on, the numbers index the summary's list of reasons for pinning.
     fn fate_number(&self, fate: Fate) -> usize {
         match fate {
             Fate::Left => 0,
@@ -77,6 +84,7 @@ impl Report {
         }
     }
 
+    /// The page's totals. `order` has the indices of all functions, the hottest first.
     fn summary(&self, title: &str, order: &[usize]) -> Value {
         let executed = |is_meant: &dyn Fn(Fate) -> bool| -> f64 {
             let meant = order
@@ -127,7 +135,8 @@ impl Report {
         })
     }
 
-    /// Some functions, column by column. Their names are one text, which is quick to search.
+    /// One chunk of the table, column by column. The names are joined into a single string, which
+    /// the page can search quickly.
     fn columns(&self, indices: &[usize]) -> Value {
         let functions = || indices.iter().map(|&index| &self.functions[index]);
         let column =
@@ -150,8 +159,9 @@ impl Report {
     }
 }
 
-/// `ranks` has each function's place in the table.
-fn lines(side: &Side, ranks: &[usize]) -> Value {
+/// The heat map of one file: the cache lines that ran, column by column. `ranks` gives each
+/// function's row in the table.
+fn heat_map_json(side: &Side, ranks: &[usize]) -> Value {
     let lines = || side.lines.iter();
     json!({
         "regions": side.regions,
@@ -161,7 +171,8 @@ fn lines(side: &Side, ranks: &[usize]) -> Value {
     })
 }
 
-/// An element that holds `data`. No `<` is left in it, so no name can end it.
+/// Returns a `<script>` element that holds `data`. Every `<` is escaped, so that a function's name
+/// cannot close the element.
 fn embed(class: &str, data: &Value) -> String {
     let json = data.to_string();
     let (kind, text) = if json.len() <= LONGEST_PLAIN {

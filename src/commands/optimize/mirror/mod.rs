@@ -1,8 +1,21 @@
-//! A temporary tree in which a copy of a binary feels at home.
+//! A temporary tree of symbolic links in which a copy of a binary finds the original's neighbours.
 //!
-//! The copy lies at the original's path below a new root, and each folder on the way holds links to
-//! the original's neighbours. Reading and writing go through those links. What a command makes,
-//! renames or deletes among them is [done to the real folders](write_back) when it ends.
+//! It is the fallback where the copy cannot be mounted over the original. A program finds its files
+//! relative to its own path, as in `$ORIGIN/../lib`. So the copy lies at the original's path below
+//! a new root, and each folder on that path holds links to all that the real folder holds:
+//!
+//! ```text
+//! ROOT/usr               -> /usr
+//! ROOT/opt/app/lib       -> /opt/app/lib
+//! ROOT/opt/app/bin/data  -> /opt/app/bin/data
+//! ROOT/opt/app/bin/app      the copy
+//! ```
+//!
+//! Reads and writes of existing files pass through the links. But when the command creates, renames
+//! or deletes an entry of a mirrored folder, only the mirror changes. `write_back` repeats those
+//! changes in the real folders after each run, helped by `removals`. It cannot always tell what the
+//! command meant by removing a link. In doubt it sets the real file aside and warns, so that no
+//! data is lost.
 
 mod removals;
 mod write_back;
@@ -19,36 +32,42 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, Timestamps, utimensat};
 use tempfile::TempDir;
 
-use self::removals::Removals;
-use super::scratch::{PASSAGE, Scratch, new_folder};
+use self::removals::RemovalWatcher;
+use super::scratch::{PASSAGE, ScratchFolder, new_folder};
 use crate::support::files::{Access, Recipient};
 
-pub(super) struct Mirror {
+pub(super) struct FolderMirror {
+    /// The real binary, as an absolute path without symbolic links.
     original: PathBuf,
-    /// Other names of the copy, in its folder.
+    /// Other names, such as the soname, that must lead to the copy from within its folder.
     aliases: Vec<OsString>,
-    /// Holds `root` and `anchors` while a command runs.
+    /// The temporary folder that holds `root` and `anchors`.
     home: TempDir,
+    /// Corresponds to `/`.
     root: PathBuf,
+    /// The folder of every [`NeighbourLink::anchor`].
     anchors: PathBuf,
     warnings: Mutex<BTreeSet<String>>,
 }
 
-/// A link that stands for a neighbour, in a folder that the command can change.
-struct Link {
+/// A symbolic link in the mirror that stands for a real file or folder, its neighbour. Only links
+/// in folders that we may write to are tracked, as no other change could be written back.
+struct NeighbourLink {
     neighbour: PathBuf,
-    /// The neighbour's, when the link was made.
-    identity: Identity,
-    /// A second name of the link itself. Its count of names tells a move from a deletion.
+    /// The neighbour's identity when the link was made.
+    identity: InodeIdentity,
+    /// A hard link to the symbolic link itself, outside the mirror. Afterwards, its link count
+    /// tells whether the command renamed the symbolic link or deleted it.
     anchor: PathBuf,
-    /// Whether its time of access stays zero until somebody reads or follows it.
-    shows_use: bool,
+    /// Whether the file system updates the link's access time, which starts at zero. If so, a time
+    /// that is still zero proves that the command never read or followed the link.
+    tracks_access: bool,
 }
 
-/// A device and an inode.
-type Identity = (u64, u64);
+/// A file's device and inode numbers.
+type InodeIdentity = (u64, u64);
 
-fn identity(file: &Metadata) -> Identity {
+fn identity(file: &Metadata) -> InodeIdentity {
     (file.dev(), file.ino())
 }
 
@@ -56,8 +75,9 @@ fn is_writable(folder: &Path) -> bool {
     rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok()
 }
 
-/// Sets a link's time of access to zero. Returns whether its file system records a use there.
-fn watch_use(link: &Path) -> io::Result<bool> {
+/// Sets the access time of a symbolic link to zero. Returns whether reading the link changes that
+/// time, which it does not on a file system that is mounted with `noatime`.
+fn reset_access_time(link: &Path) -> io::Result<bool> {
     let reset = || {
         let (last_access, last_modification) = Default::default();
         let times = Timestamps {
@@ -73,9 +93,16 @@ fn watch_use(link: &Path) -> io::Result<bool> {
     Ok(has_moved)
 }
 
-impl Mirror {
-    pub(super) fn new(original: &Path, names: &[&OsStr], scratch: &Scratch) -> io::Result<Self> {
-        // A program may rename a file into its folder, which works only within one file system.
+impl FolderMirror {
+    /// Reserves a place for the mirror of `original`. The copy will also be reachable by `names`.
+    pub(super) fn new(
+        original: &Path,
+        names: &[&OsStr],
+        scratch: &ScratchFolder,
+    ) -> io::Result<Self> {
+        // A program may rename a file from a real folder into a mirrored one, which works only
+        // within one file system. So the mirror lies beside the binary if the temporary folder is
+        // on another.
         let folder = original.parent().unwrap_or(original);
         let is_apart = folder.metadata()?.dev() != scratch.passage().metadata()?.dev();
         let home = match is_apart && is_writable(folder) {
@@ -95,7 +122,7 @@ impl Mirror {
         })
     }
 
-    /// Where the copy belongs.
+    /// The path of the binary's copy in the mirror.
     pub(super) fn copy(&self) -> PathBuf {
         self.mirrored(&self.original)
     }
@@ -105,8 +132,8 @@ impl Mirror {
         warnings.map_or(Vec::new(), |it| it.iter().cloned().collect())
     }
 
-    /// Mirrors the folders as they are now, has `install` write the copy, and runs `work`. Whatever
-    /// comes of that, its changes are written back.
+    /// Mirrors the folders as they are now, has `install` write the copy, and runs `work`. The
+    /// changes that it made are written back even if it fails.
     pub(super) fn with<T>(
         &self,
         install: impl FnOnce() -> Result<()>,
@@ -116,14 +143,15 @@ impl Mirror {
         self.make_folders().with_context(failed)?;
         install()?;
         let links = self.link_neighbours().with_context(failed)?;
-        let removals = Removals::watch(self.folders().map(|it| self.mirrored(it)));
+        let removals = RemovalWatcher::watch(self.folders().map(|it| self.mirrored(it)));
         let outcome = self.copy_rights().with_context(failed);
         let outcome = outcome.and_then(|()| work());
         for folder in self.folders() {
-            // If this fails, the command has removed the folder.
+            // Writing back and cleaning up need full rights. This fails if the command removed the
+            // folder.
             fs::set_permissions(self.mirrored(folder), Permissions::from_mode(0o700)).ok();
         }
-        if let Err(error) = self.write_back(&links, removals.and_then(Removals::list)) {
+        if let Err(error) = self.write_back(&links, removals.and_then(RemovalWatcher::list)) {
             return Err(error.context(match self.keep_files() {
                 Ok(folder) => format!("the command's files stay in {}", folder.display()),
                 Err(_) => "the command's files cannot be put in place".into(),
@@ -132,15 +160,17 @@ impl Mirror {
         outcome
     }
 
-    /// The original's folder, and each above it.
+    /// The real folders that are mirrored: the one that holds the original, and each above it.
     fn folders(&self) -> impl Iterator<Item = &Path> {
         self.original.ancestors().skip(1)
     }
 
+    /// The place in the mirror that corresponds to the absolute `path`.
     fn mirrored(&self, path: &Path) -> PathBuf {
         self.root.join(path.strip_prefix("/").unwrap_or(path))
     }
 
+    /// Removes the tree of the previous run, and makes the empty folders.
     fn make_folders(&self) -> io::Result<()> {
         for folder in [&self.root, &self.anchors] {
             if folder.exists() {
@@ -152,14 +182,16 @@ impl Mirror {
         builder.create(self.copy().with_file_name(""))
     }
 
-    fn link_neighbours(&self) -> io::Result<Vec<Link>> {
+    /// Fills the mirrored folders with symbolic links, and returns those that are tracked.
+    fn link_neighbours(&self) -> io::Result<Vec<NeighbourLink>> {
         let (copy, mut links) = (self.copy(), Vec::new());
         for alias in &self.aliases {
             symlink(&copy, copy.with_file_name(alias))?;
         }
         for folder in self.folders() {
             let may_change = is_writable(folder);
-            // A folder may be open to pass through, but not to list.
+            // We may be allowed to pass through a folder but not to list it. Its mirror then gets
+            // no links.
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
                 let (neighbour, link) = (entry.path(), self.mirrored(&entry.path()));
                 let Ok(metadata) = entry.metadata() else {
@@ -168,6 +200,7 @@ impl Mirror {
                 if neighbour == self.home.path() || link.symlink_metadata().is_ok() {
                     continue;
                 }
+                // A link to the original, such as `libz.so.1`, must lead to the copy.
                 if metadata.is_symlink()
                     && neighbour.canonicalize().is_ok_and(|it| it == self.original)
                 {
@@ -180,10 +213,10 @@ impl Mirror {
                     fs::hard_link(&link, &anchor)?;
                     // In a sticky folder, the owner decides who may follow, rename or delete it.
                     lchown(&link, Some(metadata.uid()), None).ok();
-                    links.push(Link {
+                    links.push(NeighbourLink {
                         neighbour,
                         identity: identity(&metadata),
-                        shows_use: watch_use(&anchor)?,
+                        tracks_access: reset_access_time(&anchor)?,
                         anchor,
                     });
                 }
@@ -192,13 +225,15 @@ impl Mirror {
         Ok(links)
     }
 
-    /// Each user can then do in a folder of the mirror what they can do in the real one.
+    /// Gives each mirrored folder the owner and rights of the real one, since the command may
+    /// switch to another user.
     fn copy_rights(&self) -> io::Result<()> {
         for folder in self.folders() {
             let mirrored = fs::File::open(self.mirrored(folder))?;
             Access::read(folder, &folder.metadata()?)?.give_to(Recipient::Open(&mirrored))?;
             let (mode, ours) = (mirrored.metadata()?.mode(), is_writable(folder));
-            // Others must not leave there what we could not write back.
+            // If we cannot write to the real folder, nobody may write to its mirror, because the
+            // new files could not be written back.
             let mode = if ours {
                 mode | 0o700
             } else {
@@ -209,7 +244,8 @@ impl Mirror {
         Ok(())
     }
 
-    /// Takes the tree out of reach of the clean-up.
+    /// Moves the mirror out of the temporary folders, so that the command's files survive when they
+    /// cannot be written back. Returns its new path.
     fn keep_files(&self) -> io::Result<PathBuf> {
         let is_in_scratch = self.home.path().parent() != self.original.parent();
         let outside = self.home.path().ancestors();

@@ -1,4 +1,8 @@
-//! Tells a name that was removed and used again from one that a rename replaced in one step.
+//! Records, with inotify, which entries of the mirrored folders a command deletes or renames away.
+//!
+//! Afterwards, a link that was removed and whose name was then reused looks just like a link that a
+//! rename replaced in one step. Only in the first case may the command have meant to move the old
+//! content elsewhere, so `write_back` needs to tell the two apart.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -10,12 +14,14 @@ use std::path::PathBuf;
 use rustix::fs::inotify::{self, CreateFlags, Reader, WatchFlags};
 use rustix::io::Errno;
 
-pub(super) struct Removals {
+pub(super) struct RemovalWatcher {
     queue: OwnedFd,
+    /// The watched folders, by watch descriptor.
     folders: BTreeMap<i32, PathBuf>,
 }
 
-impl Removals {
+impl RemovalWatcher {
+    /// Starts to watch the `folders`. Returns `None` if inotify is not available.
     pub(super) fn watch(folders: impl Iterator<Item = PathBuf>) -> Option<Self> {
         let queue = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
         let events = WatchFlags::DELETE | WatchFlags::MOVED_FROM;
@@ -24,7 +30,7 @@ impl Removals {
         Some(Self { queue, folders })
     }
 
-    /// The paths that were deleted or moved away so far. `None` if the kernel lost count.
+    /// Returns the paths that were deleted or renamed away, or `None` if events were lost.
     pub(super) fn list(self) -> Option<BTreeSet<PathBuf>> {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let (mut reader, mut paths) = (Reader::new(&self.queue, &mut buffer), BTreeSet::new());
@@ -33,7 +39,8 @@ impl Removals {
                 Err(Errno::AGAIN) => return Some(paths),
                 event => event.ok()?,
             };
-            // The event that reports an overflow belongs to no folder.
+            // The event that reports an overflow of the queue belongs to no folder, and so gives
+            // `None`.
             let folder = self.folders.get(&event.wd())?;
             paths.extend(
                 (event.file_name()).map(|it| folder.join(OsStr::from_bytes(it.to_bytes()))),

@@ -1,4 +1,15 @@
-//! Does to the real folders what a command did to their mirror.
+//! Repeats in the real folders what a command did to their mirror.
+//!
+//! Each entry of the mirror began as a symbolic link to a real file, its neighbour. First, the fate
+//! of each link is applied to its neighbour:
+//!
+//! | The link was | The neighbour is |
+//! |---|---|
+//! | Renamed or hard-linked | Renamed or hard-linked alike |
+//! | Replaced by a rename, or removed unread | Replaced or removed |
+//! | Read, and then removed | Set aside, as the command may have meant to move its content |
+//!
+//! Then everything that the command created in the mirror is moved to the real folders.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,30 +21,35 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use walkdir::{DirEntryExt, WalkDir};
 
-use super::{Identity, Link, Mirror, identity, new_folder};
+use super::{FolderMirror, InodeIdentity, NeighbourLink, identity, new_folder};
 
-fn identity_at(path: &Path) -> Option<Identity> {
+fn identity_at(path: &Path) -> Option<InodeIdentity> {
     path.symlink_metadata().ok().as_ref().map(identity)
 }
 
-impl Mirror {
-    /// `removed` are the paths that the command deleted or moved away, if that is known.
+impl FolderMirror {
+    /// `removed` has the paths in the mirror that the command deleted or renamed away, if that is
+    /// known.
     pub(super) fn write_back(
         &self,
-        links: &[Link],
+        links: &[NeighbourLink],
         removed: Option<BTreeSet<PathBuf>>,
     ) -> Result<()> {
-        // A command that empties TMPDIR does not mean to delete all that the links stood for.
+        // If the copy or an anchor is gone, the command has swept the whole mirror away, for
+        // example by emptying `TMPDIR`. It did not mean to delete all the files that the links
+        // stood for.
         let is_whole = self.copy().exists() && links.iter().all(|it| it.anchor.is_symlink());
         for link in links.iter().filter(|_| is_whole) {
             let place = self.mirrored(&link.neighbour);
-            self.follow(link, removed.as_ref().is_none_or(|it| it.contains(&place)))
+            self.replay_link_changes(link, removed.as_ref().is_none_or(|it| it.contains(&place)))
                 .with_context(|| format!("cannot move or delete {}", link.neighbour.display()))?;
         }
         for folder in self.folders() {
             for entry in fs::read_dir(self.mirrored(folder)).into_iter().flatten() {
                 let entry = entry?;
                 let (made, place) = (entry.path(), folder.join(entry.file_name()));
+                // The mirrored folders, the copy and the links that we made are not the command's
+                // work.
                 let is_ours = self.original.starts_with(&place)
                     || fs::read_link(&made).is_ok_and(|to| {
                         let is_alias = self.aliases.contains(&entry.file_name())
@@ -41,7 +57,7 @@ impl Mirror {
                         to == place || (to == self.copy() && is_alias)
                     });
                 if !is_ours {
-                    (self.lead_links_out(&made))
+                    (self.retarget_links(&made))
                         .and_then(|()| merge(&made, &place))
                         .with_context(|| format!("cannot write {}", place.display()))?;
                 }
@@ -50,19 +66,25 @@ impl Mirror {
         Ok(())
     }
 
-    /// Gives a neighbour the names that its link has now. Those within the mirror count as new files.
-    fn follow(&self, link: &Link, was_removed: bool) -> io::Result<()> {
+    /// Renames, links or removes the neighbour as the command did its `link`. If a new name lies in
+    /// the mirror, the neighbour moves there, and is then written back like any new file.
+    fn replay_link_changes(&self, link: &NeighbourLink, was_removed: bool) -> io::Result<()> {
         let (anchor, neighbour) = (link.anchor.symlink_metadata()?, &link.neighbour);
         let place = self.mirrored(neighbour);
         let stays = identity_at(&place) == Some(identity(&anchor));
         let new_names = anchor.nlink().saturating_sub(1 + u64::from(stays));
-        // The command may have reached the neighbour by its real path, too.
+        // There is nothing to do if the link is untouched, or if the command has already replaced
+        // or removed the neighbour by its real path.
         if (stays && new_names == 0) || identity_at(neighbour) != Some(link.identity) {
             return Ok(());
         }
         for left in (0..new_names).rev() {
             let Some(name) = self.find(identity(&anchor), &place) else {
-                return if stays { Ok(()) } else { self.spare(neighbour) };
+                return if stays {
+                    Ok(())
+                } else {
+                    self.set_aside(neighbour)
+                };
             };
             fs::remove_file(&name)?;
             match stays || left > 0 {
@@ -73,27 +95,29 @@ impl Mirror {
         if stays {
             return Ok(());
         }
-        // `rm -f *` removes the link to a folder, and would have spared the folder. `tar`, and `mv` to
-        // another file system, take a link in place of the content before they remove it.
+        // The link is gone, which need not mean that the neighbour should go. `rm -f *` removes a
+        // link to a folder, but would have spared the folder. And `tar --remove-files`, or `mv` to
+        // another file system, copies the link in place of the content before it removes it.
         let (old, is_unread) = (
             neighbour.symlink_metadata()?,
-            link.shows_use && anchor.atime() == 0,
+            link.tracks_access && anchor.atime() == 0,
         );
         if old.is_dir() {
-            return fs::remove_dir(neighbour).or_else(|_| self.spare(neighbour));
+            return fs::remove_dir(neighbour).or_else(|_| self.set_aside(neighbour));
         } else if old.is_file() && old.len() > 0 && was_removed && !is_unread {
-            return self.spare(neighbour);
+            return self.set_aside(neighbour);
         }
-        // What replaces it does so in one step, later.
+        // If a new file has taken the link's place, `merge` later replaces the neighbour
+        // atomically.
         match place.symlink_metadata().is_ok_and(|it| !it.is_dir()) {
             true => Ok(()),
             false => fs::remove_file(neighbour),
         }
     }
 
-    /// Keeps a neighbour whose link has vanished, as the command may have meant to move it. It is set
-    /// aside, unless it is a folder whose name is not needed.
-    fn spare(&self, neighbour: &Path) -> io::Result<()> {
+    /// Keeps a neighbour whose link has vanished, and warns. It moves into a new `relace-kept-*`
+    /// folder, unless it is a folder whose name has not been reused; that stays where it is.
+    fn set_aside(&self, neighbour: &Path) -> io::Result<()> {
         let mut kept = neighbour.to_owned();
         if !neighbour.is_dir() || self.mirrored(neighbour).symlink_metadata().is_ok() {
             let folder = new_folder(&neighbour.with_file_name(""), "relace-kept-", 0o700)?.keep();
@@ -109,8 +133,9 @@ impl Mirror {
         Ok(())
     }
 
-    /// A name of `wanted` other than `known`: in the mirror, or else ever further from the original.
-    fn find(&self, wanted: Identity, known: &Path) -> Option<PathBuf> {
+    /// Searches for a path other than `known` that has the inode `wanted`: first in the mirror, and
+    /// then below the real folders, from the original's own outwards.
+    fn find(&self, wanted: InodeIdentity, known: &Path) -> Option<PathBuf> {
         let mut tops = [&*self.root].into_iter().chain(self.folders());
         let mut searched = self.home.path();
         tops.find_map(|top| {
@@ -128,8 +153,9 @@ impl Mirror {
         })
     }
 
-    /// A link that the command made to a path in the mirror is meant for the real one.
-    fn lead_links_out(&self, made: &Path) -> io::Result<()> {
+    /// Retargets the symbolic links at or below `made` that point into the mirror at the real
+    /// paths, as the mirror is about to disappear.
+    fn retarget_links(&self, made: &Path) -> io::Result<()> {
         let entries = WalkDir::new(made).follow_root_links(false).into_iter();
         for link in entries.flatten().filter(|it| it.path_is_symlink()) {
             if let Ok(below_root) = fs::read_link(link.path())?.strip_prefix(&self.root) {
@@ -141,13 +167,14 @@ impl Mirror {
     }
 }
 
-/// Moves `made` to `place`. Where both are folders, it moves what is in it.
+/// Moves `made` to `place`. If both are folders, their contents are merged.
 fn merge(made: &Path, place: &Path) -> io::Result<()> {
     let new = made.symlink_metadata()?;
     let Ok(old) = place.symlink_metadata() else {
         return rename(made, place);
     };
-    // We may be root, and must not replace for others what a sticky folder keeps from them.
+    // We may be root while the command ran as another user. Do not replace on its behalf a file
+    // that the folder's sticky bit would have protected from it.
     let folder = place.with_file_name(".").metadata()?;
     if folder.mode() & libc::S_ISVTX != 0 && ![0, old.uid(), folder.uid()].contains(&new.uid()) {
         return Err(ErrorKind::PermissionDenied.into());
@@ -161,7 +188,8 @@ fn merge(made: &Path, place: &Path) -> io::Result<()> {
     })
 }
 
-/// A folder above the program may lie on another file system. `mv` gets a tree there whole.
+/// Renames, also across file systems, as a folder above the program may be on another one. `mv`
+/// then does the copying, since it keeps a tree's rights and links.
 fn rename(from: &Path, to: &Path) -> io::Result<()> {
     match fs::rename(from, to) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => {

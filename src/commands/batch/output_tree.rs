@@ -1,5 +1,5 @@
-//! The output tree. Every file gets in and out through here, so that none is ever replaced or
-//! removed unless a batch made it and it is still as that batch left it.
+//! The gate to the output tree. Every file is installed and removed through here, so that none is
+//! ever replaced or removed unless a batch made it and it is still as that batch left it.
 
 use std::fs::{self, Permissions};
 use std::io::ErrorKind;
@@ -12,29 +12,35 @@ use anyhow::{Context, Result, bail};
 use super::fingerprint::Fingerprint;
 use super::journal::Journal;
 
-pub(super) struct Destination {
-    /// It has no symbolic links in it.
+pub(super) struct OutputTree {
+    /// An absolute path without symbolic links.
     pub(super) top: PathBuf,
     pub(super) journal: Journal,
-    /// Equal binaries have one build id, so two tasks may bring a file for the same name.
-    turn: Mutex<()>,
+    /// Held while files are checked and renamed. Identical binaries have the same build id, so two
+    /// tasks may each bring a debug file for the same name.
+    install_lock: Mutex<()>,
 }
 
 /// What is found at a path of the output tree.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Occupant {
     Nothing,
-    /// What a batch put there.
+    /// A file that a batch put there, unchanged.
     Own,
-    /// A batch put something there, but not this.
+    /// A batch put a file there, but it has since been changed or replaced.
     Changed,
+    /// A file at a path where no batch has put anything.
     Foreign,
 }
 
-impl Destination {
+impl OutputTree {
     pub(super) fn new(top: PathBuf, journal: Journal) -> Self {
-        let turn = Mutex::new(());
-        Self { top, journal, turn }
+        let install_lock = Mutex::new(());
+        Self {
+            top,
+            journal,
+            install_lock,
+        }
     }
 
     pub(super) fn occupant(&self, name: &Path) -> Occupant {
@@ -51,27 +57,32 @@ impl Destination {
         }
     }
 
-    /// Fails if something that must stay is at `name`.
+    /// Fails with [`FileInTheWay`] if `name` is taken by a file that must not be replaced.
     pub(super) fn ensure_replaceable(&self, name: &Path) -> Result<()> {
         let cause = match self.occupant(name) {
             Occupant::Nothing | Occupant::Own => return Ok(()),
             Occupant::Changed => "has changed since a batch made it",
             Occupant::Foreign => "is in the way, and no batch made it",
         };
-        bail!(InTheWay(self.top.join(name), cause))
+        bail!(FileInTheWay(self.top.join(name), cause))
     }
 
-    /// Renames each draft to its name. If something is in the way of one, none is renamed.
+    /// Renames each draft into place. The pairs hold a draft's path and its name in the tree. If a
+    /// file is in the way of one of them, none is renamed.
     pub(super) fn install(&self, drafts: &[(&Path, &Path)]) -> Result<()> {
         let hashed = drafts.iter().map(|&(draft, _)| Fingerprint::of(draft));
         let fingerprints = hashed.collect::<Result<Vec<_>, _>>()?;
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self
+            .install_lock
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         let mut cleared = Vec::new();
         for (&(draft, name), fingerprint) in drafts.iter().zip(fingerprints) {
             let path = self.top.join(name);
             match self.ensure_replaceable(name) {
                 Ok(()) => cleared.push((draft, name, fingerprint, path)),
-                // Somebody else's file that is just what is wanted stays theirs.
+                // Somebody else's file that equals the draft is no obstacle. It stays, and is not
+                // claimed.
                 Err(_) if Fingerprint::of(&path).is_ok_and(|it| it == fingerprint) => {}
                 Err(error) => return Err(error),
             }
@@ -89,12 +100,14 @@ impl Destination {
         Ok(())
     }
 
-    /// Removes `name` if it is the batch's own, and forgets it either way. Returns what was there.
-    /// A folder goes only if it is empty, and counts as nothing.
+    /// Removes `name` if a batch made it and it is unchanged, and drops it from the journal either
+    /// way. Returns what was there. A folder is removed only if it is empty, and is reported as
+    /// [`Occupant::Nothing`].
     pub(super) fn remove(&self, name: &Path, dry_run: bool) -> Result<Occupant> {
         let path = self.top.join(name);
         let (folder, folder_name) = (path.with_file_name(""), name.with_file_name(""));
-        // Somebody may have put a symbolic link in the place of a folder on the way.
+        // If somebody has replaced a folder on the way with a symbolic link, the path now leads out
+        // of the tree, and nothing there is ours.
         let is_direct = folder.canonicalize().is_ok_and(|real| real == folder);
         let is_folder = path.symlink_metadata().is_ok_and(|it| it.is_dir());
         let occupant = match is_direct {
@@ -103,6 +116,7 @@ impl Destination {
         };
         if occupant == Occupant::Own && !dry_run {
             let mode = folder.metadata()?.permissions().mode();
+            // A folder of ours may have been given a read-only mode. Open it for the removal.
             let is_closed = mode & 0o300 != 0o300 && self.occupant(&folder_name) == Occupant::Own;
             let set_mode = |mode| fs::set_permissions(&folder, Permissions::from_mode(mode));
             is_closed.then(|| set_mode(mode | 0o300)).transpose()?;
@@ -128,4 +142,4 @@ impl Destination {
 /// A file that the batch would have to overwrite, and why it may not.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} {1}, so it stays; remove it to have it made anew")]
-pub(super) struct InTheWay(PathBuf, &'static str);
+pub(super) struct FileInTheWay(PathBuf, &'static str);

@@ -1,14 +1,14 @@
-//! Finds the functions that are replaced or hooked.
+//! Works out which functions of the binary the objects replace or hook. It also refuses a
+//! definition that would have had an effect in a real link, but cannot have it here.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use relace_linker::{Definition, LinkGraph, Loaded, SymbolId, demangle};
 
-use super::bindings::Bindings;
+use super::bindings::PatchBindings;
 use super::copies::{are_one_function, original_of};
-use super::graft::Place;
-use super::lookup::Lookup;
+use super::sections::BlockPosition;
 use super::{PatchOptions, PatchReport};
 use crate::analysis::Survey;
 use crate::binary::SymbolFacts;
@@ -17,48 +17,62 @@ use crate::ir::FunctionId;
 use crate::rewrite::metadata::dwarf::Subprograms;
 use crate::rewrite::plan::{Request, Selection};
 
+/// What is done to one function of the binary: it has a replacement, hooks, or both.
 #[derive(Default)]
-pub(super) struct Diversion {
-    /// The first of the names by which the user meant it.
+pub(super) struct PatchedFunction {
+    /// The first name by which the objects or the user referred to it. It may have aliases.
     pub(super) name: String,
-    pub(super) replacement: Option<Replacement>,
-    /// In the order in which they run, each with the names that it was asked for.
-    pub(super) hooks: Vec<(Place, Vec<String>)>,
+    pub(super) replacement: Option<ReplacementFunction>,
+    /// In the order in which they run.
+    pub(super) hooks: Vec<EntryHook>,
+}
+
+/// A function of the objects that is called whenever a function of the binary is entered.
+pub(super) struct EntryHook {
+    pub(super) place: BlockPosition,
+    /// The names of the hooked function for which the user asked for this hook.
+    names: Vec<String>,
 }
 
 /// The objects' definition of a function.
-pub(super) struct Replacement {
-    /// It has several if it is defined under aliases.
+pub(super) struct ReplacementFunction {
+    /// Its symbols in the link graph. There are several if the objects define it under aliases.
     pub(super) symbols: Vec<SymbolId>,
+    /// The names of those symbols.
     names: Vec<String>,
-    pub(super) place: Place,
+    pub(super) place: BlockPosition,
     pub(super) size: u64,
 }
 
-pub(super) struct Diversions {
-    pub(super) all: BTreeMap<FunctionId, Diversion>,
+pub(super) struct PatchedFunctions {
+    pub(super) all: BTreeMap<FunctionId, PatchedFunction>,
 }
 
-impl Diversion {
-    fn lists(&self) -> impl Iterator<Item = &Vec<String>> {
-        let hooked = self.hooks.iter().map(|it| &it.1);
+impl PatchedFunction {
+    /// For each hook and for the replacement, the names under which it was asked for.
+    fn name_lists(&self) -> impl Iterator<Item = &Vec<String>> {
+        let hooked = self.hooks.iter().map(|it| &it.names);
         hooked.chain(self.replacement.iter().map(|it| &it.names))
     }
 
-    /// Whether all that is done to the code at `address` was asked for its symbol `name` too.
+    /// Whether every change to the code at `address` was also asked for under its symbol `name`. If
+    /// not, the function `name` would change by accident. Asking by address covers all the names
+    /// there.
     pub(super) fn covers(&self, name: &str, address: u64) -> bool {
         let fits = |it: &String| are_one_function(it, name) || made_up_address(it) == Some(address);
-        self.lists().all(|names| names.iter().any(fits))
+        self.name_lists().all(|names| names.iter().any(fits))
     }
 
     pub(super) fn is_named(&self, name: &str) -> bool {
-        self.lists().flatten().any(|it| it == name)
+        self.name_lists().flatten().any(|it| it == name)
     }
 }
 
-impl Diversions {
+impl PatchedFunctions {
+    /// Matches the objects' definitions and the requested hooks to the binary's functions, and
+    /// lists the replaced ones in `report`.
     pub(super) fn find(
-        bindings: &Bindings,
+        bindings: &PatchBindings,
         subprograms: &Subprograms,
         loaded: &Loaded,
         request: &PatchOptions,
@@ -66,13 +80,14 @@ impl Diversions {
         report: &mut PatchReport,
     ) -> Result<Self> {
         let lookup = bindings.lookup;
-        let mut all: BTreeMap<FunctionId, Diversion> = BTreeMap::new();
+        let mut all: BTreeMap<FunctionId, PatchedFunction> = BTreeMap::new();
         for definition in loaded.definitions().filter(|it| !it.is_weak) {
             let name = &*definition.name;
-            // Assembly need not say that a symbol is a function.
-            let place = graph.locate(definition.symbol);
-            let is_code = |(block, _): &Place| {
-                let section = graph.section(graph.block_section(*block));
+            // Code is recognised by its section, as hand-written assembly need not mark a symbol as
+            // a function.
+            let place = BlockPosition::locate(definition.symbol, graph);
+            let is_code = |place: &BlockPosition| {
+                let section = graph.section(graph.block_section(place.block));
                 section.protection() == relace_linker::Protection::ReadExecute
             };
             let old = place.filter(is_code).map(|_| lookup.function(name));
@@ -80,18 +95,20 @@ impl Diversions {
                 check_addition(&definition, bindings, subprograms)?;
                 continue;
             };
-            let diversion = all.entry(id).or_insert_with(|| named(name));
-            let replacement = diversion.replacement.get_or_insert_with(|| Replacement {
-                symbols: Vec::new(),
-                names: Vec::new(),
-                place,
-                size: definition.size,
-            });
+            let patched = all.entry(id).or_insert_with(|| named(name));
+            let replacement = patched
+                .replacement
+                .get_or_insert_with(|| ReplacementFunction {
+                    symbols: Vec::new(),
+                    names: Vec::new(),
+                    place,
+                    size: definition.size,
+                });
             ensure!(
                 replacement.place == place,
                 "`{}` and `{}` are one function in it, so they cannot be replaced by two",
                 demangle(name),
-                demangle(&diversion.name)
+                demangle(&patched.name)
             );
             replacement.symbols.push(definition.symbol);
             replacement.names.push(name.to_owned());
@@ -105,13 +122,17 @@ impl Diversions {
             let id =
                 (lookup.function(name)?).with_context(|| format!("cannot hook `{name}`: {why}"))?;
             let place = loaded.definition(hook).filter(|it| it.is_function);
-            let place = (place.and_then(|it| graph.locate(it.symbol)))
+            let place = (place.and_then(|it| BlockPosition::locate(it.symbol, graph)))
                 .with_context(|| format!("no object defines the function `{hook}`"))?;
             let hooks = &mut all.entry(id).or_insert_with(|| named(name)).hooks;
-            // One hook for two names of the same code runs once for a call of either.
-            match (hooks.iter_mut()).find(|it| it.0 == place && !it.1.contains(name)) {
-                Some((_, names)) => names.push(name.clone()),
-                None => hooks.push((place, vec![name.clone()])),
+            // If the same hook is given for two names of the same code, it runs once for a call of
+            // either.
+            match (hooks.iter_mut()).find(|it| it.place == place && !it.names.contains(name)) {
+                Some(hook) => hook.names.push(name.clone()),
+                None => hooks.push(EntryHook {
+                    place,
+                    names: vec![name.clone()],
+                }),
             }
         }
         ensure!(
@@ -129,9 +150,11 @@ impl Diversions {
         Ok(Self { all })
     }
 
-    /// Leaves all other functions where they are.
+    /// Adjusts the plan so that the patched functions are rewritten, and all others stay where they
+    /// are.
     pub(super) fn choose(&self, survey: &Survey, selection: &mut Selection) {
-        // A function that is replaced must move, even if a debugger then misses its old body.
+        // A patched function must move, even where a plain rewrite would leave it for a debugger's
+        // sake.
         selection.leaves_shared_work = false;
         let choices = &mut selection.choices;
         for choice in choices.iter_mut().filter(|it| **it == Request::Rewrite) {
@@ -143,21 +166,22 @@ impl Diversions {
     }
 }
 
-fn named(name: &str) -> Diversion {
-    Diversion {
+fn named(name: &str) -> PatchedFunction {
+    PatchedFunction {
         name: name.to_owned(),
-        ..Diversion::default()
+        ..PatchedFunction::default()
     }
 }
 
-/// Fails if a definition that replaces nothing here would have done so in a link of the whole.
+/// Checks a definition that replaces no function. Fails if, in a link of the whole program, it
+/// would have clashed with or taken the place of something.
 fn check_addition(
     definition: &Definition,
-    bindings: &Bindings,
+    bindings: &PatchBindings,
     subprograms: &Subprograms,
 ) -> Result<()> {
     let (name, readable) = (&*definition.name, demangle(&definition.name));
-    let lookup: &Lookup = bindings.lookup;
+    let lookup = bindings.lookup;
     let own = lookup.definition(name).ok().flatten();
     ensure!(
         own.is_none_or(|it| it.is_local()),

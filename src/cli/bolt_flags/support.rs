@@ -1,24 +1,25 @@
-//! What Relace makes of a flag of BOLT's, and why.
+//! What Relace does with each of BOLT's flags, and the reasons that it gives the user.
 
-use Standing::{Needless, NeedlessNoted, NoEffect};
+use FlagSupport::{Needless, NeedlessNoted, NoEffect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::cli) enum Standing {
-    /// A command declares it.
+pub(in crate::cli) enum FlagSupport {
+    /// Some command declares the flag, and acts on it.
     Implemented,
-    /// What it asks for holds anyway, so it passes in silence.
+    /// What the flag asks for holds anyway, so it is accepted in silence.
     Needless(&'static str),
-    /// Needless, but its users expect something that they will not see, so they are told.
+    /// The flag is needless, but its users expect something that they will not see, so they get a
+    /// note.
     NeedlessNoted(&'static str),
-    /// Accepted, with a note.
+    /// What the flag asks for is not done. It is accepted with a note.
     NoEffect(&'static str),
 }
 
-macro_rules! standings {
-    ($($name:ident = $standing:expr;)*) => { $(pub(super) const $name: Standing = $standing;)* };
+macro_rules! support_reasons {
+    ($($name:ident = $support:expr;)*) => { $(pub(super) const $name: FlagSupport = $support;)* };
 }
 
-standings! {
+support_reasons! {
     ALWAYS_PRINTED = Needless("the sum is the only thing that is printed");
     ALWAYS_STRIPPED = Needless("stripped files are always accepted");
     DETERMINISTIC = Needless("the output is the same at any thread count");

@@ -1,5 +1,5 @@
-//! Makes drafts of the output tree's files: copies and links under temporary names, which have
-//! their final rights. None of it follows a symbolic link.
+//! Makes drafts: the future files of the output tree, under temporary names but with their final
+//! rights. `output_tree` then renames them into place, so that no file is ever seen half-written.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -11,10 +11,10 @@ use tempfile::{Builder, TempDir, TempPath};
 
 use crate::support::files::{Access, DRAFT_PREFIX, Recipient};
 
-/// It is deleted when dropped, unless it has been renamed.
-pub(super) struct Draft {
+/// A file under a temporary name. It is deleted when dropped, unless it has been renamed.
+pub(super) struct DraftFile {
     pub(super) path: TempPath,
-    /// What it could not keep of its original.
+    /// The rights and attributes of the original that it could not be given.
     pub(super) warnings: Vec<String>,
 }
 
@@ -24,17 +24,19 @@ fn builder() -> Builder<'static, 'static> {
     builder
 }
 
-/// Copies anything but a folder into `folder`.
-pub(super) fn copy(source: &Path, like: &Metadata, folder: &Path) -> io::Result<Draft> {
+/// Copies a regular file, symbolic link or special file into `folder`. `like` is the metadata of
+/// `source`, read without following a link.
+pub(super) fn copy(source: &Path, like: &Metadata, folder: &Path) -> io::Result<DraftFile> {
     let access = Access::read(source, like)?;
     if like.is_file() {
         let draft = builder().tempfile_in(folder)?;
         io::copy(&mut File::open(source)?, &mut draft.as_file())?;
-        // Caches such as Python's go by the times of their sources.
+        // Caches such as Python's `.pyc` files are validated by the modification times of their
+        // sources.
         draft.as_file().set_modified(like.modified()?)?;
         let warnings = access.give_to(Recipient::Open(draft.as_file()))?;
         let path = draft.into_temp_path();
-        return Ok(Draft { path, warnings });
+        return Ok(DraftFile { path, warnings });
     }
     let make = |draft: &Path| match FileType::from_raw_mode(like.mode()) {
         FileType::Symlink => symlink(fs::read_link(source)?, draft),
@@ -48,33 +50,35 @@ pub(super) fn copy(source: &Path, like: &Metadata, folder: &Path) -> io::Result<
     };
     let path = builder().make_in(folder, make)?.into_temp_path();
     let warnings = access.give_to(Recipient::Named(&path))?;
-    Ok(Draft { path, warnings })
+    Ok(DraftFile { path, warnings })
 }
 
-/// Copies `content` into `folder`, as the new version of the regular file `original`.
-pub(super) fn successor(content: &Path, original: &Path, folder: &Path) -> io::Result<Draft> {
+/// Copies `content` into `folder` as the new version of the regular file `original`, whose rights
+/// it gets.
+pub(super) fn new_version(content: &Path, original: &Path, folder: &Path) -> io::Result<DraftFile> {
     let access = Access::read(original, &original.metadata()?)?.for_new_content();
     let draft = builder().tempfile_in(folder)?;
     io::copy(&mut File::open(content)?, &mut draft.as_file())?;
     let warnings = access.give_to(Recipient::Open(draft.as_file()))?;
     let path = draft.into_temp_path();
-    Ok(Draft { path, warnings })
+    Ok(DraftFile { path, warnings })
 }
 
-/// Makes another name for `first` in `folder`.
-pub(super) fn link(first: &Path, folder: &Path) -> io::Result<Draft> {
+/// Makes a hard link to `first` in `folder`.
+pub(super) fn link(first: &Path, folder: &Path) -> io::Result<DraftFile> {
     let draft = builder().make_in(folder, |draft| fs::hard_link(first, draft))?;
     let (path, warnings) = (draft.into_temp_path(), Vec::new());
-    Ok(Draft { path, warnings })
+    Ok(DraftFile { path, warnings })
 }
 
-/// A private folder in `folder`, for a rewrite to write into.
-pub(super) fn workplace(folder: &Path) -> io::Result<TempDir> {
+/// Makes a private temporary folder in `folder`, for a rewrite to write into.
+pub(super) fn work_folder(folder: &Path) -> io::Result<TempDir> {
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     builder().permissions(private).tempdir_in(folder)
 }
 
-/// Removes the drafts that a killed run left in `folder`, which mirrors `source`.
+/// Removes the drafts that a killed run left in `folder`. A name that its counterpart `source` in
+/// the input has too is a real file, and stays.
 pub(super) fn remove_drafts(source: &Path, folder: &Path) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();
@@ -86,6 +90,7 @@ pub(super) fn remove_drafts(source: &Path, folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether `name` has the form of a draft's: the prefix, and six random letters or digits.
 pub(super) fn is_draft(name: &std::ffi::OsStr) -> bool {
     let rest = name.to_str().and_then(|it| it.strip_prefix(DRAFT_PREFIX));
     rest.is_some_and(|it| it.len() == 6 && it.bytes().all(|it| it.is_ascii_alphanumeric()))

@@ -1,25 +1,29 @@
-//! A process and its descendants, where they have no process group of their own.
+//! Signals a process and all its descendants, where they have no process group of their own. The
+//! descendants are found through `/proc`.
 
 use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-pub(super) struct Family {
-    /// Each with the time of its start, which tells it from a later process with the same number.
-    /// A member is remembered, as it cannot be found again once its parent has ended.
+pub(super) struct ProcessTree {
+    /// The processes found so far, each with its start time, which tells it from a later process
+    /// that reuses the id. They must be remembered, because a process whose parent has died can no
+    /// longer be recognised as a descendant.
     members: Vec<(Pid, u64)>,
 }
 
-impl Family {
+impl ProcessTree {
     pub(super) fn of(head: Pid) -> Self {
         let members = Vec::from_iter(parent_and_start(head).map(|(_, start)| (head, start)));
         Self { members }
     }
 
-    pub(super) fn lives(&self) -> bool {
+    /// Whether any process that has been found so far is still running.
+    pub(super) fn is_running(&self) -> bool {
         self.members.iter().any(is_alive)
     }
 
+    /// Sends `signal` to every known process and to all their current descendants.
     pub(super) fn send(&mut self, signal: Signal) {
         self.members.retain(is_alive);
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
@@ -32,7 +36,7 @@ impl Family {
                     self.members.push((pid, start));
                 }
             }
-            // It may have ended meanwhile.
+            // The process may have ended meanwhile.
             kill_process(member, signal).ok();
             next += 1;
         }
@@ -43,10 +47,12 @@ fn is_alive(&(pid, start): &(Pid, u64)) -> bool {
     parent_and_start(pid).is_some_and(|it| it.1 == start)
 }
 
-/// Fields 4 and 22 of proc_pid_stat(5), unless the process has ended.
+/// Returns the parent's id and the start time, which are fields 4 and 22 of proc_pid_stat(5).
+/// Returns `None` if the process is gone or a zombie.
 fn parent_and_start(pid: Pid) -> Option<(i32, u64)> {
     let line = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
-    // The second field is the name, in brackets, and may hold anything.
+    // The second field is the command's name in parentheses, and may itself hold spaces and
+    // parentheses.
     let rest = str::from_utf8(line.rsplit(|&byte| byte == b')').next()?).ok()?;
     let mut fields = rest.split_whitespace();
     fields.next().filter(|&state| state != "Z")?;

@@ -1,4 +1,4 @@
-//! The patch's sections, and the routines that it adds.
+//! The sections that hold the patch in the link graph, and the routines that we add to them.
 
 use anyhow::Result;
 use relace_linker::{
@@ -8,21 +8,52 @@ use relace_linker::{
 use crate::rewrite::emit::RoutineUnwind;
 use crate::rewrite::place::Graft;
 
-/// A block, and an offset in it.
-pub(super) type Place = (BlockId, u32);
+/// A position in the link graph, which is how code is named before it has an address.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct BlockPosition {
+    pub(super) block: BlockId,
+    pub(super) offset: u32,
+}
 
-/// All of the objects' sections go into these, whose names the binary does not have.
-pub(super) struct Sections {
+impl BlockPosition {
+    pub(super) fn start_of(block: BlockId) -> Self {
+        Self { block, offset: 0 }
+    }
+
+    /// Returns where `target` is defined, if that is in a block of `graph`.
+    pub(super) fn locate(target: impl Into<Target>, graph: &LinkGraph) -> Option<Self> {
+        let (block, offset) = graph.locate(target)?;
+        Some(Self { block, offset })
+    }
+
+    /// The position at another `offset` of the same block.
+    pub(super) fn at(self, offset: u32) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// Defines a new symbol here, so that an edge can name this position.
+    pub(super) fn to_target(self, graph: &mut LinkGraph) -> Target {
+        let symbol = graph.add_symbols(1);
+        graph.define(symbol, self.block, self.offset);
+        symbol.into()
+    }
+}
+
+/// The objects' sections are merged into these. Their names differ from all of the binary's.
+pub(super) struct PatchSections {
     pub(super) code: SectionId,
     pub(super) data: SectionId,
     pub(super) zeros: SectionId,
-    /// Link-only, until the constants can come after all code.
+    /// Read-only data. Until [`Self::add_constants`] this is a link-only section, which is not
+    /// placed in the output.
     constants: SectionId,
+    /// The records of the objects' `.eh_frame`. It is link-only, as they join the output's own
+    /// table.
     frames: SectionId,
 }
 
-impl Sections {
-    /// Every section of `graph` must be the loader's.
+impl PatchSections {
+    /// Moves all the objects' blocks into the patch's sections. `graph` must hold nothing else yet.
     pub(super) fn gather(loaded: &Loaded, graph: &mut LinkGraph) -> Result<Self> {
         let loaders: Vec<SectionId> = graph.sections().collect();
         let mut add = |name, protection| graph.add_section(Section::new(name, protection));
@@ -48,13 +79,15 @@ impl Sections {
         Ok(sections)
     }
 
-    /// Comes after the rewriter has added its sections, so that all constants share a segment.
+    /// Gives the read-only data its real section. This must come after the rewriter has added its
+    /// sections of code, so that all read-only data shares a segment.
     pub(super) fn add_constants(&mut self, graph: &mut LinkGraph) -> Result<()> {
         let to = graph.add_section(Section::new(".patch.rodata", Protection::Read));
         let blocks = graph.section_blocks(std::mem::replace(&mut self.constants, to));
         Ok(graph.move_blocks(&Vec::from_iter(blocks.iter().map(|&block| (block, to))))?)
     }
 
+    /// All the blocks that can have edges.
     pub(super) fn blocks(&self, graph: &LinkGraph) -> impl Iterator<Item = BlockId> {
         let all = [self.code, self.data, self.constants, self.frames];
         all.into_iter()
@@ -64,9 +97,11 @@ impl Sections {
 }
 
 impl Graft {
-    pub(super) fn new(sections: &Sections, loaded: &Loaded, graph: &LinkGraph) -> Self {
+    /// Starts what the patch adds to the rewrite's tables, with the objects' unwind records and
+    /// symbols.
+    pub(super) fn new(sections: &PatchSections, loaded: &Loaded, graph: &LinkGraph) -> Self {
         let mut frames = graph.section_blocks(sections.frames).to_vec();
-        // The terminator.
+        // The last block is the zero word that terminates `.eh_frame`.
         frames.pop();
         let mut labels = loaded.names(graph).labels().to_vec();
         labels.retain(|it| it.size > 0 && !it.name.contains('@'));
@@ -77,11 +112,12 @@ impl Graft {
         }
     }
 
-    /// Adds a routine of our own. `write` fills the open block, and returns its unwind program.
+    /// Adds a generated routine, with a symbol and unwind information. `write` fills the open
+    /// block, and returns its call frame instructions.
     pub(super) fn add_routine(
         &mut self,
         name: String,
-        sections: &Sections,
+        sections: &PatchSections,
         graph: &mut LinkGraph,
         write: impl FnOnce(&mut Batch) -> Result<Vec<u8>>,
     ) -> Result<BlockId> {
@@ -93,11 +129,4 @@ impl Graft {
         (self.labels).push(Label::new(block, 0, graph.block_size(block).into(), name));
         Ok(block)
     }
-}
-
-/// A target for a place inside a block.
-pub(super) fn anchor((block, offset): Place, graph: &mut LinkGraph) -> Target {
-    let symbol = graph.add_symbols(1);
-    graph.define(symbol, block, offset);
-    symbol.into()
 }
