@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use walkdir::WalkDir;
 
 use crate::process::{command_within, succeed};
 use crate::tools;
@@ -12,8 +13,9 @@ use crate::tools;
 /// The top of the repository.
 pub const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
-/// The page whose commands make the files that the other pages take for granted.
-const EXAMPLE: &str = "docs/example.md";
+/// The page, and the section of it, whose commands make the files that all pages take for granted.
+const EXAMPLE_PAGE: &str = "docs/guide/getting-started.md";
+const EXAMPLE_HEADING: &str = "The example program";
 
 /// What `make` and the tests set for themselves, and a user's shell does not have.
 const OUR_VARIABLES: [&str; 6] = [
@@ -49,18 +51,19 @@ impl Need {
     }
 }
 
-/// The README and the pages of `docs/`, from the top of `checkout`.
+/// The README and every page below `docs/`, as paths relative to `checkout`.
 pub fn pages(checkout: &Path) -> Result<Vec<PathBuf>> {
     let mut pages = vec![PathBuf::from("README.md")];
-    for entry in fs::read_dir(checkout.join("docs"))? {
-        pages.push(Path::new("docs").join(entry?.file_name()));
+    for entry in WalkDir::new(checkout.join("docs")) {
+        pages.push(entry?.path().strip_prefix(checkout)?.to_owned());
     }
     pages.retain(|page| page.extension().is_some_and(|it| it == "md"));
     pages.sort();
     Ok(pages)
 }
 
-/// The commands in the `sh` blocks of `page` that need at most `most`, and the others.
+/// Returns the lines in the `sh` blocks of `page` that need at most `most`, and then the others.
+/// Fails if the page has a command outside such a block, where no test would run it.
 pub fn commands(page: &str, most: Need) -> Result<(Vec<String>, Vec<String>)> {
     let (mut chosen, mut left) = (Vec::new(), Vec::new());
     let mut block = None;
@@ -77,7 +80,7 @@ pub fn commands(page: &str, most: Need) -> Result<(Vec<String>, Vec<String>)> {
     Ok((chosen, left))
 }
 
-/// Whether `line` is an indented command, and no synopsis with a placeholder in capitals.
+/// Whether `line` is an indented command. A synopsis is told apart by its placeholders in capitals.
 fn hides_command(line: &str) -> bool {
     let is_placeholder =
         |word: &str| word.len() > 2 && word.bytes().all(|it| it.is_ascii_uppercase());
@@ -97,10 +100,20 @@ pub fn shell(script: &str, folder: &Path) -> Command {
     shell
 }
 
+/// The commands that build and train the example program, from the docs in `folder`.
+fn example_commands(folder: &Path) -> Result<Vec<String>> {
+    let page = fs::read_to_string(folder.join(EXAMPLE_PAGE))?;
+    let section = (page
+        .split("\n## ")
+        .find(|it| it.starts_with(EXAMPLE_HEADING)))
+    .with_context(|| format!("{EXAMPLE_PAGE} has no section \"{EXAMPLE_HEADING}\""))?;
+    Ok(commands(section, Need::Nothing)?.0)
+}
+
 /// Makes the example program in `folder`, which holds `docs/` and `recipes/`, and runs `commands`
 /// there. The folder `bin` comes first on `PATH`.
 pub fn run(commands: &[String], folder: &Path, bin: &Path) -> Result<()> {
-    let (example, _) = self::commands(&fs::read_to_string(folder.join(EXAMPLE))?, Need::Nothing)?;
+    let example = example_commands(folder)?;
     let script = format!(
         "trap 'echo \"failed: $BASH_COMMAND\" >&3' ERR; exec 3>&2 >log 2>&1\n{}",
         [&example, commands].concat().join("\n")

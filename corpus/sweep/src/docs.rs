@@ -6,7 +6,8 @@ use anyhow::Result;
 use relace_harness::manual::{self, CHECKOUT, Need};
 use relace_harness::process::{command, succeed};
 
-/// Returns the failures. After any, the clone stays.
+/// Runs the commands that need at most `most`, and returns the failures. If there are any, the clone
+/// is kept for inspection.
 pub fn run(most: Need) -> Result<Vec<String>> {
     // Cargo takes a clone below the checkout for a part of its workspace.
     let folder = tempfile::tempdir()?;
@@ -27,7 +28,7 @@ pub fn run(most: Need) -> Result<Vec<String>> {
         ))?;
         let outcome = manual::run(&commands, &clone, &bin);
         let word = if outcome.is_ok() { "ran" } else { "FAILED" };
-        println!("{name:<28} {} lines {word}", commands.len());
+        println!("{name:<36} {} lines {word}", commands.len());
         left.iter().for_each(|line| println!("  left out: {line}"));
         failures.extend(outcome.err().map(|error| format!("{name}: {error:#}")));
     }
