@@ -168,21 +168,28 @@ fn leads_to_veneer(graph: &LinkGraph<'_>, edge: Edge) -> bool {
 }
 
 /// Adds a veneer for `branch` at the end of the section of `source`.
-fn write_veneer(graph: &mut LinkGraph<'_>, source: BlockId, mut branch: Edge) -> BlockId {
-    // A branch's addend counts as an anchor, and that of the veneer's own edge would not.
-    if let Some((target, anchor)) = graph.branch_target(branch) {
-        branch = Edge::new(branch.offset, branch.kind, target.into(), 0).anchored(anchor);
-    }
+fn write_veneer(graph: &mut LinkGraph<'_>, source: BlockId, branch: Edge) -> BlockId {
+    let resolved = graph
+        .branch_target(branch)
+        .map_or(branch, |(target, anchor)| {
+            Edge::new(branch.offset, branch.kind, target.into(), 0).anchored(anchor)
+        });
+    // A branch's addend follows relaxation as an anchor does, but the addend of the veneer's own
+    // edge would not. Without an addend the veneer keeps the branch's symbol, which a hook may still
+    // redefine.
+    let onward = if branch.addend == 0 { branch } else { resolved };
     let (section, mut batch) = (graph.block_section(source), Batch::default());
     let local = batch.next_block();
-    (graph.arch.instructions).write_veneer(branch, section, &mut batch);
-    // The section is placed again before anyone else sees it.
+    (graph.arch.instructions).write_veneer(onward, section, &mut batch);
+    // Only the linker may add to a placed section. The mark is restored at once, so that clients
+    // cannot reorder or resize relaxed blocks even if this layout fails.
     graph.sections[section.index()].placed = false;
     let block = graph.append(batch).block(local);
+    graph.sections[section.index()].placed = true;
     graph.veneers.push(Veneer {
         block,
-        target: branch.target,
-        anchor: branch.anchor,
+        target: resolved.target,
+        anchor: resolved.anchor,
         is_for_calls: branch.kind == EdgeKind::Call,
     });
     block
