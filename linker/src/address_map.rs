@@ -1,7 +1,17 @@
 //! Translates input addresses into output addresses, and back.
 //!
-//! Emitters write pairs into a link-only section. Their second words are ordinary edges, so they
-//! follow whatever the linker does to the code, and cost no symbol.
+//! A rewriter must know where its code ended up, but only the linker knows that, as it places
+//! blocks and shrinks branches. So for each stretch that it copies, the rewriter writes a *pair*
+//! into a link-only section: the input address as a plain number, and the output address as an
+//! ordinary edge. The edge follows whatever the linker does to the code, and costs no symbol. After
+//! the link, the section is read back and parsed:
+//!
+//! ```text
+//! written    (0x1130, 12 bytes) -> block 7, offset 40
+//! linked     (0x1130, 12 bytes) -> 0x5024              so 0x1135 translates to 0x5029
+//! ```
+//!
+//! One input address may have several copies, and several inputs may share one.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -12,6 +22,7 @@ use rayon::prelude::*;
 use crate::{Batch, EdgeKind, LinkError, Target};
 
 const PAIR_SIZE: usize = 16;
+/// The low bits of a pair's first word hold the input address, and the rest the length.
 const ADDRESS_BITS: u32 = 48;
 const MAX_PAIR_LENGTH: u32 = u16::MAX as u32;
 
@@ -40,9 +51,9 @@ impl Run {
 /// A multimap from input addresses to output addresses.
 #[derive(Debug, Default)]
 pub struct AddressMap {
-    forward: Index,
-    /// The same runs with their sides swapped.
-    backward: OnceLock<Index>,
+    forward: SortedRuns,
+    /// The same runs with input and output swapped, built when first needed.
+    backward: OnceLock<SortedRuns>,
 }
 
 impl AddressMap {
@@ -93,7 +104,7 @@ impl AddressMap {
         // Stable, so that the section's order breaks ties.
         runs.par_sort_by_key(|run| run.input);
         Ok(Self {
-            forward: Index::new(runs),
+            forward: SortedRuns::new(runs),
             backward: OnceLock::new(),
         })
     }
@@ -146,9 +157,10 @@ impl AddressMap {
         self.runs().is_empty()
     }
 
-    /// Serial, as it runs under a lock: a rayon thread that waited for a parallel sort could pick
-    /// up a job that wants the same lock.
-    fn swapped(&self) -> Index {
+    /// Builds the backward index. The sort is serial because this runs under the lock of a
+    /// `OnceLock`: a rayon thread that waited for a parallel sort could pick up a job that wants
+    /// the same lock.
+    fn swapped(&self) -> SortedRuns {
         let swap = |run: &Run| Run {
             input: run.output,
             output: run.input,
@@ -156,20 +168,20 @@ impl AddressMap {
         };
         let mut runs: Vec<Run> = self.runs().iter().map(swap).collect();
         runs.sort_by_key(|run| (run.input, run.length == 0));
-        Index::new(runs)
+        SortedRuns::new(runs)
     }
 }
 
-/// Runs sorted by input address, which may overlap.
+/// Runs sorted by input address. They may overlap.
 #[derive(Debug, Default)]
-struct Index {
+struct SortedRuns {
     runs: Vec<Run>,
     /// How far past each run's start it or any earlier run reaches. A search for overlaps walks
     /// back only while that is far enough.
     reach: Vec<u16>,
 }
 
-impl Index {
+impl SortedRuns {
     fn new(runs: Vec<Run>) -> Self {
         let mut limit = 0;
         let reach = runs.iter().map(|run| {

@@ -1,4 +1,6 @@
-//! Edges: fields of a block whose value depends on where something is.
+//! Edges, the linker's relocations: fields of a block whose value depends on where something is.
+//!
+//! Clients see an [`Edge`]. The graph stores a [`PackedEdge`], because a large link has millions.
 
 use crate::{BlockId, LocalBlock, SymbolId};
 
@@ -57,7 +59,7 @@ pub enum EdgeKind {
     /// `field - (target + addend)`, as `i32`.
     NegativeDelta32,
     /// As `Delta32`, in a `mov`, `call` or `jmp` that reads a pointer from the target. It tells
-    /// a pass that the edge may become a `DirectLoad32` to what that pointer names.
+    /// a hook that the edge may become a `DirectLoad32` to what that pointer names.
     GotLoad32,
     /// As `Delta32`, and the instruction of a `GotLoad32` is rewritten to read no memory: `mov`
     /// becomes `lea`, and `call` and `jmp` become direct.
@@ -71,7 +73,8 @@ pub enum EdgeKind {
     /// `target + addend - start of the target's section`, as `i64`.
     SectionOffset64,
     /// The section offset, plus the distance from the thread pointer to a thread's copy of that
-    /// section, as `i32`. See [`LinkGraph::set_thread_offset`](crate::LinkGraph::set_thread_offset).
+    /// section, as `i32`. See
+    /// [`LinkGraph::set_thread_offset`](crate::LinkGraph::set_thread_offset).
     ThreadOffset32,
     /// The same as `i64`.
     ThreadOffset64,
@@ -79,9 +82,10 @@ pub enum EdgeKind {
     Size32,
     /// The size of the target's block after relaxation, plus the addend, as `u64`.
     Size64,
-    /// The field of a direct call. Like all that follow, it names the place that is reached, so
-    /// the addend is an offset into the target and makes no allowance for the instruction's length.
-    /// If the target is out of reach, the call goes through a [`Veneer`](crate::Veneer).
+    /// The field of a direct call. This kind, `Branch` and `TailJump` name the place that is
+    /// reached, so the addend is an offset into the target and makes no allowance for the
+    /// instruction's length. If the target is out of reach, the call goes through a
+    /// [`Veneer`](crate::Veneer).
     Call,
     /// The field of a jump or conditional branch in its longest form. Within a section, relaxation
     /// may give it a shorter one. If the target is out of reach, it goes through a veneer.
@@ -90,7 +94,8 @@ pub enum EdgeKind {
     /// and the block holds more than the jump.
     TailJump,
     /// No field, but padding from the edge's offset to its anchor, which relaxation shortens until
-    /// the anchor's address is a multiple of the addend. See [`Batch::push_padding`](crate::Batch::push_padding).
+    /// the anchor's address is a multiple of the addend. See
+    /// [`Batch::push_padding`](crate::Batch::push_padding).
     Align,
     /// No field. The target is live if the edge's block is.
     KeepAlive,
@@ -174,15 +179,17 @@ impl Edge {
 #[derive(Clone, Copy)]
 pub(crate) struct PackedEdge {
     offset: u32,
-    /// An id, or the high half of an absolute address.
+    /// The id of what `tag` names, or the high half of an absolute address.
     target: u32,
-    /// What `packing` says, or the low half of an absolute address.
+    /// The addend, the anchor or an index, as `packing` says; or the low half of an absolute
+    /// address.
     word: u32,
     pub(crate) kind: EdgeKind,
     tag: TargetTag,
-    packing: Packing,
+    packing: OperandPacking,
 }
 
+/// The variant of a packed [`Target`].
 #[derive(Clone, Copy)]
 enum TargetTag {
     Block,
@@ -193,16 +200,18 @@ enum TargetTag {
 
 /// Where a packed edge keeps its anchor and addend. Nearly all edges need only one to be large.
 #[derive(Clone, Copy)]
-enum Packing {
+enum OperandPacking {
     /// The word is the addend, and the anchor is zero.
     Addend,
-    /// The word is the anchor, and this is the addend.
+    /// The word is the anchor, and the variant's own byte is the addend.
     Anchor(i8),
     /// The word is an index into the batch's wide operands.
     Wide,
 }
 
 impl PackedEdge {
+    /// Operands that do not fit go to the end of `wide_operands`. An absolute target absorbs its
+    /// anchor and addend.
     #[inline]
     pub(crate) fn pack(edge: Edge, wide_operands: &mut Vec<(u32, i64)>) -> Self {
         let packed = |tag, target, word, packing| Self {
@@ -224,17 +233,22 @@ impl PackedEdge {
                     TargetTag::Absolute,
                     (sum >> 32) as u32,
                     sum as u32,
-                    Packing::Addend,
+                    OperandPacking::Addend,
                 );
             }
         };
         if let (0, Ok(addend)) = (edge.anchor, i32::try_from(edge.addend)) {
-            packed(tag, id, addend as u32, Packing::Addend)
+            packed(tag, id, addend as u32, OperandPacking::Addend)
         } else if let Ok(addend) = i8::try_from(edge.addend) {
-            packed(tag, id, edge.anchor, Packing::Anchor(addend))
+            packed(tag, id, edge.anchor, OperandPacking::Anchor(addend))
         } else {
             wide_operands.push((edge.anchor, edge.addend));
-            packed(tag, id, (wide_operands.len() - 1) as u32, Packing::Wide)
+            packed(
+                tag,
+                id,
+                (wide_operands.len() - 1) as u32,
+                OperandPacking::Wide,
+            )
         }
     }
 
@@ -250,9 +264,9 @@ impl PackedEdge {
             }
         };
         let (anchor, addend) = match self.packing {
-            Packing::Addend => (0, i64::from(self.word as i32)),
-            Packing::Anchor(addend) => (self.word, addend.into()),
-            Packing::Wide => wide_operands[self.word as usize],
+            OperandPacking::Addend => (0, i64::from(self.word as i32)),
+            OperandPacking::Anchor(addend) => (self.word, addend.into()),
+            OperandPacking::Wide => wide_operands[self.word as usize],
         };
         Edge::new(self.offset, self.kind, target, addend).anchored(anchor)
     }

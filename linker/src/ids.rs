@@ -33,7 +33,8 @@ id! {
     LocalBlock
 }
 
-// No table reaches `u32::MAX` entries, so an id that saturates names nothing.
+// No table reaches `u32::MAX` entries, so an id that saturates refers to nothing. The link then
+// reports it as undefined, where one that wrapped could hit another block or symbol.
 
 impl LocalBlock {
     /// The block started `n` blocks after this one.

@@ -15,7 +15,7 @@ pub struct Linker<'hooks> {
     hooks: Vec<Hook<'hooks>>,
     roots: Option<Vec<Target>>,
     resolver: Option<Resolver<'hooks>>,
-    /// With the time at which the running stage began.
+    /// The callback of [`Self::measure`], and the time at which the running stage began.
     meter: Option<(Meter<'hooks>, Instant)>,
 }
 
@@ -79,7 +79,8 @@ impl<'hooks> Linker<'hooks> {
         self.run_hooks(Stage::Resolve, graph)
     }
 
-    /// Leaves the last stage open, for a caller that has more to resolve before the hooks see it.
+    /// As [`Self::lay_out`], but without the hooks of [`Stage::Resolve`], for a caller that has
+    /// more symbols to define before it runs them.
     pub(crate) fn lay_out_until_resolve(
         &mut self,
         graph: &mut LinkGraph<'_>,
@@ -93,21 +94,22 @@ impl<'hooks> Linker<'hooks> {
         self.run_hooks(Stage::Prune, graph)?;
 
         placement.prepare(graph);
-        let sections = place::measure(graph)?;
-        place::assign(graph, &sections, placement)?;
+        let sections = place::arrange_unplaced(graph)?;
+        place::assign_addresses(graph, &sections, placement)?;
         self.run_hooks(Stage::Place, graph)?;
 
-        if place::settle_sizes(graph, &sections)? {
-            place::assign(graph, &sections, placement)?;
+        // Each step that changes a size must be followed by new addresses.
+        if place::freeze_sizes(graph, &sections)? {
+            place::assign_addresses(graph, &sections, placement)?;
         }
         if relax::relax(graph, &sections)? {
-            place::assign(graph, &sections, placement)?;
+            place::assign_addresses(graph, &sections, placement)?;
         }
         if let Some(mut islands) = veneers::Islands::reserve(graph, &sections) {
             while islands.add_veneers(graph)? {
                 place::arrange_all(graph, &sections)?;
                 relax::relax(graph, &sections)?;
-                place::assign(graph, &sections, placement)?;
+                place::assign_addresses(graph, &sections, placement)?;
             }
         }
         self.run_hooks(Stage::Relax, graph)?;
@@ -146,6 +148,7 @@ impl<'hooks> Linker<'hooks> {
         }
     }
 
+    /// Ends `stage`: reports its statistics, and runs the hooks.
     pub(crate) fn run_hooks(
         &mut self,
         stage: Stage,

@@ -18,12 +18,12 @@ pub struct SectionRequest {
 
 /// Chooses the addresses of sections that are neither fixed nor link-only.
 pub trait Placement {
-    /// Shows the pruned graph, before the first request of a layout.
+    /// Lets the placement look at the pruned graph, before the first request of a layout.
     fn prepare(&mut self, _graph: &LinkGraph<'_>) {}
 
     /// Returns an address for each request. Requests are the sections that are not placed yet,
-    /// in order of creation. If relaxation changes a size, the same sections are requested
-    /// again, and the second answer replaces the first.
+    /// in order of creation. Whenever a hook, relaxation or a new veneer changes a size, the same
+    /// sections are requested again, and the new answer replaces the earlier one.
     fn place(&mut self, requests: &[SectionRequest]) -> Result<Vec<u64>, LinkError>;
 }
 
@@ -65,6 +65,7 @@ impl Sequential {
 
 impl Placement for Sequential {
     fn place(&mut self, requests: &[SectionRequest]) -> Result<Vec<u64>, LinkError> {
+        // Forget earlier answers for these sections, but not those of earlier layouts.
         if let Some(first) = requests.first() {
             self.placed
                 .retain(|(earlier, _)| earlier.section < first.section);

@@ -1,6 +1,6 @@
-//! One worker's blocks, built without touching the graph.
+//! Batches: the blocks that one worker builds on its own thread, without touching the graph.
 
-use super::block::{Alignment, Block, Content};
+use super::block::{Alignment, Block, ContentKind};
 use crate::edge::PackedEdge;
 use crate::{BlockId, Edge, EdgeKind, LocalBlock, SectionId, Target};
 
@@ -11,24 +11,29 @@ use crate::{BlockId, Edge, EdgeKind, LocalBlock, SectionId, Target};
 #[derive(Default)]
 pub struct Batch<'data> {
     pub(crate) blocks: Vec<Block>,
-    pub(crate) storage: Storage<'data>,
-    pub(crate) fault: Option<&'static str>,
+    pub(crate) storage: BatchStorage<'data>,
+    /// The first misuse, which the graph takes over and reports.
+    pub(crate) misuse: Option<&'static str>,
 }
 
-/// The part of a batch that the graph takes over as it is.
+/// The bytes and edges of a batch, which the graph takes over without copying them.
 #[derive(Default)]
-pub(crate) struct Storage<'data> {
+pub(crate) struct BatchStorage<'data> {
+    /// The bytes of all owned blocks, end to end.
     pub(crate) bytes: Vec<u8>,
     pub(crate) borrowed: Vec<&'data [u8]>,
     pub(crate) edges: Vec<PackedEdge>,
+    /// The anchor and addend of each edge for which both do not fit in its packed form.
     pub(crate) wide_operands: Vec<(u32, i64)>,
-    /// The block and index of each edge that may shrink, so that relaxation need not search for them.
+    /// The block and index of each edge that may shrink, so that relaxation need not search for
+    /// them.
     pub(crate) relaxable: Vec<(LocalBlock, u32)>,
+    /// The graph's id for the batch's first block. It and the count are set by `LinkGraph::append`.
     pub(crate) first_block: u32,
     pub(crate) block_count: u32,
 }
 
-impl Storage<'_> {
+impl BatchStorage<'_> {
     /// Unpacks one of the batch's edges. A local target becomes a block of the graph, and stays
     /// local only if the batch has no such block.
     #[inline]
@@ -60,7 +65,7 @@ impl<'data> Batch<'data> {
     #[inline]
     pub fn start_block(&mut self, section: SectionId, alignment: u32) -> LocalBlock {
         let start = self.storage.bytes.len();
-        self.push_block(section, alignment, Content::Owned, start, 0)
+        self.push_block(section, alignment, ContentKind::Owned, start, 0)
     }
 
     /// Opens a block whose bytes are not copied. It can take edges, but no more bytes.
@@ -76,12 +81,12 @@ impl<'data> Batch<'data> {
         });
         let start = self.storage.borrowed.len();
         self.storage.borrowed.push(bytes);
-        self.push_block(section, alignment, Content::Borrowed, start, size)
+        self.push_block(section, alignment, ContentKind::Borrowed, start, size)
     }
 
     /// Opens a block of zeros, which are not stored. It can take edges, but no more bytes.
     pub fn zero_block(&mut self, section: SectionId, alignment: u32, size: u32) -> LocalBlock {
-        self.push_block(section, alignment, Content::Zero, 0, size)
+        self.push_block(section, alignment, ContentKind::Zero, 0, size)
     }
 
     /// Aligns the open block as asked only if that takes at most `max_bytes` of padding, and
@@ -97,7 +102,7 @@ impl<'data> Batch<'data> {
     #[inline]
     pub fn extend(&mut self, bytes: &[u8]) {
         match self.blocks.last_mut() {
-            Some(block) if block.content == Content::Owned => {
+            Some(block) if block.content == ContentKind::Owned => {
                 if self.storage.bytes.len() + bytes.len() > u32::MAX as usize {
                     return self.fail("a batch is larger than 4 GiB");
                 }
@@ -118,7 +123,7 @@ impl<'data> Batch<'data> {
     #[inline]
     pub fn content_mut(&mut self) -> &mut [u8] {
         match self.blocks.last() {
-            Some(block) if block.content == Content::Owned => {
+            Some(block) if block.content == ContentKind::Owned => {
                 &mut self.storage.bytes[block.start as usize..]
             }
             _ => &mut [],
@@ -165,8 +170,9 @@ impl<'data> Batch<'data> {
         self.extend(&[0; 8][..kind.width() as usize]);
     }
 
-    /// Appends padding to the open block of code. The linker keeps as much as aligns what follows,
-    /// and none if that takes more than `max_bytes`. The block must be at least as aligned.
+    /// Appends `max_bytes` of padding to the open block of code. The linker keeps as many of them,
+    /// as no-operations, as bring the next byte to a multiple of `alignment`, and keeps none if
+    /// that would take more. The block must be at least as aligned.
     pub fn push_padding(&mut self, alignment: u32, max_bytes: u8) {
         if max_bytes == 0 {
             return;
@@ -178,6 +184,7 @@ impl<'data> Batch<'data> {
         self.add_edge(edge.anchored(self.offset()));
     }
 
+    /// Whether the open block, whose index is `open`, already has a `TailJump` edge.
     fn has_tail_jump(&self, open: usize) -> bool {
         let own = self.storage.relaxable.iter().rev();
         own.take_while(|(block, _)| block.index() == open)
@@ -189,7 +196,7 @@ impl<'data> Batch<'data> {
         &mut self,
         section: SectionId,
         alignment: u32,
-        content: Content,
+        content: ContentKind,
         start: usize,
         size: u32,
     ) -> LocalBlock {
@@ -211,7 +218,7 @@ impl<'data> Batch<'data> {
     }
 
     #[cold]
-    pub(crate) fn fail(&mut self, fault: &'static str) {
-        self.fault.get_or_insert(fault);
+    pub(crate) fn fail(&mut self, misuse: &'static str) {
+        self.misuse.get_or_insert(misuse);
     }
 }

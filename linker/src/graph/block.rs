@@ -2,24 +2,26 @@
 
 use crate::SectionId;
 
-/// A block's address is kept in a table of its own, as fixups read nothing else of their target.
+/// All that the graph stores for a block, except its address, which is in `LinkGraph::addresses`.
 #[derive(Clone, Copy)]
 pub(crate) struct Block {
     pub(crate) section: SectionId,
+    /// The index of the batch that holds the block's bytes and edges.
     pub(crate) batch: u32,
-    /// An index into the batch's table that `content` names.
+    /// For owned content, an offset into the batch's `bytes`. For borrowed content, an index into
+    /// its `borrowed`.
     pub(crate) start: u32,
     /// The size before relaxation.
     pub(crate) emitted_size: u32,
     /// The block's edges run from here to the first edge of the batch's next block.
     pub(crate) first_edge: u32,
     pub(crate) alignment: Alignment,
-    pub(crate) content: Content,
+    pub(crate) content: ContentKind,
 }
 
-/// Where a block's bytes are.
+/// Where a block's bytes are: in its batch, in the client's memory, or nowhere as all are zero.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Content {
+pub(crate) enum ContentKind {
     Owned,
     Borrowed,
     Zero,
@@ -53,7 +55,8 @@ impl Alignment {
         1 << (self.bits & !Self::LIMITED)
     }
 
-    /// The padding that goes before a block whose predecessor ends at `address`.
+    /// The padding that goes before a block whose predecessor ends at `address`. If that would pass
+    /// the limit, the block is only brought to an even address.
     #[inline]
     pub(crate) fn padding_at(self, address: u64) -> u64 {
         let padding = address.wrapping_neg() & (self.bytes() - 1);

@@ -1,14 +1,28 @@
-//! Reads the edges that belong to whole instructions, for the stages that resize and fix them.
+//! Decodes the edges of calls, branches and padding.
+//!
+//! An ordinary edge is only a field, but these stand for a whole instruction or a stretch of
+//! padding, which the linker may resize. Relaxation, veneers and fixups must agree on where each
+//! one lies and leads, so all three ask here. An *anchor* is a block and an offset into its bytes
+//! as they were emitted; see [`super::shrinkage`].
 
 use super::LinkGraph;
 use crate::arch::EmittedBranch;
 use crate::{BlockId, Edge, EdgeKind, EdgeProblem};
 
+/// The padding that an `Align` edge describes.
+pub(crate) struct EmittedPadding {
+    /// Its length as it was emitted, which is the most that it may have.
+    pub(crate) length: u8,
+    /// It aligns what follows to two to this power.
+    pub(crate) exponent: u8,
+}
+
 impl LinkGraph<'_> {
-    /// A size that no relaxation can bring a block below.
+    /// A lower bound on a block's size after relaxation: its emitted size without all of its
+    /// relaxable branches and padding.
     pub fn least_block_size(&self, block: BlockId) -> u32 {
         let length = |edge: Edge| match edge.kind {
-            EdgeKind::Align => Some(u32::from(self.padding_of(block, edge)?.0)),
+            EdgeKind::Align => Some(u32::from(self.padding_of(block, edge)?.length)),
             _ => Some(self.find_branch(block, edge).ok()?.extent.len() as u32),
         };
         let relaxable = self.edges(block).filter(|edge| edge.kind.is_relaxable());
@@ -32,17 +46,20 @@ impl LinkGraph<'_> {
         }
     }
 
-    /// The anchor that a call or branch leads to, unless it leads outside every block.
+    /// The anchor that a call or branch leads to, with the edge's addend counted as emitted bytes.
+    /// `None` if the target is absolute or undefined, or the sum lies outside the target's block.
     #[inline]
     pub(crate) fn branch_target(&self, edge: Edge) -> Option<(BlockId, u32)> {
         let (block, offset) = self.locate(edge.target)?;
         let anchor =
             (offset.checked_add(edge.anchor)?).checked_add_signed(edge.addend.try_into().ok()?)?;
+        // The first test spares most branches a look at the target's record.
         (anchor == 0 || anchor <= self.blocks[block.index()].emitted_size)
             .then_some((block, anchor))
     }
 
-    /// How far the target of `edge` is from its instruction, which was emitted at `start` in `block`.
+    /// The distance, after relaxation, from the first byte of a branch to its target. The branch
+    /// was emitted at `start` in `block`.
     #[inline]
     pub(crate) fn branch_distance(
         &self,
@@ -50,6 +67,7 @@ impl LinkGraph<'_> {
         start: u32,
         edge: Edge,
     ) -> Result<i64, EdgeProblem> {
+        // An addend that stays inside the target block follows relaxation, as an anchor does.
         let inside = (edge.addend != 0).then(|| self.branch_target(edge));
         let to = match inside.flatten() {
             Some((target, anchor)) => self.anchored_address(target.into(), anchor)?,
@@ -61,15 +79,18 @@ impl LinkGraph<'_> {
         Ok(to.wrapping_sub(from.ok_or(EdgeProblem::LinkOnly)?) as i64)
     }
 
-    /// The emitted length of the padding of an `Align` edge, and the exponent of its alignment.
-    /// `None` if the edge is malformed, or asks for more alignment than its section has.
-    pub(crate) fn padding_of(&self, block: BlockId, edge: Edge) -> Option<(u8, u8)> {
+    /// Decodes an `Align` edge. `None` if it is malformed, or asks for more alignment than its
+    /// section has.
+    pub(crate) fn padding_of(&self, block: BlockId, edge: Edge) -> Option<EmittedPadding> {
         let length = u8::try_from(edge.anchor.checked_sub(edge.offset)?).ok()?;
         let alignment = u64::try_from(edge.addend).ok()?;
         let is_sound = edge.anchor <= self.blocks[block.index()].emitted_size
             && length > 0
             && alignment.is_power_of_two()
             && alignment <= self.section_alignment(self.block_section(block));
-        is_sound.then_some((length, alignment.trailing_zeros() as u8))
+        is_sound.then_some(EmittedPadding {
+            length,
+            exponent: alignment.trailing_zeros() as u8,
+        })
     }
 }

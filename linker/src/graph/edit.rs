@@ -1,7 +1,7 @@
-//! What a pass needs to read and change blocks that are already in the graph.
+//! Reads and changes blocks that are already in the graph, as a client's hook does between stages.
 
-use super::block::Content;
-use super::{LinkGraph, Sizes};
+use super::block::ContentKind;
+use super::{LinkGraph, SizeState};
 use crate::edge::PackedEdge;
 use crate::{BlockId, Edge, LinkError, SectionId, Target};
 
@@ -47,8 +47,9 @@ impl LinkGraph<'_> {
             .then(|| batch.edge(batch.edges[block.first_edge as usize + index]))
     }
 
-    /// Replaces the edge that [`edges`](Self::edges) yields at `index`. To be rid of a field,
-    /// make its edge a `KeepAlive`. A [relaxable](crate::EdgeKind::is_relaxable) edge must keep its kind.
+    /// Replaces the edge that [`edges`](Self::edges) yields at `index`. Edges cannot be removed,
+    /// but a `KeepAlive` edge has no field. A [relaxable](crate::EdgeKind::is_relaxable) edge must
+    /// keep its kind, and no other edge may become one.
     pub fn replace_edge(
         &mut self,
         block: BlockId,
@@ -83,15 +84,16 @@ impl LinkGraph<'_> {
         }
         if bytes.len() != block.emitted_size as usize {
             let record = &mut self.sections[block.section.index()];
-            // Blocks of a fixed section stand for bytes that are in place already.
-            if record.sizes == Sizes::Final
+            // Resizing a block of a fixed section would move those after it, whose addresses the
+            // client relies on.
+            if record.size_state == SizeState::Final
                 || record.placed && record.section.fixed_address.is_some()
             {
                 return Err(LinkError::AlreadyPlaced(record.section.name().to_owned()));
             }
-            record.sizes = Sizes::Changed;
+            record.size_state = SizeState::Changed;
         }
-        block.content = Content::Owned;
+        block.content = ContentKind::Owned;
         block.start = storage.len() as u32;
         block.emitted_size = bytes.len() as u32;
         storage.extend_from_slice(bytes);

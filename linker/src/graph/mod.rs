@@ -1,4 +1,20 @@
 //! The link graph: sections, blocks, symbols and edges, all named by `u32` ids.
+//!
+//! A *block* is a run of bytes that moves as one, such as a function. A *section* is an ordered
+//! list of blocks. An *edge* is a relocation: a field of a block whose value depends on where its
+//! target ends up. The graph holds only a small record for each block. Bytes and edges stay in the
+//! batch that a worker built them in, so appending a batch costs nothing for each byte or edge.
+//!
+//! [`LinkGraph`]'s methods are spread over this folder:
+//!
+//! - this file creates the graph, appends batches, and finds the addresses of targets;
+//! - `batch`, `block`, `section` and `symbols` define the records;
+//! - `edit` and `regroup` let a client change blocks that are already in the graph;
+//! - `branches` decodes the edges of calls, branches and padding;
+//! - `shrinkage` records what relaxation removed, and translates offsets past it.
+//!
+//! The graph knows no file format, and asks its [`Arch`] about instructions. The stages in
+//! `crate::stages` fill in the addresses.
 
 mod batch;
 pub(crate) mod block;
@@ -19,9 +35,9 @@ pub use section::{Protection, Section};
 use crate::{
     Appended, Arch, BlockId, Edge, EdgeProblem, LinkError, SectionId, SymbolId, Target, Veneer,
 };
-use batch::Storage;
-use block::{Block, Content};
-pub(crate) use section::{SectionRecord, Sizes};
+use batch::BatchStorage;
+use block::{Block, ContentKind};
+pub(crate) use section::{SectionRecord, SizeState};
 use shrinkage::Shrinkage;
 use symbols::Symbol;
 
@@ -39,21 +55,24 @@ pub struct LinkGraph<'data> {
     pub(crate) arch: Arch,
     pub(crate) sections: Vec<SectionRecord>,
     pub(crate) blocks: Vec<Block>,
+    /// By block. It is apart from `blocks` because a fixup reads nothing else of its target.
     pub(crate) addresses: Vec<u64>,
-    pub(crate) batches: Vec<Storage<'data>>,
+    /// The bytes and edges of every batch that was appended.
+    pub(crate) batches: Vec<BatchStorage<'data>>,
     pub(crate) shrinkage: Shrinkage,
     pub(crate) veneers: Vec<Veneer>,
     symbols: Vec<Symbol>,
     names: HashMap<String, SymbolId>,
-    fault: Option<Fault>,
-    /// What base offsets count from.
+    /// The first misuse of a building method, which [`Self::check`] reports.
+    misuse: Option<GraphMisuse>,
+    /// What `BaseOffset` edges count from.
     pub(crate) base: Option<Target>,
-    /// What the last dead stripping started from, if there was one.
+    /// The roots of the last dead stripping, if there was one. Views explain liveness from them.
     pub(crate) roots: Option<Vec<BlockId>>,
 }
 
 #[derive(Clone, Copy)]
-enum Fault {
+enum GraphMisuse {
     Malformed(&'static str),
     AlreadyPlaced(SectionId),
 }
@@ -90,7 +109,7 @@ impl<'data> LinkGraph<'data> {
             start: 0,
             size: 0,
             placed: false,
-            sizes: Sizes::Open,
+            size_state: SizeState::Open,
             thread_offset: None,
         });
         id
@@ -99,14 +118,14 @@ impl<'data> LinkGraph<'data> {
     /// Puts a batch's blocks at the ends of their sections. Its bytes and edges are not touched.
     pub fn append(&mut self, batch: Batch<'data>) -> Appended {
         let first = self.blocks.len() as u32;
-        if let Some(fault) = batch.fault {
-            self.fail(fault);
+        if let Some(misuse) = batch.misuse {
+            self.fail(misuse);
         }
         if self.blocks.len() + batch.blocks.len() >= u32::MAX as usize {
             self.fail("too many blocks");
             return Appended { first };
         }
-        let storage = Storage {
+        let storage = BatchStorage {
             first_block: first,
             block_count: batch.blocks.len() as u32,
             ..batch.storage
@@ -122,8 +141,8 @@ impl<'data> LinkGraph<'data> {
                 }
                 Some(_) => {
                     _ = self
-                        .fault
-                        .get_or_insert(Fault::AlreadyPlaced(block.section))
+                        .misuse
+                        .get_or_insert(GraphMisuse::AlreadyPlaced(block.section))
                 }
                 None => self.fail("a block lies in a section of another graph"),
             }
@@ -133,12 +152,14 @@ impl<'data> LinkGraph<'data> {
         Appended { first }
     }
 
-    /// Gives a section's blocks a new order.
+    /// Gives a section's blocks a new order, which must be a permutation of them. The section must
+    /// not be placed yet.
     pub fn reorder(&mut self, section: SectionId, order: Vec<BlockId>) -> Result<(), LinkError> {
         let record = &self.sections[section.index()];
         if record.placed {
             return Err(LinkError::AlreadyPlaced(self.section_name(section)));
         }
+        // Each block of the section is ticked off when the new order names it.
         let mut awaited = vec![false; self.blocks.len()];
         for block in &record.blocks {
             awaited[block.index()] = true;
@@ -206,13 +227,14 @@ impl<'data> LinkGraph<'data> {
         let batch = &self.batches[block.batch as usize];
         let start = block.start as usize;
         match block.content {
-            Content::Owned => Some(&batch.bytes[start..][..block.emitted_size as usize]),
-            Content::Borrowed => Some(batch.borrowed[start]),
-            Content::Zero => None,
+            ContentKind::Owned => Some(&batch.bytes[start..][..block.emitted_size as usize]),
+            ContentKind::Borrowed => Some(batch.borrowed[start]),
+            ContentKind::Zero => None,
         }
     }
 
-    /// The block that a target lies in, and its emitted offset there.
+    /// The block that a target lies in, and its emitted offset there. `None` for an absolute
+    /// address, and for a target that is not defined.
     #[inline]
     pub fn locate(&self, target: impl Into<Target>) -> Option<(BlockId, u32)> {
         let (block, offset) = match target.into() {
@@ -268,7 +290,7 @@ impl<'data> LinkGraph<'data> {
         self.addresses[block.index()] == PRUNED
     }
 
-    /// The byte between the blocks of a section: in code, a trap.
+    /// The byte that fills the gaps between the blocks of a section. In code it is a trap.
     pub(crate) fn padding_byte(&self, section: SectionId) -> u8 {
         match self.section(section).protection {
             Protection::ReadExecute => self.arch.trap,
@@ -282,20 +304,22 @@ impl<'data> LinkGraph<'data> {
 
     /// Reports the first misuse. Every stage relies on there being none.
     pub(crate) fn check(&self) -> Result<(), LinkError> {
-        match self.fault {
+        match self.misuse {
             None => Ok(()),
-            Some(Fault::Malformed(fault)) => Err(LinkError::Malformed(fault)),
-            Some(Fault::AlreadyPlaced(id)) => Err(LinkError::AlreadyPlaced(self.section_name(id))),
+            Some(GraphMisuse::Malformed(misuse)) => Err(LinkError::Malformed(misuse)),
+            Some(GraphMisuse::AlreadyPlaced(id)) => {
+                Err(LinkError::AlreadyPlaced(self.section_name(id)))
+            }
         }
     }
 
     #[cold]
-    fn fail(&mut self, fault: &'static str) {
-        self.fault.get_or_insert(Fault::Malformed(fault));
+    fn fail(&mut self, misuse: &'static str) {
+        self.misuse.get_or_insert(GraphMisuse::Malformed(misuse));
     }
 }
 
-// A large link has millions of each.
+// A large link has millions of each of these records, so their sizes are pinned.
 const _: () = {
     assert!(size_of::<crate::edge::PackedEdge>() == 16);
     assert!(size_of::<Block>() + size_of_val(&NO_ADDRESS) == 32);

@@ -78,21 +78,24 @@ pub(crate) struct SectionRecord {
     pub(crate) section: Section,
     /// The live blocks, in order of address.
     pub(crate) blocks: Vec<BlockId>,
+    /// The greatest alignment of the section itself and of its blocks.
     pub(crate) alignment: u64,
     pub(crate) start: u64,
     pub(crate) size: u64,
+    /// Whether the section has an address. From then on it takes no more blocks.
     pub(crate) placed: bool,
-    pub(crate) sizes: Sizes,
+    pub(crate) size_state: SizeState,
     /// For thread-local data: where a thread's copy lies, counted from the thread pointer.
     pub(crate) thread_offset: Option<i64>,
 }
 
-/// Whether a pass may still resize a section's blocks.
+/// Whether a hook may still resize a section's blocks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sizes {
+pub(crate) enum SizeState {
+    /// Blocks may be resized.
     Open,
-    /// A block was resized since the section was arranged.
+    /// A block was resized, so the addresses in the section must be worked out again.
     Changed,
-    /// Relaxation has begun.
+    /// Relaxation has begun, and relies on the sizes.
     Final,
 }

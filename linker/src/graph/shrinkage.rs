@@ -25,6 +25,7 @@ pub(crate) struct Cut {
     /// The bytes that this cut and the earlier ones of its block remove together.
     pub(crate) removed: u32,
     pub(crate) emitted_size: u8,
+    /// How many bytes are left of it.
     pub(crate) size: u8,
     pub(crate) rule: CutRule,
 }
@@ -34,9 +35,10 @@ pub(crate) struct Cut {
 pub(crate) enum CutRule {
     /// A branch, whose form relaxation has chosen.
     Branch,
-    /// A tail jump to the next block. It goes if no padding lies between, and else has this size.
+    /// A tail jump to the next block. It is deleted if no padding would lie between the two blocks,
+    /// and otherwise has this size.
     ToNextBlock(u8),
-    /// Padding up to a multiple of this power of two, or none if the emitted bytes are too few.
+    /// Padding up to a multiple of two to this power, or none if the emitted bytes are too few.
     Align(u8),
 }
 
@@ -57,7 +59,8 @@ impl Cut {
 pub(crate) struct Shrinkage {
     /// By block, then by offset. They do not overlap.
     pub(crate) cuts: Vec<Cut>,
-    /// For each block up to the last that has a cut, and one more: the index of its first.
+    /// The cuts of block `n` are `cuts[firsts[n]..firsts[n + 1]]`. The table ends with the last
+    /// block that has a cut.
     firsts: Vec<u32>,
 }
 

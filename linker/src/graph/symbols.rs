@@ -3,11 +3,12 @@
 use super::LinkGraph;
 use crate::{BlockId, SymbolId};
 
+/// A symbol's definition. An offset is into the block's bytes as they were emitted.
 #[derive(Clone, Copy)]
 pub(crate) enum Symbol {
     Undefined,
     InBlock { block: BlockId, offset: u32 },
-    // Bytes, as a `u64` would align the record to 16.
+    // The address is kept as bytes, because the alignment of a `u64` would grow the record to 16.
     Absolute([u8; 8]),
 }
 
@@ -37,7 +38,7 @@ impl LinkGraph<'_> {
         self.names.get(name).copied()
     }
 
-    /// Puts a symbol at an offset in a block, replacing any earlier definition.
+    /// Puts a symbol at an emitted offset in a block, replacing any earlier definition.
     #[inline]
     pub fn define(&mut self, symbol: SymbolId, block: BlockId, offset: u32) {
         self.set_symbol(symbol, Symbol::InBlock { block, offset });
@@ -67,7 +68,7 @@ impl LinkGraph<'_> {
         self.names.iter().map(|(name, &id)| (id, name.as_str()))
     }
 
-    /// Searches every name, so it suits only error messages.
+    /// A symbol's name, if it has one. This searches every name, so it suits only error messages.
     pub(crate) fn symbol_name(&self, symbol: SymbolId) -> Option<&str> {
         let (name, _) = self.names.iter().find(|&(_, &id)| id == symbol)?;
         Some(name)

@@ -1,4 +1,9 @@
-//! Computes the fields of a block. Every fixup of every link goes through `apply`.
+//! Produces the final bytes of a block. Every fixup of every link goes through `apply`.
+//!
+//! The graph keeps a block's bytes as they were emitted. They are copied to the output without the
+//! bytes that relaxation removed (its [cuts](crate::graph::shrinkage)), and then each edge writes
+//! its field. An edge's offset is an emitted one, so it is translated past the cuts first. A branch
+//! that shrank, and a stretch of padding, are encoded anew in the room that is left for them.
 
 use std::ops::Range;
 
@@ -8,14 +13,14 @@ use crate::{BlockId, Edge, EdgeError, EdgeKind, EdgeProblem, LinkError, LinkGrap
 
 /// The block whose fields are being computed.
 #[derive(Clone, Copy)]
-struct OpenBlock<'graph> {
+struct BlockToFix<'graph> {
     id: BlockId,
     /// `None` in a link-only section.
     address: Option<u64>,
     cuts: &'graph [Cut],
 }
 
-impl<'graph> OpenBlock<'graph> {
+impl<'graph> BlockToFix<'graph> {
     /// Fills `bytes`, which has the block's relaxed size, with what relaxation left of its content.
     #[inline]
     fn copy(graph: &'graph LinkGraph<'_>, id: BlockId, bytes: &mut [u8]) -> Self {
@@ -47,7 +52,8 @@ pub(super) fn render_block(
     id: BlockId,
     bytes: &mut [u8],
 ) -> Result<(), LinkError> {
-    let block = OpenBlock::copy(graph, id, bytes);
+    let block = BlockToFix::copy(graph, id, bytes);
+    // Edges come in any order, but the error that is reported must be the one at the lowest offset.
     let mut first: Option<(Edge, EdgeProblem)> = None;
     for edge in graph.edges(id) {
         if let Err(problem) = apply(graph, block, edge, bytes)
@@ -69,7 +75,7 @@ pub(crate) fn failures(graph: &LinkGraph<'_>) -> Vec<(BlockId, Edge, EdgeProblem
     let mut failures = Vec::new();
     for id in graph.live_blocks().filter(|&id| graph.edges(id).len() != 0) {
         let mut bytes = vec![0; graph.block_size(id) as usize];
-        let block = OpenBlock::copy(graph, id, &mut bytes);
+        let block = BlockToFix::copy(graph, id, &mut bytes);
         for edge in graph.edges(id) {
             let result = apply(graph, block, edge, &mut bytes);
             failures.extend(result.err().map(|problem| (id, edge, problem)));
@@ -78,10 +84,11 @@ pub(crate) fn failures(graph: &LinkGraph<'_>) -> Vec<(BlockId, Edge, EdgeProblem
     failures
 }
 
+/// Writes the field of `edge` into `bytes`, the relaxed content of `block`.
 #[inline]
 fn apply(
     graph: &LinkGraph<'_>,
-    block: OpenBlock<'_>,
+    block: BlockToFix<'_>,
     edge: Edge,
     bytes: &mut [u8],
 ) -> Result<(), EdgeProblem> {
@@ -105,7 +112,7 @@ fn apply(
         Ok(from_section()?.wrapping_add(copy.ok_or(EdgeProblem::NoOrigin)?))
     };
 
-    // A field that overlaps a cut ends too early here, and so is refused.
+    // A field that lost bytes to a cut comes out too short here, and `store` refuses it.
     let end = relaxed_offset(block.cuts, edge.offset.saturating_add(edge.kind.width()));
     let field = bytes.get_mut(offset as usize..end as usize);
     match edge.kind {
@@ -147,12 +154,13 @@ fn apply(
 #[inline]
 fn apply_branch(
     graph: &LinkGraph<'_>,
-    block: OpenBlock<'_>,
+    block: BlockToFix<'_>,
     edge: Edge,
     bytes: &mut [u8],
 ) -> Result<(), EdgeProblem> {
     let Range { start, end } = graph.find_branch(block.id, edge)?.extent;
-    // Otherwise such a field would be an error or not, depending on whether the jump shrinks.
+    // No other field may overlap a tail jump or lie beyond it. Without this check, such a field
+    // would be an error only if the jump happened to shrink.
     let overlaps =
         |other: Edge| other != edge && other.offset.saturating_add(other.kind.width()) > start;
     if edge.kind == EdgeKind::TailJump
@@ -193,6 +201,7 @@ pub(crate) fn store<T: TryFrom<i64>, const WIDTH: usize>(
     Ok(())
 }
 
+/// The section that `target` lies in.
 fn section_of<'graph>(
     graph: &'graph LinkGraph<'_>,
     target: Target,
@@ -203,7 +212,8 @@ fn section_of<'graph>(
 
 fn target_size(graph: &LinkGraph<'_>, target: Target) -> Result<u32, EdgeProblem> {
     match (graph.locate(target), graph.target_address(target)) {
-        // The size of a block that is not laid out may still change.
+        // The size of a block that is not laid out may still change, so it is an error below. A
+        // link-only block is never relaxed.
         (Some((block, _)), Ok(_) | Err(EdgeProblem::LinkOnly)) => Ok(graph.block_size(block)),
         (None, Ok(_)) => Err(EdgeProblem::NoSize),
         (_, Err(problem)) => Err(problem),

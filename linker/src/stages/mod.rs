@@ -1,4 +1,14 @@
-//! The stages of a link: prune, place, relax, then fix up and write.
+//! The stages of a link, which `Linker` runs in this order on a link graph:
+//!
+//! - `prune` drops the blocks that no root reaches;
+//! - `place` gives sections and blocks their addresses, and runs again whenever a size changes;
+//! - `relax` shortens branches and padding;
+//! - `veneers` adds stubs for the branches that cannot reach their targets;
+//! - `write` cuts sections into chunks and streams them out, and `fixup` computes each block's
+//!   fields.
+//!
+//! `statistics` measures each stage. The stages know no file format, and leave the encoding of
+//! instructions to `crate::arch`.
 
 pub(crate) mod fixup;
 pub(crate) mod place;

@@ -1,20 +1,22 @@
 //! Gives sections and blocks their addresses.
 //!
-//! A section is as aligned as any of its blocks, so the padding inside it does not depend on
-//! where it goes. Its blocks are arranged once, and then shifted together.
+//! This takes two steps. *Arranging* a section lays its blocks end to end, which gives its size.
+//! The client's [`Placement`] then chooses its address, and all its blocks are shifted together.
+//! That is sound because a section is as aligned as any of its blocks, so the padding inside it
+//! does not depend on where it goes.
 
 use crate::graph::shrinkage::CutRule;
-use crate::graph::{PRUNED, Sizes};
+use crate::graph::{PRUNED, SizeState};
 use crate::{LinkError, LinkGraph, Placement, SectionId, SectionRequest};
 
-/// Arranges every section that still needs an address, and returns those sections.
-pub(crate) fn measure(graph: &mut LinkGraph<'_>) -> Result<Vec<SectionId>, LinkError> {
+/// Arranges every section that still needs an address, and returns those sections, sorted.
+pub(crate) fn arrange_unplaced(graph: &mut LinkGraph<'_>) -> Result<Vec<SectionId>, LinkError> {
     let mut pending = Vec::new();
     for id in graph.sections() {
         let record = &mut graph.sections[id.index()];
         if !record.placed && !record.section.is_link_only() {
             record.start = record.section.fixed_address.unwrap_or(0);
-            record.sizes = Sizes::Open;
+            record.size_state = SizeState::Open;
             arrange(graph, id)?;
             pending.push(id);
         }
@@ -22,15 +24,16 @@ pub(crate) fn measure(graph: &mut LinkGraph<'_>) -> Result<Vec<SectionId>, LinkE
     Ok(pending)
 }
 
-/// Ends the time in which passes may resize blocks. Returns whether any section changed.
-pub(crate) fn settle_sizes(
+/// Forbids hooks to resize blocks from now on, and arranges again the sections in which one did.
+/// Returns whether there were any.
+pub(crate) fn freeze_sizes(
     graph: &mut LinkGraph<'_>,
     sections: &[SectionId],
 ) -> Result<bool, LinkError> {
     let mut changed = false;
     for &id in sections {
-        let sizes = &mut graph.sections[id.index()].sizes;
-        if std::mem::replace(sizes, Sizes::Final) == Sizes::Changed {
+        let state = &mut graph.sections[id.index()].size_state;
+        if std::mem::replace(state, SizeState::Final) == SizeState::Changed {
             arrange(graph, id)?;
             changed = true;
         }
@@ -46,11 +49,11 @@ pub(crate) fn arrange_all(
     sections.iter().try_for_each(|&id| arrange(graph, id))
 }
 
-/// This also brings the cuts of the section's blocks up to date: their running totals, and the
-/// sizes that depend only on where a cut lies.
+/// Lays a section's blocks end to end. This also brings their [cuts](crate::graph::shrinkage) up to
+/// date: the running totals, and the sizes that depend only on where a cut lies.
 fn arrange(graph: &mut LinkGraph<'_>, section: SectionId) -> Result<(), LinkError> {
     let record = &mut graph.sections[section.index()];
-    // Wide enough that one check at the end covers every sum.
+    // With 128 bits no sum can overflow, so one check at the end is enough.
     let mut end = u128::from(record.start);
     for (position, &id) in record.blocks.iter().enumerate() {
         let block = &graph.blocks[id.index()];
@@ -91,7 +94,7 @@ fn arrange(graph: &mut LinkGraph<'_>, section: SectionId) -> Result<(), LinkErro
 }
 
 /// Moves arranged sections to where `placement` wants them.
-pub(crate) fn assign(
+pub(crate) fn assign_addresses(
     graph: &mut LinkGraph<'_>,
     sections: &[SectionId],
     placement: &mut dyn Placement,
@@ -123,6 +126,7 @@ pub(crate) fn assign(
     check_overlap(graph)
 }
 
+/// Moves a section and all its blocks so that it begins at `start`.
 fn shift(graph: &mut LinkGraph<'_>, request: &SectionRequest, start: u64) -> Result<(), LinkError> {
     if !start.is_multiple_of(request.alignment) {
         let (name, alignment) = (graph.section(request.section).name(), request.alignment);
@@ -144,7 +148,8 @@ fn shift(graph: &mut LinkGraph<'_>, request: &SectionRequest, start: u64) -> Res
     Ok(())
 }
 
-/// Fixed sections are exempt: a client may use them for bytes that are never loaded.
+/// Fails if two placed sections overlap. Fixed sections are exempt, as a client may use them for
+/// bytes that are never loaded.
 fn check_overlap(graph: &LinkGraph<'_>) -> Result<(), LinkError> {
     let mut chosen: Vec<_> = graph
         .sections

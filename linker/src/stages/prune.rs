@@ -1,4 +1,4 @@
-//! Dead stripping.
+//! Dead stripping: drops the blocks that no chain of edges reaches from a root.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -7,9 +7,12 @@ use rayon::prelude::*;
 use crate::graph::PRUNED;
 use crate::{BlockId, LinkError, LinkGraph, Target};
 
-/// Fewer waiting blocks than this are not worth sharing out; a long chain never has more.
+/// With fewer blocks than this waiting to be visited, the search goes on in one thread. A long
+/// chain of calls keeps the frontier tiny, and would otherwise pay for a parallel step at every
+/// link.
 const PARALLEL_FRONTIER: usize = 1024;
 
+/// Takes dead blocks out of their sections, and marks them as pruned in the address table.
 pub(crate) fn dead_strip(graph: &mut LinkGraph<'_>, roots: &[Target]) -> Result<(), LinkError> {
     let roots = root_blocks(graph, roots)?;
     let live = mark(graph, roots.clone());
@@ -26,6 +29,7 @@ pub(crate) fn dead_strip(graph: &mut LinkGraph<'_>, roots: &[Target]) -> Result<
     Ok(())
 }
 
+/// The blocks of `roots`, and all blocks of the sections that are fixed or already placed.
 pub(crate) fn root_blocks(
     graph: &LinkGraph<'_>,
     roots: &[Target],

@@ -7,9 +7,9 @@
 //!
 //! Shrinking one branch can lengthen another, because alignment padding takes up the slack. So
 //! every branch within a section starts in its shortest form, and one that does not reach climbs to
-//! a longer form for good. Each round is linear, but a chain of branches that push each other out of
-//! reach could take a round apiece. After [`EXACT_ROUNDS`], each branch therefore takes a form that
-//! reaches in any layout.
+//! a longer form for good. Each round is linear, but a chain of branches that push each other out
+//! of reach could take a round apiece. After [`EXACT_ROUNDS`], each branch therefore takes a form
+//! that reaches in any layout.
 //!
 //! The size of padding, and whether a jump to the next block can go, depend only on where they lie.
 //! [`arrange_all`] settles those as it goes, so they need no rounds.
@@ -21,11 +21,12 @@ use crate::arch::BranchForm;
 use crate::graph::shrinkage::{Cut, CutRule, Shrinkage};
 use crate::{BlockId, Edge, EdgeKind, LinkError, LinkGraph, SectionId};
 
+/// For this many rounds, branches are judged by their real distances, and then by the worst case.
 const EXACT_ROUNDS: usize = 8;
 
 /// Where a branch leads within its own section, and the forms that it may take.
 #[derive(Clone, Copy)]
-struct Route {
+struct BranchRoute {
     target: BlockId,
     anchor: u32,
     forms: &'static [BranchForm],
@@ -38,11 +39,11 @@ struct Route {
 struct ShortBranch {
     /// An index into the graph's cuts.
     cut: u32,
-    route: Route,
+    route: BranchRoute,
 }
 
-/// Relaxes the given sections, which are arranged, starting from their emitted sizes. Returns
-/// whether any size may have changed.
+/// Relaxes `sections`, which are sorted by id and have provisional addresses. Each call starts
+/// afresh from the emitted sizes. Returns whether any size may have changed.
 pub(crate) fn relax(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Result<bool, LinkError> {
     let Some(mut branches) = start_shortest(graph, sections) else {
         return Ok(false);
@@ -66,7 +67,7 @@ pub(crate) fn relax(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Result
         }
         arrange_all(graph, &changed)?;
     }
-    // What kept its size would only slow down every later search.
+    // A cut that removes nothing would only slow down every later search for an anchor.
     let mut cuts = std::mem::take(&mut graph.shrinkage).cuts;
     cuts.retain(|cut| cut.size < cut.emitted_size);
     cuts.shrink_to_fit();
@@ -74,26 +75,27 @@ pub(crate) fn relax(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Result
     Ok(true)
 }
 
-/// Replaces the cuts of `sections` with one for each edge that may shrink, at its least size.
-/// `None` if they have no cut, before or after.
+/// Replaces the cuts of `sections` with one for each edge that may shrink, at its least size, and
+/// returns the branches among them. `None` if the sections neither had nor get any cut.
 fn start_shortest(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Option<Vec<ShortBranch>> {
     let is_pending = |block| sections.binary_search(&graph.block_section(block)).is_ok();
     let candidates = graph.batches.par_iter().flat_map_iter(|batch| {
         batch.relaxable.iter().filter_map(|&(local, edge)| {
             let block = BlockId(batch.first_block + local.0);
             (is_pending(block) && !graph.is_pruned(block)).then_some(())?;
-            candidate(graph, block, batch.edge(batch.edges[edge as usize]))
+            shortest_cut(graph, block, batch.edge(batch.edges[edge as usize]))
         })
     });
-    let mut all: Vec<(Cut, Option<Route>)> = candidates.collect();
+    let mut all: Vec<(Cut, Option<BranchRoute>)> = candidates.collect();
     let earlier = &graph.shrinkage.cuts;
     if all.is_empty() && !earlier.iter().any(|cut| is_pending(cut.block)) {
         return None;
     }
+    // Sections of an earlier layout keep their cuts.
     let settled = earlier.iter().filter(|cut| !is_pending(cut.block));
     all.extend(settled.map(|&cut| (cut, None)));
     all.par_sort_by_key(|(cut, _)| (cut.block, cut.start));
-    // Of two edges on one instruction only the first is relaxed. The fixup reports the other.
+    // Cuts must not overlap, so of two edges on the same bytes only the first is relaxed.
     all.dedup_by(|(later, _), (cut, _)| later.block == cut.block && later.start < cut.end());
     let routes = (0..).zip(&all);
     let branches = routes.filter_map(|(cut, &(_, route))| Some(ShortBranch { cut, route: route? }));
@@ -102,8 +104,13 @@ fn start_shortest(graph: &mut LinkGraph<'_>, sections: &[SectionId]) -> Option<V
     Some(branches)
 }
 
-/// An edge that is turned down keeps its size, and the fixup reports anything wrong with it.
-fn candidate(graph: &LinkGraph<'_>, block: BlockId, edge: Edge) -> Option<(Cut, Option<Route>)> {
+/// The cut for a relaxable edge at its least size, with its route if it is a branch. `None` if the
+/// edge must keep its emitted size, or is malformed, which the fixup will report.
+fn shortest_cut(
+    graph: &LinkGraph<'_>,
+    block: BlockId,
+    edge: Edge,
+) -> Option<(Cut, Option<BranchRoute>)> {
     let cut = |start, emitted_size, size, rule| Cut {
         block,
         start,
@@ -113,17 +120,19 @@ fn candidate(graph: &LinkGraph<'_>, block: BlockId, edge: Edge) -> Option<(Cut, 
         rule,
     };
     if edge.kind == EdgeKind::Align {
-        let (length, exponent) = graph.padding_of(block, edge)?;
-        return Some((cut(edge.offset, length, 0, CutRule::Align(exponent)), None));
+        let padding = graph.padding_of(block, edge)?;
+        let rule = CutRule::Align(padding.exponent);
+        return Some((cut(edge.offset, padding.length, 0, rule), None));
     }
     let (target, anchor) = graph.branch_target(edge)?;
-    // Sections are placed by the client, so only distances within one are known to stay.
+    // The client may move sections apart when they are placed again, so only a distance within one
+    // section can be relied on.
     if graph.block_section(target) != graph.block_section(block) || graph.is_pruned(target) {
         return None;
     }
     let branch = graph.find_branch(block, edge).ok()?;
     let (start, length) = (branch.extent.start, branch.extent.len() as u8);
-    let route = Route {
+    let route = BranchRoute {
         target,
         anchor,
         forms: branch.forms,
@@ -134,6 +143,8 @@ fn candidate(graph: &LinkGraph<'_>, block: BlockId, edge: Edge) -> Option<(Cut, 
     Some((cut(start, length, shortest, CutRule::Branch), Some(route)))
 }
 
+/// Finds the tail jumps whose target is the next block of their section, which `arrange_all` may
+/// delete.
 fn mark_jumps_to_next_block(
     graph: &mut LinkGraph<'_>,
     sections: &[SectionId],
@@ -155,7 +166,8 @@ fn mark_jumps_to_next_block(
 }
 
 /// Gives a longer form to each branch that does not reach when anchors lie where `position` says.
-/// Forgets those that are as long as they were emitted, and returns the sections that changed.
+/// Drops from `branches` those that are back at their emitted size, and returns the sections that
+/// changed.
 fn lengthen(
     graph: &mut LinkGraph<'_>,
     branches: &mut Vec<ShortBranch>,

@@ -1,9 +1,10 @@
 //! Adds veneers for the calls and branches that cannot reach their targets.
 //!
 //! A veneer is a few instructions that reach anywhere. The branch goes to the veneer instead, so
-//! the veneer must lie near it. Each section of code is cut into groups of blocks, so small that
-//! any branch of a group reaches past its end even if all its other branches need veneers too.
-//! There lies the group's island, which holds one veneer for each distinct far target:
+//! the veneer must lie near it. Each section of code is cut into groups of blocks, and after each
+//! group lies its *island*, which holds one veneer for each distinct far target. A group is so
+//! small that each of its branches reaches the end of the island, even if all of them need a
+//! veneer:
 //!
 //! ```text
 //! | f | g | h | island | i | j | island | ...
@@ -22,7 +23,8 @@ use rayon::prelude::*;
 
 use crate::{Batch, BlockId, Edge, EdgeKind, LinkError, LinkGraph, Protection, SectionId, Target};
 
-/// For so many rounds, only the branches that are really out of reach get a veneer.
+/// For this many rounds, only the branches that are really out of reach get a veneer. Each later
+/// round halves the distance that counts as far.
 const EXACT_ROUNDS: u32 = 4;
 
 /// A block that the linker added to carry branches to a far target.
@@ -31,7 +33,7 @@ const EXACT_ROUNDS: u32 = 4;
 pub struct Veneer {
     /// The veneer.
     pub block: BlockId,
-    /// Where it leads, with `anchor`. That is a block wherever the linker knew of one.
+    /// Where it leads. A symbol that was defined when the veneer was added is given as its block.
     pub target: Target,
     /// The emitted offset in the target.
     pub anchor: u32,
@@ -50,12 +52,29 @@ struct VeneerKey {
     addend: i64,
 }
 
+/// A block that has calls or branches.
+#[derive(Clone, Copy)]
+struct IslandUser {
+    block: BlockId,
+    /// The last block of its group, which the island follows.
+    island: BlockId,
+}
+
+/// A call or branch that needs a veneer.
+struct FarBranch {
+    user: IslandUser,
+    /// The position of the edge among those of its block.
+    index: usize,
+    edge: Edge,
+}
+
 /// The islands of one layout.
 pub(crate) struct Islands {
+    /// How far a branch reaches, in bytes either way.
     reach: u32,
-    /// Each block that has calls or branches, with the block that its island follows.
-    users: Vec<(BlockId, BlockId)>,
+    users: Vec<IslandUser>,
     veneers: HashMap<VeneerKey, BlockId>,
+    /// How many rounds have added veneers.
     round: u32,
 }
 
@@ -89,7 +108,11 @@ impl Islands {
             far = self.branches_beyond(graph, self.reach.unbounded_shr(halvings));
         }
         let mut added: HashMap<BlockId, Vec<BlockId>> = HashMap::new();
-        for (source, index, edge, island) in far {
+        for FarBranch { user, index, edge } in far {
+            let IslandUser {
+                block: source,
+                island,
+            } = user;
             let key = VeneerKey {
                 island,
                 is_call: edge.kind == EdgeKind::Call,
@@ -109,14 +132,11 @@ impl Islands {
         Ok(true)
     }
 
-    /// Each branch that has no veneer yet and whose target is further away than `reach`, or not
-    /// known: its block, its index there, its edge and its island.
-    fn branches_beyond(
-        &self,
-        graph: &LinkGraph<'_>,
-        reach: u32,
-    ) -> Vec<(BlockId, usize, Edge, BlockId)> {
-        let of_block = |&(block, island): &(BlockId, BlockId)| {
+    /// Each branch that has no veneer yet, and whose target is further away than `reach` or has no
+    /// address yet.
+    fn branches_beyond(&self, graph: &LinkGraph<'_>, reach: u32) -> Vec<FarBranch> {
+        let of_block = |&user: &IslandUser| {
+            let block = user.block;
             let is_far = move |edge: Edge| {
                 let Ok(branch) = graph.find_branch(block, edge) else {
                     return false;
@@ -128,19 +148,14 @@ impl Islands {
             edges
                 .filter(move |&(_, it)| it.kind.is_branch() && !leads_to_veneer(graph, it))
                 .filter(move |&(_, edge)| is_far(edge))
-                .map(move |(index, edge)| (block, index, edge, island))
+                .map(move |(index, edge)| FarBranch { user, index, edge })
         };
         self.users.par_iter().flat_map_iter(of_block).collect()
     }
 }
 
-/// Cuts `blocks` into groups, and adds those of each that have branches to `users`.
-fn form_groups(
-    graph: &LinkGraph<'_>,
-    blocks: &[BlockId],
-    reach: u32,
-    users: &mut Vec<(BlockId, BlockId)>,
-) {
+/// Cuts a section's `blocks` into groups, and adds each block that has branches to `users`.
+fn form_groups(graph: &LinkGraph<'_>, blocks: &[BlockId], reach: u32, users: &mut Vec<IslandUser>) {
     let (mut group_start, mut group_size) = (users.len(), 0);
     let mut previous = None;
     for &id in blocks {
@@ -150,15 +165,23 @@ fn form_groups(
             + u64::from(block.emitted_size)
             + branches * u64::from(graph.arch.veneer_size);
         if let Some(last) = previous.filter(|_| group_size + worst_size > reach.into()) {
-            users[group_start..].iter_mut().for_each(|it| it.1 = last);
+            users[group_start..]
+                .iter_mut()
+                .for_each(|it| it.island = last);
             (group_start, group_size) = (users.len(), 0);
         }
         group_size += worst_size;
-        users.extend((branches > 0).then_some((id, id)));
+        // The island is filled in when the group is complete.
+        users.extend((branches > 0).then_some(IslandUser {
+            block: id,
+            island: id,
+        }));
         previous = Some(id);
     }
     if let Some(last) = previous {
-        users[group_start..].iter_mut().for_each(|it| it.1 = last);
+        users[group_start..]
+            .iter_mut()
+            .for_each(|it| it.island = last);
     }
 }
 
@@ -175,8 +198,8 @@ fn write_veneer(graph: &mut LinkGraph<'_>, source: BlockId, branch: Edge) -> Blo
             Edge::new(branch.offset, branch.kind, target.into(), 0).anchored(anchor)
         });
     // A branch's addend follows relaxation as an anchor does, but the addend of the veneer's own
-    // edge would not. Without an addend the veneer keeps the branch's symbol, which a hook may still
-    // redefine.
+    // edge would not. Without an addend the veneer keeps the branch's symbol, which a hook may
+    // still redefine.
     let onward = if branch.addend == 0 { branch } else { resolved };
     let (section, mut batch) = (graph.block_section(source), Batch::default());
     let local = batch.next_block();
@@ -195,7 +218,8 @@ fn write_veneer(graph: &mut LinkGraph<'_>, source: BlockId, branch: Edge) -> Blo
     block
 }
 
-/// Takes new veneers from the ends of their sections, and puts each after the block that keys it.
+/// Moves new veneers from the ends of their sections to their islands. `added` has the new veneers
+/// of each island, by the block that the island follows.
 fn move_to_islands(graph: &mut LinkGraph<'_>, added: &HashMap<BlockId, Vec<BlockId>>) {
     let Some(&first_new) = added.values().flatten().min() else {
         return;

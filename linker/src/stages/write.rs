@@ -29,19 +29,20 @@ pub trait Output: Sync {
 }
 
 /// Consecutive blocks of a section, with the padding around them.
-struct Chunk<'graph> {
+struct SectionChunk<'graph> {
     section: SectionId,
     blocks: &'graph [BlockId],
-    /// In a link-only section, an offset.
+    /// Its address or, in a link-only section, its offset.
     start: u64,
     size: usize,
 }
 
+/// Writes every section that is not link-only to `output`.
 pub(crate) fn stream(graph: &LinkGraph<'_>, output: &dyn Output) -> Result<(), LinkError> {
     let mut chunks = Vec::new();
     for section in graph.sections() {
         if !graph.section(section).is_link_only() {
-            cut(graph, section, &mut chunks)?;
+            cut_into_chunks(graph, section, &mut chunks)?;
         }
     }
     // Chunks are claimed in order, so all those before a failure are still finished, and the
@@ -67,7 +68,7 @@ impl LinkGraph<'_> {
     pub fn read_section(&self, section: SectionId) -> Result<Vec<u8>, LinkError> {
         self.check()?;
         let mut chunks = Vec::new();
-        cut(self, section, &mut chunks)?;
+        cut_into_chunks(self, section, &mut chunks)?;
         let mut bytes = vec![0; chunks.iter().map(|chunk| chunk.size).sum()];
         let mut rest = bytes.as_mut_slice();
         let buffers: Vec<_> = chunks
@@ -82,10 +83,10 @@ impl LinkGraph<'_> {
 
 /// Cuts a section on block boundaries. A large block is a chunk by itself, with no padding, so
 /// that it may need no copy.
-fn cut<'graph>(
+fn cut_into_chunks<'graph>(
     graph: &'graph LinkGraph<'_>,
     section: SectionId,
-    chunks: &mut Vec<Chunk<'graph>>,
+    chunks: &mut Vec<SectionChunk<'graph>>,
 ) -> Result<(), LinkError> {
     let record = &graph.sections[section.index()];
     if !record.placed && !record.section.is_link_only() {
@@ -94,7 +95,7 @@ fn cut<'graph>(
     let (mut first, mut start, mut end) = (0, record.start, record.start);
     let mut after_large = false;
     let mut push = |blocks: &'graph [BlockId], start: u64, end: u64| {
-        chunks.push(Chunk {
+        chunks.push(SectionChunk {
             section,
             blocks,
             start,
@@ -110,7 +111,8 @@ fn cut<'graph>(
         }
         end += block.alignment.padding_at(end);
         after_large = size >= CHUNK_SIZE;
-        // Cut after the padding only where `render` would add no more, as it may under a limit.
+        // A large block starts a chunk after its padding. But `render` pads each block again from
+        // the start of its chunk, so this is done only where that would add nothing.
         if after_large && end != start && block.alignment.padding_at(end) == 0 {
             push(&record.blocks[first..position], start, end);
             (first, start) = (position, end);
@@ -121,9 +123,10 @@ fn cut<'graph>(
     Ok(())
 }
 
+/// `buffer` is scratch space that a worker keeps from one chunk to the next.
 fn write_chunk(
     graph: &LinkGraph<'_>,
-    chunk: &Chunk<'_>,
+    chunk: &SectionChunk<'_>,
     buffer: &mut Vec<u8>,
     output: &dyn Output,
 ) -> Result<(), LinkError> {
@@ -150,13 +153,16 @@ fn write_chunk(
     })
 }
 
-fn is_all_zeros(graph: &LinkGraph<'_>, chunk: &Chunk<'_>) -> bool {
+fn is_all_zeros(graph: &LinkGraph<'_>, chunk: &SectionChunk<'_>) -> bool {
     let is_zero = |&id: &BlockId| graph.block_content(id).is_none() && graph.edges(id).len() == 0;
     graph.padding_byte(chunk.section) == 0 && chunk.blocks.iter().all(is_zero)
 }
 
-/// The bytes of a chunk that is one block with no edges and no padding.
-fn ready_bytes<'graph>(graph: &'graph LinkGraph<'_>, chunk: &Chunk<'_>) -> Option<&'graph [u8]> {
+/// The bytes of a chunk that needs no copy, as it is one block with no edges and no padding.
+fn ready_bytes<'graph>(
+    graph: &'graph LinkGraph<'_>,
+    chunk: &SectionChunk<'_>,
+) -> Option<&'graph [u8]> {
     let &[id] = chunk.blocks else {
         return None;
     };
@@ -165,7 +171,11 @@ fn ready_bytes<'graph>(graph: &'graph LinkGraph<'_>, chunk: &Chunk<'_>) -> Optio
 }
 
 /// Overwrites the whole of `buffer` with the chunk.
-fn render(graph: &LinkGraph<'_>, chunk: &Chunk<'_>, buffer: &mut [u8]) -> Result<(), LinkError> {
+fn render(
+    graph: &LinkGraph<'_>,
+    chunk: &SectionChunk<'_>,
+    buffer: &mut [u8],
+) -> Result<(), LinkError> {
     buffer.fill(graph.padding_byte(chunk.section));
     let mut end = 0;
     for &id in chunk.blocks {
