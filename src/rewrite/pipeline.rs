@@ -6,9 +6,9 @@
 //!          there       happen     in a graph addresses and ELF   yet in place
 //! ```
 //!
-//! Each stage consumes the one before it and drops what no later stage needs, so the compiler holds
-//! the order. `commands::rewrite` runs them straight through. `patch` adds its objects to the link
-//! graph between them, and `inspect` and `convert` stop early.
+//! Each stage consumes the one before it and drops what no later stage needs, so the compiler
+//! enforces the order. `commands::rewrite` runs them straight through. `patch` adds its objects to
+//! the link graph between them, and `inspect` and `convert` stop early.
 
 use std::ops::Range;
 use std::path::Path;
@@ -23,11 +23,11 @@ use crate::rewrite::config::Config;
 use crate::rewrite::emit::{self, Code};
 use crate::rewrite::metadata::dwarf::{CodeMap, DebugInput, DebugOutput, InlinedEntries};
 use crate::rewrite::output::FileLayout;
-use crate::rewrite::place::reuse::Prospect;
-use crate::rewrite::place::{self, Additions, PlacedCode};
+use crate::rewrite::place::reuse::ReuseOpportunity;
+use crate::rewrite::place::{self, OutputExtras, PlacedCode};
 use crate::rewrite::plan::{self, Plan, Selection};
 use crate::rewrite::report::{HeatMap, Report};
-use crate::rewrite::runtime::{HotText, StartUp};
+use crate::rewrite::runtime::{HotText, StartUpRoutine};
 use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
 use crate::support::progress::Phases;
@@ -35,8 +35,9 @@ use crate::support::progress::Phases;
 /// Every function is decoded, and the profile is tied to the code.
 pub(crate) struct Analysed<'a> {
     pub(crate) survey: Survey<'a>,
+    /// The profile's counts, if there is a profile.
     pub(crate) heat: Option<Heat>,
-    /// Only if the configuration needs them.
+    /// The names by which profiles and options know the functions, if the configuration needs them.
     pub(crate) names: Option<Names<'a>>,
     warnings: Vec<Warning>,
 }
@@ -46,7 +47,8 @@ pub(crate) struct Planned<'a> {
     pub(crate) survey: Survey<'a>,
     pub(crate) heat: Option<Heat>,
     pub(crate) plan: Plan<'a>,
-    prospect: Prospect,
+    /// Whether new code may go where old code was.
+    reuse: ReuseOpportunity,
     hot_text: HotText,
     warnings: Vec<Warning>,
 }
@@ -55,7 +57,7 @@ pub(crate) struct Planned<'a> {
 pub(crate) struct Emitted<'a> {
     pub(crate) planned: Planned<'a>,
     pub(crate) code: Code,
-    pub(crate) additions: Additions,
+    pub(crate) additions: OutputExtras,
     pub(crate) graph: LinkGraph<'a>,
 }
 
@@ -65,13 +67,14 @@ pub(crate) struct Placed<'a> {
     pub(crate) addresses: PlacedCode,
 }
 
-/// The second link has placed every table that names code, and the input's own bytes.
+/// The later links have placed every table that describes code, and the input's own bytes.
 pub(crate) struct Linked<'a> {
     placed: Placed<'a>,
     layout: FileLayout<'a>,
 }
 
-/// The output is complete, but has no name yet. This is what checking it and keeping it need.
+/// The output file is complete, but not yet at its destination. This holds what is needed to verify
+/// it and to put it there.
 pub(crate) struct Written<'a> {
     pub(crate) map: AddressMap,
     /// Where new code lies over old code, by address.
@@ -82,14 +85,14 @@ pub(crate) struct Written<'a> {
 }
 
 impl<'a> Analysed<'a> {
-    /// `input` is the file at `path`.
+    /// Surveys `input`, which is the file at `path`, and reads the profile.
     pub(crate) fn new(
         input: &'a Input<'a>,
         path: &Path,
         config: &Config,
         phases: &mut Phases,
     ) -> Result<Self> {
-        // Listing the names is work for one thread, which the survey's tasks fill in around.
+        // Listing the names cannot be shared out, so it runs on one thread while the others survey.
         let list_names = || config.needs_names().then(|| input.profile_names());
         let (names, survey) = phases.run("summarise", |_| {
             rayon::join(list_names, || Survey::take(input))
@@ -102,8 +105,9 @@ impl<'a> Analysed<'a> {
             });
             reading.transpose()
         })?;
-        let (heat, unused) = reading.unzip();
-        let mut warnings = Vec::from_iter(unused.into_iter().flatten().map(Warning::Profile));
+        let (heat, profile_warnings) = reading.unzip();
+        let mut warnings =
+            Vec::from_iter(profile_warnings.into_iter().flatten().map(Warning::Profile));
         let stale = heat.as_ref().map(|heat| heat.usage.stale_functions);
         warnings.extend(stale.filter(|&it| it > 0).map(Warning::StaleFunctions));
         Ok(Self {
@@ -114,6 +118,7 @@ impl<'a> Analysed<'a> {
         })
     }
 
+    /// Decides each function's fate, and which passes run.
     pub(crate) fn plan(self, config: &Config, phases: &mut Phases) -> Result<Planned<'a>> {
         self.plan_with(config, phases, |_, _| {})
     }
@@ -134,15 +139,15 @@ impl<'a> Analysed<'a> {
         phases.run("plan", |_| {
             let mut selection = plan::select(&survey, heat.as_ref(), names.as_ref(), config)?;
             let hot_text = HotText::find(&survey, config, &mut selection)?;
-            let prospect = Prospect::open(&survey, heat.as_ref(), config, &mut selection);
+            let reuse = ReuseOpportunity::assess(&survey, heat.as_ref(), config, &mut selection);
             adjust(&survey, &mut selection);
-            let (plan, unmet) = Plan::make(&survey, heat.as_ref(), selection, config);
-            warnings.extend(unmet);
+            let (plan, plan_warnings) = Plan::make(&survey, heat.as_ref(), selection, config);
+            warnings.extend(plan_warnings);
             Ok(Planned {
                 survey,
                 heat,
                 plan,
-                prospect,
+                reuse,
                 hot_text,
                 warnings,
             })
@@ -165,13 +170,14 @@ impl<'a> Planned<'a> {
         Ok(Emitted {
             planned: self,
             code,
-            additions: Additions::default(),
+            additions: OutputExtras::default(),
             graph,
         })
     }
 }
 
 impl<'a> Emitted<'a> {
+    /// Puts the hot fragments in their final order.
     pub(crate) fn order_functions(mut self, config: &Config, phases: &mut Phases) -> Result<Self> {
         let Planned {
             survey, heat, plan, ..
@@ -192,14 +198,19 @@ impl<'a> Emitted<'a> {
         } = &mut self;
         let (survey, plan, input) = (&planned.survey, &planned.plan, planned.survey.input);
         let addresses = phases.run("link code", |_| -> Result<_> {
-            let prospect = std::mem::take(&mut planned.prospect);
-            additions.reuse = prospect.fill(survey, plan, code, config, graph)?;
-            additions.start_up = StartUp::add(input, plan, code, config, graph)?;
+            let reuse = std::mem::take(&mut planned.reuse);
+            additions.reuse = reuse.pack(survey, plan, code, config, graph)?;
+            additions.start_up = StartUpRoutine::add(input, plan, code, config, graph)?;
             let addresses = place::link_code(input, plan, code, config, graph)?;
             (additions.graft.patches).extend(planned.hot_text.patches(input.isa, code, graph));
             Ok(addresses)
         })?;
-        (planned.warnings).extend(additions.start_up.as_ref().and_then(StartUp::warning));
+        (planned.warnings).extend(
+            additions
+                .start_up
+                .as_ref()
+                .and_then(StartUpRoutine::warning),
+        );
         Ok(Placed {
             emitted: self,
             addresses,
@@ -208,7 +219,8 @@ impl<'a> Emitted<'a> {
 }
 
 impl<'a> Placed<'a> {
-    /// Builds everything that names code from the address map, and runs the second link.
+    /// Builds every table that describes code, with addresses from the address map, and links those
+    /// and the patched input.
     pub(crate) fn link_tables(
         mut self,
         config: &Config,
@@ -294,6 +306,7 @@ impl<'a> Linked<'a> {
         };
         warnings.append(&mut debug.warnings);
         warnings.extend(place::warnings(input, &plan, &layout));
+        // These are large, and writing needs memory of its own.
         drop((survey, plan));
         phases
             .run("write", |phase| {

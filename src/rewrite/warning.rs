@@ -1,14 +1,16 @@
-//! What a rewrite has to tell its user. No warning stands for a wrong result.
+//! What a rewrite has to tell its user. A warning never means that the output is wrong.
 
 use std::ops::Range;
 use std::path::PathBuf;
 
 use crate::rewrite::config::{Instrumentation, Pass};
 
-/// Stages return these as values, and a command may reword those that its own flags bear on.
+/// Stages return warnings as values, so that a command can drop or reword those that its own flags
+/// bear on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Warning {
-    /// A misspelt name protects nothing.
+    /// Patterns in `-funcs` or `-skip-funcs` match nothing. A misspelt name would otherwise
+    /// silently fail to protect its function.
     #[error("in the list of functions to {verb}, no function matches {patterns}")]
     UnmatchedFunctions {
         verb: &'static str,
@@ -34,6 +36,7 @@ pub(crate) enum Warning {
     CounterVariableIgnored,
     #[error("dropped the debug sections, which describe the old code")]
     DebugSectionsDropped,
+    /// It holds the name of the section, as the next variant does.
     #[error("dropped {}, which describes the old code", .0.escape_ascii())]
     SectionDropped(Vec<u8>),
     #[error("kept {}, which describes only the old code", .0.escape_ascii())]

@@ -42,11 +42,13 @@ impl SplitStrategy {
 }
 
 impl Options {
-    /// The flags that shape the output, each after a space: no path, and no thread count.
+    /// The flags that shape the output, each after a space. Paths and the thread count are left
+    /// out, so that the same rewrite gives the same bytes anywhere.
     pub fn normalised(&self) -> String {
         self.flags(self.profile.is_some())
     }
 
+    /// As [`Self::normalised`], for a caller whose profile may not be a file in these options.
     pub(super) fn flags(&self, has_profile: bool) -> String {
         let flags = [
             (self.instrumentation.is_some(), "-instrument"),

@@ -3,17 +3,20 @@
 //! [`Options`] are what a user asks for, and some of them overrule others: a file with counters has
 //! no profile and no hot code, and naming a debug file implies updating it. [`Config::resolve`]
 //! applies those rules once. The stages read only the `Config`, so none has to know them.
+//!
+//! `options` and `pass` hold the public types, and `flags` spells them for the note in the output.
+//! Which passes run also depends on the program, so `plan` decides that.
 
 mod flags;
 mod options;
 mod pass;
 
-use relace_linker::LinkGraph;
-
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+
+use relace_linker::LinkGraph;
 
 pub use self::options::{BlockOrder, FunctionOrder, Instrumentation, Options, SplitStrategy};
 pub use self::pass::Pass;
@@ -65,14 +68,19 @@ pub(crate) struct Config<'a> {
 /// Which functions may be rewritten.
 #[derive(Clone)]
 pub(crate) struct FunctionFilter<'a> {
-    /// Whether functions that the profile never saw stay where they are.
+    /// Whether functions that the profile never saw stay where they are. It has no effect without a
+    /// profile.
     pub(crate) leaves_cold: bool,
     /// Whether the user has said which functions move, so that no others may be added.
     pub(crate) is_stated: bool,
+    /// Regular expressions for names. If there are any, only the functions that match are
+    /// rewritten.
     pub(crate) only: &'a [String],
+    /// Regular expressions for the names of functions to pin.
     pub(crate) skip: &'a [String],
     /// The order of functions, if the user gave one.
     pub(crate) listed: Option<&'a [String]>,
+    /// Input addresses where no byte may change.
     pub(crate) excluded_ranges: &'a [Range<u64>],
     /// The addresses of functions that `optimize` saw go wrong when they moved. They are pinned.
     pub(crate) faulty: Vec<u64>,
@@ -81,11 +89,14 @@ pub(crate) struct FunctionFilter<'a> {
 /// The files that the user named as holding the input's debug information.
 #[derive(Clone, Copy)]
 pub(crate) struct NamedDebugFiles<'a> {
+    /// The separate debug file of a stripped input.
     pub(crate) separate: Option<&'a Path>,
+    /// The package of split DWARF (`.dwp`).
     pub(crate) package: Option<&'a Path>,
 }
 
-/// What an output must say of files that are not yet where they will be.
+/// Where an output that is written to a temporary place will end up. Its debug information refers
+/// to other files by name, and must use the final names.
 #[derive(Clone, Debug)]
 pub(crate) struct Staged {
     /// Where the output will be. It is absolute.
@@ -95,6 +106,7 @@ pub(crate) struct Staged {
 }
 
 impl<'a> Config<'a> {
+    /// Applies the rules by which options overrule and imply each other.
     pub(crate) fn resolve(options: &'a Options) -> Self {
         let files = options.profile.as_slice();
         Self::with_profile(options, ProfileSource::of_files(files))
@@ -172,7 +184,8 @@ impl<'a> Config<'a> {
         self.huge_pages || self.hot_text
     }
 
-    /// Whether anything names functions as profiles do.
+    /// Whether the profile or an option refers to functions by name, so that the names must be
+    /// indexed.
     pub(crate) fn needs_names(&self) -> bool {
         let FunctionFilter {
             only, skip, listed, ..

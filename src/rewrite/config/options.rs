@@ -17,7 +17,8 @@ pub struct Options {
     pub profile: Option<PathBuf>,
     /// Use only the plain samples of a recording, even if it has branch stacks.
     pub plain_samples: bool,
-    /// Accept a profile, or samples of a file of the input's name, whose build id is another.
+    /// Accept a profile, or samples of a file of the input's name, whose build id differs from the
+    /// input's.
     pub ignore_build_id: bool,
     /// Whether functions that the profile never saw stay where they are.
     /// Unset, they do if there is a profile.
@@ -39,10 +40,11 @@ pub struct Options {
     pub split_landing_pads: bool,
     /// Overwrite old bodies that nothing can reach with traps.
     pub trap_old_code: bool,
-    /// For testing: link as if calls and branches reached only so many bytes, so that the linker
+    /// For testing: link as if calls and branches reached only this many bytes, so that the linker
     /// adds veneers as it must on some CPUs.
     pub branch_reach: Option<u32>,
-    /// Put new code and tables where those that they supersede were, as far as there is room.
+    /// Put new code and unwind tables in the room of the old ones that they supersede, as far as
+    /// they fit.
     pub use_old_text: bool,
     /// Align the hot code to huge pages, and add a start-up routine that moves it onto them.
     pub huge_pages: bool,
@@ -134,9 +136,9 @@ pub struct Instrumentation {
     pub file_per_process: bool,
     /// Count every edge, atomically: slower, but exact with threads.
     pub conservative: bool,
-    /// Every so many seconds, clear the counts that are older than that.
+    /// At this interval in seconds, clear the counts that are older than the interval.
     pub window_seconds: Option<NonZero<u32>>,
-    /// The counter file of a process that can open no other.
+    /// The counter file for a process that cannot open the usual one.
     pub(crate) fallback_file: Option<PathBuf>,
 }
 
@@ -157,7 +159,7 @@ impl Default for Instrumentation {
     }
 }
 
-/// The order of blocks within a function.
+/// The order of basic blocks within a function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BlockOrder {
@@ -170,9 +172,9 @@ pub enum BlockOrder {
     ExtTsp,
     /// Chains along the heaviest edges, the densest first.
     Greedy,
-    /// Such chains, ordered so that the less likely side of a branch lies ahead.
+    /// The chains of [`Self::Greedy`], ordered so that the less likely side of a branch lies ahead.
     BranchPredictor,
-    /// Such chains, in a random order. For testing.
+    /// The chains of [`Self::Greedy`], in a random order. For testing.
     ShuffledChains,
 }
 
@@ -197,7 +199,8 @@ pub enum FunctionOrder {
     Listed,
 }
 
-/// How functions are cut into fragments.
+/// How functions are cut into fragments, which are the pieces that are placed apart from each
+/// other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SplitStrategy {
@@ -210,7 +213,7 @@ pub enum SplitStrategy {
     HotWarmCold,
     /// One cut at a random block. For testing.
     RandomInTwo,
-    /// Many such cuts. For testing.
+    /// Many cuts at random blocks. For testing.
     RandomInMany,
 }
 
@@ -228,8 +231,8 @@ impl Options {
         }
     }
 
-    /// The same rewrite, with all in its report that [`Report::write_html`](crate::Report::write_html)
-    /// shows.
+    /// The same rewrite, with all in its report that
+    /// [`Report::write_html`](crate::Report::write_html) shows.
     #[must_use]
     pub fn for_html_report(self) -> Self {
         Self {

@@ -15,7 +15,7 @@ pub enum Pass {
     PromoteJumps,
     /// Small functions that have no frame are copied into their callers.
     Inline,
-    /// Tables of distances are copied beside each other, the hottest first.
+    /// Jump tables of relative entries are copied beside each other, the hottest first.
     MoveJumpTables,
     /// Calls skip the PLT, and the GOT where it can hold only one function of the same file.
     BypassPlt,
@@ -23,21 +23,21 @@ pub enum Pass {
     ConditionalTailCalls,
     /// A branch to a jump goes straight to that jump's target.
     ThreadJumps,
-    /// A branch whose two ways are the same is dropped.
+    /// A conditional branch whose two ways lead to the same place is dropped.
     RemoveUselessBranches,
     /// A trap after each indirect jump stops the processor from running ahead.
     TrapAfterJumps,
     /// Instructions get their shortest encodings.
     ShortenInstructions,
-    /// No-operations within blocks are dropped. Those between blocks always are.
+    /// No-operations within blocks are dropped. Those between blocks are dropped in any case.
     RemoveNops,
     /// A loop that jumps back to its test gets a copy of the test at its end.
     InvertLoops,
     /// A jump to a short block is replaced by a copy of the block.
     DuplicateTails,
-    /// Hot loops start on a cache line where that saves one.
+    /// Short hot loops start on a cache line, where they then touch one line fewer.
     AlignLoops,
-    /// Where neither way of a branch comes next, the likelier one takes the jump.
+    /// Where a block needs both a conditional branch and a jump, the jump takes the likelier way.
     SpareBranches,
 }
 

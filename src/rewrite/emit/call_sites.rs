@@ -1,9 +1,16 @@
-//! Carries the call sites of an exception table over to a fragment.
+//! Carries the call-site table of an LSDA (a function's exception table) over to a fragment.
+//!
+//! A call site is a range of code with the landing pad and action for exceptions that leave it. New
+//! code is a sequence of [`Span`]s from anywhere in the function, so each range is cut to the spans
+//! that it overlaps, and neighbours with the same handler are joined again. Code that no range
+//! covered stays uncovered, which C++ runtimes take as a reason to terminate.
 
 use super::Span;
 use crate::binary::CallSite;
 
-/// Appends the call sites of a fragment of `size` bytes. Their starts count from the fragment's.
+/// Appends to `new` the call sites of a fragment of `size` bytes. `old` are the function's, by
+/// input address. The new starts are emitted offsets in the fragment, and landing pads stay input
+/// addresses.
 pub(super) fn translate_call_sites(
     old: &[CallSite],
     spans: &[Span],

@@ -1,4 +1,8 @@
 //! The new code once it is in the link graph: its sections, and the fragments in them.
+//!
+//! A fragment is a piece of a function that is emitted contiguously, as one linker block. All that
+//! is stored here counts in emitted offsets. The methods that take the graph return final addresses
+//! and offsets, and so may be used only after the first link.
 
 use std::ops::Range;
 
@@ -11,9 +15,10 @@ use crate::binary::functions::part_names::Suffix;
 use crate::binary::{CallSite, Cie};
 use crate::ir::FunctionId;
 use crate::rewrite::plan::Plan;
-use crate::rewrite::transform::instrument::Counters;
+use crate::rewrite::transform::instrument::CounterLayout;
 use crate::rewrite::transform::{DynamicStatistics, PassChanges, StandIn, Temperature};
 
+/// The reason why looking up the address of a fragment cannot fail.
 const ARE_PLACED: &str = "`Code::ensure_placed` has passed";
 
 /// The address of what was emitted at `offset` in `block`, or an error if the linker gave it none.
@@ -24,19 +29,30 @@ pub(crate) fn placed_address(graph: &LinkGraph, block: BlockId, offset: u32) -> 
     })
 }
 
+/// A place in new code: a linker block of a task's batch, and an offset into it as it was emitted.
+#[derive(Clone, Copy)]
+pub(super) struct LocalAnchor {
+    pub(super) block: LocalBlock,
+    pub(super) offset: u32,
+}
+
 /// A stretch of a fragment, and the input code that it stands for. It ends where the next starts.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span {
+    /// The input address whose unwind row and LSDA call site apply at its start.
     pub(crate) input: u64,
+    /// Its emitted offset in the fragment.
     pub(crate) offset: u32,
     /// How many bytes are copied from `input`. None are if the code is our own.
     pub(crate) copied: u32,
     /// How far our own code has moved the stack pointer down.
     pub(crate) stack_depth: u16,
-    /// Whether our own code does the work of the instruction at `input`.
+    /// Whether our own code replaces the instruction at `input`, so that the address map leads
+    /// here.
     pub(crate) stands_in: bool,
 }
 
+/// The linker sections that hold new code and its data.
 #[derive(Clone, Copy)]
 pub(crate) struct CodeSections {
     pub(crate) hot: SectionId,
@@ -44,15 +60,18 @@ pub(crate) struct CodeSections {
     pub(crate) cold: SectionId,
     /// Routines of our own, such as those that run at start-up.
     pub(crate) injected: SectionId,
+    /// The counters of an instrumented file.
     pub(crate) counters: SectionId,
     /// Copies of jump tables.
     pub(crate) tables: SectionId,
+    /// Link-only: it is read back after the first link, and never written to the output.
     pub(crate) address_map: SectionId,
 }
 
 impl CodeSections {
-    /// The sections whose order matters, as they follow each other.
-    pub(crate) fn in_order(self) -> [SectionId; 2] {
+    /// The sections of code that the profile saw run, in the order of their addresses. Unlike cold
+    /// code, their fragments must stay dense and in order.
+    pub(crate) fn hot_and_warm(self) -> [SectionId; 2] {
         [self.hot, self.warm]
     }
 }
@@ -64,17 +83,20 @@ pub(crate) struct Fragment {
     /// Its position among the fragments of its function. The first holds the entry.
     pub(crate) ordinal: u32,
     pub(crate) temperature: Temperature,
-    pub(super) unwind_rows: [u32; 2],
-    pub(super) call_sites: [u32; 2],
+    /// Its part of [`FragmentGroup`]'s unwind rows.
+    pub(super) unwind_rows: Range<u32>,
+    /// Its part of [`FragmentGroup`]'s call sites.
+    pub(super) call_sites: Range<u32>,
 }
 
-/// The fragments of one task. Those of a function are adjacent.
+/// The fragments that one parallel task emitted. Those of a function are adjacent.
 pub(crate) struct FragmentGroup {
+    /// Turns the task's local blocks into blocks of the graph.
     pub(super) appended: Appended,
     pub(crate) fragments: Vec<Fragment>,
     pub(super) unwind_rows: Vec<u8>,
     pub(super) call_sites: Vec<CallSite>,
-    pub(super) stand_ins: Vec<(StandIn, LocalBlock, u32)>,
+    pub(super) stand_ins: Vec<(StandIn, LocalAnchor)>,
 }
 
 /// All new code.
@@ -83,15 +105,16 @@ pub(crate) struct Code {
     pub(crate) groups: Vec<FragmentGroup>,
     pub(crate) statistics: DynamicStatistics,
     pub(crate) changes: PassChanges,
-    pub(crate) counters: Option<Counters>,
+    /// Set when instrumenting.
+    pub(crate) counters: Option<CounterLayout>,
     /// The symbol of the plan's first entry; the others follow.
     pub(super) first_symbol: SymbolId,
-    /// Whether fragments are named for their temperature, and not numbered.
-    pub(super) is_three_way: bool,
+    /// Whether further fragments are named `.warm` and `.cold`, and not `.cold.N`.
+    pub(super) names_by_temperature: bool,
 }
 
 impl FragmentGroup {
-    /// The fragments of each function.
+    /// The fragments, in a slice for each function.
     pub(crate) fn functions(&self) -> impl Iterator<Item = &[Fragment]> {
         self.fragments.chunk_by(|a, b| a.function == b.function)
     }
@@ -107,12 +130,14 @@ impl FragmentGroup {
         address..address + u64::from(graph.block_size(block))
     }
 
+    /// A fragment's unwind rows, at their emitted offsets.
     pub(crate) fn unwind_rows(&self, fragment: &Fragment) -> AnchoredRows<'_> {
-        let [start, end] = fragment.unwind_rows;
+        let Range { start, end } = fragment.unwind_rows;
         AnchoredRows(&self.unwind_rows[start as usize..end as usize])
     }
 
-    /// Appends the unwind program of a fragment that the linker has relaxed. `cie` is its function's.
+    /// Appends the unwind program of a fragment that the linker has relaxed. `cie` is its
+    /// function's.
     pub(crate) fn write_unwind_program(
         &self,
         fragment: &Fragment,
@@ -121,15 +146,15 @@ impl FragmentGroup {
         program: &mut Vec<u8>,
     ) {
         let block = self.block(fragment);
-        let (size, relaxed) = (graph.block_size(block), |it| {
-            graph.relaxed_offset(block, it)
-        });
+        let size = graph.block_size(block);
+        let relaxed = |offset| graph.relaxed_offset(block, offset);
         (self.unwind_rows(fragment)).encode(size, cie.program.code_alignment, relaxed, program);
     }
 
-    /// The call sites of a fragment that the linker has relaxed, counted from its start.
+    /// The LSDA call sites of a fragment that the linker has relaxed, counted from its start. One
+    /// that covered only a deleted jump is left out.
     pub(crate) fn call_sites(&self, fragment: &Fragment, graph: &LinkGraph) -> Vec<CallSite> {
-        let (block, [first, end]) = (self.block(fragment), fragment.call_sites);
+        let (block, own) = (self.block(fragment), &fragment.call_sites);
         let relax = |site: &CallSite| {
             let bounds = [site.start as u32, site.start as u32 + site.length];
             let [start, end] = bounds.map(|it| graph.relaxed_offset(block, it));
@@ -139,7 +164,7 @@ impl FragmentGroup {
                 ..*site
             })
         };
-        self.call_sites[first as usize..end as usize]
+        self.call_sites[own.start as usize..own.end as usize]
             .iter()
             .filter_map(relax)
             .collect()
@@ -151,17 +176,19 @@ impl FragmentGroup {
 pub(crate) struct NewBody {
     pub(crate) address: u64,
     pub(crate) size: u32,
-    /// Zero if the function did not move.
+    /// How many fragments the function has. It is zero if the function did not move, and then the
+    /// other fields mean nothing.
     pub(crate) fragments: u32,
 }
 
 impl Code {
-    /// Fails unless every fragment has an address, which an experiment's hook could prevent. All
-    /// that asks where the linker put a fragment relies on this.
+    /// Fails unless every fragment has an address, which an experiment's hook could prevent. The
+    /// methods that say where the linker put a fragment rely on this check.
     pub(crate) fn ensure_placed(&self, graph: &LinkGraph) -> Result<()> {
         (self.fragments()).try_for_each(|(_, block)| placed_address(graph, block, 0).map(drop))
     }
 
+    /// Lets code that is added later refer to the functions that moved.
     pub(crate) fn targets<'a>(&self, plan: &'a Plan) -> Targets<'a> {
         Targets {
             plan,
@@ -169,11 +196,12 @@ impl Code {
         }
     }
 
-    /// What follows the function's name in that of a fragment, unless that holds the entry.
+    /// The suffix of a fragment's symbol, such as `.cold.0`. `None` for the entry fragment, which
+    /// keeps the function's name. Numbers start at `first_number`.
     pub(crate) fn suffix(&self, fragment: &Fragment, first_number: u32) -> Option<Suffix> {
         let earlier = fragment.ordinal.checked_sub(1)?;
         Some(match fragment.temperature {
-            _ if !self.is_three_way => {
+            _ if !self.names_by_temperature => {
                 Suffix::Numbered(u64::from(first_number) + u64::from(earlier))
             }
             Temperature::Warm => Suffix::Warm,
@@ -201,20 +229,20 @@ impl Code {
         })
     }
 
-    /// The code that passes added and debuggers must know of, with where the linker put it.
+    /// Each inlined copy and promotion guard, with its output address. Debuggers must be told of
+    /// these.
     pub(crate) fn stand_ins(&self, graph: &LinkGraph) -> impl Iterator<Item = (&StandIn, u64)> {
         self.groups.iter().flat_map(move |group| {
-            group
-                .stand_ins
-                .iter()
-                .map(move |(stand_in, block, offset)| {
-                    let address = graph.anchor_address(group.appended.block(*block), *offset);
-                    (stand_in, address.expect(ARE_PLACED))
-                })
+            group.stand_ins.iter().map(move |(stand_in, anchor)| {
+                let address =
+                    graph.anchor_address(group.appended.block(anchor.block), anchor.offset);
+                (stand_in, address.expect(ARE_PLACED))
+            })
         })
     }
 
-    /// For each fragment that holds no entry, the one that holds its function's, if that `is_wanted`.
+    /// Maps the block of each further fragment to the block of its function's entry fragment, for
+    /// the functions that `is_wanted` accepts.
     pub(crate) fn entry_blocks(
         &self,
         is_wanted: impl Fn(FunctionId) -> bool,
@@ -232,7 +260,8 @@ impl Code {
         entries
     }
 
-    /// For each of `count` functions, once the code is placed.
+    /// The new body of each of the input's `count` functions. A folded function gets the body that
+    /// it shares.
     pub(crate) fn new_bodies(&self, count: usize, plan: &Plan, graph: &LinkGraph) -> Vec<NewBody> {
         let mut bodies = vec![NewBody::default(); count];
         for group in &self.groups {

@@ -1,13 +1,44 @@
 //! Turns the functions that move into blocks and edges of the link graph.
+//!
+//! The work is cut into tasks of a fixed number of functions, which run in parallel. For each
+//! *unit* (a function with the `.cold` parts that share its frame), a worker lifts the input to
+//! basic blocks, lets `transform` change and order them, and writes each *fragment* (a piece of a
+//! function that is emitted contiguously) as one linker block. Then it forgets the unit, so only a
+//! few are ever in memory. The tasks join the graph in order, which makes the output the same at
+//! any thread count.
+//!
+//! No output address is known here. The linker has yet to place the fragments, and may shorten
+//! branches and padding inside them. So whatever refers to new code is recorded as an *anchor*: a
+//! linker block and an offset into its bytes as they were emitted. An emitted offset must never be
+//! added to a block's address; [`placed_address`] and the methods of [`FragmentGroup`] translate
+//! it.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `worker` | takes each unit through the steps below |
+//! | `sizing` | chooses the branches that close basic blocks, and gives each block its offset |
+//! | `fragment` | writes the bytes and edges |
+//! | `targets` | says what an address of the input refers to now |
+//! | `jump_tables` | writes copies of jump tables |
+//! | `unwind`, `call_sites` | carry CFI and LSDA call sites over to a fragment |
+//! | `addresses` | records the address map and the symbols of entry points |
+//! | `task`, `code` | hold the results, before and after they join the graph |
+//! | `order` | orders the hot fragments |
+//! | `veneers`, `patches` | after the first link: find what veneers lead to, and edit old bytes |
+//!
+//! This folder follows the plan and decides nothing about safety. It encodes instructions only
+//! through the [`Isa`](crate::isa::Isa).
 
+mod addresses;
 mod call_sites;
 mod code;
 mod fragment;
+mod jump_tables;
 mod order;
 mod patches;
 mod sizing;
-mod tables;
 mod targets;
+mod task;
 mod unwind;
 mod veneers;
 mod worker;
@@ -19,14 +50,13 @@ use bumpalo::Bump;
 use rayon::prelude::*;
 use relace_linker::{AddressMap, LinkGraph, Protection, Section};
 
-pub(crate) use self::code::{
-    Code, CodeSections, Fragment, FragmentGroup, NewBody, Span, placed_address,
-};
+use self::code::CodeSections;
+pub(crate) use self::code::{Code, Fragment, FragmentGroup, NewBody, Span, placed_address};
 pub(crate) use self::patches::{Patch, PatchKind, patches};
-pub(crate) use self::targets::Targets;
+use self::targets::Targets;
 pub(crate) use self::unwind::{AnchoredRows, RoutineUnwind, record_rows};
 pub(crate) use self::veneers::{VeneerTarget, veneer_targets};
-use self::worker::{Job, Worker};
+use self::worker::{EmitContext, EmitWorker};
 use crate::analysis::Survey;
 use crate::binary::probes;
 use crate::formats::output_names::{COUNTERS_SECTION, INJECTED_CODE_SECTION};
@@ -38,7 +68,8 @@ use crate::rewrite::transform::{DynamicStatistics, Optimiser, PassChanges};
 use crate::support::progress::Phase;
 use crate::support::threads::TASKS_AT_ONCE;
 
-/// Functions per parallel task. Fixed, so that the output does not depend on the threads.
+/// Functions per parallel task. It is fixed, so that the output does not depend on the number of
+/// threads.
 const TASK_SIZE: u32 = 256;
 
 /// Lifts, optimises and emits every unit that the plan moves.
@@ -50,13 +81,14 @@ pub(crate) fn emit<'a>(
     phase: &Phase,
     graph: &mut LinkGraph,
 ) -> Result<Code> {
-    let boundary = if config.aligns_hot_code() {
+    let hot_alignment = if config.aligns_hot_code() {
         survey.input.isa.huge_page_size
     } else {
         1
     };
     let sections = CodeSections {
-        hot: graph.add_section(Section::new(".text", Protection::ReadExecute).aligned(boundary)),
+        hot: graph
+            .add_section(Section::new(".text", Protection::ReadExecute).aligned(hot_alignment)),
         warm: graph.add_section(Section::new(".text.warm", Protection::ReadExecute)),
         cold: graph.add_section(Section::new(".text.cold", Protection::ReadExecute)),
         injected: graph.add_section(Section::new(INJECTED_CODE_SECTION, Protection::ReadExecute)),
@@ -70,12 +102,12 @@ pub(crate) fn emit<'a>(
         first_symbol: graph.add_symbols(plan.entry_count()),
     };
     let count = survey.input.functions.len() as u32;
-    let instrumentation = config.instrumentation;
-    let counting = instrumentation
-        .map(|it| Counting::prepare(survey.input, it, count.div_ceil(TASK_SIZE), graph))
+    let task_count = count.div_ceil(TASK_SIZE);
+    let counting = (config.instrumentation)
+        .map(|it| Counting::prepare(survey.input, it, task_count, graph))
         .transpose()?;
     let optimiser = Optimiser::new(survey, plan, heat, config);
-    let job = Job {
+    let context = EmitContext {
         survey,
         heat,
         config,
@@ -86,57 +118,41 @@ pub(crate) fn emit<'a>(
         counting: counting.as_ref(),
         maps_every_run: config.maps_every_run || probes::are_in(&survey.input.file),
     };
-    let mut tasks: Vec<_> = (0..count.div_ceil(TASK_SIZE))
+    let mut tasks: Vec<_> = (0..task_count)
         .into_par_iter()
         .with_max_len(TASKS_AT_ONCE)
         .map_init(
-            || (Worker::new(job), Bump::new()),
+            || (EmitWorker::new(context), Bump::new()),
             |(worker, arena), task| {
                 let ids = task * TASK_SIZE..count.min((task + 1) * TASK_SIZE);
                 phase.advance(ids.len() as u64, count.into());
-                worker.emit_all(arena, task, ids)
+                worker.emit_task(arena, task, ids)
             },
         )
         .collect();
-    let counted = tasks
+    let task_counters = tasks
         .iter_mut()
-        .filter_map(|task| task.counted.take())
+        .filter_map(|task| task.counters.take())
         .collect();
     let mut code = Code {
         sections,
-        counters: counting.map(|counting| counting.finish(counted)),
+        counters: counting.map(|counting| counting.finish(task_counters)),
         first_symbol: targets.first_symbol,
-        is_three_way: config.split == Some(SplitStrategy::HotWarmCold),
+        names_by_temperature: config.split == Some(SplitStrategy::HotWarmCold),
         groups: Vec::new(),
         statistics: DynamicStatistics::default(),
         changes: PassChanges::default(),
     };
     let mut tables = Vec::new();
     for task in tasks.into_iter().filter(|task| !task.fragments.is_empty()) {
-        let appended = graph.append(task.batch);
-        for (symbol, block, offset) in task.definitions {
-            graph.define(symbol, appended.block(block), offset);
-        }
-        code.statistics.add(&task.statistics);
-        code.changes.add(&task.changes);
-        tables.extend(
-            task.tables
-                .iter()
-                .map(|&(uses, block)| (uses, appended.block(block))),
-        );
-        code.groups.push(FragmentGroup {
-            appended,
-            fragments: task.fragments,
-            unwind_rows: task.unwind_rows,
-            call_sites: task.call_sites,
-            stand_ins: task.stand_ins,
-        });
+        task.join(&mut code, &mut tables, graph);
     }
     code.changes
         .note(Pass::FoldFunctions, plan.folds.len() as u64);
     if plan.passes.runs(Pass::MoveJumpTables) {
         code.changes.note(Pass::MoveJumpTables, tables.len() as u64);
     }
+    // The hottest tables go first, so that they share cache lines and pages.
     tables.sort_by_key(|&(uses, _)| Reverse(uses));
     graph.reorder(sections.tables, tables.into_iter().map(|it| it.1).collect())?;
     Ok(code)

@@ -1,4 +1,5 @@
-//! Orders the fragments of hot code.
+//! Applies the order of functions to the hot and warm sections. Cold fragments keep the order in
+//! which they were emitted.
 
 use anyhow::Result;
 use hashbrown::HashMap;
@@ -15,7 +16,8 @@ use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::{self, Temperature};
 
 impl Code {
-    /// Puts the hot fragments in the order that the configuration asks for, and the warm ones likewise.
+    /// Puts the hot fragments in the order that the configuration asks for. Warm fragments follow
+    /// the order of their hot ones.
     pub(crate) fn order(
         &self,
         survey: &Survey,
@@ -48,11 +50,12 @@ impl Code {
             hot.clone().filter_map(warm_block).collect(),
         )?;
         graph.reorder(self.sections.hot, hot.map(|it| it.1).collect())?;
-        ask_experiment(survey.input, self, heat, config, graph)
+        apply_experiment(survey.input, self, heat, config, graph)
     }
 }
 
-fn ask_experiment(
+/// Lets the user's experiment, if there is one, reorder the hot fragments once more.
+fn apply_experiment(
     input: &Input,
     code: &Code,
     heat: Option<&Heat>,
@@ -76,6 +79,7 @@ fn ask_experiment(
             .push((callee, call.count));
     }
 
+    // Blocks that are no fragment of a function stay at the end.
     let (owned, others): (Vec<BlockId>, Vec<BlockId>) = graph
         .section_blocks(code.sections.hot)
         .iter()

@@ -1,4 +1,12 @@
-//! The changes to the input's own bytes, with addresses from the address map.
+//! Lists the edits to the input's own bytes that make old code and data lead to the new code.
+//!
+//! The plan has decided which edits are safe. This file runs after the first link, takes the new
+//! addresses from the address map, and produces four sorts of [`Patch`]:
+//!
+//! - a *forwarder*, which is a jump to the new body over an old entry or label;
+//! - a new target for a call, branch or address in an old body that may still run;
+//! - a new target for an entry of a jump table that is edited in place;
+//! - a new value for a pointer in data.
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
@@ -12,10 +20,12 @@ use crate::rewrite::plan::{Plan, Treatment};
 /// Functions or pointers per parallel task.
 const TASK_SIZE: usize = 2048;
 
+/// One edit to the input's loaded bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Patch {
-    /// An input address.
+    /// The input address of the first byte that changes.
     pub(crate) place: u64,
+    /// An output address, or a length. [`PatchKind`] says which.
     pub(crate) value: u64,
     pub(crate) change: PatchKind,
 }
@@ -24,9 +34,9 @@ pub(crate) struct Patch {
 pub(crate) enum PatchKind {
     /// A field whose target, addend included, is the value.
     Field(EdgeKind),
-    /// A forwarder: a jump of so many bytes to the value.
+    /// A forwarder: a jump to the value, in its form of `size` bytes.
     Jump { size: u8 },
-    /// As many traps as the value says.
+    /// Trap instructions over as many bytes as the value says.
     Traps,
 }
 
@@ -39,6 +49,7 @@ impl Patch {
         }
     }
 
+    /// The address after the last byte that changes.
     pub(crate) fn end(&self) -> u64 {
         self.place
             + match self.change {
@@ -49,7 +60,7 @@ impl Patch {
     }
 }
 
-struct Patcher<'a> {
+struct PatchCollector<'a> {
     survey: &'a Survey<'a>,
     plan: &'a Plan<'a>,
     map: &'a AddressMap,
@@ -57,12 +68,12 @@ struct Patcher<'a> {
 
 /// Patches to old code, jump tables and pointers, in no particular order.
 pub(crate) fn patches(survey: &Survey, plan: &Plan, map: &AddressMap) -> Result<Vec<Patch>> {
-    let patcher = Patcher { survey, plan, map };
+    let collector = PatchCollector { survey, plan, map };
     let ids: Vec<FunctionId> = survey.input.functions.ids().collect();
     let of_functions = ids.par_chunks(TASK_SIZE).map(|ids| {
         let mut patches = Vec::new();
         ids.iter()
-            .try_for_each(|&id| patcher.function(id, &mut patches))?;
+            .try_for_each(|&id| collector.patch_function(id, &mut patches))?;
         Ok(patches)
     });
     let of_pointers = survey
@@ -83,7 +94,7 @@ pub(crate) fn patches(survey: &Survey, plan: &Plan, map: &AddressMap) -> Result<
                     Ok(Patch::field(
                         pointer.place,
                         kind,
-                        patcher.output(pointer.target)?,
+                        collector.output(pointer.target)?,
                     ))
                 })
                 .collect()
@@ -92,20 +103,23 @@ pub(crate) fn patches(survey: &Survey, plan: &Plan, map: &AddressMap) -> Result<
     Ok(all.into_iter().collect::<Result<Vec<_>>>()?.concat())
 }
 
-impl Patcher<'_> {
+impl PatchCollector<'_> {
+    /// The new address of code that the plan has moved.
     fn output(&self, address: u64) -> Result<u64> {
         self.map.output(address).with_context(|| {
             format!("the code at {address:#x} moved, but the address map lacks it")
         })
     }
 
-    fn function(&self, id: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
+    /// Adds the patches to a function's old body, and to the jump tables of a unit that it leads.
+    fn patch_function(&self, id: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
         let (fate, treatment) = (self.plan.fate(id), self.plan.treatment(id));
         let code = self.survey.summaries.decoded(id);
         let isa = self.survey.input.isa;
-        let mut untouched = code.address;
+        // Instructions that start below this address lie under the entry's forwarder.
+        let mut forwarder_end = code.address;
         if treatment.contains(Treatment::FORWARD_ENTRY) {
-            untouched = self.forward(&code, code.address, patches)?;
+            forwarder_end = self.forward(&code, code.address, patches)?;
         }
         if treatment.contains(Treatment::FORWARD_LABELS) {
             let labels = self
@@ -123,7 +137,7 @@ impl Patcher<'_> {
             for site in code
                 .sites
                 .iter()
-                .filter(|site| code.address + u64::from(site.offset) >= untouched)
+                .filter(|site| code.address + u64::from(site.offset) >= forwarder_end)
             {
                 let target = site.target(code.address);
                 let moves = if site.is_direct() {
@@ -155,13 +169,14 @@ impl Patcher<'_> {
             }
         }
         if fate.is_moved() {
-            self.tables(id, patches)
+            self.patch_jump_tables(id, patches)
         } else {
             Ok(())
         }
     }
 
-    /// Puts a jump to the new copy of the block at `address` over the old one. Returns its end.
+    /// Puts a jump to the new copy of the block at `address` over the old one, after any `endbr64`.
+    /// Returns the end of the jump.
     fn forward(&self, code: &Decoded, address: u64, patches: &mut Vec<Patch>) -> Result<u64> {
         let isa = self.survey.input.isa;
         let place = address
@@ -178,7 +193,9 @@ impl Patcher<'_> {
         Ok(place + isa.forwarder_size)
     }
 
-    fn tables(&self, leader: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
+    /// Points the entries of the unit's in-place jump tables at the new body. An entry that leads
+    /// outside the unit is left alone.
+    fn patch_jump_tables(&self, leader: FunctionId, patches: &mut Vec<Patch>) -> Result<()> {
         let input = self.survey.input;
         for table in self
             .plan
@@ -186,6 +203,7 @@ impl Patcher<'_> {
             .iter()
             .flat_map(|findings| &findings.tables)
         {
+            // Neighbouring entries often share a target, so the last lookup is kept.
             let mut previous: Option<(u64, Option<u64>)> = None;
             for (place, target) in table.entries(&input.file) {
                 let output = match previous.filter(|it| it.0 == target) {

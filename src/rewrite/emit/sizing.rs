@@ -1,53 +1,97 @@
-//! Chooses the branches that close each block, and the shortest form of each that stays inside its
-//! fragment.
+//! Gives each basic block its offset in its fragment, and chooses the branches that close it.
 //!
-//! A branch that leaves its fragment gets its longest form, and the padding before a loop its
-//! greatest length, because only the linker learns how little they need. It may shrink them, and never
-//! grows anything, so a branch that reaches here still does afterwards.
+//! A block's copied bytes leave out its closing branch, because what is needed there depends on the
+//! block that now follows. For a block that ended in `je A` and fell through to `B`:
+//!
+//! ```text
+//! followed by B:  je A        followed by A:  jne B        followed by neither:  je A; jmp B
+//! ```
+//!
+//! Every branch starts in its longest form. Each round then shortens those that stay inside the
+//! fragment and reach with the offsets of the round before. Distances only fall, so the code is
+//! valid after every round.
+//!
+//! A branch that leaves its fragment keeps its longest form, and the padding before a loop its
+//! greatest length, because only the linker learns how little they need. It may shrink them, and
+//! never grows anything, so a branch that reaches here still does afterwards.
 
-use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
+use relace_linker::LocalBlock;
 
+use super::code::LocalAnchor;
 use crate::ir::{Block, Body, Condition, Destination, Exit, Roles};
 use crate::isa::{DirectBranch, Isa};
-use crate::profile::Counts;
-use crate::rewrite::transform::{CACHE_LINE, FragmentLayout};
+use crate::rewrite::transform::{CACHE_LINE, Draft, FragmentLayout};
 
 /// Every round leaves valid code, so stopping early only costs a few bytes.
 const SHRINKING_ROUNDS: usize = 6;
 /// The most padding that a loop gets.
 const LOOP_PADDING_LIMIT: u8 = 24;
 
-/// Where a block goes, and how it ends there.
+/// Where a basic block goes, and how it ends there.
 #[derive(Clone, Copy)]
 pub(super) struct BlockPlacement {
-    pub(super) piece: u32,
+    /// The position of its fragment among those of the unit, or `u32::MAX` if the block is dead.
+    pub(super) fragment: u32,
+    /// Its emitted offset in that fragment, after any padding.
     pub(super) offset: u32,
     /// The most padding that may go before it, to start a loop on a cache line.
     pub(super) padding: u8,
     /// The bytes before its closing branches, inserted code included.
     pub(super) size: u32,
-    /// The index of its first insertion.
+    /// The index of its first insertion in [`Body::insertions`], or `u32::MAX` if it has none.
     pub(super) first_insertion: u32,
-    pub(super) branch: Option<(Condition, ClosingJump)>,
-    /// A jump to nowhere stands for a trap, where execution would run off a function's end.
-    pub(super) jump: Option<ClosingJump>,
+    /// The conditional branch that follows those bytes, if it needs one.
+    pub(super) branch: Option<(Condition, ClosingBranch)>,
+    /// The jump that comes last, if it needs one. A jump to [`Destination::NOWHERE`] is written as
+    /// a trap: execution would run off the function's end there, as after a call that never
+    /// returns.
+    pub(super) jump: Option<ClosingBranch>,
 }
 
+/// A conditional branch or a jump at the end of a block.
 #[derive(Clone, Copy)]
-pub(super) struct ClosingJump {
+pub(super) struct ClosingBranch {
     pub(super) to: Destination,
+    /// The size of the form in which it is emitted.
     pub(super) size: u8,
 }
 
-pub(super) struct Sizes<'a> {
-    /// By block.
-    pub(super) slots: &'a [BlockPlacement],
-    /// By piece.
-    pub(super) pieces: &'a [u32],
+/// Where all blocks of a unit go.
+#[derive(Clone, Copy)]
+pub(super) struct UnitPlacement<'a> {
+    /// The linker block of the unit's first fragment. Those of the others follow.
+    first_block: LocalBlock,
+    /// By basic block.
+    blocks: &'a [BlockPlacement],
+    /// The emitted size of each fragment.
+    pub(super) fragment_sizes: &'a [u32],
 }
 
-/// The branch on `condition` that closes `block`.
+impl<'a> UnitPlacement<'a> {
+    #[inline]
+    pub(super) fn of(&self, block: u32) -> &'a BlockPlacement {
+        &self.blocks[block as usize]
+    }
+
+    /// Where a basic block starts, as the linker names that place.
+    #[inline]
+    pub(super) fn anchor(&self, block: u32) -> LocalAnchor {
+        let placed = self.of(block);
+        LocalAnchor {
+            block: self.first_block.offset(placed.fragment),
+            offset: placed.offset,
+        }
+    }
+
+    /// The linker block of one of the unit's copies of jump tables, which follow its fragments.
+    pub(super) fn table_copy(&self, copy: u32) -> LocalBlock {
+        (self.first_block).offset(self.fragment_sizes.len() as u32 + copy)
+    }
+}
+
+/// The branch on `condition` that closes `block`. If the condition has no inverse, as with `jrcxz`,
+/// the input's instruction is passed on for the encoder to copy.
 #[inline]
 pub(super) fn conditional<'a>(
     body: &Body<'a>,
@@ -64,15 +108,16 @@ pub(super) fn conditional<'a>(
     }
 }
 
-pub(super) fn size<'a>(
-    isa: &Isa,
-    arena: &'a Bump,
-    body: &Body,
-    pieces: &[FragmentLayout],
-    counts: Option<&Counts>,
-) -> Sizes<'a> {
+/// Places the blocks of `draft` in the fragments that `layouts` describe, which will be the linker
+/// blocks from `first_block` on.
+pub(super) fn place_blocks<'a>(
+    draft: &Draft<'a>,
+    layouts: &[FragmentLayout],
+    first_block: LocalBlock,
+) -> UnitPlacement<'a> {
+    let (isa, arena, body, counts) = (draft.isa, draft.arena, &draft.body, draft.counts.as_ref());
     let unplaced = BlockPlacement {
-        piece: u32::MAX,
+        fragment: u32::MAX,
         offset: 0,
         padding: 0,
         size: 0,
@@ -80,19 +125,20 @@ pub(super) fn size<'a>(
         branch: None,
         jump: None,
     };
-    let slots = arena.alloc_slice_fill_copy(body.blocks.len(), unplaced);
-    for (number, piece) in (0..).zip(pieces) {
-        for (position, &index) in piece.blocks.iter().enumerate() {
+    let placements = arena.alloc_slice_fill_copy(body.blocks.len(), unplaced);
+    for (number, layout) in (0..).zip(layouts) {
+        for (position, &index) in layout.blocks.iter().enumerate() {
             let block = &body.blocks[index as usize];
             let exits = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
-            let following = piece.blocks.get(position + 1).copied();
-            let (branch, jump) = close(block, following, piece.branches_to_next(exits));
-            let longest = |to, branch| ClosingJump {
+            let following = layout.blocks.get(position + 1).copied();
+            let (branch, jump) =
+                choose_closing_branches(block, following, layout.branches_to_next(exits));
+            let longest = |to, branch| ClosingBranch {
                 to,
                 size: isa.branch_forms(branch).last().map_or(0, |form| form.size),
             };
-            slots[index as usize] = BlockPlacement {
-                piece: number,
+            placements[index as usize] = BlockPlacement {
+                fragment: number,
                 offset: 0,
                 padding: 0,
                 size: block.size,
@@ -101,7 +147,7 @@ pub(super) fn size<'a>(
                     (condition, longest(to, conditional(body, block, condition)))
                 }),
                 jump: jump.map(|to| match to {
-                    Destination::NOWHERE => ClosingJump {
+                    Destination::NOWHERE => ClosingBranch {
                         to,
                         size: isa.trap.len() as u8,
                     },
@@ -111,41 +157,46 @@ pub(super) fn size<'a>(
         }
     }
     for (index, insertion) in body.insertions.iter().enumerate().rev() {
-        let slot = &mut slots[insertion.block as usize];
-        slot.size = slot.size.wrapping_add_signed(insertion.growth());
-        slot.first_insertion = index as u32;
+        let placed = &mut placements[insertion.block as usize];
+        placed.size = placed.size.wrapping_add_signed(insertion.growth());
+        placed.first_insertion = index as u32;
     }
-    let mut candidates = ArenaVec::with_capacity_in(slots.len(), arena);
-    let sizes = arena.alloc_slice_fill_iter(pieces.iter().map(|piece| {
-        let start = u32::from(starts_with_landing_pad(body, piece, slots));
-        // Branches that reach past the most padding also reach past less.
+    // The blocks that have a branch which may still become shorter.
+    let mut candidates = ArenaVec::with_capacity_in(placements.len(), arena);
+    let fragment_sizes = arena.alloc_slice_fill_iter(layouts.iter().map(|layout| {
+        let start = u32::from(starts_with_landing_pad(body, layout, placements));
+        // A loop's padding depends on its size, which is not final yet. Assume the most for now: a
+        // branch that reaches past that also reaches past less.
         let worst = |_| LOOP_PADDING_LIMIT;
-        let mut size = place(piece, start, slots, worst);
+        let mut size = assign_offsets(layout, start, placements, worst);
         candidates.clear();
-        candidates.extend_from_slice_copy(piece.blocks);
+        candidates.extend_from_slice_copy(layout.blocks);
         for _ in 0..SHRINKING_ROUNDS {
             let mut has_changed = false;
-            candidates.retain(|&index| shrink(isa, body, index, slots, &mut has_changed));
+            candidates
+                .retain(|&index| shorten_branches(isa, body, index, placements, &mut has_changed));
             if !has_changed {
                 break;
             }
-            size = place(piece, start, slots, worst);
+            size = assign_offsets(layout, start, placements, worst);
         }
-        if piece.loops.is_empty() {
+        if layout.loops.is_empty() {
             size
         } else {
-            place(piece, start, slots, loop_padding)
+            assign_offsets(layout, start, placements, loop_padding)
         }
     }));
-    Sizes {
-        slots,
-        pieces: sizes,
+    UnitPlacement {
+        first_block,
+        blocks: placements,
+        fragment_sizes,
     }
 }
 
-/// The conditional branch and the jump that `block` needs before `following`. If it needs both,
-/// `branches_to_next` says which way takes the branch.
-fn close(
+/// The conditional branch and the jump that `block` needs if the block `following` comes after it.
+/// If it needs both, `branches_to_next` says to invert the condition, so that the branch goes to
+/// the input's fall-through and the jump to the input's branch target.
+fn choose_closing_branches(
     block: &Block,
     following: Option<u32>,
     branches_to_next: bool,
@@ -168,15 +219,20 @@ fn close(
     }
 }
 
-/// To an exception table, offset zero means no landing pad; such a fragment opens with a filler.
-fn starts_with_landing_pad(body: &Body, piece: &FragmentLayout, slots: &[BlockPlacement]) -> bool {
-    for &index in piece.blocks {
+/// Whether a landing pad would lie at offset zero. An LSDA reads that offset as "no landing pad",
+/// so such a fragment gets a no-operation in front.
+fn starts_with_landing_pad(
+    body: &Body,
+    layout: &FragmentLayout,
+    placements: &[BlockPlacement],
+) -> bool {
+    for &index in layout.blocks {
         if body.blocks[index as usize]
             .roles
             .contains(Roles::LANDING_PAD)
         {
             return true;
-        } else if slots[index as usize].whole_size() > 0 {
+        } else if placements[index as usize].whole_size() > 0 {
             break;
         }
     }
@@ -184,6 +240,7 @@ fn starts_with_landing_pad(body: &Body, piece: &FragmentLayout, slots: &[BlockPl
 }
 
 impl BlockPlacement {
+    /// The size with the closing branches.
     fn whole_size(&self) -> u32 {
         self.size
             + u32::from(self.branch.map_or(0, |it| it.1.size))
@@ -191,26 +248,27 @@ impl BlockPlacement {
     }
 }
 
-/// Gives each block its offset, and returns the size of the fragment. `padding` is asked with the
-/// size of each loop.
-fn place(
-    piece: &FragmentLayout,
+/// Gives each block of a fragment its offset, from `offset` on, and returns the size of the
+/// fragment. `padding` is given the size of each aligned loop, and returns the room to leave before
+/// it.
+fn assign_offsets(
+    layout: &FragmentLayout,
     mut offset: u32,
-    slots: &mut [BlockPlacement],
+    placements: &mut [BlockPlacement],
     padding: impl Fn(u32) -> u8,
 ) -> u32 {
-    let mut loops = piece.loops.iter().peekable();
-    for (position, &index) in piece.blocks.iter().enumerate() {
+    let mut loops = layout.loops.iter().peekable();
+    for (position, &index) in layout.blocks.iter().enumerate() {
         if let Some(positions) = loops.next_if(|it| it.start == position) {
-            let sizes = piece.blocks[positions.clone()]
+            let sizes = layout.blocks[positions.clone()]
                 .iter()
-                .map(|&it| slots[it as usize].whole_size());
+                .map(|&it| placements[it as usize].whole_size());
             let padding = padding(sizes.sum());
-            slots[index as usize].padding = padding;
+            placements[index as usize].padding = padding;
             offset += u32::from(padding);
         }
-        slots[index as usize].offset = offset;
-        offset += slots[index as usize].whole_size();
+        placements[index as usize].offset = offset;
+        offset += placements[index as usize].whole_size();
     }
     offset
 }
@@ -221,30 +279,30 @@ fn loop_padding(size: u32) -> u8 {
     LOOP_PADDING_LIMIT.min((size.saturating_sub(1) % CACHE_LINE) as u8)
 }
 
-/// Shortens those branches of a block that reach even if no other does. Returns whether one that
-/// is still long might reach later.
+/// Shortens each closing branch of a block that reaches its target in a shorter form, even if no
+/// other branch shrinks. Returns whether a branch that is still long might reach in a later round.
 #[inline]
-fn shrink(
+fn shorten_branches(
     isa: &Isa,
     body: &Body,
     index: u32,
-    slots: &mut [BlockPlacement],
+    placements: &mut [BlockPlacement],
     has_changed: &mut bool,
 ) -> bool {
     let BlockPlacement {
-        piece,
+        fragment,
         offset,
         size,
         mut branch,
         mut jump,
         ..
-    } = slots[index as usize];
-    let (mut start, mut has_hope) = (offset + size, false);
-    let mut shorten = |closing: &mut ClosingJump, branch: DirectBranch| {
+    } = placements[index as usize];
+    let (mut start, mut may_shrink_later) = (offset + size, false);
+    let mut shorten = |closing: &mut ClosingBranch, branch: DirectBranch| {
         let (own_start, own_end) = (start, start + u32::from(closing.size));
         start = own_end;
-        let target = closing.to.block().map(|it| &slots[it as usize]);
-        let Some(target) = target.filter(|it| it.piece == piece) else {
+        let target = closing.to.block().map(|it| &placements[it as usize]);
+        let Some(target) = target.filter(|it| it.fragment == fragment) else {
             return;
         };
         let shorter = isa.branch_forms(branch).iter();
@@ -258,8 +316,9 @@ fn shrink(
                 (closing.size, *has_changed) = (form.size, true);
                 break;
             }
-            // No code shrinks to less than a third of its size.
-            has_hope |= form.reach.contains(&(distance / 3));
+            // The code in between is not expected to shrink to less than a third, as a six-byte
+            // branch does when it becomes two.
+            may_shrink_later |= form.reach.contains(&(distance / 3));
         }
     };
     if let Some((condition, closing)) = &mut branch {
@@ -271,6 +330,9 @@ fn shrink(
     if let Some(closing) = &mut jump {
         shorten(closing, DirectBranch::Jump);
     }
-    (slots[index as usize].branch, slots[index as usize].jump) = (branch, jump);
-    has_hope
+    (
+        placements[index as usize].branch,
+        placements[index as usize].jump,
+    ) = (branch, jump);
+    may_shrink_later
 }

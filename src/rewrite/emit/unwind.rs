@@ -1,8 +1,18 @@
 //! Writes the unwind program (CFI) of a fragment, whose code comes from anywhere in a function.
 //!
-//! The input's program has been run to a table of rows. For each stretch of the fragment, this
-//! writes the difference between the previous row and the one that held in the input, so nothing
-//! depends on the old order of blocks, as `DW_CFA_remember_state` would.
+//! The input's program cannot be copied, as it depends on the old order of blocks, most of all
+//! through `DW_CFA_remember_state`. So it has been run to a table of rows, each of which says how
+//! to find the CFA and the saved registers. For each span of the fragment, this file writes the
+//! difference between the previous row and the one that held for that code in the input:
+//!
+//! ```text
+//! input                        fragment                     new CFI
+//! A: push %rbx   CFA=rsp+8     A: push %rbx
+//! B: ...         CFA=rsp+16    B: ...                       def_cfa_offset 16
+//! C: pop %rbx    CFA=rsp+16    E: ...                       (same row as B)
+//! D: ret         CFA=rsp+8     C: pop %rbx
+//! E: ...         CFA=rsp+16    D: ret                       def_cfa_offset 8
+//! ```
 //!
 //! The distances between rows are not known until the linker has relaxed the fragment. So this is
 //! done in two steps. While the code is emitted, [`record_rows`] notes each difference with its
@@ -15,15 +25,15 @@ use crate::binary::{Cfa, RegisterRule, UnwindRow, UnwindTable};
 use crate::isa::Isa;
 use crate::support::encoding::{Cursor, push_signed, push_unsigned};
 
-/// The unwind rules of a routine of our own.
+/// The unwind program of a routine of our own, such as the recorder of indirect calls.
 pub(crate) struct RoutineUnwind {
     pub(crate) block: BlockId,
-    /// It goes on from the CPU's CIE for routines.
+    /// CFI instructions, which start from the state of the CPU's CIE for routines.
     pub(crate) program: Vec<u8>,
 }
 
 /// A fragment's unwind program without its advances. Each record is the distance from the previous
-/// one in emitted bytes, as a ULEB128, a byte of length, and so many bytes of CFI instructions.
+/// one in emitted bytes, as a ULEB128, a byte of length, and that many bytes of CFI instructions.
 #[derive(Clone, Copy)]
 pub(crate) struct AnchoredRows<'a>(pub(crate) &'a [u8]);
 
@@ -57,13 +67,14 @@ impl<'a> AnchoredRows<'a> {
         }
     }
 
-    /// A program of one row: the rules that hold at the emitted `offset`.
+    /// A program without advances, which sets up the row that holds at the emitted `offset`.
     pub(crate) fn row_at(self, offset: u32) -> Vec<u8> {
         let earlier = self.records().take_while(|it| it.0 <= offset);
         earlier.flat_map(|it| it.1).copied().collect()
     }
 }
 
+/// Appends the shortest `DW_CFA_advance_loc` for `distance`.
 fn advance(distance: u32, program: &mut Vec<u8>) {
     let (opcode, width) = match distance {
         0 => return,
@@ -76,11 +87,12 @@ fn advance(distance: u32, program: &mut Vec<u8>) {
     program.extend_from_slice(&distance.to_le_bytes()[..width]);
 }
 
-/// Appends the [`AnchoredRows`] that give each span the rules of the input code it stands for.
-pub(crate) fn record_rows(isa: &Isa, rules: &UnwindTable, spans: &[Span], bytes: &mut Vec<u8>) {
-    let Some(state) = rules.initial else { return };
-    let mut writer = RowWriter {
-        rules,
+/// Appends the [`AnchoredRows`] that give each span the rows of the input code that it stands for.
+/// `table` is the unwind table of that code's function.
+pub(crate) fn record_rows(isa: &Isa, table: &UnwindTable, spans: &[Span], bytes: &mut Vec<u8>) {
+    let Some(state) = table.initial else { return };
+    let mut writer = CfiRowWriter {
+        table,
         bytes,
         state,
         offset: 0,
@@ -88,20 +100,22 @@ pub(crate) fn record_rows(isa: &Isa, rules: &UnwindTable, spans: &[Span], bytes:
     let mut row = 0;
     for span in spans {
         let holds = |row: usize| {
-            rules.rows[row].0 <= span.input
-                && rules
+            table.rows[row].0 <= span.input
+                && table
                     .rows
                     .get(row + 1)
                     .is_none_or(|next| span.input < next.0)
         };
+        // Spans often follow each other in the input too, which spares the search.
         if !holds(row) {
-            row = rules.row_at(span.input);
+            row = table.row_at(span.input);
         }
         writer.change(
             span.offset,
-            lowered(isa, rules.rows[row].1, span.stack_depth),
+            with_stack_depth(isa, table.rows[row].1, span.stack_depth),
         );
-        while let Some(&(address, state)) = rules.rows.get(row + 1) {
+        // The rows that begin inside the copied bytes.
+        while let Some(&(address, state)) = table.rows.get(row + 1) {
             if address - span.input >= u64::from(span.copied) {
                 break;
             }
@@ -111,9 +125,10 @@ pub(crate) fn record_rows(isa: &Isa, rules: &UnwindTable, spans: &[Span], bytes:
     }
 }
 
-/// The state while inserted code has moved the stack pointer down.
-fn lowered(isa: &Isa, mut state: UnwindRow, depth: u16) -> UnwindRow {
-    // Should the code fault and throw, its landing pad needs the stack pointer back up.
+/// The row that holds while inserted code has moved the stack pointer down by `depth` bytes.
+fn with_stack_depth(isa: &Isa, mut state: UnwindRow, depth: u16) -> UnwindRow {
+    // If the inserted code faults and the signal handler throws, the unwinder must undo the move
+    // before it enters a landing pad. It does so for pushed arguments.
     state.arguments_size = state.arguments_size.saturating_add(depth.into());
     if let Cfa::Register { register, offset } = &mut state.cfa
         && *register == isa.unwind.stack_pointer
@@ -123,14 +138,18 @@ fn lowered(isa: &Isa, mut state: UnwindRow, depth: u16) -> UnwindRow {
     state
 }
 
-struct RowWriter<'a> {
-    rules: &'a UnwindTable<'a>,
+/// Appends the records of [`AnchoredRows`].
+struct CfiRowWriter<'a> {
+    table: &'a UnwindTable<'a>,
     bytes: &'a mut Vec<u8>,
+    /// The row that the records so far lead to.
     state: UnwindRow,
+    /// The emitted offset of the last record.
     offset: u32,
 }
 
-impl RowWriter<'_> {
+impl CfiRowWriter<'_> {
+    /// Makes `new` the row that holds from `offset` on.
     #[inline]
     fn change(&mut self, offset: u32, new: UnwindRow) {
         if new != self.state {
@@ -147,12 +166,12 @@ impl RowWriter<'_> {
         self.bytes.push(0);
         let start = self.bytes.len();
         if new.cfa != old.cfa {
-            self.cfa(old.cfa, new.cfa);
+            self.write_cfa(old.cfa, new.cfa);
         }
         if new.registers != old.registers {
-            let pairs = (self.rules.registers_of(old).iter()).zip(self.rules.registers_of(new));
+            let pairs = (self.table.registers_of(old).iter()).zip(self.table.registers_of(new));
             for (register, (_, &rule)) in (0..).zip(pairs).filter(|(_, (old, new))| old != new) {
-                self.register(register, rule);
+                self.write_register(register, rule);
             }
         }
         if new.arguments_size != old.arguments_size {
@@ -174,12 +193,12 @@ impl RowWriter<'_> {
         self.bytes[start - 1] = (self.bytes.len() - start) as u8;
     }
 
-    fn cfa(&mut self, old: Cfa, new: Cfa) {
+    fn write_cfa(&mut self, old: Cfa, new: Cfa) {
         match (old, new) {
-            (_, Cfa::Expression(index)) => self.verbatim(index),
+            (_, Cfa::Expression(index)) => self.write_verbatim(index),
             (_, Cfa::Register { register, offset }) if offset < 0 => {
                 self.bytes.extend([gimli::DW_CFA_def_cfa_sf.0, register]);
-                push_signed(self.bytes, offset / self.rules.data_alignment);
+                push_signed(self.bytes, offset / self.table.data_alignment);
             }
             (Cfa::Register { register: old, .. }, Cfa::Register { register, offset })
                 if old == register =>
@@ -194,13 +213,13 @@ impl RowWriter<'_> {
         }
     }
 
-    fn register(&mut self, register: u8, rule: RegisterRule) {
+    fn write_register(&mut self, register: u8, rule: RegisterRule) {
         match rule {
-            RegisterRule::Saved(slot) => {
+            RegisterRule::Saved(factored_offset) => {
                 self.bytes.push(gimli::DW_CFA_offset.0 | register);
-                push_unsigned(self.bytes, slot.into());
+                push_unsigned(self.bytes, factored_offset.into());
             }
-            RegisterRule::Verbatim(index) => self.verbatim(index),
+            RegisterRule::Verbatim(index) => self.write_verbatim(index),
             RegisterRule::Unchanged if register >= 0x40 => {
                 self.bytes.push(gimli::DW_CFA_restore_extended.0);
                 push_unsigned(self.bytes, register.into());
@@ -209,22 +228,23 @@ impl RowWriter<'_> {
         }
     }
 
-    fn verbatim(&mut self, index: u16) {
+    /// Repeats one of the input's instructions, for a rare rule that was kept but not interpreted.
+    fn write_verbatim(&mut self, index: u16) {
         self.bytes
-            .extend_from_slice(self.rules.verbatim_instructions[usize::from(index)]);
+            .extend_from_slice(self.table.verbatim_instructions[usize::from(index)]);
     }
 }
 
 #[test]
 fn rows_follow_relaxation_and_may_be_of_any_length() {
-    let (rules, mut bytes) = (UnwindTable::default(), vec![]);
+    let (table, mut bytes) = (UnwindTable::default(), vec![]);
     let state = UnwindRow {
         cfa: Cfa::Expression(0),
         registers: 0,
         arguments_size: 0,
     };
-    let mut writer = RowWriter {
-        rules: &rules,
+    let mut writer = CfiRowWriter {
+        table: &table,
         bytes: &mut bytes,
         state,
         offset: 0,

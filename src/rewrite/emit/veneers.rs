@@ -1,23 +1,26 @@
 //! Says where the linker's veneers lead, for the tables that must describe them.
 //!
-//! A veneer belongs to no function, as branches of several may share it. It changes no register that
-//! an unwinder needs, so every table treats it as the start of the code that it leads to.
+//! A veneer is a stub that the linker adds where a branch cannot reach its target. It belongs to no
+//! function, as branches of several may share it. It changes no register that an unwinder needs, so
+//! every table treats it as the start of the code that it leads to.
 
 use hashbrown::HashMap;
 use relace_linker::{BlockId, LinkGraph, Target, Veneer};
 
 use super::{Code, Fragment, FragmentGroup};
 
+/// The code that a veneer leads to.
 #[derive(Clone, Copy)]
 pub(crate) enum VeneerTarget<'a> {
     /// New code: a fragment, and an emitted offset in it.
     Fragment(&'a FragmentGroup, &'a Fragment, u32),
-    /// Code of the input, where it always was.
+    /// Code of the input that has not moved, by its address.
     Old(u64),
-    /// A block that a patch or an experiment added.
+    /// Anything else, such as a block that `relace patch` or an experiment added.
     Other,
 }
 
+/// Every veneer of the graph, with its target.
 pub(crate) fn veneer_targets<'a>(
     code: &'a Code,
     graph: &LinkGraph,

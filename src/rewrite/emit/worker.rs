@@ -1,29 +1,36 @@
-//! Lifts, optimises and emits units, one after another, with one arena.
+//! Takes units from input bytes to linker blocks, one after another on one thread.
+//!
+//! A unit is a function with the parts that share its frame. Its basic blocks live in the worker's
+//! arena, which is reset as soon as the unit is written. Its linker blocks are consecutive in the
+//! task's batch, so each can be referred to before it exists:
+//!
+//! ```text
+//! | fragment 0 | fragment 1 | ... | copies of jump tables | guarded copies |
+//! ```
 
 use std::ops::Range;
 
 use bumpalo::Bump;
-use relace_linker::{AddressMap, Batch, LocalBlock, SymbolId};
+use relace_linker::{Batch, LocalBlock};
 
+use super::addresses::AddressRecords;
 use super::call_sites::translate_call_sites;
+use super::code::LocalAnchor;
 use super::fragment::{BranchReach, FragmentWriter};
-use super::sizing::{self, Sizes};
-use super::{CodeSections, Fragment, Span, Targets, record_rows, tables};
+use super::sizing::{self, UnitPlacement};
+use super::task::EmittedTask;
+use super::{CodeSections, Fragment, Span, Targets, jump_tables, record_rows};
 use crate::analysis::Survey;
-use crate::binary::{CallSite, Lsda, UnwindTable};
-use crate::ir::{Body, FunctionId, Roles};
+use crate::binary::{Lsda, UnwindTable};
+use crate::ir::FunctionId;
 use crate::profile::Heat;
 use crate::rewrite::config::Config;
-use crate::rewrite::plan::EntryId;
-use crate::rewrite::transform::instrument::{Counted, Counting, Instrumenter};
-use crate::rewrite::transform::{
-    self, Draft, DynamicStatistics, FragmentLayout, Optimiser, PassChanges, Purpose, StandIn,
-    Temperature,
-};
+use crate::rewrite::transform::instrument::{Counting, Instrumenter};
+use crate::rewrite::transform::{self, Draft, FragmentLayout, Optimiser, Purpose, Temperature};
 
 /// What all workers share.
 #[derive(Clone, Copy)]
-pub(super) struct Job<'a> {
+pub(super) struct EmitContext<'a> {
     pub(super) survey: &'a Survey<'a>,
     pub(super) heat: Option<&'a Heat>,
     pub(super) config: &'a Config<'a>,
@@ -32,97 +39,63 @@ pub(super) struct Job<'a> {
     pub(super) sections: CodeSections,
     /// The largest fragment that can use veneers, if the CPU needs any.
     pub(super) largest_with_veneers: Option<u32>,
+    /// If set, units get counters in place of optimisations.
     pub(super) counting: Option<&'a Counting<'a>>,
     /// Whether the address map holds every copied run, and not only the entry points. It always
     /// does for code whose DWARF is updated.
     pub(super) maps_every_run: bool,
 }
 
-/// The units of one task, emitted but not yet in the graph.
-#[derive(Default)]
-pub(super) struct EmittedTask<'data> {
-    pub(super) batch: Batch<'data>,
-    pub(super) fragments: Vec<Fragment>,
-    pub(super) unwind_rows: Vec<u8>,
-    pub(super) call_sites: Vec<CallSite>,
-    pub(super) definitions: Vec<(SymbolId, LocalBlock, u32)>,
-    pub(super) statistics: DynamicStatistics,
-    pub(super) changes: PassChanges,
-    /// Each copy of a table, with how often it is used.
-    pub(super) tables: Vec<(u64, LocalBlock)>,
-    pub(super) counted: Option<Counted>,
-    pub(super) stand_ins: Vec<(StandIn, LocalBlock, u32)>,
-}
-
-/// An entry of the address map.
-#[derive(Clone, Copy)]
-struct Pair {
-    input: u64,
-    length: u32,
-    block: LocalBlock,
-    offset: u32,
-}
-
-pub(super) struct Worker<'a> {
-    job: Job<'a>,
-    rules: UnwindTable<'a>,
+/// One thread's emitter. Its buffers are kept from one unit to the next, to spare allocations.
+pub(super) struct EmitWorker<'a> {
+    context: EmitContext<'a>,
+    /// The input's unwind rows for the function that is being written.
+    unwind_table: UnwindTable<'a>,
+    /// The spans of the fragment that was written last.
     spans: Vec<Span>,
+    /// Scratch space for [`FragmentWriter`].
     relaxable: Vec<u32>,
-    pairs: Vec<Pair>,
+    addresses: AddressRecords,
 }
 
-impl<'a> Worker<'a> {
-    pub(super) fn new(job: Job<'a>) -> Self {
+impl<'a> EmitWorker<'a> {
+    pub(super) fn new(context: EmitContext<'a>) -> Self {
         Self {
-            job,
-            rules: UnwindTable::default(),
+            context,
+            unwind_table: UnwindTable::default(),
             spans: Vec::new(),
             relaxable: Vec::new(),
-            pairs: Vec::new(),
+            addresses: AddressRecords::default(),
         }
     }
 
-    /// Emits the units that functions in `ids` lead.
-    pub(super) fn emit_all<'data>(
+    /// Runs task number `task`: emits each unit that moves and whose first function is in `ids`.
+    pub(super) fn emit_task<'data>(
         &mut self,
         arena: &mut Bump,
         task: u32,
         ids: Range<u32>,
     ) -> EmittedTask<'data> {
-        let Job {
-            survey, targets, ..
-        } = self.job;
+        let (survey, plan) = (self.context.survey, self.context.targets.plan);
         let leaders = ids
             .map(FunctionId)
-            .filter(|&id| survey.units.leader(id) == id && targets.plan.fate(id).is_moved())
-            .filter(|&id| !targets.plan.folds.is_folded(id));
-        let parts = leaders
-            .clone()
-            .flat_map(|leader| survey.units.parts(leader));
+            .filter(|&id| survey.units.leader(id) == id && plan.fate(id).is_moved())
+            .filter(|&id| !plan.folds.is_folded(id));
+        let parts = (leaders.clone()).flat_map(|leader| survey.units.parts(leader));
+        // A guess at the bytes and edges to come, so that the batch seldom has to grow.
         let size: usize = parts
             .map(|id| survey.input.functions[id].size as usize + 32)
             .sum();
         let mut emitted = EmittedTask::default();
         emitted.batch.reserve(size + size / 32, size / 32);
-        let mut instrumenter = self
-            .job
-            .counting
-            .map(|counting| counting.instrumenter(task));
+        let mut instrumenter = self.context.counting.map(|it| it.instrumenter(task));
         for leader in leaders {
             self.emit_unit(arena, leader, instrumenter.as_mut(), &mut emitted);
             arena.reset();
         }
-        emitted.counted = instrumenter.map(Instrumenter::finish);
-        emitted.batch.start_block(self.job.sections.address_map, 8);
-        for Pair {
-            input,
-            length,
-            block,
-            offset,
-        } in self.pairs.drain(..)
-        {
-            AddressMap::push_pair(&mut emitted.batch, input, length, block.into(), offset);
-        }
+        emitted.counters = instrumenter.map(Instrumenter::finish);
+        emitted.definitions =
+            (self.addresses).finish_task(self.context.sections.address_map, &mut emitted.batch);
         emitted
     }
 
@@ -133,135 +106,51 @@ impl<'a> Worker<'a> {
         instrumenter: Option<&mut Instrumenter>,
         emitted: &mut EmittedTask,
     ) {
-        let (mut draft, config) = (self.lift(arena, leader), self.job.config);
+        let EmitContext {
+            survey,
+            config,
+            optimiser,
+            targets,
+            sections,
+            ..
+        } = self.context;
+        let mut draft = self.lift(arena, leader);
         if config.dynamic_statistics {
             emitted.statistics.count_before(&draft);
         }
-        let pieces = match instrumenter {
+        let layouts = match instrumenter {
             Some(instrumenter) => instrumenter.instrument(arena, &mut draft.body, draft.findings),
-            None => self
-                .job
-                .optimiser
-                .optimise(&mut draft, &mut emitted.changes),
+            None => optimiser.optimise(&mut draft, &mut emitted.changes),
         };
         if config.dynamic_statistics {
-            emitted.statistics.count_after(&draft, pieces);
+            emitted.statistics.count_after(&draft, layouts);
         }
         let first_block = emitted.batch.next_block();
-        if let Some(findings) = draft.findings {
-            let first_copy = first_block.offset((pieces.len() + findings.copies.len()) as u32);
-            tables::insert_guards(draft.isa, arena, findings, first_copy, &mut draft.body);
-        }
-        let (body, findings, targets) = (&draft.body, draft.findings, self.job.targets);
-        let sizes = sizing::size(draft.isa, arena, body, pieces, draft.counts.as_ref());
-        let first_pair = self.pairs.len();
-        self.name_entries(body, &sizes, first_block, emitted);
-        let redirects = (
-            findings.map_or(&[][..], |it| &it.redirects),
-            first_block.offset(pieces.len() as u32),
+        jump_tables::guard_loads(&mut draft, first_block.offset(layouts.len() as u32));
+        let placement = sizing::place_blocks(&draft, layouts, first_block);
+
+        self.addresses.start_unit(&draft.body, placement, targets);
+        self.write_fragments(&draft, layouts, placement, emitted);
+        jump_tables::write_copies(
+            survey.input,
+            &draft,
+            placement,
+            sections.tables,
+            &mut self.addresses,
+            emitted,
         );
-        let maps_every_run =
-            self.job.maps_every_run || (config.debug.is_some() && self.is_described(&draft));
-        let (all_pieces, mut sizes_left) = (pieces, sizes.pieces);
-        for pieces in pieces.chunk_by(|a, b| a.part == b.part) {
-            let id = body.parts[pieces[0].part as usize].id;
-            let exception_table = self.load_frame(id);
-            for (piece, &size) in pieces.iter().zip(sizes_left) {
-                let block = self.open_block(id, piece, size, &mut emitted.batch);
-                let (batch, spans) = (&mut emitted.batch, &mut self.spans);
-                FragmentWriter {
-                    isa: draft.isa,
-                    batch,
-                    spans,
-                    relaxable: &mut self.relaxable,
-                    reach: match self.job.largest_with_veneers {
-                        None => BranchReach::Everywhere,
-                        Some(largest) if size <= largest => BranchReach::ThroughVeneers,
-                        Some(_) => BranchReach::TooLargeForVeneers,
-                    },
-                    pieces: all_pieces,
-                    targets,
-                    body,
-                    slots: sizes.slots,
-                    first_block,
-                    redirects,
-                }
-                .write(piece);
-                self.place_stand_ins(&draft, &sizes, first_block, block, emitted);
-                if maps_every_run {
-                    self.map_runs(block);
-                }
-                self.describe(id, piece, block, exception_table.as_ref(), emitted);
-            }
-            sizes_left = &sizes_left[pieces.len()..];
-        }
-        self.copy_tables(&draft, &sizes, first_block, emitted);
-        self.share_with_twins(leader, first_pair, first_block, emitted);
+        (self.addresses).finish_unit(leader, first_block, &survey.input.functions, targets);
     }
 
-    /// Whether the input's DWARF describes any of the code that the unit's new body stands for.
-    fn is_described(&self, draft: &Draft) -> bool {
-        let (plan, parts) = (self.job.targets.plan, draft.body.parts);
-        let callees = draft
-            .stand_ins
-            .iter()
-            .filter_map(|(_, it)| match it.purpose {
-                Purpose::Inlined { callee, .. } => Some(callee),
-                Purpose::Guard => None,
-            });
-        let functions = parts
-            .iter()
-            .map(|it| it.id)
-            .chain(plan.folds.twins(parts[0].id));
-        functions.chain(callees).any(|id| plan.is_described(id))
-    }
-
-    /// Gives a pair to each stretch of `block`, which was just written, that stands for input code.
-    fn map_runs(&mut self, block: LocalBlock) {
-        let copies = self
-            .spans
-            .iter()
-            .filter(|span| span.copied > 0 || span.stands_in);
-        self.pairs.extend(copies.map(|span| Pair {
-            input: span.input,
-            length: span.copied,
-            block,
-            offset: span.offset,
-        }));
-    }
-
-    /// Notes where the stand-ins lie that are in `block`, which was just written.
-    fn place_stand_ins(
-        &self,
-        draft: &Draft,
-        sizes: &Sizes,
-        first_block: LocalBlock,
-        block: LocalBlock,
-        emitted: &mut EmittedTask,
-    ) {
-        for (index, stand_in) in &draft.stand_ins {
-            let slot = &sizes.slots[*index as usize];
-            if first_block.offset(slot.piece) != block {
-                continue;
-            }
-            let offset = match stand_in.purpose {
-                Purpose::Inlined { .. } => Some(slot.offset),
-                Purpose::Guard => (self.spans.iter())
-                    .find(|it| it.offset >= slot.offset && it.input == stand_in.input)
-                    .map(|it| it.offset),
-            };
-            (emitted.stand_ins).extend(offset.map(|it| (stand_in.clone(), block, it)));
-        }
-    }
-
-    /// The counts of folded functions are those of the body that they share.
+    /// Builds the unit's basic blocks, with their counts. These include the counts of the functions
+    /// that are folded into it, as they will all run the same body.
     fn lift<'unit>(&self, arena: &'unit Bump, leader: FunctionId) -> Draft<'unit>
     where
         'a: 'unit,
     {
-        let (survey, plan) = (self.job.survey, self.job.targets.plan);
+        let (survey, plan) = (self.context.survey, self.context.targets.plan);
         let body = survey.lift(arena, leader, plan.entries(leader));
-        let counts = self.job.heat.map(|heat| {
+        let counts = self.context.heat.map(|heat| {
             let mut counts = heat.counts(arena, &body);
             for twin in plan.folds.twins(leader) {
                 counts.absorb(&heat.counts(arena, &survey.lift(arena, twin, &[])));
@@ -271,110 +160,87 @@ impl<'a> Worker<'a> {
         Draft::new(survey.input.isa, arena, body, counts, plan.findings(leader))
     }
 
-    /// Repeats the pairs of `owner`, which start at `first_pair`, for each function that is folded into it.
-    fn share_with_twins(
+    /// Writes a linker block for each of `layouts`, and records what later stages must know of it.
+    fn write_fragments(
         &mut self,
-        owner: FunctionId,
-        first_pair: usize,
-        entry: LocalBlock,
+        draft: &Draft,
+        layouts: &[FragmentLayout],
+        placement: UnitPlacement,
         emitted: &mut EmittedTask,
     ) {
-        let (functions, targets) = (&self.job.survey.input.functions, self.job.targets);
-        let own = first_pair..self.pairs.len();
-        for twin in targets.plan.folds.twins(owner) {
-            emitted
-                .definitions
-                .push((targets.symbol(EntryId(twin.0)), entry, 0));
-            for index in own.clone() {
-                let pair = self.pairs[index];
-                let input = pair.input - functions[owner].address + functions[twin].address;
-                self.pairs.push(Pair { input, ..pair });
+        let context = self.context;
+        let maps_every_run =
+            context.maps_every_run || (context.config.debug.is_some() && self.has_dwarf(draft));
+        let mut sizes = placement.fragment_sizes.iter();
+        for of_function in layouts.chunk_by(|a, b| a.part == b.part) {
+            let id = draft.body.parts[of_function[0].part as usize].id;
+            let lsda = self.load_unwind_information(id);
+            for (layout, &size) in of_function.iter().zip(&mut sizes) {
+                let block = self.start_fragment(id, layout, size, &mut emitted.batch);
+                FragmentWriter {
+                    isa: draft.isa,
+                    batch: &mut emitted.batch,
+                    spans: &mut self.spans,
+                    relaxable: &mut self.relaxable,
+                    reach: BranchReach::of_fragment(size, context.largest_with_veneers),
+                    targets: context.targets,
+                    body: &draft.body,
+                    layouts,
+                    placement,
+                    redirects: draft.findings.map_or(&[], |it| &it.redirects),
+                }
+                .write(layout);
+                self.record_stand_ins(draft, placement, block, emitted);
+                if maps_every_run {
+                    self.addresses.add_spans(&self.spans, block);
+                }
+                self.record_fragment(id, layout, block, lsda.as_ref(), emitted);
             }
         }
     }
 
-    fn copy_tables(
-        &mut self,
-        draft: &Draft,
-        sizes: &Sizes,
-        first_block: LocalBlock,
-        emitted: &mut EmittedTask,
-    ) {
-        let Some(findings) = draft.findings else {
-            return;
-        };
-        let (batch, first_table) = (&mut emitted.batch, emitted.tables.len());
-        for (index, table) in findings
-            .copies
-            .iter()
-            .chain(&findings.guarded_copies)
-            .enumerate()
-        {
-            let write = match index < findings.copies.len() {
-                true => tables::write_copy,
-                false => tables::write_guarded_copy,
-            };
-            let block = batch.start_block(self.job.sections.tables, table.width.into());
-            write(
-                self.job.survey.input,
-                table,
-                &draft.body,
-                sizes.slots,
-                first_block,
-                batch,
-            );
-            self.pairs.push(Pair {
-                input: table.address,
-                length: batch.offset(),
-                block,
-                offset: 0,
-            });
-            emitted.tables.push((0, block));
-        }
-        let redirects = findings.redirects.iter().map(|it| (it.address, it.copy));
-        let guards = (findings.guards.iter()).map(|it| (it.0, findings.copies.len() as u32 + it.1));
-        for (address, copy) in redirects.chain(guards) {
-            let user = draft.counts.as_ref().zip(draft.body.block_at(address));
-            let uses = &mut emitted.tables[first_table + copy as usize].0;
-            *uses = user
-                .map_or(0, |(counts, block)| counts.blocks[block as usize])
-                .max(*uses);
-        }
+    /// Whether the input's DWARF describes any of the code in the unit's new body: its own
+    /// functions, those that are folded into it, or those that were inlined.
+    fn has_dwarf(&self, draft: &Draft) -> bool {
+        let (plan, parts) = (self.context.targets.plan, draft.body.parts);
+        let callees = (draft.stand_ins.iter()).filter_map(|(_, it)| match it.purpose {
+            Purpose::Inlined { callee, .. } => Some(callee),
+            Purpose::Guard => None,
+        });
+        let functions = (parts.iter().map(|it| it.id)).chain(plan.folds.twins(parts[0].id));
+        functions.chain(callees).any(|id| plan.is_described(id))
     }
 
-    /// Inspection has read both already, so neither can fail for a function that moves.
-    fn load_frame(&mut self, id: FunctionId) -> Option<Lsda> {
-        let input = self.job.survey.input;
-        let frame = input.fde(id)?;
-        self.rules.load(input, frame).ok()?;
-        Lsda::read(&input.file, frame).ok()?
+    /// Runs the function's FDE into `self.unwind_table`, and returns its LSDA if it has one.
+    /// Neither can fail to parse, as the plan has pinned every function for which one does.
+    fn load_unwind_information(&mut self, id: FunctionId) -> Option<Lsda> {
+        let input = self.context.survey.input;
+        let fde = input.fde(id)?;
+        self.unwind_table.load(input, fde).ok()?;
+        Lsda::read(&input.file, fde).ok()?
     }
 
-    fn open_block(
+    /// Opens the linker block for a fragment of `size` bytes, in its section and with its
+    /// alignment.
+    fn start_fragment(
         &self,
         id: FunctionId,
-        piece: &FragmentLayout,
+        layout: &FragmentLayout,
         size: u32,
         batch: &mut Batch,
     ) -> LocalBlock {
-        let Job {
-            survey,
-            heat,
-            targets,
-            sections,
-            ..
-        } = self.job;
-        let alignment = transform::alignment(
-            &survey.input.functions[id],
-            targets.plan.treatment(id),
-            piece,
+        let context = &self.context;
+        let alignment = transform::fragment_alignment(
+            &context.survey.input.functions[id],
+            context.targets.plan.treatment(id),
+            layout,
             size,
-            heat.is_some(),
+            context.heat.is_some(),
         );
-        let section = match piece.temperature {
-            Temperature::Hot => sections.hot,
-            Temperature::Warm => sections.warm,
-            Temperature::Cold => sections.cold,
+        let section = match layout.temperature {
+            Temperature::Hot => context.sections.hot,
+            Temperature::Warm => context.sections.warm,
+            Temperature::Cold => context.sections.cold,
         };
         let block = batch.start_block(section, alignment.bytes);
         if let Some(limit) = alignment.padding_limit {
@@ -383,81 +249,57 @@ impl<'a> Worker<'a> {
         block
     }
 
-    /// Gives every block that is reached by address its pair, and its symbol if it has one.
-    fn name_entries(
-        &mut self,
-        body: &Body,
-        sizes: &Sizes,
-        first_block: LocalBlock,
+    /// Records where inlined copies and promotion guards start in `block`, which was just written.
+    fn record_stand_ins(
+        &self,
+        draft: &Draft,
+        placement: UnitPlacement,
+        block: LocalBlock,
         emitted: &mut EmittedTask,
     ) {
-        let targets = self.job.targets;
-        for (entry, slot) in body
-            .blocks
-            .iter()
-            .zip(sizes.slots)
-            .filter(|(block, _)| block.is_entry())
-        {
-            let (block, offset) = (first_block.offset(slot.piece), slot.offset);
-            self.pairs.push(Pair {
-                input: entry.address,
-                length: 0,
-                block,
-                offset,
-            });
-            let start = entry
-                .roles
-                .contains(Roles::START)
-                .then(|| EntryId(body.part_of(entry).id.0));
-            let inner = (entry.roles & (Roles::CALLED | Roles::LABEL))
-                .iter()
-                .filter_map(|role| targets.plan.inner_entry(entry.address, role));
-            emitted.definitions.extend(
-                start
-                    .into_iter()
-                    .chain(inner)
-                    .map(|it| (targets.symbol(it), block, offset)),
-            );
+        for (index, stand_in) in &draft.stand_ins {
+            let start = placement.anchor(*index);
+            if start.block != block {
+                continue;
+            }
+            let offset = match stand_in.purpose {
+                Purpose::Inlined { .. } => Some(start.offset),
+                // A guard follows the copied bytes of its basic block.
+                Purpose::Guard => (self.spans.iter())
+                    .find(|it| it.offset >= start.offset && it.input == stand_in.input)
+                    .map(|it| it.offset),
+            };
+            let anchor = offset.map(|offset| LocalAnchor { block, offset });
+            (emitted.stand_ins).extend(anchor.map(|it| (stand_in.clone(), it)));
         }
     }
 
-    /// Records what tables will need to know of the fragment that was just written.
-    fn describe(
-        &mut self,
+    /// Records the fragment that was just written, with its unwind rows and LSDA call sites.
+    fn record_fragment(
+        &self,
         id: FunctionId,
-        piece: &FragmentLayout,
+        layout: &FragmentLayout,
         block: LocalBlock,
-        exception_table: Option<&Lsda>,
+        lsda: Option<&Lsda>,
         emitted: &mut EmittedTask,
     ) {
-        let survey = self.job.survey;
-        let starts = [
-            emitted.unwind_rows.len() as u32,
-            emitted.call_sites.len() as u32,
-        ];
-        if survey.input.fde(id).is_some() {
-            record_rows(
-                survey.input.isa,
-                &self.rules,
-                &self.spans,
-                &mut emitted.unwind_rows,
-            );
+        let input = self.context.survey.input;
+        let (rows, call_sites) = (&mut emitted.unwind_rows, &mut emitted.call_sites);
+        let (first_row, first_call_site) = (rows.len() as u32, call_sites.len() as u32);
+        if input.fde(id).is_some() {
+            record_rows(input.isa, &self.unwind_table, &self.spans, rows);
         }
-        if let Some(table) = exception_table {
-            translate_call_sites(
-                &table.call_sites,
-                &self.spans,
-                emitted.batch.offset(),
-                &mut emitted.call_sites,
-            );
+        if let Some(lsda) = lsda {
+            let size = emitted.batch.offset();
+            translate_call_sites(&lsda.call_sites, &self.spans, size, call_sites);
         }
         emitted.fragments.push(Fragment {
             block,
             function: id,
-            ordinal: piece.ordinal,
-            temperature: piece.temperature,
-            unwind_rows: [starts[0], emitted.unwind_rows.len() as u32],
-            call_sites: [starts[1], emitted.call_sites.len() as u32],
+            ordinal: layout.ordinal,
+            temperature: layout.temperature,
+            unwind_rows: first_row..rows.len() as u32,
+            call_sites: first_call_site..call_sites.len() as u32,
         });
     }
 }

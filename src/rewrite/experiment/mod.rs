@@ -1,4 +1,8 @@
-//! A user's own decisions inside a rewrite.
+//! Lets a user's own code take part in a rewrite: order blocks or functions, and watch or change
+//! each link.
+//!
+//! This folder holds only the public interface. It is called from `transform::experiment`,
+//! `emit::order` and `place::hooks`.
 
 mod records;
 
@@ -28,7 +32,7 @@ pub use self::records::{BasicBlock, HotFunction};
 #[allow(unused_variables, reason = "the names document the methods")]
 pub trait Experiment: Send + Sync {
     /// Reorders the blocks of the function of this name, which come in the order that the options
-    /// chose. Every order is correct: the entry is put first again, and branches are mended.
+    /// chose. Every order is correct: the entry is put first again, and branches are adjusted.
     /// Splitting comes afterwards. It is not called when instrumenting.
     fn order_blocks(&self, function: &str, blocks: &mut [BasicBlock]) {}
 

@@ -21,7 +21,7 @@ pub struct BasicBlock {
 }
 
 impl BasicBlock {
-    /// What tells it from the function's other blocks.
+    /// A number that distinguishes it from the function's other blocks.
     pub fn id(&self) -> u32 {
         self.id
     }
@@ -35,7 +35,7 @@ pub struct HotFunction<'a> {
     pub name: Cow<'a, str>,
     /// Where it starts in the input.
     pub address: u64,
-    /// The size of the new code.
+    /// The size of the new code, before the linker shortens its branches.
     pub size: u32,
     /// How often it was entered, or 0 without a profile.
     pub count: u64,

@@ -7,7 +7,7 @@ use crate::rewrite::config::Config;
 use crate::rewrite::emit::{Code, Fragment};
 use crate::rewrite::experiment::Link;
 
-/// The linker for one link of a rewrite.
+/// The linker for one link of a rewrite, with the hooks of the user's experiment if there is one.
 pub(super) fn linker<'a>(
     link: Link,
     input: &'a Input,
@@ -22,6 +22,7 @@ pub(super) fn linker<'a>(
     linker.after_each(move |stage, graph| {
         let known = graph.sections().len();
         experiment.after(link, stage, graph, &|graph| names(input, code, graph))?;
+        // The layout of the file has no place for a section that it does not know.
         let mut added = graph.sections().skip(known).map(|id| graph.section(id));
         match added.find(|section| !section.is_link_only()) {
             None => Ok(()),
@@ -34,7 +35,8 @@ pub(super) fn linker<'a>(
     linker
 }
 
-/// Each fragment goes by its function's name, with a suffix after the first.
+/// Names for a view of the graph. Each fragment has its function's name, with a suffix such as
+/// `.cold.0` on all but the first.
 fn names(input: &Input, code: &Code, graph: &LinkGraph) -> Names {
     let mut names = Names::of(graph);
     let label = |(fragment, block): (&Fragment, _)| {

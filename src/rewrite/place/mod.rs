@@ -1,13 +1,36 @@
-//! The links of a rewrite: of the code, of the tables, and of the whole file.
+//! Runs the links of a rewrite, which give everything its address.
+//!
+//! Tables that describe code, such as `.eh_frame` and exception tables, encode distances in fields
+//! of variable length. So their sizes depend on the final addresses of the code, and those are
+//! known only after the linker has shortened branches and added veneers. A rewrite therefore links
+//! three times, and each link adds sections to the same graph without moving the earlier ones:
+//!
+//! | [`Link`] | What it places | Run by |
+//! |---|---|---|
+//! | `Code` | the fragments, copies of jump tables, counters and start-up routines | [`link_code`] |
+//! | `Tables` | the unwind and exception tables | [`link_tables`] |
+//! | `Image` | the input's own bytes, with their patches as edges | [`link_tables`], [`write()`] |
+//!
+//! # The address map
+//!
+//! While emitting, workers wrote pairs into a link-only section: an input address, and an edge to
+//! the place where that code was emitted. The first link resolves those edges like any others, and
+//! the section is read back as the [`AddressMap`]. It is the only way from an input address to an
+//! output address. Landing pads, jump tables, pointers, symbols, probes and DWARF all go through
+//! it, so they stay right whatever the linker did to the code.
+//!
+//! `reuse` moves fragments into the room of dead code before the first link, `extras` holds the
+//! optional parts of an output, and `hooks` shows each link to a user's experiment. The tables
+//! themselves are built by `metadata`, and the file is laid out by `output`.
 
-mod additions;
+mod extras;
 mod hooks;
 pub(crate) mod reuse;
 
 use anyhow::Result;
 use relace_linker::{AddressMap, LinkGraph, Sequential};
 
-pub(crate) use self::additions::{Additions, Graft};
+pub(crate) use self::extras::{Graft, OutputExtras};
 use crate::analysis::Survey;
 use crate::binary::Input;
 use crate::rewrite::config::Config;
@@ -36,6 +59,7 @@ pub(crate) fn link_code(
     config: &Config,
     graph: &mut LinkGraph,
 ) -> Result<PlacedCode> {
+    // The new code must stay within reach of the old. That is checked before and after each link.
     output::check_reach(input, output::first_free_page(&input.file))?;
     hooks::linker(Link::Code, input, code, config).lay_out(
         graph,
@@ -52,26 +76,27 @@ pub(crate) fn link_code(
     })
 }
 
-/// The second link: everything that names code is built from the map, and joins the same graph.
+/// Builds everything that refers to code from the address map, and runs the second and third links.
+/// All that is left is to write the file.
 pub(crate) fn link_tables<'data>(
     survey: &Survey<'data>,
     plan: &Plan,
     code: &Code,
     PlacedCode { map, bodies }: &PlacedCode,
-    additions: &Additions,
+    extras: &OutputExtras,
     config: &Config,
     graph: &mut LinkGraph<'data>,
 ) -> Result<FileLayout<'data>> {
     let input = survey.input;
-    let Additions {
+    let OutputExtras {
         reuse,
         start_up,
         graft,
-    } = additions;
+    } = extras;
     let mut routine_unwinds = Vec::from_iter(&graft.routine_unwinds);
     if let Some(start_up) = start_up {
         start_up.add_data(input, plan, code, map, graph);
-        routine_unwinds.extend(start_up.frame());
+        routine_unwinds.extend(start_up.unwind());
     }
     unwind::write_tables(
         input,
@@ -119,6 +144,7 @@ pub(crate) fn link_tables<'data>(
     if let Some(start_up) = start_up {
         start_up.install(graph, &mut layout.entry, &mut patches)?;
     }
+    // The patches of `relace patch` and `-hot-text` overrule ours at the same places.
     if !graft.patches.is_empty() {
         patches.retain(|patch| graft.patches.iter().all(|it| it.place != patch.place));
         patches.extend(&graft.patches);
@@ -138,7 +164,7 @@ pub(crate) fn link_tables<'data>(
     Ok(layout)
 }
 
-/// Names the input's sections that describe the old code, whether they are dropped or kept.
+/// Warns of the input's sections that describe only the old code, whether they are dropped or kept.
 pub(crate) fn warnings(input: &Input, plan: &Plan, layout: &FileLayout) -> Vec<Warning> {
     let mut warnings = layout.warnings(&input.file);
     warnings.extend(unknown_tables::warnings(input, plan, |it| {

@@ -1,4 +1,4 @@
-//! What is done with a function.
+//! A function's fate. The parent module explains how it is chosen.
 
 use serde::Serialize;
 
@@ -9,7 +9,8 @@ use crate::analysis::PinReason;
 #[serde(tag = "fate", content = "reason", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fate {
-    /// Not chosen for rewriting, or breakpoints would miss it if it moved. It stays, and its references follow the functions that moved.
+    /// It was not chosen for rewriting, or breakpoints would miss it if it moved. It stays, and its
+    /// references follow the functions that moved.
     Left,
     /// It keeps its address and every byte.
     Pinned(PinReason),

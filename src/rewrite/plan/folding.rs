@@ -1,7 +1,13 @@
-//! Finds functions that can share one new body.
+//! Identical code folding: finds functions that can share one new body.
 //!
-//! Pointers to a forwarded function keep its old address, so they stay distinct whatever body that
-//! leads to. Of the functions whose new address becomes a value, no two share one.
+//! Two functions are identical if their bytes and unwind programs are, once each address field is
+//! replaced by what it refers to. Calls to functions that were folded together count as equal, so
+//! folding runs in rounds. Functions are grouped by a hash, and then compared in full.
+//!
+//! Folding must never make two different function pointers equal. Pointers to a forwarded function
+//! keep its old address, so they stay distinct whatever body that leads to. But of the functions
+//! whose pointers get the new address, no two may share a body. Such a function can only be the
+//! *owner* of a body, and never a *twin* that uses another's.
 
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3Default;
@@ -13,39 +19,45 @@ use crate::ir::FunctionId;
 /// Each round folds the callers of what the last one folded.
 const ROUNDS: usize = 8;
 
+/// Which functions share a new body.
 #[derive(Default)]
-pub(crate) struct Folds {
-    /// Each function whose body is shared, and one that shares it. Sorted.
+pub(crate) struct FoldedFunctions {
+    /// An owner and one of its twins, for every twin. Sorted.
     pairs: Vec<(FunctionId, FunctionId)>,
-    /// By function: the one whose body it has. Empty if nothing is folded.
+    /// By function: the owner of its body, which is usually itself. Empty if the pass does not run.
     owners: Vec<FunctionId>,
 }
 
-impl Folds {
+impl FoldedFunctions {
     pub(super) fn find(survey: &Survey, plan: &Plan) -> Self {
         let ids = || survey.input.functions.ids();
         let mut owners: Vec<FunctionId> = ids().collect();
         let mut candidates: Vec<FunctionId> = ids()
             .filter(|&id| plan.is_self_contained(survey, id) && !survey.is_probed(id))
             .collect();
-        let is_value = |id| plan.treatment(id).contains(Treatment::KEEP_ALIGNMENT);
+        let has_new_pointers = |id| plan.treatment(id).contains(Treatment::KEEP_ALIGNMENT);
         for _ in 0..ROUNDS {
+            // Among equal hashes, a function with new pointers sorts first, and so becomes the
+            // owner.
             let mut keys: Vec<(u128, bool, FunctionId)> = (candidates.par_iter())
                 .map_init(Vec::new, |text, &id| {
                     let mut hasher = Xxh3Default::new();
-                    hasher.update(essence(survey, &owners, id, text));
-                    (hasher.digest128(), !is_value(id), id)
+                    hasher.update(canonical_form(survey, &owners, id, text));
+                    (hasher.digest128(), !has_new_pointers(id), id)
                 })
                 .collect();
             keys.par_sort_unstable();
             let mut folded = Vec::new();
-            let (mut first_text, mut text) = (Vec::new(), Vec::new());
+            let (mut owner_text, mut text) = (Vec::new(), Vec::new());
             for class in keys.chunk_by(|a, b| a.0 == b.0).filter(|it| it.len() > 1) {
                 let owner = class[0].2;
-                essence(survey, &owners, owner, &mut first_text);
-                let twins = class[1..].iter().map(|it| it.2).filter(|&id| !is_value(id));
-                let twins =
-                    twins.filter(|&id| essence(survey, &owners, id, &mut text) == first_text);
+                canonical_form(survey, &owners, owner, &mut owner_text);
+                let twins = class[1..]
+                    .iter()
+                    .map(|it| it.2)
+                    .filter(|&id| !has_new_pointers(id));
+                let twins = twins
+                    .filter(|&id| canonical_form(survey, &owners, id, &mut text) == owner_text);
                 folded.extend(twins.map(|id| (id, owner)));
             }
             if folded.is_empty() {
@@ -54,6 +66,7 @@ impl Folds {
             folded
                 .into_iter()
                 .for_each(|(id, owner)| owners[id.index()] = owner);
+            // An owner of an earlier round may have become a twin in this one.
             for index in 0..owners.len() {
                 owners[index] = owners[owners[index].index()];
             }
@@ -69,6 +82,7 @@ impl Folds {
         Self { pairs, owners }
     }
 
+    /// How many functions use the body of another.
     pub(crate) fn len(&self) -> usize {
         self.pairs.len()
     }
@@ -91,8 +105,8 @@ impl Folds {
 }
 
 /// Fills `text` with all that a function's copy depends on: its bytes, with what each address field
-/// names in place of the field, and its unwind rules.
-fn essence<'a>(
+/// refers to in place of the field, where it falls through to, and its FDE.
+fn canonical_form<'a>(
     survey: &Survey,
     owners: &[FunctionId],
     id: FunctionId,
@@ -118,12 +132,13 @@ fn essence<'a>(
         text.extend(site.offset.to_le_bytes());
     }
     text.extend(survey.summaries.falls_to(id).unwrap_or(0).to_le_bytes());
-    if let Some(frame) = input.fde(id) {
-        text.extend(frame.cie.to_le_bytes());
-        text.extend(frame.address.wrapping_sub(code.address).to_le_bytes());
-        text.extend(frame.end().wrapping_sub(code.address).to_le_bytes());
-        // Zeros pad the entry. One that is an operand is implied by the instruction before it.
-        text.extend(input.eh_frame.instructions(frame));
+    if let Some(fde) = input.fde(id) {
+        text.extend(fde.cie.to_le_bytes());
+        text.extend(fde.address.wrapping_sub(code.address).to_le_bytes());
+        text.extend(fde.end().wrapping_sub(code.address).to_le_bytes());
+        // An FDE is padded with zeros, which are dropped. A zero that was really an operand is
+        // implied by the opcode before it, so no two different programs become equal.
+        text.extend(input.eh_frame.instructions(fde));
         text.truncate(text.iter().rposition(|&it| it != 0).map_or(0, |it| it + 1));
         text.push(1);
     }

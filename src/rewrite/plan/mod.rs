@@ -1,4 +1,53 @@
-//! The plan: each function's fate, decided once from summaries and never changed.
+//! Decides what happens to each function. The plan is made once, before any code is emitted, and
+//! never changes.
+//!
+//! # Fates and treatments
+//!
+//! Copying a function is easy. The hard question is who still knows its old address. Direct calls
+//! can be found by decoding. Pointers can be found only if the file kept its relocations, and even
+//! then a program may hash an address or read the bytes there. So each function gets a [`Fate`],
+//! which goes only as far as the evidence does:
+//!
+//! | Fate | New body | Pointers to it | Old body |
+//! |---|---|---|---|
+//! | left | no | unchanged | runs, and its references follow what moved |
+//! | pinned | no | unchanged | runs, and no byte of it changes |
+//! | forwarded | yes | unchanged | may run; a jump at its entry leads on, if one fits |
+//! | repointed | yes | hold the new address | may run |
+//! | reclaimed | yes | hold the new address | unreachable, and may be overwritten |
+//!
+//! Either every pointer to a function changes or none does, so that pointers still compare equal. A
+//! [`Treatment`] then lists the exact edits to the function's old bytes.
+//!
+//! # Why a wrong analysis usually costs only speed
+//!
+//! The old body stays intact unless it is proved dead, and the old and new bodies have the same
+//! registers, flags and stack at the start of every basic block. So execution may cross between
+//! them. If a jump table was not understood, or a caller was missed, the program lands in the old
+//! body and is still right, only slower:
+//!
+//! ```text
+//! old f:  jmp  new f          new f:  ...
+//!         ...                         jmp *table(,%rax,8)     # still reads the old table
+//! case 1: ...  <------------------------'
+//! ```
+//!
+//! Only the steps that remove something need proof: writing a jump over old bytes, changing
+//! pointers, and overwriting a body. The analysis gives its objections to each as [`Mark`]s on the
+//! function.
+//!
+//! # The steps
+//!
+//! 1. `selection` notes which functions the user and the profile ask for.
+//! 2. The survey inspects those units, and pins the ones that cannot be moved. A *unit* is a
+//!    function with the `.cold` parts that share its frame, and is known by its first function, the
+//!    *leader*.
+//! 3. `liveness` finds the old bodies that can still run, and marks what they lead to.
+//! 4. `shared_work` finds the units whose old body would run beside the new one.
+//! 5. [`decide`] turns the marks into a fate and a treatment.
+//! 6. `folding` finds identical functions.
+//!
+//! Along the way, `passes` decides which passes run.
 
 mod fate;
 mod folding;
@@ -11,7 +60,7 @@ use rayon::prelude::*;
 use relace_linker::AddressMap;
 
 pub use self::fate::Fate;
-use self::folding::Folds;
+use self::folding::FoldedFunctions;
 use self::liveness::OldBody;
 pub(crate) use self::passes::PassSet;
 pub(crate) use self::selection::{Request, Selection, select};
@@ -26,45 +75,62 @@ bitflags::bitflags! {
     /// What happens to a function's old bytes, and what its new address must honour.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Treatment: u8 {
-        /// A jump to the new body goes over the old entry.
+        /// A jump to the new body is written over the old entry.
         const FORWARD_ENTRY = 1;
-        /// Its old direct calls and jumps are pointed at new bodies.
+        /// The direct calls and jumps in its old body are pointed at the new bodies of their
+        /// targets.
         const PATCH_BRANCHES = 1 << 1;
-        /// The addresses that its old instructions take follow what was repointed.
+        /// Instructions of its old body that take the address of a repointed function or label get
+        /// the new one.
         const PATCH_ADDRESSES = 1 << 2;
-        /// Its new address becomes a value, so it keeps the alignment of the old one.
+        /// The program will hold pointers to its new body, which must therefore be as aligned as
+        /// the old one.
         const KEEP_ALIGNMENT = 1 << 3;
-        /// The addresses of its labels become those in the new body.
+        /// Pointers to its labels, as for a computed `goto`, are changed to lead into the new body.
         const MOVE_LABELS = 1 << 4;
-/// Its labels keep their addresses, so jumps to the new body go over those that have room.
-const FORWARD_LABELS = 1 << 5;
-        /// Its old body does part of the work, and not only lead to the new one.
+        /// Pointers to its labels stay, so a jump to the new body is written over each label that
+        /// has room.
+        const FORWARD_LABELS = 1 << 5;
+        /// Its old body does part of the work, and does not only lead to the new one.
         const SHARES_WORK = 1 << 6;
     }
 }
 
-/// Numbers the places in new code that other units can name: each function's start, by its id,
-/// and after those the inner entries.
+/// A place in new code that other units can refer to. The first numbers are the starts of all
+/// functions, by their ids. The *inner entries* follow, which are blocks inside a function that are
+/// called or pointed to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct EntryId(pub(crate) u32);
 
+impl EntryId {
+    pub(crate) fn start_of(function: FunctionId) -> Self {
+        Self(function.0)
+    }
+}
+
+/// All decisions about a rewrite that depend on the program.
 pub(crate) struct Plan<'a> {
     functions: &'a Functions,
+    /// By function.
     decisions: Vec<(Fate, Treatment)>,
+    /// What references demand of each function, including the references in old code that still
+    /// runs.
     pub(crate) marks: FrozenMarks,
     pub(crate) passes: PassSet,
-    /// By the unit's leader.
+    /// Each unit's jump tables and inner entries, by its leader.
     findings: Vec<Option<Box<Findings>>>,
     /// Inner entries that are called, and labels whose addresses move. Sorted.
     inner_entries: Vec<EntryPoint>,
-    pub(crate) folds: Folds,
+    pub(crate) folds: FoldedFunctions,
+    /// The code that the input's own DWARF describes.
     described: DescribedCode,
     /// Each function's place in the user's order. Empty if there is none.
     ranks: Vec<u32>,
 }
 
 impl<'a> Plan<'a> {
-    /// Also returns what was asked for in vain.
+    /// Also returns the warnings of `selection`, and one for each pass that was asked for and
+    /// cannot run.
     pub(crate) fn make(
         survey: &Survey<'a>,
         heat: Option<&Heat>,
@@ -74,16 +140,17 @@ impl<'a> Plan<'a> {
         let Selection {
             mut marks,
             mut warnings,
-            choices,
+            choices: requests,
             ranks,
             leaves_shared_work,
         } = selection;
         let functions = &survey.input.functions;
-        let is_selected = |leader: FunctionId| choices[leader.index()] == Request::Rewrite;
+        let is_selected = |leader: FunctionId| requests[leader.index()] == Request::Rewrite;
         let mut passes = PassSet::wanted(survey, heat, config);
         let findings = survey.inspect(&marks, is_selected, passes.runs(Pass::MoveJumpTables));
+        // The fate of each function that does not move, which is already certain.
         let stays: Vec<Option<Fate>> = (functions.ids())
-            .map(|id| match choices[id.index()] {
+            .map(|id| match requests[id.index()] {
                 Request::Leave => Some(Fate::Left),
                 Request::Pin(reason) => Some(Fate::Pinned(reason)),
                 Request::Rewrite => findings[survey.units.leader(id).index()]
@@ -92,14 +159,20 @@ impl<'a> Plan<'a> {
                     .map(Fate::Pinned),
             })
             .collect();
-        let unsettled = marks.freeze();
-        let old_bodies = liveness::settle(survey, &mut marks, &stays);
+        let marks_before_liveness = marks.freeze();
+        let old_bodies = liveness::find_old_bodies(survey, &mut marks, &stays);
         let marks = marks.freeze();
         warnings.extend(passes.drop_unsafe(survey, &marks));
-        let shares_work =
-            shared_work::find(survey, &marks, &stays, &old_bodies, &findings, &unsettled);
+        let shares_work = shared_work::find(
+            survey,
+            &marks,
+            &stays,
+            &old_bodies,
+            &findings,
+            &marks_before_liveness,
+        );
         let described = DescribedCode::find(&survey.input.file);
-        let is_left = |id| {
+        let stays_for_debuggers = |id| {
             leaves_shared_work
                 && survey
                     .units
@@ -119,8 +192,12 @@ impl<'a> Plan<'a> {
                 );
                 match shares_work[leader] {
                     false => (fate, treatment),
-                    // Its old calls stay as they are, and what they lead to is already held.
-                    true if is_left(id) => (Fate::Left, treatment & Treatment::PATCH_ADDRESSES),
+                    // Liveness took this body for one that moves, whose old calls are not patched,
+                    // and has already kept their targets reachable. So they are not patched now
+                    // either.
+                    true if stays_for_debuggers(id) => {
+                        (Fate::Left, treatment & Treatment::PATCH_ADDRESSES)
+                    }
                     true => (fate, treatment | Treatment::SHARES_WORK),
                 }
             })
@@ -132,13 +209,13 @@ impl<'a> Plan<'a> {
             passes,
             findings,
             inner_entries: Vec::new(),
-            folds: Folds::default(),
+            folds: FoldedFunctions::default(),
             described,
             ranks,
         };
         plan.inner_entries = plan.list_inner_entries();
         if passes.runs(Pass::FoldFunctions) {
-            plan.folds = Folds::find(survey, &plan);
+            plan.folds = FoldedFunctions::find(survey, &plan);
         }
         (plan, warnings)
     }
@@ -180,16 +257,18 @@ impl<'a> Plan<'a> {
         self.ranks.get(id.index()).copied().unwrap_or(u32::MAX)
     }
 
-    /// Whether `id` moves, is entered only at its start, and has no parts, tables or handlers.
+    /// Whether `id` moves, is entered only at its start, and has no `.cold` parts, jump tables or
+    /// exception table. Only such a function can be folded or inlined.
     pub(crate) fn is_self_contained(&self, survey: &Survey, id: FunctionId) -> bool {
-        let frame = survey.input.fde(id);
+        let fde = survey.input.fde(id);
         self.fate(id).is_moved()
             && survey.units.parts(id).nth(1).is_none()
             && self.findings(id).is_none()
-            && frame.is_none_or(|frame| frame.exception_table == 0)
+            && fde.is_none_or(|fde| fde.exception_table == 0)
     }
 
-    /// `None` unless `leader` leads a unit of which inspection had something to say.
+    /// The jump tables and inner entries of the unit that `leader` leads. `None` for most units,
+    /// which have none, and for a function that leads no unit.
     pub(crate) fn findings(&self, leader: FunctionId) -> Option<&Findings> {
         self.findings[leader.index()].as_deref()
     }
@@ -200,10 +279,13 @@ impl<'a> Plan<'a> {
             .map_or(&[], |findings| &findings.entries)
     }
 
+    /// How many [`EntryId`]s there are.
     pub(crate) fn entry_count(&self) -> u32 {
         (self.decisions.len() + self.inner_entries.len()) as u32
     }
 
+    /// The inner entry at `address` that has this `role`, if it is one that other units can refer
+    /// to.
     pub(crate) fn inner_entry(&self, address: u64, role: Roles) -> Option<EntryId> {
         let index = self
             .inner_entries
@@ -220,7 +302,7 @@ impl<'a> Plan<'a> {
             .containing(address)
             .filter(|&id| self.fate(id).is_moved())?;
         if self.functions[id].address == address {
-            Some(EntryId(id.0))
+            Some(EntryId::start_of(id))
         } else {
             self.inner_entry(address, Roles::CALLED)
         }
@@ -233,18 +315,21 @@ impl<'a> Plan<'a> {
             .unwrap_or(address)
     }
 
-    /// What a pointer with the value `address` now points to, if not to the old code.
+    /// What a pointer with the value `address` now points to, unless it keeps that value.
     #[inline]
     pub(crate) fn moved_pointer(&self, address: u64) -> Option<EntryId> {
         let id = self.functions.containing(address)?;
         if self.functions[id].address == address {
-            matches!(self.fate(id), Fate::Repointed | Fate::Reclaimed).then_some(EntryId(id.0))
+            matches!(self.fate(id), Fate::Repointed | Fate::Reclaimed)
+                .then_some(EntryId::start_of(id))
         } else {
             self.inner_entry(address, Roles::LABEL)
         }
     }
 }
 
+/// The fate and treatment of one function. `stays` is its fate if it is known not to move, and
+/// `old_body` is the state of its unit.
 fn decide(
     survey: &Survey,
     id: FunctionId,
@@ -252,10 +337,12 @@ fn decide(
     stays: Option<Fate>,
     old_body: OldBody,
 ) -> (Fate, Treatment) {
+    // Without complete relocations any word could be a pointer, so no address can be changed.
     let is_complete = survey.references.are_complete;
     let is_held = mark.contains(Mark::ADDRESS_HELD) || !is_complete;
     let mut treatment = Treatment::empty();
-    // Position-independent code can hold a label's address only where the loader or decoding shows it.
+    // Position-independent code can hold a label's address only in a dynamic relocation or an
+    // instruction, and both are visible.
     let labels_are_known = is_complete || survey.input.file.is_position_independent();
     treatment.set(
         Treatment::PATCH_ADDRESSES,

@@ -1,8 +1,8 @@
 //! Decides which passes run on this program. No other place does.
 //!
-//! A pass that the user turned on or off is as the user said. Of the others, those that measure as a
-//! gain run when there is a profile and the blocks get the best layout. Last, a pass is dropped if
-//! something in the program makes it unsafe.
+//! A pass that the user turned on or off is as the user said. Of the others, those that measure as
+//! a gain run when there is a profile and the blocks get the best layout. Last, a pass is dropped
+//! if something in the program makes it unsafe.
 
 use rayon::prelude::*;
 
@@ -30,6 +30,7 @@ fn bit(pass: Pass) -> u32 {
 }
 
 impl PassSet {
+    /// The passes that the user asked for, or that run by default. None runs when instrumenting.
     pub(super) fn wanted(survey: &Survey, heat: Option<&Heat>, config: &Config) -> Self {
         let mut set = Self::default();
         if config.instrumentation.is_some() {
@@ -54,7 +55,8 @@ impl PassSet {
         set
     }
 
-    /// Returns a warning for each pass that was asked for and is dropped.
+    /// Drops the passes that are unsafe in this program. Returns a warning for each that the user
+    /// asked for.
     pub(super) fn drop_unsafe(&mut self, survey: &Survey, marks: &FrozenMarks) -> Vec<Warning> {
         let mut warnings = Vec::new();
         for &pass in Pass::ALL {
@@ -79,7 +81,9 @@ impl PassSet {
     }
 }
 
-/// This depends on the input alone, so that updating its debug information does not change the code.
+/// Why `pass` must not run, if there is a reason. It looks at the debug information that the input
+/// has, and not at whether that will be updated, so that the option to update it does not change
+/// the code.
 fn obstacle(pass: Pass, survey: &Survey, marks: &FrozenMarks) -> Option<String> {
     let file = &survey.input.file;
     match pass {
@@ -110,16 +114,17 @@ fn obstacle(pass: Pass, survey: &Survey, marks: &FrozenMarks) -> Option<String> 
     }
 }
 
-/// A function that a pointer may lead to, and that may take flags as an argument. The test
-/// overwrites them. Between files, the psABI rules such functions out.
+/// A function that a pointer may lead to, and that may take flags as an argument. The comparison
+/// that call promotion inserts would overwrite them. Only this file is searched, as the psABI rules
+/// out passing flags to another.
 fn reader_of_flags(survey: &Survey, marks: &FrozenMarks) -> Option<FunctionId> {
     let (file, functions) = (&survey.input.file, &survey.input.functions);
     functions.par_ids().find_first(|&id| {
-        let is_value = !survey.references.are_complete
+        let may_be_pointed_to = !survey.references.are_complete
             || marks
                 .get(id)
                 .intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
-        is_value
+        may_be_pointed_to
             && file
                 .isa
                 .semantics

@@ -1,4 +1,5 @@
-//! Which functions the user and the profile ask to have rewritten.
+//! The first step of planning: which functions the user and the profile ask to have rewritten, and
+//! which must be pinned whatever their code looks like.
 
 use std::ops::Range;
 
@@ -11,7 +12,8 @@ use crate::profile::Heat;
 use crate::rewrite::config::Config;
 use crate::rewrite::warning::Warning;
 
-/// Ordered so that a unit takes the greatest choice of its parts.
+/// What is asked for one function. The parts of a unit move or stay together, so all get the
+/// greatest of their requests, in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Request {
     Leave,
@@ -21,6 +23,7 @@ pub(crate) enum Request {
 
 /// The start of a plan, which a command may still adjust.
 pub(crate) struct Selection<'a> {
+    /// The survey's marks, to which planning adds.
     pub(crate) marks: Marks<'a>,
     /// By function, and the same for all of a unit.
     pub(crate) choices: Vec<Request>,
@@ -31,7 +34,8 @@ pub(crate) struct Selection<'a> {
     pub(crate) leaves_shared_work: bool,
 }
 
-/// `names` is needed only if the configuration lists functions.
+/// Makes the request for each function. `names` is needed only if the configuration refers to
+/// functions by name.
 pub(crate) fn select<'a>(
     survey: &Survey<'a>,
     heat: Option<&Heat>,
@@ -56,7 +60,7 @@ pub(crate) fn select<'a>(
     let is_listed = |id: FunctionId| ranks.get(id.index()).is_some_and(|&rank| rank < u32::MAX);
     let wanted =
         |id| filter.only.is_empty() && cold_stays.is_none_or(|heat| heat.ran(id) || is_listed(id));
-    let mut choices: Vec<Request> = functions
+    let mut requests: Vec<Request> = functions
         .ids()
         .map(|id| {
             if wanted(id) {
@@ -67,14 +71,15 @@ pub(crate) fn select<'a>(
         })
         .collect();
     for id in matching(filter.only, "rewrite")? {
-        choices[id.index()] = Request::Rewrite;
+        requests[id.index()] = Request::Rewrite;
     }
     for id in matching(filter.skip, "skip")? {
-        choices[id.index()] = Request::Pin(PinReason::Skipped);
+        requests[id.index()] = Request::Pin(PinReason::Skipped);
     }
     for id in (filter.faulty.iter()).filter_map(|&it| functions.containing(it)) {
-        choices[id.index()] = Request::Pin(PinReason::FailedCheck);
+        requests[id.index()] = Request::Pin(PinReason::FailedCheck);
     }
+    // Ranges in which no byte may change. Pointers that are stored there hold their targets too.
     let marks = survey.reopen_marks();
     let foreign = foreign_code(survey.input)
         .into_iter()
@@ -89,22 +94,23 @@ pub(crate) fn select<'a>(
         survey.exclude(&marks, &range);
         functions
             .overlapping(range)
-            .for_each(|id| choices[id.index()] = Request::Pin(reason));
+            .for_each(|id| requests[id.index()] = Request::Pin(reason));
     }
     if config.instrumentation.is_some() {
         for id in functions
             .ids()
-            .filter(|&id| computes_frame_from_stack(survey.input, id))
+            .filter(|&id| has_cfa_expression_of_stack_pointer(survey.input, id))
         {
-            choices[id.index()] = Request::Pin(PinReason::UnwindRules);
+            requests[id.index()] = Request::Pin(PinReason::UnwindRules);
         }
     }
+    // Gather the greatest request of each unit in its leader, and then hand it to all parts.
     for id in functions.ids() {
         let leader = survey.units.leader(id).index();
-        choices[leader] = choices[leader].max(choices[id.index()]);
+        requests[leader] = requests[leader].max(requests[id.index()]);
     }
     for id in functions.ids() {
-        choices[id.index()] = choices[survey.units.leader(id).index()];
+        requests[id.index()] = requests[survey.units.leader(id).index()];
     }
     for Range { start, end } in filter.excluded_ranges {
         let mut loaded = survey
@@ -119,14 +125,14 @@ pub(crate) fn select<'a>(
     }
     Ok(Selection {
         marks,
-        choices,
+        choices: requests,
         ranks,
         warnings,
         leaves_shared_work: config.instrumentation.is_none(),
     })
 }
 
-/// The functions that `patterns` name. Those that name none get a warning.
+/// The functions whose names match `patterns`. Patterns that match nothing get a warning.
 fn matching(
     functions: &Functions,
     names: Option<&Names>,
@@ -160,7 +166,8 @@ fn matching(
     Ok(found)
 }
 
-/// A bare name stands for every local function that has it.
+/// Each function's position in the `listed` order, or `u32::MAX`. Profiles call static functions
+/// `NAME/1`, `NAME/2` and so on, and a bare name in the list stands for all of them.
 fn rank(functions: &Functions, names: &Names, listed: &[String]) -> Result<Vec<u32>> {
     let mut ranks = vec![u32::MAX; functions.len()];
     for (rank, name) in (0..).zip(listed) {
@@ -177,12 +184,13 @@ fn rank(functions: &Functions, names: &Names, listed: &[String]) -> Result<Vec<u
     Ok(ranks)
 }
 
-/// Whether the unwind rules of `id` may find its frame by an expression of the stack pointer. Such a
-/// rule cannot follow a counter that moves that pointer, and a backtrace would stop short there.
-fn computes_frame_from_stack(input: &Input, id: FunctionId) -> bool {
+/// Whether the FDE of `id` may compute the CFA by a DWARF expression of the stack pointer. Such an
+/// expression is not adjusted while a counter has moved the stack pointer, so a backtrace would
+/// stop short there. The bytes are searched and not parsed, as a false match only pins a function.
+fn has_cfa_expression_of_stack_pointer(input: &Input, id: FunctionId) -> bool {
     let stack_pointer = gimli::DW_OP_breg0.0 + input.isa.unwind.stack_pointer;
     let program = input.fde(id).map(|it| input.eh_frame.instructions(it));
-    // The operand in between is the expression's length.
+    // The expression's length comes between the opcode and its first operation.
     (program.unwrap_or_default().array_windows()).any(|&[opcode, length, first]| {
         opcode == gimli::DW_CFA_def_cfa_expression.0 && length < 0x40 && first == stack_pointer
     })

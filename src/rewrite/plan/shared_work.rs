@@ -1,7 +1,12 @@
 //! Finds the units whose old body would do part of the work, beside a new one.
 //!
-//! That is safe, but debuggers put a breakpoint in only one body of a function. So such a unit stays
-//! where it is if the input holds its DWARF, and its old body is described apart otherwise.
+//! Most old bodies that *may* run only forward to the new one. But some really execute: one whose
+//! entry has no room for a jump, or one into which an indirect jump of the new body leads back.
+//!
+//! That is safe, but a debugger puts a breakpoint in only one body of a function, and would miss
+//! the other. So such a unit stays where it is if the input holds its DWARF. Otherwise it moves,
+//! and is marked so that its old body gets a description of its own. This is a guess at what will
+//! happen, and correctness never depends on it.
 
 use rayon::prelude::*;
 
@@ -10,17 +15,17 @@ use super::liveness::{OldBody, can_forward, unpatched_targets};
 use crate::analysis::{Findings, FrozenMarks, FunctionShape, Mark, Survey};
 use crate::ir::{FunctionId, Roles};
 
-/// For each leader, whether its unit is to move and yet its old body would work.
+/// For each leader, whether its unit is to move and yet its old body would do part of the work.
 ///
-/// `unsettled` are the marks from before the old bodies were settled. That step marks every entry
-/// that any old body calls as reached, although most of those calls never run.
+/// `initial_marks` are those from before liveness was worked out. That step marks every entry that
+/// any old body calls as reached, although most of those calls never run.
 pub(super) fn find(
     survey: &Survey,
     marks: &FrozenMarks,
     stays: &[Option<Fate>],
     old_bodies: &[OldBody],
     findings: &[Option<Box<Findings>>],
-    unsettled: &FrozenMarks,
+    initial_marks: &FrozenMarks,
 ) -> Vec<bool> {
     let (functions, units) = (&survey.input.functions, &survey.units);
     let moves = |id: FunctionId| stays[id.index()].is_none();
@@ -29,16 +34,17 @@ pub(super) fn find(
             moves(id)
                 && units.leader(id) == id
                 && old_bodies[id.index()].may_run
-                && works_unaided(
+                && runs_without_old_callers(
                     survey,
                     marks,
                     id,
                     findings[id.index()].as_deref(),
-                    unsettled,
+                    initial_marks,
                 )
         })
         .collect();
-    // Old code that works enters further old bodies. Without relocations, any may be entered.
+    // Old code that runs calls further old entries, so the result spreads in rounds. Without
+    // relocations, every entry has already been taken as called.
     let runs = |&id: &FunctionId| !moves(id) || works[units.leader(id).index()];
     let mut running: Vec<FunctionId> = match survey.references.are_complete {
         true => functions.par_ids().filter(runs).collect(),
@@ -66,30 +72,32 @@ pub(super) fn find(
             .map(|id| units.leader(id))
             .collect::<Vec<_>>()
             .into_iter();
-        let news = leaders.filter(|it| !std::mem::replace(&mut works[it.index()], true));
-        running = news.flat_map(|it| units.parts(it)).collect();
+        let newly_running = leaders.filter(|it| !std::mem::replace(&mut works[it.index()], true));
+        running = newly_running.flat_map(|it| units.parts(it)).collect();
     }
     works
 }
 
-/// Whether a call to its old address runs its old body.
+/// Whether a call to the old address of `id` runs the old body, as no jump to the new one is
+/// written there.
 fn keeps_its_entry(survey: &Survey, marks: &FrozenMarks, id: FunctionId) -> bool {
     !can_forward(survey, id, marks.get(id)) && !survey.is_split_part(id)
 }
 
-/// Whether the old body of a unit works even if no other old code leads to it.
-fn works_unaided(
+/// Whether the old body of a unit does part of the work even if no other moved function's old body
+/// leads to it.
+fn runs_without_old_callers(
     survey: &Survey,
     marks: &FrozenMarks,
     leader: FunctionId,
     findings: Option<&Findings>,
-    unsettled: &FrozenMarks,
+    initial_marks: &FrozenMarks,
 ) -> bool {
     let parts = || survey.units.parts(leader);
     let has_mark = |id, mark| marks.get(id).intersects(mark);
     let is_entered = |id: FunctionId| {
         (!survey.references.are_complete
-            || unsettled.get(id).contains(Mark::ENTRY_REACHED)
+            || initial_marks.get(id).contains(Mark::ENTRY_REACHED)
             || has_mark(id, Mark::ADDRESS_HELD))
             && keeps_its_entry(survey, marks, id)
     };

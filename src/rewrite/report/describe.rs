@@ -1,4 +1,4 @@
-//! Fills in the report.
+//! Fills in the report from the plan and the linked code.
 
 use std::ops::Range;
 
@@ -22,13 +22,13 @@ impl Tally {
 }
 
 impl Report {
+    /// A report with each function's fate, and the totals. `bodies` are by function.
     pub(crate) fn describe(
         input: &Input,
         plan: &Plan,
         heat: Option<&Heat>,
         code: &Code,
         bodies: &[NewBody],
-
         config: &Config,
     ) -> Self {
         let mut report = Self {

@@ -1,4 +1,5 @@
-//! Where the profiled run's instructions lie in the input, and where they lie in the output.
+//! The data for the HTML report's heat map: how many of the profiled run's instructions lie in each
+//! cache line of the input, and how many would lie in each cache line of the output.
 
 use std::ops::Range;
 
@@ -19,7 +20,7 @@ const LEAST_GAP: u64 = 64 << 10;
 
 /// A stretch of the address space that holds code.
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Region {
+pub(crate) struct CodeRegion {
     name: &'static str,
     start: u64,
     end: u64,
@@ -27,22 +28,24 @@ pub(crate) struct Region {
 
 /// A cache line that ran.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Line {
-    /// Its address, in lines.
+pub(crate) struct CacheLineHeat {
+    /// Its address divided by the size of a line.
     pub(crate) number: u64,
+    /// The instructions executed in it. A block's are shared among its lines by their bytes.
     pub(crate) instructions: f64,
     /// The index of the function that executed the most in it.
     pub(crate) function: u32,
 }
 
-/// One file.
+/// The picture of one file: the input, or the output.
 #[derive(Clone, Debug)]
 pub(crate) struct Side {
-    pub(crate) regions: Vec<Region>,
+    pub(crate) regions: Vec<CodeRegion>,
     /// By address.
-    pub(crate) lines: Vec<Line>,
+    pub(crate) lines: Vec<CacheLineHeat>,
 }
 
+/// Where the executed instructions lie, before and after the rewrite.
 #[derive(Clone, Debug)]
 pub(crate) struct HeatMap {
     /// The input, and the output.
@@ -56,7 +59,7 @@ pub(crate) struct HeatMap {
 }
 
 impl HeatMap {
-    /// `map` must be whole.
+    /// `map` must hold every copied run, and not only the entry points.
     pub(crate) fn draw(
         survey: &Survey,
         plan: &Plan,
@@ -107,13 +110,17 @@ impl HeatMap {
 }
 
 /// Shares out the instructions of a block evenly over the bytes of its `places`.
-fn spread(places: Vec<Range<u64>>, instructions: u64, function: u32) -> impl Iterator<Item = Line> {
+fn spread(
+    places: Vec<Range<u64>>,
+    instructions: u64,
+    function: u32,
+) -> impl Iterator<Item = CacheLineHeat> {
     let size: u64 = places.iter().map(|place| place.end - place.start).sum();
     let places = places.into_iter().filter(|place| !place.is_empty());
     places.flat_map(move |Range { start, end }| {
         (start / LINE_SIZE..end.div_ceil(LINE_SIZE)).map(move |number| {
             let bytes = end.min((number + 1) * LINE_SIZE) - start.max(number * LINE_SIZE);
-            Line {
+            CacheLineHeat {
                 number,
                 instructions: instructions as f64 * bytes as f64 / size as f64,
                 function,
@@ -122,12 +129,13 @@ fn spread(places: Vec<Range<u64>>, instructions: u64, function: u32) -> impl Ite
     })
 }
 
-fn sum_lines(mut shares: Vec<Line>) -> Vec<Line> {
+/// Merges the shares that fall in the same line.
+fn sum_lines(mut shares: Vec<CacheLineHeat>) -> Vec<CacheLineHeat> {
     shares.par_sort_by_key(|share| share.number);
     let lines = shares.chunk_by(|a, b| a.number == b.number);
-    let sum = |shares: &[Line]| {
+    let sum = |shares: &[CacheLineHeat]| {
         let hottest = (shares.iter()).max_by(|a, b| a.instructions.total_cmp(&b.instructions));
-        hottest.map(|&hottest| Line {
+        hottest.map(|&hottest| CacheLineHeat {
             instructions: shares.iter().map(|share| share.instructions).sum(),
             ..hottest
         })
@@ -135,9 +143,10 @@ fn sum_lines(mut shares: Vec<Line>) -> Vec<Line> {
     lines.filter_map(sum).collect()
 }
 
-fn old_regions(sections: &[Range<u64>], name: &'static str) -> Vec<Region> {
+/// The input's sections of code, with those that lie close together joined into one region.
+fn old_regions(sections: &[Range<u64>], name: &'static str) -> Vec<CodeRegion> {
     let neighbours = sections.chunk_by(|a, b| b.start.saturating_sub(a.end) < LEAST_GAP);
-    let region = |sections: &[Range<u64>]| Region {
+    let region = |sections: &[Range<u64>]| CodeRegion {
         name,
         start: sections[0].start,
         end: sections[sections.len() - 1].end,
@@ -146,14 +155,14 @@ fn old_regions(sections: &[Range<u64>], name: &'static str) -> Vec<Region> {
 }
 
 /// The hot or the cold fragments that lie past the input's code, and not in room that it left.
-fn new_region(code: &Code, graph: &LinkGraph, old_end: u64, is_cold: bool) -> Option<Region> {
+fn new_region(code: &Code, graph: &LinkGraph, old_end: u64, is_cold: bool) -> Option<CodeRegion> {
     let all = code
         .ranges(graph)
         .filter(|(it, _)| (it.temperature == Temperature::Cold) == is_cold)
         .map(|(_, range)| range)
         .filter(|range| range.start >= old_end)
         .reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))?;
-    Some(Region {
+    Some(CodeRegion {
         name: if is_cold {
             "New cold code"
         } else {

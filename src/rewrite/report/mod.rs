@@ -1,4 +1,7 @@
 //! What a rewrite did. The JSON report is this module's types, serialised.
+//!
+//! `describe` fills them in, and `heat_map` works out the data for the picture in the HTML report,
+//! which `commands::report` draws.
 
 mod describe;
 mod heat_map;
@@ -31,9 +34,9 @@ pub struct Report {
     pub unidentified_bytes: u64,
     /// Bytes of hot code: what `.text` holds, unless the old code is reused.
     pub hot_bytes: u64,
-    /// Bytes of warm code, likewise of `.text.warm`.
+    /// Bytes of warm code: what `.text.warm` holds, unless the old code is reused.
     pub warm_bytes: u64,
-    /// Bytes of cold code, likewise of `.text.cold`.
+    /// Bytes of cold code: what `.text.cold` holds, unless the old code is reused.
     pub cold_bytes: u64,
     /// Bytes of new code that lie where old code was.
     pub reused_bytes: u64,
@@ -49,6 +52,7 @@ pub struct Report {
     pub phases: Vec<PhaseTime>,
     /// Each function, by input address.
     pub functions: Vec<FunctionReport>,
+    /// Set if an HTML report was asked for, and there is a profile.
     #[serde(skip)]
     pub(crate) heat_map: Option<HeatMap>,
 }

@@ -1,5 +1,14 @@
 //! The run-time side of instrumentation: the counters, and a routine that maps a file over them.
-//! Nothing runs at exit, and the file describes itself, so reading it needs no binary.
+//!
+//! ```text
+//! counter file      | header | description | target table | counters |
+//! instrumented ELF    `.relace.description`  `-- zeroed whole pages --'
+//! ```
+//!
+//! The counting code increments plain variables. At start-up, the routine maps the second half of
+//! the file over them. The first half is a copy of a read-only section that says what each counter
+//! means, so reading a profile needs no binary. The *target table* is the hash table in which the
+//! *recorder* routine counts the targets of indirect calls.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -10,7 +19,7 @@ use relace_linker::{
 };
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Hook;
+use super::StartUpHook;
 use crate::binary::{Elf, Input};
 use crate::formats::counter_file::{self, FunctionRecord, chunk, encode_chunk, header};
 use crate::ir::FunctionId;
@@ -18,36 +27,41 @@ use crate::isa::{CounterFile, Isa, Recorder};
 use crate::rewrite::config::Instrumentation;
 use crate::rewrite::emit::{Code, RoutineUnwind};
 use crate::rewrite::plan::Plan;
-use crate::rewrite::transform::instrument::Counters;
+use crate::rewrite::transform::instrument::CounterLayout;
 
-const FEWEST_SLOTS: u32 = 4096;
-const SLOT_SIZE: u32 = 16;
+/// The target table has a slot for each indirect call, but at least this many.
+const FEWEST_TABLE_SLOTS: u32 = 4096;
+/// A slot is a key, made of a call site and a target, and a count.
+const TABLE_SLOT_SIZE: u32 = 16;
+/// The list of functions is compressed in parallel, in chunks of this many.
 const FUNCTIONS_PER_CHUNK: usize = 4096;
 
-const DESCRIPTION: &str = ".relace.description";
+const DESCRIPTION_SECTION: &str = ".relace.description";
 
 /// The size of the counter file that an instrumented file makes.
 pub(crate) fn counter_file_size(instrumented: &Elf) -> Option<u64> {
-    let start = instrumented.section(DESCRIPTION)?.address;
+    let start = instrumented.section(DESCRIPTION_SECTION)?.address;
     instrumented.read_u64(start + header::FILE_SIZE as u64)
 }
 
 /// The counters and the recorder of indirect calls, in the graph.
-pub(super) struct Runtime {
+pub(super) struct CounterRuntime {
     pub(super) recorder: RoutineUnwind,
+    /// The counter file's header in the description section, which is defined after the first link.
     header: SymbolId,
+    /// The size of the target table, in bytes.
     table_size: u32,
-    /// Of the table and the counters, in whole pages.
+    /// The size of the table and the counters together, rounded up to whole pages.
     size: u64,
 }
 
-impl Runtime {
+impl CounterRuntime {
     /// Adds the routines and the counters after the code. Also returns the start-up routine.
     pub(super) fn add(
         isa: &Isa,
-        counters: &Counters,
+        counters: &CounterLayout,
         options: &Instrumentation,
-        hook: &Hook,
+        hook: &StartUpHook,
         plan: &Plan,
         code: &Code,
         graph: &mut LinkGraph,
@@ -56,12 +70,17 @@ impl Runtime {
         let slots = counters
             .tasks
             .iter()
-            .map(|task| task.sites)
+            .map(|task| task.recorded_sites)
             .sum::<u32>()
             .next_power_of_two()
-            .max(FEWEST_SLOTS);
-        let (table, size) =
-            add_counters(isa, counters, slots * SLOT_SIZE, sections.counters, graph);
+            .max(FEWEST_TABLE_SLOTS);
+        let (table, size) = add_counters(
+            isa,
+            counters,
+            slots * TABLE_SLOT_SIZE,
+            sections.counters,
+            graph,
+        );
         let header = graph.add_symbols(1);
 
         let mut batch = Batch::default();
@@ -91,21 +110,22 @@ impl Runtime {
         let runtime = Self {
             recorder: RoutineUnwind {
                 block: appended.block(recorder),
-
                 program,
             },
             header,
-            table_size: slots * SLOT_SIZE,
+            table_size: slots * TABLE_SLOT_SIZE,
             size,
         };
         Ok((runtime, appended.block(start_up)))
     }
 
-    /// Adds the start of the counter file: the header, and what each counter means.
+    /// Adds the section that becomes the start of the counter file: the header, and what each
+    /// counter means. It needs the address map, because the recorder sees the output addresses of
+    /// the functions that are called.
     pub(super) fn add_description(
         &self,
         input: &Input,
-        counters: &Counters,
+        counters: &CounterLayout,
         plan: &Plan,
         map: &AddressMap,
         graph: &mut LinkGraph,
@@ -139,17 +159,19 @@ impl Runtime {
                 .iter()
                 .chain(counters.tasks.iter().map(|task| &task.chunk))
         };
+        // The hash lets a process tell whether an existing counter file is for this very binary.
         let mut identity = Xxh3::new();
         chunks().for_each(|chunk| identity.update(chunk));
         let end = header::SIZE as u64 + chunks().map(|chunk| chunk.len() as u64).sum::<u64>();
         let table = end.next_multiple_of(input.isa.page_size);
 
-        let section = graph.add_section(Section::new(DESCRIPTION, Protection::Read));
+        let section = graph.add_section(Section::new(DESCRIPTION_SECTION, Protection::Read));
         let mut batch = Batch::default();
         let block = batch.start_block(section, 8);
         batch.extend(&counter_file::MAGIC);
         batch.extend(&counter_file::VERSION.to_le_bytes());
         batch.extend(&identity.digest128().to_le_bytes());
+        // In the order of `counter_file::header`.
         for field in [end, table, self.table_size.into(), table + self.size] {
             batch.extend(&field.to_le_bytes());
         }
@@ -162,10 +184,11 @@ impl Runtime {
     }
 }
 
-/// The counters own whole pages. Returns the table's block, which is first, and their size.
+/// Adds the target table and then each task's counters, padded to whole pages so that a file can be
+/// mapped over them. Returns the table's block and the size of it all.
 fn add_counters(
     isa: &Isa,
-    counters: &Counters,
+    counters: &CounterLayout,
     table_size: u32,
     section: SectionId,
     graph: &mut LinkGraph,
@@ -175,8 +198,8 @@ fn add_counters(
     let table = batch.zero_block(section, isa.page_size as u32, table_size);
     let mut size = u64::from(table_size);
     for task in tasks {
-        batch.zero_block(section, 8, 8 * task.counters);
-        size += 8 * u64::from(task.counters);
+        batch.zero_block(section, 8, 8 * task.counter_count);
+        size += 8 * u64::from(task.counter_count);
     }
     batch.zero_block(section, 8, (size.wrapping_neg() % isa.page_size) as u32);
     let appended = graph.append(batch);

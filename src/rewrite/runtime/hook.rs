@@ -1,4 +1,8 @@
 //! Makes a start-up routine the first code of the file to run.
+//!
+//! In a program, the routine becomes the entry point. In a library it becomes `DT_INIT`, which the
+//! loader calls before the constructors. `.dynamic` cannot grow, so a library without that entry
+//! must give up another for it.
 
 use anyhow::{Context, Result, bail};
 use object::elf;
@@ -8,16 +12,19 @@ use crate::binary::{Elf, Input, notes};
 use crate::isa::Environment;
 use crate::rewrite::emit::Patch;
 
+/// Where a start-up routine is attached to the file.
 #[derive(Clone, Copy)]
-pub(super) struct Hook {
-    /// What ran first before.
+pub(super) struct StartUpHook {
+    /// The input address of the code that ran first before, at which the routine must go on.
     pub(super) original: Option<u64>,
+    /// Where the routine will find the environment variables.
     pub(super) environment: Environment,
-    /// The value of the `.dynamic` entry that becomes `DT_INIT`; `None` for the entry point.
-    slot: Option<u64>,
+    /// The address of the value field of the `.dynamic` entry that becomes `DT_INIT`. `None` in a
+    /// program.
+    init_value: Option<u64>,
 }
 
-impl Hook {
+impl StartUpHook {
     pub(super) fn find(input: &Input) -> Result<Self> {
         let file = &input.file;
         refuse_other_systems(file)?;
@@ -26,9 +33,10 @@ impl Hook {
             return Ok(Self {
                 original: Some(file.entry()),
                 environment: Environment::OnStack,
-                slot: None,
+                init_value: None,
             });
         }
+        // glibc passes the environment to `DT_INIT`, and other loaders may pass nothing.
         let mentions =
             |text: &[u8]| memchr::memmem::find(input.dynamic_symbols.strings, text).is_some();
         let is_for_glibc =
@@ -38,7 +46,7 @@ impl Hook {
         } else {
             Environment::Unavailable
         };
-        // The loader needs neither the count of relative relocations nor the size of a symbol.
+        // The loader works without `DT_RELACOUNT` and `DT_SYMENT`, so either can be given up.
         let spare = || {
             spare_entry(file).or_else(|| {
                 file.dynamic_entry(elf::DT_RELACOUNT)
@@ -47,34 +55,35 @@ impl Hook {
             })
         };
         let init = file.dynamic_entry(elf::DT_INIT);
-        let slot = init
+        let init_value = init
             .map(|it| it.0)
             .or_else(spare)
             .context("its .dynamic has no room for a start-up hook")?;
         Ok(Self {
             original: init.map(|it| it.1),
             environment,
-            slot: Some(slot),
+            init_value: Some(init_value),
         })
     }
 
     /// Points the hook at `routine`, in `entry` or in `patches`.
     pub(super) fn install(&self, routine: u64, entry: &mut u64, patches: &mut Vec<Patch>) {
-        let Some(slot) = self.slot else {
+        let Some(init_value) = self.init_value else {
             *entry = routine;
             return;
         };
-        patches.retain(|patch| patch.place != slot);
+        patches.retain(|patch| patch.place != init_value);
         patches.push(Patch::field(
-            slot - 8,
+            init_value - 8,
             EdgeKind::Pointer64,
             elf::DT_INIT.0 as u64,
         ));
-        patches.push(Patch::field(slot, EdgeKind::Pointer64, routine));
+        patches.push(Patch::field(init_value, EdgeKind::Pointer64, routine));
     }
 }
 
-/// The terminator, if another follows it.
+/// The address of the value field of `.dynamic`'s terminating `DT_NULL`, if a second one follows to
+/// take over.
 fn spare_entry(file: &Elf) -> Option<u64> {
     let section = file.section_of_kind(elf::SHT_DYNAMIC)?;
     let terminator = section.address + 16 * file.dynamic_entries().count() as u64;
@@ -82,7 +91,9 @@ fn spare_entry(file: &Elf) -> Option<u64> {
         .then_some(terminator + 8)
 }
 
+/// Fails if the file's OS ABI or one of its notes says that it is not for Linux.
 fn refuse_other_systems(file: &Elf) -> Result<()> {
+    // Each with its `EI_OSABI`. DragonFly has none, and is known only by its note.
     const SYSTEMS: [(u8, &str); 5] = [
         (2, "NetBSD"),
         (6, "Solaris"),

@@ -1,4 +1,5 @@
-//! `-hot-text`: the program moves its hot code onto huge pages by itself, and is told where that is.
+//! `-hot-text`: the program moves its hot code onto huge pages by itself, and is told where that
+//! is.
 
 use anyhow::{Result, ensure};
 use relace_linker::{EdgeKind, LinkGraph};
@@ -16,7 +17,8 @@ use crate::rewrite::warning::Warning;
 pub(crate) struct HotText(Vec<BoundUse>);
 
 impl HotText {
-    /// Pins the functions that hold a use in `selection`, so that each use has one place.
+    /// Finds the uses, and pins the functions that contain one. Such a function then has no copy,
+    /// so patching the use at its input address is enough.
     pub(crate) fn find(
         survey: &Survey,
         config: &Config,
@@ -45,7 +47,7 @@ impl HotText {
 
     /// Gives each use its value, once the code is linked. If no code is hot, they keep theirs.
     pub(crate) fn patches(&self, isa: &Isa, code: &Code, graph: &LinkGraph) -> Vec<Patch> {
-        let ranges = code.sections.in_order().into_iter();
+        let ranges = code.sections.hot_and_warm().into_iter();
         let ranges = ranges.filter_map(|it| graph.section_range(it).filter(|it| !it.is_empty()));
         let Some(hot) = ranges.reduce(|first, last| first.start..last.end) else {
             return Vec::new();
@@ -59,6 +61,8 @@ impl HotText {
                 BoundField::Absolute32 => set(0, EdgeKind::Pointer32Signed, value),
                 BoundField::Absolute64 => set(0, EdgeKind::Pointer64, value),
                 BoundField::Relative => set(0, EdgeKind::Delta32, value),
+                // The dynamic relocation becomes a relative one: this sets its `r_info` and
+                // `r_addend`.
                 BoundField::Relocation => {
                     set(8, EdgeKind::Pointer64, isa.relocations.relative.0.into());
                     set(16, EdgeKind::Pointer64, value);

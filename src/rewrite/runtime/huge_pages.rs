@@ -1,9 +1,14 @@
-//! `-hugify`: the hot code owns whole huge pages, and a start-up routine asks Linux to use them.
+//! `-hugify`: a start-up routine moves the hot code onto huge pages, which saves misses in the
+//! instruction TLB.
+//!
+//! The routine works on whole huge pages. So the hot code starts on such a boundary, and the
+//! executable segment must reach to the end of its last one. Cold code fills that room as far as it
+//! can, and traps fill the rest.
 
 use anyhow::Result;
 use relace_linker::{Batch, BlockId, LinkGraph};
 
-use super::Hook;
+use super::StartUpHook;
 use crate::binary::Input;
 use crate::isa::Isa;
 use crate::rewrite::emit::Code;
@@ -16,12 +21,12 @@ pub(super) fn add(
     plan: &Plan,
     code: &Code,
     graph: &mut LinkGraph,
-) -> Result<Option<(Hook, BlockId)>> {
+) -> Result<Option<(StartUpHook, BlockId)>> {
     let isa = input.isa;
     let Some((first, size)) = pad(isa, code, graph) else {
         return Ok(None);
     };
-    let hook = Hook::find(input)?;
+    let hook = StartUpHook::find(input)?;
     let mut batch = Batch::default();
     let routine = batch.start_block(code.sections.injected, 16);
     let continues_at = hook
@@ -38,25 +43,26 @@ pub(super) fn pad(isa: &Isa, code: &Code, graph: &mut LinkGraph) -> Option<(Bloc
     let sections = code.sections;
     let hot = || {
         sections
-            .in_order()
+            .hot_and_warm()
             .into_iter()
             .flat_map(|it| graph.section_blocks(it))
     };
     let first = *hot().next()?;
-    // Relaxation is still to come: so only bounds on the sizes are known.
+    // Relaxation is still to come, so only bounds are known. The pages must cover the most that the
+    // hot code can take, and the filler must make up for the least that all code can take.
     let size_of = |block| u64::from(graph.block_size(block));
-    let most = hot().fold(0, |end, &it| {
+    let most_hot = hot().fold(0, |end, &it| {
         end + graph.block_padding(it, end) + size_of(it)
     });
     let all = hot().chain(graph.section_blocks(sections.cold));
-    let least: u64 = (all.map(|&it| u64::from(graph.least_block_size(it)))).sum();
-    let size = most.next_multiple_of(isa.huge_page_size);
+    let least_in_all: u64 = (all.map(|&it| u64::from(graph.least_block_size(it)))).sum();
+    let size = most_hot.next_multiple_of(isa.huge_page_size);
 
     let mut batch = Batch::default();
     batch.start_block(sections.injected, 1);
     batch.extend(
         &isa.trap
-            .repeat((size.saturating_sub(least) as usize).div_ceil(isa.trap.len())),
+            .repeat((size.saturating_sub(least_in_all) as usize).div_ceil(isa.trap.len())),
     );
     graph.append(batch);
     Some((first, size))

@@ -1,4 +1,21 @@
-//! Code that runs before the program's own: the routines for counters and for huge pages.
+//! The code and data that an output gains in order to do something at run time.
+//!
+//! An output has at most one *start-up routine*, which runs before any of the file's own code and
+//! then goes on to it:
+//!
+//! - In an instrumented file, it maps the counter file over the counters (`counters`). Increments
+//!   then go straight to the file, so the profile survives a crash or a kill, and nothing has to
+//!   run at exit.
+//! - With `-hugify`, it moves the hot code onto huge pages (`huge_pages`).
+//!
+//! `hook` makes the routine run first, as the entry point of a program or the `DT_INIT` of a
+//! library. With `-hot-text` there is no routine: the program moves its code by itself, and
+//! `hot_text` tells it where that is.
+//!
+//! The routines may run before the C library is set up, so they make their own system calls. Their
+//! instructions come from [`Isa::routines`](crate::isa::Isa::routines). This folder decides their
+//! settings, and adds them and their data to the link graph: the code before the first link, and
+//! what needs final addresses after it.
 
 mod counters;
 mod hook;
@@ -8,9 +25,9 @@ mod huge_pages;
 use anyhow::Result;
 use relace_linker::{AddressMap, BlockId, LinkGraph};
 
-use self::counters::Runtime;
+use self::counters::CounterRuntime;
 pub(crate) use self::counters::counter_file_size;
-use self::hook::Hook;
+use self::hook::StartUpHook;
 pub(crate) use self::hot_text::HotText;
 use crate::binary::Input;
 use crate::isa::Environment;
@@ -20,13 +37,14 @@ use crate::rewrite::plan::Plan;
 use crate::rewrite::warning::Warning;
 
 /// The one start-up routine of an output, in the graph.
-pub(crate) struct StartUp {
-    hook: Hook,
+pub(crate) struct StartUpRoutine {
+    hook: StartUpHook,
     routine: BlockId,
-    runtime: Option<Runtime>,
+    /// Set if the routine is the one for counters.
+    runtime: Option<CounterRuntime>,
 }
 
-impl StartUp {
+impl StartUpRoutine {
     /// Adds the routine that the configuration needs, if any. The code must have its final order.
     pub(crate) fn add(
         input: &Input,
@@ -36,9 +54,9 @@ impl StartUp {
         graph: &mut LinkGraph,
     ) -> Result<Option<Self>> {
         if let Some((counters, settings)) = code.counters.as_ref().zip(config.instrumentation) {
-            let hook = Hook::find(input)?;
+            let hook = StartUpHook::find(input)?;
             let (runtime, routine) =
-                Runtime::add(input.isa, counters, settings, &hook, plan, code, graph)?;
+                CounterRuntime::add(input.isa, counters, settings, &hook, plan, code, graph)?;
             return Ok(Some(Self {
                 hook,
                 routine,
@@ -73,11 +91,14 @@ impl StartUp {
         }
     }
 
-    pub(crate) fn frame(&self) -> Option<&RoutineUnwind> {
+    /// The unwind program of the recorder of indirect calls, which runs in the middle of the
+    /// program.
+    pub(crate) fn unwind(&self) -> Option<&RoutineUnwind> {
         Some(&self.runtime.as_ref()?.recorder)
     }
 
-    /// Makes the routine run first, through `entry` or `patches`.
+    /// Makes the routine run first, by changing the file's `entry` point or adding `patches` to
+    /// `.dynamic`.
     pub(crate) fn install(
         &self,
         graph: &LinkGraph,
@@ -88,6 +109,7 @@ impl StartUp {
         Ok(())
     }
 
+    /// Warns if the routine cannot read the environment variable that names the counter file.
     pub(crate) fn warning(&self) -> Option<Warning> {
         (self.runtime.is_some() && self.hook.environment == Environment::Unavailable)
             .then_some(Warning::CounterVariableIgnored)

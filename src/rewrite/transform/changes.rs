@@ -1,4 +1,4 @@
-//! Counts what the passes change.
+//! Counts what the passes change, for the report.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ impl PassChanges {
         }
     }
 
-    /// Those passes that made any.
+    /// The counts of the passes that changed anything.
     pub(crate) fn by_pass(&self) -> BTreeMap<Pass, u64> {
         let counts = Pass::ALL.iter().map(|&pass| (pass, self.0[pass as usize]));
         counts.filter(|&(_, count)| count > 0).collect()

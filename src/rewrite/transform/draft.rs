@@ -1,4 +1,10 @@
-//! A body under change, with counts that follow each edit.
+//! The unit that the passes work on, and the edits that they can make to it.
+//!
+//! Input bytes are never edited. A basic block is a range of them, and an *insertion* puts a
+//! snippet of our own code before one of its instructions or in that instruction's place. Blocks
+//! are only ever added, so their indices stay valid, and a block is deleted by clearing its `LIVE`
+//! role. The edits here keep the profile's counts in step, because the layout that follows depends
+//! on them.
 
 use std::ops::Range;
 
@@ -9,32 +15,43 @@ use crate::ir::{Block, Body, Destination, Exit, FunctionId, Insertion, Roles, Si
 use crate::isa::Isa;
 use crate::profile::Counts;
 
+/// The basic blocks of a unit while passes change them. A unit is a function with the `.cold` parts
+/// that share its frame.
 pub(crate) struct Draft<'a> {
     pub(crate) isa: &'static Isa,
+    /// Holds all that belongs to the unit, and is reset once the unit is emitted.
     pub(crate) arena: &'a Bump,
     pub(crate) body: Body<'a>,
+    /// `None` without a profile.
     pub(crate) counts: Option<Counts<'a>>,
+    /// The unit's jump tables and inner entries, if the analysis found any.
     pub(crate) findings: Option<&'a Findings>,
-    /// Each with the block that holds it.
+    /// The added code that debuggers must be told of, each after the index of the block that holds
+    /// it.
     pub(crate) stand_ins: Vec<(u32, StandIn)>,
 }
 
-/// Code that a pass added, and at which a debugger must be able to stop.
+/// Code that a pass added for a call or jump of the input: an inlined copy, or the test of a
+/// promoted call or jump. A debugger must be able to stop there.
 #[derive(Clone)]
 pub(crate) struct StandIn {
-    /// The address of the call or jump whose work it does.
+    /// The input address of that call or jump.
     pub(crate) input: u64,
     pub(crate) purpose: Purpose,
 }
 
+/// What a [`StandIn`] does.
 #[derive(Clone)]
 pub(crate) enum Purpose {
-    /// It tests for the usual target. It follows the block's own bytes.
+    /// It compares the target of an indirect call or jump with the usual one. It follows the copied
+    /// bytes of its block.
     Guard,
     /// It is a copy of a block of `callee`.
     Inlined {
         callee: FunctionId,
+        /// The input addresses of the callee's code that it copies.
         source: Range<u64>,
+        /// Whether that is the callee's first block.
         is_entry: bool,
     },
 }
@@ -65,8 +82,8 @@ impl<'a> Draft<'a> {
         &mut self.body.blocks[index as usize]
     }
 
-    /// The indices of the blocks that are live now.
-    pub(super) fn live(&self) -> &'a [u32] {
+    /// The indices of the blocks that are live now. Blocks may be added while the list is walked.
+    pub(super) fn live_blocks(&self) -> &'a [u32] {
         let live = self.body.live_blocks().map(|(index, _)| index);
         bumpalo::collections::Vec::from_iter_in(live, self.arena).into_bump_slice()
     }
@@ -85,6 +102,8 @@ impl<'a> Draft<'a> {
             .map_or([0; 2], |it| it.exits[index as usize])
     }
 
+    /// Sets how often a block ran, and how often it left by `taken` and by `next`, if there is a
+    /// profile.
     pub(super) fn set_counts(&mut self, index: u32, count: u64, exits: [u64; 2]) {
         if let Some(counts) = &mut self.counts {
             (counts.blocks[index as usize], counts.exits[index as usize]) = (count, exits);
@@ -92,17 +111,19 @@ impl<'a> Draft<'a> {
     }
 
     /// Whether a block ran, or there is no profile to say that it did not.
-    pub(super) fn may_matter(&self, index: u32) -> bool {
+    pub(super) fn may_have_run(&self, index: u32) -> bool {
         self.counts.is_none() || self.count(index) > 0
     }
 
-    /// The input address of one of a block's sites, and the address that it names.
-    pub(super) fn locate(&self, index: u32, site: &Site) -> (u64, u64) {
+    /// For a *site* of a block, which is an instruction that transfers control or holds an address:
+    /// the input address of the instruction, and then the address that it refers to.
+    pub(super) fn site_addresses(&self, index: u32, site: &Site) -> (u64, u64) {
         let start = self.body.part_of(&self.block(index)).code.address;
         (start + u64::from(site.offset), site.target(start))
     }
 
-    /// Whether the instruction at `address` will name a copy of a table.
+    /// Whether the instruction at `address` will be pointed at a copy of a jump table. Passes must
+    /// leave such an instruction as it is.
     pub(super) fn is_redirected(&self, address: u64) -> bool {
         let redirects = self.findings.map_or(&[][..], |it| &it.redirects);
         redirects
@@ -110,8 +131,8 @@ impl<'a> Draft<'a> {
             .is_ok()
     }
 
-    /// The size of each block without its closing branches.
-    pub(super) fn sizes(&self) -> &'a [u32] {
+    /// The size of each block with its insertions, but without its closing branches.
+    pub(super) fn block_sizes(&self) -> &'a [u32] {
         let sizes = (self.arena).alloc_slice_fill_iter(self.body.blocks.iter().map(|it| it.size));
         for insertion in &self.body.insertions {
             let size = &mut sizes[insertion.block as usize];
@@ -120,8 +141,9 @@ impl<'a> Draft<'a> {
         sizes
     }
 
-    /// Adds a block that is not reached by its address.
-    pub(super) fn add(&mut self, block: Block, count: u64, exits: [u64; 2]) -> u32 {
+    /// Adds a live block with these counts, and returns its index. It is never an entry point, even
+    /// if it is a copy of one.
+    pub(super) fn add_block(&mut self, block: Block, count: u64, exits: [u64; 2]) -> u32 {
         self.body.blocks.push(Block {
             roles: Roles::LIVE,
             ..block
@@ -133,9 +155,9 @@ impl<'a> Draft<'a> {
         self.body.blocks.len() as u32 - 1
     }
 
-    /// Adds a block of our own code, which stands for the instruction that `before` was cut at.
-    /// It jumps to `to`.
-    pub(super) fn add_stand_in(
+    /// Adds a block that runs `snippet` and then jumps to `to`. It stands for the instruction at
+    /// which the block `before` was split, and unwinds as that instruction does.
+    pub(super) fn add_snippet_block(
         &mut self,
         before: u32,
         snippet: Snippet<'a>,
@@ -152,25 +174,26 @@ impl<'a> Draft<'a> {
             exit: Exit::Jump,
             ..before
         };
-        let index = self.add(block, count, [count, 0]);
+        let index = self.add_block(block, count, [count, 0]);
         self.replace(index, block.address, 0, snippet);
         index
     }
 
-    /// Ends a block at the instruction at `address`, and returns the new one that it runs into.
-    /// No code may have been inserted from there on.
-    pub(super) fn cut(&mut self, index: u32, address: u64) -> u32 {
+    /// Splits a block before the instruction at `address`. Returns the new block with the rest,
+    /// into which the old one now falls through. Insertions are not moved, so there must be none
+    /// from `address` on.
+    pub(super) fn split_block(&mut self, index: u32, address: u64) -> u32 {
         let (whole, count) = (self.block(index), self.count(index));
         let sites = self.body.sites(&whole);
-        let site =
-            whole.sites[0] + sites.partition_point(|it| self.locate(index, it).0 < address) as u32;
+        let site = whole.sites[0]
+            + sites.partition_point(|it| self.site_addresses(index, it).0 < address) as u32;
         let rest = Block {
             address,
             size: (whole.end() - address) as u32,
             sites: [site, whole.sites[1]],
             ..whole
         };
-        let rest = self.add(rest, count, self.exits(index));
+        let rest = self.add_block(rest, count, self.exits(index));
         *self.block_mut(index) = Block {
             size: (address - whole.address) as u32,
             sites: [whole.sites[0], site],
@@ -191,7 +214,7 @@ impl<'a> Draft<'a> {
         rest
     }
 
-    /// Puts `snippet` in the place of `length` bytes of a block.
+    /// Puts `snippet` in the place of the `length` bytes at `address` in a block.
     pub(super) fn replace(&mut self, block: u32, address: u64, length: u8, snippet: Snippet<'a>) {
         self.body.insertions.push(Insertion {
             block,
@@ -201,7 +224,8 @@ impl<'a> Draft<'a> {
         });
     }
 
-    /// Ends a block with the test for the usual target of the call or jump that it was cut at.
+    /// Appends `guard`, the test for the usual target of the indirect call or jump at which `block`
+    /// was split.
     pub(super) fn append_guard(&mut self, block: u32, guard: Snippet<'a>) {
         self.append(block, guard);
         let (input, purpose) = (self.block(block).end(), Purpose::Guard);
@@ -220,8 +244,8 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// `count * part / whole`.
-pub(super) fn share(count: u64, part: u64, whole: u64) -> u64 {
+/// `count * part / whole`, without overflow. A `whole` of zero counts as one.
+pub(super) fn scale_count(count: u64, part: u64, whole: u64) -> u64 {
     let scaled = u128::from(count) * u128::from(part) / u128::from(whole.max(1));
     scaled.try_into().unwrap_or(u64::MAX)
 }

@@ -1,4 +1,5 @@
-//! Lets an experiment order the blocks of a function.
+//! Lets a user's [`Experiment`](crate::rewrite::experiment::Experiment) order the blocks of a
+//! function.
 
 use hashbrown::HashMap;
 
@@ -8,7 +9,8 @@ use crate::profile::Counts;
 use crate::rewrite::config::Config;
 use crate::rewrite::experiment::BasicBlock;
 
-/// `order` holds the live blocks of one part of `body`, with its entry first.
+/// `order` holds the live blocks of one function of `body`, with its entry first. The entry stays
+/// first, wherever the experiment puts it.
 pub(super) fn order_blocks(
     input: &Input,
     body: &Body,
@@ -43,7 +45,7 @@ pub(super) fn order_blocks(
     let name = input.name(body.part_of(&body.blocks[entry as usize]).id);
     experiment.order_blocks(&String::from_utf8_lossy(&name), &mut blocks);
     let others = blocks.iter().map(BasicBlock::id).filter(|&id| id != entry);
-    for (slot, id) in order[1..].iter_mut().zip(others) {
-        *slot = id;
+    for (block, id) in order[1..].iter_mut().zip(others) {
+        *block = id;
     }
 }

@@ -1,66 +1,57 @@
-//! The optimisations, and the order in which they run on a unit.
+//! Changes the code of one unit before it is emitted: either optimises it, or adds counters to it.
+//!
+//! A *unit* is a function with the `.cold` parts that share its frame. It arrives as a [`Draft`]:
+//! basic blocks with their profile counts. A block is a range of input bytes and a way out, and no
+//! instruction is stored decoded. So a pass can split blocks, add blocks, change where they lead,
+//! and insert a *snippet* of our own code before an instruction or in its place. The result is the
+//! changed draft and a [`FragmentLayout`] for each piece that is to be emitted contiguously.
+//!
+//! [`Optimiser::optimise`] is the list of passes. Units are transformed in parallel, so a pass may
+//! read the survey, the plan and the profile, but changes only its own draft. Every pass must keep
+//! two things true. Each block of the input starts with the same registers, live flags and stack as
+//! before, because execution may cross from the new body to the old one there. And each inserted
+//! byte names the input address that it stands for, as its unwind row and exception handler are
+//! taken from that address.
+//!
+//! - `draft` has the edits, which keep the counts in step, and `passes/` a file for each pass.
+//! - `ordering/` has the algorithms that order blocks and functions, on plain graphs.
+//! - `instrument/` adds counters, and runs in place of all passes.
+//! - `experiment` lets a user's code order the blocks.
+//! - `changes` and `statistics` count what was done, for the report.
+//!
+//! # Adding a pass
+//!
+//! 1. Add a variant to [`Pass`] in `config/pass.rs`, with its entries in `Pass::ALL` and
+//!    `Pass::name`. That gives it `--pass=NAME`, and a count in the report.
+//! 2. Write it in a file of `passes/`, as a function that edits a draft and returns how many
+//!    changes it made, and export it from `passes/mod.rs`.
+//! 3. Add a line to [`Optimiser::optimise`].
+//! 4. Only if it should run by default, or is unsafe in some programs, say so in `plan/passes.rs`.
+//!
+//! A pass that writes new instructions gets them from `isa`, and `verify` must learn to accept
+//! them.
 
 mod changes;
 mod draft;
 mod experiment;
+mod fragment_layout;
 pub(crate) mod instrument;
 pub(crate) mod ordering;
-pub(crate) mod passes;
+mod passes;
 mod statistics;
-
-use std::ops::Range;
 
 use bumpalo::collections::Vec as ArenaVec;
 
 pub(crate) use self::changes::PassChanges;
 pub(crate) use self::draft::{Draft, Purpose, StandIn};
-pub(crate) use self::passes::align::{CACHE_LINE, alignment};
-use self::passes::bypass_plt::{self, Detours};
-use self::passes::inline::{Inliner, Visibility};
-pub(crate) use self::passes::order_functions::order_functions;
-use self::passes::thread_jumps::{Jumps, thread_jumps};
-use self::passes::{
-    align_loops, duplicate_tails, invert_loops, order_blocks, peepholes, promote_calls,
-    promote_jumps, remove_nops, shorten, spare_branches, split,
-};
+pub(crate) use self::fragment_layout::{FragmentLayout, Temperature};
+pub(crate) use self::passes::{CACHE_LINE, fragment_alignment, order_functions};
+use self::passes::{Inliner, InliningLimits, PltBypass, ThreadedJumps};
 pub use self::statistics::DynamicStatistics;
 use crate::analysis::Survey;
 use crate::profile::Heat;
 use crate::rewrite::config::{Config, Pass};
 use crate::rewrite::plan::Plan;
-
-/// Blocks of one part that are emitted together, in order.
-#[derive(Clone, Copy)]
-pub(crate) struct FragmentLayout<'a> {
-    pub(crate) part: u32,
-    /// Its position among the pieces of its part. The first holds the entry.
-    pub(crate) ordinal: u32,
-    pub(crate) temperature: Temperature,
-    pub(crate) blocks: &'a [u32],
-    /// Positions in `blocks` that should touch as few cache lines as they can.
-    pub(crate) loops: &'a [Range<usize>],
-    /// Whether a block that needs a branch and a jump takes the jump more often.
-    pub(crate) spares_branches: bool,
-}
-
-impl FragmentLayout<'_> {
-    /// Whether the branch goes to `next` and the jump to `taken`, if a block with these counts needs both.
-    pub(crate) fn branches_to_next(&self, [taken, next]: [u64; 2]) -> bool {
-        if self.spares_branches {
-            next < taken
-        } else {
-            next > taken
-        }
-    }
-}
-
-/// Which section a piece goes to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Temperature {
-    Hot,
-    Warm,
-    Cold,
-}
 
 /// The passes of one rewrite, with what they know of the whole program.
 pub(crate) struct Optimiser<'a> {
@@ -68,8 +59,9 @@ pub(crate) struct Optimiser<'a> {
     plan: &'a Plan<'a>,
     heat: Option<&'a Heat>,
     config: &'a Config<'a>,
-    detours: Option<Detours<'a>>,
-    visibility: Visibility,
+    /// Set if [`Pass::BypassPlt`] runs. Inlining and call promotion take it into account.
+    plt_bypass: Option<PltBypass<'a>>,
+    inlining_limits: InliningLimits,
 }
 
 impl<'a> Optimiser<'a> {
@@ -79,104 +71,75 @@ impl<'a> Optimiser<'a> {
         heat: Option<&'a Heat>,
         config: &'a Config<'a>,
     ) -> Self {
+        let (input, passes) = (survey.input, plan.passes);
         Self {
             survey,
             plan,
             heat,
             config,
-            visibility: match plan.passes.runs(Pass::Inline) {
-                true => Visibility::of(survey.input, plan.passes.was_asked_for(Pass::Inline)),
-                false => Visibility::default(),
+            plt_bypass: passes.runs(Pass::BypassPlt).then(|| PltBypass::find(input)),
+            inlining_limits: match passes.runs(Pass::Inline) {
+                true => InliningLimits::of(input, passes.was_asked_for(Pass::Inline)),
+                false => InliningLimits::default(),
             },
-            detours: plan
-                .passes
-                .runs(Pass::BypassPlt)
-                .then(|| Detours::find(survey.input)),
         }
     }
 
-    /// Changes the control flow, lays out the blocks, and then changes single instructions.
+    /// Runs the passes that the plan chose on one unit, and returns its fragments. Those of a
+    /// function are adjacent, with the entry's first.
+    #[rustfmt::skip]
     pub(crate) fn optimise<'unit>(
         &'unit self,
         draft: &mut Draft<'unit>,
         changes: &mut PassChanges,
     ) -> &'unit [FragmentLayout<'unit>] {
-        let Self {
-            survey,
-            plan,
-            heat,
-            config,
-            ..
-        } = *self;
-        let (detours, opt_in) = (self.detours.as_ref(), draft.isa.opt_in_passes);
-        let mut run = |pass, apply: &mut dyn FnMut() -> u64| {
-            if plan.passes.runs(pass) {
-                changes.note(pass, apply());
-            }
-        };
-        run(Pass::ThreadJumps, &mut || thread_jumps(draft, Jumps::Inner));
-        run(Pass::ConditionalTailCalls, &mut || {
-            thread_jumps(draft, Jumps::TailCalls)
-        });
-        run(Pass::RemoveUselessBranches, &mut || {
-            peepholes::remove_useless_branches(draft)
-        });
-        run(Pass::Inline, &mut || {
-            Inliner {
-                survey,
-                plan,
-                heat,
-                detours,
-                visibility: &self.visibility,
-            }
-            .inline(draft)
-        });
-        run(Pass::PromoteCalls, &mut || {
-            opt_in.zip(heat).map_or(0, |(code, heat)| {
-                promote_calls::promote_calls(draft, code, survey, heat, detours)
-            })
-        });
-        run(Pass::PromoteJumps, &mut || {
-            opt_in.map_or(0, |code| promote_jumps::promote_jumps(draft, code, survey))
-        });
-
-        let mut pieces = ArenaVec::new_in(draft.arena);
-        let sizes = draft.sizes();
-        for order in order_blocks::order_blocks(draft, sizes, config.block_order) {
-            let (input, counts) = (survey.input, draft.counts.as_ref());
-            experiment::order_blocks(input, &draft.body, counts, config, order);
-            split::split(draft, sizes, order, config, &mut pieces);
+        let Self { survey, plan, heat, .. } = *self;
+        let plt_bypass = self.plt_bypass.as_ref();
+        let inliner = Inliner { survey, plan, heat, plt_bypass, limits: &self.inlining_limits };
+        macro_rules! run {
+            ($pass:ident, $apply:expr) => {
+                if plan.passes.runs(Pass::$pass) {
+                    changes.note(Pass::$pass, $apply);
+                }
+            };
         }
-        run(Pass::InvertLoops, &mut || {
-            invert_loops::invert_loops(draft, &mut pieces)
-        });
-        run(Pass::DuplicateTails, &mut || {
-            duplicate_tails::duplicate_tails(draft, &mut pieces)
-        });
-        run(Pass::AlignLoops, &mut || {
-            align_loops::align_loops(draft, &mut pieces)
-        });
 
-        run(Pass::SpareBranches, &mut || {
-            spare_branches::spare_branches(draft, &mut pieces)
-        });
+        // Control flow changes first, while no code has been inserted that a split would have to
+        // move.
+        run!(ThreadJumps, passes::thread_jumps(draft, ThreadedJumps::Inner));
+        run!(ConditionalTailCalls, passes::thread_jumps(draft, ThreadedJumps::TailCalls));
+        run!(RemoveUselessBranches, passes::remove_useless_branches(draft));
+        run!(Inline, inliner.inline(draft));
+        run!(PromoteCalls, passes::promote_calls(draft, survey, heat, plt_bypass));
+        run!(PromoteJumps, passes::promote_jumps(draft, survey));
 
-        run(Pass::BypassPlt, &mut || {
-            detours.map_or(0, |it| bypass_plt::bypass_plt(draft, it))
-        });
-        run(Pass::ShortenInstructions, &mut || {
-            opt_in.map_or(0, |code| shorten::shorten_instructions(draft, code, survey))
-        });
-        run(Pass::RemoveNops, &mut || {
-            remove_nops::remove_nops(draft, survey)
-        });
-        run(Pass::TrapAfterJumps, &mut || {
-            peepholes::trap_after_jumps(draft)
-        });
-        draft
-            .body
-            .insertions
-            .sort_by_key(|it| (it.block, it.address));
-        pieces.into_bump_slice()
+        // Then the blocks are laid out, and the passes run that depend on which block follows
+        // which.
+        let fragments = self.lay_out(draft);
+        run!(InvertLoops, passes::invert_loops(draft, fragments));
+        run!(DuplicateTails, passes::duplicate_tails(draft, fragments));
+        run!(AlignLoops, passes::align_loops(draft, fragments));
+        run!(SpareBranches, passes::spare_branches(draft, fragments));
+
+        // Single instructions change last, so that the changes reach every copy of a block.
+        run!(BypassPlt, plt_bypass.map_or(0, |it| it.apply(draft)));
+        run!(ShortenInstructions, passes::shorten_instructions(draft, survey));
+        run!(RemoveNops, passes::remove_nops(draft, survey));
+        run!(TrapAfterJumps, passes::trap_after_jumps(draft));
+
+        draft.body.insertions.sort_by_key(|it| (it.block, it.address));
+        fragments
+    }
+
+    /// Orders the blocks of each function of the unit, and splits the function into fragments.
+    fn lay_out<'unit>(&self, draft: &Draft<'unit>) -> &'unit mut [FragmentLayout<'unit>] {
+        let (input, config) = (self.survey.input, self.config);
+        let mut fragments = ArenaVec::new_in(draft.arena);
+        let sizes = draft.block_sizes();
+        for order in passes::order_blocks(draft, sizes, config.block_order) {
+            experiment::order_blocks(input, &draft.body, draft.counts.as_ref(), config, order);
+            passes::split(draft, sizes, order, config, &mut fragments);
+        }
+        fragments.into_bump_slice_mut()
     }
 }

@@ -21,7 +21,7 @@ pub struct DynamicStatistics {
 }
 
 impl DynamicStatistics {
-    /// Adds a body as it was lifted.
+    /// Adds the branches of a unit in the input's layout. No pass may have run yet.
     pub(crate) fn count_before(&mut self, draft: &Draft) {
         for (index, block) in draft.body.live_blocks() {
             match (block.exit, draft.exits(index)) {
@@ -34,12 +34,13 @@ impl DynamicStatistics {
         }
     }
 
-    /// Adds a body as it is laid out.
-    pub(crate) fn count_after(&mut self, draft: &Draft, pieces: &[FragmentLayout]) {
-        for piece in pieces {
-            for (position, &index) in piece.blocks.iter().enumerate() {
+    /// Adds the branches of a unit in its new layout. This mirrors how `emit::sizing` closes
+    /// blocks.
+    pub(crate) fn count_after(&mut self, draft: &Draft, fragments: &[FragmentLayout]) {
+        for fragment in fragments {
+            for (position, &index) in fragment.blocks.iter().enumerate() {
                 let (block, [taken, next]) = (draft.block(index), draft.exits(index));
-                let following = piece.blocks.get(position + 1).copied();
+                let following = fragment.blocks.get(position + 1).copied();
                 let follows = |to: Destination| following.is_some() && to.block() == following;
                 let both = taken.saturating_add(next);
                 let counts = match block.exit {
@@ -47,7 +48,9 @@ impl DynamicStatistics {
                     Exit::Fall if !follows(block.next) => [0, 0, next],
                     Exit::Branch(_) if follows(block.next) => [both, taken, 0],
                     Exit::Branch(_) if follows(block.taken) => [both, next, 0],
-                    Exit::Branch(_) if piece.branches_to_next([taken, next]) => [both, next, taken],
+                    Exit::Branch(_) if fragment.branches_to_next([taken, next]) => {
+                        [both, next, taken]
+                    }
                     Exit::Branch(_) => [both, taken, next],
                     _ => continue,
                 };
@@ -67,7 +70,8 @@ impl DynamicStatistics {
         }
     }
 
-    /// Adds conditional branches, those of them that are taken, and jumps.
+    /// Adds to the totals of `side`, which is [`BEFORE`] or [`AFTER`]. `counts` are the conditional
+    /// branches, those of them that are taken, and the jumps.
     fn count(&mut self, side: usize, counts: [u64; 3]) {
         let totals = [
             &mut self.conditional_branches,

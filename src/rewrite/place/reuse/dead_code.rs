@@ -1,4 +1,4 @@
-//! The bytes of the old code that nothing can reach or read.
+//! Finds the bytes of the old code that nothing can reach or read.
 
 use std::ops::Range;
 
@@ -7,7 +7,9 @@ use crate::ir::FunctionId;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
 use crate::support::ranges::range_at;
 
-/// Reclaimed bodies, less any jump at their entries, and the padding between two of them.
+/// The dead ranges, by address: the bodies of reclaimed functions, without any jump that was
+/// written over their entries, and the padding between two such bodies. No padding that overlaps
+/// `excluded` is included.
 pub(super) fn find(survey: &Survey, plan: &Plan, excluded: &[Range<u64>]) -> Vec<Range<u64>> {
     let functions = &survey.input.functions;
     let section_of = |address| range_at(&functions.code, address);
@@ -20,7 +22,8 @@ pub(super) fn find(survey: &Survey, plan: &Plan, excluded: &[Range<u64>]) -> Vec
         if plan.treatment(id).contains(Treatment::FORWARD_ENTRY) {
             range.start += survey.input.isa.forwarder_end(survey.input.code(id));
         }
-        // A branch into the padding counts as one to the entry, and data there holds the function.
+        // Whether the padding before this function is dead too. A branch into the padding is marked
+        // as reaching the entry, and data there would have kept the function from being reclaimed.
         let joins = |last: &&mut Range<u64>| {
             !plan.marks.get(id).contains(Mark::ENTRY_REACHED)
                 && last.end == functions[FunctionId(id.0 - 1)].end()

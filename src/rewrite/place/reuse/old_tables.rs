@@ -1,4 +1,9 @@
-//! The input's unwind tables. Once new code lies where they describe old code, nobody may read them.
+//! Checks that the input's `.eh_frame` and `.eh_frame_hdr` can be done away with.
+//!
+//! Once new code lies where old code was, the old tables give wrong rules for it, so no unwinder
+//! may find them. Unwinders normally go through the program headers, which lead to the new tables.
+//! But a program can also refer to its tables by address. The only such use that is allowed here is
+//! that of a static program's start-up code, which passes `.eh_frame` to `__register_frame_info`.
 
 use std::ops::Range;
 
@@ -19,16 +24,19 @@ const REGISTRARS: [&[u8]; 4] = [
 ];
 const IN_USE: &str = "the program refers to its own unwind tables";
 
+/// The input's unwind tables, whose room may be reused.
 pub(crate) struct OldTables {
     /// Their indices among the input's sections.
     pub(crate) sections: Vec<usize>,
     /// A static program registers `.eh_frame` from some address on. It must find an empty list
-    /// there, which sends the unwinder to the program headers. This is the end of that list.
+    /// there, which sends the unwinder to the program headers. This is the end of the word that
+    /// terminates that list, or zero if nothing is registered.
     pub(crate) registered_end: u64,
 }
 
 impl OldTables {
-    /// The error says why they must stay, and the old code with them.
+    /// Finds the tables. An error gives the reason why they must stay, and then the old code must
+    /// stay too.
     pub(super) fn find(input: &Input, excluded: &[Range<u64>]) -> Result<Self, &'static str> {
         if SframeTable::read(&input.file).is_some_and(|it| it.is_err()) {
             return Err(".sframe describes it, in a form that cannot be updated");
@@ -52,7 +60,10 @@ impl OldTables {
             return Err(IN_USE);
         }
         let symbols = input.symbols.symbols.par_iter();
+        // By symbol: whether it lies in one of the tables.
         let names_table: Vec<bool> = symbols.map(|it| is_in_table(it.section())).collect();
+        // The relocations that `--emit-relocs` kept for the loaded sections, other than the tables
+        // themselves.
         let kept = all.iter().filter(|it| {
             let subject = all.get(it.info as usize);
             it.kind == elf::SHT_RELA
@@ -67,7 +78,7 @@ impl OldTables {
                 })
                 .collect();
             for reference in references {
-                let end = registered(input, reference).ok_or(IN_USE)?;
+                let end = registered_word_end(input, reference).ok_or(IN_USE)?;
                 let is_inside = |&it: &usize| {
                     all[it].address < end.saturating_sub(3) && end <= all[it].range().end
                 };
@@ -84,9 +95,10 @@ impl OldTables {
     }
 }
 
-/// The end of the word that `reference` leads to, if it is one of a registrar. The address comes
-/// from the code, as linkers edit `.eh_frame` and do not always keep the addend true.
-fn registered(input: &Input, reference: &Rela64<LE>) -> Option<u64> {
+/// The end of the four-byte word that `reference` points to, if the reference lies in one of the
+/// [`REGISTRARS`]. The address is read from the code, because linkers edit `.eh_frame` and do not
+/// always update the addend.
+fn registered_word_end(input: &Input, reference: &Rela64<LE>) -> Option<u64> {
     let place = reference.r_offset.get(LE);
     let name = input.name(input.functions.containing(place)?);
     let stored = input.file.read_i32(place)?;

@@ -1,4 +1,5 @@
-//! The stretch of the old code that takes the hot code.
+//! Chooses the *window*: the stretch of the old code, as free of obstacles as possible, that takes
+//! the hot code.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -6,11 +7,13 @@ use std::ops::Range;
 use crate::analysis::{Mark, Survey};
 use crate::rewrite::plan::{Request, Selection};
 
-/// Code that stays may take this share of a window, and a few cache lines more.
+/// Code that stays may take the window's size divided by this, and [`OBSTACLE_BYTES`] more.
 const OBSTACLE_SHARE: u64 = 16;
 const OBSTACLE_BYTES: u64 = 1024;
 
-/// The run of sorted `ranges` that holds the most bytes, up to `size`, with little between them.
+/// The indices of the consecutive `ranges` that hold the most bytes, up to `size`, within the
+/// allowance for obstacles between them. Of equally good runs, the one with the fewest bytes in
+/// between wins. `ranges` are sorted.
 pub(super) fn densest(ranges: &[Range<u64>], size: u64) -> Range<usize> {
     let length = |index: usize| ranges[index].end - ranges[index].start;
     let allowance = size / OBSTACLE_SHARE + OBSTACLE_BYTES;
@@ -32,8 +35,9 @@ pub(super) fn densest(ranges: &[Range<u64>], size: u64) -> Range<usize> {
 ///
 /// The hot code's size is not known yet, so the window is as large as all that is chosen already.
 pub(super) fn clear(survey: &Survey, selection: &mut Selection) {
-    let Selection { marks, choices, .. } = selection;
+    let (marks, requests) = (&selection.marks, &mut selection.choices);
     let functions = &survey.input.functions;
+    // A function with any of these marks will not be reclaimed, so moving it would free nothing.
     let holds = Mark::ADDRESS_HELD
         | Mark::BODY_NEEDED
         | Mark::LABELS_HELD
@@ -43,12 +47,12 @@ pub(super) fn clear(survey: &Survey, selection: &mut Selection) {
     let (mut size, mut follows_movable) = (0, false);
     let mut movable: Vec<Range<u64>> = Vec::new();
     for id in functions.ids() {
-        let (function, choice) = (&functions[id], choices[id.index()]);
-        if choice == Request::Rewrite {
+        let (function, request) = (&functions[id], requests[id.index()]);
+        if request == Request::Rewrite {
             // With the most padding that it is likely to get.
             size += u64::from(function.size) + 32;
         }
-        let can_move = !matches!(choice, Request::Pin(_)) && !marks.get(id).intersects(holds);
+        let can_move = !matches!(request, Request::Pin(_)) && !marks.get(id).intersects(holds);
         match movable.last_mut() {
             _ if !can_move => {}
             Some(last) if follows_movable => last.end = function.end(),
@@ -56,13 +60,14 @@ pub(super) fn clear(survey: &Survey, selection: &mut Selection) {
         }
         follows_movable = can_move;
     }
+    // The window gets an eighth more than the estimate.
     let mut missing = size + size / 8;
     for range in &movable[densest(&movable, missing)] {
         let length = missing.min(range.end - range.start);
         missing -= length;
         for id in functions.overlapping(range.start..range.start + length) {
-            if choices[id.index()] == Request::Leave {
-                (survey.units.parts(id)).for_each(|part| choices[part.index()] = Request::Rewrite);
+            if requests[id.index()] == Request::Leave {
+                (survey.units.parts(id)).for_each(|part| requests[part.index()] = Request::Rewrite);
             }
         }
     }

@@ -1,11 +1,11 @@
-//! Puts counters on the arcs that a spanning tree leaves out.
+//! Chooses a spanning tree of a unit's flow graph, and inserts a counter on each arc outside it.
 
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 use relace_linker::Target;
 
 use super::entry_flags::FlagsAtEntries;
-use super::graph::{Candidate, Graph, Place};
+use super::flow_graph::{CounterCandidate, CounterPlace, CountingGraph};
 use crate::analysis::Findings;
 use crate::formats::counter_file::{Meaning, chunk, encode_chunk};
 use crate::ir::{Block, Body, Destination, Exit, Insertion, Roles};
@@ -14,51 +14,59 @@ use crate::support::disjoint_sets::DisjointSets;
 
 /// What the counting code of one task refers to.
 #[derive(Clone, Copy)]
-pub(super) struct Setting<'a> {
+pub(super) struct CounterContext<'a> {
     pub(super) entries: &'a FlagsAtEntries<'a>,
+    /// The start of the task's counters, which have eight bytes each.
     pub(super) counters: Target,
+    /// The routine that counts the targets of indirect calls.
     pub(super) recorder: Target,
-    /// Site numbers count from here, and none is zero.
+    /// An indirect call is known to the recorder by its distance from here plus one, so never by
+    /// zero.
     pub(super) code_start: u64,
+    /// Whether every arc gets a counter, and an atomic one.
     pub(super) is_conservative: bool,
 }
 
 /// Instruments the units of one task.
 pub(crate) struct Instrumenter<'a> {
-    setting: Setting<'a>,
-    graph: Graph,
+    context: CounterContext<'a>,
+    graph: CountingGraph,
+    /// The encoded flow graphs of the units so far, which say what each counter means.
     description: Vec<u8>,
-    counters: u32,
-    sites: u32,
+    counter_count: u32,
+    recorded_sites: u32,
 }
 
 /// What a task counts.
-pub(crate) struct Counted {
+pub(crate) struct TaskCounters {
+    /// The task's part of the counter file's description.
     pub(crate) chunk: Vec<u8>,
-    pub(crate) counters: u32,
-    pub(crate) sites: u32,
+    pub(crate) counter_count: u32,
+    /// How many indirect calls and jumps report their targets to the recorder.
+    pub(crate) recorded_sites: u32,
 }
 
 impl<'a> Instrumenter<'a> {
-    pub(super) fn new(setting: Setting<'a>) -> Self {
+    pub(super) fn new(context: CounterContext<'a>) -> Self {
         Self {
-            setting,
-            graph: Graph::default(),
+            context,
+            graph: CountingGraph::default(),
             description: Vec::new(),
-            counters: 0,
-            sites: 0,
+            counter_count: 0,
+            recorded_sites: 0,
         }
     }
 
-    pub(crate) fn finish(self) -> Counted {
-        Counted {
-            chunk: encode_chunk(chunk::UNITS, self.counters.into(), &self.description),
-            counters: self.counters,
-            sites: self.sites,
+    pub(crate) fn finish(self) -> TaskCounters {
+        TaskCounters {
+            chunk: encode_chunk(chunk::UNITS, self.counter_count.into(), &self.description),
+            counter_count: self.counter_count,
+            recorded_sites: self.recorded_sites,
         }
     }
 
-    /// Adds the counting code to `body`, and returns its blocks in their input order.
+    /// Adds the counting code to `body`. Returns one fragment for each of its functions, with the
+    /// blocks in their input order.
     pub(crate) fn instrument<'arena>(
         &mut self,
         arena: &'arena Bump,
@@ -66,8 +74,8 @@ impl<'a> Instrumenter<'a> {
         findings: Option<&Findings>,
     ) -> &'arena [FragmentLayout<'arena>] {
         self.graph
-            .build(arena, body, self.setting.entries, findings);
-        self.choose_arcs(arena);
+            .build(arena, body, self.context.entries, findings);
+        self.choose_counted_arcs(arena);
         self.graph.flow.encode(&mut self.description);
 
         let mut blocks = ArenaVec::with_capacity_in(2 * body.blocks.len(), arena);
@@ -75,13 +83,13 @@ impl<'a> Instrumenter<'a> {
         let mut insertions = ArenaVec::with_capacity_in(2 * body.blocks.len(), arena);
         for (arc, candidate) in self.graph.flow.arcs.iter().zip(&self.graph.candidates) {
             if arc.is_counted {
-                let (block, address) = make_room(&mut blocks, candidate);
-                let snippet = self.setting.entries.input.isa.counters.count(
+                let (block, address) = insertion_point(&mut blocks, candidate);
+                let snippet = self.context.entries.input.isa.counters.count(
                     arena,
                     candidate.method,
-                    self.setting.is_conservative,
-                    self.setting.counters,
-                    8 * self.counters,
+                    self.context.is_conservative,
+                    self.context.counters,
+                    8 * self.counter_count,
                 );
                 insertions.push(Insertion {
                     replaces: None,
@@ -89,17 +97,17 @@ impl<'a> Instrumenter<'a> {
                     address,
                     snippet,
                 });
-                self.counters += 1;
+                self.counter_count += 1;
             }
             if let Meaning::Recorded { from } = arc.meaning {
                 let code = &body.part_of(&body.blocks[candidate.block as usize]).code;
-                let site = (from - self.setting.code_start) as u32 + 1;
-                let snippet = self.setting.entries.input.isa.counters.record_target(
+                let site = (from - self.context.code_start) as u32 + 1;
+                let snippet = self.context.entries.input.isa.counters.record_target(
                     arena,
                     &code.bytes[(from - code.address) as usize..],
                     from,
                     site,
-                    self.setting.recorder,
+                    self.context.recorder,
                 );
                 insertions.extend(snippet.map(|snippet| Insertion {
                     replaces: None,
@@ -107,32 +115,33 @@ impl<'a> Instrumenter<'a> {
                     address: from,
                     snippet,
                 }));
-                self.sites += 1;
+                self.recorded_sites += 1;
             }
         }
         insertions.sort_by_key(|insertion| (insertion.block, insertion.address));
         let first_new = body.blocks.len() as u32;
         body.blocks = blocks;
         body.insertions = insertions;
-        arrange(arena, body, first_new)
+        lay_out(arena, body, first_new)
     }
 
-    /// The dearest arcs form the tree, whose counts follow from the others.
-    fn choose_arcs(&mut self, arena: &Bump) {
-        let Graph {
+    /// Marks the arcs that get a counter. This is Kruskal's algorithm: the dearest arcs come first
+    /// and form the tree, and an arc that would close a cycle must be counted.
+    fn choose_counted_arcs(&mut self, arena: &Bump) {
+        let CountingGraph {
             flow,
             candidates,
-            nodes,
+            node_count,
             ..
         } = &mut self.graph;
-        if self.setting.is_conservative {
+        if self.context.is_conservative {
             return flow.arcs.iter_mut().for_each(|arc| arc.is_counted = true);
         }
         let order = arena.alloc_slice_fill_with(candidates.len(), |index| {
             (!candidates[index].cost, index as u32)
         });
         order.sort_unstable();
-        let mut joined = DisjointSets::new(*nodes as usize);
+        let mut joined = DisjointSets::new(*node_count as usize);
         for &mut (_, index) in order {
             let arc = &mut flow.arcs[index as usize];
             arc.is_counted = !joined.join(arc.tail, arc.head);
@@ -140,14 +149,15 @@ impl<'a> Instrumenter<'a> {
     }
 }
 
-/// The block and the address for a counter. An edge of a branch gets a block of its own.
-fn make_room(blocks: &mut ArenaVec<Block>, candidate: &Candidate) -> (u32, u64) {
+/// The block and the input address at which to insert a counter. For an edge of a conditional
+/// branch, this adds a block on that edge.
+fn insertion_point(blocks: &mut ArenaVec<Block>, candidate: &CounterCandidate) -> (u32, u64) {
     let new = blocks.len() as u32;
     let source = &mut blocks[candidate.block as usize];
     let edge = match candidate.place {
-        Place::Within(address) => return (candidate.block, address),
-        Place::Taken => &mut source.taken,
-        Place::NotTaken => &mut source.next,
+        CounterPlace::Within(address) => return (candidate.block, address),
+        CounterPlace::Taken => &mut source.taken,
+        CounterPlace::NotTaken => &mut source.next,
     };
     let taken = std::mem::replace(edge, Destination::inside(new));
     let (address, part) = (source.end(), source.part);
@@ -164,8 +174,9 @@ fn make_room(blocks: &mut ArenaVec<Block>, candidate: &Candidate) -> (u32, u64) 
     (new, address)
 }
 
-/// A new block on a fall-through follows its source; those on taken edges come last.
-fn arrange<'a>(arena: &'a Bump, body: &Body, first_new: u32) -> &'a [FragmentLayout<'a>] {
+/// Orders the blocks of each function. Of those that were added, from index `first_new` on, one on
+/// a fall-through edge follows its source, and those on taken edges come last.
+fn lay_out<'a>(arena: &'a Bump, body: &Body, first_new: u32) -> &'a [FragmentLayout<'a>] {
     let if_new = |destination: Destination| destination.block().filter(|&block| block >= first_new);
     arena.alloc_slice_fill_with(body.parts.len(), |part| {
         let live = body.parts[part]
@@ -180,13 +191,6 @@ fn arrange<'a>(arena: &'a Bump, body: &Body, first_new: u32) -> &'a [FragmentLay
             inline.chain(live.filter_map(|(_, block)| if_new(block.taken))),
             arena,
         );
-        FragmentLayout {
-            part: part as u32,
-            ordinal: 0,
-            temperature: Temperature::Hot,
-            loops: &[],
-            spares_branches: false,
-            blocks: blocks.into_bump_slice(),
-        }
+        FragmentLayout::new(part as u32, 0, Temperature::Hot, blocks.into_bump_slice())
     })
 }

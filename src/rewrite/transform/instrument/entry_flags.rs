@@ -1,10 +1,14 @@
-//! Where a counter may change the flags just before a call or a jump to another function.
+//! Says whether the flags are dead at the target of a call or tail call.
+//!
+//! If they are, a counter just before the call may be a plain increment. The ABI says that they
+//! always are, but hand-written assembly sometimes passes an argument in the flags, so each callee
+//! is checked.
 
 use rayon::prelude::*;
 
 use crate::binary::Input;
 
-/// Whether code overwrites the flags before it can read them, for each place that calls lead to.
+/// For each function, whether it overwrites the flags before it can read them.
 pub(super) struct FlagsAtEntries<'a> {
     pub(super) input: &'a Input<'a>,
     are_dead: Vec<bool>,
@@ -24,7 +28,8 @@ impl<'a> FlagsAtEntries<'a> {
     pub(super) fn are_dead_at(&self, address: u64) -> bool {
         match self.input.functions.starting_at(address) {
             Some(id) => self.are_dead[id.index()],
-            // The dynamic linker's resolver keeps no flags, so no call through a PLT can pass them.
+            // `is_code` is false for the PLT. The dynamic linker's resolver does not preserve the
+            // flags, so no call through the PLT can pass them.
             None => !self.input.functions.is_code(address),
         }
     }

@@ -1,42 +1,75 @@
-//! Instrumentation: counters in the code. `start_up` has the routine that maps a file over them.
+//! Instrumentation: adds the counters from which a profile is made.
+//!
+//! Counting every edge would be slow, and is not needed. What flows into a block flows out of it,
+//! so if the counts of all edges outside a spanning tree of the flow graph are known, those of the
+//! tree follow (Knuth's method). The reader of the counter file solves for them.
+//!
+//! ```text
+//!         A               The tree is A-B, A-C, B-D and the way into A. Only C-D and the way out of
+//!        / \              D get counters. Then A-C = C-D, and A-B = B-D = (out of D) - (C-D).
+//!       B   C
+//!        \ /
+//!         D
+//! ```
+//!
+//! The tree is made of the edges that would cost the most to count, so counters end up outside
+//! loops and where they are cheap. No calling convention is assumed, so a counter is cheapest just
+//! before an instruction that overwrites the flags anyway, dearer where only a register is dead,
+//! and dearest where it must save one on the stack. A counter on a taken branch also needs a new
+//! block and a jump.
+//!
+//! An indirect call has no fixed set of edges. Before each goes a call to the *recorder*, a routine
+//! that counts pairs of call site and target in a hash table.
+//!
+//! - `flow_graph` builds a unit's graph, and finds the best place and the cost of a counter on each
+//!   arc.
+//! - `counters` chooses the tree, and inserts the code.
+//! - `entry_flags` says which callees make the flags dead before a call.
+//!
+//! Each parallel task numbers its counters from zero and has a symbol for their start, so no task
+//! waits for another. `runtime::counters` later allocates them, and adds the recorder and the
+//! start-up routine.
 
 mod counters;
 mod entry_flags;
-mod graph;
+mod flow_graph;
 
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, ensure};
 use relace_linker::{LinkGraph, SymbolId};
 
-use self::counters::Setting;
-pub(crate) use self::counters::{Counted, Instrumenter};
+use self::counters::CounterContext;
+pub(crate) use self::counters::{Instrumenter, TaskCounters};
 use self::entry_flags::FlagsAtEntries;
 use crate::binary::Input;
 use crate::isa::COUNTER_FILE_NAME_LIMIT;
 use crate::rewrite::config::Instrumentation;
 
-/// What the counting code needs before any of it is emitted.
+/// What all tasks need in order to add counters. It is prepared before any of them runs.
 pub(crate) struct Counting<'a> {
     input: &'a Input<'a>,
     options: &'a Instrumentation,
     entries: FlagsAtEntries<'a>,
+    /// The routine that counts the targets of indirect calls.
     recorder: SymbolId,
-    /// The counters of the first task; those of the others follow.
+    /// The symbol for the counters of the first task. Those of the others follow.
     first_counters: SymbolId,
 }
 
 /// What the emitted code counts, and the symbols that it leaves to be defined.
-pub(crate) struct Counters {
+pub(crate) struct CounterLayout {
+    /// The routine that counts the targets of indirect calls.
     pub(crate) recorder: SymbolId,
-    /// The counters of the first task; those of the others follow.
+    /// The symbol for the counters of the first task. Those of the others follow.
     pub(crate) first_counters: SymbolId,
-    /// What the keys of the target table count from.
+    /// The address from which the call sites and targets in the recorder's table count.
     pub(crate) code_start: u64,
-    pub(crate) tasks: Vec<Counted>,
+    pub(crate) tasks: Vec<TaskCounters>,
 }
 
 impl<'a> Counting<'a> {
+    /// Checks the options, and adds the symbols that `tasks` parallel tasks will refer to.
     pub(crate) fn prepare(
         input: &'a Input<'a>,
         options: &'a Instrumentation,
@@ -66,8 +99,9 @@ impl<'a> Counting<'a> {
             .map_or(0, |range| range.start)
     }
 
+    /// The instrumenter for task number `task`.
     pub(crate) fn instrumenter(&self, task: u32) -> Instrumenter<'_> {
-        Instrumenter::new(Setting {
+        Instrumenter::new(CounterContext {
             entries: &self.entries,
             counters: self.first_counters.offset(task).into(),
             recorder: self.recorder.into(),
@@ -76,9 +110,9 @@ impl<'a> Counting<'a> {
         })
     }
 
-    /// `tasks` are in order.
-    pub(crate) fn finish(self, tasks: Vec<Counted>) -> Counters {
-        Counters {
+    /// `tasks` has the result of every task, in order.
+    pub(crate) fn finish(self, tasks: Vec<TaskCounters>) -> CounterLayout {
+        CounterLayout {
             code_start: self.code_start(),
             recorder: self.recorder,
             first_counters: self.first_counters,

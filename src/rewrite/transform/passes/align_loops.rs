@@ -1,4 +1,8 @@
 //! Finds the short hot loops that are worth starting on a cache line.
+//!
+//! A loop here is a few consecutive blocks of a fragment, of which the last branches back to the
+//! first. This pass only marks them. `emit::sizing` leaves room before each, and the linker keeps
+//! what is needed.
 
 use std::ops::Range;
 
@@ -6,20 +10,23 @@ use bumpalo::collections::Vec as ArenaVec;
 
 use crate::rewrite::transform::{Draft, FragmentLayout};
 
-/// Padding is executed on the way in, so a loop must go round this often each time.
+/// The padding is executed on the way in, so a loop must go round this often for each time it is
+/// entered.
 const LEAST_ROUNDS: u64 = 4;
+/// The loop's backward branch must have been taken this often.
 const LEAST_COUNT: u64 = 1000;
-/// In a longer loop, one more line hardly counts.
+/// How many blocks a loop may branch back over. In a longer loop, one more cache line hardly
+/// matters.
 const MOST_BLOCKS: usize = 8;
 
-/// Returns how many it found. They do not overlap.
-pub(crate) fn align_loops<'a>(draft: &Draft<'a>, pieces: &mut [FragmentLayout<'a>]) -> u64 {
+/// Fills in the `loops` of each fragment, which do not overlap, and returns how many there are.
+pub(crate) fn align_loops<'a>(draft: &Draft<'a>, fragments: &mut [FragmentLayout<'a>]) -> u64 {
     let mut changes = 0;
-    for piece in pieces {
+    for fragment in fragments {
         let mut loops: ArenaVec<Range<usize>> = ArenaVec::new_in(draft.arena);
-        for (last, &index) in piece.blocks.iter().enumerate() {
+        for (last, &index) in fragment.blocks.iter().enumerate() {
             let block = draft.block(index);
-            // The entry's place is fixed.
+            // No padding may go before a fragment's first block, and loops must not overlap.
             let earliest = loops
                 .last()
                 .map_or(1, |it| it.end)
@@ -30,9 +37,9 @@ pub(crate) fn align_loops<'a>(draft: &Draft<'a>, pieces: &mut [FragmentLayout<'a
             {
                 if rounds >= LEAST_COUNT
                     && let Some(first) =
-                        (earliest..=last).find(|&it| Some(piece.blocks[it]) == to.block())
+                        (earliest..=last).find(|&it| Some(fragment.blocks[it]) == to.block())
                     && rounds / LEAST_ROUNDS
-                        >= draft.count(piece.blocks[first]).saturating_sub(rounds)
+                        >= draft.count(fragment.blocks[first]).saturating_sub(rounds)
                 {
                     loops.push(first..last + 1);
                     break;
@@ -40,7 +47,7 @@ pub(crate) fn align_loops<'a>(draft: &Draft<'a>, pieces: &mut [FragmentLayout<'a
             }
         }
         changes += loops.len() as u64;
-        piece.loops = loops.into_bump_slice();
+        fragment.loops = loops.into_bump_slice();
     }
     changes
 }

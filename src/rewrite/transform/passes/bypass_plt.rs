@@ -1,7 +1,13 @@
-//! Takes the detours out of calls: past the PLT, and past GOT slots that can hold only one function.
+//! Removes a level of indirection from calls and tail calls that go through the PLT or the GOT.
 //!
-//! A call through a PLT entry's slot works with lazy binding too, as the slot leads back into the
-//! entry until it is bound.
+//! ```text
+//! call  puts@plt               becomes   call *puts@GOT(%rip)
+//! call *helper@GOT(%rip)       becomes   call  helper          if the slot can hold nothing else
+//! ```
+//!
+//! The first is right with lazy binding too, as the GOT slot leads back into the PLT entry until it
+//! is bound. The second needs a slot that a relative relocation fills, since no other library can
+//! interpose on that.
 
 use bumpalo::Bump;
 use object::LittleEndian as LE;
@@ -12,14 +18,16 @@ use crate::ir::{Destination, Exit, SiteKind, Snippet};
 use crate::isa::{CallOrJump, RelocationKind};
 use crate::rewrite::transform::Draft;
 
-pub(crate) struct Detours<'a> {
+/// What the pass knows of the file's PLT and GOT.
+pub(crate) struct PltBypass<'a> {
     input: &'a Input<'a>,
-    stubs: Vec<&'a Section<'a>>,
-    /// GOT slots that the loader fills with a function of this file, and that function. Sorted.
+    plt_sections: Vec<&'a Section<'a>>,
+    /// The address of each GOT slot that the loader fills with a function of this file, and then
+    /// the address of that function. Sorted.
     constant_slots: Vec<(u64, u64)>,
 }
 
-impl<'a> Detours<'a> {
+impl<'a> PltBypass<'a> {
     pub(crate) fn find(input: &'a Input<'a>) -> Self {
         let file = &input.file;
         let got = file.section(".got").map_or(0..0, Section::range);
@@ -34,22 +42,24 @@ impl<'a> Detours<'a> {
             .filter(|&(_, target)| input.functions.starting_at(target).is_some())
             .collect();
         constant_slots.sort_unstable();
-        let stubs = loaded.filter(|it| it.is_plt()).collect();
+        let plt_sections = loaded.filter(|it| it.is_plt()).collect();
         Self {
             input,
-            stubs,
+            plt_sections,
             constant_slots,
         }
     }
 
-    /// The way to `target` through its slot, if it is a PLT entry.
-    pub(super) fn past_stub<'arena>(
+    /// If `target` is a PLT entry, a call or jump through the GOT slot that the entry reads.
+    pub(super) fn skip_plt<'arena>(
         &self,
         arena: &'arena Bump,
         transfer: CallOrJump,
         target: u64,
     ) -> Option<Snippet<'arena>> {
-        self.stubs.iter().find(|it| it.range().contains(&target))?;
+        self.plt_sections
+            .iter()
+            .find(|it| it.range().contains(&target))?;
         let slot = self
             .input
             .isa
@@ -63,8 +73,9 @@ impl<'a> Detours<'a> {
         )
     }
 
-    /// The direct form of the indirect call or jump at `address`, if its slot is constant.
-    pub(super) fn past_slot<'arena>(
+    /// The direct form of the indirect call or jump at `address`, if it reads one of the constant
+    /// GOT slots.
+    pub(super) fn skip_got<'arena>(
         &self,
         arena: &'arena Bump,
         transfer: CallOrJump,
@@ -86,36 +97,38 @@ impl<'a> Detours<'a> {
                 .transfer_to(arena, transfer, self.constant_slots[index].1),
         )
     }
-}
 
-/// Returns how many calls and tail calls changed.
-pub(crate) fn bypass_plt(draft: &mut Draft, detours: &Detours) -> u64 {
-    let (arena, before) = (draft.arena, draft.body.insertions.len());
-    for &index in draft.live() {
-        let block = draft.block(index);
-        if !draft.may_matter(index) {
-            continue;
-        }
-        for site in draft.body.sites(&block) {
-            let (address, target) = draft.locate(index, site);
-            let shortcut = match site.kind {
-                SiteKind::Call => detours.past_stub(arena, CallOrJump::Call, target),
-                SiteKind::IndirectCall => detours.past_slot(arena, CallOrJump::Call, address),
-                SiteKind::IndirectJump => detours.past_slot(arena, CallOrJump::Jump, address),
-                _ => None,
-            };
-            if let Some(shortcut) = shortcut {
-                draft.replace(index, address, site.length, shortcut);
+    /// Runs the pass on the blocks that may have run. Returns how many calls and tail calls
+    /// changed.
+    pub(crate) fn apply(&self, draft: &mut Draft) -> u64 {
+        let (arena, before) = (draft.arena, draft.body.insertions.len());
+        for &index in draft.live_blocks() {
+            let block = draft.block(index);
+            if !draft.may_have_run(index) {
+                continue;
+            }
+            for site in draft.body.sites(&block) {
+                let (address, target) = draft.site_addresses(index, site);
+                let shortcut = match site.kind {
+                    SiteKind::Call => self.skip_plt(arena, CallOrJump::Call, target),
+                    SiteKind::IndirectCall => self.skip_got(arena, CallOrJump::Call, address),
+                    SiteKind::IndirectJump => self.skip_got(arena, CallOrJump::Jump, address),
+                    _ => None,
+                };
+                if let Some(shortcut) = shortcut {
+                    draft.replace(index, address, site.length, shortcut);
+                }
+            }
+            // A direct tail call closes its block, and so is not among the block's sites.
+            if block.exit == Exit::Jump
+                && let Some(target) = draft.body.address_of(block.taken)
+                && let Some(shortcut) = self.skip_plt(arena, CallOrJump::Jump, target)
+            {
+                draft.replace(index, block.end(), 0, shortcut);
+                draft.block_mut(index).exit = Exit::Indirect;
+                draft.block_mut(index).taken = Destination::NOWHERE;
             }
         }
-        if block.exit == Exit::Jump
-            && let Some(target) = draft.body.address_of(block.taken)
-            && let Some(shortcut) = detours.past_stub(arena, CallOrJump::Jump, target)
-        {
-            draft.replace(index, block.end(), 0, shortcut);
-            draft.block_mut(index).exit = Exit::Indirect;
-            draft.block_mut(index).taken = Destination::NOWHERE;
-        }
+        (draft.body.insertions.len() - before) as u64
     }
-    (draft.body.insertions.len() - before) as u64
 }

@@ -1,9 +1,19 @@
 //! Copies small functions that have no frame into their callers.
 //!
-//! Such a function never looks at the stack, so its instructions do the same without a return
-//! address. A tail call in it becomes a call, which leaves the stack as the two together did. To
-//! unwinders the copy is the call that it replaces. Debuggers are told where it is, so that
-//! breakpoints in the callee fire there too.
+//! A function that never uses the stack pointer does the same work without a return address on the
+//! stack. So each of its blocks can become a snippet in the caller, with `ret` turned into a jump
+//! to the code after the call:
+//!
+//! ```text
+//! caller:  call f          f:  test %rdi, %rdi             caller:  test %rdi, %rdi
+//!          ...                 jne  g            becomes            je   1f
+//!                              ret                                  call g
+//!                                                               1:  ...
+//! ```
+//!
+//! A tail call in the callee becomes a call, which leaves the stack as the original call and the
+//! jump did together. To unwinders the copy is the call that it replaces. Debuggers are told where
+//! it is, so that breakpoints in the callee fire there too.
 
 use std::ops::Range;
 
@@ -11,37 +21,39 @@ use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 use hashbrown::{HashMap, HashSet};
 
-use super::bypass_plt::Detours;
+use super::bypass_plt::PltBypass;
 use crate::analysis::Survey;
 use crate::binary::{Function, Input, SymbolFacts};
 use crate::ir::{Block, Body, Destination, Exit, FunctionId, SiteKind, Snippet, SnippetField};
 use crate::isa::{AddressField, CallOrJump, Isa};
 use crate::profile::Heat;
 use crate::rewrite::plan::Plan;
-use crate::rewrite::transform::draft::share;
+use crate::rewrite::transform::draft::scale_count;
 use crate::rewrite::transform::{Draft, Purpose, StandIn};
 
-/// The largest function that is looked at. Offsets in a snippet take one byte.
+/// The largest function that is considered, as an offset in a snippet must fit in one byte.
 const SIZE_LIMIT: u32 = 240;
-/// So many bytes cost hardly more than the call.
-const TINY: u32 = 16;
-/// At a hot call, so many bytes may run.
-const SMALL: u32 = 96;
-/// A call is hot if it has one in so many of the profile's counts.
+/// A function of this size is inlined at any call, as the copy costs hardly more than the call did.
+const TINY_SIZE: u32 = 16;
+/// At a hot call, a function is inlined if its blocks that ran have at most this many bytes.
+const HOT_SIZE_LIMIT: u32 = 96;
+/// A call is hot if its count is at least the profile's total divided by this.
 const HOT_SHARE: u64 = 200_000;
 
 /// Limits inlining to the copies that a debugger can be told of.
 #[derive(Default)]
-pub(crate) struct Visibility {
+pub(crate) struct InliningLimits {
+    /// Whether the user turned inlining on, as opposed to its running by default.
     was_asked_for: bool,
-    /// If set, these are the only named functions that may be copied: the exported ones. Copies may
-    /// be named in a section that `strip` keeps, which unasked must give no other name away.
+    /// If set, a function with a name is copied only if its address is among these, the exported
+    /// ones. The names of copies may go into `.gnu_debugdata`, which `strip` keeps, and by default
+    /// that must not reveal a name which stripping would have removed.
     public: Option<HashSet<u64>>,
-    /// Whether a separate file may hold the lines of any function.
+    /// Whether a separate debug file may exist, which could have line numbers for any function.
     may_have_debug_file: bool,
 }
 
-impl Visibility {
+impl InliningLimits {
     pub(crate) fn of(input: &Input, was_asked_for: bool) -> Self {
         let exported = || {
             input
@@ -59,7 +71,9 @@ impl Visibility {
         }
     }
 
-    /// A copy has no frame and no variables of its own, so code with DWARF is not copied unasked.
+    /// Whether `function` may be copied. `is_described` says that the input has DWARF for it. A
+    /// debugger shows no frame and no variables for a copy, so such a function is copied only on
+    /// request.
     fn allows(&self, function: &Function, is_described: bool) -> bool {
         let is_public = |public: &HashSet<u64>| {
             function.symbol().is_none() || public.contains(&function.address)
@@ -68,32 +82,39 @@ impl Visibility {
     }
 }
 
+/// The pass, with what it reads of the whole program.
 pub(crate) struct Inliner<'a> {
     pub(crate) survey: &'a Survey<'a>,
     pub(crate) plan: &'a Plan<'a>,
     pub(crate) heat: Option<&'a Heat>,
-    pub(crate) detours: Option<&'a Detours<'a>>,
-    pub(crate) visibility: &'a Visibility,
+    pub(crate) plt_bypass: Option<&'a PltBypass<'a>>,
+    pub(crate) limits: &'a InliningLimits,
 }
 
 impl<'a> Inliner<'a> {
-    /// Returns how many calls went.
+    /// Returns how many calls were inlined.
     pub(crate) fn inline(&self, draft: &mut Draft<'a>) -> u64 {
         let mut changes = 0;
+        // gdb breaks at only one address of a line in each scope. So a callee that may have line
+        // numbers is copied only once into each caller, at its hottest call.
         let mut hottest = None;
-        for &(mut index) in draft.live() {
-            if !draft.may_matter(index) {
+        for &(mut index) in draft.live_blocks() {
+            if !draft.may_have_run(index) {
                 continue;
             }
             for site in draft.body.sites(&draft.block(index)) {
-                let (address, target) = draft.locate(index, site);
+                let (address, target) = draft.site_addresses(index, site);
                 if site.kind == SiteKind::Call
-                    && let Some(callee) = self.callee(draft.arena, target, draft.count(index))
-                    // gdb breaks at only one address of a line in each scope.
-                    && (!self.may_have_lines(callee.body.parts[0].id) || hottest.get_or_insert_with(|| hottest_calls(draft)).get(&target).is_some_and(|it| it.1 == address))
+                    && let Some(callee) = self.lift_callee(draft.arena, target, draft.count(index))
+                    && (!self.may_have_lines(callee.body.parts[0].id)
+                        || (hottest
+                            .get_or_insert_with(|| hottest_calls(draft))
+                            .get(&target))
+                        .is_some_and(|it| it.address == address))
                 {
-                    let call = draft.cut(index, address);
-                    let rest = draft.cut(call, address + u64::from(site.length));
+                    // The call gets a block of its own, which is then made dead.
+                    let call = draft.split_block(index, address);
+                    let rest = draft.split_block(call, address + u64::from(site.length));
                     draft.block_mut(call).roles = Default::default();
                     self.splice(draft, &callee, index, rest);
                     (index, changes) = (rest, changes + 1);
@@ -104,11 +125,12 @@ impl<'a> Inliner<'a> {
     }
 
     fn may_have_lines(&self, id: FunctionId) -> bool {
-        self.visibility.may_have_debug_file || self.plan.is_described(id)
+        self.limits.may_have_debug_file || self.plan.is_described(id)
     }
 
-    /// The function at `address`, if it can be copied and that is worth it for `count` calls.
-    fn callee(&self, arena: &'a Bump, address: u64, count: u64) -> Option<Draft<'a>> {
+    /// The blocks of the function at `address`, if it can be copied and that is worth it for
+    /// `count` calls.
+    fn lift_callee(&self, arena: &'a Bump, address: u64, count: u64) -> Option<Draft<'a>> {
         let isa = self.survey.input.isa;
         let Self {
             survey, plan, heat, ..
@@ -116,7 +138,7 @@ impl<'a> Inliner<'a> {
         let id = survey.input.functions.starting_at(address)?;
         let function = &survey.input.functions[id];
         let is_simple = function.size <= SIZE_LIMIT
-            && self.visibility.allows(function, plan.is_described(id))
+            && self.limits.allows(function, plan.is_described(id))
             && plan.is_self_contained(survey, id)
             && !survey.is_probed(id)
             && survey.summaries.decoded(id).sites.iter().all(|site| {
@@ -130,11 +152,12 @@ impl<'a> Inliner<'a> {
         let body = survey.lift(arena, id, &[]);
         let counts = heat.map(|heat| heat.counts(arena, &body));
         let callee = Draft::new(isa, arena, body, counts, None);
-        let (mut running, mut is_empty) = (0, true);
+        // Each block is counted with a short closing branch.
+        let (mut running_size, mut is_empty) = (0, true);
         for (index, block) in callee.body.live_blocks() {
-            let bytes = straight_part(isa, &callee.body, block)?;
+            let bytes = copyable_bytes(isa, &callee.body, block)?;
             is_empty &= bytes.len() == isa.decoder.nop_length(bytes) && block.exit == Exit::Return;
-            running += if index == 0 || callee.may_matter(index) {
+            running_size += if index == 0 || callee.may_have_run(index) {
                 block.size + 2
             } else {
                 0
@@ -142,27 +165,34 @@ impl<'a> Inliner<'a> {
         }
         let is_hot = heat.is_some_and(|heat| count >= heat.usage.used_count / HOT_SHARE);
         let is_worthwhile = if is_hot {
-            running <= SMALL
+            running_size <= HOT_SIZE_LIMIT
         } else {
-            function.size <= TINY
+            function.size <= TINY_SIZE
         };
-        // An empty function is there for a debugger to stop at.
-        let is_plain = |(_, block)| {
-            straight_part(isa, &callee.body, block)
+        let ignores_the_stack = |(_, block)| {
+            copyable_bytes(isa, &callee.body, block)
                 .is_some_and(|it| isa.semantics.ignores_the_stack(it))
         };
-        (is_worthwhile && !is_empty && callee.body.live_blocks().all(is_plain)).then_some(callee)
+        // A function that does nothing is usually there for a debugger to stop at, so its calls
+        // stay.
+        (is_worthwhile && !is_empty && callee.body.live_blocks().all(ignores_the_stack))
+            .then_some(callee)
     }
 
-    /// Puts the blocks of `callee` between `before` and `rest`.
+    /// Puts a copy of the blocks of `callee` between `before`, which ends where the call was, and
+    /// `rest`.
     fn splice(&self, draft: &mut Draft<'a>, callee: &Draft<'a>, before: u32, rest: u32) {
         let isa = draft.isa;
         let (arena, calls) = (draft.arena, draft.count(before));
-        let live = callee.live();
+        let live = callee.live_blocks();
         let first = draft.body.blocks.len() as u32;
-        let scaled =
-            |count| share(count, calls, callee.count(0)).max(u64::from(count > 0 && calls > 0));
+        // The callee's counts are for all its callers. A block that ran at all must not look cold
+        // here.
+        let scaled = |count| {
+            scale_count(count, calls, callee.count(0)).max(u64::from(count > 0 && calls > 0))
+        };
         let returned = Destination::inside(rest);
+        // First add every block, as if it returned.
         for &index in live {
             let snippet = snippet_of(isa, arena, &callee.body, &callee.block(index));
             let count = if index == 0 {
@@ -170,7 +200,7 @@ impl<'a> Inliner<'a> {
             } else {
                 scaled(callee.count(index))
             };
-            let copy = draft.add_stand_in(before, snippet, returned, count);
+            let copy = draft.add_snippet_block(before, snippet, returned, count);
             let purpose = Purpose::Inlined {
                 callee: callee.body.parts[0].id,
                 source: source_of(isa, &callee.block(index), snippet, &callee.body),
@@ -179,6 +209,8 @@ impl<'a> Inliner<'a> {
             let input = draft.block(before).end();
             draft.stand_ins.push((copy, StandIn { input, purpose }));
         }
+        // Then give each its real successors. One outside the callee is a tail call, and gets a
+        // block that calls it.
         for (copy, &index) in (first..).zip(live) {
             let (block, exits) = (callee.block(index), callee.exits(index).map(scaled));
             let mut translate = |to: Destination, count| match to.block() {
@@ -186,12 +218,12 @@ impl<'a> Inliner<'a> {
                 None => {
                     let target = callee.body.branch_target(to);
                     let shortcut = self
-                        .detours
-                        .and_then(|it| it.past_stub(arena, CallOrJump::Call, target));
+                        .plt_bypass
+                        .and_then(|it| it.skip_plt(arena, CallOrJump::Call, target));
                     let call = shortcut.unwrap_or_else(|| {
                         isa.encoder.transfer_to(arena, CallOrJump::Call, target)
                     });
-                    Destination::inside(draft.add_stand_in(before, call, returned, count))
+                    Destination::inside(draft.add_snippet_block(before, call, returned, count))
                 }
             };
             let count = exits[0]
@@ -220,17 +252,31 @@ impl<'a> Inliner<'a> {
     }
 }
 
-/// For each callee, the count and the address of its most frequent call.
-fn hottest_calls(draft: &Draft) -> HashMap<u64, (u64, u64)> {
+/// A call instruction. Of two, the one that ran more often is the greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct RankedCall {
+    count: u64,
+    address: u64,
+}
+
+/// The most frequent call to each callee, by the callee's address.
+fn hottest_calls(draft: &Draft) -> HashMap<u64, RankedCall> {
     let mut hottest = HashMap::new();
-    for (index, block) in draft.body.live_blocks().filter(|it| draft.may_matter(it.0)) {
+    for (index, block) in draft
+        .body
+        .live_blocks()
+        .filter(|it| draft.may_have_run(it.0))
+    {
         let calls = draft
             .body
             .sites(block)
             .iter()
             .filter(|it| it.kind == SiteKind::Call);
-        for (address, target) in calls.map(|site| draft.locate(index, site)) {
-            let call = (draft.count(index), address);
+        for (address, target) in calls.map(|site| draft.site_addresses(index, site)) {
+            let call = RankedCall {
+                count: draft.count(index),
+                address,
+            };
             let best = hottest.entry(target).or_insert(call);
             *best = call.max(*best);
         }
@@ -238,15 +284,17 @@ fn hottest_calls(draft: &Draft) -> HashMap<u64, (u64, u64)> {
     hottest
 }
 
-/// The callee's code that `snippet` stands for, with the first byte of a closing branch.
+/// The input addresses of the callee's code that `snippet` copies. The first byte of a closing
+/// branch is included, so that a breakpoint on the branch has a place in the copy.
 fn source_of(isa: &Isa, block: &Block, snippet: Snippet, body: &Body) -> Range<u64> {
     let start = block.address + isa.decoder.target_marker_size(body.bytes(block));
     let branches = matches!(block.exit, Exit::Branch(_) | Exit::Jump);
     start..start + snippet.bytes.len() as u64 + u64::from(branches)
 }
 
-/// A block's bytes without `endbr64` and the return. `None` if it ends in a way that cannot be copied.
-fn straight_part<'a>(isa: &Isa, body: &Body<'a>, block: &Block) -> Option<&'a [u8]> {
+/// A block's bytes without its return. No indirect branch can reach an inlined copy, so its
+/// `endbr64` is dropped too. `None` if the block ends in a way that cannot be copied.
+fn copyable_bytes<'a>(isa: &Isa, body: &Body<'a>, block: &Block) -> Option<&'a [u8]> {
     let bytes = body.bytes(block);
     let end = match block.exit {
         Exit::Return => {
@@ -263,6 +311,7 @@ fn straight_part<'a>(isa: &Isa, body: &Body<'a>, block: &Block) -> Option<&'a [u
     Some(&bytes[isa.decoder.target_marker_size(bytes) as usize..end])
 }
 
+/// The copy of one of the callee's blocks, with a field for each address in it.
 fn snippet_of<'a>(isa: &Isa, arena: &'a Bump, body: &Body<'a>, block: &Block) -> Snippet<'a> {
     let code = &body.part_of(block).code;
     let start = block.address - code.address + isa.decoder.target_marker_size(body.bytes(block));
@@ -285,7 +334,7 @@ fn snippet_of<'a>(isa: &Isa, arena: &'a Bump, body: &Body<'a>, block: &Block) ->
         })
     });
     Snippet {
-        bytes: straight_part(isa, body, block).unwrap_or_default(),
+        bytes: copyable_bytes(isa, body, block).unwrap_or_default(),
         fields: ArenaVec::from_iter_in(fields, arena).into_bump_slice(),
         depths: &[],
     }

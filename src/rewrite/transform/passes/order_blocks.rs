@@ -1,4 +1,5 @@
-//! Orders the blocks of a function.
+//! Orders the basic blocks of a function. The algorithms are in `ordering/`; this file turns a
+//! draft into the plain graph that they take.
 
 use bumpalo::collections::Vec as ArenaVec;
 
@@ -8,16 +9,18 @@ use crate::rewrite::transform::Draft;
 use crate::rewrite::transform::ordering::greedy::{self, ChainOrder};
 use crate::rewrite::transform::ordering::{LayoutEdge, LayoutNode, ext_tsp};
 
-/// The live blocks of each part, with its entry first.
+/// The live blocks of each function of the unit, in their new order with the entry first. `sizes`
+/// are by block.
 pub(crate) fn order_blocks<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],
     order: BlockOrder,
 ) -> impl Iterator<Item = &'a mut [u32]> + use<'a> {
-    let blocks = draft.arena.alloc_slice_copy(draft.live());
+    let blocks = draft.arena.alloc_slice_copy(draft.live_blocks());
     let lifted = draft.body.parts.last().map_or(0, |it| it.blocks.end);
     if draft.body.blocks.len() > lifted as usize {
-        // Added blocks take the place of the code that they stand for.
+        // Blocks that passes added take the place of the code that they stand for. At one address,
+        // those that are only inserted code come before the one that was split off there.
         blocks.sort_by_key(|&it| {
             (
                 draft.block(it).part,
@@ -28,6 +31,7 @@ pub(crate) fn order_blocks<'a>(
     }
     let mut orders = ArenaVec::with_capacity_in(draft.body.parts.len(), draft.arena);
     for blocks in blocks.chunk_by_mut(|&a, &b| draft.block(a).part == draft.block(b).part) {
+        // With two blocks there is only one order, as the entry stays first.
         let has_flow = blocks.len() > 2
             && draft
                 .counts
@@ -36,7 +40,7 @@ pub(crate) fn order_blocks<'a>(
         match order {
             BlockOrder::Input => {}
             BlockOrder::Reverse => blocks[1..].reverse(),
-            _ if has_flow => by_counts(draft, sizes, blocks, order),
+            _ if has_flow => order_by_counts(draft, sizes, blocks, order),
             _ => {}
         }
         orders.push(blocks);
@@ -44,7 +48,7 @@ pub(crate) fn order_blocks<'a>(
     orders.into_iter()
 }
 
-fn by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [u32], order: BlockOrder) {
+fn order_by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [u32], order: BlockOrder) {
     let (nodes, edges) = flow_graph(draft, sizes, blocks);
     let chained = |chains| greedy::order(nodes, &edges, chains);
     let positions = match order {
@@ -60,7 +64,8 @@ fn by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [u32], order: BlockOrder
         .for_each(|(block, position)| *block = before[position as usize]);
 }
 
-/// Nodes are positions in `blocks`.
+/// The weighted graph of `blocks`, whose nodes are positions in that list. Edges to other functions
+/// of the unit are left out.
 fn flow_graph<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],

@@ -1,4 +1,5 @@
-//! Orders the functions that have a hot fragment.
+//! Orders the functions that have a hot fragment. The algorithms are in `ordering/`; this file
+//! builds the call graph that they take.
 
 use std::cmp::Reverse;
 
@@ -9,7 +10,8 @@ use crate::rewrite::config::FunctionOrder;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::ordering::{CallArc, LayoutNode, call_clusters, cd_sort, scramble};
 
-/// The positions in `hot`, in their new order. It holds ids, ascending, and sizes of hot fragments.
+/// Returns the positions in `hot` in their new order. `hot` has the function and the size of each
+/// hot fragment, sorted by function. An order that needs a profile changes nothing without one.
 pub(crate) fn order_functions(
     hot: &[(FunctionId, u32)],
     functions: &Functions,
@@ -43,7 +45,8 @@ pub(crate) fn order_functions(
     sort(&nodes, &calls)
 }
 
-/// Nodes are positions in `hot`. A folded function counts for the one whose body it shares.
+/// The call graph, whose nodes are positions in `hot`. The calls and counts of a folded function go
+/// to the function whose body it shares.
 fn call_graph(
     hot: &[(FunctionId, u32)],
     functions: &Functions,
@@ -70,7 +73,8 @@ fn call_graph(
             nodes_by_function[call.from as usize]?,
             nodes_by_function[call.to as usize]?,
         );
-        // Blocks have moved and left, so only the site's rough position is known.
+        // Blocks have been reordered and split off, so the call's old offset is only scaled to the
+        // new size.
         let old_size = functions[FunctionId(call.from)].size;
         let offset =
             u64::from(call.offset) * u64::from(nodes[from as usize].size) / u64::from(old_size);

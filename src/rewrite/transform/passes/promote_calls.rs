@@ -1,6 +1,18 @@
-//! Lets an indirect call test for its usual target, and call that directly.
+//! Indirect call promotion: an indirect call tests for its usual target, and calls that directly.
+//!
+//! ```text
+//! call *%rax        becomes        cmp  $usual, %rax         # the guard
+//!                                  jne  1f
+//!                                  call usual
+//!                              2:  ...
+//!                              1:  call *%rax; jmp 2b
+//! ```
+//!
+//! The guard overwrites the flags and nothing else. So the plan drops this pass if any function
+//! that a pointer may lead to takes flags as an argument, and a call after which flags are read is
+//! left alone.
 
-use super::bypass_plt::Detours;
+use super::bypass_plt::PltBypass;
 use crate::analysis::Survey;
 use crate::ir::{Block, Destination, Exit, Referent, SiteKind};
 use crate::isa::{CallOrJump, FlagFate, OptInPasses};
@@ -15,7 +27,8 @@ pub(super) fn is_usual(count: u64, total: u64) -> bool {
     count >= LEAST_COUNT && count >= total - total / 4
 }
 
-/// Ends `before` with a branch to `usual`, which `count` of its executions take. The others go on.
+/// Ends `before`, whose last code is a guard, with a branch to `usual` that `count` of its
+/// executions take. The others fall through to the original indirect call or jump.
 pub(super) fn branch_if_equal(
     draft: &mut Draft,
     encoder: &dyn OptInPasses,
@@ -40,39 +53,43 @@ pub(super) fn branch_if_equal(
     }
 }
 
-/// Whether all addresses of the output fit an immediate operand.
-pub(super) fn is_low(survey: &Survey) -> bool {
+/// Whether the addresses of the output will fit an immediate operand. The limit leaves room for new
+/// code.
+pub(super) fn addresses_fit_immediate(survey: &Survey) -> bool {
     let file = &survey.input.file;
     !file.is_position_independent() && file.memory_end() < 1 << 29
 }
 
-/// Returns how many calls got a test. One that `detours` will make direct needs none.
+/// Returns how many calls got a guard. A call that `plt_bypass` will make direct needs none.
 pub(crate) fn promote_calls(
     draft: &mut Draft,
-    encoder: &dyn OptInPasses,
     survey: &Survey,
-    heat: &Heat,
-    detours: Option<&Detours>,
+    heat: Option<&Heat>,
+    plt_bypass: Option<&PltBypass>,
 ) -> u64 {
+    let (Some(encoder), Some(heat)) = (draft.isa.opt_in_passes, heat) else {
+        return 0;
+    };
     let (file, mut changes) = (&survey.input.file, 0);
-    for &(mut index) in draft.live() {
+    for &(mut index) in draft.live_blocks() {
         if draft.count(index) < LEAST_COUNT {
             continue;
         }
         let code = draft.body.part_of(&draft.block(index)).code;
         for site in draft.body.sites(&draft.block(index)) {
-            let (address, _) = draft.locate(index, site);
+            let (address, _) = draft.site_addresses(index, site);
             let end = address + u64::from(site.length);
             if site.kind == SiteKind::IndirectCall
                 && code
                     .sites_at(address)
                     .all(|it| matches!(it.kind, SiteKind::IndirectCall | SiteKind::Access))
-                && detours.is_none_or(|it| {
-                    it.past_slot(draft.arena, CallOrJump::Call, address)
+                && plt_bypass.is_none_or(|it| {
+                    it.skip_got(draft.arena, CallOrJump::Call, address)
                         .is_none()
                 })
                 && let Some(usual) = (heat.leaving(address..end).iter())
-                    // A call that ends its block also has the record of running into the next.
+                    // A call that ends its block also has a profile record for falling through to
+                    // the next.
                     .filter(|it| survey.input.functions.starting_at(it.to).is_some())
                     .max_by_key(|it| it.count)
                 && is_usual(usual.count, draft.count(index))
@@ -86,17 +103,17 @@ pub(crate) fn promote_calls(
                     file.bytes_from(address),
                     address,
                     Referent::Pointer(usual.to),
-                    is_low(survey),
+                    addresses_fit_immediate(survey),
                 )
             {
-                let indirect = draft.cut(index, address);
-                let rest = draft.cut(indirect, end);
+                let indirect = draft.split_block(index, address);
+                let rest = draft.split_block(indirect, end);
                 let call = draft
                     .isa
                     .encoder
                     .transfer_to(draft.arena, CallOrJump::Call, usual.to);
                 let direct =
-                    draft.add_stand_in(index, call, Destination::inside(rest), usual.count);
+                    draft.add_snippet_block(index, call, Destination::inside(rest), usual.count);
                 draft.append_guard(index, guard);
                 branch_if_equal(draft, encoder, index, direct, usual.count);
                 (index, changes) = (rest, changes + 1);

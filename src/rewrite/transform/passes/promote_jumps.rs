@@ -1,19 +1,26 @@
-//! Lets a jump through a table test for its usual target, and branch there.
+//! Promotes jumps through jump tables: the jump tests for its usual target, and branches there
+//! directly.
+//!
+//! The test overwrites the flags. That is safe only if they merely describe the addition that just
+//! made the target's address, or if every possible target overwrites them before it reads them.
 
-use super::promote_calls::{branch_if_equal, is_low, is_usual};
+use super::promote_calls::{addresses_fit_immediate, branch_if_equal, is_usual};
 use crate::analysis::Survey;
 use crate::ir::{Referent, SiteKind};
-use crate::isa::{FlagFate, OptInPasses};
+use crate::isa::FlagFate;
 use crate::rewrite::transform::Draft;
 
-/// Returns how many jumps got a test.
-pub(crate) fn promote_jumps(draft: &mut Draft, encoder: &dyn OptInPasses, survey: &Survey) -> u64 {
-    let (Some(findings), Some(counts)) = (draft.findings, &draft.counts) else {
+/// Returns how many jumps got a guard.
+pub(crate) fn promote_jumps(draft: &mut Draft, survey: &Survey) -> u64 {
+    let (Some(encoder), Some(findings), Some(counts)) =
+        (draft.isa.opt_in_passes, draft.findings, &draft.counts)
+    else {
         return 0;
     };
     let file = &survey.input.file;
     let (edges, mut changes) = (draft.arena.alloc_slice_copy(&counts.indirect), 0);
-    // A whole group is looked at for each jump, so the answer is kept.
+    // By group of possible targets: whether all of them overwrite the flags. Many jumps may share a
+    // group.
     let ignores_flags = draft
         .arena
         .alloc_slice_fill_copy(findings.groups.len(), None);
@@ -23,7 +30,7 @@ pub(crate) fn promote_jumps(draft: &mut Draft, encoder: &dyn OptInPasses, survey
             && draft.block(usual).is_entry()
             && let Some(site) = draft.body.sites(&block).last()
             && site.kind == SiteKind::IndirectJump
-            && let (address, _) = draft.locate(index, site)
+            && let (address, _) = draft.site_addresses(index, site)
             && !draft.is_redirected(address)
             && draft.body.part_of(&block).code.sites_at(address).count() == 1
             && let Some(group) = findings.group_of(address)
@@ -40,12 +47,13 @@ pub(crate) fn promote_jumps(draft: &mut Draft, encoder: &dyn OptInPasses, survey
                 file.bytes_from(address),
                 address,
                 Referent::Block(usual),
-                is_low(survey),
+                addresses_fit_immediate(survey),
             )
         {
-            draft.cut(index, address);
+            draft.split_block(index, address);
             draft.append_guard(index, guard);
             branch_if_equal(draft, encoder, index, usual, count);
+            // Those executions now take the new branch, and no longer the indirect jump.
             draft
                 .counts
                 .iter_mut()

@@ -2,17 +2,16 @@
 
 use crate::analysis::Survey;
 use crate::ir::{SiteKind, Snippet};
-use crate::isa::OptInPasses;
 use crate::rewrite::transform::Draft;
 
-/// Returns how many shrank. Those that hold an address, or may, keep their size.
-pub(crate) fn shorten_instructions(
-    draft: &mut Draft,
-    encoder: &dyn OptInPasses,
-    survey: &Survey,
-) -> u64 {
+/// Returns how many instructions shrank. Those that hold an address, or might, are left alone, and
+/// so is a function with a SystemTap probe.
+pub(crate) fn shorten_instructions(draft: &mut Draft, survey: &Survey) -> u64 {
+    let Some(encoder) = draft.isa.opt_in_passes else {
+        return 0;
+    };
     let mut changes = 0;
-    for &index in draft.live() {
+    for &index in draft.live_blocks() {
         let block = draft.block(index);
         let part = draft.body.part_of(&block);
         let code = part.code;

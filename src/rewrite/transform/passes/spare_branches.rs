@@ -1,19 +1,26 @@
-//! Where a block needs both a conditional branch and a jump, the jump takes the likelier way.
+//! Where a block needs both a conditional branch and a jump, lets the jump take the likelier way.
 //!
-//! A processor that has forgotten a jump finds it again on decoding. One that has forgotten a taken
-//! branch learns of it only on executing, and a branch that is seldom taken need not be remembered.
+//! ```text
+//! je likely; jmp unlikely        becomes        jne unlikely; jmp likely
+//! ```
+//!
+//! That executes one instruction more, but is faster in a large program, whose branches keep
+//! dropping out of the predictor. The processor discovers a jump that it has forgotten as soon as
+//! it decodes it, but a taken conditional branch only when it executes it. And a branch that is
+//! seldom taken need not be remembered at all.
 
 use crate::ir::{Destination, Exit};
 use crate::rewrite::transform::{Draft, FragmentLayout};
 
-/// Returns how many blocks that ran end so.
-pub(crate) fn spare_branches(draft: &Draft, pieces: &mut [FragmentLayout]) -> u64 {
+/// Marks the fragments, as `emit::sizing` chooses the branches. Returns the number of blocks that
+/// need both a branch and a jump, and that have a likelier way.
+pub(crate) fn spare_branches(draft: &Draft, fragments: &mut [FragmentLayout]) -> u64 {
     let mut changes = 0;
-    for piece in pieces {
-        piece.spares_branches = true;
-        for (position, &index) in piece.blocks.iter().enumerate() {
+    for fragment in fragments {
+        fragment.spares_branches = true;
+        for (position, &index) in fragment.blocks.iter().enumerate() {
             let (block, [taken, next]) = (draft.block(index), draft.exits(index));
-            let following = piece.blocks.get(position + 1);
+            let following = fragment.blocks.get(position + 1);
             changes += u64::from(
                 matches!(block.exit, Exit::Branch(_))
                     && block.next != Destination::NOWHERE

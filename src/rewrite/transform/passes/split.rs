@@ -1,4 +1,7 @@
-//! Cuts a function into fragments.
+//! Splits a function into fragments, so that its cold blocks do not take room among the hot code.
+//!
+//! The blocks keep their order within each fragment. The entry always stays in the first, and so do
+//! the landing pads unless the user lets them leave. A function that never ran is cold as a whole.
 
 use bumpalo::collections::Vec as ArenaVec;
 
@@ -10,40 +13,36 @@ use crate::rewrite::transform::{Draft, FragmentLayout, Temperature};
 /// Below this many bytes, the longer branches to another fragment cost more than it frees.
 const SMALLEST_WORTHWHILE_SPLIT: u32 = 16;
 /// Taking so many bytes out of the hot code is worth running one block elsewhere on every call.
-const BYTES_PER_DETOUR: u64 = 1024;
+const BYTES_PER_WARM_BLOCK: u64 = 1024;
 
-/// `order` holds the blocks of one part, its entry first.
+/// Appends the fragments of one function to `fragments`. `order` holds its blocks with the entry
+/// first, and `sizes` are by block.
 pub(crate) fn split<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],
     order: &'a [u32],
     config: &Config,
-    pieces: &mut ArenaVec<FragmentLayout<'a>>,
+    fragments: &mut ArenaVec<FragmentLayout<'a>>,
 ) {
     let ran = |index: u32| draft.count(index) > 0;
     let is_cold = draft.counts.is_some() && !order.iter().any(|&it| ran(it));
-    let (entry, first_piece) = (draft.block(order[0]), pieces.len());
+    let (entry, first_fragment) = (draft.block(order[0]), fragments.len());
     let mut add = |temperature, blocks: &'a [u32]| {
-        let ordinal = (pieces.len() - first_piece) as u32;
+        let ordinal = (fragments.len() - first_fragment) as u32;
         let temperature = if is_cold {
             Temperature::Cold
         } else {
             temperature
         };
-        let piece = FragmentLayout {
-            part: entry.part,
-            ordinal,
-            temperature,
-            blocks,
-            loops: &[],
-            spares_branches: false,
-        };
-        pieces.extend((!blocks.is_empty()).then_some(piece));
+        let fragment = FragmentLayout::new(entry.part, ordinal, temperature, blocks);
+        fragments.extend((!blocks.is_empty()).then_some(fragment));
     };
     let must_stay = |index: u32| {
         index == order[0]
             || (draft.block(index).roles.contains(Roles::LANDING_PAD) && !config.split_landing_pads)
     };
+    // The blocks that stay with the entry, and then the others. `stays` is given a position and a
+    // block.
     let divide = |stays: &dyn Fn(usize, u32) -> bool| {
         [true, false].map(|wanted| {
             let chosen = order
@@ -55,6 +54,7 @@ pub(crate) fn split<'a>(
     };
     let shows_flow = || draft.counts.as_ref().is_some_and(|it| it.shows_flow(order));
     match config.split {
+        // These strategies exist to test the rewriter, and ignore the profile.
         Some(
             strategy @ (SplitStrategy::EveryBlock
             | SplitStrategy::RandomInTwo
@@ -95,7 +95,9 @@ pub(crate) fn split<'a>(
     }
 }
 
-/// How many of the last blocks run so seldom that their bytes are better out of the hot code.
+/// How many of the last `blocks` should form a warm fragment. Each block gains its size on every
+/// call, and costs [`BYTES_PER_WARM_BLOCK`] each time it runs. The suffix with the greatest net
+/// gain wins.
 fn warm_length(
     draft: &Draft,
     sizes: &[u32],
@@ -108,7 +110,7 @@ fn warm_length(
         let size = sizes[index as usize];
         bytes += size;
         gain += i128::from(size) * calls
-            - i128::from(draft.count(index)) * i128::from(BYTES_PER_DETOUR);
+            - i128::from(draft.count(index)) * i128::from(BYTES_PER_WARM_BLOCK);
         if bytes >= 2 * SMALLEST_WORTHWHILE_SPLIT && gain > best.0 {
             best = (gain, length);
         }

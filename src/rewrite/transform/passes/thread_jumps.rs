@@ -1,4 +1,11 @@
-//! Steers edges past blocks that are only a jump: within the unit, or out of it as a tail call.
+//! Jump threading: an edge to a block that is only a jump goes straight to that jump's target.
+//!
+//! ```text
+//! je 1f; ...; 1: jmp target        becomes        je target
+//! ```
+//!
+//! If the target is another function, the result is a conditional tail call. That is a pass of its
+//! own to the user, and the same code here.
 
 use crate::ir::{Block, Exit, Roles};
 use crate::rewrite::transform::Draft;
@@ -6,28 +13,33 @@ use crate::rewrite::transform::Draft;
 /// Jumps can form a loop, so only this many are followed.
 const LONGEST_CHAIN: usize = 4;
 
+/// Which jumps are threaded.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Jumps {
+pub(crate) enum ThreadedJumps {
+    /// Those that stay in the unit.
     Inner,
+    /// Those that leave it.
     TailCalls,
 }
 
-/// Returns how many edges changed. No code may have been inserted yet.
-pub(crate) fn thread_jumps(draft: &mut Draft, jumps: Jumps) -> u64 {
-    let is_passable = |block: &Block| {
+/// Returns how many jumps were skipped. No code may have been inserted yet, as a block without
+/// input bytes is taken to be empty.
+pub(crate) fn thread_jumps(draft: &mut Draft, jumps: ThreadedJumps) -> u64 {
+    let is_only_a_jump = |block: &Block| {
         block.size == 0
             && block.exit == Exit::Jump
             && !block.is_entry()
-            && block.taken.block().is_some() == (jumps == Jumps::Inner)
+            && block.taken.block().is_some() == (jumps == ThreadedJumps::Inner)
     };
-    let is_wanted = draft
+    let is_reached = draft
         .arena
         .alloc_slice_fill_copy(draft.body.blocks.len(), false);
     let mut changes = 0;
-    for &index in draft.live() {
+    for &index in draft.live_blocks() {
         let block = draft.block(index);
-        // What enters such a block is moved to the end of its chain, so it has no count of its own.
-        let exits = if is_passable(&block) {
+        // Counts are taken off a chain of jumps by the edges that enter it, so a jump within the
+        // chain must not take them off again.
+        let exits = if is_only_a_jump(&block) {
             [0; 2]
         } else {
             draft.exits(index)
@@ -35,7 +47,7 @@ pub(crate) fn thread_jumps(draft: &mut Draft, jumps: Jumps) -> u64 {
         let [taken, next] =
             [(block.taken, exits[0]), (block.next, exits[1])].map(|(mut to, count)| {
                 for _ in 0..LONGEST_CHAIN {
-                    let Some(passed) = to.block().filter(|&it| is_passable(&draft.block(it)))
+                    let Some(passed) = to.block().filter(|&it| is_only_a_jump(&draft.block(it)))
                     else {
                         break;
                     };
@@ -46,7 +58,7 @@ pub(crate) fn thread_jumps(draft: &mut Draft, jumps: Jumps) -> u64 {
                 }
                 to.block()
                     .into_iter()
-                    .for_each(|it| is_wanted[it as usize] = true);
+                    .for_each(|it| is_reached[it as usize] = true);
                 to
             });
         *draft.block_mut(index) = Block {
@@ -55,8 +67,9 @@ pub(crate) fn thread_jumps(draft: &mut Draft, jumps: Jumps) -> u64 {
             ..block
         };
     }
-    for (block, is_wanted) in draft.body.blocks.iter_mut().zip(is_wanted) {
-        if is_passable(block) && !*is_wanted {
+    // A jump that nothing leads to any more is dead.
+    for (block, is_reached) in draft.body.blocks.iter_mut().zip(is_reached) {
+        if is_only_a_jump(block) && !*is_reached {
             block.roles.remove(Roles::LIVE);
         }
     }

@@ -1,7 +1,18 @@
-//! A unit's flow graph, and for each arc the cheapest way to count it.
+//! Builds a unit's flow graph for instrumentation, and finds the cheapest way to count each arc.
 //!
-//! Flow is not conserved across a call, which may throw, exit or return twice. So a block is cut
-//! after each call, and every such cut, entry and exit is the one node `ELSEWHERE`.
+//! Solving for the uncounted arcs relies on flow being conserved. It is not conserved across a
+//! call, which may throw, exit or return twice. So each basic block is cut after every call into
+//! *stretches* of straight-line code. Each stretch is an arc, and so is each edge between two
+//! blocks. The cuts, and all entries and exits of the unit, are one single node, `ELSEWHERE`:
+//!
+//! ```text
+//! entry:  mov; call f       ELSEWHERE -> ELSEWHERE     a stretch, and a cycle, so it is always counted
+//!         test; je L        ELSEWHERE -> 1             a stretch
+//!                           1 -> 2,  1 -> 3            the two edges of the branch
+//! ```
+//!
+//! Making a stretch an arc lets its counter go anywhere inside it, such as where the flags are
+//! dead.
 
 use bumpalo::Bump;
 
@@ -13,50 +24,59 @@ use crate::isa::{CounterSpots, CountingMethod, FirstFlagUse};
 
 /// Where a counter would go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
-    /// Before this address in the block.
+pub(super) enum CounterPlace {
+    /// Before the instruction at this input address in the block.
     Within(u64),
-    /// In a new block, on one edge of the block's conditional branch.
+    /// In a new block, on the taken edge of the block's conditional branch.
     Taken,
+    /// In a new block, on its fall-through edge.
     NotTaken,
 }
 
+/// Where and how an arc would be counted, if it is left out of the spanning tree.
 #[derive(Clone, Copy)]
-pub(super) struct Candidate {
+pub(super) struct CounterCandidate {
     pub(super) block: u32,
-    pub(super) place: Place,
+    pub(super) place: CounterPlace,
     pub(super) method: CountingMethod,
     /// What counting it is expected to cost at run time.
     pub(super) cost: u32,
 }
 
-/// One worker's builder. `candidates` runs parallel to the flow's arcs.
+/// The flow graph of one unit. It is refilled for each unit of a task, to spare allocations.
 #[derive(Default)]
-pub(super) struct Graph {
+pub(super) struct CountingGraph {
     pub(super) flow: UnitFlow,
-    pub(super) candidates: Vec<Candidate>,
-    pub(super) nodes: u32,
+    /// One for each arc of `flow`.
+    pub(super) candidates: Vec<CounterCandidate>,
+    pub(super) node_count: u32,
+    /// Where a counter could go in each stretch, block after block.
     stretches: Vec<CounterSpots>,
 }
 
 /// What the builder knows of one block.
 #[derive(Clone, Copy, Default)]
-struct Facts {
+struct BlockCountingFacts {
+    /// An index into [`CountingGraph::stretches`].
     first_stretch: u32,
+    /// The node at the block's start.
     head: u32,
+    /// A guess at how often the block runs, compared with the others.
     weight: u32,
+    /// Whether the flags are known to be dead at the block's start.
     flags_dead: bool,
 }
 
-struct Builder<'a> {
-    graph: &'a mut Graph,
+struct CountingGraphBuilder<'a> {
+    graph: &'a mut CountingGraph,
     body: &'a Body<'a>,
     entries: &'a FlagsAtEntries<'a>,
     findings: Option<&'a Findings>,
-    facts: &'a mut [Facts],
+    facts: &'a mut [BlockCountingFacts],
 }
 
-/// The straight-line stretches of a block: each one's bytes, address, and closing call.
+/// The stretches of a block: the bytes of each, their input address, and the call that ends it if
+/// one does. An empty block has one empty stretch.
 fn stretches<'a>(
     body: &Body<'a>,
     block: &Block,
@@ -81,7 +101,8 @@ fn stretches<'a>(
     })
 }
 
-impl Graph {
+impl CountingGraph {
+    /// Replaces the graph with that of `body`. No arc is marked as counted yet.
     pub(super) fn build(
         &mut self,
         arena: &Bump,
@@ -92,10 +113,10 @@ impl Graph {
         self.flow.arcs.clear();
         self.candidates.clear();
         self.stretches.clear();
-        self.nodes = 1;
+        self.node_count = 1;
         self.flow.groups = findings.map_or(Vec::new(), |findings| findings.groups.clone());
         let facts = arena.alloc_slice_fill_default(body.blocks.len());
-        let mut builder = Builder {
+        let mut builder = CountingGraphBuilder {
             graph: self,
             body,
             entries,
@@ -111,12 +132,13 @@ impl Graph {
     }
 
     fn new_node(&mut self) -> u32 {
-        self.nodes += 1;
-        self.nodes - 1
+        self.node_count += 1;
+        self.node_count - 1
     }
 }
 
-impl Builder<'_> {
+impl CountingGraphBuilder<'_> {
+    /// Gives each block its first node, scans its stretches, and finds where the flags are dead.
     fn survey_blocks(&mut self) {
         let body = self.body;
         for (index, block) in body.live_blocks() {
@@ -125,10 +147,10 @@ impl Builder<'_> {
             } else {
                 self.graph.new_node()
             };
-            self.facts[index as usize] = Facts {
+            self.facts[index as usize] = BlockCountingFacts {
                 first_stretch: self.graph.stretches.len() as u32,
                 head,
-                ..Facts::default()
+                ..BlockCountingFacts::default()
             };
             self.graph
                 .stretches
@@ -136,7 +158,8 @@ impl Builder<'_> {
                     self.entries.input.isa.counters.find_spots(bytes, address)
                 }));
         }
-        // Flags count as live until shown dead, so two passes are as safe as a fixed point.
+        // Flags count as live until shown dead, so stopping after two backward passes is safe, and
+        // at worst makes a counter dearer.
         for _ in 0..2 {
             for (index, block) in body
                 .blocks
@@ -159,7 +182,8 @@ impl Builder<'_> {
         }
     }
 
-    /// At the end of the stretch of `block` that `call` closes, or of its last.
+    /// Whether the flags are dead at the end of a stretch of `block`: the one that ends in `call`,
+    /// or else the last.
     fn flags_dead_after(&self, block: &Block, call: Option<&Site>) -> bool {
         match (call, block.exit) {
             (Some(call), _) => {
@@ -191,7 +215,9 @@ impl Builder<'_> {
             .is_some_and(|site| site.kind == SiteKind::Trap)
     }
 
-    /// Guesses how often blocks run: a backward branch closes a loop over all that it spans.
+    /// Guesses how often blocks run. A backward conditional branch closes a loop over all the
+    /// blocks that it spans, and each level of nesting, up to four, makes a block four times as
+    /// frequent.
     fn estimate_weights(&mut self, arena: &Bump) {
         let changes = arena.alloc_slice_fill_copy(self.facts.len() + 1, 0i32);
         for (index, block) in self.body.live_blocks() {
@@ -211,17 +237,26 @@ impl Builder<'_> {
         }
     }
 
-    /// `share` is the part of the block's runs, in eighths, that is expected to pass the place.
-    fn add(&mut self, arc: FlowArc, block: u32, place: Place, method: CountingMethod, share: u32) {
+    /// Adds an arc and the way to count it. `share` is the part of the block's runs, in eighths,
+    /// that is expected to pass `place`.
+    fn add_arc(
+        &mut self,
+        arc: FlowArc,
+        block: u32,
+        place: CounterPlace,
+        method: CountingMethod,
+        share: u32,
+    ) {
         let instructions = match method {
             CountingMethod::Increment => 2,
             CountingMethod::Through(_) => 4,
             CountingMethod::Spill => 9,
         };
-        let detour = if place == Place::Taken { 4 } else { 0 };
-        let cost = self.facts[block as usize].weight * share * (instructions + detour);
+        // A counter on a taken edge lies out of line, and has to jump back.
+        let jump_cost = if place == CounterPlace::Taken { 4 } else { 0 };
+        let cost = self.facts[block as usize].weight * share * (instructions + jump_cost);
         self.graph.flow.arcs.push(arc);
-        self.graph.candidates.push(Candidate {
+        self.graph.candidates.push(CounterCandidate {
             block,
             place,
             method,
@@ -229,7 +264,7 @@ impl Builder<'_> {
         });
     }
 
-    /// Returns the node at the block's end.
+    /// Adds an arc for each stretch of a block. Returns the node at the block's end.
     fn add_stretches(&mut self, index: u32, block: &Block) -> u32 {
         let (facts, code) = (self.facts[index as usize], self.body.part_of(block).code);
         let mut tail = facts.head;
@@ -249,6 +284,7 @@ impl Builder<'_> {
                 .last()
                 .filter(|_| block.exit == Exit::Indirect));
             let meaning = closing.map_or(Meaning::Runs, |site| self.meaning(site, code.address));
+            // Whether all that enters the stretch also leaves it by the edges of the block.
             let goes_on =
                 call.is_none() && block.successors().next().is_some() && !self.ends_in_trap(block);
             let goes_on =
@@ -261,7 +297,7 @@ impl Builder<'_> {
             let entry = (address == block.address && block.is_entry()).then_some(address);
             let is_callable =
                 entry.is_some() && block.roles.intersects(Roles::START | Roles::CALLED);
-            self.add(
+            self.add_arc(
                 FlowArc {
                     tail,
                     head,
@@ -271,7 +307,7 @@ impl Builder<'_> {
                     meaning,
                 },
                 index,
-                Place::Within(place),
+                CounterPlace::Within(place),
                 method,
                 8,
             );
@@ -280,6 +316,8 @@ impl Builder<'_> {
         tail
     }
 
+    /// What the count of a stretch says, if it ends in `site`, a call or an indirect jump.
+    /// `function` is the address of its function.
     fn meaning(&self, site: &Site, function: u64) -> Meaning {
         let from = function + u64::from(site.offset);
         match (
@@ -292,6 +330,8 @@ impl Builder<'_> {
         }
     }
 
+    /// A direct transfer of control. The counter file gives a target outside every function as
+    /// zero.
     fn transfer(&self, from: u64, to: u64) -> Meaning {
         Meaning::Transfer {
             from,
@@ -303,6 +343,7 @@ impl Builder<'_> {
         }
     }
 
+    /// Adds an arc for each edge that leaves a block, from `tail`, the node at its end.
     fn add_exits(&mut self, index: u32, block: &Block, tail: u32) {
         let code = &self.body.part_of(block).code;
         let last_instruction = || {
@@ -312,31 +353,39 @@ impl Builder<'_> {
                 .unwrap_or(block.address)
         };
         let is_backward = block.taken.block().is_some_and(|target| target <= index);
+        // For each edge: its destination, the address that a profile gives as its source, the place
+        // for a counter, and its share in eighths. A backward branch is guessed to be taken, and a
+        // forward one not.
         let exits = match block.exit {
             Exit::Fall => [
                 Some((
                     block.next,
                     last_instruction(),
-                    Place::Within(block.end()),
+                    CounterPlace::Within(block.end()),
                     8,
                 )),
                 None,
             ],
             Exit::Jump => [
-                Some((block.taken, block.end(), Place::Within(block.end()), 8)),
+                Some((
+                    block.taken,
+                    block.end(),
+                    CounterPlace::Within(block.end()),
+                    8,
+                )),
                 None,
             ],
             Exit::Branch(_) => [
                 Some((
                     block.taken,
                     block.end(),
-                    Place::Taken,
+                    CounterPlace::Taken,
                     if is_backward { 6 } else { 3 },
                 )),
                 Some((
                     block.next,
                     block.end(),
-                    Place::NotTaken,
+                    CounterPlace::NotTaken,
                     if is_backward { 2 } else { 5 },
                 )),
             ],
@@ -365,7 +414,7 @@ impl Builder<'_> {
                 is_callable: false,
                 meaning: self.transfer(from, to),
             };
-            self.add(arc, index, place, method, share);
+            self.add_arc(arc, index, place, method, share);
         }
     }
 }
