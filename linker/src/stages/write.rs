@@ -109,7 +109,12 @@ fn cut_into_chunks<'graph>(
             push(&record.blocks[first..position], start, end);
             (first, start) = (position, end);
         }
-        end += block.alignment.padding_at(end);
+        let padding = block.alignment.padding_at(end);
+        // A layout that failed for lack of address space leaves its sections marked as placed.
+        if end.checked_add(padding + size).is_none() {
+            return Err(LinkError::AddressSpace(graph.section_name(section)));
+        }
+        end += padding;
         after_large = size >= CHUNK_SIZE;
         // A large block starts a chunk after its padding. But `render` pads each block again from
         // the start of its chunk, so this is done only where that would add nothing.
