@@ -117,13 +117,12 @@ fn write_guarded_copy(
 }
 
 /// Replaces each load from a table that has a guarded copy. A pass may have duplicated the load's
-/// basic block, so every live block is searched. `first_copy` is the linker block that the unit's
-/// first copy of either kind will get.
-pub(super) fn guard_loads(draft: &mut Draft, first_copy: LocalBlock) {
+/// basic block, so every live block is searched. `first_guarded` is the linker block that the
+/// unit's first guarded copy will get.
+pub(super) fn guard_loads(draft: &mut Draft, first_guarded: LocalBlock) {
     let Some(findings) = draft.findings.filter(|it| !it.guards.is_empty()) else {
         return;
     };
-    let first_guarded = first_copy.offset(findings.copies.len() as u32);
     let (guards, body) = (&findings.guards, &mut draft.body);
     // The insertions of the passes are sorted, and ours are added after them.
     let sorted = body.insertions.len();

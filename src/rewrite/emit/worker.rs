@@ -126,7 +126,9 @@ impl<'a> EmitWorker<'a> {
             emitted.statistics.count_after(&draft, layouts);
         }
         let first_block = emitted.batch.next_block();
-        jump_tables::guard_loads(&mut draft, first_block.offset(layouts.len() as u32));
+        let plain_copies = draft.findings.map_or(0, |it| it.copies.len());
+        let first_guarded = first_block.offset((layouts.len() + plain_copies) as u32);
+        jump_tables::guard_loads(&mut draft, first_guarded);
         let placement = sizing::place_blocks(&draft, layouts, first_block);
 
         self.addresses.start_unit(&draft.body, placement, targets);
