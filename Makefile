@@ -1,4 +1,4 @@
-# Each target installs the Debian packages that it lacks. docs/testing.md describes them.
+# Each target installs the Debian packages that it lacks. docs/internals/testing.md describes them.
 
 # Where the benchmark's large inputs and their profiles are kept.
 INPUTS ?= target/inputs

@@ -24,6 +24,7 @@ pub use analysis::PinReason;
 pub use binary::translation::{Place, Translator};
 pub use commands::batch::{BatchAction, BatchFile, BatchOptions, BatchReport, BatchRule, batch};
 pub use commands::convert::{Conversion, ConvertOptions, convert};
+pub use commands::dump::{IrDump, IrStage, dump_ir};
 pub use commands::floor::Floor;
 #[cfg(fuzzing)]
 pub use commands::fuzzing;
@@ -50,5 +51,5 @@ pub use verify::{Checked, Mismatch, Verification, verify};
 
 // Runs the examples of the installation guide as documentation tests.
 #[cfg(doctest)]
-#[doc = include_str!("../docs/install.md")]
+#[doc = include_str!("../docs/guide/library.md")]
 struct InstallPage;

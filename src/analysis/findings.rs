@@ -8,7 +8,7 @@ use crate::isa::AddressField;
 /// What planning and emission must know about a unit beyond its direct branches. Most units have no
 /// findings at all. `jump_tables/mod.rs` explains the three kinds of table.
 #[derive(Default)]
-pub(crate) struct Findings {
+pub(crate) struct UnitFindings {
     /// Why the unit cannot move. If this is set, the other fields may be incomplete.
     pub(crate) pin: Option<PinReason>,
     /// The blocks that are reached by their address, such as table targets, labels and landing
@@ -28,7 +28,7 @@ pub(crate) struct Findings {
     pub(crate) guards: Vec<(u64, u32)>,
     /// The labels in the old body that have room for a jump to the new body. They get that jump if
     /// their addresses cannot be changed. Sorted.
-    pub(crate) roomy_labels: Vec<u64>,
+    pub(crate) forwardable_labels: Vec<u64>,
     /// Sets of block addresses. Each is where one or more of the indirect jumps may lead.
     pub(crate) groups: Vec<Vec<u64>>,
     /// The address of each such jump, and an index into `groups`. Sorted.
@@ -40,13 +40,13 @@ pub(crate) struct Findings {
 #[derive(Clone, Copy)]
 pub(crate) struct Redirect {
     pub(crate) address: u64,
-    /// An index into [`Findings::copies`].
+    /// An index into [`UnitFindings::copies`].
     pub(crate) copy: u32,
     /// The field of the instruction that holds the address.
     pub(crate) field: AddressField,
 }
 
-impl Findings {
+impl UnitFindings {
     /// The index in [`Self::groups`] of the targets of the indirect jump at the address `jump`.
     pub(crate) fn group_of(&self, jump: u64) -> Option<u32> {
         let index = self

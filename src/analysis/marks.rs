@@ -32,7 +32,7 @@
 //!          ...              # ENTRY_KEPT: the old loop may run, and a forwarder of five bytes
 //!          jne   1b         # would cover the instruction at offset 2
 //!
-//!          mov   k+32(%rip), %eax     # FROZEN: k's bytes are read, so none is patched
+//!          mov   k+32(%rip), %eax     # UNPATCHED: k's bytes are read, so none is patched
 //! ```
 //!
 //! An old body that may run is harmless, because registers, flags and the stack are the same at the
@@ -44,7 +44,7 @@
 //! ```text
 //! movb  $0xc3, f(%rip)      # WRITTEN: a copy of f would miss the change
 //!
-//! cmp   $fetch, %rax        # WATCHED, if rax is the address that a signal interrupted:
+//! cmp   $fetch, %rax        # POSITION_OBSERVED, if rax is the address that a signal interrupted:
 //!                           # a fault in a copy of fetch would not be recognised
 //! ```
 //!
@@ -85,14 +85,14 @@ bitflags::bitflags! {
         const ENTRY_KEPT = 1 << 4;
         /// No reference in its unit's old code is patched, as the bytes may be data or be read as
         /// data. This alone does not forbid a forwarder; `ENTRY_KEPT` does.
-        const FROZEN = 1 << 5;
+        const UNPATCHED = 1 << 5;
         /// The addresses of its unit's labels keep their old values, so jumps to them run the old
         /// body.
         const LABELS_HELD = 1 << 6;
         /// The loader or the program changes its code at run time. It is pinned.
         const WRITTEN = 1 << 7;
         /// The program depends on the addresses at which its instructions run. It is pinned.
-        const WATCHED = 1 << 8;
+        const POSITION_OBSERVED = 1 << 8;
         /// A SystemTap probe note names one of its instructions, normally a `nop`. It is not
         /// inlined or folded, and its instructions are not dropped or shortened.
         const PROBED = 1 << 9;
@@ -105,8 +105,7 @@ bitflags::bitflags! {
     }
 }
 
-/// A read-only snapshot of the marks of all functions. The name has nothing to do with
-/// [`Mark::FROZEN`].
+/// A read-only snapshot of the marks of all functions.
 #[derive(Default)]
 pub(crate) struct FrozenMarks(Vec<Mark>);
 
@@ -174,7 +173,7 @@ impl<'a> Marks<'a> {
     /// addresses that the program computes.
     pub(super) fn keep_bytes(&self, range: Range<u64>) {
         const KEPT: Mark = (Mark::ADDRESS_HELD.union(Mark::BODY_NEEDED))
-            .union(Mark::LABELS_HELD.union(Mark::FROZEN))
+            .union(Mark::LABELS_HELD.union(Mark::UNPATCHED))
             .union(Mark::COMPUTED_WITH);
         self.hold(range.start);
         for id in self.input.functions.overlapping(range.clone()) {
@@ -209,7 +208,7 @@ impl<'a> Marks<'a> {
         };
         self.add(id, Mark::ADDRESS_HELD);
         if address > functions[id].address {
-            self.add(id, Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
+            self.add(id, Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::UNPATCHED);
             self.note_block_start(id, address);
         }
     }

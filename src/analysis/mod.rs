@@ -26,7 +26,7 @@
 //!
 //! Following a unit's control flow costs more, and is seldom needed for a unit that stays. So
 //! [`Survey::inspect`] runs later, once the planner has selected the units to rewrite. It gives
-//! each of them its [`Findings`], or the [`PinReason`] why it must stay (`inspection/`, with the
+//! each of them its [`UnitFindings`], or the [`PinReason`] why it must stay (`inspection/`, with the
 //! data-flow searches in `tracing/`).
 //!
 //! # Who may add marks
@@ -58,7 +58,7 @@ use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use self::addresses::{AddressAnalysis, AddressHabits, StoredAddresses};
-pub(crate) use self::findings::{Findings, Redirect};
+pub(crate) use self::findings::{Redirect, UnitFindings};
 use self::inspection::Inspector;
 pub(crate) use self::jump_tables::JumpTable;
 use self::jump_tables::TableFinder;
@@ -176,7 +176,7 @@ impl<'a> Survey<'a> {
         let input = self.input;
         self.hold_targets_of_bytes(marks, gap.clone());
         marks.hold(gap.start);
-        input.isa.decoder.possible_leads(
+        input.isa.decoder.possible_function_references(
             input.file.bytes_in(gap.clone()),
             gap.start,
             &mut |target| {
@@ -234,7 +234,7 @@ impl<'a> Survey<'a> {
         marks: &Marks,
         is_selected: impl Fn(FunctionId) -> bool + Sync,
         moves_tables: bool,
-    ) -> Vec<Option<Box<Findings>>> {
+    ) -> Vec<Option<Box<UnitFindings>>> {
         self.input
             .functions
             .par_ids()

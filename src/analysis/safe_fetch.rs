@@ -20,7 +20,7 @@ pub(super) fn pin_routines(input: &Input, references: &References, marks: &Marks
             && input.fde(id).is_none()
             && input.isa.semantics.is_lone_access(input.code(id))
         {
-            marks.add(id, Mark::WATCHED);
+            marks.add(id, Mark::POSITION_OBSERVED);
         }
     });
 }

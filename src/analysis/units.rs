@@ -5,7 +5,7 @@
 
 use rayon::prelude::*;
 
-use crate::binary::{Input, Traits, UnwindTable};
+use crate::binary::{FunctionTraits, Input, UnwindTable};
 use crate::ir::FunctionId;
 use crate::support::disjoint_sets::DisjointSets;
 
@@ -76,6 +76,6 @@ pub(super) fn is_split_part<'a>(
         (None, Some(fde)) => {
             unwind_table.load(input, fde).is_ok() && unwind_table.starts_inside_a_frame()
         }
-        _ => function.traits.contains(Traits::SPLIT_PART),
+        _ => function.traits.contains(FunctionTraits::SPLIT_PART),
     }
 }

@@ -46,7 +46,7 @@ pub(crate) use self::elf::{
     ADDRESS_LIMIT, Elf, Note, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note,
     headers_size, notes, read_any_sections,
 };
-pub(crate) use self::functions::{Function, Functions, NamedSymbol, Names, Traits};
+pub(crate) use self::functions::{Function, FunctionTraits, Functions, NamedSymbol, Names};
 pub(crate) use self::hot_bounds::{BoundField, BoundUse, HOT_BOUNDS, hot_bound_uses};
 pub(crate) use self::protected::{
     INFO_PREFIX, INFO_SECTION, OWN_INFO_SECTION, foreign_code, is_our_output, self_checked,

@@ -29,6 +29,7 @@ mod batch;
 mod bench;
 mod bolt_flags;
 mod convert;
+mod dump_ir;
 mod graph_flags;
 mod inspect;
 mod link;
@@ -115,6 +116,8 @@ enum CliCommand {
     Merge(merge::MergeFlags),
     /// List a file's functions, or print the blocks of one with their counts
     Inspect(inspect::InspectFlags),
+    /// Print the IR of functions after a stage of a rewrite, and write nothing
+    DumpIr(Box<dump_ir::DumpIrFlags>),
     /// Translate addresses between a rewritten file and its input
     Map(map::MapFlags),
     /// Check a rewritten file against its input
@@ -146,6 +149,7 @@ pub(crate) fn run(words: impl IntoIterator<Item = OsString>) -> ExitCode {
         CliCommand::Convert(flags) => convert::run(&flags),
         CliCommand::Merge(flags) => merge::run(&flags),
         CliCommand::Inspect(flags) => inspect::run(&flags),
+        CliCommand::DumpIr(flags) => dump_ir::run(*flags, &given),
         CliCommand::Map(flags) => map::run(&flags),
         CliCommand::Verify(flags) => verify::run(&flags),
         CliCommand::Link(flags) => link::run(&flags),
@@ -171,7 +175,7 @@ fn parse(
         .map_err(|error| grammar().error(ErrorKind::Io, messages::one_line(&error)))?;
     let command = choose_command(program.as_ref(), &mut words);
     let bolt_flags = match command.get_name() {
-        "relace" | "optimize" | "batch" | "bench" | "convert" => bolt_flags::LLVM_BOLT,
+        "relace" | "optimize" | "batch" | "bench" | "convert" | "dump-ir" => bolt_flags::LLVM_BOLT,
         "merge" => bolt_flags::MERGE_FDATA,
         _ => &[],
     };

@@ -32,8 +32,10 @@ pub(super) fn run(flags: &RewriteFlags, graph: GraphFlags) -> Result<()> {
     let mut report = relace::rewrite(&flags.input, &flags.output, &options, &show)?;
     drop(display);
 
-    let has_other_plans =
-        options.instrumentation.is_some() || options.huge_pages || options.hot_text;
+    let has_other_plans = options.instrumentation.is_some()
+        || options.huge_pages
+        || options.hot_text
+        || options.branch_reach.is_some();
     if options.use_old_text && !has_other_plans && report.reused_bytes == 0 {
         let warning =
             "-use-old-text reused no code; only a file linked with --emit-relocs has room";

@@ -69,7 +69,7 @@ pub fn convert(
     let survey = OnceCell::new();
     let survey = || survey.get_or_init(|| Survey::take(&input));
     let subject = ProfiledBinary::new(binary, &input, &names)
-        .through(translation.as_ref())
+        .with_translation(translation.as_ref())
         .of_any_build(options.ignore_build_id);
     let reading =
         (subject.read(&[source.to_owned()], options.plain_samples, survey)).map_err(Error)?;

@@ -11,7 +11,7 @@ use relace_linker::{InputFile, demangle};
 use crate::analysis::PinReason;
 use crate::binary::{Elf, Input, Names, is_our_output};
 use crate::ir::FunctionId;
-use crate::profile::{BlockFlow, ProfileSource, block_flows, sum_by_function, weigh};
+use crate::profile::{BlockFlow, ProfileSource, block_flows, block_weights, sum_by_function};
 use crate::rewrite::config::{Config, Options};
 use crate::rewrite::pipeline::{Analysed, Planned};
 use crate::rewrite::plan::Fate;
@@ -81,7 +81,9 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
         survey, heat, plan, ..
     } = Analysed::new(&input, binary, &config, phases)?.plan(&config, phases)?;
     let heat = heat.as_ref();
-    let weights = heat.map(|heat| weigh(heat, &survey)).unwrap_or_default();
+    let weights = heat
+        .map(|heat| block_weights(heat, &survey))
+        .unwrap_or_default();
     let executed = sum_by_function(&weights, input.functions.len());
 
     let describe = |id: FunctionId, blocks| InspectedFunction {
@@ -115,7 +117,7 @@ fn run(binary: &Path, options: &InspectOptions) -> Result<Vec<InspectedFunction>
 
 /// Returns the functions that `wanted` names, or fails if there is none. It is tried as an address,
 /// then as a name that profiles use, and then as a demangled name.
-fn find(input: &Input, names: &Names, wanted: &str) -> Result<Vec<FunctionId>> {
+pub(super) fn find(input: &Input, names: &Names, wanted: &str) -> Result<Vec<FunctionId>> {
     let functions = &input.functions;
     let address = (wanted.strip_prefix("0x")).and_then(|it| u64::from_str_radix(it, 16).ok());
     if let Some(address) = address {

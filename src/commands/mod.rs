@@ -19,6 +19,7 @@
 pub(crate) mod batch;
 mod commit;
 pub(crate) mod convert;
+pub(crate) mod dump;
 pub(crate) mod floor;
 #[cfg(fuzzing)]
 pub mod fuzzing;

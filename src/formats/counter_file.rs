@@ -1,5 +1,5 @@
 //! The counter file, version 1, which an instrumented program maps into memory and counts into.
-//! `docs/instrumentation.md` gives the layout byte by byte.
+//! `docs/reference/formats.md` gives the layout byte by byte.
 //!
 //! ```text
 //! header         64 bytes; see `header`
@@ -59,16 +59,16 @@ pub(crate) const ELSEWHERE: u32 = 0;
 
 /// What an arc stands for, and so which record of a profile its count becomes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Meaning {
+pub(crate) enum ArcMeaning {
     /// Straight-line code, which needs no record.
-    Runs,
+    StraightLine,
     /// A branch, fall-through or direct call. `to` is zero if the target is in no function of the
     /// binary.
     Transfer { from: u64, to: u64 },
     /// An indirect call or tail call, whose targets are recorded in the target table.
-    Recorded { from: u64 },
+    IndirectCall { from: u64 },
     /// An indirect jump within the unit, whose possible targets are `UnitFlow::groups[group]`.
-    Dispatch { from: u64, group: u32 },
+    IndirectJump { from: u64, group: u32 },
 }
 
 /// An arc of a flow graph: a stretch of straight-line code, or an edge between two blocks.
@@ -87,7 +87,7 @@ pub(crate) struct FlowArc {
     /// Whether `entry` can be called. The part of its count that no known branch accounts for is
     /// then taken to have come from another binary.
     pub(crate) is_callable: bool,
-    pub(crate) meaning: Meaning,
+    pub(crate) meaning: ArcMeaning,
 }
 
 /// The flow graph of a unit.
@@ -126,11 +126,11 @@ impl UnitFlow {
         push_unsigned(bytes, self.arcs.len() as u64);
         for arc in &self.arcs {
             let kind = match arc.meaning {
-                Meaning::Runs => 0,
-                Meaning::Transfer { to: 0, .. } => 1,
-                Meaning::Transfer { .. } => 2,
-                Meaning::Recorded { .. } => 3,
-                Meaning::Dispatch { .. } => 4,
+                ArcMeaning::StraightLine => 0,
+                ArcMeaning::Transfer { to: 0, .. } => 1,
+                ArcMeaning::Transfer { .. } => 2,
+                ArcMeaning::IndirectCall { .. } => 3,
+                ArcMeaning::IndirectJump { .. } => 4,
             };
             let flags = [
                 arc.is_counted,
@@ -156,17 +156,17 @@ impl UnitFlow {
             if let Some(entry) = arc.entry {
                 push_address(bytes, &mut previous.address, entry);
             }
-            if let Meaning::Transfer { from, .. }
-            | Meaning::Recorded { from }
-            | Meaning::Dispatch { from, .. } = arc.meaning
+            if let ArcMeaning::Transfer { from, .. }
+            | ArcMeaning::IndirectCall { from }
+            | ArcMeaning::IndirectJump { from, .. } = arc.meaning
             {
                 push_address(bytes, &mut previous.address, from);
             }
             match arc.meaning {
-                Meaning::Transfer { from, to: to @ 1.. } => {
+                ArcMeaning::Transfer { from, to: to @ 1.. } => {
                     push_signed(bytes, to.wrapping_sub(from) as i64)
                 }
-                Meaning::Dispatch { group, .. } => push_unsigned(bytes, group.into()),
+                ArcMeaning::IndirectJump { group, .. } => push_unsigned(bytes, group.into()),
                 _ => {}
             }
         }
@@ -212,14 +212,14 @@ impl UnitFlow {
                 read_address(cursor, &mut previous.address)?
             };
             let meaning = match byte & 7 {
-                0 => Meaning::Runs,
-                1 => Meaning::Transfer { from, to: 0 },
-                2 => Meaning::Transfer {
+                0 => ArcMeaning::StraightLine,
+                1 => ArcMeaning::Transfer { from, to: 0 },
+                2 => ArcMeaning::Transfer {
                     from,
                     to: from.wrapping_add_signed(cursor.signed()?),
                 },
-                3 => Meaning::Recorded { from },
-                4 => Meaning::Dispatch {
+                3 => ArcMeaning::IndirectCall { from },
+                4 => ArcMeaning::IndirectJump {
                     from,
                     group: cursor.unsigned()?.try_into()?,
                 },
@@ -240,7 +240,7 @@ impl UnitFlow {
             self.groups.push(targets.collect::<Result<_>>()?);
         }
         let names_a_group = |arc: &FlowArc| match arc.meaning {
-            Meaning::Dispatch { group, .. } => (group as usize) < self.groups.len(),
+            ArcMeaning::IndirectJump { group, .. } => (group as usize) < self.groups.len(),
             _ => true,
         };
         ensure!(self.arcs.iter().all(names_a_group), "a jump names no group");

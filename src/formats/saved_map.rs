@@ -1,5 +1,5 @@
 //! The file that `--address-map` saves: the records that translate input addresses to output
-//! addresses, and hashes that tie them to the two files. `docs/verify.md` describes the format.
+//! addresses, and hashes that tie them to the two files. `docs/reference/formats.md` describes the format.
 //!
 //! ```text
 //! "RELACMAP", version, hash of the input file, hash of the output's build id

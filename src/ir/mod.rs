@@ -42,6 +42,7 @@ mod function_id;
 mod insertion;
 mod lift;
 mod micro_op;
+pub(crate) mod print;
 mod site;
 mod step;
 

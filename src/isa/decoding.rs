@@ -59,7 +59,7 @@ pub(crate) trait InstructionDecoder: Sync {
 
     /// As [`Self::possible_references`], but faster, and only for what could be a call, a jump of
     /// the longest form, or an address that is taken.
-    fn possible_leads(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64));
+    fn possible_function_references(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64));
 
     /// The address of the slot, usually in the GOT, that the indirect call or jump at the start of
     /// `bytes` reads its target from. Returns `None` unless the operand is PC-relative.

@@ -42,7 +42,7 @@ pub(crate) use self::decoding::{AddressEvidence, Explored, FieldUse, Hint, Instr
 pub(crate) use self::encoding::{AddressField, CallOrJump, InstructionEncoder, OptInPasses};
 pub(crate) use self::patching::{
     CallingConvention, ControlFlow, EffectReader, Effects, Patching, RegisterSet, ResultRole,
-    StackChange, StackCopy, StackOperand, Wrapped,
+    StackChange, StackCopy, StackOperand, WrappedCall,
 };
 pub(crate) use self::relocations::{RelocationKind, RelocationTypes};
 pub(crate) use self::routines::{

@@ -25,7 +25,7 @@ pub(crate) trait Patching: Sync {
     /// that holds the address of the function that finds `errno`; with it, `errno` is restored too.
     fn call_before(
         &self,
-        hook: &Wrapped,
+        hook: &WrappedCall,
         next: Target,
         features: Target,
         errno_locator: Option<Target>,
@@ -35,7 +35,7 @@ pub(crate) trait Patching: Sync {
     /// Code that calls `function`, gives the `spared` registers their old values back, and returns.
     fn call_sparing(
         &self,
-        function: &Wrapped,
+        function: &WrappedCall,
         spared: RegisterSet,
         batch: &mut Batch,
     ) -> Result<Vec<u8>>;
@@ -193,7 +193,7 @@ pub(crate) struct Effects {
 }
 
 /// A function that a wrapper calls with the arguments that the wrapper itself got.
-pub(crate) struct Wrapped {
+pub(crate) struct WrappedCall {
     pub(crate) callee: Target,
     pub(crate) stack: StackCopy,
 }

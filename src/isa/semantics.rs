@@ -17,7 +17,7 @@ pub(crate) trait Semantics: Sync {
 
     /// What a branch on `condition` tests, given the bytes of the instruction `before` it. Also
     /// returns whether the branch is taken when the answer is yes.
-    fn question(&self, before: &[u8], condition: Condition) -> (BranchQuestion, bool);
+    fn branch_question(&self, before: &[u8], condition: Condition) -> (BranchQuestion, bool);
 
     /// Whether the code `after` a comparison tests which operand is the greater, and not merely
     /// whether the two are equal.
@@ -41,7 +41,7 @@ pub(crate) trait Semantics: Sync {
     fn looks_for_signal_return(&self, code: &[u8]) -> bool;
 
     /// Whether `call`, a site of the function `code`, is `-fsplit-stack`'s call of `__morestack`.
-    fn asks_for_stack(&self, code: &[u8], call: &Site) -> bool;
+    fn calls_morestack(&self, code: &[u8], call: &Site) -> bool;
 
     /// Whether `bytes` start with one memory access through a register and then return, as a
     /// routine does that tests whether an address can be read.

@@ -88,7 +88,7 @@ impl Heat {
     }
 
     /// Returns the branches whose source lies in `range`.
-    pub(crate) fn leaving(&self, range: Range<u64>) -> &[BoundBranch] {
+    pub(crate) fn branches_from(&self, range: Range<u64>) -> &[BoundBranch] {
         let [start, end] = [range.start, range.end]
             .map(|bound| self.branches.partition_point(|branch| branch.from < bound));
         &self.branches[start..end]

@@ -20,7 +20,7 @@
 //! ```
 //!
 //! `named.rs`, `bound.rs` and `heat.rs` define the three forms in the middle. Only [`Heat`] is kept
-//! for the whole rewrite; a worker makes [`Counts`] from it for each body that it lifts. Counts
+//! for the whole rewrite; a worker makes [`BodyCounts`] from it for each body that it lifts. Counts
 //! guide optimisation and are never evidence that a change is safe, so a wrong profile costs only
 //! speed.
 //!
@@ -30,7 +30,7 @@
 //! `Recording::parse` in that folder's `mod.rs`. Nothing after those steps knows of formats.
 //!
 //! This folder may use `support`, `formats`, `ir`, `isa`, `binary` and `analysis`, but not
-//! `rewrite`. `docs/profiles.md` describes the formats for users.
+//! `rewrite`. `docs/reference/profiles.md` describes the formats for users.
 
 mod blocks;
 mod bound;
@@ -43,12 +43,14 @@ mod named;
 mod tests;
 
 pub use self::blocks::{BlockFlow, FlowEdge, FlowKind};
-pub(crate) use self::blocks::{Counts, block_flows, count_blocks, sum_by_function, weigh};
+pub(crate) use self::blocks::{
+    BodyCounts, block_flows, block_weights, count_blocks, sum_by_function,
+};
 use self::bound::{BoundBranch, BoundProfile, BoundSample, OUTSIDE};
 pub(crate) use self::formats::{read_all, stated_build_id, write_yaml};
 pub(crate) use self::heat::Heat;
 pub use self::heat::ProfileUse;
-pub(crate) use self::matching::{ProfileSource, ProfiledBinary};
+pub(crate) use self::matching::{PltStubNames, ProfileSource, ProfiledBinary};
 pub(crate) use self::named::NamedProfile;
 use self::named::{NamedBranch, NamedLocation};
 

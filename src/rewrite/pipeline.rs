@@ -20,7 +20,7 @@ use crate::analysis::Survey;
 use crate::binary::{Input, Names};
 use crate::profile::{Heat, ProfiledBinary};
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{self, Code};
+use crate::rewrite::emit::{self, EmittedCode};
 use crate::rewrite::metadata::dwarf::{CodeMap, DebugInput, DebugOutput, InlinedEntries};
 use crate::rewrite::output::FileLayout;
 use crate::rewrite::place::reuse::ReuseOpportunity;
@@ -39,7 +39,7 @@ pub(crate) struct Analysed<'a> {
     pub(crate) heat: Option<Heat>,
     /// The names by which profiles and options know the functions, if the configuration needs them.
     pub(crate) names: Option<Names<'a>>,
-    warnings: Vec<Warning>,
+    pub(crate) warnings: Vec<Warning>,
 }
 
 /// Every function's fate is decided.
@@ -50,13 +50,13 @@ pub(crate) struct Planned<'a> {
     /// Whether new code may go where old code was.
     reuse: ReuseOpportunity,
     hot_text: HotText,
-    warnings: Vec<Warning>,
+    pub(crate) warnings: Vec<Warning>,
 }
 
 /// The functions that move are blocks and edges of the link graph.
 pub(crate) struct Emitted<'a> {
     pub(crate) planned: Planned<'a>,
-    pub(crate) code: Code,
+    pub(crate) code: EmittedCode,
     pub(crate) additions: OutputExtras,
     pub(crate) graph: LinkGraph<'a>,
 }
@@ -202,7 +202,8 @@ impl<'a> Emitted<'a> {
             additions.reuse = reuse.pack(survey, plan, code, config, graph)?;
             additions.start_up = StartUpRoutine::add(input, plan, code, config, graph)?;
             let addresses = place::link_code(input, plan, code, config, graph)?;
-            (additions.graft.patches).extend(planned.hot_text.patches(input.isa, code, graph));
+            (additions.table_entries.patches)
+                .extend(planned.hot_text.patches(input.isa, code, graph));
             Ok(addresses)
         })?;
         (planned.warnings).extend(

@@ -1,4 +1,4 @@
-//! Reads the `//@` directives of a corpus program. `docs/corpus.md` describes them.
+//! Reads the `//@` directives of a corpus program. `docs/internals/testing.md` describes them.
 
 use std::fs;
 use std::path::{Path, PathBuf};

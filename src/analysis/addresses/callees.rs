@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::stored;
 use crate::analysis::references::RELOCATIONS_PER_TASK;
 use crate::analysis::summaries::{FunctionShape, Summaries};
-use crate::binary::{Input, Section, Traits};
+use crate::binary::{FunctionTraits, Input, Section};
 use crate::ir::{FunctionId, Site, SiteKind};
 use crate::isa::RelocationKind;
 
@@ -175,7 +175,9 @@ impl<'a> Callees<'a> {
             let mut sites = code.sites.iter().rev();
             let last = sites.clone().find(|it| it.kind != SiteKind::Padding);
             let runs_on = shape.contains(FunctionShape::FALLS_OFF)
-                && (self.input.functions[id].traits.contains(Traits::GUESSED)
+                && (self.input.functions[id]
+                    .traits
+                    .contains(FunctionTraits::GUESSED)
                     || !last.is_some_and(|it| it.is_call()));
             runs_on
                 || shape.contains(FunctionShape::IRREGULAR)

@@ -98,7 +98,7 @@ impl AddressAnalysis<'_> {
     fn pin_targets(&self, targets: &[u64], marks: &Marks) {
         let is_inner = |it: &&u64| self.input.functions.starting_at(**it).is_none();
         if 4 * targets.iter().filter(is_inner).count() >= targets.len() {
-            (targets.iter()).for_each(|&target| marks.add_at(target, Mark::WATCHED));
+            (targets.iter()).for_each(|&target| marks.add_at(target, Mark::POSITION_OBSERVED));
         }
     }
 }

@@ -29,7 +29,7 @@
 //! 4. `remedies.rs` adds the marks, with `extents.rs`, `pinning.rs` and `instruction_tables.rs`.
 //!
 //! This is a search and not a proof. Walks have a budget, and lose an address that goes deep into
-//! the heap. `docs/safety.md` says what that leaves open.
+//! the heap. `docs/reference/safety.md` says what that leaves open.
 
 mod aliases;
 mod callees;

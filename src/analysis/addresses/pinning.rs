@@ -46,7 +46,7 @@ impl AddressAnalysis<'_> {
         for section in sections.filter(|it| it.is_executable() && has_start_stop_symbols(it)) {
             let end = AddressOrigin::Code(section.range().end);
             if sources.iter().any(|it| it.fact.value.origin == end) {
-                marks.add_over(section.range(), Mark::WATCHED);
+                marks.add_over(section.range(), Mark::POSITION_OBSERVED);
             }
         }
     }
@@ -73,17 +73,17 @@ impl AddressAnalysis<'_> {
                 && !(low.clone().map(|it| it.comparison)).eq(high.clone().map(|it| it.comparison))
                 && !low.map(|it| it.source).eq(high.map(|it| it.source));
             if is_range {
-                marks.add_over(lowest..highest, Mark::WATCHED);
+                marks.add_over(lowest..highest, Mark::POSITION_OBSERVED);
             }
             for address in addresses() {
-                marks.add_at(address, Mark::WATCHED);
+                marks.add_at(address, Mark::POSITION_OBSERVED);
                 let ended = functions.code.iter().find(|it| it.end == address);
                 match ended {
                     _ if is_range => {}
                     _ if address >= functions.span.end => {
-                        marks.add_over(functions.span.clone(), Mark::WATCHED)
+                        marks.add_over(functions.span.clone(), Mark::POSITION_OBSERVED)
                     }
-                    Some(section) => marks.add_over(section.clone(), Mark::WATCHED),
+                    Some(section) => marks.add_over(section.clone(), Mark::POSITION_OBSERVED),
                     None => {}
                 }
             }
@@ -118,7 +118,7 @@ impl AddressAnalysis<'_> {
                     )
                 };
                 if !sites.any(|it| is_jump(it.kind)) {
-                    marks.add(caller, Mark::WATCHED);
+                    marks.add(caller, Mark::POSITION_OBSERVED);
                 } else if callee != Callee::Local(code.address) {
                     next.insert(code.address);
                 }
@@ -182,13 +182,13 @@ impl AddressAnalysis<'_> {
             });
             let explained: HashSet<u32> = starts.chain([code.bytes.len() as u32]).collect();
             // Landing pads and the cases of a switch follow traps too.
-            let has_hidden_entries = input.fde(id).is_some_and(|it| it.exception_table != 0)
+            let has_hidden_entries = input.fde(id).is_some_and(|it| it.lsda != 0)
                 || code
                     .sites
                     .iter()
                     .any(|it| it.kind == SiteKind::IndirectJump);
             if !has_hidden_entries && traps.any(|trap| !explained.contains(&trap.end())) {
-                marks.add(id, Mark::WATCHED);
+                marks.add(id, Mark::POSITION_OBSERVED);
             }
         });
     }

@@ -17,7 +17,7 @@
 //! jb   outside          # so that code is pinned
 //! ```
 //!
-//! So the uses are judged one instruction at a time. `docs/safety.md` has the full table of
+//! So the uses are judged one instruction at a time. `docs/reference/safety.md` has the full table of
 //! remedies.
 
 use std::collections::BTreeSet;
@@ -208,7 +208,7 @@ impl Remedies<'_> {
             marks.note_arithmetic(address);
         }
         if other.is_running_code {
-            marks.add_at(address, Mark::WATCHED);
+            marks.add_at(address, Mark::POSITION_OBSERVED);
         }
         if analysis.is_doubtful(address) {
             return;

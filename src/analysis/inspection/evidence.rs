@@ -4,7 +4,7 @@
 use super::UnitInspection;
 use crate::analysis::references::{InnerUse, inner_references_in};
 use crate::analysis::{FunctionShape, Mark, PinReason};
-use crate::binary::{Lsda, Traits, UnwindTable};
+use crate::binary::{FunctionTraits, Lsda, UnwindTable};
 use crate::ir::{FunctionId, Roles};
 
 /// A tag in the low bits of a function pointer is less than this.
@@ -16,7 +16,7 @@ impl<'a> UnitInspection<'a, '_> {
         let (survey, mark) = (self.survey, self.marks.get(id));
         if mark.contains(Mark::WRITTEN) {
             Err(PinReason::ModifiedCode)
-        } else if mark.contains(Mark::WATCHED) {
+        } else if mark.contains(Mark::POSITION_OBSERVED) {
             Err(PinReason::InstructionAddressUsed)
         } else if survey
             .summaries
@@ -44,7 +44,7 @@ impl<'a> UnitInspection<'a, '_> {
         if input.eh_frame.cie(fde).is_signal_frame {
             return Err(PinReason::SignalFrame);
         }
-        if function.traits.contains(Traits::CONFLICTING_FRAMES)
+        if function.traits.contains(FunctionTraits::OVERLAPPING_FDES)
             || unwind_table.load(input, fde).is_err()
         {
             return Err(PinReason::UnwindRules);
@@ -70,7 +70,7 @@ impl<'a> UnitInspection<'a, '_> {
         let symbols = self.survey.input.functions.inner_symbols_of(id);
         let is_guessed = self.survey.input.functions[id]
             .traits
-            .contains(Traits::GUESSED);
+            .contains(FunctionTraits::GUESSED);
         for &address in symbols.iter().filter(|&&it| code.starts_instruction(it)) {
             self.add_entries(&[address], Roles::CALLED);
         }

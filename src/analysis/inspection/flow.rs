@@ -153,7 +153,7 @@ impl UnitInspection<'_, '_> {
         // A failed guard goes on in the middle of an old block. No jump to the new body may cover
         // that place, whether it is written at the entry or at a label.
         if !self.findings.guards.is_empty() {
-            self.findings.roomy_labels.clear();
+            self.findings.forwardable_labels.clear();
         }
         for &(address, _) in &self.findings.guards {
             self.marks.reach(address);

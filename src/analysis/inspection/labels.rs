@@ -103,7 +103,7 @@ impl<'survey> UnitInspection<'_, 'survey> {
                 early.for_each(|address| self.marks.note_block_start(*id, address));
             }
         } else {
-            self.findings.roomy_labels = labels
+            self.findings.forwardable_labels = labels
                 .iter()
                 .copied()
                 .filter(|&label| has_room_for_jump(isa, body, label))

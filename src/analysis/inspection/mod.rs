@@ -19,12 +19,12 @@
 //! 3. `labels.rs` decides which inner addresses are labels, and whether their values may change.
 //!    `differences.rs` helps it to recognise arithmetic on labels.
 //!
-//! There are three outcomes. A unit that is understood gets its [`Findings`]. One that has bytes
+//! There are three outcomes. A unit that is understood gets its [`UnitFindings`]. One that has bytes
 //! which nothing explains can still get a new body, but its old body is frozen and stays, in case
 //! something reaches those bytes. One whose new body might misbehave is pinned.
 //!
 //! Units are inspected in parallel, and add marks to one another. The marks that inspection reads
-//! (`WRITTEN`, `WATCHED`, `COMPUTED_WITH`, `TABLES_KEPT`) are not among those that it adds, so the
+//! (`WRITTEN`, `POSITION_OBSERVED`, `COMPUTED_WITH`, `TABLES_KEPT`) are not among those that it adds, so the
 //! order does not matter.
 
 mod differences;
@@ -36,7 +36,7 @@ use std::collections::BTreeMap;
 
 use bumpalo::Bump;
 
-use super::findings::Findings;
+use super::findings::UnitFindings;
 use super::references::inner_references_in;
 use super::{FunctionShape, JumpTable, Mark, Marks, PinReason, Survey};
 use crate::binary::UnwindTable;
@@ -69,7 +69,7 @@ struct UnitInspection<'a, 'survey> {
     shape: FunctionShape,
     /// Whether tables that could be edited in place are also copied.
     moves_tables: bool,
-    findings: Findings,
+    findings: UnitFindings,
     /// Addresses inside the unit that are taken or stored, and are yet to be explained. Sorted.
     taken_addresses: Vec<u64>,
     /// Numbers that equal the address of one of its instructions, perhaps by chance. Sorted.
@@ -88,7 +88,7 @@ impl<'a> Inspector<'a> {
         leader: FunctionId,
         selected: bool,
         moves_tables: bool,
-    ) -> Option<Box<Findings>> {
+    ) -> Option<Box<UnitFindings>> {
         let mut parts = survey.units.parts(leader);
         let shape = parts.clone().map(|id| survey.summaries.shape(id)).collect();
         let mut unit = UnitInspection {
@@ -97,7 +97,7 @@ impl<'a> Inspector<'a> {
             leader,
             shape,
             moves_tables,
-            findings: Findings::default(),
+            findings: UnitFindings::default(),
             taken_addresses: Vec::new(),
             possible_addresses: Vec::new(),
             table_targets: BTreeMap::new(),
@@ -116,7 +116,7 @@ impl<'a> Inspector<'a> {
             // Without relocations, data among its instructions could not be told from code, so none
             // of it is patched. Its calls still reach new code, through the jumps at the old
             // entries.
-            unit.mark(Mark::FROZEN);
+            unit.mark(Mark::UNPATCHED);
         }
         if !selected || unit.findings.pin.is_some() {
             unit.keep_tables(survey.tables_of(leader));
@@ -200,7 +200,7 @@ impl UnitInspection<'_, '_> {
     /// Keeps the old body in place and unpatched. If it may have been decoded wrongly, its sites
     /// may not show all that it refers to, so this also marks whatever its bytes could name.
     fn freeze_old_body(&self) {
-        self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::FROZEN);
+        self.mark(Mark::ADDRESS_HELD | Mark::BODY_NEEDED | Mark::LABELS_HELD | Mark::UNPATCHED);
         if self
             .shape
             .intersects(FunctionShape::IRREGULAR | FunctionShape::HAS_ORPHANS)

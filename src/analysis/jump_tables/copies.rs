@@ -22,7 +22,7 @@ use super::guards::{self, TableEdges};
 use super::jumps::{BaseAddition, TableRoute, TracedJump};
 use super::{JumpTable, TableWithTargets, bounds};
 use crate::analysis::Survey;
-use crate::analysis::findings::{Findings, Redirect};
+use crate::analysis::findings::{Redirect, UnitFindings};
 use crate::analysis::tracing::{IndirectFlow, ValueExposure, ValueTracer};
 use crate::ir::{Body, Roles};
 use crate::isa::{AddressField, Lowerer};
@@ -34,7 +34,7 @@ pub(in crate::analysis) fn copy_tables(
     jumps: &[TracedJump],
     tables: &[TableWithTargets],
     tracer: &mut ValueTracer,
-    findings: &mut Findings,
+    findings: &mut UnitFindings,
 ) -> Vec<bool> {
     let body = tracer.body;
     let blocks_of: Vec<Vec<u32>> = tables
@@ -223,7 +223,7 @@ fn proved_length(
 
 /// Records a copy of `table`, and points `redirects` at it. A table of addresses that lies wholly
 /// within the previous copy shares that copy.
-fn add_copy(table: JumpTable, redirects: Vec<Redirect>, findings: &mut Findings) {
+fn add_copy(table: JumpTable, redirects: Vec<Redirect>, findings: &mut UnitFindings) {
     let covers = |copy: &&JumpTable| copy.includes(&table) && table.end() <= copy.end();
     let shared = findings
         .copies

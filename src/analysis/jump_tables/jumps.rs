@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use super::TableWithTargets;
-use crate::analysis::findings::Findings;
+use crate::analysis::findings::UnitFindings;
 use crate::analysis::tracing::{TableRead, TracedValue, ValueTracer};
 use crate::ir::{Block, Body, Exit, Roles};
 
@@ -116,7 +116,7 @@ pub(in crate::analysis) fn group_jumps(
     jumps: &[TracedJump],
     targets: &BTreeMap<u64, Vec<u64>>,
     labels: &[u64],
-    findings: &mut Findings,
+    findings: &mut UnitFindings,
 ) {
     let mut known: BTreeMap<SmallVec<[u64; 1]>, u32> = BTreeMap::new();
     for jump in jumps {

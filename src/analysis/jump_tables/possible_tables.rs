@@ -7,14 +7,16 @@
 
 use super::{JumpTable, LENGTH_LIMIT};
 use crate::analysis::{FunctionShape, Marks, Survey};
-use crate::binary::Traits;
+use crate::binary::FunctionTraits;
 use crate::ir::{FunctionId, SiteKind};
 
 /// Treats each address that `id` takes as a possible table, if its unit may have an indirect jump.
 pub(in crate::analysis) fn protect_tables_of(survey: &Survey, marks: &Marks, id: FunctionId) {
     let jumps = |part| (survey.summaries.shape(part)).contains(FunctionShape::JUMPS_INDIRECTLY);
     // A function whose extent is a guess may be a piece of one whose jump lies in another piece.
-    let is_guessed = survey.input.functions[id].traits.contains(Traits::GUESSED);
+    let is_guessed = survey.input.functions[id]
+        .traits
+        .contains(FunctionTraits::GUESSED);
     if is_guessed || survey.units.parts(id).take(8).any(jumps) {
         let code = survey.summaries.decoded(id);
         let taken = code

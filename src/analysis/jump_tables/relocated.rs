@@ -21,7 +21,7 @@ use crate::analysis::marks::{Mark, Marks};
 use crate::analysis::references::{DistanceRun, InnerReference, InnerUse, References};
 use crate::analysis::summaries::{FunctionShape, Summaries};
 use crate::analysis::units::Units;
-use crate::binary::{Input, Traits};
+use crate::binary::{FunctionTraits, Input};
 use crate::ir::FunctionId;
 
 /// How far before a run of distances their base might lie, as it does in a relative vtable.
@@ -77,7 +77,11 @@ pub(in crate::analysis) fn ties_through_tables(
                     .filter(|target| !input.functions[user].range().contains(target))
                     .filter_map(|it| input.functions.containing(it));
                 let parts: Vec<FunctionId> = others
-                    .filter(|&id| input.functions[id].traits.contains(Traits::SPLIT_PART))
+                    .filter(|&id| {
+                        input.functions[id]
+                            .traits
+                            .contains(FunctionTraits::SPLIT_PART)
+                    })
                     .collect();
                 sharer
                     .into_iter()

@@ -209,7 +209,8 @@ impl KeptRelocationReader<'_> {
         if let Some(section) =
             section.filter(|_| name.starts_with(b"__start_") || name.starts_with(b"__stop_"))
         {
-            self.marks.add_over(section.range(), Mark::WATCHED);
+            self.marks
+                .add_over(section.range(), Mark::POSITION_OBSERVED);
         }
     }
 
@@ -320,7 +321,7 @@ impl KeptRelocationReader<'_> {
                 None if place.wrapping_add(stored) == sum => {
                     // The distance is no operand, but data among the code. In a copy of the
                     // function it would count from the wrong place.
-                    self.marks.add_at(place, Mark::WATCHED);
+                    self.marks.add_at(place, Mark::POSITION_OBSERVED);
                     self.add_distance(symbol, place, width);
                 }
                 None => {}

@@ -274,7 +274,8 @@ fn pin_listed_functions(input: &Input, marks: &Marks) {
             .functions
             .at_or_after(address)
             .filter(|_| input.functions.is_code(address));
-        id.into_iter().for_each(|id| marks.add(id, Mark::WATCHED));
+        id.into_iter()
+            .for_each(|id| marks.add(id, Mark::POSITION_OBSERVED));
     };
     let sections = input
         .file

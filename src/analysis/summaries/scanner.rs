@@ -7,7 +7,7 @@ use crate::analysis::marks::{Mark, Marks};
 use crate::analysis::references::{
     InnerReference, InnerUse, References, note_possible_address, note_taken_address,
 };
-use crate::binary::{Input, Lsda, Traits, UnwindTable};
+use crate::binary::{FunctionTraits, Input, Lsda, UnwindTable};
 use crate::ir::{Decoded, FunctionId, Site, SiteKind, bits};
 use crate::isa::{AddressEvidence, Hint};
 use crate::support::ranges::range_at;
@@ -197,7 +197,7 @@ impl<'a> FunctionScanner<'a> {
                     } else if site.kind == SiteKind::Call {
                         self.note_transfer(target, InnerUse::Call, found);
                     }
-                    if self.input.isa.semantics.asks_for_stack(code.bytes, site) {
+                    if self.input.isa.semantics.calls_morestack(code.bytes, site) {
                         shape |= FunctionShape::GROWS_STACK;
                     }
                     self.marks
@@ -333,7 +333,9 @@ impl<'a> FunctionScanner<'a> {
             // A compiler ends a function with a call only if that call does not return. This says
             // nothing if the function's size is a guess.
             Some(site) if site.is_call() => {
-                let is_guessed = self.input.functions[id].traits.contains(Traits::GUESSED);
+                let is_guessed = self.input.functions[id]
+                    .traits
+                    .contains(FunctionTraits::GUESSED);
                 let mut sites = code.sites_at(code.address + u64::from(site.offset));
                 let named = sites.find(|it| matches!(it.kind, SiteKind::Call | SiteKind::Access));
                 let callee = named.map(|it| it.target(code.address));
@@ -344,7 +346,7 @@ impl<'a> FunctionScanner<'a> {
             _ => {
                 if let Some(next) = code_after(self.input, id) {
                     self.marks
-                        .add(id, Mark::BODY_NEEDED | Mark::ENTRY_KEPT | Mark::FROZEN);
+                        .add(id, Mark::BODY_NEEDED | Mark::ENTRY_KEPT | Mark::UNPATCHED);
                     self.marks.hold(next);
                 }
             }

@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::part_names::names_a_split_part;
-use super::{ABSENT, Function, Functions, Traits, unlisted};
+use super::{ABSENT, Function, FunctionTraits, Functions, unlisted};
 use crate::binary::{EhFrame, Elf, Section, SymbolFacts, SymbolTable};
 use crate::support::ranges::range_at;
 
@@ -74,15 +74,17 @@ pub(in crate::binary) fn discover(
         let is_sized = function
             .symbol()
             .is_some_and(|index| symbols.symbols[index].size() > 0);
-        function
-            .traits
-            .set(Traits::GUESSED, !is_sized && function.fde_index().is_none());
+        function.traits.set(
+            FunctionTraits::GUESSED,
+            !is_sized && function.fde_index().is_none(),
+        );
         let name = function
             .symbol()
             .map(|index| symbols.name(&symbols.symbols[index]));
-        function
-            .traits
-            .set(Traits::SPLIT_PART, name.is_some_and(names_a_split_part));
+        function.traits.set(
+            FunctionTraits::SPLIT_PART,
+            name.is_some_and(names_a_split_part),
+        );
     });
     Ok(Functions::new(list, code, gaps, inner_symbols))
 }
@@ -129,7 +131,7 @@ fn unnamed_function(range: Range<u64>, fde: u32) -> Function {
         size,
         fde,
         symbol: ABSENT,
-        traits: Traits::empty(),
+        traits: FunctionTraits::empty(),
         alignment_log: 0,
     }
 }
@@ -145,7 +147,7 @@ fn functions_of_fdes(eh_frame: &EhFrame, code: &[Range<u64>]) -> Vec<Function> {
         match list.last_mut() {
             Some(last) if last.end() > fde.address => {
                 last.size = last.size.max((end - last.address) as u32);
-                last.traits |= Traits::CONFLICTING_FRAMES;
+                last.traits |= FunctionTraits::OVERLAPPING_FDES;
             }
             _ => list.push(unnamed_function(fde.address..end, index as u32)),
         }

@@ -42,7 +42,7 @@ pub(crate) struct Function {
     pub(crate) size: u32,
     fde: u32,
     symbol: u32,
-    pub(crate) traits: Traits,
+    pub(crate) traits: FunctionTraits,
     /// Log2 of the largest alignment that the input can have promised for it.
     pub(crate) alignment_log: u8,
 }
@@ -50,9 +50,9 @@ pub(crate) struct Function {
 bitflags::bitflags! {
     /// What discovery noticed about a function.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub(crate) struct Traits: u8 {
+    pub(crate) struct FunctionTraits: u8 {
         /// Several FDEs overlap here. The function covers them all, and refers to the first.
-        const CONFLICTING_FRAMES = 1;
+        const OVERLAPPING_FDES = 1;
         /// Its name says that the compiler split it off another function.
         const SPLIT_PART = 2;
         /// Neither an FDE nor a symbol states its size, so it may run on over other functions.

@@ -22,13 +22,13 @@ pub(crate) const PSEUDO_FILE: &[u8] = b"bolt-pseudo.o";
 
 /// What is added to a function's name to name a further fragment.
 #[derive(Clone, Copy)]
-pub(crate) enum Suffix {
+pub(crate) enum FragmentSuffix {
     Numbered(u64),
     Warm,
     Cold,
 }
 
-impl fmt::Display for Suffix {
+impl fmt::Display for FragmentSuffix {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Numbered(number) => write!(formatter, "{FRAGMENT_MARK}{number}"),

@@ -182,7 +182,7 @@ fn candidates_from(
     let mut may_refer_to_gap = false;
     file.isa
         .decoder
-        .possible_leads(bytes, function.address, &mut |target| {
+        .possible_function_references(bytes, function.address, &mut |target| {
             may_refer_to_gap |= range_at(gaps, target).is_some()
         });
     let mut sites = Vec::new();

@@ -1,6 +1,6 @@
 //! Address translation: the way from an output's new code back to its input. With it, a profile of
 //! the optimised binary can drive the next rewrite of the original, and a crash address can be
-//! looked up. See `docs/translation.md`.
+//! looked up. See `docs/reference/formats.md`.
 //!
 //! A [`Translation`] is a sorted list of ranges of new code, each with the input address that it
 //! stands for:

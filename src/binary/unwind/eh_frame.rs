@@ -53,7 +53,7 @@ pub(crate) struct Fde {
     /// The start of the code that it describes.
     pub(crate) address: u64,
     /// The address of its language-specific data area (LSDA), or zero if it has none.
-    pub(crate) exception_table: u64,
+    pub(crate) lsda: u64,
     pub(crate) size: u32,
     /// An index into [`EhFrame::cies`].
     pub(crate) cie: u32,
@@ -247,7 +247,7 @@ fn read_fde(
     let start = (cursor.address() - section_address) as u32;
     Ok(Fde {
         address: address.min(ADDRESS_LIMIT),
-        exception_table: lsda,
+        lsda,
         size,
         cie: cie_index,
         instructions: [start, start + cursor.rest().len() as u32],

@@ -81,7 +81,7 @@ impl Lsda {
     /// The landing pads of the function that `fde` describes, as far as its LSDA can be read.
     pub(crate) fn landing_pads(file: &Elf, fde: &Fde) -> impl Iterator<Item = u64> + use<> {
         let mut call_sites = Vec::new();
-        if fde.exception_table != 0 {
+        if fde.lsda != 0 {
             read_call_sites(file, fde, &mut call_sites).ok();
         }
         call_sites
@@ -93,7 +93,7 @@ impl Lsda {
     /// Reads the LSDA of `fde`, if it has one, and checks that its handlers can be copied. Absolute
     /// type pointers in a position-independent file cannot, as they need dynamic relocations.
     pub(crate) fn read(file: &Elf, fde: &Fde) -> Result<Option<Self>, Unreadable> {
-        if fde.exception_table == 0 {
+        if fde.lsda == 0 {
             return Ok(None);
         }
         let mut call_sites = Vec::new();
@@ -124,9 +124,8 @@ fn read_call_sites<'data>(
         encoding,
         mut records,
         handlers,
-    } = read_header(file, fde.address, fde.exception_table)?;
-    let has_own_base =
-        file.bytes_from(fde.exception_table).first() != Some(&gimli::DW_EH_PE_omit.0);
+    } = read_header(file, fde.address, fde.lsda)?;
+    let has_own_base = file.bytes_from(fde.lsda).first() != Some(&gimli::DW_EH_PE_omit.0);
     while !records.rest().is_empty() {
         if has_own_base && starts_sibling(file, fde, &records, &handlers) {
             break;
@@ -216,7 +215,7 @@ fn read_header<'data>(
 impl<'data> LsdaHandlers<'data> {
     /// Locates the handlers of `fde`, which must have an LSDA.
     pub(crate) fn read(file: &Elf<'data>, fde: &Fde) -> Result<Self, Unreadable> {
-        read_header(file, fde.address, fde.exception_table).map(|header| header.handlers)
+        read_header(file, fde.address, fde.lsda).map(|header| header.handlers)
     }
 
     /// A cursor at `offset` from the start of the action table.

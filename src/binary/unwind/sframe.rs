@@ -26,9 +26,9 @@ const OFFSET_SIZE_BITS: u8 = 0xf;
 /// The first eight bytes of the header, which say how to read the rest: the magic number, the
 /// version, flags, the ABI, two fixed offsets, and the size of an auxiliary header.
 #[derive(Clone, Copy)]
-pub(crate) struct Dialect(pub(crate) [u8; 8]);
+pub(crate) struct SframeDialect(pub(crate) [u8; 8]);
 
-impl Dialect {
+impl SframeDialect {
     pub(crate) fn version(self) -> u8 {
         self.0[2]
     }
@@ -66,7 +66,7 @@ pub(crate) struct SframeFunction {
 }
 
 pub(crate) struct SframeTable {
-    pub(crate) dialect: Dialect,
+    pub(crate) dialect: SframeDialect,
     pub(crate) functions: Vec<SframeFunction>,
 }
 
@@ -81,7 +81,7 @@ impl SframeTable {
 
     fn parse(bytes: &[u8], address: u64, facts: &UnwindFacts) -> Result<Self, Unreadable> {
         let mut header = Cursor::new(bytes, address);
-        let dialect = Dialect(*bytes.first_chunk().ok_or(Unreadable)?);
+        let dialect = SframeDialect(*bytes.first_chunk().ok_or(Unreadable)?);
         let is_known = header.u16()? == MAGIC
             && matches!(header.take(6)?.rest(), &[1..=3, _, abi, 0, offset, 0]
                 if (abi, offset as i8) == (facts.sframe_abi, facts.sframe_return_address_offset));
@@ -120,7 +120,7 @@ impl SframeTable {
 fn read_function(
     mut descriptor: Cursor,
     mut rows: Cursor,
-    dialect: Dialect,
+    dialect: SframeDialect,
     section: u64,
 ) -> Result<SframeFunction, Unreadable> {
     let base = if dialect.counts_from_field() {

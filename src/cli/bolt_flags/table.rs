@@ -1,4 +1,4 @@
-//! Every flag of BOLT's tools, sorted by name, with what Relace does with it. `docs/bolt-flags.md`
+//! Every flag of BOLT's tools, sorted by name, with what Relace does with it. `docs/reference/bolt-flags.md`
 //! is made from this.
 
 use super::BoltFlag;

@@ -172,7 +172,7 @@ fn mistakes_get_a_suggestion() {
     }
 }
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/bolt-flags.md");
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/bolt-flags.md");
 const MARKER: &str = "<!-- `make docs` writes the rest from src/cli/bolt_flags/table.rs. -->\n";
 
 fn tables() -> String {

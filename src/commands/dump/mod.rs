@@ -17,16 +17,14 @@ use relace_linker::InputFile;
 
 use self::symbolizer::{InputSymbolizer, guarded_copy_block};
 use self::unit_text::{UnitText, write_heading};
-use crate::analysis::{Findings, Survey};
 use crate::binary::Input;
 use crate::commands::inspect::find;
 use crate::ir::FunctionId;
-use crate::profile::Heat;
 use crate::rewrite::config::{Config, Options};
-use crate::rewrite::emit::tables::insert_guards;
+use crate::rewrite::emit::guard_loads;
 use crate::rewrite::metadata::dwarf::open_separate;
 use crate::rewrite::pipeline::{Analysed, Planned};
-use crate::rewrite::transform::instrument::Counting;
+use crate::rewrite::transform::instrument::CounterSetup;
 use crate::rewrite::transform::{Draft, Optimiser, PassChanges};
 use crate::rewrite::warning::Warning;
 use crate::support::error::Error;
@@ -135,7 +133,9 @@ fn write_analysis(out: &mut String, analysed: &Analysed, leaders: &[FunctionId])
     for &leader in leaders {
         arena.reset();
         let findings = findings[leader.index()].as_deref();
-        let draft = lift(survey, heat, &arena, leader, findings);
+        let body = survey.lift(&arena, leader, findings.map_or(&[], |it| &it.entries));
+        let counts = heat.map(|heat| heat.counts(&arena, &body));
+        let draft = Draft::new(survey.input.isa, &arena, body, counts, findings);
         write_heading(out, survey, leader, &marks, None)?;
         let text = UnitText::new(survey, &draft, names);
         text.write_findings(out)?;
@@ -161,7 +161,7 @@ fn write_transform(
     let (input, mut arena) = (survey.input, Bump::new());
     let optimiser = Optimiser::new(survey, plan, heat, config);
     let counting = (config.instrumentation)
-        .map(|options| Counting::prepare(input, options, 1, &mut config.new_graph(input.isa)))
+        .map(|options| CounterSetup::prepare(input, options, 1, &mut config.new_graph(input.isa)))
         .transpose()?;
     let mut names = InputSymbolizer::new(input);
     names.recorder = counting.as_ref().map(|it| it.recorder);
@@ -171,40 +171,19 @@ fn write_transform(
             continue;
         }
         arena.reset();
-        let findings = plan.findings(leader);
-        let mut draft = lift(survey, heat, &arena, leader, findings);
-        if let Some((heat, counts)) = heat.zip(draft.counts.as_mut()) {
-            for twin in plan.folds.twins(leader) {
-                counts.absorb(&heat.counts(&arena, &survey.lift(&arena, twin, &[])));
-            }
-        }
+        let mut draft = Draft::lift(survey, plan, heat, &arena, leader);
         let mut changes = PassChanges::default();
         let fragments = match &counting {
             // Each unit's counters are numbered from zero, whichever other units are printed.
             Some(counting) => {
-                (counting.instrumenter(0)).instrument(&arena, &mut draft.body, findings)
+                (counting.instrumenter(0)).instrument(&arena, &mut draft.body, draft.findings)
             }
             None => optimiser.optimise(&mut draft, &mut changes),
         };
-        if let Some(findings) = findings {
-            let first_copy = guarded_copy_block(0);
-            insert_guards(input.isa, &arena, findings, first_copy, &mut draft.body);
-        }
+        guard_loads(&mut draft, guarded_copy_block(0));
         let text = UnitText::new(survey, &draft, &names);
         text.write_findings(out)?;
         text.write_fragments(out, fragments, &changes)?;
     }
     Ok(())
-}
-
-fn lift<'a>(
-    survey: &'a Survey,
-    heat: Option<&Heat>,
-    arena: &'a Bump,
-    leader: FunctionId,
-    findings: Option<&'a Findings>,
-) -> Draft<'a> {
-    let body = survey.lift(arena, leader, findings.map_or(&[], |it| &it.entries));
-    let counts = heat.map(|heat| heat.counts(arena, &body));
-    Draft::new(survey.input.isa, arena, body, counts, findings)
 }

@@ -8,11 +8,11 @@ use relace_linker::{Batch, LocalBlock, SymbolId, Target};
 use crate::binary::{Input, Section, SymbolFacts};
 use crate::ir::FunctionId;
 use crate::ir::print::{Symbolizer, with_addend};
-use crate::profile::matching::plt::Plt;
+use crate::profile::PltStubNames;
 
 pub(super) struct InputSymbolizer<'a> {
     input: &'a Input<'a>,
-    plt: Plt,
+    plt: PltStubNames,
     /// The extent and name of each symbol that has a size, by address. Symbols without one are left
     /// out, because linkers add their own, such as `_edata`, wherever a section happens to end.
     variables: Vec<(Range<u64>, &'a [u8])>,
@@ -51,7 +51,7 @@ impl<'a> InputSymbolizer<'a> {
         variables.sort_unstable_by_key(|(extent, name)| (extent.start, extent.end, *name));
         Self {
             input,
-            plt: Plt::read(input),
+            plt: PltStubNames::read(input),
             variables,
             recorder: None,
         }

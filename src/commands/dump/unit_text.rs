@@ -4,12 +4,12 @@
 use std::fmt::{self, Write};
 
 use super::symbolizer::function_name;
-use crate::analysis::{Findings, FrozenMarks, JumpTable, Survey};
+use crate::analysis::{FrozenMarks, JumpTable, Survey, UnitFindings};
 use crate::ir::print::{BodyPrinter, PrintedCounts, Symbolizer, byte_count, flag_names};
 use crate::ir::{Destination, Exit, FunctionId, SiteKind};
-use crate::rewrite::emit::sizing::close;
+use crate::rewrite::emit::choose_closing_branches;
 use crate::rewrite::plan::{Fate, Plan};
-use crate::rewrite::transform::{Draft, FragmentLayout, PassChanges, Purpose, Temperature};
+use crate::rewrite::transform::{AddedCodeKind, Draft, FragmentLayout, PassChanges, Temperature};
 
 /// Writes the name of the unit that `leader` leads, and then each of its parts.
 pub(super) fn write_heading(
@@ -108,7 +108,7 @@ impl<'a> UnitText<'a> {
         let entries = findings.entries.chunk_by(|a, b| a.address == b.address);
         let entries = self.labels(entries.map(|roles| roles[0].address));
         write_list(out, "  entered by address", &entries)?;
-        let roomy = self.labels(findings.roomy_labels.iter().copied());
+        let roomy = self.labels(findings.forwardable_labels.iter().copied());
         write_list(out, "  labels with room for a jump", &roomy)?;
         self.write_tables(out, findings)?;
         for part in self.draft.body.parts {
@@ -124,7 +124,7 @@ impl<'a> UnitText<'a> {
         Ok(())
     }
 
-    fn write_tables(&self, out: &mut String, findings: &Findings) -> fmt::Result {
+    fn write_tables(&self, out: &mut String, findings: &UnitFindings) -> fmt::Result {
         let name = |address| self.printer.names.address(address);
         for table in &findings.tables {
             writeln!(out, "  relocated table {}", self.table(table))?;
@@ -216,7 +216,8 @@ impl<'a> UnitText<'a> {
         let block = &self.draft.body.blocks[index];
         let exits = (self.draft.counts.as_ref()).map_or([0; 2], |counts| counts.exits[index]);
         let following = fragment.blocks.get(position + 1).copied();
-        let (branch, jump) = close(block, following, fragment.branches_to_next(exits));
+        let (branch, jump) =
+            choose_closing_branches(block, following, fragment.branches_to_next(exits));
         let branch = branch.map(
             |(condition, to)| match block.exit == Exit::Branch(condition) {
                 true => format!("branch to {}", self.printer.destination(to)),
@@ -237,12 +238,12 @@ impl<'a> UnitText<'a> {
     /// Writes what debuggers are told of the code that passes added to a block.
     fn write_stand_ins(&self, out: &mut String, index: u32) -> fmt::Result {
         let name = |address| self.printer.names.address(address);
-        for (_, stand_in) in self.draft.stand_ins.iter().filter(|it| it.0 == index) {
-            match &stand_in.purpose {
-                Purpose::Guard => {
-                    writeln!(out, "    tests the target of {}", name(stand_in.input))?
+        for (_, added) in self.draft.added_code.iter().filter(|it| it.0 == index) {
+            match &added.kind {
+                AddedCodeKind::Guard => {
+                    writeln!(out, "    tests the target of {}", name(added.input))?
                 }
-                Purpose::Inlined { source, .. } => {
+                AddedCodeKind::Inlined { source, .. } => {
                     writeln!(out, "    inlined from {}", name(source.start))?
                 }
             }

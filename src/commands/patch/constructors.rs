@@ -15,7 +15,7 @@ use super::sections::{BlockPosition, PatchSections};
 use crate::binary::Elf;
 use crate::isa::RelocationKind;
 use crate::rewrite::emit::{Patch, placed_address};
-use crate::rewrite::place::Graft;
+use crate::rewrite::place::ExtraTableEntries;
 
 /// The routine that calls the constructors.
 pub(super) struct ConstructorChain {
@@ -65,7 +65,7 @@ pub(super) fn add(
     constructors: &[BlockPosition],
     bindings: &mut PatchBindings,
     sections: &PatchSections,
-    graft: &mut Graft,
+    table_entries: &mut ExtraTableEntries,
     graph: &mut LinkGraph,
 ) -> Result<Option<ConstructorChain>> {
     if constructors.is_empty() {
@@ -75,9 +75,10 @@ pub(super) fn add(
         .context("it has no constructor of its own that those of the patch could follow")?;
     let mut all: Vec<Target> = vec![bindings.bind_address(last, graph)];
     all.extend(constructors.iter().map(|&place| place.to_target(graph)));
-    let routine = graft.add_routine("patch.constructors".into(), sections, graph, |batch| {
-        bindings.input.isa.patching.call_each(&all, batch)
-    })?;
+    let routine =
+        table_entries.add_routine("patch.constructors".into(), sections, graph, |batch| {
+            bindings.input.isa.patching.call_each(&all, batch)
+        })?;
     Ok(Some(ConstructorChain { slot, routine }))
 }
 
@@ -99,7 +100,7 @@ impl ConstructorChain {
         file: &Elf,
         graph: &LinkGraph,
         relocations: &mut Vec<NewDynamicRelocation>,
-        graft: &mut Graft,
+        table_entries: &mut ExtraTableEntries,
     ) -> Result<()> {
         let value = placed_address(graph, self.routine, 0)?;
         if file.is_position_independent() {
@@ -111,7 +112,7 @@ impl ConstructorChain {
                 addend: value,
             });
         } else {
-            (graft.patches).push(Patch::field(self.slot, EdgeKind::Pointer64, value));
+            (table_entries.patches).push(Patch::field(self.slot, EdgeKind::Pointer64, value));
         }
         Ok(())
     }

@@ -149,7 +149,7 @@ impl CopyFinder<'_> {
             .iter()
             .any(|call| call.caller != function);
         let is_small = input.functions[function].size <= LARGEST_INLINED;
-        if described.as_ref().is_some_and(|it| it.tells_all) {
+        if described.as_ref().is_some_and(|it| it.records_all_inlining) {
             return None;
         } else if described.is_none()
             && is_small

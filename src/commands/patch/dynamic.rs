@@ -13,8 +13,8 @@ use super::bindings::LoadTimePointer;
 use super::libraries::{LibraryExport, record};
 use crate::binary::{Elf, Input, Section, Symbol};
 use crate::rewrite::emit::{Patch, placed_address};
-use crate::rewrite::output::Extension;
-use crate::rewrite::place::Graft;
+use crate::rewrite::output::DynamicTableExtension;
+use crate::rewrite::place::ExtraTableEntries;
 
 /// `VER_NDX_GLOBAL`: in `.gnu.version`, the symbol asks for no particular version.
 const UNVERSIONED: u16 = 1;
@@ -47,16 +47,16 @@ pub(super) fn relocations(
     pointers.iter().map(relocation).collect()
 }
 
-/// Records in `graft` how the tables must grow.
+/// Records in `table_entries` how the tables must grow.
 pub(super) fn extend(
     input: &Input,
     relocations: &[NewDynamicRelocation],
     imports: &[LibraryExport],
-    graft: &mut Graft,
+    table_entries: &mut ExtraTableEntries,
 ) -> Result<()> {
     let mut tables = LoaderTableEditor {
         file: &input.file,
-        graft,
+        table_entries,
     };
     if !imports.is_empty() {
         (tables.add_imports(imports)).context("its dynamic symbols cannot be added to")?;
@@ -71,7 +71,7 @@ pub(super) fn extend(
 /// Its methods return `None` if a table is missing or malformed.
 struct LoaderTableEditor<'a> {
     file: &'a Elf<'a>,
-    graft: &'a mut Graft,
+    table_entries: &'a mut ExtraTableEntries,
 }
 
 impl<'a> LoaderTableEditor<'a> {
@@ -85,7 +85,7 @@ impl<'a> LoaderTableEditor<'a> {
     /// Changes the value of the entry `tag` of `.dynamic`.
     fn set(&mut self, tag: DynamicTag, value: u64) -> Option<()> {
         let (place, _) = self.file.dynamic_entry(tag)?;
-        (self.graft.patches).push(Patch::field(place, EdgeKind::Pointer64, value));
+        (self.table_entries.patches).push(Patch::field(place, EdgeKind::Pointer64, value));
         Some(())
     }
 
@@ -93,11 +93,11 @@ impl<'a> LoaderTableEditor<'a> {
     fn append(&mut self, tag: DynamicTag, tail: Vec<u8>, more_records: u32) -> Option<u64> {
         let (section, old) = self.table(tag)?;
         let size = old.size + tail.len() as u64;
-        self.graft.extensions.push(Extension {
+        self.table_entries.extensions.push(DynamicTableExtension {
             section,
             tail,
             info: old.info.checked_add(more_records)?,
-            ..Extension::default()
+            ..DynamicTableExtension::default()
         });
         Some(size)
     }
@@ -203,7 +203,7 @@ impl<'a> LoaderTableEditor<'a> {
             table.address + (last + NEXT) as u64,
             table.size - last as u64,
         );
-        (self.graft.patches).push(Patch::field(place, EdgeKind::Pointer32, step));
+        (self.table_entries.patches).push(Patch::field(place, EdgeKind::Pointer32, step));
         let tail = words.into_iter().flat_map(u32::to_le_bytes).collect();
         self.append(elf::DT_VERNEED, tail, count)?;
         self.set(elf::DT_VERNEEDNUM, u64::from(table.info + count))

@@ -17,9 +17,9 @@ use super::sections::{BlockPosition, PatchSections};
 use crate::analysis::{Mark, Survey};
 use crate::binary::Input;
 use crate::ir::FunctionId;
-use crate::isa::Wrapped;
-use crate::rewrite::emit::{Code, NewBody, Patch, PatchKind, placed_address};
-use crate::rewrite::place::Graft;
+use crate::isa::WrappedCall;
+use crate::rewrite::emit::{EmittedCode, NewBody, Patch, PatchKind, placed_range};
+use crate::rewrite::place::ExtraTableEntries;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
 use crate::support::ranges::range_at;
 
@@ -31,7 +31,7 @@ pub(super) struct PatchedEntry {
     pub(super) symbols: Vec<SymbolId>,
     /// The rewritten copy of the function, which `__real_NAME` names.
     pub(super) old_body: BlockId,
-    /// The first code that a call now runs, and its size.
+    /// The first code that a call now runs, and its size before relaxation.
     start: BlockPosition,
     size: u64,
 }
@@ -51,9 +51,9 @@ impl PatchedFunctions {
         self,
         survey: &Survey,
         plan: &Plan,
-        code: &Code,
+        code: &EmittedCode,
         wrappers: WrapperInputs,
-        graft: &mut Graft,
+        table_entries: &mut ExtraTableEntries,
         graph: &mut LinkGraph,
     ) -> Result<Vec<PatchedEntry>> {
         let bodies: BTreeMap<FunctionId, BlockId> = (code.groups.iter())
@@ -82,12 +82,12 @@ impl PatchedFunctions {
                 .get(&function)
                 .context("a function has no new body")?;
             let wrapper_plan = &wrappers.wrapper_plans[&function];
-            let wrapped = |place: BlockPosition, stack, graph: &mut LinkGraph| Wrapped {
+            let wrapped = |place: BlockPosition, stack, graph: &mut LinkGraph| WrappedCall {
                 callee: place.to_target(graph),
                 stack,
             };
             let old_size = graph.block_size(old_body).into();
-            (graft.labels).push(Label::new(
+            (table_entries.labels).push(Label::new(
                 old_body,
                 0,
                 old_size,
@@ -113,7 +113,8 @@ impl PatchedFunctions {
                         .patching
                         .call_sparing(&call, unclobbered, batch)
                 };
-                let block = graft.add_routine(format!("{name}.wrapper"), sections, graph, write)?;
+                let block =
+                    table_entries.add_routine(format!("{name}.wrapper"), sections, graph, write)?;
                 (start, size) = whole(block, graph);
             }
             for (number, (hook, &stack)) in hooks.iter().zip(&wrapper_plan.hooks).enumerate().rev()
@@ -126,8 +127,12 @@ impl PatchedFunctions {
                         .patching
                         .call_before(&call, next, cpu_features, errno, batch)
                 };
-                let block =
-                    graft.add_routine(format!("{name}.hook.{number}"), sections, graph, write)?;
+                let block = table_entries.add_routine(
+                    format!("{name}.hook.{number}"),
+                    sections,
+                    graph,
+                    write,
+                )?;
                 (start, size) = whole(block, graph);
             }
             entries.push(PatchedEntry {
@@ -148,7 +153,7 @@ impl PatchedFunctions {
 fn redirect_references(
     entries: &[PatchedEntry],
     input: &Input,
-    code: &Code,
+    code: &EmittedCode,
     graph: &mut LinkGraph,
 ) -> Result<()> {
     let starts: BTreeMap<BlockPosition, BlockPosition> = entries
@@ -201,12 +206,13 @@ impl PatchedEntry {
         survey: &Survey,
         plan: &Plan,
         bodies: &mut [NewBody],
-        graft: &mut Graft,
+        table_entries: &mut ExtraTableEntries,
         graph: &LinkGraph,
     ) -> Result<()> {
         let (id, name) = (self.function, demangle(&self.name));
-        let address = placed_address(graph, self.start.block, self.start.offset)?;
-        (bodies[id.index()].address, bodies[id.index()].size) = (address, self.size as u32);
+        let range = placed_range(graph, self.start.block, self.start.offset, self.size)?;
+        let (address, size) = (range.start, (range.end - range.start) as u32);
+        (bodies[id.index()].address, bodies[id.index()].size) = (address, size);
         let mark = plan.marks.get(id);
         let is_reached = plan.fate(id) == Fate::Forwarded || mark.contains(Mark::ENTRY_REACHED);
         if is_reached && !plan.treatment(id).contains(Treatment::FORWARD_ENTRY) {
@@ -215,7 +221,7 @@ impl PatchedEntry {
                     "no jump fits over the start of `{name}`; linking with --emit-relocs may help"
                 )
             })?;
-            graft.patches.push(Patch {
+            table_entries.patches.push(Patch {
                 place,
                 value: address,
                 change: PatchKind::Jump {

@@ -63,7 +63,7 @@ use crate::commands::commit::PendingFiles;
 use crate::rewrite::config::{Config, Options};
 use crate::rewrite::metadata::dwarf::{DebugInput, Subprograms};
 use crate::rewrite::pipeline::{Analysed, Emitted};
-use crate::rewrite::place::Graft;
+use crate::rewrite::place::ExtraTableEntries;
 use crate::support::error::Error;
 use crate::support::files::OutputFile;
 use crate::support::progress::Phases;
@@ -180,17 +180,24 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         graph,
     } = &mut emitted;
     sections.add_constants(graph)?;
-    additions.graft = Graft::new(&sections, &loaded, graph);
-    let (survey, plan, graft) = (&planned.survey, &planned.plan, &mut additions.graft);
+    additions.table_entries = ExtraTableEntries::new(&sections, &loaded, graph);
+    let (survey, plan, table_entries) =
+        (&planned.survey, &planned.plan, &mut additions.table_entries);
     let wrappers = WrapperInputs {
         wrapper_plans,
         errno_locator,
         sections: &sections,
     };
-    let entries = patched_functions.redirect_entries(survey, plan, code, wrappers, graft, graph)?;
+    let entries =
+        patched_functions.redirect_entries(survey, plan, code, wrappers, table_entries, graph)?;
     bindings.bind_patched(&entries, graph);
-    let constructor_chain =
-        constructors::add(&new_constructors, &mut bindings, &sections, graft, graph)?;
+    let constructor_chain = constructors::add(
+        &new_constructors,
+        &mut bindings,
+        &sections,
+        table_entries,
+        graph,
+    )?;
     let pointers = bindings.pointers(&sections, graph)?;
 
     // Now that the code has addresses, resolve the objects' references to the binary, and add their
@@ -202,16 +209,23 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         graph,
         ..
     } = &mut placed.emitted;
-    let (survey, plan, graft) = (&planned.survey, &planned.plan, &mut additions.graft);
+    let (survey, plan, table_entries) =
+        (&planned.survey, &planned.plan, &mut additions.table_entries);
     bindings.define(plan, &placed.addresses.map, graph);
     for entry in &entries {
-        entry.complete(survey, plan, &mut placed.addresses.bodies, graft, graph)?;
+        entry.complete(
+            survey,
+            plan,
+            &mut placed.addresses.bodies,
+            table_entries,
+            graph,
+        )?;
     }
     let mut relocations = dynamic::relocations(&pointers, graph)?;
     if let Some(constructor_chain) = constructor_chain {
-        constructor_chain.install(&input.file, graph, &mut relocations, graft)?;
+        constructor_chain.install(&input.file, graph, &mut relocations, table_entries)?;
     }
-    dynamic::extend(&input, &relocations, &bindings.new_imports, graft)?;
+    dynamic::extend(&input, &relocations, &bindings.new_imports, table_entries)?;
 
     let linked = placed.link_tables(config, phases)?;
     let written = linked.write(debug.as_ref(), &destination.output, config, phases)?;

@@ -15,7 +15,7 @@ use crate::binary::SymbolFacts;
 use crate::formats::output_names::made_up_address;
 use crate::ir::FunctionId;
 use crate::rewrite::metadata::dwarf::Subprograms;
-use crate::rewrite::plan::{Request, Selection};
+use crate::rewrite::plan::{MoveRequest, Selection};
 
 /// What is done to one function of the binary: it has a replacement, hooks, or both.
 #[derive(Default)]
@@ -157,11 +157,11 @@ impl PatchedFunctions {
         // sake.
         selection.leaves_shared_work = false;
         let choices = &mut selection.choices;
-        for choice in choices.iter_mut().filter(|it| **it == Request::Rewrite) {
-            *choice = Request::Leave;
+        for choice in choices.iter_mut().filter(|it| **it == MoveRequest::Rewrite) {
+            *choice = MoveRequest::Leave;
         }
         for part in self.all.keys().flat_map(|&id| survey.units.parts(id)) {
-            choices[part.index()] = choices[part.index()].max(Request::Rewrite);
+            choices[part.index()] = choices[part.index()].max(MoveRequest::Rewrite);
         }
     }
 }

@@ -6,7 +6,7 @@ use relace_linker::{
 };
 
 use crate::rewrite::emit::RoutineUnwind;
-use crate::rewrite::place::Graft;
+use crate::rewrite::place::ExtraTableEntries;
 
 /// A position in the link graph, which is how code is named before it has an address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -96,7 +96,7 @@ impl PatchSections {
     }
 }
 
-impl Graft {
+impl ExtraTableEntries {
     /// Starts what the patch adds to the rewrite's tables, with the objects' unwind records and
     /// symbols.
     pub(super) fn new(sections: &PatchSections, loaded: &Loaded, graph: &LinkGraph) -> Self {

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use self::advice::advice;
 use crate::analysis::PinReason;
 use crate::rewrite::plan::Fate;
-use crate::rewrite::report::{FunctionReport, Report, Side};
+use crate::rewrite::report::{FunctionReport, HeatMapSide, Report};
 
 /// Functions in each chunk of the table. The page shows the first while it unpacks the others.
 const CHUNK_SIZE: usize = 16 * 1024;
@@ -161,7 +161,7 @@ impl Report {
 
 /// The heat map of one file: the cache lines that ran, column by column. `ranks` gives each
 /// function's row in the table.
-fn heat_map_json(side: &Side, ranks: &[usize]) -> Value {
+fn heat_map_json(side: &HeatMapSide, ranks: &[usize]) -> Value {
     let lines = || side.lines.iter();
     json!({
         "regions": side.regions,

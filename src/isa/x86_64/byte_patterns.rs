@@ -42,7 +42,7 @@ pub(super) fn possible_references(
 
 /// Reports the target of every byte that could be the opcode of a call, a `jmp rel32` or a
 /// RIP-relative `lea`.
-pub(super) fn possible_leads(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
+pub(super) fn possible_function_references(bytes: &[u8], address: u64, mut found: impl FnMut(u64)) {
     for opcode in memchr::memchr3_iter(0xe8, 0xe9, 0x8d, bytes) {
         let field = match bytes[opcode..] {
             [0x8d, modrm, ..] if modrm & 0xc7 == 0x05 => opcode + 2,

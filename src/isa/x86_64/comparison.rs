@@ -11,7 +11,7 @@ const BELOW: u8 = 2;
 pub(super) const EQUAL: u8 = 4;
 const NOT_ABOVE: u8 = 6;
 
-pub(super) fn question(before: &[u8], condition: Condition) -> (BranchQuestion, bool) {
+pub(super) fn branch_question(before: &[u8], condition: Condition) -> (BranchQuestion, bool) {
     let question = match condition.0 & !1 {
         BELOW => BranchQuestion::Below,
         NOT_ABOVE => BranchQuestion::NotAbove,

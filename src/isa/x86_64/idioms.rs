@@ -42,7 +42,7 @@ pub(super) fn is_lone_access(bytes: &[u8]) -> bool {
 
 /// Before the call to `__morestack`, the sizes of the frame and of the arguments are put in r10 and
 /// r11. A `ret` follows the call.
-pub(super) fn asks_for_stack(code: &[u8], call: &Site) -> bool {
+pub(super) fn calls_morestack(code: &[u8], call: &Site) -> bool {
     code.get(call.end() as usize) == Some(&0xc3) && {
         let before = &code[(call.offset as usize).saturating_sub(32)..call.offset as usize];
         let sets = |opcode| {

@@ -15,7 +15,7 @@ use crate::isa::{
     AddressEvidence, AddressField, BranchForm, BranchQuestion, CallOrJump, CallingConvention,
     CodeAt, CounterCode, CounterFile, CounterSpots, CountingMethod, DirectBranch, EffectReader,
     Explored, FieldUse, FlagFate, Hint, InstructionDecoder, InstructionEncoder, Lowerer,
-    OptInPasses, Patching, Recorder, RegisterSet, Routines, Semantics, StepDecoder, Wrapped,
+    OptInPasses, Patching, Recorder, RegisterSet, Routines, Semantics, StepDecoder, WrappedCall,
 };
 
 pub(super) struct X86_64;
@@ -78,8 +78,8 @@ impl InstructionDecoder for X86_64 {
         byte_patterns::possible_references(bytes, address, found)
     }
 
-    fn possible_leads(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64)) {
-        byte_patterns::possible_leads(bytes, address, found)
+    fn possible_function_references(&self, bytes: &[u8], address: u64, found: &mut dyn FnMut(u64)) {
+        byte_patterns::possible_function_references(bytes, address, found)
     }
 
     fn slot_of(&self, bytes: &[u8], address: u64) -> Option<u64> {
@@ -108,8 +108,8 @@ impl Semantics for X86_64 {
         flags::flag_fate(code_at, address)
     }
 
-    fn question(&self, before: &[u8], condition: Condition) -> (BranchQuestion, bool) {
-        comparison::question(before, condition)
+    fn branch_question(&self, before: &[u8], condition: Condition) -> (BranchQuestion, bool) {
+        comparison::branch_question(before, condition)
     }
 
     fn asks_for_order(&self, after: &[u8]) -> bool {
@@ -132,8 +132,8 @@ impl Semantics for X86_64 {
         idioms::looks_for_signal_return(code)
     }
 
-    fn asks_for_stack(&self, code: &[u8], call: &Site) -> bool {
-        idioms::asks_for_stack(code, call)
+    fn calls_morestack(&self, code: &[u8], call: &Site) -> bool {
+        idioms::calls_morestack(code, call)
     }
 
     fn is_lone_access(&self, bytes: &[u8]) -> bool {
@@ -304,7 +304,7 @@ impl Patching for X86_64 {
 
     fn call_before(
         &self,
-        hook: &Wrapped,
+        hook: &WrappedCall,
         next: Target,
         features: Target,
         errno_locator: Option<Target>,
@@ -321,7 +321,7 @@ impl Patching for X86_64 {
 
     fn call_sparing(
         &self,
-        function: &Wrapped,
+        function: &WrappedCall,
         spared: RegisterSet,
         batch: &mut Batch,
     ) -> Result<Vec<u8>> {

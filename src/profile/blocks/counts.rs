@@ -21,7 +21,7 @@ use crate::ir::{Body, Destination, Exit, SiteKind};
 use crate::profile::{BoundBranch, Heat, OUTSIDE, add_count};
 
 /// The execution counts of one body. A part of which the profile says nothing has zeros throughout.
-pub(crate) struct Counts<'a> {
+pub(crate) struct BodyCounts<'a> {
     /// How often each block ran.
     pub(crate) blocks: ArenaVec<'a, u64>,
     /// How often each block left by its `taken` and by its `next` destination.
@@ -35,8 +35,8 @@ pub(crate) struct Counts<'a> {
 
 impl Heat {
     /// Returns the counts of the blocks and edges of `body`.
-    pub(crate) fn counts<'a>(&self, arena: &'a Bump, body: &Body) -> Counts<'a> {
-        let mut counts = Counts {
+    pub(crate) fn counts<'a>(&self, arena: &'a Bump, body: &Body) -> BodyCounts<'a> {
+        let mut counts = BodyCounts {
             blocks: bumpalo::vec![in arena; 0; body.blocks.len()],
             exits: bumpalo::vec![in arena; [0; 2]; body.blocks.len()],
             indirect: ArenaVec::new_in(arena),
@@ -44,7 +44,9 @@ impl Heat {
         };
         let inflow = arena.alloc_slice_fill_copy(body.blocks.len(), 0u64);
         for part in body.parts.iter().filter(|part| self.ran(part.id)) {
-            let own = self.leaving(part.code.address..part.code.end()).iter();
+            let own = self
+                .branches_from(part.code.address..part.code.end())
+                .iter();
             own.for_each(|branch| counts.add_branch(body, branch, inflow));
             let start = &mut counts.blocks[part.blocks.start as usize];
             *start = (*start).max(self.entry_count(part.id));
@@ -54,7 +56,7 @@ impl Heat {
     }
 }
 
-impl Counts<'_> {
+impl BodyCounts<'_> {
     /// Whether the counts can guide the layout of `blocks`: one of them ran, and the profile shows
     /// branches inside the body and not only calls to it.
     pub(crate) fn shows_flow(&self, blocks: &[u32]) -> bool {
@@ -63,7 +65,7 @@ impl Counts<'_> {
 
     /// Adds the block and exit counts of an identical body, such as one that is folded into this
     /// one. The counts of its indirect jumps are not added.
-    pub(crate) fn absorb(&mut self, twin: &Counts) {
+    pub(crate) fn absorb(&mut self, twin: &BodyCounts) {
         let own = self.blocks.iter_mut().chain(self.exits.as_flattened_mut());
         let added = twin.blocks.iter().chain(twin.exits.as_flattened());
         own.zip(added)

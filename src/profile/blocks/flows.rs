@@ -5,7 +5,7 @@ use std::fmt;
 
 use bumpalo::Bump;
 
-use super::Counts;
+use super::BodyCounts;
 use super::outline::{UnitOutline, block_range, edge_source, instruction_count};
 use crate::analysis::Survey;
 use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Site, SiteKind};
@@ -75,7 +75,7 @@ struct UnitFlowView<'a> {
     survey: &'a Survey<'a>,
     heat: Option<&'a Heat>,
     body: &'a Body<'a>,
-    counts: Option<Counts<'a>>,
+    counts: Option<BodyCounts<'a>>,
     /// The blocks that indirect jumps may lead to. Sorted.
     indirect_targets: Vec<u32>,
 }
@@ -147,7 +147,7 @@ impl UnitFlowView<'_> {
     fn recorded_targets(&self, address: u64) -> impl Iterator<Item = (u64, u64)> {
         let records = self
             .heat
-            .map_or(&[][..], |heat| heat.leaving(address..address + 1));
+            .map_or(&[][..], |heat| heat.branches_from(address..address + 1));
         records.iter().map(|record| (record.to, record.count))
     }
 

@@ -17,9 +17,9 @@ mod outline;
 mod weights;
 mod yaml_counts;
 
-pub(crate) use self::counts::Counts;
+pub(crate) use self::counts::BodyCounts;
 pub(crate) use self::flows::block_flows;
 pub use self::flows::{BlockFlow, FlowEdge, FlowKind};
 pub(super) use self::outline::{UnitOutline, edge_source, instruction_count};
-pub(crate) use self::weights::{sum_by_function, weigh};
+pub(crate) use self::weights::{block_weights, sum_by_function};
 pub(crate) use self::yaml_counts::count_blocks;

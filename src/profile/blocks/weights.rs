@@ -20,7 +20,7 @@ pub(crate) struct BlockWeight {
 }
 
 /// Returns the weight of every block that ran. The blocks of one function are adjacent.
-pub(crate) fn weigh(heat: &Heat, survey: &Survey) -> Vec<BlockWeight> {
+pub(crate) fn block_weights(heat: &Heat, survey: &Survey) -> Vec<BlockWeight> {
     let weigh_unit = |arena: &mut Bump, leader| {
         arena.reset();
         let body = UnitOutline::new(survey, arena, leader).body;

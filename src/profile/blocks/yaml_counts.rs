@@ -4,7 +4,7 @@
 use bumpalo::Bump;
 use rayon::prelude::*;
 
-use super::Counts;
+use super::BodyCounts;
 use super::outline::{UnitOutline, edge_source, instruction_count};
 use crate::analysis::Survey;
 use crate::ir::{Body, Part};
@@ -31,10 +31,10 @@ pub(crate) fn count_blocks(heat: &Heat, survey: &Survey) -> Vec<FunctionCounts> 
 
 /// In YAML a compiler-made part, such as `.cold`, is a function of its own. A branch to another
 /// part is therefore listed as a call, and not as a successor.
-fn count_part(heat: &Heat, body: &Body, part: &Part, counts: &Counts) -> FunctionCounts {
+fn count_part(heat: &Heat, body: &Body, part: &Part, counts: &BodyCounts) -> FunctionCounts {
     let block = |index: u32| {
         let block = &body.blocks[index as usize];
-        let records = heat.leaving(block.address..edge_source(body, block) + 1);
+        let records = heat.branches_from(block.address..edge_source(body, block) + 1);
         let calls = records.iter().filter(|record| {
             !part.code.contains(record.to)
                 || (record.to == part.code.address && part.code.calls_at(record.from))

@@ -1,4 +1,4 @@
-//! Reads and writes the file formats of profiles. `docs/profiles.md` describes them.
+//! Reads and writes the file formats of profiles. `docs/reference/profiles.md` describes them.
 //!
 //! - `fdata/` and `yaml/` are BOLT's two text formats, which are both read and written.
 //! - `counters/` reads the files that programs instrumented by Relace write.

@@ -28,4 +28,5 @@ mod repair;
 mod translate;
 mod validate;
 
+pub(crate) use self::plt::PltStubNames;
 pub(crate) use self::profiled_binary::{ProfileSource, ProfiledBinary};

@@ -72,7 +72,7 @@ impl PltStubNames {
 
     /// Returns the name of the stub that holds `address`, and the offset in that stub. The code
     /// that all stubs share for lazy binding has no name.
-    pub(super) fn stub_at(&self, address: u64) -> Option<(&[u8], u64)> {
+    pub(crate) fn stub_at(&self, address: u64) -> Option<(&[u8], u64)> {
         let started = self.stubs.partition_point(|stub| stub.0.start <= address);
         let (range, name) = self.stubs[..started].last()?;
         (address < range.end).then(|| (&name[..], address - range.start))

@@ -78,7 +78,7 @@ impl<'a> ProfiledBinary<'a> {
 
     /// With a translation, recordings of this rewritten binary become profiles of its original. The
     /// names given to [`Self::new`] must then be those of the original.
-    pub(crate) fn through(self, translation: Option<&'a Translation>) -> Self {
+    pub(crate) fn with_translation(self, translation: Option<&'a Translation>) -> Self {
         Self {
             translation,
             ..self

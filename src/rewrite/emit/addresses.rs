@@ -12,7 +12,7 @@ use relace_linker::{AddressMap, Batch, LocalBlock, SectionId, SymbolId};
 
 use super::code::LocalAnchor;
 use super::sizing::UnitPlacement;
-use super::{Span, Targets};
+use super::{FragmentSpan, Targets};
 use crate::binary::Functions;
 use crate::ir::{Body, FunctionId, Roles};
 use crate::rewrite::plan::EntryId;
@@ -62,7 +62,7 @@ impl AddressRecords {
     }
 
     /// Adds a pair for each span of the fragment in `block` that copies or replaces input code.
-    pub(super) fn add_spans(&mut self, spans: &[Span], block: LocalBlock) {
+    pub(super) fn add_spans(&mut self, spans: &[FragmentSpan], block: LocalBlock) {
         let mapped = spans.iter().filter(|it| it.copied > 0 || it.stands_in);
         self.pairs.extend(mapped.map(|span| MapPair {
             input: span.input,

@@ -1,11 +1,11 @@
 //! Carries the call-site table of an LSDA (a function's exception table) over to a fragment.
 //!
 //! A call site is a range of code with the landing pad and action for exceptions that leave it. New
-//! code is a sequence of [`Span`]s from anywhere in the function, so each range is cut to the spans
+//! code is a sequence of [`FragmentSpan`]s from anywhere in the function, so each range is cut to the spans
 //! that it overlaps, and neighbours with the same handler are joined again. Code that no range
 //! covered stays uncovered, which C++ runtimes take as a reason to terminate.
 
-use super::Span;
+use super::FragmentSpan;
 use crate::binary::CallSite;
 
 /// Appends to `new` the call sites of a fragment of `size` bytes. `old` are the function's, by
@@ -13,7 +13,7 @@ use crate::binary::CallSite;
 /// addresses.
 pub(super) fn translate_call_sites(
     old: &[CallSite],
-    spans: &[Span],
+    spans: &[FragmentSpan],
     size: u32,
     new: &mut Vec<CallSite>,
 ) {

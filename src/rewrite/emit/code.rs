@@ -11,12 +11,12 @@ use hashbrown::HashMap;
 use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId, SymbolId};
 
 use super::{AnchoredRows, Targets};
-use crate::binary::functions::part_names::Suffix;
+use crate::binary::functions::part_names::FragmentSuffix;
 use crate::binary::{CallSite, Cie};
 use crate::ir::FunctionId;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::instrument::CounterLayout;
-use crate::rewrite::transform::{DynamicStatistics, PassChanges, StandIn, Temperature};
+use crate::rewrite::transform::{AddedCode, DynamicStatistics, PassChanges, Temperature};
 
 /// The reason why looking up the address of a fragment cannot fail.
 const ARE_PLACED: &str = "`Code::ensure_placed` has passed";
@@ -29,6 +29,18 @@ pub(crate) fn placed_address(graph: &LinkGraph, block: BlockId, offset: u32) -> 
     })
 }
 
+/// The addresses of `size` bytes that were emitted at `offset` in `block`. Relaxation may have made
+/// them fewer.
+pub(crate) fn placed_range(
+    graph: &LinkGraph,
+    block: BlockId,
+    offset: u32,
+    size: u64,
+) -> Result<Range<u64>> {
+    let end = u64::from(offset).saturating_add(size).min(u32::MAX.into()) as u32;
+    Ok(placed_address(graph, block, offset)?..placed_address(graph, block, end)?)
+}
+
 /// A place in new code: a linker block of a task's batch, and an offset into it as it was emitted.
 #[derive(Clone, Copy)]
 pub(super) struct LocalAnchor {
@@ -38,7 +50,7 @@ pub(super) struct LocalAnchor {
 
 /// A stretch of a fragment, and the input code that it stands for. It ends where the next starts.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
+pub(crate) struct FragmentSpan {
     /// The input address whose unwind row and LSDA call site apply at its start.
     pub(crate) input: u64,
     /// Its emitted offset in the fragment.
@@ -96,11 +108,11 @@ pub(crate) struct FragmentGroup {
     pub(crate) fragments: Vec<Fragment>,
     pub(super) unwind_rows: Vec<u8>,
     pub(super) call_sites: Vec<CallSite>,
-    pub(super) stand_ins: Vec<(StandIn, LocalAnchor)>,
+    pub(super) added_code: Vec<(AddedCode, LocalAnchor)>,
 }
 
 /// All new code.
-pub(crate) struct Code {
+pub(crate) struct EmittedCode {
     pub(crate) sections: CodeSections,
     pub(crate) groups: Vec<FragmentGroup>,
     pub(crate) statistics: DynamicStatistics,
@@ -181,7 +193,7 @@ pub(crate) struct NewBody {
     pub(crate) fragments: u32,
 }
 
-impl Code {
+impl EmittedCode {
     /// Fails unless every fragment has an address, which an experiment's hook could prevent. The
     /// methods that say where the linker put a fragment rely on this check.
     pub(crate) fn ensure_placed(&self, graph: &LinkGraph) -> Result<()> {
@@ -198,14 +210,14 @@ impl Code {
 
     /// The suffix of a fragment's symbol, such as `.cold.0`. `None` for the entry fragment, which
     /// keeps the function's name. Numbers start at `first_number`.
-    pub(crate) fn suffix(&self, fragment: &Fragment, first_number: u32) -> Option<Suffix> {
+    pub(crate) fn suffix(&self, fragment: &Fragment, first_number: u32) -> Option<FragmentSuffix> {
         let earlier = fragment.ordinal.checked_sub(1)?;
         Some(match fragment.temperature {
             _ if !self.names_by_temperature => {
-                Suffix::Numbered(u64::from(first_number) + u64::from(earlier))
+                FragmentSuffix::Numbered(u64::from(first_number) + u64::from(earlier))
             }
-            Temperature::Warm => Suffix::Warm,
-            _ => Suffix::Cold,
+            Temperature::Warm => FragmentSuffix::Warm,
+            _ => FragmentSuffix::Cold,
         })
     }
 
@@ -231,12 +243,12 @@ impl Code {
 
     /// Each inlined copy and promotion guard, with its output address. Debuggers must be told of
     /// these.
-    pub(crate) fn stand_ins(&self, graph: &LinkGraph) -> impl Iterator<Item = (&StandIn, u64)> {
+    pub(crate) fn added_code(&self, graph: &LinkGraph) -> impl Iterator<Item = (&AddedCode, u64)> {
         self.groups.iter().flat_map(move |group| {
-            group.stand_ins.iter().map(move |(stand_in, anchor)| {
+            group.added_code.iter().map(move |(added, anchor)| {
                 let address =
                     graph.anchor_address(group.appended.block(anchor.block), anchor.offset);
-                (stand_in, address.expect(ARE_PLACED))
+                (added, address.expect(ARE_PLACED))
             })
         })
     }

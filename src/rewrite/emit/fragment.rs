@@ -21,7 +21,7 @@ use std::ops::Range;
 use relace_linker::{Batch, Edge, EdgeKind, Target};
 
 use super::sizing::{BlockPlacement, ClosingBranch, UnitPlacement, conditional};
-use super::{Span, Targets};
+use super::{FragmentSpan, Targets};
 use crate::analysis::Redirect;
 use crate::ir::{Block, Body, Decoded, Destination, Exit, Insertion, Referent, Site, SiteKind};
 use crate::isa::{DirectBranch, Isa};
@@ -56,7 +56,7 @@ pub(super) struct FragmentWriter<'a, 'data> {
     pub(super) batch: &'a mut Batch<'data>,
     /// Receives which input code each stretch of the fragment stands for. The unwind rows, call
     /// sites and address map are made from these.
-    pub(super) spans: &'a mut Vec<Span>,
+    pub(super) spans: &'a mut Vec<FragmentSpan>,
     /// Scratch space for the offset of each branch or padding that the linker may shorten, in
     /// order.
     pub(super) relaxable: &'a mut Vec<u32>,
@@ -120,7 +120,7 @@ impl<'a> FragmentWriter<'a, '_> {
 
     /// Opens a span that stands for the code at `input`, and copies `copied` bytes from there.
     fn open_span(&mut self, input: u64, copied: u32) {
-        self.spans.push(Span {
+        self.spans.push(FragmentSpan {
             input,
             offset: self.batch.offset(),
             copied,
@@ -132,7 +132,7 @@ impl<'a> FragmentWriter<'a, '_> {
     /// Opens the span of a closing branch, which unwinds as the code at `input` does. `stands_in`
     /// says that it replaces a branch of the input there, and is not one that we added.
     fn open_branch_span(&mut self, input: u64, stands_in: bool) {
-        self.spans.push(Span {
+        self.spans.push(FragmentSpan {
             input,
             offset: self.batch.offset(),
             copied: 0,
@@ -212,7 +212,7 @@ impl<'a> FragmentWriter<'a, '_> {
         let (start, snippet) = (self.batch.offset(), insertion.snippet);
         for &(offset, stack_depth) in [(0, 0)].iter().chain(snippet.depths) {
             if usize::from(offset) < snippet.bytes.len() {
-                self.spans.push(Span {
+                self.spans.push(FragmentSpan {
                     input: insertion.address,
                     offset: start + u32::from(offset),
                     copied: 0,

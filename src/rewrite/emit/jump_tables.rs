@@ -119,7 +119,7 @@ fn write_guarded_copy(
 /// Replaces each load from a table that has a guarded copy. A pass may have duplicated the load's
 /// basic block, so every live block is searched. `first_guarded` is the linker block that the
 /// unit's first guarded copy will get.
-pub(super) fn guard_loads(draft: &mut Draft, first_guarded: LocalBlock) {
+pub(crate) fn guard_loads(draft: &mut Draft, first_guarded: LocalBlock) {
     let Some(findings) = draft.findings.filter(|it| !it.guards.is_empty()) else {
         return;
     };

@@ -51,8 +51,12 @@ use rayon::prelude::*;
 use relace_linker::{AddressMap, LinkGraph, Protection, Section};
 
 use self::code::CodeSections;
-pub(crate) use self::code::{Code, Fragment, FragmentGroup, NewBody, Span, placed_address};
+pub(crate) use self::code::{
+    EmittedCode, Fragment, FragmentGroup, FragmentSpan, NewBody, placed_address, placed_range,
+};
+pub(crate) use self::jump_tables::guard_loads;
 pub(crate) use self::patches::{Patch, PatchKind, patches};
+pub(crate) use self::sizing::choose_closing_branches;
 use self::targets::Targets;
 pub(crate) use self::unwind::{AnchoredRows, RoutineUnwind, record_rows};
 pub(crate) use self::veneers::{VeneerTarget, veneer_targets};
@@ -63,7 +67,7 @@ use crate::formats::output_names::{COUNTERS_SECTION, INJECTED_CODE_SECTION};
 use crate::profile::Heat;
 use crate::rewrite::config::{Config, Pass, SplitStrategy};
 use crate::rewrite::plan::Plan;
-use crate::rewrite::transform::instrument::Counting;
+use crate::rewrite::transform::instrument::CounterSetup;
 use crate::rewrite::transform::{DynamicStatistics, Optimiser, PassChanges};
 use crate::support::progress::Phase;
 use crate::support::threads::TASKS_AT_ONCE;
@@ -80,7 +84,7 @@ pub(crate) fn emit<'a>(
     config: &'a Config<'a>,
     phase: &Phase,
     graph: &mut LinkGraph,
-) -> Result<Code> {
+) -> Result<EmittedCode> {
     let hot_alignment = if config.aligns_hot_code() {
         survey.input.isa.huge_page_size
     } else {
@@ -104,7 +108,7 @@ pub(crate) fn emit<'a>(
     let count = survey.input.functions.len() as u32;
     let task_count = count.div_ceil(TASK_SIZE);
     let counting = (config.instrumentation)
-        .map(|it| Counting::prepare(survey.input, it, task_count, graph))
+        .map(|it| CounterSetup::prepare(survey.input, it, task_count, graph))
         .transpose()?;
     let optimiser = Optimiser::new(survey, plan, heat, config);
     let context = EmitContext {
@@ -134,7 +138,7 @@ pub(crate) fn emit<'a>(
         .iter_mut()
         .filter_map(|task| task.counters.take())
         .collect();
-    let mut code = Code {
+    let mut code = EmittedCode {
         sections,
         counters: counting.map(|counting| counting.finish(task_counters)),
         first_symbol: targets.first_symbol,

@@ -5,7 +5,7 @@ use anyhow::Result;
 use hashbrown::HashMap;
 use relace_linker::{BlockId, LinkGraph};
 
-use super::Code;
+use super::EmittedCode;
 use crate::analysis::Survey;
 use crate::binary::Input;
 use crate::ir::FunctionId;
@@ -15,7 +15,7 @@ use crate::rewrite::experiment::HotFunction;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::{self, Temperature};
 
-impl Code {
+impl EmittedCode {
     /// Puts the hot fragments in the order that the configuration asks for. Warm fragments follow
     /// the order of their hot ones.
     pub(crate) fn order(
@@ -57,7 +57,7 @@ impl Code {
 /// Lets the user's experiment, if there is one, reorder the hot fragments once more.
 fn apply_experiment(
     input: &Input,
-    code: &Code,
+    code: &EmittedCode,
     heat: Option<&Heat>,
     config: &Config,
     graph: &mut LinkGraph,

@@ -125,7 +125,7 @@ impl PatchCollector<'_> {
             let labels = self
                 .plan
                 .findings(self.survey.units.leader(id))
-                .map_or(&[][..], |findings| &findings.roomy_labels);
+                .map_or(&[][..], |findings| &findings.forwardable_labels);
             for &label in labels[labels.partition_point(|&it| it < code.address)..]
                 .iter()
                 .take_while(|&&it| it < code.end())

@@ -196,7 +196,7 @@ pub(super) fn place_blocks<'a>(
 /// The conditional branch and the jump that `block` needs if the block `following` comes after it.
 /// If it needs both, `branches_to_next` says to invert the condition, so that the branch goes to
 /// the input's fall-through and the jump to the input's branch target.
-fn choose_closing_branches(
+pub(crate) fn choose_closing_branches(
     block: &Block,
     following: Option<u32>,
     branches_to_next: bool,

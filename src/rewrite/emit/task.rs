@@ -4,10 +4,10 @@ use relace_linker::{Batch, BlockId, LinkGraph, SymbolId};
 
 use super::code::LocalAnchor;
 use super::jump_tables::TableCopy;
-use super::{Code, Fragment, FragmentGroup};
+use super::{EmittedCode, Fragment, FragmentGroup};
 use crate::binary::CallSite;
 use crate::rewrite::transform::instrument::TaskCounters;
-use crate::rewrite::transform::{DynamicStatistics, PassChanges, StandIn};
+use crate::rewrite::transform::{AddedCode, DynamicStatistics, PassChanges};
 
 /// The units of one task, emitted but not yet in the graph.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct EmittedTask<'data> {
     pub(super) unwind_rows: Vec<u8>,
     /// The LSDA call sites of all fragments, likewise.
     pub(super) call_sites: Vec<CallSite>,
-    pub(super) stand_ins: Vec<(StandIn, LocalAnchor)>,
+    pub(super) added_code: Vec<(AddedCode, LocalAnchor)>,
     /// The symbols of the entry points that this task emitted.
     pub(super) definitions: Vec<(SymbolId, LocalAnchor)>,
     pub(super) table_copies: Vec<TableCopy>,
@@ -34,7 +34,7 @@ impl<'data> EmittedTask<'data> {
     /// jump table goes into `tables`, after the number of times that it is used.
     pub(super) fn join(
         self,
-        code: &mut Code,
+        code: &mut EmittedCode,
         tables: &mut Vec<(u64, BlockId)>,
         graph: &mut LinkGraph<'data>,
     ) {
@@ -50,7 +50,7 @@ impl<'data> EmittedTask<'data> {
             fragments: self.fragments,
             unwind_rows: self.unwind_rows,
             call_sites: self.call_sites,
-            stand_ins: self.stand_ins,
+            added_code: self.added_code,
         });
     }
 }

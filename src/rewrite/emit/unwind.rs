@@ -20,7 +20,7 @@
 
 use relace_linker::BlockId;
 
-use super::Span;
+use super::FragmentSpan;
 use crate::binary::{Cfa, RegisterRule, UnwindRow, UnwindTable};
 use crate::isa::Isa;
 use crate::support::encoding::{Cursor, push_signed, push_unsigned};
@@ -89,7 +89,12 @@ fn advance(distance: u32, program: &mut Vec<u8>) {
 
 /// Appends the [`AnchoredRows`] that give each span the rows of the input code that it stands for.
 /// `table` is the unwind table of that code's function.
-pub(crate) fn record_rows(isa: &Isa, table: &UnwindTable, spans: &[Span], bytes: &mut Vec<u8>) {
+pub(crate) fn record_rows(
+    isa: &Isa,
+    table: &UnwindTable,
+    spans: &[FragmentSpan],
+    bytes: &mut Vec<u8>,
+) {
     let Some(state) = table.initial else { return };
     let mut writer = CfiRowWriter {
         table,

@@ -7,7 +7,7 @@
 use hashbrown::HashMap;
 use relace_linker::{BlockId, LinkGraph, Target, Veneer};
 
-use super::{Code, Fragment, FragmentGroup};
+use super::{EmittedCode, Fragment, FragmentGroup};
 
 /// The code that a veneer leads to.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub(crate) enum VeneerTarget<'a> {
 
 /// Every veneer of the graph, with its target.
 pub(crate) fn veneer_targets<'a>(
-    code: &'a Code,
+    code: &'a EmittedCode,
     graph: &LinkGraph,
 ) -> Vec<(Veneer, VeneerTarget<'a>)> {
     if graph.veneers().is_empty() {

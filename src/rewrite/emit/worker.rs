@@ -19,14 +19,16 @@ use super::code::LocalAnchor;
 use super::fragment::{BranchReach, FragmentWriter};
 use super::sizing::{self, UnitPlacement};
 use super::task::EmittedTask;
-use super::{CodeSections, Fragment, Span, Targets, jump_tables, record_rows};
+use super::{CodeSections, Fragment, FragmentSpan, Targets, jump_tables, record_rows};
 use crate::analysis::Survey;
 use crate::binary::{Lsda, UnwindTable};
 use crate::ir::FunctionId;
 use crate::profile::Heat;
 use crate::rewrite::config::Config;
-use crate::rewrite::transform::instrument::{Counting, Instrumenter};
-use crate::rewrite::transform::{self, Draft, FragmentLayout, Optimiser, Purpose, Temperature};
+use crate::rewrite::transform::instrument::{CounterSetup, Instrumenter};
+use crate::rewrite::transform::{
+    self, AddedCodeKind, Draft, FragmentLayout, Optimiser, Temperature,
+};
 
 /// What all workers share.
 #[derive(Clone, Copy)]
@@ -40,7 +42,7 @@ pub(super) struct EmitContext<'a> {
     /// The largest fragment that can use veneers, if the CPU needs any.
     pub(super) largest_with_veneers: Option<u32>,
     /// If set, units get counters in place of optimisations.
-    pub(super) counting: Option<&'a Counting<'a>>,
+    pub(super) counting: Option<&'a CounterSetup<'a>>,
     /// Whether the address map holds every copied run, and not only the entry points. It always
     /// does for code whose DWARF is updated.
     pub(super) maps_every_run: bool,
@@ -52,7 +54,7 @@ pub(super) struct EmitWorker<'a> {
     /// The input's unwind rows for the function that is being written.
     unwind_table: UnwindTable<'a>,
     /// The spans of the fragment that was written last.
-    spans: Vec<Span>,
+    spans: Vec<FragmentSpan>,
     /// Scratch space for [`FragmentWriter`].
     relaxable: Vec<u32>,
     addresses: AddressRecords,
@@ -114,7 +116,7 @@ impl<'a> EmitWorker<'a> {
             sections,
             ..
         } = self.context;
-        let mut draft = self.lift(arena, leader);
+        let mut draft = Draft::lift(survey, targets.plan, self.context.heat, arena, leader);
         if config.dynamic_statistics {
             emitted.statistics.count_before(&draft);
         }
@@ -142,24 +144,6 @@ impl<'a> EmitWorker<'a> {
             emitted,
         );
         (self.addresses).finish_unit(leader, first_block, &survey.input.functions, targets);
-    }
-
-    /// Builds the unit's basic blocks, with their counts. These include the counts of the functions
-    /// that are folded into it, as they will all run the same body.
-    fn lift<'unit>(&self, arena: &'unit Bump, leader: FunctionId) -> Draft<'unit>
-    where
-        'a: 'unit,
-    {
-        let (survey, plan) = (self.context.survey, self.context.targets.plan);
-        let body = survey.lift(arena, leader, plan.entries(leader));
-        let counts = self.context.heat.map(|heat| {
-            let mut counts = heat.counts(arena, &body);
-            for twin in plan.folds.twins(leader) {
-                counts.absorb(&heat.counts(arena, &survey.lift(arena, twin, &[])));
-            }
-            counts
-        });
-        Draft::new(survey.input.isa, arena, body, counts, plan.findings(leader))
     }
 
     /// Writes a linker block for each of `layouts`, and records what later stages must know of it.
@@ -192,7 +176,7 @@ impl<'a> EmitWorker<'a> {
                     redirects: draft.findings.map_or(&[], |it| &it.redirects),
                 }
                 .write(layout);
-                self.record_stand_ins(draft, placement, block, emitted);
+                self.record_added_code(draft, placement, block, emitted);
                 if maps_every_run {
                     self.addresses.add_spans(&self.spans, block);
                 }
@@ -205,9 +189,9 @@ impl<'a> EmitWorker<'a> {
     /// functions, those that are folded into it, or those that were inlined.
     fn has_dwarf(&self, draft: &Draft) -> bool {
         let (plan, parts) = (self.context.targets.plan, draft.body.parts);
-        let callees = (draft.stand_ins.iter()).filter_map(|(_, it)| match it.purpose {
-            Purpose::Inlined { callee, .. } => Some(callee),
-            Purpose::Guard => None,
+        let callees = (draft.added_code.iter()).filter_map(|(_, it)| match it.kind {
+            AddedCodeKind::Inlined { callee, .. } => Some(callee),
+            AddedCodeKind::Guard => None,
         });
         let functions = (parts.iter().map(|it| it.id)).chain(plan.folds.twins(parts[0].id));
         functions.chain(callees).any(|id| plan.is_described(id))
@@ -252,27 +236,27 @@ impl<'a> EmitWorker<'a> {
     }
 
     /// Records where inlined copies and promotion guards start in `block`, which was just written.
-    fn record_stand_ins(
+    fn record_added_code(
         &self,
         draft: &Draft,
         placement: UnitPlacement,
         block: LocalBlock,
         emitted: &mut EmittedTask,
     ) {
-        for (index, stand_in) in &draft.stand_ins {
+        for (index, added) in &draft.added_code {
             let start = placement.anchor(*index);
             if start.block != block {
                 continue;
             }
-            let offset = match stand_in.purpose {
-                Purpose::Inlined { .. } => Some(start.offset),
+            let offset = match added.kind {
+                AddedCodeKind::Inlined { .. } => Some(start.offset),
                 // A guard follows the copied bytes of its basic block.
-                Purpose::Guard => (self.spans.iter())
-                    .find(|it| it.offset >= start.offset && it.input == stand_in.input)
+                AddedCodeKind::Guard => (self.spans.iter())
+                    .find(|it| it.offset >= start.offset && it.input == added.input)
                     .map(|it| it.offset),
             };
             let anchor = offset.map(|offset| LocalAnchor { block, offset });
-            (emitted.stand_ins).extend(anchor.map(|it| (stand_in.clone(), it)));
+            (emitted.added_code).extend(anchor.map(|it| (added.clone(), it)));
         }
     }
 

@@ -19,7 +19,7 @@ use crate::binary::translation::{
 };
 use crate::ir::{FunctionId, SiteKind};
 use crate::rewrite::emit::{
-    Code, Fragment, FragmentGroup, VeneerTarget, placed_address, veneer_targets,
+    EmittedCode, Fragment, FragmentGroup, VeneerTarget, placed_address, veneer_targets,
 };
 use crate::rewrite::plan::Plan;
 
@@ -28,7 +28,7 @@ use crate::rewrite::plan::Plan;
 pub(crate) fn write_notes(
     survey: &Survey,
     plan: &Plan,
-    code: &Code,
+    code: &EmittedCode,
     map: &AddressMap,
     graph: &LinkGraph,
 ) -> Result<[(&'static str, Vec<u8>); 2]> {
@@ -72,7 +72,7 @@ pub(crate) fn write_notes(
 /// functions, and leaves veneers out.
 fn describe_veneers(
     survey: &Survey,
-    code: &Code,
+    code: &EmittedCode,
     map: &AddressMap,
     graph: &LinkGraph,
 ) -> Result<Vec<u8>> {

@@ -7,11 +7,11 @@
 use rayon::prelude::*;
 use relace_linker::{Batch, EdgeKind, LinkGraph, Protection, Section, Target};
 
-use crate::binary::unwind::sframe::{self, Dialect, SframeFunction, SframeTable};
+use crate::binary::unwind::sframe::{self, SframeDialect, SframeFunction, SframeTable};
 use crate::binary::{Cfa, Input, RegisterRule, UnwindRow, UnwindTable};
 use crate::isa::UnwindFacts;
-use crate::rewrite::emit::{Code, Fragment, FragmentGroup};
-use crate::rewrite::place::reuse::Reuse;
+use crate::rewrite::emit::{EmittedCode, Fragment, FragmentGroup};
+use crate::rewrite::place::reuse::ReusedOldCode;
 
 const HEADER_SIZE: usize = 28;
 /// `SFRAME_F_FDE_SORTED`: the header's flag that says that the FDEs are in order of address.
@@ -19,7 +19,12 @@ const SORTED: u8 = 1;
 
 /// Adds the section to `graph`. It describes the new code, and the old code that is not
 /// overwritten.
-pub(crate) fn write_table(input: &Input, code: &Code, reuse: &Reuse, graph: &mut LinkGraph) {
+pub(crate) fn write_table(
+    input: &Input,
+    code: &EmittedCode,
+    reuse: &ReusedOldCode,
+    graph: &mut LinkGraph,
+) {
     let Some(Ok(SframeTable {
         dialect,
         mut functions,
@@ -128,7 +133,7 @@ fn encode_row(facts: &UnwindFacts, rules: &UnwindTable, state: UnwindRow) -> Opt
     Some(row)
 }
 
-fn encode(dialect: Dialect, functions: &[SframeFunction], batch: &mut Batch) {
+fn encode(dialect: SframeDialect, functions: &[SframeFunction], batch: &mut Batch) {
     let mut start = dialect.0;
     start[3] |= SORTED;
     batch.extend(&start);

@@ -35,10 +35,10 @@ use super::lsda;
 use crate::binary::{Cie, EhFrame, Fde, Input, UnwindTable};
 use crate::isa::Isa;
 use crate::rewrite::emit::{
-    AnchoredRows, Code, FragmentGroup, RoutineUnwind, Span, VeneerTarget, placed_address,
-    record_rows, veneer_targets,
+    AnchoredRows, EmittedCode, FragmentGroup, FragmentSpan, RoutineUnwind, VeneerTarget,
+    placed_address, record_rows, veneer_targets,
 };
-use crate::rewrite::place::reuse::Reuse;
+use crate::rewrite::place::reuse::ReusedOldCode;
 use crate::support::encoding::unless_null;
 
 /// FDEs, or rows of the search table, per parallel task.
@@ -82,8 +82,8 @@ struct SearchTableRow {
 /// files, which are in the graph already, a block each.
 pub(crate) fn write_tables<'data>(
     input: &Input,
-    code: &Code,
-    reuse: &Reuse,
+    code: &EmittedCode,
+    reuse: &ReusedOldCode,
     routine_unwinds: &[&RoutineUnwind],
     patch_records: &[BlockId],
     map: &AddressMap,
@@ -107,7 +107,7 @@ pub(crate) fn write_tables<'data>(
                     address: fde.address,
                     size,
                     // If only the jump at the entry is left, the landing pads are gone.
-                    exception_table: unless_null(fde.exception_table).filter(|_| size == fde.size),
+                    exception_table: unless_null(fde.lsda).filter(|_| size == fde.size),
                     instructions: eh_frame.instructions(fde),
                 })
             });
@@ -202,7 +202,7 @@ fn write_fragment_fdes<'data>(
 
         let range = group.range(fragment, graph);
         let mut exception_table = None;
-        if fde.exception_table != 0 {
+        if fde.lsda != 0 {
             exception_table = Some(batch.start_block(sections.lsdas, 4).into());
             lsda::write_lsda(
                 &input.file,
@@ -212,12 +212,7 @@ fn write_fragment_fdes<'data>(
                 map,
                 &mut batch,
             )
-            .with_context(|| {
-                format!(
-                    "cannot rebuild the exception table at {:#x}",
-                    fde.exception_table
-                )
-            })?;
+            .with_context(|| format!("cannot rebuild the exception table at {:#x}", fde.lsda))?;
         }
         let start = programs.len();
         group.write_unwind_program(fragment, input.eh_frame.cie(fde), graph, &mut programs);
@@ -271,7 +266,7 @@ fn write_routine_fde<'data>(
 /// so need that function's CIE.
 fn write_veneer_fdes<'data>(
     input: &Input,
-    code: &Code,
+    code: &EmittedCode,
     graph: &LinkGraph,
     section: SectionId,
 ) -> Result<[FdeBlock<'data>; 2]> {
@@ -323,7 +318,7 @@ fn write_veneer_fdes<'data>(
 fn old_row(input: &Input, fde: &Fde, address: u64) -> Option<Vec<u8>> {
     let (mut rules, mut rows) = (UnwindTable::default(), Vec::new());
     rules.load(input, fde).ok()?;
-    let span = Span {
+    let span = FragmentSpan {
         input: address,
         offset: 0,
         copied: 0,

@@ -83,9 +83,13 @@ pub(crate) fn symbol_sections(
     symbols: &[Symbol],
     locals: usize,
     names: Vec<u8>,
-    placing: OutputSections,
+    output_sections: OutputSections,
 ) -> [UnloadedSection<'static>; 2] {
-    let loaded = placing.headers.iter().filter(|it| it.is_loaded()).count();
+    let loaded = output_sections
+        .headers
+        .iter()
+        .filter(|it| it.is_loaded())
+        .count();
     // `.strtab` comes after the null section, the loaded ones and `.symtab`.
     let header = symtab_header(loaded as u32 + 2, locals as u32);
     let tables = [

@@ -6,18 +6,18 @@ use object::elf;
 use relace_linker::{Batch, LinkGraph, Linker, Protection, SectionId, Sequential};
 
 use super::program_header_plan::{
-    Extension, MovedSection, ProgramHeaderLocation, ProgramHeaderPlan,
+    DynamicTableExtension, MovedSection, ProgramHeaderLocation, ProgramHeaderPlan,
 };
 use super::sections::{OutputSectionTable, loaded};
 use super::segments::{OutputSegments, SectionWithSegment};
 use super::vacated::{SMALLEST_CUT, VacatedRange, VacatedRangesFirst};
-use super::{Addressed, first_free_page, headers};
+use super::{SelfReferences, first_free_page, headers};
 use crate::binary::unwind::sframe;
 use crate::binary::{Elf, Section, build_id_note, headers_size};
 use crate::formats::output_names::{
     COUNTERS_SECTION, INJECTED_CODE_SECTION, PROGRAM_HEADERS_SECTION, UNLISTED_SYMBOLS_SECTION,
 };
-use crate::rewrite::place::reuse::Reuse;
+use crate::rewrite::place::reuse::ReusedOldCode;
 
 const BUILD_ID_SECTION: &str = ".note.gnu.build-id";
 const BUILD_ID_SIZE: usize = 20;
@@ -63,10 +63,10 @@ impl<'data> FileLayout<'data> {
     /// can share a segment with these tables.
     pub(crate) fn decide(
         file: &Elf<'data>,
-        addressed: Addressed,
-        reuse: &Reuse,
+        addressed: SelfReferences,
+        reuse: &ReusedOldCode,
         mut linker: Linker,
-        extensions: &[Extension],
+        extensions: &[DynamicTableExtension],
         graph: &mut LinkGraph<'data>,
     ) -> Result<Self> {
         let mut added: Vec<Section> = graph

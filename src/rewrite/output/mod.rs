@@ -68,10 +68,10 @@ pub(crate) use self::body::{SectionBody, UnloadedSection};
 pub(crate) use self::debug_elf::{as_nobits, symbol_sections, write_debug_elf};
 pub(crate) use self::layout::FileLayout;
 pub(crate) use self::offsets::first_free_page;
-pub(crate) use self::program_header_plan::Extension;
+pub(crate) use self::program_header_plan::DynamicTableExtension;
 pub(crate) use self::reach::check_reach;
 pub(crate) use self::sections::{OutputSections, SectionChunks, SymtabContents, unloaded};
-pub(crate) use self::self_references::Addressed;
+pub(crate) use self::self_references::SelfReferences;
 use crate::binary::{Elf, Section};
 use crate::rewrite::config::Config;
 use crate::rewrite::emit::Patch;
@@ -89,7 +89,7 @@ impl<'data> FileLayout<'data> {
     }
 
     /// The output's sections, from which symbol tables take their section indices.
-    pub(crate) fn placing(&self) -> OutputSections<'_> {
+    pub(crate) fn output_sections(&self) -> OutputSections<'_> {
         OutputSections {
             new_indices: &self.sections.indices,
             headers: &self.sections.headers,
@@ -100,8 +100,9 @@ impl<'data> FileLayout<'data> {
     /// The size of the table is needed to decide the layout, but its new symbols hold section
     /// indices, which are known only afterwards.
     pub(crate) fn end_dynamic_symbols(&mut self, file: &Elf, records: &[u8]) {
-        let is_symbols = |it: &&mut Extension| file.sections[it.section].kind == elf::SHT_DYNSYM;
-        if let Some(Extension { tail, .. }) =
+        let is_symbols =
+            |it: &&mut DynamicTableExtension| file.sections[it.section].kind == elf::SHT_DYNSYM;
+        if let Some(DynamicTableExtension { tail, .. }) =
             self.header_plan.extensions.iter_mut().find(is_symbols)
         {
             let start = tail.len() - records.len();

@@ -30,7 +30,7 @@ use std::ops::Range;
 use object::LittleEndian as LE;
 use object::elf;
 
-use super::Addressed;
+use super::SelfReferences;
 use crate::binary::{Elf, Section, Segment, headers_size};
 
 /// The usual value of `vm.mmap_min_addr`, below which Linux maps nothing.
@@ -49,7 +49,7 @@ pub(super) struct MovedSection {
 /// Bytes to append to a table of the dynamic linker, such as `.dynsym`. The table has no space to
 /// grow where it is, so it is evicted to the new read-only segment.
 #[derive(Clone, Default)]
-pub(crate) struct Extension {
+pub(crate) struct DynamicTableExtension {
     /// The table's index among the input's sections.
     pub(crate) section: usize,
     /// How many of the table's last bytes the tail replaces.
@@ -62,7 +62,7 @@ pub(crate) struct Extension {
     pub(crate) info: u32,
 }
 
-impl Extension {
+impl DynamicTableExtension {
     /// The table's size with the tail.
     pub(super) fn size(&self, file: &Elf) -> u64 {
         file.sections[self.section].size - self.replaced + self.tail.len() as u64
@@ -90,7 +90,7 @@ pub(super) struct ProgramHeaderPlan {
     pub(super) evicted: Vec<MovedSection>,
     /// The size of all evicted sections, with the padding between them.
     pub(super) evicted_size: u64,
-    pub(super) extensions: Vec<Extension>,
+    pub(super) extensions: Vec<DynamicTableExtension>,
     /// The input's bytes are carried over from this address on.
     pub(super) kept_from: u64,
     /// The addresses between the slid sections and `kept_from`, which nothing occupies any more.
@@ -102,7 +102,7 @@ pub(super) struct ProgramHeaderPlan {
 
 impl ProgramHeaderPlan {
     /// Plans for a table that has `extra_headers` more entries than the input's.
-    pub(super) fn plan(file: &Elf, extra_headers: usize, addressed: Addressed) -> Self {
+    pub(super) fn plan(file: &Elf, extra_headers: usize, addressed: SelfReferences) -> Self {
         let first = &file.loads[0];
         let size = headers_size(file.segments.len() + extra_headers);
         let untouched = |location| Self {
@@ -149,7 +149,7 @@ impl ProgramHeaderPlan {
     }
 
     /// Evicts the tables that `extensions` make longer, and reserves their new sizes.
-    pub(super) fn extend(&mut self, file: &Elf, extensions: &[Extension]) {
+    pub(super) fn extend(&mut self, file: &Elf, extensions: &[DynamicTableExtension]) {
         self.extensions = extensions.to_vec();
         let grows = |index| extensions.iter().any(|it| it.section == index);
         self.evicted.retain(|it| !grows(it.index));
@@ -168,7 +168,7 @@ impl ProgramHeaderPlan {
         }
     }
 
-    pub(super) fn extension_of(&self, index: usize) -> Option<&Extension> {
+    pub(super) fn extension_of(&self, index: usize) -> Option<&DynamicTableExtension> {
         self.extensions.iter().find(|it| it.section == index)
     }
 

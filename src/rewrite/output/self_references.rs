@@ -31,13 +31,13 @@ const ALWAYS_DEFINED: [&[u8]; 4] = [
 
 /// The evidence that is searched for references to the start of the file.
 #[derive(Clone, Copy)]
-pub(crate) struct Addressed<'a> {
+pub(crate) struct SelfReferences<'a> {
     pub(crate) input: &'a Input<'a>,
     /// The lowest address past the program headers that an instruction's operand names.
     pub(crate) lowest_operand: Option<u64>,
 }
 
-impl Addressed<'_> {
+impl SelfReferences<'_> {
     /// Whether the program may refer to one of `sections`, which are sorted by address and directly
     /// follow the program headers. A pointer just past a section may be used to read backwards, so
     /// the end address counts as a reference too.

@@ -4,14 +4,14 @@ use relace_linker::{Label, LinkError, LinkGraph, Linker, Names};
 
 use crate::binary::Input;
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{Code, Fragment};
+use crate::rewrite::emit::{EmittedCode, Fragment};
 use crate::rewrite::experiment::Link;
 
 /// The linker for one link of a rewrite, with the hooks of the user's experiment if there is one.
 pub(super) fn linker<'a>(
     link: Link,
     input: &'a Input,
-    code: &'a Code,
+    code: &'a EmittedCode,
     config: &'a Config<'a>,
 ) -> Linker<'a> {
     let mut linker = Linker::new();
@@ -37,7 +37,7 @@ pub(super) fn linker<'a>(
 
 /// Names for a view of the graph. Each fragment has its function's name, with a suffix such as
 /// `.cold.0` on all but the first.
-fn names(input: &Input, code: &Code, graph: &LinkGraph) -> Names {
+fn names(input: &Input, code: &EmittedCode, graph: &LinkGraph) -> Names {
     let mut names = Names::of(graph);
     let label = |(fragment, block): (&Fragment, _)| {
         let mut name = String::from_utf8_lossy(&input.name(fragment.function)).into_owned();

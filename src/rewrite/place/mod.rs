@@ -7,7 +7,7 @@
 //!
 //! | [`Link`] | What it places | Run by |
 //! |---|---|---|
-//! | `Code` | the fragments, copies of jump tables, counters and start-up routines | [`link_code`] |
+//! | `EmittedCode` | the fragments, copies of jump tables, counters and start-up routines | [`link_code`] |
 //! | `Tables` | the unwind and exception tables | [`link_tables`] |
 //! | `Image` | the input's own bytes, with their patches as edges | [`link_tables`], [`write()`] |
 //!
@@ -30,15 +30,15 @@ pub(crate) mod reuse;
 use anyhow::Result;
 use relace_linker::{AddressMap, LinkGraph, Sequential};
 
-pub(crate) use self::extras::{Graft, OutputExtras};
+pub(crate) use self::extras::{ExtraTableEntries, OutputExtras};
 use crate::analysis::Survey;
 use crate::binary::Input;
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{self, Code, NewBody};
+use crate::rewrite::emit::{self, EmittedCode, NewBody};
 use crate::rewrite::experiment::Link;
-use crate::rewrite::metadata::symbols::{Exports, SymbolWriter};
+use crate::rewrite::metadata::symbols::{ExportAliases, SymbolWriter};
 use crate::rewrite::metadata::{address_translation, probes, sframe, unknown_tables, unwind};
-use crate::rewrite::output::{self, Addressed, FileLayout};
+use crate::rewrite::output::{self, FileLayout, SelfReferences};
 use crate::rewrite::plan::Plan;
 use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
@@ -55,7 +55,7 @@ pub(crate) struct PlacedCode {
 pub(crate) fn link_code(
     input: &Input,
     plan: &Plan,
-    code: &Code,
+    code: &EmittedCode,
     config: &Config,
     graph: &mut LinkGraph,
 ) -> Result<PlacedCode> {
@@ -81,7 +81,7 @@ pub(crate) fn link_code(
 pub(crate) fn link_tables<'data>(
     survey: &Survey<'data>,
     plan: &Plan,
-    code: &Code,
+    code: &EmittedCode,
     PlacedCode { map, bodies }: &PlacedCode,
     extras: &OutputExtras,
     config: &Config,
@@ -91,9 +91,9 @@ pub(crate) fn link_tables<'data>(
     let OutputExtras {
         reuse,
         start_up,
-        graft,
+        table_entries,
     } = extras;
-    let mut routine_unwinds = Vec::from_iter(&graft.routine_unwinds);
+    let mut routine_unwinds = Vec::from_iter(&table_entries.routine_unwinds);
     if let Some(start_up) = start_up {
         start_up.add_data(input, plan, code, map, graph);
         routine_unwinds.extend(start_up.unwind());
@@ -103,18 +103,18 @@ pub(crate) fn link_tables<'data>(
         code,
         reuse,
         &routine_unwinds,
-        &graft.frames,
+        &table_entries.frames,
         map,
         graph,
     )?;
     sframe::write_table(input, code, reuse, graph);
     let linker = |link| hooks::linker(link, input, code, config);
-    let mut exports = Exports::find(input, plan, code, map, bodies, graph);
-    let mut extensions = graft.extensions.clone();
+    let mut exports = ExportAliases::find(input, plan, code, map, bodies, graph);
+    let mut extensions = table_entries.extensions.clone();
     exports.extend(&input.file, &mut extensions);
     let mut layout = FileLayout::decide(
         &input.file,
-        Addressed {
+        SelfReferences {
             input,
             lowest_operand: survey.lowest_reference,
         },
@@ -130,9 +130,9 @@ pub(crate) fn link_tables<'data>(
         plan,
         map,
         bodies,
-        labels: &graft.labels,
+        labels: &table_entries.labels,
         reuse,
-        placing: layout.placing(),
+        output_sections: layout.output_sections(),
     };
     let mut patches = emit::patches(survey, plan, map)?;
     let reused = reuse.new_code(graph);
@@ -145,9 +145,14 @@ pub(crate) fn link_tables<'data>(
         start_up.install(graph, &mut layout.entry, &mut patches)?;
     }
     // The patches of `relace patch` and `-hot-text` overrule ours at the same places.
-    if !graft.patches.is_empty() {
-        patches.retain(|patch| graft.patches.iter().all(|it| it.place != patch.place));
-        patches.extend(&graft.patches);
+    if !table_entries.patches.is_empty() {
+        patches.retain(|patch| {
+            table_entries
+                .patches
+                .iter()
+                .all(|it| it.place != patch.place)
+        });
+        patches.extend(&table_entries.patches);
     }
     for (section, content) in probes::sections(survey, plan, map, &patches)? {
         layout.supply(section, vec![content]);
@@ -176,7 +181,7 @@ pub(crate) fn warnings(input: &Input, plan: &Plan, layout: &FileLayout) -> Vec<W
 /// The end of the last link: it applies the fixups as the file is written.
 pub(crate) fn write(
     input: &Input,
-    code: &Code,
+    code: &EmittedCode,
     layout: FileLayout,
     config: &Config,
     graph: &mut LinkGraph,

@@ -27,7 +27,7 @@
 
 use super::Fate;
 use crate::analysis::{FunctionShape, Mark, Marks, Survey};
-use crate::binary::Traits;
+use crate::binary::FunctionTraits;
 use crate::ir::{FunctionId, SiteKind};
 
 /// The state of a unit's old code.
@@ -49,7 +49,7 @@ pub(super) fn can_forward(survey: &Survey, id: FunctionId, mark: Mark) -> bool {
         && !mark.contains(Mark::ENTRY_KEPT)
         && !survey.input.functions[id]
             .traits
-            .contains(Traits::SPLIT_PART)
+            .contains(FunctionTraits::SPLIT_PART)
 }
 
 /// Returns the state of each unit, by its leader, and adds to `marks` what the running bodies
@@ -65,7 +65,7 @@ pub(super) fn find_old_bodies(
     while let Some(id) = pending.pop() {
         let mark = marks.get(id);
         let is_frozen =
-            mark.contains(Mark::FROZEN) || matches!(stays[id.index()], Some(Fate::Pinned(_)));
+            mark.contains(Mark::UNPATCHED) || matches!(stays[id.index()], Some(Fate::Pinned(_)));
         let may_run = is_frozen
             || stays[id.index()].is_some()
             || !survey.references.are_complete

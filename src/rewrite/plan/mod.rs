@@ -63,8 +63,8 @@ pub use self::fate::Fate;
 use self::folding::FoldedFunctions;
 use self::liveness::OldBody;
 pub(crate) use self::passes::PassSet;
-pub(crate) use self::selection::{Request, Selection, select};
-use crate::analysis::{Findings, FrozenMarks, Mark, Survey};
+pub(crate) use self::selection::{MoveRequest, Selection, select};
+use crate::analysis::{FrozenMarks, Mark, Survey, UnitFindings};
 use crate::binary::{DescribedCode, Functions};
 use crate::ir::{EntryPoint, FunctionId, Roles};
 use crate::profile::Heat;
@@ -118,7 +118,7 @@ pub(crate) struct Plan<'a> {
     pub(crate) marks: FrozenMarks,
     pub(crate) passes: PassSet,
     /// Each unit's jump tables and inner entries, by its leader.
-    findings: Vec<Option<Box<Findings>>>,
+    findings: Vec<Option<Box<UnitFindings>>>,
     /// Inner entries that are called, and labels whose addresses move. Sorted.
     inner_entries: Vec<EntryPoint>,
     pub(crate) folds: FoldedFunctions,
@@ -145,15 +145,15 @@ impl<'a> Plan<'a> {
             leaves_shared_work,
         } = selection;
         let functions = &survey.input.functions;
-        let is_selected = |leader: FunctionId| requests[leader.index()] == Request::Rewrite;
+        let is_selected = |leader: FunctionId| requests[leader.index()] == MoveRequest::Rewrite;
         let mut passes = PassSet::wanted(survey, heat, config);
         let findings = survey.inspect(&marks, is_selected, passes.runs(Pass::MoveJumpTables));
         // The fate of each function that does not move, which is already certain.
         let stays: Vec<Option<Fate>> = (functions.ids())
             .map(|id| match requests[id.index()] {
-                Request::Leave => Some(Fate::Left),
-                Request::Pin(reason) => Some(Fate::Pinned(reason)),
-                Request::Rewrite => findings[survey.units.leader(id).index()]
+                MoveRequest::Leave => Some(Fate::Left),
+                MoveRequest::Pin(reason) => Some(Fate::Pinned(reason)),
+                MoveRequest::Rewrite => findings[survey.units.leader(id).index()]
                     .as_ref()?
                     .pin
                     .map(Fate::Pinned),
@@ -264,12 +264,12 @@ impl<'a> Plan<'a> {
         self.fate(id).is_moved()
             && survey.units.parts(id).nth(1).is_none()
             && self.findings(id).is_none()
-            && fde.is_none_or(|fde| fde.exception_table == 0)
+            && fde.is_none_or(|fde| fde.lsda == 0)
     }
 
     /// The jump tables and inner entries of the unit that `leader` leads. `None` for most units,
     /// which have none, and for a function that leads no unit.
-    pub(crate) fn findings(&self, leader: FunctionId) -> Option<&Findings> {
+    pub(crate) fn findings(&self, leader: FunctionId) -> Option<&UnitFindings> {
         self.findings[leader.index()].as_deref()
     }
 

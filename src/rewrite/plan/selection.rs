@@ -15,7 +15,7 @@ use crate::rewrite::warning::Warning;
 /// What is asked for one function. The parts of a unit move or stay together, so all get the
 /// greatest of their requests, in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Request {
+pub(crate) enum MoveRequest {
     Leave,
     Rewrite,
     Pin(PinReason),
@@ -26,7 +26,7 @@ pub(crate) struct Selection<'a> {
     /// The survey's marks, to which planning adds.
     pub(crate) marks: Marks<'a>,
     /// By function, and the same for all of a unit.
-    pub(crate) choices: Vec<Request>,
+    pub(crate) choices: Vec<MoveRequest>,
     /// Each function's place in the user's order. Empty if there is none.
     pub(super) ranks: Vec<u32>,
     pub(crate) warnings: Vec<Warning>,
@@ -60,24 +60,24 @@ pub(crate) fn select<'a>(
     let is_listed = |id: FunctionId| ranks.get(id.index()).is_some_and(|&rank| rank < u32::MAX);
     let wanted =
         |id| filter.only.is_empty() && cold_stays.is_none_or(|heat| heat.ran(id) || is_listed(id));
-    let mut requests: Vec<Request> = functions
+    let mut requests: Vec<MoveRequest> = functions
         .ids()
         .map(|id| {
             if wanted(id) {
-                Request::Rewrite
+                MoveRequest::Rewrite
             } else {
-                Request::Leave
+                MoveRequest::Leave
             }
         })
         .collect();
     for id in matching(filter.only, "rewrite")? {
-        requests[id.index()] = Request::Rewrite;
+        requests[id.index()] = MoveRequest::Rewrite;
     }
     for id in matching(filter.skip, "skip")? {
-        requests[id.index()] = Request::Pin(PinReason::Skipped);
+        requests[id.index()] = MoveRequest::Pin(PinReason::Skipped);
     }
     for id in (filter.faulty.iter()).filter_map(|&it| functions.containing(it)) {
-        requests[id.index()] = Request::Pin(PinReason::FailedCheck);
+        requests[id.index()] = MoveRequest::Pin(PinReason::FailedCheck);
     }
     // Ranges in which no byte may change. Pointers that are stored there hold their targets too.
     let marks = survey.reopen_marks();
@@ -94,14 +94,14 @@ pub(crate) fn select<'a>(
         survey.exclude(&marks, &range);
         functions
             .overlapping(range)
-            .for_each(|id| requests[id.index()] = Request::Pin(reason));
+            .for_each(|id| requests[id.index()] = MoveRequest::Pin(reason));
     }
     if config.instrumentation.is_some() {
         for id in functions
             .ids()
             .filter(|&id| has_cfa_expression_of_stack_pointer(survey.input, id))
         {
-            requests[id.index()] = Request::Pin(PinReason::UnwindRules);
+            requests[id.index()] = MoveRequest::Pin(PinReason::UnwindRules);
         }
     }
     // Gather the greatest request of each unit in its leader, and then hand it to all parts.

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use super::Fate;
 use super::liveness::{OldBody, can_forward, unpatched_targets};
-use crate::analysis::{Findings, FrozenMarks, FunctionShape, Mark, Survey};
+use crate::analysis::{FrozenMarks, FunctionShape, Mark, Survey, UnitFindings};
 use crate::ir::{FunctionId, Roles};
 
 /// For each leader, whether its unit is to move and yet its old body would do part of the work.
@@ -24,7 +24,7 @@ pub(super) fn find(
     marks: &FrozenMarks,
     stays: &[Option<Fate>],
     old_bodies: &[OldBody],
-    findings: &[Option<Box<Findings>>],
+    findings: &[Option<Box<UnitFindings>>],
     initial_marks: &FrozenMarks,
 ) -> Vec<bool> {
     let (functions, units) = (&survey.input.functions, &survey.units);
@@ -90,7 +90,7 @@ fn runs_without_old_callers(
     survey: &Survey,
     marks: &FrozenMarks,
     leader: FunctionId,
-    findings: Option<&Findings>,
+    findings: Option<&UnitFindings>,
     initial_marks: &FrozenMarks,
 ) -> bool {
     let parts = || survey.units.parts(leader);
@@ -111,7 +111,7 @@ fn runs_without_old_callers(
         })
     };
     let has_inner_callers =
-        |findings: &Findings| findings.entries.iter().any(|it| it.role == Roles::CALLED);
+        |findings: &UnitFindings| findings.entries.iter().any(|it| it.role == Roles::CALLED);
     parts().any(is_entered)
         || (is_needed() && (jumps_indirectly() || findings.is_some_and(has_inner_callers)))
         || (!survey.references.are_complete
@@ -119,7 +119,7 @@ fn runs_without_old_callers(
 }
 
 /// Whether, in a file without relocations, a block is still reached at its old address.
-fn has_old_targets(survey: &Survey, findings: &Findings) -> bool {
+fn has_old_targets(survey: &Survey, findings: &UnitFindings) -> bool {
     let file = &survey.input.file;
     let tables = findings.copies.iter();
     let mut copied =
@@ -130,7 +130,10 @@ fn has_old_targets(survey: &Survey, findings: &Findings) -> bool {
         Roles::TABLE_TARGET => copied.binary_search(&entry.address).is_err(),
         Roles::LABEL => {
             !file.is_position_independent()
-                && findings.roomy_labels.binary_search(&entry.address).is_err()
+                && findings
+                    .forwardable_labels
+                    .binary_search(&entry.address)
+                    .is_err()
         }
         _ => false,
     })

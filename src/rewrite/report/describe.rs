@@ -8,8 +8,8 @@ use super::{FunctionReport, Report, Tally};
 use crate::binary::Input;
 use crate::profile::Heat;
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{Code, NewBody};
-use crate::rewrite::place::reuse::Reuse;
+use crate::rewrite::emit::{EmittedCode, NewBody};
+use crate::rewrite::place::reuse::ReusedOldCode;
 use crate::rewrite::plan::{Fate, Plan};
 
 const REPORT_VERSION: u32 = 1;
@@ -27,7 +27,7 @@ impl Report {
         input: &Input,
         plan: &Plan,
         heat: Option<&Heat>,
-        code: &Code,
+        code: &EmittedCode,
         bodies: &[NewBody],
         config: &Config,
     ) -> Self {
@@ -69,7 +69,12 @@ impl Report {
     }
 
     /// Adds what depends on where the code went.
-    pub(crate) fn describe_placement(&mut self, code: &Code, reuse: &Reuse, graph: &LinkGraph) {
+    pub(crate) fn describe_placement(
+        &mut self,
+        code: &EmittedCode,
+        reuse: &ReusedOldCode,
+        graph: &LinkGraph,
+    ) {
         let length = |range: Range<u64>| range.end - range.start;
         let size = |section| reuse.ranges_of(section, graph).map(length).sum();
         self.hot_bytes = size(code.sections.hot);

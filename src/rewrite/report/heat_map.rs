@@ -8,9 +8,9 @@ use relace_linker::{AddressMap, LinkGraph};
 use serde::Serialize;
 
 use crate::analysis::Survey;
-use crate::profile::{Heat, sum_by_function, weigh};
-use crate::rewrite::emit::Code;
-use crate::rewrite::place::reuse::Reuse;
+use crate::profile::{Heat, block_weights, sum_by_function};
+use crate::rewrite::emit::EmittedCode;
+use crate::rewrite::place::reuse::ReusedOldCode;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::Temperature;
 
@@ -39,7 +39,7 @@ pub(crate) struct CacheLineHeat {
 
 /// The picture of one file: the input, or the output.
 #[derive(Clone, Debug)]
-pub(crate) struct Side {
+pub(crate) struct HeatMapSide {
     pub(crate) regions: Vec<CodeRegion>,
     /// By address.
     pub(crate) lines: Vec<CacheLineHeat>,
@@ -49,7 +49,7 @@ pub(crate) struct Side {
 #[derive(Clone, Debug)]
 pub(crate) struct HeatMap {
     /// The input, and the output.
-    pub(crate) sides: [Side; 2],
+    pub(crate) sides: [HeatMapSide; 2],
     /// The instructions that each function executed.
     pub(crate) instructions: Vec<u64>,
     /// The bytes of the input's blocks that ran.
@@ -64,12 +64,12 @@ impl HeatMap {
         survey: &Survey,
         plan: &Plan,
         heat: &Heat,
-        code: &Code,
-        reuse: &Reuse,
+        code: &EmittedCode,
+        reuse: &ReusedOldCode,
         map: &AddressMap,
         graph: &LinkGraph,
     ) -> Self {
-        let weights = weigh(heat, survey);
+        let weights = block_weights(heat, survey);
         let [before, after] = [false, true].map(|is_output| {
             let shares = weights.par_iter().flat_map_iter(|weight| {
                 let mut places = vec![weight.range.clone()];
@@ -93,11 +93,11 @@ impl HeatMap {
         regions.extend(new_region(code, graph, old_end, true));
         Self {
             sides: [
-                Side {
+                HeatMapSide {
                     regions: old("Code"),
                     lines: before,
                 },
-                Side {
+                HeatMapSide {
                     regions,
                     lines: after,
                 },
@@ -155,7 +155,12 @@ fn old_regions(sections: &[Range<u64>], name: &'static str) -> Vec<CodeRegion> {
 }
 
 /// The hot or the cold fragments that lie past the input's code, and not in room that it left.
-fn new_region(code: &Code, graph: &LinkGraph, old_end: u64, is_cold: bool) -> Option<CodeRegion> {
+fn new_region(
+    code: &EmittedCode,
+    graph: &LinkGraph,
+    old_end: u64,
+    is_cold: bool,
+) -> Option<CodeRegion> {
     let all = code
         .ranges(graph)
         .filter(|(it, _)| (it.temperature == Temperature::Cold) == is_cold)

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-pub(crate) use self::heat_map::{HeatMap, Side};
+pub(crate) use self::heat_map::{HeatMap, HeatMapSide};
 use crate::analysis::PinReason;
 use crate::profile::ProfileUse;
 use crate::rewrite::config::Pass;

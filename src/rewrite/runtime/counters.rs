@@ -25,7 +25,7 @@ use crate::formats::counter_file::{self, FunctionRecord, chunk, encode_chunk, he
 use crate::ir::FunctionId;
 use crate::isa::{CounterFile, Isa, Recorder};
 use crate::rewrite::config::Instrumentation;
-use crate::rewrite::emit::{Code, RoutineUnwind};
+use crate::rewrite::emit::{EmittedCode, RoutineUnwind};
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::instrument::CounterLayout;
 
@@ -63,7 +63,7 @@ impl CounterRuntime {
         options: &Instrumentation,
         hook: &StartUpHook,
         plan: &Plan,
-        code: &Code,
+        code: &EmittedCode,
         graph: &mut LinkGraph,
     ) -> Result<(Self, BlockId)> {
         let (sections, targets) = (code.sections, code.targets(plan));

@@ -8,8 +8,8 @@ use crate::analysis::{PinReason, Survey};
 use crate::binary::{BoundField, BoundUse, hot_bound_uses};
 use crate::isa::Isa;
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{Code, Patch};
-use crate::rewrite::plan::{Request, Selection};
+use crate::rewrite::emit::{EmittedCode, Patch};
+use crate::rewrite::plan::{MoveRequest, Selection};
 use crate::rewrite::warning::Warning;
 
 /// The program's uses of `__hot_start` and `__hot_end`. It is empty without `-hot-text`.
@@ -39,14 +39,14 @@ impl HotText {
         );
         for id in (uses.iter()).filter_map(|it| survey.input.functions.containing(it.place)) {
             for part in survey.units.parts(survey.units.leader(id)) {
-                selection.choices[part.index()] = Request::Pin(PinReason::NamesHotCode);
+                selection.choices[part.index()] = MoveRequest::Pin(PinReason::NamesHotCode);
             }
         }
         Ok(Self(uses))
     }
 
     /// Gives each use its value, once the code is linked. If no code is hot, they keep theirs.
-    pub(crate) fn patches(&self, isa: &Isa, code: &Code, graph: &LinkGraph) -> Vec<Patch> {
+    pub(crate) fn patches(&self, isa: &Isa, code: &EmittedCode, graph: &LinkGraph) -> Vec<Patch> {
         let ranges = code.sections.hot_and_warm().into_iter();
         let ranges = ranges.filter_map(|it| graph.section_range(it).filter(|it| !it.is_empty()));
         let Some(hot) = ranges.reduce(|first, last| first.start..last.end) else {

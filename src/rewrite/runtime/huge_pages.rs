@@ -11,7 +11,7 @@ use relace_linker::{Batch, BlockId, LinkGraph};
 use super::StartUpHook;
 use crate::binary::Input;
 use crate::isa::Isa;
-use crate::rewrite::emit::Code;
+use crate::rewrite::emit::EmittedCode;
 use crate::rewrite::plan::Plan;
 
 /// Adds the routine. The hot code must have its final order, and start a huge page.
@@ -19,7 +19,7 @@ use crate::rewrite::plan::Plan;
 pub(super) fn add(
     input: &Input,
     plan: &Plan,
-    code: &Code,
+    code: &EmittedCode,
     graph: &mut LinkGraph,
 ) -> Result<Option<(StartUpHook, BlockId)>> {
     let isa = input.isa;
@@ -39,7 +39,7 @@ pub(super) fn add(
 
 /// Makes the segment reach to the end of the hot code's last huge page. Returns the first block of
 /// the hot code, if there is any, and the size of its huge pages.
-pub(super) fn pad(isa: &Isa, code: &Code, graph: &mut LinkGraph) -> Option<(BlockId, u64)> {
+pub(super) fn pad(isa: &Isa, code: &EmittedCode, graph: &mut LinkGraph) -> Option<(BlockId, u64)> {
     let sections = code.sections;
     let hot = || {
         sections

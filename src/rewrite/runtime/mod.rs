@@ -32,7 +32,7 @@ pub(crate) use self::hot_text::HotText;
 use crate::binary::Input;
 use crate::isa::Environment;
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{Code, Patch, RoutineUnwind, placed_address};
+use crate::rewrite::emit::{EmittedCode, Patch, RoutineUnwind, placed_address};
 use crate::rewrite::plan::Plan;
 use crate::rewrite::warning::Warning;
 
@@ -49,7 +49,7 @@ impl StartUpRoutine {
     pub(crate) fn add(
         input: &Input,
         plan: &Plan,
-        code: &Code,
+        code: &EmittedCode,
         config: &Config,
         graph: &mut LinkGraph,
     ) -> Result<Option<Self>> {
@@ -82,7 +82,7 @@ impl StartUpRoutine {
         &self,
         input: &Input,
         plan: &Plan,
-        code: &Code,
+        code: &EmittedCode,
         map: &AddressMap,
         graph: &mut LinkGraph,
     ) {

@@ -10,10 +10,11 @@ use std::ops::Range;
 
 use bumpalo::Bump;
 
-use crate::analysis::Findings;
+use crate::analysis::{Survey, UnitFindings};
 use crate::ir::{Block, Body, Destination, Exit, FunctionId, Insertion, Roles, Site, Snippet};
 use crate::isa::Isa;
-use crate::profile::Counts;
+use crate::profile::{BodyCounts, Heat};
+use crate::rewrite::plan::Plan;
 
 /// The basic blocks of a unit while passes change them. A unit is a function with the `.cold` parts
 /// that share its frame.
@@ -23,26 +24,26 @@ pub(crate) struct Draft<'a> {
     pub(crate) arena: &'a Bump,
     pub(crate) body: Body<'a>,
     /// `None` without a profile.
-    pub(crate) counts: Option<Counts<'a>>,
+    pub(crate) counts: Option<BodyCounts<'a>>,
     /// The unit's jump tables and inner entries, if the analysis found any.
-    pub(crate) findings: Option<&'a Findings>,
+    pub(crate) findings: Option<&'a UnitFindings>,
     /// The added code that debuggers must be told of, each after the index of the block that holds
     /// it.
-    pub(crate) stand_ins: Vec<(u32, StandIn)>,
+    pub(crate) added_code: Vec<(u32, AddedCode)>,
 }
 
 /// Code that a pass added for a call or jump of the input: an inlined copy, or the test of a
 /// promoted call or jump. A debugger must be able to stop there.
 #[derive(Clone)]
-pub(crate) struct StandIn {
+pub(crate) struct AddedCode {
     /// The input address of that call or jump.
     pub(crate) input: u64,
-    pub(crate) purpose: Purpose,
+    pub(crate) kind: AddedCodeKind,
 }
 
-/// What a [`StandIn`] does.
+/// What a [`AddedCode`] does.
 #[derive(Clone)]
-pub(crate) enum Purpose {
+pub(crate) enum AddedCodeKind {
     /// It compares the target of an indirect call or jump with the usual one. It follows the copied
     /// bytes of its block.
     Guard,
@@ -61,8 +62,8 @@ impl<'a> Draft<'a> {
         isa: &'static Isa,
         arena: &'a Bump,
         body: Body<'a>,
-        counts: Option<Counts<'a>>,
-        findings: Option<&'a Findings>,
+        counts: Option<BodyCounts<'a>>,
+        findings: Option<&'a UnitFindings>,
     ) -> Self {
         Self {
             isa,
@@ -70,8 +71,28 @@ impl<'a> Draft<'a> {
             body,
             counts,
             findings,
-            stand_ins: Vec::new(),
+            added_code: Vec::new(),
         }
+    }
+
+    /// Builds the basic blocks of a unit that `plan` moves, with their counts. These include the
+    /// counts of the functions that are folded into it, as they will all run the same body.
+    pub(crate) fn lift(
+        survey: &'a Survey,
+        plan: &'a Plan,
+        heat: Option<&Heat>,
+        arena: &'a Bump,
+        leader: FunctionId,
+    ) -> Self {
+        let body = survey.lift(arena, leader, plan.entries(leader));
+        let counts = heat.map(|heat| {
+            let mut counts = heat.counts(arena, &body);
+            for twin in plan.folds.twins(leader) {
+                counts.absorb(&heat.counts(arena, &survey.lift(arena, twin, &[])));
+            }
+            counts
+        });
+        Self::new(survey.input.isa, arena, body, counts, plan.findings(leader))
     }
 
     pub(super) fn block(&self, index: u32) -> Block {
@@ -228,8 +249,8 @@ impl<'a> Draft<'a> {
     /// was split.
     pub(super) fn append_guard(&mut self, block: u32, guard: Snippet<'a>) {
         self.append(block, guard);
-        let (input, purpose) = (self.block(block).end(), Purpose::Guard);
-        self.stand_ins.push((block, StandIn { input, purpose }));
+        let (input, kind) = (self.block(block).end(), AddedCodeKind::Guard);
+        self.added_code.push((block, AddedCode { input, kind }));
     }
 
     /// Adds `snippet` after a block's copied bytes.

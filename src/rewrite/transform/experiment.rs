@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 
 use crate::binary::Input;
 use crate::ir::Body;
-use crate::profile::Counts;
+use crate::profile::BodyCounts;
 use crate::rewrite::config::Config;
 use crate::rewrite::experiment::BasicBlock;
 
@@ -14,7 +14,7 @@ use crate::rewrite::experiment::BasicBlock;
 pub(super) fn order_blocks(
     input: &Input,
     body: &Body,
-    counts: Option<&Counts>,
+    counts: Option<&BodyCounts>,
     config: &Config,
     order: &mut [u32],
 ) {

@@ -43,7 +43,7 @@ mod statistics;
 use bumpalo::collections::Vec as ArenaVec;
 
 pub(crate) use self::changes::PassChanges;
-pub(crate) use self::draft::{Draft, Purpose, StandIn};
+pub(crate) use self::draft::{AddedCode, AddedCodeKind, Draft};
 pub(crate) use self::fragment_layout::{FragmentLayout, Temperature};
 pub(crate) use self::passes::{CACHE_LINE, fragment_alignment, order_functions};
 use self::passes::{Inliner, InliningLimits, PltBypass, ThreadedJumps};

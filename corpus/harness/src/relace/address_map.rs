@@ -1,4 +1,4 @@
-//! The file of `--address-map`, as `docs/verify.md` describes it.
+//! The file of `--address-map`, as `docs/reference/formats.md` describes it.
 
 use std::fs;
 use std::ops::Range;

@@ -23,7 +23,7 @@ use relace_linker::{Batch, Target};
 use super::{RoutineAssembler, syscall};
 use crate::isa::x86_64::PAGE_SIZE;
 use crate::isa::x86_64::branches::{CALL_OPCODE, JUMP_OPCODE};
-use crate::isa::{RegisterSet, Wrapped};
+use crate::isa::{RegisterSet, WrappedCall};
 
 /// The general registers that the ABI lets a function change. They lie below the frame pointer.
 const SCRATCH: [AsmRegister64; 9] = [rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11];
@@ -46,7 +46,7 @@ const ERRNO_VALUE: i32 = ERRNO_ADDRESS + 8;
 const EFAULT_RESULT: i32 = -14;
 
 pub(in crate::isa::x86_64) fn call_before(
-    hook: &Wrapped,
+    hook: &WrappedCall,
     next: Target,
     features: Target,
     errno_locator: Option<Target>,
@@ -89,7 +89,7 @@ pub(in crate::isa::x86_64) fn call_before(
 }
 
 pub(in crate::isa::x86_64) fn call_sparing(
-    function: &Wrapped,
+    function: &WrappedCall,
     spared: RegisterSet,
     batch: &mut Batch,
 ) -> Result<Vec<u8>, IcedError> {
@@ -205,7 +205,7 @@ fn transfer_state(
 
 /// Calls the wrapped function with the registers and stack arguments that the wrapper got. The
 /// stack is aligned anew, because GCC leaves it unaligned for a callee that it knows not to care.
-fn forward_call(asm: &mut RoutineAssembler, call: &Wrapped) -> Result<(), IcedError> {
+fn forward_call(asm: &mut RoutineAssembler, call: &WrappedCall) -> Result<(), IcedError> {
     let [sure, most] = [call.stack.sure, call.stack.most].map(|size| size.next_multiple_of(8));
     asm.sub(rsp, most as i32)?;
     asm.and(rsp, -64)?;

@@ -20,7 +20,7 @@
 
 use hashbrown::HashMap;
 
-use crate::formats::counter_file::{ELSEWHERE, Meaning, UnitFlow};
+use crate::formats::counter_file::{ArcMeaning, ELSEWHERE, UnitFlow};
 use crate::profile::{BoundBranch, OUTSIDE};
 
 /// The counts of some units, at the addresses of the binary before it was instrumented.
@@ -116,8 +116,8 @@ impl SolvedUnits {
                     .map(|entry| (entry, count)),
             );
             match arc.meaning {
-                Meaning::Runs => {}
-                Meaning::Transfer { from, to } => {
+                ArcMeaning::StraightLine => {}
+                ArcMeaning::Transfer { from, to } => {
                     unexplained
                         .entry(to)
                         .and_modify(|left| *left = left.saturating_sub(count));
@@ -127,8 +127,10 @@ impl SolvedUnits {
                         count,
                     ));
                 }
-                Meaning::Recorded { from } => self.indirect_calls.push((from, count)),
-                Meaning::Dispatch { from, group } => jumps[group as usize].push((from, count)),
+                ArcMeaning::IndirectCall { from } => self.indirect_calls.push((from, count)),
+                ArcMeaning::IndirectJump { from, group } => {
+                    jumps[group as usize].push((from, count))
+                }
             }
         }
         self.divide_indirect_jumps(&flow.groups, &mut jumps, unexplained);

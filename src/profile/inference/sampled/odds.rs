@@ -76,7 +76,7 @@ fn by_condition(isa: &Isa, body: &Body, block: &Block) -> f64 {
     let last = (0..bytes.len()).rfind(|&at| code.starts_instruction(block.address + at as u64));
     let (question, yes_is_taken) = isa
         .semantics
-        .question(&bytes[last.unwrap_or(0)..], condition);
+        .branch_question(&bytes[last.unwrap_or(0)..], condition);
     // The first weight is for a branch that is taken if the answer is yes, and the second for one
     // that is taken if it is no.
     let (on_yes, on_no) = match question {

@@ -5,7 +5,7 @@ use bumpalo::Bump;
 
 use super::odds::taken_odds;
 use crate::analysis::Survey;
-use crate::binary::Traits;
+use crate::binary::FunctionTraits;
 use crate::ir::{Block, Body, Exit, FunctionId, SiteKind};
 use crate::isa::Isa;
 use crate::profile::blocks::{UnitOutline, edge_source, instruction_count};
@@ -50,7 +50,7 @@ impl InferredUnit {
         let is_main_part = |id| {
             !survey.input.functions[id]
                 .traits
-                .contains(Traits::SPLIT_PART)
+                .contains(FunctionTraits::SPLIT_PART)
         };
         // The main entry starts the part that is not known to be split off. If that does not
         // decide, as in a stripped file, the cold part is nearly always the smaller one.

@@ -15,7 +15,7 @@ use super::bytes::{
 };
 use super::code_map::{CodeMap, MappingKind, RangeMapping};
 use crate::binary::{CieProgram, UnwindTable};
-use crate::rewrite::emit::{AnchoredRows, Span, record_rows};
+use crate::rewrite::emit::{AnchoredRows, FragmentSpan, record_rows};
 
 pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
     let is_cie = |record: &DwarfRecord| {
@@ -71,7 +71,8 @@ pub(super) fn update(section: &[u8], code_map: &CodeMap) -> Result<Vec<u8>> {
         mappings.sort_by_key(|it| it.output.start);
         for run in mappings.chunk_by(|a, b| a.output.end == b.output.start) {
             let range = run[0].output.start..run[run.len() - 1].output.end;
-            let spans: Vec<Span> = run.iter().flat_map(|it| spans(it, range.start)).collect();
+            let spans: Vec<FragmentSpan> =
+                run.iter().flat_map(|it| spans(it, range.start)).collect();
             let (mut rows, mut program) = (Vec::new(), Vec::new());
             record_rows(isa, &rules, &spans, &mut rows);
             // These spans come from the address map, so their offsets are final already.
@@ -107,7 +108,7 @@ fn read_cie<'a>(cie: &DwarfRecord<'a>) -> Result<CieProgram<'a>> {
 /// Describes `mapping` to `record_rows`, with offsets that count from the output address `start`. A
 /// jump that was added after copied bytes runs once they have, so it gets a second span with the
 /// rules that hold at their end.
-fn spans(mapping: &RangeMapping, start: u64) -> impl Iterator<Item = Span> {
+fn spans(mapping: &RangeMapping, start: u64) -> impl Iterator<Item = FragmentSpan> {
     let RangeMapping {
         input,
         output,
@@ -118,7 +119,7 @@ fn spans(mapping: &RangeMapping, start: u64) -> impl Iterator<Item = Span> {
     } else {
         input.end - input.start
     };
-    let span = |skipped: u64, copied: u64| Span {
+    let span = |skipped: u64, copied: u64| FragmentSpan {
         input: input.start + skipped,
         offset: (output.start + skipped - start) as u32,
         copied: copied as u32,

@@ -15,9 +15,9 @@ use relace_linker::LinkGraph;
 use super::xz;
 use crate::binary::{Input, Symbol};
 use crate::ir::FunctionId;
-use crate::rewrite::emit::Code;
+use crate::rewrite::emit::EmittedCode;
 use crate::rewrite::output::{OutputSections, as_nobits, symbol_sections, write_debug_elf};
-use crate::rewrite::transform::Purpose;
+use crate::rewrite::transform::AddedCodeKind;
 use crate::support::files::OutputFile;
 
 pub(super) const EMBEDDED_SYMBOLS: &str = ".gnu_debugdata";
@@ -27,11 +27,11 @@ pub(super) const EMBEDDED_SYMBOLS: &str = ".gnu_debugdata";
 pub(crate) struct InlinedEntries(Vec<(FunctionId, u64)>);
 
 impl InlinedEntries {
-    pub(crate) fn find(code: &Code, graph: &LinkGraph) -> Self {
+    pub(crate) fn find(code: &EmittedCode, graph: &LinkGraph) -> Self {
         let entries = code
-            .stand_ins(graph)
-            .filter_map(|(it, address)| match it.purpose {
-                Purpose::Inlined {
+            .added_code(graph)
+            .filter_map(|(it, address)| match it.kind {
+                AddedCodeKind::Inlined {
                     callee,
                     is_entry: true,
                     ..
@@ -60,7 +60,7 @@ impl InlinedEntries {
     pub(super) fn embedded(
         &self,
         input: &Input,
-        placing: OutputSections,
+        output_sections: OutputSections,
         scratch: &Path,
     ) -> Result<Option<Vec<u8>>> {
         let (mut symbols, mut names) = (vec![Symbol::default()], vec![0]);
@@ -69,7 +69,7 @@ impl InlinedEntries {
                 symbols.extend(
                     copies
                         .iter()
-                        .map(|it| label(names.len() as u32, it.1, placing)),
+                        .map(|it| label(names.len() as u32, it.1, output_sections)),
                 );
                 names.extend(input.name(copies[0].0).iter().chain(&[0]));
             }
@@ -77,9 +77,9 @@ impl InlinedEntries {
         if symbols.len() == 1 || input.file.has_debug_sections() {
             return Ok(None);
         }
-        let loaded = placing.headers.iter().filter(|it| it.is_loaded());
+        let loaded = output_sections.headers.iter().filter(|it| it.is_loaded());
         let (file, locals) = (OutputFile::create(scratch)?, symbols.len());
-        let tables = symbol_sections(&symbols, locals, names, placing);
+        let tables = symbol_sections(&symbols, locals, names, output_sections);
         write_debug_elf(
             &file,
             input.file.bytes,
@@ -93,12 +93,12 @@ impl InlinedEntries {
 
 /// A label at `address`, whose `name` is an offset into a string table. It is hidden and has
 /// neither a type nor a size, because perf and addr2line pass over such symbols.
-pub(crate) fn label(name: u32, address: u64, placing: OutputSections) -> Symbol {
+pub(crate) fn label(name: u32, address: u64, output_sections: OutputSections) -> Symbol {
     Symbol {
         st_name: U32::new(LE, name),
         st_info: SymbolInfo::new(elf::STB_LOCAL, elf::STT_NOTYPE),
         st_other: elf::SymbolOther(elf::STV_HIDDEN.0),
-        st_shndx: U16::new(LE, placing.code_index_at(address)),
+        st_shndx: U16::new(LE, output_sections.code_index_at(address)),
         st_value: U64::new(LE, address),
         st_size: U64::new(LE, 0),
     }

@@ -31,7 +31,7 @@
 //!
 //! Damaged debug information never fails a rewrite. What cannot be updated is dropped with a
 //! warning (`problems`), and if that would lose the only copy, `originals` keeps the old file.
-//! `docs/debug-information.md` says what users see.
+//! `docs/reference/debug-information.md` says what users see.
 
 mod abbreviations;
 mod address_indexes;
@@ -218,7 +218,7 @@ impl DebugInput {
         if !output.warnings.is_empty() || layout.drops_debug_information(&input.file) {
             output.only_copies = &self.replaced;
         }
-        if let Some(symbols) = inlined.embedded(input, layout.placing(), &self.output)? {
+        if let Some(symbols) = inlined.embedded(input, layout.output_sections(), &self.output)? {
             let name = labels::EMBEDDED_SYMBOLS.as_bytes();
             layout.supply(
                 unloaded(name, object::elf::SHT_PROGBITS, 1),
@@ -267,8 +267,13 @@ impl DebugInput {
             let file = OutputFile::succeeding(&path, old.path())?;
             let name = self.staged.as_ref().and_then(|it| it.debug_link.as_deref());
             let name = name.or(path.file_name()).unwrap_or_default();
-            let symbols =
-                separate::symbol_tables(&headers, input, code_map, inlined, layout.placing());
+            let symbols = separate::symbol_tables(
+                &headers,
+                input,
+                code_map,
+                inlined,
+                layout.output_sections(),
+            );
             sections.splice(..0, symbols.into_iter().flatten());
             let file = SeparateDebugFile::new(file, name, sections, layout);
             output.warnings.extend(file.dropped(&headers));

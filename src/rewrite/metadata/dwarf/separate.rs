@@ -15,7 +15,7 @@ use relace_linker::InputFile;
 use super::code_map::{CodeMap, MappingKind, RangeListOwner};
 use super::labels::{InlinedEntries, label};
 use super::xz::checksum;
-use crate::binary::functions::part_names::{OLD_BODY_SUFFIX, Suffix};
+use crate::binary::functions::part_names::{FragmentSuffix, OLD_BODY_SUFFIX};
 use crate::binary::{
     Elf, Input, Section, Segment, Symbol, SymbolFacts, SymbolTable, build_id_note,
     read_any_sections,
@@ -151,7 +151,7 @@ pub(super) fn symbol_tables(
     input: &Input,
     code_map: &CodeMap,
     inlined: &InlinedEntries,
-    placing: OutputSections,
+    output_sections: OutputSections,
 ) -> Option<[UnloadedSection<'static>; 2]> {
     let section = old.iter().find(|it| it.kind == elf::SHT_SYMTAB)?;
     let table = SymbolTable {
@@ -164,8 +164,8 @@ pub(super) fn symbol_tables(
     let new_sections = old.iter().map(|old| {
         let is_same =
             |it: &Section| it.is_loaded() && (it.name, it.address) == (old.name, old.address);
-        let index = placing.new_indices[input.file.sections.iter().position(is_same)?];
-        let shift = placing.headers[usize::from(index)]
+        let index = output_sections.new_indices[input.file.sections.iter().position(is_same)?];
+        let shift = output_sections.headers[usize::from(index)]
             .address
             .wrapping_sub(old.address);
         (index != 0).then_some((index, shift))
@@ -180,7 +180,7 @@ pub(super) fn symbol_tables(
     let at = |symbol: &Symbol, range: &Range<u64>| {
         placed(
             symbol,
-            placing.code_index_at(range.start).0,
+            output_sections.code_index_at(range.start).0,
             range.start,
             range.end - range.start,
         )
@@ -222,7 +222,7 @@ pub(super) fn symbol_tables(
         // does part of the work.
         let entries =
             copies.chain((old_start == Some(MappingKind::SharesWork)).then_some(range.start));
-        parts.extend(entries.map(|it| label(symbol.st_name.get(LE), it, placing)));
+        parts.extend(entries.map(|it| label(symbol.st_name.get(LE), it, output_sections)));
         // The symbol itself goes to the part that holds the entry. Each other part gets a new local
         // symbol, only once even if the function has several names.
         let mut new_ranges = ranges.iter().flat_map(|it| code_map.fragments_in(it));
@@ -237,14 +237,14 @@ pub(super) fn symbol_tables(
             });
             names.extend(table.name(symbol));
             match suffix {
-                Some(suffix @ (Suffix::Warm | Suffix::Cold)) => {
+                Some(suffix @ (FragmentSuffix::Warm | FragmentSuffix::Cold)) => {
                     names.extend(suffix.to_string().bytes())
                 }
                 None if part.start == range.start && old_start.is_some() => {
                     names.extend(OLD_BODY_SUFFIX)
                 }
                 _ => {
-                    names.extend(Suffix::Numbered(number).to_string().bytes());
+                    names.extend(FragmentSuffix::Numbered(number).to_string().bytes());
                     number += 1;
                 }
             }
@@ -254,5 +254,10 @@ pub(super) fn symbol_tables(
     let locals = symbols.iter().take_while(|it| it.is_local()).count();
     let all_locals = locals + parts.len();
     symbols.splice(locals..locals, parts);
-    Some(symbol_sections(&symbols, all_locals, names, placing))
+    Some(symbol_sections(
+        &symbols,
+        all_locals,
+        names,
+        output_sections,
+    ))
 }

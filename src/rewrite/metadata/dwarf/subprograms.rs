@@ -76,7 +76,7 @@ pub(crate) struct FunctionDebugInfo {
     pub(crate) is_inlined: bool,
     /// Whether `is_inlined` also covers copies of which no instruction is left. Only GCC records
     /// those.
-    pub(crate) tells_all: bool,
+    pub(crate) records_all_inlining: bool,
     /// `None` if the return type is unknown, or may take more than one register.
     pub(crate) result: Option<ResultClass>,
 }
@@ -213,7 +213,7 @@ impl Subprograms {
         Some(FunctionDebugInfo {
             hosts: calls.map(|it| it.1.unwrap_or(0)).collect(),
             is_inlined: inlined.any(|it| self.identity(*it.0) == identity),
-            tells_all: root.is_by_gcc,
+            records_all_inlining: root.is_by_gcc,
             result: result.unwrap_or(root.unit_has_types.then_some(ResultClass::Nothing)),
         })
     }

@@ -17,14 +17,15 @@ use relace_linker::LinkGraph;
 use super::SymbolWriter;
 use crate::analysis::Mark;
 use crate::binary::functions::part_names::{FRAGMENT_MARK, OLD_BODY_SUFFIX, PSEUDO_FILE};
-use crate::binary::{Symbol, SymbolFacts, Traits};
+use crate::binary::{FunctionTraits, Symbol, SymbolFacts};
 use crate::ir::FunctionId;
 use crate::rewrite::emit::{
-    Code, Fragment, FragmentGroup, VeneerTarget, placed_address, veneer_targets,
+    EmittedCode, Fragment, FragmentGroup, VeneerTarget, placed_address, placed_range,
+    veneer_targets,
 };
 use crate::rewrite::metadata::dwarf;
 use crate::rewrite::plan::{Fate, Treatment};
-use crate::rewrite::transform::Purpose;
+use crate::rewrite::transform::AddedCodeKind;
 
 /// New symbols, with a string table of their own. Each `st_name` is an offset into `names` until
 /// the tables are joined.
@@ -65,7 +66,7 @@ impl SymbolWriter<'_, '_> {
     /// symbol, which keeps the others from seeming to belong to the input's last source file.
     pub(super) fn added_symbols(
         &self,
-        code: &Code,
+        code: &EmittedCode,
         graph: &LinkGraph,
     ) -> Result<Vec<AddedSymbols>> {
         let first_cold_numbers = self.first_cold_numbers(code);
@@ -75,16 +76,16 @@ impl SymbolWriter<'_, '_> {
         };
         file.push_local(0, elf::STT_FILE, elf::SHN_ABS, 0, 0);
         for label in self.labels.iter().filter(|_| !self.is_stripped()) {
-            let address = placed_address(graph, label.block, label.offset)?;
-            let (name, section) = (file.names.len(), self.placing.index_at(address));
-            let is_code = self.placing.headers[usize::from(section.0)].is_executable();
+            let range = placed_range(graph, label.block, label.offset, label.size)?;
+            let (name, section) = (file.names.len(), self.output_sections.index_at(range.start));
+            let is_code = self.output_sections.headers[usize::from(section.0)].is_executable();
             let kind = if is_code {
                 elf::STT_FUNC
             } else {
                 elf::STT_OBJECT
             };
             file.names.extend(label.name.as_bytes());
-            file.push_local(name, kind, section, address, label.size);
+            file.push_local(name, kind, section, range.start, range.end - range.start);
         }
         if self.input.file.has_debug_sections() && !self.is_stripped() {
             self.label_inlined_copies(code, graph, &mut file);
@@ -103,7 +104,12 @@ impl SymbolWriter<'_, '_> {
     }
 
     /// Calls each veneer `__NAME_veneer` after the function that it leads to, as GNU ld does.
-    fn name_veneers(&self, code: &Code, graph: &LinkGraph, added: &mut AddedSymbols) -> Result<()> {
+    fn name_veneers(
+        &self,
+        code: &EmittedCode,
+        graph: &LinkGraph,
+        added: &mut AddedSymbols,
+    ) -> Result<()> {
         for (veneer, target) in veneer_targets(code, graph) {
             let function = match target {
                 VeneerTarget::Fragment(_, fragment, _) => Some(fragment.function),
@@ -117,7 +123,7 @@ impl SymbolWriter<'_, '_> {
             added.push_local(
                 start,
                 elf::STT_FUNC,
-                self.placing.index_at(address),
+                self.output_sections.index_at(address),
                 address,
                 size,
             );
@@ -130,22 +136,27 @@ impl SymbolWriter<'_, '_> {
     ///
     /// gdb, perf and addr2line do not attribute code to such a label. llvm-symbolizer does, but
     /// takes the last label at an address, so a second one, `CALLER.Body`, names the caller again.
-    fn label_inlined_copies(&self, code: &Code, graph: &LinkGraph, added: &mut AddedSymbols) {
+    fn label_inlined_copies(
+        &self,
+        code: &EmittedCode,
+        graph: &LinkGraph,
+        added: &mut AddedSymbols,
+    ) {
         /// The capital letter keeps gdb from taking the label for the caller itself.
         const CALLER_SUFFIX: &[u8] = b".Body";
-        for (stand_in, address) in code.stand_ins(graph) {
-            let Purpose::Inlined {
+        for (copy, address) in code.added_code(graph) {
+            let AddedCodeKind::Inlined {
                 callee,
                 is_entry: true,
                 ..
-            } = stand_in.purpose
+            } = copy.kind
             else {
                 continue;
             };
             let caller = self
                 .input
                 .functions
-                .containing(stand_in.input)
+                .containing(copy.input)
                 .unwrap_or(callee);
             for (id, suffix) in [(callee, &[][..]), (caller, CALLER_SUFFIX)] {
                 let name = added.names.len() as u32;
@@ -154,7 +165,7 @@ impl SymbolWriter<'_, '_> {
                     .extend([&self.input.name(id), suffix, &[0]].concat());
                 added
                     .symbols
-                    .push(dwarf::label(name, address, self.placing));
+                    .push(dwarf::label(name, address, self.output_sections));
             }
         }
     }
@@ -162,7 +173,7 @@ impl SymbolWriter<'_, '_> {
     /// For each group, and each of its functions that has several fragments, the `N` of its first
     /// `NAME.cold.N`. Local functions may share a name, and some compilers number their own cold
     /// parts, so the numbering for a name continues after those that are taken.
-    fn first_cold_numbers(&self, code: &Code) -> Vec<Vec<u32>> {
+    fn first_cold_numbers(&self, code: &EmittedCode) -> Vec<Vec<u32>> {
         let old = self.input.naming_symbols();
         let mut next: HashMap<Cow<[u8]>, u32> = HashMap::new();
         let finder = memchr::memmem::FinderRev::new(FRAGMENT_MARK);
@@ -207,7 +218,7 @@ impl SymbolWriter<'_, '_> {
         (self.plan.fate(id) == Fate::Forwarded
             || self.plan.marks.get(id).contains(Mark::ENTRY_REACHED))
             && !self.plan.treatment(id).contains(Treatment::FORWARD_ENTRY)
-            && !function.traits.contains(Traits::SPLIT_PART)
+            && !function.traits.contains(FunctionTraits::SPLIT_PART)
             && function.symbol().is_some()
     }
 
@@ -216,7 +227,7 @@ impl SymbolWriter<'_, '_> {
     /// the function.
     fn name_fragments<'group>(
         &self,
-        code: &Code,
+        code: &EmittedCode,
         group: &'group FragmentGroup,
         graph: &LinkGraph,
         first_cold_numbers: &[u32],
@@ -258,7 +269,7 @@ impl SymbolWriter<'_, '_> {
                 added.push_local(
                     start,
                     elf::STT_FUNC,
-                    self.placing.index_at(range.start),
+                    self.output_sections.index_at(range.start),
                     range.start,
                     range.end - range.start,
                 );
@@ -274,7 +285,7 @@ impl SymbolWriter<'_, '_> {
                 added.push_local(
                     start,
                     elf::STT_FUNC,
-                    self.placing.index_at(function.address),
+                    self.output_sections.index_at(function.address),
                     function.address,
                     function.size.into(),
                 );

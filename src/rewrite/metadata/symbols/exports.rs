@@ -31,14 +31,14 @@ use relace_linker::{AddressMap, LinkGraph};
 use super::{SymbolWriter, hashes};
 use crate::binary::{Elf, Input, Symbol, SymbolFacts};
 use crate::ir::FunctionId;
-use crate::rewrite::emit::{Code, NewBody};
-use crate::rewrite::output::Extension;
+use crate::rewrite::emit::{EmittedCode, NewBody};
+use crate::rewrite::output::DynamicTableExtension;
 use crate::rewrite::plan::{Fate, Plan};
 
 const SYMBOLS_PER_TASK: usize = 4 * 1024;
 
 /// The aliases to add, in order.
-pub(crate) struct Exports(Vec<ExportAlias>);
+pub(crate) struct ExportAliases(Vec<ExportAlias>);
 
 struct ExportAlias {
     /// The index in `.dynsym` of the entry that it repeats.
@@ -51,7 +51,7 @@ struct ExportAlias {
 /// that was folded into an identical one shares that one's fragments.
 fn secondary_fragments(
     plan: &Plan,
-    code: &Code,
+    code: &EmittedCode,
     graph: &LinkGraph,
 ) -> Vec<(FunctionId, Range<u64>)> {
     let of_groups = code.groups.par_iter().flat_map_iter(|group| {
@@ -67,11 +67,11 @@ fn secondary_fragments(
     fragments
 }
 
-impl Exports {
+impl ExportAliases {
     pub(crate) fn find(
         input: &Input,
         plan: &Plan,
-        code: &Code,
+        code: &EmittedCode,
         map: &AddressMap,
         bodies: &[NewBody],
         graph: &LinkGraph,
@@ -131,7 +131,7 @@ impl Exports {
     /// Adds to `extensions` space for the aliases in `.dynsym`, and their versions and hashes.
     /// Drops all aliases if one of those tables is damaged, or if `.dynamic` and the section
     /// headers disagree on where it is.
-    pub(crate) fn extend(&mut self, file: &Elf, extensions: &mut Vec<Extension>) {
+    pub(crate) fn extend(&mut self, file: &Elf, extensions: &mut Vec<DynamicTableExtension>) {
         match self.extensions(file, extensions) {
             Some(all) => *extensions = all,
             None => self.0.clear(),
@@ -140,7 +140,11 @@ impl Exports {
 
     /// Returns the `earlier` extensions together with ours, or `None` if there are no aliases or
     /// they cannot be added.
-    fn extensions(&self, file: &Elf, earlier: &[Extension]) -> Option<Vec<Extension>> {
+    fn extensions(
+        &self,
+        file: &Elf,
+        earlier: &[DynamicTableExtension],
+    ) -> Option<Vec<DynamicTableExtension>> {
         self.0.first()?;
         let mut all = earlier.to_vec();
         let symbols = extension(file, elf::DT_SYMTAB, elf::SHT_DYNSYM, &mut all)?;
@@ -176,18 +180,18 @@ fn extension<'a>(
     file: &Elf,
     tag: elf::DynamicTag,
     kind: elf::SectionType,
-    all: &'a mut Vec<Extension>,
-) -> Option<&'a mut Extension> {
+    all: &'a mut Vec<DynamicTableExtension>,
+) -> Option<&'a mut DynamicTableExtension> {
     let (_, address) = file.dynamic_entry(tag)?;
     let section = file.sections.iter().position(|it| it.kind == kind)?;
     let table = &file.sections[section];
     let is_whole = table.size.is_multiple_of(table.entry_size.max(1));
     (table.is_loaded() && table.address == address && is_whole).then_some(())?;
     if all.iter().all(|it| it.section != section) {
-        all.push(Extension {
+        all.push(DynamicTableExtension {
             section,
             info: table.info,
-            ..Extension::default()
+            ..DynamicTableExtension::default()
         });
     }
     all.iter_mut().find(|it| it.section == section)
@@ -196,13 +200,13 @@ fn extension<'a>(
 impl SymbolWriter<'_, '_> {
     /// Encodes the aliases. They hold section indices, so this must wait until the layout is
     /// decided.
-    pub(crate) fn export_records(&self, exports: &Exports) -> Vec<u8> {
+    pub(crate) fn export_records(&self, exports: &ExportAliases) -> Vec<u8> {
         let entries = exports.0.par_iter().with_min_len(SYMBOLS_PER_TASK);
         let records = entries.map(|ExportAlias { original, range }| {
             let original = self.input.dynamic_symbols.symbols[*original as usize];
             Symbol {
                 st_info: SymbolInfo::new(elf::STB_WEAK, original.st_info.st_type()),
-                st_shndx: U16::new(LE, self.placing.index_at(range.start)),
+                st_shndx: U16::new(LE, self.output_sections.index_at(range.start)),
                 st_value: U64::new(LE, range.start),
                 st_size: U64::new(LE, range.end - range.start),
                 ..original

@@ -21,12 +21,12 @@ use object::{LittleEndian as LE, U16, U32, U64, pod};
 use rayon::prelude::*;
 use relace_linker::{AddressMap, EdgeKind, Label, LinkGraph};
 
-pub(crate) use self::exports::Exports;
+pub(crate) use self::exports::ExportAliases;
 use self::hot_bounds::hot_bounds;
 use crate::binary::{HOT_BOUNDS, Input, Symbol, SymbolFacts};
-use crate::rewrite::emit::{Code, NewBody, Patch};
+use crate::rewrite::emit::{EmittedCode, NewBody, Patch};
 use crate::rewrite::output::{OutputSections, SectionChunks, SymtabContents};
-use crate::rewrite::place::reuse::Reuse;
+use crate::rewrite::place::reuse::ReusedOldCode;
 use crate::rewrite::plan::Plan;
 
 const SYMBOLS_PER_TASK: usize = 16 * 1024;
@@ -40,8 +40,8 @@ pub(crate) struct SymbolWriter<'a, 'data> {
     pub(crate) bodies: &'a [NewBody],
     /// Names for code and data that a patch adds.
     pub(crate) labels: &'a [Label],
-    pub(crate) reuse: &'a Reuse,
-    pub(crate) placing: OutputSections<'a>,
+    pub(crate) reuse: &'a ReusedOldCode,
+    pub(crate) output_sections: OutputSections<'a>,
 }
 
 impl<'data> SymbolWriter<'_, 'data> {
@@ -57,7 +57,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             return Some(*symbol);
         };
         let index = *self
-            .placing
+            .output_sections
             .new_indices
             .get(old_index)
             .filter(|&&index| index != 0)?;
@@ -76,11 +76,11 @@ impl<'data> SymbolWriter<'_, 'data> {
                     } else {
                         0
                     };
-                    (self.placing.index_at(address), address, size)
+                    (self.output_sections.index_at(address), address, size)
                 }
                 None if is_overwritten => return None,
                 None => {
-                    let shift = self.placing.headers[usize::from(index)]
+                    let shift = self.output_sections.headers[usize::from(index)]
                         .address
                         .wrapping_sub(self.input.file.sections[old_index].address);
                     (
@@ -134,8 +134,8 @@ impl<'data> SymbolWriter<'_, 'data> {
     /// function's entry from its other parts if they did.
     pub(crate) fn tables(
         &self,
-        code: &Code,
-        exports: &Exports,
+        code: &EmittedCode,
+        exports: &ExportAliases,
         replaces_hot_bounds: bool,
         graph: &LinkGraph,
     ) -> Result<Option<SymtabContents<'data>>> {
@@ -203,7 +203,7 @@ impl<'data> SymbolWriter<'_, 'data> {
             } else {
                 old.strings
             },
-            self.placing.headers,
+            self.output_sections.headers,
             self.reuse.window.clone(),
             names_size,
         );

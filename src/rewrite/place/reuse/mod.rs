@@ -38,7 +38,7 @@ use self::packing::{HolePacker, UnpackedFragment};
 use crate::analysis::Survey;
 use crate::profile::Heat;
 use crate::rewrite::config::Config;
-use crate::rewrite::emit::{Code, Patch, PatchKind};
+use crate::rewrite::emit::{EmittedCode, Patch, PatchKind};
 use crate::rewrite::plan::{Plan, Selection};
 use crate::rewrite::warning::Warning;
 use crate::support::ranges::{range_at, without};
@@ -54,7 +54,7 @@ pub(crate) struct ReuseOpportunity {
 
 /// What becomes of the dead code.
 #[derive(Default)]
-pub(crate) struct Reuse {
+pub(crate) struct ReusedOldCode {
     /// The old code that does not survive, by address. Whatever new code does not cover is filled
     /// with traps.
     pub(crate) overwritten: Vec<Range<u64>>,
@@ -110,13 +110,13 @@ impl ReuseOpportunity {
         self,
         survey: &Survey,
         plan: &Plan,
-        code: &Code,
+        code: &EmittedCode,
         config: &Config,
         graph: &mut LinkGraph,
-    ) -> Result<Reuse> {
-        let mut reuse = Reuse {
+    ) -> Result<ReusedOldCode> {
+        let mut reuse = ReusedOldCode {
             tables: self.tables,
-            ..Reuse::default()
+            ..ReusedOldCode::default()
         };
         if config.trap_old_code || reuse.tables.is_some() {
             reuse.overwritten = dead_code::find(survey, plan, config.functions.excluded_ranges);
@@ -174,7 +174,7 @@ impl ReuseOpportunity {
     }
 }
 
-impl Reuse {
+impl ReusedOldCode {
     pub(crate) fn has_new_code(&self) -> bool {
         !self.packed.is_empty()
     }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use crate::analysis::{Mark, Survey};
-use crate::rewrite::plan::{Request, Selection};
+use crate::rewrite::plan::{MoveRequest, Selection};
 
 /// Code that stays may take the window's size divided by this, and [`OBSTACLE_BYTES`] more.
 const OBSTACLE_SHARE: u64 = 16;
@@ -41,18 +41,18 @@ pub(super) fn clear(survey: &Survey, selection: &mut Selection) {
     let holds = Mark::ADDRESS_HELD
         | Mark::BODY_NEEDED
         | Mark::LABELS_HELD
-        | Mark::FROZEN
+        | Mark::UNPATCHED
         | Mark::WRITTEN
-        | Mark::WATCHED;
+        | Mark::POSITION_OBSERVED;
     let (mut size, mut follows_movable) = (0, false);
     let mut movable: Vec<Range<u64>> = Vec::new();
     for id in functions.ids() {
         let (function, request) = (&functions[id], requests[id.index()]);
-        if request == Request::Rewrite {
+        if request == MoveRequest::Rewrite {
             // With the most padding that it is likely to get.
             size += u64::from(function.size) + 32;
         }
-        let can_move = !matches!(request, Request::Pin(_)) && !marks.get(id).intersects(holds);
+        let can_move = !matches!(request, MoveRequest::Pin(_)) && !marks.get(id).intersects(holds);
         match movable.last_mut() {
             _ if !can_move => {}
             Some(last) if follows_movable => last.end = function.end(),
@@ -66,8 +66,9 @@ pub(super) fn clear(survey: &Survey, selection: &mut Selection) {
         let length = missing.min(range.end - range.start);
         missing -= length;
         for id in functions.overlapping(range.start..range.start + length) {
-            if requests[id.index()] == Request::Leave {
-                (survey.units.parts(id)).for_each(|part| requests[part.index()] = Request::Rewrite);
+            if requests[id.index()] == MoveRequest::Leave {
+                (survey.units.parts(id))
+                    .for_each(|part| requests[part.index()] = MoveRequest::Rewrite);
             }
         }
     }

@@ -6,8 +6,8 @@ use relace_linker::Target;
 
 use super::entry_flags::FlagsAtEntries;
 use super::flow_graph::{CounterCandidate, CounterPlace, CountingGraph};
-use crate::analysis::Findings;
-use crate::formats::counter_file::{Meaning, chunk, encode_chunk};
+use crate::analysis::UnitFindings;
+use crate::formats::counter_file::{ArcMeaning, chunk, encode_chunk};
 use crate::ir::{Block, Body, Destination, Exit, Insertion, Roles};
 use crate::rewrite::transform::{FragmentLayout, Temperature};
 use crate::support::disjoint_sets::DisjointSets;
@@ -71,7 +71,7 @@ impl<'a> Instrumenter<'a> {
         &mut self,
         arena: &'arena Bump,
         body: &mut Body<'arena>,
-        findings: Option<&Findings>,
+        findings: Option<&UnitFindings>,
     ) -> &'arena [FragmentLayout<'arena>] {
         self.graph
             .build(arena, body, self.context.entries, findings);
@@ -99,7 +99,7 @@ impl<'a> Instrumenter<'a> {
                 });
                 self.counter_count += 1;
             }
-            if let Meaning::Recorded { from } = arc.meaning {
+            if let ArcMeaning::IndirectCall { from } = arc.meaning {
                 let code = &body.part_of(&body.blocks[candidate.block as usize]).code;
                 let site = (from - self.context.code_start) as u32 + 1;
                 let snippet = self.context.entries.input.isa.counters.record_target(

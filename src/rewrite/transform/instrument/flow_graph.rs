@@ -17,8 +17,8 @@
 use bumpalo::Bump;
 
 use super::entry_flags::FlagsAtEntries;
-use crate::analysis::Findings;
-use crate::formats::counter_file::{ELSEWHERE, FlowArc, Meaning, UnitFlow};
+use crate::analysis::UnitFindings;
+use crate::formats::counter_file::{ArcMeaning, ELSEWHERE, FlowArc, UnitFlow};
 use crate::ir::{Block, Body, Destination, Exit, Roles, Site, SiteKind};
 use crate::isa::{CounterSpots, CountingMethod, FirstFlagUse};
 
@@ -71,7 +71,7 @@ struct CountingGraphBuilder<'a> {
     graph: &'a mut CountingGraph,
     body: &'a Body<'a>,
     entries: &'a FlagsAtEntries<'a>,
-    findings: Option<&'a Findings>,
+    findings: Option<&'a UnitFindings>,
     facts: &'a mut [BlockCountingFacts],
 }
 
@@ -108,7 +108,7 @@ impl CountingGraph {
         arena: &Bump,
         body: &Body,
         entries: &FlagsAtEntries,
-        findings: Option<&Findings>,
+        findings: Option<&UnitFindings>,
     ) {
         self.flow.arcs.clear();
         self.candidates.clear();
@@ -283,7 +283,9 @@ impl CountingGraphBuilder<'_> {
                 .sites(block)
                 .last()
                 .filter(|_| block.exit == Exit::Indirect));
-            let meaning = closing.map_or(Meaning::Runs, |site| self.meaning(site, code.address));
+            let meaning = closing.map_or(ArcMeaning::StraightLine, |site| {
+                self.meaning(site, code.address)
+            });
             // Whether all that enters the stretch also leaves it by the edges of the block.
             let goes_on =
                 call.is_none() && block.successors().next().is_some() && !self.ends_in_trap(block);
@@ -318,22 +320,22 @@ impl CountingGraphBuilder<'_> {
 
     /// What the count of a stretch says, if it ends in `site`, a call or an indirect jump.
     /// `function` is the address of its function.
-    fn meaning(&self, site: &Site, function: u64) -> Meaning {
+    fn meaning(&self, site: &Site, function: u64) -> ArcMeaning {
         let from = function + u64::from(site.offset);
         match (
             site.kind,
             self.findings.and_then(|findings| findings.group_of(from)),
         ) {
             (SiteKind::Call, _) => self.transfer(from, site.target(function)),
-            (SiteKind::IndirectJump, Some(group)) => Meaning::Dispatch { from, group },
-            _ => Meaning::Recorded { from },
+            (SiteKind::IndirectJump, Some(group)) => ArcMeaning::IndirectJump { from, group },
+            _ => ArcMeaning::IndirectCall { from },
         }
     }
 
     /// A direct transfer of control. The counter file gives a target outside every function as
     /// zero.
-    fn transfer(&self, from: u64, to: u64) -> Meaning {
-        Meaning::Transfer {
+    fn transfer(&self, from: u64, to: u64) -> ArcMeaning {
+        ArcMeaning::Transfer {
             from,
             to: if self.entries.input.functions.containing(to).is_some() {
                 to

@@ -47,12 +47,12 @@ use crate::isa::COUNTER_FILE_NAME_LIMIT;
 use crate::rewrite::config::Instrumentation;
 
 /// What all tasks need in order to add counters. It is prepared before any of them runs.
-pub(crate) struct Counting<'a> {
+pub(crate) struct CounterSetup<'a> {
     input: &'a Input<'a>,
     options: &'a Instrumentation,
     entries: FlagsAtEntries<'a>,
     /// The routine that counts the targets of indirect calls.
-    recorder: SymbolId,
+    pub(crate) recorder: SymbolId,
     /// The symbol for the counters of the first task. Those of the others follow.
     first_counters: SymbolId,
 }
@@ -68,7 +68,7 @@ pub(crate) struct CounterLayout {
     pub(crate) tasks: Vec<TaskCounters>,
 }
 
-impl<'a> Counting<'a> {
+impl<'a> CounterSetup<'a> {
     /// Checks the options, and adds the symbols that `tasks` parallel tasks will refer to.
     pub(crate) fn prepare(
         input: &'a Input<'a>,

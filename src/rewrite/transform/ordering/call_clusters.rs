@@ -82,7 +82,7 @@ fn heaviest_first(calls: &[CallArc]) -> Vec<(u32, u32)> {
 
 /// Call-chain clustering (C3, hfsort). From the hottest function down, each function's cluster is
 /// appended to that of its most frequent caller.
-pub(crate) fn by_hottest_caller(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<u32> {
+pub(crate) fn hfsort(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<u32> {
     let mut callers = vec![None; nodes.len()];
     for (caller, callee) in heaviest_first(calls) {
         callers[callee as usize].get_or_insert(caller);
@@ -100,7 +100,7 @@ pub(crate) fn by_hottest_caller(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<
 
 /// Pettis and Hansen's order. From the most frequent call down, the clusters of caller and callee
 /// are joined at the ends that are nearest to those two functions.
-pub(crate) fn by_heaviest_call(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<u32> {
+pub(crate) fn pettis_hansen(nodes: &[LayoutNode], calls: &[CallArc]) -> Vec<u32> {
     let mut clusters = FunctionClusters::new(nodes);
     for (caller, callee) in heaviest_first(calls) {
         clusters.merge(caller, callee, true);

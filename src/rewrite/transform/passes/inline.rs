@@ -29,7 +29,7 @@ use crate::isa::{AddressField, CallOrJump, Isa};
 use crate::profile::Heat;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::draft::scale_count;
-use crate::rewrite::transform::{Draft, Purpose, StandIn};
+use crate::rewrite::transform::{AddedCode, AddedCodeKind, Draft};
 
 /// The largest function that is considered, as an offset in a snippet must fit in one byte.
 const SIZE_LIMIT: u32 = 240;
@@ -201,13 +201,13 @@ impl<'a> Inliner<'a> {
                 scaled(callee.count(index))
             };
             let copy = draft.add_snippet_block(before, snippet, returned, count);
-            let purpose = Purpose::Inlined {
+            let kind = AddedCodeKind::Inlined {
                 callee: callee.body.parts[0].id,
                 source: source_of(isa, &callee.block(index), snippet, &callee.body),
                 is_entry: index == 0,
             };
             let input = draft.block(before).end();
-            draft.stand_ins.push((copy, StandIn { input, purpose }));
+            draft.added_code.push((copy, AddedCode { input, kind }));
         }
         // Then give each its real successors. One outside the callee is a tail call, and gets a
         // block that calls it.

@@ -31,8 +31,8 @@ pub(crate) fn order_functions(
             return positions;
         }
         (FunctionOrder::CdSort, Some(_)) => cd_sort::order,
-        (FunctionOrder::CallChains, Some(_)) => call_clusters::by_hottest_caller,
-        (FunctionOrder::PettisHansen, Some(_)) => call_clusters::by_heaviest_call,
+        (FunctionOrder::CallChains, Some(_)) => call_clusters::hfsort,
+        (FunctionOrder::PettisHansen, Some(_)) => call_clusters::pettis_hansen,
         (FunctionOrder::EntryCount, Some(heat)) => {
             positions.sort_by_key(|it| Reverse(heat.entry_count(id(it))));
             return positions;

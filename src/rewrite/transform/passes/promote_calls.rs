@@ -87,7 +87,7 @@ pub(crate) fn promote_calls(
                     it.skip_got(draft.arena, CallOrJump::Call, address)
                         .is_none()
                 })
-                && let Some(usual) = (heat.leaving(address..end).iter())
+                && let Some(usual) = (heat.branches_from(address..end).iter())
                     // A call that ends its block also has a profile record for falling through to
                     // the next.
                     .filter(|it| survey.input.functions.starting_at(it.to).is_some())

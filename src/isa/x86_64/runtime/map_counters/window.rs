@@ -32,7 +32,7 @@ const FREE: i32 = 2;
 /// Every process that counts into the file shares the lock on this byte.
 const IN_USE: i32 = 0;
 /// The watcher holds an exclusive lock on this byte.
-const WATCHED: i32 = 1;
+const POSITION_OBSERVED: i32 = 1;
 const POLLS_PER_SECOND: u32 = 10;
 /// Before Linux 5.9 descriptors are closed one by one, up to the usual limit.
 const USUAL_DESCRIPTORS: i32 = 1024;
@@ -62,7 +62,7 @@ impl MappingRoutine<'_> {
         self.asm.mov(FILE, rax)?;
         self.asm.test(rax, rax)?;
         self.asm.js(done)?;
-        self.lock_byte(SET_LOCK, EXCLUSIVE, WATCHED)?;
+        self.lock_byte(SET_LOCK, EXCLUSIVE, POSITION_OBSERVED)?;
         self.asm.jnz(close)?;
         // None of the program's handlers may ever run in the watcher.
         self.asm.mov(qword_ptr(rsp + ALL_SIGNALS), -1)?;

@@ -35,10 +35,10 @@ use self::new_code::{NewCodeRange, divide_fragments};
 use self::old_bodies::{OldBodies, OldBodyRange};
 use crate::analysis::Survey;
 use crate::binary::Input;
-use crate::binary::functions::part_names::Suffix;
-use crate::rewrite::emit::Code;
+use crate::binary::functions::part_names::FragmentSuffix;
+use crate::rewrite::emit::EmittedCode;
 use crate::rewrite::plan::Plan;
-use crate::rewrite::transform::Purpose;
+use crate::rewrite::transform::AddedCodeKind;
 
 /// The address that linkers give to code that they discard. We give it to code that is gone.
 pub(super) const DISCARDED: u64 = 0;
@@ -117,7 +117,7 @@ pub(crate) struct CodeMap<'a> {
     inlined: Vec<InlinedBlock>,
     /// The output address of every fragment but each function's first, with the suffix of its
     /// symbol. Sorted.
-    secondary_fragments: Vec<(u64, Suffix)>,
+    secondary_fragments: Vec<(u64, FragmentSuffix)>,
 }
 
 impl<'a> CodeMap<'a> {
@@ -125,7 +125,7 @@ impl<'a> CodeMap<'a> {
         survey: &Survey<'a>,
         plan: &'a Plan,
         map: &'a AddressMap,
-        code: &Code,
+        code: &EmittedCode,
         graph: &LinkGraph,
     ) -> Self {
         let input = survey.input;
@@ -136,15 +136,15 @@ impl<'a> CodeMap<'a> {
         );
         secondary_fragments.par_sort_unstable_by_key(|it| it.0);
         let (mut guards, mut inlined) = (Vec::new(), Vec::new());
-        for (stand_in, output) in code.stand_ins(graph) {
-            match &stand_in.purpose {
-                Purpose::Guard => guards.push(Run {
-                    input: stand_in.input,
+        for (added, output) in code.added_code(graph) {
+            match &added.kind {
+                AddedCodeKind::Guard => guards.push(Run {
+                    input: added.input,
                     output,
                     length: 0,
                 }),
-                Purpose::Inlined { source, .. } => inlined.push(InlinedBlock {
-                    call: stand_in.input,
+                AddedCodeKind::Inlined { source, .. } => inlined.push(InlinedBlock {
+                    call: added.input,
                     source: source.clone(),
                     output,
                 }),
@@ -303,7 +303,10 @@ impl<'a> CodeMap<'a> {
 
     /// Cuts an output range wherever a fragment starts that is not its function's first. Each part
     /// that starts such a fragment comes with the suffix of its symbol.
-    pub(super) fn fragments_in(&self, range: &Range<u64>) -> Vec<(Range<u64>, Option<Suffix>)> {
+    pub(super) fn fragments_in(
+        &self,
+        range: &Range<u64>,
+    ) -> Vec<(Range<u64>, Option<FragmentSuffix>)> {
         let position = |address| {
             self.secondary_fragments
                 .partition_point(|it| it.0 < address)

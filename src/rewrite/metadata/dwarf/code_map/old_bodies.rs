@@ -150,7 +150,7 @@ fn forwarding_jumps(
         .filter(|_| treatment.contains(Treatment::FORWARD_LABELS));
     let labels = findings
         .iter()
-        .flat_map(|it| it.roomy_labels.iter().copied());
+        .flat_map(|it| it.forwardable_labels.iter().copied());
     let jump_at = |start: u64| {
         start
             ..start
