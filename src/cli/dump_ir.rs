@@ -7,7 +7,7 @@ use clap::{Arg, Args, ValueEnum};
 use relace::IrStage;
 
 use super::messages;
-use super::normalise::Given;
+use super::normalise::GivenArgument;
 use super::rewrite_flags::RewriteFlags;
 
 /// The flags of a rewrite that name a file to write. They are accepted, so that `dump-ir` can be put
@@ -55,7 +55,7 @@ fn hide_if_about_output(flag: Arg) -> Arg {
     if is_hidden { flag.hide(true) } else { flag }
 }
 
-pub(super) fn run(mut flags: DumpIrFlags, given: &[Given]) -> Result<()> {
+pub(super) fn run(mut flags: DumpIrFlags, given: &[GivenArgument]) -> Result<()> {
     for flag in given.iter().filter(|it| it.is_any(&OUTPUT_FLAGS)) {
         let name = &flag.name;
         messages::note(&format!("-{name} has no effect: dump-ir writes no file"));
