@@ -19,7 +19,7 @@ use std::ops::Range;
 
 use bumpalo::collections::Vec as ArenaVec;
 
-use super::{Condition, Decoded, FunctionId, Insertion, Site};
+use super::{BlockIndex, Condition, Decoded, FunctionId, Insertion, Site};
 
 /// The basic blocks of one unit. A body lives in a worker's arena, from lifting until the worker is
 /// done with the unit.
@@ -40,7 +40,7 @@ pub(crate) struct Part<'a> {
     pub(crate) id: FunctionId,
     pub(crate) code: Decoded<'a>,
     /// The indices of the blocks that were lifted from this function.
-    pub(crate) blocks: Range<u32>,
+    pub(crate) blocks: Range<BlockIndex>,
 }
 
 /// A basic block: a range of input bytes and the way out of it. Calls do not end a block.
@@ -117,8 +117,8 @@ impl Destination {
     /// With this bit set, the other bits index [`Body::outside`].
     const OUTSIDE: u32 = 1 << 31;
 
-    pub(crate) fn inside(block: u32) -> Self {
-        Self(block)
+    pub(crate) fn inside(block: BlockIndex) -> Self {
+        Self(block.0)
     }
 
     pub(super) fn outside(index: usize) -> Self {
@@ -126,8 +126,14 @@ impl Destination {
     }
 
     /// The index of the block, if the destination lies inside the unit.
-    pub(crate) fn block(self) -> Option<u32> {
-        (self.0 < Self::OUTSIDE).then_some(self.0)
+    pub(crate) fn block(self) -> Option<BlockIndex> {
+        (self.0 < Self::OUTSIDE).then_some(BlockIndex(self.0))
+    }
+}
+
+impl Part<'_> {
+    pub(crate) fn block_indices(&self) -> impl Iterator<Item = BlockIndex> + Clone + use<> {
+        (self.blocks.start.0..self.blocks.end.0).map(BlockIndex)
     }
 }
 
@@ -147,7 +153,7 @@ impl Block {
     }
 
     /// Successors within the unit, the fall-through first.
-    pub(crate) fn successors(&self) -> impl Iterator<Item = u32> + use<> {
+    pub(crate) fn successors(&self) -> impl Iterator<Item = BlockIndex> + use<> {
         self.next.block().into_iter().chain(self.taken.block())
     }
 }
@@ -177,7 +183,7 @@ impl<'a> Body<'a> {
     /// The input address of a destination, or `None` for [`Destination::NOWHERE`].
     pub(crate) fn address_of(&self, destination: Destination) -> Option<u64> {
         match destination.block() {
-            Some(block) => Some(self.blocks[block as usize].address),
+            Some(block) => Some(self.blocks[block].address),
             None => self
                 .outside
                 .get((destination.0 - Destination::OUTSIDE) as usize)
@@ -193,50 +199,51 @@ impl<'a> Body<'a> {
     }
 
     /// The lifted block whose input bytes include `address`.
-    pub(crate) fn block_at(&self, address: u64) -> Option<u32> {
-        let lifted = &self.blocks[..self.parts.last()?.blocks.end as usize];
+    pub(crate) fn block_at(&self, address: u64) -> Option<BlockIndex> {
+        let lifted = &self.blocks[..self.parts.last()?.blocks.end.index()];
         let index = lifted
             .partition_point(|block| block.address <= address)
             .checked_sub(1)?;
         self.part_of(&self.blocks[index])
             .code
             .contains(address)
-            .then_some(index as u32)
+            .then_some(BlockIndex::new(index))
     }
 
     /// The block that starts at `address`, if a jump table is known to lead there.
-    pub(crate) fn table_target_at(&self, address: u64) -> Option<u32> {
+    pub(crate) fn table_target_at(&self, address: u64) -> Option<BlockIndex> {
         self.block_at(address).filter(|&index| {
-            let block = &self.blocks[index as usize];
+            let block = &self.blocks[index];
             block.address == address && block.roles.contains(Roles::TABLE_TARGET)
         })
     }
 
     /// Follows fall-throughs from `block` over empty blocks, such as those that held only padding,
     /// and returns the block where it stops. It stops at an entry and at the end of the part.
-    pub(crate) fn past_padding(&self, mut block: u32) -> u32 {
+    pub(crate) fn past_padding(&self, mut block: BlockIndex) -> BlockIndex {
         while let Block {
             size: 0,
             exit: Exit::Fall,
             next,
             part,
             ..
-        } = self.blocks[block as usize]
-            && !self.blocks[block as usize].is_entry()
-            && let Some(next) = next
-                .block()
-                .filter(|&it| self.blocks[it as usize].part == part)
+        } = self.blocks[block]
+            && !self.blocks[block].is_entry()
+            && let Some(next) = next.block().filter(|&it| self.blocks[it].part == part)
         {
             block = next;
         }
         block
     }
 
+    /// All blocks, each with its index.
+    pub(crate) fn indexed_blocks(&self) -> impl Iterator<Item = (BlockIndex, &Block)> {
+        (0..).map(BlockIndex).zip(self.blocks.iter())
+    }
+
     /// The reachable blocks, each with its index.
-    pub(crate) fn live_blocks(&self) -> impl Iterator<Item = (u32, &Block)> {
-        (0..)
-            .zip(self.blocks.iter())
-            .filter(|(_, block)| block.is_live())
+    pub(crate) fn live_blocks(&self) -> impl Iterator<Item = (BlockIndex, &Block)> {
+        self.indexed_blocks().filter(|(_, block)| block.is_live())
     }
 }
 

@@ -3,10 +3,12 @@
 
 use relace_linker::{EdgeKind, Target};
 
+use super::BlockIndex;
+
 /// A snippet, and where it goes in a body.
 #[derive(Clone, Copy)]
 pub(crate) struct Insertion<'a> {
-    pub(crate) block: u32,
+    pub(crate) block: BlockIndex,
     /// An input address. The snippet goes before the instruction there, or after the block's copied
     /// bytes if this is their end.
     pub(crate) address: u64,
@@ -49,7 +51,7 @@ pub(crate) enum Referent {
     /// because pointers to a moved function may have to keep its old address.
     Pointer(u64),
     /// The new address of a block of the same body.
-    Block(u32),
+    Block(BlockIndex),
 }
 
 impl Insertion<'_> {

@@ -14,7 +14,8 @@ use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
 use super::{
-    Block, Body, Decoded, Destination, EntryPoint, Exit, FunctionId, Part, Roles, SiteKind, bits,
+    Block, BlockIndex, Body, Decoded, Destination, EntryPoint, Exit, FunctionId, Part, Roles,
+    SiteKind, bits,
 };
 
 /// One function of the unit that is to be lifted.
@@ -62,18 +63,18 @@ pub(crate) fn lift<'a>(
     let count = lifter.find_starts(entries);
     let mut blocks = ArenaVec::with_capacity_in(count as usize, arena);
     let parts = arena.alloc_slice_fill_with(sources.len(), |part| {
-        let first = blocks.len() as u32;
+        let first = BlockIndex::new(blocks.len());
         lifter.cut_into_blocks(part, &mut blocks);
-        blocks[first as usize].roles |= Roles::START;
+        blocks[first].roles |= Roles::START;
         Part {
             id: sources[part].id,
             code: sources[part].code,
-            blocks: first..blocks.len() as u32,
+            blocks: first..BlockIndex::new(blocks.len()),
         }
     });
     for entry in entries {
         if let Some(Some(block)) = lifter.block_starting_at(0, entry.address) {
-            blocks[block as usize].roles |= entry.role;
+            blocks[block].roles |= entry.role;
         }
     }
     let outside = lifter.outside.into_bump_slice();
@@ -146,12 +147,12 @@ impl Lifter<'_, '_> {
     /// Returns `None` if `address` lies outside the unit, and `Some(None)` if it lies inside but
     /// starts no block.
     #[inline]
-    fn block_starting_at(&self, likely_part: usize, address: u64) -> Option<Option<u32>> {
+    fn block_starting_at(&self, likely_part: usize, address: u64) -> Option<Option<BlockIndex>> {
         let part = self.part_at(likely_part, address)?;
         let offset = (address - self.sources[part].code.address) as usize;
         let BlockStarts { words, ranks } = &self.starts[part];
         let earlier = (words[offset / 64] & ((1 << (offset % 64)) - 1)).count_ones();
-        Some(bits::get(words, offset).then_some(ranks[offset / 64] + earlier))
+        Some(bits::get(words, offset).then_some(BlockIndex(ranks[offset / 64] + earlier)))
     }
 
     /// The destination of a branch to `address`, or `None` if that lies in the middle of an
@@ -226,7 +227,7 @@ impl Lifter<'_, '_> {
             block.size = end - start;
             if matches!(block.exit, Exit::Fall | Exit::Branch(_)) {
                 block.next = match following {
-                    Some(_) => Destination::inside(index as u32 + 1),
+                    Some(_) => Destination::inside(BlockIndex::new(index + 1)),
                     None => falls_to
                         .and_then(|it| self.destination(part, it))
                         .unwrap_or(Destination::NOWHERE),
@@ -247,7 +248,7 @@ fn mark_live(arena: &Bump, body: &mut Body) {
         .filter(|(_, it)| it.is_entry())
     {
         block.roles |= Roles::LIVE;
-        pending.push(index);
+        pending.push(BlockIndex::new(index));
     }
     while let Some(index) = pending.pop() {
         let Block { next, taken, .. } = body.blocks[index];
@@ -256,10 +257,10 @@ fn mark_live(arena: &Bump, body: &mut Body) {
                 return destination;
             };
             let successor = body.past_padding(successor);
-            let block = &mut body.blocks[successor as usize];
+            let block = &mut body.blocks[successor];
             if !block.is_live() {
                 block.roles |= Roles::LIVE;
-                pending.push(successor as usize);
+                pending.push(successor);
             }
             Destination::inside(successor)
         });

@@ -37,7 +37,9 @@
 //! numbers that only `isa` interprets. This folder may use `support` and the linker.
 
 pub(crate) mod bits;
+mod block_index;
 mod body;
+mod exit_counts;
 mod function_id;
 mod insertion;
 mod lift;
@@ -46,7 +48,9 @@ pub(crate) mod print;
 mod site;
 mod step;
 
+pub(crate) use self::block_index::BlockIndex;
 pub(crate) use self::body::{Block, Body, Destination, EntryPoint, Exit, Part, Roles};
+pub(crate) use self::exit_counts::ExitCounts;
 pub(crate) use self::function_id::FunctionId;
 pub(crate) use self::insertion::{Insertion, Referent, Snippet, SnippetField};
 pub(crate) use self::lift::{LiftSource, lift};

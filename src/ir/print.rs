@@ -23,7 +23,8 @@ use bitflags::Flags;
 use relace_linker::Target;
 
 use super::{
-    Block, Body, Destination, Exit, Insertion, Referent, Roles, Site, SiteKind, SnippetField,
+    Block, BlockIndex, Body, Destination, Exit, ExitCounts, Insertion, Referent, Roles, Site,
+    SiteKind, SnippetField,
 };
 
 /// Names what lies outside a body.
@@ -39,10 +40,9 @@ pub(crate) trait Symbolizer {
 #[derive(Clone, Copy)]
 pub(crate) struct PrintedCounts<'a> {
     pub(crate) blocks: &'a [u64],
-    /// How often each block left by its `taken` and by its `next` destination.
-    pub(crate) exits: &'a [[u64; 2]],
+    pub(crate) exits: &'a [ExitCounts],
     /// Indirect jumps within the body, as (from, to, count).
-    pub(crate) indirect: &'a [(u32, u32, u64)],
+    pub(crate) indirect: &'a [(BlockIndex, BlockIndex, u64)],
 }
 
 /// Prints one block at a time, so that the caller can choose their order and add to each.
@@ -54,8 +54,8 @@ pub(crate) struct BodyPrinter<'a> {
 
 impl BodyPrinter<'_> {
     /// Writes a heading that is indented by two spaces, and the block's contents below it.
-    pub(crate) fn write_block(&self, out: &mut String, index: u32) -> fmt::Result {
-        let block = &self.body.blocks[index as usize];
+    pub(crate) fn write_block(&self, out: &mut String, index: BlockIndex) -> fmt::Result {
+        let block = &self.body.blocks[index];
         let place = self.names.address(block.address);
         write!(out, "  b{index} {place}, {}", byte_count(block.size))?;
         if block.is_entry() {
@@ -64,7 +64,7 @@ impl BodyPrinter<'_> {
         if !block.is_live() {
             write!(out, ", unreached")?;
         } else if let Some(counts) = self.counts {
-            write!(out, ", count {}", counts.blocks[index as usize])?;
+            write!(out, ", count {}", counts.blocks[index])?;
         }
         writeln!(out)?;
         self.write_contents(out, index, block)?;
@@ -74,9 +74,7 @@ impl BodyPrinter<'_> {
     /// The label of the block that starts at `address`, or else the name of that address.
     pub(crate) fn label(&self, address: u64) -> String {
         match self.body.block_at(address) {
-            Some(index) if self.body.blocks[index as usize].address == address => {
-                format!("b{index}")
-            }
+            Some(index) if self.body.blocks[index].address == address => format!("b{index}"),
             _ => self.names.address(address),
         }
     }
@@ -92,7 +90,7 @@ impl BodyPrinter<'_> {
 
     /// Writes the sites and insertions by address. An insertion comes before the instruction at
     /// its address, unless it replaces that instruction.
-    fn write_contents(&self, out: &mut String, index: u32, block: &Block) -> fmt::Result {
+    fn write_contents(&self, out: &mut String, index: BlockIndex, block: &Block) -> fmt::Result {
         let function = self.body.part_of(block).code.address;
         let all = &self.body.insertions;
         let later = all[all.partition_point(|it| it.block < index)..].iter();
@@ -176,14 +174,15 @@ impl BodyPrinter<'_> {
         with_addend(name, addend)
     }
 
-    fn exit(&self, index: u32, block: &Block) -> String {
+    fn exit(&self, index: BlockIndex, block: &Block) -> String {
         let exits = self.counts.filter(|_| block.is_live());
-        let exits = exits.map(|counts| counts.exits[index as usize]);
-        let edge = |destination, way: usize| match exits {
-            Some(exits) => format!("{} ({})", self.destination(destination), exits[way]),
+        let exits = exits.map(|counts| counts.exits[index]);
+        let edge = |destination, count: Option<u64>| match count {
+            Some(count) => format!("{} ({count})", self.destination(destination)),
             None => self.destination(destination),
         };
-        let (taken, next) = (edge(block.taken, 0), edge(block.next, 1));
+        let taken = edge(block.taken, exits.map(|it| it.taken));
+        let next = edge(block.next, exits.map(|it| it.next));
         match block.exit {
             Exit::Fall if block.next == Destination::NOWHERE => "none".into(),
             Exit::Fall => format!("fall through to {next}"),

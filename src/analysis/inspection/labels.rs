@@ -73,7 +73,7 @@ impl<'survey> UnitInspection<'_, 'survey> {
         for address in values {
             if body
                 .block_at(address)
-                .is_some_and(|block| body.blocks[block as usize].is_live())
+                .is_some_and(|block| body.blocks[block].is_live())
             {
                 return Err(PinReason::InstructionAddressUsed);
             }
@@ -220,10 +220,10 @@ impl<'survey> UnitInspection<'_, 'survey> {
 /// the jump at the function's entry.
 fn has_room_for_jump(isa: &Isa, body: &Body, label: u64) -> bool {
     body.block_at(label).is_some_and(|index| {
-        let code = &body.part_of(&body.blocks[index as usize]).code;
+        let code = &body.part_of(&body.blocks[index]).code;
         let end = body
             .blocks
-            .get(index as usize + 1)
+            .get(index.index() + 1)
             .map_or(code.end(), |next| next.address.min(code.end()));
         let offset = label - code.address;
         offset >= isa.forwarder_zone()

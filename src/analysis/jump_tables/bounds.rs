@@ -18,7 +18,7 @@
 use smallvec::SmallVec;
 
 use crate::analysis::tracing::ValueTracer;
-use crate::ir::{Exit, Memory, MicroOp, Register, Scalar, bits};
+use crate::ir::{BlockIndex, Exit, Memory, MicroOp, Register, Scalar, bits};
 use crate::isa::Lowerer;
 
 /// The most blocks on one path.
@@ -42,7 +42,7 @@ pub(super) struct TableBound {
 pub(super) fn prove(
     tracer: &ValueTracer,
     lowerer: &mut dyn Lowerer,
-    block: u32,
+    block: BlockIndex,
     address: u64,
 ) -> Option<TableBound> {
     let mut prover = BoundProver {
@@ -62,7 +62,7 @@ struct BoundProver<'a, 'body> {
     address: u64,
     paths_left: usize,
     /// The blocks of the current path, from the load's backwards.
-    path: SmallVec<[u32; LONGEST_PATH]>,
+    path: SmallVec<[BlockIndex; LONGEST_PATH]>,
 }
 
 impl BoundProver<'_, '_> {
@@ -80,7 +80,7 @@ impl BoundProver<'_, '_> {
     /// The worst bound over all ways into the path's first block.
     fn prove_longer(&mut self) -> Option<TableBound> {
         let (tracer, first) = (self.tracer, *self.path.last()?);
-        if self.path.len() == LONGEST_PATH || tracer.body.blocks[first as usize].is_entry() {
+        if self.path.len() == LONGEST_PATH || tracer.body.blocks[first].is_entry() {
             return None;
         }
         let mut worst = None;
@@ -99,12 +99,12 @@ impl BoundProver<'_, '_> {
 fn run_path(
     tracer: &ValueTracer,
     lowerer: &mut dyn Lowerer,
-    path: &[u32],
+    path: &[BlockIndex],
     address: u64,
 ) -> Option<TableBound> {
     let (body, mut machine) = (tracer.body, SymbolicMachine::new());
     for (position, &index) in path.iter().enumerate().rev() {
-        let block = &body.blocks[index as usize];
+        let block = &body.blocks[index];
         let mut lowering = lowerer.start(body.bytes(block), block.address);
         while let Some(instruction) = lowering.advance() {
             if position == 0 && instruction.address == address {

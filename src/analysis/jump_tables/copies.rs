@@ -24,7 +24,7 @@ use super::{JumpTable, TableWithTargets, bounds};
 use crate::analysis::Survey;
 use crate::analysis::findings::{Redirect, UnitFindings};
 use crate::analysis::tracing::{IndirectFlow, ValueExposure, ValueTracer};
-use crate::ir::{Body, Roles};
+use crate::ir::{BlockIndex, Body, Roles};
 use crate::isa::{AddressField, Lowerer};
 
 /// Adds to `findings` the copies, redirects and guards that are safe for `tables`, which are sorted
@@ -37,7 +37,7 @@ pub(in crate::analysis) fn copy_tables(
     findings: &mut UnitFindings,
 ) -> Vec<bool> {
     let body = tracer.body;
-    let blocks_of: Vec<Vec<u32>> = tables
+    let blocks_of: Vec<Vec<BlockIndex>> = tables
         .iter()
         .map(|known| {
             known
@@ -48,8 +48,8 @@ pub(in crate::analysis) fn copy_tables(
         })
         .collect();
     // Where a jump that is not understood may lead.
-    let any_target: Vec<u32> = (0..)
-        .zip(body.blocks.iter())
+    let any_target: Vec<BlockIndex> = body
+        .indexed_blocks()
         .filter(|(_, it)| {
             it.size > 0 && (it.is_entry() || !it.is_live()) && !it.roles.contains(Roles::START)
         })
@@ -146,9 +146,9 @@ fn successors_of<'a>(
     body: &Body,
     jumps: &[TracedJump],
     tables: &[TableWithTargets],
-    blocks_of: &'a [Vec<u32>],
-    any_target: &'a [u32],
-) -> Vec<Cow<'a, [u32]>> {
+    blocks_of: &'a [Vec<BlockIndex>],
+    any_target: &'a [BlockIndex],
+) -> Vec<Cow<'a, [BlockIndex]>> {
     let has_labels = tables.iter().any(|it| !it.table.is_relative)
         || body.blocks.iter().any(|it| it.roles.contains(Roles::LABEL));
     // Tracing follows paths that cannot happen, on which a string or the like seems to be the
@@ -166,7 +166,7 @@ fn successors_of<'a>(
                 .entries(&survey.input.file)
                 .any(|(_, target)| survey.input.functions.is_code(target))
     };
-    let successors = |jump: &TracedJump| -> Cow<'a, [u32]> {
+    let successors = |jump: &TracedJump| -> Cow<'a, [BlockIndex]> {
         let indices: Option<Vec<usize>> = jump
             .routes
             .iter()
@@ -289,7 +289,7 @@ fn redirect_all(
         .then_some(())?;
         let code = &tracer
             .body
-            .part_of(&tracer.body.blocks[tracer.body.block_at(address)? as usize])
+            .part_of(&tracer.body.blocks[tracer.body.block_at(address)?])
             .code;
         let field = tracer.isa.encoder.constant_field(
             &code.bytes[(address - code.address) as usize..],

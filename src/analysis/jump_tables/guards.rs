@@ -26,15 +26,15 @@ use super::{JumpTable, TableWithTargets};
 use crate::analysis::Survey;
 use crate::analysis::tracing::{IndirectFlow, ValueExposure, ValueTracer};
 use crate::binary::Elf;
-use crate::ir::{Body, Memory, Operand, Operation, Register, Roles, Step};
+use crate::ir::{BlockIndex, Body, Memory, Operand, Operation, Register, Roles, Step};
 use crate::isa::FlagFate;
 
 /// The control-flow edges that go through a unit's tables, arranged for walking them backwards.
 pub(super) struct TableEdges {
     /// Each block that a table leads to, and the index of that table. Sorted.
-    tables_of_blocks: Vec<(u32, usize)>,
+    tables_of_blocks: Vec<(BlockIndex, usize)>,
     /// For each table, the blocks that end in a jump through it.
-    jumps_of_tables: Vec<Vec<u32>>,
+    jumps_of_tables: Vec<Vec<BlockIndex>>,
 }
 
 impl TableEdges {
@@ -134,13 +134,13 @@ fn holds_table(
     tracer: &mut ValueTracer,
     table_edges: &TableEdges,
     table: &JumpTable,
-    start: (u32, usize, Register),
+    start: (BlockIndex, usize, Register),
 ) -> Option<()> {
     let (mut pending, mut seen, mut seen_tables) = (vec![start], HashSet::new(), HashSet::new());
     let mut is_ever_set = false;
     while let Some((index, position, register)) = pending.pop() {
         tracer.spend(1)?;
-        let (block, steps) = (&tracer.body.blocks[index as usize], tracer.steps(index));
+        let (block, steps) = (&tracer.body.blocks[index], tracer.steps(index));
         let never_returns = |step: &Step| match step.operation {
             Operation::Call(Some(callee)) => survey.noreturn_callees.binary_search(&callee).is_ok(),
             _ => false,
@@ -163,7 +163,7 @@ fn holds_table(
             }
             continue;
         }
-        let mut earlier: Vec<u32> = tracer.live_predecessors(index).collect();
+        let mut earlier: Vec<BlockIndex> = tracer.live_predecessors(index).collect();
         // A block that is entered from outside the unit, or by a label, may get any value in the
         // register. The start of a split-off part is safe, as only its function's jumps lead there.
         let is_split_off =

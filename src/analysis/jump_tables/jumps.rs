@@ -7,13 +7,13 @@ use smallvec::SmallVec;
 use super::TableWithTargets;
 use crate::analysis::findings::UnitFindings;
 use crate::analysis::tracing::{TableRead, TracedValue, ValueTracer};
-use crate::ir::{Block, Body, Exit, Roles};
+use crate::ir::{Block, BlockIndex, Body, Exit, Roles};
 
 /// An indirect jump, with what tracing its operand found on any path.
 pub(in crate::analysis) struct TracedJump {
     pub(crate) address: u64,
     /// The block that it ends.
-    pub(crate) block: u32,
+    pub(crate) block: BlockIndex,
     /// The ways in which its target may come from a table.
     pub(crate) routes: SmallVec<[TableRoute; 1]>,
     /// On some path its target is the result of arithmetic, and may be any instruction.
@@ -53,8 +53,7 @@ pub(in crate::analysis) fn trace_jumps(
     tracer: &mut ValueTracer,
     wanted: impl Fn(&Block) -> bool,
 ) -> Vec<TracedJump> {
-    let blocks = (0..)
-        .zip(tracer.body.blocks.iter())
+    let blocks = (tracer.body.indexed_blocks())
         .filter(|(_, block)| block.exit == Exit::Indirect && wanted(block));
     blocks
         .map(|(block, &Block { address, .. })| {
@@ -94,7 +93,7 @@ fn has_computed_target(body: &Body, values: &[TracedValue]) -> bool {
         (body.parts.iter()).any(|it| it.code.contains(address) && address != it.code.address)
     };
     let is_label = |address| {
-        let block = body.block_at(address).map(|it| &body.blocks[it as usize]);
+        let block = body.block_at(address).map(|it| &body.blocks[it]);
         block.is_some_and(|it| it.address == address && it.roles.contains(Roles::LABEL))
     };
     // Large-model code makes the target of a tail call by adding two constants. If one path shows

@@ -11,7 +11,7 @@ use hashbrown::{HashMap, HashSet};
 use smallvec::{SmallVec, smallvec};
 
 use super::values::TracedValues;
-use crate::ir::{Body, Exit, Operand, Operation, Roles, Step};
+use crate::ir::{Block, BlockIndex, Body, Exit, Operand, Operation, Roles, Step};
 use crate::isa::{Abi, Isa, StepDecoder};
 
 /// The budget for each block of a unit. Following an edge or handling a value costs one.
@@ -21,7 +21,7 @@ const VISITS_PER_BLOCK: usize = 400;
 /// for the end of the block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct StepPosition {
-    pub(super) block: u32,
+    pub(super) block: BlockIndex,
     pub(super) step: u32,
 }
 
@@ -36,9 +36,9 @@ pub(in crate::analysis) struct ValueTracer<'a> {
     /// The steps of each block that has been decoded so far.
     steps: &'a mut [Option<&'a [Step]>],
     /// The predecessors of node `n` are `edges[first_edge[n]..first_edge[n + 1]]`. The hub is the
-    /// node after the last block.
+    /// node after the last block, and has the one `BlockIndex` that names no block.
     first_edge: &'a [u32],
-    edges: &'a [u32],
+    edges: &'a [BlockIndex],
     /// For each node, the number of the last search that reached it. This saves clearing a set.
     visited: &'a mut [u32],
     /// The number of the current search.
@@ -55,9 +55,9 @@ impl<'a> ValueTracer<'a> {
         body: &'a Body<'a>,
         decoder: &'a mut dyn StepDecoder,
     ) -> Self {
-        let hub = body.blocks.len() as u32;
-        let each_edge = |visit: &mut dyn FnMut(u32, u32)| {
-            for (index, block) in (0..).zip(body.blocks.iter()) {
+        let hub = BlockIndex::new(body.blocks.len());
+        let each_edge = |visit: &mut dyn FnMut(BlockIndex, BlockIndex)| {
+            for (index, block) in body.indexed_blocks() {
                 block
                     .successors()
                     .for_each(|successor| visit(index, successor));
@@ -73,36 +73,36 @@ impl<'a> ValueTracer<'a> {
             }
         };
         // A counting sort of the edges by their target.
-        let first_edge = arena.alloc_slice_fill_copy(hub as usize + 2, 0u32);
-        each_edge(&mut |_, to| first_edge[to as usize] += 1);
+        let first_edge = arena.alloc_slice_fill_copy(hub.index() + 2, 0u32);
+        each_edge(&mut |_, to| first_edge[to] += 1);
         let mut total = 0;
         for count in first_edge.iter_mut() {
             total += *count;
             *count = total;
         }
-        let edges = arena.alloc_slice_fill_copy(total as usize, 0);
+        let edges = arena.alloc_slice_fill_copy(total as usize, hub);
         each_edge(&mut |from, to| {
-            first_edge[to as usize] -= 1;
-            edges[first_edge[to as usize] as usize] = from;
+            first_edge[to] -= 1;
+            edges[first_edge[to] as usize] = from;
         });
         Self {
             isa,
             arena,
             body,
             decoder,
-            steps: arena.alloc_slice_fill_copy(hub as usize, None),
+            steps: arena.alloc_slice_fill_copy(hub.index(), None),
             first_edge,
             edges,
-            visited: arena.alloc_slice_fill_copy(hub as usize + 1, 0),
+            visited: arena.alloc_slice_fill_copy(hub.index() + 1, 0),
             search: 0,
             results: HashMap::new(),
-            budget: 10_000 + VISITS_PER_BLOCK * hub as usize,
+            budget: 10_000 + VISITS_PER_BLOCK * hub.index(),
         }
     }
 
     /// The largest constant that is compared or masked with last in `block` or in one of its first
     /// few predecessors, or zero. It hints at the last index of a jump table, and proves nothing.
-    pub(crate) fn nearby_limit(&mut self, block: u32) -> u64 {
+    pub(crate) fn nearby_limit(&mut self, block: BlockIndex) -> u64 {
         let limits = self
             .predecessors(block)
             .iter()
@@ -124,24 +124,28 @@ impl<'a> ValueTracer<'a> {
     }
 
     /// The blocks that can run and that branch or fall to `block`.
-    pub(crate) fn live_predecessors(&self, block: u32) -> impl Iterator<Item = u32> + use<'a> {
+    pub(crate) fn live_predecessors(
+        &self,
+        block: BlockIndex,
+    ) -> impl Iterator<Item = BlockIndex> + use<'a> {
         let body = self.body;
-        let is_live = move |&it: &u32| body.blocks.get(it as usize).is_some_and(|it| it.is_live());
+        let is_live =
+            move |it: &BlockIndex| body.blocks.get(it.index()).is_some_and(Block::is_live);
         self.predecessors(block).iter().copied().filter(is_live)
     }
 
-    fn predecessors(&self, block: u32) -> &'a [u32] {
-        let (first_edge, block) = (self.first_edge, block as usize);
+    fn predecessors(&self, block: BlockIndex) -> &'a [BlockIndex] {
+        let (first_edge, block) = (self.first_edge, block.index());
         &self.edges[first_edge[block] as usize..first_edge[block + 1] as usize]
     }
 
     /// The instructions of `block`, decoded on first use. The hub has none.
-    pub(crate) fn steps(&mut self, block: u32) -> &'a [Step] {
-        let Some(slot) = self.steps.get_mut(block as usize) else {
+    pub(crate) fn steps(&mut self, block: BlockIndex) -> &'a [Step] {
+        let Some(slot) = self.steps.get_mut(block.index()) else {
             return &[];
         };
         slot.get_or_insert_with(|| {
-            let block = &self.body.blocks[block as usize];
+            let block = &self.body.blocks[block];
             let steps = self.decoder.decode(self.body.bytes(block), block.address);
             self.arena.alloc_slice_copy(steps)
         })
@@ -208,8 +212,7 @@ impl<'a> ValueTracer<'a> {
             self.spend(predecessors.len())?;
             *is_incoming |= predecessors.is_empty();
             for &block in predecessors {
-                if std::mem::replace(&mut self.visited[block as usize], self.search) != self.search
-                {
+                if std::mem::replace(&mut self.visited[block], self.search) != self.search {
                     pending.push(StepPosition {
                         block,
                         step: u32::MAX,

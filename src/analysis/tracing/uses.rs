@@ -11,13 +11,13 @@
 use hashbrown::HashSet;
 
 use super::tracer::ValueTracer;
-use crate::ir::{Destination, Exit, Operand, Operation, Step};
+use crate::ir::{BlockIndex, Destination, Exit, Operand, Operation, Step};
 use crate::isa::Abi;
 
 /// The control flow that a unit's direct branches do not show.
 pub(in crate::analysis) struct IndirectFlow<'a> {
     /// The blocks that the indirect jump at the end of a block may lead to.
-    pub(crate) targets: &'a dyn Fn(u32) -> &'a [u32],
+    pub(crate) targets: &'a dyn Fn(BlockIndex) -> &'a [BlockIndex],
     /// The sorted addresses of functions that never return.
     pub(crate) noreturn_callees: &'a [u64],
 }
@@ -95,7 +95,7 @@ impl ValueTracer<'_> {
                     continue 'paths;
                 }
             }
-            let source = &self.body.blocks[block as usize];
+            let source = &self.body.blocks[block];
             let by_address = if source.exit == Exit::Indirect {
                 (flow.targets)(block)
             } else {

@@ -20,7 +20,7 @@ use hashbrown::HashSet;
 use smallvec::{SmallVec, smallvec};
 
 use super::tracer::{StepPosition, ValueTracer};
-use crate::ir::{Memory, Operand, Operation, Step};
+use crate::ir::{BlockIndex, Memory, Operand, Operation, Step};
 
 /// The longest chain of instructions that a value is traced through, whole copies aside.
 const DEPTH_LIMIT: u8 = 8;
@@ -70,7 +70,7 @@ pub(super) type TracedValues = SmallVec<[TracedValue; 4]>;
 
 impl ValueTracer<'_> {
     /// What the indirect jump that ends `block` may lead to.
-    pub(crate) fn jump_targets(&mut self, block: u32) -> TracedValues {
+    pub(crate) fn jump_targets(&mut self, block: BlockIndex) -> TracedValues {
         let steps = self.steps(block);
         match steps.last() {
             Some(&Step {

@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 use super::symbolizer::function_name;
 use crate::analysis::{FrozenMarks, JumpTable, Survey, UnitFindings};
 use crate::ir::print::{BodyPrinter, PrintedCounts, Symbolizer, byte_count, flag_names};
-use crate::ir::{Destination, Exit, FunctionId, SiteKind};
+use crate::ir::{BlockIndex, Destination, Exit, FunctionId, SiteKind};
 use crate::rewrite::emit::choose_closing_branches;
 use crate::rewrite::plan::{Fate, Plan};
 use crate::rewrite::transform::{AddedCodeKind, Draft, FragmentLayout, PassChanges, Temperature};
@@ -161,8 +161,8 @@ impl<'a> UnitText<'a> {
 
     /// Writes every block by address, with those that nothing reaches.
     pub(super) fn write_input_blocks(&self, out: &mut String) -> fmt::Result {
-        let mut indices = 0..self.draft.body.blocks.len() as u32;
-        indices.try_for_each(|index| self.printer.write_block(out, index))
+        let mut blocks = self.draft.body.indexed_blocks();
+        blocks.try_for_each(|(index, _)| self.printer.write_block(out, index))
     }
 
     /// Writes what the passes changed, and the blocks in the order in which they are emitted.
@@ -176,8 +176,8 @@ impl<'a> UnitText<'a> {
         for (pass, count) in changes.by_pass() {
             writeln!(out, "  changes by {}: {count}", pass.name())?;
         }
-        let labels = |blocks: &[u32]| spaced(blocks.iter().map(|index| format!("b{index}")));
-        let dropped = (0..).zip(&body.blocks).filter(|(_, it)| !it.is_live());
+        let labels = |blocks: &[BlockIndex]| spaced(blocks.iter().map(|index| format!("b{index}")));
+        let dropped = body.indexed_blocks().filter(|(_, it)| !it.is_live());
         let dropped = Vec::from_iter(dropped.map(|(index, _)| index));
         write_list(out, "  not emitted", &labels(&dropped))?;
         for fragment in fragments {
@@ -212,9 +212,9 @@ impl<'a> UnitText<'a> {
         fragment: &FragmentLayout,
         position: usize,
     ) -> fmt::Result {
-        let index = fragment.blocks[position] as usize;
+        let index = fragment.blocks[position];
         let block = &self.draft.body.blocks[index];
-        let exits = (self.draft.counts.as_ref()).map_or([0; 2], |counts| counts.exits[index]);
+        let exits = self.draft.exits(index);
         let following = fragment.blocks.get(position + 1).copied();
         let (branch, jump) =
             choose_closing_branches(block, following, fragment.branches_to_next(exits));
@@ -236,7 +236,7 @@ impl<'a> UnitText<'a> {
     }
 
     /// Writes what debuggers are told of the code that passes added to a block.
-    fn write_stand_ins(&self, out: &mut String, index: u32) -> fmt::Result {
+    fn write_stand_ins(&self, out: &mut String, index: BlockIndex) -> fmt::Result {
         let name = |address| self.printer.names.address(address);
         for (_, added) in self.draft.added_code.iter().filter(|it| it.0 == index) {
             match &added.kind {

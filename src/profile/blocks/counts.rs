@@ -17,7 +17,7 @@
 use bumpalo::Bump;
 use bumpalo::collections::Vec as ArenaVec;
 
-use crate::ir::{Body, Destination, Exit, SiteKind};
+use crate::ir::{BlockIndex, Body, Destination, Exit, ExitCounts, SiteKind};
 use crate::profile::{BoundBranch, Heat, OUTSIDE, add_count};
 
 /// The execution counts of one body. A part of which the profile says nothing has zeros throughout.
@@ -25,10 +25,10 @@ pub(crate) struct BodyCounts<'a> {
     /// How often each block ran.
     pub(crate) blocks: ArenaVec<'a, u64>,
     /// How often each block left by its `taken` and by its `next` destination.
-    pub(crate) exits: ArenaVec<'a, [u64; 2]>,
+    pub(crate) exits: ArenaVec<'a, ExitCounts>,
     /// The indirect jumps that stayed within the body, as (source block, target block, count), in
     /// the order of their source blocks.
-    pub(crate) indirect: ArenaVec<'a, (u32, u32, u64)>,
+    pub(crate) indirect: ArenaVec<'a, (BlockIndex, BlockIndex, u64)>,
     /// Whether any branch of the profile starts in a live block of the body.
     has_records: bool,
 }
@@ -38,7 +38,7 @@ impl Heat {
     pub(crate) fn counts<'a>(&self, arena: &'a Bump, body: &Body) -> BodyCounts<'a> {
         let mut counts = BodyCounts {
             blocks: bumpalo::vec![in arena; 0; body.blocks.len()],
-            exits: bumpalo::vec![in arena; [0; 2]; body.blocks.len()],
+            exits: bumpalo::vec![in arena; ExitCounts::ZERO; body.blocks.len()],
             indirect: ArenaVec::new_in(arena),
             has_records: false,
         };
@@ -48,7 +48,7 @@ impl Heat {
                 .branches_from(part.code.address..part.code.end())
                 .iter();
             own.for_each(|branch| counts.add_branch(body, branch, inflow));
-            let start = &mut counts.blocks[part.blocks.start as usize];
+            let start = &mut counts.blocks[part.blocks.start];
             *start = (*start).max(self.entry_count(part.id));
         }
         counts.complete(body, inflow);
@@ -59,16 +59,17 @@ impl Heat {
 impl BodyCounts<'_> {
     /// Whether the counts can guide the layout of `blocks`: one of them ran, and the profile shows
     /// branches inside the body and not only calls to it.
-    pub(crate) fn shows_flow(&self, blocks: &[u32]) -> bool {
-        self.has_records && blocks.iter().any(|&block| self.blocks[block as usize] > 0)
+    pub(crate) fn shows_flow(&self, blocks: &[BlockIndex]) -> bool {
+        self.has_records && blocks.iter().any(|&block| self.blocks[block] > 0)
     }
 
     /// Adds the block and exit counts of an identical body, such as one that is folded into this
     /// one. The counts of its indirect jumps are not added.
     pub(crate) fn absorb(&mut self, twin: &BodyCounts) {
-        let own = self.blocks.iter_mut().chain(self.exits.as_flattened_mut());
-        let added = twin.blocks.iter().chain(twin.exits.as_flattened());
-        own.zip(added)
+        let exits = (self.exits.iter_mut()).flat_map(|it| [&mut it.taken, &mut it.next]);
+        let own = self.blocks.iter_mut().chain(exits);
+        let added = twin.exits.iter().flat_map(|it| [&it.taken, &it.next]);
+        own.zip(twin.blocks.iter().chain(added))
             .for_each(|(sum, &count)| add_count(sum, count));
         self.has_records |= twin.has_records;
     }
@@ -78,16 +79,16 @@ impl BodyCounts<'_> {
     fn add_branch(&mut self, body: &Body, branch: &BoundBranch, inflow: &mut [u64]) {
         let Some(from) = body
             .block_at(branch.from)
-            .filter(|&it| body.blocks[it as usize].is_live())
+            .filter(|&it| body.blocks[it].is_live())
         else {
             return;
         };
-        let block = &body.blocks[from as usize];
+        let block = &body.blocks[from];
         self.has_records = true;
         // Find the block that the branch enters. A branch into the padding at the end of a block
         // enters the next block.
         let to = body.block_at(branch.to).and_then(|to| {
-            let target = &body.blocks[to as usize];
+            let target = &body.blocks[to];
             let is_padding = target.exit == Exit::Fall && branch.to >= target.end();
             if branch.to == target.address {
                 Some(to)
@@ -109,37 +110,31 @@ impl BodyCounts<'_> {
         let exit = if leads_to(block.taken)
             || (is_closing_branch && branch.to == OUTSIDE && block.taken.block().is_none())
         {
-            Some(0)
+            Some(&mut self.exits[from].taken)
         } else {
-            leads_to(block.next).then_some(1)
+            leads_to(block.next).then_some(&mut self.exits[from].next)
         };
         match (exit, to) {
-            (Some(exit), _) => add_count(&mut self.exits[from as usize][exit], branch.count),
+            (Some(exit), _) => add_count(exit, branch.count),
             (None, Some(to)) if block.exit == Exit::Indirect && is_local_edge => {
                 self.indirect.push((from, to, branch.count));
-                add_count(&mut inflow[to as usize], branch.count);
+                add_count(&mut inflow[to], branch.count);
             }
             // This is no edge of the graph, but it shows that its target ran this often.
-            (None, Some(to)) => {
-                self.blocks[to as usize] = self.blocks[to as usize].max(branch.count)
-            }
+            (None, Some(to)) => self.blocks[to] = self.blocks[to].max(branch.count),
             (None, None) => {}
         }
-        self.blocks[from as usize] = self.blocks[from as usize].max(branch.count);
+        self.blocks[from] = self.blocks[from].max(branch.count);
     }
 
     /// Gives each block the larger of what enters and what leaves it. A block's only exit takes the
     /// block's count if it has no record, unless a call or a trap may keep control from reaching
     /// it.
     fn complete(&mut self, body: &Body, inflow: &mut [u64]) {
-        let outflow = |exits: [u64; 2]| exits[0].saturating_add(exits[1]);
         for (index, block) in body.live_blocks() {
-            for (destination, count) in [block.taken, block.next]
-                .into_iter()
-                .zip(self.exits[index as usize])
-            {
+            for (destination, count) in self.exits[index].edges(block) {
                 if let Some(to) = destination.block() {
-                    add_count(&mut inflow[to as usize], count);
+                    add_count(&mut inflow[to], count);
                 }
             }
         }
@@ -147,14 +142,11 @@ impl BodyCounts<'_> {
             let total = edges_of_block
                 .iter()
                 .fold(0u64, |sum, edge| sum.saturating_add(edge.2));
-            self.blocks[edges_of_block[0].0 as usize] =
-                self.blocks[edges_of_block[0].0 as usize].max(total);
+            self.blocks[edges_of_block[0].0] = self.blocks[edges_of_block[0].0].max(total);
         }
         for (index, block) in body.live_blocks() {
-            let index = index as usize;
-            let count = self.blocks[index]
-                .max(inflow[index])
-                .max(outflow(self.exits[index]));
+            let outflow = self.exits[index].total();
+            let count = self.blocks[index].max(inflow[index]).max(outflow);
             self.blocks[index] = count;
             let may_not_continue = body.sites(block).last().is_some_and(|site| {
                 matches!(
@@ -162,15 +154,15 @@ impl BodyCounts<'_> {
                     SiteKind::Call | SiteKind::IndirectCall | SiteKind::Trap
                 )
             });
-            let (exit, destination) = match block.exit {
-                Exit::Jump => (0, block.taken),
-                Exit::Fall if !may_not_continue => (1, block.next),
+            let (exits, destination) = match block.exit {
+                Exit::Jump => (ExitCounts::only_taken(count), block.taken),
+                Exit::Fall if !may_not_continue => (ExitCounts::only_next(count), block.next),
                 _ => continue,
             };
-            if self.exits[index] == [0; 2] {
-                self.exits[index][exit] = count;
+            if self.exits[index] == ExitCounts::ZERO {
+                self.exits[index] = exits;
                 if let Some(to) = destination.block() {
-                    add_count(&mut inflow[to as usize], count);
+                    add_count(&mut inflow[to], count);
                 }
             }
         }

@@ -8,7 +8,9 @@ use bumpalo::Bump;
 use super::BodyCounts;
 use super::outline::{UnitOutline, block_range, edge_source, instruction_count};
 use crate::analysis::Survey;
-use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Site, SiteKind};
+use crate::ir::{
+    Block, BlockIndex, Body, EntryPoint, Exit, ExitCounts, FunctionId, Site, SiteKind,
+};
 use crate::profile::{Heat, OUTSIDE};
 
 /// A basic block. Calls do not end one.
@@ -77,7 +79,7 @@ struct UnitFlowView<'a> {
     body: &'a Body<'a>,
     counts: Option<BodyCounts<'a>>,
     /// The blocks that indirect jumps may lead to. Sorted.
-    indirect_targets: Vec<u32>,
+    indirect_targets: Vec<BlockIndex>,
 }
 
 /// Returns the blocks of each part of the unit that `leader` stands for; a unit is a function with
@@ -109,18 +111,18 @@ pub(crate) fn block_flows(
             && survey.input.isa.is_padding(body.bytes(block))
     };
     let parts = body.parts.iter().map(|part| {
-        let shown = (part.blocks.clone()).filter(|&it| !is_padding(&body.blocks[it as usize]));
+        let shown = (part.block_indices()).filter(|&it| !is_padding(&body.blocks[it]));
         (part.id, shown.map(|index| unit.block(index)).collect())
     });
     parts.collect()
 }
 
 impl UnitFlowView<'_> {
-    fn block(&self, index: u32) -> BlockFlow {
-        let block = &self.body.blocks[index as usize];
+    fn block(&self, index: BlockIndex) -> BlockFlow {
+        let block = &self.body.blocks[index];
         let counts = self.counts.as_ref();
-        let count = counts.map_or(0, |it| it.blocks[index as usize]);
-        let [taken, next] = counts.map_or([0; 2], |it| it.exits[index as usize]);
+        let count = counts.map_or(0, |it| it.blocks[index]);
+        let ExitCounts { taken, next } = counts.map_or(ExitCounts::ZERO, |it| it.exits[index]);
         let calls = self.body.sites(block).iter().filter(|site| site.is_call());
         let mut edges = Vec::from_iter(calls.flat_map(|site| self.calls(block, site)));
         let direct = |kind, to, count| Some(self.edge(kind, self.body.address_of(to)?, count));
@@ -171,14 +173,14 @@ impl UnitFlowView<'_> {
     /// Returns the edges of the indirect jump that ends a block, one for each recorded target. If
     /// the unit has no other indirect jump, all possible targets must be this jump's, and are
     /// listed too.
-    fn indirect_jumps(&self, index: u32) -> Vec<FlowEdge> {
+    fn indirect_jumps(&self, index: BlockIndex) -> Vec<FlowEdge> {
         let blocks = &self.body.blocks;
         let mut targets =
-            Vec::from_iter(self.recorded_targets(edge_source(self.body, &blocks[index as usize])));
+            Vec::from_iter(self.recorded_targets(edge_source(self.body, &blocks[index])));
         let jumps = blocks.iter().filter(|it| it.exit == Exit::Indirect);
         if jumps.take(2).count() == 1 {
             let possible = self.indirect_targets.iter();
-            targets.extend(possible.map(|&it| (blocks[it as usize].address, 0)));
+            targets.extend(possible.map(|&it| (blocks[it].address, 0)));
             // The sort is stable, so a recorded count is kept in preference to the zero.
             targets.sort_by_key(|target| target.0);
             targets.dedup_by_key(|target| target.0);

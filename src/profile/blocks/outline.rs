@@ -6,7 +6,7 @@ use std::ops::Range;
 use bumpalo::Bump;
 
 use crate::analysis::Survey;
-use crate::ir::{Block, Body, EntryPoint, Exit, FunctionId, Roles};
+use crate::ir::{Block, BlockIndex, Body, EntryPoint, Exit, FunctionId, Roles};
 
 /// The basic blocks of a unit, and the targets of its indirect jumps.
 pub(crate) struct UnitOutline<'a> {
@@ -21,7 +21,7 @@ pub(crate) struct IndirectTargetBlock {
     /// The address of the jump table that lists the block. `None` means that the block's address is
     /// taken as a value, as for a computed `goto`.
     pub(crate) table: Option<u64>,
-    pub(crate) block: u32,
+    pub(crate) block: BlockIndex,
 }
 
 impl<'a> UnitOutline<'a> {

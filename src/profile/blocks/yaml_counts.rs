@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::BodyCounts;
 use super::outline::{UnitOutline, edge_source, instruction_count};
 use crate::analysis::Survey;
-use crate::ir::{Body, Part};
+use crate::ir::{BlockIndex, Body, Part};
 use crate::profile::formats::{BlockCounts, CallCounts, FunctionCounts, SuccessorCounts};
 use crate::profile::{BoundBranch, Heat};
 
@@ -32,20 +32,18 @@ pub(crate) fn count_blocks(heat: &Heat, survey: &Survey) -> Vec<FunctionCounts> 
 /// In YAML a compiler-made part, such as `.cold`, is a function of its own. A branch to another
 /// part is therefore listed as a call, and not as a successor.
 fn count_part(heat: &Heat, body: &Body, part: &Part, counts: &BodyCounts) -> FunctionCounts {
-    let block = |index: u32| {
-        let block = &body.blocks[index as usize];
+    let block = |index: BlockIndex| {
+        let block = &body.blocks[index];
         let records = heat.branches_from(block.address..edge_source(body, block) + 1);
         let calls = records.iter().filter(|record| {
             !part.code.contains(record.to)
                 || (record.to == part.code.address && part.code.calls_at(record.from))
         });
-        let direct = [block.taken, block.next]
-            .into_iter()
-            .zip(counts.exits[index as usize]);
+        let direct = counts.exits[index].edges(block).into_iter();
         let direct = direct.filter_map(|(to, count)| Some((to.block()?, count)));
         let indirect = &counts.indirect[counts.indirect.partition_point(|edge| edge.0 < index)..];
         let indirect = indirect.iter().take_while(|edge| edge.0 == index);
-        let mispredicted = |to: u32| {
+        let mispredicted = |to: BlockIndex| {
             let leads_there = |record: &&BoundBranch| {
                 !part.code.calls_at(record.from)
                     && body.block_at(record.to).map(|it| body.past_padding(it)) == Some(to)
@@ -56,7 +54,7 @@ fn count_part(heat: &Heat, body: &Body, part: &Part, counts: &BodyCounts) -> Fun
         BlockCounts {
             offset: (block.address - part.code.address) as u32,
             instructions: instruction_count(body, block),
-            count: counts.blocks[index as usize],
+            count: counts.blocks[index],
             calls: Vec::from_iter(calls.map(|call| CallCounts {
                 offset: (call.from - block.address) as u32,
                 target: call.to,
@@ -67,7 +65,7 @@ fn count_part(heat: &Heat, body: &Body, part: &Part, counts: &BodyCounts) -> Fun
                 .chain(indirect.map(|&(_, to, count)| (to, count)))
                 .filter(|(to, _)| part.blocks.contains(to))
                 .map(|(to, count)| SuccessorCounts {
-                    block: to - part.blocks.start,
+                    block: to.0 - part.blocks.start.0,
                     count,
                     mispredicted: mispredicted(to),
                 })
@@ -77,6 +75,6 @@ fn count_part(heat: &Heat, body: &Body, part: &Part, counts: &BodyCounts) -> Fun
     FunctionCounts {
         address: part.code.address,
         entry_count: heat.entry_count(part.id),
-        blocks: part.blocks.clone().map(block).collect(),
+        blocks: part.block_indices().map(block).collect(),
     }
 }

@@ -107,10 +107,10 @@ fn crossed_edges(body: &Body, runs: &[FallThroughRun]) -> Vec<BoundBranch> {
     let mut changes = vec![0i128; body.blocks.len()];
     for run in runs {
         if let (Some(first), Some(last)) = (body.block_at(run.start), body.block_at(run.end))
-            && last as usize <= furthest[first as usize]
+            && last.index() <= furthest[first]
         {
-            changes[first as usize] += i128::from(run.count);
-            changes[last as usize] -= i128::from(run.count);
+            changes[first] += i128::from(run.count);
+            changes[last] -= i128::from(run.count);
         }
     }
     let mut crossing = 0;

@@ -40,7 +40,7 @@ impl AddressRecords {
     /// its symbols if other units may refer to it.
     pub(super) fn start_unit(&mut self, body: &Body, placement: UnitPlacement, targets: Targets) {
         self.unit_start = self.pairs.len();
-        for (index, entry) in (0..).zip(&body.blocks).filter(|(_, it)| it.is_entry()) {
+        for (index, entry) in body.indexed_blocks().filter(|(_, it)| it.is_entry()) {
             let anchor = placement.anchor(index);
             self.add_pair(entry.address, 0, anchor);
             let start = (entry.roles.contains(Roles::START))

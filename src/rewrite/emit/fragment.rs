@@ -23,7 +23,9 @@ use relace_linker::{Batch, Edge, EdgeKind, Target};
 use super::sizing::{BlockPlacement, ClosingBranch, UnitPlacement, conditional};
 use super::{FragmentSpan, Targets};
 use crate::analysis::Redirect;
-use crate::ir::{Block, Body, Decoded, Destination, Exit, Insertion, Referent, Site, SiteKind};
+use crate::ir::{
+    Block, BlockIndex, Body, Decoded, Destination, Exit, Insertion, Referent, Site, SiteKind,
+};
 use crate::isa::{DirectBranch, Isa};
 use crate::rewrite::transform::{CACHE_LINE, FragmentLayout};
 
@@ -75,7 +77,7 @@ impl<'a> FragmentWriter<'a, '_> {
         self.spans.clear();
         self.relaxable.clear();
         for (position, &index) in layout.blocks.iter().enumerate() {
-            let (block, placed) = (&self.body.blocks[index as usize], self.placement.of(index));
+            let (block, placed) = (&self.body.blocks[index], self.placement.of(index));
             // A gap holds the padding before a loop, or the filler before a landing pad at the
             // start.
             if placed.offset > self.batch.offset() {
@@ -144,7 +146,7 @@ impl<'a> FragmentWriter<'a, '_> {
     /// The code that is inserted into block number `index`, by address.
     fn insertions(
         &self,
-        index: u32,
+        index: BlockIndex,
         placed: &BlockPlacement,
     ) -> impl Iterator<Item = &'a Insertion<'a>> + use<'a> {
         let all = self.body.insertions.get(placed.first_insertion as usize..);
@@ -155,8 +157,8 @@ impl<'a> FragmentWriter<'a, '_> {
 
     /// Whether a block's conditional branch is not one of the input's, but tests a comparison that
     /// call or jump promotion inserted.
-    fn ends_in_guard(&self, index: u32, placed: &BlockPlacement) -> bool {
-        let block = &self.body.blocks[index as usize];
+    fn ends_in_guard(&self, index: BlockIndex, placed: &BlockPlacement) -> bool {
+        let block = &self.body.blocks[index];
         let mut sites = self.body.part_of(block).code.sites_at(block.end());
         self.insertions(index, placed)
             .any(|it| it.replaces.is_none())
@@ -179,7 +181,7 @@ impl<'a> FragmentWriter<'a, '_> {
     /// The input address whose unwind row holds at the jump that closes `block`. A jump that
     /// replaces a fall-through has no address of its own, and takes that of its target.
     fn input_of_jump(&self, block: &Block, to: Destination) -> u64 {
-        let target = to.block().map(|index| &self.body.blocks[index as usize]);
+        let target = to.block().map(|index| &self.body.blocks[index]);
         match target.filter(|target| target.part == block.part && block.exit == Exit::Fall) {
             Some(target) => target.address,
             None => block.end(),
@@ -187,7 +189,7 @@ impl<'a> FragmentWriter<'a, '_> {
     }
 
     /// Appends the block's own bytes, with the code that is inserted among them.
-    fn write_body(&mut self, index: u32, block: &Block, placed: &BlockPlacement) {
+    fn write_body(&mut self, index: BlockIndex, block: &Block, placed: &BlockPlacement) {
         let (mut start, mut sites) = (block.address, self.body.sites(block));
         let code = &self.body.part_of(block).code;
         for insertion in self.insertions(index, placed) {
@@ -352,7 +354,7 @@ impl<'a> FragmentWriter<'a, '_> {
             return;
         }
         for &index in layout.blocks {
-            let (block, placed) = (&self.body.blocks[index as usize], self.placement.of(index));
+            let (block, placed) = (&self.body.blocks[index], self.placement.of(index));
             let branch = (placed.branch)
                 .map(|(condition, it)| (conditional(self.body, block, condition), it));
             let jump = placed.jump.map(|it| (DirectBranch::Jump, it));

@@ -22,7 +22,7 @@ use super::sizing::UnitPlacement;
 use super::task::EmittedTask;
 use crate::analysis::JumpTable;
 use crate::binary::Input;
-use crate::ir::{Body, Insertion};
+use crate::ir::{BlockIndex, Body, Insertion};
 use crate::rewrite::transform::Draft;
 
 /// The linker block of a copied table.
@@ -65,11 +65,9 @@ pub(super) fn write_copies(
     let redirects = findings.redirects.iter().map(|it| (it.address, it.copy));
     let guards = (findings.guards.iter()).map(|it| (it.0, findings.copies.len() as u32 + it.1));
     for (address, copy) in redirects.chain(guards) {
-        let user = draft.counts.as_ref().zip(draft.body.block_at(address));
+        let user = draft.body.block_at(address);
         let uses = &mut emitted.table_copies[first_table + copy as usize].uses;
-        *uses = user
-            .map_or(0, |(counts, block)| counts.blocks[block as usize])
-            .max(*uses);
+        *uses = user.map_or(0, |block| draft.count(block)).max(*uses);
     }
 }
 
@@ -126,8 +124,8 @@ pub(crate) fn guard_loads(draft: &mut Draft, first_guarded: LocalBlock) {
     let (guards, body) = (&findings.guards, &mut draft.body);
     // The insertions of the passes are sorted, and ours are added after them.
     let sorted = body.insertions.len();
-    for index in 0..body.blocks.len() as u32 {
-        let block = body.blocks[index as usize];
+    for index in (0..body.blocks.len()).map(BlockIndex::new) {
+        let block = body.blocks[index];
         let later = guards[guards.partition_point(|it| it.0 < block.address)..].iter();
         for &(address, copy) in later.take_while(|it| block.is_live() && it.0 < block.end()) {
             let earlier = &body.insertions[..sorted];

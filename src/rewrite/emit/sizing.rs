@@ -19,7 +19,7 @@ use bumpalo::collections::Vec as ArenaVec;
 use relace_linker::LocalBlock;
 
 use super::code::LocalAnchor;
-use crate::ir::{Block, Body, Condition, Destination, Exit, Roles};
+use crate::ir::{Block, BlockIndex, Body, Condition, Destination, Exit, Roles};
 use crate::isa::{DirectBranch, Isa};
 use crate::rewrite::transform::{CACHE_LINE, Draft, FragmentLayout};
 
@@ -70,13 +70,13 @@ pub(super) struct UnitPlacement<'a> {
 
 impl<'a> UnitPlacement<'a> {
     #[inline]
-    pub(super) fn of(&self, block: u32) -> &'a BlockPlacement {
-        &self.blocks[block as usize]
+    pub(super) fn of(&self, block: BlockIndex) -> &'a BlockPlacement {
+        &self.blocks[block]
     }
 
     /// Where a basic block starts, as the linker names that place.
     #[inline]
-    pub(super) fn anchor(&self, block: u32) -> LocalAnchor {
+    pub(super) fn anchor(&self, block: BlockIndex) -> LocalAnchor {
         let placed = self.of(block);
         LocalAnchor {
             block: self.first_block.offset(placed.fragment),
@@ -115,7 +115,7 @@ pub(super) fn place_blocks<'a>(
     layouts: &[FragmentLayout],
     first_block: LocalBlock,
 ) -> UnitPlacement<'a> {
-    let (isa, arena, body, counts) = (draft.isa, draft.arena, &draft.body, draft.counts.as_ref());
+    let (isa, arena, body) = (draft.isa, draft.arena, &draft.body);
     let unplaced = BlockPlacement {
         fragment: u32::MAX,
         offset: 0,
@@ -128,8 +128,8 @@ pub(super) fn place_blocks<'a>(
     let placements = arena.alloc_slice_fill_copy(body.blocks.len(), unplaced);
     for (number, layout) in (0..).zip(layouts) {
         for (position, &index) in layout.blocks.iter().enumerate() {
-            let block = &body.blocks[index as usize];
-            let exits = counts.map_or([0; 2], |counts| counts.exits[index as usize]);
+            let block = &body.blocks[index];
+            let exits = draft.exits(index);
             let following = layout.blocks.get(position + 1).copied();
             let (branch, jump) =
                 choose_closing_branches(block, following, layout.branches_to_next(exits));
@@ -137,7 +137,7 @@ pub(super) fn place_blocks<'a>(
                 to,
                 size: isa.branch_forms(branch).last().map_or(0, |form| form.size),
             };
-            placements[index as usize] = BlockPlacement {
+            placements[index] = BlockPlacement {
                 fragment: number,
                 offset: 0,
                 padding: 0,
@@ -157,7 +157,7 @@ pub(super) fn place_blocks<'a>(
         }
     }
     for (index, insertion) in body.insertions.iter().enumerate().rev() {
-        let placed = &mut placements[insertion.block as usize];
+        let placed = &mut placements[insertion.block];
         placed.size = placed.size.wrapping_add_signed(insertion.growth());
         placed.first_insertion = index as u32;
     }
@@ -198,7 +198,7 @@ pub(super) fn place_blocks<'a>(
 /// the input's fall-through and the jump to the input's branch target.
 pub(crate) fn choose_closing_branches(
     block: &Block,
-    following: Option<u32>,
+    following: Option<BlockIndex>,
     branches_to_next: bool,
 ) -> (Option<(Condition, Destination)>, Option<Destination>) {
     let unless_following =
@@ -227,12 +227,9 @@ fn starts_with_landing_pad(
     placements: &[BlockPlacement],
 ) -> bool {
     for &index in layout.blocks {
-        if body.blocks[index as usize]
-            .roles
-            .contains(Roles::LANDING_PAD)
-        {
+        if body.blocks[index].roles.contains(Roles::LANDING_PAD) {
             return true;
-        } else if placements[index as usize].whole_size() > 0 {
+        } else if placements[index].whole_size() > 0 {
             break;
         }
     }
@@ -262,13 +259,13 @@ fn assign_offsets(
         if let Some(positions) = loops.next_if(|it| it.start == position) {
             let sizes = layout.blocks[positions.clone()]
                 .iter()
-                .map(|&it| placements[it as usize].whole_size());
+                .map(|&it| placements[it].whole_size());
             let padding = padding(sizes.sum());
-            placements[index as usize].padding = padding;
+            placements[index].padding = padding;
             offset += u32::from(padding);
         }
-        placements[index as usize].offset = offset;
-        offset += placements[index as usize].whole_size();
+        placements[index].offset = offset;
+        offset += placements[index].whole_size();
     }
     offset
 }
@@ -285,7 +282,7 @@ fn loop_padding(size: u32) -> u8 {
 fn shorten_branches(
     isa: &Isa,
     body: &Body,
-    index: u32,
+    index: BlockIndex,
     placements: &mut [BlockPlacement],
     has_changed: &mut bool,
 ) -> bool {
@@ -296,12 +293,12 @@ fn shorten_branches(
         mut branch,
         mut jump,
         ..
-    } = placements[index as usize];
+    } = placements[index];
     let (mut start, mut may_shrink_later) = (offset + size, false);
     let mut shorten = |closing: &mut ClosingBranch, branch: DirectBranch| {
         let (own_start, own_end) = (start, start + u32::from(closing.size));
         start = own_end;
-        let target = closing.to.block().map(|it| &placements[it as usize]);
+        let target = closing.to.block().map(|it| &placements[it]);
         let Some(target) = target.filter(|it| it.fragment == fragment) else {
             return;
         };
@@ -322,17 +319,11 @@ fn shorten_branches(
         }
     };
     if let Some((condition, closing)) = &mut branch {
-        shorten(
-            closing,
-            conditional(body, &body.blocks[index as usize], *condition),
-        );
+        shorten(closing, conditional(body, &body.blocks[index], *condition));
     }
     if let Some(closing) = &mut jump {
         shorten(closing, DirectBranch::Jump);
     }
-    (
-        placements[index as usize].branch,
-        placements[index as usize].jump,
-    ) = (branch, jump);
+    (placements[index].branch, placements[index].jump) = (branch, jump);
     may_shrink_later
 }

@@ -11,7 +11,10 @@ use std::ops::Range;
 use bumpalo::Bump;
 
 use crate::analysis::{Survey, UnitFindings};
-use crate::ir::{Block, Body, Destination, Exit, FunctionId, Insertion, Roles, Site, Snippet};
+use crate::ir::{
+    Block, BlockIndex, Body, Destination, Exit, ExitCounts, FunctionId, Insertion, Roles, Site,
+    Snippet,
+};
 use crate::isa::Isa;
 use crate::profile::{BodyCounts, Heat};
 use crate::rewrite::plan::Plan;
@@ -29,7 +32,7 @@ pub(crate) struct Draft<'a> {
     pub(crate) findings: Option<&'a UnitFindings>,
     /// The added code that debuggers must be told of, each after the index of the block that holds
     /// it.
-    pub(crate) added_code: Vec<(u32, AddedCode)>,
+    pub(crate) added_code: Vec<(BlockIndex, AddedCode)>,
 }
 
 /// Code that a pass added for a call or jump of the input: an inlined copy, or the test of a
@@ -95,50 +98,46 @@ impl<'a> Draft<'a> {
         Self::new(survey.input.isa, arena, body, counts, plan.findings(leader))
     }
 
-    pub(super) fn block(&self, index: u32) -> Block {
-        self.body.blocks[index as usize]
+    pub(super) fn block(&self, index: BlockIndex) -> Block {
+        self.body.blocks[index]
     }
 
-    pub(super) fn block_mut(&mut self, index: u32) -> &mut Block {
-        &mut self.body.blocks[index as usize]
+    pub(super) fn block_mut(&mut self, index: BlockIndex) -> &mut Block {
+        &mut self.body.blocks[index]
     }
 
     /// The indices of the blocks that are live now. Blocks may be added while the list is walked.
-    pub(super) fn live_blocks(&self) -> &'a [u32] {
+    pub(super) fn live_blocks(&self) -> &'a [BlockIndex] {
         let live = self.body.live_blocks().map(|(index, _)| index);
         bumpalo::collections::Vec::from_iter_in(live, self.arena).into_bump_slice()
     }
 
     /// How often a block ran. Zero without a profile.
-    pub(super) fn count(&self, index: u32) -> u64 {
-        self.counts
-            .as_ref()
-            .map_or(0, |it| it.blocks[index as usize])
+    pub(crate) fn count(&self, index: BlockIndex) -> u64 {
+        self.counts.as_ref().map_or(0, |it| it.blocks[index])
     }
 
     /// How often a block left by its `taken` and by its `next` destination.
-    pub(super) fn exits(&self, index: u32) -> [u64; 2] {
-        self.counts
-            .as_ref()
-            .map_or([0; 2], |it| it.exits[index as usize])
+    pub(crate) fn exits(&self, index: BlockIndex) -> ExitCounts {
+        (self.counts.as_ref()).map_or(ExitCounts::ZERO, |it| it.exits[index])
     }
 
     /// Sets how often a block ran, and how often it left by `taken` and by `next`, if there is a
     /// profile.
-    pub(super) fn set_counts(&mut self, index: u32, count: u64, exits: [u64; 2]) {
+    pub(super) fn set_counts(&mut self, index: BlockIndex, count: u64, exits: ExitCounts) {
         if let Some(counts) = &mut self.counts {
-            (counts.blocks[index as usize], counts.exits[index as usize]) = (count, exits);
+            (counts.blocks[index], counts.exits[index]) = (count, exits);
         }
     }
 
     /// Whether a block ran, or there is no profile to say that it did not.
-    pub(super) fn may_have_run(&self, index: u32) -> bool {
+    pub(super) fn may_have_run(&self, index: BlockIndex) -> bool {
         self.counts.is_none() || self.count(index) > 0
     }
 
     /// For a *site* of a block, which is an instruction that transfers control or holds an address:
     /// the input address of the instruction, and then the address that it refers to.
-    pub(super) fn site_addresses(&self, index: u32, site: &Site) -> (u64, u64) {
+    pub(super) fn site_addresses(&self, index: BlockIndex, site: &Site) -> (u64, u64) {
         let start = self.body.part_of(&self.block(index)).code.address;
         (start + u64::from(site.offset), site.target(start))
     }
@@ -156,7 +155,7 @@ impl<'a> Draft<'a> {
     pub(super) fn block_sizes(&self) -> &'a [u32] {
         let sizes = (self.arena).alloc_slice_fill_iter(self.body.blocks.iter().map(|it| it.size));
         for insertion in &self.body.insertions {
-            let size = &mut sizes[insertion.block as usize];
+            let size = &mut sizes[insertion.block];
             *size = size.wrapping_add_signed(insertion.growth());
         }
         sizes
@@ -164,7 +163,7 @@ impl<'a> Draft<'a> {
 
     /// Adds a live block with these counts, and returns its index. It is never an entry point, even
     /// if it is a copy of one.
-    pub(super) fn add_block(&mut self, block: Block, count: u64, exits: [u64; 2]) -> u32 {
+    pub(super) fn add_block(&mut self, block: Block, count: u64, exits: ExitCounts) -> BlockIndex {
         self.body.blocks.push(Block {
             roles: Roles::LIVE,
             ..block
@@ -173,18 +172,18 @@ impl<'a> Draft<'a> {
             counts.blocks.push(count);
             counts.exits.push(exits);
         }
-        self.body.blocks.len() as u32 - 1
+        BlockIndex::new(self.body.blocks.len() - 1)
     }
 
     /// Adds a block that runs `snippet` and then jumps to `to`. It stands for the instruction at
     /// which the block `before` was split, and unwinds as that instruction does.
     pub(super) fn add_snippet_block(
         &mut self,
-        before: u32,
+        before: BlockIndex,
         snippet: Snippet<'a>,
         to: Destination,
         count: u64,
-    ) -> u32 {
+    ) -> BlockIndex {
         let before = self.block(before);
         let block = Block {
             address: before.end(),
@@ -195,7 +194,7 @@ impl<'a> Draft<'a> {
             exit: Exit::Jump,
             ..before
         };
-        let index = self.add_block(block, count, [count, 0]);
+        let index = self.add_block(block, count, ExitCounts::only_taken(count));
         self.replace(index, block.address, 0, snippet);
         index
     }
@@ -203,7 +202,7 @@ impl<'a> Draft<'a> {
     /// Splits a block before the instruction at `address`. Returns the new block with the rest,
     /// into which the old one now falls through. Insertions are not moved, so there must be none
     /// from `address` on.
-    pub(super) fn split_block(&mut self, index: u32, address: u64) -> u32 {
+    pub(super) fn split_block(&mut self, index: BlockIndex, address: u64) -> BlockIndex {
         let (whole, count) = (self.block(index), self.count(index));
         let sites = self.body.sites(&whole);
         let site = whole.sites[0]
@@ -223,7 +222,7 @@ impl<'a> Draft<'a> {
             exit: Exit::Fall,
             ..whole
         };
-        self.set_counts(index, count, [0, count]);
+        self.set_counts(index, count, ExitCounts::only_next(count));
         if let Some(counts) = self
             .counts
             .as_mut()
@@ -236,7 +235,13 @@ impl<'a> Draft<'a> {
     }
 
     /// Puts `snippet` in the place of the `length` bytes at `address` in a block.
-    pub(super) fn replace(&mut self, block: u32, address: u64, length: u8, snippet: Snippet<'a>) {
+    pub(super) fn replace(
+        &mut self,
+        block: BlockIndex,
+        address: u64,
+        length: u8,
+        snippet: Snippet<'a>,
+    ) {
         self.body.insertions.push(Insertion {
             block,
             address,
@@ -247,14 +252,14 @@ impl<'a> Draft<'a> {
 
     /// Appends `guard`, the test for the usual target of the indirect call or jump at which `block`
     /// was split.
-    pub(super) fn append_guard(&mut self, block: u32, guard: Snippet<'a>) {
+    pub(super) fn append_guard(&mut self, block: BlockIndex, guard: Snippet<'a>) {
         self.append(block, guard);
         let (input, kind) = (self.block(block).end(), AddedCodeKind::Guard);
         self.added_code.push((block, AddedCode { input, kind }));
     }
 
     /// Adds `snippet` after a block's copied bytes.
-    pub(super) fn append(&mut self, block: u32, snippet: Snippet<'a>) {
+    pub(super) fn append(&mut self, block: BlockIndex, snippet: Snippet<'a>) {
         let address = self.block(block).end();
         self.body.insertions.push(Insertion {
             block,

@@ -3,9 +3,9 @@
 
 use hashbrown::HashMap;
 
+use super::Draft;
 use crate::binary::Input;
-use crate::ir::Body;
-use crate::profile::BodyCounts;
+use crate::ir::BlockIndex;
 use crate::rewrite::config::Config;
 use crate::rewrite::experiment::BasicBlock;
 
@@ -13,39 +13,38 @@ use crate::rewrite::experiment::BasicBlock;
 /// first, wherever the experiment puts it.
 pub(super) fn order_blocks(
     input: &Input,
-    body: &Body,
-    counts: Option<&BodyCounts>,
+    draft: &Draft,
     config: &Config,
-    order: &mut [u32],
+    order: &mut [BlockIndex],
 ) {
     let (Some(experiment), Some(&entry)) = (config.experiment, order.first()) else {
         return;
     };
-    let mut indirect: HashMap<u32, Vec<(u32, u64)>> = HashMap::new();
-    for &(from, to, count) in counts.iter().flat_map(|it| &it.indirect) {
+    let mut indirect: HashMap<_, Vec<_>> = HashMap::new();
+    for &(from, to, count) in draft.counts.iter().flat_map(|it| &it.indirect) {
         indirect.entry(from).or_default().push((to, count));
     }
-    let describe = |&id: &u32| {
-        let block = &body.blocks[id as usize];
-        let [taken, next] = counts.map_or([0; 2], |it| it.exits[id as usize]);
-        let direct = [(block.next, next), (block.taken, taken)].into_iter();
+    let describe = |&id: &BlockIndex| {
+        let block = draft.block(id);
+        let direct = draft.exits(id).edges(&block).into_iter().rev();
         let direct = direct.filter_map(|(to, count)| Some((to.block()?, count)));
         let successors = direct.chain(indirect.remove(&id).unwrap_or_default());
         BasicBlock {
-            id,
+            id: id.0,
             address: block.address,
             size: block.size,
-            count: counts.map_or(0, |it| it.blocks[id as usize]),
+            count: draft.count(id),
             successors: successors
-                .filter(|&(to, _)| body.blocks[to as usize].part == block.part)
+                .filter(|&(to, _)| draft.block(to).part == block.part)
+                .map(|(to, count)| (to.0, count))
                 .collect(),
         }
     };
     let mut blocks = Vec::from_iter(order.iter().map(describe));
-    let name = input.name(body.part_of(&body.blocks[entry as usize]).id);
+    let name = input.name(draft.body.part_of(&draft.block(entry)).id);
     experiment.order_blocks(&String::from_utf8_lossy(&name), &mut blocks);
-    let others = blocks.iter().map(BasicBlock::id).filter(|&id| id != entry);
-    for (block, id) in order[1..].iter_mut().zip(others) {
-        *block = id;
+    let others = blocks.iter().filter(|it| it.id != entry.0);
+    for (index, block) in order[1..].iter_mut().zip(others) {
+        *index = BlockIndex(block.id);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::ir::{BlockIndex, ExitCounts};
+
 /// The basic blocks of one *fragment*: a piece of a function that is emitted contiguously, as one
 /// linker block. A function that is not split has a single fragment.
 #[derive(Clone, Copy)]
@@ -12,7 +14,7 @@ pub(crate) struct FragmentLayout<'a> {
     pub(crate) ordinal: u32,
     pub(crate) temperature: Temperature,
     /// Indices of basic blocks, in the order in which they are emitted.
-    pub(crate) blocks: &'a [u32],
+    pub(crate) blocks: &'a [BlockIndex],
     /// The loops that should touch as few cache lines as they can, as sorted, disjoint ranges of
     /// positions in `blocks`.
     pub(crate) loops: &'a [Range<usize>],
@@ -27,7 +29,7 @@ impl<'a> FragmentLayout<'a> {
         part: u32,
         ordinal: u32,
         temperature: Temperature,
-        blocks: &'a [u32],
+        blocks: &'a [BlockIndex],
     ) -> Self {
         Self {
             part,
@@ -42,11 +44,11 @@ impl<'a> FragmentLayout<'a> {
     /// For a block that needs both a conditional branch and a jump, and that left so often by its
     /// two ways: whether to invert the condition, so that the branch goes to `next` and the jump to
     /// `taken`.
-    pub(crate) fn branches_to_next(&self, [taken, next]: [u64; 2]) -> bool {
+    pub(crate) fn branches_to_next(&self, exits: ExitCounts) -> bool {
         if self.spares_branches {
-            next < taken
+            exits.next < exits.taken
         } else {
-            next > taken
+            exits.next > exits.taken
         }
     }
 }

@@ -137,7 +137,7 @@ impl<'a> Optimiser<'a> {
         let mut fragments = ArenaVec::new_in(draft.arena);
         let sizes = draft.block_sizes();
         for order in passes::order_blocks(draft, sizes, config.block_order) {
-            experiment::order_blocks(input, &draft.body, draft.counts.as_ref(), config, order);
+            experiment::order_blocks(input, draft, config, order);
             passes::split(draft, sizes, order, config, &mut fragments);
         }
         fragments.into_bump_slice_mut()

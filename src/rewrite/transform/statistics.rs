@@ -24,11 +24,10 @@ impl DynamicStatistics {
     /// Adds the branches of a unit in the input's layout. No pass may have run yet.
     pub(crate) fn count_before(&mut self, draft: &Draft) {
         for (index, block) in draft.body.live_blocks() {
-            match (block.exit, draft.exits(index)) {
-                (Exit::Jump, [taken, _]) => self.count(BEFORE, [0, 0, taken]),
-                (Exit::Branch(_), [taken, next]) => {
-                    self.count(BEFORE, [taken.saturating_add(next), taken, 0])
-                }
+            let exits = draft.exits(index);
+            match block.exit {
+                Exit::Jump => self.count(BEFORE, [0, 0, exits.taken]),
+                Exit::Branch(_) => self.count(BEFORE, [exits.total(), exits.taken, 0]),
                 _ => {}
             }
         }
@@ -39,18 +38,16 @@ impl DynamicStatistics {
     pub(crate) fn count_after(&mut self, draft: &Draft, fragments: &[FragmentLayout]) {
         for fragment in fragments {
             for (position, &index) in fragment.blocks.iter().enumerate() {
-                let (block, [taken, next]) = (draft.block(index), draft.exits(index));
+                let (block, exits) = (draft.block(index), draft.exits(index));
                 let following = fragment.blocks.get(position + 1).copied();
                 let follows = |to: Destination| following.is_some() && to.block() == following;
-                let both = taken.saturating_add(next);
+                let (both, taken, next) = (exits.total(), exits.taken, exits.next);
                 let counts = match block.exit {
                     Exit::Jump if !follows(block.taken) => [0, 0, taken],
                     Exit::Fall if !follows(block.next) => [0, 0, next],
                     Exit::Branch(_) if follows(block.next) => [both, taken, 0],
                     Exit::Branch(_) if follows(block.taken) => [both, next, 0],
-                    Exit::Branch(_) if fragment.branches_to_next([taken, next]) => {
-                        [both, next, taken]
-                    }
+                    Exit::Branch(_) if fragment.branches_to_next(exits) => [both, next, taken],
                     Exit::Branch(_) => [both, taken, next],
                     _ => continue,
                 };

@@ -5,7 +5,7 @@
 //! favours the taken side. The weights are rounded from a logistic regression on exact counts of
 //! Clang at work.
 
-use crate::ir::{Block, Body, Exit};
+use crate::ir::{Block, BlockIndex, Body, Exit};
 use crate::isa::{BranchQuestion, Isa};
 
 /// Returns, for each block, the logarithm of the odds that its conditional branch is taken. A block
@@ -13,18 +13,18 @@ use crate::isa::{BranchQuestion, Isa};
 pub(super) fn taken_odds(isa: &Isa, body: &Body) -> Vec<f64> {
     let mut predecessors = vec![0u32; body.blocks.len()];
     for successor in body.blocks.iter().flat_map(Block::successors) {
-        predecessors[successor as usize] += 1;
+        predecessors[successor] += 1;
     }
     let odds = |(index, block)| {
         by_shape(body, &predecessors, index).unwrap_or(0.0) + by_condition(isa, body, block)
     };
-    (0..).zip(body.blocks.iter()).map(odds).collect()
+    body.indexed_blocks().map(odds).collect()
 }
 
 /// Sums the heuristics that look at the two successors of a block. Returns `None` unless it has two
 /// within the unit.
-fn by_shape(body: &Body, predecessors: &[u32], index: u32) -> Option<f64> {
-    let block = |index: u32| &body.blocks[index as usize];
+fn by_shape(body: &Body, predecessors: &[u32], index: BlockIndex) -> Option<f64> {
+    let block = |index: BlockIndex| &body.blocks[index];
     let (to_taken, to_next) = (block(index).taken.block()?, block(index).next.block()?);
     let (taken, next) = (block(to_taken), block(to_next));
     let calls = |block| {
@@ -33,9 +33,11 @@ fn by_shape(body: &Body, predecessors: &[u32], index: u32) -> Option<f64> {
     };
     // Compilers put rare code further on, where nothing falls into it. Such code often jumps back
     // to just after the branch.
-    let is_out_of_line = to_taken > index && block(to_taken - 1).next.block() != Some(to_taken);
+    let is_out_of_line =
+        to_taken > index && block(BlockIndex(to_taken.0 - 1)).next.block() != Some(to_taken);
     let comes_back = taken.exit == Exit::Jump
-        && (taken.taken.block()).is_some_and(|to| index < to && to < to_taken && to <= index + 3);
+        && (taken.taken.block())
+            .is_some_and(|to| index < to && to < to_taken && to.0 <= index.0 + 3);
     let skips_one_block = next.exit == Exit::Fall && next.next.block() == Some(to_taken);
     // The weights of this heuristic are not from the regression: a program exits or throws far less
     // often than it goes on.
@@ -53,8 +55,8 @@ fn by_shape(body: &Body, predecessors: &[u32], index: u32) -> Option<f64> {
         (next.exit == Exit::Return, -0.45),
         (taken.exit == Exit::Jump, -0.15),
         (next.exit == Exit::Jump, 0.6),
-        (predecessors[to_taken as usize] > 3, -0.55),
-        (predecessors[to_next as usize] > 1, 0.25),
+        (predecessors[to_taken] > 3, -0.55),
+        (predecessors[to_next] > 1, 0.25),
         (next.taken.block() == Some(to_taken), 0.15),
     ];
     Some(

@@ -58,7 +58,7 @@ impl InferredUnit {
             .parts
             .iter()
             .max_by_key(|part| (is_main_part(part.id), part.code.bytes.len()));
-        let start = main.map_or(0, |part| part.blocks.start as usize);
+        let start = main.map_or(0, |part| part.blocks.start.index());
 
         let mut graph = GraphWithHubs::new(survey.input.isa, &outline);
         graph.blocks[start].entry = true;
@@ -67,7 +67,7 @@ impl InferredUnit {
             let own = samples[first..].iter();
             for sample in own.take_while(|sample| part.code.contains(sample.address)) {
                 if let Some(block) = body.block_at(sample.address) {
-                    add_count(&mut graph.blocks[block as usize].samples, sample.count);
+                    add_count(&mut graph.blocks[block].samples, sample.count);
                 }
             }
         }
@@ -122,7 +122,7 @@ impl GraphWithHubs {
         // hub.
         let mut is_claimed = vec![false; groups.len()];
         for (index, block) in (0..).zip(body.blocks.iter()) {
-            graph.edges.extend(block.successors().map(|to| (index, to)));
+            (graph.edges).extend(block.successors().map(|to| (index, to.0)));
             let mut exit = block.exit == Exit::Return || tail_call(body, block).is_some();
             if block.exit == Exit::Indirect {
                 let function = body.part_of(block).code.address;
@@ -155,7 +155,7 @@ impl GraphWithHubs {
             let hub = if is_claimed { hub } else { common_hub };
             graph
                 .edges
-                .extend(group.iter().map(|target| (hub, target.block)));
+                .extend(group.iter().map(|target| (hub, target.block.0)));
         }
         graph
     }

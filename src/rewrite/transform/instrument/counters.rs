@@ -8,7 +8,7 @@ use super::entry_flags::FlagsAtEntries;
 use super::flow_graph::{CounterCandidate, CounterPlace, CountingGraph};
 use crate::analysis::UnitFindings;
 use crate::formats::counter_file::{ArcMeaning, chunk, encode_chunk};
-use crate::ir::{Block, Body, Destination, Exit, Insertion, Roles};
+use crate::ir::{Block, BlockIndex, Body, Destination, Exit, Insertion, Roles};
 use crate::rewrite::transform::{FragmentLayout, Temperature};
 use crate::support::disjoint_sets::DisjointSets;
 
@@ -100,7 +100,7 @@ impl<'a> Instrumenter<'a> {
                 self.counter_count += 1;
             }
             if let ArcMeaning::IndirectCall { from } = arc.meaning {
-                let code = &body.part_of(&body.blocks[candidate.block as usize]).code;
+                let code = &body.part_of(&body.blocks[candidate.block]).code;
                 let site = (from - self.context.code_start) as u32 + 1;
                 let snippet = self.context.entries.input.isa.counters.record_target(
                     arena,
@@ -119,7 +119,7 @@ impl<'a> Instrumenter<'a> {
             }
         }
         insertions.sort_by_key(|insertion| (insertion.block, insertion.address));
-        let first_new = body.blocks.len() as u32;
+        let first_new = BlockIndex::new(body.blocks.len());
         body.blocks = blocks;
         body.insertions = insertions;
         lay_out(arena, body, first_new)
@@ -151,9 +151,12 @@ impl<'a> Instrumenter<'a> {
 
 /// The block and the input address at which to insert a counter. For an edge of a conditional
 /// branch, this adds a block on that edge.
-fn insertion_point(blocks: &mut ArenaVec<Block>, candidate: &CounterCandidate) -> (u32, u64) {
-    let new = blocks.len() as u32;
-    let source = &mut blocks[candidate.block as usize];
+fn insertion_point(
+    blocks: &mut ArenaVec<Block>,
+    candidate: &CounterCandidate,
+) -> (BlockIndex, u64) {
+    let new = BlockIndex::new(blocks.len());
+    let source = &mut blocks[candidate.block];
     let edge = match candidate.place {
         CounterPlace::Within(address) => return (candidate.block, address),
         CounterPlace::Taken => &mut source.taken,
@@ -176,13 +179,12 @@ fn insertion_point(blocks: &mut ArenaVec<Block>, candidate: &CounterCandidate) -
 
 /// Orders the blocks of each function. Of those that were added, from index `first_new` on, one on
 /// a fall-through edge follows its source, and those on taken edges come last.
-fn lay_out<'a>(arena: &'a Bump, body: &Body, first_new: u32) -> &'a [FragmentLayout<'a>] {
+fn lay_out<'a>(arena: &'a Bump, body: &Body, first_new: BlockIndex) -> &'a [FragmentLayout<'a>] {
     let if_new = |destination: Destination| destination.block().filter(|&block| block >= first_new);
     arena.alloc_slice_fill_with(body.parts.len(), |part| {
         let live = body.parts[part]
-            .blocks
-            .clone()
-            .map(|it| (it, &body.blocks[it as usize]))
+            .block_indices()
+            .map(|it| (it, &body.blocks[it]))
             .filter(|(_, block)| block.is_live());
         let inline = live
             .clone()

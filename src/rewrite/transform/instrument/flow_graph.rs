@@ -19,7 +19,7 @@ use bumpalo::Bump;
 use super::entry_flags::FlagsAtEntries;
 use crate::analysis::UnitFindings;
 use crate::formats::counter_file::{ArcMeaning, ELSEWHERE, FlowArc, UnitFlow};
-use crate::ir::{Block, Body, Destination, Exit, Roles, Site, SiteKind};
+use crate::ir::{Block, BlockIndex, Body, Destination, Exit, Roles, Site, SiteKind};
 use crate::isa::{CounterSpots, CountingMethod, FirstFlagUse};
 
 /// Where a counter would go.
@@ -36,7 +36,7 @@ pub(super) enum CounterPlace {
 /// Where and how an arc would be counted, if it is left out of the spanning tree.
 #[derive(Clone, Copy)]
 pub(super) struct CounterCandidate {
-    pub(super) block: u32,
+    pub(super) block: BlockIndex,
     pub(super) place: CounterPlace,
     pub(super) method: CountingMethod,
     /// What counting it is expected to cost at run time.
@@ -147,7 +147,7 @@ impl CountingGraphBuilder<'_> {
             } else {
                 self.graph.new_node()
             };
-            self.facts[index as usize] = BlockCountingFacts {
+            self.facts[index] = BlockCountingFacts {
                 first_stretch: self.graph.stretches.len() as u32,
                 head,
                 ..BlockCountingFacts::default()
@@ -200,7 +200,7 @@ impl CountingGraphBuilder<'_> {
 
     fn flags_dead_at(&self, destination: Destination) -> bool {
         match destination.block() {
-            Some(block) => self.facts[block as usize].flags_dead,
+            Some(block) => self.facts[block].flags_dead,
             None => self
                 .body
                 .address_of(destination)
@@ -226,8 +226,8 @@ impl CountingGraphBuilder<'_> {
                 .block()
                 .filter(|&it| it <= index && block.exit != Exit::Jump)
             {
-                changes[head as usize] += 1;
-                changes[index as usize + 1] -= 1;
+                changes[head] += 1;
+                changes[index.index() + 1] -= 1;
             }
         }
         let mut depth = 0;
@@ -242,7 +242,7 @@ impl CountingGraphBuilder<'_> {
     fn add_arc(
         &mut self,
         arc: FlowArc,
-        block: u32,
+        block: BlockIndex,
         place: CounterPlace,
         method: CountingMethod,
         share: u32,
@@ -254,7 +254,7 @@ impl CountingGraphBuilder<'_> {
         };
         // A counter on a taken edge lies out of line, and has to jump back.
         let jump_cost = if place == CounterPlace::Taken { 4 } else { 0 };
-        let cost = self.facts[block as usize].weight * share * (instructions + jump_cost);
+        let cost = self.facts[block].weight * share * (instructions + jump_cost);
         self.graph.flow.arcs.push(arc);
         self.graph.candidates.push(CounterCandidate {
             block,
@@ -265,8 +265,8 @@ impl CountingGraphBuilder<'_> {
     }
 
     /// Adds an arc for each stretch of a block. Returns the node at the block's end.
-    fn add_stretches(&mut self, index: u32, block: &Block) -> u32 {
-        let (facts, code) = (self.facts[index as usize], self.body.part_of(block).code);
+    fn add_stretches(&mut self, index: BlockIndex, block: &Block) -> u32 {
+        let (facts, code) = (self.facts[index], self.body.part_of(block).code);
         let mut tail = facts.head;
         for (number, (_, address, call)) in
             (facts.first_stretch as usize..).zip(stretches(self.body, block))
@@ -346,7 +346,7 @@ impl CountingGraphBuilder<'_> {
     }
 
     /// Adds an arc for each edge that leaves a block, from `tail`, the node at its end.
-    fn add_exits(&mut self, index: u32, block: &Block, tail: u32) {
+    fn add_exits(&mut self, index: BlockIndex, block: &Block, tail: u32) {
         let code = &self.body.part_of(block).code;
         let last_instruction = || {
             (block.address..block.end())
@@ -397,7 +397,7 @@ impl CountingGraphBuilder<'_> {
             let Some(to) = self.body.address_of(destination) else {
                 continue;
             };
-            let target = destination.block().map(|block| self.facts[block as usize]);
+            let target = destination.block().map(|block| self.facts[block]);
             let first = target.map(|facts| self.graph.stretches[facts.first_stretch as usize]);
             let method = match first
                 .and_then(|it| it.register_dead_at)

@@ -31,10 +31,7 @@ pub(crate) fn align_loops<'a>(draft: &Draft<'a>, fragments: &mut [FragmentLayout
                 .last()
                 .map_or(1, |it| it.end)
                 .max(last.saturating_sub(MOST_BLOCKS));
-            for (to, rounds) in [block.taken, block.next]
-                .into_iter()
-                .zip(draft.exits(index))
-            {
+            for (to, rounds) in draft.exits(index).edges(&block) {
                 if rounds >= LEAST_COUNT
                     && let Some(first) =
                         (earliest..=last).find(|&it| Some(fragment.blocks[it]) == to.block())

@@ -12,7 +12,7 @@
 
 use bumpalo::collections::Vec as ArenaVec;
 
-use crate::ir::{Block, Destination, Exit};
+use crate::ir::{Block, BlockIndex, Destination, Exit, ExitCounts};
 use crate::rewrite::transform::draft::scale_count;
 use crate::rewrite::transform::{Draft, FragmentLayout};
 
@@ -45,18 +45,18 @@ pub(super) fn copy_targets<'a>(
         .body
         .insertions
         .iter()
-        .for_each(|it| has_insertion[it.block as usize] = true);
+        .for_each(|it| has_insertion[it.block] = true);
     // For each block that has been passed, the number of its fragment.
     let seen_in = draft.arena.alloc_slice_fill_copy(before, usize::MAX);
     for (number, fragment) in fragments.iter_mut().enumerate() {
         let mut blocks = ArenaVec::with_capacity_in(fragment.blocks.len(), draft.arena);
         for (position, &index) in fragment.blocks.iter().enumerate() {
             blocks.push(index);
-            seen_in[index as usize] = number;
+            seen_in[index] = number;
             if let Some(target) =
                 target_worth_copying(draft, index, fragment.blocks.get(position + 1).copied())
-                && !has_insertion[target as usize]
-                && is_wanted(&draft.block(target), seen_in[target as usize] == number)
+                && !has_insertion[target]
+                && is_wanted(&draft.block(target), seen_in[target] == number)
             {
                 blocks.push(copy_block(draft, index, target));
             }
@@ -68,11 +68,15 @@ pub(super) fn copy_targets<'a>(
 
 /// The block that block `index` would jump to, if a copy of it between `index` and `following`
 /// would need no jump of its own.
-fn target_worth_copying(draft: &Draft, index: u32, following: Option<u32>) -> Option<u32> {
+fn target_worth_copying(
+    draft: &Draft,
+    index: BlockIndex,
+    following: Option<BlockIndex>,
+) -> Option<BlockIndex> {
     let block = draft.block(index);
     let to = match block.exit {
-        Exit::Fall if draft.exits(index)[1] > 0 => block.next.block()?,
-        Exit::Jump if draft.exits(index)[0] > 0 => block.taken.block()?,
+        Exit::Fall if draft.exits(index).next > 0 => block.next.block()?,
+        Exit::Jump if draft.exits(index).taken > 0 => block.taken.block()?,
         _ => return None,
     };
     let target = draft.block(to);
@@ -92,16 +96,13 @@ fn target_worth_copying(draft: &Draft, index: u32, following: Option<u32>) -> Op
 
 /// Makes `from` lead to a new copy of `target`, which takes its share of the counts. Returns the
 /// copy.
-fn copy_block(draft: &mut Draft, from: u32, target: u32) -> u32 {
+fn copy_block(draft: &mut Draft, from: BlockIndex, target: BlockIndex) -> BlockIndex {
     let (total, exits) = (draft.count(target), draft.exits(target));
     let count = draft.count(from).min(total);
     let own = exits.map(|it| scale_count(it, count, total));
     let copy = draft.add_block(draft.block(target), count, own);
-    draft.set_counts(
-        target,
-        total - count,
-        [exits[0] - own[0], exits[1] - own[1]],
-    );
+    let (taken, next) = (exits.taken - own.taken, exits.next - own.next);
+    draft.set_counts(target, total - count, ExitCounts { taken, next });
     let block = draft.block_mut(from);
     let way = if block.exit == Exit::Jump {
         &mut block.taken

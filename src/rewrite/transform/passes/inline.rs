@@ -24,7 +24,9 @@ use hashbrown::{HashMap, HashSet};
 use super::bypass_plt::PltBypass;
 use crate::analysis::Survey;
 use crate::binary::{Function, Input, SymbolFacts};
-use crate::ir::{Block, Body, Destination, Exit, FunctionId, SiteKind, Snippet, SnippetField};
+use crate::ir::{
+    Block, BlockIndex, Body, Destination, Exit, FunctionId, SiteKind, Snippet, SnippetField,
+};
 use crate::isa::{AddressField, CallOrJump, Isa};
 use crate::profile::Heat;
 use crate::rewrite::plan::Plan;
@@ -157,11 +159,9 @@ impl<'a> Inliner<'a> {
         for (index, block) in callee.body.live_blocks() {
             let bytes = copyable_bytes(isa, &callee.body, block)?;
             is_empty &= bytes.len() == isa.decoder.nop_length(bytes) && block.exit == Exit::Return;
-            running_size += if index == 0 || callee.may_have_run(index) {
-                block.size + 2
-            } else {
-                0
-            };
+            if index == BlockIndex::FIRST || callee.may_have_run(index) {
+                running_size += block.size + 2;
+            }
         }
         let is_hot = heat.is_some_and(|heat| count >= heat.usage.used_count / HOT_SHARE);
         let is_worthwhile = if is_hot {
@@ -181,40 +181,47 @@ impl<'a> Inliner<'a> {
 
     /// Puts a copy of the blocks of `callee` between `before`, which ends where the call was, and
     /// `rest`.
-    fn splice(&self, draft: &mut Draft<'a>, callee: &Draft<'a>, before: u32, rest: u32) {
+    fn splice(
+        &self,
+        draft: &mut Draft<'a>,
+        callee: &Draft<'a>,
+        before: BlockIndex,
+        rest: BlockIndex,
+    ) {
         let isa = draft.isa;
         let (arena, calls) = (draft.arena, draft.count(before));
         let live = callee.live_blocks();
         let first = draft.body.blocks.len() as u32;
         // The callee's counts are for all its callers. A block that ran at all must not look cold
         // here.
-        let scaled = |count| {
-            scale_count(count, calls, callee.count(0)).max(u64::from(count > 0 && calls > 0))
-        };
+        let entered = callee.count(BlockIndex::FIRST);
+        let scaled =
+            |count| scale_count(count, calls, entered).max(u64::from(count > 0 && calls > 0));
         let returned = Destination::inside(rest);
         // First add every block, as if it returned.
         for &index in live {
             let snippet = snippet_of(isa, arena, &callee.body, &callee.block(index));
-            let count = if index == 0 {
-                calls
-            } else {
-                scaled(callee.count(index))
+            let count = match index {
+                BlockIndex::FIRST => calls,
+                _ => scaled(callee.count(index)),
             };
             let copy = draft.add_snippet_block(before, snippet, returned, count);
             let kind = AddedCodeKind::Inlined {
                 callee: callee.body.parts[0].id,
                 source: source_of(isa, &callee.block(index), snippet, &callee.body),
-                is_entry: index == 0,
+                is_entry: index == BlockIndex::FIRST,
             };
             let input = draft.block(before).end();
             draft.added_code.push((copy, AddedCode { input, kind }));
         }
         // Then give each its real successors. One outside the callee is a tail call, and gets a
         // block that calls it.
-        for (copy, &index) in (first..).zip(live) {
+        for (copy, &index) in (first..).map(BlockIndex).zip(live) {
             let (block, exits) = (callee.block(index), callee.exits(index).map(scaled));
             let mut translate = |to: Destination, count| match to.block() {
-                Some(to) => Destination::inside(first + live.partition_point(|&it| it < to) as u32),
+                Some(to) => Destination::inside(BlockIndex(
+                    first + live.partition_point(|&it| it < to) as u32,
+                )),
                 None => {
                     let target = callee.body.branch_target(to);
                     let shortcut = self
@@ -226,15 +233,11 @@ impl<'a> Inliner<'a> {
                     Destination::inside(draft.add_snippet_block(before, call, returned, count))
                 }
             };
-            let count = exits[0]
-                .max(exits[1])
-                .max(if index == 0 { calls } else { 0 });
+            let least = if index == BlockIndex::FIRST { calls } else { 0 };
+            let count = exits.taken.max(exits.next).max(least);
             match block.exit {
                 Exit::Branch(_) => {
-                    let (taken, next) = (
-                        translate(block.taken, exits[0]),
-                        translate(block.next, exits[1]),
-                    );
+                    let [taken, next] = exits.edges(&block).map(|(to, count)| translate(to, count));
                     *draft.block_mut(copy) = Block {
                         taken,
                         next,
@@ -248,7 +251,7 @@ impl<'a> Inliner<'a> {
                 _ => {}
             }
         }
-        draft.block_mut(before).next = Destination::inside(first);
+        draft.block_mut(before).next = Destination::inside(BlockIndex(first));
     }
 }
 

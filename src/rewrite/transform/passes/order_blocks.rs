@@ -3,7 +3,7 @@
 
 use bumpalo::collections::Vec as ArenaVec;
 
-use crate::ir::Exit;
+use crate::ir::{BlockIndex, Exit};
 use crate::rewrite::config::BlockOrder;
 use crate::rewrite::transform::Draft;
 use crate::rewrite::transform::ordering::greedy::{self, ChainOrder};
@@ -15,9 +15,9 @@ pub(crate) fn order_blocks<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],
     order: BlockOrder,
-) -> impl Iterator<Item = &'a mut [u32]> + use<'a> {
+) -> impl Iterator<Item = &'a mut [BlockIndex]> + use<'a> {
     let blocks = draft.arena.alloc_slice_copy(draft.live_blocks());
-    let lifted = draft.body.parts.last().map_or(0, |it| it.blocks.end);
+    let lifted = draft.body.parts.last().map_or(0, |it| it.blocks.end.0);
     if draft.body.blocks.len() > lifted as usize {
         // Blocks that passes added take the place of the code that they stand for. At one address,
         // those that are only inserted code come before the one that was split off there.
@@ -25,7 +25,7 @@ pub(crate) fn order_blocks<'a>(
             (
                 draft.block(it).part,
                 draft.block(it).address,
-                it >= lifted && draft.block(it).size > 0,
+                it.0 >= lifted && draft.block(it).size > 0,
             )
         });
     }
@@ -48,7 +48,7 @@ pub(crate) fn order_blocks<'a>(
     orders.into_iter()
 }
 
-fn order_by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [u32], order: BlockOrder) {
+fn order_by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [BlockIndex], order: BlockOrder) {
     let (nodes, edges) = flow_graph(draft, sizes, blocks);
     let chained = |chains| greedy::order(nodes, &edges, chains);
     let positions = match order {
@@ -69,28 +69,28 @@ fn order_by_counts(draft: &Draft, sizes: &[u32], blocks: &mut [u32], order: Bloc
 fn flow_graph<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],
-    blocks: &[u32],
+    blocks: &[BlockIndex],
 ) -> (&'a [LayoutNode], ArenaVec<'a, LayoutEdge>) {
-    let first = blocks[0];
-    let span = blocks.iter().max().map_or(0, |last| last - first + 1);
+    let first = blocks[0].0;
+    let span = blocks.iter().max().map_or(0, |last| last.0 - first + 1);
     let nodes_by_block = draft.arena.alloc_slice_fill_copy(span as usize, None);
     for (node, &block) in (0u32..).zip(blocks) {
-        nodes_by_block[(block - first) as usize] = Some(node);
+        nodes_by_block[(block.0 - first) as usize] = Some(node);
     }
-    let node_of = |block: u32| *nodes_by_block.get(block.wrapping_sub(first) as usize)?;
+    let node_of = |block: BlockIndex| *nodes_by_block.get(block.0.wrapping_sub(first) as usize)?;
     let nodes = draft
         .arena
         .alloc_slice_fill_iter(blocks.iter().map(|&index| {
             let branch_size = 2 * u32::from(matches!(draft.block(index).exit, Exit::Branch(_)));
             LayoutNode {
-                size: (sizes[index as usize] + branch_size).max(1),
+                size: (sizes[index] + branch_size).max(1),
                 count: draft.count(index),
             }
         }));
     let mut edges = ArenaVec::with_capacity_in(2 * blocks.len(), draft.arena);
     for (from, &index) in (0..).zip(blocks) {
-        let (block, [taken, next]) = (draft.block(index), draft.exits(index));
-        for (destination, count) in [(block.next, next), (block.taken, taken)] {
+        let direct = draft.exits(index).edges(&draft.block(index));
+        for (destination, count) in direct.into_iter().rev() {
             edges.extend(destination.block().and_then(node_of).map(|to| LayoutEdge {
                 from,
                 to,

@@ -1,6 +1,6 @@
 //! Two peephole optimisations at the ends of basic blocks.
 
-use crate::ir::{Block, Destination, Exit, Snippet};
+use crate::ir::{Block, Destination, Exit, ExitCounts, Snippet};
 use crate::rewrite::transform::Draft;
 
 /// Turns a conditional branch whose two ways lead to the same place into a jump. Returns how many
@@ -18,7 +18,8 @@ pub(crate) fn remove_useless_branches(draft: &mut Draft) -> u64 {
                 next: Destination::NOWHERE,
                 ..block
             };
-            draft.set_counts(index, draft.count(index), [draft.count(index), 0]);
+            let count = draft.count(index);
+            draft.set_counts(index, count, ExitCounts::only_taken(count));
             changes += 1;
         }
     }

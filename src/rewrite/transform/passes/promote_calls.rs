@@ -14,7 +14,7 @@
 
 use super::bypass_plt::PltBypass;
 use crate::analysis::Survey;
-use crate::ir::{Block, Destination, Exit, Referent, SiteKind};
+use crate::ir::{Block, BlockIndex, Destination, Exit, ExitCounts, Referent, SiteKind};
 use crate::isa::{CallOrJump, FlagFate, OptInPasses};
 use crate::profile::Heat;
 use crate::rewrite::transform::Draft;
@@ -32,8 +32,8 @@ pub(super) fn is_usual(count: u64, total: u64) -> bool {
 pub(super) fn branch_if_equal(
     draft: &mut Draft,
     encoder: &dyn OptInPasses,
-    before: u32,
-    usual: u32,
+    before: BlockIndex,
+    usual: BlockIndex,
     count: u64,
 ) {
     let (block, total) = (draft.block(before), draft.count(before));
@@ -43,7 +43,8 @@ pub(super) fn branch_if_equal(
         taken: Destination::inside(usual),
         ..block
     };
-    draft.set_counts(before, total, [count, others]);
+    let (taken, next) = (count, others);
+    draft.set_counts(before, total, ExitCounts { taken, next });
     if let Some(indirect) = block.next.block() {
         draft.set_counts(
             indirect,

@@ -19,12 +19,12 @@ pub(crate) fn spare_branches(draft: &Draft, fragments: &mut [FragmentLayout]) ->
     for fragment in fragments {
         fragment.spares_branches = true;
         for (position, &index) in fragment.blocks.iter().enumerate() {
-            let (block, [taken, next]) = (draft.block(index), draft.exits(index));
+            let (block, exits) = (draft.block(index), draft.exits(index));
             let following = fragment.blocks.get(position + 1);
             changes += u64::from(
                 matches!(block.exit, Exit::Branch(_))
                     && block.next != Destination::NOWHERE
-                    && taken != next
+                    && exits.taken != exits.next
                     && !block.successors().any(|it| Some(&it) == following),
             );
         }

@@ -5,7 +5,7 @@
 
 use bumpalo::collections::Vec as ArenaVec;
 
-use crate::ir::Roles;
+use crate::ir::{BlockIndex, Roles};
 use crate::rewrite::config::{Config, SplitStrategy};
 use crate::rewrite::transform::ordering::scramble;
 use crate::rewrite::transform::{Draft, FragmentLayout, Temperature};
@@ -20,14 +20,14 @@ const BYTES_PER_WARM_BLOCK: u64 = 1024;
 pub(crate) fn split<'a>(
     draft: &Draft<'a>,
     sizes: &[u32],
-    order: &'a [u32],
+    order: &'a [BlockIndex],
     config: &Config,
     fragments: &mut ArenaVec<FragmentLayout<'a>>,
 ) {
-    let ran = |index: u32| draft.count(index) > 0;
+    let ran = |index: BlockIndex| draft.count(index) > 0;
     let is_cold = draft.counts.is_some() && !order.iter().any(|&it| ran(it));
     let (entry, first_fragment) = (draft.block(order[0]), fragments.len());
-    let mut add = |temperature, blocks: &'a [u32]| {
+    let mut add = |temperature, blocks: &'a [BlockIndex]| {
         let ordinal = (fragments.len() - first_fragment) as u32;
         let temperature = if is_cold {
             Temperature::Cold
@@ -37,13 +37,13 @@ pub(crate) fn split<'a>(
         let fragment = FragmentLayout::new(entry.part, ordinal, temperature, blocks);
         fragments.extend((!blocks.is_empty()).then_some(fragment));
     };
-    let must_stay = |index: u32| {
+    let must_stay = |index: BlockIndex| {
         index == order[0]
             || (draft.block(index).roles.contains(Roles::LANDING_PAD) && !config.split_landing_pads)
     };
     // The blocks that stay with the entry, and then the others. `stays` is given a position and a
     // block.
-    let divide = |stays: &dyn Fn(usize, u32) -> bool| {
+    let divide = |stays: &dyn Fn(usize, BlockIndex) -> bool| {
         [true, false].map(|wanted| {
             let chosen = order
                 .iter()
@@ -68,17 +68,17 @@ pub(crate) fn split<'a>(
             };
             let [first, rest] = divide(&|position, _| position < kept);
             add(Temperature::Hot, first);
-            let stays_joined = |_: &u32, index: &u32| match strategy {
+            let stays_joined = |_: &BlockIndex, index: &BlockIndex| match strategy {
                 SplitStrategy::EveryBlock => false,
                 SplitStrategy::RandomInTwo => true,
-                _ => random(u64::from(*index) << 48) % 4 > 0,
+                _ => random(u64::from(index.0) << 48) % 4 > 0,
             };
             rest.chunk_by(stays_joined)
                 .for_each(|blocks| add(Temperature::Cold, blocks));
         }
         Some(strategy) if shows_flow() => {
             let [mut running, mut cold] = divide(&|_, index| ran(index));
-            let cold_size: u32 = cold.iter().map(|&it| sizes[it as usize]).sum();
+            let cold_size: u32 = cold.iter().map(|&it| sizes[it]).sum();
             if cold_size < SMALLEST_WORTHWHILE_SPLIT && !config.split_all_cold {
                 (running, cold) = (order, &[]);
             }
@@ -101,13 +101,13 @@ pub(crate) fn split<'a>(
 fn warm_length(
     draft: &Draft,
     sizes: &[u32],
-    blocks: &[u32],
-    must_stay: impl Fn(u32) -> bool,
+    blocks: &[BlockIndex],
+    must_stay: impl Fn(BlockIndex) -> bool,
 ) -> usize {
     let calls = i128::from(draft.count(blocks[0]));
     let (mut bytes, mut gain, mut best) = (0, 0, (0, 0));
     for (length, &index) in (1..).zip(blocks.iter().rev().take_while(|&&it| !must_stay(it))) {
-        let size = sizes[index as usize];
+        let size = sizes[index];
         bytes += size;
         gain += i128::from(size) * calls
             - i128::from(draft.count(index)) * i128::from(BYTES_PER_WARM_BLOCK);

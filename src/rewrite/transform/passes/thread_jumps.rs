@@ -7,7 +7,7 @@
 //! If the target is another function, the result is a conditional tail call. That is a pass of its
 //! own to the user, and the same code here.
 
-use crate::ir::{Block, Exit, Roles};
+use crate::ir::{Block, Exit, ExitCounts, Roles};
 use crate::rewrite::transform::Draft;
 
 /// Jumps can form a loop, so only this many are followed.
@@ -39,28 +39,23 @@ pub(crate) fn thread_jumps(draft: &mut Draft, jumps: ThreadedJumps) -> u64 {
         let block = draft.block(index);
         // Counts are taken off a chain of jumps by the edges that enter it, so a jump within the
         // chain must not take them off again.
-        let exits = if is_only_a_jump(&block) {
-            [0; 2]
-        } else {
-            draft.exits(index)
+        let exits = match is_only_a_jump(&block) {
+            true => ExitCounts::ZERO,
+            false => draft.exits(index),
         };
-        let [taken, next] =
-            [(block.taken, exits[0]), (block.next, exits[1])].map(|(mut to, count)| {
-                for _ in 0..LONGEST_CHAIN {
-                    let Some(passed) = to.block().filter(|&it| is_only_a_jump(&draft.block(it)))
-                    else {
-                        break;
-                    };
-                    let left = draft.count(passed).saturating_sub(count);
-                    draft.set_counts(passed, left, [left, 0]);
-                    to = draft.block(passed).taken;
-                    changes += 1;
-                }
-                to.block()
-                    .into_iter()
-                    .for_each(|it| is_reached[it as usize] = true);
-                to
-            });
+        let [taken, next] = exits.edges(&block).map(|(mut to, count)| {
+            for _ in 0..LONGEST_CHAIN {
+                let Some(passed) = to.block().filter(|&it| is_only_a_jump(&draft.block(it))) else {
+                    break;
+                };
+                let left = draft.count(passed).saturating_sub(count);
+                draft.set_counts(passed, left, ExitCounts::only_taken(left));
+                to = draft.block(passed).taken;
+                changes += 1;
+            }
+            to.block().into_iter().for_each(|it| is_reached[it] = true);
+            to
+        });
         *draft.block_mut(index) = Block {
             taken,
             next,
