@@ -48,7 +48,8 @@
 //!                           # a fault in a copy of fetch would not be recognised
 //! ```
 //!
-//! Either of these pins the function. The last two marks are narrower: [`Mark::PROBED`] keeps
+//! Either of these pins the function, so that it keeps its address and all its bytes.
+//! The last two marks are narrower: [`Mark::PROBED`] keeps
 //! passes from dropping or merging instructions, and [`Mark::TABLES_KEPT`] keeps jump tables
 //! unedited.
 //!
@@ -83,8 +84,9 @@ bitflags::bitflags! {
         /// No forwarder may be written over its old entry, because those bytes are read or
         /// execution can arrive among them.
         const ENTRY_KEPT = 1 << 4;
-        /// No reference in its unit's old code is patched, as the bytes may be data or be read as
-        /// data. This alone does not forbid a forwarder; `ENTRY_KEPT` does.
+        /// No reference in the old code of its unit (the function with its `.cold` parts) is
+        /// patched, as the bytes may be data or be read as data.
+        /// This alone does not forbid a forwarder; `ENTRY_KEPT` does.
         const UNPATCHED = 1 << 5;
         /// The addresses of its unit's labels keep their old values, so jumps to them run the old
         /// body.
@@ -100,7 +102,7 @@ bitflags::bitflags! {
         /// of its labels or a neighbouring stub, so inspection and `stub_rows.rs` hold those too.
         const COMPUTED_WITH = 1 << 10;
         /// Its unit's jump tables must not be edited, as one lies in a range that is to stay
-        /// unchanged. Only the leader gets this mark.
+        /// unchanged. Only the unit's first function, its leader, gets this mark.
         const TABLES_KEPT = 1 << 11;
     }
 }
@@ -234,8 +236,8 @@ impl<'a> Marks<'a> {
         let offset = address - self.input.functions[id].address;
         if offset < self.input.isa.forwarder_zone() {
             let isa = self.input.isa;
-            let forwarder = isa.decoder.target_marker_size(self.input.code(id));
-            if (forwarder + 1..forwarder + isa.forwarder_size).contains(&offset) {
+            let start = isa.decoder.target_marker_size(self.input.code(id));
+            if (start + 1..start + isa.forwarder_size).contains(&offset) {
                 self.add(id, Mark::ENTRY_KEPT);
             }
         }

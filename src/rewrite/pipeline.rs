@@ -6,8 +6,9 @@
 //!          there       happen     in a graph addresses and ELF   yet in place
 //! ```
 //!
-//! Each stage consumes the one before it and drops what no later stage needs, so the compiler
-//! enforces the order. `commands::rewrite` runs them straight through. `patch` adds its objects to
+//! Each stage consumes the one before it, so the compiler enforces the order. What the analysis
+//! found is dropped before the file is written.
+//! `commands::rewrite` runs them straight through. `patch` adds its objects to
 //! the link graph between them, and `inspect` and `convert` stop early.
 
 use std::ops::Range;
@@ -49,6 +50,7 @@ pub(crate) struct Planned<'a> {
     pub(crate) plan: Plan<'a>,
     /// Whether new code may go where old code was.
     reuse: ReuseOpportunity,
+    /// The uses of `__hot_start` and `__hot_end` that `-hot-text` must patch.
     hot_text: HotText,
     pub(crate) warnings: Vec<Warning>,
 }
@@ -57,7 +59,8 @@ pub(crate) struct Planned<'a> {
 pub(crate) struct Emitted<'a> {
     pub(crate) planned: Planned<'a>,
     pub(crate) code: EmittedCode,
-    pub(crate) additions: OutputExtras,
+    /// What the output gets besides the moved functions, such as a start-up routine.
+    pub(crate) extras: OutputExtras,
     pub(crate) graph: LinkGraph<'a>,
 }
 
@@ -170,7 +173,7 @@ impl<'a> Planned<'a> {
         Ok(Emitted {
             planned: self,
             code,
-            additions: OutputExtras::default(),
+            extras: OutputExtras::default(),
             graph,
         })
     }
@@ -193,25 +196,19 @@ impl<'a> Emitted<'a> {
         let Self {
             planned,
             code,
-            additions,
+            extras,
             graph,
         } = &mut self;
         let (survey, plan, input) = (&planned.survey, &planned.plan, planned.survey.input);
         let addresses = phases.run("link code", |_| -> Result<_> {
             let reuse = std::mem::take(&mut planned.reuse);
-            additions.reuse = reuse.pack(survey, plan, code, config, graph)?;
-            additions.start_up = StartUpRoutine::add(input, plan, code, config, graph)?;
+            extras.reuse = reuse.pack(survey, plan, code, config, graph)?;
+            extras.start_up = StartUpRoutine::add(input, plan, code, config, graph)?;
             let addresses = place::link_code(input, plan, code, config, graph)?;
-            (additions.table_entries.patches)
-                .extend(planned.hot_text.patches(input.isa, code, graph));
+            (extras.table_entries.patches).extend(planned.hot_text.patches(input.isa, code, graph));
             Ok(addresses)
         })?;
-        (planned.warnings).extend(
-            additions
-                .start_up
-                .as_ref()
-                .and_then(StartUpRoutine::warning),
-        );
+        (planned.warnings).extend(extras.start_up.as_ref().and_then(StartUpRoutine::warning));
         Ok(Placed {
             emitted: self,
             addresses,
@@ -230,20 +227,12 @@ impl<'a> Placed<'a> {
         let Emitted {
             planned,
             code,
-            additions,
+            extras,
             graph,
         } = &mut self.emitted;
         let (survey, plan) = (&planned.survey, &planned.plan);
         let layout = phases.run("link tables", |_| {
-            place::link_tables(
-                survey,
-                plan,
-                code,
-                &self.addresses,
-                additions,
-                config,
-                graph,
-            )
+            place::link_tables(survey, plan, code, &self.addresses, extras, config, graph)
         })?;
         Ok(Linked {
             placed: self,
@@ -255,15 +244,15 @@ impl<'a> Placed<'a> {
         let Emitted {
             planned,
             code,
-            additions,
+            extras,
             graph,
         } = &self.emitted;
         let (survey, plan, heat) = (&planned.survey, &planned.plan, planned.heat.as_ref());
         let PlacedCode { map, bodies } = &self.addresses;
         let mut report = Report::describe(survey.input, plan, heat, code, bodies, config);
-        report.describe_placement(code, &additions.reuse, graph);
+        report.describe_placement(code, &extras.reuse, graph);
         report.heat_map = (heat.filter(|_| config.heat_map))
-            .map(|heat| HeatMap::draw(survey, plan, heat, code, &additions.reuse, map, graph));
+            .map(|heat| HeatMap::draw(survey, plan, heat, code, &extras.reuse, map, graph));
         report
     }
 }
@@ -287,12 +276,13 @@ impl<'a> Linked<'a> {
         let Emitted {
             planned,
             code,
-            additions,
+            extras,
             mut graph,
         } = emitted;
         let Planned {
             survey,
             plan,
+            heat,
             mut warnings,
             ..
         } = planned;
@@ -308,7 +298,7 @@ impl<'a> Linked<'a> {
         warnings.append(&mut debug.warnings);
         warnings.extend(place::warnings(input, &plan, &layout));
         // These are large, and writing needs memory of its own.
-        drop((survey, plan));
+        drop((survey, plan, heat));
         phases
             .run("write", |phase| {
                 place::write(input, &code, layout, config, &mut graph, output, phase)
@@ -317,7 +307,7 @@ impl<'a> Linked<'a> {
         warnings.extend(debug.complete(output)?);
         Ok(Written {
             map,
-            reused: additions.reuse.new_code(&graph),
+            reused: extras.reuse.new_code(&graph),
             debug,
             report,
             warnings,

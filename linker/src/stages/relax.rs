@@ -28,6 +28,7 @@ const EXACT_ROUNDS: usize = 8;
 #[derive(Clone, Copy)]
 struct BranchRoute {
     target: BlockId,
+    /// The offset in `target`, as it was emitted.
     anchor: u32,
     forms: &'static [BranchForm],
     /// Whether the branch may go altogether, if its target comes next.

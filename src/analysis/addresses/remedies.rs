@@ -83,15 +83,15 @@ struct Remedies<'a> {
     /// The origins of the addresses that are written through anywhere.
     written: HashSet<AddressOrigin>,
     lowerer: Box<dyn Lowerer>,
-    /// The functions that order an address against the start of the image.
+    /// The functions that test whether an address is above or below the start of the image.
     orders_image_start: HashSet<FunctionId>,
     /// The code addresses against which an unknown address is ordered.
     bounds: Vec<CodeBound>,
     /// The functions that depend on where they are called from, so that their callers must be
     /// pinned.
     caller_sensitive: HashSet<FunctionId>,
-    /// The functions that hand their return address to an unwinder. They are exempt from that,
-    /// because the unwind tables follow the code.
+    /// The functions that hand their return address to an unwinder. Their callers may move, because
+    /// the unwind tables follow the code.
     unwinder_entries: HashSet<FunctionId>,
     /// The functions that compare the interrupted address with something.
     fault_comparers: HashSet<FunctionId>,
@@ -133,7 +133,7 @@ impl Remedies<'_> {
 
     /// Sums up the `uses` that describe one operand of an instruction.
     fn describe_operand<'u>(&self, uses: impl Iterator<Item = &'u AddressUse>) -> ComparedOperand {
-        let mut operand = ComparedOperand::default();
+        let (mut operand, mut has_other_return_address) = (ComparedOperand::default(), false);
         for usage in uses {
             match usage.value.origin {
                 AddressOrigin::Code(address) if !self.analysis.is_doubtful(address) => {
@@ -148,7 +148,8 @@ impl Remedies<'_> {
                         (self.marks.get(id)).intersects(Mark::ADDRESS_TAKEN | Mark::ADDRESS_HELD);
                     let is_own =
                         Some(id) == self.analysis.function_at(usage.at) && !has_unknown_callers;
-                    operand.own_return_address = is_own.then_some(id);
+                    has_other_return_address |= !is_own;
+                    operand.own_return_address = (!has_other_return_address).then_some(id);
                 }
                 AddressOrigin::Interrupted | AddressOrigin::SignalAddress => {
                     operand.is_running_code = true
@@ -171,6 +172,7 @@ impl Remedies<'_> {
                 marks.keep_bytes(range.clone());
                 if matches!(usage.kind, UseKind::Written(_)) {
                     marks.add_at(target.max(range.start), Mark::WRITTEN);
+                    marks.add_over(range, Mark::WRITTEN);
                     marks.add_at(address, Mark::WRITTEN);
                 }
             }
@@ -200,6 +202,14 @@ impl Remedies<'_> {
     }
 
     /// Judges a comparison or subtraction of the code address `address` and the operand `other`.
+    /// The cases come in this order:
+    ///
+    /// ```text
+    /// pc < &end            the end of the image, which bounds code only if `pc` is running code
+    /// p < p + n            a pointer against itself, which marks out nothing
+    /// f_end - f, p < f_end two code addresses, between which the bytes must stay
+    /// f <= x               an unknown `x`, which makes `f` the bound of a range of code
+    /// ```
     fn judge_comparison(&mut self, usage: &AddressUse, address: u64, other: &ComparedOperand) {
         let (analysis, marks) = (self.analysis, self.marks);
         let functions = &analysis.input.functions;
@@ -276,7 +286,8 @@ impl Remedies<'_> {
 
     /// Records `address` as one end of a range of code that the program tests addresses against.
     fn add_bound(&mut self, usage: &AddressUse, address: u64) {
-        // In fixed-address code, the start of the image is also the common number 4 MiB.
+        // An address below all code is no bound. In a fixed-address file that would be 0x400000, the
+        // start of the image, which is far more often just the number 4 MiB.
         if address >= self.analysis.input.functions.span.start {
             self.bounds.push(CodeBound {
                 functions: [usage.source, usage.at].map(|it| self.analysis.function_at(it)),

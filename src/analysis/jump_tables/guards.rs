@@ -9,7 +9,7 @@
 //!
 //!                                 cmp    $LENGTH, %rax
 //!                                 jae    OLD_LOAD
-//! movslq (%rdx,%rax,4), %rax      movslq COPY-TABLE(%rdx,%rax,4), %rax
+//! movslq (%rdx,%rax,4), %rax      movslq (COPY - TABLE)(%rdx,%rax,4), %rax
 //! add    %rdx, %rax               add    %rdx, %rax
 //! jmp    *%rax                    jmp    *%rax
 //! ```
@@ -168,14 +168,14 @@ fn holds_table(
         // register. The start of a split-off part is safe, as only its function's jumps lead there.
         let is_split_off =
             !earlier.is_empty() && survey.is_split_part(tracer.body.part_of(block).id);
-        let mut known = Roles::LIVE | Roles::TABLE_TARGET;
-        known.set(Roles::START, is_split_off);
-        known.contains(block.roles).then_some(())?;
+        let mut allowed = Roles::LIVE | Roles::TABLE_TARGET;
+        allowed.set(Roles::START, is_split_off);
+        allowed.contains(block.roles).then_some(())?;
         let pairs = &table_edges.tables_of_blocks;
         let pairs = pairs[pairs.partition_point(|it| it.0 < index)..].iter();
-        for &(_, table) in pairs.take_while(|it| it.0 == index) {
-            if seen_tables.insert((table, register)) {
-                earlier.extend(&table_edges.jumps_of_tables[table]);
+        for &(_, leading_here) in pairs.take_while(|it| it.0 == index) {
+            if seen_tables.insert((leading_here, register)) {
+                earlier.extend(&table_edges.jumps_of_tables[leading_here]);
             }
         }
         let ends = earlier

@@ -1,5 +1,6 @@
 //! Makes drafts: the future files of the output tree, under temporary names but with their final
-//! rights. `output_tree` then renames them into place, so that no file is ever seen half-written.
+//! owner, mode and attributes. `output_tree` then renames them into place, so that no file is ever
+//! seen half-written.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -11,6 +12,8 @@ use tempfile::{Builder, TempDir, TempPath};
 
 use crate::support::files::{Access, DRAFT_PREFIX, Recipient};
 
+const RANDOM_LENGTH: usize = 6;
+
 /// A file under a temporary name. It is deleted when dropped, unless it has been renamed.
 pub(super) struct DraftFile {
     pub(super) path: TempPath,
@@ -20,7 +23,7 @@ pub(super) struct DraftFile {
 
 fn builder() -> Builder<'static, 'static> {
     let mut builder = Builder::new();
-    builder.prefix(DRAFT_PREFIX);
+    builder.prefix(DRAFT_PREFIX).rand_bytes(RANDOM_LENGTH);
     builder
 }
 
@@ -77,12 +80,13 @@ pub(super) fn work_folder(folder: &Path) -> io::Result<TempDir> {
     builder().permissions(private).tempdir_in(folder)
 }
 
-/// Removes the drafts that a killed run left in `folder`. A name that its counterpart `source` in
-/// the input has too is a real file, and stays.
+/// Removes the drafts that a killed run left in `folder`. `source` is the same folder in the input
+/// tree. If that has a file of the same name, the one here is its copy and no draft.
 pub(super) fn remove_drafts(source: &Path, folder: &Path) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();
-        if is_draft(&name) && fs::symlink_metadata(source.join(&name)).is_err() {
+        let is_absent = |error: io::Error| error.kind() == io::ErrorKind::NotFound;
+        if is_draft(&name) && fs::symlink_metadata(source.join(&name)).is_err_and(is_absent) {
             let draft = folder.join(name);
             fs::remove_file(&draft).or_else(|_| fs::remove_dir_all(&draft))?;
         }
@@ -90,8 +94,10 @@ pub(super) fn remove_drafts(source: &Path, folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether `name` has the form of a draft's: the prefix, and six random letters or digits.
+/// Whether `name` has the form of a draft's: the prefix, and then random letters or digits.
 pub(super) fn is_draft(name: &std::ffi::OsStr) -> bool {
     let rest = name.to_str().and_then(|it| it.strip_prefix(DRAFT_PREFIX));
-    rest.is_some_and(|it| it.len() == 6 && it.bytes().all(|it| it.is_ascii_alphanumeric()))
+    rest.is_some_and(|it| {
+        it.len() == RANDOM_LENGTH && it.bytes().all(|it| it.is_ascii_alphanumeric())
+    })
 }

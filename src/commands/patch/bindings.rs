@@ -240,7 +240,7 @@ impl<'a> PatchBindings<'a> {
         let address_of = |entry: &PatchedEntry| self.input.functions[entry.function].address;
         let old_bodies: HashMap<u64, BlockId> = entries
             .iter()
-            .map(|it| (address_of(it), it.old_body))
+            .map(|it| (address_of(it), it.real_body))
             .collect();
         self.bound.retain(|&symbol, binding| match binding {
             PatchBinding::OldBody(address) if let Some(&block) = old_bodies.get(address) => {

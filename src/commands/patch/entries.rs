@@ -1,6 +1,6 @@
 //! Redirects the entry of each patched function to the patch, through the wrappers that it needs.
 //!
-//! The chain is built from its far end. It ends at the replacement, or at the old body (the
+//! The chain is built from its far end. It ends at the replacement, or at the real body (the
 //! rewritten copy of the function) if there are only hooks. A wrapper that restores registers may
 //! go in front of a replacement, and one wrapper for each hook in front of that. The first link of
 //! the chain is then entered in the address map as the place to which the function moved.
@@ -30,7 +30,7 @@ pub(super) struct PatchedEntry {
     /// The symbols of its replacement, if it has one.
     pub(super) symbols: Vec<SymbolId>,
     /// The rewritten copy of the function, which `__real_NAME` names.
-    pub(super) old_body: BlockId,
+    pub(super) real_body: BlockId,
     /// The first code that a call now runs, and its size before relaxation.
     start: BlockPosition,
     size: u64,
@@ -78,7 +78,7 @@ impl PatchedFunctions {
             if let Fate::Pinned(reason) = plan.fate(function) {
                 bail!("`{}` cannot be changed: {reason}", demangle(&name));
             }
-            let old_body = *bodies
+            let real_body = *bodies
                 .get(&function)
                 .context("a function has no new body")?;
             let wrapper_plan = &wrappers.wrapper_plans[&function];
@@ -86,16 +86,16 @@ impl PatchedFunctions {
                 callee: place.to_target(graph),
                 stack,
             };
-            let old_size = graph.block_size(old_body).into();
+            let old_size = graph.block_size(real_body).into();
             (table_entries.labels).push(Label::new(
-                old_body,
+                real_body,
                 0,
                 old_size,
                 format!("{REAL_PREFIX}{name}"),
             ));
             let (mut start, mut size) = replacement
                 .as_ref()
-                .map_or((BlockPosition::start_of(old_body), old_size), |it| {
+                .map_or((BlockPosition::start_of(real_body), old_size), |it| {
                     (it.place, it.size)
                 });
             let whole = |block, graph: &LinkGraph| {
@@ -139,7 +139,7 @@ impl PatchedFunctions {
                 function,
                 name,
                 symbols: replacement.map(|it| it.symbols).unwrap_or_default(),
-                old_body,
+                real_body,
                 start,
                 size,
             });
@@ -149,7 +149,7 @@ impl PatchedFunctions {
     }
 }
 
-/// Makes the references to the start of each old body lead to the new entry instead.
+/// Makes the references to the start of each real body lead to the new entry instead.
 fn redirect_references(
     entries: &[PatchedEntry],
     input: &Input,
@@ -158,7 +158,7 @@ fn redirect_references(
 ) -> Result<()> {
     let starts: BTreeMap<BlockPosition, BlockPosition> = entries
         .iter()
-        .map(|it| (BlockPosition::start_of(it.old_body), it.start))
+        .map(|it| (BlockPosition::start_of(it.real_body), it.start))
         .collect();
     // The rewritten functions call each other, and themselves, through symbols. Redefine those.
     let fragments = code
@@ -239,6 +239,7 @@ fn room_in_padding(survey: &Survey, plan: &Plan, id: FunctionId) -> Option<u64> 
     let (input, function) = (survey.input, &survey.input.functions[id]);
     let place = function.address + survey.input.isa.decoder.target_marker_size(input.code(id));
     let last = place + survey.input.isa.forwarder_size - 1;
+    // These are the stretches between functions that hold something other than padding.
     let gaps = &input.functions.gaps;
     let is_free = last >= function.end()
         && !plan.marks.get(id).contains(Mark::ENTRY_KEPT)

@@ -1,13 +1,13 @@
 //! `relace patch`: links object files into a finished binary, to replace or hook its functions.
 //!
 //! A patch is a rewrite in which only the patched functions move. Each is rewritten like any other
-//! function, and that copy is its *old body*, which the objects can call as `__real_NAME`. Then the
+//! function, and that copy is its *real body*, which the objects can call as `__real_NAME`. Then the
 //! address map, which translates input addresses to output addresses, is told that the function's
 //! entry has moved to the objects' code instead. So everything that would follow a moved function
 //! follows the patch: the jump at its old entry, calls, pointers and symbols.
 //!
 //! ```text
-//! caller -> hook wrapper -> register wrapper -> replacement -> old body, as __real_NAME
+//! caller -> hook wrapper -> register wrapper -> replacement -> real body, as __real_NAME
 //!           (for each hook)  (if one is needed)
 //! ```
 //!
@@ -176,13 +176,12 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let Emitted {
         planned,
         code,
-        additions,
+        extras,
         graph,
     } = &mut emitted;
     sections.add_constants(graph)?;
-    additions.table_entries = ExtraTableEntries::new(&sections, &loaded, graph);
-    let (survey, plan, table_entries) =
-        (&planned.survey, &planned.plan, &mut additions.table_entries);
+    extras.table_entries = ExtraTableEntries::new(&sections, &loaded, graph);
+    let (survey, plan, table_entries) = (&planned.survey, &planned.plan, &mut extras.table_entries);
     let wrappers = WrapperInputs {
         wrapper_plans,
         errno_locator,
@@ -205,12 +204,11 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
     let mut placed = emitted.link_code(config, phases)?;
     let Emitted {
         planned,
-        additions,
+        extras,
         graph,
         ..
     } = &mut placed.emitted;
-    let (survey, plan, table_entries) =
-        (&planned.survey, &planned.plan, &mut additions.table_entries);
+    let (survey, plan, table_entries) = (&planned.survey, &planned.plan, &mut extras.table_entries);
     bindings.define(plan, &placed.addresses.map, graph);
     for entry in &entries {
         entry.complete(

@@ -54,7 +54,7 @@ fn log(weight: f64) -> f64 {
     if weight > 0.0 { weight.ln() } else { LOG_ZERO }
 }
 
-/// Returns `ln(exp(a) + exp(b))`, to the precision of an `f32`.
+/// Returns `ln(exp(a) + exp(b))`, to about five digits.
 fn log_add(a: f64, b: f64) -> f64 {
     let (high, gap) = (a.max(b), (a - b).abs());
     if gap > 12.0 {
@@ -221,6 +221,7 @@ fn best_tilt(node: &InferenceNode, untilted: f64, nearby: f64) -> f64 {
         let visible = (node.cost - UNSEEN_COST).max(0.0);
         return -penalty * visible / node.cost - (nearby * visible / SURPRISE).ln_1p();
     }
+    // The logarithm of how strongly the samples ask for more flow than the prior gives.
     let pull = (trust * node.samples).ln() - untilted;
     // With `omega = tilt + penalty`, the equation is `omega * exp(omega) = exp(pull + penalty)`,
     // which Lambert's W function solves. This is Winitzki's approximation of W.

@@ -1,5 +1,5 @@
-//! Writes the bytes and edges of one fragment: a piece of a function that is one block to the
-//! linker.
+//! Writes the bytes and edges of one fragment: a piece of a function that is one *linker block*.
+//! In this file a plain "block" is a basic block.
 //!
 //! Most bytes are copied from the input, with an edge for each address that they hold. Only the
 //! branches that close blocks are encoded anew. One that leaves the fragment is handed to the
@@ -34,7 +34,7 @@ use crate::rewrite::transform::{CACHE_LINE, FragmentLayout};
 pub(super) enum BranchReach {
     /// They reach all code.
     Everywhere,
-    /// The linker must see each of them, as it may have to add a veneer.
+    /// They are handed to the linker, as it may have to add a veneer.
     ThroughVeneers,
     /// The fragment is so large that they might not reach a veneer after it, so they become plain
     /// fields, which the linker neither shortens nor redirects.

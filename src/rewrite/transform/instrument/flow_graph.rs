@@ -247,14 +247,15 @@ impl CountingGraphBuilder<'_> {
         method: CountingMethod,
         share: u32,
     ) {
-        let instructions = match method {
+        // Rough times in cycles, of which only the ratios matter.
+        let price = match method {
             CountingMethod::Increment => 2,
             CountingMethod::Through(_) => 4,
             CountingMethod::Spill => 9,
         };
         // A counter on a taken edge lies out of line, and has to jump back.
         let jump_cost = if place == CounterPlace::Taken { 4 } else { 0 };
-        let cost = self.facts[block].weight * share * (instructions + jump_cost);
+        let cost = self.facts[block].weight * share * (price + jump_cost);
         self.graph.flow.arcs.push(arc);
         self.graph.candidates.push(CounterCandidate {
             block,
@@ -267,6 +268,7 @@ impl CountingGraphBuilder<'_> {
     /// Adds an arc for each stretch of a block. Returns the node at the block's end.
     fn add_stretches(&mut self, index: BlockIndex, block: &Block) -> u32 {
         let (facts, code) = (self.facts[index], self.body.part_of(block).code);
+        // An arc runs from its tail to its head, so the block's first arc starts at the block's top.
         let mut tail = facts.head;
         for (number, (_, address, call)) in
             (facts.first_stretch as usize..).zip(stretches(self.body, block))
@@ -289,6 +291,7 @@ impl CountingGraphBuilder<'_> {
             // Whether all that enters the stretch also leaves it by the edges of the block.
             let goes_on =
                 call.is_none() && block.successors().next().is_some() && !self.ends_in_trap(block);
+            // A jump out of the unit has no successor block, but it has an edge too.
             let goes_on =
                 goes_on || (call.is_none() && matches!(block.exit, Exit::Jump | Exit::Branch(_)));
             let head = if goes_on {
