@@ -32,7 +32,7 @@ end_data callback
 #@ expect:
 # unit checked
 #   part checked, 6 bytes
-#     marks: address-taken, address-held, body-needed, entry-kept, frozen, labels-held, computed-with
+#     marks: address-taken, address-held, body-needed, entry-kept, unpatched, labels-held, computed-with
 #   b0 checked, 6 bytes, start
 #     +0x5 return
 #     exit: return

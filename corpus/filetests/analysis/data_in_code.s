@@ -14,7 +14,7 @@ end main
 #@ expect:
 # unit main
 #   part main, 9 bytes
-#     marks: address-held, body-needed, frozen, labels-held
+#     marks: address-held, body-needed, unpatched, labels-held
 #   b0 main, 6 bytes, start
 #     +0x5 return
 #     exit: return

@@ -39,20 +39,20 @@ end signal_return
 #@ expect:
 # unit calls_itself_inside
 #   part calls_itself_inside, 7 bytes
-#     marks: address-held, body-needed, frozen, labels-held
+#     marks: address-held, body-needed, unpatched, labels-held
 #     fate: pinned (calls into its own body, so it may use the return address)
 #
 # unit overlaps
 #   part overlaps, 10 bytes
-#     marks: address-held, body-needed, frozen, labels-held
+#     marks: address-held, body-needed, unpatched, labels-held
 #     fate: pinned (a branch lands inside an instruction)
 #
 # unit undecodable
 #   part undecodable, 4 bytes
-#     marks: address-held, body-needed, frozen, labels-held
+#     marks: address-held, body-needed, unpatched, labels-held
 #     fate: pinned (runs into bytes that do not decode)
 #
 # unit signal_return
 #   part signal_return, 9 bytes
-#     marks: address-held, body-needed, frozen, labels-held
+#     marks: address-held, body-needed, unpatched, labels-held
 #     fate: pinned (returns from a signal handler)

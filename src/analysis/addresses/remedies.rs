@@ -171,8 +171,9 @@ impl Remedies<'_> {
                 marks.hold(address);
                 marks.keep_bytes(range.clone());
                 if matches!(usage.kind, UseKind::Written(_)) {
-                    marks.add_at(target.max(range.start), Mark::WRITTEN);
-                    marks.add_over(range, Mark::WRITTEN);
+                    let start = target.max(range.start);
+                    marks.add_at(start, Mark::WRITTEN);
+                    marks.add_over(start..start.saturating_add(width.into()), Mark::WRITTEN);
                     marks.add_at(address, Mark::WRITTEN);
                 }
             }
