@@ -34,6 +34,7 @@ pub use commands::merge::{Profile, merge};
 pub use commands::optimize::{OptimizeOptions, optimize};
 pub use commands::patch::{PatchOptions, PatchReport, patch};
 pub use commands::rewrite::rewrite;
+pub use formats::proof::{AssumedCode, Assumption, CodeAmount, Proof};
 pub use profile::{BlockFlow, FlowEdge, FlowKind, ProfileUse};
 pub use relace_linker as linker;
 pub use relace_linker::demangle;
@@ -47,7 +48,7 @@ pub use rewrite::transform::DynamicStatistics;
 pub use support::error::Error;
 pub use support::files::OutputFile;
 pub use support::progress::{PhaseTime, Progress};
-pub use verify::{Checked, Mismatch, Verification, verify};
+pub use verify::{Checked, Mismatch, Verification, verify, verify_certificate};
 
 // Runs the examples of the installation guide as documentation tests.
 #[cfg(doctest)]

@@ -27,14 +27,29 @@ pub fn beside_peer(bench: &Bench, subject: &Subject, job: Job) -> Result<()> {
     Ok(())
 }
 
+/// Runs with and without the proof take turns, so that a change in the machine's speed affects both.
 pub fn of_verifying(bench: &Bench, subject: &Subject) -> Result<()> {
-    println!("\nFull job on {}", subject.title);
-    let plain = of_job(bench, subject, Job::Full, "plain")?;
-    let verified = of_job(bench, subject, Job::Verified, "--verify")?;
-    println!(
-        "  {:.2} times as long",
-        verified.wall_seconds / plain.wall_seconds
-    );
+    for (job, unchecked) in [
+        (Job::Hot, Job::HotUnchecked),
+        (Job::Full, Job::FullUnchecked),
+    ] {
+        let run = |job| once(bench, Tool::Relace, subject, job);
+        let pairs = (0..bench.rounds).map(|_| Ok([run(job)?, run(unchecked)?]));
+        let pairs = pairs.collect::<Result<Vec<_>>>()?;
+        let ratio = |of: fn(&Cost) -> f64| {
+            let mut ratios =
+                Vec::from_iter(pairs.iter().map(|[with, without]| of(with) / of(without)));
+            ratios.sort_by(f64::total_cmp);
+            ratios[ratios.len() / 2]
+        };
+        println!(
+            "\n{job:?} job on {}, against --no-verify\n  {:.2} times as long, {:.2} times the CPU time, {:.2} times the memory",
+            subject.title,
+            ratio(|it| it.wall_seconds),
+            ratio(|it| it.cpu_seconds),
+            ratio(|it| it.peak_megabytes),
+        );
+    }
     Ok(())
 }
 

@@ -62,7 +62,7 @@ enum Part {
     Full,
     /// The full job on a million functions, against that on libLLVM.
     Million,
-    /// Time and memory of the full job with and without `--verify`.
+    /// Time and memory of the hot and the full job with and without the proof.
     Verify,
     /// Time and memory of instrumenting, beside llvm-bolt.
     Instrument,

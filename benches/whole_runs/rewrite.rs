@@ -42,8 +42,10 @@ pub enum Job {
     /// The same, from the profile that the command line names.
     OtherProfile,
     Full,
-    /// The full job with `--verify`.
-    Verified,
+    /// The hot job without the proof.
+    HotUnchecked,
+    /// The full job without the proof.
+    FullUnchecked,
     Worst,
     Instrument,
     /// Turns a recording of the training workload into a profile.
@@ -120,6 +122,10 @@ impl Bench {
                 .args(matches!(job, Job::Translatable).then_some("-enable-bat"))
                 .arg("-data")
                 .arg(self.profile(tool, subject)?),
+            Job::HotUnchecked => {
+                self.add_flags(command, tool, subject, Job::Hot)?;
+                command.arg("--no-verify")
+            }
             Job::Passes => {
                 self.add_flags(command, tool, subject, Job::InPlace)?;
                 command
@@ -139,7 +145,7 @@ impl Bench {
                 .arg("-data")
                 .args(&self.other_profile),
             Job::Full => command.args(FULL_JOB),
-            Job::Verified => command.args(FULL_JOB).arg("--verify"),
+            Job::FullUnchecked => command.args(FULL_JOB).arg("--no-verify"),
             Job::Worst => command.args(WORST_LAYOUT),
             Job::Instrument => command
                 .args(instrumenting(

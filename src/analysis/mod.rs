@@ -96,7 +96,7 @@ pub(crate) struct Survey<'a> {
     /// yet to confirm them.
     tables: Vec<JumpTable>,
     /// The sorted addresses and GOT slots of functions that have been shown never to return.
-    noreturn_callees: Vec<u64>,
+    pub(crate) noreturn_callees: Vec<u64>,
 }
 
 impl<'a> Survey<'a> {

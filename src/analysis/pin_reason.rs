@@ -14,6 +14,8 @@ pub enum PinReason {
     Excluded,
     #[error("the training command goes wrong when it moves")]
     FailedCheck,
+    #[error("its rewritten code failed its proof")]
+    FailedProof,
     #[error("uses __hot_start or __hot_end, which -hot-text sets")]
     NamesHotCode,
     #[error("belongs to a runtime that keeps its own tables of code addresses")]

@@ -12,7 +12,7 @@ use super::rewrite_flags::RewriteFlags;
 
 /// The flags of a rewrite that name a file to write. They are accepted, so that `dump-ir` can be put
 /// before any command line.
-const OUTPUT_FLAGS: [&str; 4] = ["o", "w", "report", "address-map"];
+const OUTPUT_FLAGS: [&str; 5] = ["o", "w", "report", "address-map", "certificate"];
 
 const EXAMPLES: &str = "\
 The text is for people, and its format may change in any release.

@@ -7,8 +7,8 @@ use clap::Args;
 use relace::PatchOptions;
 use relace::linker::{LinkError, demangle};
 
-use super::messages;
 use super::run_files::RunFiles;
+use super::{messages, summary};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,6 +53,14 @@ pub(super) struct PatchFlags {
     /// The separate debug file of a stripped binary; its updated copy is OUTPUT.debug
     #[arg(long, value_name = "FILE")]
     debug_file: Option<PathBuf>,
+
+    /// Do not check that the result differs from the binary only by the patch
+    #[arg(long)]
+    no_verify: bool,
+
+    /// Save the certificate, with which `relace verify` repeats that check
+    #[arg(long, value_name = "FILE")]
+    certificate: Option<PathBuf>,
 }
 
 /// Parses `FUNCTION=REGISTER,...`.
@@ -78,6 +86,7 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     files.reads("an object", &flags.objects);
     files.reads("the debug file", &flags.debug_file);
     files.writes("-o", "the output", [&flags.output])?;
+    files.writes("--certificate", "the certificate", &flags.certificate)?;
     let mut options = PatchOptions::default();
     options.objects = flags.objects.clone();
     options.hooks = flags.before.clone();
@@ -86,6 +95,8 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
     options.results = flags.returns.clone();
     options.inexact = flags.inexact.clone();
     options.debug_file = flags.debug_file.clone();
+    options.no_verify = flags.no_verify;
+    options.certificate = flags.certificate.clone();
     let report =
         relace::patch(&flags.binary, &flags.output, &options).map_err(explain_link_error)?;
 
@@ -98,7 +109,8 @@ pub(super) fn run(flags: &PatchFlags) -> Result<()> {
         .map(|(name, hook)| format!("hooked    {}, by {}", demangle(name), demangle(hook)));
     let imported = (report.imported.iter())
         .map(|(name, library)| format!("imported  {}, from {library}", demangle(name)));
-    let lines: Vec<String> = replaced.chain(hooked).chain(imported).collect();
+    let proof = report.proof.iter().flat_map(summary::proof);
+    let lines = Vec::from_iter(replaced.chain(hooked).chain(imported).chain(proof));
     messages::print(&lines)
 }
 

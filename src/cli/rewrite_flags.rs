@@ -149,9 +149,17 @@ pub(super) struct RewriteFlags {
     #[arg(long, value_name = "FILE", help_heading = REPORTING)]
     pub(super) report: Option<PathBuf>,
 
-    /// Check the result against the input, and write nothing if they disagree
+    /// Write nothing if a function fails its proof, in place of pinning it
     #[arg(long, switch = on_or_off, help_heading = REPORTING)]
     verify: Option<bool>,
+
+    /// Do not prove that the result does what the input does; this is meant for benchmarks
+    #[arg(long, conflicts_with = "verify", help_heading = REPORTING)]
+    no_verify: bool,
+
+    /// Save the certificate, with which `relace verify` repeats the proof
+    #[arg(long, value_name = "FILE", help_heading = REPORTING)]
+    pub(super) certificate: Option<PathBuf>,
 
     /// Let `relace convert` and `relace map` lead from the output back to the input
     #[arg(long, switch = on_or_off, help_heading = REPORTING)]
@@ -256,7 +264,9 @@ impl RewriteFlags {
         options.list_functions = self.report.is_some();
         options.omit_bolt_info = self.bolt_info == Some(false);
         options.address_translation = is_on(self.enable_bat);
-        options.verify = is_on(self.verify);
+        options.verify = !self.no_verify && self.verify != Some(false);
+        options.fail_on_mismatch = is_on(self.verify);
+        options.certificate = self.certificate.clone();
         options.address_map = self.address_map.clone();
         Ok(options)
     }
@@ -284,6 +294,7 @@ impl RewriteFlags {
     pub(super) fn add_side_outputs<'a>(&'a self, files: &mut RunFiles<'a>) -> Result<()> {
         files.writes("--report", "the report", &self.report)?;
         files.writes("-w", "the YAML profile", &self.yaml)?;
+        files.writes("--certificate", "the certificate", &self.certificate)?;
         files.writes("--address-map", "the address map", &self.address_map)
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use indicatif::{HumanBytes, HumanCount};
-use relace::{DynamicStatistics, PhaseTime, Report};
+use relace::{DynamicStatistics, PhaseTime, Proof, Report};
 
 /// What moved, what could not, and how well the profile fitted.
 pub(super) fn outcome(report: &Report) -> Vec<String> {
@@ -37,7 +37,36 @@ pub(super) fn outcome(report: &Report) -> Vec<String> {
         bytes => format!("; {} of it in place of old code", HumanBytes(bytes)),
     };
     lines.push(format!("new code  {hot} hot, {cold} cold{reused}"));
+    lines.extend(report.proof.iter().flat_map(proof));
     lines
+}
+
+/// How much was proved, and a line for each assumption.
+pub(super) fn proof(proof: &Proof) -> Vec<String> {
+    let moved = proof.proved.bytes + proof.assumed.bytes;
+    let proved = if moved == 0 {
+        "100.0%".into()
+    } else {
+        share(proof.proved.bytes, moved)
+    };
+    let assumptions = proof.assumptions.iter().map(|(assumption, code)| {
+        let count = HumanCount(code.places.len() as u64);
+        let noun = if code.places.len() == 1 {
+            "place"
+        } else {
+            "places"
+        };
+        let part = match code.bytes {
+            0 => String::new(),
+            bytes => format!(", {} of the moved code", share(bytes, moved)),
+        };
+        format!(
+            "assumed   in {count} {noun}{part}: {assumption} ({})",
+            assumption.name()
+        )
+    });
+    let first = format!("proved    {proved} of the moved code, with no assumption");
+    [first].into_iter().chain(assumptions).collect()
 }
 
 /// The table of `-dyno-stats`.

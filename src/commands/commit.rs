@@ -1,5 +1,5 @@
-//! The last step of a rewrite: verifies the finished output, saves its address map (which
-//! translates input addresses to output addresses), and renames all the new files into place.
+//! The last steps of a rewrite: has the finished output checked, saves its certificate and its address
+//! map, and renames all the new files into place.
 
 use std::path::{Path, PathBuf};
 
@@ -8,19 +8,22 @@ use relace_linker::InputFile;
 
 use crate::binary::Elf;
 use crate::commands::rewrite::RewriteOutcome;
+use crate::formats::certificate::{ContentHash, SavedCertificate};
+use crate::formats::output_names::INJECTED_CODE_SECTION;
 use crate::formats::saved_map;
 use crate::rewrite::config::Config;
 use crate::rewrite::pipeline::Written;
 use crate::rewrite::warning::Warning;
 use crate::support::files::OutputFile;
 use crate::support::progress::Phases;
-use crate::verify::verify_bytes;
+use crate::verify::{Mismatch, Verification, verify_bytes};
 
 /// The files that a rewrite makes. They do not appear at their paths until [`Self::commit`], so a
 /// run that fails or is killed earlier leaves existing files untouched.
 pub(super) struct PendingFiles {
     pub(super) output: OutputFile,
     map_file: Option<OutputFile>,
+    certificate_file: Option<OutputFile>,
     input: PathBuf,
     verifies: bool,
     /// Whether the output is an instrumented copy that is meant only for training. Such a copy
@@ -32,18 +35,45 @@ pub(super) struct PendingFiles {
 impl PendingFiles {
     /// Opens the files, so that an unwritable path is reported before all the work is done.
     pub(super) fn prepare(input: &Path, output: &Path, config: &Config) -> Result<Self> {
-        let map_file = |path| OutputFile::describing(path, input);
+        let beside = |path| OutputFile::describing(path, input);
         Ok(Self {
             output: OutputFile::succeeding(output, input)?,
-            map_file: config.address_map.map(map_file).transpose()?,
+            map_file: config.address_map.map(beside).transpose()?,
+            certificate_file: config.certificate.map(beside).transpose()?,
             input: input.to_owned(),
             verifies: config.verify,
             is_for_training: config.instrumentation.is_some() && config.staged.is_none(),
         })
     }
 
-    /// Puts the files in place. If the output fails verification, or the input has changed on disk
-    /// since it was opened, no file appears.
+    /// Completes the certificate and has the output checked, unless that is turned off. The result then
+    /// has no mismatches.
+    pub(super) fn check(
+        &self,
+        input: &InputFile,
+        written: &mut Written,
+        phases: &mut Phases,
+    ) -> Result<Verification> {
+        input.ensure_unchanged()?;
+        if !self.verifies && self.certificate_file.is_none() {
+            return Ok(Verification::default());
+        }
+        let output = self.output.contents()?;
+        let routines = Elf::parse(&output)?
+            .section(INJECTED_CODE_SECTION)
+            .map_or(&[][..], |it| it.data);
+        written.certificate.routines = Some(ContentHash::of(routines));
+        if !self.verifies {
+            return Ok(Verification::default());
+        }
+        let verification = phases.run("verify", |_| {
+            verify_bytes(input, &output, &written.certificate)
+        })?;
+        written.report.proof = Some(verification.proof.clone());
+        Ok(verification)
+    }
+
+    /// Puts the files in place. If the input has changed on disk since it was opened, no file appears.
     pub(super) fn commit(
         mut self,
         input: &InputFile,
@@ -51,44 +81,56 @@ impl PendingFiles {
         phases: &mut Phases,
     ) -> Result<RewriteOutcome> {
         input.ensure_unchanged()?;
-        if self.verifies {
-            phases.run("verify", |_| self.require_sound(input, &written))?;
-        }
-        if let Some(file) = &self.map_file {
-            let contents = self.output.contents()?;
-            let build_id = Elf::parse(&contents)?.build_id();
-            let bytes = saved_map::encode(input, build_id, written.map.runs(), &written.reused);
-            (file.write_at(0, &bytes)).context("cannot write the address map")?;
-        }
         let Written {
+            map,
+            certificate,
             debug,
             mut report,
             mut warnings,
             ..
         } = written;
+        let build_id = || {
+            Ok::<_, anyhow::Error>(
+                Elf::parse(&self.output.contents()?)?
+                    .build_id()
+                    .map(<[u8]>::to_vec),
+            )
+        };
+        if let Some(file) = &self.map_file {
+            let bytes = saved_map::encode(
+                input,
+                build_id()?.as_deref(),
+                map.runs(),
+                &certificate.reused,
+            );
+            (file.write_at(0, &bytes)).context("cannot write the address map")?;
+        }
+        if let Some(file) = &self.certificate_file {
+            let bytes =
+                SavedCertificate::encode(certificate, input, &build_id()?.unwrap_or_default())?;
+            (file.write_at(0, &bytes)).context("cannot write the certificate")?;
+        }
         let is_in_place = OutputFile::would_replace(self.output.destination(), &self.input);
         if self.is_for_training && !is_in_place && self.output.drop_privileges() {
             warnings.push(Warning::PrivilegesDropped);
         }
         warnings.extend(self.output.place()?.into_iter().map(Warning::Access));
-        if let Some(mut file) = self.map_file {
+        for mut file in self.map_file.into_iter().chain(self.certificate_file) {
             file.place()?;
         }
         debug.commit(self.output.mode()?)?;
         report.phases = std::mem::take(&mut phases.times);
         Ok(RewriteOutcome { report, warnings })
     }
+}
 
-    fn require_sound(&self, input: &[u8], written: &Written) -> Result<()> {
-        let output = self.output.contents()?;
-        let verification = verify_bytes(input, &output, written.map.runs(), &written.reused)?;
-        match &verification.mismatches[..] {
-            [] => Ok(()),
-            [only] => bail!("the output fails verification: {only}"),
-            [first, others @ ..] => bail!(
-                "the output fails verification: {first} (and {} more)",
-                others.len()
-            ),
-        }
+pub(super) fn require_none(mismatches: &[Mismatch]) -> Result<()> {
+    match mismatches {
+        [] => Ok(()),
+        [only] => bail!("the output fails verification: {only}"),
+        [first, others @ ..] => bail!(
+            "the output fails verification: {first} (and {} more)",
+            others.len()
+        ),
     }
 }

@@ -1,4 +1,4 @@
-//! Rewrites one file: the stages of the pipeline from first to last, and then the commit.
+//! Rewrites one file: the stages of the pipeline from first to last, the check, and the commit.
 
 use std::path::Path;
 
@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use relace_linker::InputFile;
 
 use crate::binary::Input;
-use crate::commands::commit::PendingFiles;
+use crate::commands::commit::{PendingFiles, require_none};
+use crate::profile::Heat;
 use crate::rewrite::config::{Config, Options};
 use crate::rewrite::metadata::dwarf::DebugInput;
 use crate::rewrite::pipeline::Analysed;
@@ -15,6 +16,13 @@ use crate::rewrite::warning::Warning;
 use crate::support::error::Error;
 use crate::support::progress::{Observer, Phases, Progress};
 use crate::support::threads::in_thread_pool;
+use crate::verify::{Mismatch, Verification};
+
+/// How often a rewrite is run before a mismatch becomes an error. Pinning a unit changes what may
+/// happen to others, so one more attempt is not always enough.
+const ATTEMPT_LIMIT: u32 = 4;
+/// How many mismatches become warnings. The report holds them all.
+const WARNING_LIMIT: usize = 10;
 
 /// Rewrites the executable or shared library at `input` into `output`, which may be the same path.
 ///
@@ -62,20 +70,60 @@ pub(super) fn rewrite_with_config(
     progress: Observer,
 ) -> Result<RewriteOutcome, Error> {
     in_thread_pool(config.threads, || {
-        run(input, output, config, &mut Phases::new(progress))
+        let (mut config, phases) = (config.clone(), &mut Phases::new(progress));
+        let bytes = InputFile::open(input)?;
+        let (mut rejected, mut attempts, mut reading) = (Vec::new(), 1, None);
+        let mut outcome = loop {
+            let Verification {
+                mismatches,
+                suspects,
+                ..
+            } = match run((input, &bytes), output, &config, phases, &mut reading)? {
+                Ok(outcome) => break outcome,
+                Err(failure) => failure,
+            };
+            let pinned = &mut config.functions.unproved;
+            let before = pinned.len();
+            pinned.extend(suspects);
+            pinned.sort_unstable();
+            pinned.dedup();
+            if config.fail_on_mismatch || pinned.len() == before || attempts == ATTEMPT_LIMIT {
+                require_none(&mismatches)?;
+            }
+            rejected.extend(mismatches.iter().map(Mismatch::to_string));
+            attempts += 1;
+        };
+        (outcome.warnings).extend(
+            rejected
+                .iter()
+                .take(WARNING_LIMIT)
+                .cloned()
+                .map(Warning::FailedProof),
+        );
+        if let Some(proof) = &mut outcome.report.proof {
+            proof.rejected = rejected;
+        }
+        Ok(outcome)
     })
 }
 
-fn run(path: &Path, output: &Path, config: &Config, phases: &mut Phases) -> Result<RewriteOutcome> {
+/// One attempt. If the checker finds mismatches, it leaves no file, returns those, and puts
+/// the profile in `reading`.
+fn run(
+    (path, bytes): (&Path, &InputFile),
+    output: &Path,
+    config: &Config,
+    phases: &mut Phases,
+    reading: &mut Option<(Heat, Vec<String>)>,
+) -> Result<Result<RewriteOutcome, Verification>> {
     let failed = || format!("cannot rewrite {}", path.display());
-    let bytes = InputFile::open(path)?;
-    let input = phases.run("find functions", |_| Input::read_to_rewrite(&bytes, path));
+    let input = phases.run("find functions", |_| Input::read_to_rewrite(bytes, path));
     let mut input = input.with_context(failed)?;
     let destination = PendingFiles::prepare(path, output, config)?;
     let debug = DebugInput::open(path, &input.file, &destination.output, config)?;
     input.take_names_from(debug.as_ref().and_then(DebugInput::separate_file))?;
 
-    let written = Analysed::new(&input, path, config, phases)?
+    let mut written = Analysed::with_reading(&input, path, config, phases, reading.take())?
         .plan(config, phases)?
         .emit(config.new_graph(input.isa), config, phases)
         .with_context(failed)?
@@ -85,5 +133,13 @@ fn run(path: &Path, output: &Path, config: &Config, phases: &mut Phases) -> Resu
         .link_tables(config, phases)
         .with_context(failed)?
         .write(debug.as_ref(), &destination.output, config, phases)?;
-    destination.commit(&bytes, written, phases)
+    match destination.check(bytes, &mut written, phases)? {
+        passed if passed.mismatches.is_empty() => {
+            destination.commit(bytes, written, phases).map(Ok)
+        }
+        failure => {
+            *reading = written.into_reading();
+            Ok(Err(failure))
+        }
+    }
 }

@@ -6,11 +6,14 @@
 //!
 //! - `counter_file.rs` is the file that an instrumented program counts into.
 //! - `saved_map.rs` is the saved address map, which translates input addresses to output addresses.
+//! - `certificate.rs` is what the rewriter claims to the checker, and `proof.rs` what that found.
 //! - `output_names.rs` has the names that Relace gives to sections and functions.
 //!
 //! The verifier shares this folder with the rewriter, so it may use only `support` and the linker's
 //! plain data types. The profile formats of other tools are in `profile/formats/`.
 
+pub(crate) mod certificate;
 pub(crate) mod counter_file;
 pub(crate) mod output_names;
+pub(crate) mod proof;
 pub(crate) mod saved_map;

@@ -4,6 +4,8 @@ use crate::ir::{Memory, Register};
 
 /// The roles of registers, and what a signal handler receives.
 pub(crate) struct Abi {
+    /// The numbers that micro-operations give to the words of vector registers.
+    pub(crate) vector_words: std::ops::Range<u8>,
     pub(crate) stack_pointer: Register,
     pub(crate) frame_pointer: Register,
     pub(crate) return_value: Register,

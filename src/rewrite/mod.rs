@@ -40,6 +40,7 @@
 //! knows nothing of `verify`, which checks its result independently, or of `commands`, which drive
 //! it. It names no CPU, prints nothing, and gives the same output at any thread count.
 
+mod certificate;
 pub(crate) mod config;
 pub(crate) mod emit;
 pub(crate) mod experiment;

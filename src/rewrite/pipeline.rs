@@ -11,7 +11,6 @@
 //! `commands::rewrite` runs them straight through. `patch` adds its objects to
 //! the link graph between them, and `inspect` and `convert` stop early.
 
-use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -19,6 +18,7 @@ use relace_linker::{AddressMap, LinkGraph};
 
 use crate::analysis::Survey;
 use crate::binary::{Input, Names};
+use crate::formats::certificate::Certificate;
 use crate::profile::{Heat, ProfiledBinary};
 use crate::rewrite::config::Config;
 use crate::rewrite::emit::{self, EmittedCode};
@@ -51,7 +51,7 @@ pub(crate) struct Planned<'a> {
     /// Whether new code may go where old code was.
     reuse: ReuseOpportunity,
     /// The uses of `__hot_start` and `__hot_end` that `-hot-text` must patch.
-    hot_text: HotText,
+    pub(super) hot_text: HotText,
     pub(crate) warnings: Vec<Warning>,
 }
 
@@ -80,11 +80,22 @@ pub(crate) struct Linked<'a> {
 /// it and to put it there.
 pub(crate) struct Written<'a> {
     pub(crate) map: AddressMap,
-    /// Where new code lies over old code, by address.
-    pub(crate) reused: Vec<Range<u64>>,
+    pub(crate) heat: Option<Heat>,
+    pub(crate) certificate: Certificate,
     pub(crate) debug: DebugOutput<'a>,
     pub(crate) report: Report,
     pub(crate) warnings: Vec<Warning>,
+}
+
+impl Written<'_> {
+    /// Discards the output, and keeps the profile and its warnings for another attempt.
+    pub(crate) fn into_reading(self) -> Option<(Heat, Vec<String>)> {
+        let warnings = self.warnings.into_iter().filter_map(|it| match it {
+            Warning::Profile(text) => Some(text),
+            _ => None,
+        });
+        Some((self.heat?, warnings.collect()))
+    }
 }
 
 impl<'a> Analysed<'a> {
@@ -95,12 +106,27 @@ impl<'a> Analysed<'a> {
         config: &Config,
         phases: &mut Phases,
     ) -> Result<Self> {
+        Self::with_reading(input, path, config, phases, None)
+    }
+
+    /// As [`Self::new`], but takes the profile from an `earlier` attempt if there was one. A profile
+    /// may come through a pipe, which can be read only once.
+    pub(crate) fn with_reading(
+        input: &'a Input<'a>,
+        path: &Path,
+        config: &Config,
+        phases: &mut Phases,
+        earlier: Option<(Heat, Vec<String>)>,
+    ) -> Result<Self> {
         // Listing the names cannot be shared out, so it runs on one thread while the others survey.
         let list_names = || config.needs_names().then(|| input.profile_names());
         let (names, survey) = phases.run("summarise", |_| {
             rayon::join(list_names, || Survey::take(input))
         });
         let reading = phases.run("read profile", |_| {
+            if earlier.is_some() {
+                return Ok(earlier);
+            }
             let reading = config.profile.zip(names.as_ref()).map(|(source, names)| {
                 ProfiledBinary::new(path, input, names)
                     .of_any_build(config.ignore_build_id)
@@ -141,7 +167,7 @@ impl<'a> Analysed<'a> {
         } = self;
         phases.run("plan", |_| {
             let mut selection = plan::select(&survey, heat.as_ref(), names.as_ref(), config)?;
-            let hot_text = HotText::find(&survey, config, &mut selection)?;
+            let hot_text = HotText::find(&survey, config, &mut selection);
             let reuse = ReuseOpportunity::assess(&survey, heat.as_ref(), config, &mut selection);
             adjust(&survey, &mut selection);
             let (plan, plan_warnings) = Plan::make(&survey, heat.as_ref(), selection, config);
@@ -268,7 +294,7 @@ impl<'a> Linked<'a> {
         phases: &mut Phases,
     ) -> Result<Written<'a>> {
         let Self { placed, mut layout } = self;
-        let report = placed.report(config);
+        let (report, certificate) = rayon::join(|| placed.report(config), || placed.certificate());
         let Placed {
             emitted,
             addresses: PlacedCode { map, .. },
@@ -276,8 +302,8 @@ impl<'a> Linked<'a> {
         let Emitted {
             planned,
             code,
-            extras,
             mut graph,
+            ..
         } = emitted;
         let Planned {
             survey,
@@ -298,7 +324,7 @@ impl<'a> Linked<'a> {
         warnings.append(&mut debug.warnings);
         warnings.extend(place::warnings(input, &plan, &layout));
         // These are large, and writing needs memory of its own.
-        drop((survey, plan, heat));
+        drop((survey, plan));
         phases
             .run("write", |phase| {
                 place::write(input, &code, layout, config, &mut graph, output, phase)
@@ -307,7 +333,8 @@ impl<'a> Linked<'a> {
         warnings.extend(debug.complete(output)?);
         Ok(Written {
             map,
-            reused: extras.reuse.new_code(&graph),
+            heat,
+            certificate,
             debug,
             report,
             warnings,

@@ -27,6 +27,9 @@ pub(crate) enum Warning {
     Profile(String),
     #[error("the profile does not fit {0} of the functions, so their counts were dropped")]
     StaleFunctions(u64),
+    /// It holds a mismatch that the checker found in an earlier attempt.
+    #[error("pinned what failed its proof, which shows a fault in Relace; please report this: {0}")]
+    FailedProof(String),
     #[error("the old code is not reused: {0}")]
     OldCodeNotReused(&'static str),
     #[error(

@@ -1,7 +1,7 @@
 //! Damage to instructions, new and old.
 
 use anyhow::{Context, Result, ensure};
-use relace_harness::relace::{FULL_JOB, Record, WORST_LAYOUT};
+use relace_harness::relace::{FULL_JOB, WORST_LAYOUT};
 
 use super::fixture::{
     Damaged, FIXED, Fixture, RELOCATED, TRAPPED, UNRELOCATED, with_rewrite, with_subject,
@@ -111,61 +111,6 @@ fn a_wrong_forwarding_jump() -> Result<()> {
     })
 }
 
-/// Drops the subject's sixteen no-operations at `label` from the map, and puts `code` there.
-fn insert<'a>(it: &'a Fixture, label: &str, code: &[u8]) -> Result<Damaged<'a>> {
-    let (input, output) = (it.before(label)?, it.after(label)?);
-    let mut damaged = it.damage().write(output, code)?;
-    let split = |&record: &Record| {
-        let end = record.input + record.length;
-        if !(record.input..end).contains(&input) {
-            return vec![record];
-        }
-        let length = input - record.input;
-        let rest = Record {
-            input: input + 16,
-            output: output + 16,
-            length: end - (input + 16),
-        };
-        vec![Record { length, ..record }, rest]
-    };
-    damaged.map.records = it.map.records.iter().flat_map(split).collect();
-    Ok(damaged)
-}
-
-#[test]
-fn inserted_code() -> Result<()> {
-    const PUSH: u8 = 0x50;
-    const POP: u8 = 0x58;
-    const SAVE_AND_RESTORE_FLAGS: [u8; 2] = [0x9f, 0x9e];
-    let (room, framed) = ("at_room", Some("framed"));
-    // Only counters are made of such instructions.
-    with_subject(|it| {
-        insert(it, room, &SAVE_AND_RESTORE_FLAGS)?.expect(
-            framed,
-            it.after(room)?,
-            "control goes to",
-        )
-    })?;
-    let counts = tempfile::tempdir()?;
-    let file = format!("-instrumentation-file={}/counts", counts.path().display());
-    with_rewrite(RELOCATED, &["-instrument", &file], |it| {
-        let place = it.after(room)?;
-        ensure!(
-            insert(it, room, &SAVE_AND_RESTORE_FLAGS)?
-                .verify()?
-                .mismatches
-                .is_empty()
-        );
-        insert(it, room, &[PUSH])?.expect(framed, place + 15, "leaves 8 bytes")?;
-        insert(it, room, &[POP, PUSH])?.expect(framed, place, "pops the program's stack")?;
-        let increment = [0xff, 0x05, 0, 0, 0, 0];
-        insert(it, room, &increment)?.expect(framed, place, "no counter")?;
-        let exclusive_or = [0x90, 0x31, 0xc0];
-        insert(it, room, &exclusive_or)?.expect(framed, place, "control goes to")?;
-        insert(it, room, &[PUSH, POP])?.expect(framed, place + 1, "unwind rules")
-    })
-}
-
 #[test]
 fn a_counter_among_the_programs_data() -> Result<()> {
     const INCREMENT: u64 = 0x05ff48;
@@ -178,7 +123,7 @@ fn a_counter_among_the_programs_data() -> Result<()> {
         let place = place.context("leaf has no counter")?;
         let distance = it.before("at_pointer")?.wrapping_sub(place + 7) as u32;
         let damaged = it.damage().write(place + 3, &distance.to_le_bytes())?;
-        damaged.expect(Some("leaf"), place, "no counter")
+        damaged.expect(Some("leaf"), place, "but this is 48ff05")
     })
 }
 
@@ -203,11 +148,37 @@ fn every_byte_of_a_scattered_function_matters() -> Result<()> {
 }
 
 #[test]
-fn a_map_cannot_hide_a_run() -> Result<()> {
+fn a_trap_in_place_of_a_tail_call_to_the_plt() -> Result<()> {
     with_subject(|it| {
-        let (old, new) = (it.before("leaf")?, it.after("leaf")?);
-        let mut damaged = it.damage();
-        (damaged.map.records).retain(|record| record.input != old || record.length == 0);
-        damaged.expect(Some("leaf"), new, "control goes to")
+        let place = it.after("at_tail_call")?;
+        (it.damage().write(place, &[INT3])?).expect(Some("leaver"), place, "but this is cc")
+    })
+}
+
+#[test]
+fn old_code_that_runs_on_into_a_trap() -> Result<()> {
+    with_rewrite(RELOCATED, &["-lite=0", "-skip-funcs=faller"], |it| {
+        let next = it.before("fallen")?;
+        let damaged = it.damage().write(next, &[INT3; 5])?;
+        ensure!(!damaged.verify()?.mismatches.is_empty());
+        Ok(())
+    })
+}
+
+#[test]
+fn pointers_to_two_functions_that_became_equal() -> Result<()> {
+    with_subject(|it| {
+        // Each of these has the same code as the other, and a pointer in `twins`.
+        let (first, second) = (it.after("first_twin")?, it.after("second_twin")?);
+        let (old, pointer) = (
+            it.before("second_twin")?,
+            it.find_word(".rela.dyn", second)?,
+        );
+        let mut damaged = it.damage().redirect(pointer, 8, second, first)?;
+        damaged = damaged.write(it.before("twins")? + 8, &first.to_le_bytes())?;
+        damaged = damaged.write(old, it.input.loaded(&(old..old + 6))?)?;
+        (damaged.map.records.iter_mut().filter(|it| it.input == old))
+            .for_each(|it| it.output = first);
+        damaged.expect(Some("second_twin"), pointer, "now equals")
     })
 }

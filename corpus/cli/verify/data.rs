@@ -106,3 +106,23 @@ fn added_dynamic_symbols_that_a_lookup_could_find_or_that_name_no_code() -> Resu
         damaged.expect(None, hashes.start, "does not fit the added dynamic symbols")
     })
 }
+
+#[test]
+fn a_target_of_a_table_that_the_rewriter_overlooked() -> Result<()> {
+    for build in [RELOCATED, UNRELOCATED] {
+        with_rewrite(build, FULL_JOB, |it| {
+            let (table, entry) = (it.before("at_table")?, it.before("at_table")? + 4);
+            let target =
+                table.wrapping_add(number(it.input.loaded(&(entry..entry + 4))?) as i32 as u64);
+            let read = it.after("at_table").unwrap_or(table);
+            let distance = target.wrapping_sub(read) as u32;
+            let mut damaged = it
+                .damage()
+                .write(read + 4, &distance.to_le_bytes())?
+                .write(target, &[0xcc])?;
+            damaged.map.records.retain(|record| record.input != target);
+            damaged.expect(Some("chooser"), read + 4, "was overwritten")
+        })?;
+    }
+    Ok(())
+}

@@ -47,8 +47,10 @@ pub fn with_rewrite(
             run_program(&input)
         })?;
         succeed(
-            desk.command("relace input -o output --address-map map")
-                .args(flags),
+            desk.command(
+                "relace input -o output --address-map map --certificate certificate --verify",
+            )
+            .args(flags),
         )?;
         ensure!(run_program(&output)? == printed);
 
@@ -60,6 +62,13 @@ pub fn with_rewrite(
         };
         let good = fixture.damage().verify()?;
         ensure!(good.mismatches.is_empty(), "{:#x?}", good.mismatches);
+        ensure!(
+            fixture
+                .damage()
+                .verify_with_certificate()?
+                .mismatches
+                .is_empty()
+        );
         test(&fixture)
     })
 }
@@ -145,6 +154,13 @@ impl Damaged<'_> {
         let [input, output, map] =
             ["input", "damaged", "damaged.map"].map(|name| self.fixture.path(name));
         Ok(relace::verify(&input, &output, Some(&map))?)
+    }
+
+    pub fn verify_with_certificate(&self) -> Result<Verification> {
+        self.save()?;
+        let [input, output, certificate] =
+            ["input", "damaged", "certificate"].map(|name| self.fixture.path(name));
+        Ok(relace::verify_certificate(&input, &output, &certificate)?)
     }
 
     /// Requires a mismatch with this function and address, whose problem holds `words`.

@@ -96,15 +96,36 @@ at_old_jump:
   {disp32} jmp framed
 end stayer
 
+.irp name, first_twin, second_twin
+function \name
+  mov $77, %eax
+  ret
+end \name
+.endr
+
+function leaver
+at_tail_call:
+  jmp getpid@PLT
+end leaver
+
+.globl faller
+.type faller, @function
+faller:
+  xor %edi, %edi
+.size faller, . - faller
+.type fallen, @function
+fallen:
+  lea 9(%rdi), %eax
+  add $1, %eax
+  ret
+.size fallen, . - fallen
+
 function framed
   push %rbp
   .cfi_def_cfa_offset 16
   .cfi_offset %rbp, -16
   mov %rsp, %rbp
   .cfi_def_cfa_register %rbp
-at_room:
-  .fill 16, 1, 0x90
-  bswap %edx
   mov %edi, %eax
   pop %rbp
   .cfi_def_cfa %rsp, 8
@@ -137,6 +158,8 @@ number:
 at_pointer:
 pointer:
   .quad other
+twins:
+  .quad first_twin, second_twin
 .text
 )");
 

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 
 use crate::LinkError;
 
@@ -71,6 +71,17 @@ impl InputFile {
     /// The file as an input of a [`Loader`](crate::Loader).
     pub fn input(&self) -> Input<'_> {
         Input::new(self.path.display().to_string(), self)
+    }
+
+    /// Takes the pages that have been read out of the process's resident memory. They stay in the
+    /// kernel's cache, and come back when they are next read.
+    #[allow(unsafe_code)]
+    pub fn release_pages(&self) {
+        if let FileBytes::Mapped(map, _) = &self.contents {
+            // SAFETY: the mapping is a read-only one of a file, so it shows the same bytes afterwards.
+            // If the advice is refused, the pages merely stay.
+            unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
+        }
     }
 
     /// Fails if someone has written into the file since it was opened. Replacing the file by

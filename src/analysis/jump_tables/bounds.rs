@@ -116,7 +116,26 @@ fn run_path(
             if instruction.sets_flags {
                 machine.comparison = None;
             }
-            instruction.ops.iter().for_each(|&op| machine.run(op));
+            // The checker proves each bound again, and knows nothing of vector registers.
+            let is_vector = |from| matches!(from, Scalar::Register(it) if tracer.isa.abi.vector_words.contains(&it.0));
+            for &op in &*instruction.ops {
+                machine.run(match op {
+                    MicroOp::Store {
+                        memory,
+                        from,
+                        width,
+                    } if is_vector(from) => MicroOp::Access {
+                        memory,
+                        width,
+                        writes: true,
+                    },
+                    MicroOp::Copy { from, .. } if is_vector(from) => MicroOp::Other {
+                        read: 0,
+                        written: op.written(),
+                    },
+                    _ => op,
+                });
+            }
         }
         if let (Exit::Branch(condition), Some((number, limit))) = (block.exit, machine.comparison)
             && block.taken != block.next

@@ -17,8 +17,8 @@ use crate::cli::{bolt_flags, messages};
 
 /// Flags that name a file of one binary, and so are refused in a batch.
 #[rustfmt::skip]
-const SINGLE_BINARY_FLAGS: [&str; 6] = [
-    "w", "address-map", "instrumentation-file", "debug-file", "dwp", "report",
+const SINGLE_BINARY_FLAGS: [&str; 7] = [
+    "w", "address-map", "certificate", "instrumentation-file", "debug-file", "dwp", "report",
 ];
 /// Flags that only the command line may have, as the batch shares out the threads and names the
 /// outputs.

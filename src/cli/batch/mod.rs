@@ -47,6 +47,7 @@ const OWN_FLAGS: [&str; 6] = [
 #[command(mut_arg("debug_file", |it| it.hide(true)), mut_arg("dwp", |it| it.hide(true)))]
 #[command(mut_arg("time", |it| it.hide(true)), mut_arg("dyno_stats", |it| it.hide(true)))]
 #[command(mut_arg("address_map", |it| it.hide(true)))]
+#[command(mut_arg("certificate", |it| it.hide(true)))]
 #[command(mut_arg("instrumentation_file", |it| it.hide(true)))]
 pub(super) struct BatchFlags {
     /// The folder of profiles, named NAME.fdata or matched by build id; -instrument counts into it

@@ -95,6 +95,11 @@ pub(super) fn run(flags: &BenchFlags, given: &[GivenArgument]) -> Result<()> {
         "the address map",
         &flags.rewrite.address_map,
     )?;
+    files.writes(
+        "--certificate",
+        "the certificate",
+        &flags.rewrite.certificate,
+    )?;
     let json_file = SideFile::check_json("the figures", report.as_deref())?;
     let plot_file = SideFile::check_given("the plot", flags.plot.as_deref())?;
     let saved = flags

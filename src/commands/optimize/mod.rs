@@ -148,6 +148,7 @@ fn run(
         .rewrite
         .address_map
         .iter()
+        .chain(&options.rewrite.certificate)
         .chain(&options.keep_profile)
     {
         OutputFile::create(path)?;
@@ -311,9 +312,9 @@ impl OptimizeJob<'_> {
         self.workload.ensure_not_stopped()?;
         let mut config = Config {
             list_functions: self.options.check,
-            // None of these three changes the code that runs, so a trial does without them.
+            // None of these changes the code that runs, so a trial does without them.
             address_map: None,
-            verify: false,
+            certificate: None,
             heat_map: false,
             ..config.clone()
         };

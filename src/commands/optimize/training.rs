@@ -169,6 +169,8 @@ impl InstrumentedCopy {
             excluded_ranges: wanted.excluded_ranges.clone(),
             update_debug_sections: wanted.update_debug_sections,
             threads: wanted.threads,
+            verify: wanted.verify,
+            fail_on_mismatch: wanted.fail_on_mismatch,
             ..Options::default()
         };
         let copy = job.rewrite_trial(&Config::resolve(&options), pinned)?;

@@ -94,14 +94,14 @@ fn last_constructor(file: &Elf) -> Option<(u64, u64)> {
 }
 
 impl ConstructorChain {
-    /// Points the slot at the routine, which must have an address by now.
+    /// Points the slot at the routine, which must have an address by now, and returns that address.
     pub(super) fn install(
         self,
         file: &Elf,
         graph: &LinkGraph,
         relocations: &mut Vec<NewDynamicRelocation>,
         table_entries: &mut ExtraTableEntries,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let value = placed_address(graph, self.routine, 0)?;
         if file.is_position_independent() {
             // The binary has its own relocation for the slot. This one is applied later, and so
@@ -114,6 +114,6 @@ impl ConstructorChain {
         } else {
             (table_entries.patches).push(Patch::field(self.slot, EdgeKind::Pointer64, value));
         }
-        Ok(())
+        Ok(value)
     }
 }

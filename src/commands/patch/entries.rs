@@ -16,9 +16,10 @@ use super::review::WrapperPlan;
 use super::sections::{BlockPosition, PatchSections};
 use crate::analysis::{Mark, Survey};
 use crate::binary::Input;
+use crate::formats::certificate::PatchClaim;
 use crate::ir::FunctionId;
 use crate::isa::WrappedCall;
-use crate::rewrite::emit::{EmittedCode, NewBody, Patch, PatchKind, placed_range};
+use crate::rewrite::emit::{EmittedCode, NewBody, Patch, PatchKind, placed_address, placed_range};
 use crate::rewrite::place::ExtraTableEntries;
 use crate::rewrite::plan::{Fate, Plan, Treatment};
 use crate::support::ranges::range_at;
@@ -198,6 +199,15 @@ fn redirect_references(
 }
 
 impl PatchedEntry {
+    /// What the checker is told of it, and the address of the real body.
+    pub(super) fn claim(&self, input: &Input, graph: &LinkGraph) -> Result<(PatchClaim, u64)> {
+        let claim = PatchClaim {
+            input: input.functions[self.function].address,
+            entry: placed_address(graph, self.start.block, self.start.offset)?,
+        };
+        Ok((claim, placed_address(graph, self.real_body, 0)?))
+    }
+
     /// Once the code is linked, records the new entry as the function's address for the symbol
     /// tables, and makes sure that no caller can still reach the old code. Fails if a jump is
     /// needed at the old entry and does not fit.

@@ -52,6 +52,7 @@ use object::elf;
 use relace_linker::{InputFile, LinkError, LinkGraph, Loaded, Loader};
 
 use self::bindings::PatchBindings;
+use self::constructors::ConstructorChain;
 use self::entries::WrapperInputs;
 use self::lookup::BinarySymbolLookup;
 use self::patch_code::PatchCode;
@@ -59,7 +60,8 @@ use self::patched_functions::PatchedFunctions;
 use self::review::PatchReview;
 use self::sections::PatchSections;
 use crate::binary::{Input, read_any_sections};
-use crate::commands::commit::PendingFiles;
+use crate::commands::commit::{PendingFiles, require_none};
+use crate::formats::proof::Proof;
 use crate::rewrite::config::{Config, Options};
 use crate::rewrite::metadata::dwarf::{DebugInput, Subprograms};
 use crate::rewrite::pipeline::{Analysed, Emitted};
@@ -92,6 +94,10 @@ pub struct PatchOptions {
     pub inexact: Vec<String>,
     /// The separate debug file of a stripped binary. Its updated copy is `OUTPUT.debug`.
     pub debug_file: Option<PathBuf>,
+    /// Do not check that the result differs from the binary only by the patch.
+    pub no_verify: bool,
+    /// Where to save the certificate, which [`verify_certificate`](crate::verify_certificate) reads.
+    pub certificate: Option<PathBuf>,
 }
 
 /// What [`patch`] did.
@@ -104,6 +110,8 @@ pub struct PatchReport {
     pub imported: Vec<(String, String)>,
     /// What [`PatchOptions::inexact`] has let through, and the warnings of the rewrite.
     pub warnings: Vec<String>,
+    /// What the check of the result established, unless it was turned off.
+    pub proof: Option<Proof>,
 }
 
 /// Links objects into the executable or shared library at `binary`, and writes it to `output`.
@@ -127,6 +135,8 @@ pub fn patch(binary: &Path, output: &Path, options: &PatchOptions) -> Result<Pat
 fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchReport> {
     let options = Options {
         debug_file: request.debug_file.clone(),
+        verify: !request.no_verify,
+        certificate: request.certificate.clone(),
         ..Options::default()
     };
     let (config, phases) = (&Config::resolve(&options), &mut Phases::new(&|_| {}));
@@ -220,15 +230,31 @@ fn run(binary: &Path, output: &Path, request: &PatchOptions) -> Result<PatchRepo
         )?;
     }
     let mut relocations = dynamic::relocations(&pointers, graph)?;
-    if let Some(constructor_chain) = constructor_chain {
-        constructor_chain.install(&input.file, graph, &mut relocations, table_entries)?;
-    }
+    let install = |chain: ConstructorChain| {
+        chain.install(&input.file, graph, &mut relocations, table_entries)
+    };
+    let constructors = constructor_chain.map(install).transpose()?;
+    let claims = entries.iter().map(|it| it.claim(&input, graph));
+    let claims = claims.collect::<Result<Vec<_>>>()?;
     dynamic::extend(&input, &relocations, &bindings.new_imports, table_entries)?;
 
     let linked = placed.link_tables(config, phases)?;
-    let written = linked.write(debug.as_ref(), &destination.output, config, phases)?;
+    let mut written = linked.write(debug.as_ref(), &destination.output, config, phases)?;
+    let certificate = &mut written.certificate;
+    certificate.patch_constructors = constructors;
+    for (claim, real_body) in claims {
+        let index = certificate
+            .entries
+            .partition_point(|it| it.input < claim.input);
+        certificate.entries[index].output = real_body;
+        certificate.patched.push(claim);
+    }
+    // A function that is to be patched cannot be pinned, so there is no second attempt.
+    require_none(&destination.check(&bytes, &mut written, phases)?.mismatches)?;
     let outcome = destination.commit(&bytes, written, phases)?;
-    report.warnings.extend(outcome.into_report().warnings);
+    let rewritten = outcome.into_report();
+    report.warnings.extend(rewritten.warnings);
+    report.proof = rewritten.proof;
     let imports = bindings.new_imports.into_iter();
     report.imported = imports.map(|it| (it.name, it.library)).collect();
     Ok(report)

@@ -12,6 +12,9 @@ pub(super) fn advice(reason: PinReason) -> &'static str {
         PinReason::FailedCheck => {
             "Find what depends on its address or its frame, and keep that out of the hot code."
         }
+        PinReason::FailedProof => {
+            "The output is right, but Relace has a fault. Report it with the warning."
+        }
         PinReason::NamesHotCode => "Use the two symbols in a small function that is not inlined.",
         PinReason::ForeignRuntime => {
             "Nothing, for this code. Move the C and C++ that matters into a library of its own."

@@ -131,6 +131,16 @@ impl Report {
             "movedInstructions": executed(&Fate::is_moved),
             "branches": self.dynamic_statistics,
             "pinned": Vec::from_iter(self.pinned.iter().map(pinned)),
+            "proof": self.proof.as_ref().map(|proof| json!({
+                "provedBytes": proof.proved.bytes,
+                "assumedBytes": proof.assumed.bytes,
+                "assumptions": Vec::from_iter(proof.assumptions.iter().map(|(assumption, code)| json!({
+                    "name": assumption.name(),
+                    "statement": assumption.to_string(),
+                    "places": code.places.len(),
+                    "bytes": code.bytes,
+                }))),
+            })),
             "warnings": self.warnings,
         })
     }

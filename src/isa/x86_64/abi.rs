@@ -12,6 +12,7 @@ pub(super) const STACK_POINTER: Register = Register(4);
 pub(super) const FRAME_POINTER: Register = Register(5);
 
 pub(super) const ABI: Abi = Abi {
+    vector_words: 16..48,
     stack_pointer: STACK_POINTER,
     frame_pointer: FRAME_POINTER,
     return_value: RETURN_VALUE,

@@ -55,6 +55,8 @@ pub(crate) struct Config<'a> {
     /// The flags that the note records.
     pub(crate) info_flags: String,
     pub(crate) verify: bool,
+    pub(crate) fail_on_mismatch: bool,
+    pub(crate) certificate: Option<&'a Path>,
     pub(crate) address_map: Option<&'a Path>,
     pub(crate) experiment: Option<&'a dyn Experiment>,
     pub(crate) dynamic_statistics: bool,
@@ -84,6 +86,8 @@ pub(crate) struct FunctionFilter<'a> {
     pub(crate) excluded_ranges: &'a [Range<u64>],
     /// The addresses of functions that `optimize` saw go wrong when they moved. They are pinned.
     pub(crate) faulty: Vec<u64>,
+    /// Addresses in the functions that the checker found fault with. They are pinned too.
+    pub(crate) unproved: Vec<u64>,
 }
 
 /// The files that the user named as holding the input's debug information.
@@ -135,6 +139,7 @@ impl<'a> Config<'a> {
                 listed: is_listed.then_some(&options.listed_functions),
                 excluded_ranges: &options.excluded_ranges,
                 faulty: Vec::new(),
+                unproved: Vec::new(),
             },
             block_order: options.block_order,
             function_order: options.function_order,
@@ -150,8 +155,7 @@ impl<'a> Config<'a> {
             hot_text: options.hot_text && optimises,
             debug: (options.update_debug_sections || debug.separate.is_some()).then_some(debug),
             address_translation: options.address_translation,
-            maps_every_run: options.verify
-                || options.address_map.is_some()
+            maps_every_run: options.address_map.is_some()
                 || options.address_translation
                 || heat_map
                 || debug.separate.is_some(),
@@ -161,6 +165,8 @@ impl<'a> Config<'a> {
             },
             info_flags,
             verify: options.verify,
+            fail_on_mismatch: options.fail_on_mismatch,
+            certificate: options.certificate.as_deref(),
             address_map: options.address_map.as_deref(),
             experiment: options.experiment.as_deref(),
             dynamic_statistics: options.dynamic_statistics,

@@ -71,8 +71,14 @@ pub struct Options {
     /// Add the notes by which [`convert`](crate::convert) and [`Translator`](crate::Translator)
     /// lead from the output back to the input.
     pub address_translation: bool,
-    /// Check the finished file against the input. A mismatch is an error, and leaves no output.
+    /// Prove that the finished file does what the input does, as is the default. A unit that fails is
+    /// pinned, and the rewrite runs again. Turn this off for benchmarks, and for an
+    /// [experiment](Options::experiment) that is meant to change what the program does.
     pub verify: bool,
+    /// Make any mismatch that the check finds an error, which leaves no output.
+    pub fail_on_mismatch: bool,
+    /// Where to save the certificate, which [`verify_certificate`](crate::verify_certificate) reads.
+    pub certificate: Option<PathBuf>,
     /// Call the note that marks the output `.note.relace`, in place of `.note.bolt_info`.
     pub omit_bolt_info: bool,
     /// Orders and link hooks of your own.
@@ -115,7 +121,9 @@ impl Default for Options {
             debug_package: None,
             address_map: None,
             address_translation: false,
-            verify: false,
+            verify: true,
+            fail_on_mismatch: false,
+            certificate: None,
             omit_bolt_info: false,
             experiment: None,
             threads: None,

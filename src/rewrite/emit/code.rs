@@ -13,6 +13,7 @@ use relace_linker::{Appended, BlockId, LinkGraph, LocalBlock, SectionId, SymbolI
 use super::{AnchoredRows, Targets};
 use crate::binary::functions::part_names::FragmentSuffix;
 use crate::binary::{CallSite, Cie};
+use crate::formats::certificate::TableClaim;
 use crate::ir::FunctionId;
 use crate::rewrite::plan::Plan;
 use crate::rewrite::transform::instrument::CounterLayout;
@@ -115,6 +116,8 @@ pub(crate) struct FragmentGroup {
 pub(crate) struct EmittedCode {
     pub(crate) sections: CodeSections,
     pub(crate) groups: Vec<FragmentGroup>,
+    /// The copies of jump tables, each with its linker block.
+    pub(crate) table_copies: Vec<(TableClaim, BlockId)>,
     pub(crate) statistics: DynamicStatistics,
     pub(crate) changes: PassChanges,
     /// Set when instrumenting.

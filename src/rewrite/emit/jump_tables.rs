@@ -22,12 +22,15 @@ use super::sizing::UnitPlacement;
 use super::task::EmittedTask;
 use crate::analysis::JumpTable;
 use crate::binary::Input;
+use crate::formats::certificate::{TableClaim, TableForm};
 use crate::ir::{BlockIndex, Body, Insertion};
 use crate::rewrite::transform::Draft;
 
 /// The linker block of a copied table.
 pub(super) struct TableCopy {
     pub(super) block: LocalBlock,
+    /// What the checker will be told of it, but for its output address.
+    pub(super) claim: TableClaim,
     /// The count of the hottest basic block that uses it.
     pub(super) uses: u64,
 }
@@ -59,7 +62,22 @@ pub(super) fn write_copies(
             batch.offset(),
             LocalAnchor { block, offset: 0 },
         );
-        emitted.table_copies.push(TableCopy { block, uses: 0 });
+        let claim = TableClaim {
+            input: table.address,
+            output: 0,
+            entries: table.length,
+            width: table.width,
+            form: match (index < findings.copies.len(), table.is_relative) {
+                (true, true) => TableForm::Relative,
+                (true, false) => TableForm::Absolute,
+                (false, _) => TableForm::Guarded,
+            },
+        };
+        emitted.table_copies.push(TableCopy {
+            block,
+            claim,
+            uses: 0,
+        });
     }
     // Each instruction that uses a copy, with the copy's position among those of the unit.
     let redirects = findings.redirects.iter().map(|it| (it.address, it.copy));

@@ -144,6 +144,7 @@ pub(crate) fn emit<'a>(
         first_symbol: targets.first_symbol,
         names_by_temperature: config.split == Some(SplitStrategy::HotWarmCold),
         groups: Vec::new(),
+        table_copies: Vec::new(),
         statistics: DynamicStatistics::default(),
         changes: PassChanges::default(),
     };

@@ -45,6 +45,11 @@ impl<'data> EmittedTask<'data> {
         code.statistics.add(&self.statistics);
         code.changes.add(&self.changes);
         tables.extend((self.table_copies.iter()).map(|it| (it.uses, appended.block(it.block))));
+        (code.table_copies).extend(
+            self.table_copies
+                .iter()
+                .map(|it| (it.claim, appended.block(it.block))),
+        );
         code.groups.push(FragmentGroup {
             appended,
             fragments: self.fragments,

@@ -76,8 +76,13 @@ pub(crate) fn select<'a>(
     for id in matching(filter.skip, "skip")? {
         requests[id.index()] = MoveRequest::Pin(PinReason::Skipped);
     }
-    for id in (filter.faulty.iter()).filter_map(|&it| functions.containing(it)) {
-        requests[id.index()] = MoveRequest::Pin(PinReason::FailedCheck);
+    for (addresses, reason) in [
+        (&filter.faulty, PinReason::FailedCheck),
+        (&filter.unproved, PinReason::FailedProof),
+    ] {
+        for id in addresses.iter().filter_map(|&it| functions.containing(it)) {
+            requests[id.index()] = MoveRequest::Pin(reason);
+        }
     }
     // Ranges in which no byte may change. Pointers that are stored there hold their targets too.
     let marks = survey.reopen_marks();

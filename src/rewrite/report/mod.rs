@@ -12,6 +12,7 @@ use serde::Serialize;
 
 pub(crate) use self::heat_map::{HeatMap, HeatMapSide};
 use crate::analysis::PinReason;
+use crate::formats::proof::Proof;
 use crate::profile::ProfileUse;
 use crate::rewrite::config::Pass;
 use crate::rewrite::plan::Fate;
@@ -46,6 +47,8 @@ pub struct Report {
     pub profile: Option<ProfileUse>,
     /// What the profiled run would execute in each layout.
     pub dynamic_statistics: Option<DynamicStatistics>,
+    /// What the check of the output established, unless it was turned off.
+    pub proof: Option<Proof>,
     /// Things that the user should know, such as dropped sections.
     pub warnings: Vec<String>,
     /// Wall time of each phase, in order.

@@ -1,7 +1,6 @@
 //! `-hot-text`: the program moves its hot code onto huge pages by itself, and is told where that
 //! is.
 
-use anyhow::{Result, ensure};
 use relace_linker::{EdgeKind, LinkGraph};
 
 use crate::analysis::{PinReason, Survey};
@@ -19,13 +18,9 @@ pub(crate) struct HotText(Vec<BoundUse>);
 impl HotText {
     /// Finds the uses, and pins the functions that contain one. Such a function then has no copy,
     /// so patching the use at its input address is enough.
-    pub(crate) fn find(
-        survey: &Survey,
-        config: &Config,
-        selection: &mut Selection,
-    ) -> Result<Self> {
+    pub(crate) fn find(survey: &Survey, config: &Config, selection: &mut Selection) -> Self {
         if !config.hot_text {
-            return Ok(Self::default());
+            return Self::default();
         }
         let uses = hot_bound_uses(survey.input).unwrap_or_else(|cause| {
             selection
@@ -33,16 +28,12 @@ impl HotText {
                 .push(Warning::HotBoundsKept(cause.to_string()));
             Vec::new()
         });
-        ensure!(
-            uses.is_empty() || !config.verify,
-            "-hot-text changes the values of __hot_start and __hot_end, which --verify would reject"
-        );
         for id in (uses.iter()).filter_map(|it| survey.input.functions.containing(it.place)) {
             for part in survey.units.parts(survey.units.leader(id)) {
                 selection.choices[part.index()] = MoveRequest::Pin(PinReason::NamesHotCode);
             }
         }
-        Ok(Self(uses))
+        Self(uses)
     }
 
     /// Gives each use its value, once the code is linked. If no code is hot, they keep theirs.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 /// The parts of the JSON report that tests read.
@@ -22,8 +22,30 @@ pub struct Report {
     pub profile: Option<ProfileUse>,
     /// How many changes each pass made.
     pub changes: BTreeMap<String, u64>,
+    /// What the checker established, unless it was turned off.
+    pub proof: Option<Proof>,
     /// Each function.
     pub functions: Vec<Function>,
+}
+
+/// How much of the moved code was proved.
+#[derive(Debug, Deserialize)]
+pub struct Proof {
+    /// The code that needed no assumption.
+    pub proved: CodeSize,
+    /// The code that needed any.
+    pub assumed: CodeSize,
+    /// The code that rests on each assumption.
+    pub assumptions: BTreeMap<String, CodeSize>,
+    /// The mismatches for which functions were pinned.
+    pub rejected: Vec<String>,
+}
+
+/// An amount of the input's code.
+#[derive(Debug, Deserialize)]
+pub struct CodeSize {
+    /// Its size.
+    pub bytes: u64,
 }
 
 /// How much of a profile fitted the input.
@@ -68,9 +90,15 @@ pub struct Function {
 }
 
 impl Report {
-    /// Reads the file that `--report` wrote.
+    /// Reads the file that `--report` wrote. A function that failed its proof is an error.
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(serde_json::from_slice(&fs::read(path)?)?)
+        let report: Self = serde_json::from_slice(&fs::read(path)?)?;
+        let rejected = report.proof.as_ref().map_or(&[][..], |it| &it.rejected);
+        ensure!(
+            rejected.is_empty(),
+            "the checker rejected the first attempt: {rejected:#?}"
+        );
+        Ok(report)
     }
 
     /// The function that holds `address` in the input.

@@ -8,6 +8,11 @@ function showNotices(summary) {
   } else if (summary.isInferred) {
     notices.push("counts were inferred from plain samples: they compare with each other, but are not numbers of executions");
   }
+  if (!summary.proof) notices.push("the output was not checked against the input");
+  for (const assumption of summary.proof ? summary.proof.assumptions : []) {
+    const code = assumption.bytes ? `, with ${bytes(assumption.bytes)} of code,` : "";
+    notices.push(`in ${counted(assumption.places, "place")}${code} the proof assumes that ${assumption.statement} (${assumption.name})`);
+  }
   byId("notices").append(...notices.map((notice) => make("p", "notice", `${notice}.`)));
 }
 
@@ -40,6 +45,10 @@ function showHeadlines(summary, workingSet) {
   if (summary.branches) compare("Taken branches", allTaken(summary.branches));
   const of = `${share(summary.moved.bytes, codeBytes(summary))} of the code`;
   add("Functions moved", make("strong", "", count(summary.moved.functions)), of);
+  if (summary.proof && summary.moved.bytes) {
+    const { provedBytes, assumedBytes } = summary.proof;
+    add("Proved", make("strong", "", share(provedBytes, provedBytes + assumedBytes)), "of the moved code, with no assumption");
+  }
   const parts = `${bytes(summary.hotBytes)} hot, ${bytes(summary.coldBytes)} cold`;
   add("New code", make("strong", "", bytes(summary.hotBytes + summary.coldBytes)), parts);
 }

@@ -17,6 +17,13 @@ interface Reason {
 /** Before, and after. */
 type Pair = [number, number];
 
+interface Assumption {
+  name: string;
+  statement: string;
+  places: number;
+  bytes: number;
+}
+
 interface Summary {
   title: string;
   version: string;
@@ -33,6 +40,7 @@ interface Summary {
   movedInstructions: number;
   branches: { conditional_branches: Pair; taken_conditional_branches: Pair; unconditional_jumps: Pair } | null;
   pinned: Reason[];
+  proof: { provedBytes: number; assumedBytes: number; assumptions: Assumption[] } | null;
   warnings: string[];
 }
 

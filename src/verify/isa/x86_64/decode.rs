@@ -1,10 +1,113 @@
-//! Decodes x86-64 instructions into their effect on control flow and their operand fields.
+//! Takes an x86-64 instruction apart, by the opcode maps in the appendix of Intel's manual.
+//!
+//! ```text
+//! legacy prefixes | REX | escapes, or VEX, EVEX or XOP | opcode | ModRM SIB displacement | immediate
+//! ```
+//!
+//! Finding the parts needs no list of instructions, so this accepts some encodings that no CPU has.
+//! That is harmless: such bytes are compared like any others, and fault alike in both files.
 
-use iced_x86::{Code, Decoder, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use std::hint::select_unpredictable;
 
-use super::decoder;
+use super::effects;
+use crate::verify::isa::model::{AddressSpace, InstructionModel, ModelAddress, ModelOperand};
 use crate::verify::isa::{
-    BranchTest, Continuation, FlowEffect, InstructionSweep, OperandField, OperandMeaning,
+    BranchTest, CheckedInstruction, ControlEffect, OperandField, OperandMeaning,
+};
+use crate::verify::read::signed;
+
+/// What follows each opcode of the one-byte map, and then of the `0f` map.
+///
+/// | Letters | Meaning |
+/// |---|---|
+/// | `.` `m` | Nothing; a ModRM byte |
+/// | `b` `w` `z` `v` `e` | An immediate of 1, 2, 2 or 4, 2 to 8, or 3 bytes |
+/// | `B` `Z` | A ModRM byte, and then `b` or `z` |
+/// | `c` `C` `j` `J` `K` | A short or a near conditional branch, a short or a near jump, a call |
+/// | `r` `l` `L` | A return; an unusual one without and with an immediate |
+/// | `t` `T` `i` | A trap with nothing, a ModRM byte or a number |
+/// | `x` | Invalid |
+/// | `*` | A prefix, an escape, or an opcode whose form depends on more bytes |
+const FORMS: &[u8; 512] = b"\
+    mmmmbzxxmmmmbzx*mmmmbzxxmmmmbzxx\
+    mmmmbz*xmmmmbz*xmmmmbz*xmmmmbz*x\
+    ****************................\
+    xx*m****zZbB....cccccccccccccccc\
+    BZxBmmmmmmmmmmm**.........x.....\
+    ****....bz......bbbbbbbbvvvvvvvv\
+    BBLr**B*e.Lltixlmmmmxxx.mmmmmmmm\
+    ccccbbbbKJxj....*t**t.**......m*\
+    mmmmxt.l..xtxm.Bmmmmmmmmmmmmmmm*\
+    ****xxxxmmmmmmmm....tlx.*x*xxxxx\
+    mmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmm\
+    mmmmmmmmmmmmmmmmBBBBmmm.*mxxmmmm\
+    CCCCCCCCCCCCCCCCmmmmmmmmmmmmmmmm\
+    ...mBmmm..lmBmmmmmmmmmmmmTBmmmmm\
+    mmBmBBBm........mmmmmmmmmmmmmmmm\
+    mmmmmmmmmmmmmmmmmmmmmmmmmmmmmmmT";
+
+pub(super) const OPERAND_SIZE: u8 = 1;
+pub(super) const REPEAT: u8 = 2;
+pub(super) const REPEAT_NOT: u8 = 4;
+pub(super) const LOCK: u8 = 8;
+pub(super) const ADDRESS_SIZE: u8 = 16;
+const SEGMENT_FS: u8 = 32;
+const SEGMENT_GS: u8 = 64;
+const REX_W: u8 = 8;
+const LONGEST: usize = 15;
+
+/// A letter of [`FORMS`], spelt out.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct OpcodeForm {
+    has_modrm: bool,
+    /// A bit for each value of the middle bits of the next byte, set if the form is not this one.
+    special: u8,
+    control: ControlEffect,
+    /// The immediate's size: as usual, with an operand-size prefix, and with REX.W.
+    immediate: [u8; 3],
+}
+
+const fn form(letter: u8) -> OpcodeForm {
+    OpcodeForm {
+        has_modrm: matches!(letter, b'm' | b'B' | b'Z' | b'T'),
+        special: if matches!(letter, b'*' | b'x') { !0 } else { 0 },
+        control: match letter {
+            b'c' | b'C' => ControlEffect::Branch,
+            b'j' | b'J' => ControlEffect::Jump,
+            b'K' => ControlEffect::Call,
+            b'r' => ControlEffect::Return,
+            b'l' | b'L' => ControlEffect::Leave,
+            b't' | b'T' | b'i' => ControlEffect::Trap,
+            b'x' => ControlEffect::Invalid,
+            _ => ControlEffect::Next,
+        },
+        immediate: match letter {
+            b'b' | b'B' | b'c' | b'j' | b'i' => [1; 3],
+            b'w' | b'L' => [2; 3],
+            b'e' => [3; 3],
+            b'C' | b'J' | b'K' => [4; 3],
+            b'z' | b'Z' => [4, 2, 4],
+            b'v' => [4, 2, 8],
+            _ => [0; 3],
+        },
+    }
+}
+
+const OPCODE_FORMS: [OpcodeForm; 512] = {
+    let (mut forms, mut index) = ([form(b'x'); 512], 0);
+    while index < forms.len() {
+        forms[index] = form(FORMS[index]);
+        index += 1;
+    }
+    // These are special only in part: `mov` of a constant, `test`, and `inc`, `dec` and `push`.
+    (forms[0xc7], forms[0xf6], forms[0xff]) = (form(b'Z'), form(b'B'), form(b'm'));
+    (
+        forms[0xc7].special,
+        forms[0xf6].special,
+        forms[0xff].special,
+    ) = (!1, !1, !0x43);
+    forms
 };
 
 /// The test for a condition code, which is the low four bits of a `jcc` opcode. The lowest bit
@@ -16,189 +119,337 @@ pub(super) const fn flags_test(code: u8) -> BranchTest {
     }
 }
 
-/// The instruction that `bytes` start with, and its length.
-#[inline]
-pub(super) fn flow_effect(bytes: &[u8], address: u64) -> (FlowEffect, u64) {
-    let to = |length: u64, distance: i32| (address + length).wrapping_add_signed(distance.into());
-    // Nearly every instruction between runs is one of these four forms of `jmp` and `jcc`, and
-    // building a decoder costs more than reading them by hand.
-    match *bytes {
-        [0xeb, near, ..] => (FlowEffect::Jump(to(2, (near as i8).into())), 2),
-        [0xe9, a, b, c, d, ..] => (FlowEffect::Jump(to(5, i32::from_le_bytes([a, b, c, d]))), 5),
-        [opcode @ 0x70..=0x7f, near, ..] => {
-            let target = to(2, (near as i8).into());
-            (FlowEffect::Branch(flags_test(opcode & 15), target), 2)
-        }
-        [0x0f, opcode @ 0x80..=0x8f, a, b, c, d, ..] => {
-            let target = to(6, i32::from_le_bytes([a, b, c, d]));
-            (FlowEffect::Branch(flags_test(opcode & 15), target), 6)
-        }
-        _ => {
-            let instruction = decoder(bytes, address).decode();
-            (classify(&instruction), instruction.len() as u64)
-        }
-    }
+#[derive(Clone, Copy)]
+pub(crate) struct X86Encoding<'a> {
+    bytes: &'a [u8],
+    control: ControlEffect,
+    /// The legacy prefixes that can change what it does, or those that a VEX prefix stands for.
+    pub(super) prefixes: u8,
+    /// The REX prefix, or the one that a VEX prefix stands for.
+    pub(super) rex: u8,
+    /// The opcode, plus 0x100 times the number of its map: 1 for `0f`, 2 for `0f 38`, 3 for `0f 3a`.
+    pub(super) opcode: u16,
+    /// The further register that a VEX, EVEX or XOP prefix names, if there is such a prefix.
+    pub(super) vex: Option<u8>,
+    pub(super) modrm: Option<u8>,
+    /// Where the bytes after the opcode start, and how many of them are the immediate.
+    operands: u8,
+    immediate_size: u8,
 }
 
-fn classify(instruction: &Instruction) -> FlowEffect {
-    let target = instruction.near_branch_target();
-    if instruction.is_jcc_short_or_near() {
-        // The decoder numbers conditions as the CPU does, but from one.
-        return FlowEffect::Branch(flags_test(instruction.condition_code() as u8 - 1), target);
+impl<'a> X86Encoding<'a> {
+    #[inline(always)]
+    pub(super) fn read(bytes: &'a [u8]) -> Self {
+        let usual = bytes
+            .first_chunk()
+            .and_then(|&word| Self::read_usual(bytes, u64::from_le_bytes(word)));
+        usual.unwrap_or_else(|| Self::read_unusual(bytes))
     }
-    match instruction.mnemonic() {
-        Mnemonic::Nop => FlowEffect::NoOperation,
-        _ if instruction.code() == Code::Retnq => FlowEffect::Return,
-        Mnemonic::Int3 => FlowEffect::Trap,
-        // Calls come before the test for a target of zero, because a call to an undefined weak
-        // function has that target.
-        _ if instruction.is_call_near() => FlowEffect::Call(target),
-        _ if target == 0 => counter_step(instruction).unwrap_or(FlowEffect::Other),
-        Mnemonic::Jmp => FlowEffect::Jump(target),
-        _ => FlowEffect::Branch(BranchTest::Other(instruction.code() as u16), target),
-    }
-}
 
-/// Recognises the instructions that counter updates are made of. It does not check that the
-/// registers and flags which they change are dead.
-fn counter_step(instruction: &Instruction) -> Option<FlowEffect> {
-    let moves_stack = |descent| FlowEffect::CounterStep {
-        descent,
-        store: None,
-    };
-    let writes_memory = instruction.op0_kind() == OpKind::Memory;
-    let writes_stack_pointer = instruction.op0_register().full_register() == Register::RSP;
-    match instruction.mnemonic() {
-        Mnemonic::Push | Mnemonic::Pushfq => {}
-        Mnemonic::Pop | Mnemonic::Popfq if !writes_memory && !writes_stack_pointer => {}
-        Mnemonic::Lea if instruction.op0_register() == Register::RSP => {
-            let is_step = instruction.memory_base() == Register::RSP
-                && instruction.memory_index() == Register::None;
-            return is_step.then(|| moves_stack(-(instruction.memory_displacement64() as i64)));
-        }
-        _ if writes_stack_pointer => return None,
-        Mnemonic::Inc | Mnemonic::Add | Mnemonic::Mov if writes_memory => {
-            return (instruction.memory_base() == Register::RIP).then(|| FlowEffect::CounterStep {
-                descent: 0,
-                store: Some(instruction.memory_displacement64()),
-            });
-        }
-        Mnemonic::Mov | Mnemonic::Lea | Mnemonic::Lahf | Mnemonic::Sahf => {}
-        // The overflow flag is saved by `seto`, and restored by an addition.
-        Mnemonic::Seto | Mnemonic::Add if instruction.op0_register().is_gpr8() => {}
-        _ => return None,
-    }
-    Some(moves_stack(-i64::from(
-        instruction.stack_pointer_increment(),
-    )))
-}
-
-pub(in crate::verify) struct IcedSweep<'a> {
-    decoder: Decoder<'a>,
-    instruction: Instruction,
-}
-
-impl<'a> IcedSweep<'a> {
-    #[inline]
-    pub(super) fn new(bytes: &'a [u8], address: u64) -> Self {
-        Self {
-            decoder: decoder(bytes, address),
-            instruction: Instruction::default(),
-        }
-    }
-}
-
-impl InstructionSweep for IcedSweep<'_> {
-    #[inline]
-    fn advance(&mut self) -> Option<usize> {
-        self.decoder.can_decode().then(|| {
-            self.decoder.decode_out(&mut self.instruction);
-            self.instruction.len()
+    /// Decodes an instruction that has no legacy prefix, and a form that its opcode tells. `word` holds
+    /// its first bytes. Most of a check's time goes here, so this takes no branch that depends on the
+    /// kind of instruction, which the CPU could not predict.
+    #[inline(always)]
+    fn read_usual(bytes: &'a [u8], word: u64) -> Option<Self> {
+        let has_rex = word as u8 & 0xf0 == 0x40;
+        let (rex, rest) = select_unpredictable(has_rex, (word as u8, word >> 8), (0, word));
+        let is_escaped = rest as u8 == 0x0f;
+        let [opcode, modrm, sib, ..] =
+            select_unpredictable(is_escaped, rest >> 8, rest).to_le_bytes();
+        let opcode = u16::from(is_escaped) << 8 | u16::from(opcode);
+        let form = &OPCODE_FORMS[usize::from(opcode)];
+        let operands = 1 + u8::from(has_rex) + u8::from(is_escaped);
+        let immediate_size = form.immediate[usize::from(rex & REX_W) / 4];
+        let rest = select_unpredictable(form.has_modrm, modrm_size(modrm, sib), 0) + immediate_size;
+        (form.special >> (modrm >> 3 & 7) & 1 == 0).then_some(Self {
+            bytes: bytes.get(..usize::from(operands + rest))?,
+            control: form.control,
+            prefixes: 0,
+            rex,
+            opcode,
+            vex: None,
+            modrm: select_unpredictable(form.has_modrm, Some(modrm), None),
+            operands,
+            immediate_size,
         })
     }
 
-    #[inline]
-    fn is_invalid(&self) -> bool {
-        self.instruction.is_invalid()
+    /// Decodes any instruction at all.
+    #[inline(never)]
+    pub(super) fn read_unusual(bytes: &'a [u8]) -> Self {
+        let byte = |at: usize| bytes.get(at).copied().unwrap_or(0);
+        let (mut at, mut prefixes, mut rex, mut vex) = (0, 0, 0, None);
+        while at < LONGEST {
+            // Of two prefixes of one group the last counts, and REX counts only if it comes last.
+            (prefixes, rex) = match byte(at) {
+                0x40..=0x4f => (prefixes, byte(at)),
+                0x26 | 0x2e | 0x36 | 0x3e => (prefixes, 0),
+                0x64 => (prefixes & !SEGMENT_GS | SEGMENT_FS, 0),
+                0x65 => (prefixes & !SEGMENT_FS | SEGMENT_GS, 0),
+                0x66 => (prefixes | OPERAND_SIZE, 0),
+                0x67 => (prefixes | ADDRESS_SIZE, 0),
+                0xf0 => (prefixes | LOCK, 0),
+                0xf2 => (prefixes & !REPEAT | REPEAT_NOT, 0),
+                0xf3 => (prefixes & !REPEAT_NOT | REPEAT, 0),
+                _ => break,
+            };
+            at += 1;
+        }
+        let (first, second, third) = (byte(at), byte(at + 1), byte(at + 2));
+        // Returns the opcode map, after noting what the prefix's two bytes of payload stand for.
+        let mut take_vex = |registers: u8, operand: u8, map_bits: u8| {
+            rex = 0x40 | operand >> 4 & REX_W | !registers >> 5;
+            prefixes |= [0, OPERAND_SIZE, REPEAT, REPEAT_NOT][usize::from(operand & 3)];
+            vex = Some(!operand >> 3 & 15);
+            registers & map_bits
+        };
+        let (map, size) = match (first, second) {
+            (0x0f, 0x38) => (2, 2),
+            (0x0f, 0x3a) => (3, 2),
+            (0x0f, _) => (1, 1),
+            (0xc5, _) => (take_vex(second & 0x80 | 0x61, second & 0x7f, 31), 2),
+            (0xc4, _) => (take_vex(second, third, 31), 3),
+            (0x8f, _) if second & 31 >= 8 => (take_vex(second, third, 31), 3),
+            (0x62, _) => (take_vex(second, third, 15), 4),
+            _ => (0, 0),
+        };
+        let opcode = u16::from(map) << 8 | u16::from(byte(at + size));
+        let operands = at + size + 1;
+        let (modrm, is_wide) = (byte(operands), rex & REX_W != 0);
+        let extension = modrm >> 3 & 7;
+        let letter = match (opcode, vex) {
+            (0x177, _) => b'.',
+            (0x170..=0x173 | 0x1c2 | 0x1c4..=0x1c6 | 0x300..=0x3ff | 0x800..=0x8ff, _) => b'B',
+            (0xa00..=0xaff, _) => b'Z',
+            (0x100..=0x2ff | 0x500..=0x6ff | 0x900..=0x9ff, Some(_)) | (0x200..=0x2ff, _) => b'm',
+            (_, Some(_)) => b'x',
+            (0xf6, _) if extension < 2 => b'B',
+            (0xf7, _) if extension < 2 => b'Z',
+            (0xc7, _) => b'Z',
+            (0x8f | 0xf6 | 0xf7 | 0xff | 0x11f | 0x178, _) => b'm',
+            (0x90 | 0xa0..=0xa3, _) => b'.',
+            // Moves of control and debug registers have a ModRM byte that never names memory.
+            (0x120..=0x123, _) => b'b',
+            _ => FORMS[usize::from(opcode)],
+        };
+        let form = form(letter);
+        let is_narrow = prefixes & OPERAND_SIZE != 0 && !is_wide;
+        let immediate_size = match (opcode, vex) {
+            (0xa0..=0xa3, _) if prefixes & ADDRESS_SIZE != 0 => 4,
+            (0xa0..=0xa3, _) => 8,
+            (0x178, None) if prefixes & (OPERAND_SIZE | REPEAT_NOT) != 0 => 2,
+            _ => form.immediate[if is_wide { 2 } else { is_narrow.into() }],
+        };
+        let control = match (opcode, extension, vex) {
+            (_, _, Some(_)) => form.control,
+            (0x90, ..) if rex & 1 == 0 && prefixes & REPEAT == 0 => ControlEffect::NoOperation,
+            (0x11f, 0, _) => ControlEffect::NoOperation,
+            (0xc7, ..) if modrm == 0xf8 => ControlEffect::Branch,
+            (0xff, 2 | 3, _) => ControlEffect::IndirectCall,
+            (0xff, 4, _) => ControlEffect::IndirectJump,
+            (0xff, 5, _) => ControlEffect::Leave,
+            // `uiret`.
+            (0x101, ..) if modrm == 0xec && prefixes & REPEAT != 0 => ControlEffect::Leave,
+            (0xff, 7, _) => ControlEffect::Invalid,
+            _ => form.control,
+        };
+        let modrm_size = modrm_size(modrm, byte(operands + 1)) * u8::from(form.has_modrm);
+        let length = operands + usize::from(modrm_size + immediate_size);
+        // Intel's and AMD's processors disagree on what a 16-bit transfer does.
+        let is_valid = match control {
+            ControlEffect::Invalid => false,
+            ControlEffect::Next => letter != b'*',
+            ControlEffect::NoOperation | ControlEffect::Trap => prefixes & LOCK == 0,
+            _ => prefixes & LOCK == 0 && !is_narrow,
+        };
+        let whole = (bytes.get(..length)).filter(|_| is_valid && length <= LONGEST);
+        Self {
+            bytes: whole.unwrap_or(&bytes[..bytes.len().min(1)]),
+            control: whole.map_or(ControlEffect::Invalid, |_| control),
+            prefixes,
+            rex,
+            opcode,
+            vex,
+            modrm: whole.filter(|_| form.has_modrm).map(|_| modrm),
+            operands: whole.map_or(0, |_| operands as u8),
+            immediate_size: whole.map_or(0, |_| immediate_size),
+        }
     }
 
-    fn continuation(&self) -> Continuation {
-        match self.instruction.flow_control() {
-            _ if self.is_invalid() => Continuation::Invalid,
-            FlowControl::Return
-            | FlowControl::IndirectBranch
-            | FlowControl::UnconditionalBranch => Continuation::Elsewhere,
-            FlowControl::Interrupt | FlowControl::Exception => Continuation::Resumption,
-            FlowControl::Next if self.instruction.code() == Code::Hlt => Continuation::Resumption,
-            FlowControl::Next | FlowControl::ConditionalBranch => Continuation::Next,
-            _ => Continuation::Return,
+    /// The size in bytes of an operand that is not a byte.
+    pub(super) fn width(&self) -> u8 {
+        match (self.rex & REX_W, self.prefixes & OPERAND_SIZE, self.vex) {
+            (REX_W, ..) => 8,
+            (_, OPERAND_SIZE, None) => 2,
+            _ => 4,
         }
+    }
+
+    /// The register that the middle bits of the ModRM byte name.
+    pub(super) fn register(&self) -> u8 {
+        self.modrm.unwrap_or(0) >> 3 & 7 | (self.rex & 4) << 1
+    }
+
+    /// The immediate, sign-extended.
+    #[inline]
+    pub(super) fn immediate(&self) -> u64 {
+        signed(&self.bytes[self.bytes.len() - usize::from(self.immediate_size)..])
+    }
+
+    /// Where the displacement of the memory operand lies. It may be empty.
+    #[inline]
+    fn displacement(&self) -> std::ops::Range<usize> {
+        let end = self.bytes.len() - usize::from(self.immediate_size);
+        let start = |it: u8| self.operands + 1 + u8::from(it & 7 == 4 && it < 0xc0);
+        self.modrm.map_or(end, |it| start(it).into())..end
+    }
+
+    #[inline]
+    fn is_rip_relative(&self) -> bool {
+        self.modrm.unwrap_or(0) & 0xc7 == 5
+    }
+
+    #[inline]
+    fn is_direct(&self) -> bool {
+        use ControlEffect::{Branch, Call, Jump};
+        matches!(self.control, Jump | Branch | Call)
+    }
+
+    /// The register or memory operand that the ModRM byte names.
+    pub(super) fn operand(&self, address: u64) -> ModelOperand {
+        let modrm = self.modrm.unwrap_or(0xc0);
+        let extended = |low: u8| low & 7 | (self.rex & 1) << 3;
+        if modrm >= 0xc0 {
+            return ModelOperand::Register(extended(modrm));
+        }
+        let has_sib = modrm & 7 == 4;
+        let sib = self.bytes[usize::from(self.operands) + usize::from(has_sib)];
+        let index = Some(sib >> 3 & 7 | (self.rex & 2) << 2).filter(|&it| has_sib && it != 4);
+        let special = self.prefixes & (ADDRESS_SIZE | SEGMENT_FS | SEGMENT_GS);
+        ModelOperand::Memory(ModelAddress {
+            base: (modrm >= 0x40 || sib & 7 != 5).then(|| extended(sib)),
+            index,
+            scale: index.map_or(1, |_| 1 << (sib >> 6)),
+            displacement: match self.is_rip_relative() {
+                true => self.target(address),
+                false => signed(&self.bytes[self.displacement()]),
+            },
+            space: match (special, self.is_rip_relative()) {
+                (0, false) => AddressSpace::Flat,
+                (0, true) => AddressSpace::Image,
+                (_, is_relative) => AddressSpace::Special(special | u8::from(is_relative)),
+            },
+        })
+    }
+}
+
+#[inline(always)]
+pub(super) fn plain_length(bytes: &[u8; 16]) -> Option<usize> {
+    let usual = X86Encoding::read_usual(bytes, u128::from_le_bytes(*bytes) as u64)?;
+    let is_plain = (usual.control == ControlEffect::Next) & !usual.is_rip_relative();
+    is_plain.then_some(usual.bytes.len())
+}
+
+/// The size of a ModRM byte together with the SIB byte and the displacement that it calls for.
+#[inline(always)]
+fn modrm_size(modrm: u8, sib: u8) -> u8 {
+    const SIZES: [u8; 256] = {
+        let (mut sizes, mut modrm) = ([1; 256], 0);
+        while modrm < 0xc0 {
+            let displacement = [if modrm & 7 == 5 { 4 } else { 0 }, 1, 4][modrm >> 6];
+            sizes[modrm] += (modrm & 7 == 4) as u8 + displacement;
+            modrm += 1;
+        }
+        sizes
+    };
+    let has_no_base = (modrm & 0xc7 == 4) & (sib & 7 == 5);
+    SIZES[usize::from(modrm)] + 4 * u8::from(has_no_base)
+}
+
+impl<'a> CheckedInstruction<'a> for X86Encoding<'a> {
+    #[inline]
+    fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    #[inline]
+    fn control(&self) -> ControlEffect {
+        self.control
     }
 
     #[inline]
     fn is_relative(&self) -> bool {
-        self.instruction.op0_kind() == OpKind::NearBranch64
-            || self.instruction.is_ip_rel_memory_operand()
+        self.is_direct() | self.is_rip_relative()
     }
 
+    /// Distances count from the end of the instruction.
+    #[inline]
+    fn target(&self, address: u64) -> u64 {
+        let distance = match self.is_direct() {
+            true => self.immediate(),
+            false => signed(&self.bytes[self.displacement()]),
+        };
+        address.wrapping_add(self.length()).wrapping_add(distance)
+    }
+
+    #[inline]
+    fn test(&self) -> BranchTest {
+        match self.opcode {
+            0x70..=0x7f | 0x180..=0x18f => flags_test(self.opcode as u8 & 15),
+            // A prefix can choose ecx, and on AMD's processors turn `loopne` into `loope`.
+            _ => BranchTest::Other(self.opcode | u16::from(self.prefixes) << 8),
+        }
+    }
+
+    #[inline]
     fn fields(&self) -> impl Iterator<Item = OperandField> {
-        let instruction = &self.instruction;
-        let offsets = self.decoder.get_constant_offsets(instruction);
+        let place = self.displacement();
         let displacement = OperandField {
-            offset: offsets.displacement_offset(),
-            width: offsets.displacement_size(),
-            meaning: match instruction.mnemonic() {
-                _ if !instruction.is_ip_rel_memory_operand() => OperandMeaning::Number,
-                Mnemonic::Lea => OperandMeaning::Address,
-                _ => OperandMeaning::Access(instruction.memory_size().size() as u16),
+            offset: place.start,
+            width: place.len(),
+            meaning: match self.opcode {
+                _ if !self.is_rip_relative() => OperandMeaning::Number,
+                0x8d => OperandMeaning::Address,
+                0x03 | 0x39 | 0x3b | 0x8b => OperandMeaning::Access(self.width()),
+                _ => OperandMeaning::Access(1),
             },
         };
         let immediate = OperandField {
-            offset: offsets.immediate_offset(),
-            width: offsets.immediate_size(),
-            meaning: match instruction.op0_kind() {
-                OpKind::NearBranch64 if instruction.is_call_near() => OperandMeaning::Call,
-                OpKind::NearBranch64 => OperandMeaning::Jump,
-                _ => OperandMeaning::Number,
+            offset: place.end,
+            width: self.immediate_size.into(),
+            meaning: match self.is_direct() {
+                true => OperandMeaning::Target,
+                false => OperandMeaning::Number,
             },
         };
         [displacement, immediate]
             .into_iter()
             .filter(|field| field.meaning != OperandMeaning::Number || field.width >= 4)
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_prefix_does_not_change_what_a_branch_tests() {
-        for opcode in 0x70..=0x7f {
-            assert_eq!(
-                flow_effect(&[0x3e, opcode, 9], 99).0,
-                flow_effect(&[opcode, 9], 100).0
-            );
-        }
+    fn model(&self, address: u64) -> InstructionModel {
+        effects::model(self, address)
     }
 
-    #[test]
-    fn a_counter_step_accounts_for_the_stack_and_for_stores() {
-        let step = |descent, store| FlowEffect::CounterStep { descent, store };
-        let cases: [(&[u8], FlowEffect); 9] = [
-            (&[0x48, 0x8d, 0x64, 0x24, 0x80], step(128, None)),
-            (&[0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0], step(-128, None)),
-            (&[0x50], step(8, None)),
-            (&[0x9d], step(-8, None)),
-            (&[0x04, 0x7f], step(0, None)),
-            (&[0xf0, 0x48, 0xff, 0x05, 1, 0, 0, 0], step(0, Some(109))),
-            // `inc (%rax)`, `mov %rax, %rsp` and `pop %rsp`.
-            (&[0x48, 0xff, 0x00], FlowEffect::Other),
-            (&[0x48, 0x89, 0xc4], FlowEffect::Other),
-            (&[0x5c], FlowEffect::Other),
-        ];
-        for (bytes, expected) in cases {
-            assert_eq!(flow_effect(bytes, 100), (expected, bytes.len() as u64));
-        }
+    fn is_same_operation(&self, other: &Self) -> bool {
+        let meaning = |it: &Self| {
+            // Each of these has a twin that differs only in the size of its immediate.
+            let opcode = match it.opcode {
+                0x83 | 0x6a | 0x6b => it.opcode - 2,
+                opcode => opcode,
+            };
+            // Without a REX prefix, some byte registers have the numbers of others.
+            let widths = (it.prefixes, it.width(), it.rex == 0);
+            let operands = (it.register(), it.modrm.map(|_| it.operand(0)));
+            (opcode, widths, it.rex & 1, operands, it.immediate())
+        };
+        let is_plain = |it: &Self| {
+            it.control == ControlEffect::Next && it.vex.is_none() && !it.is_rip_relative()
+        };
+        let loads = |it: &Self| effects::loaded_constant(&it.model(0));
+        is_plain(self)
+            && is_plain(other)
+            && (meaning(self) == meaning(other)
+                || loads(self).is_some_and(|it| loads(other) == Some(it)))
     }
 }

@@ -1,24 +1,20 @@
-//! The verifier's knowledge of x86-64, built on iced-x86. This file holds the facts of the ABI,
-//! `decode` classifies single instructions, and `equivalence` judges code that replaces them.
+//! The checker's knowledge of x86-64. This file holds the facts of the ABI, `decode` takes
+//! instructions apart, `effects` says what they do, and `routines` knows the code that Relace adds.
 
 mod decode;
-mod equivalence;
+mod effects;
+mod routines;
+#[cfg(test)]
+mod tests;
 
-use iced_x86::{Decoder, DecoderOptions};
+use std::ops::Range;
+
 use object::{LittleEndian as LE, elf};
 
-use super::{
-    BranchTest, CheckedCpu, EntryUnwindRow, Equivalence, FlowEffect, GuardedTableLoad,
-    OperandField, RelocationMeaning, SlotTransfer,
-};
-use crate::verify::signed;
+use super::model::StateSet;
+use super::{BranchTest, CheckedCpu, RelocationMeaning};
 
-#[inline]
-fn decoder(bytes: &[u8], address: u64) -> Decoder<'_> {
-    Decoder::with_ip(64, bytes, address, DecoderOptions::NONE)
-}
-
-pub(super) struct CheckedX86_64;
+pub(crate) struct CheckedX86_64;
 
 impl CheckedCpu for CheckedX86_64 {
     const PAGE_SIZE: u64 = 4096;
@@ -26,20 +22,37 @@ impl CheckedCpu for CheckedX86_64 {
     const TRAP: u8 = 0xcc;
     /// Zero, `nop` and `int3`.
     const FILLER_BYTES: &[u8] = &[0, 0x90, Self::TRAP];
+    /// `endbr64`.
     const INDIRECT_TARGET_MARK: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
-    const INDIRECT_TARGET_MARK_NAME: &str = "endbr64";
     /// `jmp rel32`.
     const FAR_JUMP_SIZE: u64 = 5;
     const EQUAL: BranchTest = decode::flags_test(4);
-    const STACK_POINTER: gimli::Register = gimli::X86_64::RSP;
-    const ENTRY_ROW: EntryUnwindRow = EntryUnwindRow {
-        cfa_offset: 8,
-        return_address_register: gimli::X86_64::RA,
-        return_address_offset: Some(-8),
-    };
+    const BELOW: BranchTest = decode::flags_test(2);
+    const NOT_ABOVE: BranchTest = decode::flags_test(6);
+    const STACK_POINTER: u8 = 4;
+    const FRAME_POINTER: u8 = 5;
+    /// rbx, rsp, rbp, and r12 to r15.
+    const PRESERVED: StateSet = 0xf038;
+    /// rcx, rdx, rsi, rdi, r8 and r9.
+    const ARGUMENTS: StateSet = 0x3c6;
+    const DWARF_NUMBERS: &[u16] = &[0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+    const RED_ZONE: i64 = 128;
+    const RETURN_ADDRESS_SIZE: i64 = 8;
+    /// The CFA is rsp + 8, and the return address lies just below it.
+    const ENTRY_RULES: (&[u8], i64, u16) = (&[0x0c, 7, 8, 0x90, 1], -8, 16);
     const UNWIND_SECTION_TYPE: Option<elf::SectionType> = Some(elf::SHT_X86_64_UNWIND);
 
-    type Sweep<'a> = decode::IcedSweep<'a>;
+    type Instruction<'a> = decode::X86Encoding<'a>;
+
+    #[inline(always)]
+    fn decode(bytes: &[u8]) -> Self::Instruction<'_> {
+        decode::X86Encoding::read(bytes)
+    }
+
+    #[inline(always)]
+    fn plain_length(bytes: &[u8; 16]) -> Option<usize> {
+        decode::plain_length(bytes)
+    }
 
     #[inline]
     fn relocation_meaning(entry: &elf::Rela64<LE>) -> RelocationMeaning {
@@ -55,47 +68,16 @@ impl CheckedCpu for CheckedX86_64 {
             }
             elf::R_X86_64_RELATIVE => RelocationMeaning::LoadRelative,
             elf::R_X86_64_IRELATIVE => RelocationMeaning::IfuncResolver,
+            elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT => RelocationMeaning::GotSlot,
             _ => RelocationMeaning::Other,
         }
     }
 
-    #[inline]
-    fn sweep(bytes: &[u8], address: u64) -> Self::Sweep<'_> {
-        decode::IcedSweep::new(bytes, address)
+    fn recorder(bytes: &[u8], address: u64) -> Option<Range<u64>> {
+        routines::recorder(bytes, address)
     }
 
-    /// Distances count from the end of the instruction.
-    #[inline]
-    fn relative_target(instruction: &[u8], address: u64, field: OperandField) -> u64 {
-        let distance = signed(&instruction[field.offset..][..field.width]);
-        (address + instruction.len() as u64).wrapping_add(distance)
-    }
-
-    /// glibc branches over just the `lock` prefix of the next instruction while it has one thread.
-    #[inline]
-    fn branches_into_next(bytes: &[u8]) -> bool {
-        matches!(bytes, [0x70..=0x7f, 1, 0xf0, _, ..])
-    }
-
-    #[inline]
-    fn flow_effect(bytes: &[u8], address: u64) -> (FlowEffect, u64) {
-        decode::flow_effect(bytes, address)
-    }
-
-    fn slot_transfer(bytes: &[u8], address: u64) -> Option<SlotTransfer> {
-        equivalence::slot_transfer(bytes, address)
-    }
-
-    fn equivalence(old: &[u8], input: u64, new: &[u8], output: u64) -> Option<Equivalence> {
-        equivalence::compare(old, input, new, output)
-    }
-
-    fn guarded_table_load(
-        old: &[u8],
-        input: u64,
-        new: &[u8],
-        output: u64,
-    ) -> Option<GuardedTableLoad> {
-        equivalence::guarded_table_load(old, input, new, output)
+    fn start_up_exit(bytes: &[u8]) -> Option<usize> {
+        routines::start_up_exit(bytes)
     }
 }

@@ -1,0 +1,66 @@
+//! Proves that the input overwrites some registers and flags before it reads them.
+//!
+//! That makes it harmless for inserted code to change them: the output does what the input does from
+//! any state, and the input does the same from both states. No calling convention is assumed,
+//! except that a call through the PLT passes nothing in the flags. It cannot, since the dynamic
+//! linker's resolver changes them.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::verify::FileComparison;
+use crate::verify::isa::model::{ALL_FLAGS, StateSet};
+use crate::verify::isa::{CheckedCpu, CheckedInstruction, ControlEffect};
+
+/// How many instructions, and how many straight runs of them, are looked at.
+const INSTRUCTION_LIMIT: u32 = 1 << 16;
+const RUN_LIMIT: usize = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LivenessVerdict {
+    Dead,
+    /// Some path leads, with a value still there, to code that cannot be seen from here.
+    Unknown,
+    /// The instruction at this address may read a value.
+    ReadAt(u64),
+}
+
+pub(super) fn judge<C: CheckedCpu>(
+    files: &FileComparison<C>,
+    start: u64,
+    values: StateSet,
+) -> LivenessVerdict {
+    let mut runs: SmallVec<[(u64, StateSet); 8]> = smallvec![(start, values)];
+    let (mut verdict, mut budget, mut done) = (LivenessVerdict::Dead, INSTRUCTION_LIMIT, 0);
+    while let Some(&(mut address, mut live)) = runs.get(done) {
+        done += 1;
+        while live != 0 {
+            let instruction = C::decode(files.input.bytes_from(address));
+            let (control, model) = (instruction.control(), instruction.model(address));
+            if budget == 0 || runs.len() > RUN_LIMIT {
+                return LivenessVerdict::Unknown;
+            } else if live & !ALL_FLAGS == 0 && !files.functions.is_code(address) {
+                // This is a PLT entry, or the address zero of an undefined weak function.
+                break;
+            } else if model.reads & live != 0 {
+                return LivenessVerdict::ReadAt(address);
+            }
+            (live, budget) = (live & !model.overwrites, budget - 1);
+            match control {
+                ControlEffect::Next | ControlEffect::NoOperation | ControlEffect::Trap => {}
+                ControlEffect::Jump | ControlEffect::Branch | ControlEffect::Call => {
+                    let run = (instruction.target(address), live);
+                    runs.extend((!runs.contains(&run)).then_some(run));
+                    if control != ControlEffect::Branch {
+                        break;
+                    }
+                }
+                _ => {
+                    verdict = LivenessVerdict::Unknown;
+                    break;
+                }
+            }
+            address += instruction.length();
+        }
+    }
+    verdict
+}

@@ -1,0 +1,20 @@
+//! Compares the code of the two files.
+//!
+//! - `walk` runs through each unit in both files at once. `instructions` compares what it finds
+//!   copied, `connectors` passes the jumps and counters in between, and `replacements` judges the rest.
+//! - `machine` executes inserted code symbolically, and `liveness` proves dead what that changed.
+//! - `targets` decides whether two addresses match, and `unwinding` whether two instructions unwind
+//!   alike.
+//! - `old_code` checks what still runs at its old address, and `routines` the code that stands for
+//!   nothing in the input.
+
+mod connectors;
+pub(crate) mod instructions;
+mod liveness;
+mod machine;
+mod old_code;
+mod replacements;
+mod routines;
+pub(crate) mod targets;
+pub(crate) mod unwinding;
+pub(crate) mod walk;

@@ -1,0 +1,212 @@
+//! Checks the input's code at its old addresses. Whatever can still run must be intact, and every
+//! patched operand must name a matching address.
+
+use rayon::prelude::*;
+
+use super::instructions::PairedBytes;
+use crate::verify::FileComparison;
+use crate::verify::isa::{CheckedCpu, CheckedInstruction, ControlEffect};
+use crate::verify::log::{AddressPair, CheckLog};
+use crate::verify::read::functions::InputCodeSpan;
+use crate::verify::read::sorted::LoadedByteSet;
+
+impl<C: CheckedCpu> FileComparison<'_, C> {
+    /// Checks every instruction of a function that did not move, and only the patched fields of any
+    /// other span.
+    pub(crate) fn check_span(&self, span: &InputCodeSpan, log: &mut CheckLog) {
+        let start = AddressPair::unmoved(span.range.start);
+        let length = span.range.end - span.range.start;
+        let Some(code) = self.paired_bytes(start, length as usize) else {
+            return;
+        };
+        // An old body keeps its FDE in case a hidden pointer leads there, so that must be right too.
+        let keeps_fde = || {
+            self.new_frames.find(start.input).0.is_some()
+                && !self.sections.is_reused(start.input, length as usize)
+        };
+        if (span.has_stayed() || keeps_fde()) && !self.has_same_fde(&span.range) {
+            let is_trapped = !span.has_stayed() && code.new.last() == Some(&C::TRAP);
+            log.unwinding.clear();
+            if !is_trapped {
+                self.compare_unwinding(start, length, log);
+            }
+        }
+        if !span.has_stayed() {
+            return self.check_patches(span, code, log);
+        }
+        // A relocation may make any operand an address, so the shortcut stops before each.
+        let (mut offset, mut count, length, mut runs_on) = (0, 0, code.old.len(), false);
+        let onward = PairedBytes {
+            place: start,
+            old: self.input.bytes_from(start.input),
+            new: self.output.bytes_from(start.output),
+        };
+        while offset < length {
+            let mut relocated = self
+                .relocated
+                .within(start.input + offset as u64..span.range.end);
+            let limit = relocated
+                .next()
+                .map_or(length, |it| (it.place - start.input) as usize);
+            while offset <= limit && offset < length {
+                offset = onward.pass_plain::<C>(offset, limit, |_| {
+                    (count, runs_on) = (count + 1, true);
+                    true
+                });
+                let instruction = C::decode(&code.old[offset..]);
+                let size = instruction.bytes().len();
+                let is_inner_branch = matches!(
+                    instruction.control(),
+                    ControlEffect::Branch | ControlEffect::Jump
+                ) && span
+                    .range
+                    .contains(&instruction.target(start.input + offset as u64));
+                if (instruction.is_relative() && !is_inner_branch)
+                    || offset + size > limit
+                    || !onward.rest_from(offset).agree_in(size)
+                {
+                    self.check_live(instruction, onward.rest_from(offset), log);
+                }
+                if size > 0 && instruction.control() != ControlEffect::NoOperation {
+                    runs_on = matches!(
+                        instruction.control(),
+                        ControlEffect::Next | ControlEffect::Branch
+                    );
+                }
+                (offset, count) = (offset + size, count + 1);
+            }
+        }
+        log.checked.instructions += count;
+        // Zeros at the end are padding, though they decode as an instruction.
+        if runs_on && !code.old.ends_with(&[0; 2]) {
+            let last = AddressPair::unmoved(span.range.end - 1);
+            self.reach_old_code(last, "the last instruction", span.range.end, log);
+        }
+    }
+
+    fn check_patches(&self, span: &InputCodeSpan, code: PairedBytes, log: &mut CheckLog) {
+        // Zeros pad some sections, and an odd number of them would put decoding out of step.
+        let zeros = code.old.iter().take_while(|&&byte| byte == 0).count();
+        let mut offset = if span.is_function { 0 } else { zeros };
+        while let Some(changed) =
+            self.first_unexplained(code.part(offset, code.old.len() - offset), true)
+        {
+            let (changed, mut instruction) = (offset + changed, C::decode(&[]));
+            while offset <= changed {
+                instruction = C::decode(&code.old[offset..]);
+                offset += instruction.bytes().len();
+            }
+            let code = code.part(
+                offset - instruction.bytes().len(),
+                instruction.bytes().len(),
+            );
+            for field in instruction
+                .fields()
+                .filter(|_| code.has_shape_of(instruction))
+            {
+                let stored = code.part(field.offset, field.width);
+                if stored.old != stored.new {
+                    self.check_field(instruction, code, field, log);
+                    self.explained.insert_all(stored.place.input, field.width);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn check_live(&self, instruction: C::Instruction<'_>, code: PairedBytes, log: &mut CheckLog) {
+        let size = instruction.bytes().len();
+        if self.sections.is_reused(code.place.input, size) {
+            return log.report(code.place, "old code runs on into new code");
+        }
+        self.check_instruction(instruction, code, log);
+        if !code.agree_in(size) {
+            self.explained.insert_all(code.place.input, size);
+        }
+    }
+
+    /// Follows control through the old bodies that something still leads into.
+    pub(crate) fn check_reached(&self, visited: &LoadedByteSet, log: &mut CheckLog) {
+        let mut starts = std::mem::take(&mut log.reached);
+        starts.par_sort_unstable();
+        starts.dedup();
+        // One task takes each span, so that the result does not depend on which comes first.
+        let span_of = |&address: &u64| self.functions.spans.rank(address + 1);
+        let groups = Vec::from_iter(starts.chunk_by(|a, b| span_of(a) == span_of(b)));
+        log.check_each(&groups, |starts, log| {
+            let (mut pending, span) = (starts.to_vec(), span_of(&starts[0]));
+            log.unwinding.clear();
+            while let Some(start) = pending.pop() {
+                let earlier = log.reached.len();
+                self.follow_old_code(start, visited, log);
+                pending.extend(log.reached.extract_if(earlier.., |it| span_of(it) == span));
+            }
+        });
+    }
+
+    fn follow_old_code(&self, start: u64, visited: &LoadedByteSet, log: &mut CheckLog) {
+        let end = (self.functions.containing(start)).map_or(start, |it| it.range.end);
+        let Some(code) = self.paired_bytes(AddressPair::unmoved(start), (end - start) as usize)
+        else {
+            return;
+        };
+        let mut offset = 0;
+        while let instruction = C::decode(&code.old[offset..])
+            && instruction.control() != ControlEffect::Invalid
+            && (offset == 0 || !self.is_forwarded(start + offset as u64))
+            && visited.insert(start + offset as u64)
+        {
+            let bytes = code.part(offset, instruction.bytes().len());
+            self.check_live(instruction, bytes, log);
+            (offset, log.checked.instructions) =
+                (offset + bytes.old.len(), log.checked.instructions + 1);
+            match instruction.control() {
+                ControlEffect::Jump
+                | ControlEffect::IndirectJump
+                | ControlEffect::Return
+                | ControlEffect::Leave => break,
+                // A call that never returns is often the last thing before padding.
+                ControlEffect::Call | ControlEffect::IndirectCall | ControlEffect::Trap
+                    if !self.continues_at(start + offset as u64) =>
+                {
+                    break;
+                }
+                _ if offset == code.old.len() => {
+                    self.reach_old_code(bytes.place, "the last instruction", end, log)
+                }
+                _ => {}
+            }
+        }
+        self.compare_unwinding(code.place, offset as u64, log);
+    }
+
+    fn continues_at(&self, address: u64) -> bool {
+        (self.functions.containing(address)).is_some_and(|span| {
+            span.range.start != address && (span.is_function || !self.claims.has_entry(address))
+        })
+    }
+
+    fn is_forwarded(&self, address: u64) -> bool {
+        self.claims.has_entry(address) && self.forwarding_jump(address).is_some()
+    }
+
+    /// The offset of the first changed byte that nothing accounts for.
+    pub(crate) fn first_unexplained(
+        &self,
+        bytes: PairedBytes,
+        allows_traps: bool,
+    ) -> Option<usize> {
+        let mut offset = bytes.next_difference(0);
+        while let Some(&byte) = bytes.new.get(offset) {
+            if allows_traps && byte == C::TRAP {
+                offset += (bytes.new[offset..].iter().take_while(|&&it| it == C::TRAP)).count();
+            } else if self.explained.contains(bytes.place.input + offset as u64) {
+                offset += 1;
+            } else {
+                return Some(offset);
+            }
+            offset = bytes.next_difference(offset);
+        }
+        None
+    }
+}

@@ -1,0 +1,241 @@
+//! Compares what an unwinder learns about code in each file: the rules that restore the frame, and
+//! where an exception lands.
+
+use std::ops::Range;
+
+use crate::verify::FileComparison;
+use crate::verify::isa::model::StateSet;
+use crate::verify::isa::{CheckedCpu, CheckedInstruction, ControlEffect};
+use crate::verify::log::{AddressPair, CheckLog};
+use crate::verify::read::eh_frame::{CieRules, FdeDirectory};
+use crate::verify::read::lsda::ThrowOutcome;
+use crate::verify::read::unwind_rows::{
+    CfiMachine, FrameRules, RuleNumbers, UnwindCursor, UnwinderView,
+};
+
+/// A cursor for each file, and the numbering of rules that they share.
+#[derive(Default)]
+pub(crate) struct UnwindCursors {
+    numbers: RuleNumbers,
+    old: UnwindCursor,
+    new: UnwindCursor,
+}
+
+impl UnwindCursors {
+    /// Gives up the rows that have been read so far.
+    pub(crate) fn clear(&mut self) {
+        self.old.clear();
+        self.new.clear();
+    }
+}
+
+/// Whether `new` means the same as `old`, given that the stack pointer is `depth` bytes lower.
+#[inline]
+fn agrees<C: CheckedCpu>(mut old: UnwinderView, new: UnwinderView, depth: i64) -> bool {
+    if depth != 0 && old.frame != FrameRules::default() {
+        let stack_pointer = C::DWARF_NUMBERS[usize::from(C::STACK_POINTER)];
+        match (
+            old.frame.cfa_register == u64::from(stack_pointer),
+            old.frame.cfa_expression,
+        ) {
+            (true, 0) => old.frame.cfa_offset = old.frame.cfa_offset.wrapping_add(depth),
+            (true, _) => return false,
+            _ => {}
+        }
+        old.arguments = old.arguments.wrapping_add_signed(depth);
+    }
+    // An expression has no use for the offset.
+    if old.frame.cfa_expression != 0 {
+        old.frame.cfa_offset = new.frame.cfa_offset;
+    }
+    old == new && old.frame != FrameRules::UNREADABLE
+}
+
+impl<C: CheckedCpu> FileComparison<'_, C> {
+    #[inline]
+    fn old_row(&self, address: u64, cursors: &mut UnwindCursors) -> UnwinderView {
+        cursors
+            .old
+            .at(self.old_frames, &mut cursors.numbers, address)
+            .row
+    }
+
+    #[inline]
+    fn new_row(&self, address: u64, cursors: &mut UnwindCursors) -> UnwinderView {
+        cursors
+            .new
+            .at(self.new_frames, &mut cursors.numbers, address)
+            .row
+    }
+
+    /// Compares the unwind rules and call sites of code that can run, whether it is a copy or old
+    /// code that is still in its place.
+    #[inline]
+    pub(crate) fn compare_unwinding(&self, start: AddressPair, length: u64, log: &mut CheckLog) {
+        let mut offset = 0;
+        while offset < length {
+            let (place, cursors) = (start.plus(offset), &mut log.unwinding);
+            let old = cursors
+                .old
+                .at(self.old_frames, &mut cursors.numbers, place.input);
+            let new = cursors
+                .new
+                .at(self.new_frames, &mut cursors.numbers, place.output);
+            offset = (old.range.end - start.input).min(new.range.end - start.output);
+            log.checked.unwind_rows += 1;
+            let outcomes = (old.throw, new.throw);
+            if !agrees::<C>(old.row, new.row, 0) {
+                let problem = format!("the unwind rules differ from those at {:#x}", place.input);
+                return log.report(place, problem);
+            } else if outcomes != (ThrowOutcome::NoTable, ThrowOutcome::NoTable) {
+                self.compare_throw_outcomes(place, outcomes, log);
+            }
+        }
+    }
+
+    /// Whether both files have the same FDE for exactly this code. It then need not be run, and may
+    /// even be one that cannot be.
+    pub(super) fn has_same_fde(&self, code: &Range<u64>) -> bool {
+        fn describe<'a>(
+            frames: &FdeDirectory<'a>,
+            code: &Range<u64>,
+        ) -> Option<(CieRules<'a>, u64, &'a [u8])> {
+            let (location, range) = frames.find(code.start);
+            let fde = frames.fde_at(location.filter(|_| range == *code)?.offset as usize)?;
+            Some((frames.cies[fde.cie].rules, fde.lsda, fde.program.rest))
+        }
+        let old = describe(self.old_frames, code);
+        old.is_some() && old == describe(self.new_frames, code)
+    }
+
+    fn compare_throw_outcomes(
+        &self,
+        place: AddressPair,
+        outcomes: (ThrowOutcome, ThrowOutcome),
+        log: &mut CheckLog,
+    ) {
+        match outcomes {
+            (
+                ThrowOutcome::Lands { pad, actions },
+                ThrowOutcome::Lands {
+                    pad: new_pad,
+                    actions: new_actions,
+                },
+            ) => {
+                log.checked.landing_pads += 1;
+                self.check_target(place, "the landing pad", pad, new_pad, log);
+                if actions != new_actions {
+                    log.report(place, "the call site catches other types of exception");
+                }
+            }
+            (old, new) if old == new && old != ThrowOutcome::Unreadable => {}
+            (old, new) => {
+                let (old, new) = (describe(old), describe(new));
+                log.report(place, format!("the call site has {new} in place of {old}"));
+            }
+        }
+    }
+
+    /// Whether the input's CFA at `address` is computed from one of `registers`.
+    pub(super) fn finds_frame_with(
+        &self,
+        address: u64,
+        registers: StateSet,
+        cursors: &mut UnwindCursors,
+    ) -> bool {
+        let mut numbers = C::DWARF_NUMBERS.iter().enumerate();
+        registers as u32 != 0 && {
+            let frame = self.old_row(address, cursors).frame;
+            frame != FrameRules::default()
+                && numbers.any(|(index, &it)| {
+                    registers >> index & 1 == 1 && frame.cfa_register == u64::from(it)
+                })
+        }
+    }
+
+    /// Whether the output's instruction at `address`, which cannot throw, unwinds as one on the
+    /// input's `path` does. Inserted code has `depth` bytes on the stack there.
+    #[inline]
+    pub(super) fn is_described(
+        &self,
+        address: u64,
+        depth: i64,
+        path: &[u64],
+        cursors: &mut UnwindCursors,
+    ) -> bool {
+        let new = self.new_row(address, cursors);
+        let mut holds_at = |old| agrees::<C>(self.old_row(old, cursors), new, depth);
+        // Control that runs off a function's end keeps the rules of its last instruction.
+        let last = path[0].wrapping_sub(1);
+        let is_past_end =
+            || self.functions.starts_span(path[0]) || self.old_frames.find(last).1.end == path[0];
+        path.iter().any(|&old| holds_at(old))
+            || (is_past_end() && holds_at(last))
+            || (depth == 0 && self.is_described_veneer(address, path, cursors))
+    }
+
+    /// Where the veneer at the output's `address` leads, or `None` if there is no veneer.
+    ///
+    /// The linker adds a veneer for branches that cannot reach their target. It is a lone jump with
+    /// an FDE of its own, and the branches of several functions may share it. So it cannot have the
+    /// personality routine of each, and only its rules for the frame are compared.
+    pub(super) fn veneer_target(&self, address: u64) -> Option<u64> {
+        let jump = C::decode(self.new_code_from(address));
+        (jump.control() == ControlEffect::Jump).then_some(())?;
+        let (fde, code) = self.new_frames.find(address);
+        let has_no_lsda = self.new_frames.fde_at(fde?.offset as usize)?.lsda == 0;
+        (has_no_lsda && code == (address..address + jump.length())).then(|| jump.target(address))
+    }
+
+    /// Whether the output's unwind rules at `address` are those that hold just after a call.
+    pub(super) fn has_entry_rules(&self, address: u64, cursors: &mut UnwindCursors) -> bool {
+        let (program, data_alignment, return_column) = C::ENTRY_RULES;
+        let cie = CieRules {
+            program,
+            data_alignment,
+            return_column: return_column.into(),
+            ..CieRules::default()
+        };
+        let found = self.new_row(address, cursors).frame;
+        CfiMachine::start(&mut cursors.numbers, cie).is_some_and(|it| it.row.frame == found)
+    }
+
+    /// Whether `veneer` is a veneer whose unwind row is right for a jump that passes through it.
+    /// `path` holds the input's addresses that control passes meanwhile, all with the same stack.
+    #[cold]
+    fn is_described_veneer(&self, veneer: u64, path: &[u64], cursors: &mut UnwindCursors) -> bool {
+        let Some(target) = self.veneer_target(veneer) else {
+            return false;
+        };
+        let [rules, at_target] = [veneer, target].map(|it| self.new_row(it, cursors).frame);
+        if rules == FrameRules::UNREADABLE {
+            false
+        } else if path
+            .iter()
+            .any(|&old| rules == self.old_row(old, cursors).frame)
+        {
+            true
+        } else if self.new_code_from(target).is_empty() && !self.functions.is_code(target) {
+            // This is a tail call to a PLT entry, whose own rules may depend on the program counter.
+            self.has_entry_rules(veneer, cursors)
+        } else if at_target == FrameRules::default() {
+            // The target has no FDE, so its rules are known only if a function starts there.
+            self.has_entry_rules(veneer, cursors)
+                && path.iter().any(|&it| self.functions.starts_span(it))
+        } else {
+            // The target's rules are checked where the target is. Veneers must not vouch for each
+            // other, as a loop of them would then pass with any rules.
+            rules == at_target && self.veneer_target(target).is_none()
+        }
+    }
+}
+
+fn describe(outcome: ThrowOutcome) -> &'static str {
+    match outcome {
+        ThrowOutcome::NoTable => "no exception table",
+        ThrowOutcome::Unlisted => "no record",
+        ThrowOutcome::Passes => "a record with no landing pad",
+        ThrowOutcome::Lands { .. } => "a landing pad",
+        ThrowOutcome::Unreadable => "a damaged exception table",
+    }
+}

@@ -1,0 +1,139 @@
+//! Checks jump tables: those that were edited in place, and the copies that new code reads.
+//!
+//! ```text
+//!       cmp    $2, %edi                    bounds.rs: no index reaches past the copy
+//!       ja     default
+//!       lea    COPY(%rip), %rdx            dispatch.rs: this address feeds only the load and the
+//!       movslq (%rdx,%rdi,4), %rax         addition, and the entry only the jump
+//!       add    %rdx, %rax
+//!       jmp    *%rax                       this file: each entry leads to matching code
+//! ```
+//!
+//! The walk through a unit lets a register hold the copy's address in place of the table's, and
+//! notes where. The two lemmas show that this makes no difference. They are about the input's code,
+//! which the walk has shown the output to follow, and use the graph that `flow` builds of it.
+
+mod bounds;
+mod dispatch;
+mod flow;
+mod in_place;
+mod returning;
+
+use hashbrown::HashMap;
+
+use super::FileComparison;
+use super::isa::{CheckedCpu, CheckedInstruction};
+use super::log::{AddressPair, CheckLog};
+use super::read::functions::InputCodeSpan;
+use super::read::signed;
+use crate::formats::certificate::{TableClaim, TableForm};
+
+pub(crate) use self::returning::NoReturnProofs;
+
+const ENTRY: &str = "the table entry";
+
+/// An instruction of the new code that refers to the copy of a table.
+#[derive(Clone, Copy)]
+pub(crate) struct CopyUse {
+    pub(crate) unit: u32,
+    pub(crate) place: AddressPair,
+    pub(crate) kind: CopyUseKind,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum CopyUseKind {
+    /// It holds the address of this copy in place of the original's.
+    Named(TableClaim),
+    /// It loads from `distance` bytes past the register `base`, with an index below `entries`.
+    Guarded {
+        base: u8,
+        distance: u64,
+        entries: u64,
+    },
+}
+
+impl<C: CheckedCpu> FileComparison<'_, C> {
+    /// Where each entry of a table leads in the input, and where that of its copy leads in the output.
+    /// Nothing at all if either is not stored whole.
+    fn targets_of(&self, table: &TableClaim) -> impl Iterator<Item = AddressPair> {
+        let (old_base, new_base) = match table.form {
+            TableForm::Absolute => (0u64, 0u64),
+            TableForm::Relative => (table.input, table.output),
+            TableForm::Guarded => (table.input, table.input),
+        };
+        let old = self.input.bytes_in(table.input..table.input + table.size());
+        let new = self
+            .output
+            .bytes_in(table.output..table.output + table.size());
+        let entries = old
+            .chunks(table.width.into())
+            .zip(new.chunks(table.width.into()));
+        entries.map(move |(old, new)| AddressPair {
+            input: old_base.wrapping_add(signed(old)),
+            output: new_base.wrapping_add(signed(new)),
+        })
+    }
+
+    pub(crate) fn check_copy(&self, table: &TableClaim, log: &mut CheckLog) {
+        // A copy would not follow changes to its original.
+        let is_constant =
+            (self.input.load_at(table.input)).is_some_and(|it| !it.has(object::elf::PF_W));
+        let is_there = self.sections.is_new_constant(table.output)
+            && self.targets_of(table).count() == table.entries as usize
+            && (table.form != TableForm::Absolute || !self.input.is_position_independent());
+        if !is_there || (!is_constant && table.form != TableForm::Guarded) {
+            let problem = "the claimed copy of a table is not there, or its original can change";
+            return log.report(AddressPair::output_only(table.output), problem);
+        }
+        let mut unclaimed = Vec::new();
+        let places = (table.output..).step_by(table.width.into());
+        for (output, target) in places.zip(self.targets_of(table)) {
+            let (old, new) = (target.input, target.output);
+            let place = AddressPair { output, ..target };
+            log.checked.table_entries += 1;
+            // A word that leads out of the file is past the real table, and may become zero.
+            let is_void = new == table.output && self.input.load_at(old).is_none();
+            if self.claims.is_entry(old, new) {
+                self.enter(old, 0, log);
+            } else if !is_void && (new != old || self.claims.has_entry(old)) {
+                self.check_target(place, ENTRY, old, new, log);
+            } else {
+                unclaimed.push(place);
+            }
+        }
+        self.check_possible_entries(&unclaimed, log);
+    }
+
+    /// Takes the words of a table, in order, whose targets are unchanged and unclaimed. Nothing says
+    /// where a table ends, but it surely has at a word that leads to no instruction. Up to there, a
+    /// word may be an entry that was overlooked, so its target must be intact.
+    fn check_possible_entries(&self, words: &[AddressPair], log: &mut CheckLog) {
+        let Some(first) = words.iter().position(|it| !self.is_unchanged(it.input, 1)) else {
+            return;
+        };
+        let mut starts = HashMap::new();
+        let leads_to_instruction = |word: &AddressPair| {
+            self.functions
+                .containing(word.input)
+                .is_some_and(|InputCodeSpan { range, .. }| {
+                    let next = |&address: &u64| {
+                        Some(address + C::decode(self.input.bytes_from(address)).length().max(1))
+                    };
+                    let sweep = || {
+                        Vec::from_iter(
+                            std::iter::successors(Some(range.start), next)
+                                .take_while(|it| range.contains(it)),
+                        )
+                    };
+                    starts
+                        .entry(range.start)
+                        .or_insert_with(sweep)
+                        .binary_search(&word.input)
+                        .is_ok()
+                })
+        };
+        if words[..=first].iter().all(leads_to_instruction) {
+            self.check_intact(words[first], ENTRY, words[first].input, log);
+        }
+    }
+}
