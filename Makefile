@@ -8,11 +8,14 @@ BENCH ?=
 SWEEP ?=
 # The modules of Python's test suite for trial-cpython. By default, all.
 PYTHON_TESTS ?=
+# How many mutants trial-mutants tries, starting with the faults of the past. By default, all.
+MUTANTS ?=
 # The fuzz targets to run, and how long each runs.
-FUZZ ?= batch_states counter_files exception_tables patches profiles recordings whole_run
+FUZZ ?= batch_states certificates counter_files exception_tables patches profiles recordings whole_run
 FUZZ_SECONDS ?= 600
 
 SCRIPTS := .ci/run corpus/demo/run corpus/install-packages corpus/make-inputs corpus/sweep/work \
+    corpus/sweep/fetch-runtimes \
     corpus/lint-starlark corpus/fuzz/run $(wildcard corpus/trials/*) recipes/cargo/optimize
 PAGE := src/commands/report/page
 INSTALL := corpus/install-packages
@@ -23,7 +26,7 @@ export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
 .PHONY: compiler docs build demo test inputs bench sweep sweep-debug fuzz
 .PHONY: lint test-build test-packages test-run
-.PHONY: trials trial-bazel trial-cargo-pgo trial-cpython trial-install
+.PHONY: trials trial-bazel trial-cargo-pgo trial-cpython trial-damage trial-install trial-mutants
 
 compiler:
 	$(INSTALL) gcc libc6-dev
@@ -62,9 +65,11 @@ lint: compiler
 	cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 	cargo fmt --all --check
 	cargo fmt --manifest-path corpus/fuzz/Cargo.toml --check
+	cargo fmt --manifest-path corpus/mutants/Cargo.toml --check
 	cargo fmt --manifest-path recipes/cargo/Cargo.toml --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --manifest-path recipes/cargo/Cargo.toml --target-dir target/lint -- -D warnings
+	cargo clippy --manifest-path corpus/mutants/Cargo.toml --target-dir target/lint --locked -- -D warnings
 	shellcheck $(SCRIPTS)
 	corpus/lint-starlark recipes
 	NODE_PATH=/usr/share/nodejs eslint --format unix $(PAGE)
@@ -89,7 +94,8 @@ bench: inputs
 # The part `docs` builds a copy of its own.
 sweep: compiler $(if $(filter-out docs --hours,$(or $(SWEEP),all)),build)
 	$(INSTALL) binutils bolt-22 cmake g++ gdb git graphviz iproute2 libpython3.11-testsuite \
-	    linux-perf llvm-22 openssl perl python3.11 sqlite3 time util-linux xz-utils
+	    linux-perf llvm-22 npm openssl perl python3.11 sqlite3 time util-linux xz-utils
+	corpus/sweep/fetch-runtimes target/runtimes
 	RELACE="$(CURDIR)/$(RELEASE)" cargo run --locked --package relace-sweep -- $(SWEEP)
 
 sweep-debug: build
@@ -98,7 +104,12 @@ sweep-debug: build
 	RELACE="$(CURDIR)/$(RELEASE)" cargo test --workspace --locked --test cli -- \
 	    --ignored --nocapture debug_information
 
-trials: trial-bazel trial-cargo-pgo trial-cpython trial-install
+trials: trial-bazel trial-cargo-pgo trial-cpython trial-damage trial-install trial-mutants
+
+trial-damage: build
+	$(INSTALL) binutils clang-22 g++ lld-22
+	RELACE="$(CURDIR)/$(RELEASE)" DAMAGED_OUTPUTS=12000 cargo test --workspace --locked --test cli -- \
+	    --nocapture verify::random_damage
 
 trial-bazel: build
 	$(INSTALL) bazel-bootstrap binutils g++
@@ -116,6 +127,11 @@ trial-cpython: build inputs
 trial-install: compiler
 	$(INSTALL) git
 	corpus/trials/install target/trials
+
+trial-mutants: build
+	$(INSTALL) binutils g++ util-linux
+	command -v cargo-mutants || cargo install --locked --debug --root target/tools cargo-mutants@27.1.0
+	corpus/trials/mutants $(RELEASE) target/trials $(MUTANTS)
 
 fuzz: build
 	$(INSTALL) binutils clang-22 g++ linux-perf lld-22

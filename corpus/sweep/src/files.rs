@@ -1,4 +1,4 @@
-//! Finds the x86-64 ELF files of the system, and rewrites each in the worst layout.
+//! Finds the x86-64 ELF files of the system, and rewrites each in the worst layout and with counters.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use relace_harness::elf::Elf;
 use relace_harness::process::command_within;
-use relace_harness::relace::{ALL_PASSES, Relace, Report, Tally, WORST_LAYOUT};
+use relace_harness::relace::{ALL_PASSES, Proof, Relace, Report, Tally, WORST_LAYOUT};
 
 use crate::{PATIENCE, harmless};
 
@@ -33,6 +33,8 @@ pub struct Figures {
     pub moved: Tally,
     pub pinned: BTreeMap<String, Tally>,
     pub was_run: bool,
+    /// What was proved in the worst layout, and with counters unless those were refused.
+    pub proofs: [Option<Proof>; 2],
 }
 
 /// Each file once, however many names it has.
@@ -89,7 +91,7 @@ fn rewrite(relace: &Relace, input: &Path, scratch: &Path) -> Result<Outcome> {
     let folder = tempfile::tempdir_in(scratch)?;
     let output = folder.path().join(input.file_name().context("no name")?);
     let report = output.with_added_extension("json");
-    let refusal = |extra_flags: &[&str]| -> Result<Option<String>> {
+    let attempt = |flags: &[&str], check: &str| -> Result<Option<String>> {
         let mut command = command_within(PATIENCE, &relace.path);
         command
             .arg(input)
@@ -97,11 +99,7 @@ fn rewrite(relace: &Relace, input: &Path, scratch: &Path) -> Result<Outcome> {
             .arg(&output)
             .arg("--report")
             .arg(&report);
-        let ended = command
-            .args(WORST_LAYOUT)
-            .args(ALL_PASSES)
-            .args(extra_flags)
-            .output()?;
+        let ended = command.args(flags).arg(check).output()?;
         let message = String::from_utf8_lossy(&ended.stderr);
         match ended.status.code() {
             Some(0) => Ok(None),
@@ -111,11 +109,21 @@ fn rewrite(relace: &Relace, input: &Path, scratch: &Path) -> Result<Outcome> {
             _ => bail!("crashed with {}: {message:.600}", ended.status),
         }
     };
-    if let Some(message) = refusal(&["--verify"])? {
-        // The verifier's complaints have the status of a refusal, but go away without it.
-        let Some(cause) = refusal(&[])? else {
-            bail!("does not verify: {message:.600}");
+    let refusal = |flags: &[&str]| -> Result<Option<String>> {
+        let Some(message) = attempt(flags, "--verify")? else {
+            return Ok(None);
         };
+        // The checker's complaints have the status of a refusal, but go away without it.
+        let cause = attempt(flags, "--no-verify")?;
+        cause
+            .with_context(|| format!("does not verify: {message:.600}"))
+            .map(Some)
+    };
+    let instrumented = match refusal(&["-instrument"]).context("with counters")? {
+        None => Report::read(&report)?.proof,
+        Some(_) => None,
+    };
+    if let Some(cause) = refusal(&[WORST_LAYOUT, ALL_PASSES].concat())? {
         return Ok(Outcome::Refused(cause));
     }
     let report = Report::read(&report)?;
@@ -124,6 +132,7 @@ fn rewrite(relace: &Relace, input: &Path, scratch: &Path) -> Result<Outcome> {
         code_bytes: code_bytes(&file, &report),
         moved: report.moved,
         pinned: report.pinned,
+        proofs: [report.proof, instrumented],
         was_run: harmless::compare(input, &output, None)?,
     }))
 }

@@ -25,7 +25,7 @@ struct Arguments {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "/usr/bin,/usr/lib/x86_64-linux-gnu"
+        default_value = "/usr/bin,/usr/lib/x86_64-linux-gnu,target/runtimes"
     )]
     under: Vec<PathBuf>,
     /// Take only this many of the files, evenly spread.

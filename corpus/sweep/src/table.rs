@@ -4,11 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use relace_harness::relace::Tally;
+use relace_harness::relace::{Proof, Tally};
 
 use crate::files::{Figures, Outcome};
 
 const LEAST_PERCENT_MOVED: f64 = 95.0;
+/// The programs here are no part of the system, and join the sweep to try the proof.
+const RUNTIMES: &str = "target/runtimes";
+const LEAST_PERCENT_PROVED: f64 = 99.0;
 /// How many of the files that keep the most code are listed.
 const WORST_FILES: usize = 15;
 
@@ -36,11 +39,31 @@ pub fn print(outcomes: &[(PathBuf, Outcome)]) -> Vec<String> {
     );
     print_refusals(&refusals);
 
-    let is_foreign = |(_, it): &mut (_, &Figures)| it.pinned.contains_key("foreign_runtime");
-    for (path, _) in rewritten.extract_if(.., is_foreign) {
+    for (index, job) in ["in the worst layout", "with counters"]
+        .into_iter()
+        .enumerate()
+    {
+        let share = print_proofs(
+            job,
+            rewritten
+                .iter()
+                .filter_map(|it| it.1.proofs[index].as_ref()),
+        );
+        if share < LEAST_PERCENT_PROVED {
+            failures.push(format!(
+                "only {share:.2}% of the moved code was proved {job}"
+            ));
+        }
+    }
+
+    let is_foreign = |(path, it): &mut (&Path, &Figures)| {
+        it.pinned.contains_key("foreign_runtime") || path.starts_with(RUNTIMES)
+    };
+    for (path, figures) in rewritten.extract_if(.., is_foreign) {
         println!(
-            "Not counted below, as its runtime has address tables: {}",
-            path.display()
+            "Not counted below, as it is a language's runtime: {}, of which {:.1}% moved",
+            path.display(),
+            percent(figures.moved.bytes, figures.code_bytes)
         );
     }
     let share = print_fates(&rewritten);
@@ -60,6 +83,30 @@ fn print_refusals(refusals: &BTreeMap<&str, Vec<&Path>>) {
     for (cause, paths) in refusals {
         println!("{:>5}  {cause} ({})", paths.len(), paths[0].display());
     }
+}
+
+/// Returns the percentage of the moved code that was proved with no assumption.
+fn print_proofs<'a>(job: &str, proofs: impl Iterator<Item = &'a Proof>) -> f64 {
+    let (mut rows, mut total) = (BTreeMap::<&str, (usize, u64)>::new(), 0);
+    for proof in proofs {
+        total += proof.proved.bytes + proof.assumed.bytes;
+        let assumptions = proof
+            .assumptions
+            .iter()
+            .map(|(name, code)| (name.as_str(), code));
+        for (name, code) in assumptions.chain([("(proved)", &proof.proved)]) {
+            let (files, bytes) = rows.entry(name).or_default();
+            (*files, *bytes) = (*files + 1, *bytes + code.bytes);
+        }
+    }
+    println!("\nFiles        Bytes    Share  Proved, or the assumption, {job}");
+    for (name, (files, bytes)) in &rows {
+        println!(
+            "{files:>5} {bytes:>12} {:>7.2}%  {name}",
+            percent(*bytes, total)
+        );
+    }
+    rows.get("(proved)").map_or(0.0, |it| percent(it.1, total))
 }
 
 /// Returns the percentage of the code that moved.
